@@ -1,0 +1,5 @@
+"""`python -m throughput`."""
+
+from throughput.cli import main
+
+main()

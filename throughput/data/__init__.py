@@ -1,0 +1,1 @@
+"""From files and arrays to the one matrix that all workers share."""

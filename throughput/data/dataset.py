@@ -1,0 +1,124 @@
+"""A matrix with its labels, and the ways it is cut, reshaped and shared."""
+
+import hashlib
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from msgspec.structs import replace as changed
+from scipy import sparse
+
+from throughput.errors import InputError
+from throughput.records.manifest import DataSummary
+from throughput.units import size
+
+HOLD_OUT_SHARE = 0.2
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """`X` is an array, a CSR matrix or a DataFrame. `y` is an array, or None."""
+
+    X: Any
+    y: Any
+    summary: DataSummary
+
+    def noted(self, note: str, X: Any) -> Self:
+        """Return the same data in another form, with a note that says so."""
+        notes = (*self.summary.notes, note)
+        return replace(self, X=X, summary=changed(self.summary, notes=notes, size_bytes=size_of(X)))
+
+    def take(self, rows: slice | np.ndarray) -> Self:
+        """Select rows. A slice is a view, which keeps mapped data shared."""
+        return replace(self, X=_take(self.X, rows), y=None if self.y is None else self.y[rows])
+
+    def split(self) -> tuple[Self, Self]:
+        """Return the training rows and the hold-out."""
+        edge = round(self.X.shape[0] * (1 - HOLD_OUT_SHARE))
+        return self.take(slice(edge)), self.take(slice(edge, None))
+
+    def shuffled(self, most_rows: int | None = None) -> Self:
+        """Mix the rows, always in the same way. A row of each class leads, so any cut trains on all."""
+        order = np.random.default_rng(0).permutation(self.X.shape[0])
+        if self.summary.classes:
+            import pandas as pd
+
+            repeated = pd.Series(self.y[order]).duplicated().to_numpy()
+            order = np.concatenate([order[~repeated], order[repeated]])
+        return self.take(order[:most_rows])
+
+    def save(self, path: Path) -> None:
+        import joblib
+
+        with path.open("wb") as file:
+            joblib.dump(self, file)
+            file.flush()
+            os.fsync(file.fileno())  # Or the kernel writes it back in the middle of a trial.
+
+    @classmethod
+    def open(cls, path: Path) -> "Dataset":
+        """Map a saved dataset read-only, so that all workers hold the same pages."""
+        import joblib
+
+        data: Dataset = joblib.load(path, mmap_mode="r")
+        return replace(data, X=_plain(data.X), y=_plain(data.y))
+
+
+def _plain(values: Any) -> Any:
+    """Drop the memmap subclass, which would slow every operation on it."""
+    return np.asarray(values) if isinstance(values, np.memmap) else values
+
+
+def _take(X: Any, rows: slice | np.ndarray) -> Any:
+    if hasattr(X, "iloc"):
+        return X.iloc[rows]
+    if not (sparse.issparse(X) and isinstance(rows, slice)):
+        return X[rows]
+    # SciPy's own slicing copies, and so does its constructor when given a small part of an array.
+    start, stop, _ = rows.indices(X.shape[0])
+    first, last = X.indptr[start], X.indptr[stop]
+    view = type(X)((stop - start, X.shape[1]), dtype=X.dtype)
+    view.data, view.indices = _plain(X.data)[first:last], _plain(X.indices)[first:last]
+    view.indptr = _plain(X.indptr)[start : stop + 1]
+    if first:
+        view.indptr = view.indptr - first
+    return view
+
+
+def size_of(X: Any) -> int:
+    if hasattr(X, "iloc"):
+        return int(X.memory_usage().sum())
+    return (
+        sum(part.nbytes for part in (X.data, X.indices, X.indptr))
+        if sparse.issparse(X)
+        else X.nbytes
+    )
+
+
+def fingerprint(*matrices: Any) -> str:
+    """Hash values and shapes. Column names and the file's spelling play no part."""
+    digest = hashlib.sha256()
+    for matrix in (each for each in matrices if each is not None):
+        digest.update(repr(matrix.shape).encode())
+        if sparse.issparse(matrix):
+            parts = [matrix.data, matrix.indices, matrix.indptr]
+        elif hasattr(matrix, "iloc") or matrix.dtype.kind not in "biuf":
+            import pandas as pd
+
+            frame = matrix if hasattr(matrix, "iloc") else pd.DataFrame(matrix)
+            parts = [pd.util.hash_pandas_object(frame, index=False).to_numpy()]
+        else:
+            parts = [matrix]
+        for part in parts:
+            digest.update(np.ascontiguousarray(part).data)
+    return digest.hexdigest()[:16]
+
+
+def require_memory(what: str, needed_bytes: float, available_bytes: int, remedy: str) -> None:
+    if needed_bytes > available_bytes:
+        raise InputError(
+            f"{what} is too large for memory: it needs about {size(needed_bytes)}, and "
+            f"{size(available_bytes)} is available; {remedy}"
+        )

@@ -1,0 +1,75 @@
+"""Reads an experiment and resolves it for a machine."""
+
+import os
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from throughput.errors import InputError, located
+from throughput.experiment.blocks import expand, parse_layout
+from throughput.experiment.schema import MeasureSection, validate
+from throughput.records.experiment import Experiment, Measure
+from throughput.records.machine import Machine
+from throughput.text import encoding_of
+from throughput.units import parse_seconds
+
+MOST_FILE_BYTES = 2**20
+LONGEST_TRIAL_SECONDS = 86_400
+
+
+def read_file(path: Path) -> dict[str, Any]:
+    """Parse an experiment file, however an editor saved it."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(MOST_FILE_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"{error.strerror}; `throughput init` writes an experiment") from None
+    if len(content) > MOST_FILE_BYTES or not (encoding := encoding_of(content)):
+        raise InputError(
+            "an experiment is a TOML file of at most 1 MiB; if this is your data, "
+            "run `throughput init DATA --target COLUMN` first"
+        )
+    try:
+        return tomllib.loads(content.decode(encoding))
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(
+            f"not valid TOML: {error}; text needs straight quotes, a path needs / or single "
+            "quotes, and numbers need a decimal point"
+        ) from None
+
+
+def read_mapping(mapping: Mapping[str, Any]) -> dict[str, Any]:
+    """Copy an experiment given in Python, with its paths, ranges and arrays as plain values."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, os.PathLike):
+            return os.fspath(value)
+        if isinstance(value, range):
+            return list(value[:100_000])  # Still far past the limit on layouts.
+        if hasattr(value, "tolist"):
+            return value.tolist()
+        raise InputError(f"{value!r} can't be stored with a run; use numbers, text and lists")
+
+    document: dict[str, Any] = msgspec.to_builtins(dict(mapping), enc_hook=plain)
+    return document
+
+
+def resolve(document: dict[str, Any], default_name: str, machine: Machine) -> Experiment:
+    file = validate(document)
+    measure = _resolve_measure(file.measure)
+    variants, cells = expand(file.grid, measure.baseline, machine)
+    return Experiment(file.name or default_name, file.workload, file.data, measure, variants, cells)
+
+
+def _resolve_measure(section: MeasureSection) -> Measure:
+    with located("measure.seconds"):
+        if (seconds := parse_seconds(section.seconds)) > LONGEST_TRIAL_SECONDS:
+            raise InputError("a trial can't be set to last more than a day; a few seconds will do")
+    with located("measure.timeout"):
+        timeout_seconds = parse_seconds(section.timeout)
+    with located("measure.baseline"):
+        baseline = parse_layout(section.baseline)
+    return Measure(section.repeats, seconds, section.models_per_worker, timeout_seconds, baseline)

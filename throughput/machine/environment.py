@@ -1,0 +1,82 @@
+"""The software that a measurement depends on, and the variables that steer its threads."""
+
+import os
+import platform
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+
+from throughput import __version__
+from throughput.records.machine import Environment, ThreadPool
+
+# Each of these sets how many threads a library starts. Workers get them from the layout.
+THREAD_COUNT_VARIABLES = (
+    "BLIS_NUM_THREADS",
+    "GOTO_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "RAYON_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+)
+# These bind threads when OpenMP is loaded, relative to the mask of that moment.
+BINDING_VARIABLES = ("GOMP_CPU_AFFINITY", "KMP_AFFINITY", "OMP_PLACES", "OMP_PROC_BIND")
+# Inherited, any of these would silently overrule the layout.
+OVERRULED_VARIABLES = (
+    *THREAD_COUNT_VARIABLES,
+    *BINDING_VARIABLES,
+    "KMP_HW_SUBSET",
+    "MKL_DOMAIN_NUM_THREADS",
+    "OMP_DYNAMIC",
+    "OMP_THREAD_LIMIT",
+)
+
+_RECORDED_PREFIXES = ("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "MALLOC_", "CUDA_VISIBLE")
+_PACKAGES = ("dask", "distributed", "numpy", "pandas", "scikit-learn", "scipy", "xgboost")
+
+
+def worker_variables(inherited: Mapping[str, str]) -> dict[str, str]:
+    """Return the environment that workers start from: no thread limits, no binding, no GPU."""
+    kept = {name: value for name, value in inherited.items() if name not in OVERRULED_VARIABLES}
+    return kept | {"CUDA_VISIBLE_DEVICES": ""}
+
+
+def read_environment(packages: Iterable[str], pools: Iterable[ThreadPool]) -> Environment:
+    """Describe this interpreter, with the further packages and the pools that a workload loads."""
+    versions = {"model-throughput": __version__}
+    for name in sorted({*_PACKAGES, *packages}):
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return Environment(
+        os=platform.platform(),
+        python=f"{platform.python_implementation()} {platform.python_version()}",
+        packages=versions,
+        variables={
+            name: value
+            for name, value in sorted(os.environ.items())
+            if (name.startswith(_RECORDED_PREFIXES) or name in OVERRULED_VARIABLES)
+            # scikit-learn sets these two on import, so they say nothing of the user's settings.
+            and name not in ("KMP_DUPLICATE_LIB_OK", "KMP_INIT_AT_FORK")
+        },
+        thread_pools=tuple(pools),
+    )
+
+
+def loaded_thread_pools() -> list[ThreadPool]:
+    """List the BLAS and OpenMP builds in this process."""
+    from threadpoolctl import threadpool_info
+
+    pools = (
+        ThreadPool(
+            api=info["user_api"],
+            library=info["internal_api"],
+            file=Path(info["filepath"]).name,
+            version=info.get("version"),
+            kernel=info.get("architecture"),
+            threading=info.get("threading_layer"),
+        )
+        for info in threadpool_info()
+    )
+    return sorted(set(pools), key=lambda pool: (pool.api, pool.file))

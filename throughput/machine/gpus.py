@@ -1,0 +1,124 @@
+"""Which GPUs this process may use. NVML ignores CUDA_VISIBLE_DEVICES, so it is applied here."""
+
+import os
+from typing import NamedTuple
+
+import psutil
+import pynvml
+
+from throughput.machine.nvml import ask, count_processes, session
+from throughput.records.machine import Gpu, GpuSet
+
+_NO_DRIVER = "no NVIDIA driver is installed"
+_DRIVER_PROBLEMS = {
+    pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: _NO_DRIVER,
+    pynvml.NVML_ERROR_DRIVER_NOT_LOADED: "the NVIDIA driver is not loaded",
+    pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: (
+        "the NVIDIA driver and its library are different versions; a reboot usually mends that"
+    ),
+    pynvml.NVML_ERROR_NO_PERMISSION: "this user has no permission to use the NVIDIA driver",
+}
+_MASK_WORDS = 64  # Room for 4,096 CPUs.
+
+
+class _Card(NamedTuple):
+    """A physical card, and what can be used of it: itself, its MIG instances, or nothing."""
+
+    uuid: str
+    name: str | None
+    devices: list[Gpu]
+    problem: str | None = None
+
+
+def find_gpus() -> GpuSet:
+    """List the usable GPUs in the order of CUDA_VISIBLE_DEVICES, or say why there are none."""
+    try:
+        with session():
+            cards = [_read_card(index) for index in range(pynvml.nvmlDeviceGetCount())]
+            driver = ask("nvmlSystemGetDriverVersion")
+    except pynvml.NVMLError as error:
+        return GpuSet(problem=_DRIVER_PROBLEMS.get(error.value, f"NVML failed: {error}"))
+    if not cards:
+        return GpuSet(driver=driver, problem="the NVIDIA driver sees no GPU")
+    chosen, problem = _select(cards, os.environ.get("CUDA_VISIBLE_DEVICES"))
+    problems = [text for text in (*(card.problem for card in chosen), problem) if text]
+    devices = {device.uuid: device for card in chosen for device in card.devices}
+    return GpuSet(tuple(devices.values()), driver, _mps_is_running(), "; ".join(problems) or None)
+
+
+def _read_card(index: int) -> _Card:
+    try:
+        handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+        uuid = pynvml.nvmlDeviceGetUUID(handle)
+    except pynvml.NVMLError as error:
+        return _Card("", None, [], f"GPU {index} is not usable: {error}")
+    name = ask("nvmlDeviceGetName", handle)
+    mode = ask("nvmlDeviceGetComputeMode", handle)
+    if mode == pynvml.NVML_COMPUTEMODE_PROHIBITED:
+        return _Card(uuid, name, [], f"GPU {index} is in a mode that prohibits computing")
+
+    handles = [handle]
+    if (ask("nvmlDeviceGetMigMode", handle) or [None])[0] == pynvml.NVML_DEVICE_MIG_ENABLE:
+        places = range(ask("nvmlDeviceGetMaxMigDeviceCount", handle) or 0)
+        found = (ask("nvmlDeviceGetMigDeviceHandleByIndex", handle, place) for place in places)
+        handles = [instance for instance in found if instance is not None]
+    words = ask("nvmlDeviceGetCpuAffinity", handle, _MASK_WORDS) or []
+    near = tuple(
+        64 * at + bit for at, word in enumerate(words) for bit in range(64) if word >> bit & 1
+    )
+    exclusive = mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS
+    devices = [device for each in handles if (device := _read_device(each, near, exclusive))]
+    return _Card(uuid, name, devices, None if devices else f"GPU {index} has no MIG instance")
+
+
+def _read_device(handle: object, near_cpus: tuple[int, ...], exclusive: bool) -> Gpu | None:
+    if (uuid := ask("nvmlDeviceGetUUID", handle)) is None:
+        return None
+    memory = ask("nvmlDeviceGetMemoryInfo", handle)
+    return Gpu(
+        uuid=uuid,
+        name=ask("nvmlDeviceGetName", handle),
+        memory_bytes=memory and memory.total,
+        free_bytes=memory and memory.free,
+        near_cpus=near_cpus,
+        exclusive=exclusive,
+        other_processes=count_processes(handle),
+    )
+
+
+def _select(cards: list[_Card], visible: str | None) -> tuple[list[_Card], str | None]:
+    """Follow CUDA's rule: the list ends at the first entry that names no single device."""
+    if visible is None:
+        return cards, None
+    # CUDA numbers unlike cards fastest first, an order that NVML doesn't know.
+    numbers_agree = (
+        len({card.name for card in cards if card.name}) <= 1
+        or os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
+    )
+    instances = [
+        _Card(device.uuid, device.name, [device])
+        for card in cards
+        for device in card.devices
+        if device.uuid != card.uuid
+    ]
+    chosen: list[_Card] = []
+    for entry in (part.strip() for part in visible.split(",")):
+        if entry.isdecimal() and not numbers_agree:
+            return chosen, (
+                "CUDA and NVML may number these unlike cards differently; put UUIDs in "
+                "CUDA_VISIBLE_DEVICES, or set CUDA_DEVICE_ORDER=PCI_BUS_ID"
+            )
+        if entry.isdecimal():
+            matches = cards[int(entry) : int(entry) + 1]
+        else:
+            matches = [card for card in cards + instances if entry and card.uuid.startswith(entry)]
+        if len(matches) != 1:
+            break
+        chosen += matches
+    hidden = any(card not in chosen for card in cards)
+    return chosen, f'CUDA_VISIBLE_DEVICES is "{visible}"' if hidden else None
+
+
+def _mps_is_running() -> bool:
+    names = (process.info["name"] or "" for process in psutil.process_iter(["name"]))
+    return any(name.startswith("nvidia-cuda-mps") for name in names)

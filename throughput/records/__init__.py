@@ -1,0 +1,1 @@
+"""Frozen records: what a run stores, and what the layers hand to each other."""

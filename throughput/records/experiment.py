@@ -1,0 +1,93 @@
+"""An experiment, with the same names as its file."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from throughput.records.layout import Cell, Layout, Variant
+
+Task = Literal["binary", "multiclass", "regression"]
+Positive = Annotated[int, Meta(ge=1)]
+
+
+class Section(Struct, frozen=True, forbid_unknown_fields=True):
+    """A table of the experiment file."""
+
+
+class Synthetic(Section, frozen=True):
+    rows: Annotated[int, Meta(ge=20)] = 100_000
+    features: Positive = 100
+
+
+class DataSpec(Section, frozen=True, omit_defaults=True):
+    builtin: Literal["flights"] | None = None
+    synthetic: Synthetic | None = None
+    path: str | None = None
+    target: str | int | None = None
+    task: Task | None = None
+    drop: tuple[str | int, ...] = ()
+    text: tuple[str | int, ...] = ()
+    missing: tuple[str, ...] = ()
+    categorical: Literal["one-hot", "native"] = "one-hot"
+    format: Literal["csv", "tsv", "parquet", "libsvm"] | None = None
+    header: bool | None = None
+    separator: str | None = None
+    decimal: Literal[".", ","] | None = None
+    thousands: Literal[",", ".", " ", "'", "_"] | None = None
+    skip_rows: Annotated[int, Meta(ge=0, le=1000)] = 0
+    encoding: str | None = None
+    date_format: str | None = None
+
+
+class XgboostSpec(Section, frozen=True, tag_field="kind", tag="xgboost"):
+    rounds: Positive = 50
+    params: dict[str, Any] = {}
+
+
+class SklearnSpec(Section, frozen=True, tag_field="kind", tag="sklearn"):
+    estimator: str
+    params: dict[str, Any] = {}
+
+
+class FunctionSpec(Section, frozen=True, tag_field="kind", tag="function"):
+    fit: str
+    setup: str | None = None
+    params: dict[str, Any] = {}
+
+
+class CommandSpec(Section, frozen=True, tag_field="kind", tag="command"):
+    argv: Annotated[tuple[str | int | float, ...], Meta(min_length=1)]
+    seconds_pattern: str | None = None
+    params: dict[str, Any] = {}
+
+
+WorkloadSpec = XgboostSpec | SklearnSpec | FunctionSpec | CommandSpec
+
+
+class Measure(Struct, frozen=True):
+    """The `[measure]` table, with its durations and its baseline read."""
+
+    repeats: int
+    seconds: float
+    models_per_worker: int
+    timeout_seconds: float
+    baseline: Layout
+
+
+class Experiment(Struct, frozen=True):
+    """An experiment whose counts are resolved for one machine and whose blocks are expanded."""
+
+    name: str
+    workload: WorkloadSpec
+    data: DataSpec | None
+    measure: Measure
+    variants: tuple[Variant, ...]
+    cells: tuple[Cell, ...]
+
+    def baseline(self, variant: int) -> Cell:
+        return Cell(self.measure.baseline, variant)
+
+    def title(self, cell: Cell) -> str:
+        """Name a cell for a reader: its id, and its variant if it has one."""
+        variant = str(self.variants[cell.variant])
+        return f"{cell.layout} ({variant})" if variant else cell.layout.id

@@ -1,0 +1,92 @@
+"""How a host is used, and which work is done that way."""
+
+import re
+from typing import Any, Self
+
+from msgspec import Struct
+
+from throughput.errors import InputError
+
+_SHAPE = re.compile(r"(\d+)\s*[x×]\s*(\d+)(?:\s*@\s*(\d+)\s*gpus?)?", re.IGNORECASE)
+# A value may hold commas, as OMP_PLACES={0,1} does. Only a comma before NAME= starts a setting.
+_SETTING = re.compile(r"\s*,\s*([A-Za-z_]\w*)=")
+
+
+class Layout(Struct, frozen=True):
+    """Workers × threads per model × GPUs, with the settings `pin` and `env`."""
+
+    workers: int = 1
+    threads: int = 1
+    gpus: int = 0
+    pin: bool = True
+    env: tuple[tuple[str, str], ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.workers < 1 or self.threads < 1 or self.gpus < 0:
+            raise InputError(f"{self.shape}: workers and threads must each be at least 1")
+        if self.gpus and self.workers % self.gpus:
+            raise InputError(f"{self.shape}: the workers must divide evenly among the GPUs")
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        """Read an id such as `8x2`, `8x1@2gpu` or `2x2,pin=false,OMP_WAIT_POLICY=passive`."""
+        head, *rest = _SETTING.split(text.strip())
+        settings = dict(zip(rest[::2], rest[1::2], strict=True))
+        pin = settings.pop("pin", "true").lower()
+        shape = _SHAPE.fullmatch(head)
+        if not shape or pin not in ("true", "false"):
+            raise InputError(
+                f'"{text}" is not a layout; write one like "8x2", "8x1@2gpu" or "2x2,pin=false"'
+            )
+        workers, threads, gpus = (int(number or 0) for number in shape.groups())
+        return cls(workers, threads, gpus, pin == "true", tuple(sorted(settings.items())))
+
+    @property
+    def procs_per_gpu(self) -> int:
+        return self.workers // self.gpus if self.gpus else 0
+
+    @property
+    def shape(self) -> str:
+        """The id without its settings."""
+        return f"{self.workers}x{self.threads}" + (f"@{self.gpus}gpu" if self.gpus else "")
+
+    @property
+    def settings(self) -> str:
+        """The id without its shape; empty for a pinned layout with no `env`."""
+        pairs = self.env if self.pin else (("pin", "false"), *self.env)
+        return ",".join(f"{name}={value}" for name, value in pairs)
+
+    @property
+    def id(self) -> str:
+        return f"{self.shape},{self.settings}" if self.settings else self.shape
+
+    def __str__(self) -> str:
+        return self.id
+
+
+ONE_GPU = Layout(gpus=1)
+
+
+class Variant(Struct, frozen=True, omit_defaults=True):
+    """One combination of the axes that change the work itself."""
+
+    rows: int | None = None
+    params: dict[str, Any] = {}
+
+    def __str__(self) -> str:
+        rows = [f"rows={self.rows}"] if self.rows else []
+        return ", ".join(rows + [f"{name}={value}" for name, value in self.params.items()])
+
+
+class Cell(Struct, frozen=True):
+    """A row of the table: a layout, and the position of its variant in the run's list."""
+
+    layout: Layout
+    variant: int = 0
+
+
+class Slot(Struct, frozen=True):
+    """Where one worker runs: its CPU ids, and the UUID of its GPU."""
+
+    cpus: tuple[int, ...]
+    gpu: str | None = None

@@ -1,0 +1,98 @@
+"""The part of a machine that this process may use, and the software on it."""
+
+from msgspec import Struct
+
+
+class Cpu(Struct, frozen=True):
+    """A logical CPU. Siblings share a `core`, which is the lowest CPU id on that core."""
+
+    id: int
+    core: int
+    socket: int = 0
+    node: int = 0
+
+
+class Cache(Struct, frozen=True):
+    """One level of data cache. The usable CPUs reach `count` separate caches of this size."""
+
+    level: int
+    size_bytes: int
+    count: int
+
+
+class Gpu(Struct, frozen=True):
+    """A card, or one MIG instance of a card."""
+
+    uuid: str
+    name: str | None = None
+    memory_bytes: int | None = None
+    free_bytes: int | None = None
+    near_cpus: tuple[int, ...] = ()
+    exclusive: bool = False
+    other_processes: int | None = None
+
+
+class GpuSet(Struct, frozen=True):
+    """The usable GPUs. `problem` says why there are no more than these."""
+
+    cards: tuple[Gpu, ...] = ()
+    driver: str | None = None
+    mps: bool = False
+    problem: str | None = None
+
+
+class Machine(Struct, frozen=True):
+    """Hardware within the affinity mask and the cgroup limits."""
+
+    model: str
+    cpus: tuple[Cpu, ...]
+    memory_bytes: int
+    available_bytes: int
+    quota_cpus: float | None = None
+    caches: tuple[Cache, ...] = ()
+    vector_flags: tuple[str, ...] = ()
+    gpus: GpuSet = GpuSet()
+    can_pin: bool = True
+    blind_spots: tuple[str, ...] = ()
+
+    @property
+    def cpu_ids(self) -> tuple[int, ...]:
+        return tuple(cpu.id for cpu in self.cpus)
+
+    @property
+    def cores(self) -> int:
+        return len({cpu.core for cpu in self.cpus})
+
+    @property
+    def usable_cpus(self) -> float:
+        return min(len(self.cpus), self.quota_cpus or len(self.cpus))
+
+    @property
+    def usable_cores(self) -> float:
+        return min(self.cores, self.usable_cpus)
+
+    @property
+    def last_cache_bytes(self) -> int | None:
+        """All of the last-level cache that the usable CPUs reach."""
+        return self.caches[-1].size_bytes * self.caches[-1].count if self.caches else None
+
+
+class ThreadPool(Struct, frozen=True):
+    """A BLAS or OpenMP build that the workload loads. `kernel` is the CPU type it runs code for."""
+
+    api: str
+    library: str
+    file: str
+    version: str | None = None
+    kernel: str | None = None
+    threading: str | None = None
+
+
+class Environment(Struct, frozen=True):
+    """The software that a run was measured with. `variables` are as the user had set them."""
+
+    os: str
+    python: str
+    packages: dict[str, str]
+    variables: dict[str, str]
+    thread_pools: tuple[ThreadPool, ...] = ()

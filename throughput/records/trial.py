@@ -1,0 +1,115 @@
+"""One timed window: what is asked for, what comes back, and who can run it."""
+
+from typing import Literal, Protocol
+
+from msgspec import Struct
+
+from throughput.records.layout import Cell, Slot
+from throughput.records.telemetry import Memory, Telemetry
+
+# `layout` measures a row of the table. `probe` streams memory in every slot. The others are
+# controls: one model runs in the first slot, with the named neighbours in the rest.
+Kind = Literal["layout", "alone", "twins", "spinners", "streamers", "probe"]
+CONTROLS: tuple[Kind, ...] = ("alone", "twins", "spinners", "streamers")
+
+
+class Cutoff(Struct, frozen=True):
+    """A trial that is sure to be slower than this is cut short."""
+
+    seconds_per_model: float
+    warm_up_seconds_per_model: float
+
+
+class Request(Struct, frozen=True, omit_defaults=True):
+    """What a policy asks for. `usual_latency` is from earlier trials, and shortens the warm-up."""
+
+    kind: Kind
+    cell: Cell
+    repeat: int
+    slots: tuple[Slot, ...]
+    seconds: float
+    models_per_worker: int
+    timeout_seconds: float
+    usual_latency: float | None = None
+    cutoff: Cutoff | None = None
+    stream_bytes: int = 0
+
+
+class Model(Struct, frozen=True, array_like=True):
+    """One finished model. `start` counts from the start of the window."""
+
+    index: int
+    start: float
+    seconds: float
+    score: float | None
+    phases: dict[str, float]
+
+
+class WarmUp(Struct, frozen=True):
+    """Everything before the clock. `settled` is None if one model used up the whole warm-up."""
+
+    setup_seconds: float
+    first_seconds: float
+    models: int
+    seconds: float
+    settled: bool | None
+
+
+class WorkerRecord(Struct, frozen=True):
+    """One worker's window. `seconds` runs to its last finish; `models` lists only the first ones.
+
+    `cpus` is the mask read back in the worker, and `threads` is how many the model really had.
+    """
+
+    cpus: tuple[int, ...] | None
+    gpu: str | None
+    threads: int
+    warm_up: WarmUp
+    finished: int
+    seconds: float
+    models: tuple[Model, ...]
+
+    @property
+    def rate(self) -> float:
+        return self.finished / self.seconds
+
+
+class Trial(Struct, frozen=True, omit_defaults=True):
+    """The raw result of a request.
+
+    `at` is the Unix time of the middle of the window. `sitting` counts the commands that have
+    written to the run, and `wall_seconds` is the whole cost, start-up and warm-up included.
+    """
+
+    request: Request
+    status: Literal["ok", "cut", "failed", "timeout", "skipped"]
+    reason: str | None = None
+    sitting: int = 0
+    at: float = 0.0
+    wall_seconds: float = 0.0
+    launch_seconds: float | None = None
+    workers: tuple[WorkerRecord, ...] = ()
+    telemetry: Telemetry | None = None
+    memory: Memory | None = None
+
+    @property
+    def cell(self) -> Cell:
+        return self.request.cell
+
+    @property
+    def fatal(self) -> bool:
+        """Whether this trial ends the measurement of its cell."""
+        return self.status not in ("ok", "cut")
+
+    @property
+    def seconds_per_model(self) -> float:
+        """The host's rate or, for a trial that was cut short, a lower bound on it."""
+        if self.status == "cut" and self.request.cutoff:
+            return self.request.cutoff.seconds_per_model
+        return 1 / sum(worker.rate for worker in self.workers)
+
+
+class Executor(Protocol):
+    """Anything that can run a trial: real processes, or a simulated machine in the tests."""
+
+    def run(self, request: Request) -> Trial: ...

@@ -1,0 +1,163 @@
+"""The run folder: `manifest.json`, written once, and `trials.jsonl`, which is only appended to."""
+
+import fcntl
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import count
+from pathlib import Path
+from typing import BinaryIO
+
+import msgspec
+
+from throughput.errors import InputError, MeasurementError
+from throughput.records.manifest import FORMAT, Manifest
+from throughput.records.trial import Trial
+
+MANIFEST = "manifest.json"
+TRIALS = "trials.jsonl"
+REPORTS = Path("reports")
+_UNFINISHED = "manifest.json.part"
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+def read_run(folder: Path) -> tuple[Manifest, list[Trial]]:
+    """Read a run. A last line that a crash cut off is a trial that never finished."""
+    try:
+        content = (folder / MANIFEST).read_bytes()
+        *lines, _torn = (folder / TRIALS).read_bytes().split(b"\n")
+    except OSError as error:
+        raise InputError(
+            f"{folder}: not a run ({Path(error.filename).name}: {error.strerror}); "
+            "give the folder that `grid` wrote"
+        ) from None
+    where = MANIFEST
+    try:
+        if (found := msgspec.json.decode(content, type=_Versioned).format) > FORMAT:
+            raise InputError(
+                f"{folder}: this run has format {found}, and this version reads up to {FORMAT}; "
+                "upgrade model-throughput"
+            )
+        manifest = msgspec.json.decode(content, type=Manifest)
+        cells, trials = set(manifest.experiment.cells), []
+        for number, line in enumerate(lines, start=1):
+            where = f"{TRIALS}, line {number}"
+            trials.append(msgspec.json.decode(line, type=Trial))
+            if trials[-1].request.kind == "layout" and trials[-1].cell not in cells:
+                raise msgspec.DecodeError("a trial of some other experiment")
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise InputError(f"{folder}: the run is damaged ({where}: {error})") from None
+    return manifest, trials
+
+
+class RunWriter:
+    """The one process that may write a run. Every trial is on disk when `append` returns."""
+
+    def __init__(self, folder: Path, trials_file: BinaryIO) -> None:
+        self.folder = folder
+        self._file = trials_file
+
+    @property
+    def begun(self) -> bool:
+        return (self.folder / MANIFEST).exists()
+
+    def begin(self, manifest: Manifest) -> None:
+        with self._writing(), (self.folder / _UNFINISHED).open("wb") as file:
+            file.write(msgspec.json.format(msgspec.json.encode(manifest), indent=1) + b"\n")
+            file.flush()
+            os.fsync(file.fileno())
+            (self.folder / _UNFINISHED).replace(self.folder / MANIFEST)
+
+    def drop_torn_line(self) -> None:
+        self._file.truncate((self.folder / TRIALS).read_bytes().rfind(b"\n") + 1)
+
+    def append(self, trial: Trial) -> None:
+        line = msgspec.json.encode(trial) + b"\n"
+        with self._writing():
+            while line:  # A disk that is filling up takes part of a write before it refuses.
+                line = line[self._file.write(line) :]
+            os.fsync(self._file.fileno())
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise MeasurementError(f"can't write to {self.folder}: {error.strerror}") from None
+
+
+@contextmanager
+def write_run(folder: Path | None, name: str, resume: bool) -> Iterator[RunWriter]:
+    """Claim a run folder. If the block ends before the manifest is written, nothing is left."""
+    try:
+        made = folder is None or not folder.exists()
+        folder = folder or _new_folder(name)
+        folder.mkdir(parents=True, exist_ok=True)
+        _check_contents(folder, resume)
+        file = (folder / TRIALS).open("ab", buffering=0)
+    except OSError as error:
+        raise InputError(
+            f"{error.filename}: {error.strerror}; choose another folder with --out"
+        ) from None
+    with file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(
+                f"{folder}: another command is writing this run; wait for it, or choose another --out"
+            ) from None
+        _check_contents(folder, resume)  # The last holder of the lock may just have begun a run.
+        writer = RunWriter(folder, file)
+        try:
+            yield writer
+        finally:
+            if not writer.begun:
+                with suppress(OSError):
+                    (folder / _UNFINISHED).unlink(missing_ok=True)
+                    (folder / TRIALS).unlink()
+                    if made:
+                        folder.rmdir()
+
+
+def latest_run(name: str) -> Path:
+    """Return the default folder that was last given to an experiment of this name."""
+    if not (numbers := _numbers(name)):
+        raise InputError(f"there is no run of {name} in {REPORTS}/ to resume; name it with --out")
+    return REPORTS / f"{_stem(name)}-{max(numbers)}"
+
+
+def _check_contents(folder: Path, resume: bool) -> None:
+    if (folder / MANIFEST).exists():
+        if not resume:
+            raise InputError(
+                f"{folder}: a run is already here; finish it with --resume, or choose another --out"
+            )
+    elif any(
+        path.name != _UNFINISHED and (path.name != TRIALS or path.stat().st_size)
+        for path in folder.iterdir()
+    ):
+        raise InputError(f"{folder}: this folder holds other files; choose a new one with --out")
+
+
+def _new_folder(name: str) -> Path:
+    REPORTS.mkdir(exist_ok=True)
+    numbers = count(max(_numbers(name), default=0) + 1)
+    while True:
+        with suppress(FileExistsError):  # Another command took the number first.
+            (folder := REPORTS / f"{_stem(name)}-{next(numbers)}").mkdir()
+            return folder
+
+
+def _stem(name: str) -> str:
+    return re.sub(r"\W+", "-", name).strip("-")[:50] or "run"
+
+
+def _numbers(name: str) -> list[int]:
+    endings = (
+        path.name.removeprefix(f"{_stem(name)}-") for path in REPORTS.glob(f"{_stem(name)}-*")
+    )
+    return [int(ending) for ending in endings if ending.isdecimal()]
