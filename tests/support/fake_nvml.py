@@ -77,7 +77,8 @@ def _guarded(driver, name, answer):
             _reachable(arguments[0])
         return answer(*arguments)
 
-    return call
+    is_unversioned = name == "nvmlDeviceGetComputeRunningProcesses"
+    return pynvml.throwOnVersionMismatch(call) if is_unversioned else call
 
 
 def _reachable(card):

@@ -49,7 +49,7 @@ def memory_limits(root: Path = ROOT) -> Iterator[MemoryLimit]:
                 stat.get(f"total_{name}", stat.get(name, 0))
                 for name in ("active_file", "inactive_file")
             )
-            yield MemoryLimit(limit, limit - (used or 0) + cache)
+            yield MemoryLimit(limit, max(0, limit - (used or 0) + cache))
 
 
 def _ancestry(controller: str, root: Path) -> Iterator[Path]:

@@ -40,7 +40,7 @@ def cpu_times(root: Path = ROOT) -> dict[int, CpuTimes]:
 
 def traffic_bytes() -> dict[str, int]:
     """Return the disk and network totals that can be read. Loopback traffic is left out."""
-    totals = {}
+    totals: dict[str, int] = {}
     if disk := _if_readable(psutil.disk_io_counters):
         totals |= {"disk_read": disk.read_bytes, "disk_write": disk.write_bytes}
     if interfaces := _if_readable(lambda: psutil.net_io_counters(pernic=True)):

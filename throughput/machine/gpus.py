@@ -115,7 +115,8 @@ def _select(cards: list[_Card], visible: str | None) -> tuple[list[_Card], str |
         if len(matches) != 1:
             break
         chosen += matches
-    hidden = any(card not in chosen for card in cards)
+    shown = [device for card in chosen for device in card.devices]
+    hidden = not chosen or any(device not in shown for card in cards for device in card.devices)
     return chosen, f'CUDA_VISIBLE_DEVICES is "{visible}"' if hidden else None
 
 

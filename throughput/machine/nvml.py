@@ -22,7 +22,8 @@ def ask(function: str, *arguments: object) -> Any:
     """Call an NVML function by name, and return None if it fails or these bindings lack it."""
     try:
         return getattr(pynvml, function)(*arguments)
-    except (pynvml.NVMLError, AttributeError):
+    # The mismatch, which is no NVMLError, comes of bindings that are newer than the driver.
+    except (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError, AttributeError):
         return None
 
 

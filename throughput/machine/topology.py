@@ -6,6 +6,7 @@ import platform
 import re
 from collections import defaultdict
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -26,7 +27,14 @@ def affinity_mask() -> set[int] | None:
     """Return the CPUs of the calling thread, or None where the OS has no such notion."""
     if not hasattr(os, "sched_getaffinity"):
         return None
-    return os.sched_getaffinity(0) | _openmp_places()
+    own = os.sched_getaffinity(0)
+    if (places := _openmp_places()) <= own:
+        return own
+    # GOMP_CPU_AFFINITY may name CPUs that are absent or not ours. The kernel leaves those out.
+    os.sched_setaffinity(0, own | places)
+    granted = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, own)
+    return granted
 
 
 def _openmp_places() -> set[int]:
@@ -37,11 +45,12 @@ def _openmp_places() -> set[int]:
     """
     cpus: set[int] = set()
     for path in set(re.findall(r"/.*/libgomp[^/\s]*$", read_text("/proc/self/maps"), re.MULTILINE)):
-        openmp = ctypes.CDLL(path)
-        for place in range(openmp.omp_get_num_places()):
-            ids = (ctypes.c_int * openmp.omp_get_place_num_procs(place))()
-            openmp.omp_get_place_proc_ids(place, ids)
-            cpus.update(ids)
+        with suppress(OSError, AttributeError):  # A build from before GCC 6 can't tell.
+            openmp = ctypes.CDLL(path)
+            for place in range(openmp.omp_get_num_places()):
+                ids = (ctypes.c_int * openmp.omp_get_place_num_procs(place))()
+                openmp.omp_get_place_proc_ids(place, ids)
+                cpus.update(ids)
     return cpus
 
 

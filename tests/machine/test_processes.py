@@ -1,0 +1,58 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from throughput.machine import processes
+
+MIB = 2**20
+# Holds 40 MiB, has given back 60 MiB, and has a child. Both end when their input is closed.
+WORKER = """
+import subprocess, sys, time
+held, released = b"x" * 40 * 2**20, b"x" * 60 * 2**20
+del released
+child = subprocess.Popen(["cat"])
+print(child.pid, time.process_time(), flush=True)
+child.wait()
+"""
+
+
+@pytest.fixture(scope="module")
+def worker():
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", WORKER], **pipes) as process:
+        child, seconds = process.stdout.readline().split()
+        yield process.pid, int(child), float(seconds)
+
+
+def test_a_family_holds_a_workers_descendants(worker):
+    pid, child, _ = worker
+    assert processes.families(os.getpid(), [pid]) == {pid: [pid, child]}
+
+
+def test_cpu_time_agrees_with_the_workers_own_clock(worker):
+    pid, child, seconds = worker
+    assert processes.cpu_seconds([pid, child]) == pytest.approx(seconds, abs=0.1)
+
+
+@pytest.mark.skipif(not Path("/proc/self/schedstat").exists(), reason="no schedstat")
+def test_thread_time_agrees_with_the_workers_own_clock(worker):
+    pid, _, seconds = worker
+    assert processes.thread_times(pid)[pid].cpu_seconds == pytest.approx(seconds, abs=0.1)
+
+
+@pytest.mark.skipif(not Path("/proc/self/smaps_rollup").exists(), reason="no smaps_rollup")
+def test_a_footprint_counts_memory_given_back_since_the_peak(worker):
+    footprint = processes.footprint(worker[0])
+    assert 95 * MIB < footprint.private_bytes <= footprint.share_bytes < 160 * MIB
+
+
+def test_a_process_that_has_ended_reads_as_unknown():
+    with subprocess.Popen(["true"]) as ended:
+        pass
+    assert processes.families(ended.pid, [1]) == {1: [1]}
+    assert processes.cpu_seconds([ended.pid]) is None
+    assert processes.thread_times(ended.pid) == {}
+    assert processes.footprint(ended.pid) is None
