@@ -28,7 +28,7 @@ def expand(
     """Return every variant, and every cell in the order of the table, baselines included."""
     # Params may be lists or tables, which can't be hashed, so variants are keyed by their text.
     groups: dict[str, tuple[Variant, dict[Layout, None]]] = {}
-    total = 0
+    total = listed = 0
     for number, block in enumerate(blocks or DEFAULT_GRID, start=1):
         for variant, layout in _expand_block(block, machine, f"grid[{number}]"):
             key = repr((variant.rows, sorted(variant.params.items())))
@@ -36,7 +36,8 @@ def expand(
             total -= len(layouts)
             layouts |= dict.fromkeys([baseline, layout, *([ONE_GPU] if layout.gpus else [])])
             total += len(layouts)
-            _check_size(total, "grid")
+            listed += 1  # Duplicates merge, but expanding them takes just as long.
+            _check_size(max(total, listed), "grid")
 
     def table_order(layout: Layout) -> tuple[object, ...]:
         return layout != baseline, layout.gpus, layout.threads, layout.workers, layout.settings
@@ -99,6 +100,11 @@ def _environment(values: dict[str, Any], where: str) -> tuple[tuple[str, str], .
             raise InputError(f'{where}.env: "{name}" is not a variable name; use letters and _')
         if not isinstance(value, str | int | float) or "\0" in str(value):
             raise InputError(f"{where}.env.{name}: expected text or a number, got {value!r}")
+        if re.search(r",\s*[A-Za-z_]\w*=|\s\Z", str(value)):
+            raise InputError(
+                f'{where}.env.{name}: "{value}" could not be read back from a layout\'s id; '
+                "put no NAME= after a comma, and no space at the end"
+            )
     texts = {name: str(v).lower() if isinstance(v, bool) else str(v) for name, v in values.items()}
     return tuple(sorted(texts.items()))
 
@@ -106,6 +112,6 @@ def _environment(values: dict[str, Any], where: str) -> tuple[tuple[str, str], .
 def _check_size(layouts: int, where: str) -> None:
     if layouts > MOST_LAYOUTS:
         raise InputError(
-            f"{where}: at least {layouts:,} layouts, and the limit is {MOST_LAYOUTS:,}; "
-            "shorten the lists or split the experiment"
+            f"{where}: at least {min(layouts, 10**12):,} layouts, and the limit is "
+            f"{MOST_LAYOUTS:,}; shorten the lists or split the experiment"
         )

@@ -12,7 +12,7 @@ _FORM = re.compile(r"(?:([1-9]\d{0,8})\*)?(cores|cpus|gpus)(?:/([1-9]\d{0,8})|-(
 
 def resolve_count(count: int | str, machine: Machine, least: int = 1) -> int:
     """Return the number that a count stands for here. A quota limits `cores` and `cpus`."""
-    text = "".join(str(count).lower().split())
+    text = re.sub(r" ?([*/-]) ?", r"\1", " ".join(str(count).lower().split()))
     if re.fullmatch(r"-?\d{1,30}", text):
         number = int(text)
     elif form := _FORM.fullmatch(text):

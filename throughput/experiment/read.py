@@ -18,6 +18,8 @@ from throughput.units import parse_seconds
 
 MOST_FILE_BYTES = 2**20
 LONGEST_TRIAL_SECONDS = 86_400
+LONGEST_TIMEOUT_SECONDS = 7 * 86_400
+LONGEST_RANGE = 100_000
 
 
 def read_file(path: Path) -> dict[str, Any]:
@@ -34,7 +36,7 @@ def read_file(path: Path) -> dict[str, Any]:
         )
     try:
         return tomllib.loads(content.decode(encoding))
-    except tomllib.TOMLDecodeError as error:
+    except (ValueError, RecursionError) as error:
         raise InputError(
             f"not valid TOML: {error}; text needs straight quotes, a path needs / or single "
             "quotes, and numbers need a decimal point"
@@ -48,8 +50,10 @@ def read_mapping(mapping: Mapping[str, Any]) -> dict[str, Any]:
         if isinstance(value, os.PathLike):
             return os.fspath(value)
         if isinstance(value, range):
-            return list(value[:100_000])  # Still far past the limit on layouts.
-        if hasattr(value, "tolist"):
+            if value[LONGEST_RANGE:]:
+                raise InputError(f"{value!r} is too long; use at most {LONGEST_RANGE:,} values")
+            return list(value)
+        if hasattr(value, "tolist") and not isinstance(value, type):
             return value.tolist()
         raise InputError(f"{value!r} can't be stored with a run; use numbers, text and lists")
 
@@ -69,7 +73,8 @@ def _resolve_measure(section: MeasureSection) -> Measure:
         if (seconds := parse_seconds(section.seconds)) > LONGEST_TRIAL_SECONDS:
             raise InputError("a trial can't be set to last more than a day; a few seconds will do")
     with located("measure.timeout"):
-        timeout_seconds = parse_seconds(section.timeout)
+        if (timeout_seconds := parse_seconds(section.timeout)) > LONGEST_TIMEOUT_SECONDS:
+            raise InputError('the most for one model is "7d"; measure on fewer rows or rounds')
     with located("measure.baseline"):
         baseline = parse_layout(section.baseline)
     return Measure(section.repeats, seconds, section.models_per_worker, timeout_seconds, baseline)

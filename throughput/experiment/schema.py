@@ -10,7 +10,7 @@ from throughput.errors import InputError, suggest
 from throughput.records.experiment import DataSpec, Positive, Section, Synthetic, WorkloadSpec
 
 Counts = Annotated[list[int | str], Meta(min_length=1)]
-Axes = dict[str, Annotated[list[Any], Meta(min_length=1)]]
+Axes = Annotated[dict[str, list[Any]], Meta(max_length=100)]
 
 
 class Block(Section, frozen=True):
@@ -60,10 +60,23 @@ _SECTIONS = {
     "measure": MeasureSection,
     "sweep": SweepSection,
 }
+# For each section, the keys that hold a list, and those that hold a table of lists.
+_LISTS = {
+    "data": (("drop", "text", "missing"), ()),
+    "grid": (("workers", "threads", "gpus", "procs_per_gpu", "pin", "rows"), ("env", "params")),
+    "sweep": ((), ("params",)),
+}
+_PHRASES = {
+    " of length >= 1": " that is not empty",
+    " of length <= ": " no longer than ",
+    " >= ": " of at least ",
+    " <= ": " of at most ",
+    " | null": "",
+}
 _TYPE_NAMES = {
     "array": "a list",
     "bool": "true or false",
-    "float": "a number",
+    "float": "a decimal number",
     "int": "a whole number",
     "object": "a table",
     "str": "text in quotes",
@@ -74,10 +87,13 @@ def validate(document: dict[str, Any]) -> ExperimentFile:
     """Check a parsed document. One value stands for a list of one wherever a list is expected."""
     document = dict(document)
     if "grid" in document:
-        document["grid"] = [_listed_block(block) for block in _listed(document["grid"])]
-    if isinstance(data := document.get("data"), dict):
-        lists = ("drop", "text", "missing")
-        document["data"] = data | {key: _listed(data[key]) for key in lists if key in data}
+        blocks = enumerate(_listed(document["grid"]), start=1)
+        document["grid"] = [
+            _with_lists(block, f"grid[{n}]", *_LISTS["grid"]) for n, block in blocks
+        ]
+    for name in ("data", "sweep"):
+        if name in document:
+            document[name] = _with_lists(document[name], name, *_LISTS[name])
     try:
         return msgspec.convert(document, ExperimentFile)
     except msgspec.ValidationError as error:
@@ -88,23 +104,27 @@ def _listed(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
-def _listed_block(block: Any) -> Any:
-    if not isinstance(block, dict):
-        return block
-    return {
-        key: {name: _listed(item) for name, item in value.items()}
-        if isinstance(value, dict)
-        else _listed(value)
-        for key, value in block.items()
-    }
+def _with_lists(section: Any, where: str, lists: tuple[str, ...], axes: tuple[str, ...]) -> Any:
+    if not isinstance(section, dict):
+        return section
+    section = {key: _listed(value) if key in lists else value for key, value in section.items()}
+    for key in axes:
+        if isinstance(table := section.get(key), dict):
+            section[key] = {name: _listed(values) for name, values in table.items()}
+            # msgspec could check this, but would not say which key of the table it meant.
+            if empty := [name for name, values in section[key].items() if not values]:
+                raise InputError(f"{where}.{key}.{empty[0]}: expected a list that is not empty")
+    return section
 
 
 def _explain(message: str, document: dict[str, Any]) -> str:
     """Reword msgspec's message as `key: problem; remedy`. Blocks are counted from 1."""
-    problem, _, path = message.partition(" - at `$")
+    problem, in_key, path = re.split(r" - at (`key` in )?`\$|\Z", message, maxsplit=1)
     path = re.sub(r"\[(\d+)\]", lambda at: f"[{int(at[1]) + 1}]", path.strip(".`"))
     section = re.sub(r"\[\d+\]", "", path)
 
+    if in_key:
+        return f"{path or 'the experiment'}: a key here is not text; put it in quotes"
     if field := re.match(r"Object (contains unknown|missing required) field `(.*)`", problem, re.S):
         key = f"{path}.{field[2]}".lstrip(".")
         if field[1] == "contains unknown":
@@ -113,9 +133,14 @@ def _explain(message: str, document: dict[str, Any]) -> str:
         if key in ("workload", "workload.kind"):
             return f"{key}: missing; [workload] needs a kind, one of {', '.join(KINDS)}"
         return f"{key}: missing; this kind of workload needs it"
-    if value := re.match(r"Invalid (?:enum )?value '(.*)'", problem, re.S):
-        return f'{path}: "{value[1]}" is not known; {suggest(value[1], _choices(section))}'
-    problem = problem.replace(" of length >= 1", " that is not empty").replace(" | null", "")
+    if value := re.match(r"Invalid (?:enum )?value .(.*).", problem, re.S):
+        choices = _choices(section)
+        remedy = suggest(value[1], choices)
+        if len(choices[0]) == 1:  # Punctuation can't be listed without quotes.
+            remedy = "write " + " or ".join(f'"{choice}"' for choice in choices)
+        return f'{path}: "{value[1]}" is not known; {remedy}'
+    for theirs, ours in _PHRASES.items():
+        problem = problem.replace(theirs, ours)
     problem = re.sub(
         r"`([\w |]+)`",
         lambda types: " or ".join(_TYPE_NAMES.get(name, name) for name in types[1].split(" | ")),
