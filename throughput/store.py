@@ -27,13 +27,14 @@ class _Versioned(msgspec.Struct):
 
 def read_run(folder: Path) -> tuple[Manifest, list[Trial]]:
     """Read a run. A last line that a crash cut off is a trial that never finished."""
+    where = MANIFEST
     try:
         content = (folder / MANIFEST).read_bytes()
+        where = TRIALS
         *lines, _torn = (folder / TRIALS).read_bytes().split(b"\n")
     except OSError as error:
         raise InputError(
-            f"{folder}: not a run ({Path(error.filename).name}: {error.strerror}); "
-            "give the folder that `grid` wrote"
+            f"{folder}: not a run ({where}: {error.strerror}); give the folder that `grid` wrote"
         ) from None
     where = MANIFEST
     try:
@@ -73,7 +74,8 @@ class RunWriter:
             (self.folder / _UNFINISHED).replace(self.folder / MANIFEST)
 
     def drop_torn_line(self) -> None:
-        self._file.truncate((self.folder / TRIALS).read_bytes().rfind(b"\n") + 1)
+        with self._writing():
+            self._file.truncate((self.folder / TRIALS).read_bytes().rfind(b"\n") + 1)
 
     def append(self, trial: Trial) -> None:
         line = msgspec.json.encode(trial) + b"\n"
@@ -104,12 +106,7 @@ def write_run(folder: Path | None, name: str, resume: bool) -> Iterator[RunWrite
             f"{error.filename}: {error.strerror}; choose another folder with --out"
         ) from None
     with file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(
-                f"{folder}: another command is writing this run; wait for it, or choose another --out"
-            ) from None
+        _lock(file, folder)
         _check_contents(folder, resume)  # The last holder of the lock may just have begun a run.
         writer = RunWriter(folder, file)
         try:
@@ -128,6 +125,24 @@ def latest_run(name: str) -> Path:
     if not (numbers := _numbers(name)):
         raise InputError(f"there is no run of {name} in {REPORTS}/ to resume; name it with --out")
     return REPORTS / f"{_stem(name)}-{max(numbers)}"
+
+
+def _lock(file: BinaryIO, folder: Path) -> None:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        # A holder that gave up has removed the file, and trials written to it would vanish.
+        taken = not os.fstat(file.fileno()).st_nlink
+    except BlockingIOError:
+        taken = True
+    except OSError as error:
+        raise InputError(
+            f"{folder}: can't lock the run ({error.strerror}); "
+            "choose a folder on a local disk with --out"
+        ) from None
+    if taken:
+        raise InputError(
+            f"{folder}: another command is writing this run; wait for it, or choose another --out"
+        )
 
 
 def _check_contents(folder: Path, resume: bool) -> None:
