@@ -35,7 +35,8 @@ def parse_seconds(value: str | float) -> float:
 
 def parse_bytes(value: str | float) -> int:
     """Read a size such as "64MiB" or "2 GB"."""
-    return round(_parse(value, _BYTES, 'a size above zero; write one like "512KiB" or "64MiB"'))
+    count = _parse(value, _BYTES, 'a size above zero; write one like "512KiB" or "64MiB"')
+    return max(1, round(count))
 
 
 def figure(value: float, digits: int = 3) -> str:
