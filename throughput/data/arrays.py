@@ -9,9 +9,10 @@ from msgspec.structs import replace as changed
 from pandas.api import types
 from scipy import sparse
 
-from throughput.data.cells import days, read_cells
+from throughput.data.cells import read_cells
 from throughput.data.columns import Values
 from throughput.data.dataset import Dataset, fingerprint, size_of
+from throughput.data.dates import days
 from throughput.data.encode import encode
 from throughput.data.table import checked
 from throughput.data.target import read_target
@@ -23,10 +24,7 @@ from throughput.units import plural
 
 def from_arrays(X: Any, y: Any, spec: DataSpec, encode_labels: bool = False) -> Dataset:
     """Keep `X` as the user's own code expects it. Rows with no label are dropped."""
-    if sparse.issparse(X):
-        X = X.tocsr()
-    elif not isinstance(X, pd.DataFrame):
-        X = np.asarray(X)
+    X = _matrix(X)
     if X.ndim == 0 or X.shape[0] == 0:
         raise InputError("X has no rows; give a DataFrame, an array or a sparse matrix")
     summary = DataSummary(X.shape[0], int(np.prod(X.shape[1:])), None, None, "", 0)
@@ -49,10 +47,36 @@ def encoded(data: Dataset, spec: DataSpec) -> Dataset:
     if data.y is None or data.y.ndim != 1:
         raise InputError("this workload needs y, with one label for each row")
     spec = changed(spec, task=data.summary.task)
-    if not isinstance(data.X, pd.DataFrame):
-        return from_arrays(data.X, data.y, spec, encode_labels=True)
-    features = [_values(str(name), column, spec) for name, column in data.X.items()]
-    return encode(features, _values("y", pd.Series(data.y), spec), spec)
+    if isinstance(data.X, np.ndarray) and data.X.ndim != 2:
+        raise InputError(f"X has the shape {data.X.shape}; this workload needs rows and columns")
+    if not isinstance(data.X, pd.DataFrame) and data.X.dtype.kind in "biuf":
+        result = from_arrays(data.X, data.y, spec, encode_labels=True)
+    else:
+        frame = pd.DataFrame(data.X)
+        names = [column.name for column in data.summary.columns] or list(map(str, frame))
+        features = [_feature(name, frame.iloc[:, at], spec) for at, name in enumerate(names)]
+        labels = _values(data.summary.target or "y", pd.Series(data.y), spec, as_text=True)
+        result = encode(features, labels, spec)
+    notes = tuple(dict.fromkeys(data.summary.notes + result.summary.notes))
+    summary = changed(result.summary, dropped_rows=data.summary.dropped_rows, notes=notes)
+    return replace(result, summary=summary)
+
+
+def _matrix(X: Any) -> Any:
+    if isinstance(X, pd.DataFrame):
+        return X
+    if not sparse.issparse(X):
+        try:
+            return np.asarray(X)
+        except ValueError:
+            raise InputError("the rows of X differ in length; give them all the same") from None
+    X = X.tocsr()
+    if (
+        not X.has_canonical_format
+    ):  # Libraries would sort it in place, and shared data is read-only.
+        X = X.copy()
+        X.sum_duplicates()
+    return X
 
 
 def _with_labels(data: Dataset, y: np.ndarray, spec: DataSpec, encode_labels: bool) -> Dataset:
@@ -62,9 +86,12 @@ def _with_labels(data: Dataset, y: np.ndarray, spec: DataSpec, encode_labels: bo
     data = replace(data, y=y)
     if y.ndim > 1:  # Several outputs: only the user's estimator knows what they mean.
         return data
-    labels = _values("y", pd.Series(y), spec)
+    labels = _values("y", pd.Series(y), spec, as_text=True)
     if dropped := int(labels.missing.sum()):
         data, labels = data.take(np.flatnonzero(~labels.missing)), labels.where(~labels.missing)
+    if y.dtype == object:  # With None gone, the labels may be plain numbers or booleans.
+        data = replace(data, y=pd.Series(data.y).infer_objects().to_numpy())
+        labels = _values("y", pd.Series(data.y), spec, as_text=True)
     target = read_target(labels, spec.task)
     summary = changed(
         data.summary,
@@ -81,15 +108,30 @@ def _type(column: Any) -> ColumnType:
         return "categorical"
     if types.is_bool_dtype(column):
         return "boolean"
-    if types.is_datetime64_any_dtype(column):
+    if types.is_datetime64_any_dtype(column) or types.is_timedelta64_dtype(column):
         return "date"
     return "number" if types.is_numeric_dtype(column) else "categorical"
 
 
-def _values(name: str, column: Any, spec: DataSpec) -> Values:
+def _feature(name: str, column: Any, spec: DataSpec) -> Values:
+    as_text = isinstance(column.dtype, pd.CategoricalDtype) or name in spec.text
+    try:
+        return _values(name, column, spec, as_text)
+    except InputError as error:
+        raise InputError(
+            f'{error} (in a DataFrame, convert it with astype(float) or astype("category"))'
+        ) from None
+
+
+def _values(name: str, column: Any, spec: DataSpec, as_text: bool) -> Values:
     column = column.infer_objects()
     kind = _type(column)
     if kind == "categorical":
-        return read_cells(name, column.astype("category").array, spec, as_text=True)
-    array = days(column) if kind == "date" else column.to_numpy(float, na_value=np.nan)
+        if column.dtype == object:
+            column = column.map(str, na_action="ignore")
+        return read_cells(name, column.astype("category").array, spec, as_text)
+    if types.is_timedelta64_dtype(column):
+        column = column / pd.Timedelta(days=1)
+    is_moment = types.is_datetime64_any_dtype(column)
+    array = days(column) if is_moment else column.to_numpy(float, na_value=np.nan)
     return checked(Values(name, kind, array))

@@ -1,5 +1,6 @@
 """A parsed column, and the matching of the names that users type against a table's."""
 
+import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -13,7 +14,7 @@ from throughput.records.manifest import ColumnType
 
 @dataclass(frozen=True)
 class Values:
-    """Floats with NaN for missing or, for a categorical column, codes into sorted `levels` with -1."""
+    """Floats with NaN for missing or, if categorical, codes into sorted `levels` with -1."""
 
     name: str
     type: ColumnType
@@ -46,7 +47,7 @@ def find_column(names: Sequence[str], wanted: str | int, key: str) -> int:
     matches = [at for at, name in enumerate(names) if name == text] or [
         at for at, name in enumerate(names) if folded(name) == folded(text)
     ]
-    if isinstance(wanted, int) or (not matches and text.isdecimal()):
+    if isinstance(wanted, int) or (not matches and re.fullmatch(r"[0-9]{1,9}", text)):
         if not 1 <= int(text) <= len(names):
             raise InputError(f"{key}: there is no column {text}; they run from 1 to {len(names)}")
         return int(text) - 1

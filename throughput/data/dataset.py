@@ -40,7 +40,7 @@ class Dataset:
         return self.take(slice(edge)), self.take(slice(edge, None))
 
     def shuffled(self, most_rows: int | None = None) -> Self:
-        """Mix the rows, always in the same way. A row of each class leads, so any cut trains on all."""
+        """Mix the rows, always alike. A row of each class leads, so any cut trains on all."""
         order = np.random.default_rng(0).permutation(self.X.shape[0])
         if self.summary.classes:
             import pandas as pd
@@ -74,10 +74,11 @@ def _plain(values: Any) -> Any:
 def _take(X: Any, rows: slice | np.ndarray) -> Any:
     if hasattr(X, "iloc"):
         return X.iloc[rows]
-    if not (sparse.issparse(X) and isinstance(rows, slice)):
+    if not (sparse.issparse(X) and isinstance(rows, slice) and rows.step in (None, 1)):
         return X[rows]
     # SciPy's own slicing copies, and so does its constructor when given a small part of an array.
     start, stop, _ = rows.indices(X.shape[0])
+    stop = max(start, stop)
     first, last = X.indptr[start], X.indptr[stop]
     view = type(X)((stop - start, X.shape[1]), dtype=X.dtype)
     view.data, view.indices = _plain(X.data)[first:last], _plain(X.indices)[first:last]
@@ -105,15 +106,22 @@ def fingerprint(*matrices: Any) -> str:
         if sparse.issparse(matrix):
             parts = [matrix.data, matrix.indices, matrix.indptr]
         elif hasattr(matrix, "iloc") or matrix.dtype.kind not in "biuf":
-            import pandas as pd
-
-            frame = matrix if hasattr(matrix, "iloc") else pd.DataFrame(matrix)
-            parts = [pd.util.hash_pandas_object(frame, index=False).to_numpy()]
+            parts = [_row_hashes(matrix)]
         else:
             parts = [matrix]
         for part in parts:
             digest.update(np.ascontiguousarray(part).data)
     return digest.hexdigest()[:16]
+
+
+def _row_hashes(matrix: Any) -> Any:
+    import pandas as pd
+
+    frame = pd.DataFrame(matrix if hasattr(matrix, "iloc") else matrix.reshape(len(matrix), -1))
+    try:
+        return pd.util.hash_pandas_object(frame, index=False).to_numpy()
+    except TypeError:  # Some cells are lists or dicts.
+        return pd.util.hash_pandas_object(frame.map(repr), index=False).to_numpy()
 
 
 def require_memory(what: str, needed_bytes: float, available_bytes: int, remedy: str) -> None:

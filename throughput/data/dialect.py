@@ -41,6 +41,11 @@ def sniff(lines: Sequence[str], spec: DataSpec) -> Dialect:
     if not (rows := _split(lines, separator)):
         raise InputError("the file is empty")
     width = _usual_width(rows)
+    if separator == " " and not spec.separator and not all(all(r.cells[:-1]) for r in rows):
+        raise InputError(
+            "the columns seem to be lined up with spaces; save the file with commas or tabs or, "
+            'if two spaces enclose an empty cell, set separator = " "'
+        )
     if width == 1:
         raise InputError(
             "the file has one column, and a model needs a target and a feature; "
@@ -82,7 +87,10 @@ def _usual_width(rows: Sequence[_Row]) -> int:
 
 def _find_separator(lines: Sequence[str]) -> str:
     def consistent_rows(separator: str) -> int:
-        rows = _split(lines, separator)
+        try:
+            rows = _split(lines, separator)
+        except InputError:  # With the wrong separator, a wide row is one overlong cell.
+            return 0
         width = _usual_width(rows) if rows else 1
         return sum(len(row.cells) == width for row in rows) if width > 1 else 0
 
@@ -91,16 +99,17 @@ def _find_separator(lines: Sequence[str]) -> str:
 
 
 def _check_header(rows: Sequence[_Row], spec: DataSpec) -> None:
-    first, *rest = rows
+    first = rows[0]
+    rest = [row for row in rows if row.cells != first.cells]
     line = first.end_line + spec.skip_rows
 
     def is_value(row: _Row, at: int) -> bool:
         cell = row.cells[at]
-        recurs = sum(other.cells[at : at + 1] == [cell] for other in rows) > 1
+        recurs = any(o.cells[at : at + 1] == [cell] and o.cells != row.cells for o in rows)
         return bool(cell and (recurs or _NUMBER.fullmatch(cell)))
 
     def names_target(row: _Row) -> bool:
-        wanted = folded(str(spec.target))
+        wanted = folded(spec.target) if isinstance(spec.target, str) else None
         return any(folded(c) == wanted and not is_value(row, at) for at, c in enumerate(row.cells))
 
     def filled(row: _Row) -> int:
@@ -120,7 +129,7 @@ def _check_header(rows: Sequence[_Row], spec: DataSpec) -> None:
     if filled(first) < width and len(first.cells) < width:
         raise InputError(
             f"the header on line {line} names {filled(first)} columns, but the rows have {width}; "
-            "if numbers have decimal commas, save the file with another separator"
+            "name every column or, if numbers have decimal commas, use another separator"
         )
     looks_like_data = any(is_value(first, at) for at in range(len(first.cells)))
     if spec.header is None and not named and looks_like_data:

@@ -18,14 +18,15 @@ from throughput.units import plural
 
 def encode(features: Sequence[Values], target: Values, spec: DataSpec) -> Dataset:
     """Drop the rows without a target, and build a float32 matrix: sparse if anything is one-hot."""
-    if not features:
-        raise InputError("there is no column besides the target to learn from")
     labelled = ~target.missing
     dropped = len(labelled) - int(labelled.sum())
     if dropped:
         features = [column.where(labelled) for column in features]
         target = target.where(labelled)
     y, task, classes = read_target(target, spec.task)
+
+    if all(column.missing.all() for column in features):
+        raise InputError("there is no column with values besides the target; a model needs one")
 
     one_hot = spec.categorical == "one-hot"
     widths = [len(c.levels) if one_hot and c.type == "categorical" else 1 for c in features]
@@ -54,7 +55,7 @@ def encode(features: Sequence[Values], target: Values, spec: DataSpec) -> Datase
 
 
 def _one_hot(features: Sequence[Values], widths: list[int]) -> Any:
-    """Store one entry for each cell. A number's zero is stored too: xgboost takes a gap for missing."""
+    """Store an entry for each cell, even a number's zero: xgboost takes a gap for missing."""
     shape = (len(features[0].array), len(features))
     index_type = np.int32 if shape[0] * shape[1] < 2**31 else np.int64
     data, indices = np.ones(shape, np.float32), np.empty(shape, index_type)
@@ -95,6 +96,9 @@ def _warnings(features: Sequence[Values], target: Values) -> Iterator[str]:
             )
     if len({folded(level) for level in target.levels}) < len(target.levels):
         yield f'Some classes of "{target.name}" differ only in case or spacing, and are kept apart.'
+    if target.levels and (counts := np.bincount(target.array)).min() == 1:
+        rarest = target.levels[int(counts.argmin())]
+        yield f'The class "{rarest}" has just one row. Check its spelling.'
 
 
 def _looks_like_id(column: Values) -> bool:

@@ -40,7 +40,10 @@ def _filled(data: Dataset, available_bytes: int) -> Dataset:
     from sklearn.impute import SimpleImputer
 
     if hasattr(data.X, "iloc"):
-        X = data.X.fillna(data.X.mean(numeric_only=True).fillna(0))
+        numbers = data.X.select_dtypes("number", exclude="timedelta")
+        gappy = numbers.loc[:, numbers.isna().any()]
+        whole = [name for name, column in gappy.items() if column.dtype.kind != "f"]
+        X = data.X.astype(dict.fromkeys(whole, float)).fillna(gappy.mean().fillna(0).to_dict())
     else:
         X = SimpleImputer(keep_empty_features=True).fit_transform(data.X)
         X = X.tocsr() if sparse.issparse(X) else np.ascontiguousarray(X)

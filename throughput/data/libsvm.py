@@ -26,12 +26,18 @@ def looks_like_libsvm(text: Path) -> bool:
 def read_libsvm(text: Path, spec: DataSpec) -> Dataset:
     from sklearn.datasets import load_svmlight_file
 
-    if spec.drop or spec.text:
-        raise InputError("a libsvm file has no named columns; remove drop and text")
     try:
         X, y = load_svmlight_file(text, dtype=np.float32)
     except (ValueError, OverflowError) as error:
-        raise InputError(f"this is not valid libsvm: {error}") from None
+        raise InputError(
+            f"this is not valid libsvm ({error}); each line needs one label, then index:value "
+            "pairs in rising order"
+        ) from None
+    if X.nnz == 0:
+        raise InputError("the file has no index:value pairs; check that it is libsvm")
+    if (infinite := np.isinf(X.data)).any():
+        row = np.searchsorted(X.indptr, infinite.argmax(), side="right")
+        raise InputError(f"data row {row} has a value too large for a model; remove it")
     if X.shape[1] > MOST_FEATURES:
         raise InputError(f"{X.shape[1]:,} features, and the limit is {MOST_FEATURES:,}")
     if X.nnz < 2**31:  # It reads 64-bit indices, which most estimators refuse.

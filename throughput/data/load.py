@@ -12,9 +12,13 @@ from throughput.errors import InputError, located
 from throughput.records.experiment import DataSpec
 
 _SOURCES = ("builtin", "path", "synthetic")
-_KEYS_WITHOUT_FILE = {
+_FILE_KEYS = {"path", "format", "target", "task", "categorical"}
+# What each source takes. Delimited text takes every key.
+_KEYS = {
     "builtin": {"builtin", "target", "task", "drop", "text", "categorical"},
     "synthetic": {"synthetic", "task", "categorical"},
+    "libsvm": _FILE_KEYS | {"skip_rows", "encoding"},
+    "Parquet": _FILE_KEYS | {"drop", "text", "missing", "decimal", "thousands", "date_format"},
 }
 
 
@@ -27,12 +31,16 @@ def load_data(spec: DataSpec, folder: Path, available_bytes: int) -> Dataset:
     if spec.path is not None:
         with located(spec.path):
             return _load_file(folder / Path(spec.path).expanduser(), spec, available_bytes)
-    if stray := sorted(given - _KEYS_WITHOUT_FILE[source]):
-        raise InputError(f"data.{stray[0]}: this applies to a file; set path, or remove it")
+    _check_keys(spec, source)
     with located(f"data.{source}"):
         if spec.synthetic:
             return builtin.synthetic(spec.synthetic, spec.task or "binary", available_bytes)
         return builtin.flights(spec)
+
+
+def _check_keys(spec: DataSpec, source: str) -> None:
+    if stray := sorted(set(to_builtins(spec)) - _KEYS[source]):
+        raise InputError(f"data.{stray[0]}: this does not apply to {source} data; remove it")
 
 
 def _load_file(path: Path, spec: DataSpec, available_bytes: int) -> Dataset:
@@ -53,9 +61,11 @@ def _load_file(path: Path, spec: DataSpec, available_bytes: int) -> Dataset:
     with TemporaryDirectory(prefix="throughput-") as name:
         scratch = Path(name)
         if spec.format == "parquet" or (spec.format is None and magic == b"PAR1"):
+            _check_keys(spec, "Parquet")
             return duck.read_parquet(path, scratch, spec, available_bytes)
         text = scratch / "data.txt"
         plain_text.copy_as_utf8(path, text, spec, available_bytes)
         if spec.format == "libsvm" or (spec.format is None and libsvm.looks_like_libsvm(text)):
+            _check_keys(spec, "libsvm")
             return libsvm.read_libsvm(text, spec)
         return duck.read_delimited(text, spec, available_bytes)

@@ -2,14 +2,15 @@
 
 import io
 import lzma
+import re
 import shutil
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
-from typing import BinaryIO
-from zipfile import BadZipFile
+from typing import IO, BinaryIO
+from zipfile import BadZipFile, ZipFile
 
 from fsspec.compression import compr
 from fsspec.utils import infer_compression
@@ -39,22 +40,40 @@ def copy_as_utf8(source: Path, copy: Path, spec: DataSpec, available_bytes: int)
     except UnicodeError as error:
         raise InputError(
             f"this is not text in the expected encoding ({error}); save it as CSV in UTF-8, "
-            'or set its encoding, as in encoding = "utf-16-le"'
+            'or set its encoding, as in encoding = "utf-16-le"; if it is compressed, '
+            "its name must end in .gz, .bz2, .xz or .zip"
         ) from None
     except LookupError:
         raise InputError(f'encoding: "{spec.encoding}" is not known; try "cp1252"') from None
     except (OSError, EOFError, lzma.LZMAError, zlib.error, BadZipFile) as error:
-        raise InputError(f"the file can't be read to its end: {error}") from None
+        raise InputError(
+            f"the file can't be read to its end ({error}); check that it is whole, and that its "
+            "name says how it is compressed"
+        ) from None
 
 
 @contextmanager
-def _decompressed(path: Path) -> Iterator[tuple[BinaryIO, BinaryIO]]:
-    with path.open("rb") as raw, compr[infer_compression(path.name)](raw, mode="rb") as content:
-        yield raw, content
+def _decompressed(path: Path) -> Iterator[tuple[BinaryIO, IO[bytes]]]:
+    compression = infer_compression(path.name)
+    with path.open("rb") as raw:
+        unpack = _only_member if compression == "zip" else compr[compression]
+        with unpack(raw, mode="rb") as content:
+            yield raw, content
+
+
+def _only_member(raw: BinaryIO, mode: str) -> IO[bytes]:
+    archive = ZipFile(raw)
+    names = [name for name in archive.namelist() if not re.search(r"/$|(^|/)\.", name)]
+    if len(names) != 1:
+        raise InputError(f"the archive holds {len(names)} files; unpack it, and name one of them")
+    try:
+        return archive.open(names[0])
+    except RuntimeError as error:  # It has a password, or an unusual compression.
+        raise InputError(f"{error}; unpack the archive, and name the file") from None
 
 
 def _detect_encoding(path: Path, available_bytes: int) -> str:
-    """Judge by the first chunk that is not ASCII, and give up early on a file that unpacks too big."""
+    """Judge by the first chunk that is not ASCII. Stop early if the file unpacks too big."""
     stored_bytes, unpacked_bytes = path.stat().st_size, 0
     with _decompressed(path) as (raw, content):
         while chunk := content.read(_CHUNK_BYTES):

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 
 from throughput.data.columns import Values, find_column
 from throughput.data.dataset import Dataset
@@ -28,11 +29,19 @@ def read_table(
     if target_at in dropped:
         raise InputError(f'drop: "{names[target_at]}" is the target; take it out of the list')
 
-    labels = checked(read(target_at, target_at in as_text))
+    listed = pd.to_numeric(
+        [text.replace(spec.decimal or ".", ".") for text in spec.missing], "coerce"
+    )
+
+    def values(at: int) -> Values:
+        column = read(at, at in as_text)
+        return checked(_plain(column, listed) if column.type == "number" else column)
+
+    labels = replace(values(target_at), name=names[target_at] or str(target_at + 1))
     features = []
     for at in range(len(names)):
         if at != target_at and at not in dropped:
-            column = checked(read(at, at in as_text))
+            column = values(at)
             # A separator at the end of every line makes a column with no name and no values.
             if column.name or not column.missing.all():
                 features.append(_compact(replace(column, name=column.name or str(at + 1))))
@@ -45,9 +54,16 @@ def checked(column: Values) -> Values:
         row = int(huge.argmax())
         raise InputError(
             f'column "{column.name}", data row {row + 1}: {column.array[row]:g} is too large for '
-            'a model; list it as it is written, as in missing = ["inf"], or drop the column'
+            'a model; list it as in missing = ["inf", "-inf"], or drop the column'
         )
     return column
+
+
+def _plain(column: Values, missing: np.ndarray) -> Values:
+    """Give zero and NaN one bit pattern each, and blank the numbers that stand for no value."""
+    array = column.array + 0.0
+    array[np.isnan(array) | np.isin(array, missing)] = np.nan
+    return replace(column, array=array)
 
 
 def _compact(column: Values) -> Values:

@@ -7,6 +7,7 @@ import numpy as np
 from throughput.data.columns import Values
 from throughput.errors import InputError
 from throughput.records.experiment import Task
+from throughput.units import plural
 
 FEWEST_ROWS = 5
 MOST_CLASSES = 1000
@@ -25,7 +26,8 @@ def read_target(column: Values, task: Task | None) -> Target:
     where = f'the target "{column.name}"'
     if len(column.array) < FEWEST_ROWS:
         raise InputError(
-            f"{where} has a value in {len(column.array)} rows, and at least {FEWEST_ROWS} are needed"
+            f"{where} has a value in {plural(len(column.array), 'row')}, "
+            f"and at least {FEWEST_ROWS} are needed"
         )
     distinct, codes = np.unique(column.array, return_inverse=True)
     if len(distinct) == 1:
@@ -36,7 +38,7 @@ def read_target(column: Values, task: Task | None) -> Target:
     task = task or _infer(column, distinct)
     if task == "regression":
         if column.type == "categorical":
-            raise InputError(f'{where} is text, so task = "regression" is not possible')
+            raise InputError(f'{where} is text, so task = "regression" is not possible; remove it')
         return Target(column.array.astype(np.float32), task, None)
     if task == "binary" and len(distinct) > 2:
         raise InputError(f'{where} has {len(distinct):,} values; use task = "multiclass"')
