@@ -1,0 +1,190 @@
+"""Delimited files as people save them."""
+
+import bz2
+import csv
+import gzip
+import io
+import lzma
+import zipfile
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+HEADER = "price,city,y\n"
+ROWS = "1.5,Zürich,no\n-2,Oslo,yes\n0,Zürich,no\n,Oslo,yes\n4.25,,no\n7,Oslo,yes\n"
+CLEAN = HEADER + ROWS
+MATRIX = [[1.5, 0, 1], [-2, 1, 0], [0, 0, 1], [np.nan, 1, 0], [4.25, 0, 0], [7, 1, 0]]
+LABELS = [0, 1, 0, 1, 0, 1]
+
+
+def zipped(**files):
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name, text in files.items():
+            archive.writestr(name, text)
+    return buffer.getvalue()
+
+
+SAME = {
+    "semicolons": (CLEAN.replace(",", ";"), {}),
+    "tabs": (CLEAN.replace(",", "\t"), {}),
+    "bars": (CLEAN.replace(",", "|"), {}),
+    "given separator": (CLEAN.replace(",", ":"), {"separator": ":"}),
+    "separator line": ("sep=;\n" + CLEAN.replace(",", ";"), {}),
+    "decimal commas": (CLEAN.replace(",", ";").replace(".", ","), {}),
+    "bom": (CLEAN.encode("utf-8-sig"), {}),
+    "utf-16": (CLEAN.encode("utf-16"), {}),
+    "cp1252": (CLEAN.encode("cp1252"), {}),
+    "given encoding": (CLEAN.encode("utf-16-le"), {"encoding": "utf-16-le"}),
+    "crlf": (CLEAN.replace("\n", "\r\n"), {}),
+    "no last newline": (CLEAN.rstrip(), {}),
+    "blank rows": ("\n" + CLEAN.replace("\n", "\n\n,,\n  \n"), {}),
+    "spaces": (CLEAN.replace(",", " , "), {}),
+    "spaces before quotes": (CLEAN.replace(",Oslo", ',   "Oslo" ', 1), {}),
+    "separator ends lines": (CLEAN.replace("\n", ",\n"), {}),
+    "minus zero": (CLEAN.replace("\n0,", "\n-0.00,"), {}),
+    "decomposed accent": (CLEAN.replace("ü", "u\u0308", 1), {}),
+    "target's case": (CLEAN, {"target": " Y"}),
+    "target's number": (CLEAN, {"target": 3}),
+    "title": ("Sales\n\n" + CLEAN, {"skip_rows": 2}),
+    "no header": (ROWS, {"header": False, "target": 3}),
+    "gzip": (gzip.compress(CLEAN.encode()), {"path": "a.csv.gz"}),
+    "bzip2": (bz2.compress(CLEAN.encode()), {"path": "a.csv.bz2"}),
+    "xz": (lzma.compress(CLEAN.encode("utf-16")), {"path": "a.csv.xz"}),
+    "zip": (zipped(**{"d/": "", "__MACOSX/._a": "\0", "d/a.csv": CLEAN}), {"path": "a.zip"}),
+}
+
+REFUSED = {
+    "empty": ("", {}, "train.csv: the file is empty"),
+    "header only": (HEADER, {}, "a header, but no rows"),
+    "one column": ("y\n1\n2\n", {}, "the file has one column"),
+    "title": ("Sales\n\n" + CLEAN, {}, "set skip_rows = 2"),
+    "no header": (ROWS, {"target": 3}, "set header = false"),
+    "header denied": (CLEAN, {"header": False, "target": 3}, "remove header = false"),
+    "units": (HEADER + "EUR,,\n" + ROWS, {}, "skip_rows = 2 and header = false"),
+    "header twice": (CLEAN + CLEAN, {}, "data row 7 repeats the header"),
+    "totals": (CLEAN + "Total,,\n", {}, 'the last row, "Total"'),
+    "footer": (CLEAN + "(6 rows)\n", {}, 'the last row, "(6 rows)"'),
+    "open quote": (CLEAN + '1,"Oslo,no\n' + ROWS, {}, "data row 7 is never closed"),
+    "stray quotes": (CLEAN + '1,"Os,no\n2,"Oslo",no\n', {}, "has a quote out of place"),
+    "one cell more": (CLEAN + "1,5,Oslo,no\n", {}, "data row 7 has more than 3 cells"),
+    "two cells more": ("x\n" + CLEAN + "1,a,no,,9\n", {"skip_rows": 1}, "line 9 (1,a,no,,9) has"),
+    "aligned": ("  a  y\n" + "  1  0\n 10  1\n" * 3, {}, "lined up with spaces"),
+    "point or thousands": ("a;y\n" + "1.234;0\n2.500;1\n" * 3, {}, 'or thousands = "."'),
+    "no target": (CLEAN, {"target": None}, "choose from price, city, y"),
+    "misspelt target": (CLEAN, {"target": "prize"}, 'did you mean "price"?'),
+    "target out of range": (CLEAN, {"target": 4}, "they run from 1 to 3"),
+    "target twice": (CLEAN.replace("city", "y"), {}, "columns 2 and 3 are all called"),
+    "target dropped": (CLEAN, {"drop": ("y",)}, '"y" is the target'),
+    "all dropped": (CLEAN, {"drop": (1, "City")}, "no column with values besides the target"),
+    "long separator": (CLEAN, {"separator": "::"}, "is not one character"),
+    "unknown encoding": (CLEAN, {"encoding": "klingon"}, '"klingon" is not known'),
+    "wrong encoding": (CLEAN.encode("cp1252"), {"encoding": "utf-8"}, "expected encoding"),
+    "binary": (bytes(range(256)), {}, "this is not text"),
+    "cut short": (gzip.compress(CLEAN.encode())[:-12], {"path": "a.gz"}, "read to its end"),
+    "two files": (zipped(test=CLEAN, train=CLEAN), {"path": "a.zip"}, "holds 2 files"),
+    "spreadsheet": (zipped(a=""), {"path": "a.xlsx"}, "save the sheet as CSV"),
+    "too large": (CLEAN, {"available_bytes": 200}, "too large for memory"),
+    "unpacks too large": (
+        gzip.compress(b"1,2,0\n" * 10**5),
+        {"path": "a.gz", "available_bytes": 10**5},
+        "too large for memory",
+    ),
+}
+
+
+def test_a_clean_file_gives_its_values(load):
+    data = load(CLEAN)
+    np.testing.assert_array_equal(data.X.toarray(), MATRIX)
+    assert data.y.tolist() == LABELS
+    assert [(c.name, c.type, c.features, c.missing) for c in data.summary.columns] == [
+        ("price", "number", 1, 1),
+        ("city", "categorical", 2, 1),
+    ]
+    assert data.X[2].nnz == 2  # The zero is stored, or xgboost would take it for missing.
+
+
+@pytest.mark.parametrize(("content", "options"), SAME.values(), ids=SAME)
+def test_another_spelling_gives_the_same_data(load, content, options):
+    data = load(content, **options)
+    np.testing.assert_array_equal(data.X.toarray(), MATRIX)
+    assert (data.summary.fingerprint, data.summary.notes) == (load(CLEAN).summary.fingerprint, ())
+
+
+@pytest.mark.parametrize(("content", "options", "expected"), REFUSED.values(), ids=REFUSED)
+def test_a_doubtful_file_is_refused_with_its_cause(refusal, content, options, expected):
+    assert expected in refusal(content, **options)
+
+
+@pytest.mark.parametrize("change", [("1.5", "1.6"), ("7,Oslo", "7,Bern"), ("0,Zürich,no", "0,,no")])
+def test_another_value_gives_another_fingerprint(load, change):
+    assert load(CLEAN.replace(*change)).summary.fingerprint != load(CLEAN).summary.fingerprint
+
+
+def test_short_rows_and_rows_without_a_target_are_reported(load):
+    summary = load(CLEAN + "3,Bern\n3,Bern,NA\n").summary
+    assert (summary.rows, summary.features, summary.dropped_rows) == (6, 3, 2)
+    assert "fewer than 3 cells in 1 row, first in data row 7" in summary.notes[0]
+    assert summary.notes[1] == "Dropped 2 rows with no target."
+
+
+def test_a_row_may_equal_a_header_of_numbers(load):
+    assert load("0,1\n" + "0,1\n5,0\n" * 3, header=True, target="1").y.tolist() == [1, 0] * 3
+
+
+def test_an_accent_far_into_a_file_sets_its_encoding(load):
+    text = "a,y\n" + f"{'u' * 100},0\n{'v' * 100},1\n" * 6000 + "é,1\n"
+    assert load(text.encode("cp1252")).summary.features == 3
+
+
+def test_a_row_may_be_longer_than_a_cell_can(load):
+    cell = "x" * 70_000
+    assert load("a,b,y\n" + f"{cell},{cell},0\nu,v,1\n" * 3).X.shape == (6, 4)
+
+
+@pytest.mark.parametrize("name", ["mes données.csv", 'it\'s "x".csv', "t[r]ain*?.csv", "{a,b}::c"])
+def test_a_path_is_taken_literally(load, tmp_path, name):
+    (tmp_path / "train12.csv").write_text(CLEAN + ROWS, "utf-8")
+    assert load(CLEAN, path=name).y.tolist() == LABELS
+
+
+def test_names_and_cells_that_look_like_sql_are_only_text(load):
+    sql = "x'); DROP TABLE cells; --"
+    text = f'"a""b",{sql},y\n' + f"1,{sql},0\n$path,'',1\n" * 3
+    data = load(text, missing=("$path", "') OR true --"), separator=",")
+    assert [column.name for column in data.summary.columns] == ['a"b', sql]
+    np.testing.assert_array_equal(data.X.toarray(), [[1, 0, 1], [np.nan, 1, 0]] * 3)
+
+
+@settings(
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=25,
+    suppress_health_check=[HealthCheck.function_scoped_fixture],
+)
+@given(
+    rows=st.lists(
+        st.tuples(
+            st.floats(-1e6, 1e6, width=32),
+            st.text("abé,;\t\"'\n ", max_size=6).map(lambda text: f"w{text}w"),
+        ),
+        min_size=6,
+        max_size=12,
+    ),
+    separator=st.sampled_from(",;\t|"),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
+    quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+)
+def test_what_a_csv_writer_wrote_is_read_back(load, rows, separator, encoding, quoting):
+    buffer = io.StringIO()
+    csv.writer(buffer, delimiter=separator, quoting=quoting).writerows(
+        [("número", "word", "y"), *((*row, at % 2) for at, row in enumerate(rows))]
+    )
+    data = load(buffer.getvalue().encode(encoding), categorical="native", decimal=".")
+    words = [" ".join(word.split()) for _, word in rows]
+    assert data.summary.columns[0].name == "número"
+    assert data.X["f0"].tolist() == [number for number, _ in rows]
+    assert data.X["f1"].tolist() == [sorted(set(words)).index(word) for word in words]

@@ -1,0 +1,133 @@
+"""Parquet, libsvm, the built-in data, and the choice between them."""
+
+import subprocess
+import sys
+
+import duckdb
+import numpy as np
+import pytest
+
+from throughput.data.load import load_data
+from throughput.errors import InputError
+from throughput.records.experiment import DataSpec, Synthetic
+from throughput.text import encoding_of
+
+LIBSVM = "# a comment\n" + "-1 1:0.5 3:2\n+1 2:1\n" * 3
+
+
+@pytest.fixture
+def parquet(tmp_path):
+    """Return the bytes of a Parquet file whose six rows are SQL expressions of `i`."""
+
+    def parquet(columns):
+        path = tmp_path / "written.parquet"
+        with duckdb.connect() as database:
+            database.sql(f"SELECT {columns} FROM range(6) t(i)").write_parquet(str(path))
+        return path.read_bytes()
+
+    return parquet
+
+
+def test_parquet_gives_the_same_data_as_csv(load, parquet):
+    content = parquet(
+        """i / 4 "it's ""a\"\"", ['u', NULL][i % 2 + 1] b, i < 2 c, DATE '2024-01-01' + i::INT d,
+        i * 9 __index_level_0__, i % 2 + 1 y"""
+    )
+    text = "a,b,c,d,y\n" + "".join(
+        f"{i / 4},{'' if i % 2 else 'u'},{i < 2},2024-01-0{i + 1},{i % 2 + 1}\n" for i in range(6)
+    )
+    summary = load(content, path="données [1]*").summary
+    assert summary.fingerprint == load(text).summary.fingerprint
+    assert [(column.name, column.type) for column in summary.columns] == [
+        ('it\'s "a"', "number"),
+        ("b", "categorical"),
+        ("c", "boolean"),
+        ("d", "date"),
+    ]
+
+
+def test_parquet_types_keep_their_values(load, parquet):
+    content = parquet(
+        """1.25::DECIMAL(4, 2) a, 'nan'::FLOAT b, -999 c, TIMESTAMPTZ '1970-01-02 14:00:00+02' d,
+        TIME '06:00:00' e, INTERVAL 2 MINUTE f, '1,5' g, [i] h, i % 2 = 1 y"""
+    )
+    data = load(content, missing=("-999",), decimal=",", drop=("h",))
+    np.testing.assert_array_equal(data.X[0], [1.25, np.nan, np.nan, 1.5, 0.25, 120, 1.5])
+    assert data.y.tolist() == [0, 1] * 3
+
+
+def test_parquet_that_cannot_be_used_is_refused(refusal, parquet):
+    content = parquet("[i] a, i b, i % 2 y")
+    assert 'set drop = ["a"]' in refusal(content)
+    assert "data.separator: this does not apply to Parquet" in refusal(content, separator=";")
+    assert "check that it is whole" in refusal(content[:-20])
+
+
+def test_libsvm_is_known_by_its_content(load):
+    data = load(LIBSVM, path="train.txt", target=None)
+    assert data.X.toarray().tolist() == [[0.5, 0, 2], [0, 1, 0]] * 3
+    assert (data.y.tolist(), data.summary.task) == ([0, 1] * 3, "binary")
+    assert data.X.indices.dtype == np.int32
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "expected"),
+    [
+        (LIBSVM + "1 3:1 2:1\n", {}, "in rising order"),
+        (LIBSVM + "1 2:inf\n", {}, "data row 7 has a value too large"),
+        (LIBSVM + "1 2000000000:1\n", {}, "the limit is 50,000,000"),
+        (LIBSVM, {"drop": (1,)}, "data.drop: this does not apply to libsvm"),
+        ("0\n1\n" * 3, {"format": "libsvm"}, "no index:value pairs"),
+    ],
+)
+def test_libsvm_that_cannot_be_used_is_refused(refusal, content, options, expected):
+    assert expected in refusal(content, **options)
+
+
+def test_the_flights_are_the_default(tmp_path):
+    data = load_data(DataSpec(), tmp_path, 2**33)
+    assert (data.X.shape, data.summary.task, data.y.sum()) == ((100_000, 173), "binary", 22_075)
+    assert data.summary.notes == ()
+
+
+@pytest.mark.parametrize(("task", "classes"), [(None, 2), ("multiclass", 5), ("regression", None)])
+def test_synthetic_data_is_the_same_every_time(tmp_path, task, classes):
+    spec = DataSpec(synthetic=Synthetic(100, 3), task=task)
+    first, second = (load_data(spec, tmp_path, 2**33) for _ in range(2))
+    assert (first.X.shape, first.summary.classes) == ((100, 3), classes)
+    assert len(set(first.y)) == (classes or 100)
+    assert first.summary == second.summary
+
+
+def test_built_in_data_does_not_import_duckdb():
+    code = """
+import pathlib, sys
+from throughput.data.load import load_data
+from throughput.records.experiment import DataSpec, Synthetic
+for spec in DataSpec(), DataSpec(synthetic=Synthetic(20, 2)):
+    load_data(spec, pathlib.Path(), 2**33)
+print("duckdb" in sys.modules)
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+
+
+@pytest.mark.parametrize(
+    ("spec", "expected"),
+    [
+        (DataSpec(builtin="flights", path="a.csv"), "builtin and path are both set"),
+        (DataSpec(separator=";"), "data.separator: this does not apply to builtin"),
+        (DataSpec(synthetic=Synthetic(10**9, 100)), "use fewer rows or features"),
+        (DataSpec(path="absent.csv"), "absent.csv: No such file"),
+        (DataSpec(path="."), "not a regular file"),
+    ],
+)
+def test_a_source_that_cannot_be_loaded_is_refused(tmp_path, spec, expected):
+    with pytest.raises(InputError, match=expected):
+        load_data(spec, tmp_path, 2**33)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("text", ["", "a,b\n", "name = 'café'\n", "°€,²µ–ÀÉß“,ñ€°\n" * 9])
+def test_text_decodes_however_unlike_prose_it_is(text, encoding):
+    content = text.encode(encoding)
+    assert content.decode(encoding_of(content)) == text
