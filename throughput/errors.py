@@ -34,4 +34,5 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 def describe(error: BaseException) -> str:
     """Return an exception as a short text, without the native stack that xgboost appends."""
     message = str(error).split("Stack trace:")[0].strip()[:2000]
+    message = message.encode(errors="backslashreplace").decode()  # A file name may not be text.
     return f"{type(error).__name__}: {message}" if message else type(error).__name__

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import groupby
 
 from throughput.errors import InputError
@@ -81,3 +81,15 @@ def ranges(numbers: Iterable[int]) -> str:
     runs = groupby(enumerate(sorted(numbers)), key=lambda pair: pair[1] - pair[0])
     spans = [[number for _, number in run] for _, run in runs]
     return ",".join(f"{span[0]}-{span[-1]}" if span[1:] else str(span[0]) for span in spans)
+
+
+def bandwidth(bytes_per_second: float) -> str:
+    return f"{figure(bytes_per_second / 1e9)} GB/s"
+
+
+def listing(names: Sequence[str], most: int = 5) -> str:
+    """Write "a, b and c", or the first few and a count of the rest."""
+    shown = (
+        list(names) if len(names) <= most else [*names[: most - 1], f"{len(names) - most + 1} more"]
+    )
+    return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))

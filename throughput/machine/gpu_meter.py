@@ -30,6 +30,11 @@ class GpuMeter:
         self._memory_before = self._used_bytes()
         self._processes_before = None if handle is None else count_processes(handle)
 
+    def clear(self) -> None:
+        """Forget the warm-up, except for its peak of memory."""
+        self._samples = defaultdict(list, memory=self._samples["memory"])
+        self._reasons = None
+
     def sample(self) -> None:
         rates = self._ask("nvmlDeviceGetUtilizationRates")
         readings = {

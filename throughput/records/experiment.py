@@ -87,6 +87,9 @@ class Experiment(Struct, frozen=True):
     def baseline(self, variant: int) -> Cell:
         return Cell(self.measure.baseline, variant)
 
+    def cells_of(self, variant: int) -> list[Cell]:
+        return [cell for cell in self.cells if cell.variant == variant]
+
     def title(self, cell: Cell) -> str:
         """Name a cell for a reader: its id, and its variant if it has one."""
         variant = str(self.variants[cell.variant])

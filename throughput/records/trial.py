@@ -34,6 +34,15 @@ class Request(Struct, frozen=True, omit_defaults=True):
     cutoff: Cutoff | None = None
     stream_bytes: int = 0
 
+    @property
+    def stream_passes(self) -> int:
+        """Passes over a streamer's arrays that count as one model, so that one lasts a while."""
+        return max(1, 2**27 // self.stream_bytes)
+
+    def runs_model(self, worker: int) -> bool:
+        """Whether this worker runs the workload, as opposed to spinning or streaming."""
+        return self.kind in ("layout", "twins") or (worker == 0 and self.kind != "probe")
+
 
 class Model(Struct, frozen=True, array_like=True):
     """One finished model. `start` counts from the start of the window."""
@@ -58,12 +67,11 @@ class WarmUp(Struct, frozen=True):
 class WorkerRecord(Struct, frozen=True):
     """One worker's window. `seconds` runs to its last finish; `models` lists only the first ones.
 
-    `cpus` is the mask read back in the worker, and `threads` is how many the model really had.
+    `cpus` and `gpu` are as read back in the worker.
     """
 
     cpus: tuple[int, ...] | None
     gpu: str | None
-    threads: int
     warm_up: WarmUp
     finished: int
     seconds: float
@@ -79,6 +87,7 @@ class Trial(Struct, frozen=True, omit_defaults=True):
 
     `at` is the Unix time of the middle of the window. `sitting` counts the commands that have
     written to the run, and `wall_seconds` is the whole cost, start-up and warm-up included.
+    `threads` is how many threads one model really had.
     """
 
     request: Request
@@ -88,6 +97,7 @@ class Trial(Struct, frozen=True, omit_defaults=True):
     at: float = 0.0
     wall_seconds: float = 0.0
     launch_seconds: float | None = None
+    threads: int | None = None
     workers: tuple[WorkerRecord, ...] = ()
     telemetry: Telemetry | None = None
     memory: Memory | None = None

@@ -1,0 +1,144 @@
+"""Warnings about the measurement itself: reasons to trust the table less."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from statistics import fmean, median
+
+from throughput.analysis.ledger import Ledger
+from throughput.analysis.rates import per_second
+from throughput.analysis.results import Row
+from throughput.analysis.setup import setup_cautions
+from throughput.records.layout import Cell
+from throughput.records.manifest import Manifest
+from throughput.records.trial import Trial
+from throughput.stats import FEWEST_FOR_INTERVAL
+from throughput.units import duration, figure, listing, size
+
+BUSY_CPUS, BUSY_SHARE = 0.2, 0.05
+DRIFT_RATIO = 1.25
+SHORT_MODEL_SECONDS = 0.005
+# Sums are taken in another order with other threads, and a GPU also samples rows differently.
+SCORE_TOLERANCE, GPU_SCORE_TOLERANCE = 0.002, 0.02
+
+
+def cautions(manifest: Manifest, ledger: Ledger, rows: Mapping[Cell, Row]) -> Iterator[str]:
+    measured = {cell: row for cell, row in rows.items() if row.status == "ok"}
+    yield from setup_cautions(manifest.machine, manifest.environment)
+    if not measured:
+        return
+    yield from _busy_machine(ledger, manifest.machine.usable_cpus)
+    yield from _unsteady(ledger, measured)
+    for variant in range(len(manifest.experiment.variants)):
+        if (baseline := manifest.experiment.baseline(variant)) in measured:
+            yield from _baseline_cautions(measured[baseline])
+    yield from _too_good(list(measured.values()), manifest.machine.usable_cpus)
+    yield from _scores_differ(manifest, ledger, measured)
+    yield from _gpu_cautions(list(measured.values()))
+    if max(row.repeats for row in measured.values()) < FEWEST_FOR_INTERVAL:
+        yield f"With fewer than {FEWEST_FOR_INTERVAL} repeats there are no intervals."
+
+
+def _busy_machine(ledger: Ledger, usable_cpus: float) -> Iterator[str]:
+    windows = [trial.telemetry for trial in ledger.trials if trial.telemetry]
+    load = sum(per_second(windows, field) or 0 for field in ("outside_seconds", "steal_seconds"))
+    if load > max(BUSY_CPUS, BUSY_SHARE * usable_cpus):
+        yield (
+            f"The machine was busy: other work used {load:.1f} CPUs on average. "
+            "Measure again when it is quiet."
+        )
+
+
+def _unsteady(ledger: Ledger, rows: Mapping[Cell, Row]) -> Iterator[str]:
+    unsettled, drifting = [], []
+    for cell, row in rows.items():
+        trials = ledger.whole(cell)
+        workers = [worker for trial in trials for worker in trial.workers]
+        if sum(worker.warm_up.settled is False for worker in workers) > len(workers) / 2:
+            unsettled.append(row.title)
+        trends = [trend for trial in trials if (trend := _trend(trial))]
+        if trends and (min(trends) > DRIFT_RATIO or max(trends) < 1 / DRIFT_RATIO):
+            drifting.append((row.title, median(trends)))
+    if unsettled:
+        yield (
+            f"Times never settled at {listing(unsettled)}: they were still falling when the "
+            "warm-up ended. Raise seconds in [measure]."
+        )
+    if drifting:
+        yield (
+            f"Times drifted within each trial at {listing([title for title, _ in drifting])}: "
+            f"later models took {drifting[0][1]:.2f}× as long as the first. The rate then depends on "
+            "how long a worker has run; look for a leak or a cache."
+        )
+
+
+def _trend(trial: Trial) -> float | None:
+    """Compare the second half of the first worker's models with the first half."""
+    seconds = [model.seconds for model in trial.workers[0].models]
+    half = len(seconds) // 2
+    return fmean(seconds[half:]) / fmean(seconds[:half]) if half >= 3 else None
+
+
+def _baseline_cautions(row: Row) -> Iterator[str]:
+    if row.latency and row.latency.mean < SHORT_MODEL_SECONDS:
+        yield (
+            f"Models at {row.title} take only {duration(row.latency.mean)}, too short to say much "
+            "about real training. Use more rows or more rounds."
+        )
+    elif (span := row.seconds_per_model_range) and span[1] > DRIFT_RATIO * span[0]:
+        yield (
+            f"The baseline {row.title} drifted between {figure(span[0])} and {figure(span[1])} s a "
+            "model. Boosts are paired in time and suffer less from that than the seconds do."
+        )
+
+
+def _too_good(rows: Sequence[Row], usable_cpus: float) -> Iterator[str]:
+    def surely_above(row: Row) -> bool:
+        low = row.boost_interval[0] if row.boost_interval else 0
+        return low > usable_cpus or (row.boost or 0) > 1.1 * usable_cpus
+
+    if above := [row for row in rows if not row.gpus and not row.bound and surely_above(row)]:
+        top = max(above, key=lambda row: row.boost or 0)
+        yield (
+            f"The boost of {top.boost:.2f} at {top.title} is above the core count, with "
+            f"{usable_cpus:g} usable CPUs. That can be real if models wait or share a cache; "
+            "otherwise something slowed the baseline."
+        )
+
+
+def _scores_differ(manifest: Manifest, ledger: Ledger, rows: Mapping[Cell, Row]) -> Iterator[str]:
+    scores = {
+        cell: {
+            model.index: model.score
+            for trial in ledger.whole(cell)
+            for worker in trial.workers
+            for model in worker.models
+            if model.score is not None
+        }
+        for cell in rows
+    }
+    differing = []
+    for cell, own in scores.items():
+        baseline = manifest.experiment.baseline(cell.variant)
+        base = scores.get(baseline, {})
+        same_device = bool(cell.layout.gpus) == bool(baseline.layout.gpus)
+        tolerance = SCORE_TOLERANCE if same_device else GPU_SCORE_TOLERANCE
+        for index in sorted(own.keys() & base.keys()):
+            if abs(own[index] - base[index]) > tolerance * max(1, abs(base[index])):
+                differing.append((rows[cell].title, index, own[index], base[index]))
+                break
+    if differing:
+        title, index, score, expected = differing[0]
+        yield (
+            f"Scores differ from the baseline's at {listing([each[0] for each in differing])}: at "
+            f"{title}, model {index} scored {score:.4g} against {expected:.4g}. Check that every "
+            "layout does the same work, and that seeds depend on the model's index alone."
+        )
+
+
+def _gpu_cautions(rows: Sequence[Row]) -> Iterator[str]:
+    readings = [(row, card) for row in rows for card in row.telemetry.gpus]
+    if hot := {row.title: None for row, card in readings if "thermal" in (card.throttled_by or ())}:
+        yield f"A GPU was slowed by heat at {listing(list(hot))}. Check its cooling."
+    shared = {card.uuid: card for _, card in readings if card.processes_before}
+    for card in shared.values():
+        held = f", holding {size(card.memory_before_bytes)}" if card.memory_before_bytes else ""
+        yield f"Someone else's work was on {card.uuid}{held}. GPU rows may be too slow."

@@ -1,0 +1,52 @@
+"""What the neighbour controls and the bandwidth probe say of one layout."""
+
+from statistics import median
+
+from throughput.analysis.ledger import Ledger
+from throughput.analysis.results import Controls
+from throughput.records.layout import Cell
+from throughput.records.trial import CONTROLS, Trial
+
+
+def bytes_per_second(trial: Trial) -> float:
+    """Return the total bandwidth of a probe's processes."""
+    return trial.request.stream_bytes * trial.request.stream_passes / trial.seconds_per_model
+
+
+def controls_of(ledger: Ledger, cell: Cell, baseline: Cell) -> Controls | None:
+    """Compare within each whole round, whose trials are seconds apart, and take the medians."""
+    cost = {
+        kind: {t.request.repeat: used for t in ledger.whole(cell, kind) if (used := _cost(t))}
+        for kind in CONTROLS
+    }
+    probes = ledger.whole(cell, "probe")
+    one = {t.request.repeat: t for t in probes if len(t.workers) == 1}
+    many = {t.request.repeat: t for t in probes if len(t.workers) > 1}
+    rounds = sorted(set(one).intersection(many, *cost.values()))
+    if not rounds:
+        return None
+    twins, spinners, streamers = (
+        median(cost[kind][at] / cost["alone"][at] for at in rounds) for kind in CONTROLS[1:]
+    )
+    boosts = [
+        base / trial.seconds_per_model
+        for trial in ledger.whole(cell, "alone")
+        if (base := ledger.at_time_of(trial, baseline, lambda other: other.seconds_per_model))
+    ]
+    return Controls(
+        rounds=len(rounds),
+        twins=twins,
+        spinners=spinners,
+        streamers=streamers,
+        alone_boost=median(boosts) if boosts else None,
+        processes=len(many[rounds[0]].workers),
+        one_process_bytes_per_second=median(bytes_per_second(one[at]) for at in rounds),
+        total_bytes_per_second=median(bytes_per_second(many[at]) for at in rounds),
+    )
+
+
+def _cost(trial: Trial) -> float | None:
+    """Return the CPU seconds of one model in the first slot."""
+    if not trial.telemetry or not trial.telemetry.worker_cpu_seconds:
+        return None
+    return trial.telemetry.worker_cpu_seconds[0] / trial.telemetry.seconds / trial.workers[0].rate

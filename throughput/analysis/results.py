@@ -1,0 +1,170 @@
+"""The figures of a run. These structs are its JSON, so a field is never renamed or removed."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from throughput.records.layout import Layout, Variant
+from throughput.records.machine import Environment, Machine
+from throughput.records.manifest import DataSummary
+from throughput.records.telemetry import GpuTelemetry
+from throughput.stats import Interval
+
+Status = Literal["ok", "skipped", "failed", "timeout", "planned"]
+Limit = Literal[
+    "gpu-saturated",
+    "cpu-quota",
+    "oversubscription",
+    "none",
+    "interference",
+    "threading-overhead",
+    "waiting",
+    "hyperthreading",
+    "shared-cache",
+    "memory-bandwidth",
+    "unexplained",
+]
+
+
+class Latency(Struct, frozen=True):
+    mean: float
+    stdev: float | None
+    min: float
+    median: float
+    max: float
+
+
+class Rates(Struct, frozen=True):
+    """Telemetry over all of a layout's windows. A figure in CPUs or threads is seconds a second."""
+
+    cpu_seconds_per_model: float | None = None
+    waiting_threads: float | None = None
+    throttled_cpus: float | None = None
+    steal_cpus: float | None = None
+    outside_cpus: float | None = None
+    voluntary_switches_per_second: float | None = None
+    involuntary_switches_per_second: float | None = None
+    minor_faults_per_second: float | None = None
+    major_faults_per_second: float | None = None
+    disk_read_bytes_per_second: float | None = None
+    disk_write_bytes_per_second: float | None = None
+    network_received_bytes_per_second: float | None = None
+    network_sent_bytes_per_second: float | None = None
+    clock_hertz: float | None = None
+    temperature_celsius: float | None = None
+    gpu_joules_per_model: float | None = None
+    gpus: tuple[GpuTelemetry, ...] = ()
+
+
+class Account(Struct, frozen=True):
+    """Where the time of the allotted CPUs went, as shares that add up to 1."""
+
+    allotted_cpus: float
+    useful: float
+    slowdown: float
+    throttled: float
+    taken: float | None
+    idle: float
+
+
+class Controls(Struct, frozen=True):
+    """One model's CPU seconds beside each kind of neighbour over those alone, and the probe.
+
+    Each is the median of the rounds. `alone_boost` is that one worker's over the baseline.
+    """
+
+    rounds: int
+    twins: float
+    spinners: float
+    streamers: float
+    alone_boost: float | None
+    processes: int
+    one_process_bytes_per_second: float
+    total_bytes_per_second: float
+
+    @property
+    def probe_efficiency(self) -> float:
+        return self.total_bytes_per_second / self.one_process_bytes_per_second / self.processes
+
+
+class Row(Struct, frozen=True):
+    """One layout of one variant. With `bound`, it is at least this slow: a trial was cut short."""
+
+    id: str
+    workers: int
+    threads: int
+    gpus: int
+    procs_per_gpu: int
+    variant: Variant
+    status: Status
+    reason: str | None = None
+    effective_threads: int | None = None
+    busy_cpus: float | None = None
+    oversubscription: float | None = None
+    repeats: int = 0
+    models: int | None = 0
+    bound: bool = False
+    seconds_per_model: float | None = None
+    seconds_per_model_interval: Interval | None = None
+    seconds_per_model_range: Interval | None = None
+    boost: float | None = None
+    boost_interval: Interval | None = None
+    gpu_boost: float | None = None
+    gpu_boost_interval: Interval | None = None
+    efficiency: float | None = None
+    latency: Latency | None = None
+    phases: dict[str, float] = {}
+    score: float | None = None
+    startup_seconds: float | None = None
+    peak_memory: int | None = None
+    telemetry: Rates = Rates()
+    account: Account | None = None
+    controls: Controls | None = None
+    limit: Limit | None = None
+    evidence: str | None = None
+
+    @property
+    def layout(self) -> Layout:
+        return Layout.parse(self.id)
+
+    @property
+    def title(self) -> str:
+        return f"{self.id} ({self.variant})" if str(self.variant) else self.id
+
+    @property
+    def demand(self) -> int:
+        """The threads that want a CPU."""
+        return self.workers * (self.effective_threads or self.threads)
+
+
+class Best(Struct, frozen=True):
+    id: str
+    variant: Variant
+    ties: tuple[str, ...]
+
+
+class Summary(Struct, frozen=True):
+    format: int
+    run: str | None
+    name: str
+    label: str | None
+    created: str
+    complete: bool
+    baseline: str
+    data: DataSummary | None
+    best: tuple[Best, ...]
+    layouts: tuple[Row, ...]
+    findings: tuple[str, ...]
+    warnings: tuple[str, ...]
+    machine: Machine
+    environment: Environment
+
+    def by_variant(self) -> list[list[Row]]:
+        groups: dict[str, list[Row]] = {}
+        for row in self.layouts:
+            groups.setdefault(repr(row.variant), []).append(row)
+        return list(groups.values())
+
+    def best_of(self, variant: Variant) -> Row | None:
+        chosen = next((best.id for best in self.best if best.variant == variant), None)
+        return next((r for r in self.layouts if r.id == chosen and r.variant == variant), None)

@@ -1,0 +1,78 @@
+"""From a run's raw records to everything that is said about it."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from throughput.analysis.cautions import cautions
+from throughput.analysis.findings import findings
+from throughput.analysis.ledger import Ledger
+from throughput.analysis.ranking import best_of, clear_losers
+from throughput.analysis.results import Row, Summary
+from throughput.analysis.rows import row_of
+from throughput.analysis.verdict import Case, verdict
+from throughput.records.experiment import Experiment
+from throughput.records.layout import ONE_GPU, Cell
+from throughput.records.machine import Machine
+from throughput.records.manifest import Manifest
+from throughput.records.trial import Trial
+from throughput.stats import FEWEST_FOR_INTERVAL
+
+
+def summarise(manifest: Manifest, trials: Sequence[Trial], run: str | None) -> Summary:
+    experiment, machine, ledger = manifest.experiment, manifest.machine, Ledger(trials)
+    rows: dict[Cell, Row] = {}
+    best = []
+    for variant in range(len(experiment.variants)):
+        own, found = cases(ledger, experiment, machine, variant)
+        for cell, case in found.items():
+            limit, evidence = verdict(case)
+            own[cell] = replace(case.row, limit=limit, evidence=evidence)
+        rows |= own
+        best.append(best_of(ledger, own, experiment.baseline(variant)))
+    return Summary(
+        format=manifest.format,
+        run=run,
+        name=experiment.name,
+        label=manifest.label,
+        created=manifest.created,
+        complete=not any(repeats_left(ledger, experiment).values()),
+        baseline=experiment.measure.baseline.id,
+        data=manifest.data,
+        best=tuple(filter(None, best)),
+        layouts=tuple(rows.values()),
+        findings=tuple(findings(list(rows.values()), machine)),
+        warnings=tuple(cautions(manifest, ledger, rows)),
+        machine=machine,
+        environment=manifest.environment,
+    )
+
+
+def cases(
+    ledger: Ledger, experiment: Experiment, machine: Machine, variant: int
+) -> tuple[dict[Cell, Row], dict[Cell, Case]]:
+    """Return a variant's rows, and for each that was measured, the case for its verdict."""
+    rows = {
+        cell: row_of(ledger, cell, experiment, machine) for cell in experiment.cells_of(variant)
+    }
+    measured = {cell: row for cell, row in rows.items() if row.status == "ok"}
+    baseline, others = rows[experiment.baseline(variant)], list(measured.values())
+    return rows, {cell: Case(row, baseline, others, machine) for cell, row in measured.items()}
+
+
+def repeats_due(ledger: Ledger, experiment: Experiment, variant: int) -> dict[Cell, int]:
+    """Return how many repeats each of a variant's cells gets. The two references never lose."""
+    cells, repeats = experiment.cells_of(variant), experiment.measure.repeats
+    losers = clear_losers(ledger, cells) - {experiment.baseline(variant), Cell(ONE_GPU, variant)}
+    return {
+        cell: 0 if ledger.ending(cell) else FEWEST_FOR_INTERVAL if cell in losers else repeats
+        for cell in cells
+    }
+
+
+def repeats_left(ledger: Ledger, experiment: Experiment) -> dict[Cell, int]:
+    return {
+        cell: max(0, due - len(ledger.seconds(cell)))
+        for variant in range(len(experiment.variants))
+        for cell, due in repeats_due(ledger, experiment, variant).items()
+    }

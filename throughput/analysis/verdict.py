@@ -1,0 +1,258 @@
+"""Names what limits a layout. The rules are tried in order, and the first that fits decides."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from throughput.analysis.results import Limit, Row
+from throughput.records.machine import Machine
+from throughput.stats import mean_known
+from throughput.units import bandwidth, figure, plural
+
+GOOD_EFFICIENCY = 0.85
+SATURATED_GAIN, SATURATED_BUSY = 1.1, 0.9
+# The least waiting, as a share of the busy CPUs, and the least throttling, in CPUs, that count.
+NOTABLE_WAITING, NOTABLE_THROTTLING = 0.1, 0.02
+# One kind of neighbour must cost this much more than another for the difference to count.
+NEIGHBOUR_MARGIN = 1.08
+
+
+@dataclass(frozen=True)
+class Case:
+    """A measured row, beside the other measured rows of its variant."""
+
+    row: Row
+    baseline: Row
+    rows: Sequence[Row]
+    machine: Machine
+
+    def like(self, fits: Callable[[Row], bool]) -> list[Row]:
+        """Return the rows with the same threads, GPUs and settings that fit a condition."""
+        own = self.row
+        return [
+            other
+            for other in self.rows
+            if (other.threads, other.gpus) == (own.threads, own.gpus)
+            and other.id.partition(",")[2] == own.id.partition(",")[2]
+            and fits(other)
+        ]
+
+    @property
+    def loss(self) -> float:
+        return 1 - (self.row.efficiency or 0)
+
+    @property
+    def largest_loss(self) -> str | None:
+        """Name the largest loss. What the baseline spends idle too is a part of the work."""
+        own, base = self.row.account, self.baseline.account
+        if not own or not base or self.row.efficiency is None:
+            return None
+        losses = {
+            "slowdown": own.slowdown,
+            "throttled": own.throttled,
+            "taken": own.taken or 0,
+            "idle": own.idle - self.row.efficiency * base.idle,
+        }
+        return max(losses, key=losses.__getitem__)
+
+    @property
+    def lone_efficiency(self) -> float | None:
+        """The efficiency of one worker with this row's threads."""
+        if lone := self.like(lambda other: other.workers == 1):
+            return lone[0].efficiency
+        controls = self.row.controls
+        if not controls or not controls.alone_boost:
+            return None
+        return controls.alone_boost * self.baseline.demand / (self.row.effective_threads or 1)
+
+
+def verdict(case: Case) -> tuple[Limit, str]:
+    for limit, rule in _RULES:
+        if evidence := rule(case):
+            return limit, evidence
+    return "unexplained", _what_is_known(case)
+
+
+def needs_controls(case: Case) -> bool:
+    """Whether this layout has a loss that neighbours might explain, and nothing else does."""
+    row = case.row
+    if row.workers == 1 or row.bound or case.largest_loss is None or _too_noisy(case):
+        return False
+    limit, _ = verdict(case)
+    if limit in ("unexplained", "shared-cache", "memory-bandwidth"):
+        return True
+    # With no row for one such worker, only the control `alone` can clear or blame the threads.
+    unsure = limit in ("threading-overhead", "waiting", "hyperthreading")
+    return unsure and row.threads > 1 and not case.like(lambda other: other.workers == 1)
+
+
+def _gpu_saturated(case: Case) -> str | None:
+    row = case.row
+    fewer = case.like(lambda other: other.workers < row.workers) if row.gpus else []
+    busy = mean_known(card.busy_share for card in row.telemetry.gpus)
+    if not fewer or busy is None or busy < SATURATED_BUSY:
+        return None
+    last = max(fewer, key=lambda other: other.workers)
+    gain = (last.seconds_per_model or 0) / (row.seconds_per_model or 1)
+    if gain >= SATURATED_GAIN:
+        return None
+    return (
+        f"going from {last.procs_per_gpu} to {row.procs_per_gpu} processes on a GPU changed the "
+        f"rate by {gain - 1:+.0%}, and the GPU was {busy:.0%} busy"
+    )
+
+
+def _cpu_quota(case: Case) -> str | None:
+    quota, throttled = case.machine.quota_cpus, case.row.telemetry.throttled_cpus
+    if not quota or case.row.demand <= quota or (throttled or 0) < NOTABLE_THROTTLING:
+        return None
+    return (
+        f"{plural(case.row.demand, 'thread')} ran under a quota of {plural(quota, 'CPU')}, and "
+        f"were throttled for {throttled:.2f} CPU seconds in each second"
+    )
+
+
+def _oversubscription(case: Case) -> str | None:
+    row, waiting = case.row, case.row.telemetry.waiting_threads
+    if (row.oversubscription or 0) <= 1:
+        return None
+    crowd = f"{plural(row.demand, 'thread')} shared {plural(case.machine.usable_cpus, 'CPU')}"
+    if waiting is None:
+        return f"{crowd} (waiting could not be read)"
+    if waiting < NOTABLE_WAITING * max(row.busy_cpus or 0, 1):
+        return None
+    return f"{crowd}, and on average {waiting:.1f} of them were waiting for one"
+
+
+def _none(case: Case) -> str | None:
+    row, account = case.row, case.row.account
+    if row.efficiency is None or row.efficiency < GOOD_EFFICIENCY or row.bound:
+        return None
+    # A busy machine slows the baseline too, and so can leave the efficiency looking perfect.
+    if account and (account.taken or 0) >= 1 - GOOD_EFFICIENCY:
+        return None
+    if row is case.baseline:
+        return "this is the baseline"
+    used = min(row.demand, case.machine.usable_cpus)
+    what = plural(row.gpus, "GPU") if row.gpus else plural(used, "CPU")
+    return f"it reached {row.efficiency:.0%} of perfect scaling on {what}"
+
+
+def _interference(case: Case) -> str | None:
+    account = case.row.account
+    if not account or not account.taken:
+        return None
+    if case.largest_loss != "taken" and case.loss > 1 - GOOD_EFFICIENCY:
+        return None
+    return f"other processes and the hypervisor took {account.taken:.0%} of its CPUs' time"
+
+
+def _too_noisy(case: Case) -> str | None:
+    row = case.row
+    if not (row.efficiency and row.boost and row.boost_interval) or row.gpus:
+        return None
+    low, high = (row.efficiency * edge / row.boost for edge in row.boost_interval)
+    if high < 1 or row.efficiency < 0.75:
+        return None
+    return f"too noisy to say: the efficiency is somewhere from {low:.0%} to {high:.0%}"
+
+
+def _threading_overhead(case: Case) -> str | None:
+    row, lone = case.row, case.lone_efficiency
+    if row.gpus or (row.effective_threads or 1) == 1 or lone is None or row.efficiency is None:
+        return None
+    if 1 - lone < case.loss / 2:
+        return None
+    evidence = f"one model on {row.effective_threads} threads is {lone:.0%} efficient"
+    if row.workers > 1:
+        return f"{evidence}, against {row.efficiency:.0%} for this layout"
+    if not row.account:
+        return evidence
+    return (
+        f"{evidence}: {row.account.idle:z.0%} of its CPUs' time was idle, and "
+        f"{row.account.slowdown:z.0%} went on spinning and extra work"
+    )
+
+
+def _waiting(case: Case) -> str | None:
+    if case.largest_loss != "idle" or not case.row.account or not case.baseline.account:
+        return None
+    return (
+        f"its CPUs were idle {case.row.account.idle:z.0%} of the time, against "
+        f"{case.baseline.account.idle:z.0%} in the baseline"
+    )
+
+
+def _hyperthreading(case: Case) -> str | None:
+    row, cores = case.row, case.machine.cores
+    if row.gpus or row.efficiency is None or not cores < min(row.demand, case.machine.usable_cpus):
+        return None
+    crowd = f"{row.demand} threads share {plural(cores, 'core')}"
+    if unshared := case.like(lambda other: 0.75 * cores <= other.demand <= cores):
+        last = max(unshared, key=lambda other: other.demand)
+        if last.efficiency is None or last.efficiency - row.efficiency < case.loss / 2:
+            return None
+        return (
+            f"{crowd}, and the efficiency falls from {last.efficiency:.0%} at {last.id} to "
+            f"{row.efficiency:.0%}"
+        )
+    if not row.controls or 1 - 1 / row.controls.spinners < case.loss / 2:
+        return None
+    return f"{crowd}, and {_neighbours(row)}"
+
+
+def _shared_cache(case: Case) -> str | None:
+    controls = case.row.controls
+    if not controls or controls.twins < NEIGHBOUR_MARGIN * controls.spinners:
+        return None
+    # Twins of a streaming job are streamers, so noise alone often puts them a little ahead.
+    beyond_streamers = controls.twins >= NEIGHBOUR_MARGIN * controls.streamers
+    if not beyond_streamers or controls.twins - 1 < 1.5 * (controls.streamers - 1):
+        return None
+    return _neighbours(case.row)
+
+
+def _memory_bandwidth(case: Case) -> str | None:
+    controls = case.row.controls
+    if not controls or controls.probe_efficiency >= GOOD_EFFICIENCY:
+        return None
+    if min(controls.twins, controls.streamers) < NEIGHBOUR_MARGIN * controls.spinners:
+        return None
+    return (
+        f"{_neighbours(case.row)}; memory gives {bandwidth(controls.one_process_bytes_per_second)} "
+        f"to one process, and {bandwidth(controls.total_bytes_per_second)} to "
+        f"{controls.processes} together"
+    )
+
+
+def _neighbours(row: Row) -> str:
+    assert row.controls
+    return (
+        f"a model takes {row.controls.twins:.2f}× its CPU time beside its twins, "
+        f"{row.controls.spinners:.2f}× beside spinners and {row.controls.streamers:.2f}× beside "
+        "memory streamers"
+    )
+
+
+def _what_is_known(case: Case) -> str:
+    row = case.row
+    if row.efficiency is None:
+        return "there is no baseline on the same kind of device to compare it with"
+    known = f"the efficiency is {'under ' if row.bound else ''}{figure(100 * row.efficiency, 2)}%"
+    if row.controls:
+        return f"{known}, but the controls name no cause: {_neighbours(row)}"
+    return f"{known}, and nothing that was measured accounts for it"
+
+
+_RULES: tuple[tuple[Limit, Callable[[Case], str | None]], ...] = (
+    ("gpu-saturated", _gpu_saturated),
+    ("cpu-quota", _cpu_quota),
+    ("oversubscription", _oversubscription),
+    ("none", _none),
+    ("interference", _interference),
+    ("unexplained", _too_noisy),
+    ("threading-overhead", _threading_overhead),
+    ("waiting", _waiting),
+    ("hyperthreading", _hyperthreading),
+    ("shared-cache", _shared_cache),
+    ("memory-bandwidth", _memory_bandwidth),
+)

@@ -1,0 +1,1 @@
+"""What `import throughput` offers, and what the commands are built on."""

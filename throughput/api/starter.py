@@ -1,0 +1,80 @@
+"""Writes a first experiment for a user's file, once the file has been seen to read correctly."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from throughput.data.load import load_data
+from throughput.errors import InputError
+from throughput.experiment.schema import validate
+from throughput.machine.topology import this_machine
+from throughput.records.manifest import DataSummary
+
+_TEMPLATE = """\
+{name}
+[data]
+{data}# drop = ["id"]
+
+# Put the parameters that you really train with here: the best layout depends on them.
+[workload]
+kind = "xgboost"           # or sklearn, function, command
+rounds = 50
+params = {{ max_depth = 6, eta = 0.1 }}
+
+# A block is the product of its lists. `cores` and `cpus` are those of the machine that runs it.
+[[grid]]                   # one thread a model
+workers = [1, "cores/2", "cores", "cpus", "2*cpus"]
+
+[[grid]]                   # one model at a time
+threads = ["cores"]
+
+[[grid]]                   # a mix
+workers = ["cores/2"]
+threads = [2]
+
+# [[grid]]
+# gpus = [1, "gpus"]
+# procs_per_gpu = [1, 4]
+
+[measure]
+repeats = 5
+seconds = 1.5              # the shortest trial
+"""
+
+
+def write_starter(file: Path | None, options: dict[str, Any], out: Path) -> DataSummary:
+    """`options` are keys of `[data]`."""
+    if os.path.lexists(out):
+        raise InputError(f"{out} is already there; remove it, or choose another name with --out")
+    source = {"path": str(file)} if file else {"builtin": "flights"}
+    spec = validate({"workload": {"kind": "xgboost"}, "data": source | options}).data
+    assert spec
+    try:
+        summary = load_data(spec, Path.cwd(), this_machine().available_bytes).summary
+    except InputError as error:
+        raise InputError(f"{error}{_as_flags(str(error))}") from None
+
+    if file:
+        source = {"path": os.path.relpath(file.expanduser().absolute(), out.resolve().parent)}
+    name = (file.name.partition(".")[0] if file else "flights")[:100] or "data"
+    data = tomli_w.dumps(source | options | {"task": summary.task})
+    text = _TEMPLATE.format(name=tomli_w.dumps({"name": name}), data=data)
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with out.open("x", encoding="utf-8") as written:
+            written.write(text.replace('# drop = ["id"]\n', "") if "drop" in options else text)
+    except OSError as error:
+        raise InputError(f"{out}: {error.strerror}; choose another place with --out") from None
+    return summary
+
+
+def _as_flags(message: str) -> str:
+    """The reader's remedies are keys of an experiment, and `init` has no experiment yet."""
+    flags = []
+    for key, value in re.findall(r'\b([a-z_]+) = \[?("[^"]*"|\w+)', message):
+        flag = key.replace("_", "-")
+        flags.append({"true": f"--{flag}", "false": f"--no-{flag}"}.get(value, f"--{flag} {value}"))
+    return f"\nAs options of init: {', '.join(dict.fromkeys(flags))}" if flags else ""

@@ -1,0 +1,50 @@
+"""The command line: the only place that prints or exits.
+
+Each command imports what it needs when it runs, so that `--help` answers at once.
+"""
+
+import signal
+import sys
+from typing import NoReturn
+
+import click
+
+from throughput import __version__
+from throughput.cli.grid import grid
+from throughput.cli.init import init
+from throughput.cli.output import BAD_INPUT, FAILED, INTERRUPTED, tell
+from throughput.cli.probe import probe
+from throughput.cli.report import report
+from throughput.errors import InputError, MeasurementError
+
+
+@click.group(
+    commands=[init, grid, probe, report], context_settings={"help_option_names": ["-h", "--help"]}
+)
+@click.version_option(__version__, prog_name="throughput")
+def commands() -> None:
+    """Find how many workers, threads and GPUs train your models fastest."""
+
+
+def main() -> NoReturn:
+    # A shell starts background jobs with SIGINT ignored, so both are set.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, _interrupt)
+    try:
+        sys.exit(commands.main(prog_name="throughput", standalone_mode=False))
+    except click.ClickException as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except (InputError, MeasurementError) as error:
+        tell(f"Error: {error}", *getattr(error, "__notes__", ()))
+        sys.exit(BAD_INPUT if isinstance(error, InputError) else FAILED)
+    except (click.Abort, KeyboardInterrupt) as error:
+        tell("Interrupted.", *getattr(error.__cause__ or error, "__notes__", ()))
+        sys.exit(INTERRUPTED)
+
+
+def _interrupt(*_: object) -> NoReturn:
+    """Unwind once. A second signal must not cut the clean-up short."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    raise KeyboardInterrupt

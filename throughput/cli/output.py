@@ -1,0 +1,33 @@
+"""What the commands share: their exit statuses, and how they print."""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import TYPE_CHECKING
+
+import click
+
+if TYPE_CHECKING:
+    from throughput.reporting.document import Block
+
+DONE, FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+
+
+def show(result: object, document: "Iterable[Block]", as_json: bool) -> None:
+    """Print a command's result on stdout."""
+    if as_json:
+        import msgspec
+
+        click.echo(msgspec.json.format(msgspec.json.encode(result), indent=2))
+    else:
+        from throughput.reporting.terminal import render
+
+        click.echo(render(document, bold=partial(click.style, bold=True)), nl=False)
+
+
+def tell(*lines: str) -> None:
+    """Print on stderr."""
+    from throughput.reporting.terminal import printable
+
+    click.echo(printable("\n".join(lines)), err=True)

@@ -1,0 +1,38 @@
+"""Claims the dashboard's port, so that its link can be shown before the scheduler is up."""
+
+import re
+import socket
+from contextlib import suppress
+
+from throughput.errors import InputError
+from throughput.execution.dask_settings import LOOPBACK
+
+USUAL_PORT = 8787
+
+
+def listen(address: str | None) -> socket.socket | None:
+    """Listen on "HOST:PORT". With no host it is loopback, and "off" listens nowhere."""
+    if address is None:
+        with suppress(OSError):
+            return socket.create_server((LOOPBACK, USUAL_PORT))
+        return socket.create_server((LOOPBACK, 0))
+    if address.strip().lower() == "off":
+        return None
+    parts = re.fullmatch(r"(?:\[?(.*?)\]?:)?(\d{1,5})", address.strip())
+    if not parts or int(parts[2]) > 65535:
+        raise InputError(f'dashboard: "{address}" is not HOST:PORT or off; try 127.0.0.1:8787')
+    host = parts[1] or LOOPBACK
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, int(parts[2])), family=family)
+    except OSError as error:
+        raise InputError(
+            f"dashboard: can't listen on {address} ({error.strerror}); choose another, or off"
+        ) from None
+
+
+def link(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    if host in ("0.0.0.0", "::"):
+        host = socket.gethostname()
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

@@ -1,0 +1,68 @@
+"""The caller's end of the host process. It imports neither Dask nor a training library."""
+
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from throughput.errors import MeasurementError
+from throughput.execution.children import Child, ChildEnded
+from throughput.machine.environment import THREAD_COUNT_VARIABLES, worker_variables
+from throughput.records.layout import Layout, Variant
+from throughput.records.machine import Machine
+from throughput.records.trial import Request, Trial
+from throughput.workloads.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class Work:
+    """What the host is to measure. With no recipe it can only probe."""
+
+    recipe: Recipe | None
+    layouts: tuple[Layout, ...]
+    variants: tuple[Variant, ...] = ()
+    timeout_seconds: float = 0
+    uses_all_threads: bool = False
+
+
+class HostExecutor:
+    def __init__(self, host: Child) -> None:
+        self._host = host
+
+    def prepare(self, work: Work) -> float | None:
+        """Hand over the work, and return the seconds that it took to import."""
+        seconds: float | None = self._ask(work)
+        return seconds
+
+    def run(self, request: Request) -> Trial:
+        trial: Trial = self._ask(request)
+        return trial
+
+    def _ask(self, message: object) -> Any:
+        try:
+            answer = self._host.ask(message)
+        except ChildEnded as ending:
+            raise MeasurementError(f"the scheduler's process {ending}") from None
+        if isinstance(answer, OSError):
+            raise MeasurementError(f"the trial could not be run: {answer}")
+        return answer
+
+
+@contextmanager
+def start_host(
+    machine: Machine, scratch: Path, dashboard: socket.socket | None
+) -> Iterator[HostExecutor]:
+    """Start the host, which removes `scratch` when it ends, even if this process is killed."""
+    fds = [dashboard.fileno()] if dashboard else []
+    host = Child("throughput.execution.host", helper_variables(), scratch / "host.log", fds)
+    with closing(host):
+        host.send((machine, scratch, fds[0] if fds else None))
+        yield HostExecutor(host)
+
+
+def helper_variables() -> dict[str, str]:
+    """Return the environment for a process that is not measured: one thread, and no GPU."""
+    return worker_variables(os.environ) | dict.fromkeys(THREAD_COUNT_VARIABLES, "1")

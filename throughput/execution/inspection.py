@@ -1,0 +1,77 @@
+"""Checks a workload in a process of its own, so that the caller never imports the user's code."""
+
+import sys
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from importlib import import_module
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from throughput.errors import InputError
+from throughput.execution.children import Child, ChildEnded
+from throughput.execution.executor import helper_variables
+from throughput.machine.environment import loaded_thread_pools
+from throughput.records.machine import ThreadPool
+from throughput.workloads.base import Job
+from throughput.workloads.recipe import Recipe
+
+if TYPE_CHECKING:
+    from throughput.data.dataset import Dataset
+    from throughput.data.forms import Form
+
+# Libraries whose version is worth recording when a workload loads them, by import name.
+_TRAINING_LIBRARIES = ("catboost", "cupy", "jax", "lightgbm", "numba", "tensorflow", "torch")
+
+
+@dataclass(frozen=True)
+class Inspection:
+    """What loading the workload showed. The fields are as in `Workload`."""
+
+    forms: "list[Form]"
+    fingerprint: str | None
+    gpu_problem: str | None
+    uses_all_threads: bool
+    packages: list[str]
+    thread_pools: list[ThreadPool]
+
+
+def inspect_workload(
+    recipe: Recipe,
+    jobs: Sequence[Job],
+    sample: "Dataset | None",
+    scratch: Path,
+    timeout_seconds: float,
+) -> Inspection:
+    with closing(Child(__name__, helper_variables(), scratch / "inspection.log")) as child:
+        child.send((recipe, jobs, sample))
+        try:
+            answer: Inspection | InputError = child.receive(max(timeout_seconds, 120))
+        except ChildEnded as ending:
+            raise InputError(f"workload: the process that was loading it {ending}") from None
+    if isinstance(answer, InputError):
+        raise InputError(f"workload.{answer}")
+    return answer
+
+
+def main(connection: Connection) -> None:
+    recipe, jobs, sample = connection.recv()
+    try:
+        workload = recipe.load()
+        forms = workload.check(jobs, sample)
+    except InputError as error:
+        connection.send(error)
+        return
+    import_module("numpy")  # A function may import it late, and the probe runs on it.
+    packages = [name for name in _TRAINING_LIBRARIES if name in sys.modules]
+    connection.send(
+        Inspection(
+            forms,
+            workload.fingerprint,
+            workload.gpu_problem,
+            workload.uses_all_threads,
+            packages,
+            loaded_thread_pools(),
+        )
+    )

@@ -1,0 +1,181 @@
+"""Runs one trial from the host: launch, warm up, start together, supervise, collect."""
+
+import errno
+import os
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError
+from time import monotonic, sleep
+from typing import Any, Literal
+from uuid import uuid4
+
+from distributed import Client, Future, KilledWorker, Scheduler
+from msgspec.structs import replace
+
+from throughput.execution.assignment import Assignment
+from throughput.execution.board import Board
+from throughput.execution.children import Child, epitaph
+from throughput.execution.launchers import variables
+from throughput.execution.tasks import Failure, Window, run_stage
+from throughput.execution.watch import Watch
+from throughput.machine.gpu_meter import GpuMeter
+from throughput.records.machine import Machine
+from throughput.records.telemetry import Telemetry
+from throughput.records.trial import Trial
+from throughput.units import duration
+
+# A hang is reported as one, and not as a slow layout, if its timeout is at most this far away.
+_WORTH_WAITING_SECONDS = 60
+_IDLE_CPUS = 0.02
+
+
+class _Stopped(Exception):
+    def __init__(self, status: Literal["cut", "failed", "timeout"], reason: str | None) -> None:
+        self.status, self.reason = status, reason
+
+
+class RunningTrial:
+    def __init__(
+        self,
+        assignment: Assignment,
+        machine: Machine,
+        client: Client,
+        scheduler: Scheduler,
+        launcher: Child,
+        meters: Sequence[GpuMeter],
+        check_caller: Callable[[], None],
+    ) -> None:
+        self._assignment, self._request = assignment, assignment.request
+        self._machine, self._client, self._scheduler = machine, client, scheduler
+        self._launcher, self._meters, self._check_caller = launcher, meters, check_caller
+        self._numbers = range(len(self._request.slots))
+        self._board = Board.create(assignment.board, len(self._numbers))
+        self._pids: list[int] = []
+        self._futures: list[Future[Any]] = []
+
+    def run(self) -> Trial:
+        trial, watch = Trial(self._request, "ok", at=time.time()), None
+        try:
+            trial = replace(trial, launch_seconds=self._launch())
+            slots = self._request.slots
+            watch = Watch(self._machine, slots, self._launcher.pid, self._pids, self._meters)
+            self._warm_up(watch)
+            telemetry, middle, windows = self._measure(watch)
+            usage = {name: sum(w.usage[name] for w in windows) for name in windows[0].usage}
+            workers = tuple(window.record for window in windows)
+            trial = replace(
+                trial, at=middle, workers=workers, telemetry=replace(telemetry, **usage)
+            )
+        except _Stopped as stop:
+            trial = replace(trial, status=stop.status, reason=stop.reason)
+            if not watch or stop.status != "cut":
+                return trial
+            trial = self._cut_short(trial, watch.telemetry())
+        finally:
+            self._board.close()
+            self._futures.clear()
+        return replace(trial, threads=watch.active_threads or None, memory=watch.memory())
+
+    def _launch(self) -> float:
+        start, layout = monotonic(), self._request.cell.layout
+        envs = [variables(layout, slot) for slot in self._request.slots]
+        self._pids = self._launcher.ask((self._assignment, envs))
+        names = [self._assignment.name(number) for number in self._numbers]
+        limit = max(self._request.timeout_seconds, 120 + len(names))
+        while not all(name in self._scheduler.aliases for name in names):
+            self._check_processes()
+            if monotonic() - start > limit:
+                raise _Stopped("timeout", f"the workers did not start in {duration(limit)}")
+            sleep(0.01)
+        return monotonic() - start
+
+    def _warm_up(self, watch: Watch) -> None:
+        start, cutoff = monotonic(), self._request.cutoff
+        self._submit("warm up", None)
+        while not all(future.done() for future in self._futures):
+            self._supervise(watch, start, cutoff.warm_up_seconds_per_model if cutoff else None)
+            sleep(min(0.2, 0.01 + (monotonic() - start) / 50))
+        self._results()
+
+    def _measure(self, watch: Watch) -> tuple[Telemetry, float, list[Window]]:
+        self._board.reset()
+        start = monotonic() + 0.05 + 0.01 * len(self._numbers)  # Time for every task to arrive.
+        self._submit("train", start)
+        sleep(max(0, start - monotonic()))
+        watch.begin()
+        cutoff, earliest_close = self._request.cutoff, start + self._request.seconds
+        while not self._board.closed:
+            self._supervise(watch, start, cutoff.seconds_per_model if cutoff else None)
+            # The close is seen within 1% of the window, and before it is possible, less is asked.
+            now = monotonic()
+            sleep(min(0.2, max(earliest_close - now, (now - start) / 100, 0.005)))
+        telemetry = watch.telemetry()
+        middle = time.time() - telemetry.seconds / 2
+        self._board.release()
+        while not all(future.done() for future in self._futures):
+            self._supervise(None, start, None)
+            sleep(0.01)
+        return telemetry, middle, self._results()
+
+    def _submit(self, stage: str, start: float | None) -> None:
+        kind, layout = self._request.kind, self._request.cell.layout
+        label = f"{stage} {layout.shape}" + ("" if kind == "layout" else f" {kind}")
+        self._futures = [
+            self._client.submit(
+                run_stage, start, key=f"{label}-{uuid4().hex}", workers=[self._assignment.name(n)]
+            )
+            for n in self._numbers
+        ]
+
+    def _results(self) -> list[Any]:
+        """Return the results of the tasks that are done, or stop at the first failure."""
+        try:
+            results = [future.result() for future in self._futures if future.done()]
+        except (KilledWorker, CancelledError):
+            for _ in range(100):  # Dask sees a closed socket before the launcher sees the status.
+                self._check_processes()
+                sleep(0.02)
+            raise _Stopped("failed", "a worker lost its connection to the scheduler") from None
+        for result in results:
+            if isinstance(result, Failure):
+                if result.disk_full:
+                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+                raise _Stopped("failed", result.reason)
+        return results
+
+    def _check_processes(self) -> None:
+        self._check_caller()
+        for pid, status in self._launcher.ask("poll").items():
+            if pid in self._pids:
+                log = self._assignment.log(self._pids.index(pid))
+                raise _Stopped("failed", f"a worker {epitaph(status, log)}")
+
+    def _supervise(self, watch: Watch | None, start: float, limit: float | None) -> None:
+        """Stop the trial if a worker has died, failed or hung, or it can't beat `limit`."""
+        self._check_processes()
+        busy_since = self._board.busy_since.tolist()
+        # A task that failed is done with its model still in flight.
+        if any(busy_since[n] and self._futures[n].done() for n in self._numbers):
+            self._results()
+        now, timeout = monotonic(), self._request.timeout_seconds
+        oldest = now - min(filter(None, busy_since), default=now)
+        if oldest > timeout:
+            raise _Stopped("timeout", f"a model ran past the timeout of {duration(timeout)}")
+        if watch:
+            watch.sample_if_due()
+
+        elapsed = now - start
+        if limit and elapsed > max(3, 2 * self._request.seconds):
+            # Even if every model in flight ended now, the rate would be no more than this.
+            most_models = sum(self._board.finished) + len(self._numbers)
+            hanging = oldest > elapsed / 2 and timeout - oldest <= _WORTH_WAITING_SECONDS
+            if elapsed / most_models > limit and not hanging:
+                raise _Stopped("cut", None)
+
+    def _cut_short(self, trial: Trial, telemetry: Telemetry) -> Trial:
+        cpu_seconds = telemetry.cpu_seconds
+        idle = cpu_seconds is not None and cpu_seconds < _IDLE_CPUS * telemetry.seconds
+        if idle and not any(self._board.finished):
+            reason = f"it seems to hang: no model ended in {duration(telemetry.seconds)}, CPUs idle"
+            return replace(trial, status="timeout", reason=reason)
+        return replace(trial, at=time.time() - telemetry.seconds / 2, telemetry=telemetry)

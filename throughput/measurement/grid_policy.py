@@ -1,0 +1,131 @@
+"""The order of a full grid's trials.
+
+The policy reads only the ledger, which the runner adds to between two steps. So the same trials
+always lead to the same next one, and resuming is nothing more than starting with a fuller ledger.
+"""
+
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from throughput.analysis.ledger import Ledger
+from throughput.analysis.summary import cases, repeats_due
+from throughput.analysis.verdict import needs_controls
+from throughput.measurement.obstacles import obstacle
+from throughput.measurement.requests import control_requests, layout_request
+from throughput.records.experiment import Experiment
+from throughput.records.layout import ONE_GPU, Cell
+from throughput.records.machine import Machine
+from throughput.records.trial import Request, Trial
+
+# On a shared machine, a baseline says little about a trial that is further from it than this.
+PAIRING_SECONDS = 12
+CONTROL_ROUNDS = 3
+
+# A request to run, or a skip to record.
+Step = Request | Trial
+
+
+@dataclass(frozen=True)
+class GridPolicy:
+    experiment: Experiment
+    machine: Machine
+    ledger: Ledger
+    sitting: int = 0
+    gpu_problem: str | None = None
+
+    def steps(self) -> Iterator[Step]:
+        repeats, variants = self.experiment.measure.repeats, range(len(self.experiment.variants))
+        for repeat in range(repeats):
+            for variant in variants:
+                yield from self._repeat(variant, repeat)
+                # With one variant, the next repeat's first baseline closes this one.
+                if len(variants) > 1 or repeat == repeats - 1:
+                    yield from self._close(variant, repeat)
+                # The controls go between the repeats, because a VM's bandwidth comes and goes.
+                if 0 < repeat < repeats - 1 and not self._resumed_past(repeat):
+                    yield from self._controls(variant, min(repeat, CONTROL_ROUNDS), repeat)
+        for variant in variants:
+            for rounds in range(1, CONTROL_ROUNDS + 1):
+                yield from self._controls(variant, rounds, repeats - 1)
+
+    def known_skips(self) -> list[Trial]:
+        """Return the skips that need no measurement to foresee."""
+        return [skip for cell in self.experiment.cells if (skip := self._skip(cell, 0))]
+
+    def _repeat(self, variant: int, repeat: int) -> Iterator[Step]:
+        baseline, due = (
+            self.experiment.baseline(variant),
+            repeats_due(self.ledger, self.experiment, variant),
+        )
+        order = [cell for cell in due if cell != baseline]
+        random.Random(f"{variant} {repeat}").shuffle(order)
+        if repeat == 0:  # The other GPU layouts' memory is estimated from this one's.
+            order.sort(key=lambda cell: cell.layout != ONE_GPU)
+        for cell in (baseline, *order):
+            if repeat >= due[cell] or repeat in self.ledger.seconds(cell):
+                continue
+            if skip := self._skip(cell, repeat):
+                yield skip
+                continue
+            if cell != baseline and self._baseline_is_stale(baseline):
+                yield self._request(baseline, repeat)
+            yield self._request(cell, repeat)
+
+    def _close(self, variant: int, repeat: int) -> Iterator[Step]:
+        """End on a baseline, so that every trial lies between two."""
+        baseline = self.experiment.baseline(variant)
+        since = self._since(baseline)
+        unpaired = [t for t in since if t.cell.variant == variant and t.status in ("ok", "cut")]
+        if not self.ledger.ending(baseline) and any(
+            t.sitting == self.sitting and t.request.kind == "layout" for t in unpaired
+        ):
+            yield self._request(baseline, repeat)
+
+    def _controls(self, variant: int, rounds: int, repeat: int) -> Iterator[Step]:
+        """Add a round for each cell that needs controls and has had fewer than `rounds`."""
+        _, found = cases(self.ledger, self.experiment, self.machine, variant)
+        for cell, case in found.items():
+            begun = {trial.request.repeat for trial in self.ledger.of(cell, "spinners")}
+            done = case.row.controls.rounds if case.row.controls else 0
+            # A round that was interrupted or that failed is tried again, but not for ever.
+            if done < rounds and len(begun) <= CONTROL_ROUNDS and needs_controls(case):
+                yield from self._close(variant, repeat)
+                layout = replace(self._request(cell, repeat), repeat=len(begun))
+                yield from control_requests(layout, self.machine, case.row.effective_threads or 1)
+
+    def _resumed_past(self, repeat: int) -> bool:
+        trials = self.ledger.trials
+        return any(t.request.kind == "layout" and t.request.repeat > repeat for t in trials)
+
+    def _baseline_is_stale(self, baseline: Cell) -> bool:
+        if self.ledger.ending(baseline):
+            return False
+        since = [trial.wall_seconds for trial in self._since(baseline) if trial.wall_seconds]
+        resumed = self.ledger.of(baseline)[-1].sitting != self.sitting
+        # With long models it would be due after every trial, and take half of the run.
+        return resumed or (len(since) >= 2 and sum(since) >= PAIRING_SECONDS)
+
+    def _since(self, baseline: Cell) -> list[Trial]:
+        since = []
+        for trial in reversed(self.ledger.trials):
+            if trial.cell == baseline and trial.request.kind == "layout":
+                break
+            since.append(trial)
+        return since
+
+    def _request(self, cell: Cell, repeat: int) -> Request:
+        return layout_request(self.experiment, self.machine, self.ledger, cell, repeat)
+
+    def _skip(self, cell: Cell, repeat: int) -> Trial | None:
+        baseline = self.experiment.baseline(cell.variant)
+        reason = repeat == 0 and obstacle(
+            cell, baseline, self.machine, self.ledger, self.gpu_problem
+        )
+        return (
+            Trial(Request("layout", cell, repeat, (), 0, 0, 0), "skipped", reason)
+            if reason
+            else None
+        )

@@ -1,0 +1,77 @@
+"""Fills in a request from what the experiment says and what earlier trials showed."""
+
+from statistics import fmean, median
+
+from msgspec.structs import replace
+
+from throughput.analysis.ledger import Ledger
+from throughput.placement import place
+from throughput.records.experiment import Experiment
+from throughput.records.layout import Cell, Slot
+from throughput.records.machine import Machine
+from throughput.records.trial import Cutoff, Request
+
+# A layout that is this many times slower than the baseline is cut short.
+CUTOFF_RATIO = 4
+CONTROL_SECONDS, PROBE_SECONDS = 1.0, 0.25
+
+
+def layout_request(
+    experiment: Experiment, machine: Machine, ledger: Ledger, cell: Cell, repeat: int
+) -> Request:
+    measure, baseline = experiment.measure, experiment.baseline(cell.variant)
+    # Cores differ in speed and in the interrupts that they serve, so the baseline visits them all.
+    turn = len(ledger.of(cell)) if cell == baseline else 0
+    latencies = [w.seconds / w.finished for trial in ledger.whole(cell) for w in trial.workers]
+    cutoff = None
+    # A GPU is often far slower on small data, and that figure is just what is being asked for.
+    if cell != baseline and not cell.layout.gpus and (trials := ledger.whole(baseline)):
+        seconds = CUTOFF_RATIO * fmean(trial.seconds_per_model for trial in trials[-3:])
+        warm_ups = [worker.warm_up for trial in trials[-3:] for worker in trial.workers]
+        first = max(each.setup_seconds + each.first_seconds for each in warm_ups)
+        cutoff = Cutoff(seconds, seconds + first)
+    return Request(
+        kind="layout",
+        cell=cell,
+        repeat=repeat,
+        slots=place(machine, cell.layout, turn),
+        seconds=measure.seconds,
+        models_per_worker=measure.models_per_worker,
+        timeout_seconds=measure.timeout_seconds,
+        usual_latency=median(latencies) if latencies else None,
+        cutoff=cutoff,
+    )
+
+
+def control_requests(layout: Request, machine: Machine, threads: int) -> list[Request]:
+    """Return one round of controls for a layout, in its real slots, and the probe beside them."""
+    first, *rest = layout.slots
+    # A neighbour has one thread, so there is one for each thread of the workers that it replaces.
+    own, neighbours = _per_thread([first], threads), _per_thread(rest, threads)
+    stream_bytes = beyond_cache_bytes(machine, len(own + neighbours))
+    control = replace(layout, seconds=min(layout.seconds, CONTROL_SECONDS), cutoff=None)
+    beside = replace(control, slots=(first, *neighbours), stream_bytes=stream_bytes)
+    probe = replace(beside, kind="probe", seconds=PROBE_SECONDS, usual_latency=None)
+    return [
+        replace(beside, kind="spinners"),
+        replace(control, kind="twins"),
+        replace(control, kind="alone", slots=(first,)),
+        replace(beside, kind="streamers"),
+        replace(probe, slots=own + neighbours),
+        replace(probe, slots=own[:1]),
+    ]
+
+
+def beyond_cache_bytes(machine: Machine, processes: int) -> int:
+    """Return a working set for each process that no cache can hold, and that memory can."""
+    cache_bytes = machine.caches[-1].size_bytes if machine.caches else 2**25
+    wanted = min(max(8 * cache_bytes, 2**26), 2**30)
+    return max(2**20, min(wanted, machine.available_bytes // (4 * processes)))
+
+
+def _per_thread(slots: list[Slot], threads: int) -> tuple[Slot, ...]:
+    return tuple(
+        Slot((slot.cpus[at],) if len(slot.cpus) == threads else slot.cpus)
+        for slot in slots
+        for at in range(threads)
+    )

@@ -1,0 +1,51 @@
+"""Refuses to add trials to a run that was measured under other conditions."""
+
+from typing import Any
+
+import msgspec
+
+from throughput.errors import InputError
+from throughput.machine.environment import OVERRULED_VARIABLES
+from throughput.records.manifest import Manifest
+
+
+def require_same(stored: Manifest, current: Manifest) -> None:
+    before, now = _conditions(stored), _conditions(current)
+    for subject, facts in before.items():
+        for name in facts | now[subject]:
+            if (old := facts.get(name)) != (new := now[subject].get(name)):
+                change = f"was {old}, is {new}" if len(f"{old}{new}") < 80 else "differs"
+                raise InputError(
+                    f"can't resume, because the {subject} has changed ({name} {change}); "
+                    "change it back, or start a new run with another --out"
+                )
+
+
+def _conditions(manifest: Manifest) -> dict[str, dict[str, Any]]:
+    """Pass through JSON, so that a fresh manifest compares equal to one that has been stored."""
+    machine, software, experiment = manifest.machine, manifest.environment, manifest.experiment
+    variables = software.variables.items()
+    conditions = {
+        "machine": {
+            "the CPU model": machine.model,
+            "the list of CPUs": machine.cpu_ids,
+            "the topology": machine.cpus,
+            "the CPU quota": machine.quota_cpus,
+            # A VM's total moves by a few pages from one boot to the next.
+            "the memory in GB": round(machine.memory_bytes / 1e9),
+            "the list of GPUs": [card.uuid for card in machine.gpus.cards],
+        },
+        "experiment": {
+            "[workload]": experiment.workload,
+            "[data]": experiment.data,
+            "[measure]": experiment.measure,
+            "[[grid]]": (experiment.variants, experiment.cells),
+            "the workload's code": manifest.workload_fingerprint,
+        },
+        "data": {"its fingerprint": manifest.data and manifest.data.fingerprint},
+        "software": {"Python": software.python}
+        | software.packages
+        | {name: value for name, value in variables if name not in OVERRULED_VARIABLES},
+    }
+    decoded: dict[str, dict[str, Any]] = msgspec.json.decode(msgspec.json.encode(conditions))
+    return decoded

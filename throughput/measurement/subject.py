@@ -1,0 +1,109 @@
+"""What is to be measured: an experiment, with its data read and its code at hand."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from throughput.errors import InputError
+from throughput.records.experiment import (
+    CommandSpec,
+    DataSpec,
+    Experiment,
+    FunctionSpec,
+    XgboostSpec,
+)
+from throughput.records.machine import Machine
+from throughput.workloads.base import Job
+from throughput.workloads.recipe import Recipe
+
+if TYPE_CHECKING:
+    from throughput.data.dataset import Dataset
+
+_SAMPLE_ROWS = 500
+
+
+@dataclass(frozen=True)
+class Subject:
+    """`source` names the experiment in messages. `arrays` are X and y, when given in Python."""
+
+    experiment: Experiment
+    machine: Machine
+    source: str
+    folder: Path
+    pickled: bytes | None = None
+    arrays: tuple[Any, Any] | None = None
+
+    @property
+    def recipe(self) -> Recipe:
+        return Recipe(self.experiment.workload, self.folder, self.pickled)
+
+    def jobs(self) -> list[Job]:
+        """Return a job for each distinct set of parameters, threads and device."""
+        experiment = self.experiment
+        kinds = {(c.variant, c.layout.threads, bool(c.layout.gpus)): None for c in experiment.cells}
+        params = [experiment.workload.params | variant.params for variant in experiment.variants]
+        return [Job(0, threads, "cuda" if gpu else "cpu", params[at]) for at, threads, gpu in kinds]
+
+    def read_data(self) -> "Dataset | None":
+        """Return the data in the order that models will see it, or None for a workload without."""
+        experiment, workload = self.experiment, self.experiment.workload
+        given = experiment.data is not None or self.arrays is not None
+        sizes = [variant.rows for variant in experiment.variants if variant.rows]
+        if isinstance(workload, CommandSpec) and given:
+            raise InputError("data: a command reads its own files; remove [data]")
+        if isinstance(workload, CommandSpec | FunctionSpec) and not given:
+            if sizes:
+                raise InputError("grid.rows: there is no [data] to take rows from; use params")
+            return None
+
+        with environment_kept():
+            data = self._load(experiment.data or DataSpec())
+        if max(sizes, default=0) > data.summary.rows:
+            raise InputError(
+                f"grid.rows: {max(sizes):,} is more than the {data.summary.rows:,} in the data"
+            )
+        # A function makes its own split, and may rely on the order.
+        if isinstance(workload, FunctionSpec):
+            return data
+        return data.shuffled(max(sizes) if len(sizes) == len(experiment.variants) else None)
+
+    def _load(self, spec: DataSpec) -> "Dataset":
+        if self.arrays is None:
+            from throughput.data.load import load_data
+
+            return load_data(spec, self.folder, self.machine.available_bytes)
+        from throughput.data.arrays import encoded, from_arrays
+
+        if spec.builtin or spec.path or spec.synthetic:
+            raise InputError("data: the experiment names its data, and X is given too; keep one")
+        data = from_arrays(*self.arrays, spec)
+        return encoded(data, spec) if isinstance(self.experiment.workload, XgboostSpec) else data
+
+
+def sample_of(data: "Dataset") -> "Dataset":
+    """Take a few rows to try a workload on, led by one with a missing value if there is any."""
+    import numpy as np
+    import pandas as pd
+    from scipy import sparse
+
+    X = data.X
+    if sparse.issparse(X):
+        gaps = np.searchsorted(X.indptr, np.flatnonzero(pd.isna(X.data))[:1], side="right") - 1
+    else:
+        missing = np.asarray(pd.isna(X)).reshape(X.shape[0], -1)
+        gaps = np.flatnonzero(missing.any(axis=1))[:1]
+    return data.take(np.concatenate([gaps, np.arange(min(_SAMPLE_ROWS, X.shape[0]))]))
+
+
+@contextmanager
+def environment_kept() -> Iterator[None]:
+    """Undo what importing a library adds to `os.environ`, as scikit-learn does."""
+    before = set(os.environ)
+    try:
+        yield
+    finally:
+        for name in set(os.environ) - before:
+            del os.environ[name]

@@ -1,0 +1,100 @@
+"""The parts of a report that say what was measured, and on what."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from throughput.records.experiment import CommandSpec, SklearnSpec, WorkloadSpec, XgboostSpec
+from throughput.records.machine import Environment, Machine
+from throughput.records.manifest import DataSummary
+from throughput.reporting.document import Block, Bullets, Facts, Paragraph, tabulate
+from throughput.units import binary_size, plural, ranges, size
+
+MOST_COLUMNS_SHOWN = 200
+
+
+def describe_workload(spec: WorkloadSpec) -> str:
+    if isinstance(spec, XgboostSpec):
+        what = f"xgboost, {plural(spec.rounds, 'round')}"
+    elif isinstance(spec, CommandSpec):
+        what = " ".join(map(str, spec.argv))
+    else:
+        what = spec.estimator if isinstance(spec, SklearnSpec) else spec.fit
+    return ", ".join([what, *(f"{name}={value}" for name, value in spec.params.items())])
+
+
+def describe_data(data: DataSummary) -> str:
+    task = f"{data.task} with {data.classes} classes" if data.task == "multiclass" else data.task
+    target = f' of "{data.target}"' if data.target else ""
+    shape = f"{plural(data.rows, 'row')} × {plural(data.features, 'feature')}"
+    return f"{shape}, {task}{' prediction' if target else ''}{target}" if task else shape
+
+
+def describe_machine(machine: Machine) -> str:
+    parts = [machine.model, plural(machine.cores, "core"), plural(len(machine.cpus), "CPU")]
+    if machine.quota_cpus:
+        parts.append(f"a quota of {plural(machine.quota_cpus, 'CPU')}")
+    parts.append(size(machine.memory_bytes))
+    names = Counter(card.name or "GPU" for card in machine.gpus.cards)
+    return ", ".join(parts + [f"{count} × {name}" for name, count in names.items()])
+
+
+def columns_section(data: DataSummary) -> Iterator[Block]:
+    if data.columns:
+        hidden = len(data.columns) - MOST_COLUMNS_SHOWN
+        yield tabulate(
+            data.columns[:MOST_COLUMNS_SHOWN],
+            {
+                "column": lambda column: column.name[:45],
+                "type": lambda column: column.type,
+                "features": lambda column: f"{column.features:,}",
+                "missing": lambda column: f"{column.missing:,}",
+            },
+            note=f"And {plural(hidden, 'more column')}." if hidden > 0 else "",
+            text=["type"],
+        )
+    yield Paragraph(f"{describe_data(data)}.")
+    yield Bullets(data.notes)
+
+
+def machine_facts(machine: Machine, environment: Environment) -> Facts:
+    nodes = sorted({cpu.node for cpu in machine.cpus})
+    sockets = len({cpu.socket for cpu in machine.cpus})
+    cards = machine.gpus.cards
+    facts = {
+        "CPU": " ".join([machine.model, *(f"({flag})" for flag in machine.vector_flags[-1:])]),
+        "Cores": f"{machine.cores} in {plural(sockets, 'socket')}, with "
+        + plural(len(machine.cpus) - machine.cores, "sibling CPU"),
+        "Affinity": f"CPUs {ranges(machine.cpu_ids)}" if machine.can_pin else "not available",
+        "NUMA": "; ".join(
+            f"node {node}: CPUs {ranges(cpu.id for cpu in machine.cpus if cpu.node == node)}"
+            for node in nodes
+        ),
+        "Caches": ", ".join(
+            f"L{cache.level} {cache.count} × {binary_size(cache.size_bytes)}"
+            for cache in machine.caches
+        ),
+        "Quota": plural(machine.quota_cpus, "CPU") if machine.quota_cpus else "none",
+        "Memory": f"{size(machine.memory_bytes)}, with {size(machine.available_bytes)} available",
+        "GPUs": "\n".join(f"{card.name} {card.uuid}" for card in cards)
+        or f"none: {machine.gpus.problem}",
+        "Driver": f"{machine.gpus.driver}, MPS {'on' if machine.gpus.mps else 'off'}"
+        if cards
+        else "",
+        "OS": environment.os,
+        "Python": environment.python,
+        "Packages": ", ".join(
+            f"{name} {version}" for name, version in environment.packages.items()
+        ),
+        "BLAS": _pools(environment, "blas"),
+        "OpenMP": _pools(environment, "openmp"),
+        "Variables": " ".join(f"{name}={value}" for name, value in environment.variables.items()),
+    }
+    return Facts([(name, value) for name, value in facts.items() if value])
+
+
+def _pools(environment: Environment, api: str) -> str:
+    return "\n".join(
+        ", ".join(filter(None, [pool.file, pool.version, pool.kernel and f"{pool.kernel} kernels"]))
+        for pool in environment.thread_pools
+        if pool.api == api
+    )

@@ -1,0 +1,68 @@
+"""The blocks that every report is made of. They hold plain text, and each renderer escapes it."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+T = TypeVar("T")
+
+UNKNOWN = "–"
+
+
+@dataclass(frozen=True)
+class Heading:
+    text: str
+
+
+@dataclass(frozen=True)
+class Paragraph:
+    text: str
+    strong: bool = False
+
+
+@dataclass(frozen=True)
+class Bullets:
+    items: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Facts:
+    """Names with their values."""
+
+    pairs: Sequence[tuple[str, str]]
+
+
+@dataclass(frozen=True)
+class Table:
+    """The first column names the rows. `text_columns` are aligned left, and the others right."""
+
+    headers: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    note: str = ""
+    text_columns: tuple[int, ...] = (0,)
+    marked_row: int | None = None
+
+
+Block = Heading | Paragraph | Bullets | Facts | Table
+
+
+def tabulate(
+    items: Iterable[T],
+    columns: dict[str, Callable[[T], str | None]],
+    note: str = "",
+    text: Sequence[str] = (),
+    marked: T | None = None,
+) -> Table:
+    """Build a table with a row for each item. A column in which nothing is known is left out."""
+    items = list(items)
+    cells = {header: [show(item) for item in items] for header, show in columns.items()}
+    kept = {header: column for header, column in cells.items() if any(column)}
+    return Table(
+        headers=[header.strip() for header in kept],
+        rows=[
+            [UNKNOWN if c is None else c for c in row] for row in zip(*kept.values(), strict=True)
+        ],
+        note=note,
+        text_columns=tuple(at for at, header in enumerate(kept) if at == 0 or header in text),
+        marked_row=next((at for at, item in enumerate(items) if item is marked), None),
+    )

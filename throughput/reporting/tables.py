@@ -1,0 +1,186 @@
+"""The tables of one variant. Each takes that variant's measured rows."""
+
+from collections.abc import Callable, Sequence
+
+from throughput.analysis.results import Row
+from throughput.reporting.cells import bounded, known, percent, ratio_figure, span, times
+from throughput.reporting.document import Table, tabulate
+from throughput.stats import max_known, mean_known
+from throughput.units import duration, figure, size
+
+Columns = dict[str, Callable[[Row], str | None]]
+
+
+def layouts_table(rows: Sequence[Row], best: Row | None) -> Table:
+    note = "s/model is the whole machine's rate; latency is one model's own time."
+    if any(row.bound for row in rows):
+        note += " A row with > and < was cut short for being slow, so its figures are bounds."
+    columns: Columns = {
+        **_speed_columns(rows),
+        "boost": _boost,
+        "95% interval ": lambda row: span(row.boost_interval, ratio_figure),
+        "latency": _latency,
+        "effic.": lambda row: bounded(percent(row.efficiency), "<", row.bound),
+        "threads /CPU": lambda row: known(row.oversubscription, lambda ratio: f"{ratio:.3g}"),
+        "memory": lambda row: known(row.peak_memory, size),
+    }
+    return tabulate(rows, columns, note.replace("s/model", _unit(rows)[0]), marked=best)
+
+
+def _unit(rows: Sequence[Row]) -> tuple[str, Callable[[float], str]]:
+    """Use milliseconds where seconds would be mostly zeros."""
+    if min(row.seconds_per_model or 1 for row in rows) < 0.01:
+        return "ms/model", lambda seconds: figure(seconds * 1e3)
+    return "s/model", figure
+
+
+def _speed_columns(rows: Sequence[Row]) -> Columns:
+    header, write = _unit(rows)
+    return {
+        "layout": lambda row: row.id,
+        "models": lambda row: known(row.models, "{:,}".format),
+        header: lambda row: bounded(known(row.seconds_per_model, write), ">", row.bound),
+        "95% interval": lambda row: span(row.seconds_per_model_interval, write),
+    }
+
+
+def _latency(row: Row) -> str | None:
+    return duration(row.latency.mean) if row.latency else None
+
+
+def _boost(row: Row) -> str | None:
+    return bounded(known(row.boost, ratio_figure), "<", row.bound)
+
+
+def boost_matrix(rows: Sequence[Row]) -> Table | None:
+    plain = {
+        (row.workers, row.threads): row for row in rows if row.id == f"{row.workers}x{row.threads}"
+    }
+    if len(plain) < 2 or not any(row.boost for row in plain.values()):
+        return None
+    threads = sorted({count for _, count in plain})
+    return Table(
+        headers=["workers", *(f"{count} thread{'s' * (count > 1)}" for count in threads)],
+        rows=[
+            [str(workers)]
+            + [(workers, t) in plain and _boost(plain[workers, t]) or "·" for t in threads]  # noqa: RUF021
+            for workers in sorted({count for count, _ in plain})
+        ],
+        text_columns=(),
+    )
+
+
+def gpu_table(rows: Sequence[Row], best: Row | None) -> Table:
+    columns: Columns = {
+        "layout": lambda row: row.id,
+        "GPUs": lambda row: str(row.gpus),
+        "procs /GPU": lambda row: str(row.procs_per_gpu),
+        **_speed_columns(rows),
+        "GPU boost": lambda row: known(row.gpu_boost, ratio_figure),
+        "95% interval ": lambda row: span(row.gpu_boost_interval, ratio_figure),
+        "boost": _boost,
+        "latency": _latency,
+    }
+    note = "GPU boost is over one process on one GPU, and boost is over the baseline."
+    return tabulate(rows, columns, note, marked=best)
+
+
+def cards_table(rows: Sequence[Row]) -> Table:
+    def mean(field: str) -> Callable[[Row], float | None]:
+        return lambda row: mean_known(getattr(card, field) for card in row.telemetry.gpus)
+
+    def peak(field: str) -> Callable[[Row], float | None]:
+        return lambda row: max_known(getattr(card, field) for card in row.telemetry.gpus)
+
+    columns: Columns = {
+        "layout": lambda row: row.id,
+        "GPU busy": lambda row: percent(mean("busy_share")(row)),
+        "memory busy": lambda row: percent(mean("memory_busy_share")(row)),
+        "GPU memory": lambda row: known(peak("memory_bytes")(row), size),
+        "°C": lambda row: known(peak("temperature_celsius")(row), "{:.0f}".format),
+        "watts": lambda row: known(mean("watts")(row)),
+        "MHz": lambda row: known(mean("clock_hertz")(row), lambda hertz: f"{hertz / 1e6:.0f}"),
+        "joules /model": lambda row: known(row.telemetry.gpu_joules_per_model),
+        "host memory": lambda row: known(row.peak_memory, size),
+        "limit": lambda row: row.limit,
+    }
+    return tabulate(rows, columns, "Each figure but joules is for one card.", text=["limit"])
+
+
+def account_table(rows: Sequence[Row]) -> Table:
+    def share(part: str) -> Callable[[Row], str | None]:
+        return lambda row: percent(getattr(row.account, part, None))
+
+    throttled = any(row.account and row.account.throttled for row in rows)
+    parts = ["useful", "slowdown", *["throttled"] * throttled, "taken", "idle"]
+    columns: Columns = {
+        "layout": lambda row: row.id,
+        "busy CPUs": lambda row: known(row.busy_cpus, "{:.2f}".format),
+        **{part: share(part) for part in parts},
+        "limit": lambda row: row.limit,
+    }
+    note = (
+        "Shares of each layout's CPUs. Useful is the baseline's CPU time for the same models, "
+        "slowdown is what they took beyond that, and taken went to other processes."
+    )
+    return tabulate(rows, columns, note, text=["limit"])
+
+
+def oversubscription_table(rows: Sequence[Row], best: Row | None) -> Table | None:
+    def cost(row: Row) -> str | None:
+        if not best or not best.seconds_per_model or not row.seconds_per_model:
+            return None
+        paired = best.boost / row.boost if best.boost and row.boost else None
+        return bounded(
+            times(paired or row.seconds_per_model / best.seconds_per_model), ">", row.bound
+        )
+
+    crowded = [r for r in rows if (r.oversubscription or 0) > 1 or r.demand < r.workers * r.threads]
+    columns: Columns = {
+        "layout": lambda row: row.id,
+        "threads asked": lambda row: f"{row.workers} × {row.threads}",
+        "threads got": lambda row: f"{row.workers} × {row.effective_threads}",
+        "threads /CPU": lambda row: known(row.oversubscription, lambda ratio: f"{ratio:.3g}"),
+        "threads waiting": lambda row: known(row.telemetry.waiting_threads, "{:.1f}".format),
+        "s/model, each trial": lambda row: span(row.seconds_per_model_range),
+        f"time vs {best.layout.shape if best else 'best'}": cost,
+    }
+    return tabulate(crowded, columns) if crowded else None
+
+
+def bandwidth_table(rows: Sequence[Row]) -> Table | None:
+    """Show each worker count that has CPUs of its own, with the controls where they were run."""
+
+    def control(field: str) -> Callable[[Row], str | None]:
+        return lambda row: times(getattr(row.controls, field, None))
+
+    def gigabytes(row: Row, share: int) -> str | None:
+        total = row.controls.total_bytes_per_second if row.controls else None
+        if row.demand == 1:  # Every probe measures one process too.
+            total = mean_known(r.controls.one_process_bytes_per_second for r in rows if r.controls)
+        return known(total, lambda value: figure(value / share / 1e9))
+
+    def slowdown(row: Row) -> str | None:
+        account = row.account
+        return times(1 + account.slowdown / account.useful) if account and account.useful else None
+
+    shown = [
+        row
+        for row in rows
+        if row.controls or (row.id == f"{row.workers}x1" and (row.oversubscription or 0) <= 1)
+    ]
+    if len(shown) < 2 or not any(row.account for row in shown):
+        return None
+    columns: Columns = {
+        "layout": lambda row: row.id,
+        "GB/s in all": lambda row: gigabytes(row, 1),
+        "GB/s a worker": lambda row: gigabytes(row, row.workers),
+        "model slowdown": slowdown,
+        **{f"beside {kind}": control(kind) for kind in ("twins", "spinners", "streamers")},
+    }
+    note = "Slowdown is one model's CPU time over the baseline's. "
+    if any(row.controls for row in shown):
+        note += "The controls give it beside each kind of neighbour, over its time alone."
+    else:
+        note += "No clear loss called for the controls; `throughput probe` shows bandwidth."
+    return tabulate(shown, columns, note)

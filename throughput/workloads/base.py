@@ -1,0 +1,69 @@
+"""What every workload is given, and what it must do."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from throughput.data.dataset import Dataset
+    from throughput.data.forms import Form
+
+
+@dataclass(frozen=True)
+class Job:
+    """What a user's `fit` and `setup` receive. `device` is "cpu" or "cuda"."""
+
+    index: int
+    threads: int
+    device: str
+    params: dict[str, Any]
+    state: Any = None
+    X: Any = None
+    y: Any = None
+
+
+@dataclass
+class Outcome:
+    """What one model leaves behind, besides its time."""
+
+    score: float | None = None
+    phases: dict[str, float] = field(default_factory=dict)
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        start = perf_counter()
+        yield
+        self.phases[name] = perf_counter() - start
+
+    def keep_score(self, score: float) -> None:
+        self.score = float(score) if math.isfinite(score) else None
+
+
+# Trains the model with this index.
+Fit = Callable[[int], Outcome]
+
+
+class Workload(ABC):
+    """The constructor imports and must not train: workers are forked from a process that ran it."""
+
+    # Changes when the user's code does, so that a resumed run never mixes two programs.
+    fingerprint: str | None = None
+    # Why this workload can't use a GPU, if it can't.
+    gpu_problem: str | None = None
+    # Whether every thread that it has does some work, so that seeing one means that it had one.
+    uses_all_threads = False
+
+    def check(self, jobs: Sequence[Job], sample: "Dataset | None") -> "list[Form]":
+        """Refuse what can't work, and return the conversions that the data needs.
+
+        There is a job for each combination of parameters, threads and device in the grid.
+        """
+        return []
+
+    @abstractmethod
+    def prepare(self, job: Job, data: "Dataset | None") -> Fit:
+        """Do a worker's untimed set-up."""

@@ -1,0 +1,121 @@
+"""The `xgboost` workload: build the matrix, train, predict the hold-out, score."""
+
+import json
+import re
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import xgboost
+from sklearn.metrics import r2_score, roc_auc_score
+
+from throughput.data.dataset import Dataset
+from throughput.data.forms import Form
+from throughput.errors import InputError, describe, suggest
+from throughput.records.experiment import XgboostSpec
+from throughput.workloads.base import Fit, Job, Outcome, Workload
+from throughput.workloads.layout_params import THREAD_PARAMS, refuse_contradictions
+
+_OBJECTIVES = {
+    "binary": "binary:logistic",
+    "multiclass": "multi:softprob",
+    "regression": "reg:squarederror",
+}
+_ROUNDS_ALIASES = ("n_estimators", "nrounds", "num_boost_round", "num_round")
+_MOST_CHECKED_VARIANTS = 50
+
+
+class Boosting(Workload):
+    uses_all_threads = True
+
+    def __init__(self, spec: XgboostSpec) -> None:
+        self._rounds = spec.rounds
+        if not xgboost.build_info().get("USE_CUDA"):
+            self.gpu_problem = "this xgboost was built without CUDA"
+
+    def check(self, jobs: Sequence[Job], sample: Dataset | None) -> list[Form]:
+        for job in jobs:
+            refuse_contradictions(job.params, job)
+            if alias := next((key for key in _ROUNDS_ALIASES if key in job.params), None):
+                raise InputError(f"params.{alias}: xgboost would ignore this; call it rounds")
+            rounds = job.params.get("rounds", self._rounds)
+            if type(rounds) is not int or rounds < 1:
+                raise InputError(f"params.rounds: {rounds!r} is not a whole number above zero")
+        variants = {repr(job.params): job for job in jobs}
+        for job in list(variants.values())[:_MOST_CHECKED_VARIANTS]:
+            self._try_one_round(job, sample)
+        return []
+
+    def prepare(self, job: Job, data: Dataset | None) -> Fit:
+        assert data and data.summary.task
+        train, test = data.split()
+        task = data.summary.task
+        params = {key: value for key, value in job.params.items() if key not in THREAD_PARAMS}
+        params = {"objective": _OBJECTIVES[task]} | params
+        params |= {"nthread": job.threads, "device": job.device}
+        if str(params["objective"]).startswith("multi:"):
+            params.setdefault("num_class", data.summary.classes)
+        rounds = params.pop("rounds", self._rounds)
+        first_seed = params.pop("random_state", params.get("seed", 0))
+        options: dict[str, Any] = {"nthread": job.threads, "enable_categorical": True}
+        quantised = params.get("booster") != "gblinear" and (
+            params.get("tree_method", "auto") in ("auto", "hist")
+        )
+
+        def fit(index: int) -> Outcome:
+            outcome = Outcome()
+            with outcome.phase("matrix"):
+                matrix = (
+                    xgboost.QuantileDMatrix(
+                        train.X, train.y, max_bin=params.get("max_bin"), **options
+                    )
+                    if quantised
+                    else xgboost.DMatrix(train.X, train.y, **options)
+                )
+            with outcome.phase("train"):
+                booster = xgboost.train(params | {"seed": first_seed + index}, matrix, rounds)
+            if job.device == "cuda":
+                require_gpu(booster)
+            with outcome.phase("predict"):
+                predicted = booster.predict(xgboost.DMatrix(test.X, **options))
+            with outcome.phase("score"):
+                outcome.keep_score(_score(task, test.y, predicted))
+            return outcome
+
+        return fit
+
+    def _try_one_round(self, job: Job, sample: Dataset | None) -> None:
+        """xgboost only warns of a misspelt parameter, and would then time a different model."""
+        params = job.params | {"rounds": 1, "validate_parameters": True, "verbosity": 1}
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            try:
+                self.prepare(replace(job, threads=1, device="cpu", params=params), sample)(0)
+            except (ValueError, TypeError) as error:
+                raise InputError(f"params: xgboost refuses them: {describe(error)}") from None
+        for warning in caught or ():
+            if unused := re.search(r'Parameters: \{ "(.*?)"', str(warning.message)):
+                known = {"eta", "rounds", *xgboost.XGBRegressor().get_xgb_params()}
+                hint = "remove it" if unused[1] in known else suggest(unused[1], sorted(known))
+                raise InputError(f"params.{unused[1]}: xgboost does not use this here; {hint}")
+
+
+def require_gpu(booster: xgboost.Booster) -> None:
+    """With no usable GPU, xgboost warns and trains on the CPU. Only its config tells."""
+    device = json.loads(booster.save_config())["learner"]["generic_param"]["device"]
+    if not device.startswith("cuda"):
+        raise RuntimeError(
+            "xgboost could not use the GPU and fell back to the CPU; check that the driver "
+            "supports the CUDA version that xgboost was built for"
+        )
+
+
+def _score(task: str, truth: np.ndarray, predicted: np.ndarray) -> float:
+    """AUC, accuracy or R², by task."""
+    if task == "multiclass":
+        return float(np.mean(truth == (predicted.argmax(1) if predicted.ndim > 1 else predicted)))
+    predicted = predicted[:, -1] if predicted.ndim > 1 else predicted
+    if truth.min() == truth.max() or not np.isfinite(predicted).all():
+        return np.nan
+    return float((roc_auc_score if task == "binary" else r2_score)(truth, predicted))

@@ -1,0 +1,88 @@
+"""The `command` workload: a program in any language, run without a shell."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import TYPE_CHECKING, Any
+
+from throughput.errors import InputError, suggest
+from throughput.records.experiment import CommandSpec
+from throughput.workloads.base import Fit, Job, Outcome, Workload
+from throughput.workloads.endings import describe_exit, tail
+from throughput.workloads.user_code import fingerprint_of
+
+if TYPE_CHECKING:
+    from throughput.data.dataset import Dataset
+    from throughput.data.forms import Form
+
+# Other braces are left alone, so JSON, R code and a shell's ${NAME} need no escaping.
+_PLACEHOLDER = re.compile(r"\{\{([A-Za-z_][\w.-]*)\}\}|(?<!\$)\{([A-Za-z_][\w.-]*)\}")
+_BUILT_IN = ("index", "threads", "device")
+_SCRIPTS = (".jl", ".js", ".py", ".r", ".sh")
+
+
+class Command(Workload):
+    def __init__(self, spec: CommandSpec, folder: Path) -> None:
+        self._argv, self._folder = [str(argument) for argument in spec.argv], folder
+        try:
+            self._pattern = re.compile(spec.seconds_pattern) if spec.seconds_pattern else None
+        except re.error as error:
+            raise InputError(f"seconds_pattern: {error}") from None
+        if self._pattern and self._pattern.groups != 1:
+            raise InputError("seconds_pattern: it needs one group, as in 'took ([0-9.]+) s'")
+        scripts = (folder / each for each in self._argv if each.lower().endswith(_SCRIPTS))
+        self.fingerprint = fingerprint_of(path for path in scripts if os.path.isfile(path))  # noqa: PTH113 (it takes any length)
+
+    def check(self, jobs: Sequence[Job], sample: "Dataset | None") -> "list[Form]":
+        for job in jobs:
+            if reserved := next((key for key in _BUILT_IN if key in job.params), None):
+                raise InputError(f"params.{reserved}: the layout sets this; remove it")
+            program = self._arguments(job, 0)[0]
+            if not shutil.which(self._folder / program if "/" in program else program):
+                raise InputError(
+                    f'argv: "{program}" is not a program that can be run; there is no shell, so '
+                    'give each argument on its own, as in ["python", "train.py"]'
+                )
+        return []
+
+    def prepare(self, job: Job, data: "Dataset | None") -> Fit:
+        def fit(index: int) -> Outcome:
+            argv = self._arguments(job, index)
+            # Files, because a pipe would stay open for as long as any background child lived.
+            with TemporaryFile() as out, TemporaryFile() as err:
+                status = subprocess.call(
+                    argv, cwd=self._folder, stdin=subprocess.DEVNULL, stdout=out, stderr=err
+                )
+                if status:
+                    ending = tail(err) or tail(out) or "(nothing)"
+                    raise ChildProcessError(
+                        f"{argv[0]} {describe_exit(status)}; its output ends: {ending}"
+                    )
+                if not self._pattern:
+                    return Outcome()
+                if not (found := self._pattern.findall(f"{tail(err, 2**20)}\n{tail(out, 2**20)}")):
+                    raise ChildProcessError(f"seconds_pattern matches nothing in: {tail(out)}")
+                return Outcome(phases={"reported": float(found[-1])})
+
+        return fit
+
+    def _arguments(self, job: Job, index: int) -> list[str]:
+        values: dict[str, Any] = {"index": index, "threads": job.threads, "device": job.device}
+        values |= job.params
+
+        def fill(match: re.Match[str]) -> str:
+            if literal := match[1]:
+                return f"{{{literal}}}"
+            if (name := match[2]) not in values:
+                raise InputError(
+                    f"argv: {{{name}}} is not a placeholder; {suggest(name, values)} "
+                    f"(write {{{{{name}}}}} for the braces themselves)"
+                )
+            return values[name] if isinstance(values[name], str) else json.dumps(values[name])
+
+        return [_PLACEHOLDER.sub(fill, argument) for argument in self._argv]

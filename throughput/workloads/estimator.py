@@ -1,0 +1,164 @@
+"""The `sklearn` workload: any estimator with scikit-learn's interface."""
+
+import inspect
+import pickle
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from sklearn.base import clone, is_classifier, is_regressor
+from sklearn.metrics import accuracy_score, r2_score
+
+from throughput.data.dataset import Dataset
+from throughput.data.forms import Form, reshape
+from throughput.errors import InputError, describe, located, suggest
+from throughput.records.experiment import SklearnSpec
+from throughput.workloads.base import Fit, Job, Outcome, Workload
+from throughput.workloads.layout_params import (
+    DEVICE_PARAMS,
+    THREAD_PARAMS,
+    own_name,
+    refuse_contradictions,
+)
+from throughput.workloads.user_code import find, fingerprint_of, source_file
+
+# Estimators' tags are unreliable for Pipelines and other libraries, so a small fit is tried, and
+# its complaint picks the conversion.
+_REMEDIES: dict[Form, str] = {
+    "encoded": r"could not convert|dtypes|Cannot cast|non-numeric|could not be promoted",
+    "dense": r"(?i)sparse|dense",
+    "filled": r"NaN|infs or",
+}
+_MOST_CHECKED_VARIANTS = 20
+
+
+class Estimator(Workload):
+    def __init__(self, spec: SklearnSpec, folder: Path, pickled: bytes | None) -> None:
+        with located("estimator"):
+            self._source = pickle.loads(pickled) if pickled else find(spec.estimator, folder)
+        self._name = spec.estimator
+        settings = repr(self._source.get_params()) if pickled else ""
+        self.fingerprint = fingerprint_of(
+            [re.sub(r" at 0x\w+", "", settings) or source_file(spec.estimator, folder)]
+        )
+
+    def check(self, jobs: Sequence[Job], sample: Dataset | None) -> list[Form]:
+        assert sample
+        variants = {repr(job.params): job for job in jobs}
+        settings = {key: self._build(job.params).get_params() for key, job in variants.items()}
+        for job in jobs:
+            # On an estimator that is already built, these values are defaults or mean "any".
+            chosen = {
+                key: value
+                for key, value in settings[repr(job.params)].items()
+                if own_name(key) in (*THREAD_PARAMS, *DEVICE_PARAMS)
+                and value not in (None, -1, 0, 1, "cpu")
+            }
+            refuse_contradictions(chosen | job.params, job)
+        if not any(own_name(key) == "device" for each in settings.values() for key in each):
+            self.gpu_problem = f"{self._name} has no device parameter"
+
+        forms: list[Form] = []
+        for job in list(variants.values())[:_MOST_CHECKED_VARIANTS]:
+            while form := self._needed_form(replace(job, threads=1, device="cpu"), sample, forms):
+                forms.append(form)
+                sample = reshape(sample, form, available_bytes=2**31)
+        return forms
+
+    def prepare(self, job: Job, data: Dataset | None) -> Fit:
+        assert data
+        train, test = data.split()
+        template = self._build(job.params)
+        settings = template.get_params()
+        devices = [key for key in settings if own_name(key) == "device"]
+        template.set_params(**_thread_settings(settings, job.threads))
+        template.set_params(**dict.fromkeys(devices, job.device))
+        seeds = {
+            key: value or 0
+            for key, value in settings.items()
+            if own_name(key) == "random_state" and isinstance(value, int | None)
+        }
+        metric = accuracy_score if is_classifier(template) else r2_score
+        scored = test.y is not None and (is_classifier(template) or is_regressor(template))
+
+        def fit(index: int) -> Outcome:
+            outcome = Outcome()
+            with outcome.phase("train"):
+                model = clone(template).set_params(**{k: seed + index for k, seed in seeds.items()})
+                model.fit(train.X, train.y)
+            if job.device == "cuda":
+                _require_gpu(model)
+            if hasattr(model, "predict"):
+                with outcome.phase("predict"):
+                    predicted = model.predict(test.X)
+                if scored:
+                    with outcome.phase("score"):
+                        outcome.keep_score(metric(test.y, predicted))
+            return outcome
+
+        return fit
+
+    def _build(self, params: dict[str, Any]) -> Any:
+        """Make the estimator from a class, a function that returns one, or an instance."""
+        source, rest = self._source, dict(params)
+        try:
+            if inspect.isclass(source):
+                names = inspect.signature(source).parameters
+                source = source(**{key: rest.pop(key) for key in params if key in names})
+            elif not hasattr(source, "fit"):
+                source = source()
+            model = clone(source)
+        except TypeError as error:
+            raise InputError(
+                f"estimator: {self._name} does not give an estimator ({describe(error)}); for one "
+                'that is made of others, name a function that returns it, as in "job.py:make"'
+            ) from None
+        # xgboost and LightGBM take any keyword, for the parameters of their native libraries.
+        takes_any = inspect.getfullargspec(type(model).__init__).varkw
+        for key in rest:
+            if key not in model.get_params() and "__" not in key and not takes_any:
+                hint = suggest(key, model.get_params())
+                raise InputError(f"params.{key}: {self._name} has no such parameter; {hint}")
+        try:
+            return model.set_params(**rest)
+        except ValueError as error:
+            raise InputError(f"params: {error}") from None
+
+    def _needed_form(self, job: Job, sample: Dataset, tried: list[Form]) -> Form | None:
+        try:
+            self.prepare(job, sample)(0)
+        except Exception as error:
+            if type(error).__name__ == "InvalidParameterError":
+                raise InputError(f"params: {error}") from None
+            if "Unknown label type" in str(error):
+                raise InputError(
+                    f"estimator: {self._name} needs classes, and the target is a quantity; "
+                    "use a regressor, or set the task in [data]"
+                ) from None
+            # Any other failure may be due to the small sample, so it is left to the real trial.
+            for form, complaint in _REMEDIES.items():
+                if form not in tried and re.search(complaint, str(error)):
+                    return form
+        return None
+
+
+def _thread_settings(settings: dict[str, Any], threads: int) -> dict[str, int]:
+    """Give the threads to the outermost estimators that take any, and one to those inside them."""
+    holders = {
+        key: key.removesuffix(own_name(key)) for key in settings if own_name(key) in THREAD_PARAMS
+    }
+    return {
+        key: 1 if any(path != outer and path.startswith(outer) for outer in holders.values())
+        else threads
+        for key, path in holders.items()
+    }  # fmt: skip
+
+
+def _require_gpu(model: Any) -> None:
+    for part in (model, *model.get_params().values()):
+        if hasattr(part, "get_booster") and part.__sklearn_is_fitted__():
+            from throughput.workloads.boosting import require_gpu
+
+            require_gpu(part.get_booster())

@@ -1,0 +1,59 @@
+"""Finds the object that "job.py:fit" or "package.module.Name" stands for, and fingerprints code."""
+
+import hashlib
+import importlib.util
+import pkgutil
+import sys
+from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from throughput.errors import InputError, describe, suggest
+
+
+def find(name: str, folder: Path) -> Any:
+    """Import a name. Modules beside the experiment, or beside the named file, can be imported."""
+    module_name, _, attribute = name.strip().rpartition(":" if ":" in name else ".")
+    if not module_name or name.endswith(".py"):
+        raise InputError(f'"{name}" names no object; write "job.py:fit" or "package.module.Name"')
+    path = source_file(name, folder)
+    if path and not path.is_file():
+        raise InputError(f"there is no file {path}; paths are relative to the experiment")
+    if (home := str(path.parent if path else folder)) not in sys.path:
+        sys.path.append(home)
+    try:
+        module = _import_file(path) if path else pkgutil.resolve_name(module_name)
+    except (Exception, SystemExit) as error:
+        raise InputError(f"importing {module_name} failed with {describe(error)}") from None
+    if not hasattr(module, attribute):
+        names = [each for each in dir(module) if not each.startswith("_")]
+        raise InputError(f'{module_name} has no "{attribute}"; {suggest(attribute, names)}')
+    return getattr(module, attribute)
+
+
+def source_file(name: str, folder: Path) -> Path | None:
+    file = name.strip().rpartition(":")[0]
+    return folder / Path(file).expanduser() if file.endswith(".py") else None
+
+
+def fingerprint_of(sources: Iterable[Path | str | None]) -> str | None:
+    """Hash files and texts."""
+    parts = [
+        source.read_bytes() if isinstance(source, Path) else source.encode()
+        for source in sources
+        if source is not None
+    ]
+    return hashlib.sha256(b"\0".join(parts)).hexdigest()[:16] if parts else None
+
+
+@cache
+def _import_file(path: Path) -> ModuleType:
+    # Under its own name, the file's functions can be pickled for the user's own subprocesses.
+    name = path.stem if path.stem not in sys.modules else f"{path.stem}_of_the_experiment"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec and spec.loader
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
