@@ -8,7 +8,7 @@ grid: $(VENV)/installed
 	@$(BIN)/python -m throughput grid experiments/xgb.toml
 
 test: $(VENV)/installed-dev
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

@@ -25,7 +25,8 @@ def located(where: object) -> Iterator[None]:
 def suggest(word: str, choices: Iterable[str]) -> str:
     """Return the end of a message about an unknown word: its near matches, or the choices."""
     by_lower = {choice.lower(): choice for choice in choices}
-    if near := get_close_matches(word.lower(), by_lower, n=3, cutoff=0.7):
+    longer = [name for name in by_lower if len(word) > 2 and name.startswith(word.lower())]
+    if near := get_close_matches(word.lower(), by_lower, n=3, cutoff=0.7) or longer[:3]:
         return "did you mean " + " or ".join(f'"{by_lower[name]}"' for name in near) + "?"
     names = list(by_lower.values())
     return "choose from " + ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")

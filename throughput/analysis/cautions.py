@@ -65,7 +65,7 @@ def _unsteady(ledger: Ledger, rows: Mapping[Cell, Row]) -> Iterator[str]:
     if drifting:
         yield (
             f"Times drifted within each trial at {listing([title for title, _ in drifting])}: "
-            f"later models took {drifting[0][1]:.2f}× as long as the first. The rate then depends on "
+            f"later models took {drifting[0][1]:.2f}× as long as the first. The rate depends on "
             "how long a worker has run; look for a leak or a cache."
         )
 

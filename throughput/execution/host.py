@@ -12,6 +12,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from time import monotonic, time
 
+import dask
 from distributed import Client, LocalCluster, Security
 from msgspec.structs import replace
 
@@ -54,6 +55,7 @@ def main(connection: Connection) -> None:
 
 def _start_scheduler(scratch: Path, dashboard_fd: int | None) -> LocalCluster:
     configure_dask(**{"scheduler.http.routes": _ROUTES if dashboard_fd is not None else []})
+    dask.config.set(temporary_directory=str(scratch))
     cluster = LocalCluster(
         n_workers=0,
         host=LOOPBACK,
@@ -63,7 +65,6 @@ def _start_scheduler(scratch: Path, dashboard_fd: int | None) -> LocalCluster:
         dashboard_address=f"{LOOPBACK}:0",
         scheduler_kwargs={"dashboard": dashboard_fd is not None},
         silence_logs=logging.ERROR,
-        local_directory=str(scratch),
     )
     assert cluster.scheduler and cluster.loop
     server = cluster.scheduler.http_server

@@ -11,7 +11,7 @@ import sys
 from contextlib import suppress
 from importlib import import_module
 from multiprocessing.connection import Connection
-from time import monotonic
+from time import process_time
 
 import psutil
 
@@ -27,10 +27,9 @@ from throughput.workloads.recipe import Recipe
 def main(connection: Connection) -> None:
     """Answer "poll", "stop", or an assignment with the variables for each of its workers."""
     recipe, may_fork = connection.recv()
-    start = monotonic()
     workload = _preload(recipe) if may_fork else None
     forking = may_fork and _is_safe_to_fork()
-    connection.send(monotonic() - start)
+    connection.send(process_time())  # Not wall time, since several launchers start together.
     fresh: list[Child] = []
     while True:
         message = connection.recv()

@@ -36,16 +36,13 @@ class Launchers:
         self._ready: dict[_Key, Child] = {}
 
     def prepare(self, layouts: Iterable[Layout]) -> float | None:
-        """Start the launchers for these layouts. Return how long the first took to import."""
+        """Start the launchers for these layouts. Return the CPU seconds of the first's imports."""
         distinct = list({_key(layout): layout for layout in layouts}.values())[:MOST_LAUNCHERS]
-        seconds = None
-        # The first runs alone, so that its time is what a real job would pay.
-        for batch in (distinct[:1], distinct[1:]):
-            for layout, child in [(layout, self._start(layout)) for layout in batch]:
-                with suppress(ChildEnded):  # It is tried again, and reported, with its layout.
-                    took = self._await(layout, child)
-                    seconds = seconds or took
-        return seconds
+        seconds = []
+        for layout, child in [(layout, self._start(layout)) for layout in distinct]:
+            with suppress(ChildEnded):  # It is tried again, and reported, with its layout.
+                seconds.append(self._await(layout, child))
+        return seconds[0] if seconds else None
 
     def get(self, layout: Layout) -> Child:
         if _key(layout) not in self._ready:

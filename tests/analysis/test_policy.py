@@ -1,0 +1,142 @@
+"""The order of trials, on simulated machines."""
+
+from collections import Counter
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from msgspec.structs import replace
+from support.machines import machine
+from support.simulation import World, experiment_for, manifest_for, measure, simulate
+
+from throughput.analysis.summary import summarise
+
+
+def ids(trials):
+    return [trial.cell.layout.id for trial in trials if trial.request.kind == "layout"]
+
+
+def test_layouts_are_shuffled_and_every_trial_lies_between_two_near_baselines():
+    world = World(machine(8))
+    trials = measure(world, experiment_for(world, [{"workers": [8, 16, 24, 32, 40, 48]}]))
+    orders = {
+        tuple(id for id in ids(t for t in trials if t.request.repeat == repeat) if id != "1x1")
+        for repeat in range(5)
+    }
+    assert len(orders) == 5
+    assert ids(trials)[0] == ids(trials)[-1] == "1x1"
+    assert max(map(len, " ".join(ids(trials)).split("1x1"))) <= len(" 16x1 24x1 32x1 ")
+
+
+def test_the_baseline_visits_every_core():
+    world = World(machine(4, sockets=2))
+    trials = measure(world, experiment_for(world, [{"workers": 4}]))
+    assert {t.request.slots[0].cpus for t in trials if len(t.workers) == 1} == {
+        (0,),
+        (1,),
+        (2,),
+        (3,),
+    }
+
+
+def test_a_clear_loser_gets_three_repeats():
+    _, rows = simulate(World(machine(8)), [{"workers": [2, 7, 8]}])
+    assert {id: row.repeats for id, row in rows.items()} == {"1x1": 5, "2x1": 3, "7x1": 5, "8x1": 5}
+
+
+def test_a_far_slower_layout_is_a_bound_and_never_the_best():
+    world = World(machine(8), beside={"twins": 100})
+    summary, rows = simulate(world, [{"workers": 8}])
+    row = rows["8x1"]
+    assert (row.status, row.bound, row.boost_interval) == ("ok", True, None)
+    assert row.seconds_per_model == pytest.approx(4)
+    assert row.seconds_per_model < world.true_seconds_per_model(row.layout)
+    assert summary.best[0].id == "1x1"
+
+
+def test_a_layout_that_will_not_fit_is_skipped_with_the_estimate():
+    world = World(machine(8, available_bytes=10**10), worker_bytes=2 * 10**9)
+    _, rows = simulate(world, [{"workers": [4, 8]}])
+    assert (rows["4x1"].status, rows["8x1"].status) == ("ok", "skipped")
+    assert (
+        rows["8x1"].reason
+        == "needs about 16 GB of memory (2.0 GB a worker), and 10 GB is available"
+    )
+
+
+def test_each_variant_has_its_own_baseline_and_best():
+    summary, _ = simulate(World(machine(2)), [{"workers": 2, "params": {"depth": [3, 6]}}])
+    assert [(best.id, best.variant.params) for best in summary.best] == [
+        ("2x1", {"depth": 3}),
+        ("2x1", {"depth": 6}),
+    ]
+    assert [row.boost for row in summary.layouts] == pytest.approx([1, 2, 1, 2])
+
+
+def test_controls_run_only_where_a_loss_needs_them():
+    world = World(machine(8), beside={"twins": 1.6, "streamers": 1.6}, bandwidth_processes=4)
+    trials = measure(world, experiment_for(world, [{"workers": [2, 8, 16]}]))
+    controls = Counter(
+        (t.cell.layout.id, t.request.kind) for t in trials if t.request.kind != "layout"
+    )
+    kinds = {"alone": 3, "twins": 3, "spinners": 3, "streamers": 3, "probe": 6}
+    assert controls == {("8x1", kind): count for kind, count in kinds.items()}
+    streamers = next(t.request for t in trials if t.request.kind == "streamers")
+    layout = next(t.request for t in trials if t.cell == streamers.cell)
+    assert streamers.slots == layout.slots
+
+
+@settings(derandomize=True, max_examples=25, deadline=None)
+@given(stops=st.lists(st.integers(1, 25), min_size=1, max_size=3), variants=st.integers(1, 2))
+def test_a_run_that_stops_anywhere_resumes_to_the_same_table(stops, variants):
+    world = World(machine(4), beside={"twins": 1.6, "streamers": 1.6}, bandwidth_processes=2)
+    blocks = [{"workers": [2, 4], "params": {"n": list(range(variants))}}]
+    experiment = experiment_for(world, blocks)
+    manifest = manifest_for(world, experiment)
+    expected = summarise(manifest, measure(world, experiment), None)
+
+    trials = []
+    for sitting, most in enumerate([*stops, None]):
+        trials = measure(world, experiment, trials, sitting, most)
+    resumed = summarise(manifest, trials, None)
+    assert resumed.complete
+    assert [(row.repeats, row.limit) for row in resumed.layouts] == [
+        (row.repeats, row.limit) for row in expected.layouts
+    ]
+    assert [row.boost for row in resumed.layouts] == pytest.approx(
+        [r.boost for r in expected.layouts]
+    )
+    assert measure(world, experiment, trials, 9) == trials
+
+
+def test_trials_are_not_paired_across_a_pause_in_which_the_machine_changed():
+    world = World(machine(2))
+    experiment = experiment_for(world, [{"workers": 2}])
+    trials = measure(world, experiment, most=4)
+    unfinished = summarise(manifest_for(world, experiment), trials, None)
+    assert (unfinished.complete, unfinished.layouts[1].repeats) == (False, 2)
+
+    world.seconds = 2
+    summary = summarise(
+        manifest_for(world, experiment), measure(world, experiment, trials, 1), None
+    )
+    assert summary.layouts[1].boost_interval == pytest.approx((2, 2))
+
+
+@pytest.mark.parametrize(
+    ("cards", "mps", "reason"),
+    [
+        ({"exclusive": True}, False, "GPU-0 is in exclusive mode, which allows one process"),
+        ({"exclusive": True}, True, None),
+        ({"free_bytes": 3 * 10**9}, False, "needs about 4.0 GB of GPU memory (1.0 GB a process)"),
+        ({"free_bytes": None}, False, None),
+    ],
+)
+def test_processes_on_one_gpu_are_skipped_when_they_cannot_fit(cards, mps, reason):
+    gpus = machine(8, gpus=1).gpus
+    gpus = replace(gpus, cards=(replace(gpus.cards[0], **cards),), mps=mps)
+    world = World(replace(machine(8), gpus=gpus))
+    _, rows = simulate(world, [{"gpus": [1, 2], "procs_per_gpu": [1, 4]}])
+    assert rows["1x1@1gpu"].status == "ok"
+    assert rows["4x1@1gpu"].reason.startswith(reason) if reason else rows["4x1@1gpu"].status == "ok"
+    assert rows["2x1@2gpu"].reason == "needs 2 GPUs, and 1 can be used"

@@ -1,0 +1,203 @@
+"""Every verdict and warning, from a cause planted in a simulated machine."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from msgspec.structs import replace
+from support.machines import machine
+from support.simulation import World, experiment_for, manifest_for, measure, simulate
+
+from throughput.analysis.setup import setup_cautions
+from throughput.analysis.summary import summarise
+from throughput.records.layout import Layout
+from throughput.records.machine import Environment, ThreadPool
+from throughput.reporting.run_report import run_report
+from throughput.reporting.terminal import render
+
+STREAMING = {"twins": 1.5, "spinners": 1.05, "streamers": 1.7}
+CACHED = {"twins": 1.5, "spinners": 1.15, "streamers": 1.2}
+PLANTED = [
+    ("none", "8x1", machine(8), {}),
+    ("none", "8x1", machine(8), {"beside": {"streamers": 1.3}, "bandwidth_processes": 2}),
+    ("none", "4x1@4gpu", machine(8, gpus=4), {}),
+    ("none", "4x1@1gpu", machine(8, gpus=1), {"gpu_busy": 0.3}),
+    ("gpu-saturated", "4x1@1gpu", machine(8, gpus=1), {}),
+    ("cpu-quota", "4x1", machine(8, quota_cpus=1.5), {}),
+    ("oversubscription", "8x2", machine(8), {}),
+    ("interference", "8x1", machine(8), {"outside_cpus": 3}),
+    ("threading-overhead", "1x8", machine(8), {"serial_share": 0.3}),
+    ("threading-overhead", "2x4", machine(8), {"serial_share": 0.3}),
+    ("waiting", "8x1", machine(8), {"locked_share": 0.5}),
+    ("hyperthreading", "16x1", machine(8, siblings=2), {"sibling_gain": 0.2}),
+    ("shared-cache", "8x1", machine(8), {"beside": CACHED, "bandwidth_processes": 2}),
+    ("memory-bandwidth", "8x1", machine(8), {"beside": STREAMING, "bandwidth_processes": 4}),
+    ("memory-bandwidth", "4x2", machine(8), {"beside": STREAMING, "bandwidth_processes": 4}),
+    # Sensitive to streamers, but the probe scales; and slowed by any neighbour, as by a clock.
+    ("unexplained", "8x1", machine(8), {"beside": STREAMING}),
+    ("unexplained", "8x1", machine(8), {"beside": dict.fromkeys(CACHED, 1.4)}),
+]
+
+
+def block(id):
+    layout = Layout.parse(id)
+    return {"workers": layout.workers, "threads": layout.threads, "gpus": layout.gpus}
+
+
+@pytest.mark.parametrize(("limit", "id", "hardware", "causes"), PLANTED)
+def test_a_planted_cause_is_named_through_noise(limit, id, hardware, causes):
+    found = []
+    for seed in range(10):
+        world = World(hardware, jitter=0.03, trial_noise=0.02, drift=0.05, seed=seed, **causes)
+        summary, rows = simulate(world, [block(id)])
+        found.append(rows[id].limit)
+        assert any(character.isdigit() for character in rows[id].evidence)
+    assert found.count(limit) >= 9, found
+    assert any(id in finding for finding in summary.findings) == (found[-1] != "none")
+    report = render(run_report(summary, experiment_for(world, [block(id)])))
+    assert found[-1] in report
+    assert max(map(len, report.splitlines())) <= 80
+
+
+def test_the_step_onto_siblings_must_explain_half_of_the_loss():
+    hardware = machine(8, siblings=2)
+    grid = [{"workers": [8, 16]}]
+    _, rows = simulate(World(hardware, sibling_gain=0.2), grid)
+    assert rows["16x1"].evidence.endswith("falls from 100% at 8x1 to 60%")
+    beside = {"twins": 4, "streamers": 4}
+    _, rows = simulate(
+        World(hardware, sibling_gain=0.9, beside=beside, bandwidth_processes=4), grid
+    )
+    assert rows["16x1"].limit == "memory-bandwidth"
+
+
+def test_a_small_loss_within_wide_noise_is_not_given_a_cause():
+    world = World(machine(2), serial_share=0.25, trial_noise=0.25, seed=2)
+    row = simulate(world, [{"threads": 2}])[1]["1x2"]
+    assert 0.75 < row.efficiency < 0.85
+    assert (row.limit, row.evidence[:9]) == ("unexplained", "too noisy")
+
+
+@pytest.mark.parametrize(
+    ("hardware", "causes", "parts"),
+    [
+        (machine(4), {"beside": {"twins": 1.25}}, {"useful": 0.8, "slowdown": 0.2}),
+        (machine(4), {"locked_share": 0.5}, {"useful": 0.5, "idle": 0.5}),
+        (machine(4), {"outside_cpus": 1}, {"useful": 0.75, "taken": 0.25}),
+        (machine(4, quota_cpus=1.5), {}, {"useful": 0.375, "throttled": 0.625}),
+        (machine(4), {"beside": {"twins": 0.8}}, {"useful": 1.25, "slowdown": -0.25}),
+    ],
+)
+def test_the_account_puts_each_loss_in_its_own_part(hardware, causes, parts):
+    account = simulate(World(hardware, **causes), [{"workers": 4}])[1]["4x1"].account
+    names = ("useful", "slowdown", "throttled", "taken", "idle")
+    expected = dict.fromkeys(names, 0) | parts
+    assert {name: getattr(account, name) for name in names} == pytest.approx(expected, abs=1e-9)
+
+
+@settings(derandomize=True, max_examples=30, deadline=None)
+@given(
+    id=st.sampled_from(["2x1", "4x1", "2x2", "1x4", "8x1", "4x4"]),
+    quota=st.sampled_from([None, 2.5]),
+    causes=st.fixed_dictionaries(
+        {
+            "serial_share": st.floats(0, 1),
+            "locked_share": st.floats(0, 1),
+            "outside_cpus": st.floats(0, 1),
+            "trial_noise": st.floats(0, 0.2),
+            "jitter": st.floats(0, 0.1),
+        }
+    ),
+)
+def test_the_account_adds_up(id, quota, causes):
+    for row in simulate(World(machine(4, quota_cpus=quota), **causes), [block(id)])[0].layouts:
+        if account := row.account:
+            parts = account.useful + account.slowdown + account.throttled + account.taken
+            assert parts + account.idle == pytest.approx(1)
+        assert account or row.bound
+
+
+def test_gpu_rows_have_both_boosts_and_energy_but_no_account():
+    world = World(machine(16, gpus=4), seconds=1, gpu_seconds=0.5)
+    grid = [{"workers": 16}, {"gpus": [1, 4], "procs_per_gpu": [1, 4]}]
+    summary, rows = simulate(world, grid)
+    row = rows["16x1@4gpu"]
+    assert (row.gpu_boost, row.boost, row.efficiency) == pytest.approx((4, 8, 1))
+    assert (row.account, row.telemetry.gpu_joules_per_model) == (None, pytest.approx(100))
+    assert rows["16x1"].gpu_boost is None
+    report = " ".join(render(run_report(summary, experiment_for(world, grid))).split())
+    assert "has 0.50× the rate of the fastest CPU layout, 16x1." in report
+
+
+def warnings_of(world, change=lambda trial: trial, block=None):
+    experiment = experiment_for(world, [block or {"workers": 2}], models_per_worker=6)
+    trials = [change(trial) for trial in measure(world, experiment)]
+    return summarise(manifest_for(world, experiment), trials, None).warnings
+
+
+def with_workers(change):
+    return lambda trial: replace(trial, workers=tuple(change(trial, w) for w in trial.workers))
+
+
+def with_models(change):
+    return with_workers(lambda t, w: replace(w, models=tuple(change(t, m) for m in w.models)))
+
+
+def test_a_clean_run_has_no_warnings():
+    assert warnings_of(World(machine(2), jitter=0.03, trial_noise=0.02)) == ()
+
+
+@pytest.mark.parametrize(
+    ("causes", "change", "expected"),
+    [
+        ({"outside_cpus": 0.5}, None, "The machine was busy: other work used 0.5 CPUs"),
+        ({"drift": 0.3}, None, "The baseline 1x1 drifted between"),
+        ({"seconds": 0.002}, None, "Models at 1x1 take only 2.0 ms"),
+        ({"beside": {"twins": 0.7}}, None, "The boost of 2.86 at 2x1 is above the core count"),
+        (
+            {},
+            with_workers(lambda t, w: replace(w, warm_up=replace(w.warm_up, settled=False))),
+            "Times never settled at 1x1 and 2x1",
+        ),
+        (
+            {},
+            with_models(lambda t, m: replace(m, seconds=1 + m.start)),
+            "Times drifted within each trial at 1x1 and 2x1: later models took 2.50×",
+        ),
+        (
+            {},
+            with_models(lambda t, m: replace(m, score=0.1 * len(t.workers))),
+            "Scores differ from the baseline's at 2x1: at 2x1, model 0 scored 0.2 against 0.1",
+        ),
+    ],
+)
+def test_a_doubtful_measurement_is_warned_of(causes, change, expected):
+    (warning,) = warnings_of(World(machine(2), **causes), change or (lambda trial: trial))
+    assert warning.startswith(expected)
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({"throttled_by": ("thermal",)}, "A GPU was slowed by heat at 1x1@1gpu"),
+        ({"processes_before": 1}, "Someone else's work was on GPU-0"),
+    ],
+)
+def test_a_hot_or_shared_gpu_is_warned_of(fields, expected):
+    (warning,) = warnings_of(World(machine(2, gpus=1), gpu_fields=fields), block={"gpus": 1})
+    assert warning.startswith(expected)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "flags", "unused"),
+    [
+        ("Prescott", ("sse4_2", "avx", "avx2"), "AVX2"),
+        ("Haswell", ("avx", "avx2", "avx512f"), "AVX512"),
+        ("Haswell", ("avx", "avx2"), None),
+        ("SkylakeX", ("avx2", "avx512f"), None),
+        ("neoversen1", ("asimd",), None),
+    ],
+)
+def test_old_openblas_kernels_are_warned_of(kernel, flags, unused):
+    pools = (ThreadPool("blas", "openblas", "libopenblas.so", kernel=kernel),)
+    found = list(setup_cautions(machine(2, vector_flags=flags), Environment("", "", {}, {}, pools)))
+    assert [f"leave {unused} unused" in warning for warning in found] == [True] * bool(unused)

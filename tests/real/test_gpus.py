@@ -1,0 +1,108 @@
+"""GPU layouts on real processes: behind a double of NVML, and on a card if there is one."""
+
+import json
+from collections import Counter
+
+import pytest
+import xgboost
+from support import fake_nvml
+from support.running import MACHINE, experiment, function, linux_only, rows_of, trials_of
+
+import throughput
+
+pytestmark = linux_only
+needs_card = pytest.mark.skipif(not MACHINE.gpus.cards, reason=f"no GPU: {MACHINE.gpus.problem}")
+XGBOOST = {"kind": "xgboost", "rounds": 5}
+SMALL = {"synthetic": {"rows": 2000, "features": 10}}
+
+
+def measure(folder, document):
+    return throughput.grid(document, out=folder / "run", dashboard="off")
+
+
+def given_out(run):
+    """Return the card that each worker read from its own environment."""
+    return {t.cell.layout.id: [w.gpu for w in t.workers] for t in trials_of(run.path) if t.workers}
+
+
+def test_each_worker_gets_one_uuid_for_1_to_4_gpus_with_1_and_4_processes(tmp_path, monkeypatch):
+    uuids = fake_nvml.install(monkeypatch, cards=4).uuids
+    block = {"gpus": [1, 2, 3, 4], "procs_per_gpu": [1, 4]}
+    run = measure(tmp_path, experiment(function("nap", seconds=0.25), block))
+    assert given_out(run) == {"1x1": [None]} | {
+        f"{gpus * each}x1@{gpus}gpu": [uuid for uuid in uuids[:gpus] for _ in range(each)]
+        for gpus in block["gpus"]
+        for each in block["procs_per_gpu"]
+    }
+
+
+@pytest.mark.parametrize("kind", ["function", "command"])
+def test_a_reordered_and_restricted_list_is_followed(tmp_path, monkeypatch, kind):
+    uuids = fake_nvml.install(monkeypatch, cards=4).uuids
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", f"3,{uuids[1]}")
+    script = (
+        f'sleep 0.25; echo "{{\\"device\\": \\"$0\\", \\"env\\": '
+        f'{{\\"CUDA_VISIBLE_DEVICES\\": \\"$CUDA_VISIBLE_DEVICES\\"}}}}" > {tmp_path}/$PPID.json'
+    )
+    workload = {"kind": "command", "argv": ["sh", "-c", script, "{device}"]}
+    if kind == "function":
+        workload = function("note", folder=str(tmp_path), seconds=0.25)
+    run = measure(tmp_path, experiment(workload, {"gpus": [2, 3]}))
+
+    seen = [json.loads(path.read_text()) for path in tmp_path.glob("*.json")]
+    assert Counter((each["device"], each["env"]["CUDA_VISIBLE_DEVICES"]) for each in seen) == {
+        ("cpu", ""): 2,
+        ("cuda", uuids[3]): 2,
+        ("cuda", uuids[1]): 1,
+    }
+    assert rows_of(run)["3x1@3gpu"].reason.startswith("needs 3 GPUs, and 2 can be used (CUDA_VIS")
+
+
+@pytest.mark.skipif(not xgboost.build_info()["USE_CUDA"], reason="needs xgboost's CUDA build")
+@pytest.mark.parametrize(
+    "workload",
+    [
+        XGBOOST,
+        {"kind": "sklearn", "estimator": "xgboost.XGBClassifier", "params": {"max_depth": 2}},
+    ],
+)
+def test_a_gpu_that_xgboost_cannot_use_fails_its_layout(tmp_path, monkeypatch, workload):
+    fake_nvml.install(monkeypatch)
+    rows = rows_of(measure(tmp_path, experiment(workload, {"gpus": 1}, data=SMALL)))
+    row = rows["1x1@1gpu"]
+    assert (row.status, row.seconds_per_model, rows["1x1"].status) == ("failed", None, "ok")
+    assert "fell back to the CPU" in row.reason
+
+
+def test_a_workload_that_cannot_use_a_gpu_is_skipped_with_the_true_reason(monkeypatch):
+    fake_nvml.install(monkeypatch)
+    workload = {"kind": "sklearn", "estimator": "sklearn.linear_model.Ridge"}
+    run = throughput.grid(experiment(workload, {"gpus": 1}, data=SMALL), dry_run=True)
+    assert rows_of(run)["1x1@1gpu"].reason == "sklearn.linear_model.Ridge has no device parameter"
+
+
+def test_a_cpu_only_xgboost_says_so(monkeypatch):
+    from throughput.records.experiment import XgboostSpec
+    from throughput.workloads.boosting import Boosting
+
+    monkeypatch.setattr(xgboost, "build_info", lambda: {"USE_CUDA": False})
+    assert Boosting(XgboostSpec()).gpu_problem == "this xgboost was built without CUDA"
+
+
+@pytest.mark.gpu
+@needs_card
+def test_xgboost_trains_on_the_card_and_the_card_is_read(tmp_path):
+    data = {"synthetic": {"rows": 200_000, "features": 50}}
+    block = {"gpus": 1, "procs_per_gpu": [1, 2]}
+    run = measure(tmp_path, experiment(XGBOOST | {"rounds": 30}, block, data=data, seconds=2))
+    rows, card = rows_of(run), MACHINE.gpus.cards[0]
+    row = rows["1x1@1gpu"]
+    assert (row.status, row.reason, row.gpu_boost) == ("ok", None, 1)
+    assert row.score == pytest.approx(rows["1x1"].score, abs=0.02)
+    assert given_out(run)["1x1@1gpu"] == [card.uuid]
+    (reading,) = row.telemetry.gpus
+    assert reading.memory_bytes > reading.memory_before_bytes
+    assert reading.busy_share is None or reading.busy_share > 0
+    assert rows["2x1@1gpu"].status == (
+        "skipped" if card.exclusive and not MACHINE.gpus.mps else "ok"
+    )

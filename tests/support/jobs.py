@@ -1,0 +1,101 @@
+"""Models for the `function` workload that do one thing each."""
+
+import ctypes
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+
+def nap(job):
+    time.sleep(job.params.get("seconds", 0.02))
+    return job.index
+
+
+def note(job):
+    """Write down what this worker sees."""
+    import numpy as np
+
+    seen = {
+        "cpus": sorted(os.sched_getaffinity(0)),
+        "threads": job.threads,
+        "device": job.device,
+        "env": dict(os.environ),
+        "random": np.random.random(),
+    }
+    Path(job.params["folder"], f"{os.getpid()}.json").write_text(json.dumps(seen))
+    nap(job)
+
+
+def misbehave(job):
+    """Go wrong in the way that FAULT names, after a few good models."""
+    fault = os.environ.get("FAULT") if job.index > 1 else None
+    if fault == "raise":
+        raise ValueError("no such column")
+    if fault == "segfault":
+        ctypes.string_at(0)
+    if fault == "kill":
+        os.kill(os.getpid(), signal.SIGKILL)
+    if fault == "exit":
+        sys.exit(3)
+    if fault == "quit":
+        print("last words", flush=True)
+        os._exit(7)
+    if fault == "hang":
+        time.sleep(1000)
+    if fault == "hold the GIL":
+        ctypes.PyDLL(None).sleep(1000)
+    if fault == "kill the launcher":
+        os.kill(os.getppid(), signal.SIGKILL)
+    nap(job)
+
+
+def slow_with_threads(job):
+    end = time.monotonic() + (0.02 if job.threads == 1 else 1000)
+    while time.monotonic() < end:
+        pass
+
+
+def leave_a_daemon(job):
+    """Start a process that detaches itself, then hang if a file says so."""
+    if job.index == 0:
+        subprocess.run(["sh", "-c", "setsid sleep 1000 &"], check=True)
+    if Path("hang").exists():
+        Path("hanging").touch()
+        time.sleep(1000)
+    nap(job)
+
+
+def fill_the_disk(job):
+    if Path("full").exists():
+        with Path("/dev/full").open("wb", buffering=0) as file:
+            file.write(b"model")
+    nap(job)
+
+
+def mapped_bytes(job):
+    """Return how much of the data this worker holds for itself alone, having read all of it."""
+    job.X.sum()
+    text = Path("/proc/self/smaps").read_text()
+    address = job.X.ctypes.data
+    for mapping in text.split("VmFlags")[:-1]:
+        head = next(line for line in mapping.splitlines() if "-" in line.split(" ")[0])
+        low, high = (int(edge, 16) for edge in head.split()[0].split("-"))
+        if low <= address < high:
+            return int(mapping.split("Anonymous:")[1].split()[0]) * 1024
+    return None
+
+
+def first_label(job):
+    """The contract's model: its score depends on the data, the parameters and the index."""
+    if job.params["size"] < 0:
+        raise ValueError("size is negative")
+    nap(job)
+    return float(job.state + job.params["size"] * job.index)
+
+
+def first_label_setup(job):
+    return job.y[0]

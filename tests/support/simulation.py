@@ -1,0 +1,160 @@
+"""A simulated machine behind the executor protocol, with a known truth and planted causes."""
+
+import math
+import random
+from dataclasses import dataclass, field
+
+from throughput.analysis.ledger import Ledger
+from throughput.analysis.summary import summarise
+from throughput.experiment.read import resolve
+from throughput.measurement.grid_policy import GridPolicy
+from throughput.measurement.runner import run_steps
+from throughput.records.machine import Environment, Machine
+from throughput.records.manifest import FORMAT, Manifest
+from throughput.records.telemetry import GpuTelemetry, Memory, Telemetry
+from throughput.records.trial import Model, Trial, WarmUp, WorkerRecord
+
+
+@dataclass
+class World:
+    """`beside` is the slowdown next to a machine full of each kind of neighbour."""
+
+    machine: Machine
+    seconds: float = 1.0
+    serial_share: float = 0.0
+    sibling_gain: float = 1.0
+    locked_share: float = 0.0
+    outside_cpus: float = 0.0
+    beside: dict = field(default_factory=dict)
+    bandwidth_processes: float = math.inf
+    gpu_seconds: float = 0.5
+    gpu_busy: float = 1.0
+    gpu_fields: dict = field(default_factory=dict)
+    worker_bytes: int = 10**8
+    gpu_bytes: int = 10**9
+    jitter: float = 0.0
+    trial_noise: float = 0.0
+    drift: float = 0.0
+    seed: int = 0
+    fails: tuple = ()
+    now: float = 0.0
+
+    def __post_init__(self):
+        self.random = random.Random(self.seed)
+        self.phase = self.random.uniform(0, 2 * math.pi)
+
+    def true_seconds_per_model(self, layout):
+        return self._steady(layout, "twins", layout.workers)[0] / layout.workers
+
+    def _steady(self, layout, neighbours, workers):
+        """Return one model's latency and CPU seconds, free of noise."""
+        if layout.gpus:
+            return self.gpu_seconds * max(1, self.gpu_busy * layout.procs_per_gpu), self.gpu_seconds
+        machine, threads = self.machine, min(layout.threads, len(self.machine.cpus))
+        demand = workers * threads
+        running = min(demand, len(machine.cpus))
+        siblings = max(0, running - machine.cores)
+        speed = (running - siblings + siblings * self.sibling_gain) / running
+        crowding = (running - threads) / max(1, len(machine.cpus) - threads)
+        cpu = self.seconds / speed * (1 + (self.beside.get(neighbours, 1) - 1) * crowding)
+        latency = cpu * (self.serial_share + (1 - self.serial_share) / threads)
+        latency *= max(1, demand / (machine.usable_cpus - self.outside_cpus))
+        return max(latency, workers * self.locked_share * self.seconds), cpu
+
+    def run(self, request):
+        layout, count = request.cell.layout, len(request.slots)
+        if layout.id in self.fails:
+            return Trial(request, "failed", "planted", at=self.now, wall_seconds=1)
+        if request.kind == "probe":
+            each = 10**10 * min(1, self.bandwidth_processes / count)
+            latency = cpu = request.stream_bytes * request.stream_passes / each
+        else:
+            neighbours = "twins" if request.kind == "layout" else request.kind
+            latency, cpu = self._steady(layout, neighbours, 1 if count == 1 else layout.workers)
+        # The drift has a period of a few minutes, as on a shared host.
+        weather = self.drift * math.sin(self.phase + self.now / 40)
+        factor = math.exp(weather + self.random.gauss(0, self.trial_noise))
+        latency, cpu = latency * factor, cpu * factor
+        models = max(request.models_per_worker, math.ceil(request.seconds / latency))
+        seconds = models * latency
+        cut = request.cutoff and latency / count > request.cutoff.seconds_per_model
+        self.now += 1 + latency + seconds
+        return Trial(
+            request,
+            "cut" if cut else "ok",
+            at=self.now - seconds / 2,
+            wall_seconds=1 + latency + seconds,
+            launch_seconds=0.3,
+            threads=min(layout.threads, len(self.machine.cpus)),
+            workers=()
+            if cut
+            else tuple(self._worker(request, at, latency, models) for at in range(count)),
+            telemetry=self._telemetry(request, seconds, cpu / latency),
+            memory=Memory(10**8 + count * self.worker_bytes, self.worker_bytes),
+        )
+
+    def _worker(self, request, number, latency, count):
+        times = [latency * (1 + self.random.gauss(0, self.jitter)) for _ in range(count)]
+        first = number * count
+        models = [Model(first + at, at * latency, t, 0.75, {}) for at, t in enumerate(times)]
+        slot, warm_up = request.slots[number], WarmUp(0, latency, 2, 2 * latency, True)
+        return WorkerRecord(slot.cpus, slot.gpu, warm_up, count, sum(times), tuple(models))
+
+    def _telemetry(self, request, seconds, busy_each):
+        machine, layout, count = self.machine, request.cell.layout, len(request.slots)
+        demand = count * min(layout.threads, len(machine.cpus))
+        short = max(0, demand - (machine.usable_cpus - self.outside_cpus))
+        throttled = max(0, min(demand, len(machine.cpus)) - machine.usable_cpus)
+        cards = [
+            GpuTelemetry(
+                uuid,
+                busy_share=min(1, self.gpu_busy * layout.procs_per_gpu),
+                memory_bytes=10**8 + self.gpu_bytes * layout.procs_per_gpu,
+                memory_before_bytes=10**8,
+                watts=200,
+                **self.gpu_fields,
+            )
+            for uuid in dict.fromkeys(slot.gpu for slot in request.slots if slot.gpu)
+        ]
+        return Telemetry(
+            seconds=seconds,
+            worker_cpu_seconds=(busy_each * seconds,) * count,
+            wait_seconds=short * seconds,
+            throttled_seconds=throttled * seconds if machine.quota_cpus else None,
+            steal_seconds=0.0,
+            other_seconds=min(short, self.outside_cpus) * seconds,
+            outside_seconds=self.outside_cpus * seconds,
+            gpus=tuple(cards),
+        )
+
+
+def experiment_for(world, blocks, **measure):
+    workload = {"kind": "function", "fit": "job.py:fit"}
+    document = {"workload": workload, "grid": blocks, "measure": measure}
+    return resolve(document, "simulated", world.machine)
+
+
+def measure(world, experiment, trials=(), sitting=0, most=None):
+    """Run the real policy on the simulated machine, stopping after `most` further trials."""
+    ledger = Ledger(trials)
+    steps = GridPolicy(experiment, world.machine, ledger, sitting).steps()
+    if most is not None:
+        steps = (step for _, step in zip(range(most), steps, strict=False))
+    run_steps(steps, world, ledger, sitting, lambda trial: None, lambda request: None)
+    return ledger.trials
+
+
+def manifest_for(world, experiment, **software):
+    environment = Environment(
+        **{"os": "", "python": "", "packages": {}, "variables": {}} | software
+    )
+    return Manifest(
+        FORMAT, "2026-01-01T00:00:00+00:00", None, world.machine, environment, experiment
+    )
+
+
+def simulate(world, blocks, **options):
+    """Return the summary of a whole grid, and its rows by id."""
+    experiment = experiment_for(world, blocks, **options)
+    summary = summarise(manifest_for(world, experiment), measure(world, experiment), "simulated")
+    return summary, {row.id: row for row in summary.layouts}
