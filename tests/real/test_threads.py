@@ -34,6 +34,7 @@ def wanted_cpus(trial):
 @pytest.mark.parametrize(
     "exported", [{}, {"OMP_NUM_THREADS": "1", "OMP_THREAD_LIMIT": "1"}, {"OMP_PROC_BIND": "true"}]
 )
+@pytest.mark.alone
 def test_xgboost_keeps_one_two_one_cpus_busy(tmp_path, exported):
     document = experiment(XGBOOST, {"threads": [2] if exported else [2, 8]}, seconds=0.5)
     before = ["taskset", "-c", ",".join(map(str, TWO))]
@@ -67,6 +68,7 @@ def test_under_taskset_only_that_cpu_is_used(tmp_path):
         ("lightgbm.LGBMClassifier", {"n_estimators": 20, "verbose": -1}, (20_000, 40)),
     ],
 )
+@pytest.mark.alone
 def test_an_estimator_gets_its_threads_however_it_takes_them(tmp_path, estimator, params, shape):
     workload = {"kind": "sklearn", "estimator": estimator, "params": params}
     data = {"synthetic": dict(zip(("rows", "features"), shape, strict=True))}

@@ -48,7 +48,7 @@ class Watch:
         """Start a window. Peaks of memory carry over from the warm-up."""
         self._sample_threads(families := self._families())
         self.active_threads = 0
-        self._wait_seconds = 0.0
+        self._seen = processes.ThreadTimes(0.0, 0.0)
         self._hertz: list[float | None] = []
         self._celsius: list[float | None] = []
         for meter in self._meters:
@@ -87,7 +87,7 @@ class Watch:
         return Telemetry(
             seconds=seconds,
             worker_cpu_seconds=used if known else None,
-            wait_seconds=self._wait_seconds if self._threads else None,
+            wait_seconds=self._wait_seconds(sum(used)),
             throttled_seconds=throttled,
             steal_seconds=steal,
             other_seconds=other,
@@ -112,6 +112,12 @@ class Watch:
             worker_bytes=max(each.private_bytes for each in own) + self._children_private_bytes,
         )
 
+    def _wait_seconds(self, cpu_seconds: float) -> float | None:
+        """A thread that ends between samples takes its counters along; it waited as others did."""
+        if not self._threads:
+            return None
+        return self._seen.wait_seconds * max(1, cpu_seconds / max(self._seen.cpu_seconds, 0.01))
+
     def _families(self) -> dict[int, list[int]]:
         return processes.families(self._launcher, self._workers)
 
@@ -125,9 +131,9 @@ class Watch:
         )
 
     def _sample(self, families: dict[int, list[int]]) -> None:
-        active, waited = self._sample_threads(families)
+        active, ran, waited = self._sample_threads(families)
         self.active_threads = max(self.active_threads, active)
-        self._wait_seconds += waited
+        self._seen = processes.ThreadTimes(self._seen[0] + ran, self._seen[1] + waited)
         for head, (_, *children) in families.items():
             prints = [each for pid in children if (each := processes.footprint(pid))]
             held = sum(each.share_bytes for each in prints)
@@ -139,11 +145,11 @@ class Watch:
         for meter in self._meters:
             meter.sample()
 
-    def _sample_threads(self, families: dict[int, list[int]]) -> tuple[int, float]:
-        """Return the most threads that one worker ran since the last sample, and all waiting."""
+    def _sample_threads(self, families: dict[int, list[int]]) -> tuple[int, float, float]:
+        """Return, since the last sample, one worker's most threads, and all running and waiting."""
         before, self._threads = self._threads, {}
         unborn = processes.ThreadTimes(0.0, 0.0)
-        active, waited = 0, 0.0
+        active, running, waited = 0, 0.0, 0.0
         for head, family in families.items():
             now = {t: times for pid in family for t, times in processes.thread_times(pid).items()}
             now.pop(head, None)  # The main thread is Dask's event loop.
@@ -152,6 +158,7 @@ class Watch:
             ]
             least = _ACTIVE_SHARE * max(ran, default=0)
             active = max(active, sum(seconds > least for seconds in ran))
+            running += sum(ran)
             waited += sum(now[t].wait_seconds - before.get(t, unborn).wait_seconds for t in now)
             self._threads |= now
-        return active, waited
+        return active, running, waited

@@ -1,0 +1,69 @@
+"""How often a planted cause is named, on real processes. Usage: causes.py [RUNS] [CASE...]"""
+
+import subprocess
+import sys
+from collections import Counter
+from contextlib import contextmanager, nullcontext
+from tempfile import TemporaryDirectory
+
+from common import HERE, MACHINE
+
+import throughput
+
+
+def planted(name, **params):
+    setup = {"setup": f"{HERE}/planted.py:arrays"} if params else {}
+    return {"kind": "function", "fit": f"{HERE}/planted.py:{name}", "params": params} | setup
+
+
+@contextmanager
+def busy_loops():
+    """Keep half of the CPUs busy from outside the run."""
+    command = [sys.executable, "-c", "while True: pass"]
+    loops = [subprocess.Popen(command) for _ in range(len(MACHINE.cpus) // 2)]
+    try:
+        yield
+    finally:
+        for loop in loops:
+            loop.kill()
+            loop.wait()
+
+
+FULL, DOUBLE, THREADS = {"workers": "cores"}, {"workers": "2*cpus"}, {"threads": 2}
+XGBOOST = {"kind": "xgboost", "rounds": 5}
+# For each case: the workload, what runs beside it, and the blocks with the limit each should get.
+CASES = {
+    "compute": (
+        planted("compute"),
+        nullcontext,
+        [(FULL, "none"), (DOUBLE, "oversubscription"), (THREADS, "threading-overhead")],
+    ),
+    "sleep": (planted("sleep"), nullcontext, [(FULL, "none")]),
+    "lock": (planted("locked"), nullcontext, [(FULL, "waiting")]),
+    "stream": (planted("stream", mebibytes=384), nullcontext, [(FULL, "memory-bandwidth")]),
+    "xgboost": (XGBOOST, nullcontext, [({"workers": 2, "threads": "cpus"}, "oversubscription")]),
+    "busy": (planted("compute"), busy_loops, [(FULL, "interference")]),
+}
+
+
+def measure(workload, blocks):
+    document = {"workload": workload, "grid": blocks, "measure": {"repeats": 3, "seconds": 0.5}}
+    with TemporaryDirectory() as folder:
+        return throughput.grid(document, out=folder, dashboard="off").table.iloc[1:]
+
+
+runs = int(sys.argv[1]) if sys.argv[1:] else 10
+for name in sys.argv[2:] or CASES:
+    workload, beside, expected = CASES[name]
+    with beside():
+        tables = [measure(workload, [block for block, _ in expected]) for _ in range(runs)]
+    for at, (_, limit) in enumerate(expected):
+        rows = [table.iloc[at] for table in tables]
+        efficiencies = sorted(row.efficiency for row in rows)
+        print(
+            f"{name} at {rows[0].id}, planted {limit}: {dict(Counter(row.limit for row in rows))}, "
+            f"efficiency {efficiencies[0]:.2f}–{efficiencies[-1]:.2f}",
+            flush=True,
+        )
+        if limit == "memory-bandwidth":
+            print(f"  under 0.75: {dict(Counter(r.limit for r in rows if r.efficiency < 0.75))}")

@@ -1,0 +1,43 @@
+"""What the benchmarks share: alternating pairs, and one trial at a time on a live host."""
+
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+from throughput.execution.executor import Work, start_host
+from throughput.machine.topology import this_machine
+from throughput.measurement.grid_run import scratch_folder
+from throughput.placement import place
+from throughput.records.layout import Cell, Layout, Variant
+from throughput.records.trial import Request
+from throughput.stats import estimate
+
+HERE = Path(__file__).parent
+THROUGHPUT = [sys.executable, "-m", "throughput"]
+MACHINE = this_machine()
+
+
+def ratio_in_pairs(ours, peer, pairs):
+    """Call both, swapping which goes first, and describe ours ÷ the peer's with a 95% interval."""
+    ratios = []
+    for pair in range(pairs):
+        values = {side: side() for side in ((ours, peer) if pair % 2 else (peer, ours))}
+        ratios.append(values[ours] / values[peer])
+    value, (low, high) = estimate(ratios)
+    return f"{value:.3f} ({low:.3f}–{high:.3f}, {pairs} pairs)"
+
+
+@contextmanager
+def trials(recipe, ids):
+    """Yield a function that runs one trial of a layout."""
+    with scratch_folder() as scratch, start_host(MACHINE, scratch, None) as executor:
+        executor.prepare(Work(recipe, tuple(map(Layout.parse, ids)), (Variant(),), 600))
+
+        def run(id, seconds, kind="layout", **fields):
+            layout = Layout.parse(id)
+            slots = place(MACHINE, layout)
+            trial = executor.run(Request(kind, Cell(layout), 0, slots, seconds, 2, 600, **fields))
+            assert trial.status == "ok", trial.reason
+            return trial
+
+        yield run
