@@ -4,9 +4,8 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
-from throughput.execution.executor import Work, start_host
+from throughput.execution.executor import Work, scratch_folder, start_host
 from throughput.machine.topology import this_machine
-from throughput.measurement.grid_run import scratch_folder
 from throughput.placement import place
 from throughput.records.layout import Cell, Layout, Variant
 from throughput.records.trial import Request

@@ -7,21 +7,40 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from throughput.api.measure import grid
+    from throughput.api.capacity import plan
+    from throughput.api.measure import grid, tune
     from throughput.api.run import Run, load
+    from throughput.api.search_cv import GridSearchCV, RandomizedSearchCV
+    from throughput.api.workers import cluster
     from throughput.errors import InputError
     from throughput.records.layout import Layout
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "Layout", "Run", "grid", "load"]
+__all__ = [
+    "GridSearchCV",
+    "InputError",
+    "Layout",
+    "RandomizedSearchCV",
+    "Run",
+    "cluster",
+    "grid",
+    "load",
+    "plan",
+    "tune",
+]
 
 # Imported on first use, so that `--help` and the worker processes pay only for what they need.
 _HOMES = {
+    "GridSearchCV": "api.search_cv",
     "InputError": "errors",
     "Layout": "records.layout",
+    "RandomizedSearchCV": "api.search_cv",
     "Run": "api.run",
+    "cluster": "api.workers",
     "grid": "api.measure",
     "load": "api.run",
+    "plan": "api.capacity",
+    "tune": "api.measure",
 }
 
 

@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from statistics import fmean, stdev
+from statistics import fmean, geometric_mean, stdev, variance
 from typing import NamedTuple
 
 Interval = tuple[float, float]
 
 FEWEST_FOR_INTERVAL = 3
+# How much the log of a time varies from one run to the next, beyond what either run can see.
+# Five-repeat runs of unchanged code on a shared 2-core VM varied by this much.
+BETWEEN_RUN_DEVIATION = 0.1
 
 
 class Estimate(NamedTuple):
@@ -21,10 +24,36 @@ def estimate(values: Sequence[float]) -> Estimate:
     centre = fmean(logs)
     if len(logs) < FEWEST_FOR_INTERVAL:
         return Estimate(math.exp(centre), None)
+    half = student(len(logs) - 1) * stdev(logs) / math.sqrt(len(logs))
+    return Estimate(math.exp(centre), around(math.exp(centre), half))
+
+
+def ratio_of(above: Sequence[float], below: Sequence[float]) -> Estimate:
+    """Return the ratio of two unpaired samples' geometric means, with Welch's interval."""
+    ratio = geometric_mean(above) / geometric_mean(below)
+    if min(len(above), len(below)) < FEWEST_FOR_INTERVAL:
+        return Estimate(ratio, None)
+    samples = [(variance(map(math.log, each)) / len(each), len(each)) for each in (above, below)]
+    if not (total := sum(share for share, _ in samples)):
+        return Estimate(ratio, (ratio, ratio))
+    freedom = total**2 / sum(share**2 / (count - 1) for share, count in samples)
+    return Estimate(ratio, around(ratio, student(freedom) * math.sqrt(total)))
+
+
+def student(freedom: float) -> float:
+    """Return how many standard errors a 95% interval reaches to each side."""
     from scipy.special import stdtrit
 
-    half = float(stdtrit(len(logs) - 1, 0.975)) * stdev(logs) / math.sqrt(len(logs))
-    return Estimate(math.exp(centre), (math.exp(centre - half), math.exp(centre + half)))
+    return float(stdtrit(freedom, 0.975))
+
+
+def around(value: float, half_width: float) -> Interval:
+    """Return an interval whose half-width is given on the log scale."""
+    return value * math.exp(-half_width), value * math.exp(half_width)
+
+
+def half_width(interval: Interval) -> float:
+    return math.log(interval[1] / interval[0]) / 2
 
 
 def mean_known(values: Iterable[float | None]) -> float | None:

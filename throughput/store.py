@@ -7,12 +7,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import msgspec
 
 from throughput.errors import InputError, MeasurementError
+from throughput.records.imported import ImportedManifest, Reported
 from throughput.records.manifest import FORMAT, Manifest
+from throughput.records.sweep import Fitted, Sitting, SweepManifest
 from throughput.records.trial import Trial
 
 MANIFEST = "manifest.json"
@@ -20,13 +22,28 @@ TRIALS = "trials.jsonl"
 REPORTS = Path("reports")
 _UNFINISHED = "manifest.json.part"
 
+AnyManifest = Manifest | ImportedManifest | SweepManifest
+_RECORDS: dict[type, Any] = {
+    Manifest: Trial,
+    ImportedManifest: Reported,
+    SweepManifest: Fitted | Sitting,
+}
+
 
 class _Versioned(msgspec.Struct):
     format: int
 
 
 def read_run(folder: Path) -> tuple[Manifest, list[Trial]]:
-    """Read a run. A last line that a crash cut off is a trial that never finished."""
+    """Read a run that this program measured."""
+    manifest, trials = read_any_run(folder)
+    if not isinstance(manifest, Manifest):
+        raise InputError(f"{folder}: this run was not made by `grid`; choose another --out")
+    return manifest, trials
+
+
+def read_any_run(folder: Path) -> tuple[AnyManifest, list[Any]]:
+    """Read a run's manifest and records. A last line that a crash cut off never finished."""
     where = MANIFEST
     try:
         content = (folder / MANIFEST).read_bytes()
@@ -43,12 +60,14 @@ def read_run(folder: Path) -> tuple[Manifest, list[Trial]]:
                 f"{folder}: this run has format {found}, and this version reads up to {FORMAT}; "
                 "upgrade model-throughput"
             )
-        manifest = msgspec.json.decode(content, type=Manifest)
-        cells, trials = set(manifest.experiment.cells), []
+        manifest: AnyManifest = msgspec.json.decode(content, type=AnyManifest)
+        is_grid = isinstance(manifest, Manifest) and not manifest.budget_seconds
+        cells = set(manifest.experiment.cells) if isinstance(manifest, Manifest) else set()
+        decoder, trials = msgspec.json.Decoder(_RECORDS[type(manifest)]), []
         for number, line in enumerate(lines, start=1):
             where = f"{TRIALS}, line {number}"
-            trials.append(msgspec.json.decode(line, type=Trial))
-            if trials[-1].request.kind == "layout" and trials[-1].cell not in cells:
+            trials.append(record := decoder.decode(line))
+            if is_grid and record.cell not in cells:
                 raise msgspec.DecodeError("a trial of some other experiment")
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise InputError(f"{folder}: the run is damaged ({where}: {error})") from None
@@ -66,7 +85,7 @@ class RunWriter:
     def begun(self) -> bool:
         return (self.folder / MANIFEST).exists()
 
-    def begin(self, manifest: Manifest) -> None:
+    def begin(self, manifest: AnyManifest) -> None:
         with self._writing(), (self.folder / _UNFINISHED).open("wb") as file:
             file.write(msgspec.json.format(msgspec.json.encode(manifest), indent=1) + b"\n")
             file.flush()
@@ -77,8 +96,8 @@ class RunWriter:
         with self._writing():
             self._file.truncate((self.folder / TRIALS).read_bytes().rfind(b"\n") + 1)
 
-    def append(self, trial: Trial) -> None:
-        line = msgspec.json.encode(trial) + b"\n"
+    def append(self, *records: msgspec.Struct) -> None:
+        line = msgspec.json.Encoder().encode_lines(records)
         with self._writing():
             while line:  # A disk that is filling up takes part of a write before it refuses.
                 line = line[self._file.write(line) :]

@@ -46,12 +46,17 @@ def figure(value: float, digits: int = 3) -> str:
     return f"{value:,.{max(0, digits - whole_digits)}f}"
 
 
-def duration(seconds: float) -> str:
-    """Write a duration in the unit that suits it."""
-    for limit, size, unit in ((0.1, 1e-3, "ms"), (120, 1, "s"), (7200, 60, "min")):
+def time_unit(seconds: float) -> tuple[float, str]:
+    """Return the unit that suits a duration: its length in seconds, and its name."""
+    for limit, length, name in ((0.1, 1e-3, "ms"), (120, 1, "s"), (7200, 60, "min")):
         if seconds < limit:
-            return f"{figure(seconds / size, 2)} {unit}"
-    return f"{figure(seconds / 3600, 2)} h"
+            return length, name
+    return 3600, "h"
+
+
+def duration(seconds: float) -> str:
+    length, name = time_unit(seconds)
+    return f"{figure(seconds / length, 2)} {name}"
 
 
 def size(count_bytes: float) -> str:

@@ -53,7 +53,7 @@ def test_a_planted_cause_is_named_through_noise(limit, id, hardware, causes):
         assert any(character.isdigit() for character in rows[id].evidence)
     assert found.count(limit) >= 9, found
     assert any(id in finding for finding in summary.findings) == (found[-1] != "none")
-    report = render(run_report(summary, experiment_for(world, [block(id)])))
+    report = render(run_report(summary))
     assert found[-1] in report
     assert max(map(len, report.splitlines())) <= 80
 
@@ -124,7 +124,7 @@ def test_gpu_rows_have_both_boosts_and_energy_but_no_account():
     assert (row.gpu_boost, row.boost, row.efficiency) == pytest.approx((4, 8, 1))
     assert (row.account, row.telemetry.gpu_joules_per_model) == (None, pytest.approx(100))
     assert rows["16x1"].gpu_boost is None
-    report = " ".join(render(run_report(summary, experiment_for(world, grid))).split())
+    report = " ".join(render(run_report(summary)).split())
     assert "has 0.50× the rate of the fastest CPU layout, 16x1." in report
 
 

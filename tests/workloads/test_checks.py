@@ -26,7 +26,7 @@ from throughput.records.experiment import (
     XgboostSpec,
 )
 from throughput.workloads.base import Job
-from throughput.workloads.estimator import _thread_settings
+from throughput.workloads.layout_params import thread_settings
 from throughput.workloads.recipe import Recipe
 
 X = np.random.default_rng(0).random((1000, 4))
@@ -114,7 +114,7 @@ def test_an_estimator_gets_only_the_conversions_that_it_needs(model, matrix, for
 
 def test_threads_go_to_the_outermost_estimator_that_takes_them():
     model = make_pipeline(StandardScaler(), BaggingClassifier(RandomForestClassifier()))
-    assert _thread_settings(model.get_params(), 4) == {
+    assert thread_settings(model.get_params(), 4) == {
         "baggingclassifier__n_jobs": 4,
         "baggingclassifier__estimator__n_jobs": 1,
     }

@@ -16,22 +16,12 @@ TIE_RATIO_WITHOUT_INTERVAL = 1.05
 
 def best_of(ledger: Ledger, rows: Mapping[Cell, Row], baseline: Cell) -> Best | None:
     """Of the layouts that tie with the fastest, prefer the one that asks least of the machine."""
-    speeds = {
-        cell: _speeds(ledger, cell, baseline)
-        for cell, row in rows.items()
-        if row.status == "ok" and not row.bound
-    }
+    speeds = {cell: _speeds(ledger, cell, baseline) for cell, row in rows.items() if row.timed}
     if not speeds:
         return None
     leader = max(speeds.values(), key=lambda each: geometric_mean(each.values()))
     tied = [cell for cell, each in speeds.items() if _ties(each, leader)]
-
-    def burden(cell: Cell) -> tuple[object, ...]:
-        row, layout = rows[cell], cell.layout
-        oversubscribed = (row.oversubscription or 0) > 1
-        return oversubscribed, layout.gpus, layout.threads, layout.workers, len(layout.settings)
-
-    chosen, *others = sorted(tied, key=burden)
+    chosen, *others = sorted(tied, key=lambda cell: rows[cell].burden)
     return Best(chosen.layout.id, rows[chosen].variant, tuple(cell.layout.id for cell in others))
 
 

@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from throughput.records.experiment import Measure, WorkloadSpec
 from throughput.records.layout import Layout, Variant
 from throughput.records.machine import Environment, Machine
 from throughput.records.manifest import DataSummary
@@ -27,11 +28,13 @@ Limit = Literal[
 
 
 class Latency(Struct, frozen=True):
+    """An imported table implies a mean, and no more."""
+
     mean: float
-    stdev: float | None
-    min: float
-    median: float
-    max: float
+    stdev: float | None = None
+    min: float | None = None
+    median: float | None = None
+    max: float | None = None
 
 
 class Rates(Struct, frozen=True):
@@ -136,6 +139,17 @@ class Row(Struct, frozen=True):
         """The threads that want a CPU."""
         return self.workers * (self.effective_threads or self.threads)
 
+    @property
+    def timed(self) -> bool:
+        """Whether it has a rate that is more than a bound."""
+        return self.status == "ok" and not self.bound
+
+    @property
+    def burden(self) -> tuple[int, ...]:
+        """Orders layouts that tie: the one that asks least of the machine comes first."""
+        crowded = (self.oversubscription or 0) > 1
+        return crowded, self.gpus, self.threads, self.workers, len(self.id)
+
 
 class Best(Struct, frozen=True):
     id: str
@@ -143,7 +157,21 @@ class Best(Struct, frozen=True):
     ties: tuple[str, ...]
 
 
+class Scaling(Struct, frozen=True):
+    """The Universal Scalability Law along one axis: rate = γN ÷ (1 + α(N − 1) + βN(N − 1))."""
+
+    axis: str
+    variant: Variant
+    points: int
+    contention: float
+    coherency: float
+    unit_rate: float
+    worst_error: float
+
+
 class Summary(Struct, frozen=True):
+    """An imported table has a `source`, and none of the fields from `workload` on."""
+
     format: int
     run: str | None
     name: str
@@ -151,13 +179,22 @@ class Summary(Struct, frozen=True):
     created: str
     complete: bool
     baseline: str
-    data: DataSummary | None
+    cores: int | None
+    cpus: int | None
     best: tuple[Best, ...]
     layouts: tuple[Row, ...]
     findings: tuple[str, ...]
     warnings: tuple[str, ...]
-    machine: Machine
-    environment: Environment
+    scaling: tuple[Scaling, ...] = ()
+    source: str | None = None
+    workload: WorkloadSpec | None = None
+    workload_fingerprint: str | None = None
+    data: DataSummary | None = None
+    measure: Measure | None = None
+    budget_seconds: float | None = None
+    startup_seconds: float | None = None
+    machine: Machine | None = None
+    environment: Environment | None = None
 
     def by_variant(self) -> list[list[Row]]:
         groups: dict[str, list[Row]] = {}

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from throughput.analysis.cautions import cautions
 from throughput.analysis.findings import findings
 from throughput.analysis.ledger import Ledger
+from throughput.analysis.race import raced_cells, with_race_result
 from throughput.analysis.ranking import best_of, clear_losers
 from throughput.analysis.results import Row, Summary
 from throughput.analysis.rows import row_of
@@ -21,6 +22,8 @@ from throughput.stats import FEWEST_FOR_INTERVAL
 
 def summarise(manifest: Manifest, trials: Sequence[Trial], run: str | None) -> Summary:
     experiment, machine, ledger = manifest.experiment, manifest.machine, Ledger(trials)
+    if manifest.budget_seconds:
+        experiment = replace(experiment, cells=raced_cells(ledger, experiment))
     rows: dict[Cell, Row] = {}
     best = []
     for variant in range(len(experiment.variants)):
@@ -28,6 +31,8 @@ def summarise(manifest: Manifest, trials: Sequence[Trial], run: str | None) -> S
         for cell, case in found.items():
             limit, evidence = verdict(case)
             own[cell] = replace(case.row, limit=limit, evidence=evidence)
+        if manifest.budget_seconds:
+            own = {cell: with_race_result(row, cell, ledger) for cell, row in own.items()}
         rows |= own
         best.append(best_of(ledger, own, experiment.baseline(variant)))
     return Summary(
@@ -36,13 +41,22 @@ def summarise(manifest: Manifest, trials: Sequence[Trial], run: str | None) -> S
         name=experiment.name,
         label=manifest.label,
         created=manifest.created,
-        complete=not any(repeats_left(ledger, experiment).values()),
+        complete=all(row.status != "planned" for row in rows.values())
+        if manifest.budget_seconds
+        else not any(repeats_left(ledger, experiment).values()),
         baseline=experiment.measure.baseline.id,
-        data=manifest.data,
+        cores=machine.cores,
+        cpus=len(machine.cpus),
         best=tuple(filter(None, best)),
         layouts=tuple(rows.values()),
         findings=tuple(findings(list(rows.values()), machine)),
         warnings=tuple(cautions(manifest, ledger, rows)),
+        workload=experiment.workload,
+        workload_fingerprint=manifest.workload_fingerprint,
+        data=manifest.data,
+        measure=experiment.measure,
+        budget_seconds=manifest.budget_seconds,
+        startup_seconds=manifest.startup_seconds,
         machine=machine,
         environment=manifest.environment,
     )

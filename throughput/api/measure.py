@@ -1,17 +1,22 @@
-"""`throughput.grid`."""
+"""`throughput.grid` and `throughput.tune`."""
 
 import logging
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from throughput.analysis.summary import summarise
 from throughput.api.run import Run, load
 from throughput.errors import InputError, describe, located
 from throughput.experiment.read import read_file, read_mapping, resolve
 from throughput.machine.topology import this_machine
 from throughput.measurement import grid_run
+from throughput.measurement.race_policy import racing_experiment
 from throughput.measurement.subject import Subject
+from throughput.reporting.live_page import live_page
+from throughput.units import parse_seconds
 
 
 def grid(
@@ -46,9 +51,56 @@ def grid(
     """
     subject = subject_of(experiment, X, y, grid, measure)
     if dry_run:
-        return Run(*grid_run.dry_run(subject, label), None)
+        return check(subject, label)
     folder = None if out is None else Path(out)
-    return load(grid_run.run_grid(subject, folder, resume, label, dashboard, _Logging()))
+    run = measure_grid(subject, folder, resume, label, dashboard, _Logging())
+    run._write_reports()
+    return run
+
+
+def tune(
+    experiment: Any,
+    X: Any = None,
+    y: Any = None,
+    *,
+    budget: str | float = "2m",
+    out: str | os.PathLike[str] | None = None,
+    label: str | None = None,
+    dashboard: str | None = None,
+) -> Run:
+    """Find the best layout within a time budget, and store the run.
+
+    `budget` is seconds or a duration such as "90s". The other arguments are as for `grid`. An
+    experiment's `[[grid]]` is not used.
+    """
+    subject = within_budget(subject_of(experiment, X, y, blocks={}), budget)
+    run = measure_grid(
+        subject, None if out is None else Path(out), False, label, dashboard, _Logging()
+    )
+    run._write_reports()
+    return run
+
+
+def within_budget(subject: Subject, budget: str | float) -> Subject:
+    with located("--budget"):
+        seconds = parse_seconds(budget)
+    experiment = racing_experiment(subject.experiment, subject.machine)
+    return replace(subject, experiment=experiment, budget_seconds=seconds)
+
+
+def check(subject: Subject, label: str | None) -> Run:
+    return Run(summarise(*grid_run.dry_run(subject, label), run=None))
+
+
+def measure_grid(
+    subject: Subject,
+    out: Path | None,
+    resume: bool,
+    label: str | None,
+    dashboard: str | None,
+    observer: grid_run.Observer,
+) -> Run:
+    return load(grid_run.run_grid(subject, out, resume, label, dashboard, observer, live_page))
 
 
 class _Logging(grid_run.Observer):

@@ -1,20 +1,26 @@
 """A stored run, as Python sees it."""
 
 import os
-from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from throughput import store
+from throughput.analysis.curves import scaling_of
+from throughput.analysis.imported import summarise_imported
+from throughput.analysis.results import Summary
 from throughput.analysis.summary import summarise
-from throughput.errors import InputError
+from throughput.analysis.sweep import SweepSummary, summarise_sweep
+from throughput.errors import InputError, describe
+from throughput.records.imported import ImportedManifest
 from throughput.records.layout import Layout
-from throughput.records.manifest import Manifest
-from throughput.records.trial import Trial
+from throughput.records.sweep import SweepManifest
 from throughput.reporting import terminal
 from throughput.reporting.document import Block
 from throughput.reporting.flat import flat_rows
-from throughput.reporting.run_report import dry_run_report, run_report
+from throughput.reporting.run_report import dry_run_report, full_report, run_report, title_of
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -26,36 +32,43 @@ class Run:
     `throughput.grid` and `throughput.load` return one. `path` is None for a dry run.
     """
 
-    def __init__(self, manifest: Manifest, trials: Sequence[Trial], path: Path | None) -> None:
-        self.path = path
-        self._manifest = manifest
-        self._summary = summarise(manifest, trials, str(path) if path else None)
+    def __init__(self, figures: Summary) -> None:
+        self.path = Path(figures.run) if figures.run else None
+        self._figures = figures
 
     @property
     def table(self) -> "DataFrame":
         """A row for each layout, with the figures of the JSON."""
         from pandas import DataFrame
 
-        return DataFrame(flat_rows(self._summary))
+        return DataFrame(flat_rows(self._figures))
 
     @property
     def best(self) -> Layout:
         """The best layout. A run with several variants has no single one."""
-        summary = self._summary
-        if len(self._manifest.experiment.variants) > 1:
-            choices = "; ".join(
-                f"{best.id} for {str(best.variant) or 'the default'}" for best in summary.best
-            )
+        best = self._figures.best
+        if len(self._figures.by_variant()) > 1:
+            choices = "; ".join(f"{each.id} for {str(each.variant) or 'default'}" for each in best)
             raise InputError(f"this run has several variants, each with its own best: {choices}")
-        if not summary.best:
-            raise InputError(
-                "no layout was measured in this run; see `status` and `reason` in its table"
-            )
-        return Layout.parse(summary.best[0].id)
+        if not best:
+            raise InputError("no layout was measured; see `status` and `reason` in the run's table")
+        return Layout.parse(best[0].id)
+
+    @cached_property
+    def _summary(self) -> Summary:
+        """The figures with the fitted curves, whose slow imports a plan can do without."""
+        return replace(self._figures, scaling=tuple(scaling_of(self._figures)))
 
     def _document(self) -> list[Block]:
-        report = run_report if self.path else dry_run_report
-        return list(report(self._summary, self._manifest.experiment))
+        return list((run_report if self.path else dry_run_report)(self._summary))
+
+    def _write_reports(self) -> Path:
+        from throughput.reporting.files import write_files
+
+        assert self.path
+        summary = self._summary
+        table = ("layouts.csv", flat_rows(summary))
+        return write_files(self.path, "report", title_of(summary), full_report(summary), table)
 
     def __repr__(self) -> str:
         return terminal.render(self._document())
@@ -63,4 +76,20 @@ class Run:
 
 def load(path: str | os.PathLike[str]) -> Run:
     """Open a stored run, finished or not."""
-    return Run(*store.read_run(Path(path)), Path(path))
+    if not isinstance(run := open_any(Path(path)), Run):
+        raise InputError(f"{path}: this is a sweep, which has no layouts; see its candidates.csv")
+    return run
+
+
+def open_any(folder: Path) -> Run | SweepSummary:
+    manifest, records = store.read_any_run(folder)
+    try:
+        if isinstance(manifest, SweepManifest):
+            return summarise_sweep(manifest, records, str(folder))
+        if isinstance(manifest, ImportedManifest):
+            return Run(summarise_imported(manifest, records, str(folder)))
+        return Run(summarise(manifest, records, str(folder)))
+    except (ArithmeticError, LookupError, ValueError) as error:
+        raise InputError(
+            f"{folder}: the run is damaged: its values are not possible ({describe(error)})"
+        ) from error

@@ -11,15 +11,20 @@ import click
 
 from throughput import __version__
 from throughput.cli.grid import grid
+from throughput.cli.import_table import import_table
 from throughput.cli.init import init
 from throughput.cli.output import BAD_INPUT, FAILED, INTERRUPTED, tell
+from throughput.cli.plan import plan
 from throughput.cli.probe import probe
 from throughput.cli.report import report
+from throughput.cli.sweep import sweep
+from throughput.cli.tune import tune
 from throughput.errors import InputError, MeasurementError
 
 
 @click.group(
-    commands=[init, grid, probe, report], context_settings={"help_option_names": ["-h", "--help"]}
+    commands=[init, grid, tune, sweep, probe, report, plan, import_table],
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="throughput")
 def commands() -> None:

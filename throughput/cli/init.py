@@ -6,9 +6,8 @@ from typing import Any
 
 import click
 
+from throughput.cli.options import DEFAULT_EXPERIMENT
 from throughput.cli.output import show
-
-DEFAULT_EXPERIMENT = "experiment.toml"
 
 
 @click.command()

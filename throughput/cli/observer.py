@@ -1,4 +1,4 @@
-"""What the terminal shows while a grid runs, and how to go on if it stops."""
+"""What the terminal shows while a command measures or trains, and how to go on if it stops."""
 
 import shlex
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ class _Terminal(Observer):
         self.folder: Path | None = None
 
     def dashboard(self, link: str) -> None:
-        click.echo(f"Dashboard: {link}/status\n", err=self._as_json)
+        click.echo(f"Dashboard: {link}\n", err=self._as_json)
 
     def began(self, folder: Path) -> None:
         self.folder = folder
@@ -28,15 +28,14 @@ class _Terminal(Observer):
 
 
 @contextmanager
-def watching(experiment: str, as_json: bool) -> Iterator[Observer]:
+def watching(resumable: list[str] | None, as_json: bool) -> Iterator[Observer]:
+    """`resumable` is the command and its experiment, if it can go on after a stop."""
     with ProgressBar() as bar:
         observer = _Terminal(bar, as_json)
         try:
             yield observer
         except (KeyboardInterrupt, MeasurementError) as error:
-            if observer.folder:
-                command = ["throughput", "grid", experiment, "--out", str(observer.folder)]
-                error.add_note(
-                    f"Finished trials are kept. Go on with: {shlex.join(command)} --resume"
-                )
+            if observer.folder and resumable:
+                command = ["throughput", *resumable, "--out", str(observer.folder)]
+                error.add_note(f"Finished work is kept. Go on with: {shlex.join(command)} --resume")
             raise

@@ -7,11 +7,10 @@ from typing import TYPE_CHECKING
 import click
 
 if TYPE_CHECKING:
+    from throughput.api.run import Run
     from throughput.reporting.document import Block
 
 DONE, FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
-
-json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 
 
 def show(result: object, document: "Iterable[Block]", as_json: bool) -> None:
@@ -24,6 +23,18 @@ def show(result: object, document: "Iterable[Block]", as_json: bool) -> None:
         from throughput.reporting.terminal import render
 
         click.echo(render(document, bold=partial(click.style, bold=True)), nl=False)
+
+
+def show_run(run: "Run", as_json: bool) -> None:
+    """Print a run, and only then write its files, so that a full disk can't hide the answer."""
+    show(run._summary, run._document(), as_json)
+    if run.path:
+        tell(f"Report: {run._write_reports()}")
+
+
+def status_of(run: "Run") -> int:
+    failed = any(row.status in ("failed", "timeout") for row in run._summary.layouts)
+    return FAILED if failed else DONE
 
 
 def tell(*lines: str) -> None:

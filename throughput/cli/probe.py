@@ -2,7 +2,8 @@
 
 import click
 
-from throughput.cli.output import json_option, show
+from throughput.cli.options import json_option
+from throughput.cli.output import show
 from throughput.errors import located
 
 

@@ -1,16 +1,22 @@
 """`throughput report`."""
 
+from pathlib import Path
+
 import click
 
-from throughput.cli.output import json_option, show
+from throughput.cli.options import json_option
+from throughput.cli.output import show_run
 
 
 @click.command()
 @click.argument("run")
 @json_option
 def report(run: str, as_json: bool) -> None:
-    """Print a stored run again."""
-    from throughput.api.run import load
+    """Print a stored run again, and rewrite its report.html, report.md and layouts.csv."""
+    from throughput.api.run import Run, open_any
+    from throughput.cli.sweep import show_sweep
 
-    loaded = load(run)
-    show(loaded._summary, loaded._document(), as_json)
+    if isinstance(opened := open_any(Path(run)), Run):
+        show_run(opened, as_json)
+    else:
+        show_sweep(opened, as_json)

@@ -100,7 +100,10 @@ def _with_labels(data: Dataset, y: np.ndarray, spec: DataSpec, encode_labels: bo
         dropped_rows=dropped,
         notes=(f"Dropped {plural(dropped, 'row')} with no target.",) if dropped else (),
     )
-    return Dataset(data.X, target.y if encode_labels else data.y, summary)
+    if not encode_labels:
+        return Dataset(data.X, data.y, summary)
+    classes = target.classes and (list(labels.levels) or np.unique(labels.array).tolist())
+    return Dataset(data.X, target.y, summary, {"classes": classes})
 
 
 def _type(column: Any) -> ColumnType:

@@ -24,6 +24,8 @@ class Dataset:
     X: Any
     y: Any
     summary: DataSummary
+    # What each input column's features, and each class, stand for. Only encoded data has one.
+    legend: dict[str, Any] | None = None
 
     def noted(self, note: str, X: Any) -> Self:
         """Return the same data in another form, with a note that says so."""
@@ -40,6 +42,9 @@ class Dataset:
         return self.take(slice(edge)), self.take(slice(edge, None))
 
     def shuffled(self, most_rows: int | None = None) -> Self:
+        return self.take(self.mixed_order()[:most_rows])
+
+    def mixed_order(self) -> np.ndarray:
         """Mix the rows, always alike. A row of each class leads, so any cut trains on all."""
         order = np.random.default_rng(0).permutation(self.X.shape[0])
         if self.summary.classes:
@@ -47,13 +52,13 @@ class Dataset:
 
             repeated = pd.Series(self.y[order]).duplicated().to_numpy()
             order = np.concatenate([order[~repeated], order[repeated]])
-        return self.take(order[:most_rows])
+        return order
 
     def save(self, path: Path) -> None:
         import joblib
 
         with path.open("wb") as file:
-            joblib.dump(self, file)
+            joblib.dump(replace(self, legend=None), file)
             file.flush()
             os.fsync(file.fileno())  # Or the kernel writes it back in the middle of a trial.
 

@@ -51,7 +51,12 @@ def encode(features: Sequence[Values], target: Values, spec: DataSpec) -> Datase
         dropped_rows=dropped,
         notes=(*notes, *_warnings(features, target)),
     )
-    return Dataset(X, y, summary)
+    legend = {
+        "categorical": spec.categorical,
+        "columns": [{"name": c.name, "type": c.type, "levels": list(c.levels)} for c in features],
+        "classes": classes and (list(target.levels) or np.unique(target.array).tolist()),
+    }
+    return Dataset(X, y, summary, legend)
 
 
 def _one_hot(features: Sequence[Values], widths: list[int]) -> Any:

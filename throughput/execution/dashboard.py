@@ -3,11 +3,14 @@
 import re
 import socket
 from contextlib import suppress
+from pathlib import Path
 
 from throughput.errors import InputError
 from throughput.execution.dask_settings import LOOPBACK
 
 USUAL_PORT = 8787
+# The caller keeps this file of the scratch folder up to date, and the host serves it.
+LIVE_PAGE = "live.html"
 
 
 def listen(address: str | None) -> socket.socket | None:
@@ -35,4 +38,12 @@ def link(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
     if host in ("0.0.0.0", "::"):
         host = socket.gethostname()
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    host = f"[{host}]" if ":" in host else host
+    return f"http://{host}:{port}/throughput"
+
+
+def publish(scratch: Path, page: str) -> None:
+    """Replace the page in one step, so that the host never serves half of it."""
+    draft = scratch / f"{LIVE_PAGE}.part"
+    draft.write_text(page, encoding="utf-8")
+    draft.replace(scratch / LIVE_PAGE)

@@ -39,8 +39,9 @@ _SETTINGS: dict[str, Any] = {
 }
 
 
-def configure_dask(**further: Any) -> None:
+def configure_dask(further: dict[str, Any] | None = None) -> None:
     import dask
     import distributed  # noqa: F401 (importing it adds the defaults that are overruled here)
 
-    dask.config.set({f"distributed.{key}": value for key, value in (_SETTINGS | further).items()})
+    settings = _SETTINGS | (further or {})
+    dask.config.set({f"distributed.{key}": value for key, value in settings.items()})

@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from throughput.errors import MeasurementError
 from throughput.execution.children import Child, ChildEnded
+from throughput.execution.scheduler import Site
 from throughput.machine.environment import THREAD_COUNT_VARIABLES, worker_variables
 from throughput.records.layout import Layout, Variant
 from throughput.records.machine import Machine
@@ -55,12 +57,36 @@ class HostExecutor:
 def start_host(
     machine: Machine, scratch: Path, dashboard: socket.socket | None
 ) -> Iterator[HostExecutor]:
-    """Start the host, which removes `scratch` when it ends, even if this process is killed."""
-    fds = [dashboard.fileno()] if dashboard else []
-    host = Child("throughput.execution.host", helper_variables(), scratch / "host.log", fds)
-    with closing(host):
-        host.send((machine, scratch, fds[0] if fds else None))
+    with host_process("throughput.execution.host", machine, scratch, dashboard) as host:
         yield HostExecutor(host)
+
+
+@contextmanager
+def host_process(
+    module: str, machine: Machine, scratch: Path, dashboard: socket.socket | None
+) -> Iterator[Child]:
+    """Start a host, which removes `scratch` when it ends, even if this process is killed."""
+    fds = [dashboard.fileno()] if dashboard else []
+    with closing(Child(module, helper_variables(), scratch / "host.log", fds)) as host:
+        host.send(Site(machine, scratch, fds[0] if fds else None))
+        yield host
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """Yield a private folder for the shared data and the logs."""
+    with writing_scratch():
+        folder = TemporaryDirectory(prefix="throughput-", ignore_cleanup_errors=True)
+    with folder as name:
+        yield Path(name)
+
+
+@contextmanager
+def writing_scratch() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise MeasurementError(f"{error}; if the disk is full, point TMPDIR at another") from None
 
 
 def helper_variables() -> dict[str, str]:

@@ -1,48 +1,34 @@
-"""The host process: it owns the run's Dask scheduler and dashboard, and runs each trial."""
+"""The host process of a measurement: it owns the scheduler and the dashboard, and runs trials."""
 
-import logging
-import os
 import pickle
-import resource
 import shutil
-import socket
 from contextlib import suppress
 from itertools import count
 from multiprocessing.connection import Connection
 from pathlib import Path
 from time import monotonic, time
 
-import dask
-from distributed import Client, LocalCluster, Security
+from distributed import Client, LocalCluster
 from msgspec.structs import replace
 
-from throughput.execution.assignment import Assignment
-from throughput.execution.children import ChildEnded, last_acts
-from throughput.execution.dask_settings import LOOPBACK, configure_dask
+from throughput.execution.assignment import Assignment, Briefing
+from throughput.execution.children import ChildEnded
 from throughput.execution.executor import Work
+from throughput.execution.launcher import Preload
 from throughput.execution.launchers import Launchers
+from throughput.execution.scheduler import settle_in, start_scheduler
 from throughput.execution.trial import RunningTrial
 from throughput.machine.gpu_meter import gpu_meters
 from throughput.records.layout import Variant
 from throughput.records.machine import Machine
 from throughput.records.trial import Request, Trial
 
-# Dask's other routes include a proxy, and anyone who can open the dashboard could use it.
-_ROUTES = ["distributed.http.scheduler.info", "distributed.http.health", "distributed.http.statics"]
-
 
 def main(connection: Connection) -> None:
-    """Take the machine, then the work, then requests. An OSError goes back as the answer."""
-    machine, scratch, dashboard_fd = connection.recv()
-    last_acts.append(lambda: shutil.rmtree(scratch, ignore_errors=True))
-    if machine.can_pin:  # The calling thread's mask may have been narrowed by OpenMP.
-        os.sched_setaffinity(0, machine.cpu_ids)
-    with suppress(ValueError, OSError):  # Each worker takes a few sockets.
-        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-
-    cluster = _start_scheduler(scratch, dashboard_fd)
-    host = _Host(connection, machine, scratch, cluster, connection.recv())
+    """Take the site, then the work, then requests. An OSError goes back as the answer."""
+    site = settle_in(connection)
+    cluster = start_scheduler(site, {})
+    host = _Host(connection, site.machine, site.scratch, cluster, connection.recv())
     connection.send(host.prepare())
     while True:
         request = connection.recv()
@@ -53,30 +39,6 @@ def main(connection: Connection) -> None:
         connection.send(answer)
 
 
-def _start_scheduler(scratch: Path, dashboard_fd: int | None) -> LocalCluster:
-    configure_dask(**{"scheduler.http.routes": _ROUTES if dashboard_fd is not None else []})
-    dask.config.set(temporary_directory=str(scratch))
-    cluster = LocalCluster(
-        n_workers=0,
-        host=LOOPBACK,
-        protocol="tls",
-        # Whoever reaches a scheduler can run code, so only holders of these keys are let in.
-        security=Security.temporary(),
-        dashboard_address=f"{LOOPBACK}:0",
-        scheduler_kwargs={"dashboard": dashboard_fd is not None},
-        silence_logs=logging.ERROR,
-    )
-    assert cluster.scheduler and cluster.loop
-    server = cluster.scheduler.http_server
-    if dashboard_fd is None:
-        cluster.loop.add_callback(server.stop)
-    else:  # The caller bound this socket, so that it could print the link at once.
-        listener = socket.socket(fileno=dashboard_fd)
-        listener.setblocking(False)
-        cluster.loop.add_callback(server.add_sockets, [listener])
-    return cluster
-
-
 class _Host:
     def __init__(
         self, caller: Connection, machine: Machine, scratch: Path, cluster: LocalCluster, work: Work
@@ -84,11 +46,15 @@ class _Host:
         self._caller, self._machine, self._scratch = caller, machine, scratch
         self._cluster, self._work = cluster, work
         self._client = Client(cluster, set_as_default=False)
-        self._launchers = Launchers(work.recipe, scratch, work.timeout_seconds)
+        self._launchers = Launchers(Preload(work.recipe), scratch, work.timeout_seconds)
         self._numbers = count(1)
 
     def prepare(self) -> float | None:
-        return self._launchers.prepare(self._work.layouts)
+        """Start the launchers together, and return the CPU seconds of the first one's imports."""
+        for layout in self._launchers.start(self._work.layouts):
+            with suppress(ChildEnded):  # It is tried again, and reported, with its layout.
+                self._launchers.get(layout)
+        return self._launchers.import_seconds
 
     def run(self, request: Request) -> Trial:
         start, layout = monotonic(), request.cell.layout
@@ -116,11 +82,11 @@ class _Host:
     def _assign(self, request: Request) -> Assignment:
         recipe = self._work.recipe
         variant = self._work.variants[request.cell.variant] if recipe else Variant()
+        params = (recipe.spec.params if recipe else {}) | variant.params
         return Assignment(
-            request=request,
-            recipe=recipe,
-            params=(recipe.spec.params if recipe else {}) | variant.params,
-            rows=variant.rows,
+            layout=request.cell.layout,
+            slots=request.slots,
+            briefing=Briefing(request, recipe, params, variant.rows),
             scheduler=self._cluster.scheduler_address,
             security=pickle.dumps(self._cluster.security),
             folder=self._scratch / f"trial {next(self._numbers)}",

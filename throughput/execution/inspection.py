@@ -14,7 +14,7 @@ from throughput.execution.children import Child, ChildEnded
 from throughput.execution.executor import helper_variables
 from throughput.machine.environment import loaded_thread_pools
 from throughput.records.machine import ThreadPool
-from throughput.workloads.base import Job
+from throughput.workloads.base import Job, Workload
 from throughput.workloads.recipe import Recipe
 
 if TYPE_CHECKING:
@@ -59,19 +59,19 @@ def main(connection: Connection) -> None:
     recipe, jobs, sample = connection.recv()
     try:
         workload = recipe.load()
-        forms = workload.check(jobs, sample)
+        connection.send(inspection_of(workload, workload.check(jobs, sample)))
     except InputError as error:
         connection.send(error)
-        return
+
+
+def inspection_of(workload: Workload, forms: "list[Form]") -> Inspection:
+    """Describe a workload that this process has loaded."""
     import_module("numpy")  # A function may import it late, and the probe runs on it.
-    packages = [name for name in _TRAINING_LIBRARIES if name in sys.modules]
-    connection.send(
-        Inspection(
-            forms,
-            workload.fingerprint,
-            workload.gpu_problem,
-            workload.uses_all_threads,
-            packages,
-            loaded_thread_pools(),
-        )
+    return Inspection(
+        forms,
+        workload.fingerprint,
+        workload.gpu_problem,
+        workload.uses_all_threads,
+        [name for name in _TRAINING_LIBRARIES if name in sys.modules],
+        loaded_thread_pools(),
     )

@@ -12,6 +12,7 @@ from contextlib import suppress
 from importlib import import_module
 from multiprocessing.connection import Connection
 from time import process_time
+from typing import NamedTuple
 
 import psutil
 
@@ -24,40 +25,48 @@ from throughput.workloads.base import Workload
 from throughput.workloads.recipe import Recipe
 
 
+class Preload(NamedTuple):
+    """What to import once, so that no worker has to."""
+
+    recipe: Recipe | None = None
+    modules: tuple[str, ...] = ()
+
+
 def main(connection: Connection) -> None:
-    """Answer "poll", "stop", or an assignment with the variables for each of its workers."""
-    recipe, may_fork = connection.recv()
-    workload = _preload(recipe) if may_fork else None
+    """Answer "poll", "stop", or an assignment with the variables for each worker to start."""
+    preload, may_fork = connection.recv()
+    workload = _load(preload) if may_fork else None
     forking = may_fork and _is_safe_to_fork()
     connection.send(process_time())  # Not wall time, since several launchers start together.
-    fresh: list[Child] = []
+    workers: dict[int, Child | None] = {}
     while True:
         message = connection.recv()
-        if message == "poll":
-            connection.send(_reap())
-        elif message == "stop":
-            kill_descendants()
-            fresh.clear()
-            connection.send(None)
-        elif forking:
-            assignment, variables = message
-            pids = [_fork(assignment, at, workload, connection) for at in range(len(variables))]
-            connection.send(pids)
-        else:
-            assignment, variables = message
-            for number, env in enumerate(variables):
-                fresh.append(Child(worker.__name__, env, assignment.log(number)))
-                fresh[-1].send((assignment, number))
-            connection.send([child.pid for child in fresh])
+        if message in ("poll", "stop"):
+            ended = _reap()
+            kept = workers.keys() - ended.keys() if message == "poll" else set()
+            if message == "stop" or len(kept) < len(workers):
+                kill_descendants(spared=kept)
+            workers = {pid: workers[pid] for pid in kept}
+            connection.send(ended)
+            continue
+        assignment, envs = message
+        started: dict[int, Child | None] = {}
+        for number, env in envs.items():
+            if forking:
+                started[_fork(assignment, number, workload, connection)] = None
+            else:
+                child = Child(worker.__name__, env, assignment.log(number))
+                child.send((assignment, number))
+                started[child.pid] = child
+        workers |= started
+        connection.send(list(started))
 
 
-def _preload(recipe: Recipe | None) -> Workload | None:
+def _load(preload: Preload) -> Workload | None:
     configure_dask()
-    modules = ["numpy.random", "throughput.execution.tasks", "distributed.http.routing"]
-    for module in modules + (
-        ["joblib", "throughput.data.dataset"] if recipe and recipe.data else []
-    ):
+    for module in ("numpy.random", "throughput.execution.tasks", *preload.modules):
         import_module(module)
+    recipe = preload.recipe
     workload = recipe.load() if recipe else None
     if recipe and recipe.data:
         # Opening it imports whatever its classes need.

@@ -7,14 +7,13 @@ only from a launcher that was started with exactly that worker's variables.
 import os
 import sys
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 
 from throughput.execution import launcher
+from throughput.execution.assignment import Assignment
 from throughput.execution.children import Child, ChildEnded, kill_descendants
 from throughput.machine.environment import BINDING_VARIABLES, THREAD_COUNT_VARIABLES
 from throughput.records.layout import Layout, Slot
-from throughput.workloads.recipe import Recipe
 
 MOST_LAUNCHERS = 8
 
@@ -29,28 +28,46 @@ def variables(layout: Layout, slot: Slot | None = None) -> dict[str, str]:
     return dict(os.environ) | threads | dict(layout.env) | gpu
 
 
-class Launchers:
-    def __init__(self, recipe: Recipe | None, scratch: Path, timeout_seconds: float) -> None:
-        self._recipe, self._scratch = recipe, scratch
-        self._timeout_seconds = max(timeout_seconds, 120)
-        self._ready: dict[_Key, Child] = {}
+def start_workers(child: Child, assignment: Assignment, numbers: Iterable[int]) -> dict[int, int]:
+    """Have a launcher start some of an assignment's workers, and return the id of each."""
+    envs = {number: variables(assignment.layout, assignment.slots[number]) for number in numbers}
+    return dict(zip(envs, child.ask((assignment, envs)), strict=True))
 
-    def prepare(self, layouts: Iterable[Layout]) -> float | None:
-        """Start the launchers for these layouts. Return the CPU seconds of the first's imports."""
+
+class Launchers:
+    def __init__(self, preload: launcher.Preload, scratch: Path, timeout_seconds: float) -> None:
+        self._preload, self._scratch = preload, scratch
+        self._timeout_seconds = max(timeout_seconds, 120)
+        self._starting: dict[_Key, Child] = {}
+        self._ready: dict[_Key, Child] = {}
+        self.import_seconds: float | None = None
+
+    def start(self, layouts: Iterable[Layout]) -> list[Layout]:
+        """Start launchers without waiting for them, and return a layout for each."""
         distinct = list({_key(layout): layout for layout in layouts}.values())[:MOST_LAUNCHERS]
-        seconds = []
-        for layout, child in [(layout, self._start(layout)) for layout in distinct]:
-            with suppress(ChildEnded):  # It is tried again, and reported, with its layout.
-                seconds.append(self._await(layout, child))
-        return seconds[0] if seconds else None
+        for layout in distinct:
+            may_fork = _key(layout) is not None
+            env = variables(layout) if may_fork else os.environ
+            child = Child(launcher.__name__, env, self._scratch / "launchers.log")
+            child.send((self._preload, may_fork))
+            self._starting[_key(layout)] = child
+        return distinct
 
     def get(self, layout: Layout) -> Child:
-        if _key(layout) not in self._ready:
+        key = _key(layout)
+        if key not in self._ready and key not in self._starting:
             if len(self._ready) >= MOST_LAUNCHERS:
                 self._ready.pop(next(iter(self._ready))).close()
-            self._await(layout, self._start(layout))
-        child = self._ready[_key(layout)] = self._ready.pop(_key(layout))  # Now the most recent.
-        return child
+            self.start([layout])
+        if child := self._starting.pop(key, None):
+            try:
+                seconds = child.receive(self._timeout_seconds)
+            except ChildEnded:
+                child.close()
+                raise
+            self.import_seconds = self.import_seconds or seconds
+        self._ready[key] = child or self._ready.pop(key)  # It is now the most recently used.
+        return self._ready[key]
 
     def stop_workers(self, layout: Layout) -> None:
         """Kill a trial's processes, and any that a dead launcher left to the host."""
@@ -60,22 +77,6 @@ class Launchers:
             except ChildEnded:
                 del self._ready[_key(layout)]
         kill_descendants(spared=[child.pid for child in self._ready.values()])
-
-    def _start(self, layout: Layout) -> Child:
-        may_fork = _key(layout) is not None
-        env = variables(layout) if may_fork else os.environ
-        child = Child(launcher.__name__, env, self._scratch / "launchers.log")
-        child.send((self._recipe, may_fork))
-        return child
-
-    def _await(self, layout: Layout, child: Child) -> float:
-        try:
-            seconds: float = child.receive(self._timeout_seconds)
-        except ChildEnded:
-            child.close()
-            raise
-        self._ready[_key(layout)] = child
-        return seconds
 
 
 def _key(layout: Layout) -> _Key:

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from throughput.execution.assignment import Assignment
 from throughput.execution.board import Board
 from throughput.execution.children import Child, epitaph
-from throughput.execution.launchers import variables
+from throughput.execution.launchers import start_workers
 from throughput.execution.tasks import Failure, Window, run_stage
 from throughput.execution.watch import Watch
 from throughput.machine.gpu_meter import GpuMeter
@@ -45,7 +45,8 @@ class RunningTrial:
         meters: Sequence[GpuMeter],
         check_caller: Callable[[], None],
     ) -> None:
-        self._assignment, self._request = assignment, assignment.request
+        assert assignment.briefing
+        self._assignment, self._request = assignment, assignment.briefing.request
         self._machine, self._client, self._scheduler = machine, client, scheduler
         self._launcher, self._meters, self._check_caller = launcher, meters, check_caller
         self._numbers = range(len(self._request.slots))
@@ -77,9 +78,8 @@ class RunningTrial:
         return replace(trial, threads=watch.active_threads or None, memory=watch.memory())
 
     def _launch(self) -> float:
-        start, layout = monotonic(), self._request.cell.layout
-        envs = [variables(layout, slot) for slot in self._request.slots]
-        self._pids = self._launcher.ask((self._assignment, envs))
+        start = monotonic()
+        self._pids = list(start_workers(self._launcher, self._assignment, self._numbers).values())
         names = [self._assignment.name(number) for number in self._numbers]
         limit = max(self._request.timeout_seconds, 120 + len(names))
         while not all(name in self._scheduler.aliases for name in names):

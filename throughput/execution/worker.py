@@ -8,9 +8,10 @@ import logging
 import os
 import pickle
 import sys
+from functools import partial
 from multiprocessing.connection import Connection
 
-from throughput.execution.assignment import Assignment
+from throughput.execution.assignment import Assignment, Briefing
 from throughput.execution.dask_settings import LOOPBACK, configure_dask
 from throughput.workloads import neighbours
 from throughput.workloads.base import Fit, Job, Workload
@@ -24,13 +25,14 @@ def main(connection: Connection) -> None:
 
 def serve(assignment: Assignment, number: int, workload: Workload | None) -> None:
     if hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, assignment.request.slots[number].cpus)
+        os.sched_setaffinity(0, assignment.slots[number].cpus)
     if numpy := sys.modules.get("numpy"):
         numpy.random.seed()  # Or every forked worker would draw the same numbers.
-    if not workload and assignment.recipe and assignment.request.runs_model(number):
+    briefing = assignment.briefing
+    if not workload and briefing and briefing.recipe and briefing.request.runs_model(number):
         # On the main thread, as in a launcher, where a module may set signal handlers. Under
         # OMP_PROC_BIND that narrows this thread's mask, and OpenMP binds the task's thread anew.
-        workload = assignment.recipe.load()
+        workload = briefing.recipe.load()
     configure_dask()
     logging.getLogger("distributed").setLevel(logging.ERROR)
     asyncio.run(_join(assignment, number, workload))
@@ -55,29 +57,28 @@ async def _join(assignment: Assignment, number: int, workload: Workload | None) 
         local_directory=str(assignment.folder / str(number)),
         heartbeat_interval="2s",
     )
-    worker.extensions["bench"] = Bench(
-        assignment.request,
-        number,
-        Board(assignment.board),
-        prepare=lambda: _prepare(assignment, number, workload),
-    )
+    if briefing := assignment.briefing:
+        prepare = partial(_prepare, briefing, number, workload)
+        worker.extensions["bench"] = Bench(
+            briefing.request, number, Board(assignment.board), prepare
+        )
     await worker
     worker.http_server.stop()
     await worker.finished()
 
 
-def _prepare(assignment: Assignment, number: int, workload: Workload | None) -> Fit:
-    request = assignment.request
+def _prepare(briefing: Briefing, number: int, workload: Workload | None) -> Fit:
+    request = briefing.request
     if not request.runs_model(number):
         if request.kind == "spinners":
             return neighbours.spinner()
         return neighbours.streamer(request.stream_bytes, request.stream_passes)
 
-    assert workload and assignment.recipe
+    assert workload and briefing.recipe
     data = None
-    if assignment.recipe.data:
+    if briefing.recipe.data:
         from throughput.data.dataset import Dataset
 
-        data = Dataset.open(assignment.recipe.data).take(slice(assignment.rows))
+        data = Dataset.open(briefing.recipe.data).take(slice(briefing.rows))
     device = "cuda" if request.slots[number].gpu else "cpu"
-    return workload.prepare(Job(0, request.cell.layout.threads, device, assignment.params), data)
+    return workload.prepare(Job(0, request.cell.layout.threads, device, briefing.params), data)

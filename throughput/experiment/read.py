@@ -65,7 +65,9 @@ def resolve(document: dict[str, Any], default_name: str, machine: Machine) -> Ex
     file = validate(document)
     measure = _resolve_measure(file.measure)
     variants, cells = expand(file.grid, measure.baseline, machine)
-    return Experiment(file.name or default_name, file.workload, file.data, measure, variants, cells)
+    return Experiment(
+        file.name or default_name, file.workload, file.data, measure, variants, cells, file.sweep
+    )
 
 
 def _resolve_measure(section: MeasureSection) -> Measure:

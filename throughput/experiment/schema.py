@@ -7,10 +7,16 @@ import msgspec
 from msgspec import Meta
 
 from throughput.errors import InputError, suggest
-from throughput.records.experiment import DataSpec, Positive, Section, Synthetic, WorkloadSpec
+from throughput.records.experiment import (
+    Axes,
+    DataSpec,
+    Section,
+    SweepSection,
+    Synthetic,
+    WorkloadSpec,
+)
 
 Counts = Annotated[list[int | str], Meta(min_length=1)]
-Axes = Annotated[dict[str, list[Any]], Meta(max_length=100)]
 
 
 class Block(Section, frozen=True):
@@ -32,14 +38,6 @@ class MeasureSection(Section, frozen=True):
     models_per_worker: Annotated[int, Meta(ge=1, le=1_000_000)] = 2
     timeout: float | str = "30m"
     baseline: str = "1x1"
-
-
-class SweepSection(Section, frozen=True):
-    folds: Annotated[int, Meta(ge=2)] = 3
-    scoring: str | None = None
-    params: Axes = msgspec.field(default_factory=dict)
-    samples: Positive | None = None
-    models: Positive | None = None
 
 
 class ExperimentFile(Section, frozen=True):

@@ -7,25 +7,25 @@ always lead to the same next one, and resuming is nothing more than starting wit
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
+from statistics import fmean
 
 from msgspec.structs import replace
 
 from throughput.analysis.ledger import Ledger
-from throughput.analysis.summary import cases, repeats_due
+from throughput.analysis.summary import cases, repeats_due, repeats_left
 from throughput.analysis.verdict import needs_controls
 from throughput.measurement.obstacles import obstacle
 from throughput.measurement.requests import control_requests, layout_request
+from throughput.measurement.runner import Step
 from throughput.records.experiment import Experiment
-from throughput.records.layout import ONE_GPU, Cell
+from throughput.records.layout import ONE_GPU, Cell, Layout
 from throughput.records.machine import Machine
 from throughput.records.trial import Request, Trial
 
 # On a shared machine, a baseline says little about a trial that is further from it than this.
 PAIRING_SECONDS = 12
 CONTROL_ROUNDS = 3
-
-# A request to run, or a skip to record.
-Step = Request | Trial
 
 
 @dataclass(frozen=True)
@@ -51,8 +51,28 @@ class GridPolicy:
             for rounds in range(1, CONTROL_ROUNDS + 1):
                 yield from self._controls(variant, rounds, repeats - 1)
 
+    def likely_layouts(self) -> list[Layout]:
+        skipped = {skip.cell for skip in self.known_skips}
+        return [cell.layout for cell in self.experiment.cells if cell not in skipped]
+
+    def seconds_left(self) -> float:
+        """Estimate the rest from the trials so far. Controls can't be foreseen."""
+        ledger = self.ledger
+        spent = [trial.wall_seconds for trial in ledger.trials if not trial.fatal]
+        usual = fmean(spent) if spent else self.experiment.measure.seconds + 1
+        left = repeats_left(ledger, self.experiment) | {skip.cell: 0 for skip in self.known_skips}
+        total = usual  # The closing baseline.
+        for cell, repeats in left.items():
+            # Dividing by repeats, not trials, allows for the baseline's extra ones.
+            done = len(ledger.seconds(cell))
+            total += repeats * (
+                sum(t.wall_seconds for t in ledger.of(cell)) / done if done else usual
+            )
+        return total
+
+    @cached_property
     def known_skips(self) -> list[Trial]:
-        """Return the skips that need no measurement to foresee."""
+        """The skips that could be foreseen when this was first asked."""
         return [skip for cell in self.experiment.cells if (skip := self._skip(cell, 0))]
 
     def _repeat(self, variant: int, repeat: int) -> Iterator[Step]:

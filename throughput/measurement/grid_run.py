@@ -1,11 +1,8 @@
-"""One sitting of a grid, from a checked experiment to trials on disk."""
+"""One sitting of `grid` or `tune`, from a checked experiment to trials on disk."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import replace
-from datetime import UTC, datetime
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from time import monotonic
 from typing import TYPE_CHECKING
 
@@ -13,20 +10,25 @@ from msgspec.structs import replace as changed
 
 from throughput import store
 from throughput.analysis.ledger import Ledger
-from throughput.errors import MeasurementError, located
+from throughput.errors import located
 from throughput.execution import dashboard
-from throughput.execution.executor import Work, start_host
+from throughput.execution.executor import Work, scratch_folder, start_host, writing_scratch
 from throughput.execution.inspection import Inspection, inspect_workload
 from throughput.machine.environment import read_environment
 from throughput.measurement.grid_policy import GridPolicy
+from throughput.measurement.live import DrawPage, LivePage
+from throughput.measurement.race_policy import RacePolicy
 from throughput.measurement.resume import require_same
-from throughput.measurement.runner import run_steps, seconds_left
+from throughput.measurement.runner import Policy, run_steps
 from throughput.measurement.subject import Subject, environment_kept, sample_of
-from throughput.records.manifest import FORMAT, Manifest
+from throughput.records.manifest import FORMAT, Manifest, now
 from throughput.records.trial import Request, Trial
 
 if TYPE_CHECKING:
     from throughput.data.dataset import Dataset
+
+# What a budget must leave for writing the report.
+_REPORTING_SECONDS = 1.5
 
 
 class Observer:
@@ -45,9 +47,9 @@ class Observer:
 def dry_run(subject: Subject, label: str | None) -> tuple[Manifest, list[Trial]]:
     """Check everything that a run would, and return what is known without measuring."""
     with located(subject.source), scratch_folder() as scratch:
-        data, inspection = _inspect(subject, subject.read_data(), scratch)
+        data, inspection = inspect_subject(subject, subject.read_data(), scratch)
     policy = GridPolicy(subject.experiment, subject.machine, Ledger(), 0, inspection.gpu_problem)
-    return _manifest(subject, data, inspection, label), policy.known_skips()
+    return manifest_of(subject, data, inspection, label), policy.known_skips
 
 
 def run_grid(
@@ -57,9 +59,10 @@ def run_grid(
     label: str | None,
     address: str | None,
     observer: Observer,
+    draw_page: DrawPage,
 ) -> Path:
     """Measure what the run still lacks, and return its folder."""
-    experiment, machine = subject.experiment, subject.machine
+    experiment, machine, called = subject.experiment, subject.machine, monotonic()
     if resume and out is None:
         out = store.latest_run(experiment.name)
     with ExitStack() as stack:
@@ -74,46 +77,43 @@ def run_grid(
             observer.dashboard(dashboard.link(listener))
 
         scratch = stack.enter_context(scratch_folder())
+        stack.enter_context(writing_scratch())
         executor = stack.enter_context(start_host(machine, scratch, listener))
         with located(subject.source):
-            data, inspection = _inspect(subject, data, scratch)
-        manifest = _manifest(subject, data, inspection, label)
+            data, inspection = inspect_subject(subject, data, scratch)
+        manifest = manifest_of(subject, data, inspection, label)
         ledger = Ledger(_earlier_trials(writer, manifest))
         recipe = replace(subject.recipe, data=_share(data, scratch) if data else None)
         del data  # The mapped file is now the only copy.
 
         sitting = ledger.trials[-1].sitting + 1 if ledger.trials else 0
-        policy = GridPolicy(experiment, machine, ledger, sitting, inspection.gpu_problem)
-        skips = policy.known_skips()
-        impossible = {skip.cell for skip in skips}
-        layouts = tuple(cell.layout for cell in experiment.cells if cell not in impossible)
-        timeout = experiment.measure.timeout_seconds
+        policy: Policy = GridPolicy(experiment, machine, ledger, sitting, inspection.gpu_problem)
+        if budget := subject.budget_seconds:
+            deadline = called + budget - _REPORTING_SECONDS
+            policy = RacePolicy(
+                experiment, machine, ledger, lambda: deadline - monotonic(), inspection.gpu_problem
+            )
+        layouts, timeout = tuple(policy.likely_layouts()), experiment.measure.timeout_seconds
         work = Work(recipe, layouts, experiment.variants, timeout, inspection.uses_all_threads)
         importing_seconds = executor.prepare(work) or 0
         if not writer.begun:
             writer.begin(changed(manifest, startup_seconds=reading_seconds + importing_seconds))
         observer.began(writer.folder)
+        page = LivePage(scratch, manifest, str(writer.folder), draw_page)
 
         def announce(request: Request) -> None:
             kind = "" if request.kind == "layout" else f": {request.kind}"
             title = experiment.title(request.cell) + kind
-            observer.trial(title, seconds_left(ledger, experiment, skips))
+            left = policy.seconds_left()
+            observer.trial(title, left)
+            if listener:
+                page.update(ledger, title, left)
 
         run_steps(policy.steps(), executor, ledger, sitting, writer.append, announce)
         return writer.folder
 
 
-@contextmanager
-def scratch_folder() -> Iterator[Path]:
-    """Yield a private folder for the shared data and the logs."""
-    try:
-        with TemporaryDirectory(prefix="throughput-", ignore_cleanup_errors=True) as name:
-            yield Path(name)
-    except OSError as error:
-        raise MeasurementError(f"{error}; if the disk is full, point TMPDIR at another") from None
-
-
-def _inspect(
+def inspect_subject(
     subject: Subject, data: "Dataset | None", scratch: Path
 ) -> "tuple[Dataset | None, Inspection]":
     """Check the workload, and give the data the form that it needs."""
@@ -128,18 +128,19 @@ def _inspect(
     return data, inspection
 
 
-def _manifest(
+def manifest_of(
     subject: Subject, data: "Dataset | None", inspection: Inspection, label: str | None
 ) -> Manifest:
     return Manifest(
         format=FORMAT,
-        created=datetime.now(UTC).isoformat(timespec="seconds"),
+        created=now(),
         label=label and label.encode(errors="backslashreplace").decode(),
         machine=subject.machine,
         environment=read_environment(inspection.packages, inspection.thread_pools),
         experiment=subject.experiment,
         data=data.summary if data else None,
         workload_fingerprint=inspection.fingerprint,
+        budget_seconds=subject.budget_seconds,
     )
 
 

@@ -41,7 +41,7 @@ def _gpu_obstacle(
 
     growth = [
         reading.memory_bytes - reading.memory_before_bytes
-        for trial in ledger.whole(one_gpu)
+        for trial in ledger.whole(one_gpu) + ledger.whole(one_gpu, "race")
         for reading in (trial.telemetry.gpus if trial.telemetry else ())
         if reading.memory_bytes is not None and reading.memory_before_bytes is not None
     ]
@@ -59,17 +59,31 @@ def _gpu_obstacle(
     return None
 
 
+def workers_that_fit(reference: Cell, machine: Machine, ledger: Ledger) -> int:
+    """Return how many workers like those of a measured cell the memory has room for."""
+    shared, each, _ = _memory_use(reference, ledger)
+    return max(1, int((USABLE_MEMORY_SHARE * machine.available_bytes - shared) // each))
+
+
+def _memory_use(reference: Cell, ledger: Ledger) -> tuple[int, int, bool]:
+    """Return the bytes that workers share, those of each, and whether they were measured."""
+    trials = ledger.whole(reference) + ledger.whole(reference, "race")
+    if not (measured := [trial.memory for trial in trials if trial.memory]):
+        return 0, BARE_WORKER_BYTES, False
+    each = max(1, *(memory.worker_bytes for memory in measured))
+    return (
+        max(memory.peak_bytes for memory in measured) - reference.layout.workers * each,
+        each,
+        True,
+    )
+
+
 def _memory_obstacle(cell: Cell, reference: Cell, machine: Machine, ledger: Ledger) -> str | None:
-    if ledger.of(cell):  # It has been seen to fit.
-        return None
-    measured = [trial.memory for trial in ledger.whole(reference) if trial.memory]
-    each = max((memory.worker_bytes for memory in measured), default=BARE_WORKER_BYTES)
-    first = max((memory.peak_bytes for memory in measured), default=each)
-    further = cell.layout.workers - (reference.layout.workers if measured else 1)
-    needed = first + further * each
-    if further <= 0 or needed <= USABLE_MEMORY_SHARE * machine.available_bytes:
+    shared, each, measured = _memory_use(reference, ledger)
+    seen_to_fit = ledger.of(cell) or (measured and cell.layout.workers <= reference.layout.workers)
+    if seen_to_fit or cell.layout.workers <= workers_that_fit(reference, machine, ledger):
         return None
     return (
-        f"needs {'about' if measured else 'at least'} {size(needed)} of memory "
-        f"({size(each)} a worker), and {size(machine.available_bytes)} is available"
+        f"needs {'about' if measured else 'at least'} {size(shared + cell.layout.workers * each)} "
+        f"of memory ({size(each)} a worker), and {size(machine.available_bytes)} is available"
     )

@@ -5,9 +5,8 @@ from importlib import import_module
 
 from throughput.analysis.bandwidth import Probe, summarise_probe
 from throughput.errors import InputError, MeasurementError
-from throughput.execution.executor import Work, start_host
+from throughput.execution.executor import Work, scratch_folder, start_host
 from throughput.machine.environment import loaded_thread_pools, read_environment
-from throughput.measurement.grid_run import scratch_folder
 from throughput.measurement.obstacles import BARE_WORKER_BYTES, USABLE_MEMORY_SHARE
 from throughput.measurement.requests import PROBE_SECONDS, beyond_cache_bytes
 from throughput.measurement.subject import environment_kept

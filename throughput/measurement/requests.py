@@ -1,5 +1,6 @@
 """Fills in a request from what the experiment says and what earlier trials showed."""
 
+from collections.abc import Sequence
 from statistics import fmean, median
 
 from msgspec.structs import replace
@@ -9,7 +10,7 @@ from throughput.placement import place
 from throughput.records.experiment import Experiment
 from throughput.records.layout import Cell, Slot
 from throughput.records.machine import Machine
-from throughput.records.trial import Cutoff, Request
+from throughput.records.trial import Cutoff, Request, Trial
 
 # A layout that is this many times slower than the baseline is cut short.
 CUTOFF_RATIO = 4
@@ -22,14 +23,14 @@ def layout_request(
     measure, baseline = experiment.measure, experiment.baseline(cell.variant)
     # Cores differ in speed and in the interrupts that they serve, so the baseline visits them all.
     turn = len(ledger.of(cell)) if cell == baseline else 0
-    latencies = [w.seconds / w.finished for trial in ledger.whole(cell) for w in trial.workers]
+    earlier = ledger.whole(cell) + ledger.whole(cell, "race")
+    latencies = [worker.seconds / worker.finished for trial in earlier for worker in trial.workers]
     cutoff = None
     # A GPU is often far slower on small data, and that figure is just what is being asked for.
     if cell != baseline and not cell.layout.gpus and (trials := ledger.whole(baseline)):
-        seconds = CUTOFF_RATIO * fmean(trial.seconds_per_model for trial in trials[-3:])
-        warm_ups = [worker.warm_up for trial in trials[-3:] for worker in trial.workers]
-        first = max(each.setup_seconds + each.first_seconds for each in warm_ups)
-        cutoff = Cutoff(seconds, seconds + first)
+        cutoff = cutoff_at(
+            CUTOFF_RATIO * fmean(t.seconds_per_model for t in trials[-3:]), trials[-3:]
+        )
     return Request(
         kind="layout",
         cell=cell,
@@ -41,6 +42,13 @@ def layout_request(
         usual_latency=median(latencies) if latencies else None,
         cutoff=cutoff,
     )
+
+
+def cutoff_at(seconds_per_model: float, baselines: Sequence[Trial]) -> Cutoff:
+    """A warm-up is also allowed what the baseline's set-up and first model took."""
+    warm_ups = [worker.warm_up for trial in baselines for worker in trial.workers]
+    first = max(each.setup_seconds + each.first_seconds for each in warm_ups)
+    return Cutoff(seconds_per_model, seconds_per_model + first)
 
 
 def control_requests(layout: Request, machine: Machine, threads: int) -> list[Request]:

@@ -10,7 +10,12 @@ from throughput.records.manifest import Manifest
 
 
 def require_same(stored: Manifest, current: Manifest) -> None:
-    before, now = _conditions(stored), _conditions(current)
+    require_equal(_conditions(stored), _conditions(current))
+
+
+def require_equal(*conditions: dict[str, dict[str, Any]]) -> None:
+    """Compare facts by subject. They pass through JSON, as the stored ones already have."""
+    before, now = msgspec.json.decode(msgspec.json.encode(conditions))
     for subject, facts in before.items():
         for name in facts | now[subject]:
             if (old := facts.get(name)) != (new := now[subject].get(name)):
@@ -22,10 +27,9 @@ def require_same(stored: Manifest, current: Manifest) -> None:
 
 
 def _conditions(manifest: Manifest) -> dict[str, dict[str, Any]]:
-    """Pass through JSON, so that a fresh manifest compares equal to one that has been stored."""
     machine, software, experiment = manifest.machine, manifest.environment, manifest.experiment
     variables = software.variables.items()
-    conditions = {
+    return {
         "machine": {
             "the CPU model": machine.model,
             "the list of CPUs": machine.cpu_ids,
@@ -40,6 +44,7 @@ def _conditions(manifest: Manifest) -> dict[str, dict[str, Any]]:
             "[data]": experiment.data,
             "[measure]": experiment.measure,
             "[[grid]]": (experiment.variants, experiment.cells),
+            "the budget": manifest.budget_seconds,
             "the workload's code": manifest.workload_fingerprint,
         },
         "data": {"its fingerprint": manifest.data and manifest.data.fingerprint},
@@ -47,5 +52,3 @@ def _conditions(manifest: Manifest) -> dict[str, dict[str, Any]]:
         | software.packages
         | {name: value for name, value in variables if name not in OVERRULED_VARIABLES},
     }
-    decoded: dict[str, dict[str, Any]] = msgspec.json.decode(msgspec.json.encode(conditions))
-    return decoded

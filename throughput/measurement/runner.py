@@ -1,18 +1,31 @@
 """Runs a policy's steps, and records each trial before it starts the next."""
 
-from collections.abc import Callable, Iterable
-from statistics import fmean
+from collections.abc import Callable, Iterable, Iterator
+from typing import Protocol
 
 from msgspec.structs import replace
 
 from throughput.analysis.ledger import Ledger
-from throughput.analysis.summary import repeats_left
-from throughput.records.experiment import Experiment
+from throughput.records.layout import Layout
 from throughput.records.trial import Executor, Request, Trial
+
+# A request to run, or a skip to record.
+Step = Request | Trial
+
+
+class Policy(Protocol):
+    """Decides each step from the ledger alone, which the runner adds to between two steps."""
+
+    def steps(self) -> Iterator[Step]: ...
+
+    def likely_layouts(self) -> list[Layout]:
+        """Return the layouts to get ready for, the first one first."""
+
+    def seconds_left(self) -> float: ...
 
 
 def run_steps(
-    steps: Iterable[Request | Trial],
+    steps: Iterable[Step],
     executor: Executor,
     ledger: Ledger,
     sitting: int,
@@ -25,16 +38,3 @@ def run_steps(
         trial = replace(executor.run(step) if isinstance(step, Request) else step, sitting=sitting)
         record(trial)
         ledger.add(trial)
-
-
-def seconds_left(ledger: Ledger, experiment: Experiment, skipped: Iterable[Trial]) -> float:
-    """Estimate the rest of a grid from the trials so far. Controls can't be foreseen."""
-    spent = [trial.wall_seconds for trial in ledger.trials if not trial.fatal]
-    usual = fmean(spent) if spent else experiment.measure.seconds + 1
-    left = repeats_left(ledger, experiment) | {trial.cell: 0 for trial in skipped}
-    total = usual  # The closing baseline.
-    for cell, repeats in left.items():
-        # Dividing by repeats, not trials, allows for the baseline's extra ones.
-        done = len(ledger.seconds(cell))
-        total += repeats * (sum(t.wall_seconds for t in ledger.of(cell)) / done if done else usual)
-    return total

@@ -27,7 +27,10 @@ _SAMPLE_ROWS = 500
 
 @dataclass(frozen=True)
 class Subject:
-    """`source` names the experiment in messages. `arrays` are X and y, when given in Python."""
+    """`source` names the experiment in messages. `arrays` are X and y, when given in Python.
+
+    With a budget, the layouts are raced and not all measured.
+    """
 
     experiment: Experiment
     machine: Machine
@@ -35,6 +38,7 @@ class Subject:
     folder: Path
     pickled: bytes | None = None
     arrays: tuple[Any, Any] | None = None
+    budget_seconds: float | None = None
 
     @property
     def recipe(self) -> Recipe:
@@ -47,7 +51,7 @@ class Subject:
         params = [experiment.workload.params | variant.params for variant in experiment.variants]
         return [Job(0, threads, "cuda" if gpu else "cpu", params[at]) for at, threads, gpu in kinds]
 
-    def read_data(self) -> "Dataset | None":
+    def read_data(self, shuffle: bool = True) -> "Dataset | None":
         """Return the data in the order that models will see it, or None for a workload without."""
         experiment, workload = self.experiment, self.experiment.workload
         given = experiment.data is not None or self.arrays is not None
@@ -66,7 +70,7 @@ class Subject:
                 f"grid.rows: {max(sizes):,} is more than the {data.summary.rows:,} in the data"
             )
         # A function makes its own split, and may rely on the order.
-        if isinstance(workload, FunctionSpec):
+        if isinstance(workload, FunctionSpec) or not shuffle:
             return data
         return data.shuffled(max(sizes) if len(sizes) == len(experiment.variants) else None)
 
@@ -95,7 +99,7 @@ def sample_of(data: "Dataset") -> "Dataset":
     else:
         missing = np.asarray(pd.isna(X)).reshape(X.shape[0], -1)
         gaps = np.flatnonzero(missing.any(axis=1))[:1]
-    return data.take(np.concatenate([gaps, np.arange(min(_SAMPLE_ROWS, X.shape[0]))]))
+    return data.take(np.concatenate([gaps, data.mixed_order()[:_SAMPLE_ROWS]]))
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from throughput.records.layout import Cell, Layout, Variant
 
 Task = Literal["binary", "multiclass", "regression"]
 Positive = Annotated[int, Meta(ge=1)]
+Axes = Annotated[dict[str, list[Any]], Meta(max_length=100)]
 
 
 class Section(Struct, frozen=True, forbid_unknown_fields=True):
@@ -64,6 +65,14 @@ class CommandSpec(Section, frozen=True, tag_field="kind", tag="command"):
 WorkloadSpec = XgboostSpec | SklearnSpec | FunctionSpec | CommandSpec
 
 
+class SweepSection(Section, frozen=True):
+    folds: Annotated[int, Meta(ge=2, le=1000)] = 3
+    scoring: str | None = None
+    params: Axes = {}
+    samples: Positive | None = None
+    models: Positive | None = None
+
+
 class Measure(Struct, frozen=True):
     """The `[measure]` table, with its durations and its baseline read."""
 
@@ -83,6 +92,7 @@ class Experiment(Struct, frozen=True):
     measure: Measure
     variants: tuple[Variant, ...]
     cells: tuple[Cell, ...]
+    sweep: SweepSection | None = None
 
     def baseline(self, variant: int) -> Cell:
         return Cell(self.measure.baseline, variant)

@@ -1,5 +1,6 @@
 """What a run knows before its first trial."""
 
+from datetime import UTC, datetime
 from typing import Literal
 
 from msgspec import Struct
@@ -36,7 +37,7 @@ class DataSummary(Struct, frozen=True):
     notes: tuple[str, ...] = ()
 
 
-class Manifest(Struct, frozen=True):
+class Manifest(Struct, frozen=True, tag_field="kind", tag="measured"):
     """`startup_seconds` is what a job pays once before it forks: reading data and importing."""
 
     format: int
@@ -48,3 +49,10 @@ class Manifest(Struct, frozen=True):
     data: DataSummary | None = None
     workload_fingerprint: str | None = None
     startup_seconds: float | None = None
+    # Set by `tune`, whose layouts are those of its trials, since it chooses them as it goes.
+    budget_seconds: float | None = None
+
+
+def now() -> str:
+    """Return the time in the form of `created`."""
+    return datetime.now(UTC).isoformat(timespec="seconds")

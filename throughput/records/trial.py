@@ -7,9 +7,10 @@ from msgspec import Struct
 from throughput.records.layout import Cell, Slot
 from throughput.records.telemetry import Memory, Telemetry
 
-# `layout` measures a row of the table. `probe` streams memory in every slot. The others are
-# controls: one model runs in the first slot, with the named neighbours in the rest.
-Kind = Literal["layout", "alone", "twins", "spinners", "streamers", "probe"]
+# `layout` measures a row of the table, and `race` only helps `tune` choose which rows to measure.
+# `probe` streams memory in every slot. The others are controls: one model runs in the first slot,
+# with the named neighbours in the rest.
+Kind = Literal["layout", "race", "alone", "twins", "spinners", "streamers", "probe"]
 CONTROLS: tuple[Kind, ...] = ("alone", "twins", "spinners", "streamers")
 
 
@@ -41,7 +42,7 @@ class Request(Struct, frozen=True, omit_defaults=True):
 
     def runs_model(self, worker: int) -> bool:
         """Whether this worker runs the workload, as opposed to spinning or streaming."""
-        return self.kind in ("layout", "twins") or (worker == 0 and self.kind != "probe")
+        return self.kind in ("layout", "race", "twins") or (worker == 0 and self.kind != "probe")
 
 
 class Model(Struct, frozen=True, array_like=True):

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from throughput.analysis.results import Row, Summary
+from throughput.records.layout import Layout
 from throughput.reporting.cells import ratio_figure, span
 from throughput.units import figure, listing, plural
 
@@ -14,7 +15,7 @@ def answers(summary: Summary) -> Iterator[str]:
             yield _best(best, ties, summary.baseline) + _gpu_against_cpu(rows)
 
 
-def in_words(row: Row) -> str:
+def in_words(row: Row | Layout) -> str:
     words = f"{plural(row.workers, 'worker')} with {plural(row.threads, 'thread')}"
     words += " each" if row.workers > 1 else ""
     return words + (f" on {plural(row.gpus, 'GPU')}" if row.gpus else "")
@@ -40,7 +41,7 @@ def _gpu_against_cpu(rows: Sequence[Row]) -> str:
     def speed(row: Row) -> float:
         return row.boost or 1 / (row.seconds_per_model or 1)
 
-    timed = [row for row in rows if row.status == "ok" and not row.bound]
+    timed = [row for row in rows if row.timed]
     gpu = max((row for row in timed if row.gpus), key=speed, default=None)
     cpu = max((row for row in timed if not row.gpus), key=speed, default=None)
     if not gpu or not cpu:

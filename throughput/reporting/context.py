@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from throughput.analysis.results import Summary
 from throughput.records.experiment import CommandSpec, SklearnSpec, WorkloadSpec, XgboostSpec
 from throughput.records.machine import Environment, Machine
 from throughput.records.manifest import DataSummary
@@ -36,6 +37,20 @@ def describe_machine(machine: Machine) -> str:
     parts.append(size(machine.memory_bytes))
     names = Counter(card.name or "GPU" for card in machine.gpus.cards)
     return ", ".join(parts + [f"{count} × {name}" for name, count in names.items()])
+
+
+def opening_facts(summary: Summary) -> Facts:
+    counts = [plural(n, noun) for n, noun in ((summary.cores, "core"), (summary.cpus, "CPU")) if n]
+    facts = {
+        "Model": summary.workload and describe_workload(summary.workload),
+        "Data": summary.data and describe_data(summary.data),
+        "Source": summary.source and f"imported from {summary.source}",
+        "Machine": describe_machine(summary.machine) if summary.machine else ", ".join(counts),
+        "Run": summary.run,
+    }
+    return Facts(
+        [(name, value) for name, value in facts.items() if isinstance(value, str) and value]
+    )
 
 
 def columns_section(data: DataSummary) -> Iterator[Block]:

@@ -1,8 +1,8 @@
 """The blocks that every report is made of. They hold plain text, and each renderer escapes it."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, TypeVar
 
 T = TypeVar("T")
 
@@ -41,9 +41,64 @@ class Table:
     note: str = ""
     text_columns: tuple[int, ...] = (0,)
     marked_row: int | None = None
+    # For a heat map: how strongly to colour a cell, from 0 to 1, by row and column.
+    shades: Mapping[tuple[int, int], float] = field(default_factory=dict)
 
 
-Block = Heading | Paragraph | Bullets | Facts | Table
+@dataclass(frozen=True)
+class Code:
+    """Text to paste, which is never wrapped."""
+
+    title: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Progress:
+    share: float
+
+
+class Point(NamedTuple):
+    x: float
+    y: float
+    interval: tuple[float, float] | None = None
+    label: str = ""
+
+
+@dataclass(frozen=True)
+class Series:
+    """A guide is not data, as the ideal line is not. A `curve` joins points in place of lines."""
+
+    name: str
+    points: Sequence[Point]
+    style: Literal["line", "dots", "guide"] = "line"
+    curve: Sequence[Point] = ()
+
+
+@dataclass(frozen=True)
+class Plot:
+    title: str
+    x_label: str
+    y_label: str
+    series: Sequence[Series]
+    caption: str = ""
+    log_x: bool = False
+    log_y: bool = False
+    whole_x: bool = True
+
+
+@dataclass(frozen=True)
+class Bars:
+    """A horizontal bar for each name, with the parts stacked. Values are percentages."""
+
+    title: str
+    names: Sequence[str]
+    parts: Mapping[str, Sequence[float]]
+    caption: str = ""
+
+
+Chart = Plot | Bars
+Block = Heading | Paragraph | Bullets | Facts | Table | Code | Progress | Plot | Bars
 
 
 def tabulate(

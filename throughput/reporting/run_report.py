@@ -1,32 +1,59 @@
-"""The report of a run, and of a dry run."""
+"""The report of a run: short for a terminal, and in full for a file."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from throughput.analysis.results import Row, Summary
-from throughput.records.experiment import Experiment
-from throughput.reporting import context, tables
+from throughput.analysis.results import Row, Scaling, Summary
+from throughput.reporting import context, details, plots, tables
 from throughput.reporting.answer import answers
-from throughput.reporting.document import Block, Bullets, Facts, Heading, Paragraph, tabulate
-from throughput.units import duration, listing, plural
+from throughput.reporting.document import Block, Bullets, Heading, Paragraph, tabulate
+from throughput.units import duration, figure, listing, plural
+
+MOST_CHARTED_VARIANTS = 6
 
 
-def run_report(summary: Summary, experiment: Experiment) -> Iterator[Block]:
+def title_of(summary: Summary) -> str:
+    return f"{summary.name}: {summary.label}" if summary.label else summary.name
+
+
+def run_report(summary: Summary) -> Iterator[Block]:
     """The answer comes last, where a terminal leaves it in view."""
-    yield from _opening(summary, experiment)
+    yield from (Heading(title_of(summary)), context.opening_facts(summary))
     for rows in summary.by_variant():
-        yield from _variant(rows, summary.best_of(rows[0].variant))
-    if summary.findings:
-        yield from (Heading("Findings"), Bullets(summary.findings))
-    if warnings := (*(summary.data.notes if summary.data else ()), *summary.warnings):
-        yield from (Heading("Warnings"), Bullets(warnings))
-    yield from (Paragraph(answer, strong=True) for answer in answers(summary))
-    if not summary.complete:
-        yield Paragraph("This run is unfinished; `grid --resume` completes it.", strong=True)
+        best = summary.best_of(rows[0].variant)
+        yield from rates_section(rows, best)
+        yield from _matrix_section(rows, summary.scaling)
+        yield from _causes_section(rows, best, charts=False)
+    yield from _remarks(summary)
+    yield from _answer(summary)
 
 
-def dry_run_report(summary: Summary, experiment: Experiment) -> Iterator[Block]:
-    yield from _opening(summary, experiment)
+def full_report(summary: Summary) -> Iterator[Block]:
+    yield from _answer(summary)
+    yield context.opening_facts(summary)
+    yield from _remarks(summary)
+    for number, rows in enumerate(summary.by_variant()):
+        best, charts = summary.best_of(rows[0].variant), number < MOST_CHARTED_VARIANTS
+        measured = [row for row in rows if row.status == "ok"]
+        if charts and (curves := list(plots.boost_plots(summary, rows))):
+            yield _heading("Scaling", rows)
+            yield from curves
+        yield from rates_section(rows, best)
+        yield from _matrix_section(rows, summary.scaling)
+        yield from _causes_section(rows, best, charts)
+        if measured:
+            yield _heading("Latency", rows)
+            yield from plots.rate_against_latency(measured) if charts else ()
+            yield details.latency_table(measured)
+        if any(row.busy_cpus is not None for row in measured):
+            yield from (_heading("Telemetry", rows), details.telemetry_table(measured))
+    if summary.machine and summary.environment:
+        yield from (Heading("Machine"), context.machine_facts(summary.machine, summary.environment))
+    yield from (Heading("Method"), details.method(summary))
+
+
+def dry_run_report(summary: Summary) -> Iterator[Block]:
+    yield from (Heading(title_of(summary)), context.opening_facts(summary))
     if summary.data:
         yield from context.columns_section(summary.data)
     planned = [row for row in summary.layouts if row.status == "planned"]
@@ -42,45 +69,75 @@ def dry_run_report(summary: Summary, experiment: Experiment) -> Iterator[Block]:
             },
             text=["variant"],
         )
-    yield _not_measured(summary.layouts)
-    yield Bullets(summary.warnings)
-    measure = experiment.measure
+    yield from (_not_measured(summary.layouts), Bullets(summary.warnings))
+    assert summary.measure
+    repeats, seconds = plural(summary.measure.repeats, "time"), duration(summary.measure.seconds)
     yield Paragraph(
         f"Nothing was measured. A run would time {plural(len(planned), 'layout')}, each up to "
-        f"{plural(measure.repeats, 'time')} for at least {duration(measure.seconds)}."
+        f"{repeats} for at least {seconds}."
     )
 
 
-def _opening(summary: Summary, experiment: Experiment) -> Iterator[Block]:
-    yield Heading(f"{summary.name}: {summary.label}" if summary.label else summary.name)
-    facts = {
-        "Model": context.describe_workload(experiment.workload),
-        "Data": summary.data and context.describe_data(summary.data),
-        "Machine": context.describe_machine(summary.machine),
-        "Run": summary.run,
-    }
-    yield Facts([(name, value) for name, value in facts.items() if value])
-
-
-def _variant(rows: Sequence[Row], best: Row | None) -> Iterator[Block]:
-    measured = [row for row in rows if row.status == "ok"]
-    on_cpu, on_gpu = [r for r in measured if not r.gpus], [r for r in measured if r.gpus]
-    suffix = f" ({rows[0].variant})" if str(rows[0].variant) else ""
-    yield Heading(f"Layouts, as workers x threads{suffix}")
-    if on_cpu:
+def rates_section(rows: Sequence[Row], best: Row | None) -> Iterator[Block]:
+    on_gpu = [row for row in rows if row.status == "ok" and row.gpus]
+    yield _heading("Layouts, as workers x threads", rows)
+    if on_cpu := _on_cpu(rows):
         yield tables.layouts_table(on_cpu, best)
     yield _not_measured(rows)
-    if matrix := tables.boost_matrix(on_cpu):
-        yield from (Heading(f"Boost{suffix}"), matrix)
     if on_gpu:
-        yield from (Heading(f"GPUs{suffix}"), tables.gpu_table(on_gpu, best))
+        yield from (_heading("GPUs", rows), tables.gpu_table(on_gpu, best))
+    if any(row.telemetry.gpus for row in on_gpu):
         yield tables.cards_table(on_gpu)
+
+
+def _matrix_section(rows: Sequence[Row], laws: Sequence[Scaling]) -> Iterator[Block]:
+    if matrix := tables.boost_matrix(_on_cpu(rows)):
+        yield from (_heading("Boost", rows), matrix)
+    for law in laws:
+        if law.variant == rows[0].variant:
+            coherency = figure(law.coherency) if law.coherency > 1e-9 else "0"
+            yield Paragraph(
+                f"Along {law.axis}, the Universal Scalability Law fits with a contention α of "
+                f"{figure(law.contention)} and a coherency β of {coherency}. It misses the worst "
+                f"of its {law.points} points by {law.worst_error:.0%}, and forecasts nothing."
+            )
+
+
+def _causes_section(rows: Sequence[Row], best: Row | None, charts: bool) -> Iterator[Block]:
+    on_cpu = _on_cpu(rows)
     if any(row.busy_cpus is not None for row in on_cpu):
-        yield from (Heading(f"Where the CPU time went{suffix}"), tables.account_table(on_cpu))
+        yield _heading("Where the CPU time went", rows)
+        yield from plots.account_bars(on_cpu) if charts else ()
+        yield tables.account_table(on_cpu)
     if crowded := tables.oversubscription_table(on_cpu, best):
-        yield from (Heading(f"Oversubscription{suffix}"), crowded)
+        yield from (_heading("Oversubscription", rows), crowded)
     if bandwidth := tables.bandwidth_table(on_cpu):
-        yield from (Heading(f"Memory bandwidth{suffix}"), bandwidth)
+        yield _heading("Memory bandwidth", rows)
+        yield from plots.bandwidth_plot(on_cpu) if charts else ()
+        yield bandwidth
+
+
+def _remarks(summary: Summary) -> Iterator[Block]:
+    if summary.findings:
+        yield from (Heading("Findings"), Bullets(summary.findings))
+    if warnings := (*(summary.data.notes if summary.data else ()), *summary.warnings):
+        yield from (Heading("Warnings"), Bullets(warnings))
+
+
+def _answer(summary: Summary) -> Iterator[Block]:
+    sentences = list(answers(summary))
+    if not summary.complete:
+        remedy = "run `tune` again" if summary.budget_seconds else "`grid --resume` completes it"
+        sentences.append(f"This run is unfinished; {remedy}.")
+    yield from (Paragraph(sentence, strong=True) for sentence in sentences)
+
+
+def _on_cpu(rows: Sequence[Row]) -> list[Row]:
+    return [row for row in rows if row.status == "ok" and not row.gpus]
+
+
+def _heading(text: str, rows: Sequence[Row]) -> Heading:
+    return Heading(f"{text} ({rows[0].variant})" if str(rows[0].variant) else text)
 
 
 def _not_measured(rows: Sequence[Row]) -> Bullets:

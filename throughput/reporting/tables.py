@@ -6,7 +6,7 @@ from throughput.analysis.results import Row
 from throughput.reporting.cells import bounded, known, percent, ratio_figure, span, times
 from throughput.reporting.document import Table, tabulate
 from throughput.stats import max_known, mean_known
-from throughput.units import duration, figure, size
+from throughput.units import duration, figure, plural, size
 
 Columns = dict[str, Callable[[Row], str | None]]
 
@@ -58,15 +58,17 @@ def boost_matrix(rows: Sequence[Row]) -> Table | None:
     }
     if len(plain) < 2 or not any(row.boost for row in plain.values()):
         return None
-    threads = sorted({count for _, count in plain})
+    workers, threads = (sorted(set(counts)) for counts in zip(*plain, strict=True))
+    boosts = {key: _boost(row) for key, row in plain.items()}
+    top = max(row.boost or 0 for row in plain.values())
     return Table(
-        headers=["workers", *(f"{count} thread{'s' * (count > 1)}" for count in threads)],
-        rows=[
-            [str(workers)]
-            + [(workers, t) in plain and _boost(plain[workers, t]) or "·" for t in threads]  # noqa: RUF021
-            for workers in sorted({count for count, _ in plain})
-        ],
+        headers=["workers", *(plural(count, "thread") for count in threads)],
+        rows=[[str(w), *(boosts.get((w, t)) or "·" for t in threads)] for w in workers],
         text_columns=(),
+        shades={
+            (workers.index(w), threads.index(t) + 1): (row.boost or 0) / top
+            for (w, t), row in plain.items()
+        },
     )
 
 
@@ -139,7 +141,7 @@ def oversubscription_table(rows: Sequence[Row], best: Row | None) -> Table | Non
     columns: Columns = {
         "layout": lambda row: row.id,
         "threads asked": lambda row: f"{row.workers} × {row.threads}",
-        "threads got": lambda row: f"{row.workers} × {row.effective_threads}",
+        "threads got": lambda row: known(row.effective_threads, f"{row.workers} × {{}}".format),
         "threads /CPU": lambda row: known(row.oversubscription, lambda ratio: f"{ratio:.3g}"),
         "threads waiting": lambda row: known(row.telemetry.waiting_threads, "{:.1f}".format),
         "s/model, each trial": lambda row: span(row.seconds_per_model_range),

@@ -1,4 +1,4 @@
-"""Renders a document as text for a terminal."""
+"""Renders a document as text for a terminal, which has no room for its charts."""
 
 import re
 import textwrap
@@ -7,7 +7,7 @@ from itertools import zip_longest
 
 from rich.cells import cell_len
 
-from throughput.reporting.document import Block, Bullets, Facts, Heading, Paragraph, Table
+from throughput.reporting.document import Block, Bullets, Code, Facts, Heading, Paragraph, Table
 
 WIDTH = 80
 
@@ -37,6 +37,9 @@ def _lines(block: Block, bold: Callable[[str], str]) -> Iterator[str]:
             indent = max(len(name) for name, _ in pairs) + 2
             for name, value in pairs:
                 yield from _wrap(value, name.ljust(indent), " " * indent)
+        case Code(title, text):
+            yield bold(title)
+            yield from (f"  {line}" for line in printable(text).splitlines())
         case Table():
             yield from _table(block, bold)
 

@@ -5,6 +5,7 @@ import re
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -109,6 +110,12 @@ def require_gpu(booster: xgboost.Booster) -> None:
             "xgboost could not use the GPU and fell back to the CPU; check that the driver "
             "supports the CUDA version that xgboost was built for"
         )
+
+
+@cache
+def require_usable_gpu() -> None:
+    """Train one tiny tree to find out, for when the real models can't be looked at."""
+    require_gpu(xgboost.train({"device": "cuda"}, xgboost.DMatrix(np.eye(2), [0, 1]), 1))
 
 
 def _score(task: str, truth: np.ndarray, predicted: np.ndarray) -> float:

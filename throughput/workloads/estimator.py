@@ -21,6 +21,7 @@ from throughput.workloads.layout_params import (
     THREAD_PARAMS,
     own_name,
     refuse_contradictions,
+    thread_settings,
 )
 from throughput.workloads.user_code import find, fingerprint_of, source_file
 
@@ -47,7 +48,7 @@ class Estimator(Workload):
     def check(self, jobs: Sequence[Job], sample: Dataset | None) -> list[Form]:
         assert sample
         variants = {repr(job.params): job for job in jobs}
-        settings = {key: self._build(job.params).get_params() for key, job in variants.items()}
+        settings = {key: self.build(job.params).get_params() for key, job in variants.items()}
         for job in jobs:
             # On an estimator that is already built, these values are defaults or mean "any".
             chosen = {
@@ -70,10 +71,10 @@ class Estimator(Workload):
     def prepare(self, job: Job, data: Dataset | None) -> Fit:
         assert data
         train, test = data.split()
-        template = self._build(job.params)
+        template = self.build(job.params)
         settings = template.get_params()
         devices = [key for key in settings if own_name(key) == "device"]
-        template.set_params(**_thread_settings(settings, job.threads))
+        template.set_params(**thread_settings(settings, job.threads))
         template.set_params(**dict.fromkeys(devices, job.device))
         seeds = {
             key: value or 0
@@ -100,7 +101,7 @@ class Estimator(Workload):
 
         return fit
 
-    def _build(self, params: dict[str, Any]) -> Any:
+    def build(self, params: dict[str, Any]) -> Any:
         """Make the estimator from a class, a function that returns one, or an instance."""
         source, rest = self._source, dict(params)
         try:
@@ -144,19 +145,8 @@ class Estimator(Workload):
         return None
 
 
-def _thread_settings(settings: dict[str, Any], threads: int) -> dict[str, int]:
-    """Give the threads to the outermost estimators that take any, and one to those inside them."""
-    holders = {
-        key: key.removesuffix(own_name(key)) for key in settings if own_name(key) in THREAD_PARAMS
-    }
-    return {
-        key: 1 if any(path != outer and path.startswith(outer) for outer in holders.values())
-        else threads
-        for key, path in holders.items()
-    }  # fmt: skip
-
-
 def _require_gpu(model: Any) -> None:
+    """Check every fitted xgboost model inside an estimator."""
     for part in (model, *model.get_params().values()):
         if hasattr(part, "get_booster") and part.__sklearn_is_fitted__():
             from throughput.workloads.boosting import require_gpu

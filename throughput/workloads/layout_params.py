@@ -28,3 +28,18 @@ def refuse_contradictions(params: Mapping[str, Any], job: Job) -> None:
                 f"params.{key}: {value!r} contradicts the layouts that train on {job.device}; "
                 "remove it, and set gpus in [[grid]]"
             )
+
+
+def thread_settings(settings: Mapping[str, Any], threads: int) -> dict[str, int]:
+    """Give the threads to the outermost estimators that take any, and one to those inside them.
+
+    `settings` are an estimator's deep parameters. An unset one is left so where it comes to one
+    thread anyway, because scikit-learn warns of some that are set.
+    """
+    holders = {k: k.removesuffix(own_name(k)) for k in settings if own_name(k) in THREAD_PARAMS}
+    counts = {}
+    for key, path in holders.items():
+        inner = any(path != outer and path.startswith(outer) for outer in holders.values())
+        if threads > 1 or settings[key] is not None:
+            counts[key] = 1 if inner else threads
+    return counts

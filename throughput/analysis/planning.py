@@ -1,0 +1,174 @@
+"""Capacity plans: the layout, time, machines, memory and cost for a number of models."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from throughput.analysis.curves import forecast
+from throughput.analysis.makespan import latencies_needed
+from throughput.analysis.results import Row, Summary
+from throughput.errors import InputError
+from throughput.records.layout import Layout, Variant
+from throughput.stats import BETWEEN_RUN_DEVIATION, Interval, around, half_width
+from throughput.units import listing
+
+# Times that differ by less than this are the same, for the purpose of choosing a layout.
+_SAME_TIME = 1.01
+
+
+class Plan(Struct, frozen=True):
+    """For one kind of machine. `memory` is each machine's, and `cost` is for them all."""
+
+    run: str
+    layout: str
+    variant: Variant
+    machines: int
+    seconds: float
+    seconds_interval: Interval | None
+    seconds_per_model: float
+    measured: bool
+    memory: int | None
+    cost: float | None
+    cost_per_1000_models: float | None
+    gpu_joules: float | None
+    meets_deadline: bool | None
+
+
+class Plans(Struct, frozen=True):
+    """The JSON of `plan`. The best is first."""
+
+    models: int
+    deadline_seconds: float | None
+    plans: tuple[Plan, ...]
+    warnings: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Planner:
+    """Plans one job on one run's kind of machine. `rows` are the layouts to choose from."""
+
+    summary: Summary
+    rows: Sequence[Row]
+    models: int
+    price_per_hour: float | None = None
+    deadline_seconds: float | None = None
+
+    def for_deadline(self) -> Plan:
+        """Use the fewest machines that meet it or, if none do, that come as close as any can."""
+        assert self.deadline_seconds
+        goal = max(self.deadline_seconds, self.on(self.models).seconds)
+        counts = range(1, self.models + 1)
+        return self.on(1 + bisect_left(counts, True, key=lambda n: self.on(n).seconds <= goal))
+
+    def on(self, machines: int) -> Plan:
+        each = -(-self.models // machines)
+        row = self._choose(each)
+        assert row.seconds_per_model and self.summary.run
+        seconds = self._seconds(row, each)
+        interval = None
+        if row.seconds_per_model_interval:
+            within = half_width(row.seconds_per_model_interval)
+            interval = around(seconds, math.hypot(within, 1.96 * BETWEEN_RUN_DEVIATION))
+        price, joules = self.price_per_hour, row.telemetry.gpu_joules_per_model
+        cost = None if price is None else price * machines * seconds / 3600
+        return Plan(
+            run=self.summary.run,
+            layout=row.id,
+            variant=row.variant,
+            machines=machines,
+            seconds=seconds,
+            seconds_interval=interval,
+            seconds_per_model=row.seconds_per_model,
+            measured=row.repeats > 0,
+            memory=row.peak_memory,
+            cost=cost,
+            cost_per_1000_models=cost and cost * 1000 / self.models,
+            gpu_joules=joules and joules * self.models,
+            meets_deadline=seconds <= self.deadline_seconds if self.deadline_seconds else None,
+        )
+
+    def _choose(self, models: int) -> Row:
+        """Take the quickest. A layout that only ties with the run's best is not given the edge."""
+        best = self.summary.best_of(self.rows[0].variant)
+        floor = (best.seconds_per_model or 0) if best else 0
+        times = [
+            self._seconds(
+                replace(row, seconds_per_model=max(floor, row.seconds_per_model or 0)), models
+            )
+            for row in self.rows
+        ]
+        quickest = [
+            r for r, t in zip(self.rows, times, strict=True) if t <= _SAME_TIME * min(times)
+        ]
+        return min(quickest, key=lambda row: row.burden)
+
+    def _seconds(self, row: Row, models: int) -> float:
+        spread = (row.latency.stdev or 0) / row.latency.mean if row.latency else 0
+        latency = row.workers * (row.seconds_per_model or 0)
+        startup = (self.summary.startup_seconds or 0) + (row.startup_seconds or 0)
+        return startup + latency * latencies_needed(models, row.workers, spread)
+
+
+def ranked(plans: Sequence[Plan]) -> list[Plan]:
+    """Put those that meet the deadline first, then the cheapest, the smallest and the quickest."""
+
+    def order(plan: Plan) -> tuple[float, ...]:
+        lateness = plan.seconds if plan.meets_deadline is False else 0
+        return lateness, math.inf if plan.cost is None else plan.cost, plan.machines, plan.seconds
+
+    return sorted(plans, key=order)
+
+
+def candidates(summary: Summary, variant: str | None, layout: Layout | None) -> list[Row]:
+    """Return the rows to plan with: a variant's timed ones, or the one that was asked for."""
+    rows = _variant_rows(summary, variant)
+    if not (timed := [row for row in rows if row.timed]):
+        raise InputError("no layout was measured in this run, so there is nothing to plan with")
+    if layout is None:
+        return timed
+    if own := next((row for row in rows if row.id == layout.id and row.status != "planned"), None):
+        if not own.timed:
+            raise InputError(f"--layout: {layout} has no rate ({own.reason or 'it was cut short'})")
+        return [own]
+    if not (found := forecast(summary, rows, layout)):
+        raise InputError(
+            f"--layout: {layout} was not measured, and a forecast needs measured layouts on both "
+            "sides of it, with no step onto sibling CPUs or oversubscription between them; "
+            f"measure it, or choose from {listing([row.id for row in timed], 12)}"
+        )
+    return [_between(layout, *found)]
+
+
+def _variant_rows(summary: Summary, wanted: str | None) -> list[Row]:
+    """Match "rows=1000, max_depth=6", or as much of it as tells the variants apart."""
+
+    def terms(text: str) -> set[str]:
+        return set("".join(text.lower().split()).split(",")) - {""}
+
+    groups = {str(rows[0].variant) or "default": rows for rows in summary.by_variant()}
+    exact = [rows for name, rows in groups.items() if terms(name) == terms(wanted or "")]
+    matches = exact or [rows for name, rows in groups.items() if terms(name) >= terms(wanted or "")]
+    if len(matches) != 1:
+        choices = listing([f'"{name}"' for name in groups], 12)
+        raise InputError(f"--variant: choose one of this run's variants: {choices}")
+    return matches[0]
+
+
+def _between(layout: Layout, seconds: float, below: Row, above: Row) -> Row:
+    """Make a row for a forecast. It has the wider neighbour's interval and the larger's memory."""
+    intervals = [row.seconds_per_model_interval for row in (below, above)]
+    widths = [half_width(interval) for interval in intervals if interval]
+    return Row(
+        *(layout.id, layout.workers, layout.threads, layout.gpus, layout.procs_per_gpu),
+        variant=above.variant,
+        status="ok",
+        seconds_per_model=seconds,
+        seconds_per_model_interval=around(seconds, max(widths)) if len(widths) == 2 else None,
+        latency=above.latency,
+        startup_seconds=above.startup_seconds,
+        peak_memory=above.peak_memory,
+    )

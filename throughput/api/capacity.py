@@ -1,0 +1,146 @@
+"""`throughput.plan`."""
+
+import math
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from numbers import Integral
+from pathlib import Path
+
+from throughput.analysis.planning import Plan, Planner, Plans, candidates, ranked
+from throughput.analysis.work import work_differences
+from throughput.api.run import Run, load
+from throughput.errors import InputError, located
+from throughput.experiment.blocks import parse_layout
+from throughput.records.layout import Layout
+from throughput.reporting import terminal
+from throughput.reporting.plan_report import plan_report, plan_rows
+from throughput.units import listing, parse_seconds, plural
+
+MOST_MODELS = 10**12
+
+RunLike = Run | str | os.PathLike[str]
+
+
+class Capacity:
+    """`plans` has one for each run, best first. Printing it shows the report."""
+
+    def __init__(self, result: Plans) -> None:
+        self._result = result
+        self.plans: tuple[Plan, ...] = result.plans
+
+    def __repr__(self) -> str:
+        return terminal.render(plan_report(self._result))
+
+
+def plan(
+    runs: RunLike | Sequence[RunLike],
+    models: int,
+    *,
+    deadline: str | float | None = None,
+    machines: int | None = None,
+    price: float | Mapping[str, float] | None = None,
+    layout: Layout | str | None = None,
+    variant: str | None = None,
+    out: str | os.PathLike[str] | None = None,
+) -> Capacity:
+    """Plan a number of models on each run's kind of machine.
+
+    Args:
+        runs: A run or its folder, or several that timed the same work.
+        models: How many models there are to train.
+        deadline: Seconds, or a duration such as "2h". The fewest machines that meet it are used.
+        machines: How many machines there are, if there is no deadline. By default, one.
+        price: One machine's price for an hour, or a price for each run's folder.
+        layout: The layout to use, measured or between two that were. By default, the quickest.
+        variant: Which variant to plan for, as in "rows=10000", if the runs have several.
+        out: A folder for the capacity report.
+    """
+    for name, count in (("models", models), ("machines", 1 if machines is None else machines)):
+        if not isinstance(count, Integral) or not 1 <= int(count) <= MOST_MODELS:
+            raise InputError(f"--{name}: {count!r} is not a whole number from 1 to {MOST_MODELS:,}")
+    if deadline is not None and machines is not None:
+        raise InputError("give --deadline or --machines, not both: each decides the other")
+    with located("--deadline"):
+        deadline_seconds = None if deadline is None else parse_seconds(deadline)
+    with located("--layout"):
+        chosen = None if layout is None else parse_layout(str(layout))
+
+    given = [runs] if isinstance(runs, Run | str | os.PathLike) else runs
+    loaded = [run if isinstance(run, Run) else load(run) for run in given]
+    if not loaded or not all(run.path for run in loaded):
+        raise InputError("a plan needs a stored run; a dry run has measured nothing")
+    planners = []
+    for run, per_hour in zip(loaded, _prices(loaded, price), strict=True):
+        with located(run.path):
+            rows = candidates(run._figures, variant, chosen)
+        planners.append(Planner(run._figures, rows, int(models), per_hour, deadline_seconds))
+    _require_same_work(planners)
+
+    plans = [
+        each.for_deadline() if deadline_seconds else each.on(int(machines or 1))
+        for each in planners
+    ]
+    result = Plans(int(models), deadline_seconds, tuple(ranked(plans)), tuple(_cautions(planners)))
+    if out is not None:
+        from throughput.reporting.files import write_files
+
+        title, table = f"Capacity for {plural(models, 'model')}", ("plans.csv", plan_rows(result))
+        write_files(Path(out), "capacity", title, plan_report(result, planners), table)
+    return Capacity(result)
+
+
+def _prices(runs: Sequence[Run], price: float | Mapping[str, float] | None) -> list[float | None]:
+    """A run is named by any path to it, or by its folder's own name."""
+    folders = [run.path.resolve() for run in runs if run.path]
+    named = (
+        price
+        if isinstance(price, Mapping)
+        else {}
+        if price is None
+        else dict.fromkeys(map(str, folders), price)
+    )
+    prices = {}
+    for name, per_hour in named.items():
+        matches = {folder for folder in folders if folder == Path(name).resolve()} or {
+            folder for folder in folders if folder.name == str(name)
+        }
+        if len(matches) != 1:
+            choices = listing([str(run.path) for run in runs])
+            raise InputError(f'--price: "{name}" is not one of the runs, which are {choices}')
+        if not 0 <= per_hour < math.inf:
+            raise InputError(f"--price: {per_hour} is not a price")
+        prices[matches.pop()] = per_hour
+    return [prices.get(folder) for folder in folders]
+
+
+def _require_same_work(planners: Sequence[Planner]) -> None:
+    first, *others = planners
+    for other in others:
+        names = f"{first.summary.run} and {other.summary.run}"
+        if bool(first.summary.source) != bool(other.summary.source):
+            raise InputError(
+                f"{names} may be different work: an imported table doesn't say what it timed. If "
+                "the work is the same, import the measured run's layouts.csv and plan with that"
+            )
+        differences = list(work_differences(first.summary, other.summary))
+        differences += ["the variant"] * (str(first.rows[0].variant) != str(other.rows[0].variant))
+        if differences:
+            raise InputError(
+                f"{names} timed different work (they differ in {listing(differences)}), so they "
+                "can't be ranked; plan each by itself"
+            )
+
+
+def _cautions(planners: Sequence[Planner]) -> Iterator[str]:
+    summaries = [planner.summary for planner in planners]
+    if any(summary.source for summary in summaries):
+        yield "An imported table gives no start-up time or memory, so the plan leaves them out."
+        if len(summaries) > 1:
+            yield "Imported tables don't say what they timed. They are taken to be the same work."
+    for summary in summaries:
+        if not summary.complete:
+            yield f"{summary.run} is unfinished, so a better layout may not have been measured yet."
+        if summary.warnings and not summary.source:
+            yield f"{summary.run} has {plural(len(summary.warnings), 'warning')}; see its report."
+    if 0 < sum(planner.price_per_hour is None for planner in planners) < len(planners):
+        yield "Runs without a price are ranked after those with one."

@@ -1,0 +1,59 @@
+"""`throughput.cluster`, and the choice of a layout that it shares with the searches."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from throughput.api.measure import measure_grid, within_budget
+from throughput.errors import InputError, located
+from throughput.execution import dashboard as dashboards
+from throughput.execution.executor import scratch_folder
+from throughput.execution.launcher import Preload
+from throughput.execution.pool import open_pool
+from throughput.experiment.blocks import parse_layout
+from throughput.machine.topology import this_machine
+from throughput.measurement.grid_run import Observer
+from throughput.measurement.subject import Subject, environment_kept
+from throughput.records.layout import Layout
+from throughput.records.machine import Machine
+from throughput.search.sitting import require_room
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+
+@contextmanager
+def cluster(layout: Layout | str, *, dashboard: str | None = "off") -> Iterator["Client"]:
+    """Yield a Dask client on workers that are placed as in a measurement.
+
+    Each worker runs one task at a time, with the layout's CPUs, thread variables and GPU. One that
+    dies is replaced. Inside the block this is Dask's default client, so joblib's backend finds it.
+    `dashboard` is "HOST:PORT", "off", or None for port 8787 or a free one.
+    """
+    machine = this_machine()
+    chosen = usable_layout(layout, machine)
+    with ExitStack() as stack:
+        if listener := dashboards.listen(dashboard):
+            stack.enter_context(listener)
+        with environment_kept():
+            pool = stack.enter_context(open_pool(machine, chosen, Preload(), listener, True))
+        if listener:
+            dashboards.publish(pool.scratch, '<meta http-equiv="refresh" content="0; url=status">')
+        yield pool.client
+
+
+def usable_layout(layout: Layout | str, machine: Machine) -> Layout:
+    with located("layout"):
+        require_room(machine, chosen := parse_layout(str(layout)))
+    return chosen
+
+
+def tuned_layout(subject: Subject, budget_seconds: float, observer: Observer) -> Layout | None:
+    """Tune in passing. If this work can't be tuned, a search keeps the layout that it has."""
+    with scratch_folder() as scratch:
+        try:
+            subject = within_budget(subject, budget_seconds)
+            return measure_grid(subject, Path(scratch, "run"), False, None, "off", observer).best
+        except InputError:
+            return None

@@ -1,0 +1,30 @@
+"""`throughput import`."""
+
+from pathlib import Path
+
+import click
+
+from throughput.cli.options import json_option, label_option
+from throughput.cli.output import show_run
+
+_PATH, _COUNT = click.Path(path_type=Path), click.IntRange(1, 10**6)
+
+
+@click.command("import")
+@click.argument("table", type=_PATH)
+@click.option("--out", metavar="RUN", type=_PATH, required=True, help="The new run's folder.")
+@click.option("--cores", metavar="N", type=_COUNT, help="That machine's physical cores.")
+@click.option("--cpus", metavar="N", type=_COUNT, help="Its logical CPUs, siblings included.")
+@label_option
+@json_option
+def import_table(
+    table: Path, out: Path, cores: int | None, cpus: int | None, label: str | None, as_json: bool
+) -> None:
+    """Make a run from a table measured elsewhere.
+
+    TABLE needs a column seconds_per_model, and may have workers, threads, gpus, procs_per_gpu and
+    models. Repeated rows are repeats.
+    """
+    from throughput.api import importing
+
+    show_run(importing.import_table(table, out, cores, cpus, label), as_json)

@@ -1,0 +1,60 @@
+"""The caller's end of a pool: a Dask client on placed workers."""
+
+import pickle
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from throughput.errors import MeasurementError
+from throughput.execution.children import ChildEnded
+from throughput.execution.executor import host_process, scratch_folder
+from throughput.execution.launcher import Preload
+from throughput.records.layout import Layout
+from throughput.records.machine import Machine
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+# Other people's code expects Dask's usual retries and balancing.
+_FOR_ANY_CODE = {"scheduler.allowed-failures": 3, "scheduler.work-stealing": True}
+
+
+@dataclass(frozen=True)
+class Pool:
+    """The workers can read whatever is put in `scratch`."""
+
+    client: "Client"
+    scratch: Path
+
+    def last_death(self) -> str:
+        """Finish the sentence "The worker ..."."""
+        with suppress(OSError):
+            return (self.scratch / "last death").read_text()
+        return "died"
+
+
+@contextmanager
+def open_pool(
+    machine: Machine,
+    layout: Layout,
+    preload: Preload,
+    dashboard: socket.socket | None,
+    for_any_code: bool = False,
+) -> Iterator[Pool]:
+    """A worker that dies is replaced. All of them end with the block, or with this process."""
+    module = "throughput.execution.pool_host"
+    with scratch_folder() as scratch, host_process(module, machine, scratch, dashboard) as host:
+        host.send((layout, preload, _FOR_ANY_CODE if for_any_code else {}))
+        from distributed import Client  # While the host starts.
+
+        try:
+            address, security = host.receive()
+        except ChildEnded as ending:
+            raise MeasurementError(f"the workers could not start: their host {ending}") from None
+        with Client(
+            address, security=pickle.loads(security), set_as_default=for_any_code
+        ) as client:
+            yield Pool(client, scratch)

@@ -1,0 +1,61 @@
+"""A host process that keeps one layout's workers alive, for any client that has its keys."""
+
+import os
+import pickle
+from collections.abc import Iterable
+from contextlib import suppress
+from itertools import count
+from multiprocessing.connection import Connection
+from time import monotonic, sleep
+
+from throughput.execution.assignment import Assignment
+from throughput.execution.children import epitaph
+from throughput.execution.launchers import Launchers, start_workers
+from throughput.execution.scheduler import settle_in, start_scheduler
+from throughput.placement import place
+
+_START_SECONDS = 600
+
+
+def main(connection: Connection) -> None:
+    """Send the scheduler's address and keys once all workers have joined, then supervise."""
+    site = settle_in(connection)
+    layout, preload, settings = connection.recv()
+    launchers = Launchers(preload, site.scratch, _START_SECONDS)
+    launchers.start([layout])  # It imports while the scheduler starts.
+    cluster = start_scheduler(site, settings)
+    assert cluster.scheduler
+    launcher, slots = launchers.get(layout), place(site.machine, layout)
+    address, security, intakes = cluster.scheduler_address, pickle.dumps(cluster.security), count(1)
+    workers: dict[int, tuple[Assignment, int]] = {}
+
+    def start(numbers: Iterable[int]) -> None:
+        assignment = Assignment(
+            layout, slots, address, security, site.scratch / f"start {next(intakes)}"
+        )
+        assignment.folder.mkdir()
+        pids = start_workers(launcher, assignment, numbers)
+        workers.update({pid: (assignment, number) for number, pid in pids.items()})
+
+    def deaths() -> dict[int, str]:
+        ended = {
+            workers.pop(pid): status
+            for pid, status in launcher.ask("poll").items()
+            if pid in workers
+        }
+        return {number: epitaph(status, at.log(number)) for (at, number), status in ended.items()}
+
+    start(range(layout.workers))
+    deadline = monotonic() + _START_SECONDS
+    while len(cluster.scheduler.running) < layout.workers:
+        if (dead := deaths()) or monotonic() > deadline:
+            os.write(2, f"A worker {next(iter(dead.values()), 'never joined')}".encode())
+            return
+        sleep(0.01)
+    connection.send((address, security))
+
+    while not connection.poll(0.2):  # The caller sends nothing more, so that means it has gone.
+        if dead := deaths():
+            with suppress(OSError):
+                (site.scratch / "last death").write_text(next(iter(dead.values())))
+            start(dead)

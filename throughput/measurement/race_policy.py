@@ -1,0 +1,180 @@
+"""The order of `tune`'s trials: explore, race, then measure the finalists afresh.
+
+Like the grid's policy it reads only the ledger, and besides that the time that is left.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from throughput.analysis.ledger import Ledger
+from throughput.analysis.race import standings
+from throughput.measurement.obstacles import obstacle, workers_that_fit
+from throughput.measurement.requests import cutoff_at, layout_request
+from throughput.measurement.runner import Step
+from throughput.records.experiment import Experiment
+from throughput.records.layout import ONE_GPU, Cell, Layout, Variant
+from throughput.records.machine import Machine
+from throughput.records.trial import Request, Trial
+from throughput.stats import FEWEST_FOR_INTERVAL
+
+RACE_SECONDS, FINAL_SECONDS = 0.3, 0.6
+# After one trial a layout this far behind is out. The margin shrinks with the root of the trials.
+MARGIN = 1.3
+MOST_RACES, MOST_FINALISTS = 6, 3
+# The shares of the budget by which exploring, and then racing, must end.
+EXPLORING_SHARE, RACING_SHARE = 0.6, 0.55
+
+
+def racing_experiment(experiment: Experiment, machine: Machine) -> Experiment:
+    """Replace the grid by its extremes, which is enough to check a workload's parameters."""
+    layouts = [experiment.measure.baseline, Layout(threads=max(1, int(machine.usable_cpus)))]
+    cells = dict.fromkeys(map(Cell, layouts + [ONE_GPU] * bool(machine.gpus.cards)))
+    measure = replace(experiment.measure, seconds=FINAL_SECONDS, models_per_worker=1)
+    return replace(experiment, measure=measure, variants=(Variant(),), cells=tuple(cells))
+
+
+@dataclass(frozen=True)
+class RacePolicy:
+    experiment: Experiment
+    machine: Machine
+    ledger: Ledger
+    time_left: Callable[[], float]
+    gpu_problem: str | None = None
+
+    def steps(self) -> Iterator[Step]:
+        budget = self.time_left()
+        yield from self._explore(reserve=(1 - EXPLORING_SHARE) * budget)
+        yield from self._race(reserve=(1 - RACING_SHARE) * budget)
+        yield from self._finals()
+
+    def likely_layouts(self) -> list[Layout]:
+        return [
+            self._baseline.layout,
+            Layout(threads=min(2, max(1, int(self.machine.usable_cpus)))),
+        ]
+
+    def seconds_left(self) -> float:
+        return max(1, self.time_left())
+
+    @property
+    def _baseline(self) -> Cell:
+        return self.experiment.baseline(0)
+
+    def _explore(self, reserve: float) -> Iterator[Step]:
+        """Take a step along each line in turn, and leave a line once it has fallen well behind."""
+        yield self._heat(self._baseline)
+        lines = self._lines()
+        while lines:
+            for line in list(lines):
+                cell = Cell(line.pop(0))
+                if not self.ledger.of(cell, "race"):
+                    # An answer needs one layout besides the baseline, whatever it costs.
+                    if (
+                        len(standings(self.ledger)) > 1
+                        and self.time_left() - self._cost(cell) < reserve
+                    ):
+                        return
+                    yield self._heat(cell)
+                if not line or self._is_past_its_peak(cell, line[0]):
+                    lines.remove(line)
+
+    def _lines(self) -> list[list[Layout]]:
+        """Return the ways to move away from a full machine, the likeliest winner of each first."""
+        machine = self.machine
+        cores, cpus = max(1, int(machine.usable_cores)), max(1, math.ceil(machine.usable_cpus))
+        most = min(cpus, workers_that_fit(self._baseline, machine, self.ledger))
+        top = min(most, cores)
+        fewer = [most, top, *(round(top / 1.5**step) for step in range(1, 12))]
+        lines = [[Layout(workers) for workers in fewer if workers > 1]]
+        # When memory is short, the workers that fit share all the CPUs, or all the cores.
+        shared = [Layout(most, cpus // most), Layout(top, cores // top)]
+        wider = [
+            Layout(min(most, cpus // 2**power), 2**power) for power in range(1, cpus.bit_length())
+        ]
+        mixes = [each for each in shared if each.threads > 1]
+        mixes += [each for each in wider if each.threads > cpus // most]
+        lines += [mixes, [Layout(top, 2)] * (cpus >= 4 * most)]
+        if (cards := len(machine.gpus.cards)) and not self.gpu_problem:
+            per_gpu = [each for each in (1, 2, 4, 8) if each == 1 or cards * each <= cpus]
+            lines.insert(1, [ONE_GPU, *(Layout(cards * each, gpus=cards) for each in per_gpu)])
+        if self._baseline.layout.gpus:  # The program needs a GPU.
+            lines = [line for line in lines if line and line[0].gpus]
+        return [list(dict.fromkeys(line)) for line in lines if line]
+
+    def _is_past_its_peak(self, cell: Cell, following: Layout) -> bool:
+        paces, layout = standings(self.ledger), cell.layout
+        if cell not in paces:  # Fewer workers may yet fit, or work; more of anything won't.
+            return bool(layout.gpus)
+        # Could the next layout win, even if it scaled perfectly from this one or the baseline?
+        leader, lone = min(paces.values()), paces.get(self._baseline)
+        if layout.gpus:
+            fewer = paces.get(Cell(replace(layout, workers=max(layout.gpus, layout.workers // 2))))
+            stalled = layout.procs_per_gpu > 1 and fewer is not None and paces[cell] > fewer / 1.1
+            hope = paces[cell] / (following.gpus / layout.gpus * 8 / layout.procs_per_gpu)
+            return stalled or hope > leader
+        if lone and lone / (following.workers * following.threads) > MARGIN * leader:
+            return True
+        return paces[cell] > MARGIN * leader
+
+    def _race(self, reserve: float) -> Iterator[Step]:
+        """Give the next trial to the contender that has had the fewest."""
+        while len(contenders := self._contenders()) > 1:
+            cell = min(contenders, key=lambda each: len(self.ledger.of(each, "race")))
+            tried = len(self.ledger.of(cell, "race"))
+            if tried >= MOST_RACES or self.time_left() - self._cost(cell) < reserve:
+                return
+            yield self._heat(cell)
+
+    def _contenders(self) -> list[Cell]:
+        paces = standings(self.ledger)
+        leader = min(paces.values(), default=0)
+        return [
+            cell
+            for cell, pace in paces.items()
+            if pace <= leader * MARGIN ** (len(self.ledger.of(cell, "race")) ** -0.5)
+            and self.ledger.of(cell, "race")[-1].status == "ok"
+        ]
+
+    def _finals(self) -> Iterator[Step]:
+        """Take as many finalists as can have three repeats each, beside the baseline."""
+        baseline = self._baseline
+        finalists = [cell for cell in self._contenders() if cell != baseline][:MOST_FINALISTS]
+        references = [baseline] if baseline in standings(self.ledger) else []
+        while (
+            finalists[1:]
+            and FEWEST_FOR_INTERVAL * self._cost(*references, *finalists) > self.time_left()
+        ):
+            finalists.pop()
+        if any(cell.layout.gpus and cell.layout != ONE_GPU for cell in finalists):
+            references += [Cell(ONE_GPU)] * (Cell(ONE_GPU) not in (*references, *finalists))
+        for repeat in range(self.experiment.measure.repeats):
+            order = references + (finalists if repeat % 2 else finalists[::-1])
+            order = [cell for cell in order if not self.ledger.ending(cell)]
+            if repeat and self._cost(*order) > self.time_left():
+                break
+            for cell in order:
+                yield layout_request(self.experiment, self.machine, self.ledger, cell, repeat)
+        if finalists and self.ledger.seconds(baseline) and self._cost(baseline) < self.time_left():
+            last = max(self.ledger.seconds(baseline))
+            yield layout_request(self.experiment, self.machine, self.ledger, baseline, last)
+
+    def _heat(self, cell: Cell) -> Step:
+        repeat = len(self.ledger.of(cell, "race"))
+        if reason := obstacle(cell, self._baseline, self.machine, self.ledger, self.gpu_problem):
+            return Trial(Request("race", cell, repeat, (), 0, 0, 0), "skipped", reason)
+        request = layout_request(self.experiment, self.machine, self.ledger, cell, repeat)
+        cutoff = None
+        if not cell.layout.gpus and (baselines := self.ledger.whole(self._baseline, "race")):
+            cutoff = cutoff_at(
+                2 * min(standings(self.ledger).values(), default=math.inf), baselines
+            )
+        return replace(request, kind="race", seconds=RACE_SECONDS, cutoff=cutoff)
+
+    def _cost(self, *cells: Cell) -> float:
+        """Return what a trial of each should take: as its last did, or as the slowest of any."""
+        slowest = max((trial.wall_seconds for trial in self.ledger.trials), default=0)
+        lasts = [(self.ledger.of(cell) or self.ledger.of(cell, "race"))[-1:] for cell in cells]
+        return sum(last[0].wall_seconds if last else slowest for last in lasts)

@@ -1,0 +1,35 @@
+"""Renders a document as one HTML page that needs no network."""
+
+import re
+from collections.abc import Iterable, Mapping
+from functools import cache
+
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
+from markupsafe import Markup
+
+from throughput.reporting.document import Block
+from throughput.reporting.terminal import printable
+
+
+def render(
+    title: str, blocks: Iterable[Block], charts: Mapping[int, str], live: bool = False
+) -> str:
+    """`charts` holds the SVG of each chart, by its position among the blocks."""
+    inline = {
+        at: Markup(re.sub(r' xmlns(:xlink)?="[^"]*"', "", svg[svg.index("<svg") :], count=2))
+        for at, svg in charts.items()
+    }
+    named = [(type(block).__name__, block) for block in blocks]
+    return printable(_template().render(title=title, blocks=named, charts=inline, live=live))
+
+
+@cache
+def _template() -> Template:
+    environment = Environment(
+        loader=PackageLoader("throughput.reporting", "."),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    return environment.get_template("page.html")

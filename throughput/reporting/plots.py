@@ -1,0 +1,111 @@
+"""What each chart of a run shows. `drawing` decides how it looks."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
+from msgspec.structs import replace
+
+from throughput.analysis.curves import AXES, Axis, forecast, line_through
+from throughput.analysis.results import Row, Summary
+from throughput.records.layout import Layout
+from throughput.reporting.document import Bars, Plot, Point, Series
+from throughput.units import plural
+
+MOST_LINES, MOST_BARS = 4, 24
+
+
+def boost_plots(summary: Summary, rows: Sequence[Row]) -> Iterator[Plot]:
+    boosted = [row for row in rows if row.boost and not row.gpus]
+    for axis in AXES:
+        other = "threads" if axis == "workers" else "workers"
+        starts = [
+            replace(Layout(), **{other: n})
+            for n in sorted({getattr(row, other) for row in boosted})
+        ]
+        lines = [line for start in starts if len(line := line_through(boosted, start, axis)) > 1]
+        if not lines:
+            continue
+        series = [_boost_series(summary, line, axis, other) for line in lines[:MOST_LINES]]
+        if summary.baseline == Layout().id:
+            most = max(point.x for each in series for point in each.points)
+            counts = sorted({1, min(most, summary.cpus or most), most})
+            ideal = [Point(count, min(count, summary.cpus or count)) for count in counts]
+            series.append(Series("ideal", ideal, "guide"))
+        caption = "Dots are measured" + (
+            ", with 95% intervals" * any(r.boost_interval for r in boosted)
+        )
+        caption += (
+            ". The curve between them is a forecast." if any(s.curve for s in series) else "."
+        )
+        wide = max(point.x for point in series[-1].points) > 8
+        label = "workers" if axis == "workers" else "threads per model"
+        yield Plot(f"Boost against {axis}", label, "boost", series, caption, wide, wide)
+
+
+def _boost_series(summary: Summary, line: Sequence[Row], axis: Axis, other: str) -> Series:
+    points = [Point(getattr(row, axis), row.boost or 0, row.boost_interval) for row in line]
+    # The curve goes through the paired boosts, so it is made of their reciprocals.
+    paired = [replace(row, seconds_per_model=1 / (row.boost or 1)) for row in line]
+    curve = []
+    for low, high in pairwise(points):
+        counts = sorted(
+            {round(low.x + (high.x - low.x) * at / 8) for at in range(9)} - {low.x, high.x}
+        )
+        found = {n: forecast(summary, paired, replace(line[0].layout, **{axis: n})) for n in counts}
+        between = [Point(count, 1 / each[0]) for count, each in found.items() if each]
+        # Where no forecast may be made, the curve has a gap.
+        curve += [low, *(between if len(between) == len(counts) else [Point(low.x, float("nan"))])]
+    name = plural(getattr(line[0], other), other.removesuffix("s"))
+    return Series(name, points, curve=[*curve, points[-1]] if len(curve) >= len(points) else ())
+
+
+def account_bars(rows: Sequence[Row]) -> Iterator[Bars]:
+    accounts = {row.id: row.account for row in rows[:MOST_BARS] if row.account}
+    parts = {
+        part: [100 * (getattr(account, part) or 0) for account in accounts.values()]
+        for part in ("useful", "slowdown", "throttled", "taken", "idle")
+    }
+    if len(accounts) > 1:
+        shown = {part: shares for part, shares in parts.items() if any(shares)}
+        yield Bars("Share of each layout's CPU time", list(accounts), shown)
+
+
+def bandwidth_plot(rows: Sequence[Row]) -> Iterator[Plot]:
+    probes = {row.controls.processes: row.controls for row in rows if row.controls}
+    if probes:
+        totals = {1: next(iter(probes.values())).one_process_bytes_per_second / 1e9}
+        totals |= {count: probes[count].total_bytes_per_second / 1e9 for count in sorted(probes)}
+        series = [
+            Series("in all", [Point(count, total) for count, total in totals.items()]),
+            Series(
+                "each process", [Point(count, total / count) for count, total in totals.items()]
+            ),
+        ]
+        yield Plot("Memory bandwidth", "processes", "GB/s", series)
+
+
+def rate_against_latency(rows: Sequence[Row]) -> Iterator[Plot]:
+    timed = [row for row in rows if row.timed and row.latency and row.seconds_per_model]
+    if len(timed) < 2:
+        return
+    points = [
+        Point(row.latency.mean, 60 / row.seconds_per_model, label=row.layout.shape)
+        for row in timed
+        if row.latency and row.seconds_per_model
+    ]
+    series = [
+        Series(name, own, "dots")
+        for name, on_gpu in (("CPU", False), ("GPU", True))
+        if (own := [p for p, row in zip(points, timed, strict=True) if bool(row.gpus) == on_gpu])
+    ]
+    wide = max(p.y for p in points) > 20 * min(p.y for p in points)
+    yield Plot(
+        "Rate against latency",
+        "seconds that one model takes",
+        "models a minute",
+        series,
+        "Higher finishes a large batch sooner. Further left returns one model sooner.",
+        log_x=wide,
+        log_y=wide,
+        whole_x=False,
+    )

@@ -1,0 +1,78 @@
+"""The report of a sweep."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from throughput.analysis.sweep import Candidate, SweepSummary
+from throughput.reporting.cells import known
+from throughput.reporting.document import Block, Bullets, Heading, Paragraph, tabulate
+from throughput.units import duration, plural
+
+MOST_SHOWN = 10
+
+
+def sweep_report(sweep: SweepSummary) -> Iterator[Block]:
+    def parameter(name: str) -> Callable[[Candidate], str]:
+        return lambda row: str(row.params[name])[:30]
+
+    done = [row for row in sweep.candidates if row.status == "ok"]
+    yield Heading(sweep.name)
+    if done:
+        yield tabulate(
+            done[:MOST_SHOWN],
+            {
+                **{f"{name} ": parameter(name) for name in done[0].params},
+                "score": lambda row: known(row.score, "{:.6g}".format),
+                "stdev": lambda row: known(row.score_stdev, "{:.2g}".format),
+                "training": lambda row: duration(row.seconds),
+            },
+            note=f"The first {min(len(done), MOST_SHOWN)} of {len(sweep.candidates):,} in "
+            f"{sweep.run}/candidates.csv.",
+            marked=done[0] if sweep.best_params is not None else None,
+        )
+    failed = [row for row in sweep.candidates if row.status == "failed"]
+    examples = {row.reason: row for row in reversed(failed)}
+    reasons = Counter(row.reason for row in failed).most_common(MOST_SHOWN)
+    yield Bullets(
+        [
+            f"{count:,} failed, such as {_named(examples[why].params)}: {why}"
+            for why, count in reasons
+        ]
+        + list(sweep.warnings)
+    )
+    if sweep.seconds is not None:
+        forecast = sweep.forecast_seconds
+        yield Paragraph(
+            f"{plural(len(sweep.candidates), 'candidate')}"
+            + (f" × {sweep.folds} folds" if sweep.folds > 1 else "")
+            + f" at {sweep.layout} took {duration(sweep.seconds)}."
+            + (
+                f" The forecast after a tenth of the work was {duration(forecast)}."
+                if forecast
+                else ""
+            )
+        )
+    if sweep.best_params is not None:
+        saved = f" The refitted model is {sweep.run}/{sweep.model_file}." * bool(sweep.model_file)
+        best = f"The best score is {sweep.best_score:.6g}, with {_named(sweep.best_params)}."
+        yield Paragraph(best + saved, strong=True)
+    if not sweep.complete:
+        yield Paragraph("This sweep is unfinished; `sweep --resume` completes it.", strong=True)
+
+
+def candidate_rows(sweep: SweepSummary) -> Iterator[dict[str, Any]]:
+    for place, row in enumerate(sweep.candidates, start=1):
+        yield {
+            "rank": place if row.score is not None else None,
+            "score": row.score,
+            "score_stdev": row.score_stdev,
+            **{f"param_{name}": value for name, value in row.params.items()},
+            "status": row.status,
+            "seconds": row.seconds,
+            "reason": row.reason,
+        }
+
+
+def _named(params: dict[str, Any]) -> str:
+    return ", ".join(f"{name}={value}" for name, value in params.items()) or "the given parameters"

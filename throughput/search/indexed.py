@@ -1,0 +1,50 @@
+"""A sweep of a function or a command: a different model for each index."""
+
+import math
+from collections.abc import Collection, Iterator
+from time import perf_counter
+
+from throughput.analysis.candidates import Candidates
+from throughput.errors import describe
+from throughput.records.sweep import Fitted
+from throughput.search.dispatch import Backlog
+from throughput.search.work import Trainer, Unit
+from throughput.workloads.base import Fit, Job
+from throughput.workloads.recipe import Recipe
+
+
+class IndexedModels(Trainer):
+    """`arrays` is the dataset, if there is one."""
+
+    def __init__(self, recipe: Recipe, candidates: Candidates) -> None:
+        self._recipe, self._candidates = recipe, candidates
+        self._prepared: tuple[str, Fit] | None = None
+
+    def backlog(self, done: Collection[int]) -> Backlog:
+        left = len(self._candidates) - len(done)
+        return Backlog((Unit((at,)) for at in self._order() if at not in done), left, left)
+
+    def train(self, unit: Unit) -> list[Fitted]:
+        (candidate,) = unit.candidates
+        params, index = self._candidates.job(candidate)
+        start = perf_counter()
+        try:
+            if not self._prepared or self._prepared[0] != repr(params):
+                job = Job(0, self.threads, self.device, self._recipe.spec.params | params)
+                self._prepared = repr(params), self._recipe.load().prepare(job, self.arrays)
+            score = self._prepared[1](index).score
+        except BaseException as error:  # A model's `sys.exit` too.
+            return [Fitted(candidate, 0, perf_counter() - start, error=describe(error))]
+        return [Fitted(candidate, 0, perf_counter() - start, {"test_score": score})]
+
+    def _order(self) -> Iterator[int]:
+        """Spread the first models over all indices, so that they forecast well even if sizes trend.
+
+        The combinations of parameters stay together, since each needs its own set-up.
+        """
+        models = self._candidates.models
+        stride = next(
+            n for n in range(round(0.618 * models), 2 * models + 1) if math.gcd(n, models) == 1
+        )
+        for first in range(0, len(self._candidates), models):
+            yield from (first + step * stride % models for step in range(models))

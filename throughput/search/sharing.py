@@ -1,0 +1,140 @@
+"""Trains the longest of several xgboost candidates on a cached matrix, and scores its prefixes.
+
+The steps are those of `XGBModel.fit` and `predict`. Scoring is still scikit-learn's: it is given
+a stand-in that answers with a prefix's predictions, and row numbers in place of X.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property, partial
+from time import perf_counter
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+import xgboost
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin, is_classifier
+from sklearn.utils import _safe_indexing  # Public and documented, despite its name.
+
+from throughput.search.allow_list import split_off_booster
+from throughput.search.work import Unit
+
+if TYPE_CHECKING:
+    from throughput.search.folds import Arrays
+
+
+class _Prefix(BaseEstimator):  # type: ignore[misc]
+    def __init__(self, answer: Callable[[np.ndarray], np.ndarray]) -> None:
+        self.answer = answer
+
+    def __sklearn_clone__(self) -> Self:
+        return self
+
+    def fit(self, rows: np.ndarray, y: Any, sample_weight: Any = None) -> Self:
+        return self
+
+
+class _Regressor(RegressorMixin, _Prefix):  # type: ignore[misc]
+    def predict(self, rows: np.ndarray) -> np.ndarray:
+        return self.answer(rows)
+
+
+class _Classifier(ClassifierMixin, _Prefix):  # type: ignore[misc]
+    classes_: np.ndarray
+
+    def predict_proba(self, rows: np.ndarray) -> np.ndarray:
+        predicted = self.answer(rows)
+        return predicted if predicted.ndim == 2 else np.vstack((1.0 - predicted, predicted)).T
+
+    def predict(self, rows: np.ndarray) -> np.ndarray:
+        predicted = self.answer(rows)
+        return predicted.argmax(axis=1) if predicted.ndim == 2 else (predicted > 0.5).astype(int)
+
+
+@dataclass
+class _Fold:
+    """One fold after a Pipeline's earlier steps. Its quantiles are of the training rows alone."""
+
+    train: xgboost.DMatrix
+    test_rows: np.ndarray
+    classes: np.ndarray
+    features: Callable[[bool], xgboost.DMatrix]
+
+    @cached_property
+    def test(self) -> xgboost.DMatrix:
+        return self.features(True)
+
+    @cached_property
+    def seen(self) -> xgboost.DMatrix:
+        """The training rows as `predict` sees them, which is not always as `fit` did."""
+        return self.features(False)
+
+    def predict(self, booster: xgboost.Booster, rounds: int, rows: np.ndarray) -> np.ndarray:
+        # A booster remembers its margins for a matrix, so a longer prefix adds only its new trees.
+        matrix = self.test if np.array_equal(rows[:, 0], self.test_rows) else self.seen
+        return booster.predict(matrix, iteration_range=(0, rounds))
+
+
+class SharedWork:
+    def __init__(self, arrays: "Arrays", cache_size: int) -> None:
+        self._arrays, self._cache_size = arrays, cache_size
+        self._folds: dict[tuple[int | None, int], _Fold] = {}
+        self.row_numbers = np.arange(len(arrays.y))[:, None]
+
+    def prefixes(self, models: Mapping[int, Any], unit: Unit) -> Iterator[tuple[int, Any, float]]:
+        """Yield each candidate, shortest first, with its stand-in and its share of the seconds."""
+        rounds = {at: split_off_booster(m)[1].get_num_boosting_rounds() for at, m in models.items()}
+        longest = max(rounds, key=rounds.__getitem__)
+        start = perf_counter()
+        earlier_steps, model, _ = split_off_booster(models[longest])
+        fold = self._fold(unit, earlier_steps, model)
+        params = model.get_xgb_params()
+        if is_classifier(model):
+            if len(fold.classes) < 2 or not np.array_equal(fold.classes, range(len(fold.classes))):
+                raise ValueError("the classes don't run from 0")
+            if len(fold.classes) > 2:
+                params |= {"objective": "multi:softprob", "num_class": len(fold.classes)}
+            elif params["objective"] != "binary:logistic":
+                raise ValueError("a multiclass objective has only two classes")
+        booster = xgboost.train(params, fold.train, rounds[longest])
+        seconds = perf_counter() - start
+
+        for candidate in sorted(rounds, key=rounds.__getitem__):
+            kind = _Classifier if is_classifier(model) else _Regressor
+            stand_in = kind(partial(fold.predict, booster, rounds[candidate]))
+            if isinstance(stand_in, _Classifier):
+                stand_in.classes_ = np.arange(len(fold.classes))
+            yield candidate, stand_in, seconds * rounds[candidate] / rounds[longest]
+
+    def _fold(self, unit: Unit, earlier_steps: Any, model: Any) -> _Fold:
+        key = unit.matrix, unit.fold
+        if key not in self._folds and len(self._folds) >= self._cache_size:
+            del self._folds[next(iter(self._folds))]
+        fold = self._folds.pop(key, None) or self._build(unit.fold, earlier_steps, model)
+        self._folds[key] = fold  # It is now the most recently used.
+        return fold
+
+    def _build(self, number: int, earlier_steps: Any, model: Any) -> _Fold:
+        X, y, splits, fit_params = self._arrays
+        train_rows, test_rows = splits[number]
+        if np.ndim(y) != 1:
+            raise ValueError("there are several targets")
+        options = {
+            "missing": model.missing,
+            "enable_categorical": model.enable_categorical,
+            "nthread": model.n_jobs,
+        }
+
+        def features(test: bool) -> xgboost.DMatrix:
+            part = _safe_indexing(X, test_rows if test else train_rows)
+            return xgboost.DMatrix(
+                earlier_steps.transform(part) if earlier_steps else part, **options
+            )
+
+        part, labels = _safe_indexing(X, train_rows), _safe_indexing(y, train_rows)
+        part = earlier_steps.fit_transform(part, labels) if earlier_steps else part
+        weights = fit_params.get("sample_weight")
+        weights = None if weights is None else _safe_indexing(weights, train_rows)
+        train = xgboost.QuantileDMatrix(
+            part, labels, weight=weights, max_bin=model.max_bin, **options
+        )
+        return _Fold(train, np.asarray(test_rows), np.unique(labels), features)
