@@ -16,9 +16,10 @@ from throughput.records.experiment import DataSpec, XgboostSpec
 from throughput.workloads.base import Job
 from throughput.workloads.recipe import Recipe
 
-SECONDS, PAIRS = 2, 12
+# Many short pairs, because a shared machine drifts by more than the difference being measured.
+SECONDS, PAIRS = 1, 40
 # Rows and rounds that make a model of about 20 ms and one of about 300 ms.
-SIZES = [(4000, 6), (100_000, 30)]
+SIZES = [(4000, 6), (100_000, 22)]
 
 
 def bare_worker(recipe, cpu, barrier, rates):

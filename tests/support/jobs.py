@@ -99,3 +99,35 @@ def first_label(job):
 
 def first_label_setup(job):
     return job.y[0]
+
+
+def wait_at_gate(job):
+    """Hold every worker until the gate file exists, and a second worker until it says 1."""
+    from distributed import get_worker
+
+    gate, needed = Path(job.params["gate"]), "1" if "#2" in get_worker().name else ""
+    while not gate.exists() or needed not in gate.read_text():
+        time.sleep(0.05)
+    nap(job)
+
+
+def store_model(job):
+    """One of many different models. It notes each start, and some indices go wrong."""
+    with Path("started").open("a") as file:
+        file.write(f"{job.index}\n")
+    faults = job.params.get("faults", {})
+    first_try = Path("started").read_text().split().count(str(job.index)) == 1
+    fault = faults.get(str(job.index))
+    if fault == "raise":
+        raise ValueError("no such store")
+    if fault == "crash" or (fault == "crash once" and first_try):
+        ctypes.string_at(0)
+    if fault == "hang" or (Path("hang").exists() and len(Path("started").read_text().split()) > 6):
+        time.sleep(1000)
+    return nap(job) + job.state
+
+
+def count_setups(job):
+    with Path("setups").open("a") as file:
+        file.write(f"{os.getpid()}\n")
+    return 0.5

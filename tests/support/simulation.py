@@ -4,10 +4,15 @@ import math
 import random
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
+import throughput
+from throughput import store
 from throughput.analysis.ledger import Ledger
 from throughput.analysis.summary import summarise
 from throughput.experiment.read import resolve
 from throughput.measurement.grid_policy import GridPolicy
+from throughput.measurement.race_policy import RacePolicy, racing_experiment
 from throughput.measurement.runner import run_steps
 from throughput.records.machine import Environment, Machine
 from throughput.records.manifest import FORMAT, Manifest
@@ -26,6 +31,7 @@ class World:
     locked_share: float = 0.0
     outside_cpus: float = 0.0
     beside: dict = field(default_factory=dict)
+    steepness: float = 1.0
     bandwidth_processes: float = math.inf
     gpu_seconds: float = 0.5
     gpu_busy: float = 1.0
@@ -46,6 +52,14 @@ class World:
     def true_seconds_per_model(self, layout):
         return self._steady(layout, "twins", layout.workers)[0] / layout.workers
 
+    def mean_drift(self):
+        """Return the factor by which the machine was slow, on average, over the run so far."""
+        return math.exp(sum(self._weather(self.now * at / 100) for at in range(100)) / 100)
+
+    def _weather(self, at):
+        """Drift with a period of a few minutes, as on a shared host."""
+        return self.drift * math.sin(self.phase + at / 40)
+
     def _steady(self, layout, neighbours, workers):
         """Return one model's latency and CPU seconds, free of noise."""
         if layout.gpus:
@@ -55,7 +69,7 @@ class World:
         running = min(demand, len(machine.cpus))
         siblings = max(0, running - machine.cores)
         speed = (running - siblings + siblings * self.sibling_gain) / running
-        crowding = (running - threads) / max(1, len(machine.cpus) - threads)
+        crowding = ((running - threads) / max(1, len(machine.cpus) - threads)) ** self.steepness
         cpu = self.seconds / speed * (1 + (self.beside.get(neighbours, 1) - 1) * crowding)
         latency = cpu * (self.serial_share + (1 - self.serial_share) / threads)
         latency *= max(1, demand / (machine.usable_cpus - self.outside_cpus))
@@ -64,26 +78,26 @@ class World:
     def run(self, request):
         layout, count = request.cell.layout, len(request.slots)
         if layout.id in self.fails:
+            self.now += 1
             return Trial(request, "failed", "planted", at=self.now, wall_seconds=1)
         if request.kind == "probe":
             each = 10**10 * min(1, self.bandwidth_processes / count)
             latency = cpu = request.stream_bytes * request.stream_passes / each
         else:
-            neighbours = "twins" if request.kind == "layout" else request.kind
+            neighbours = "twins" if request.kind in ("layout", "race") else request.kind
             latency, cpu = self._steady(layout, neighbours, 1 if count == 1 else layout.workers)
-        # The drift has a period of a few minutes, as on a shared host.
-        weather = self.drift * math.sin(self.phase + self.now / 40)
-        factor = math.exp(weather + self.random.gauss(0, self.trial_noise))
+        factor = math.exp(self._weather(self.now) + self.random.gauss(0, self.trial_noise))
         latency, cpu = latency * factor, cpu * factor
         models = max(request.models_per_worker, math.ceil(request.seconds / latency))
         seconds = models * latency
         cut = request.cutoff and latency / count > request.cutoff.seconds_per_model
-        self.now += 1 + latency + seconds
+        wall_seconds = 0.3 + (1 if request.usual_latency else 2) * latency + seconds
+        self.now += wall_seconds
         return Trial(
             request,
             "cut" if cut else "ok",
             at=self.now - seconds / 2,
-            wall_seconds=1 + latency + seconds,
+            wall_seconds=wall_seconds,
             launch_seconds=0.3,
             threads=min(layout.threads, len(self.machine.cpus)),
             workers=()
@@ -158,3 +172,22 @@ def simulate(world, blocks, **options):
     experiment = experiment_for(world, blocks, **options)
     summary = summarise(manifest_for(world, experiment), measure(world, experiment), "simulated")
     return summary, {row.id: row for row in summary.layouts}
+
+
+def stored(folder, world, blocks, label=None, **options):
+    """Simulate a grid into a run's folder, and open it."""
+    experiment = experiment_for(world, blocks, **options)
+    with store.write_run(folder, "simulated", resume=False) as writer:
+        writer.begin(replace(manifest_for(world, experiment), label=label))
+        writer.append(*measure(world, experiment))
+    return throughput.load(folder)
+
+
+def tune(world, budget_seconds):
+    """Race on the simulated machine, and return the summary."""
+    experiment = racing_experiment(experiment_for(world, [{}]), world.machine)
+    ledger, deadline = Ledger(), world.now + budget_seconds
+    policy = RacePolicy(experiment, world.machine, ledger, lambda: deadline - world.now)
+    run_steps(policy.steps(), world, ledger, 0, lambda trial: None, lambda request: None)
+    manifest = replace(manifest_for(world, experiment), budget_seconds=budget_seconds)
+    return summarise(manifest, ledger.trials, "simulated")

@@ -6,6 +6,7 @@ Like the grid's policy it reads only the ledger, and besides that the time that 
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from statistics import median_high
 
 from msgspec.structs import replace
 
@@ -66,19 +67,16 @@ class RacePolicy:
     def _explore(self, reserve: float) -> Iterator[Step]:
         """Take a step along each line in turn, and leave a line once it has fallen well behind."""
         yield self._heat(self._baseline)
-        lines = self._lines()
-        while lines:
+        lines = [[Cell(layout) for layout in line] for line in self._lines()]
+        for at in range(max(map(len, lines), default=0)):
             for line in list(lines):
-                cell = Cell(line.pop(0))
-                if not self.ledger.of(cell, "race"):
+                if not self.ledger.of(cell := line[at], "race"):
                     # An answer needs one layout besides the baseline, whatever it costs.
-                    if (
-                        len(standings(self.ledger)) > 1
-                        and self.time_left() - self._cost(cell) < reserve
-                    ):
+                    answered = len(standings(self.ledger)) > 1
+                    if answered and self.time_left() - self._cost(cell) < reserve:
                         return
                     yield self._heat(cell)
-                if not line or self._is_past_its_peak(cell, line[0]):
+                if at + 1 == len(line) or self._is_past_its_peak(line, at):
                     lines.remove(line)
 
     def _lines(self) -> list[list[Layout]]:
@@ -87,8 +85,8 @@ class RacePolicy:
         cores, cpus = max(1, int(machine.usable_cores)), max(1, math.ceil(machine.usable_cpus))
         most = min(cpus, workers_that_fit(self._baseline, machine, self.ledger))
         top = min(most, cores)
-        fewer = [most, top, *(round(top / 1.5**step) for step in range(1, 12))]
-        lines = [[Layout(workers) for workers in fewer if workers > 1]]
+        fewer = [round(top / 1.5**step) for step in range(12)]
+        lines = [[Layout(workers) for workers in fewer if workers > 1], [Layout(most)]]
         # When memory is short, the workers that fit share all the CPUs, or all the cores.
         shared = [Layout(most, cpus // most), Layout(top, cores // top)]
         wider = [
@@ -99,25 +97,25 @@ class RacePolicy:
         lines += [mixes, [Layout(top, 2)] * (cpus >= 4 * most)]
         if (cards := len(machine.gpus.cards)) and not self.gpu_problem:
             per_gpu = [each for each in (1, 2, 4, 8) if each == 1 or cards * each <= cpus]
-            lines.insert(1, [ONE_GPU, *(Layout(cards * each, gpus=cards) for each in per_gpu)])
+            lines.insert(2, [ONE_GPU, *(Layout(cards * each, gpus=cards) for each in per_gpu)])
         if self._baseline.layout.gpus:  # The program needs a GPU.
             lines = [line for line in lines if line and line[0].gpus]
         return [list(dict.fromkeys(line)) for line in lines if line]
 
-    def _is_past_its_peak(self, cell: Cell, following: Layout) -> bool:
-        paces, layout = standings(self.ledger), cell.layout
-        if cell not in paces:  # Fewer workers may yet fit, or work; more of anything won't.
+    def _is_past_its_peak(self, line: list[Cell], at: int) -> bool:
+        paces, layout, following = standings(self.ledger), line[at].layout, line[at + 1].layout
+        if line[at] not in paces:  # Fewer workers may yet fit, or work; more on a GPU won't.
             return bool(layout.gpus)
-        # Could the next layout win, even if it scaled perfectly from this one or the baseline?
-        leader, lone = min(paces.values()), paces.get(self._baseline)
+        pace, leader = paces[line[at]], min(paces.values())
+        before = paces.get(line[at - 1], math.inf) if at else math.inf
         if layout.gpus:
-            fewer = paces.get(Cell(replace(layout, workers=max(layout.gpus, layout.workers // 2))))
-            stalled = layout.procs_per_gpu > 1 and fewer is not None and paces[cell] > fewer / 1.1
-            hope = paces[cell] / (following.gpus / layout.gpus * 8 / layout.procs_per_gpu)
-            return stalled or hope > leader
-        if lone and lone / (following.workers * following.threads) > MARGIN * leader:
+            # The line ends at its most workers, which at best scale perfectly from here.
+            hopeless = pace * layout.workers / line[-1].layout.workers > leader
+            return hopeless or (layout.procs_per_gpu > 1 and pace > before / 1.1)
+        # Could the next layout win, even if it scaled perfectly from the baseline?
+        if paces.get(self._baseline, 0) / (following.workers * following.threads) > MARGIN * leader:
             return True
-        return paces[cell] > MARGIN * leader
+        return pace > MARGIN * leader and pace > before
 
     def _race(self, reserve: float) -> Iterator[Step]:
         """Give the next trial to the contender that has had the fewest."""
@@ -171,10 +169,14 @@ class RacePolicy:
             cutoff = cutoff_at(
                 2 * min(standings(self.ledger).values(), default=math.inf), baselines
             )
-        return replace(request, kind="race", seconds=RACE_SECONDS, cutoff=cutoff)
+        # Any first model is as fast as this "usual" one, so the warm-up is a single block.
+        usual = request.timeout_seconds
+        return replace(
+            request, kind="race", seconds=RACE_SECONDS, cutoff=cutoff, usual_latency=usual
+        )
 
     def _cost(self, *cells: Cell) -> float:
-        """Return what a trial of each should take: as its last did, or as the slowest of any."""
-        slowest = max((trial.wall_seconds for trial in self.ledger.trials), default=0)
+        """Return what a trial of each should take: as its last did, or as trials usually do."""
+        usual = median_high([t.wall_seconds for t in self.ledger.trials if t.wall_seconds] or [0])
         lasts = [(self.ledger.of(cell) or self.ledger.of(cell, "race"))[-1:] for cell in cells]
-        return sum(last[0].wall_seconds if last else slowest for last in lasts)
+        return sum(last[0].wall_seconds if last else usual for last in lasts)

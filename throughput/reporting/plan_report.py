@@ -57,7 +57,9 @@ def plan_report(result: Plans, planners: Sequence[Planner] = ()) -> Iterator[Blo
 
 
 def plan_rows(result: Plans) -> list[dict[str, Any]]:
-    rows = [asdict(plan) | {"variant": str(plan.variant)} for plan in result.plans]
+    rows: list[dict[str, Any]] = [
+        asdict(plan) | {"variant": str(plan.variant)} for plan in result.plans
+    ]
     for row in rows:
         row["seconds_low"], row["seconds_high"] = row.pop("seconds_interval") or (None, None)
     return rows
@@ -135,7 +137,5 @@ def _plots(curves: Sequence[Sequence[Plan]], deadline: float | None) -> Iterator
         if curve[0].cost
     ]
     if costs:
-        caption = (
-            "Cost rises as each machine pays its own start-up and its own last, part-empty wave."
-        )
+        caption = "More machines cost more only through start-up and part-empty last waves."
         yield Plot("Cost against machines", "machines", "cost", costs, caption, most > 16)

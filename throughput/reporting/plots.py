@@ -11,7 +11,7 @@ from throughput.records.layout import Layout
 from throughput.reporting.document import Bars, Plot, Point, Series
 from throughput.units import plural
 
-MOST_LINES, MOST_BARS = 4, 24
+MOST_LINES, MOST_BARS = 3, 24
 
 
 def boost_plots(summary: Summary, rows: Sequence[Row]) -> Iterator[Plot]:
@@ -30,12 +30,16 @@ def boost_plots(summary: Summary, rows: Sequence[Row]) -> Iterator[Plot]:
             most = max(point.x for each in series for point in each.points)
             counts = sorted({1, min(most, summary.cpus or most), most})
             ideal = [Point(count, min(count, summary.cpus or count)) for count in counts]
-            series.append(Series("ideal", ideal, "guide"))
+            series.append(
+                Series("ideal" + f" for 1 {other[:-1]}" * (len(series) > 1), ideal, "guide")
+            )
         caption = "Dots are measured" + (
             ", with 95% intervals" * any(r.boost_interval for r in boosted)
         )
         caption += (
-            ". The curve between them is a forecast." if any(s.curve for s in series) else "."
+            ". The curve is a forecast, with gaps where none can be made."
+            if any(s.curve for s in series)
+            else "."
         )
         wide = max(point.x for point in series[-1].points) > 8
         label = "workers" if axis == "workers" else "threads per model"

@@ -10,6 +10,7 @@ from throughput.reporting.document import Block, Bullets, Heading, Paragraph, ta
 from throughput.units import duration, figure, listing, plural
 
 MOST_CHARTED_VARIANTS = 6
+POOR_FIT = 0.25
 
 
 def title_of(summary: Summary) -> str:
@@ -44,6 +45,7 @@ def full_report(summary: Summary) -> Iterator[Block]:
         if measured:
             yield _heading("Latency", rows)
             yield from plots.rate_against_latency(measured) if charts else ()
+        if any(row.latency and row.latency.max for row in measured):
             yield details.latency_table(measured)
         if any(row.busy_cpus is not None for row in measured):
             yield from (_heading("Telemetry", rows), details.telemetry_table(measured))
@@ -95,11 +97,11 @@ def _matrix_section(rows: Sequence[Row], laws: Sequence[Scaling]) -> Iterator[Bl
         yield from (_heading("Boost", rows), matrix)
     for law in laws:
         if law.variant == rows[0].variant:
-            coherency = figure(law.coherency) if law.coherency > 1e-9 else "0"
+            alpha, beta = (figure(v) if v > 1e-9 else "0" for v in (law.contention, law.coherency))
+            fit = "is a poor summary" if law.worst_error > POOR_FIT else "sums the curve up"
             yield Paragraph(
-                f"Along {law.axis}, the Universal Scalability Law fits with a contention α of "
-                f"{figure(law.contention)} and a coherency β of {coherency}. It misses the worst "
-                f"of its {law.points} points by {law.worst_error:.0%}, and forecasts nothing."
+                f"Along {law.axis}, the Universal Scalability Law {fit}: contention α = {alpha} "
+                f"and coherency β = {beta}, within {law.worst_error:.0%} of {law.points} points."
             )
 
 

@@ -13,6 +13,8 @@ Columns = dict[str, Callable[[Row], str | None]]
 
 def layouts_table(rows: Sequence[Row], best: Row | None) -> Table:
     note = "s/model is the whole machine's rate; latency is one model's own time."
+    if any(row.oversubscription for row in rows):
+        note += " Load is threads ÷ usable CPUs: above 1 is oversubscription."
     if any(row.bound for row in rows):
         note += " A row with > and < was cut short for being slow, so its figures are bounds."
     columns: Columns = {
@@ -21,7 +23,7 @@ def layouts_table(rows: Sequence[Row], best: Row | None) -> Table:
         "95% interval ": lambda row: span(row.boost_interval, ratio_figure),
         "latency": _latency,
         "effic.": lambda row: bounded(percent(row.efficiency), "<", row.bound),
-        "threads /CPU": lambda row: known(row.oversubscription, lambda ratio: f"{ratio:.3g}"),
+        "load": _load,
         "memory": lambda row: known(row.peak_memory, size),
     }
     return tabulate(rows, columns, note.replace("s/model", _unit(rows)[0]), marked=best)
@@ -42,6 +44,10 @@ def _speed_columns(rows: Sequence[Row]) -> Columns:
         header: lambda row: bounded(known(row.seconds_per_model, write), ">", row.bound),
         "95% interval": lambda row: span(row.seconds_per_model_interval, write),
     }
+
+
+def _load(row: Row) -> str | None:
+    return known(row.oversubscription, "{:.2f}".format)
 
 
 def _latency(row: Row) -> str | None:
@@ -142,7 +148,7 @@ def oversubscription_table(rows: Sequence[Row], best: Row | None) -> Table | Non
         "layout": lambda row: row.id,
         "threads asked": lambda row: f"{row.workers} × {row.threads}",
         "threads got": lambda row: known(row.effective_threads, f"{row.workers} × {{}}".format),
-        "threads /CPU": lambda row: known(row.oversubscription, lambda ratio: f"{ratio:.3g}"),
+        "load": _load,
         "threads waiting": lambda row: known(row.telemetry.waiting_threads, "{:.1f}".format),
         "s/model, each trial": lambda row: span(row.seconds_per_model_range),
         f"time vs {best.layout.shape if best else 'best'}": cost,

@@ -1,7 +1,7 @@
 """What a sweep is made of, and how it reaches a worker."""
 
-import faulthandler
 import pickle
+import signal
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import lru_cache
@@ -30,8 +30,8 @@ class Trainer(ABC):
     arrays: Any = None
     threads = 1
     device = "cpu"
-    # A worker whose model takes longer ends itself, even if the model holds the GIL.
-    timeout_seconds: float | None = None
+    # After this long on one unit, SIGALRM ends the worker, even if the model holds the GIL.
+    timeout_seconds = 0.0
 
     @abstractmethod
     def train(self, unit: Unit) -> list[Fitted]:
@@ -67,10 +67,8 @@ def train(path: Path, units: Sequence[Unit]) -> tuple[list[Fitted], float]:
     trainer, fitted, start = _open(path), [], perf_counter()
     try:
         for unit in units:
-            if trainer.timeout_seconds:
-                limit = trainer.timeout_seconds
-                faulthandler.dump_traceback_later(limit, exit=True, file=2)
+            signal.setitimer(signal.ITIMER_REAL, trainer.timeout_seconds)
             fitted += trainer.train(unit)
     finally:
-        faulthandler.cancel_dump_traceback_later()
+        signal.setitimer(signal.ITIMER_REAL, 0)
     return fitted, perf_counter() - start

@@ -1,0 +1,78 @@
+"""What the dispatcher loses against a perfect schedule. Usage: scheduling.py [DURATIONS.csv]
+
+The file has a header and one duration a line. Without it, durations are drawn from a lognormal.
+"""
+
+import random
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import psutil
+from common import MACHINE, ratio_in_pairs
+
+from throughput.analysis.candidates import Candidates
+from throughput.execution.launcher import Preload
+from throughput.execution.pool import open_pool
+from throughput.records.experiment import FunctionSpec, SweepSection
+from throughput.records.layout import Layout
+from throughput.search.dispatch import Dispatcher
+from throughput.search.indexed import IndexedModels
+from throughput.search.work import save
+from throughput.workloads.recipe import Recipe
+
+
+def sweep(fit, models, workers):
+    """Return the seconds after start-up, the forecast at a tenth, and the growth in memory."""
+    import cloudpickle
+
+    recipe = Recipe(FunctionSpec("fit"), Path(), cloudpickle.dumps(fit))
+    trainer = IndexedModels(recipe, Candidates(SweepSection(models=models)))
+    preload = Preload(recipe, (IndexedModels.__module__,))
+    with open_pool(MACHINE, Layout(workers), preload, None) as pool:
+        save(trainer, path := pool.scratch / "trainer")
+        before, backlog = family_bytes(), trainer.backlog(())
+        Dispatcher(pool, path, workers, backlog).run(lambda fitted: None, lambda: False)
+        seconds = time.monotonic() - backlog.started
+        return seconds, backlog.first_forecast_seconds, family_bytes() - before
+
+
+def family_bytes():
+    me = psutil.Process()
+    return sum(process.memory_info().rss for process in (me, *me.children(recursive=True)))
+
+
+def bare_seconds(durations, workers):
+    with ProcessPoolExecutor(workers) as pool:
+        list(pool.map(time.sleep, [0.1] * workers))
+        start = time.monotonic()
+        list(pool.map(time.sleep, durations))
+        return time.monotonic() - start
+
+
+if __name__ == "__main__":
+    draw = random.Random(0)
+    durations = [draw.lognormvariate(0, 0.8) for _ in range(1000)]
+    if sys.argv[1:]:
+        durations = [float(line) for line in Path(sys.argv[1]).read_text().split()[1:]]
+    for workers in (2, 8):
+        scaled = [each * 15 * workers / sum(durations) for each in durations]  # 15 s if perfect.
+        runs = []
+
+        def ours(scaled=scaled, workers=workers, runs=runs):
+            runs.append(sweep(lambda job: time.sleep(scaled[job.index]), len(scaled), workers))
+            return runs[-1][0]
+
+        ratio = ratio_in_pairs(ours, lambda s=scaled, w=workers: bare_seconds(s, w), 3)
+        worst = max(seconds for seconds, _, _ in runs) / 15 - 1
+        error = max(abs(forecast / seconds - 1) for seconds, forecast, _ in runs)
+        print(
+            f"{workers} workers: at worst {worst:.1%} over perfect, with the forecast {error:.1%} off"
+        )
+        print(f"  time ÷ a bare process pool's: {ratio}", flush=True)
+    for models in (10_000, 100_000):
+        seconds, _, growth = sweep(lambda job: 0, models, 2)
+        print(
+            f"{models:,} empty models: {seconds / models * 1e3:.3f} ms each, {growth / 1e6:+.0f} MB"
+        )

@@ -1,0 +1,86 @@
+"""Whole processes, start-up included: `throughput.GridSearchCV` against its peers.
+
+Usage: search.py [PAIRS] [CASE...]. Each pair runs every contestant once, in alternating order.
+"""
+
+import itertools
+import subprocess
+import sys
+import time
+from pathlib import Path
+from statistics import geometric_mean
+
+FLIGHTS = {"max_depth": [4, 6, 8]}
+CASES = {
+    "rounds": FLIGHTS | {"learning_rate": [0.05, 0.2], "n_estimators": [50, 100, 150, 200]},
+    "no-rounds": FLIGHTS
+    | {"learning_rate": [0.05, 0.1, 0.2], "min_child_weight": [1, 10], "subsample": [0.8, 1]},
+    "forest": {"max_depth": [6, 10, 14], "min_samples_leaf": [1, 10, 50], "n_estimators": [30, 60]},
+}
+PEERS = {
+    "rounds": ["processes", "threads", "optuna"],
+    "no-rounds": ["processes"],
+    "forest": ["processes"],
+}
+
+
+def search(case, contestant):
+    """Run one search with a refit, and return its best score."""
+    from sklearn.model_selection import GridSearchCV, cross_val_score
+
+    from throughput.data.load import load_data
+    from throughput.records.experiment import DataSpec
+
+    if case == "forest":
+        from sklearn.ensemble import RandomForestClassifier as Model
+    else:
+        from xgboost import XGBClassifier as Model
+    data, grid = load_data(DataSpec(), Path(), 2**40), CASES[case]
+    model, options = Model(random_state=0), {"cv": 3, "scoring": "roc_auc"}
+    if contestant == "optuna":
+        import optuna
+
+        def objective(trial):
+            params = {
+                name: trial.suggest_categorical(name, values) for name, values in grid.items()
+            }
+            one_thread = Model(random_state=0, n_jobs=1, **params)
+            return cross_val_score(one_thread, data.X, data.y, **options).mean()
+
+        optuna.logging.disable_default_handler()
+        study = optuna.create_study(direction="maximize")
+        for values in itertools.product(*grid.values()):
+            study.enqueue_trial(dict(zip(grid, values, strict=True)))
+        study.optimize(objective, n_trials=len(study.trials), n_jobs=-1)
+        model.set_params(**study.best_params).fit(data.X, data.y)
+        return study.best_value
+    if contestant == "ours":
+        from throughput import GridSearchCV
+    n_jobs = -1 if contestant == "processes" else None
+    return GridSearchCV(model, grid, n_jobs=n_jobs, **options).fit(data.X, data.y).best_score_
+
+
+def timed(case, contestant):
+    start = time.perf_counter()
+    score = float(subprocess.check_output([sys.executable, __file__, "--one", case, contestant]))
+    return time.perf_counter() - start, score
+
+
+def compare(case, pairs):
+    names = ["ours", *PEERS[case]]
+    runs = [{name: timed(case, name) for name in names[:: (-1) ** pair]} for pair in range(pairs)]
+    scores = [score for run in runs for _, score in run.values()]
+    assert max(scores) - min(scores) < 1e-6, scores
+    print(f"{case}: ours took {geometric_mean(run['ours'][0] for run in runs):.1f} s", flush=True)
+    for peer in PEERS[case]:
+        ratios = sorted(run[peer][0] / run["ours"][0] for run in runs)
+        spread = f"{ratios[0]:.2f}–{ratios[-1]:.2f}, {pairs} pairs"
+        print(f"  {geometric_mean(ratios):.2f}× the speed of {peer} ({spread})", flush=True)
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--one"]:
+        print(search(*sys.argv[2:]))
+    else:
+        for case in sys.argv[2:] or CASES:
+            compare(case, int(sys.argv[1]) if sys.argv[1:] else 3)

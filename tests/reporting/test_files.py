@@ -1,0 +1,98 @@
+"""The files of a report, and runs that earlier versions stored."""
+
+import csv
+import json
+import shutil
+from html.parser import HTMLParser
+from pathlib import Path
+
+import pytest
+from markdown_it import MarkdownIt
+from support.machines import machine
+from support.running import cli
+from support.simulation import World, stored
+
+import throughput
+from throughput.reporting.files import write_table
+
+HOSTILE = "<script>alert(1)</script> | [a](http://b) *c* $x^$ `d`\x1b[2J"
+STORED = Path(__file__).parents[1] / "fixtures/format-1"
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_users_text_stays_text(tmp_path):
+    blocks = [{"workers": [2, 4], "env": {"A": HOSTILE}, "params": {"p": HOSTILE}}]
+    world = World(machine(4), beside={"twins": 1.1})
+    run = stored(tmp_path / "$x^$ <b>", world, blocks, label=HOSTILE)
+    run._write_reports()
+    throughput.plan(run, 100, deadline=20, price=1, out=run.path)
+    markdown = MarkdownIt("commonmark").enable("table")
+    for stem in ("report", "capacity"):
+        pages = [(run.path / f"{stem}.{suffix}").read_text() for suffix in ("html", "md")]
+        for page in (Page(pages[0]), Page(markdown.render(pages[1]))):
+            assert not {"script", "a", "em", "b"} & set(page.tags)
+            assert HOSTILE.replace("\x1b", r"\x1b") in page.text
+        assert "svg" in Page(pages[0]).tags
+        assert "http://www" not in pages[0]
+    assert "\x1b" not in str(run)
+
+
+def test_a_csv_holds_no_formula_but_keeps_negative_numbers(tmp_path):
+    write_table(
+        tmp_path, "t.csv", [{"a": "=1+1", "b": " @SUM(A1)", "c": "-x", "d": -1.5, "e": None}]
+    )
+    assert list(csv.reader((tmp_path / "t.csv").open()))[1] == [
+        "'=1+1",
+        "' @SUM(A1)",
+        "'-x",
+        "-1.5",
+        "",
+    ]
+
+
+def test_a_report_puts_the_answer_first_and_leaves_out_what_has_no_data(tmp_path):
+    beside = {"twins": 1.6, "streamers": 1.6}
+    world = World(machine(8, gpus=1), beside=beside, bandwidth_processes=4)
+    full = stored(tmp_path / "full", world, [{"workers": [1, 8], "threads": [1, 2]}, {"gpus": 1}])
+    bare = stored(tmp_path / "bare", World(machine(1)), [{}])
+    texts = [
+        Page(run._write_reports().read_text().partition("<main>")[2]).text for run in (full, bare)
+    ]
+    sections = ["Boost against workers", "Boost against threads", "GPUs\n", "Memory bandwidth\n"]
+    for section in (*sections, "Rate against latency", "Oversubscription"):
+        assert section in texts[0]
+    assert not any(section in texts[1] for section in sections[:2] + sections[3:])
+    assert all(text.split()[1:4] == ["The", "best", "layout"] for text in texts)
+    assert not list(bare.path.glob("charts/*"))
+
+
+def test_impossible_values_are_called_damage(tmp_path):
+    trials = stored(tmp_path, World(machine(2)), [{}]).path / "trials.jsonl"
+    trials.write_text(trials.read_text().replace('"finished":2', '"finished":0'))
+    with pytest.raises(throughput.InputError, match="the run is damaged"):
+        throughput.load(tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["grid", "tune", "import", "sweep"])
+def test_a_run_of_format_1_opens_whole(tmp_path, kind):
+    shutil.copytree(STORED / kind, tmp_path / "run")
+    done = cli("report", "run", "--json", cwd=tmp_path)
+    result, expected = (
+        json.loads(done.stdout),
+        json.loads((STORED / "expected.json").read_text())[kind],
+    )
+    rows, figure = ("candidates", "score") if kind == "sweep" else ("layouts", "seconds_per_model")
+    assert [row[figure] for row in result[rows]] == pytest.approx(expected)
+    assert result["complete"]

@@ -1,0 +1,155 @@
+"""Capacity plans, forecasts and the scalability law."""
+
+import heapq
+import json
+import math
+import random
+import subprocess
+import sys
+from pathlib import Path
+from statistics import fmean
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.machines import machine
+from support.running import cli
+from support.simulation import World, stored
+
+import throughput
+from throughput.analysis.curves import fit_law
+from throughput.analysis.makespan import latencies_needed
+from throughput.api.importing import import_table
+from throughput.reporting.settings import settings as settings_for
+
+
+@pytest.fixture(scope="module")
+def study(tmp_path_factory):
+    table = Path(__file__).parents[1] / "fixtures/ml-perf.csv"
+    return import_table(table, tmp_path_factory.mktemp("study"), 36, 72, None)
+
+
+def best(*arguments, **options):
+    return throughput.plan(*arguments, **options).plans[0]
+
+
+def test_the_studys_machine(study):
+    plan = best(study, 5000)
+    assert (plan.layout, plan.machines, plan.seconds) == ("70x1", 1, pytest.approx(72 * 70 * 0.44))
+    plan = best(study, 5000, deadline="10m", price=3)
+    assert (plan.machines, plan.meets_deadline, plan.measured) == (4, True, True)
+    assert plan.cost == pytest.approx(4 * 3 * 18 * 70 * 0.44 / 3600)
+    assert plan.cost_per_1000_models == pytest.approx(plan.cost / 5)
+    assert best(study, 5000, machines=3).seconds > 600
+    assert best(study, 1).layout == "1x9"
+
+
+def test_an_impossible_deadline_gives_the_best_possible(study):
+    capacity = throughput.plan(study, 100, deadline="1s")
+    plan = capacity.plans[0]
+    assert (plan.meets_deadline, plan.machines, plan.seconds) == (False, 100, pytest.approx(6.287))
+    assert str(capacity).startswith("No number of machines meets the deadline of 1.0 s. At best")
+
+
+@settings(derandomize=True, max_examples=40, deadline=None)
+@given(models=st.integers(1, 10**7), deadline=st.floats(7, 10**6))
+def test_a_deadline_gets_the_fewest_machines_that_meet_it(study, models, deadline):
+    plan = best(study, models, deadline=deadline)
+    assert plan.seconds <= deadline
+    assert plan.machines == 1 or best(study, models, machines=plan.machines - 1).seconds > deadline
+
+
+def test_a_layout_between_measured_ones_is_a_forecast(study):
+    plan = best(study, 5000, layout="24x1")
+    assert (plan.measured, 0.474 < plan.seconds_per_model < 0.797) == (False, True)
+    assert "this is a forecast" in " ".join(str(throughput.plan(study, 9, layout="1x4")).split())
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"layout": "50x1"}, "no step onto sibling CPUs"),
+        ({"layout": "72x1"}, "on both sides"),
+        ({"layout": "4x4"}, "was not measured"),
+        ({"models": 0}, "--models: 0 is not"),
+        ({"machines": 2, "deadline": "1h"}, "not both"),
+        ({"deadline": "soon"}, "--deadline"),
+        ({"price": {"other": 1}}, '"other" is not one of the runs'),
+        ({"price": math.nan}, "is not a price"),
+        ({"variant": "rows=5"}, "--variant"),
+    ],
+)
+def test_what_cannot_be_planned_is_refused(study, options, message):
+    with pytest.raises(throughput.InputError, match=message):
+        throughput.plan(study, **{"models": 10} | options)
+
+
+def test_kinds_of_machine_are_ranked_by_cost_and_different_work_is_refused(tmp_path, study):
+    small = stored(tmp_path / "small", World(machine(4), trial_noise=0.01), [{"workers": 4}])
+    large = stored(tmp_path / "large", World(machine(16), trial_noise=0.01), [{"workers": 16}])
+    plans = throughput.plan([small, large], 4000, deadline="5m").plans
+    assert [(Path(plan.run).name, plan.machines) for plan in plans] == [("large", 1), ("small", 4)]
+    low, high = plans[0].seconds_interval
+    assert high / low == pytest.approx(math.exp(2 * 1.96 * 0.1), rel=0.02)
+    assert plans[0].memory == 17 * 10**8
+    assert best([small, large], 4000, price={"small": 1, "large": 5}).run == str(small.path)
+
+    other = stored(tmp_path / "other", World(machine(4)), [{"params": {"depth": [3, 9]}}])
+    with pytest.raises(throughput.InputError, match='variants: "depth=3" and "depth=9"'):
+        throughput.plan(other, 10)
+    assert best(other, 10, variant="depth = 9").variant.params == {"depth": 9}
+    manifest = large.path / "manifest.json"
+    manifest.write_text(manifest.read_text().replace("job.py:fit", "job.py:other"))
+    for pair in ([small, large.path], [small, study]):
+        with pytest.raises(throughput.InputError, match="different work"):
+            throughput.plan(pair, 10)
+
+
+@pytest.mark.parametrize(
+    ("models", "workers"), [(3, 8), (8, 8), (9, 8), (70, 70), (400, 8), (5000, 70)]
+)
+@pytest.mark.parametrize("spread", [0.1, 0.5])
+def test_the_allowance_for_spread_matches_a_real_queue(models, workers, spread):
+    draw, sigma = random.Random(1), math.sqrt(math.log1p(spread**2))
+
+    def queue():
+        free = [0.0] * workers
+        for _ in range(models):
+            heapq.heapreplace(free, free[0] + draw.lognormvariate(-(sigma**2) / 2, sigma))
+        return max(free)
+
+    truth = fmean(queue() for _ in range(max(10, 20_000 // models)))
+    assert latencies_needed(models, workers, spread) == pytest.approx(truth, rel=0.05)
+
+
+@settings(derandomize=True, max_examples=25, deadline=None)
+@given(st.floats(0, 0.3), st.floats(0, 0.002), st.floats(1e-3, 1e3))
+def test_the_scalability_law_recovers_its_own_parameters(alpha, beta, gamma):
+    counts = [1, 2, 4, 8, 16, 32, 64]
+    rates = [gamma * n / (1 + alpha * (n - 1) + beta * n * (n - 1)) for n in counts]
+    assert fit_law(counts, rates) == pytest.approx((alpha, beta, gamma, 0), rel=1e-3, abs=1e-5)
+
+
+def test_the_command_prints_json_and_imports_little(study, tmp_path):
+    arguments = ["plan", study.path, "--models", 5000, "--price", f"{study.path}=2.5", "--json"]
+    done = cli(*arguments, env={"PYTHONPROFILEIMPORTTIME": "1"})
+    (plan,) = json.loads(done.stdout)["plans"]
+    assert (plan["layout"], plan["cost"]) == ("70x1", pytest.approx(1.54))
+    imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+    assert not imported & {"dask", "xgboost", "matplotlib", "pandas"}
+
+
+def test_the_settings_for_joblib_and_dask_give_models_their_threads(study, tmp_path):
+    plan = best(study, 2, layout="1x2")
+    code = {block.title: block.text for block in list(settings_for(plan, 2))[1:]}
+    script = [
+        "import os, dask, distributed, joblib",
+        "fit, jobs = os.getenv, ['OMP_NUM_THREADS']",
+        code["joblib"].replace("n_jobs=1", "n_jobs=2"),
+        code["Dask"].replace(
+            "Client(", "Client(host='127.0.0.1', dashboard_address='127.0.0.1:0', "
+        ),
+        "print(results, client.submit(fit, *jobs).result()); client.shutdown()",
+    ]
+    output = subprocess.check_output([sys.executable, "-c", "\n".join(script)], cwd=tmp_path)
+    assert output == b"['2'] 2\n"

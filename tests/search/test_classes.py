@@ -1,0 +1,150 @@
+"""The search classes and `cluster`, on real workers."""
+
+import os
+import pickle
+
+import dask
+import joblib
+import numpy as np
+import pandas as pd
+import psutil
+import pytest
+import sklearn
+from scipy.stats import loguniform
+from sklearn import model_selection
+from sklearn.base import clone, is_classifier
+from sklearn.exceptions import FitFailedWarning
+from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.metrics import make_scorer, mean_absolute_error
+from sklearn.pipeline import Pipeline
+from sklearn.preprocessing import FunctionTransformer, StandardScaler
+from sklearn.svm import SVC
+from support.running import two_cpus
+from xgboost import XGBClassifier
+
+import throughput
+
+RANDOM = np.random.default_rng(0)
+X = pd.DataFrame(RANDOM.normal(size=(150, 4)), columns=list("abcd"))
+y = (X.a + RANDOM.normal(size=150) > 0).astype(int)
+WEIGHTS, GROUPS = RANDOM.random(150) + 0.1, np.arange(150) % 7
+
+
+def both(name, *arguments, data=(X, y), fit=None, **options):
+    searches = [
+        getattr(home, name)(*arguments, **options) for home in (throughput, model_selection)
+    ]
+    ours, theirs = (clone(search).fit(*data, **(fit or {})) for search in searches)
+    assert list(ours.cv_results_) == list(theirs.cv_results_)
+    for key, expected in theirs.cv_results_.items():
+        if "_test_" in key or "_train_" in key:
+            np.testing.assert_allclose(ours.cv_results_[key], expected, rtol=0, atol=1e-9)
+        elif key.startswith("param"):
+            assert repr(ours.cv_results_[key]) == repr(expected)
+    fitted = [{name for name in vars(each) if name.endswith("_")} for each in (ours, theirs)]
+    assert fitted[0] == fitted[1] | {"layout_"}
+    for name in ("best_index_", "best_score_", "n_splits_", "multimetric_"):
+        assert getattr(ours, name, None) == pytest.approx(getattr(theirs, name, None))
+    return ours, theirs
+
+
+def test_xgboost_with_groups_weights_and_several_scorers():
+    environment, children = dict(os.environ), psutil.Process().children()
+    ours, theirs = both(
+        "GridSearchCV",
+        XGBClassifier(n_jobs=1),
+        {"max_depth": [2, 3], "n_estimators": [3, 8]},
+        cv=model_selection.GroupKFold(3),
+        scoring={"auc": "roc_auc", "hits": "accuracy"},
+        refit="auc",
+        return_train_score=True,
+        fit={"groups": GROUPS, "sample_weight": WEIGHTS},
+    )
+    assert (dict(os.environ), psutil.Process().children()) == (environment, children)
+    copy = pickle.loads(pickle.dumps(ours))
+    assert np.array_equal(copy.predict_proba(X), theirs.predict_proba(X))
+    assert (copy.score(X, y), copy.best_params_) == (theirs.score(X, y), theirs.best_params_)
+    assert (is_classifier(copy), list(copy.classes_), copy.n_features_in_) == (True, [0, 1], 4)
+
+
+def test_a_pipeline_with_local_code_swapped_steps_and_a_failing_candidate():
+    pipeline = Pipeline([("scale", FunctionTransformer(lambda X: X * 2)), ("model", Ridge())])
+    grid = [
+        {"model": [LogisticRegression()], "model__C": [0.01, 1, -1]},
+        {"model": [SVC()], "scale": [StandardScaler(), "passthrough"], "model__kernel": ["linear"]},
+    ]
+    with pytest.warns((FitFailedWarning, UserWarning)) as caught:
+        both("GridSearchCV", pipeline, grid, cv=3, scoring="accuracy", n_jobs=1)
+    messages = [str(each.message) for each in caught if each.category is FitFailedWarning]
+    assert "3 fits failed out of a total of 15" in messages[0]
+    assert "The 'C' parameter of LogisticRegression" in messages[0]
+
+
+def test_a_random_search_with_routed_metadata_and_a_refit_rule():
+    with sklearn.config_context(enable_metadata_routing=True):
+        scorer = make_scorer(mean_absolute_error).set_score_request(sample_weight="late")
+        ours, _ = both(
+            "RandomizedSearchCV",
+            Ridge().set_fit_request(sample_weight=True),
+            {"alpha": loguniform(0.1, 100)},
+            n_iter=4,
+            random_state=3,
+            scoring=scorer,
+            cv=model_selection.GroupKFold(2),
+            refit=lambda results: 2,
+            fit={"groups": GROUPS, "sample_weight": WEIGHTS, "late": WEIGHTS[::-1]},
+        )
+    assert ours.best_estimator_.alpha == ours.cv_results_["params"][2]["alpha"]
+
+
+def test_error_score_raise_gives_the_fits_own_exception():
+    search = throughput.GridSearchCV(Ridge(), {"alpha": [1, -1]}, error_score="raise", layout="1x1")
+    with pytest.raises(ValueError, match="The 'alpha' parameter of Ridge") as raised:
+        search.fit(X, y)
+    assert raised.type.__name__ == "InvalidParameterError"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"param_grid": {"alhpa": [1]}}, "Invalid parameter 'alhpa'"),
+        ({"scoring": ["r2", "neg_max_error"]}, "refit must be one of"),
+        ({"error_score": "skip"}, "error_score must be"),
+        ({"layout": "64x1@64gpu"}, "needs more GPUs"),
+    ],
+)
+def test_a_mistake_is_refused_before_any_worker_starts(options, message, monkeypatch):
+    monkeypatch.setattr("throughput.search.sitting.open_pool", None)
+    with pytest.raises(ValueError, match=message):
+        throughput.GridSearchCV(Ridge(), **{"param_grid": {"alpha": [1]}} | options).fit(X, y)
+
+
+@two_cpus
+def test_a_cluster_serves_dask_joblib_and_optuna_and_replaces_a_dead_worker():
+    import optuna
+
+    def place(_=None):
+        import os
+
+        return tuple(os.sched_getaffinity(0)), os.environ["OMP_NUM_THREADS"]
+
+    before = dask.config.get("scheduler", None), psutil.Process().children()
+    with throughput.cluster("2x1") as client:
+        places = set(client.run(place).values())
+        assert sorted((len(cpus), threads) for cpus, threads in places) == [(1, "1"), (1, "1")]
+        with joblib.parallel_config(backend="dask"):
+            assert set(joblib.Parallel()(joblib.delayed(place)(n) for n in range(6))) <= places
+
+        def objective(trial):
+            return client.submit(abs, trial.suggest_int("x", -9, 9)).result()
+
+        study = optuna.create_study()
+        study.optimize(objective, n_trials=6, n_jobs=2)
+        assert [trial.value for trial in study.trials] == [abs(t.params["x"]) for t in study.trials]
+
+        victim = psutil.Process(next(iter(client.run(os.getpid).values())))
+        victim.kill()
+        victim.wait(30)
+        client.wait_for_workers(2, timeout=60)
+        assert set(client.run(place).values()) == places
+    assert (dask.config.get("scheduler", None), psutil.Process().children()) == before

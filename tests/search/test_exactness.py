@@ -1,0 +1,155 @@
+"""Shared work gives scikit-learn's scores. These run a worker's code in this process."""
+
+import warnings
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from scipy import sparse
+from sklearn.base import is_classifier
+from sklearn.feature_selection import SelectKBest, f_regression
+from sklearn.impute import SimpleImputer
+from sklearn.model_selection import GridSearchCV, ParameterGrid, check_cv
+from sklearn.pipeline import make_pipeline
+from support.machines import machine
+from xgboost import XGBClassifier, XGBRegressor, XGBRFClassifier
+from xgboost.callback import LearningRateScheduler
+
+from throughput.search.cv_results import cv_results
+from throughput.search.folds import Arrays, CrossValidation
+
+RANDOM = np.random.default_rng(0)
+FEATURES = np.where(RANDOM.random((240, 5)) < 0.1, 0, RANDOM.normal(size=(240, 5)))
+SIGNAL = FEATURES[:, 0] + FEATURES[:, 1] * FEATURES[:, 2] + RANDOM.normal(size=240) / 2
+FORMS = {
+    "dense": FEATURES,
+    "gaps": np.where(FEATURES == 0, np.nan, FEATURES),
+    "sparse": sparse.csr_matrix(FEATURES),
+    "frame": pd.DataFrame(FEATURES, columns=list("abcde")).assign(
+        e=pd.Categorical(np.digitize(FEATURES[:, 0], [-1, 0, 1]))
+    ),
+}
+TASKS = {
+    "binary": (XGBClassifier, (SIGNAL > 0).astype(int), [None, "roc_auc", ["f1", "neg_log_loss"]]),
+    "classes": (XGBClassifier, np.digitize(SIGNAL, [-0.5, 0.5]), [None, "neg_log_loss"]),
+    "regression": (XGBRegressor, SIGNAL, [None, "neg_mean_absolute_error"]),
+}
+AXES = {
+    "max_depth": [2, 4],
+    "learning_rate": [0.1, 0.5],
+    "subsample": [0.5, 1],
+    "colsample_bynode": [0.5],
+    "num_parallel_tree": [1, 2],
+    "random_state": [1, 2],
+    # These change the matrix.
+    "max_bin": [4, 256],
+    "missing": [np.nan, 0.0],
+    # With these, a prefix of a longer model is not the shorter model, or can't be had.
+    "booster": ["gbtree", "dart", "gblinear"],
+    "rate_drop": [0.5],
+    "tree_method": ["hist", "approx", "exact"],
+    "callbacks": [None, [LearningRateScheduler([0.3, 0.2, 0.1] * 3)]],
+    "early_stopping_rounds": [None, 2],
+}
+
+
+def ours(estimator, grid, X, y, fit_params=None, cache=None, **options):
+    """Return `cv_results_`, the units, and whether any of them had to give up sharing."""
+    splits = list(check_cv(2, y, classifier=is_classifier(estimator)).split(X, y))
+    options = {"scoring": None, "error_score": np.nan, "return_train_score": False} | options
+    hardware = machine(2, available_bytes=cache or 10**10)
+    candidates = list(ParameterGrid(grid))
+    arrays = Arrays(X, y, splits, fit_params or {})
+    trainer = CrossValidation(estimator, candidates, arrays, options, hardware)
+    units = list(trainer.units())
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        fits = [fit for unit in units for fit in trainer.train(unit)]
+        results = cv_results(candidates, 2, fits, np.nan)
+    return results, units, any("could not be shared" in str(each.message) for each in caught)
+
+
+def assert_same(results, estimator, grid, X, y, fit_params=None, **options):
+    with warnings.catch_warnings(action="ignore"):
+        search = GridSearchCV(estimator, grid, cv=2, refit=False, **options)
+        expected = search.fit(X, y, **(fit_params or {})).cv_results_
+    assert results.keys() == expected.keys()
+    for key in expected:
+        if "_test_" in key or "_train_" in key:
+            np.testing.assert_allclose(results[key], expected[key], rtol=0, atol=1e-9, err_msg=key)
+
+
+@settings(derandomize=True, max_examples=45, deadline=None, suppress_health_check=list(HealthCheck))
+@given(
+    data=st.data(),
+    task=st.sampled_from(sorted(TASKS)),
+    form=st.sampled_from(sorted(FORMS)),
+    axes=st.sets(st.sampled_from(list(AXES)), max_size=2),
+    rounds=st.sampled_from([[2, 5], [6, 1, 3], [0, 4], [3]]),
+    extra=st.sampled_from(["", "weights", "pipeline", "train scores", "small cache"]),
+)
+def test_every_score_equals_scikit_learns(data, task, form, axes, rounds, extra):
+    kind, y, scorings = TASKS[task]
+    estimator = kind(n_jobs=1, enable_categorical=form == "frame")
+    grid = {name: AXES[name] for name in sorted(axes)} | {"n_estimators": rounds}
+    if extra == "pipeline":
+        estimator = make_pipeline(SimpleImputer(), SelectKBest(f_regression), estimator)
+        grid = {f"{kind.__name__.lower()}__{name}": values for name, values in grid.items()}
+        grid["selectkbest__k"] = [1, 3]
+    fit_params = {"sample_weight": 1 + np.arange(240) % 3} if extra == "weights" else {}
+    options = {
+        "scoring": data.draw(st.sampled_from(scorings)),
+        "return_train_score": extra == "train scores",
+    }
+    arguments = (estimator, grid, FORMS[form], y, fit_params)
+    try:
+        results, _, _ = ours(*arguments, cache=extra == "small cache", **options)
+    except ValueError:
+        with pytest.raises(ValueError, match="fits failed"):
+            assert_same({}, *arguments, **options)
+    else:
+        assert_same(results, *arguments, **options)
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("task", TASKS)
+def test_rounds_and_matrices_really_are_shared(task, form):
+    kind, y, _ = TASKS[task]
+    estimator = kind(n_jobs=1, subsample=0.7, enable_categorical=form == "frame")
+    grid = {"n_estimators": [2, 4, 6], "max_depth": [2, 3], "max_bin": [8, 64]}
+    results, units, gave_up = ours(estimator, grid, FORMS[form], y)
+    assert (len(units), len({unit.matrix for unit in units}), gave_up) == (2 * 2 * 2, 2, False)
+    assert_same(results, estimator, grid, FORMS[form], y)
+
+
+@pytest.mark.parametrize(
+    ("estimator", "scoring"),
+    [
+        (XGBClassifier(booster="dart"), None),
+        (XGBClassifier(rate_drop=0.3), None),
+        (XGBClassifier(objective="binary:logitraw"), None),
+        (XGBClassifier(objective=lambda y, margin: (margin - y, np.ones_like(y))), None),
+        (XGBRFClassifier(), None),
+        (XGBClassifier(), lambda model, X, y: model.get_booster().num_boosted_rounds()),
+    ],
+)
+def test_what_is_not_known_to_be_exact_is_not_shared(estimator, scoring):
+    _, units, _ = ours(
+        estimator, {"n_estimators": [1, 2]}, FEATURES, TASKS["binary"][1], scoring=scoring
+    )
+    assert [(len(unit.candidates), unit.matrix) for unit in units] == [(1, None)] * 4
+
+
+def test_if_the_longest_fails_the_shorter_ones_are_tried(monkeypatch):
+    import xgboost.sklearn
+
+    def train(params, matrix, rounds, real=xgboost.train, **options):
+        if rounds > 3:
+            raise MemoryError("too many trees")
+        return real(params, matrix, rounds, **options)
+
+    monkeypatch.setattr(xgboost, "train", train)
+    monkeypatch.setattr(xgboost.sklearn, "train", train)
+    results, _, gave_up = ours(XGBRegressor(), {"n_estimators": [2, 9]}, FEATURES, SIGNAL)
+    assert (np.isnan(results["mean_test_score"]).tolist(), gave_up) == ([False, True], True)

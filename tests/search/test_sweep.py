@@ -1,0 +1,193 @@
+"""The `sweep` and `tune` commands, on real workers."""
+
+import csv
+import json
+from collections import Counter
+
+import numpy as np
+import pytest
+import xgboost
+from sklearn.model_selection import GridSearchCV
+from support.machines import machine
+from support.running import JOBS, MACHINE, cli, eventually, function, linux_only, started, write
+
+import throughput
+from throughput.analysis.candidates import Candidates
+from throughput.api.measure import subject_of
+from throughput.api.sweep import run_sweep
+from throughput.api.sweep_plan import plan_sweep
+from throughput.data.load import load_data
+from throughput.measurement.grid_run import Observer
+from throughput.records.experiment import DataSpec, SweepSection
+from throughput.records.layout import Layout
+from throughput.search import sitting
+
+OPTIONS = ["--out", "run", "--dashboard", "off", "--json"]
+
+
+def sweep(folder, document, *options, status=0):
+    done = cli("sweep", write(folder, document), *OPTIONS, *options, cwd=folder)
+    assert done.returncode == status, done.stderr
+    return json.loads(done.stdout)
+
+
+def stores(models, **params):
+    workload = function("store_model", **params) | {"setup": f"{JOBS}:count_setups"}
+    return {"workload": workload, "sweep": {"models": models}, "measure": {"timeout": "1s"}}
+
+
+def test_a_search_ranks_as_scikit_learn_does_and_saves_a_usable_model(tmp_path):
+    random = np.random.default_rng(0)
+    rows = [
+        (x, "abc"[n % 3], "late" if x + n % 3 > 1 else "early")
+        for n, x in enumerate(random.normal(size=300))
+    ]
+    (tmp_path / "d.csv").write_text("x,shop,y\n" + "".join(f"{x},{s},{y}\n" for x, s, y in rows))
+    data = {"path": "d.csv", "target": "y"}
+    params = {"max_depth": [1, 3, -1], "rounds": [2, 9]}
+    document = {"data": data, "workload": {"kind": "xgboost", "params": {"eta": 0.5}}}
+    result = sweep(
+        tmp_path, document | {"sweep": {"params": params, "scoring": "neg_log_loss"}}, status=1
+    )
+
+    loaded = load_data(DataSpec(**data), tmp_path, 2**40)
+    grid = {"max_depth": [1, 3], "n_estimators": [2, 9]}
+    expected = GridSearchCV(xgboost.XGBClassifier(eta=0.5), grid, cv=3, scoring="neg_log_loss")
+    expected.fit(loaded.X, loaded.y)
+    scores = [row["score"] for row in result["candidates"]]
+    assert scores == pytest.approx(
+        [*sorted(expected.cv_results_["mean_test_score"])[::-1], None, None]
+    )
+    assert (result["best_params"], result["best_score"]) == (
+        {"max_depth": 3, "rounds": 9},
+        scores[0],
+    )
+    assert "max_depth" in result["candidates"][-1]["reason"]
+
+    saved = xgboost.XGBClassifier()
+    saved.load_model(tmp_path / "run/best_model.json")
+    assert saved.predict_proba(loaded.X) == pytest.approx(
+        expected.predict_proba(loaded.X), abs=1e-6
+    )
+    encoding = json.loads((tmp_path / "run/encoding.json").read_text())
+    assert (encoding["classes"], encoding["columns"][1]["levels"]) == (
+        ["early", "late"],
+        list("abc"),
+    )
+    table = list(csv.DictReader((tmp_path / "run/candidates.csv").open()))
+    assert [row["rank"] for row in table] == ["1", "2", "3", "4", "", ""]
+
+
+@linux_only
+def test_failures_are_reported_and_a_dead_workers_model_is_retried_once(tmp_path):
+    faults = {"3": "raise", "5": "crash once", "8": "crash", "11": "hang"}
+    result = sweep(tmp_path, stores(30, faults=faults), "--layout", "2x1", status=1)
+    rows = {row["params"]["index"]: row for row in result["candidates"]}
+    assert {index for index, row in rows.items() if row["status"] != "ok"} == {3, 8, 11}
+    assert rows[3]["reason"] == "ValueError: no such store"
+    assert "tried twice, and its worker was killed by SIGSEGV" in rows[8]["reason"]
+    assert "ran past its timeout" in rows[11]["reason"]
+    assert (rows[5]["score"], result["best_params"], len(rows)) == (5.5, {"index": 29}, 30)
+    starts = Counter((tmp_path / "started").read_text().split())
+    assert (starts["5"], max(starts.values())) == (2, 2)
+    assert max(Counter((tmp_path / "setups").read_text().split()).values()) == 1
+
+
+@linux_only
+def test_a_killed_sweep_leaves_no_process_and_repeats_no_model(tmp_path):
+    document = stores(12, seconds=0.15) | {"measure": {}}
+    records = tmp_path / "run/trials.jsonl"
+    (tmp_path / "hang").touch()
+    with started(
+        tmp_path, "sweep", write(tmp_path, document), *OPTIONS, "--layout", "1x1"
+    ) as command:
+        eventually(lambda: records.exists() and records.read_text().count("\n") == 6)
+        command.process.kill()
+        eventually(lambda: not command.family() and not any(command.scratch.iterdir()), 20)
+    finished = {str(json.loads(line)["candidate"]) for line in records.read_text().splitlines()}
+    (tmp_path / "hang").unlink()
+    (tmp_path / "started").unlink()
+
+    changed = cli(
+        "sweep", write(tmp_path, stores(13, seconds=0.15)), *OPTIONS, "--resume", cwd=tmp_path
+    )
+    assert (changed.returncode, "[sweep]" in changed.stderr) == (2, True)
+    result = sweep(tmp_path, document, "--resume")
+    assert sorted((tmp_path / "started").read_text().split()) == sorted(
+        {*map(str, range(12))} - finished
+    )
+    assert [row["score"] for row in result["candidates"]] == [n + 0.5 for n in range(11, -1, -1)]
+
+
+def test_a_long_sweep_stops_to_tune_and_goes_on_at_the_better_layout(tmp_path, monkeypatch):
+    budgets = []
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sitting, "TUNING_SHARE", 1000)
+    monkeypatch.setattr(
+        "throughput.api.sweep.tuned_layout",
+        lambda _, budget, __: budgets.append(budget) or Layout(3),
+    )
+    models = 20 * len(MACHINE.cpus)
+    result = run_sweep(subject_of(stores(models)), None, tmp_path / "run", False, "off", Observer())
+    assert (result.layout, result.complete, len(budgets)) == ("3x1", True, 1)
+    assert len((tmp_path / "started").read_text().split()) == models
+
+
+def test_tune_writes_an_ordinary_run_that_a_sweep_can_use(tmp_path):
+    document = {"workload": function("nap"), "sweep": {"models": 300}}
+    done = cli(
+        "tune",
+        write(tmp_path, document),
+        "--budget",
+        "8s",
+        "--out",
+        "tuned",
+        "--json",
+        cwd=tmp_path,
+    )
+    best = json.loads(done.stdout)["best"][0]["id"]
+    assert throughput.load(tmp_path / "tuned").best.id == best
+    assert throughput.plan(tmp_path / "tuned", 100).plans[0].layout == best
+    result = sweep(tmp_path, document, "--from", "tuned")
+    assert (result["layout"], result["best_score"], len(result["candidates"])) == (best, 299, 300)
+    assert result["forecast_seconds"] > 0
+
+
+@pytest.mark.parametrize(
+    ("section", "message"),
+    [
+        ({}, "there is nothing to sweep"),
+        ({"models": 5}, "this is for function and command"),
+        ({"params": {"max_dept": [1, 2]}}, r'sweep\.params\.max_dept.*did you mean "max_depth"'),
+        ({"params": {"nthread": [2, 4]}}, "contradicts"),
+        ({"params": {"eta": [1]}, "scoring": "auc_roc"}, r"sweep\.scoring"),
+        ({"params": {"eta": [1]}, "folds": 500}, r"sweep\.folds"),
+        ({"params": {name: list(range(40)) for name in "abcd"}}, "the limit is 1,000,000"),
+    ],
+)
+def test_a_bad_sweep_is_refused(section, message):
+    data = {"synthetic": {"rows": 100, "features": 3}}
+    with pytest.raises(throughput.InputError, match=message):
+        plan_sweep(
+            subject_of({"workload": {"kind": "xgboost"}, "data": data, "sweep": section}), None
+        )
+
+
+def test_the_order_of_candidates_never_changes():
+    params = {"a": [1, 2, 3], "b": list("xyz")}
+    assert list(Candidates(SweepSection(params=params)))[:2] == [
+        {"a": 1, "b": "x"},
+        {"a": 1, "b": "y"},
+    ]
+    sampled = Candidates(SweepSection(params=params, samples=3))
+    assert [(each["a"], each["b"]) for each in sampled] == [(2, "x"), (2, "y"), (3, "z")]
+    huge = {str(n): list(range(100)) for n in range(30)}
+    assert len({repr(each) for each in Candidates(SweepSection(params=huge, samples=50))}) == 50
+
+
+@pytest.mark.parametrize(
+    ("units", "data_bytes", "id"),
+    [(1000, 0, "32x1"), (4, 0, "4x4"), (1, 0, "1x16"), (1000, 6 * 10**9, "8x2")],
+)
+def test_the_first_guess_fills_the_machine_within_its_memory(units, data_bytes, id):
+    assert sitting.first_guess(machine(16, siblings=2), units, data_bytes).id == id
