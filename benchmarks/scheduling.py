@@ -56,8 +56,8 @@ if __name__ == "__main__":
     durations = [draw.lognormvariate(0, 0.8) for _ in range(1000)]
     if sys.argv[1:]:
         durations = [float(line) for line in Path(sys.argv[1]).read_text().split()[1:]]
-    for workers in (2, 8):
-        scaled = [each * 15 * workers / sum(durations) for each in durations]  # 15 s if perfect.
+    for workers, perfect in ((2, 15), (2, 40)):
+        scaled = [each * perfect * workers / sum(durations) for each in durations]
         runs = []
 
         def ours(scaled=scaled, workers=workers, runs=runs):
@@ -65,11 +65,9 @@ if __name__ == "__main__":
             return runs[-1][0]
 
         ratio = ratio_in_pairs(ours, lambda s=scaled, w=workers: bare_seconds(s, w), 3)
-        worst = max(seconds for seconds, _, _ in runs) / 15 - 1
+        worst = max(seconds for seconds, _, _ in runs) / perfect - 1
         error = max(abs(forecast / seconds - 1) for seconds, forecast, _ in runs)
-        print(
-            f"{workers} workers: at worst {worst:.1%} over perfect, with the forecast {error:.1%} off"
-        )
+        print(f"In {perfect} s: at worst {worst:.1%} over perfect, forecast {error:.1%} off")
         print(f"  time ÷ a bare process pool's: {ratio}", flush=True)
     for models in (10_000, 100_000):
         seconds, _, growth = sweep(lambda job: 0, models, 2)

@@ -8,12 +8,13 @@ from support.races import BESTS, races
 from support.simulation import World, tune
 
 
-@pytest.mark.parametrize("cpus", [8, 72])
 @pytest.mark.parametrize("best", BESTS)
-def test_it_finds_the_best_in_a_tenth_of_a_grids_time(best, cpus):
-    outcomes = list(races(best, cpus, range(11)))
-    assert median(outcome.tuned for outcome in outcomes) >= 0.97
-    assert max(outcome.time for outcome in outcomes) <= 0.105
+def test_it_finds_the_best_in_a_tenth_of_a_grids_time(best):
+    by_size = [list(races(best, cpus, range(9))) for cpus in (8, 32, 72)]
+    assert median(each.tuned for outcomes in by_size for each in outcomes) >= 0.97
+    for outcomes in by_size:
+        assert median(each.tuned for each in outcomes) >= 0.9
+        assert max(each.time for each in outcomes) <= 0.1
 
 
 def test_only_fresh_trials_are_quoted_and_losers_say_why():

@@ -123,6 +123,24 @@ def test_rounds_and_matrices_really_are_shared(task, form):
     assert_same(results, estimator, grid, FORMS[form], y)
 
 
+@pytest.mark.parametrize("weighted", [False, True])
+def test_a_large_sparse_matrix_gets_the_same_quantiles(weighted):
+    """With this many distinct values the sketch is pruned, so its order of work matters."""
+    X = sparse.random(40_000, 12, density=0.1, format="csr", random_state=0)
+    y = X @ np.arange(12) + np.random.default_rng(0).normal(size=40_000)
+    fit_params = {"sample_weight": 1 + np.arange(40_000) % 5} if weighted else {}
+    arguments = (
+        XGBRegressor(n_jobs=1),
+        {"n_estimators": [1, 2, 6], "max_bin": [16]},
+        X,
+        y,
+        fit_params,
+    )
+    results, _, gave_up = ours(*arguments)
+    assert not gave_up
+    assert_same(results, *arguments)
+
+
 @pytest.mark.parametrize(
     ("estimator", "scoring"),
     [

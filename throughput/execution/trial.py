@@ -27,6 +27,7 @@ from throughput.units import duration
 # A hang is reported as one, and not as a slow layout, if its timeout is at most this far away.
 _WORTH_WAITING_SECONDS = 60
 _IDLE_CPUS = 0.02
+_CHECK_SECONDS = 0.3
 
 
 class _Stopped(Exception):
@@ -52,6 +53,7 @@ class RunningTrial:
         self._numbers = range(len(self._request.slots))
         self._board = Board.create(assignment.board, len(self._numbers))
         self._pids: list[int] = []
+        self._next_check = 0.0
         self._futures: list[Future[Any]] = []
 
     def run(self) -> Trial:
@@ -144,6 +146,9 @@ class RunningTrial:
         return results
 
     def _check_processes(self) -> None:
+        if monotonic() < self._next_check:  # A round trip to the launcher costs the workers time.
+            return
+        self._next_check = monotonic() + _CHECK_SECONDS
         self._check_caller()
         for pid, status in self._launcher.ask("poll").items():
             if pid in self._pids:

@@ -16,6 +16,8 @@ from throughput.execution.dask_settings import LOOPBACK, configure_dask
 from throughput.workloads import neighbours
 from throughput.workloads.base import Fit, Job, Workload
 
+_HEARTBEAT_MILLISECONDS = 5000
+
 
 def main(connection: Connection) -> None:
     """Serve as a fresh process."""
@@ -40,6 +42,7 @@ def serve(assignment: Assignment, number: int, workload: Workload | None) -> Non
 
 async def _join(assignment: Assignment, number: int, workload: Workload | None) -> None:
     from distributed import Worker
+    from tornado.ioloop import PeriodicCallback
 
     from throughput.execution.board import Board
     from throughput.execution.tasks import Bench
@@ -55,7 +58,6 @@ async def _join(assignment: Assignment, number: int, workload: Workload | None) 
         dashboard_address=f"{LOOPBACK}:0",
         memory_limit=0,  # Dask would pause a worker on RSS, which counts the shared data.
         local_directory=str(assignment.folder / str(number)),
-        heartbeat_interval="2s",
     )
     if briefing := assignment.briefing:
         prepare = partial(_prepare, briefing, number, workload)
@@ -64,6 +66,9 @@ async def _join(assignment: Assignment, number: int, workload: Workload | None) 
         )
     await worker
     worker.http_server.stop()
+    # The scheduler asks for two heartbeats a second, which cost a small machine 1% of its time.
+    worker.periodic_callbacks["heartbeat"].stop()
+    PeriodicCallback(worker.heartbeat, _HEARTBEAT_MILLISECONDS).start()
     await worker.finished()
 
 

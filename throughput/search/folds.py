@@ -55,8 +55,8 @@ class CrossValidation(Trainer):
         self._estimator, self._candidates, self._options = estimator, candidates, options
         self._config = sklearn.get_config()
         self.data_bytes = _size(arrays.X)
-        # A cached fold holds about twice the data, and all caches together a quarter of memory.
-        room = machine.available_bytes // (8 * len(machine.cpus) * max(1, self.data_bytes))
+        # A cached fold holds up to 8 times the data, and all caches together a quarter of memory.
+        room = machine.available_bytes // (32 * len(machine.cpus) * max(1, self.data_bytes))
         self._cache_size = min(max(1, room), _MOST_CACHED_FOLDS)
         self._shared: SharedWork | None = None
 

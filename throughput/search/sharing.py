@@ -6,12 +6,13 @@ a stand-in that answers with a prefix's predictions, and row numbers in place of
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import xgboost
+from scipy import sparse
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin, is_classifier
 from sklearn.utils import _safe_indexing  # Public and documented, despite its name.
 
@@ -20,6 +21,11 @@ from throughput.search.work import Unit
 
 if TYPE_CHECKING:
     from throughput.search.folds import Arrays
+
+# xgboost splits rows much faster on a column that it stores densely, which by default is one that
+# is 20% full. For a matrix that is used many times, the memory is worth it down to 2%. The trees
+# are the same. Only a plain DMatrix takes this, and it gets the same quantiles.
+_FOR_SPARSE_DATA = {"sparse_threshold": 0.02}
 
 
 class _Prefix(BaseEstimator):  # type: ignore[misc]
@@ -55,23 +61,36 @@ class _Fold:
     """One fold after a Pipeline's earlier steps. Its quantiles are of the training rows alone."""
 
     train: xgboost.DMatrix
-    test_rows: np.ndarray
+    hints: dict[str, float]
     classes: np.ndarray
-    features: Callable[[bool], xgboost.DMatrix]
+    features: Callable[[np.ndarray], Any]
+    test_rows: np.ndarray
+    test: Any
 
-    @cached_property
-    def test(self) -> xgboost.DMatrix:
-        return self.features(True)
 
-    @cached_property
-    def seen(self) -> xgboost.DMatrix:
-        """The training rows as `predict` sees them, which is not always as `fit` did."""
-        return self.features(False)
+class _Predictions:
+    """Predicts by ever longer prefixes, each of which adds only its own trees to the margins."""
 
-    def predict(self, booster: xgboost.Booster, rounds: int, rows: np.ndarray) -> np.ndarray:
-        # A booster remembers its margins for a matrix, so a longer prefix adds only its new trees.
-        matrix = self.test if np.array_equal(rows[:, 0], self.test_rows) else self.seen
-        return booster.predict(matrix, iteration_range=(0, rounds))
+    def __init__(self, booster: xgboost.Booster, fold: _Fold, missing: float, longest: int) -> None:
+        self._predict = partial(booster.inplace_predict, missing=missing)
+        self._fold, self._longest = fold, longest
+        self._margins: np.ndarray | None = None
+        self._summed = 0
+        self._answers: dict[int, np.ndarray] = {}
+
+    def of(self, rounds: int, rows: np.ndarray) -> np.ndarray:
+        if not np.array_equal(rows[:, 0], self._fold.test_rows):
+            return np.asarray(self._predict(self._fold.features(rows[:, 0]), (0, rounds)))
+        if rounds not in self._answers:
+            X = self._fold.test
+            # A call gives margins or predictions, so one round is kept back for the second.
+            if self._summed < rounds - 1 and rounds < self._longest:
+                span = self._summed, rounds - 1
+                self._margins = self._predict(X, span, "margin", base_margin=self._margins)
+                self._summed = rounds - 1
+            answer = self._predict(X, (self._summed, rounds), base_margin=self._margins)
+            self._answers = {rounds: answer}
+        return self._answers[rounds]
 
 
 class SharedWork:
@@ -87,7 +106,7 @@ class SharedWork:
         start = perf_counter()
         earlier_steps, model, _ = split_off_booster(models[longest])
         fold = self._fold(unit, earlier_steps, model)
-        params = model.get_xgb_params()
+        params = model.get_xgb_params() | fold.hints
         if is_classifier(model):
             if len(fold.classes) < 2 or not np.array_equal(fold.classes, range(len(fold.classes))):
                 raise ValueError("the classes don't run from 0")
@@ -98,9 +117,10 @@ class SharedWork:
         booster = xgboost.train(params, fold.train, rounds[longest])
         seconds = perf_counter() - start
 
+        predictions = _Predictions(booster, fold, model.missing, rounds[longest])
         for candidate in sorted(rounds, key=rounds.__getitem__):
             kind = _Classifier if is_classifier(model) else _Regressor
-            stand_in = kind(partial(fold.predict, booster, rounds[candidate]))
+            stand_in = kind(partial(predictions.of, rounds[candidate]))
             if isinstance(stand_in, _Classifier):
                 stand_in.classes_ = np.arange(len(fold.classes))
             yield candidate, stand_in, seconds * rounds[candidate] / rounds[longest]
@@ -118,23 +138,23 @@ class SharedWork:
         train_rows, test_rows = splits[number]
         if np.ndim(y) != 1:
             raise ValueError("there are several targets")
-        options = {
-            "missing": model.missing,
-            "enable_categorical": model.enable_categorical,
-            "nthread": model.n_jobs,
-        }
 
-        def features(test: bool) -> xgboost.DMatrix:
-            part = _safe_indexing(X, test_rows if test else train_rows)
-            return xgboost.DMatrix(
-                earlier_steps.transform(part) if earlier_steps else part, **options
-            )
+        def features(rows: np.ndarray) -> Any:
+            part = _safe_indexing(X, rows)
+            return earlier_steps.transform(part) if earlier_steps else part
 
         part, labels = _safe_indexing(X, train_rows), _safe_indexing(y, train_rows)
         part = earlier_steps.fit_transform(part, labels) if earlier_steps else part
         weights = fit_params.get("sample_weight")
         weights = None if weights is None else _safe_indexing(weights, train_rows)
-        train = xgboost.QuantileDMatrix(
-            part, labels, weight=weights, max_bin=model.max_bin, **options
-        )
-        return _Fold(train, np.asarray(test_rows), np.unique(labels), features)
+        options = {"missing": model.missing, "enable_categorical": model.enable_categorical}
+        options |= {"weight": weights, "nthread": model.n_jobs}
+        if sparse.issparse(part) and model.device in (None, "cpu"):
+            train, hints = xgboost.DMatrix(part, labels, **options), _FOR_SPARSE_DATA
+        else:
+            train, hints = (
+                xgboost.QuantileDMatrix(part, labels, max_bin=model.max_bin, **options),
+                {},
+            )
+        test = features(test_rows)
+        return _Fold(train, hints, np.unique(labels), features, np.asarray(test_rows), test)
