@@ -140,3 +140,22 @@ def test_processes_on_one_gpu_are_skipped_when_they_cannot_fit(cards, mps, reaso
     assert rows["1x1@1gpu"].status == "ok"
     assert rows["4x1@1gpu"].reason.startswith(reason) if reason else rows["4x1@1gpu"].status == "ok"
     assert rows["2x1@2gpu"].reason == "needs 2 GPUs, and 1 can be used"
+
+
+def test_one_stalled_trial_does_not_unseat_the_best_layout():
+    world = World(machine(8))
+    experiment = experiment_for(world, [{"workers": 8}])
+    trials = measure(world, experiment)
+    at = ids(trials).index("8x1")
+    trials[at] = replace(trials[at], status="cut", workers=())
+    summary = summarise(manifest_for(world, experiment), trials, None)
+    row = summary.layouts[1]
+    assert (summary.best[0].id, summary.complete, row.bound) == ("8x1", True, False)
+    assert (row.boost, row.seconds_per_model_range[1]) == pytest.approx((8, 4))
+    assert any("A trial stalled at 8x1" in warning for warning in summary.warnings)
+
+
+def test_when_the_leader_fails_late_the_next_gets_all_its_repeats():
+    world = World(machine(8), fails=("8x1",), fails_from=3)
+    summary, rows = simulate(world, [{"workers": [2, 4, 8]}])
+    assert (summary.complete, summary.best[0].id, rows["4x1"].repeats) == (True, "4x1", 5)

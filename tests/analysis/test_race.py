@@ -41,3 +41,8 @@ def test_models_too_slow_for_the_budget_still_get_an_answer_and_a_warning():
 
 def test_one_cpu_has_one_layout():
     assert [row.id for row in tune(World(machine(1)), 30).layouts] == ["1x1"]
+
+
+def test_when_the_only_finalist_fails_the_next_is_promoted():
+    summary = tune(World(machine(8), serial_share=0.5, fails=("8x1",), fails_from=2), 300)
+    assert summary.best[0].id == "4x2"

@@ -109,3 +109,17 @@ def test_without_affinity_or_proc_it_runs_and_says_so(tmp_path, monkeypatch):
     )
     assert rows_of(run)["2x1"].boost > 1
     assert "workers were not pinned" in " ".join(run._summary.warnings)
+
+
+def test_workers_behind_one_lock_are_no_faster_than_one(tmp_path):
+    document = experiment(function("take_turns", lock=str(tmp_path / "lock")), {"workers": 3})
+    row = rows_of(throughput.grid(document, out=tmp_path / "run", dashboard="off"))["3x1"]
+    assert row.models >= 24
+    assert row.seconds_per_model > 0.09
+
+
+def test_a_one_off_cost_is_not_taken_for_slowness(tmp_path):
+    document = experiment(function("compile_once"), {"threads": 2})
+    row = rows_of(throughput.grid(document, out=tmp_path, dashboard="off"))["1x2"]
+    assert (row.status, row.bound) == ("ok", False)
+    assert row.startup_seconds > 3

@@ -1,6 +1,7 @@
 """Models for the `function` workload that do one thing each."""
 
 import ctypes
+import fcntl
 import json
 import os
 import signal
@@ -8,6 +9,8 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+
+COMPILED = []
 
 
 def nap(job):
@@ -54,7 +57,7 @@ def misbehave(job):
 
 
 def slow_with_threads(job):
-    end = time.monotonic() + (0.02 if job.threads == 1 else 1000)
+    end = time.monotonic() + (0.02 if job.threads == 1 else 0.4)
     while time.monotonic() < end:
         pass
 
@@ -131,3 +134,16 @@ def count_setups(job):
     with Path("setups").open("a") as file:
         file.write(f"{os.getpid()}\n")
     return 0.5
+
+
+def take_turns(job):
+    with Path(job.params["lock"]).open("w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        time.sleep(0.1)
+    time.sleep(0.002)  # So that the lock goes round.
+
+
+def compile_once(job):
+    if job.threads > 1 and not COMPILED:
+        COMPILED.append(time.sleep(3.5))
+    nap(job)

@@ -43,6 +43,7 @@ class World:
     drift: float = 0.0
     seed: int = 0
     fails: tuple = ()
+    fails_from: int = 0
     now: float = 0.0
 
     def __post_init__(self):
@@ -77,7 +78,7 @@ class World:
 
     def run(self, request):
         layout, count = request.cell.layout, len(request.slots)
-        if layout.id in self.fails:
+        if layout.id in self.fails and request.repeat >= self.fails_from:
             self.now += 1
             return Trial(request, "failed", "planted", at=self.now, wall_seconds=1)
         if request.kind == "probe":

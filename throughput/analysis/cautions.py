@@ -33,6 +33,13 @@ def cautions(manifest: Manifest, ledger: Ledger, rows: Mapping[Cell, Row]) -> It
         return
     yield from _busy_machine(ledger, manifest.machine.usable_cpus)
     yield from _unsteady(ledger, measured)
+    if stalled := [
+        r.title for c, r in measured.items() if len(ledger.counted(c)) < len(ledger.of(c))
+    ]:
+        yield (
+            f"A trial stalled at {listing(stalled)}: it was cut short for being far slower than "
+            "the others, and is left out of the figures. Your own jobs may stall too."
+        )
     for variant in range(len(manifest.experiment.variants)):
         if (baseline := manifest.experiment.baseline(variant)) in measured:
             yield from _baseline_cautions(measured[baseline])

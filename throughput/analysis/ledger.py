@@ -32,10 +32,25 @@ class Ledger:
         trials = self.of(cell)
         return trials[-1] if trials and trials[-1].fatal else None
 
+    def counted(self, cell: Cell) -> list[Trial]:
+        """Return the trials that make a cell's figures: all but a passing stall.
+
+        A trial that was cut short is a stall if most others were whole, and far from being cut.
+        """
+        trials, whole = self.of(cell), self.whole(cell)
+        cuts = [trial.seconds_per_model for trial in trials if trial.status == "cut"]
+        stalled = 0 < len(cuts) < len(whole) and all(
+            2 * t.seconds_per_model < min(cuts) for t in whole
+        )
+        return [] if self.ending(cell) else whole if stalled else trials
+
+    def repeats_done(self, cell: Cell) -> set[int]:
+        return {trial.request.repeat for trial in self.of(cell)}
+
     def by_repeat(self, cell: Cell, value: Callable[[Trial], float | None]) -> dict[int, float]:
         """Return one value for each repeat. The baseline has several trials in one."""
         values = defaultdict(list)
-        for trial in [] if self.ending(cell) else self.of(cell):
+        for trial in self.counted(cell):
             if found := value(trial):
                 values[trial.request.repeat].append(found)
         return {repeat: geometric_mean(found) for repeat, found in values.items()}

@@ -17,7 +17,7 @@ def standings(ledger: Ledger) -> dict[Cell, float]:
     paces = {
         cell: geometric_mean(trial.seconds_per_model for trial in trials)
         for cell in cells
-        if (trials := ledger.of(cell, "race")) and not any(trial.fatal for trial in trials)
+        if not (trials := ledger.of(cell, "race"))[-1].fatal and not ledger.ending(cell)
     }
     return dict(sorted(paces.items(), key=lambda pair: pair[1]))
 

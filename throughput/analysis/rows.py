@@ -95,7 +95,7 @@ def _startup_seconds(trial: Trial, latency: float) -> float:
 
 
 def _with_speed(row: Row, ledger: Ledger, cell: Cell, baseline: Cell) -> Row:
-    bound = any(trial.status == "cut" for trial in ledger.of(cell))
+    bound = any(trial.status == "cut" for trial in ledger.counted(cell))
 
     def figures(values: Sequence[float]) -> tuple[float | None, Interval | None]:
         value, interval = estimate(values) if values else (None, None)

@@ -86,7 +86,7 @@ def repeats_due(ledger: Ledger, experiment: Experiment, variant: int) -> dict[Ce
 
 def repeats_left(ledger: Ledger, experiment: Experiment) -> dict[Cell, int]:
     return {
-        cell: max(0, due - len(ledger.seconds(cell)))
+        cell: max(0, due - len(ledger.repeats_done(cell)))
         for variant in range(len(experiment.variants))
         for cell, due in repeats_due(ledger, experiment, variant).items()
     }

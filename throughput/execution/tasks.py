@@ -52,7 +52,7 @@ class Bench:
     fit: Fit | None = None
     warmed: WarmUp | None = None
 
-    def warm(self) -> None:
+    def warm(self) -> WarmUp:
         self.board.busy_since[self.number] = start = monotonic()
         self.fit = self.prepare()
 
@@ -62,13 +62,14 @@ class Bench:
             return seconds
 
         self.warmed = warm_up(run_model, self.request, setup_seconds=monotonic() - start)
+        return self.warmed
 
-    def measure(self, start: float) -> Window:
+    def measure(self, start: float, fewest: int) -> Window:
         """Train back to back from `start` until some worker closes the window."""
         assert self.warmed
         request, board, models = self.request, self.board, list[Model]()
         is_model = request.runs_model(self.number)
-        fewest = request.models_per_worker if is_model else 1
+        fewest = fewest if is_model else 1
         most_kept = MOST_MODELS_KEPT // len(request.slots) + 10 if is_model else 0
         sleep(max(0, start - monotonic()))
         before, begun = _usage(), monotonic()
@@ -108,16 +109,13 @@ class Bench:
         return seconds, outcome
 
 
-def run_stage(start: float | None) -> Window | Failure | None:
-    """Warm up, or with a start time, measure."""
+def run_stage(window: tuple[float, int] | None) -> WarmUp | Window | Failure:
+    """Warm up or, given a start time and the fewest models to finish, measure."""
     bench: Bench = get_worker().extensions["bench"]
     try:
-        if start is not None:
-            return bench.measure(start)
-        bench.warm()
+        return bench.measure(*window) if window else bench.warm()
     except BaseException as error:  # A model's `sys.exit` too.
         return Failure(_explain(error), getattr(error, "errno", None) == errno.ENOSPC)
-    return None
 
 
 def _explain(error: BaseException) -> str:

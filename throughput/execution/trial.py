@@ -21,12 +21,15 @@ from throughput.execution.watch import Watch
 from throughput.machine.gpu_meter import GpuMeter
 from throughput.records.machine import Machine
 from throughput.records.telemetry import Telemetry
-from throughput.records.trial import Trial
+from throughput.records.trial import Trial, WarmUp
 from throughput.units import duration
 
 # A hang is reported as one, and not as a slow layout, if its timeout is at most this far away.
 _WORTH_WAITING_SECONDS = 60
 _IDLE_CPUS = 0.02
+# A warm-up is not cut short before this, since a layout may pay once for what the baseline lacks.
+_ONE_OFF_SECONDS = 15
+_MODELS_WHEN_QUEUED = 8
 _CHECK_SECONDS = 0.3
 
 
@@ -62,8 +65,7 @@ class RunningTrial:
             trial = replace(trial, launch_seconds=self._launch())
             slots = self._request.slots
             watch = Watch(self._machine, slots, self._launcher.pid, self._pids, self._meters)
-            self._warm_up(watch)
-            telemetry, middle, windows = self._measure(watch)
+            telemetry, middle, windows = self._measure(watch, fewest=self._warm_up(watch))
             usage = {name: sum(w.usage[name] for w in windows) for name in windows[0].usage}
             workers = tuple(window.record for window in windows)
             trial = replace(
@@ -91,18 +93,37 @@ class RunningTrial:
             sleep(0.01)
         return monotonic() - start
 
-    def _warm_up(self, watch: Watch) -> None:
+    def _warm_up(self, watch: Watch) -> int:
+        """Return the fewest models that each worker must then finish."""
         start, cutoff = monotonic(), self._request.cutoff
         self._submit("warm up", None)
-        while not all(future.done() for future in self._futures):
-            self._supervise(watch, start, cutoff.warm_up_seconds_per_model if cutoff else None)
+        while not all(done := [future.done() for future in self._futures]):
+            # A worker that lags when others have settled is no sign of the layout's rate.
+            fair = cutoff and monotonic() - start > _ONE_OFF_SECONDS and not any(done)
+            self._supervise(
+                watch, start, cutoff.warm_up_seconds_per_model if cutoff and fair else None
+            )
             sleep(min(0.2, 0.01 + (monotonic() - start) / 50))
-        self._results()
+        warm_ups = self._results()
+        queued = self._request.kind in ("layout", "race") and self._queued(warm_ups, watch)
+        return max(self._request.models_per_worker, _MODELS_WHEN_QUEUED * queued)
 
-    def _measure(self, watch: Watch) -> tuple[Telemetry, float, list[Window]]:
+    def _queued(self, warm_ups: Sequence[WarmUp], watch: Watch) -> bool:
+        """Whether the workers took turns at something other than the CPUs, such as a lock.
+
+        The first in line then skips one wait, which flatters a short window: with one model each,
+        eight workers behind one lock would seem 2.7 times as fast as one.
+        """
+        firsts, used = [each.first_seconds for each in warm_ups], watch.telemetry()
+        if max(firsts) < 1.5 * min(firsts):
+            return False
+        cpus = min(len(firsts), self._machine.usable_cpus)
+        return (used.cpu_seconds or 0) < 0.7 * cpus * used.seconds
+
+    def _measure(self, watch: Watch, fewest: int) -> tuple[Telemetry, float, list[Window]]:
         self._board.reset()
         start = monotonic() + 0.05 + 0.01 * len(self._numbers)  # Time for every task to arrive.
-        self._submit("train", start)
+        self._submit("train", (start, fewest))
         sleep(max(0, start - monotonic()))
         watch.begin()
         cutoff, earliest_close = self._request.cutoff, start + self._request.seconds
@@ -119,12 +140,12 @@ class RunningTrial:
             sleep(0.01)
         return telemetry, middle, self._results()
 
-    def _submit(self, stage: str, start: float | None) -> None:
+    def _submit(self, stage: str, window: tuple[float, int] | None) -> None:
         kind, layout = self._request.kind, self._request.cell.layout
         label = f"{stage} {layout.shape}" + ("" if kind == "layout" else f" {kind}")
         self._futures = [
             self._client.submit(
-                run_stage, start, key=f"{label}-{uuid4().hex}", workers=[self._assignment.name(n)]
+                run_stage, window, key=f"{label}-{uuid4().hex}", workers=[self._assignment.name(n)]
             )
             for n in self._numbers
         ]

@@ -151,14 +151,17 @@ class Watch:
         unborn = processes.ThreadTimes(0.0, 0.0)
         active, running, waited = 0, 0.0, 0.0
         for head, family in families.items():
-            now = {t: times for pid in family for t, times in processes.thread_times(pid).items()}
-            now.pop(head, None)  # The main thread is Dask's event loop.
-            ran = [
-                times.cpu_seconds - before.get(t, unborn).cpu_seconds for t, times in now.items()
-            ]
-            least = _ACTIVE_SHARE * max(ran, default=0)
-            active = max(active, sum(seconds > least for seconds in ran))
-            running += sum(ran)
+            own = processes.thread_times(head)
+            own.pop(head, None)  # The main thread is Dask's event loop.
+            theirs = {
+                t: times for pid in family[1:] for t, times in processes.thread_times(pid).items()
+            }
+            now = own | theirs
+            ran = {t: now[t].cpu_seconds - before.get(t, unborn).cpu_seconds for t in now}
+            least = _ACTIVE_SHARE * max(ran.values(), default=0)
+            # The thread that starts a command is not one of that command's threads.
+            active = max(active, *(sum(ran[t] > least for t in group) for group in (own, theirs)))
+            running += sum(ran.values())
             waited += sum(now[t].wait_seconds - before.get(t, unborn).wait_seconds for t in now)
             self._threads |= now
         return active, running, waited

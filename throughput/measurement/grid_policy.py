@@ -47,6 +47,12 @@ class GridPolicy:
                 # The controls go between the repeats, because a VM's bandwidth comes and goes.
                 if 0 < repeat < repeats - 1 and not self._resumed_past(repeat):
                     yield from self._controls(variant, min(repeat, CONTROL_ROUNDS), repeat)
+        # When a leader fails late, those that had lost to it are owed the repeats they missed.
+        while any(repeats_left(self.ledger, self.experiment).values()):
+            for variant in variants:
+                for repeat in range(repeats):
+                    yield from self._repeat(variant, repeat)
+                yield from self._close(variant, repeats - 1)
         for variant in variants:
             for rounds in range(1, CONTROL_ROUNDS + 1):
                 yield from self._controls(variant, rounds, repeats - 1)
@@ -64,7 +70,7 @@ class GridPolicy:
         total = usual  # The closing baseline.
         for cell, repeats in left.items():
             # Dividing by repeats, not trials, allows for the baseline's extra ones.
-            done = len(ledger.seconds(cell))
+            done = len(ledger.repeats_done(cell))
             total += repeats * (
                 sum(t.wall_seconds for t in ledger.of(cell)) / done if done else usual
             )
@@ -85,7 +91,7 @@ class GridPolicy:
         if repeat == 0:  # The other GPU layouts' memory is estimated from this one's.
             order.sort(key=lambda cell: cell.layout != ONE_GPU)
         for cell in (baseline, *order):
-            if repeat >= due[cell] or repeat in self.ledger.seconds(cell):
+            if repeat >= due[cell] or repeat in self.ledger.repeats_done(cell):
                 continue
             if skip := self._skip(cell, repeat):
                 yield skip

@@ -49,7 +49,11 @@ class RacePolicy:
         budget = self.time_left()
         yield from self._explore(reserve=(1 - EXPLORING_SHARE) * budget)
         yield from self._race(reserve=(1 - RACING_SHARE) * budget)
-        yield from self._finals()
+        paces = None
+        while paces != (paces := standings(self.ledger)):  # A finalist that fails leaves them.
+            yield from self._finals()
+            if any(self.ledger.counted(cell) for cell in paces if cell != self._baseline):
+                return
 
     def likely_layouts(self) -> list[Layout]:
         return [

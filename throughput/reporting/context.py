@@ -24,10 +24,9 @@ def describe_workload(spec: WorkloadSpec) -> str:
 
 
 def describe_data(data: DataSummary) -> str:
-    task = f"{data.task} with {data.classes} classes" if data.task == "multiclass" else data.task
-    target = f' of "{data.target}"' if data.target else ""
-    shape = f"{plural(data.rows, 'row')} × {plural(data.features, 'feature')}"
-    return f"{shape}, {task}{' prediction' if target else ''}{target}" if task else shape
+    parts = [f"{plural(data.rows, 'row')} × {plural(data.features, 'feature')}", data.task]
+    parts += [f"{data.classes} classes"] * (data.task == "multiclass")
+    return ", ".join(filter(None, [*parts, data.target and f'predicting "{data.target}"']))
 
 
 def describe_machine(machine: Machine) -> str:
