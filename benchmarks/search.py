@@ -1,6 +1,6 @@
 """Whole processes, start-up included: `throughput.GridSearchCV` against its peers.
 
-Usage: search.py [PAIRS] [CASE...]. Each pair runs every contestant once, in alternating order.
+Usage: search.py [PAIRS] [CASE[:PEER]...]. Each pair runs every contestant once, in turn.
 """
 
 import itertools
@@ -67,12 +67,14 @@ def timed(case, contestant):
 
 
 def compare(case, pairs):
-    names = ["ours", *PEERS[case]]
+    case, _, only = case.partition(":")
+    peers = [only] if only else PEERS[case]
+    names = ["ours", *peers]
     runs = [{name: timed(case, name) for name in names[:: (-1) ** pair]} for pair in range(pairs)]
     scores = [score for run in runs for _, score in run.values()]
     assert max(scores) - min(scores) < 1e-6, scores
     print(f"{case}: ours took {geometric_mean(run['ours'][0] for run in runs):.1f} s", flush=True)
-    for peer in PEERS[case]:
+    for peer in peers:
         ratios = sorted(run[peer][0] / run["ours"][0] for run in runs)
         spread = f"{ratios[0]:.2f}–{ratios[-1]:.2f}, {pairs} pairs"
         print(f"  {geometric_mean(ratios):.2f}× the speed of {peer} ({spread})", flush=True)

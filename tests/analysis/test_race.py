@@ -18,13 +18,13 @@ def test_it_finds_the_best_in_a_tenth_of_a_grids_time(best):
 
 
 def test_only_fresh_trials_are_quoted_and_losers_say_why():
-    world = World(machine(8), seconds=0.3, serial_share=0.5)
+    world = World(machine(8), seconds=0.32, serial_share=0.5)
     summary = tune(world, 60)
     rows = {row.id: row for row in summary.layouts}
     assert (summary.best[0].id, summary.complete, world.now <= 60) == ("8x1", True, True)
     assert (rows["8x1"].repeats, rows["8x1"].boost) == (5, pytest.approx(8))
     assert (rows["4x2"].status, rows["4x2"].seconds_per_model) == ("skipped", None)
-    assert rows["4x2"].reason == "it left the race at about 0.056 s a model, against 0.038 for 8x1"
+    assert rows["4x2"].reason == "it left the race at about 0.060 s a model, against 0.040 for 8x1"
 
 
 def test_a_failing_layout_is_reported_and_the_next_best_wins():

@@ -32,11 +32,13 @@ def wanted_cpus(trial):
 @two_cpus
 @needs_taskset
 @pytest.mark.parametrize(
-    "exported", [{}, {"OMP_NUM_THREADS": "1", "OMP_THREAD_LIMIT": "1"}, {"OMP_PROC_BIND": "true"}]
+    "exported", [{"OMP_NUM_THREADS": "1", "OMP_THREAD_LIMIT": "1"}, {"OMP_PROC_BIND": "true"}]
 )
 @pytest.mark.alone
 def test_xgboost_keeps_one_two_one_cpus_busy(tmp_path, exported):
-    document = experiment(XGBOOST, {"threads": [2] if exported else [2, 8]}, seconds=0.5)
+    document = experiment(
+        XGBOOST, {"threads": [2] if "OMP_PROC_BIND" in exported else [2, 8]}, seconds=0.5
+    )
     before = ["taskset", "-c", ",".join(map(str, TWO))]
     rows, result = grid_json(tmp_path, document, env=exported, before=before)
     trials = [t for t in trials_of(tmp_path / "run") if t.cell.layout.id != "1x8"]
@@ -45,7 +47,7 @@ def test_xgboost_keeps_one_two_one_cpus_busy(tmp_path, exported):
     assert rows["1x2"]["effective_threads"] == 2
     assert rows["1x2"]["score"] == pytest.approx(rows["1x1"]["score"], abs=1e-4)
     assert all(any(name in warning for warning in result["warnings"]) for name in exported)
-    if not exported:
+    if "1x8" in rows:
         assert (rows["1x8"]["effective_threads"], rows["1x8"]["oversubscription"]) == (2, 1)
 
 

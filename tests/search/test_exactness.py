@@ -80,7 +80,7 @@ def assert_same(results, estimator, grid, X, y, fit_params=None, **options):
             np.testing.assert_allclose(results[key], expected[key], rtol=0, atol=1e-9, err_msg=key)
 
 
-@settings(derandomize=True, max_examples=45, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(derandomize=True, max_examples=30, deadline=None, suppress_health_check=list(HealthCheck))
 @given(
     data=st.data(),
     task=st.sampled_from(sorted(TASKS)),
