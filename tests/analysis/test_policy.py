@@ -49,7 +49,7 @@ def test_a_far_slower_layout_is_a_bound_and_never_the_best():
     summary, rows = simulate(world, [{"workers": 8}])
     row = rows["8x1"]
     assert (row.status, row.bound, row.boost_interval) == ("ok", True, None)
-    assert row.seconds_per_model == pytest.approx(4)
+    assert (row.seconds_per_model, row.repeats, summary.complete) == (pytest.approx(4), 2, True)
     assert row.seconds_per_model < world.true_seconds_per_model(row.layout)
     assert summary.best[0].id == "1x1"
 

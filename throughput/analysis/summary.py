@@ -78,10 +78,15 @@ def repeats_due(ledger: Ledger, experiment: Experiment, variant: int) -> dict[Ce
     """Return how many repeats each of a variant's cells gets. The two references never lose."""
     cells, repeats = experiment.cells_of(variant), experiment.measure.repeats
     losers = clear_losers(ledger, cells) - {experiment.baseline(variant), Cell(ONE_GPU, variant)}
-    return {
-        cell: 0 if ledger.ending(cell) else FEWEST_FOR_INTERVAL if cell in losers else repeats
-        for cell in cells
-    }
+
+    def due(cell: Cell) -> int:
+        if ledger.ending(cell):
+            return 0
+        if [trial.status for trial in ledger.of(cell)[:2]] == ["cut", "cut"]:
+            return 2  # A bound has no interval to narrow.
+        return FEWEST_FOR_INTERVAL if cell in losers else repeats
+
+    return {cell: due(cell) for cell in cells}
 
 
 def repeats_left(ledger: Ledger, experiment: Experiment) -> dict[Cell, int]:

@@ -27,7 +27,8 @@ from throughput.units import duration
 # A hang is reported as one, and not as a slow layout, if its timeout is at most this far away.
 _WORTH_WAITING_SECONDS = 60
 _IDLE_CPUS = 0.02
-# A warm-up is not cut short before this, since a layout may pay once for what the baseline lacks.
+# A layout may pay once for what the baseline lacks, so its warm-up is not cut short before this.
+# Oversubscribed threads get no such grace: they spin against each other, and are slow for good.
 _ONE_OFF_SECONDS = 15
 _MODELS_WHEN_QUEUED = 8
 _CHECK_SECONDS = 0.3
@@ -96,10 +97,13 @@ class RunningTrial:
     def _warm_up(self, watch: Watch) -> int:
         """Return the fewest models that each worker must then finish."""
         start, cutoff = monotonic(), self._request.cutoff
+        layout = self._request.cell.layout
+        crowded = layout.workers * layout.threads > self._machine.usable_cpus
+        grace = 0 if crowded and layout.threads > 1 else _ONE_OFF_SECONDS
         self._submit("warm up", None)
         while not all(done := [future.done() for future in self._futures]):
             # A worker that lags when others have settled is no sign of the layout's rate.
-            fair = cutoff and monotonic() - start > _ONE_OFF_SECONDS and not any(done)
+            fair = cutoff and monotonic() - start > grace and not any(done)
             self._supervise(
                 watch, start, cutoff.warm_up_seconds_per_model if cutoff and fair else None
             )
