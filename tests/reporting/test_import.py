@@ -54,7 +54,8 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, content):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("", "no heading says seconds_per_model"),
+        ("", "the file is empty"),
+        ("workers,time\n1,2\n", "no heading says seconds_per_model"),
         ("workers,seconds_per_model\n", "no measured rows"),
         (CLEAN.replace("workers", "worker"), 'did you mean "workers"'),
         (CLEAN.replace("threads", "workers"), "two columns give workers"),

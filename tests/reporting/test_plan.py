@@ -41,7 +41,7 @@ def test_the_studys_machine(study):
     assert plan.cost == pytest.approx(4 * 3 * 18 * 70 * 0.44 / 3600)
     assert plan.cost_per_1000_models == pytest.approx(plan.cost / 5)
     assert best(study, 5000, machines=3).seconds > 600
-    assert best(study, 1).layout == "1x9"
+    assert (best(study, 1).layout, best(study, 10, machines=100).machines) == ("1x9", 10)
 
 
 def test_an_impossible_deadline_gives_the_best_possible(study):

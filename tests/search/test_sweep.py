@@ -10,12 +10,14 @@ import xgboost
 from sklearn.model_selection import GridSearchCV
 from support.machines import machine
 from support.running import JOBS, MACHINE, cli, eventually, function, linux_only, started, write
+from support.simulation import World, stored
 
 import throughput
 from throughput.analysis.candidates import Candidates
 from throughput.api.measure import subject_of
 from throughput.api.sweep import run_sweep
 from throughput.api.sweep_plan import plan_sweep
+from throughput.api.workers import best_for_here
 from throughput.data.load import load_data
 from throughput.measurement.grid_run import Observer
 from throughput.records.experiment import DataSpec, SweepSection
@@ -161,12 +163,14 @@ def test_tune_writes_an_ordinary_run_that_a_sweep_can_use(tmp_path):
         ({"params": {"max_dept": [1, 2]}}, r'sweep\.params\.max_dept.*did you mean "max_depth"'),
         ({"params": {"nthread": [2, 4]}}, "contradicts"),
         ({"params": {"eta": [1]}, "scoring": "auc_roc"}, r"sweep\.scoring"),
+        ({"params": {"eta": [1]}, "scoring": "roc_auc"}, "does not suit this multiclass task"),
+        ({"params": {"eta": [1], "learning_rate": [2]}}, "another name for eta"),
         ({"params": {"eta": [1]}, "folds": 500}, r"sweep\.folds"),
         ({"params": {name: list(range(40)) for name in "abcd"}}, "the limit is 1,000,000"),
     ],
 )
 def test_a_bad_sweep_is_refused(section, message):
-    data = {"synthetic": {"rows": 100, "features": 3}}
+    data = {"synthetic": {"rows": 100, "features": 3}, "task": "multiclass"}
     with pytest.raises(throughput.InputError, match=message):
         plan_sweep(
             subject_of({"workload": {"kind": "xgboost"}, "data": data, "sweep": section}), None
@@ -191,3 +195,31 @@ def test_the_order_of_candidates_never_changes():
 )
 def test_the_first_guess_fills_the_machine_within_its_memory(units, data_bytes, id):
     assert sitting.first_guess(machine(16, siblings=2), units, data_bytes).id == id
+
+
+def test_what_a_library_prints_stays_out_of_the_json(tmp_path):
+    workload = {"kind": "sklearn", "estimator": "lightgbm.LGBMRegressor"}
+    data = {"synthetic": {"rows": 200, "features": 3}, "task": "regression"}
+    section = {"params": {"n_estimators": [2, 4]}}
+    result = sweep(tmp_path, {"workload": workload, "data": data, "sweep": section})
+    assert (result["best_params"], result["model_file"]) == ({"n_estimators": 4}, "best_model.txt")
+
+
+@linux_only
+def test_resuming_tries_the_failures_again(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    subject = subject_of({"workload": function("fill_the_disk"), "sweep": {"models": 2}})
+    (tmp_path / "full").touch()
+    first = run_sweep(subject, Layout(), tmp_path / "run", False, "off", Observer())
+    (tmp_path / "full").unlink()
+    second = run_sweep(subject, Layout(), tmp_path / "run", True, "off", Observer())
+    assert [row.status for row in first.candidates + second.candidates] == ["failed"] * 2 + [
+        "ok"
+    ] * 2
+
+
+def test_a_larger_machines_best_layout_is_not_taken_over(tmp_path):
+    run = stored(tmp_path, World(machine(8)), [{"workers": 8}])
+    assert best_for_here(run, machine(8)).id == "8x1"
+    with pytest.raises(throughput.InputError, match="8x1 was best on a larger machine"):
+        best_for_here(run, machine(2))

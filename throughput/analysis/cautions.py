@@ -23,10 +23,10 @@ SCORE_TOLERANCE, GPU_SCORE_TOLERANCE = 0.002, 0.02
 def cautions(manifest: Manifest, ledger: Ledger, rows: Mapping[Cell, Row]) -> Iterator[str]:
     measured = {cell: row for cell, row in rows.items() if row.status == "ok"}
     yield from setup_cautions(manifest.machine, manifest.environment)
-    spent = sum(trial.wall_seconds for trial in ledger.trials)
+    spent = (manifest.startup_seconds or 0) + sum(trial.wall_seconds for trial in ledger.trials)
     if manifest.budget_seconds and spent > manifest.budget_seconds:
         yield (
-            f"The fewest trials that give an answer took {duration(spent)}, over the budget of "
+            f"Start-up and the fewest trials took {duration(spent)}, over the budget of "
             f"{duration(manifest.budget_seconds)}. Give it more time, or a smaller model."
         )
     if not measured:

@@ -65,6 +65,7 @@ class Planner:
         return self.on(1 + bisect_left(counts, True, key=lambda n: self.on(n).seconds <= goal))
 
     def on(self, machines: int) -> Plan:
+        machines = min(machines, self.models)  # Any more would have nothing to do.
         each = -(-self.models // machines)
         row = self._choose(each)
         assert row.seconds_per_model and self.summary.run

@@ -49,12 +49,12 @@ def summarise_sweep(
     folds = (
         experiment.sweep.folds if isinstance(experiment.workload, XgboostSpec | SklearnSpec) else 1
     )
-    fits = defaultdict(list)
+    fits: dict[int, dict[int, Fitted]] = defaultdict(dict)
     for record in records:
         if isinstance(record, Fitted):
-            fits[record.candidate].append(record)
+            fits[record.candidate][record.fold] = record  # A retry replaces a failure.
     rows = [
-        _candidate(params, fits.get(at, []), folds)
+        _candidate(params, list(fits.get(at, {}).values()), folds)
         for at, params in enumerate(Candidates(experiment.sweep))
     ]
     rows.sort(key=lambda row: (row.status != "ok", row.score is None, -(row.score or 0)))

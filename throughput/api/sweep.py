@@ -1,6 +1,11 @@
 """What `throughput sweep` does: check, train what the run still lacks, refit the best."""
 
-from contextlib import ExitStack
+import ctypes
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import dataclass, replace
 from pathlib import Path
 from time import monotonic
@@ -44,7 +49,7 @@ def run_sweep(
         )
         if listener := dashboard.listen(address):
             stack.enter_context(listener)
-        with located(subject.source):
+        with located(subject.source), _stdout_kept_clean():
             plan = plan_sweep(subject, layout)
         manifest = SweepManifest(FORMAT, plan.about)
         records = _earlier_records(writer, plan.about)
@@ -54,7 +59,8 @@ def run_sweep(
             writer.begin(manifest)
         observer.began(writer.folder)
 
-        backlog = plan.backlog({(r.candidate, r.fold) for r in records if isinstance(r, Fitted)})
+        trained = (each for each in records if isinstance(each, Fitted) and not each.error)
+        backlog = plan.backlog({(each.candidate, each.fold) for each in trained})
         backlog.started = started
         progress = _Progress(experiment.name, backlog, observer, bool(listener))
 
@@ -78,10 +84,27 @@ def run_sweep(
         if backlog.count or not isinstance(records[-1], Sitting):
             seconds = monotonic() - started
             best = summarise_sweep(manifest, records, "").best_params
-            file = None if best is None else plan.refit(best, writer.folder)
+            with _stdout_kept_clean():
+                file = None if best is None else plan.refit(best, writer.folder)
             records.append(Sitting(ended_at.id, seconds, backlog.first_forecast_seconds, file))
             writer.append(records[-1])
         return summarise_sweep(manifest, records, str(writer.folder))
+
+
+@contextmanager
+def _stdout_kept_clean() -> Iterator[None]:
+    """Send what a library prints in this process, from Python or from C, to stderr."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "'n_jobs' has no effect")  # The layout set it.
+            yield
+    finally:
+        ctypes.CDLL(None).fflush(None)
+        os.dup2(saved, 1)
+        os.close(saved)
 
 
 def _typical(subject: Subject) -> Subject:

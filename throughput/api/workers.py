@@ -1,11 +1,13 @@
 """`throughput.cluster`, and the choice of a layout that it shares with the searches."""
 
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from throughput.api.measure import measure_grid, within_budget
+from throughput.api.run import Run
 from throughput.errors import InputError, located
 from throughput.execution import dashboard as dashboards
 from throughput.execution.executor import scratch_folder
@@ -18,6 +20,7 @@ from throughput.measurement.subject import Subject, environment_kept
 from throughput.records.layout import Layout
 from throughput.records.machine import Machine
 from throughput.search.sitting import require_room
+from throughput.units import plural
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -47,6 +50,17 @@ def usable_layout(layout: Layout | str, machine: Machine) -> Layout:
     with located("layout"):
         require_room(machine, chosen := parse_layout(str(layout)))
     return chosen
+
+
+def best_for_here(run: Run, machine: Machine) -> Layout:
+    """Return a run's best layout, unless it was only best for having more CPUs than this has."""
+    best, cpus = run.best, len(machine.cpus)
+    if best.workers * best.threads > cpus and (run._figures.cpus or math.inf) > cpus:
+        raise InputError(
+            f"{best} was best on a larger machine than this one, which has {plural(cpus, 'CPU')}; "
+            "tune here, or insist with --layout"
+        )
+    return best
 
 
 def tuned_layout(subject: Subject, budget_seconds: float, observer: Observer) -> Layout | None:

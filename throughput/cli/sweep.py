@@ -46,13 +46,13 @@ def sweep(
     from throughput.api.measure import subject_of
     from throughput.api.run import load
     from throughput.api.sweep import run_sweep
-    from throughput.api.workers import usable_layout
+    from throughput.api.workers import best_for_here, usable_layout
     from throughput.cli.observer import watching
 
     subject = subject_of(experiment, blocks={})
     if source:
         with located("--from"):
-            layout = load(source).best.id
+            layout = best_for_here(load(source), subject.machine).id
     chosen = usable_layout(layout, subject.machine) if layout else None
     with watching(
         ["sweep", experiment, *(["--layout", layout] if layout else [])], as_json

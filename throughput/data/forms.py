@@ -1,6 +1,7 @@
 """Other forms of the same data, for estimators that can't take it as it is."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
@@ -43,10 +44,13 @@ def _filled(data: Dataset, available_bytes: int) -> Dataset:
         numbers = data.X.select_dtypes("number", exclude="timedelta")
         gappy = numbers.loc[:, numbers.isna().any()]
         whole = [name for name, column in gappy.items() if column.dtype.kind != "f"]
-        X = data.X.astype(dict.fromkeys(whole, float)).fillna(gappy.mean().fillna(0).to_dict())
+        means = gappy.mean().fillna(0).to_dict()
+        X = data.X.astype(dict.fromkeys(whole, float)).fillna(means)
     else:
-        X = SimpleImputer(keep_empty_features=True).fit_transform(data.X)
+        imputer = SimpleImputer(keep_empty_features=True)
+        X, means = imputer.fit_transform(data.X), imputer.statistics_.tolist()
         X = X.tocsr() if sparse.issparse(X) else np.ascontiguousarray(X)
+    data = replace(data, legend=(data.legend or {}) | {"filled_with": means})
     return data.noted("The estimator takes no missing values, so each became its column's mean.", X)
 
 

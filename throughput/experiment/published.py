@@ -74,6 +74,8 @@ def _text(path: Path) -> str:
 
 def _split(text: str) -> tuple[list[str], dict[int, list[str]]]:
     """The header is the first line that names the seconds, which settles the separator too."""
+    if not text.strip():
+        raise InputError("the file is empty")
     lines = text.splitlines()
     try:
         for start, separator in product(range(min(len(lines), 100)), "\t;|,"):

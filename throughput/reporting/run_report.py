@@ -101,7 +101,7 @@ def _matrix_section(rows: Sequence[Row], laws: Sequence[Scaling]) -> Iterator[Bl
             fit = "is a poor summary" if law.worst_error > POOR_FIT else "sums the curve up"
             yield Paragraph(
                 f"Along {law.axis}, the Universal Scalability Law {fit}: contention α = {alpha} "
-                f"and coherency β = {beta}, within {law.worst_error:.0%} of {law.points} points."
+                f"and coherency β = {beta}. Its worst error is {law.worst_error:.0%}."
             )
 
 

@@ -1,6 +1,6 @@
 """The report of a sweep."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -31,16 +31,17 @@ def sweep_report(sweep: SweepSummary) -> Iterator[Block]:
             f"{sweep.run}/candidates.csv.",
             marked=done[0] if sweep.best_params is not None else None,
         )
-    failed = [row for row in sweep.candidates if row.status == "failed"]
-    examples = {row.reason: row for row in reversed(failed)}
-    reasons = Counter(row.reason for row in failed).most_common(MOST_SHOWN)
-    yield Bullets(
-        [
-            f"{count:,} failed, such as {_named(examples[why].params)}: {why}"
-            for why, count in reasons
-        ]
-        + list(sweep.warnings)
-    )
+    causes = defaultdict(list)
+    for row in sweep.candidates:
+        if row.reason:
+            causes[row.reason.partition("; its output ends")[0]].append(row)
+    failures = [
+        f"{len(rows):,} failed, such as {_named(rows[0].params)}: {rows[0].reason}"
+        for rows in sorted(causes.values(), key=len, reverse=True)[:MOST_SHOWN]
+    ]
+    unscored = sum(row.score is None for row in done) if sweep.best_params is not None else 0
+    notes = [f"{unscored:,} gave no score, or NaN."] * bool(unscored)
+    yield Bullets([*failures, *notes, *sweep.warnings])
     if sweep.seconds is not None:
         forecast = sweep.forecast_seconds
         yield Paragraph(

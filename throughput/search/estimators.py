@@ -1,12 +1,14 @@
 """An experiment's xgboost or scikit-learn workload, as an estimator to search over and to save."""
 
 import random
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from sklearn.base import BaseEstimator, is_classifier
-from sklearn.metrics import get_scorer_names
+from sklearn.base import BaseEstimator, is_classifier, is_regressor
+from sklearn.dummy import DummyClassifier, DummyRegressor
+from sklearn.metrics import get_scorer, get_scorer_names
 from sklearn.model_selection import check_cv
 
 from throughput.data.dataset import Dataset
@@ -19,9 +21,6 @@ from throughput.workloads.base import Job, Workload
 from throughput.workloads.estimator import Estimator
 
 _CHECKED_CANDIDATES = 8
-# From xgboost's own names to its estimators'.
-_ALIASES = {"rounds": "n_estimators", "eta": "learning_rate", "seed": "random_state"}
-_ALIASES |= {"lambda": "reg_lambda", "alpha": "reg_alpha", "min_split_loss": "gamma"}
 
 
 def check_candidates(
@@ -58,20 +57,42 @@ def estimator_of(workload: Workload, spec: WorkloadSpec, data: Dataset) -> BaseE
 
 
 def as_params(spec: WorkloadSpec, params: dict[str, Any]) -> dict[str, Any]:
-    aliases = _ALIASES if isinstance(spec, XgboostSpec) else {}
+    if not isinstance(spec, XgboostSpec):
+        return params
+    from throughput.workloads.boosting import ALIASES
+
+    aliases = ALIASES | {"rounds": "n_estimators"}
     return {aliases.get(name, name): value for name, value in params.items()}
 
 
 def arrays_of(section: SweepSection, estimator: BaseEstimator, data: Dataset) -> Arrays:
     """Split as `GridSearchCV(cv=folds)` does: in the file's order, and stratified for classes."""
-    if section.scoring and section.scoring not in get_scorer_names():
-        hint = suggest(section.scoring, get_scorer_names())
-        raise InputError(f'sweep.scoring: "{section.scoring}" is not known; {hint}')
+    if section.scoring:
+        _check_scoring(section.scoring, estimator, data)
     splitter = check_cv(section.folds, data.y, classifier=is_classifier(estimator))
     try:
         return Arrays(data.X, data.y, list(splitter.split(data.X, data.y)), {})
     except ValueError as error:
         raise InputError(f"sweep.folds: {describe(error)}") from None
+
+
+def _check_scoring(name: str, estimator: BaseEstimator, data: Dataset) -> None:
+    """Try the scorer on a model that only guesses, before any real one is trained for it."""
+    if name not in get_scorer_names():
+        raise InputError(
+            f'sweep.scoring: "{name}" is not known; {suggest(name, get_scorer_names())}'
+        )
+    if is_classifier(estimator) or is_regressor(estimator):
+        guess = DummyClassifier() if is_classifier(estimator) else DummyRegressor()
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                get_scorer(name)(guess.fit(data.X, data.y), data.X, data.y)
+        except (ValueError, AttributeError) as error:
+            usual = "accuracy, roc_auc_ovr or f1_macro" if is_classifier(estimator) else "r2"
+            raise InputError(
+                f'sweep.scoring: "{name}" does not suit this {data.summary.task} task ({error}); '
+                f"try {usual}"
+            ) from None
 
 
 def save_model(model: Any, folder: Path) -> str:

@@ -24,6 +24,14 @@ _OBJECTIVES = {
     "multiclass": "multi:softprob",
     "regression": "reg:squarederror",
 }
+# xgboost's own names, and those that its estimators have for the same parameters.
+ALIASES = {
+    "alpha": "reg_alpha",
+    "eta": "learning_rate",
+    "lambda": "reg_lambda",
+    "min_split_loss": "gamma",
+    "seed": "random_state",
+}
 _ROUNDS_ALIASES = ("n_estimators", "nrounds", "num_boost_round", "num_round")
 _MOST_CHECKED_VARIANTS = 50
 
@@ -41,6 +49,9 @@ class Boosting(Workload):
             refuse_contradictions(job.params, job)
             if alias := next((key for key in _ROUNDS_ALIASES if key in job.params), None):
                 raise InputError(f"params.{alias}: xgboost would ignore this; call it rounds")
+            for name, other in ALIASES.items():
+                if name in job.params and other in job.params:
+                    raise InputError(f"params.{other}: this is another name for {name}; keep one")
             rounds = job.params.get("rounds", self._rounds)
             if type(rounds) is not int or rounds < 1:
                 raise InputError(f"params.rounds: {rounds!r} is not a whole number above zero")
