@@ -19,7 +19,7 @@ def latency_table(rows: Sequence[Row]) -> Table:
     columns: Columns = {
         "layout": lambda row: row.id,
         **{name: statistic(name) for name in ("mean", "stdev", "min", "median", "max")},
-        **{name: phase(name) for row in rows for name in row.phases},
+        **{f"{name} phase": phase(name) for row in rows for name in row.phases},
         "score": lambda row: known(row.score, "{:.4g}".format),
     }
     note = "One model's own seconds."

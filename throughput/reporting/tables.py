@@ -150,7 +150,9 @@ def oversubscription_table(rows: Sequence[Row], best: Row | None) -> Table | Non
         "threads got": lambda row: known(row.effective_threads, f"{row.workers} × {{}}".format),
         "load": _load,
         "threads waiting": lambda row: known(row.telemetry.waiting_threads, "{:.1f}".format),
-        "s/model, each trial": lambda row: span(row.seconds_per_model_range),
+        "s/model, each trial": lambda row: bounded(
+            span(row.seconds_per_model_range), ">", row.bound
+        ),
         f"time vs {best.layout.shape if best else 'best'}": cost,
     }
     return tabulate(crowded, columns) if crowded else None
