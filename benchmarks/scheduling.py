@@ -19,7 +19,7 @@ from throughput.records.experiment import FunctionSpec, SweepSection
 from throughput.records.layout import Layout
 from throughput.search.dispatch import Dispatcher
 from throughput.search.indexed import IndexedModels
-from throughput.search.work import save
+from throughput.search.own_crew import OwnCrew
 from throughput.workloads.recipe import Recipe
 
 
@@ -31,9 +31,9 @@ def sweep(fit, models, workers):
     trainer = IndexedModels(recipe, Candidates(SweepSection(models=models)))
     preload = Preload(recipe, (IndexedModels.__module__,))
     with open_pool(MACHINE, Layout(workers), preload, None) as pool:
-        save(trainer, path := pool.scratch / "trainer")
+        crew = OwnCrew(pool, trainer)
         before, backlog = family_bytes(), trainer.backlog(())
-        Dispatcher(pool, path, workers, backlog).run(lambda fitted: None, lambda: False)
+        Dispatcher(crew, backlog, lambda fitted: None).run()
         seconds = time.monotonic() - backlog.started
         return seconds, backlog.first_forecast_seconds, family_bytes() - before
 

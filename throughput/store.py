@@ -12,6 +12,7 @@ from typing import Any, BinaryIO
 import msgspec
 
 from throughput.errors import InputError, MeasurementError
+from throughput.records.cluster import ClusterManifest, Remark
 from throughput.records.imported import ImportedManifest, Reported
 from throughput.records.manifest import FORMAT, Manifest
 from throughput.records.sweep import Fitted, Sitting, SweepManifest
@@ -22,11 +23,12 @@ TRIALS = "trials.jsonl"
 REPORTS = Path("reports")
 _UNFINISHED = "manifest.json.part"
 
-AnyManifest = Manifest | ImportedManifest | SweepManifest
+AnyManifest = Manifest | ImportedManifest | SweepManifest | ClusterManifest
 _RECORDS: dict[type, Any] = {
     Manifest: Trial,
     ImportedManifest: Reported,
     SweepManifest: Fitted | Sitting,
+    ClusterManifest: Remark,
 }
 
 
@@ -37,6 +39,8 @@ class _Versioned(msgspec.Struct):
 def read_run(folder: Path) -> tuple[Manifest, list[Trial]]:
     """Read a run that this program measured."""
     manifest, trials = read_any_run(folder)
+    if isinstance(manifest, ClusterManifest):
+        raise InputError(f"{folder}: this run is of a cluster; give its --scheduler")
     if not isinstance(manifest, Manifest):
         raise InputError(f"{folder}: this run was not made by `grid`; choose another --out")
     return manifest, trials
@@ -114,6 +118,7 @@ class RunWriter:
 @contextmanager
 def write_run(folder: Path | None, name: str, resume: bool) -> Iterator[RunWriter]:
     """Claim a run folder. If the block ends before the manifest is written, nothing is left."""
+    folder = folder or (latest_run(name) if resume else None)
     try:
         made = folder is None or not folder.exists()
         folder = folder or _new_folder(name)
@@ -137,6 +142,14 @@ def write_run(folder: Path | None, name: str, resume: bool) -> Iterator[RunWrite
                     (folder / TRIALS).unlink()
                     if made:
                         folder.rmdir()
+
+
+def host_folder(cluster: Path, host: str) -> Path:
+    return cluster / "hosts" / re.sub(r"[^\w.-]", "_", host)
+
+
+def host_folders(cluster: Path) -> list[Path]:
+    return sorted(path.parent for path in cluster.glob(f"hosts/*/{MANIFEST}"))
 
 
 def latest_run(name: str) -> Path:

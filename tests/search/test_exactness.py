@@ -13,7 +13,6 @@ from sklearn.feature_selection import SelectKBest, f_regression
 from sklearn.impute import SimpleImputer
 from sklearn.model_selection import GridSearchCV, ParameterGrid, check_cv
 from sklearn.pipeline import make_pipeline
-from support.machines import machine
 from xgboost import XGBClassifier, XGBRegressor, XGBRFClassifier
 from xgboost.callback import LearningRateScheduler
 
@@ -59,10 +58,10 @@ def ours(estimator, grid, X, y, fit_params=None, cache=None, **options):
     """Return `cv_results_`, the units, and whether any of them had to give up sharing."""
     splits = list(check_cv(2, y, classifier=is_classifier(estimator)).split(X, y))
     options = {"scoring": None, "error_score": np.nan, "return_train_score": False} | options
-    hardware = machine(2, available_bytes=cache or 10**10)
     candidates = list(ParameterGrid(grid))
     arrays = Arrays(X, y, splits, fit_params or {})
-    trainer = CrossValidation(estimator, candidates, arrays, options, hardware)
+    trainer = CrossValidation(estimator, candidates, arrays, options)
+    trainer.room_bytes = cache or 10**10
     units = list(trainer.units())
     with warnings.catch_warnings(record=True, action="always") as caught:
         fits = [fit for unit in units for fit in trainer.train(unit)]

@@ -19,7 +19,7 @@ from throughput.api.sweep import run_sweep
 from throughput.api.sweep_plan import plan_sweep
 from throughput.api.workers import best_for_here
 from throughput.data.load import load_data
-from throughput.measurement.grid_run import Observer
+from throughput.measurement.observer import Observer
 from throughput.records.experiment import DataSpec, SweepSection
 from throughput.records.layout import Layout
 from throughput.search import sitting

@@ -147,3 +147,9 @@ def compile_once(job):
     if job.threads > 1 and not COMPILED:
         COMPILED.append(time.sleep(3.5))
     nap(job)
+
+
+def nap_by_host(job):
+    """Take as long as the host's own NAP variable says."""
+    time.sleep(float(os.environ["NAP"]))
+    return float(job.y.sum())

@@ -82,13 +82,13 @@ def eventually(condition, seconds=60):
 class Started:
     """A command in the background. Every process that comes from it inherits a unique variable."""
 
-    def __init__(self, folder, arguments):
+    def __init__(self, folder, arguments, env):
         self.mark, self.scratch = uuid.uuid4().hex, folder / "scratch"
         self.scratch.mkdir(exist_ok=True)
         self.process = subprocess.Popen(
             [sys.executable, "-m", "throughput", *arguments],
             cwd=folder,
-            env=os.environ | {"TEST_MARK": self.mark, "TMPDIR": str(self.scratch)},
+            env=os.environ | env | {"TEST_MARK": self.mark, "TMPDIR": str(self.scratch)},
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
@@ -104,8 +104,8 @@ class Started:
 
 
 @contextmanager
-def started(folder, *arguments):
-    command = Started(folder, arguments)
+def started(folder, *arguments, env=None):
+    command = Started(folder, arguments, env or {})
     try:
         yield command
     finally:

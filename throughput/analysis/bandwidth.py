@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from throughput.analysis.controls import bytes_per_second
 from throughput.analysis.setup import setup_cautions
+from throughput.records.cluster import Transfer
 from throughput.records.machine import Environment, Machine
 from throughput.records.trial import Trial
 
@@ -31,6 +32,19 @@ class Probe(Struct, frozen=True):
     warnings: tuple[str, ...]
     machine: Machine
     environment: Environment
+    # On a cluster, where the fields above are those of the first typical host.
+    hosts: "tuple[HostProbe, ...]" = ()
+    lost_hosts: tuple[str, ...] = ()
+    transfers: tuple[Transfer, ...] = ()
+
+
+class HostProbe(Struct, frozen=True):
+    """The `typical` host stands for its kind."""
+
+    host: str
+    kind: int
+    typical: bool
+    probe: Probe
 
 
 def summarise_probe(

@@ -36,6 +36,8 @@ class Plan(Struct, frozen=True):
     cost_per_1000_models: float | None
     gpu_joules: float | None
     meets_deadline: bool | None
+    # The part of `seconds` that sends the data to each machine, where transfers were measured.
+    shipping_seconds: float | None
 
 
 class Plans(Struct, frozen=True):
@@ -60,8 +62,12 @@ class Planner:
     def for_deadline(self) -> Plan:
         """Use the fewest machines that meet it or, if none do, that come as close as any can."""
         assert self.deadline_seconds
-        goal = max(self.deadline_seconds, self.on(self.models).seconds)
-        counts = range(1, self.models + 1)
+        quickest = self.on(self.models)
+        if quickest.shipping_seconds:  # Past some number, another machine only adds its copy.
+            steps = range(int(math.log(self.models, 1.02)) + 1)
+            plans = map(self.on, sorted({round(1.02**step) for step in steps} | {self.models}))
+            quickest = min(plans, key=lambda plan: plan.seconds)
+        goal, counts = max(self.deadline_seconds, quickest.seconds), range(1, quickest.machines)
         return self.on(1 + bisect_left(counts, True, key=lambda n: self.on(n).seconds <= goal))
 
     def on(self, machines: int) -> Plan:
@@ -69,7 +75,10 @@ class Planner:
         each = -(-self.models // machines)
         row = self._choose(each)
         assert row.seconds_per_model and self.summary.run
-        seconds = self._seconds(row, each)
+        data, transfer, shipping = self.summary.data, self.summary.transfer, None
+        if data and transfer:  # One copy after another, which is the worst that Dask does.
+            shipping = machines * data.size_bytes / transfer.pair_bytes_per_second
+        seconds = self._seconds(row, each) + (shipping or 0)
         interval = None
         if row.seconds_per_model_interval:
             within = half_width(row.seconds_per_model_interval)
@@ -90,6 +99,7 @@ class Planner:
             cost_per_1000_models=cost and cost * 1000 / self.models,
             gpu_joules=joules and joules * self.models,
             meets_deadline=seconds <= self.deadline_seconds if self.deadline_seconds else None,
+            shipping_seconds=shipping,
         )
 
     def _choose(self, models: int) -> Row:

@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from throughput.records.cluster import Transfer
 from throughput.records.experiment import Measure, WorkloadSpec
 from throughput.records.layout import Layout, Variant
 from throughput.records.machine import Environment, Machine
@@ -169,6 +170,19 @@ class Scaling(Struct, frozen=True):
     worst_error: float
 
 
+class Host(Struct, frozen=True):
+    """One host of a cluster. `slowness` is its time at its best layout ÷ its twins' median."""
+
+    host: str
+    status: Literal["ok", "failed", "planned"]
+    reason: str | None = None
+    kind: int | None = None
+    run: str | None = None
+    best: tuple[str, ...] = ()
+    seconds_per_model: float | None = None
+    slowness: float | None = None
+
+
 class Summary(Struct, frozen=True):
     """An imported table has a `source`, and none of the fields from `workload` on."""
 
@@ -195,6 +209,11 @@ class Summary(Struct, frozen=True):
     startup_seconds: float | None = None
     machine: Machine | None = None
     environment: Environment | None = None
+    # On a cluster: whose figures these are, all the hosts, and a run for each kind of host.
+    host: str | None = None
+    transfer: Transfer | None = None
+    hosts: tuple[Host, ...] = ()
+    runs: tuple[str, ...] = ()
 
     def by_variant(self) -> list[list[Row]]:
         groups: dict[str, list[Row]] = {}

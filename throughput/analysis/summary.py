@@ -59,6 +59,8 @@ def summarise(manifest: Manifest, trials: Sequence[Trial], run: str | None) -> S
         startup_seconds=manifest.startup_seconds,
         machine=machine,
         environment=manifest.environment,
+        host=manifest.host,
+        transfer=manifest.transfer,
     )
 
 

@@ -72,7 +72,7 @@ def summarise_sweep(
         best_params=best.params if best else None,
         best_score=best.score if best else None,
         model_file=last.model_file if last else None,
-        warnings=data.notes if data else (),
+        warnings=(*(data.notes if data else ()), *(last.warnings if last else ())),
         candidates=tuple(rows),
     )
 

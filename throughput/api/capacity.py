@@ -69,6 +69,7 @@ def plan(
     loaded = [run if isinstance(run, Run) else load(run) for run in given]
     if not loaded or not all(run.path for run in loaded):
         raise InputError("a plan needs a stored run; a dry run has measured nothing")
+    loaded = [Run(kind) for run in loaded for kind in run._kinds]
     planners = []
     for run, per_hour in zip(loaded, _prices(loaded, price), strict=True):
         with located(run.path):
@@ -138,6 +139,8 @@ def _cautions(planners: Sequence[Planner]) -> Iterator[str]:
         if len(summaries) > 1:
             yield "Imported tables don't say what they timed. They are taken to be the same work."
     for summary in summaries:
+        if summary.transfer and summary.data and not summary.transfer.between_hosts:
+            yield f"{summary.run} timed transfers within one host, so shipping may take longer."
         if not summary.complete:
             yield f"{summary.run} is unfinished, so a better layout may not have been measured yet."
         if summary.warnings and not summary.source:

@@ -1,20 +1,24 @@
 """`throughput.grid` and `throughput.tune`."""
 
-import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from throughput.analysis.bandwidth import Probe
 from throughput.analysis.summary import summarise
 from throughput.api.run import Run, load
 from throughput.errors import InputError, describe, located
+from throughput.execution.dashboard import is_off
 from throughput.experiment.read import read_file, read_mapping, resolve
 from throughput.machine.topology import this_machine
 from throughput.measurement import grid_run
+from throughput.measurement.observer import Logging, Observer
 from throughput.measurement.race_policy import racing_experiment
 from throughput.measurement.subject import Subject
+from throughput.remote.guest import Guest, visit
 from throughput.reporting.live_page import live_page
 from throughput.units import parse_seconds
 
@@ -31,6 +35,7 @@ def grid(
     dry_run: bool = False,
     label: str | None = None,
     dashboard: str | None = None,
+    scheduler: Any = None,
 ) -> Run:
     """Measure every layout of an experiment, and store the run.
 
@@ -45,15 +50,19 @@ def grid(
         dry_run: Check everything and list the layouts, but measure nothing.
         label: A note to keep with the run.
         dashboard: "HOST:PORT" or "off". By default it is loopback, on port 8787 or a free one.
+        scheduler: A Dask cluster whose hosts are measured in place of this machine: a `Client`,
+            an address or a scheduler file.
 
     Raises:
         InputError: The experiment, the data or the folder is not usable.
     """
     subject = subject_of(experiment, X, y, grid, measure)
+    if dry_run and scheduler is not None:
+        raise InputError("dry_run checks this machine only; leave out scheduler")
     if dry_run:
         return check(subject, label)
     folder = None if out is None else Path(out)
-    run = measure_grid(subject, folder, resume, label, dashboard, _Logging())
+    run = measure_grid(subject, folder, resume, label, dashboard, Logging(), scheduler)
     run._write_reports()
     return run
 
@@ -67,6 +76,7 @@ def tune(
     out: str | os.PathLike[str] | None = None,
     label: str | None = None,
     dashboard: str | None = None,
+    scheduler: Any = None,
 ) -> Run:
     """Find the best layout within a time budget, and store the run.
 
@@ -74,9 +84,8 @@ def tune(
     experiment's `[[grid]]` is not used.
     """
     subject = within_budget(subject_of(experiment, X, y, blocks={}), budget)
-    run = measure_grid(
-        subject, None if out is None else Path(out), False, label, dashboard, _Logging()
-    )
+    folder = None if out is None else Path(out)
+    run = measure_grid(subject, folder, False, label, dashboard, Logging(), scheduler)
     run._write_reports()
     return run
 
@@ -98,14 +107,37 @@ def measure_grid(
     resume: bool,
     label: str | None,
     dashboard: str | None,
-    observer: grid_run.Observer,
+    observer: Observer,
+    scheduler: Any = None,
 ) -> Run:
-    return load(grid_run.run_grid(subject, out, resume, label, dashboard, observer, live_page))
+    if scheduler is None:
+        return load(grid_run.run_grid(subject, out, resume, label, dashboard, observer, live_page))
+    from throughput.measurement.cluster_run import run_on_cluster
+
+    with guest_of(scheduler, dashboard, observer) as guest:
+        return load(run_on_cluster(subject, guest, out, resume, label, observer))
 
 
-class _Logging(grid_run.Observer):
-    def dashboard(self, link: str) -> None:
-        logging.getLogger("throughput").info("Dashboard: %s", link)
+def probe_machines(
+    sizes: Sequence[int], counts: Sequence[str], scheduler: Any, observer: Observer
+) -> Probe:
+    from throughput.measurement.cluster_probe import probe_cluster
+    from throughput.measurement.probe import run_probe
+
+    if scheduler is None:
+        return run_probe(this_machine(), sizes, counts, observer.trial)
+    with guest_of(scheduler, "off", observer) as guest:
+        return probe_cluster(guest, sizes, counts, observer)
+
+
+@contextmanager
+def guest_of(scheduler: Any, dashboard: str | None, observer: Observer) -> Iterator[Guest]:
+    if dashboard is not None and not is_off(dashboard):
+        raise InputError("--dashboard: a cluster has its own; leave this out, or write off")
+    with visit(scheduler) as guest:
+        if dashboard is None and (link := guest.client.dashboard_link):
+            observer.dashboard(link)
+        yield guest
 
 
 def subject_of(
@@ -132,7 +164,8 @@ def subject_of(
             document |= read_mapping({"measure": {**document.get("measure", {}), **measure}})
         machine = this_machine()
         resolved = resolve(document, name, machine)
-    return Subject(resolved, machine, source, folder, pickled, None if X is None else (X, y))
+    arrays = None if X is None else (X, y)
+    return Subject(resolved, machine, source, folder, document, pickled, arrays)
 
 
 def _from_object(model: Any) -> tuple[str, dict[str, Any], bytes]:

@@ -9,11 +9,13 @@ from msgspec.structs import replace
 
 from throughput import store
 from throughput.analysis.curves import scaling_of
+from throughput.analysis.hosts import summarise_hosts
 from throughput.analysis.imported import summarise_imported
 from throughput.analysis.results import Summary
 from throughput.analysis.summary import summarise
 from throughput.analysis.sweep import SweepSummary, summarise_sweep
 from throughput.errors import InputError, describe
+from throughput.records.cluster import ClusterManifest
 from throughput.records.imported import ImportedManifest
 from throughput.records.layout import Layout
 from throughput.records.sweep import SweepManifest
@@ -21,6 +23,7 @@ from throughput.reporting import terminal
 from throughput.reporting.document import Block
 from throughput.reporting.flat import flat_rows
 from throughput.reporting.run_report import dry_run_report, full_report, run_report, title_of
+from throughput.units import listing
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -32,9 +35,11 @@ class Run:
     `throughput.grid` and `throughput.load` return one. `path` is None for a dry run.
     """
 
-    def __init__(self, figures: Summary) -> None:
+    def __init__(self, figures: Summary, *kinds: Summary) -> None:
         self.path = Path(figures.run) if figures.run else None
         self._figures = figures
+        # The figures of each kind of host. Only a cluster can have several.
+        self._kinds = kinds or (figures,)
 
     @property
     def table(self) -> "DataFrame":
@@ -45,8 +50,11 @@ class Run:
 
     @property
     def best(self) -> Layout:
-        """The best layout. A run with several variants has no single one."""
+        """The best layout. A run with several variants, or kinds of host, has no single one."""
         best = self._figures.best
+        if len(self._kinds) > 1:
+            runs = listing(self._figures.runs)
+            raise InputError(f"each kind of host in this run has its own best; use one of {runs}")
         if len(self._figures.by_variant()) > 1:
             choices = "; ".join(f"{each.id} for {str(each.variant) or 'default'}" for each in best)
             raise InputError(f"this run has several variants, each with its own best: {choices}")
@@ -66,6 +74,8 @@ class Run:
         from throughput.reporting.files import write_files
 
         assert self.path
+        for kind in self._kinds if len(self._kinds) > 1 else ():
+            Run(kind)._write_reports()
         summary = self._summary
         table = ("layouts.csv", flat_rows(summary))
         return write_files(self.path, "report", title_of(summary), full_report(summary), table)
@@ -83,6 +93,10 @@ def load(path: str | os.PathLike[str]) -> Run:
 
 def open_any(folder: Path) -> Run | SweepSummary:
     manifest, records = store.read_any_run(folder)
+    if isinstance(manifest, ClusterManifest):
+        if not (hosts := [load(each)._figures for each in store.host_folders(folder)]):
+            raise InputError(f"{folder}: no host has been measured yet; finish it with --resume")
+        return Run(*summarise_hosts(hosts, records, str(folder)))
     try:
         if isinstance(manifest, SweepManifest):
             return summarise_sweep(manifest, records, str(folder))

@@ -1,6 +1,6 @@
 """`throughput.GridSearchCV` and `throughput.RandomizedSearchCV`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from numbers import Integral, Real
 from time import perf_counter
 from typing import Any, Self
@@ -10,7 +10,7 @@ import sklearn
 from joblib import effective_n_jobs
 from msgspec.structs import replace
 from sklearn import model_selection
-from sklearn.base import clone, is_classifier
+from sklearn.base import BaseEstimator, clone, is_classifier
 from sklearn.metrics import check_scoring
 from sklearn.utils import indexable
 from sklearn.utils.metadata_routing import get_routing_for_object, process_routing
@@ -19,14 +19,16 @@ from throughput.api.measure import subject_of
 from throughput.api.workers import tuned_layout, usable_layout
 from throughput.errors import InputError
 from throughput.machine.topology import this_machine
-from throughput.measurement.grid_run import Observer
+from throughput.measurement.observer import Logging, Observer
 from throughput.measurement.subject import environment_kept
 from throughput.records.layout import Layout
 from throughput.records.sweep import Fitted
+from throughput.remote.guest import visit
+from throughput.search.backlog import Backlog
 from throughput.search.cv_results import cv_results
-from throughput.search.dispatch import Backlog
 from throughput.search.folds import Arrays, CrossValidation
 from throughput.search.sitting import Search, first_guess
+from throughput.search.visit import Visit
 
 
 class _OnPlacedWorkers:
@@ -39,7 +41,23 @@ class _OnPlacedWorkers:
     n_jobs: int | None
     refit: Any
     return_train_score: bool
+    scheduler: Any
     scoring: Any
+
+    def __sklearn_clone__(self) -> Self:
+        """A client can't be copied, so clones share it."""
+        plain = object.__new__(type(self))
+        vars(plain).update(vars(self), scheduler=None)
+        copy: Self = BaseEstimator.__sklearn_clone__(plain)
+        copy.scheduler = self.scheduler
+        return copy
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Nor can it be pickled, so its address stands in for it."""
+        state: dict[str, Any] = dict(BaseEstimator.__getstate__(self))
+        if hasattr(self.scheduler, "submit"):
+            state["scheduler"] = getattr(self.scheduler.scheduler, "address", None)
+        return state
 
     def _candidates(self) -> list[dict[str, Any]]:
         raise NotImplementedError
@@ -100,11 +118,10 @@ class _OnPlacedWorkers:
         return routed.splitter.split, params if nested else rest, routed.estimator.fit
 
     def _cross_validate(self, candidates: list[dict[str, Any]], arrays: Arrays) -> list[Fitted]:
-        machine = this_machine()
         options = {
             name: getattr(self, name) for name in ("scoring", "error_score", "return_train_score")
         }
-        trainer = CrossValidation(self.estimator, candidates, arrays, options, machine)
+        trainer = CrossValidation(self.estimator, candidates, arrays, options)
         backlog, fits = Backlog.of(trainer.units()), list[Fitted]()
 
         def keep(fitted: list[Fitted]) -> None:
@@ -112,8 +129,28 @@ class _OnPlacedWorkers:
             if self.error_score == "raise" and (failed := [fit for fit in fitted if fit.error]):
                 trainer.raise_error_of(failed[0])
 
+        with environment_kept():
+            if self.scheduler is None:
+                self.layout_ = self._train_here(trainer, backlog, keep, len(candidates) // 2)
+            else:
+                layout = None if self.layout is None else usable_layout(self.layout, None)
+                with visit(self.scheduler) as guest:
+                    stay = Visit(guest, layout, Logging().warn)
+                    self.layout_ = stay.layout_for(backlog)
+                    stay.run(trainer, backlog, keep)
+        return fits
+
+    def _train_here(
+        self,
+        trainer: CrossValidation,
+        backlog: Backlog,
+        keep: Callable[[list[Fitted]], None],
+        middle: int,
+    ) -> Layout:
+        machine, arrays = this_machine(), trainer.arrays
+
         def tune(budget_seconds: float) -> Layout | None:
-            typical = trainer.model(len(candidates) // 2)
+            typical = trainer.model(middle)
             return tuned_layout(
                 subject_of(typical, arrays.X, arrays.y, {}), budget_seconds, Observer()
             )
@@ -127,12 +164,8 @@ class _OnPlacedWorkers:
             # Several searches that each take a part of the machine must not all pin to its start.
             layout = replace(first_guess(share, backlog.count, trainer.data_bytes), pin=not limited)
         free = self.layout is None and not limited
-        with environment_kept():
-            search = Search(
-                machine, trainer, trainer.preload(), backlog, keep, tune if free else None
-            )
-            self.layout_ = search.run(layout)
-        return fits
+        search = Search(machine, trainer, trainer.preload(), backlog, keep, tune if free else None)
+        return search.run(layout)
 
     def _choose_best(self, metric: str) -> None:
         results = self.cv_results_
@@ -152,7 +185,8 @@ class GridSearchCV(_OnPlacedWorkers, model_selection.GridSearchCV):  # type: ign
     """scikit-learn's `GridSearchCV` on placed workers, sharing xgboost's rounds and matrices.
 
     `layout` is a `Layout` or its id. Without one it picks its own, within `n_jobs` CPUs if that is
-    set, and `layout_` says which. `verbose` and `pre_dispatch` have no effect.
+    set, and `layout_` says which. `scheduler` is a Dask `Client`, an address or a scheduler file,
+    to train on that cluster. `verbose` and `pre_dispatch` have no effect.
     """
 
     def __init__(
@@ -169,6 +203,7 @@ class GridSearchCV(_OnPlacedWorkers, model_selection.GridSearchCV):  # type: ign
         error_score: Any = np.nan,
         return_train_score: bool = False,
         layout: Layout | str | None = None,
+        scheduler: Any = None,
     ) -> None:
         _keep_arguments(self, locals())
 
@@ -195,6 +230,7 @@ class RandomizedSearchCV(_OnPlacedWorkers, model_selection.RandomizedSearchCV): 
         error_score: Any = np.nan,
         return_train_score: bool = False,
         layout: Layout | str | None = None,
+        scheduler: Any = None,
     ) -> None:
         _keep_arguments(self, locals())
 

@@ -11,23 +11,23 @@ from pathlib import Path
 from time import monotonic
 from typing import Any
 
-import msgspec
 from msgspec.structs import replace as changed
 
 from throughput import store
 from throughput.analysis.sweep import SweepSummary, summarise_sweep
-from throughput.api.sweep_plan import plan_sweep
+from throughput.api.measure import guest_of
+from throughput.api.sweep_plan import SweepPlan, plan_sweep
 from throughput.api.workers import tuned_layout
 from throughput.errors import InputError, located
 from throughput.execution import dashboard
-from throughput.measurement.grid_run import Observer
-from throughput.measurement.resume import require_equal
+from throughput.measurement.observer import Observer
+from throughput.measurement.resume import require_same_work
 from throughput.measurement.subject import Subject
 from throughput.records.layout import Layout
 from throughput.records.manifest import FORMAT, Manifest
 from throughput.records.sweep import Fitted, Sitting, SweepManifest
 from throughput.reporting.live_page import progress_page
-from throughput.search.dispatch import Backlog
+from throughput.search.backlog import Backlog
 from throughput.search.sitting import Search, first_guess
 
 _REPORT_EVERY_SECONDS = 1.0
@@ -40,29 +40,37 @@ def run_sweep(
     resume: bool,
     address: str | None,
     observer: Observer,
+    scheduler: Any = None,
 ) -> SweepSummary:
-    started, experiment = monotonic(), subject.experiment
-    name = f"{experiment.name}-sweep"
+    started, name, remarks = monotonic(), subject.experiment.name, dict[str, None]()
+
+    def warn(text: str) -> None:
+        if text not in remarks:
+            remarks[text] = None
+            observer.warn(text)
+
     with ExitStack() as stack:
-        writer = stack.enter_context(
-            store.write_run(out or (store.latest_run(name) if resume else None), name, resume)
-        )
-        if listener := dashboard.listen(address):
-            stack.enter_context(listener)
+        writer = stack.enter_context(store.write_run(out, f"{name}-sweep", resume))
+        listener = visit = None
+        if scheduler is None:
+            listener = stack.enter_context(dashboard.listening(address))
+        else:
+            from throughput.search.visit import Visit
+
+            visit = Visit(stack.enter_context(guest_of(scheduler, address, observer)), layout, warn)
         with located(subject.source), _stdout_kept_clean():
-            plan = plan_sweep(subject, layout)
-        manifest = SweepManifest(FORMAT, plan.about)
+            plan = plan_sweep(subject, layout, trains_here=not visit)
         records = _earlier_records(writer, plan.about)
         if listener:
             observer.dashboard(dashboard.link(listener))
         if not writer.begun:
-            writer.begin(manifest)
+            writer.begin(SweepManifest(FORMAT, plan.about))
         observer.began(writer.folder)
 
         trained = (each for each in records if isinstance(each, Fitted) and not each.error)
         backlog = plan.backlog({(each.candidate, each.fold) for each in trained})
         backlog.started = started
-        progress = _Progress(experiment.name, backlog, observer, bool(listener))
+        progress = _Progress(name, backlog, observer)
 
         def keep(fitted: list[Fitted]) -> None:
             writer.append(*fitted)
@@ -71,24 +79,33 @@ def run_sweep(
         def tune(budget_seconds: float) -> Layout | None:
             return tuned_layout(_typical(subject), budget_seconds, _Quiet(observer))
 
-        search = Search(
-            *(subject.machine, plan.trainer, plan.preload, backlog, keep),
-            tune=None if layout else tune,
-            dashboard=listener,
-            opened=progress.opened,
-        )
-        ended_at = search.run(
-            layout or first_guess(subject.machine, backlog.count, plan.data_bytes)
-        )
-        _, records = store.read_any_run(writer.folder)
-        if backlog.count or not isinstance(records[-1], Sitting):
-            seconds = monotonic() - started
-            best = summarise_sweep(manifest, records, "").best_params
-            with _stdout_kept_clean():
-                file = None if best is None else plan.refit(best, writer.folder)
-            records.append(Sitting(ended_at.id, seconds, backlog.first_forecast_seconds, file))
-            writer.append(records[-1])
-        return summarise_sweep(manifest, records, str(writer.folder))
+        if visit:
+            progress.opened(ended_at := visit.layout_for(backlog), None)
+            visit.run(plan.trainer, backlog, keep)
+        else:
+            ended_at = Search(
+                *(subject.machine, plan.trainer, plan.preload, backlog, keep),
+                tune=None if layout else tune,
+                dashboard=listener,
+                opened=lambda at, scratch: progress.opened(at, scratch if listener else None),
+            ).run(layout or first_guess(subject.machine, backlog.count, plan.data_bytes))
+        seconds, forecast = monotonic() - started, backlog.first_forecast_seconds
+        sitting = Sitting(ended_at.id, seconds, forecast, warnings=tuple(remarks))
+        return _finish(writer, plan, sitting, trained_any=bool(backlog.count))
+
+
+def _finish(
+    writer: store.RunWriter, plan: SweepPlan, sitting: Sitting, trained_any: bool
+) -> SweepSummary:
+    """Refit the best, unless an earlier command has and nothing has changed."""
+    manifest, records = SweepManifest(FORMAT, plan.about), store.read_any_run(writer.folder)[1]
+    if trained_any or not isinstance(records[-1], Sitting):
+        best = summarise_sweep(manifest, records, "").best_params
+        with _stdout_kept_clean():
+            file = None if best is None else plan.refit(best, writer.folder)
+        records.append(changed(sitting, model_file=file))
+        writer.append(records[-1])
+    return summarise_sweep(manifest, records, str(writer.folder))
 
 
 @contextmanager
@@ -118,25 +135,13 @@ def _typical(subject: Subject) -> Subject:
 
 def _earlier_records(writer: store.RunWriter, about: Manifest) -> list[Any]:
     """A sweep may go on at another layout or on another machine, but only with the same work."""
-
-    def work(manifest: Manifest) -> dict[str, dict[str, Any]]:
-        experiment = manifest.experiment
-        sections = {
-            "[workload]": experiment.workload,
-            "[sweep]": msgspec.json.encode(experiment.sweep),
-        }
-        return {
-            "experiment": sections | {"the workload's code": manifest.workload_fingerprint},
-            "data": {"its fingerprint": manifest.data and manifest.data.fingerprint},
-        }
-
     if not writer.begun:
         return []
     stored, records = store.read_any_run(writer.folder)
     with located(writer.folder):
         if not isinstance(stored, SweepManifest):
             raise InputError("this run was not made by `sweep`; choose another --out")
-        require_equal(work(stored.about), work(about))
+        require_same_work(stored.about, about)
     writer.drop_torn_line()
     return records
 
@@ -156,11 +161,11 @@ class _Progress:
     name: str
     backlog: Backlog
     observer: Observer
-    has_page: bool
-    place: tuple[Layout, Path] | None = None
+    place: tuple[Layout, Path | None] | None = None
     due: float = 0
 
-    def opened(self, layout: Layout, scratch: Path) -> None:
+    def opened(self, layout: Layout, scratch: Path | None) -> None:
+        """The dashboard's page goes in `scratch`, if there is one."""
         self.place = layout, scratch
 
     def report(self) -> None:
@@ -171,5 +176,5 @@ class _Progress:
         layout, scratch = self.place
         doing = f"{backlog.done_count:,} of {backlog.count:,} trained at {layout}"
         self.observer.trial(doing, backlog.seconds_left)
-        if self.has_page:
+        if scratch:
             dashboard.publish(scratch, progress_page(self.name, doing, spent, backlog.seconds_left))

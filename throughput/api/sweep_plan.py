@@ -18,7 +18,7 @@ from throughput.measurement.subject import Subject, sample_of
 from throughput.records.experiment import SklearnSpec, SweepSection, XgboostSpec
 from throughput.records.layout import Cell, Layout, Variant
 from throughput.records.manifest import Manifest
-from throughput.search.dispatch import Backlog
+from throughput.search.backlog import Backlog
 from throughput.search.indexed import IndexedModels
 from throughput.search.work import Trainer
 
@@ -38,7 +38,7 @@ class SweepPlan:
         return self.about.data.size_bytes if self.about.data else 0
 
 
-def plan_sweep(subject: Subject, layout: Layout | None) -> SweepPlan:
+def plan_sweep(subject: Subject, layout: Layout | None, trains_here: bool = True) -> SweepPlan:
     experiment = subject.experiment
     section = experiment.sweep or SweepSection()
     searched = isinstance(experiment.workload, XgboostSpec | SklearnSpec)
@@ -55,9 +55,11 @@ def plan_sweep(subject: Subject, layout: Layout | None) -> SweepPlan:
     subject = replace(
         subject, experiment=changed(experiment, variants=(variant,), cells=(Cell(layout),))
     )
-    plan = (
-        _search(subject, section, candidates, layout) if searched else _indexed(subject, candidates)
-    )
+    if searched:
+        plan = _search(subject, section, candidates, layout, trains_here)
+    else:
+        plan = _indexed(subject, candidates)
+    plan.trainer.recipe = subject.recipe
     plan.trainer.timeout_seconds = experiment.measure.timeout_seconds
     return plan
 
@@ -78,7 +80,11 @@ def _indexed(subject: Subject, candidates: Candidates) -> SweepPlan:
 
 
 def _search(
-    subject: Subject, section: SweepSection, candidates: Candidates, layout: Layout
+    subject: Subject,
+    section: SweepSection,
+    candidates: Candidates,
+    layout: Layout,
+    trains_here: bool,
 ) -> SweepPlan:
     from sklearn.base import clone
 
@@ -95,7 +101,8 @@ def _search(
         raise InputError(f"workload.{error}") from None
     sample = sample_of(data)
     forms = estimators.check_candidates(workload, spec, candidates, layout, sample)
-    if layout.gpus and workload.gpu_problem:
+    # A cluster may have a build of xgboost for GPUs where this machine has not.
+    if layout.gpus and workload.gpu_problem and (trains_here or isinstance(spec, SklearnSpec)):
         raise InputError(f"--layout: {layout} can't be used, because {workload.gpu_problem}")
     for form in forms:
         data = reshape(data, form, machine.available_bytes)
@@ -105,7 +112,6 @@ def _search(
         [estimators.as_params(spec, params) for params in candidates],
         estimators.arrays_of(section, estimator, data),
         {"scoring": section.scoring, "error_score": "raise", "return_train_score": False},
-        machine,
     )
 
     def refit(params: dict[str, Any], folder: Path) -> str:

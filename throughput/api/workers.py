@@ -15,7 +15,7 @@ from throughput.execution.launcher import Preload
 from throughput.execution.pool import open_pool
 from throughput.experiment.blocks import parse_layout
 from throughput.machine.topology import this_machine
-from throughput.measurement.grid_run import Observer
+from throughput.measurement.observer import Observer
 from throughput.measurement.subject import Subject, environment_kept
 from throughput.records.layout import Layout
 from throughput.records.machine import Machine
@@ -37,8 +37,7 @@ def cluster(layout: Layout | str, *, dashboard: str | None = "off") -> Iterator[
     machine = this_machine()
     chosen = usable_layout(layout, machine)
     with ExitStack() as stack:
-        if listener := dashboards.listen(dashboard):
-            stack.enter_context(listener)
+        listener = stack.enter_context(dashboards.listening(dashboard))
         with environment_kept():
             pool = stack.enter_context(open_pool(machine, chosen, Preload(), listener, True))
         if listener:
@@ -46,9 +45,12 @@ def cluster(layout: Layout | str, *, dashboard: str | None = "off") -> Iterator[
         yield pool.client
 
 
-def usable_layout(layout: Layout | str, machine: Machine) -> Layout:
+def usable_layout(layout: Layout | str, machine: Machine | None) -> Layout:
+    """There is no one machine on a user's cluster."""
     with located("layout"):
-        require_room(machine, chosen := parse_layout(str(layout)))
+        chosen = parse_layout(str(layout))
+        if machine:
+            require_room(machine, chosen)
     return chosen
 
 

@@ -11,6 +11,7 @@ from throughput.cli.options import (
     label_option,
     out_option,
     resume_option,
+    scheduler_option,
 )
 from throughput.cli.output import show_run, status_of
 
@@ -24,6 +25,7 @@ from throughput.cli.output import show_run, status_of
 )
 @label_option
 @dashboard_option
+@scheduler_option
 @json_option
 def grid(
     experiment: str,
@@ -32,6 +34,7 @@ def grid(
     dry_run: bool,
     label: str | None,
     dashboard: str | None,
+    scheduler: str | None,
     as_json: bool,
 ) -> int:
     """Measure every layout of an experiment, and name the best.
@@ -42,10 +45,12 @@ def grid(
     from throughput.cli.observer import watching
 
     subject = subject_of(experiment)
+    if dry_run and scheduler:
+        raise click.UsageError("--dry-run checks this machine only; leave out --scheduler.")
     if dry_run:
         run = check(subject, label)
     else:
-        with watching(["grid", experiment], as_json) as observer:
-            run = measure_grid(subject, out, resume, label, dashboard, observer)
+        with watching(["grid", experiment], as_json, scheduler=scheduler) as observer:
+            run = measure_grid(subject, out, resume, label, dashboard, observer, scheduler)
     show_run(run, as_json)
     return status_of(run)

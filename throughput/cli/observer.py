@@ -1,5 +1,6 @@
 """What the terminal shows while a command measures or trains, and how to go on if it stops."""
 
+import logging
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,9 +8,10 @@ from pathlib import Path
 
 import click
 
+from throughput.cli.output import tell
 from throughput.cli.progress import ProgressBar
 from throughput.errors import MeasurementError
-from throughput.measurement.grid_run import Observer
+from throughput.measurement.observer import Observer
 
 
 class _Terminal(Observer):
@@ -26,16 +28,24 @@ class _Terminal(Observer):
     def trial(self, title: str, seconds_left: float) -> None:
         self._bar.advance(title, seconds_left)
 
+    def warn(self, text: str) -> None:
+        tell(f"Warning: {text}")
+
 
 @contextmanager
-def watching(resumable: list[str] | None, as_json: bool) -> Iterator[Observer]:
-    """`resumable` is the command and its experiment, if it can go on after a stop."""
+def watching(
+    resumable: list[str] | None, as_json: bool, **options: str | None
+) -> Iterator[Observer]:
+    """`resumable` is the command and its experiment, if it can go on with these `options`."""
+    # Dask would log a traceback for a lost connection, which is then reported in a sentence.
+    logging.getLogger("distributed.client").addFilter(lambda record: False)
     with ProgressBar() as bar:
         observer = _Terminal(bar, as_json)
         try:
             yield observer
         except (KeyboardInterrupt, MeasurementError) as error:
             if observer.folder and resumable:
-                command = ["throughput", *resumable, "--out", str(observer.folder)]
+                flags = [part for k, v in options.items() if v for part in (f"--{k}", v)]
+                command = ["throughput", *resumable, *flags, "--out", str(observer.folder)]
                 error.add_note(f"Finished work is kept. Go on with: {shlex.join(command)} --resume")
             raise

@@ -23,3 +23,8 @@ dashboard_option = click.option(
     metavar="HOST:PORT|off",
     help="Where the dashboard listens.  [default: loopback, port 8787 or a free one]",
 )
+scheduler_option = click.option(
+    "--scheduler",
+    metavar="ADDRESS_OR_FILE",
+    help="Use the workers of your own Dask cluster, and not this machine.",
+)

@@ -33,8 +33,9 @@ def show_run(run: "Run", as_json: bool) -> None:
 
 
 def status_of(run: "Run") -> int:
-    failed = any(row.status in ("failed", "timeout") for row in run._summary.layouts)
-    return FAILED if failed else DONE
+    states = [row.status for kind in run._kinds for row in kind.layouts]
+    states += [host.status for host in run._figures.hosts]
+    return FAILED if {"failed", "timeout"} & set(states) else DONE
 
 
 def tell(*lines: str) -> None:

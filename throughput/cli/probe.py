@@ -2,8 +2,8 @@
 
 import click
 
-from throughput.cli.options import json_option
-from throughput.cli.output import show
+from throughput.cli.options import json_option, scheduler_option
+from throughput.cli.output import DONE, FAILED, show
 from throughput.errors import located
 
 
@@ -12,25 +12,24 @@ from throughput.errors import located
 @click.option(
     "--processes", metavar="1,2", default="", help="Process counts; cores and cpus work too."
 )
+@scheduler_option
 @json_option
-def probe(sizes: str, processes: str, as_json: bool) -> None:
+def probe(sizes: str, processes: str, scheduler: str | None, as_json: bool) -> int:
     """Describe this machine, and measure its memory bandwidth.
 
     By default the sizes run from inside the caches to far beyond them, and the counts from one
-    process to one for each CPU.
+    process to one for each CPU. On a cluster it does so for every host, and also measures
+    transfers between workers.
     """
-    from throughput.cli.progress import ProgressBar
-    from throughput.experiment.counts import resolve_count
-    from throughput.machine.topology import this_machine
-    from throughput.measurement.probe import run_probe
+    from throughput.api.measure import probe_machines
+    from throughput.cli.observer import watching
     from throughput.reporting.probe_report import probe_report
     from throughput.units import parse_bytes
 
-    machine = this_machine()
     with located("--sizes"):
         size_list = [parse_bytes(each) for each in sizes.split(",") if each.strip()]
-    with located("--processes"):
-        counts = [resolve_count(each, machine) for each in processes.split(",") if each.strip()]
-    with ProgressBar() as bar:
-        result = run_probe(machine, size_list, counts, bar.advance)
+    counts = [each for each in processes.split(",") if each.strip()]
+    with watching(None, as_json) as observer:
+        result = probe_machines(size_list, counts, scheduler, observer)
     show(result, probe_report(result), as_json)
+    return FAILED if result.lost_hosts else DONE

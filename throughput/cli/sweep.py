@@ -11,6 +11,7 @@ from throughput.cli.options import (
     json_option,
     out_option,
     resume_option,
+    scheduler_option,
 )
 from throughput.cli.output import DONE, FAILED, show
 from throughput.errors import located
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 @out_option
 @resume_option
 @dashboard_option
+@scheduler_option
 @json_option
 def sweep(
     experiment: str,
@@ -34,6 +36,7 @@ def sweep(
     out: Path | None,
     resume: bool,
     dashboard: str | None,
+    scheduler: str | None,
     as_json: bool,
 ) -> int:
     """Train the real models of an experiment's [sweep] section.
@@ -52,12 +55,11 @@ def sweep(
     subject = subject_of(experiment, blocks={})
     if source:
         with located("--from"):
-            layout = best_for_here(load(source), subject.machine).id
-    chosen = usable_layout(layout, subject.machine) if layout else None
-    with watching(
-        ["sweep", experiment, *(["--layout", layout] if layout else [])], as_json
-    ) as observer:
-        result = run_sweep(subject, chosen, out, resume, dashboard, observer)
+            run = load(source)
+            layout = (run.best if scheduler else best_for_here(run, subject.machine)).id
+    chosen = usable_layout(layout, None if scheduler else subject.machine) if layout else None
+    with watching(["sweep", experiment], as_json, layout=layout, scheduler=scheduler) as observer:
+        result = run_sweep(subject, chosen, out, resume, dashboard, observer, scheduler)
     show_sweep(result, as_json)
     return FAILED if any(row.status == "failed" for row in result.candidates) else DONE
 

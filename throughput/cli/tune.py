@@ -10,6 +10,7 @@ from throughput.cli.options import (
     json_option,
     label_option,
     out_option,
+    scheduler_option,
 )
 from throughput.cli.output import show_run, status_of
 
@@ -20,6 +21,7 @@ from throughput.cli.output import show_run, status_of
 @out_option
 @label_option
 @dashboard_option
+@scheduler_option
 @json_option
 def tune(
     experiment: str,
@@ -27,6 +29,7 @@ def tune(
     out: Path | None,
     label: str | None,
     dashboard: str | None,
+    scheduler: str | None,
     as_json: bool,
 ) -> int:
     """Find the best layout within a time budget, with no grid to write.
@@ -39,6 +42,6 @@ def tune(
 
     subject = within_budget(subject_of(experiment, blocks={}), budget)
     with watching(None, as_json) as observer:
-        run = measure_grid(subject, out, False, label, dashboard, observer)
+        run = measure_grid(subject, out, False, label, dashboard, observer, scheduler)
     show_run(run, as_json)
     return status_of(run)

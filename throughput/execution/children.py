@@ -76,9 +76,12 @@ class Child:
         self.send(message)
         return self.receive()
 
+    def terminate(self) -> None:
+        self._process.terminate()
+
     def close(self) -> None:
         self._connection.close()
-        self._process.terminate()
+        self.terminate()
         try:
             self._process.wait(5)
         except subprocess.TimeoutExpired:

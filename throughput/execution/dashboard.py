@@ -2,7 +2,7 @@
 
 import re
 import socket
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 
 from throughput.errors import InputError
@@ -13,14 +13,14 @@ USUAL_PORT = 8787
 LIVE_PAGE = "live.html"
 
 
-def listen(address: str | None) -> socket.socket | None:
+def listening(address: str | None) -> AbstractContextManager[socket.socket | None]:
     """Listen on "HOST:PORT". With no host it is loopback, and "off" listens nowhere."""
     if address is None:
         with suppress(OSError):
             return socket.create_server((LOOPBACK, USUAL_PORT))
         return socket.create_server((LOOPBACK, 0))
-    if address.strip().lower() == "off":
-        return None
+    if is_off(address):
+        return nullcontext()
     parts = re.fullmatch(r"(?:\[?(.*?)\]?:)?(\d{1,5})", address.strip())
     if not parts or int(parts[2]) > 65535:
         raise InputError(f'dashboard: "{address}" is not HOST:PORT or off; try 127.0.0.1:8787')
@@ -32,6 +32,10 @@ def listen(address: str | None) -> socket.socket | None:
         raise InputError(
             f"dashboard: can't listen on {address} ({error.strerror}); choose another, or off"
         ) from None
+
+
+def is_off(address: str | None) -> bool:
+    return address is not None and address.strip().lower() == "off"
 
 
 def link(listener: socket.socket) -> str:

@@ -24,6 +24,9 @@ from throughput.machine.files import read_text
 from throughput.workloads.base import Workload
 from throughput.workloads.recipe import Recipe
 
+# What a forked worker holds before it trains, and so the estimate until one has been measured.
+BARE_WORKER_BYTES = 20_000_000
+
 
 class Preload(NamedTuple):
     """What to import once, so that no worker has to."""

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from time import sleep
 from typing import TYPE_CHECKING
 
 from throughput.errors import MeasurementError
@@ -29,10 +30,13 @@ class Pool:
     client: "Client"
     scratch: Path
 
-    def last_death(self) -> str:
-        """Finish the sentence "The worker ..."."""
-        with suppress(OSError):
-            return (self.scratch / "last death").read_text()
+    def fate(self, name: str) -> str:
+        """Finish the sentence "The worker ...", of one that has died."""
+        for _ in range(100):  # Dask sees a closed socket before the host sees the status.
+            with suppress(OSError):
+                if words := (self.scratch / name).read_text():
+                    return words
+            sleep(0.05)
         return "died"
 
 

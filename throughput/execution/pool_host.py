@@ -43,7 +43,12 @@ def main(connection: Connection) -> None:
             for pid, status in launcher.ask("poll").items()
             if pid in workers
         }
-        return {number: epitaph(status, at.log(number)) for (at, number), status in ended.items()}
+        fates = {}
+        for (assignment, number), status in ended.items():
+            fates[number] = epitaph(status, assignment.log(number))
+            with suppress(OSError):  # For `Pool.fate`.
+                (site.scratch / assignment.name(number)).write_text(fates[number])
+        return fates
 
     start(range(layout.workers))
     deadline = monotonic() + _START_SECONDS
@@ -56,6 +61,4 @@ def main(connection: Connection) -> None:
 
     while not connection.poll(0.2):  # The caller sends nothing more, so that means it has gone.
         if dead := deaths():
-            with suppress(OSError):
-                (site.scratch / "last death").write_text(next(iter(dead.values())))
             start(dead)

@@ -1,5 +1,6 @@
 """One sitting of `grid` or `tune`, from a checked experiment to trials on disk."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -17,31 +18,21 @@ from throughput.execution.inspection import Inspection, inspect_workload
 from throughput.machine.environment import read_environment
 from throughput.measurement.grid_policy import GridPolicy
 from throughput.measurement.live import DrawPage, LivePage
+from throughput.measurement.observer import Observer
 from throughput.measurement.race_policy import RacePolicy
 from throughput.measurement.resume import require_same
 from throughput.measurement.runner import Policy, run_steps
 from throughput.measurement.subject import Subject, environment_kept, sample_of
+from throughput.records.machine import Machine
 from throughput.records.manifest import FORMAT, Manifest, now
-from throughput.records.trial import Request, Trial
+from throughput.records.trial import Executor, Request, Trial
+from throughput.workloads.recipe import Recipe
 
 if TYPE_CHECKING:
     from throughput.data.dataset import Dataset
 
 # What a budget must leave for writing the report.
 _REPORTING_SECONDS = 1.5
-
-
-class Observer:
-    """Hears how a run is going. This one says nothing."""
-
-    def dashboard(self, link: str) -> None:
-        pass
-
-    def began(self, folder: Path) -> None:
-        """From now on the run can be resumed."""
-
-    def trial(self, title: str, seconds_left: float) -> None:
-        pass
 
 
 def dry_run(subject: Subject, label: str | None) -> tuple[Manifest, list[Trial]]:
@@ -62,55 +53,78 @@ def run_grid(
     draw_page: DrawPage,
 ) -> Path:
     """Measure what the run still lacks, and return its folder."""
-    experiment, machine, called = subject.experiment, subject.machine, monotonic()
-    if resume and out is None:
-        out = store.latest_run(experiment.name)
+    called = monotonic()
     with ExitStack() as stack:
-        writer = stack.enter_context(store.write_run(out, experiment.name, resume))
-        if listener := dashboard.listen(address):
-            stack.enter_context(listener)
-        start = monotonic()
+        writer = stack.enter_context(store.write_run(out, subject.experiment.name, resume))
+        listener = stack.enter_context(dashboard.listening(address))
         with located(subject.source):
-            data = subject.read_data()
+            start, data = monotonic(), subject.read_data()
         reading_seconds = monotonic() - start
         if listener:
             observer.dashboard(dashboard.link(listener))
 
         scratch = stack.enter_context(scratch_folder())
         stack.enter_context(writing_scratch())
-        executor = stack.enter_context(start_host(machine, scratch, listener))
+        executor = stack.enter_context(start_host(subject.machine, scratch, listener))
         with located(subject.source):
             data, inspection = inspect_subject(subject, data, scratch)
         manifest = manifest_of(subject, data, inspection, label)
-        ledger = Ledger(_earlier_trials(writer, manifest))
-        recipe = replace(subject.recipe, data=_share(data, scratch) if data else None)
+        measuring = Measuring(manifest, inspection, writer, called)
+        recipe = replace(subject.recipe, data=share(data, scratch))
         del data  # The mapped file is now the only copy.
-
-        sitting = ledger.trials[-1].sitting + 1 if ledger.trials else 0
-        policy: Policy = GridPolicy(experiment, machine, ledger, sitting, inspection.gpu_problem)
-        if budget := subject.budget_seconds:
-            deadline = called + budget - _REPORTING_SECONDS
-            policy = RacePolicy(
-                experiment, machine, ledger, lambda: deadline - monotonic(), inspection.gpu_problem
-            )
-        layouts, timeout = tuple(policy.likely_layouts()), experiment.measure.timeout_seconds
-        work = Work(recipe, layouts, experiment.variants, timeout, inspection.uses_all_threads)
-        importing_seconds = executor.prepare(work) or 0
-        if not writer.begun:
-            writer.begin(changed(manifest, startup_seconds=reading_seconds + importing_seconds))
+        measuring.begin(reading_seconds, executor.prepare(measuring.work(recipe)))
         observer.began(writer.folder)
         page = LivePage(scratch, manifest, str(writer.folder), draw_page)
 
-        def announce(request: Request) -> None:
-            kind = "" if request.kind == "layout" else f": {request.kind}"
-            title = experiment.title(request.cell) + kind
-            left = policy.seconds_left()
-            observer.trial(title, left)
+        def announce(title: str, seconds_left: float) -> None:
+            observer.trial(title, seconds_left)
             if listener:
-                page.update(ledger, title, left)
+                page.update(measuring.ledger, title, seconds_left)
 
-        run_steps(policy.steps(), executor, ledger, sitting, writer.append, announce)
+        measuring.run(executor, announce)
         return writer.folder
+
+
+class Measuring:
+    """One machine's run, new or resumed. A budget counts from `called`, on the monotonic clock."""
+
+    def __init__(
+        self, manifest: Manifest, inspection: Inspection, writer: store.RunWriter, called: float
+    ) -> None:
+        self._manifest, self._inspection, self._writer = manifest, inspection, writer
+        self.ledger = ledger = Ledger(_earlier_trials(writer, manifest))
+        self._sitting = ledger.trials[-1].sitting + 1 if ledger.trials else 0
+        given, problem = (manifest.experiment, manifest.machine, ledger), inspection.gpu_problem
+        self.policy: Policy = GridPolicy(*given, self._sitting, problem)
+        if budget := manifest.budget_seconds:
+            deadline = called + budget - _REPORTING_SECONDS
+            self.policy = RacePolicy(*given, lambda: deadline - monotonic(), problem)
+
+    def work(self, recipe: Recipe | None) -> Work:
+        experiment = self._manifest.experiment
+        return Work(
+            recipe,
+            tuple(self.policy.likely_layouts()),
+            experiment.variants,
+            experiment.measure.timeout_seconds,
+            self._inspection.uses_all_threads,
+        )
+
+    def begin(self, reading_seconds: float, importing_seconds: float | None) -> None:
+        if not self._writer.begun:
+            startup_seconds = reading_seconds + (importing_seconds or 0)
+            self._writer.begin(changed(self._manifest, startup_seconds=startup_seconds))
+
+    def run(self, executor: Executor, announce: Callable[[str, float], None]) -> None:
+        """`announce` hears each trial's title, and the seconds that are left."""
+
+        def before(request: Request) -> None:
+            kind = "" if request.kind == "layout" else f": {request.kind}"
+            title = self._manifest.experiment.title(request.cell) + kind
+            announce(title, self.policy.seconds_left())
+
+        steps, record = self.policy.steps(), self._writer.append
+        run_steps(steps, executor, self.ledger, self._sitting, record, before)
 
 
 def inspect_subject(
@@ -120,12 +134,16 @@ def inspect_subject(
     timeout = subject.experiment.measure.timeout_seconds
     sample = data and sample_of(data)
     inspection = inspect_workload(subject.recipe, subject.jobs(), sample, scratch, timeout)
+    return reshaped(data, inspection, subject.machine), inspection
+
+
+def reshaped(data: "Dataset | None", inspection: Inspection, machine: Machine) -> "Dataset | None":
     for form in inspection.forms:
         from throughput.data.forms import reshape
 
         with environment_kept():
-            data = data and reshape(data, form, subject.machine.available_bytes)
-    return data, inspection
+            data = data and reshape(data, form, machine.available_bytes)
+    return data
 
 
 def manifest_of(
@@ -144,6 +162,15 @@ def manifest_of(
     )
 
 
+def share(data: "Dataset | None", scratch: Path) -> Path | None:
+    """Save the data for workers to map."""
+    if not data:
+        return None
+    with writing_scratch():
+        data.save(path := scratch / "data")
+    return path
+
+
 def _earlier_trials(writer: store.RunWriter, manifest: Manifest) -> list[Trial]:
     if not writer.begun:
         return []
@@ -152,8 +179,3 @@ def _earlier_trials(writer: store.RunWriter, manifest: Manifest) -> list[Trial]:
         require_same(stored, manifest)
     writer.drop_torn_line()
     return trials
-
-
-def _share(data: "Dataset", scratch: Path) -> Path:
-    data.save(path := scratch / "data")
-    return path

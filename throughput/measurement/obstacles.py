@@ -1,12 +1,11 @@
 """Why a layout can't be measured on this machine, if it can't."""
 
 from throughput.analysis.ledger import Ledger
+from throughput.execution.launcher import BARE_WORKER_BYTES
 from throughput.records.layout import ONE_GPU, Cell
 from throughput.records.machine import Machine
 from throughput.units import plural, size
 
-# What a forked worker holds before it trains, and so the estimate until one has been measured.
-BARE_WORKER_BYTES = 20_000_000
 USABLE_MEMORY_SHARE = 0.9
 
 

@@ -4,10 +4,12 @@ from collections.abc import Callable, Sequence
 from importlib import import_module
 
 from throughput.analysis.bandwidth import Probe, summarise_probe
-from throughput.errors import InputError, MeasurementError
+from throughput.errors import InputError, MeasurementError, located
 from throughput.execution.executor import Work, scratch_folder, start_host
+from throughput.execution.launcher import BARE_WORKER_BYTES
+from throughput.experiment.counts import resolve_count
 from throughput.machine.environment import loaded_thread_pools, read_environment
-from throughput.measurement.obstacles import BARE_WORKER_BYTES, USABLE_MEMORY_SHARE
+from throughput.measurement.obstacles import USABLE_MEMORY_SHARE
 from throughput.measurement.requests import PROBE_SECONDS, beyond_cache_bytes
 from throughput.measurement.subject import environment_kept
 from throughput.placement import place
@@ -24,11 +26,13 @@ _TIMEOUT_SECONDS = 600
 def run_probe(
     machine: Machine,
     sizes: Sequence[int],
-    processes: Sequence[int],
+    counts: Sequence[str],
     announce: Callable[[str, float], None],
 ) -> Probe:
     """With no sizes or no counts given, choose them from the machine's caches and cores."""
-    processes = sorted(set(processes)) or _usual_counts(machine)
+    with located("--processes"):
+        given = {resolve_count(count, machine) for count in counts}
+    processes = sorted(given) or _usual_counts(machine)
     sizes = sorted(set(sizes)) or _usual_sizes(machine, max(processes))
     if sizes[0] < SMALLEST_BYTES:
         raise InputError(

@@ -10,10 +10,29 @@ from throughput.records.manifest import Manifest
 
 
 def require_same(stored: Manifest, current: Manifest) -> None:
-    require_equal(_conditions(stored), _conditions(current))
+    _require_equal(_conditions(stored), _conditions(current))
 
 
-def require_equal(*conditions: dict[str, dict[str, Any]]) -> None:
+def require_same_work(stored: Manifest, current: Manifest) -> None:
+    """For a run that may go on at another layout or on other machines."""
+
+    def work(manifest: Manifest) -> dict[str, dict[str, Any]]:
+        experiment = manifest.experiment
+        return {
+            "experiment": {
+                "[workload]": experiment.workload,
+                "[sweep]": msgspec.json.encode(
+                    experiment.sweep
+                ),  # Its order numbers the candidates.
+                "the workload's code": manifest.workload_fingerprint,
+            },
+            "data": {"its fingerprint": manifest.data and manifest.data.fingerprint},
+        }
+
+    _require_equal(work(stored), work(current))
+
+
+def _require_equal(*conditions: dict[str, dict[str, Any]]) -> None:
     """Compare facts by subject. They pass through JSON, as the stored ones already have."""
     before, now = msgspec.json.decode(msgspec.json.encode(conditions))
     for subject, facts in before.items():

@@ -3,11 +3,13 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from throughput.errors import InputError
+from throughput.errors import InputError, located
+from throughput.experiment.read import resolve
+from throughput.measurement.race_policy import racing_experiment
 from throughput.records.experiment import (
     CommandSpec,
     DataSpec,
@@ -29,13 +31,15 @@ _SAMPLE_ROWS = 500
 class Subject:
     """`source` names the experiment in messages. `arrays` are X and y, when given in Python.
 
-    With a budget, the layouts are raced and not all measured.
+    With a budget, the layouts are raced and not all measured. `document` is the experiment as it
+    was written, before its counts were resolved.
     """
 
     experiment: Experiment
     machine: Machine
     source: str
     folder: Path
+    document: dict[str, Any]
     pickled: bytes | None = None
     arrays: tuple[Any, Any] | None = None
     budget_seconds: float | None = None
@@ -43,6 +47,14 @@ class Subject:
     @property
     def recipe(self) -> Recipe:
         return Recipe(self.experiment.workload, self.folder, self.pickled)
+
+    def on(self, machine: Machine) -> "Subject":
+        """Return the same subject for another machine."""
+        with located(self.source):
+            experiment = resolve(self.document, self.experiment.name, machine)
+        if self.budget_seconds:
+            experiment = racing_experiment(experiment, machine)
+        return replace(self, experiment=experiment, machine=machine)
 
     def jobs(self) -> list[Job]:
         """Return a job for each distinct set of parameters, threads and device."""

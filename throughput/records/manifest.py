@@ -5,6 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from throughput.records.cluster import Transfer
 from throughput.records.experiment import Experiment, Task
 from throughput.records.machine import Environment, Machine
 
@@ -51,6 +52,9 @@ class Manifest(Struct, frozen=True, tag_field="kind", tag="measured"):
     startup_seconds: float | None = None
     # Set by `tune`, whose layouts are those of its trials, since it chooses them as it goes.
     budget_seconds: float | None = None
+    # Set on a user's cluster. The transfer is of a large message, one way, between two workers.
+    host: str | None = None
+    transfer: Transfer | None = None
 
 
 def now() -> str:

@@ -32,3 +32,4 @@ class Sitting(Struct, frozen=True, tag=True):
     seconds: float
     forecast_seconds: float | None
     model_file: str | None = None
+    warnings: tuple[str, ...] = ()

@@ -45,6 +45,7 @@ def opening_facts(summary: Summary) -> Facts:
         "Data": summary.data and describe_data(summary.data),
         "Source": summary.source and f"imported from {summary.source}",
         "Machine": describe_machine(summary.machine) if summary.machine else ", ".join(counts),
+        "Host": summary.host,
         "Run": summary.run,
     }
     return Facts(

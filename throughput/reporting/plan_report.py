@@ -30,7 +30,8 @@ _METHOD = (
     "an allowance for the spread of latencies. Models are divided evenly among the machines.",
     f"An interval is the run's own, widened for the {BETWEEN_RUN_DEVIATION:.0%} by which one run "
     "differs from another on a shared machine. With fewer than three repeats there is none.",
-    "Cost is machines × time × price. It leaves out booting, moving data and minimum charges.",
+    "Cost is machines × time × price. It leaves out booting and minimum charges. Shipping the "
+    "data is counted only for a run on a cluster, where transfers were measured.",
 )
 
 
@@ -105,6 +106,7 @@ def _plans_table(plans: Sequence[Plan], marked: Plan | None = None) -> Table:
             "95% interval": lambda plan: (
                 " – ".join(map(duration, plan.seconds_interval or ())) or None
             ),
+            "of it shipping": lambda plan: known(plan.shipping_seconds, duration),
             "memory of each": lambda plan: known(plan.memory, size),
             "cost": lambda plan: known(plan.cost, _money),
             "per 1,000 models": lambda plan: known(plan.cost_per_1000_models, _money),

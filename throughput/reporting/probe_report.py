@@ -5,12 +5,23 @@ from collections.abc import Iterator
 from throughput.analysis.bandwidth import Bandwidth, Probe
 from throughput.reporting.context import machine_facts
 from throughput.reporting.document import Block, Bullets, Heading, Paragraph, tabulate
+from throughput.reporting.hosts import probed_hosts_section, transfers_section
 from throughput.units import bandwidth, binary_size, figure, plural
 
 
 def probe_report(probe: Probe) -> Iterator[Block]:
-    yield from (Heading("Machine"), machine_facts(probe.machine, probe.environment))
-    yield Heading("Bandwidth")
+    for row in probe.hosts:
+        if row.typical:
+            yield from _one_machine(row.probe, f" ({row.host})")
+    yield from probed_hosts_section(probe.hosts) if probe.hosts else _one_machine(probe, "")
+    yield from transfers_section(probe.transfers)
+    if probe.warnings:
+        yield from (Heading("Warnings"), Bullets(probe.warnings))
+
+
+def _one_machine(probe: Probe, which: str) -> Iterator[Block]:
+    yield from (Heading(f"Machine{which}"), machine_facts(probe.machine, probe.environment))
+    yield Heading(f"Bandwidth{which}")
     yield tabulate(
         probe.bandwidth,
         {
@@ -36,8 +47,6 @@ def probe_report(probe: Probe) -> Iterator[Block]:
             f"{bandwidth(most.process_bytes_per_second)} for each.",
             strong=True,
         )
-    if probe.warnings:
-        yield from (Heading("Warnings"), Bullets(probe.warnings))
 
 
 def _cliff(row: Bandwidth, probe: Probe) -> str:

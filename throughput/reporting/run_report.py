@@ -7,6 +7,7 @@ from throughput.analysis.results import Row, Scaling, Summary
 from throughput.reporting import context, details, plots, tables
 from throughput.reporting.answer import answers
 from throughput.reporting.document import Block, Bullets, Heading, Paragraph, tabulate
+from throughput.reporting.hosts import hosts_section
 from throughput.units import duration, figure, listing, plural
 
 MOST_CHARTED_VARIANTS = 6
@@ -25,6 +26,7 @@ def run_report(summary: Summary) -> Iterator[Block]:
         yield from rates_section(rows, best)
         yield from _matrix_section(rows, summary.scaling)
         yield from _causes_section(rows, best, charts=False)
+    yield from hosts_section(summary)
     yield from _remarks(summary)
     yield from _answer(summary)
 
@@ -33,6 +35,7 @@ def full_report(summary: Summary) -> Iterator[Block]:
     yield from _answer(summary)
     yield context.opening_facts(summary)
     yield from _remarks(summary)
+    yield from hosts_section(summary)
     for number, rows in enumerate(summary.by_variant()):
         best, charts = summary.best_of(rows[0].variant), number < MOST_CHARTED_VARIANTS
         measured = [row for row in rows if row.status == "ok"]

@@ -16,7 +16,6 @@ from sklearn.model_selection import GridSearchCV
 from throughput.data.dataset import size_of
 from throughput.errors import describe
 from throughput.execution.launcher import Preload
-from throughput.records.machine import Machine
 from throughput.records.sweep import Fitted
 from throughput.search import allow_list
 from throughput.search.work import Trainer, Unit
@@ -49,15 +48,11 @@ class CrossValidation(Trainer):
         candidates: Sequence[Mapping[str, Any]],
         arrays: Arrays,
         options: dict[str, Any],
-        machine: Machine,
     ) -> None:
         self.arrays = arrays
         self._estimator, self._candidates, self._options = estimator, candidates, options
         self._config = sklearn.get_config()
         self.data_bytes = _size(arrays.X)
-        # A cached fold holds up to 8 times the data, and all caches together a quarter of memory.
-        room = machine.available_bytes // (32 * len(machine.cpus) * max(1, self.data_bytes))
-        self._cache_size = min(max(1, room), _MOST_CACHED_FOLDS)
         self._shared: SharedWork | None = None
 
     def units(self, done: Collection[tuple[int, int]] = ()) -> Iterator[Unit]:
@@ -143,7 +138,9 @@ class CrossValidation(Trainer):
     def _train_together(self, unit: Unit) -> list[Fitted]:
         from throughput.search.sharing import SharedWork
 
-        self._shared = self._shared or SharedWork(self.arrays, self._cache_size)
+        # A cached fold holds up to 8 times the data, and the cache a quarter of the memory.
+        folds = min(max(1, self.room_bytes // (32 * max(1, self.data_bytes))), _MOST_CACHED_FOLDS)
+        self._shared = self._shared or SharedWork(self.arrays, folds)
         models = {candidate: self._placed(candidate) for candidate in unit.candidates}
         fitted = []
         for candidate, stand_in, fit_seconds in self._shared.prefixes(models, unit):

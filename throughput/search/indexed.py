@@ -7,7 +7,7 @@ from time import perf_counter
 from throughput.analysis.candidates import Candidates
 from throughput.errors import describe
 from throughput.records.sweep import Fitted
-from throughput.search.dispatch import Backlog
+from throughput.search.backlog import Backlog
 from throughput.search.work import Trainer, Unit
 from throughput.workloads.base import Fit, Job
 from throughput.workloads.recipe import Recipe
@@ -16,8 +16,10 @@ from throughput.workloads.recipe import Recipe
 class IndexedModels(Trainer):
     """`arrays` is the dataset, if there is one."""
 
+    recipe: Recipe
+
     def __init__(self, recipe: Recipe, candidates: Candidates) -> None:
-        self._recipe, self._candidates = recipe, candidates
+        self.recipe, self._candidates = recipe, candidates
         self._prepared: tuple[str, Fit] | None = None
 
     def backlog(self, done: Collection[int]) -> Backlog:
@@ -30,8 +32,8 @@ class IndexedModels(Trainer):
         start = perf_counter()
         try:
             if not self._prepared or self._prepared[0] != repr(params):
-                job = Job(0, self.threads, self.device, self._recipe.spec.params | params)
-                self._prepared = repr(params), self._recipe.load().prepare(job, self.arrays)
+                job = Job(0, self.threads, self.device, self.recipe.spec.params | params)
+                self._prepared = repr(params), self.recipe.load().prepare(job, self.arrays)
             score = self._prepared[1](index).score
         except BaseException as error:  # A model's `sys.exit` too.
             return [Fitted(candidate, 0, perf_counter() - start, error=describe(error))]

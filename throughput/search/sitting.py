@@ -6,14 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from throughput.errors import InputError
-from throughput.execution.executor import writing_scratch
-from throughput.execution.launcher import Preload
+from throughput.execution.launcher import BARE_WORKER_BYTES, Preload
 from throughput.execution.pool import open_pool
 from throughput.records.layout import Layout
 from throughput.records.machine import Machine
 from throughput.records.sweep import Fitted
-from throughput.search.dispatch import Backlog, Dispatcher
-from throughput.search.work import Trainer, save
+from throughput.search.backlog import Backlog
+from throughput.search.dispatch import Dispatcher
+from throughput.search.own_crew import OwnCrew
+from throughput.search.work import Trainer
 
 # Tuning may take this share of what is left. It needs half a minute, and room for many models.
 TUNING_SHARE, SHORTEST_TUNING_SECONDS, LONGEST_TUNING_SECONDS = 0.03, 30, 1800
@@ -35,7 +36,7 @@ def require_room(machine: Machine, layout: Layout) -> None:
     if layout.gpus > len(machine.gpus.cards):
         why = f" ({machine.gpus.problem})" if machine.gpus.problem else ""
         raise InputError(f"{layout} needs more GPUs than the {len(machine.gpus.cards)} here{why}")
-    if layout.workers * _WORKER_BYTES // 5 > machine.available_bytes:
+    if layout.workers * BARE_WORKER_BYTES > machine.available_bytes:
         raise InputError(f"{layout} has more workers than this machine's memory can hold")
 
 
@@ -65,12 +66,12 @@ class Search:
     def _run_at(self, layout: Layout, stop: Callable[[], bool]) -> None:
         if self.backlog.done_count == self.backlog.count:
             return
-        self.trainer.threads, self.trainer.device = layout.threads, "cuda" if layout.gpus else "cpu"
+        self.trainer.place(layout)
+        self.trainer.room_bytes = self.machine.available_bytes // layout.workers
         with open_pool(self.machine, layout, self.preload, self.dashboard) as pool:
-            with writing_scratch():
-                save(self.trainer, path := pool.scratch / "trainer")
+            crew = OwnCrew(pool, self.trainer)
             self.opened(layout, pool.scratch)
-            Dispatcher(pool, path, layout.workers, self.backlog).run(self.keep, stop)
+            Dispatcher(crew, self.backlog, self.keep).run(stop)
 
     def _tuning_budget(self, layout: Layout) -> float | None:
         """Return what tuning may take, if that is enough for it and the forecast can be trusted."""

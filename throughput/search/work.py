@@ -1,15 +1,13 @@
-"""What a sweep is made of, and how it reaches a worker."""
+"""What a sweep is made of, and who can train it."""
 
-import pickle
-import signal
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from functools import lru_cache
-from pathlib import Path
-from time import perf_counter
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import Future
+from typing import Any, NamedTuple, Protocol
 
+from throughput.records.layout import Layout
 from throughput.records.sweep import Fitted
+from throughput.workloads.recipe import Recipe
 
 
 class Unit(NamedTuple):
@@ -23,52 +21,58 @@ class Unit(NamedTuple):
     cost: float = 1
     matrix: int | None = None
 
+    def failed(self, error: str) -> list[Fitted]:
+        return [Fitted(at, self.fold, 0, error=error) for at in self.candidates]
+
 
 class Trainer(ABC):
-    """Lives in each worker for the whole sweep. `arrays` are mapped there, not copied."""
+    """Lives in a worker for the whole sweep, and trains one unit at a time.
+
+    `arrays` travel apart from the rest, so that they can be shared and not copied.
+    """
 
     arrays: Any = None
+    recipe: Recipe | None = None
     threads = 1
     device = "cpu"
-    # After this long on one unit, SIGALRM ends the worker, even if the model holds the GIL.
+    # The memory that it may count on.
+    room_bytes = 0
     timeout_seconds = 0.0
 
     @abstractmethod
     def train(self, unit: Unit) -> list[Fitted]:
         """Return a record for each of the unit's candidates. A model's error is a record too."""
 
+    def place(self, layout: Layout) -> None:
+        self.threads, self.device = layout.threads, "cuda" if layout.gpus else "cpu"
+
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "arrays"}
 
 
-def save(trainer: Trainer, path: Path) -> None:
-    """Code goes by value, which reaches what a notebook defined; arrays are mappable."""
-    import cloudpickle
-    import joblib
-
-    path.write_bytes(cloudpickle.dumps(trainer))
-    if trainer.arrays is not None:
-        joblib.dump(trainer.arrays, path.with_suffix(".arrays"))
+# What a task returns: its records, and the seconds that its units took.
+Batch = tuple[list[Fitted], float]
 
 
-@lru_cache(maxsize=1)
-def _open(path: Path) -> Trainer:
-    trainer: Trainer = pickle.loads(path.read_bytes())
-    if (arrays := path.with_suffix(".arrays")).exists():
-        import joblib
+class Seat(NamedTuple):
+    """A worker that is ready to train `models` at once.
 
-        # Copy-on-write: the pages are shared, and a library that insists on writing still works.
-        trainer.arrays = joblib.load(arrays, mmap_mode="c")
-    return trainer
+    With `may_queue`, further tasks wait there for their turn and don't start beside those.
+    """
+
+    submit: Callable[[list[Unit]], Future[Batch]]
+    models: int = 1
+    may_queue: bool = True
 
 
-def train(path: Path, units: Sequence[Unit]) -> tuple[list[Fitted], float]:
-    """The Dask task. It returns the records, and the seconds that the units took."""
-    trainer, fitted, start = _open(path), [], perf_counter()
-    try:
-        for unit in units:
-            signal.setitimer(signal.ITIMER_REAL, trainer.timeout_seconds)
-            fitted += trainer.train(unit)
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-    return fitted, perf_counter() - start
+class Crew(Protocol):
+    """Workers, which may come and go. Each is known by its address."""
+
+    def seats(self) -> Mapping[str, Seat]:
+        """Return those that are ready now. It is asked ten times a second."""
+
+    def fate(self, worker: str) -> str:
+        """Finish the sentence "The worker ...", of one that has gone."""
+
+    def stuck(self, worker: str) -> Collection[Unit]:
+        """Return its units that are past their timeout, and that nothing can stop."""

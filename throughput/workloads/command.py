@@ -14,6 +14,7 @@ from throughput.errors import InputError, suggest
 from throughput.records.experiment import CommandSpec
 from throughput.workloads.base import Fit, Job, Outcome, Workload
 from throughput.workloads.endings import describe_exit, tail
+from throughput.workloads.supervision import supervision
 from throughput.workloads.user_code import fingerprint_of
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 # Other braces are left alone, so JSON, R code and a shell's ${NAME} need no escaping.
 _PLACEHOLDER = re.compile(r"\{\{([A-Za-z_][\w.-]*)\}\}|(?<!\$)\{([A-Za-z_][\w.-]*)\}")
 _BUILT_IN = ("index", "threads", "device")
-_SCRIPTS = (".jl", ".js", ".py", ".r", ".sh")
+SCRIPTS = (".jl", ".js", ".py", ".r", ".sh")
 
 
 class Command(Workload):
@@ -35,7 +36,7 @@ class Command(Workload):
             raise InputError(f"seconds_pattern: {error}") from None
         if self._pattern and self._pattern.groups != 1:
             raise InputError("seconds_pattern: it needs one group, as in 'took ([0-9.]+) s'")
-        scripts = (folder / each for each in self._argv if each.lower().endswith(_SCRIPTS))
+        scripts = (folder / each for each in self._argv if each.lower().endswith(SCRIPTS))
         self.fingerprint = fingerprint_of(path for path in scripts if os.path.isfile(path))  # noqa: PTH113 (it takes any length)
 
     def check(self, jobs: Sequence[Job], sample: "Dataset | None") -> "list[Form]":
@@ -55,10 +56,10 @@ class Command(Workload):
             argv = self._arguments(job, index)
             # Files, because a pipe would stay open for as long as any background child lived.
             with TemporaryFile() as out, TemporaryFile() as err:
-                status = subprocess.call(
+                call = supervisor.call if (supervisor := supervision.get()) else subprocess.call
+                if status := call(
                     argv, cwd=self._folder, stdin=subprocess.DEVNULL, stdout=out, stderr=err
-                )
-                if status:
+                ):
                     ending = tail(err) or tail(out) or "(nothing)"
                     raise ChildProcessError(
                         f"{argv[0]} {describe_exit(status)}; its output ends: {ending}"

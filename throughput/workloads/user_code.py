@@ -5,12 +5,13 @@ import importlib.util
 import pkgutil
 import sys
 from collections.abc import Iterable
-from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from throughput.errors import InputError, describe, suggest
+
+_imported: dict[Path, ModuleType] = {}
 
 
 def find(name: str, folder: Path) -> Any:
@@ -21,7 +22,7 @@ def find(name: str, folder: Path) -> Any:
     path = source_file(name, folder)
     if path and not path.is_file():
         raise InputError(f"there is no file {path}; paths are relative to the experiment")
-    if (home := str(path.parent if path else folder)) not in sys.path:
+    if (home := str((path.parent if path else folder).resolve())) not in sys.path:
         sys.path.append(home)
     try:
         module = _import_file(path) if path else pkgutil.resolve_name(module_name)
@@ -48,12 +49,20 @@ def fingerprint_of(sources: Iterable[Path | str | None]) -> str | None:
     return hashlib.sha256(b"\0".join(parts)).hexdigest()[:16] if parts else None
 
 
-@cache
+def forget_file(path: Path) -> None:
+    """Have the next `find` read a file again."""
+    if module := _imported.pop(path.resolve(), None):
+        sys.modules.pop(module.__name__, None)
+
+
 def _import_file(path: Path) -> ModuleType:
+    if known := _imported.get(path.resolve()):
+        return known
     # Under its own name, the file's functions can be pickled for the user's own subprocesses.
     name = path.stem if path.stem not in sys.modules else f"{path.stem}_of_the_experiment"
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec and spec.loader
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
+    _imported[path.resolve()] = module
     return module

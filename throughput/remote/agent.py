@@ -1,0 +1,111 @@
+"""A process of this package's own on a cluster's host, started and reached through one worker.
+
+The worker only passes bytes on. What is measured never joins the user's scheduler, which would
+give it other people's tasks, and lose their data when it stopped.
+"""
+
+import asyncio
+import os
+import pickle
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from multiprocessing.connection import Connection
+from pathlib import Path
+from threading import Lock
+from typing import Any
+
+from throughput.errors import InputError, MeasurementError
+from throughput.execution.children import Child, ChildEnded, last_acts
+from throughput.remote.guest import Guest
+from throughput.remote.lodging import lodge, lodger
+from throughput.remote.members import Member
+
+
+class Agent:
+    """The caller's end. The process has all the CPUs and cards that a host's workers have."""
+
+    def __init__(self, guest: Guest, members: Sequence[Member]) -> None:
+        self._guest, self._members, self._address = guest, members, members[0].address
+        self._lease: Any = None
+
+    def open(self, opening: Callable[[], AbstractContextManager[Any]]) -> None:
+        """Start the process. `call` reaches the methods of what the context yields there."""
+        machines = [member.machine for member in self._members]
+        cpus = {cpu for machine in machines for cpu in machine.cpu_ids}
+        cards = dict.fromkeys(card.uuid for machine in machines for card in machine.gpus.cards)
+        # Scattered data is a lease that needs none of the worker's threads.
+        self._lease = self._guest.place_on(self._address, "throughput")
+        self._on_worker(_start, ",".join(cards))
+        self._exchange((cpus, opening))
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        return self._exchange((method, arguments))
+
+    def leases(self) -> list[tuple[str, Any]]:
+        """Ending them ends the process, and a call in progress then fails."""
+        return [] if self._lease is None else [(self._address, self._lease)]
+
+    def _exchange(self, message: object) -> Any:
+        answer = pickle.loads(self._on_worker(_relay, pickle.dumps(message)))
+        if isinstance(answer, InputError | MeasurementError):
+            raise answer
+        return answer
+
+    def _on_worker(self, function: Callable[..., Any], argument: object) -> Any:
+        asking = self._guest.begin_on(self._address, function, self._lease.key, argument)
+        return self._guest.outcome(self._address, asking)
+
+
+async def _start(lease: str, cards: str, dask_worker: Any) -> None:
+    import dask
+
+    # A Nanny's variables are Dask's choice and not the host's, and one of them slows malloc.
+    nannys = dask.config.get("distributed.nanny.pre-spawn-environ") if dask_worker.nanny else {}
+    env = {name: value for name, value in os.environ.items() if name not in nannys}
+    env |= {"CUDA_VISIBLE_DEVICES": cards} if cards else {}
+    try:
+        await asyncio.wrap_future(lodge(dask_worker, lease, partial(_process, env)))
+    except OSError as error:
+        raise MeasurementError(f"a process could not be started: {error}") from None
+
+
+async def _relay(lease: str, message: bytes) -> bytes:
+    ask: Callable[[bytes], bytes] = lodger(lease)
+    return await asyncio.to_thread(ask, message)
+
+
+@contextmanager
+def _process(env: dict[str, str], folder: Path) -> Iterator[Callable[[bytes], bytes]]:
+    child, asking = Child(__name__, env | {"TMPDIR": str(folder)}, folder / "agent.log"), Lock()
+
+    def ask(message: bytes) -> bytes:
+        try:
+            with asking:
+                return bytes(child.ask(message))
+        except ChildEnded as ending:
+            raise MeasurementError(f"the measuring process {ending}") from None
+
+    try:
+        yield ask
+    finally:
+        child.terminate()
+        with asking:
+            child.close()
+
+
+def main(connection: Connection) -> None:
+    last_acts.append(partial(shutil.rmtree, os.environ["TMPDIR"], ignore_errors=True))
+    cpus, opening = pickle.loads(connection.recv())
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, cpus)
+    with opening() as target:
+        answer: object = None
+        while True:
+            connection.send(pickle.dumps(answer))
+            method, arguments = pickle.loads(connection.recv())
+            try:
+                answer = getattr(target, method)(*arguments)
+            except (InputError, MeasurementError) as error:
+                answer = error

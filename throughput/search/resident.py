@@ -1,0 +1,115 @@
+"""A sweep inside a worker of the user's cluster: unpacked once, then used by each of its tasks."""
+
+import copy
+import pickle
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+from throughput.remote.lodging import lodge, lodger
+from throughput.search.thread_counts import ThreadCounts
+from throughput.search.work import Batch, Trainer, Unit
+from throughput.workloads.shipping import Shipment
+from throughput.workloads.supervision import Supervision, supervision
+
+# Only a library that is loaded can be given threads, so these are not left to the first model.
+_THREADED = ("lightgbm", "numpy", "scipy", "sklearn", "xgboost")
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """All that a worker needs. Dask sends the buffers without copying them, or looking inside."""
+
+    code: Shipment | None
+    pickled: bytes
+    buffers: list[Any]
+
+    @classmethod
+    def of(cls, trainer: Trainer) -> "Parcel":
+        import cloudpickle
+        import numpy as np
+
+        buffers: list[pickle.PickleBuffer] = []
+        pickled = cloudpickle.dumps((trainer, trainer.arrays), 5, buffers.append)
+        raw = [np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers]
+        return cls(Shipment.of(trainer.recipe) if trainer.recipe else None, pickled, raw)
+
+    def __sizeof__(self) -> int:
+        """Dask decides by this what to spill, and how many transfers to run at once."""
+        return len(self.pickled) + sum(buffer.nbytes for buffer in self.buffers)
+
+
+def unpack_sweep(parcel: Parcel, lease: str, room_bytes: int, card: str | None) -> str:
+    """The first Dask task on each worker. Its own key is the lease."""
+    from distributed import get_worker
+
+    lodge(get_worker(), lease, partial(_resident, parcel, room_bytes, card)).result()
+    return lease
+
+
+def train_models(lease: str, units: Sequence[Unit]) -> Batch:
+    """Every other Dask task."""
+    resident: _Resident = lodger(lease)
+    return resident.train(units)
+
+
+def overdue(lease: str) -> list[Unit]:
+    resident: _Resident = lodger(lease)
+    # A command is stopped at its timeout, so it is given a moment to end.
+    limit = perf_counter() - resident.timeout_seconds - 1
+    return [unit for unit, start in resident.running.copy().items() if start < limit]
+
+
+@contextmanager
+def _resident(
+    parcel: Parcel, room_bytes: int, card: str | None, folder: Path
+) -> Iterator["_Resident"]:
+    with ExitStack() as stack:
+        recipe = None
+        if parcel.code:
+            recipe = stack.enter_context(parcel.code.unpacked(folder))
+            recipe.load()
+            for name in parcel.code.imports.keys() & _THREADED:
+                with suppress(ImportError):
+                    import_module(name)
+        # The worker's threads share the arrays, so none may write to them.
+        buffers = [memoryview(buffer).toreadonly() for buffer in parcel.buffers]
+        trainer, trainer.arrays = pickle.loads(parcel.pickled, buffers=buffers)
+        trainer.recipe, trainer.room_bytes = recipe, room_bytes
+        resident = _Resident(trainer, card)
+        stack.callback(resident.commands.abandon)
+        yield resident
+
+
+class _Resident:
+    def __init__(self, trainer: Trainer, card: str | None) -> None:
+        self._pattern, self._idle = trainer, list[Trainer]()
+        self._threads = ThreadCounts(trainer.threads)
+        self.timeout_seconds = trainer.timeout_seconds
+        self.commands = Supervision(trainer.threads, card, trainer.timeout_seconds)
+        self.running: dict[Unit, float] = {}
+
+    def train(self, units: Sequence[Unit]) -> Batch:
+        """A trainer keeps state, so each task in progress has one to itself."""
+        try:
+            trainer = self._idle.pop()
+        except IndexError:
+            trainer = copy.copy(self._pattern)
+            trainer.arrays = self._pattern.arrays
+        fitted, start = [], perf_counter()
+        token = supervision.set(self.commands)
+        try:
+            with self._threads.in_force():
+                for unit in units:
+                    self.running[unit] = perf_counter()
+                    fitted += trainer.train(unit)
+                    del self.running[unit]
+        finally:
+            supervision.reset(token)
+        self._idle.append(trainer)
+        return fitted, perf_counter() - start

@@ -1,0 +1,169 @@
+"""The workers of a user's cluster as a sweep's crew."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from time import monotonic
+from typing import Any
+from uuid import uuid4
+
+from throughput.errors import InputError, MeasurementError, describe
+from throughput.records.layout import Layout
+from throughput.remote.guest import Guest, WorkerLost
+from throughput.remote.members import Member, survey
+from throughput.search.resident import Parcel, overdue, train_models, unpack_sweep
+from throughput.search.seating import models_at_once
+from throughput.search.work import Seat, Trainer, Unit
+from throughput.units import duration
+
+# How long a sweep waits for a new worker when it has none left.
+PATIENCE_SECONDS = 120
+_MOST_LOST_UNPACKING = 5
+
+
+@dataclass
+class _Hand:
+    """A worker that has been sent the sweep. `lease` is the Dask future of its unpacking."""
+
+    lease: Any
+    ready: bool = False
+    stuck: frozenset[Unit] = frozenset()
+    # The question of which units are overdue, and when it is next put.
+    asking: Future[list[Unit]] | None = None
+    ask_at: float = 0
+
+
+class VisitingCrew:
+    """The data goes to one worker. Each of the others fetches it, once, from any that has it."""
+
+    def __init__(
+        self,
+        guest: Guest,
+        members: Sequence[Member],
+        trainer: Trainer,
+        layout: Layout | None,
+        warn: Callable[[str], None],
+    ) -> None:
+        self._guest, self._trainer, self._layout, self._warn = guest, trainer, layout, warn
+        self._parcel, self._placed = Parcel.of(trainer), None
+        self._members = {member.address: member for member in members}
+        self._surveys: dict[str, Future[Member | str]] = {}
+        self._hands: dict[str, _Hand] = {}
+        self._unfit: dict[str, str] = {}
+        self._counts = models_at_once(members, layout, trainer.threads)
+        self._lost_unpacking, self._hopeful_at = 0, monotonic()
+
+    def seats(self) -> dict[str, Seat]:
+        self._follow_members()
+        self._send_sweep()
+        seats = {}
+        for address, hand in self._hands.items():
+            threads, models = self._members[address].threads, self._counts[address]
+            if hand.ready and threads > len(hand.stuck):
+                executor = self._guest.client.get_executor(pure=False, workers=[address])
+                free = threads - len(hand.stuck)
+                submit = partial(executor.submit, train_models, hand.lease)
+                seats[address] = Seat(submit, min(models, free), models >= free)
+        self._require_hope(seats)
+        return seats
+
+    def fate(self, worker: str) -> str:
+        return f"at {worker} died or left; see that worker's log"
+
+    def stuck(self, worker: str) -> frozenset[Unit]:
+        hand, timeout = self._hands[worker], self._trainer.timeout_seconds
+        if hand.asking and hand.asking.done():
+            with suppress(Exception):  # A worker that has gone is noticed elsewhere.
+                hand.stuck = frozenset(hand.asking.result())
+            hand.asking = None
+        if timeout and not hand.asking and monotonic() > hand.ask_at:
+            hand.asking = self._guest.begin_on(worker, overdue, hand.lease.key)
+            hand.ask_at = monotonic() + max(0.5, timeout / 10)
+        return hand.stuck
+
+    def close(self) -> None:
+        """Free everything now, since a borrowed client may stay open for days."""
+        self._guest.end_leases([(address, hand.lease) for address, hand in self._hands.items()])
+        if self._placed is not None:
+            self._placed.release()
+
+    def _follow_members(self) -> None:
+        present, before = self._guest.threads(), set(self._members)
+        for address in present.keys() - before - self._surveys.keys() - self._unfit.keys():
+            self._surveys[address] = survey(self._guest, address)
+        for address in [each for each, answer in self._surveys.items() if answer.done()]:
+            if isinstance(found := self._surveys.pop(address).result(), Member):
+                self._members[address] = found
+            elif address in present:
+                self._dismiss(address, found)
+        for address in self._members.keys() - present.keys():
+            self._lost_unpacking += address in self._hands and not self._hands[address].ready
+            self._drop(address)
+        self._follow_unpacking()
+        if before != self._members.keys():
+            members = list(self._members.values())
+            self._counts = models_at_once(members, self._layout, self._trainer.threads)
+
+    def _follow_unpacking(self) -> None:
+        for address, hand in list(self._hands.items()):
+            if hand.lease.status == "error":
+                self._dismiss(
+                    address, f"could not load the sweep: {describe(hand.lease.exception())}"
+                )
+            elif hand.lease.status == "finished":
+                hand.ready, self._lost_unpacking = True, 0
+            elif hand.ready or hand.lease.status == "cancelled":
+                self._drop(address)  # What it had, or was to fetch, went with some worker.
+
+    def _send_sweep(self) -> None:
+        for address, member in self._members.items():
+            if address in self._hands or not (models := self._counts[address]):
+                continue
+            if self._placed is None or self._placed.status != "finished":
+                try:
+                    self._placed = self._guest.place_on(address, self._parcel)
+                except WorkerLost:
+                    self._lost_unpacking += 1
+                    continue
+            lease, card = f"unpack_sweep-{uuid4().hex}", self._trainer.device == "cuda"
+            # As a plain argument, Dask could take the key for a reference to the task itself.
+            self._hands[address] = _Hand(
+                self._guest.client.submit(
+                    partial(unpack_sweep, lease=lease),
+                    self._placed,
+                    room_bytes=member.memory_bytes // models,
+                    card=member.card if card else None,
+                    key=lease,
+                    workers=[address],
+                )
+            )
+
+    def _dismiss(self, address: str, problem: str) -> None:
+        self._drop(address)
+        self._unfit[address] = problem
+        if self._members or self._surveys:
+            self._warn(f"The worker at {address} {problem}. It is left out.")
+        else:
+            raise InputError(f"--scheduler: the worker at {address} {problem}")
+
+    def _drop(self, address: str) -> None:
+        self._members.pop(address, None)
+        if hand := self._hands.pop(address, None):
+            hand.lease.release()
+
+    def _require_hope(self, seats: dict[str, Seat]) -> None:
+        if self._lost_unpacking >= _MOST_LOST_UNPACKING + len(self._hands):
+            raise MeasurementError(
+                "workers keep dying as they load the data; give them more memory"
+            )
+        unpacking = any(not hand.ready for hand in self._hands.values())
+        if unpacking or any(seat.models for seat in seats.values()):
+            self._hopeful_at = monotonic()
+        elif (waited := monotonic() - self._hopeful_at) > PATIENCE_SECONDS:
+            raise MeasurementError(f"no worker has been free to train for {duration(waited)}")
+        elif waited > 5:
+            self._warn(
+                f"No worker was left, so it waited up to {duration(PATIENCE_SECONDS)} for one."
+            )
