@@ -6,7 +6,7 @@ from pathlib import PurePath
 
 from msgspec.structs import replace
 
-from throughput.analysis.ranking import TIE_RATIO, TIE_RATIO_WITHOUT_INTERVAL
+from throughput.analysis.ranking import is_tie
 from throughput.analysis.results import Best, Latency, Limit, Row, Summary
 from throughput.analysis.verdict import GOOD_EFFICIENCY
 from throughput.records.imported import ImportedManifest, Reported
@@ -109,12 +109,7 @@ def _best(rows: Sequence[Row], times: _Times) -> Best:
     fastest = min(rows, key=lambda row: row.seconds_per_model or 0)
 
     def ties(row: Row) -> bool:
-        behind, interval = ratio_of(times[row.layout], times[fastest.layout])
-        return (
-            interval[0] <= 1 and behind <= TIE_RATIO
-            if interval
-            else behind <= TIE_RATIO_WITHOUT_INTERVAL
-        )
+        return is_tie(*ratio_of(times[row.layout], times[fastest.layout]))
 
     chosen, *others = sorted(filter(ties, rows), key=lambda row: row.burden)
     return Best(chosen.id, chosen.variant, tuple(row.id for row in others))

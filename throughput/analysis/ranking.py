@@ -6,7 +6,7 @@ from statistics import geometric_mean
 from throughput.analysis.ledger import Ledger
 from throughput.analysis.results import Best, Row
 from throughput.records.layout import Cell
-from throughput.stats import FEWEST_FOR_INTERVAL, estimate
+from throughput.stats import FEWEST_FOR_INTERVAL, Interval, estimate
 
 LOSING_RATIO = 1.25
 # Noise can hide any difference, so a tie must also be close.
@@ -23,6 +23,13 @@ def best_of(ledger: Ledger, rows: Mapping[Cell, Row], baseline: Cell) -> Best | 
     tied = [cell for cell, each in speeds.items() if _ties(each, leader)]
     chosen, *others = sorted(tied, key=lambda cell: rows[cell].burden)
     return Best(chosen.layout.id, rows[chosen].variant, tuple(cell.layout.id for cell in others))
+
+
+def is_tie(behind: float, interval: Interval | None) -> bool:
+    """`behind` is a layout's time ÷ the leader's."""
+    if interval is None:
+        return behind <= TIE_RATIO_WITHOUT_INTERVAL
+    return interval[0] <= 1 and behind <= TIE_RATIO
 
 
 def clear_losers(ledger: Ledger, cells: Sequence[Cell]) -> set[Cell]:
@@ -48,6 +55,4 @@ def _speeds(ledger: Ledger, cell: Cell, baseline: Cell) -> dict[int, float]:
 def _ties(own: Mapping[int, float], leader: Mapping[int, float]) -> bool:
     behind = geometric_mean(leader.values()) / geometric_mean(own.values())
     ratios = [leader[at] / own[at] for at in own if at in leader]
-    if len(ratios) < FEWEST_FOR_INTERVAL or not (interval := estimate(ratios).interval):
-        return behind <= TIE_RATIO_WITHOUT_INTERVAL
-    return interval[0] <= 1 and behind <= TIE_RATIO
+    return is_tie(behind, estimate(ratios).interval if ratios else None)

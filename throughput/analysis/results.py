@@ -133,7 +133,7 @@ class Row(Struct, frozen=True):
 
     @property
     def title(self) -> str:
-        return f"{self.id} ({self.variant})" if str(self.variant) else self.id
+        return self.variant.title(self.id)
 
     @property
     def demand(self) -> int:

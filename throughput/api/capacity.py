@@ -7,7 +7,8 @@ from numbers import Integral
 from pathlib import Path
 
 from throughput.analysis.planning import Plan, Planner, Plans, candidates, ranked
-from throughput.analysis.work import work_differences
+from throughput.analysis.setting import differences
+from throughput.analysis.work import work_of
 from throughput.api.run import Run, load
 from throughput.errors import InputError, located
 from throughput.experiment.blocks import parse_layout
@@ -123,11 +124,13 @@ def _require_same_work(planners: Sequence[Planner]) -> None:
                 f"{names} may be different work: an imported table doesn't say what it timed. If "
                 "the work is the same, import the measured run's layouts.csv and plan with that"
             )
-        differences = list(work_differences(first.summary, other.summary))
-        differences += ["the variant"] * (str(first.rows[0].variant) != str(other.rows[0].variant))
-        if differences:
+        both = (each.summary for each in (first, other))
+        works = [work_of(each.workload, each.workload_fingerprint, each.data) for each in both]
+        unlike = [each.key for each in differences(*works)]
+        unlike += ["the variant"] * (str(first.rows[0].variant) != str(other.rows[0].variant))
+        if unlike:
             raise InputError(
-                f"{names} timed different work (they differ in {listing(differences)}), so they "
+                f"{names} timed different work (they differ in {listing(unlike)}), so they "
                 "can't be ranked; plan each by itself"
             )
 

@@ -1,6 +1,8 @@
 """A stored run, as Python sees it."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -97,12 +99,19 @@ def open_any(folder: Path) -> Run | SweepSummary:
         if not (hosts := [load(each)._figures for each in store.host_folders(folder)]):
             raise InputError(f"{folder}: no host has been measured yet; finish it with --resume")
         return Run(*summarise_hosts(hosts, records, str(folder)))
-    try:
+    with possible_values(folder):
         if isinstance(manifest, SweepManifest):
             return summarise_sweep(manifest, records, str(folder))
         if isinstance(manifest, ImportedManifest):
             return Run(summarise_imported(manifest, records, str(folder)))
         return Run(summarise(manifest, records, str(folder)))
+
+
+@contextmanager
+def possible_values(folder: Path) -> Iterator[None]:
+    """Blame the run for arithmetic that fails on its records."""
+    try:
+        yield
     except (ArithmeticError, LookupError, ValueError) as error:
         raise InputError(
             f"{folder}: the run is damaged: its values are not possible ({describe(error)})"

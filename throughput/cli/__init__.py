@@ -10,7 +10,9 @@ from typing import NoReturn
 import click
 
 from throughput import __version__
+from throughput.cli.compare import compare
 from throughput.cli.grid import grid
+from throughput.cli.history import history
 from throughput.cli.import_table import import_table
 from throughput.cli.init import init
 from throughput.cli.output import BAD_INPUT, FAILED, INTERRUPTED, tell
@@ -23,7 +25,7 @@ from throughput.errors import InputError, MeasurementError
 
 
 @click.group(
-    commands=[init, grid, tune, sweep, probe, report, plan, import_table],
+    commands=[init, grid, tune, sweep, probe, report, plan, import_table, compare, history],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="throughput")

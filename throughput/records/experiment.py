@@ -101,6 +101,4 @@ class Experiment(Struct, frozen=True):
         return [cell for cell in self.cells if cell.variant == variant]
 
     def title(self, cell: Cell) -> str:
-        """Name a cell for a reader: its id, and its variant if it has one."""
-        variant = str(self.variants[cell.variant])
-        return f"{cell.layout} ({variant})" if variant else cell.layout.id
+        return self.variants[cell.variant].title(cell.layout.id)

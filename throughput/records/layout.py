@@ -77,6 +77,10 @@ class Variant(Struct, frozen=True, omit_defaults=True):
         rows = [f"rows={self.rows}"] if self.rows else []
         return ", ".join(rows + [f"{name}={value}" for name, value in self.params.items()])
 
+    def title(self, name: str) -> str:
+        """Add this variant to a layout's id or a heading, unless it is the only one."""
+        return f"{name} ({self})" if str(self) else name
+
 
 class Cell(Struct, frozen=True):
     """A row of the table: a layout, and the position of its variant in the run's list."""

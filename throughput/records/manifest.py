@@ -55,6 +55,8 @@ class Manifest(Struct, frozen=True, tag_field="kind", tag="measured"):
     # Set on a user's cluster. The transfer is of a large message, one way, between two workers.
     host: str | None = None
     transfer: Transfer | None = None
+    # Shared by the two runs that `compare` interleaved, whose repeats are therefore pairs.
+    pairing: str | None = None
 
 
 def now() -> str:

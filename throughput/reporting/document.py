@@ -67,11 +67,14 @@ class Point(NamedTuple):
 
 @dataclass(frozen=True)
 class Series:
-    """A guide is not data, as the ideal line is not. A `curve` joins points in place of lines."""
+    """A guide is not data, as the ideal line is not. A `curve` joins points in place of lines.
+
+    A cloud is many faint dots, and a fit is a line with none.
+    """
 
     name: str
     points: Sequence[Point]
-    style: Literal["line", "dots", "guide"] = "line"
+    style: Literal["line", "dots", "guide", "cloud", "fit"] = "line"
     curve: Sequence[Point] = ()
 
 
@@ -85,6 +88,7 @@ class Plot:
     log_x: bool = False
     log_y: bool = False
     whole_x: bool = True
+    from_zero: bool = True
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,9 @@ def draw(chart: Chart) -> str:
     with matplotlib.rc_context():
         matplotlib.rcParams.update(matplotlib.rcParamsDefault.copy() | _STYLE | {"backend": "svg"})
         figure = _plot(chart) if isinstance(chart, Plot) else _bars(chart)
-        figure.text(0.01, 1 - 0.22 / figure.get_figheight(), chart.title, weight="bold", size=11)
+        figure.text(
+            0.01, 1 - 0.22 / figure.get_figheight(), printable(chart.title), weight="bold", size=11
+        )
         text = io.StringIO()
         metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
         FigureCanvasSVG(figure).print_svg(text, metadata=metadata)  # type: ignore[no-untyped-call]
@@ -82,7 +84,7 @@ def _plot(plot: Plot) -> Figure:
     for number, series in enumerate(plot.series):
         _series(axes, series, _COLOURS[number % len(_COLOURS)])
     axes.margins(x=0.05 if plot.whole_x else 0.12, y=0.1)
-    if not plot.log_y:
+    if plot.from_zero and not plot.log_y:
         axes.set_ylim(0, 1.1 * axes.dataLim.y1 or 1)
     if not plot.log_x and not plot.whole_x:
         axes.set_xlim(0, 1.15 * axes.dataLim.x1)
@@ -98,6 +100,12 @@ def _series(axes: Axes, series: Series, colour: str) -> None:
     name, (x, y, *_) = printable(series.name)[:28], zip(*series.points, strict=True)
     if series.style == "guide":
         axes.plot(x, y, "--", color=_GREY, linewidth=1.2, label=name, zorder=1.9)
+        return
+    if series.style == "cloud":
+        axes.plot(x, y, "o", color=colour, markersize=3, alpha=0.5, markeredgewidth=0, label=name)
+        return
+    if series.style == "fit":
+        axes.plot(x, y, color=_INK, linewidth=1.5, label=name)
         return
     if series.style == "line":
         line = series.curve or series.points
@@ -134,7 +142,7 @@ def _label_points(axes: Axes, points: Sequence[Point]) -> None:
             if inside and not any(start < b and a < end and abs(y - at) < 10 for a, b, at in taken):
                 offset = (5 if side == "left" else -5, 0)
                 axes.annotate(
-                    point.label,
+                    printable(point.label),
                     point[:2],
                     offset,
                     textcoords="offset points",

@@ -28,7 +28,7 @@ def write_files(
             from throughput.reporting.drawing import draw
 
             charts[at] = draw(block)
-            name = re.sub(r"[^a-z]+", "-", block.title.lower())
+            name = re.sub(r"[^a-z0-9]+", "-", block.title.lower()).strip("-")[:80]
             chart_files[at] = f"charts/{stem}-{len(charts)}-{name}.svg"
     contents = {chart_files[at]: svg for at, svg in charts.items()} | {
         f"{stem}.html": html.render(title, blocks, charts),

@@ -142,7 +142,7 @@ def _on_cpu(rows: Sequence[Row]) -> list[Row]:
 
 
 def _heading(text: str, rows: Sequence[Row]) -> Heading:
-    return Heading(f"{text} ({rows[0].variant})" if str(rows[0].variant) else text)
+    return Heading(rows[0].variant.title(text))
 
 
 def _not_measured(rows: Sequence[Row]) -> Bullets:

@@ -1,0 +1,67 @@
+"""Steps and drift in simulated histories, and in real noise."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.histories import history, noisy_vm_runs, planted, timed
+
+from throughput.analysis.history import history_of, tracks_of
+
+STEPS = (90, 250, 470)
+
+
+@pytest.mark.parametrize("creep", [1, 1.1])
+def test_steps_of_5_percent_are_placed_within_3_runs_of_522(creep):
+    results = [history(planted(seed, STEPS, creep)) for seed in range(20)]
+    right = [
+        result
+        for result in results
+        if [int(step.run) for step in result.steps] == pytest.approx(STEPS, abs=3)
+    ]
+    assert len(right) >= 18
+    for result in right:
+        assert [step.ratio for step in result.steps] == pytest.approx([1.05] * 3, abs=0.02)
+        assert result.drift[0].ratio == pytest.approx(creep, abs=0.04)
+        assert result.drift[0].total_ratio == pytest.approx(creep * 1.05**3, abs=0.02)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_creep_is_drift_and_no_step(seed):
+    result = history(planted(seed, creep=1.1))
+    assert (result.steps, result.drift[0].verdict) == ((), "slower")
+    assert result.drift[0].ratio == pytest.approx(1.1, abs=0.015)
+    level = history(planted(seed))
+    assert (level.steps, level.drift[0].verdict) == ((), "same")
+
+
+def test_runs_of_unchanged_code_on_a_noisy_machine_show_nothing():
+    result = history_of(runs := noisy_vm_runs(5), tracks_of(runs))
+    assert (result.steps, {row.verdict for row in result.drift}) == ((), {"unclear"})
+
+
+def test_one_wild_run_is_not_two_steps_but_the_newest_run_can_be_one():
+    seconds = planted(0, count=40)
+    seconds[20] *= 2
+    seconds[-1] *= 1.4
+    result = history(seconds)
+    assert [step.run for step in result.steps] == ["39"]
+    assert "left out: 20" in result.warnings[0]
+
+
+def test_a_step_is_named_for_its_own_layout_across_runs_that_lack_it():
+    runs = [
+        timed(
+            at, {"1x1": [1, 1, 1]} | ({} if at in (3, 4) else {"2x1": [0.5 + 0.1 * (at > 3)] * 3})
+        )
+        for at in range(8)
+    ]
+    (step,) = history_of(runs, tracks_of(runs)).steps
+    assert (step.id, step.previous, step.run, round(step.ratio, 6)) == ("2x1", "2", "5", 1.2)
+
+
+@settings(derandomize=True, deadline=None, max_examples=100)
+@given(st.lists(st.floats(1e-3, 1e3), min_size=2, max_size=30), st.floats(0.01, 100))
+def test_any_history_gives_finite_figures_whatever_its_unit(seconds, scale):
+    plain, scaled = history(seconds), history([scale * each for each in seconds])
+    assert all(0 < row.ratio < float("inf") for row in (*plain.steps, *plain.drift))
+    assert scaled.drift[0].total_ratio == pytest.approx(plain.drift[0].total_ratio, rel=1e-6)

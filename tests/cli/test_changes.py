@@ -1,0 +1,93 @@
+"""The `compare` and `history` commands."""
+
+import csv
+import json
+import platform
+
+import pytest
+from support.machines import machine
+from support.running import MACHINE, ROOT, cli, experiment, function, grid_json, write
+from support.simulation import World, stored
+
+import throughput
+from throughput.api import changes
+from throughput.measurement.observer import Observer
+
+
+def test_two_experiments_are_interleaved_and_gate_a_slowdown(tmp_path):
+    for name, seconds in (("a", 0.05), ("b", 0.15)):
+        (tmp_path / name).mkdir()
+        write(tmp_path / name, experiment(function("nap", seconds=seconds)))
+    options = ["--fail-if-slower", "5%", "--out", "out", "--json"]
+    done = cli("compare", "a/e.toml", "b/e.toml", *options, cwd=tmp_path)
+    result = json.loads(done.stdout)
+    assert (done.returncode, result["interleaved"], result["environment"]) == (3, True, [])
+    assert [(row["id"], row["verdict"]) for row in result["layouts"]] == [("1x1", "slower")]
+    assert result["work"] == [{"key": "workload.params.seconds", "a": 0.05, "b": 0.15}]
+    assert throughput.load(tmp_path / "out/b").best.id == "1x1"
+
+    again = cli("compare", "out/b", "out/a", "--fail-if-slower", "5%", cwd=tmp_path)
+    assert again.returncode == 0
+    for words in ("in pairs, interleaved", "THE WORK ITSELF DIFFERS", "B is faster at 1x1"):
+        assert words in again.stdout
+
+
+@pytest.mark.skipif(
+    platform.system() != "Linux" or "avx2" not in MACHINE.vector_flags,
+    reason="needs OpenBLAS's x86 kernels",
+)
+def test_another_blas_kernel_leads_the_differences(tmp_path):
+    workload = {"kind": "sklearn", "estimator": "sklearn.linear_model.Ridge"}
+    data = {"synthetic": {"rows": 2000, "features": 200}, "task": "regression"}
+    for kernel in ("Haswell", "Nehalem"):
+        (tmp_path / kernel).mkdir()
+        grid_json(
+            tmp_path / kernel, experiment(workload, data=data), env={"OPENBLAS_CORETYPE": kernel}
+        )
+    result = json.loads(cli("compare", "Haswell/run", "Nehalem/run", "--json", cwd=tmp_path).stdout)
+    assert result["environment"][0] == {"key": "BLAS kernel", "a": "Haswell", "b": "Nehalem"}
+    assert (result["work"], list(result["layouts"][0]["phases"])) == (
+        [],
+        ["train", "predict", "score"],
+    )
+
+
+def test_a_gate_does_not_pass_a_layout_that_failed(tmp_path):
+    stored(tmp_path / "a", World(machine(2)), [{"workers": 2}])
+    stored(tmp_path / "b", World(machine(2), fails=("2x1",)), [{"workers": 2}])
+    assert cli("compare", "a", "b", "--fail-if-slower", "5%", cwd=tmp_path).returncode == 1
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "message"),
+    [
+        ("reports/example-xgb", "experiments/xgb.toml", "not one of each"),
+        ("reports/example-xgb", "reports/none", "no such run or experiment"),
+        ("reports/example-xgb", "tests/fixtures/format-1/sweep", "this is a sweep"),
+    ],
+)
+def test_what_cannot_be_compared_is_refused(a, b, message):
+    with pytest.raises(throughput.InputError, match=message):
+        changes.compare(ROOT / a, ROOT / b, 0.05, None, Observer())
+
+
+@pytest.mark.parametrize("text", ["5", "0.05", "-5%", "nan%", "5,5%", ""])
+def test_a_threshold_must_be_a_percentage(text):
+    assert changes.parse_threshold(" 2.5 % ") == 0.025
+    with pytest.raises(throughput.InputError, match="not a percentage"):
+        changes.parse_threshold(text)
+
+
+def test_history_names_the_run_of_a_step_and_writes_a_chart_and_a_table(tmp_path):
+    labels = [f"=commit <b>{at}" for at in range(8)]
+    for at, label in enumerate(labels):
+        world = World(machine(2), beside={"twins": 1.3 if at >= 5 else 1}, seed=at, jitter=0.01)
+        stored(tmp_path / f"r{at}", world, [{"workers": 2}], label)
+    done = cli("history", *(f"r{at}" for at in range(8)), "--json", "--out", "h", cwd=tmp_path)
+    (step,) = json.loads(done.stdout)["steps"]
+    assert (step["run"], step["label"], step["id"]) == ("r5", labels[5], "2x1")
+    assert step["ratio"] == pytest.approx(1.3, abs=0.02)
+    rows = list(csv.DictReader((tmp_path / "h/history.csv").open()))
+    assert (len(rows), rows[0]["label"]) == (16, f"'{labels[0]}")
+    assert len(list(tmp_path.glob("h/charts/*.svg"))) == 2
+    assert "<b>" not in (tmp_path / "h/history.html").read_text()

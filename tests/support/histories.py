@@ -1,0 +1,56 @@
+"""Runs as `compare` and `history` see them, made from plain numbers."""
+
+import csv
+import math
+import random
+from pathlib import Path
+
+from throughput.analysis.history import history_of, tracks_of
+from throughput.analysis.timings import timed_table
+from throughput.records.imported import ImportedManifest, Reported
+from throughput.records.layout import Layout, Variant
+
+MANIFEST = ImportedManifest(1, "2026-01-01T00:00:00+00:00", None, "table.csv", None, None)
+
+
+def records(times):
+    return [
+        Reported(Layout.parse(id), Variant(), each) for id, own in times.items() for each in own
+    ]
+
+
+def timed(name, times):
+    """`times` has each layout's repeats."""
+    return timed_table(MANIFEST, records(times), str(name))
+
+
+def noisy_vm_runs(repeats):
+    """Cut the 100 real pairs of trials on unchanged code into runs."""
+    with (Path(__file__).parents[1] / "fixtures/noisy-vm.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    return [
+        timed(
+            at,
+            {
+                id: [float(row[f"seconds_per_model_{id}"]) for row in rows[at : at + repeats]]
+                for id in ("1x1", "2x1")
+            },
+        )
+        for at in range(0, len(rows) - repeats + 1, repeats)
+    ]
+
+
+def planted(seed, steps=(), creep=1.0, count=522, noise=0.02, step=1.05):
+    """Return a time for each run of a simulated history."""
+    draw = random.Random(seed)
+    return [
+        step ** sum(at >= each for each in steps)
+        * creep ** (at / (count - 1))
+        * math.exp(draw.gauss(0, noise))
+        for at in range(count)
+    ]
+
+
+def history(seconds):
+    runs = [timed(at, {"1x1": [each]}) for at, each in enumerate(seconds)]
+    return history_of(runs, tracks_of(runs))

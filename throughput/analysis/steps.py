@@ -1,0 +1,149 @@
+"""Splits a series of log times into sudden steps and gradual drift.
+
+The series is cut where that pays for itself, each piece being level or sloping. A cut is a step
+only if the two pieces stand clearly apart there, so a creep that starts or ends is not one.
+"""
+
+import math
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from throughput.stats import Estimate, around, student
+
+# Smaller steps are counted as drift.
+SMALLEST_STEP = 0.02
+# A short history says little about its own noise, so the expected noise counts as this many runs.
+_PRIOR_RUNS = 3
+_MOST_CORRELATION = 0.6
+_OUTLIER_DEVIATIONS, _STEP_DEVIATIONS = 5, 4
+_FEWEST_FOR_SLOPE, _FEWEST_FOR_SPELLS = 5, 15
+
+
+class Course(NamedTuple):
+    """`steps` are by the position of the first value after each. `fitted` is in logs."""
+
+    steps: dict[int, Estimate]
+    drift: Estimate
+    outliers: list[int]
+    fitted: np.ndarray
+
+
+class _Line(NamedTuple):
+    """A piece's fit, with the variance of each of its terms in units of the noise's."""
+
+    centre: float
+    level: float
+    slope: float
+    level_variance: float
+    slope_variance: float
+
+    def at(self, x: float) -> tuple[float, float]:
+        away = x - self.centre
+        return self.level + self.slope * away, self.level_variance + self.slope_variance * away**2
+
+
+def course_of(x: np.ndarray, y: np.ndarray, expected_noise: float) -> Course:
+    """`x` are the runs' places in the history, of which there must be two, and `y` their logs."""
+    noise = _noise(y, expected_noise)
+    outliers = _outliers(y, noise)
+    course = _fit(x, y, outliers, noise, slope=0)
+    low, high = course.drift.interval or (1, 1)
+    if course.steps and not low <= 1 <= high:
+        # Level pieces follow a drift as a staircase would, so it is taken out for a second look.
+        return _fit(x, y, outliers, noise, math.log(course.drift.value) / (x[-1] - x[0]))
+    return course
+
+
+def _fit(x: np.ndarray, y: np.ndarray, outliers: list[int], noise: float, slope: float) -> Course:
+    kept = np.delete(np.arange(len(y)), outliers)
+    cuts = _steps(x[kept], (y - slope * x)[kept], noise)
+
+    # One slope and a shift at each step, fitted together.
+    places = [int(kept[cut]) for cut in cuts]
+    terms = np.column_stack([np.ones(len(x)), x / (x[-1] - x[0]), *(x >= x[at] for at in places)])
+    determined = len(kept) >= terms.shape[1]
+    terms[:, 1] *= determined
+    inverse = np.linalg.pinv(terms[kept].T @ terms[kept])
+    values = inverse @ terms[kept].T @ y[kept]
+    residuals = y[kept] - terms[kept] @ values
+    error = student(len(kept) + _PRIOR_RUNS - len(values)) * max(noise, float(residuals.std()))
+    drift = math.exp(values[1])
+    interval = around(drift, error * math.sqrt(inverse[1, 1])) if determined else None
+    steps = dict(zip(places, cuts.values(), strict=True))
+    return Course(steps, Estimate(drift, interval), outliers, terms @ values)
+
+
+def _noise(y: np.ndarray, expected: float) -> float:
+    """Return the deviation that means of neighbours behave as having.
+
+    Differences are not moved by a few steps. If those two runs apart are larger than those of
+    neighbours, the machine has slow spells, which must not be taken for steps.
+    """
+
+    def deviation(lag: int) -> float:
+        sizes = np.append(np.abs(y[lag:] - y[:-lag]) / math.sqrt(2), [expected] * _PRIOR_RUNS)
+        usual = sizes[sizes <= 4 * max(np.median(sizes), 1e-3)]  # The others are steps.
+        return math.sqrt(max(float(np.mean(usual**2)), expected**2 * _PRIOR_RUNS / len(sizes)))
+
+    near = deviation(1)
+    if len(y) < _FEWEST_FOR_SPELLS:
+        return near
+    # As much as chance alone would show is not counted.
+    correlation = (deviation(2) / near) ** 2 - 1 - 1 / math.sqrt(len(y))
+    correlation = min(max(correlation, 0), _MOST_CORRELATION)
+    return near * math.sqrt(1 + correlation) / (1 - correlation)
+
+
+def _outliers(y: np.ndarray, noise: float) -> list[int]:
+    """Return the single runs that stand far from both neighbours, which agree with each other."""
+    middle = np.median([y[:-2], y[1:-1], y[2:]], axis=0)
+    far = np.abs(y[1:-1] - middle) > _OUTLIER_DEVIATIONS * noise
+    agree = np.abs(y[2:] - y[:-2]) < _OUTLIER_DEVIATIONS * noise
+    return [int(at) + 1 for at in np.flatnonzero(far & agree)]
+
+
+def _steps(x: np.ndarray, y: np.ndarray, noise: float) -> dict[int, Estimate]:
+    pieces = _pieces(x, y / noise)
+    lines = [_line(x[start:end], y[start:end], sloped) for start, end, sloped in pieces]
+    steps = {}
+    for (cut, _, _), (left, right) in zip(pieces[1:], pairwise(lines), strict=True):
+        (before, a), (after, b) = (line.at((x[cut - 1] + x[cut]) / 2) for line in (left, right))
+        jump, error = after - before, noise * math.sqrt(a + b)
+        if abs(jump) > max(math.log1p(SMALLEST_STEP), _STEP_DEVIATIONS * error):
+            steps[cut] = Estimate(math.exp(jump), around(math.exp(jump), 1.96 * error))
+    return steps
+
+
+def _pieces(x: np.ndarray, y: np.ndarray) -> list[tuple[int, int, bool]]:
+    """Return the start, end and whether it slopes, for each piece of the best cutting.
+
+    That has the least squared error plus a price for each cut and each slope, as in Schwarz's
+    criterion. Dynamic programming finds it exactly. `y` is in units of its noise.
+    """
+    count, x, y = len(y), x - x.mean(), y - y.mean()
+    cut_price = 2 * math.log(count) + 4
+    slope_price = cut_price - 2
+    sums = np.pad(np.cumsum([np.ones(count), x, y, x * x, x * y, y * y], axis=1), ((0, 0), (1, 0)))
+    least, last = np.zeros(count + 1), [(0, False)] * (count + 1)
+    for end in range(1, count + 1):
+        n, sx, sy, sxx, sxy, syy = sums[:, end, None] - sums[:, :end]
+        explained = (sxy - sx * sy / n) ** 2 / np.maximum(sxx - sx * sx / n, 1e-9)
+        gain = np.where(n >= _FEWEST_FOR_SLOPE, explained - slope_price, 0)
+        costs = least[:end] + cut_price + syy - sy * sy / n - np.maximum(gain, 0)
+        start = int(costs.argmin())
+        least[end], last[end] = costs[start], (start, bool(gain[start] > 0))
+    pieces, end = [], count
+    while end:
+        start, sloped = last[end]
+        pieces.append((start, end, sloped))
+        end = start
+    return pieces[::-1]
+
+
+def _line(x: np.ndarray, y: np.ndarray, sloped: bool) -> _Line:
+    away = x - x.mean()
+    slope_variance = 1 / float(away @ away) if sloped else 0
+    slope = float(away @ y) * slope_variance
+    return _Line(float(x.mean()), float(y.mean()), slope, 1 / len(y), slope_variance)

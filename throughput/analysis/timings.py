@@ -1,0 +1,90 @@
+"""A run as `compare` and `history` see it: each layout's time in each repeat, and the setting."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from statistics import fmean
+from typing import Any
+
+from throughput.analysis.ledger import Ledger
+from throughput.analysis.race import raced_cells
+from throughput.analysis.setting import setting_of
+from throughput.analysis.work import work_of
+from throughput.records.imported import ImportedManifest, Reported
+from throughput.records.layout import Cell, Layout, Variant
+from throughput.records.manifest import Manifest
+from throughput.records.trial import Trial
+
+# A variant's text, in an order that does not depend on how it was written, and a layout's id.
+Key = tuple[str, str]
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Seconds per model, and each phase's seconds, by repeat. A `bound` was cut short."""
+
+    id: str
+    variant: Variant
+    seconds: dict[int, float] = field(default_factory=dict)
+    phases: dict[str, dict[int, float]] = field(default_factory=dict)
+    bound: bool = False
+    status: str = "ok"
+    reason: str | None = None
+
+
+@dataclass(frozen=True)
+class Timed:
+    """An imported table has no `work`. Two runs with the same `pairing` were interleaved."""
+
+    run: str
+    label: str | None
+    layouts: dict[Key, Timing]
+    setting: dict[str, Any]
+    work: dict[str, Any] | None = None
+    pairing: str | None = None
+
+
+def key_of(variant: Variant, layout: Layout) -> Key:
+    return repr((variant.rows, sorted(variant.params.items()))), layout.id
+
+
+def timed_run(manifest: Manifest, trials: Sequence[Trial], run: str) -> Timed:
+    experiment, ledger = manifest.experiment, Ledger(trials)
+    cells = raced_cells(ledger, experiment) if manifest.budget_seconds else experiment.cells
+    layouts = {}
+    for cell in cells:
+        variant = experiment.variants[cell.variant]
+        layouts[key_of(variant, cell.layout)] = timing_of(ledger, cell, variant)
+    work = work_of(experiment.workload, manifest.workload_fingerprint, manifest.data)
+    setting = setting_of(manifest.machine, manifest.environment)
+    return Timed(run, manifest.label, layouts, setting, work, manifest.pairing)
+
+
+def timing_of(ledger: Ledger, cell: Cell, variant: Variant) -> Timing:
+    if ending := ledger.ending(cell):
+        return Timing(cell.layout.id, variant, status=ending.status, reason=ending.reason)
+    if not (trials := ledger.counted(cell)):
+        return Timing(cell.layout.id, variant, status="planned")
+    firsts = (worker.models[0] for trial in trials for worker in trial.workers if worker.models)
+    names = {name: None for model in firsts for name in model.phases}
+    phases = {name: ledger.by_repeat(cell, partial(_phase_seconds, name)) for name in names}
+    bound = any(trial.status == "cut" for trial in trials)
+    return Timing(cell.layout.id, variant, ledger.seconds(cell), phases, bound)
+
+
+def timed_table(manifest: ImportedManifest, table: Sequence[Reported], run: str) -> Timed:
+    groups = defaultdict(list)
+    for record in table:
+        groups[key_of(record.variant, record.layout)].append(record)
+    layouts = {
+        key: Timing(key[1], own[0].variant, dict(enumerate(r.seconds_per_model for r in own)))
+        for key, own in groups.items()
+    }
+    return Timed(run, manifest.label, layouts, {"cores": manifest.cores, "CPUs": manifest.cpus})
+
+
+def _phase_seconds(name: str, trial: Trial) -> float | None:
+    models = (model for worker in trial.workers for model in worker.models)
+    seconds = [model.phases[name] for model in models if name in model.phases]
+    return fmean(seconds) if seconds else None

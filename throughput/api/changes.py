@@ -1,0 +1,64 @@
+"""What `compare` and `history` do."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from throughput import store
+from throughput.analysis import comparison
+from throughput.analysis.timings import Timed, timed_run, timed_table
+from throughput.api.run import load, possible_values
+from throughput.errors import InputError
+from throughput.measurement.observer import Observer
+from throughput.records.cluster import ClusterManifest
+from throughput.records.imported import ImportedManifest
+from throughput.records.manifest import Manifest
+from throughput.units import listing
+
+MOST_RUNS = 10_000
+
+
+def parse_threshold(text: str) -> float:
+    if not (found := re.fullmatch(r"\s*(\d{1,4}(?:\.\d+)?|\.\d+)\s*%\s*", text)):
+        raise InputError(f'--fail-if-slower: "{text}" is not a percentage; write one like 5%')
+    return float(found[1]) / 100
+
+
+def compare(
+    a: Path, b: Path, threshold: float, out: Path | None, observer: Observer
+) -> comparison.Comparison:
+    """Compare two runs, or two experiments once they have been measured."""
+    if missing := next((path for path in (a, b) if not path.exists()), None):
+        raise InputError(f"{missing}: there is no such run or experiment")
+    if a.is_dir() != b.is_dir():
+        raise InputError("give two runs or two experiment files, not one of each")
+    if not a.is_dir():
+        from throughput.api.measure import subject_of
+        from throughput.measurement.pair_run import run_pair
+
+        a, b = run_pair([subject_of(a), subject_of(b)], threshold, out, observer)
+    elif out:
+        raise InputError("--out is for the runs that two experiment files make; leave it out")
+    return comparison.compare(timed(a), timed(b), threshold)
+
+
+def timed_runs(folders: Sequence[Path]) -> list[Timed]:
+    if not 2 <= len(folders) <= MOST_RUNS:
+        raise InputError(f"a history needs from 2 to {MOST_RUNS:,} runs, oldest first")
+    return list(map(timed, folders))
+
+
+def timed(folder: Path) -> Timed:
+    manifest, records = store.read_any_run(folder)
+    with possible_values(folder):
+        if isinstance(manifest, Manifest):
+            return timed_run(manifest, records, str(folder))
+        if isinstance(manifest, ImportedManifest):
+            return timed_table(manifest, records, str(folder))
+    if not isinstance(manifest, ClusterManifest):
+        raise InputError(f"{folder}: this is a sweep, which times no layouts")
+    whole = load(folder)._figures
+    if len(whole.runs) > 1:
+        raise InputError(f"{folder} has several kinds of host; use one of {listing(whole.runs)}")
+    manifest, trials = store.read_run(store.host_folder(folder, whole.host or ""))
+    return timed_run(manifest, trials, str(folder))

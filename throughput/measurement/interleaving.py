@@ -1,0 +1,108 @@
+"""The order of trials when two experiments are compared: in pairs, until the answer is clear.
+
+Like the other policies it reads only the ledgers, which the runner adds to between two steps.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import fmean
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from throughput.analysis.comparison import judge
+from throughput.analysis.ledger import Ledger
+from throughput.analysis.timings import key_of, timing_of
+from throughput.measurement.obstacles import obstacle
+from throughput.measurement.requests import layout_request
+from throughput.measurement.runner import Step
+from throughput.placement import place
+from throughput.records.experiment import Experiment
+from throughput.records.layout import Cell
+from throughput.records.machine import Machine
+from throughput.records.trial import Request, Trial
+
+# The verdicts are looked at after these multiples of the first count of pairs. Each look is a
+# chance of a false one, so they are few.
+FEWEST_PAIRS, LOOKS = 6, (1, 2, 4, 8)
+
+
+class Side(NamedTuple):
+    experiment: Experiment
+    ledger: Ledger
+    gpu_problem: str | None = None
+
+    def cells(self) -> dict[tuple[str, str], Cell]:
+        variants = self.experiment.variants
+        return {key_of(variants[c.variant], c.layout): c for c in self.experiment.cells}
+
+
+@dataclass
+class Interleaving:
+    sides: Sequence[Side]
+    machine: Machine
+    threshold: float
+    _pairs_left: int = 1
+
+    @cached_property
+    def shared(self) -> list[tuple[Cell, Cell]]:
+        a, b = (side.cells() for side in self.sides)
+        return [(cell, b[key]) for key, cell in a.items() if key in b]
+
+    def steps(self) -> Iterator[tuple[int, Step]]:
+        """Yield each step with the number of the side that it is for."""
+        for number, side in enumerate(self.sides):
+            shared = {pair[number] for pair in self.shared}
+            for cell in side.experiment.cells:
+                if cell not in shared:
+                    yield number, _skipped(cell, "the other experiment does not have it")
+        first = max(FEWEST_PAIRS, *(side.experiment.measure.repeats for side in self.sides))
+        due, done = self.shared, 0
+        for look in LOOKS:
+            self._pairs_left = len(due) * (first * look - done)
+            for repeat in range(done, done := first * look):
+                for pair in due:
+                    yield from self._pair(pair, repeat)
+                    self._pairs_left -= 1
+            due = self._still_due(due)
+
+    def seconds_left(self) -> float:
+        """Estimate the time to the next look. Whether more will follow can't be foreseen."""
+        trials = [trial for side in self.sides for trial in side.ledger.trials if not trial.fatal]
+        usual = self.sides[0].experiment.measure.seconds + 1
+        return 2 * self._pairs_left * fmean([trial.wall_seconds for trial in trials] or [usual])
+
+    def _pair(self, pair: tuple[Cell, Cell], repeat: int) -> Iterator[tuple[int, Step]]:
+        """The two take turns to go first, which cancels a drift, and they get the same CPUs."""
+        for number in (0, 1) if repeat % 2 == 0 else (1, 0):
+            (experiment, ledger, gpu_problem), cell = self.sides[number], pair[number]
+            if ledger.ending(cell):
+                continue
+            if self.sides[1 - number].ledger.ending(pair[1 - number]) and repeat:
+                continue
+            baseline = experiment.baseline(cell.variant)
+            if not repeat and (why := obstacle(cell, baseline, self.machine, ledger, gpu_problem)):
+                yield number, _skipped(cell, why)
+                continue
+            request = layout_request(experiment, self.machine, ledger, cell, repeat)
+            slots = place(self.machine, cell.layout, repeat // 2)
+            # A trial that was cut short would give a bound, and no ratio.
+            yield number, replace(request, slots=slots, cutoff=None)
+
+    def _still_due(self, pairs: Sequence[tuple[Cell, Cell]]) -> list[tuple[Cell, Cell]]:
+        """Return those that are unclear, with the baselines that their boosts are paired with."""
+        unclear = [pair for pair in pairs if self._is_unclear(pair)]
+        baselines = {self.sides[0].experiment.baseline(a.variant) for a, _ in unclear}
+        return [pair for pair in pairs if pair in unclear or pair[0] in baselines]
+
+    def _is_unclear(self, pair: tuple[Cell, Cell]) -> bool:
+        a, b = (
+            timing_of(side.ledger, cell, side.experiment.variants[cell.variant]).seconds
+            for side, cell in zip(self.sides, pair, strict=True)
+        )
+        return bool(a and b) and judge(a, b, None, self.threshold).verdict == "unclear"
+
+
+def _skipped(cell: Cell, reason: str) -> Trial:
+    return Trial(Request("layout", cell, 0, (), 0, 0, 0), "skipped", reason)

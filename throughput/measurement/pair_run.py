@@ -1,0 +1,60 @@
+"""Measures two experiments in turn on this machine, each into an ordinary run."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from time import monotonic
+from uuid import uuid4
+
+from msgspec.structs import replace as changed
+
+from throughput import store
+from throughput.errors import InputError, located
+from throughput.execution.executor import scratch_folder, start_host, writing_scratch
+from throughput.measurement.grid_run import Measuring, inspect_subject, manifest_of, share
+from throughput.measurement.interleaving import Interleaving, Side
+from throughput.measurement.observer import Observer
+from throughput.measurement.subject import Subject
+from throughput.records.trial import Request
+
+
+def run_pair(
+    subjects: Sequence[Subject], threshold: float, out: Path | None, observer: Observer
+) -> list[Path]:
+    """Return the two runs' folders."""
+    pairing, sides, executors, writers, beginnings = uuid4().hex, [], [], [], []
+    with ExitStack() as stack:
+        stack.enter_context(writing_scratch())
+        for subject, letter in zip(subjects, "ab", strict=True):
+            name = f"{subject.experiment.name}-{letter}"
+            writer = stack.enter_context(store.write_run(out and out / letter, name, resume=False))
+            scratch = stack.enter_context(scratch_folder())
+            with located(subject.source):
+                start, data = monotonic(), subject.read_data()
+                reading_seconds = monotonic() - start
+                executor = stack.enter_context(start_host(subject.machine, scratch, None))
+                data, inspection = inspect_subject(subject, data, scratch)
+            manifest = changed(manifest_of(subject, data, inspection, None), pairing=pairing)
+            measuring = Measuring(manifest, inspection, writer, start)
+            work = measuring.work(replace(subject.recipe, data=share(data, scratch)))
+            del data
+            beginnings.append((measuring, reading_seconds, executor.prepare(work)))
+            sides.append(Side(subject.experiment, measuring.ledger, inspection.gpu_problem))
+            executors.append(executor)
+            writers.append(writer)
+
+        policy = Interleaving(sides, subjects[0].machine, threshold)
+        if not policy.shared:
+            raise InputError("the two experiments share no layout; give them the same [[grid]]")
+        for measuring, reading_seconds, importing_seconds in beginnings:
+            measuring.begin(reading_seconds, importing_seconds)
+        for number, step in policy.steps():
+            if isinstance(step, Request):
+                title = sides[number].experiment.title(step.cell)
+                doing = f"{title} of {'AB'[number]}, pair {step.repeat + 1}"
+                observer.trial(doing, policy.seconds_left())
+                step = executors[number].run(step)
+            writers[number].append(step)
+            sides[number].ledger.add(step)
+        return [writer.folder for writer in writers]
