@@ -172,6 +172,25 @@ def test_a_killed_worker_loses_no_result_and_doubles_none(cluster, tmp_path):
     assert [(r.params, r.score) for r in remote] == [(r.params, r.score) for r in local.candidates]
 
 
+def test_a_worker_may_retire_and_its_keys_may_be_moved(cluster, tmp_path):
+    async def evict_all():
+        from throughput.remote import lodging
+
+        for lease in list(lodging._lodgers):
+            await lodging.evict(lease)
+
+    workload = {"kind": "command", "argv": ["sleep", "0.2"]}
+    records, client = tmp_path / "run/trials.jsonl", cluster.client
+    with ThreadPoolExecutor(1) as thread:
+        document = {"workload": workload, "sweep": {"models": 30}}
+        sweeping = thread.submit(sweep, document, tmp_path, cluster.address)
+        eventually(lambda: records.exists() and records.read_text().count("\n") > 3)
+        client.retire_workers([cluster.address_of("c")])
+        client.run(evict_all)
+        assert {row.status for row in sweeping.result().candidates} == {"ok"}
+    assert records.read_text().count("Fitted") == 30
+
+
 def test_a_lost_scheduler_leaves_a_resumable_sweep(cluster, tmp_path):
     """It ends the cluster, so it comes last."""
     file = write(tmp_path, {"workload": function("nap", seconds=0.3), "sweep": {"models": 30}})

@@ -85,7 +85,7 @@ def test_impossible_values_are_called_damage(tmp_path):
         throughput.load(tmp_path)
 
 
-@pytest.mark.parametrize("kind", ["grid", "tune", "import", "sweep"])
+@pytest.mark.parametrize("kind", ["grid", "tune", "import", "sweep", "cluster"])
 def test_a_run_of_format_1_opens_whole(tmp_path, kind):
     shutil.copytree(STORED / kind, tmp_path / "run")
     done = cli("report", "run", "--json", cwd=tmp_path)

@@ -62,6 +62,5 @@ def test_every_unit_is_recorded_once_and_only_the_deadly_fail_each_with_its_own_
     backlog = Backlog.of(Unit((at,)) for at in range(80))
     dispatch.Dispatcher(Script(seed, deadly), backlog, kept.extend).run()
     assert Counter(fit.candidate for fit in kept) == Counter(range(80))
-    assert {fit.candidate: fit.error for fit in kept if fit.error} == {
-        at: f"it was tried twice, and its worker was killed by {at}" for at in deadly
-    }
+    errors = {fit.candidate: fit.error.partition(", and ")[2] for fit in kept if fit.error}
+    assert errors == {at: f"its worker was killed by {at}" for at in deadly}

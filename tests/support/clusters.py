@@ -71,7 +71,8 @@ class Cluster:
             }
 
         tasks = self.client.run_on_scheduler(lambda dask_scheduler: sorted(dask_scheduler.tasks))
-        return self.client.run(inside) | {"tasks": tasks}
+        workers = self.client.run(inside).items()
+        return {(at, key): each[key] for at, each in workers for key in each} | {"tasks": tasks}
 
     @contextmanager
     def undisturbed(self):
@@ -84,7 +85,12 @@ class Cluster:
         yield
         with suppress(AssertionError):
             eventually(lambda: self.state() == before, 20)
-        assert self.state() == before
+        after = self.state()
+        assert after == before, {
+            key: (before.get(key), after.get(key))
+            for key in before | after
+            if before.get(key) != after.get(key)
+        }
         assert (client.gather(kept), made.result()) == (workers, 4)
         client.cancel([*kept, made])
 

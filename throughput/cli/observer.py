@@ -38,7 +38,8 @@ def watching(
 ) -> Iterator[Observer]:
     """`resumable` is the command and its experiment, if it can go on with these `options`."""
     # Dask would log a traceback for a lost connection, which is then reported in a sentence.
-    logging.getLogger("distributed.client").addFilter(lambda record: False)
+    for name in ("distributed.batched", "distributed.client", "tornado.application"):
+        logging.getLogger(name).addFilter(lambda record: False)
     with ProgressBar() as bar:
         observer = _Terminal(bar, as_json)
         try:

@@ -20,6 +20,11 @@ _lodgers: dict[str, Any] = {}
 _evictions: dict[str, threading.Event] = {}
 
 
+class Evicted(MeasurementError):
+    def __str__(self) -> str:
+        return "the worker is closing, or another client has moved its keys"
+
+
 def lodge(
     worker: Any, lease: str, opening: Callable[[Path], AbstractContextManager[Any]]
 ) -> Future[None]:
@@ -37,6 +42,7 @@ def lodge(
                 entered.set_result(None)
                 while not evicted.wait(0.2) and _is_held(worker, lease):
                     pass
+                del _lodgers[lease]
         except BaseException as error:
             if not entered.done():
                 entered.set_exception(error)
@@ -51,7 +57,7 @@ def lodge(
 
 def lodger(lease: str) -> Any:
     if lease not in _lodgers:
-        raise MeasurementError("the worker is closing, or another client has moved its keys")
+        raise Evicted
     return _lodgers[lease]
 
 

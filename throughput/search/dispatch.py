@@ -4,18 +4,18 @@ Each task is tied to one worker. So Dask never moves the data for it, and never 
 crashed one worker on the next. A unit is in one place at a time, and is recorded once.
 """
 
-from collections import defaultdict, deque
-from collections.abc import Callable, Mapping
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable
 from concurrent.futures import CancelledError, Future
 from contextlib import suppress
 from itertools import islice
 from queue import Empty, SimpleQueue
 from time import monotonic
-from typing import NamedTuple
 
 from throughput.errors import MeasurementError, describe
 from throughput.records.sweep import Fitted
 from throughput.remote.guest import SchedulerLost
+from throughput.remote.lodging import Evicted
 from throughput.search.backlog import Backlog, Pace
 from throughput.search.work import Batch, Crew, Seat, Unit
 
@@ -26,22 +26,17 @@ PREFETCH_SECONDS = 2.0
 _LOOK_SECONDS = 0.1
 
 
-class _Task(NamedTuple):
-    units: list[Unit]
-    is_retry: bool
-
-
 class Dispatcher:
     def __init__(self, crew: Crew, backlog: Backlog, keep: Callable[[list[Fitted]], None]) -> None:
         self._crew, self._backlog, self._keep, self._pace = crew, backlog, keep, Pace(backlog)
-        self._seats: Mapping[str, Seat] = {}
+        self._seats: dict[str, Seat] = {}
         self._places = 0
-        self._gone: set[str] = set()
-        self._tasks: dict[str, dict[Future[Batch], _Task]] = defaultdict(dict)
+        self._tasks: dict[str, dict[Future[Batch], list[Unit]]] = defaultdict(dict)
         self._finished: SimpleQueue[tuple[str, Future[Batch]]] = SimpleQueue()
         self._unsent = backlog.count - backlog.done_count
         # The units that were on a worker when it went. Any of them may have been the cause.
         self._suspects: deque[Unit] = deque()
+        self._losses: Counter[Unit] = Counter()
         self._stopping = False
 
     def run(self, stop: Callable[[], bool] = lambda: False) -> None:
@@ -61,9 +56,7 @@ class Dispatcher:
 
     def _look(self) -> None:
         """Follow the workers as they come and go."""
-        before, seats = self._seats, self._crew.seats()
-        self._gone &= seats.keys()  # Another worker may get the same address later.
-        self._seats = {worker: seat for worker, seat in seats.items() if worker not in self._gone}
+        before, self._seats = self._seats, dict(self._crew.seats())
         self._places = sum(seat.models for seat in self._seats.values())
         self._pace.set_places(self._places)
         for worker in before.keys() - self._seats.keys():
@@ -91,8 +84,10 @@ class Dispatcher:
                     continue
                 try:
                     records, seconds = future.result()
-                except KilledWorker:
-                    self._gone.add(worker)
+                except (KilledWorker, Evicted):
+                    self._seats.pop(worker, None)
+                    self._crew.drop(worker)
+                    self._lose(worker)
                     continue
                 except CancelledError:
                     raise SchedulerLost from None
@@ -100,7 +95,7 @@ class Dispatcher:
                     reason = f"a worker could not start its work: {describe(error)}"
                     raise MeasurementError(reason) from error
                 fitted += records
-                self._pace.note(self._tasks[worker].pop(future).units, seconds)
+                self._pace.note(self._tasks[worker].pop(future), seconds)
                 self._stopping = self._stopping or stop()
                 while self._feed(worker):
                     pass
@@ -111,44 +106,55 @@ class Dispatcher:
     def _feed(self, worker: str) -> bool:
         """Send one more task, if the worker has room and there is work."""
         seat, tasks = self._seats.get(worker), self._tasks[worker]
-        if not seat or not seat.models or worker in self._gone:
+        if not seat or not seat.models:
             return False
-        if self._stopping or not self._unsent:
-            if tasks or not self._suspects:  # A suspect gets a worker to itself.
-                return False
-            task = _Task([self._suspects.popleft()], is_retry=True)
-        else:
-            # Near the end nothing is queued ahead, and batches shrink, so that all finish together.
-            share, seconds = self._unsent // (2 * self._places), self._pace.unit_seconds
-            prefetch = seconds is not None and seconds < PREFETCH_SECONDS and share > 1
-            if len(tasks) >= seat.models * (2 if prefetch and seat.may_queue else 1):
-                return False
-            size = int(BATCH_SECONDS / seconds) if seconds else 1
-            # The mean of the first few is a poor guide, so a batch is at most what has been seen.
-            size = max(1, min(size, share, self._pace.count, MOST_IN_BATCH))
-            task = _Task(list(islice(self._backlog.units, size)), is_retry=False)
-            self._unsent -= len(task.units)
-        tasks[future := seat.submit(task.units)] = task
-        future.add_done_callback(lambda done: self._finished.put((worker, done)))
-        return True
+        retrying = self._stopping or not self._unsent
+        if units := self._next_suspect(seat, worker) if retrying else self._next(seat, len(tasks)):
+            tasks[future := seat.submit(units)] = units
+            future.add_done_callback(lambda done: self._finished.put((worker, done)))
+        return bool(units)
+
+    def _next(self, seat: Seat, held: int) -> list[Unit]:
+        # Near the end nothing is queued ahead, and batches shrink, so that all finish together.
+        share, seconds = self._unsent // (2 * self._places), self._pace.unit_seconds
+        prefetch = seconds is not None and seconds < PREFETCH_SECONDS and share > 1
+        if held >= seat.models * (2 if prefetch and seat.may_queue else 1):
+            return []
+        size = int(BATCH_SECONDS / seconds) if seconds else 1
+        # The mean of the first few is a poor guide, so a batch is at most what has been seen.
+        size = max(1, min(size, share, self._pace.count, MOST_IN_BATCH))
+        self._unsent -= size
+        return list(islice(self._backlog.units, size))
+
+    def _next_suspect(self, seat: Seat, worker: str) -> list[Unit]:
+        """A unit that was lost twice gets a worker to itself, to show whether it is the cause."""
+        tasks = self._tasks[worker]
+        if not self._suspects or len(tasks) >= seat.models:
+            return []
+        together = [self._suspects[0], *(units[0] for units in tasks.values())]
+        if tasks and any(self._losses[unit] > 1 for unit in together):
+            return []
+        return [self._suspects.popleft()]
 
     def _lose(self, worker: str) -> None:
-        for future, task in list(self._tasks[worker].items()):
-            if future.done() and not future.cancelled() and not future.exception():
-                continue  # Its result came in time, and is yet to be collected.
-            self._withdraw(worker, future)
-            if task.is_retry:
-                self._fail(
-                    task.units, f"it was tried twice, and its worker {self._crew.fate(worker)}"
-                )
-            else:
-                self._suspects += task.units
+        lost = []
+        for future, units in list(self._tasks[worker].items()):
+            # A result that came in time is yet to be collected.
+            if not future.done() or future.cancelled() or future.exception():
+                self._withdraw(worker, future)
+                lost += units
+        self._losses.update(lost)
+        if len(lost) == 1 and (tries := self._losses[lost[0]]) > 1:
+            times = "twice" if tries == 2 else f"{tries} times"
+            self._fail(lost, f"it was tried {times}, and its worker {self._crew.fate(worker)}")
+        else:
+            self._suspects += lost
 
     def _give_up(self, worker: str, stuck: set[Unit]) -> None:
-        for future, task in list(self._tasks[worker].items()):
-            if hung := [unit for unit in task.units if unit in stuck]:
+        for future, units in list(self._tasks[worker].items()):
+            if hung := [unit for unit in units if unit in stuck]:
                 self._withdraw(worker, future)
-                self._suspects += [unit for unit in task.units if unit not in stuck]
+                self._suspects += [unit for unit in units if unit not in stuck]
                 self._fail(hung, f"it ran past its timeout, and still holds a thread of {worker}")
 
     def _withdraw(self, worker: str, future: Future[Batch]) -> None:

@@ -36,6 +36,9 @@ class OwnCrew:
                 self._names[address] = facts["name"]
         return {address: self._seats[address] for address in present if address in self._seats}
 
+    def drop(self, worker: str) -> None:
+        self._seats.pop(worker, None)
+
     def fate(self, worker: str) -> str:
         return self._pool.fate(self._names[worker])
 

@@ -54,8 +54,9 @@ def unpack_sweep(parcel: Parcel, lease: str, room_bytes: int, card: str | None) 
 
 def train_models(lease: str, units: Sequence[Unit]) -> Batch:
     """Every other Dask task."""
-    resident: _Resident = lodger(lease)
-    return resident.train(units)
+    batch: Batch = lodger(lease).train(units)  # Unnamed, or a traceback would keep the data alive.
+    lodger(lease)  # If it has been put away meanwhile, that may have failed a model.
+    return batch
 
 
 def overdue(lease: str) -> list[Unit]:

@@ -20,7 +20,8 @@ from throughput.units import duration
 
 # How long a sweep waits for a new worker when it has none left.
 PATIENCE_SECONDS = 120
-_MOST_LOST_UNPACKING = 5
+# How often each worker may be lost while it unpacks, before any has managed to.
+_LIVES = 3
 
 
 @dataclass
@@ -51,9 +52,9 @@ class VisitingCrew:
         self._members = {member.address: member for member in members}
         self._surveys: dict[str, Future[Member | str]] = {}
         self._hands: dict[str, _Hand] = {}
-        self._unfit: dict[str, str] = {}
+        self._unfit: set[str] = set()
         self._counts = models_at_once(members, layout, trainer.threads)
-        self._lost_unpacking, self._hopeful_at = 0, monotonic()
+        self._lost_unpacking, self._has_begun, self._hopeful_at = 0, False, monotonic()
 
     def seats(self) -> dict[str, Seat]:
         self._follow_members()
@@ -68,6 +69,13 @@ class VisitingCrew:
                 seats[address] = Seat(submit, min(models, free), models >= free)
         self._require_hope(seats)
         return seats
+
+    def drop(self, worker: str) -> None:
+        """If it is still there, it is then taken on afresh."""
+        self._members.pop(worker, None)
+        if hand := self._hands.pop(worker, None):
+            self._lost_unpacking += not hand.ready
+            hand.lease.release()
 
     def fate(self, worker: str) -> str:
         return f"at {worker} died or left; see that worker's log"
@@ -90,19 +98,18 @@ class VisitingCrew:
             self._placed.release()
 
     def _follow_members(self) -> None:
-        present, before = self._guest.threads(), set(self._members)
-        for address in present.keys() - before - self._surveys.keys() - self._unfit.keys():
+        present = self._guest.threads()
+        for address in present.keys() - {*self._members, *self._surveys, *self._unfit}:
             self._surveys[address] = survey(self._guest, address)
         for address in [each for each, answer in self._surveys.items() if answer.done()]:
             if isinstance(found := self._surveys.pop(address).result(), Member):
                 self._members[address] = found
-            elif address in present:
+            else:
                 self._dismiss(address, found)
         for address in self._members.keys() - present.keys():
-            self._lost_unpacking += address in self._hands and not self._hands[address].ready
-            self._drop(address)
+            self.drop(address)
         self._follow_unpacking()
-        if before != self._members.keys():
+        if self._counts.keys() != self._members.keys():
             members = list(self._members.values())
             self._counts = models_at_once(members, self._layout, self._trainer.threads)
 
@@ -113,9 +120,9 @@ class VisitingCrew:
                     address, f"could not load the sweep: {describe(hand.lease.exception())}"
                 )
             elif hand.lease.status == "finished":
-                hand.ready, self._lost_unpacking = True, 0
+                hand.ready = self._has_begun = True
             elif hand.ready or hand.lease.status == "cancelled":
-                self._drop(address)  # What it had, or was to fetch, went with some worker.
+                self.drop(address)  # What it had, or was to fetch, went with some worker.
 
     def _send_sweep(self) -> None:
         for address, member in self._members.items():
@@ -141,20 +148,17 @@ class VisitingCrew:
             )
 
     def _dismiss(self, address: str, problem: str) -> None:
-        self._drop(address)
-        self._unfit[address] = problem
-        if self._members or self._surveys:
+        self.drop(address)
+        if address not in self._guest.ask(self._guest.client.nthreads):
+            return  # It has only left.
+        self._unfit.add(address)
+        if self._members or self._surveys or self._has_begun:
             self._warn(f"The worker at {address} {problem}. It is left out.")
         else:
             raise InputError(f"--scheduler: the worker at {address} {problem}")
 
-    def _drop(self, address: str) -> None:
-        self._members.pop(address, None)
-        if hand := self._hands.pop(address, None):
-            hand.lease.release()
-
     def _require_hope(self, seats: dict[str, Seat]) -> None:
-        if self._lost_unpacking >= _MOST_LOST_UNPACKING + len(self._hands):
+        if not self._has_begun and self._lost_unpacking > _LIVES * (len(self._members) + 1):
             raise MeasurementError(
                 "workers keep dying as they load the data; give them more memory"
             )

@@ -71,6 +71,9 @@ class Crew(Protocol):
     def seats(self) -> Mapping[str, Seat]:
         """Return those that are ready now. It is asked ten times a second."""
 
+    def drop(self, worker: str) -> None:
+        """A task has shown that it is gone. Whatever has its address from now on is another."""
+
     def fate(self, worker: str) -> str:
         """Finish the sentence "The worker ...", of one that has gone."""
 
