@@ -118,7 +118,7 @@ def test_a_folder_that_lacks_a_file_is_not_a_run(run, name):
 @pytest.mark.parametrize(
     ("target", "resume", "message"),
     [
-        (".", False, "finish it with --resume"),
+        (".", False, "with --resume"),
         ("..", False, "holds other files"),
         ("..", True, "holds other files"),
         ("manifest.json", False, "choose another folder"),

@@ -181,7 +181,8 @@ def _check_contents(folder: Path, resume: bool) -> None:
     if (folder / MANIFEST).exists():
         if not resume:
             raise InputError(
-                f"{folder}: a run is already here; finish it with --resume, or choose another --out"
+                f"{folder}: a run is already here; choose another --out, or finish an interrupted "
+                "`grid` or `sweep` with --resume"
             )
     elif any(
         path.name != _UNFINISHED and (path.name != TRIALS or path.stat().st_size)

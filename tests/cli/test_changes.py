@@ -62,6 +62,7 @@ def test_a_gate_does_not_pass_a_layout_that_failed(tmp_path):
     ("a", "b", "message"),
     [
         ("reports/example-xgb", "experiments/xgb.toml", "not one of each"),
+        ("tests/fixtures/ml-perf.csv", "tests/fixtures/ml-perf.csv", "throughput import"),
         ("reports/example-xgb", "reports/none", "no such run or experiment"),
         ("reports/example-xgb", "tests/fixtures/format-1/sweep", "this is a sweep"),
     ],

@@ -26,7 +26,7 @@ def test_only_what_the_mask_reaches_is_counted(tmp_path):
     root = write_tree(tmp_path, linux_files(4, siblings=2, sockets=2, adjacent=True))
     host = read_machine(root, {5, 6, 7}, GpuSet())
     assert host.cpus == (Cpu(5, 4, 1, 1), Cpu(6, 6, 1, 1), Cpu(7, 6, 1, 1))
-    assert (host.cores, host.last_cache_bytes) == (2, 32 * 2**20)
+    assert (host.cores, host.caches[-1].count) == (2, 1)
 
 
 def test_a_sandbox_without_sys_counts_each_cpu_as_a_core(tmp_path):

@@ -22,7 +22,8 @@ from throughput.api.measure import subject_of
 from throughput.api.sweep import run_sweep
 from throughput.measurement.observer import Observer
 from throughput.records.layout import Layout
-from throughput.workloads.shipping import Shipment
+from throughput.search import visiting_crew
+from throughput.search.resident import Parcel
 
 pytestmark = linux_only
 
@@ -67,8 +68,8 @@ def test_code_travels_and_threads_hold_under_a_nanny(cluster, tmp_path, monkeypa
         "def fewest():\n    time.sleep(0.1)\n"
         "    return min(pool['num_threads'] for pool in threadpool_info())\n"
     )
-    pack = Shipment.of
-    monkeypatch.setattr(Shipment, "of", lambda recipe: (pack(recipe), shutil.rmtree(home))[0])
+    pack = Parcel.of
+    monkeypatch.setattr(Parcel, "of", lambda trainer: (pack(trainer), shutil.rmtree(home))[0])
 
     def counts():
         import numpy  # noqa: F401
@@ -131,6 +132,29 @@ def test_a_gpu_layout_is_refused_where_no_worker_has_a_card(cluster, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+def test_a_paused_worker_gives_up_its_models_and_a_stuck_one_comes_back(
+    cluster, tmp_path, monkeypatch
+):
+    def set_status(name, dask_worker):
+        dask_worker.memory_manager.memory_pause_fraction = False
+        dask_worker.status = type(dask_worker.status)[name]
+
+    monkeypatch.setattr(visiting_crew, "PAUSE_SECONDS", 1)
+    (tmp_path / "job.py").write_text(
+        "import time\ndef fit(job):\n    time.sleep(2.5 * (not job.index))"
+    )
+    workload = {"kind": "function", "fit": f"{tmp_path}/job.py:fit"}
+    document = {"workload": workload, "sweep": {"models": 5}, "measure": {"timeout": 0.2}}
+    paused = [cluster.address_of("a")]
+    cluster.client.run(set_status, "paused", workers=paused)
+    try:
+        result = sweep(document, tmp_path, cluster.client)
+    finally:
+        cluster.client.run(set_status, "running", workers=paused)
+    assert [row.status for row in result.candidates] == ["ok"] * 4 + ["failed"]
+    assert any(f"paused the worker at {paused[0]}" in text for text in result.warnings)
+
+
 def test_a_killed_worker_loses_no_result_and_doubles_none(cluster, tmp_path):
     document = {
         "data": {"synthetic": {"rows": 2000, "features": 10}},
@@ -189,6 +213,15 @@ def test_a_worker_may_retire_and_its_keys_may_be_moved(cluster, tmp_path):
         client.run(evict_all)
         assert {row.status for row in sweeping.result().candidates} == {"ok"}
     assert records.read_text().count("Fitted") == 30
+
+
+def test_the_only_worker_may_die_with_the_only_copy_of_the_data(cluster, tmp_path):
+    cluster.wait_for(1)  # It has a Nanny.
+    script = 'if [ "$0" = 2 ] && mkdir "$1"; then kill -9 $PPID; sleep 1; fi'
+    workload = {"kind": "command", "argv": ["sh", "-c", script, "{index}", str(tmp_path / "once")]}
+    result = sweep({"workload": workload, "sweep": {"models": 6}}, tmp_path, cluster.address)
+    assert [row.status for row in result.candidates] == ["ok"] * 6
+    assert (tmp_path / "once").exists()
 
 
 def test_a_lost_scheduler_leaves_a_resumable_sweep(cluster, tmp_path):

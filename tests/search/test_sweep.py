@@ -197,6 +197,13 @@ def test_the_first_guess_fills_the_machine_within_its_memory(units, data_bytes, 
     assert sitting.first_guess(machine(16, siblings=2), units, data_bytes).id == id
 
 
+def test_an_estimator_without_a_seed_gets_one():
+    workload = {"kind": "sklearn", "estimator": "sklearn.tree.ExtraTreeClassifier"}
+    document = {"workload": workload, "data": {"synthetic": {"rows": 100, "features": 3}}}
+    plan = plan_sweep(subject_of(document | {"sweep": {"params": {"max_depth": [2]}}}), None)
+    assert plan.trainer.model(0).random_state == 0
+
+
 def test_what_a_library_prints_stays_out_of_the_json(tmp_path):
     workload = {"kind": "sklearn", "estimator": "lightgbm.LGBMRegressor"}
     data = {"synthetic": {"rows": 200, "features": 3}, "task": "regression"}

@@ -1,10 +1,14 @@
 """A workload's code on a host that can't see this one's files."""
 
+import os
 import shutil
+import subprocess
 import sys
 
+import psutil
 import pytest
 from support.machines import write_tree
+from support.running import eventually
 
 from throughput.errors import InputError
 from throughput.records.experiment import CommandSpec, FunctionSpec
@@ -50,10 +54,16 @@ def test_a_module_that_would_hide_the_users_own_is_refused(tmp_path, monkeypatch
         pass
 
 
-def test_code_past_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(shipping, "MOST_BYTES", 100)
+def test_code_past_the_limit_is_refused(tmp_path):
     with pytest.raises(InputError, match="install it on the workers"):
-        shipment(write_tree(tmp_path, CODE))
+        Shipment.of(shipment(write_tree(tmp_path, CODE)).recipe, most_bytes=100)
+
+
+def test_the_fingerprint_follows_what_is_imported_and_not_where_it_is(tmp_path):
+    edits = [{}, {"code/private.py": "other"}, {"code/shipped_constant.py": "N = 8"}]
+    homes = [write_tree(tmp_path / str(at), CODE | edit) for at, edit in enumerate(edits)]
+    first, same, other = (shipping.code_fingerprint(shipment(home).recipe) for home in homes)
+    assert first == same != other
 
 
 def test_a_command_gets_its_script_threads_and_card_and_keeps_its_output(tmp_path, monkeypatch):
@@ -63,7 +73,8 @@ def test_a_command_gets_its_script_threads_and_card_and_keeps_its_output(tmp_pat
     packed = Shipment.of(Recipe(CommandSpec(("./train", "model.txt", "{index}")), home))
     shutil.rmtree(home)
     monkeypatch.chdir(tmp_path)
-    token = supervision.set(Supervision(3, "GPU-1", timeout_seconds=1))
+    supervisor = Supervision(os.environ | {"CUDA_VISIBLE_DEVICES": "GPU-1"}, 3, timeout_seconds=1)
+    token = supervision.set(supervisor)
     try:
         with packed.unpacked(tmp_path / "there") as recipe:
             fit = recipe.load().prepare(JOB, None)
@@ -71,4 +82,16 @@ def test_a_command_gets_its_script_threads_and_card_and_keeps_its_output(tmp_pat
                 fit(1000)
     finally:
         supervision.reset(token)
+        supervisor.abandon()
     assert (tmp_path / "model.txt").read_text() == "3 GPU-1\n"
+
+
+def test_a_command_ends_with_a_worker_that_is_killed(tmp_path):
+    worker = (
+        "import os\nfrom throughput.workloads.supervision import Supervision\n"
+        "Supervision(os.environ, 1, 0).call(['sh', '-c', 'sleep 0.5; echo $$; exec sleep 1000'])"
+    )
+    with subprocess.Popen([sys.executable, "-c", worker], stdout=subprocess.PIPE) as process:
+        command = psutil.Process(int(process.stdout.readline()))
+        process.kill()
+        eventually(lambda: not command.is_running() or command.status() == "zombie", 10)

@@ -8,7 +8,7 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from throughput.analysis.setting import Difference, differences, likeliest_first
+from throughput.analysis.differences import Difference, setting_changes, work_changes
 from throughput.analysis.timings import Timed, Timing
 from throughput.records.layout import Variant
 from throughput.stats import (
@@ -94,16 +94,13 @@ def compare(a: Timed, b: Timed, threshold: float) -> Comparison:
             layouts.append(_layout_change(x, y, None if interleaved else usual, threshold))
         else:
             unmatched.append(_unmatched(x, y))
-    known_work = a.work is not None and b.work is not None
-    shared = a.setting.keys() & b.setting.keys()
-    found = differences(a.setting, b.setting)
     return Comparison(
         a=a.run,
         b=b.run,
         interleaved=interleaved,
         threshold=threshold,
-        work=tuple(differences(a.work or {}, b.work or {})) if known_work else (),
-        environment=tuple(likeliest_first(d for d in found if known_work or d.key in shared)),
+        work=tuple(work_changes(a, b)),
+        environment=tuple(setting_changes(a, b)),
         layouts=tuple(layouts),
         unmatched=tuple(unmatched),
         warnings=tuple(_cautions(a, b, layouts, interleaved)),

@@ -10,13 +10,15 @@ import numpy as np
 from msgspec import Struct
 
 from throughput.analysis.comparison import Verdict, between_runs, spread_of, verdict_of
-from throughput.analysis.setting import Difference, differences, likeliest_first
+from throughput.analysis.differences import Difference, setting_changes, work_changes
 from throughput.analysis.steps import SMALLEST_STEP, Course, course_of
 from throughput.analysis.timings import Key, Timed
 from throughput.analysis.work import CODE
 from throughput.records.layout import Variant
 from throughput.stats import BETWEEN_RUN_DEVIATION, Interval
 from throughput.units import listing, plural
+
+_FEW_RUNS = 10
 
 
 class Step(Struct, frozen=True):
@@ -83,7 +85,7 @@ def history_of(runs: Sequence[Timed], tracks: Sequence[Track]) -> History:
             step = Step(
                 *(after.run, after.label, track.id, track.variant, ratio, interval),
                 previous=before.run,
-                changes=(*_work_changes(before, after), *_setting_changes(before, after)),
+                changes=(*work_changes(before, after), *setting_changes(before, after)),
             )
             steps.append((track.places[at], step))
         total = math.exp(course.fitted[-1] - course.fitted[0])
@@ -113,29 +115,25 @@ def _track(runs: Sequence[Timed], key: Key) -> Track | None:
     return Track(first.id, first.variant, list(timings), seconds, course)
 
 
-def _work_changes(a: Timed, b: Timed) -> list[Difference]:
-    return differences(a.work, b.work) if a.work and b.work else []
-
-
-def _setting_changes(a: Timed, b: Timed) -> list[Difference]:
-    return (
-        likeliest_first(differences(a.setting, b.setting)) if bool(a.work) == bool(b.work) else []
-    )
-
-
 def _cautions(runs: Sequence[Timed], tracks: Sequence[Track]) -> Iterator[str]:
     # The code is what a history is of, so it is expected to change.
     changed = {
         name_of(b): keys
         for a, b in pairwise(runs)
-        if (keys := {each.key for each in _work_changes(a, b)} - {CODE})
+        if (keys := {each.key for each in work_changes(a, b)} - {CODE})
     }
     if changed:
         what = listing(sorted(set().union(*changed.values())))
         yield f"The work itself changes at {listing(list(changed))}: {what}."
+    if len(runs) < _FEW_RUNS and any(track.course.steps for track in tracks):
+        yield "So few runs say little about the noise between runs. Confirm a step with `compare`."
     for track in tracks:
         if odd := [name_of(runs[track.places[at]]) for at in track.course.outliers]:
             yield f"At {track.title}, single runs stand apart, and are left out: {listing(odd)}."
+        for at, end in ((1, 0), (len(track.places) - 1, -1)):
+            if at in track.course.steps:
+                name = name_of(runs[track.places[end]])
+                yield f"A step at {track.title} rests on the one run {name}; measure that again."
         if missing := [name_of(runs[at]) for at in sorted(set(range(len(runs))) - {*track.places})]:
             yield (
                 f"{track.title} is absent, failed or was cut short in "

@@ -76,7 +76,7 @@ class Planner:
         row = self._choose(each)
         assert row.seconds_per_model and self.summary.run
         data, transfer, shipping = self.summary.data, self.summary.transfer, None
-        if data and transfer:  # One copy after another, which is the worst that Dask does.
+        if data and transfer:  # A copy for each machine, one after another.
             shipping = machines * data.size_bytes / transfer.pair_bytes_per_second
         seconds = self._seconds(row, each) + (shipping or 0)
         interval = None

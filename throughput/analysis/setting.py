@@ -1,29 +1,11 @@
-"""The software and hardware of a run as named facts, the likeliest causes of a slowdown first."""
+"""The software and hardware of a run as named facts."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
-
-from msgspec import Struct
 
 from throughput.machine.environment import OVERRULED_VARIABLES
 from throughput.records.machine import Environment, Machine
 from throughput.units import size
-
-# These run between the models, and not in them.
-_HARNESS = ("dask", "distributed", "model-throughput")
-# Facts are ordered by the first of these that their name starts with. Libraries go before them all.
-_ORDER = (
-    *("Python", "BLAS version", "BLAS kernel", "BLAS", "OPENBLAS_", "MKL_"),
-    *("OpenMP", "OMP_", "GOMP_", "KMP_", "MALLOC_"),
-    *("OS", "CPU model", "cores", "CPUs", "CPU quota", "memory"),
-    *("GPU", "CUDA_", *_HARNESS),
-)
-
-
-class Difference(Struct, frozen=True):
-    key: str
-    a: Any
-    b: Any
 
 
 def setting_of(machine: Machine, environment: Environment) -> dict[str, Any]:
@@ -51,18 +33,6 @@ def setting_of(machine: Machine, environment: Environment) -> dict[str, Any]:
             "GPU MPS": machine.gpus.mps if cards else None,
         }
     )
-
-
-def differences(a: Mapping[str, Any], b: Mapping[str, Any]) -> list[Difference]:
-    found = (Difference(key, a.get(key), b.get(key)) for key in {**a, **b})
-    return [each for each in found if each.a != each.b]
-
-
-def likeliest_first(found: Iterable[Difference]) -> list[Difference]:
-    def place(each: Difference) -> int:
-        return next((at for at, start in enumerate(_ORDER) if each.key.startswith(start)), -1)
-
-    return sorted(found, key=place)
 
 
 def _joined(names: Iterable[str | None]) -> str | None:

@@ -17,7 +17,7 @@ SMALLEST_STEP = 0.02
 # A short history says little about its own noise, so the expected noise counts as this many runs.
 _PRIOR_RUNS = 3
 _MOST_CORRELATION = 0.6
-_OUTLIER_DEVIATIONS, _STEP_DEVIATIONS = 5, 4
+_OUTLIER_DEVIATIONS = 5
 _FEWEST_FOR_SLOPE, _FEWEST_FOR_SPELLS = 5, 15
 
 
@@ -97,22 +97,21 @@ def _noise(y: np.ndarray, expected: float) -> float:
 
 
 def _outliers(y: np.ndarray, noise: float) -> list[int]:
-    """Return the single runs that stand far from both neighbours, which agree with each other."""
+    """Return the single runs that stand far above both neighbours, or far below."""
     middle = np.median([y[:-2], y[1:-1], y[2:]], axis=0)
     far = np.abs(y[1:-1] - middle) > _OUTLIER_DEVIATIONS * noise
-    agree = np.abs(y[2:] - y[:-2]) < _OUTLIER_DEVIATIONS * noise
-    return [int(at) + 1 for at in np.flatnonzero(far & agree)]
+    return [int(at) + 1 for at in np.flatnonzero(far)]
 
 
 def _steps(x: np.ndarray, y: np.ndarray, noise: float) -> dict[int, Estimate]:
     pieces = _pieces(x, y / noise)
     lines = [_line(x[start:end], y[start:end], sloped) for start, end, sloped in pieces]
-    steps = {}
+    steps, reach = {}, student(len(y) + _PRIOR_RUNS - len(pieces))
     for (cut, _, _), (left, right) in zip(pieces[1:], pairwise(lines), strict=True):
         (before, a), (after, b) = (line.at((x[cut - 1] + x[cut]) / 2) for line in (left, right))
         jump, error = after - before, noise * math.sqrt(a + b)
-        if abs(jump) > max(math.log1p(SMALLEST_STEP), _STEP_DEVIATIONS * error):
-            steps[cut] = Estimate(math.exp(jump), around(math.exp(jump), 1.96 * error))
+        if abs(jump) > max(math.log1p(SMALLEST_STEP), 2 * reach * error):
+            steps[cut] = Estimate(math.exp(jump), around(math.exp(jump), reach * error))
     return steps
 
 

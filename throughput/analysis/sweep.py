@@ -31,6 +31,7 @@ class SweepSummary(Struct, frozen=True):
     name: str
     complete: bool
     layout: str | None
+    hosts: int | None
     seconds: float | None
     forecast_seconds: float | None
     folds: int
@@ -66,6 +67,7 @@ def summarise_sweep(
         name=experiment.name,
         complete=all(row.status != "planned" for row in rows),
         layout=last.layout if last else None,
+        hosts=last.hosts if last else None,
         seconds=last.seconds if last else None,
         forecast_seconds=last.forecast_seconds if last else None,
         folds=folds,

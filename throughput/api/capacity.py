@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from numbers import Integral
 from pathlib import Path
 
+from throughput.analysis.differences import differences
 from throughput.analysis.planning import Plan, Planner, Plans, candidates, ranked
-from throughput.analysis.setting import differences
 from throughput.analysis.work import work_of
 from throughput.api.run import Run, load
 from throughput.errors import InputError, located

@@ -32,6 +32,11 @@ def compare(
         raise InputError(f"{missing}: there is no such run or experiment")
     if a.is_dir() != b.is_dir():
         raise InputError("give two runs or two experiment files, not one of each")
+    if table := next(
+        (path for path in (a, b) if path.suffix.lower() in (".csv", ".tsv") and path.is_file()),
+        None,
+    ):
+        raise InputError(f"{table}: make a run of this table first, with `throughput import`")
     if not a.is_dir():
         from throughput.api.measure import subject_of
         from throughput.measurement.pair_run import run_pair

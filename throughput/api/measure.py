@@ -18,7 +18,8 @@ from throughput.measurement import grid_run
 from throughput.measurement.observer import Logging, Observer
 from throughput.measurement.race_policy import racing_experiment
 from throughput.measurement.subject import Subject
-from throughput.remote.guest import Guest, visit
+from throughput.remote.connect import connected
+from throughput.remote.guest import Guest
 from throughput.reporting.live_page import live_page
 from throughput.units import parse_seconds
 
@@ -134,7 +135,7 @@ def probe_machines(
 def guest_of(scheduler: Any, dashboard: str | None, observer: Observer) -> Iterator[Guest]:
     if dashboard is not None and not is_off(dashboard):
         raise InputError("--dashboard: a cluster has its own; leave this out, or write off")
-    with visit(scheduler) as guest:
+    with connected(scheduler) as guest:
         if dashboard is None and (link := guest.client.dashboard_link):
             observer.dashboard(link)
         yield guest

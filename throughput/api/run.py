@@ -97,7 +97,7 @@ def open_any(folder: Path) -> Run | SweepSummary:
     manifest, records = store.read_any_run(folder)
     if isinstance(manifest, ClusterManifest):
         if not (hosts := [load(each)._figures for each in store.host_folders(folder)]):
-            raise InputError(f"{folder}: no host has been measured yet; finish it with --resume")
+            raise InputError(f"{folder}: no host has been measured yet")
         return Run(*summarise_hosts(hosts, records, str(folder)))
     with possible_values(folder):
         if isinstance(manifest, SweepManifest):

@@ -23,7 +23,7 @@ from throughput.measurement.observer import Logging, Observer
 from throughput.measurement.subject import environment_kept
 from throughput.records.layout import Layout
 from throughput.records.sweep import Fitted
-from throughput.remote.guest import visit
+from throughput.remote.connect import connected
 from throughput.search.backlog import Backlog
 from throughput.search.cv_results import cv_results
 from throughput.search.folds import Arrays, CrossValidation
@@ -134,7 +134,7 @@ class _OnPlacedWorkers:
                 self.layout_ = self._train_here(trainer, backlog, keep, len(candidates) // 2)
             else:
                 layout = None if self.layout is None else usable_layout(self.layout, None)
-                with visit(self.scheduler) as guest:
+                with connected(self.scheduler) as guest:
                     stay = Visit(guest, layout, Logging().warn)
                     self.layout_ = stay.layout_for(backlog)
                     stay.run(trainer, backlog, keep)

@@ -90,7 +90,9 @@ def run_sweep(
                 opened=lambda at, scratch: progress.opened(at, scratch if listener else None),
             ).run(layout or first_guess(subject.machine, backlog.count, plan.data_bytes))
         seconds, forecast = monotonic() - started, backlog.first_forecast_seconds
-        sitting = Sitting(ended_at.id, seconds, forecast, warnings=tuple(remarks))
+        sitting = Sitting(
+            ended_at.id, seconds, forecast, None, tuple(remarks), visit.hosts if visit else 1
+        )
         return _finish(writer, plan, sitting, trained_any=bool(backlog.count))
 
 

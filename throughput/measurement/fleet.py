@@ -64,12 +64,14 @@ class Fleet:
             )
 
     def close(self) -> None:
-        self._guest.end_leases([each for agent in self._agents.values() for each in agent.leases()])
+        self._guest.end_leases(
+            [each for agent in self._agents.values() for each in agent.dismiss()]
+        )
         self._threads.shutdown()
 
     def _attempt(self, step: Callable[[str, Agent], T], host: str) -> T:
         try:
             return step(host, self._agents[host])
         except BaseException:
-            self._guest.end_leases(self._agents[host].leases())
+            self._guest.end_leases(self._agents[host].dismiss())
             raise

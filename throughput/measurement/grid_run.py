@@ -27,6 +27,7 @@ from throughput.records.machine import Machine
 from throughput.records.manifest import FORMAT, Manifest, now
 from throughput.records.trial import Executor, Request, Trial
 from throughput.workloads.recipe import Recipe
+from throughput.workloads.shipping import code_fingerprint
 
 if TYPE_CHECKING:
     from throughput.data.dataset import Dataset
@@ -157,7 +158,7 @@ def manifest_of(
         environment=read_environment(inspection.packages, inspection.thread_pools),
         experiment=subject.experiment,
         data=data.summary if data else None,
-        workload_fingerprint=inspection.fingerprint,
+        workload_fingerprint=inspection.fingerprint or code_fingerprint(subject.recipe),
         budget_seconds=subject.budget_seconds,
     )
 

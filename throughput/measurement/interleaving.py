@@ -5,7 +5,6 @@ Like the other policies it reads only the ledgers, which the runner adds to betw
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from statistics import fmean
 from typing import NamedTuple
 
@@ -33,9 +32,13 @@ class Side(NamedTuple):
     ledger: Ledger
     gpu_problem: str | None = None
 
-    def cells(self) -> dict[tuple[str, str], Cell]:
-        variants = self.experiment.variants
-        return {key_of(variants[c.variant], c.layout): c for c in self.experiment.cells}
+
+def shared_cells(*experiments: Experiment) -> list[tuple[Cell, Cell]]:
+    a, b = (
+        {key_of(each.variants[cell.variant], cell.layout): cell for cell in each.cells}
+        for each in experiments
+    )
+    return [(cell, b[key]) for key, cell in a.items() if key in b]
 
 
 @dataclass
@@ -45,20 +48,15 @@ class Interleaving:
     threshold: float
     _pairs_left: int = 1
 
-    @cached_property
-    def shared(self) -> list[tuple[Cell, Cell]]:
-        a, b = (side.cells() for side in self.sides)
-        return [(cell, b[key]) for key, cell in a.items() if key in b]
-
     def steps(self) -> Iterator[tuple[int, Step]]:
         """Yield each step with the number of the side that it is for."""
+        due, done = shared_cells(*(side.experiment for side in self.sides)), 0
         for number, side in enumerate(self.sides):
-            shared = {pair[number] for pair in self.shared}
+            shared = {pair[number] for pair in due}
             for cell in side.experiment.cells:
                 if cell not in shared:
                     yield number, _skipped(cell, "the other experiment does not have it")
         first = max(FEWEST_PAIRS, *(side.experiment.measure.repeats for side in self.sides))
-        due, done = self.shared, 0
         for look in LOOKS:
             self._pairs_left = len(due) * (first * look - done)
             for repeat in range(done, done := first * look):

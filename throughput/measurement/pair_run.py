@@ -13,7 +13,7 @@ from throughput import store
 from throughput.errors import InputError, located
 from throughput.execution.executor import scratch_folder, start_host, writing_scratch
 from throughput.measurement.grid_run import Measuring, inspect_subject, manifest_of, share
-from throughput.measurement.interleaving import Interleaving, Side
+from throughput.measurement.interleaving import Interleaving, Side, shared_cells
 from throughput.measurement.observer import Observer
 from throughput.measurement.subject import Subject
 from throughput.records.trial import Request
@@ -23,6 +23,8 @@ def run_pair(
     subjects: Sequence[Subject], threshold: float, out: Path | None, observer: Observer
 ) -> list[Path]:
     """Return the two runs' folders."""
+    if not shared_cells(*(subject.experiment for subject in subjects)):
+        raise InputError("the two experiments share no layout; give them the same [[grid]]")
     pairing, sides, executors, writers, beginnings = uuid4().hex, [], [], [], []
     with ExitStack() as stack:
         stack.enter_context(writing_scratch())
@@ -45,8 +47,6 @@ def run_pair(
             writers.append(writer)
 
         policy = Interleaving(sides, subjects[0].machine, threshold)
-        if not policy.shared:
-            raise InputError("the two experiments share no layout; give them the same [[grid]]")
         for measuring, reading_seconds, importing_seconds in beginnings:
             measuring.begin(reading_seconds, importing_seconds)
         for number, step in policy.steps():

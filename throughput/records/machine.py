@@ -71,11 +71,6 @@ class Machine(Struct, frozen=True):
     def usable_cores(self) -> float:
         return min(self.cores, self.usable_cpus)
 
-    @property
-    def last_cache_bytes(self) -> int | None:
-        """All of the last-level cache that the usable CPUs reach."""
-        return self.caches[-1].size_bytes * self.caches[-1].count if self.caches else None
-
 
 class ThreadPool(Struct, frozen=True):
     """A BLAS or OpenMP build that the workload loads. `kernel` is the CPU type it runs code for."""

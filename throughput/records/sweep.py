@@ -33,3 +33,4 @@ class Sitting(Struct, frozen=True, tag=True):
     forecast_seconds: float | None
     model_file: str | None = None
     warnings: tuple[str, ...] = ()
+    hosts: int = 1

@@ -19,7 +19,7 @@ from typing import Any
 from throughput.errors import InputError, MeasurementError
 from throughput.execution.children import Child, ChildEnded, last_acts
 from throughput.remote.guest import Guest
-from throughput.remote.lodging import lodge, lodger
+from throughput.remote.lodging import hosts_variables, lodge, lodger
 from throughput.remote.members import Member
 
 
@@ -29,6 +29,7 @@ class Agent:
     def __init__(self, guest: Guest, members: Sequence[Member]) -> None:
         self._guest, self._members, self._address = guest, members, members[0].address
         self._lease: Any = None
+        self._wanted = True
 
     def open(self, opening: Callable[[], AbstractContextManager[Any]]) -> None:
         """Start the process. `call` reaches the methods of what the context yields there."""
@@ -43,8 +44,9 @@ class Agent:
     def call(self, method: str, *arguments: Any) -> Any:
         return self._exchange((method, arguments))
 
-    def leases(self) -> list[tuple[str, Any]]:
-        """Ending them ends the process, and a call in progress then fails."""
+    def dismiss(self) -> list[tuple[str, Any]]:
+        """Fail any call in progress, and return the leases that keep the process alive."""
+        self._wanted = False
         return [] if self._lease is None else [(self._address, self._lease)]
 
     def _exchange(self, message: object) -> Any:
@@ -55,16 +57,11 @@ class Agent:
 
     def _on_worker(self, function: Callable[..., Any], argument: object) -> Any:
         asking = self._guest.begin_on(self._address, function, self._lease.key, argument)
-        return self._guest.outcome(self._address, asking)
+        return self._guest.outcome(self._address, asking, lambda: self._wanted)
 
 
 async def _start(lease: str, cards: str, dask_worker: Any) -> None:
-    import dask
-
-    # A Nanny's variables are Dask's choice and not the host's, and one of them slows malloc.
-    nannys = dask.config.get("distributed.nanny.pre-spawn-environ") if dask_worker.nanny else {}
-    env = {name: value for name, value in os.environ.items() if name not in nannys}
-    env |= {"CUDA_VISIBLE_DEVICES": cards} if cards else {}
+    env = hosts_variables(dask_worker) | ({"CUDA_VISIBLE_DEVICES": cards} if cards else {})
     try:
         await asyncio.wrap_future(lodge(dask_worker, lease, partial(_process, env)))
     except OSError as error:

@@ -5,6 +5,7 @@ goes, and a thread here then puts everything away.
 """
 
 import asyncio
+import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -66,6 +67,14 @@ async def evict(lease: str) -> None:
     while evicted := _evictions.get(lease):
         evicted.set()
         await asyncio.sleep(0.01)
+
+
+def hosts_variables(worker: Any) -> dict[str, str]:
+    """Return a worker's variables less its Nanny's, one of which slows malloc."""
+    import dask
+
+    nannys = dask.config.get("distributed.nanny.pre-spawn-environ") if worker.nanny else {}
+    return {name: value for name, value in os.environ.items() if name not in nannys}
 
 
 def _is_held(worker: Any, lease: str) -> bool:

@@ -102,7 +102,10 @@ def _series(axes: Axes, series: Series, colour: str) -> None:
         axes.plot(x, y, "--", color=_GREY, linewidth=1.2, label=name, zorder=1.9)
         return
     if series.style == "cloud":
-        axes.plot(x, y, "o", color=colour, markersize=3, alpha=0.5, markeredgewidth=0, label=name)
+        size = 3 if len(x) > 100 else 6
+        axes.plot(
+            x, y, "o", color=colour, markersize=size, alpha=0.5, markeredgewidth=0, label=name
+        )
         return
     if series.style == "fit":
         axes.plot(x, y, color=_INK, linewidth=1.5, label=name)

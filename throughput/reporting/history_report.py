@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from throughput.analysis.history import History, Step, Track, name_of
+from throughput.analysis.history import History, Step, Track
 from throughput.analysis.timings import Timed
 from throughput.reporting.cells import ratio_figure, span
 from throughput.reporting.comparison_report import described
@@ -95,11 +95,21 @@ def _chart(runs: Sequence[Timed], track: Track) -> Plot:
         Series("fit", list(map(Point, places, fitted)), "fit"),
     ]
     if steps := [
-        Point(places[at], fitted[at], label=name_of(runs[track.places[at]])[-16:])
+        Point(places[at], fitted[at], label=_short(runs[track.places[at]]))
         for at in track.course.steps
     ]:
         series.append(Series("step", steps, "dots"))
-    return Plot(f"Time at {track.title}", "run", "seconds per model", series, from_zero=False)
+    return Plot(
+        f"Time at {track.title}",
+        "place in the history",
+        "seconds per model",
+        series,
+        from_zero=False,
+    )
+
+
+def _short(run: Timed) -> str:
+    return run.label[:16] if run.label else run.run[-16:]
 
 
 def _answer(result: History) -> Iterator[str]:

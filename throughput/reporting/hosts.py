@@ -27,7 +27,7 @@ def hosts_section(summary: Summary) -> Iterator[Block]:
             "time ÷ twins'": lambda row: times(row.slowness),
             " ": lambda row: _STATES[row.status] or "",
         },
-        note=f"The other tables are of {summary.host}, the middle host of its kind.",
+        note=f"The other tables are of {summary.host}, which stands for its kind.",
         text=[" "],
         marked=next(row for row in summary.hosts if row.host == summary.host),
     )

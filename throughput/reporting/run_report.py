@@ -131,6 +131,10 @@ def _remarks(summary: Summary) -> Iterator[Block]:
 
 def _answer(summary: Summary) -> Iterator[Block]:
     sentences = list(answers(summary))
+    if len(summary.runs) > 1:
+        sentences.append(
+            f"That is for hosts like {summary.host}. The others are in the table of hosts."
+        )
     if not summary.complete:
         remedy = "run `tune` again" if summary.budget_seconds else "`grid --resume` completes it"
         sentences.append(f"This run is unfinished; {remedy}.")

@@ -47,7 +47,9 @@ def sweep_report(sweep: SweepSummary) -> Iterator[Block]:
         yield Paragraph(
             f"{plural(len(sweep.candidates), 'candidate')}"
             + (f" × {sweep.folds} folds" if sweep.folds > 1 else "")
-            + f" at {sweep.layout} took {duration(sweep.seconds)}."
+            + f" at {sweep.layout}"
+            + (f" on each of {sweep.hosts} hosts" if (sweep.hosts or 1) > 1 else "")
+            + f" took {duration(sweep.seconds)}."
             + (
                 f" The forecast after a tenth of the work was {duration(forecast)}."
                 if forecast

@@ -10,11 +10,11 @@ from concurrent.futures import CancelledError, Future
 from contextlib import suppress
 from itertools import islice
 from queue import Empty, SimpleQueue
+from threading import Thread
 from time import monotonic
 
 from throughput.errors import MeasurementError, describe
 from throughput.records.sweep import Fitted
-from throughput.remote.guest import SchedulerLost
 from throughput.remote.lodging import Evicted
 from throughput.search.backlog import Backlog, Pace
 from throughput.search.work import Batch, Crew, Seat, Unit
@@ -50,9 +50,7 @@ class Dispatcher:
                 else:
                     self._collect(stop)
         finally:
-            for tasks in self._tasks.values():
-                for future in tasks:
-                    future.cancel()
+            _cancel([future for tasks in self._tasks.values() for future in tasks])
 
     def _look(self) -> None:
         """Follow the workers as they come and go."""
@@ -84,13 +82,11 @@ class Dispatcher:
                     continue
                 try:
                     records, seconds = future.result()
-                except (KilledWorker, Evicted):
+                except (KilledWorker, Evicted, CancelledError):  # The last, if its data went too.
                     self._seats.pop(worker, None)
                     self._crew.drop(worker)
                     self._lose(worker)
                     continue
-                except CancelledError:
-                    raise SchedulerLost from None
                 except Exception as error:
                     reason = f"a worker could not start its work: {describe(error)}"
                     raise MeasurementError(reason) from error
@@ -159,8 +155,15 @@ class Dispatcher:
 
     def _withdraw(self, worker: str, future: Future[Batch]) -> None:
         del self._tasks[worker][future]
-        future.cancel()
+        _cancel([future])
 
     def _fail(self, units: list[Unit], error: str) -> None:
         self._pace.note(units, 0)
         self._keep([record for unit in units for record in unit.failed(error)])
+
+
+def _cancel(futures: list[Future[Batch]]) -> None:
+    """Dask waits for the scheduler to agree, which one that is frozen never does."""
+    thread = Thread(target=lambda: [future.cancel() for future in futures], daemon=True)
+    thread.start()
+    thread.join(2)

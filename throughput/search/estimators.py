@@ -19,6 +19,7 @@ from throughput.records.layout import Layout
 from throughput.search.folds import Arrays
 from throughput.workloads.base import Job, Workload
 from throughput.workloads.estimator import Estimator
+from throughput.workloads.layout_params import own_name
 
 _CHECKED_CANDIDATES = 8
 
@@ -46,7 +47,13 @@ def check_candidates(
 
 def estimator_of(workload: Workload, spec: WorkloadSpec, data: Dataset) -> BaseEstimator:
     if isinstance(workload, Estimator):
-        return workload.build(spec.params)
+        model = workload.build(spec.params)
+        # Unseeded, the same sweep would rank its candidates differently each time.
+        settings = model.get_params().items()
+        unseeded = [
+            key for key, value in settings if own_name(key) == "random_state" and value is None
+        ]
+        return model.set_params(**dict.fromkeys(unseeded, 0))
     import xgboost
 
     assert isinstance(spec, XgboostSpec)

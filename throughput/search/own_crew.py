@@ -37,6 +37,7 @@ class OwnCrew:
         return {address: self._seats[address] for address in present if address in self._seats}
 
     def drop(self, worker: str) -> None:
+        self._guest.call_roll()
         self._seats.pop(worker, None)
 
     def fate(self, worker: str) -> str:

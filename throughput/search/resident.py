@@ -11,7 +11,8 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
-from throughput.remote.lodging import lodge, lodger
+from throughput.machine.environment import worker_variables
+from throughput.remote.lodging import hosts_variables, lodge, lodger
 from throughput.search.thread_counts import ThreadCounts
 from throughput.search.work import Batch, Trainer, Unit
 from throughput.workloads.shipping import Shipment
@@ -48,7 +49,9 @@ def unpack_sweep(parcel: Parcel, lease: str, room_bytes: int, card: str | None) 
     """The first Dask task on each worker. Its own key is the lease."""
     from distributed import get_worker
 
-    lodge(get_worker(), lease, partial(_resident, parcel, room_bytes, card)).result()
+    env = worker_variables(hosts_variables(worker := get_worker()))
+    env |= {"CUDA_VISIBLE_DEVICES": card} if card else {}
+    lodge(worker, lease, partial(_resident, parcel, room_bytes, env)).result()
     return lease
 
 
@@ -68,7 +71,7 @@ def overdue(lease: str) -> list[Unit]:
 
 @contextmanager
 def _resident(
-    parcel: Parcel, room_bytes: int, card: str | None, folder: Path
+    parcel: Parcel, room_bytes: int, env: dict[str, str], folder: Path
 ) -> Iterator["_Resident"]:
     with ExitStack() as stack:
         recipe = None
@@ -82,17 +85,17 @@ def _resident(
         buffers = [memoryview(buffer).toreadonly() for buffer in parcel.buffers]
         trainer, trainer.arrays = pickle.loads(parcel.pickled, buffers=buffers)
         trainer.recipe, trainer.room_bytes = recipe, room_bytes
-        resident = _Resident(trainer, card)
+        resident = _Resident(trainer, env)
         stack.callback(resident.commands.abandon)
         yield resident
 
 
 class _Resident:
-    def __init__(self, trainer: Trainer, card: str | None) -> None:
+    def __init__(self, trainer: Trainer, env: dict[str, str]) -> None:
         self._pattern, self._idle = trainer, list[Trainer]()
         self._threads = ThreadCounts(trainer.threads)
         self.timeout_seconds = trainer.timeout_seconds
-        self.commands = Supervision(trainer.threads, card, trainer.timeout_seconds)
+        self.commands = Supervision(env, trainer.threads, trainer.timeout_seconds)
         self.running: dict[Unit, float] = {}
 
     def train(self, units: Sequence[Unit]) -> Batch:

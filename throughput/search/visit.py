@@ -26,6 +26,7 @@ class Visit:
     def __init__(self, guest: Guest, layout: Layout | None, warn: Callable[[str], None]) -> None:
         self._guest, self._layout, self._warn = guest, layout, warn
         self._members = members = members_of(guest)
+        self.hosts = len(by_host(members))
         require_package_on_scheduler(guest)
         if layout and layout.gpus and not any(member.card for member in members):
             why = members[0].machine.gpus.problem

@@ -1,9 +1,10 @@
 """The workers of a user's cluster as a sweep's crew."""
 
+import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from time import monotonic
 from typing import Any
@@ -22,6 +23,9 @@ from throughput.units import duration
 PATIENCE_SECONDS = 120
 # How often each worker may be lost while it unpacks, before any has managed to.
 _LIVES = 3
+# A worker that Dask has paused for this long gives up its models.
+PAUSE_SECONDS = 10.0
+_LARGE_BYTES, _NEIGHBOUR_SECONDS = 50_000_000, 60
 
 
 @dataclass
@@ -30,6 +34,8 @@ class _Hand:
 
     lease: Any
     ready: bool = False
+    sent_at: float = field(default_factory=monotonic)
+    awake_at: float = field(default_factory=monotonic)
     stuck: frozenset[Unit] = frozenset()
     # The question of which units are overdue, and when it is next put.
     asking: Future[list[Unit]] | None = None
@@ -53,43 +59,42 @@ class VisitingCrew:
         self._surveys: dict[str, Future[Member | str]] = {}
         self._hands: dict[str, _Hand] = {}
         self._unfit: set[str] = set()
+        self._awake, self._pauses_due = set[str](), 0.0
         self._counts = models_at_once(members, layout, trainer.threads)
         self._lost_unpacking, self._has_begun, self._hopeful_at = 0, False, monotonic()
 
     def seats(self) -> dict[str, Seat]:
         self._follow_members()
+        self._follow_pauses()
         self._send_sweep()
-        seats = {}
+        seats, unpacking = {}, False
         for address, hand in self._hands.items():
-            threads, models = self._members[address].threads, self._counts[address]
-            if hand.ready and threads > len(hand.stuck):
+            if address not in self._awake and monotonic() - hand.awake_at > PAUSE_SECONDS:
+                self._warn(
+                    f"Dask paused the worker at {address}, as it does when memory is short, so "
+                    "its models went to others."
+                )
+            elif not hand.ready:
+                unpacking = True
+            elif (free := self._members[address].threads - len(self._overdue(address))) > 0:
                 executor = self._guest.client.get_executor(pure=False, workers=[address])
-                free = threads - len(hand.stuck)
-                submit = partial(executor.submit, train_models, hand.lease)
+                submit, models = (
+                    partial(executor.submit, train_models, hand.lease),
+                    self._counts[address],
+                )
                 seats[address] = Seat(submit, min(models, free), models >= free)
-        self._require_hope(seats)
+        self._require_hope(unpacking or any(seat.models for seat in seats.values()))
         return seats
 
     def drop(self, worker: str) -> None:
-        """If it is still there, it is then taken on afresh."""
-        self._members.pop(worker, None)
-        if hand := self._hands.pop(worker, None):
-            self._lost_unpacking += not hand.ready
-            hand.lease.release()
+        self._guest.call_roll()
+        self._forget(worker)
 
     def fate(self, worker: str) -> str:
-        return f"at {worker} died or left; see that worker's log"
+        return f"at {worker} died, left or was paused; see that worker's log"
 
     def stuck(self, worker: str) -> frozenset[Unit]:
-        hand, timeout = self._hands[worker], self._trainer.timeout_seconds
-        if hand.asking and hand.asking.done():
-            with suppress(Exception):  # A worker that has gone is noticed elsewhere.
-                hand.stuck = frozenset(hand.asking.result())
-            hand.asking = None
-        if timeout and not hand.asking and monotonic() > hand.ask_at:
-            hand.asking = self._guest.begin_on(worker, overdue, hand.lease.key)
-            hand.ask_at = monotonic() + max(0.5, timeout / 10)
-        return hand.stuck
+        return self._hands[worker].stuck
 
     def close(self) -> None:
         """Free everything now, since a borrowed client may stay open for days."""
@@ -107,7 +112,7 @@ class VisitingCrew:
             else:
                 self._dismiss(address, found)
         for address in self._members.keys() - present.keys():
-            self.drop(address)
+            self._forget(address)
         self._follow_unpacking()
         if self._counts.keys() != self._members.keys():
             members = list(self._members.values())
@@ -122,13 +127,33 @@ class VisitingCrew:
             elif hand.lease.status == "finished":
                 hand.ready = self._has_begun = True
             elif hand.ready or hand.lease.status == "cancelled":
-                self.drop(address)  # What it had, or was to fetch, went with some worker.
+                self._forget(address)  # What it had, or was to fetch, went with some worker.
+
+    def _follow_pauses(self) -> None:
+        if monotonic() > self._pauses_due:
+            scheduler: Any = self._guest.client.scheduler
+            self._awake = set(self._guest.ask(scheduler.ncores_running))
+            for address in self._awake & self._hands.keys():
+                self._hands[address].awake_at = monotonic()
+            self._pauses_due = monotonic() + PAUSE_SECONDS / 10
+
+    def _waits_for_neighbour(self, member: Member) -> bool:
+        """Dask fetches from the same host if it can, so large data crosses to each only once."""
+        if sys.getsizeof(self._parcel) < _LARGE_BYTES:
+            return False
+        near = [hand for at, hand in self._hands.items() if self._members[at].host == member.host]
+        return bool(near) and not any(
+            h.ready or monotonic() - h.sent_at > _NEIGHBOUR_SECONDS for h in near
+        )
 
     def _send_sweep(self) -> None:
         for address, member in self._members.items():
-            if address in self._hands or not (models := self._counts[address]):
+            models = self._counts[address]
+            if address in self._hands or not models or self._waits_for_neighbour(member):
                 continue
             if self._placed is None or self._placed.status != "finished":
+                if address not in self._awake:  # Dask would refuse to put it there.
+                    continue
                 try:
                     self._placed = self._guest.place_on(address, self._parcel)
                 except WorkerLost:
@@ -148,8 +173,8 @@ class VisitingCrew:
             )
 
     def _dismiss(self, address: str, problem: str) -> None:
-        self.drop(address)
-        if address not in self._guest.ask(self._guest.client.nthreads):
+        self._forget(address)
+        if address not in self._guest.call_roll():
             return  # It has only left.
         self._unfit.add(address)
         if self._members or self._surveys or self._has_begun:
@@ -157,17 +182,32 @@ class VisitingCrew:
         else:
             raise InputError(f"--scheduler: the worker at {address} {problem}")
 
-    def _require_hope(self, seats: dict[str, Seat]) -> None:
+    def _forget(self, worker: str) -> None:
+        """If it is still there, it is then taken on afresh."""
+        self._members.pop(worker, None)
+        if hand := self._hands.pop(worker, None):
+            self._lost_unpacking += not hand.ready
+            hand.lease.release()
+
+    def _overdue(self, worker: str) -> frozenset[Unit]:
+        hand, timeout = self._hands[worker], self._trainer.timeout_seconds
+        if hand.asking and hand.asking.done():
+            with suppress(Exception):  # A worker that has gone is noticed elsewhere.
+                hand.stuck = frozenset(hand.asking.result())
+            hand.asking = None
+        if timeout and not hand.asking and monotonic() > hand.ask_at:
+            hand.asking = self._guest.begin_on(worker, overdue, hand.lease.key)
+            hand.ask_at = monotonic() + max(0.5, timeout / 10)
+        return hand.stuck
+
+    def _require_hope(self, has_workers: bool) -> None:
         if not self._has_begun and self._lost_unpacking > _LIVES * (len(self._members) + 1):
             raise MeasurementError(
                 "workers keep dying as they load the data; give them more memory"
             )
-        unpacking = any(not hand.ready for hand in self._hands.values())
-        if unpacking or any(seat.models for seat in seats.values()):
+        if has_workers:
             self._hopeful_at = monotonic()
         elif (waited := monotonic() - self._hopeful_at) > PATIENCE_SECONDS:
             raise MeasurementError(f"no worker has been free to train for {duration(waited)}")
         elif waited > 5:
-            self._warn(
-                f"No worker was left, so it waited up to {duration(PATIENCE_SECONDS)} for one."
-            )
+            self._warn(f"No worker is free. A sweep waits {duration(PATIENCE_SECONDS)} for one.")

@@ -72,7 +72,7 @@ class Crew(Protocol):
         """Return those that are ready now. It is asked ten times a second."""
 
     def drop(self, worker: str) -> None:
-        """A task has shown that it is gone. Whatever has its address from now on is another."""
+        """A task has shown that it is gone, or else that the scheduler is, which is an error."""
 
     def fate(self, worker: str) -> str:
         """Finish the sentence "The worker ...", of one that has gone."""

@@ -50,7 +50,7 @@ Fit = Callable[[int], Outcome]
 class Workload(ABC):
     """The constructor imports and must not train: workers are forked from a process that ran it."""
 
-    # Changes when the user's code does, so that a resumed run never mixes two programs.
+    # Of a model given in Python, which has no files, so that a resumed run never mixes two.
     fingerprint: str | None = None
     # Why this workload can't use a GPU, if it can't.
     gpu_problem: str | None = None

@@ -1,7 +1,6 @@
 """The `command` workload: a program in any language, run without a shell."""
 
 import json
-import os
 import re
 import shutil
 import subprocess
@@ -15,7 +14,6 @@ from throughput.records.experiment import CommandSpec
 from throughput.workloads.base import Fit, Job, Outcome, Workload
 from throughput.workloads.endings import describe_exit, tail
 from throughput.workloads.supervision import supervision
-from throughput.workloads.user_code import fingerprint_of
 
 if TYPE_CHECKING:
     from throughput.data.dataset import Dataset
@@ -24,7 +22,6 @@ if TYPE_CHECKING:
 # Other braces are left alone, so JSON, R code and a shell's ${NAME} need no escaping.
 _PLACEHOLDER = re.compile(r"\{\{([A-Za-z_][\w.-]*)\}\}|(?<!\$)\{([A-Za-z_][\w.-]*)\}")
 _BUILT_IN = ("index", "threads", "device")
-SCRIPTS = (".jl", ".js", ".py", ".r", ".sh")
 
 
 class Command(Workload):
@@ -36,8 +33,6 @@ class Command(Workload):
             raise InputError(f"seconds_pattern: {error}") from None
         if self._pattern and self._pattern.groups != 1:
             raise InputError("seconds_pattern: it needs one group, as in 'took ([0-9.]+) s'")
-        scripts = (folder / each for each in self._argv if each.lower().endswith(SCRIPTS))
-        self.fingerprint = fingerprint_of(path for path in scripts if os.path.isfile(path))  # noqa: PTH113 (it takes any length)
 
     def check(self, jobs: Sequence[Job], sample: "Dataset | None") -> "list[Form]":
         for job in jobs:

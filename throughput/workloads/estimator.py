@@ -23,7 +23,7 @@ from throughput.workloads.layout_params import (
     refuse_contradictions,
     thread_settings,
 )
-from throughput.workloads.user_code import find, fingerprint_of, source_file
+from throughput.workloads.user_code import find, fingerprint_of
 
 # Estimators' tags are unreliable for Pipelines and other libraries, so a small fit is tried, and
 # its complaint picks the conversion.
@@ -40,10 +40,9 @@ class Estimator(Workload):
         with located("estimator"):
             self._source = pickle.loads(pickled) if pickled else find(spec.estimator, folder)
         self._name = spec.estimator
-        settings = repr(self._source.get_params()) if pickled else ""
-        self.fingerprint = fingerprint_of(
-            [re.sub(r" at 0x\w+", "", settings) or source_file(spec.estimator, folder)]
-        )
+        if pickled:
+            settings = re.sub(r" at 0x\w+", "", repr(self._source.get_params()))
+            self.fingerprint = fingerprint_of([settings.encode()])
 
     def check(self, jobs: Sequence[Job], sample: Dataset | None) -> list[Form]:
         assert sample

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from throughput.errors import InputError, located
 from throughput.records.experiment import FunctionSpec
 from throughput.workloads.base import Fit, Job, Outcome, Workload
-from throughput.workloads.user_code import find, fingerprint_of, source_file
+from throughput.workloads.user_code import find, fingerprint_of
 
 if TYPE_CHECKING:
     from throughput.data.dataset import Dataset
@@ -23,10 +23,8 @@ class Function(Workload):
             self._fit = _checked(pickle.loads(pickled) if pickled else find(spec.fit, folder))
         with located("setup"):
             self._setup = _checked(find(spec.setup, folder)) if spec.setup else None
-        names = (spec.fit, spec.setup or "")
-        self.fingerprint = fingerprint_of(
-            [_outline(self._fit)] if pickled else [source_file(name, folder) for name in names]
-        )
+        if pickled and (outline := _outline(self._fit)):
+            self.fingerprint = fingerprint_of([outline.encode()])
 
     def prepare(self, job: Job, data: "Dataset | None") -> Fit:
         if data:

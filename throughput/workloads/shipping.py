@@ -5,6 +5,7 @@ That is the files that the workload names and, from Python files, what they impo
 
 import ast
 import importlib.util
+import math
 import os
 import sys
 from collections.abc import Iterator
@@ -17,11 +18,11 @@ from msgspec.structs import replace as changed
 from throughput.errors import InputError
 from throughput.records.experiment import CommandSpec, WorkloadSpec
 from throughput.units import size
-from throughput.workloads.command import SCRIPTS
 from throughput.workloads.recipe import Recipe
-from throughput.workloads.user_code import forget_file, source_file
+from throughput.workloads.user_code import fingerprint_of, forget_file, source_file
 
 MOST_BYTES = 64_000_000
+_SCRIPTS = (".jl", ".js", ".py", ".r", ".sh")
 _IN_PLACE = Path("/")
 
 
@@ -30,6 +31,7 @@ class Shipment:
     """`files` has each one's content and mode, and modules are imported from `homes`."""
 
     recipe: Recipe
+    most_bytes: float
     files: dict[Path, tuple[bytes, int]] = field(default_factory=dict)
     homes: list[Path] = field(default_factory=list)
     # A command's arguments that name a file.
@@ -38,9 +40,9 @@ class Shipment:
     imports: dict[str, Path | None] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, recipe: Recipe) -> "Shipment":
+    def of(cls, recipe: Recipe, most_bytes: float = MOST_BYTES) -> "Shipment":
         spec, folder = recipe.spec, recipe.folder.resolve()
-        shipment = cls(replace(recipe, folder=folder))
+        shipment = cls(replace(recipe, folder=folder), most_bytes)
         if isinstance(spec, CommandSpec):
             shipment._take_command(spec, folder)
         elif not recipe.pickled:
@@ -71,7 +73,7 @@ class Shipment:
     def _take_command(self, spec: CommandSpec, folder: Path) -> None:
         for at, argument in enumerate(map(str, spec.argv)):
             own_program = at == 0 and "/" in argument and not argument.startswith("/")
-            is_code = own_program or argument.lower().endswith(SCRIPTS)
+            is_code = own_program or argument.lower().endswith(_SCRIPTS)
             if is_code and os.path.isfile(folder / argument):  # noqa: PTH113 (it takes any length)
                 self.arguments[argument] = path = _plain(folder / argument)
                 self._take(path, path.parent)
@@ -95,10 +97,13 @@ class Shipment:
     def _take(self, path: Path, home: Path) -> None:
         if path in self.files or not path.is_file():
             return
-        if path.stat().st_size + sum(len(each) for each, _ in self.files.values()) > MOST_BYTES:
+        if (
+            path.stat().st_size + sum(len(each) for each, _ in self.files.values())
+            > self.most_bytes
+        ):
             raise InputError(
-                f"workload: with {path.name}, its code is over the {size(MOST_BYTES)} that can be "
-                "sent; install it on the workers"
+                f"workload: with {path.name}, its code is over the {size(self.most_bytes)} that "
+                "can be sent; install it on the workers"
             )
         self.files[path] = path.read_bytes(), path.stat().st_mode & 0o777
         for name in _imported_by(self.files[path][0]) if path.suffix == ".py" else ():
@@ -143,6 +148,11 @@ class Shipment:
                     f'"import {name}" would find {found.origin} there, which is not your '
                     f"{path}; make them the same, or rename yours"
                 )
+
+
+def code_fingerprint(recipe: Recipe) -> str | None:
+    """Hash all the code that would be sent."""
+    return fingerprint_of(content for content, _ in Shipment.of(recipe, math.inf).files.values())
 
 
 def _imported_by(source: bytes) -> Iterator[str]:

@@ -39,13 +39,8 @@ def source_file(name: str, folder: Path) -> Path | None:
     return folder / Path(file).expanduser() if file.endswith(".py") else None
 
 
-def fingerprint_of(sources: Iterable[Path | str | None]) -> str | None:
-    """Hash files and texts."""
-    parts = [
-        source.read_bytes() if isinstance(source, Path) else source.encode()
-        for source in sources
-        if source is not None
-    ]
+def fingerprint_of(contents: Iterable[bytes]) -> str | None:
+    parts = list(contents)
     return hashlib.sha256(b"\0".join(parts)).hexdigest()[:16] if parts else None
 
 
