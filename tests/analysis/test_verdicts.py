@@ -201,3 +201,9 @@ def test_old_openblas_kernels_are_warned_of(kernel, flags, unused):
     pools = (ThreadPool("blas", "openblas", "libopenblas.so", kernel=kernel),)
     found = list(setup_cautions(machine(2, vector_flags=flags), Environment("", "", {}, {}, pools)))
     assert [f"leave {unused} unused" in warning for warning in found] == [True] * bool(unused)
+
+
+@pytest.mark.parametrize(("noise", "warned"), [(0.05, False), (0.6, True)])
+def test_trials_that_disagree_wildly_are_warned_of(noise, warned):
+    summary, _ = simulate(World(machine(4), trial_noise=noise), [{"workers": [2, 4]}])
+    assert any("Trials differ over 2-fold" in text for text in summary.warnings) == warned

@@ -76,6 +76,10 @@ def test_a_search_ranks_as_scikit_learn_does_and_saves_a_usable_model(tmp_path):
         ["early", "late"],
         list("abc"),
     )
+    dense = loaded.X.toarray()
+    dense[:, 1:][dense[:, 1:] == 0] = np.nan
+    assert (encoding["one_hot_zero"], "give NaN" in result["warnings"][0]) == ("missing", True)
+    assert saved.predict_proba(dense) == pytest.approx(saved.predict_proba(loaded.X))
     table = list(csv.DictReader((tmp_path / "run/candidates.csv").open()))
     assert [row["rank"] for row in table] == ["1", "2", "3", "4", "", ""]
 

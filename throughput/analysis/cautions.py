@@ -14,7 +14,7 @@ from throughput.stats import FEWEST_FOR_INTERVAL
 from throughput.units import duration, figure, listing, size
 
 BUSY_CPUS, BUSY_SHARE = 0.2, 0.05
-DRIFT_RATIO = 1.25
+DRIFT_RATIO, ERRATIC_RATIO = 1.25, 2
 SHORT_MODEL_SECONDS = 0.005
 # Sums are taken in another order with other threads, and a GPU also samples rows differently.
 SCORE_TOLERANCE, GPU_SCORE_TOLERANCE = 0.002, 0.02
@@ -70,6 +70,13 @@ def _unsteady(ledger: Ledger, rows: Mapping[Cell, Row]) -> Iterator[str]:
         trends = [trend for trial in trials if (trend := _trend(trial))]
         if trends and (min(trends) > DRIFT_RATIO or max(trends) < 1 / DRIFT_RATIO):
             drifting.append((row.title, median(trends)))
+    if erratic := [row for row in rows.values() if _is_erratic(row)]:
+        low, high = erratic[0].seconds_per_model_range or (0, 0)
+        yield (
+            f"Trials differ over {ERRATIC_RATIO}-fold at {listing([row.title for row in erratic])}"
+            f" ({figure(low)} to {figure(high)} s a model at the first), so neither the rate nor "
+            "the limit says much there. Measure again when the machine is quiet."
+        )
     if unsettled:
         yield (
             f"Times never settled at {listing(unsettled)}: they were still falling when the "
@@ -81,6 +88,12 @@ def _unsteady(ledger: Ledger, rows: Mapping[Cell, Row]) -> Iterator[str]:
             f"later models took {drifting[0][1]:.2f}× as long as the first. The rate depends on "
             "how long a worker has run; look for a leak or a cache."
         )
+
+
+def _is_erratic(row: Row) -> bool:
+    """Oversubscribed threads always are, and their own table shows it."""
+    low, high = row.seconds_per_model_range or (1, 1)
+    return high > ERRATIC_RATIO * low and not row.bound and (row.oversubscription or 0) <= 1
 
 
 def _trend(trial: Trial) -> float | None:

@@ -61,6 +61,8 @@ def plan(
             raise InputError(f"--{name}: {count!r} is not a whole number from 1 to {MOST_MODELS:,}")
     if deadline is not None and machines is not None:
         raise InputError("give --deadline or --machines, not both: each decides the other")
+    if not isinstance(variant, str | None):
+        raise InputError(f'variant: {variant!r} is not text; write one like "rows=10000"')
     with located("--deadline"):
         deadline_seconds = None if deadline is None else parse_seconds(deadline)
     with located("--layout"):

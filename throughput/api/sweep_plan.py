@@ -107,6 +107,14 @@ def _search(
     for form in forms:
         data = reshape(data, form, machine.available_bytes)
     estimator = estimators.estimator_of(workload, spec, data)
+    legend, parts = data.legend or {}, (estimator, *estimator.get_params().values())
+    if data.is_sparse_one_hot and any(hasattr(part, "get_booster") for part in parts):
+        legend |= {"one_hot_zero": "missing"}
+        data = data.noted(
+            "The model learnt each one-hot 0 as a missing value. When you predict with it, give "
+            "NaN for those, or its predictions will be wrong.",
+            data.X,
+        )
     trainer = CrossValidation(
         estimator,
         [estimators.as_params(spec, params) for params in candidates],
@@ -121,7 +129,7 @@ def _search(
         try:
             model.set_params(**widened).fit(data.X, data.y)
             model.set_params(**{name: given[name] for name in widened})
-            (folder / "encoding.json").write_bytes(msgspec.json.encode(data.legend or {}))
+            (folder / "encoding.json").write_bytes(msgspec.json.encode(legend))
             return estimators.save_model(model, folder)
         except Exception as error:
             raise MeasurementError(f"the best model was not saved: {describe(error)}") from error

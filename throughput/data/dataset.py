@@ -27,6 +27,11 @@ class Dataset:
     # What each input column's features, and each class, stand for. Only encoded data has one.
     legend: dict[str, Any] | None = None
 
+    @property
+    def is_sparse_one_hot(self) -> bool:
+        """Whether it is sparse through its encoding, and not because the user gave it so."""
+        return sparse.issparse(self.X) and "columns" in (self.legend or {})
+
     def noted(self, note: str, X: Any) -> Self:
         """Return the same data in another form, with a note that says so."""
         notes = (*self.summary.notes, note)

@@ -51,7 +51,9 @@ def _filled(data: Dataset, available_bytes: int) -> Dataset:
         X, means = imputer.fit_transform(data.X), imputer.statistics_.tolist()
         X = X.tocsr() if sparse.issparse(X) else np.ascontiguousarray(X)
     data = replace(data, legend=(data.legend or {}) | {"filled_with": means})
-    return data.noted("The estimator takes no missing values, so each became its column's mean.", X)
+    where = " in a sparse matrix" * sparse.issparse(X)
+    note = f"The estimator takes no missing values{where}, so each became its column's mean."
+    return data.noted(note, X)
 
 
 _CONVERTERS: dict[Form, Callable[[Dataset, int], Dataset]] = {

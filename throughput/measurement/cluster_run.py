@@ -64,7 +64,7 @@ def run_on_cluster(
         found = fleet.on_each(inspect)
         _, inspection, _ = next(iter(found.values()))
         with located(subject.source):
-            data = reshaped(data, inspection, subject.machine)
+            data = reshaped(data, inspection, subject)
         about = manifest_of(subject, data, inspection, label)
         if earlier:
             with located(writer.folder):

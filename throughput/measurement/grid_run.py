@@ -23,7 +23,7 @@ from throughput.measurement.race_policy import RacePolicy
 from throughput.measurement.resume import require_same
 from throughput.measurement.runner import Policy, run_steps
 from throughput.measurement.subject import Subject, environment_kept, sample_of
-from throughput.records.machine import Machine
+from throughput.records.experiment import SklearnSpec
 from throughput.records.manifest import FORMAT, Manifest, now
 from throughput.records.trial import Executor, Request, Trial
 from throughput.workloads.recipe import Recipe
@@ -135,15 +135,21 @@ def inspect_subject(
     timeout = subject.experiment.measure.timeout_seconds
     sample = data and sample_of(data)
     inspection = inspect_workload(subject.recipe, subject.jobs(), sample, scratch, timeout)
-    return reshaped(data, inspection, subject.machine), inspection
+    return reshaped(data, inspection, subject), inspection
 
 
-def reshaped(data: "Dataset | None", inspection: Inspection, machine: Machine) -> "Dataset | None":
+def reshaped(data: "Dataset | None", inspection: Inspection, subject: Subject) -> "Dataset | None":
     for form in inspection.forms:
         from throughput.data.forms import reshape
 
         with environment_kept():
-            data = data and reshape(data, form, machine.available_bytes)
+            data = data and reshape(data, form, subject.machine.available_bytes)
+    if data and data.is_sparse_one_hot and isinstance(subject.experiment.workload, SklearnSpec):
+        return data.noted(
+            "One-hot columns make the matrix sparse, and some estimators are several times slower "
+            "on that. If you train on dense data, give your own X to `throughput.grid`.",
+            data.X,
+        )
     return data
 
 

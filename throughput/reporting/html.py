@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from functools import cache
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
-from markupsafe import Markup
+from markupsafe import Markup, escape
 
 from throughput.reporting.document import Block
 from throughput.reporting.terminal import printable
@@ -23,6 +23,11 @@ def render(
     return printable(_template().render(title=title, blocks=named, charts=inline, live=live))
 
 
+def _prose(text: str) -> Markup:
+    """Escape a sentence, and set the commands that it names as code."""
+    return Markup(re.sub(r"`([a-z][a-z .-]*)`", r"<code>\1</code>", escape(text)))
+
+
 @cache
 def _template() -> Template:
     environment = Environment(
@@ -32,4 +37,5 @@ def _template() -> Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    environment.filters["prose"] = _prose
     return environment.get_template("page.html")

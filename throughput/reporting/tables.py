@@ -138,6 +138,8 @@ def oversubscription_table(rows: Sequence[Row], best: Row | None) -> Table | Non
     def cost(row: Row) -> str | None:
         if not best or not best.seconds_per_model or not row.seconds_per_model:
             return None
+        if row is best:
+            return "best"
         paired = best.boost / row.boost if best.boost and row.boost else None
         return bounded(
             times(paired or row.seconds_per_model / best.seconds_per_model), ">", row.bound
@@ -179,7 +181,7 @@ def bandwidth_table(rows: Sequence[Row]) -> Table | None:
         for row in rows
         if row.controls or (row.id == f"{row.workers}x1" and (row.oversubscription or 0) <= 1)
     ]
-    if len(shown) < 2 or not any(row.account for row in shown):
+    if len(shown) < 2 or not any(slowdown(row) or row.controls for row in shown):
         return None
     columns: Columns = {
         "layout": lambda row: row.id,
@@ -192,5 +194,5 @@ def bandwidth_table(rows: Sequence[Row]) -> Table | None:
     if any(row.controls for row in shown):
         note += "The controls give it beside each kind of neighbour, over its time alone."
     else:
-        note += "No clear loss called for the controls; `throughput probe` shows bandwidth."
+        note += "No controls were run: `grid` runs them only to explain a clear loss."
     return tabulate(shown, columns, note)
