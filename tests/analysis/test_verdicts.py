@@ -58,6 +58,51 @@ def test_a_planted_cause_is_named_through_noise(limit, id, hardware, causes):
     assert max(map(len, report.splitlines())) <= 80
 
 
+def limits_in_spells(beside):
+    """Return the verdicts of those runs that a wall which comes and goes made poor."""
+    causes = {"beside": beside, "bandwidth_processes": 1.4, "spells": (10, 10)}
+    worlds = [World(machine(2), 0.02, trial_noise=0.03, seed=seed, **causes) for seed in range(200)]
+    rows = [simulate(each, [{"workers": 2}], repeats=3, seconds=0.5)[1]["2x1"] for each in worlds]
+    return [row.limit for row in rows if row.efficiency < 0.75]
+
+
+@pytest.mark.parametrize(
+    ("limit", "beside"),
+    [
+        ("memory-bandwidth", {"twins": 1.45, "streamers": 1.45}),
+        ("shared-cache", CACHED),
+        ("unexplained", dict.fromkeys(CACHED, 1.5)),
+    ],
+)
+def test_a_cause_that_comes_and_goes_is_named(limit, beside):
+    found = limits_in_spells(beside)
+    assert len(found) > 25
+    assert found.count(limit) >= 0.9 * len(found), found
+
+
+@pytest.mark.parametrize(
+    ("rounds", "limit", "evidence"),
+    [
+        (
+            1,
+            "memory-bandwidth",
+            "in the 1 of 3 rounds when memory was contended, a model",
+        ),
+        (0, "unexplained", "the efficiency is 67%, but the loss did not recur in the controls"),
+    ],
+)
+def test_controls_that_the_wall_missed_are_told_apart(rounds, limit, evidence):
+    wall, calm = World(machine(2), beside=STREAMING, bandwidth_processes=1.4), World(machine(2))
+    experiment = experiment_for(wall, [{"workers": 2}])
+    trials = [
+        t if t.request.kind == "layout" or t.request.repeat < rounds else calm.run(t.request)
+        for t in measure(wall, experiment)
+    ]
+    row = summarise(manifest_for(wall, experiment), trials, None).layouts[1]
+    assert row.limit == limit
+    assert row.evidence.startswith(evidence)
+
+
 def test_the_step_onto_siblings_must_explain_half_of_the_loss():
     hardware = machine(8, siblings=2)
     grid = [{"workers": [8, 16]}]

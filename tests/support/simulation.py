@@ -22,7 +22,11 @@ from throughput.records.trial import Model, Trial, WarmUp, WorkerRecord
 
 @dataclass
 class World:
-    """`beside` is the slowdown next to a machine full of each kind of neighbour."""
+    """`beside` is the slowdown next to a machine full of each kind of neighbour.
+
+    With `spells`, it and `bandwidth_processes` hold only now and then, as on a VM: they are the
+    mean seconds with and without.
+    """
 
     machine: Machine
     seconds: float = 1.0
@@ -33,6 +37,7 @@ class World:
     beside: dict = field(default_factory=dict)
     steepness: float = 1.0
     bandwidth_processes: float = math.inf
+    spells: tuple = ()
     gpu_seconds: float = 0.5
     gpu_busy: float = 1.0
     gpu_fields: dict = field(default_factory=dict)
@@ -49,6 +54,7 @@ class World:
     def __post_init__(self):
         self.random = random.Random(self.seed)
         self.phase = self.random.uniform(0, 2 * math.pi)
+        self.contended, self.spell_ends = True, -100.0 if self.spells else math.inf
 
     def true_seconds_per_model(self, layout):
         return self._steady(layout, "twins", layout.workers)[0] / layout.workers
@@ -71,7 +77,8 @@ class World:
         siblings = max(0, running - machine.cores)
         speed = (running - siblings + siblings * self.sibling_gain) / running
         crowding = ((running - threads) / max(1, len(machine.cpus) - threads)) ** self.steepness
-        cpu = self.seconds / speed * (1 + (self.beside.get(neighbours, 1) - 1) * crowding)
+        extra = (self.beside.get(neighbours, 1) - 1) * crowding * self.contended
+        cpu = self.seconds / speed * (1 + extra)
         latency = cpu * (self.serial_share + (1 - self.serial_share) / threads)
         latency *= max(1, demand / (machine.usable_cpus - self.outside_cpus))
         return max(latency, workers * self.locked_share * self.seconds), cpu
@@ -81,8 +88,11 @@ class World:
         if layout.id in self.fails and request.repeat >= self.fails_from:
             self.now += 1
             return Trial(request, "failed", "planted", at=self.now, wall_seconds=1)
+        while self.now > self.spell_ends:
+            self.contended = not self.contended
+            self.spell_ends += self.random.expovariate(1 / self.spells[not self.contended])
         if request.kind == "probe":
-            each = 10**10 * min(1, self.bandwidth_processes / count)
+            each = 10**10 * min(1, self.bandwidth_processes / count if self.contended else 1)
             latency = cpu = request.stream_bytes * request.stream_passes / each
         else:
             neighbours = "twins" if request.kind in ("layout", "race") else request.kind

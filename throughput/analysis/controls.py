@@ -3,7 +3,7 @@
 from statistics import median
 
 from throughput.analysis.ledger import Ledger
-from throughput.analysis.results import Controls
+from throughput.analysis.results import GOOD_EFFICIENCY, Controls
 from throughput.records.layout import Cell
 from throughput.records.trial import CONTROLS, Trial
 
@@ -14,9 +14,13 @@ def bytes_per_second(trial: Trial) -> float:
 
 
 def controls_of(ledger: Ledger, cell: Cell, baseline: Cell) -> Controls | None:
-    """Compare within each whole round, whose trials are seconds apart, and take the medians."""
+    """Compare within each whole round, whose trials are seconds apart, and take the medians.
+
+    On a VM the wall comes and goes, and a round without it says nothing of a loss that it caused.
+    The probe chooses the rounds, as choosing by the model's own cost would select for its noise.
+    """
     cost = {
-        kind: {t.request.repeat: used for t in ledger.whole(cell, kind) if (used := _cost(t))}
+        kind: {t.request.repeat: spent for t in ledger.whole(cell, kind) if (spent := _cost(t))}
         for kind in CONTROLS
     }
     probes = ledger.whole(cell, "probe")
@@ -25,8 +29,14 @@ def controls_of(ledger: Ledger, cell: Cell, baseline: Cell) -> Controls | None:
     rounds = sorted(set(one).intersection(many, *cost.values()))
     if not rounds:
         return None
+    processes = len(many[rounds[0]].workers)
+    used = [
+        at
+        for at in rounds
+        if bytes_per_second(many[at]) < GOOD_EFFICIENCY * processes * bytes_per_second(one[at])
+    ] or rounds
     twins, spinners, streamers = (
-        median(cost[kind][at] / cost["alone"][at] for at in rounds) for kind in CONTROLS[1:]
+        median(cost[kind][at] / cost["alone"][at] for at in used) for kind in CONTROLS[1:]
     )
     boosts = [
         base / trial.seconds_per_model
@@ -35,13 +45,14 @@ def controls_of(ledger: Ledger, cell: Cell, baseline: Cell) -> Controls | None:
     ]
     return Controls(
         rounds=len(rounds),
+        rounds_used=len(used),
         twins=twins,
         spinners=spinners,
         streamers=streamers,
         alone_boost=median(boosts) if boosts else None,
-        processes=len(many[rounds[0]].workers),
-        one_process_bytes_per_second=median(bytes_per_second(one[at]) for at in rounds),
-        total_bytes_per_second=median(bytes_per_second(many[at]) for at in rounds),
+        processes=processes,
+        one_process_bytes_per_second=median(bytes_per_second(one[at]) for at in used),
+        total_bytes_per_second=median(bytes_per_second(many[at]) for at in used),
     )
 
 

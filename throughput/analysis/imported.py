@@ -7,8 +7,7 @@ from pathlib import PurePath
 from msgspec.structs import replace
 
 from throughput.analysis.ranking import is_tie
-from throughput.analysis.results import Best, Latency, Limit, Row, Summary
-from throughput.analysis.verdict import GOOD_EFFICIENCY
+from throughput.analysis.results import GOOD_EFFICIENCY, Best, Latency, Limit, Row, Summary
 from throughput.records.imported import ImportedManifest, Reported
 from throughput.records.layout import ONE_GPU, Layout
 from throughput.stats import Estimate, estimate, ratio_of

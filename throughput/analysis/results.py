@@ -12,6 +12,8 @@ from throughput.records.manifest import DataSummary
 from throughput.records.telemetry import GpuTelemetry
 from throughput.stats import Interval
 
+GOOD_EFFICIENCY = 0.85
+
 Status = Literal["ok", "skipped", "failed", "timeout", "planned"]
 Limit = Literal[
     "gpu-saturated",
@@ -74,10 +76,12 @@ class Account(Struct, frozen=True):
 class Controls(Struct, frozen=True):
     """One model's CPU seconds beside each kind of neighbour over those alone, and the probe.
 
-    Each is the median of the rounds. `alone_boost` is that one worker's over the baseline.
+    Each is the median of `rounds_used`: the rounds whose probe met a limit or, if none did, all.
+    `alone_boost` is that one worker's over the baseline.
     """
 
     rounds: int
+    rounds_used: int
     twins: float
     spinners: float
     streamers: float

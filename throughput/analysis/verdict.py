@@ -3,17 +3,18 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from throughput.analysis.results import Limit, Row
+from throughput.analysis.results import GOOD_EFFICIENCY, Controls, Limit, Row
 from throughput.records.machine import Machine
 from throughput.stats import mean_known
 from throughput.units import bandwidth, figure, plural
 
-GOOD_EFFICIENCY = 0.85
+# Under this efficiency, a loss is too large to put down to noise.
+POOR_EFFICIENCY = 0.75
 SATURATED_GAIN, SATURATED_BUSY = 1.1, 0.9
 # The least waiting, as a share of the busy CPUs, and the least throttling, in CPUs, that count.
 NOTABLE_WAITING, NOTABLE_THROTTLING = 0.1, 0.02
 # One kind of neighbour must cost this much more than another for the difference to count.
-NEIGHBOUR_MARGIN = 1.08
+NEIGHBOUR_MARGIN, ONE_ROUND_MARGIN = 1.08, 1.16
 
 
 @dataclass(frozen=True)
@@ -151,7 +152,7 @@ def _too_noisy(case: Case) -> str | None:
     if not (row.efficiency and row.boost and row.boost_interval) or row.gpus:
         return None
     low, high = (row.efficiency * edge / row.boost for edge in row.boost_interval)
-    if high < 1 or row.efficiency < 0.75:
+    if high < 1 or row.efficiency < POOR_EFFICIENCY:
         return None
     return f"too noisy to say: the efficiency is somewhere from {low:.0%} to {high:.0%}"
 
@@ -202,10 +203,10 @@ def _hyperthreading(case: Case) -> str | None:
 
 def _shared_cache(case: Case) -> str | None:
     controls = case.row.controls
-    if not controls or controls.twins < NEIGHBOUR_MARGIN * controls.spinners:
+    if not controls or controls.twins < _margin(controls) * controls.spinners:
         return None
     # Twins of a streaming job are streamers, so noise alone often puts them a little ahead.
-    beyond_streamers = controls.twins >= NEIGHBOUR_MARGIN * controls.streamers
+    beyond_streamers = controls.twins >= _margin(controls) * controls.streamers
     if not beyond_streamers or controls.twins - 1 < 1.5 * (controls.streamers - 1):
         return None
     return _neighbours(case.row)
@@ -215,7 +216,7 @@ def _memory_bandwidth(case: Case) -> str | None:
     controls = case.row.controls
     if not controls or controls.probe_efficiency >= GOOD_EFFICIENCY:
         return None
-    if min(controls.twins, controls.streamers) < NEIGHBOUR_MARGIN * controls.spinners:
+    if min(controls.twins, controls.streamers) < _margin(controls) * controls.spinners:
         return None
     return (
         f"{_neighbours(case.row)}; memory gives {bandwidth(controls.one_process_bytes_per_second)} "
@@ -224,11 +225,18 @@ def _memory_bandwidth(case: Case) -> str | None:
     )
 
 
+def _margin(controls: Controls) -> float:
+    return NEIGHBOUR_MARGIN if controls.rounds_used > 1 else ONE_ROUND_MARGIN
+
+
 def _neighbours(row: Row) -> str:
-    assert row.controls
+    controls = row.controls
+    assert controls
+    when = f"in the {controls.rounds_used} of {controls.rounds} rounds when memory was contended, "
     return (
-        f"a model takes {row.controls.twins:.2f}× its CPU time beside its twins, "
-        f"{row.controls.spinners:.2f}× beside spinners and {row.controls.streamers:.2f}× beside "
+        f"{when if controls.rounds_used < controls.rounds else ''}"
+        f"a model takes {controls.twins:.2f}× its CPU time beside its twins, "
+        f"{controls.spinners:.2f}× beside spinners and {controls.streamers:.2f}× beside "
         "memory streamers"
     )
 
@@ -238,6 +246,8 @@ def _what_is_known(case: Case) -> str:
     if row.efficiency is None:
         return "there is no baseline on the same kind of device to compare it with"
     known = f"the efficiency is {'under ' if row.bound else ''}{figure(100 * row.efficiency, 2)}%"
+    if row.controls and 1 - 1 / row.controls.twins < case.loss / 2:
+        return f"{known}, but the loss did not recur in the controls: {_neighbours(row)}"
     if row.controls:
         return f"{known}, but the controls name no cause: {_neighbours(row)}"
     return f"{known}, and nothing that was measured accounts for it"

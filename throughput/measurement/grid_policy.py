@@ -13,15 +13,16 @@ from statistics import fmean
 from msgspec.structs import replace
 
 from throughput.analysis.ledger import Ledger
+from throughput.analysis.results import GOOD_EFFICIENCY, Row
 from throughput.analysis.summary import cases, repeats_due, repeats_left
-from throughput.analysis.verdict import needs_controls
+from throughput.analysis.verdict import POOR_EFFICIENCY, needs_controls
 from throughput.measurement.obstacles import obstacle
 from throughput.measurement.requests import control_requests, layout_request
 from throughput.measurement.runner import Step
 from throughput.records.experiment import Experiment
 from throughput.records.layout import ONE_GPU, Cell, Layout
 from throughput.records.machine import Machine
-from throughput.records.trial import Request, Trial
+from throughput.records.trial import CONTROLS, Request, Trial
 
 # On a shared machine, a baseline says little about a trial that is further from it than this.
 PAIRING_SECONDS = 12
@@ -44,9 +45,9 @@ class GridPolicy:
                 # With one variant, the next repeat's first baseline closes this one.
                 if len(variants) > 1 or repeat == repeats - 1:
                     yield from self._close(variant, repeat)
-                # The controls go between the repeats, because a VM's bandwidth comes and goes.
-                if 0 < repeat < repeats - 1 and not self._resumed_past(repeat):
-                    yield from self._controls(variant, min(repeat, CONTROL_ROUNDS), repeat)
+                # A VM's bandwidth comes and goes, so controls follow a repeat that shows the loss.
+                if not self._resumed_past(repeat):
+                    yield from self._controls(variant, repeat + 1, repeat, fresh=True)
         # When a leader fails late, those that had lost to it are owed the repeats they missed.
         while any(repeats_left(self.ledger, self.experiment).values()):
             for variant in variants:
@@ -110,17 +111,31 @@ class GridPolicy:
         ):
             yield self._request(baseline, repeat)
 
-    def _controls(self, variant: int, rounds: int, repeat: int) -> Iterator[Step]:
-        """Add a round for each cell that needs controls and has had fewer than `rounds`."""
+    def _controls(
+        self, variant: int, rounds: int, repeat: int, fresh: bool = False
+    ) -> Iterator[Step]:
+        """Add a round for each cell that needs controls and has had fewer than `rounds`.
+
+        With `fresh`, the cell's loss must show in this very repeat.
+        """
         _, found = cases(self.ledger, self.experiment, self.machine, variant)
         for cell, case in found.items():
-            begun = {trial.request.repeat for trial in self.ledger.of(cell, "spinners")}
+            if not needs_controls(case) or (fresh and not self._lost_in(repeat, cell, case.row)):
+                continue
+            begun = {t.request.repeat for kind in CONTROLS for t in self.ledger.of(cell, kind)}
             done = case.row.controls.rounds if case.row.controls else 0
             # A round that was interrupted or that failed is tried again, but not for ever.
-            if done < rounds and len(begun) <= CONTROL_ROUNDS and needs_controls(case):
+            if done < min(rounds, CONTROL_ROUNDS) and len(begun) <= CONTROL_ROUNDS:
                 yield from self._close(variant, repeat)
                 layout = replace(self._request(cell, repeat), repeat=len(begun))
                 yield from control_requests(layout, self.machine, case.row.effective_threads or 1)
+
+    def _lost_in(self, repeat: int, cell: Cell, row: Row) -> bool:
+        """The first repeat has no other to confirm it, so its loss must be a large one."""
+        boost = self.ledger.boosts(cell, self.experiment.baseline(cell.variant)).get(repeat)
+        if not (boost and row.boost and row.efficiency):
+            return False
+        return row.efficiency * boost / row.boost < (GOOD_EFFICIENCY if repeat else POOR_EFFICIENCY)
 
     def _resumed_past(self, repeat: int) -> bool:
         trials = self.ledger.trials

@@ -60,10 +60,12 @@ def control_requests(layout: Request, machine: Machine, threads: int) -> list[Re
     control = replace(layout, seconds=min(layout.seconds, CONTROL_SECONDS), cutoff=None)
     beside = replace(control, slots=(first, *neighbours), stream_bytes=stream_bytes)
     probe = replace(beside, kind="probe", seconds=PROBE_SECONDS, usual_latency=None)
+    # Contention that comes or goes in mid-round must not pass for a difference between neighbours.
+    # So each kind that may clear a cause lies between two trials that must both show it.
     return [
-        replace(beside, kind="spinners"),
-        replace(control, kind="twins"),
         replace(control, kind="alone", slots=(first,)),
+        replace(control, kind="twins"),
+        replace(beside, kind="spinners"),
         replace(beside, kind="streamers"),
         replace(probe, slots=own + neighbours),
         replace(probe, slots=own[:1]),
