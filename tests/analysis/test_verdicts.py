@@ -16,6 +16,9 @@ from throughput.reporting.terminal import render
 
 STREAMING = {"twins": 1.5, "spinners": 1.05, "streamers": 1.7}
 CACHED = {"twins": 1.5, "spinners": 1.15, "streamers": 1.2}
+# Measured on two cores with 16 MiB of L3: copying 256 MiB, and adding arrays of 11 MiB in all.
+COPYING = {"twins": 1.75, "spinners": 1.02, "streamers": 1.44}
+EVICTED = {"twins": 2.99, "spinners": 1.02, "streamers": 2.67}
 PLANTED = [
     ("none", "8x1", machine(8), {}),
     ("none", "8x1", machine(8), {"beside": {"streamers": 1.3}, "bandwidth_processes": 2}),
@@ -32,6 +35,8 @@ PLANTED = [
     ("shared-cache", "8x1", machine(8), {"beside": CACHED, "bandwidth_processes": 2}),
     ("memory-bandwidth", "8x1", machine(8), {"beside": STREAMING, "bandwidth_processes": 4}),
     ("memory-bandwidth", "4x2", machine(8), {"beside": STREAMING, "bandwidth_processes": 4}),
+    ("memory-bandwidth", "2x1", machine(2), {"beside": COPYING, "bandwidth_processes": 1.36}),
+    ("shared-cache", "2x1", machine(2), {"beside": EVICTED, "bandwidth_processes": 1.36}),
     # Sensitive to streamers, but the probe scales; and slowed by any neighbour, as by a clock.
     ("unexplained", "8x1", machine(8), {"beside": STREAMING}),
     ("unexplained", "8x1", machine(8), {"beside": dict.fromkeys(CACHED, 1.4)}),
