@@ -65,9 +65,9 @@ if __name__ == "__main__":
             return runs[-1][0]
 
         ratio = ratio_in_pairs(ours, lambda s=scaled, w=workers: bare_seconds(s, w), 3)
-        worst = max(seconds for seconds, _, _ in runs) / perfect - 1
+        over = ", ".join(f"{seconds / perfect - 1:.1%}" for seconds, _, _ in runs)
         error = max(abs(forecast / seconds - 1) for seconds, forecast, _ in runs)
-        print(f"In {perfect} s: at worst {worst:.1%} over perfect, forecast {error:.1%} off")
+        print(f"In {perfect} s: {over} over perfect; forecast at worst {error:.1%} off")
         print(f"  time ÷ a bare process pool's: {ratio}", flush=True)
     for models in (10_000, 100_000):
         seconds, _, growth = sweep(lambda job: 0, models, 2)
