@@ -34,10 +34,11 @@ def command_seconds():
 
 
 if __name__ == "__main__":
-    placed = extra = right = crept = covered = alarms = 0
+    placed = sized = extra = right = crept = covered = alarms = 0
     for seed in range(SEEDS):
         steps = three_steps(seed)
-        found = [int(step.run) for step in history(planted(seed, steps)).steps]
+        found = {int(step.run): step.ratio_interval for step in history(planted(seed, steps)).steps}
+        sized += sum(low < 1.05 < high for low, high in found.values())
         near = sum(any(abs(at - step) <= 3 for at in found) for step in steps)
         placed, extra, right = placed + near, extra + (len(found) > 3), right + (near == 3)
         creeping = history(planted(seed, creep=1.1))
@@ -48,6 +49,7 @@ if __name__ == "__main__":
         alarms += bool(level.steps) or level.drift[0].verdict in ("slower", "faster")
     print(f"Simulated, {SEEDS} histories of {RUNS} runs with 2% noise:")
     print(f"  5% steps placed within 3 runs: {placed} of {3 * SEEDS}; all three in {right}")
+    print(f"  steps whose interval held 5%: {sized}")
     print(f"  histories with a step too many: {extra}")
     print(f"  a 10% creep called drift and no step: {crept}; its interval held 10%: {covered}")
     print(f"  alarms where nothing changed: {alarms}")

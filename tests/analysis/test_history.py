@@ -25,6 +25,14 @@ def test_steps_of_5_percent_are_placed_within_3_runs_of_522(creep):
         assert result.drift[0].total_ratio == pytest.approx(creep * 1.05**3, abs=0.02)
 
 
+@pytest.mark.parametrize("creep", [1, 1.05, 0.8])
+def test_a_steps_interval_holds_its_size_whatever_creeps_beside_it(creep):
+    results = [history(planted(seed, [45], creep, count=80, step=1.1)) for seed in range(100)]
+    intervals = [step.ratio_interval for result in results for step in result.steps]
+    assert len(intervals) >= 95
+    assert sum(low < 1.1 < high for low, high in intervals) >= 0.9 * len(intervals)
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_a_creep_is_drift_and_no_step(seed):
     result = history(planted(seed, creep=1.1))

@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import fmean
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from support.machines import machine
 from support.running import cli
@@ -124,6 +124,7 @@ def test_the_allowance_for_spread_matches_a_real_queue(models, workers, spread):
 
 @settings(derandomize=True, max_examples=25, deadline=None)
 @given(st.floats(0, 0.3), st.floats(0, 0.002), st.floats(1e-3, 1e3))
+@example(0, 2**-9, 1)
 def test_the_scalability_law_recovers_its_own_parameters(alpha, beta, gamma):
     counts = [1, 2, 4, 8, 16, 32, 64]
     rates = [gamma * n / (1 + alpha * (n - 1) + beta * n * (n - 1)) for n in counts]

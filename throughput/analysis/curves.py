@@ -83,7 +83,7 @@ def fit_law(counts: Sequence[float], rates: Sequence[float]) -> tuple[float, flo
 
     bounds = ([0, 0, 0], [1, 1, np.inf])
     fit = least_squares(
-        errors, [0.05, 1e-4, 1], bounds=bounds, x_scale="jac", ftol=1e-14, xtol=1e-14
+        errors, [0.05, 1e-4, 1], bounds=bounds, x_scale="jac", ftol=1e-14, xtol=1e-14, gtol=1e-14
     )
     contention, coherency, gamma = (round(float(value), 12) for value in fit.x)
     return contention, coherency, gamma * unit, float(np.abs(fit.fun / measured).max())

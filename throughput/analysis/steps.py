@@ -20,6 +20,9 @@ _MOST_CORRELATION = 0.6
 _OUTLIER_DEVIATIONS = 5
 _FEWEST_FOR_SLOPE, _FEWEST_FOR_SPELLS = 5, 15
 
+# Its start, its end, and whether it slopes.
+_Piece = tuple[int, int, bool]
+
 
 class Course(NamedTuple):
     """`steps` are by the position of the first value after each. `fitted` is in logs."""
@@ -105,18 +108,29 @@ def _outliers(y: np.ndarray, noise: float) -> list[int]:
 
 def _steps(x: np.ndarray, y: np.ndarray, noise: float) -> dict[int, Estimate]:
     pieces = _pieces(x, y / noise)
-    lines = [_line(x[start:end], y[start:end], sloped) for start, end, sloped in pieces]
-    steps, reach = {}, student(len(y) + _PRIOR_RUNS - len(pieces))
-    for (cut, _, _), (left, right) in zip(pieces[1:], pairwise(lines), strict=True):
-        (before, a), (after, b) = (line.at((x[cut - 1] + x[cut]) / 2) for line in (left, right))
-        jump, error = after - before, noise * math.sqrt(a + b)
+    steps, reach = {}, noise * student(len(y) + _PRIOR_RUNS - len(pieces))
+    for pair in pairwise(pieces):
+        jump, error = _jump(x, y, *pair)
         if abs(jump) > max(math.log1p(SMALLEST_STEP), 2 * reach * error):
-            steps[cut] = Estimate(math.exp(jump), around(math.exp(jump), reach * error))
+            # A creep too slight to pay for a slope would still be counted into the step's size.
+            left, right = ((start, end, end - start >= _FEWEST_FOR_SLOPE) for start, end, _ in pair)
+            jump, error = _jump(x, y, left, right)
+            steps[right[0]] = Estimate(math.exp(jump), around(math.exp(jump), reach * error))
     return steps
 
 
-def _pieces(x: np.ndarray, y: np.ndarray) -> list[tuple[int, int, bool]]:
-    """Return the start, end and whether it slopes, for each piece of the best cutting.
+def _jump(x: np.ndarray, y: np.ndarray, left: _Piece, right: _Piece) -> tuple[float, float]:
+    """Return how far apart two pieces stand where they meet, and its error in units of noise."""
+    cut = right[0]
+    (before, a), (after, b) = (
+        _line(x[start:end], y[start:end], sloped).at((x[cut - 1] + x[cut]) / 2)
+        for start, end, sloped in (left, right)
+    )
+    return after - before, math.sqrt(a + b)
+
+
+def _pieces(x: np.ndarray, y: np.ndarray) -> list[_Piece]:
+    """Return the pieces of the best cutting.
 
     That has the least squared error plus a price for each cut and each slope, as in Schwarz's
     criterion. Dynamic programming finds it exactly. `y` is in units of its noise.

@@ -90,7 +90,9 @@ def _plot(plot: Plot) -> Figure:
         axes.set_xlim(0, 1.15 * axes.dataLim.x1)
     _ticks(axes.xaxis, plot.log_x, plot.whole_x)
     _ticks(axes.yaxis, plot.log_y, whole=False)
-    _label_points(axes, [point for each in plot.series for point in each.points if point.label])
+    labelled = [point for each in plot.series for point in each.points if point.label]
+    # A fitted line runs on from each of its steps, so there is more room before them.
+    _label_points(axes, labelled, before=any(each.style == "fit" for each in plot.series))
     if len(plot.series) > 1:
         _legend(figure, axes)
     return figure
@@ -129,7 +131,7 @@ def _ticks(axis: Axis, log: bool, whole: bool) -> None:
     axis.set_major_formatter("{x:,.6g}")
 
 
-def _label_points(axes: Axes, points: Sequence[Point]) -> None:
+def _label_points(axes: Axes, points: Sequence[Point], before: bool) -> None:
     """Label the highest points first, on whichever side is free, and leave out what has no room."""
     places: Any = (
         axes.transData.transform([(point.x, point.y) for point in points]) if points else []
@@ -137,10 +139,8 @@ def _label_points(axes: Axes, points: Sequence[Point]) -> None:
     taken = [(x - 4, x + 4, y) for x, y in places]
     for point, (x, y) in sorted(zip(points, places, strict=True), key=lambda pair: -pair[0].y):
         width = 7.5 * len(point.label)
-        for side, (start, end) in (
-            ("left", (x + 7, x + 7 + width)),
-            ("right", (x - 7 - width, x - 7)),
-        ):
+        sides = [("left", x + 7, x + 7 + width), ("right", x - 7 - width, x - 7)]
+        for side, start, end in sides[::-1] if before else sides:
             inside = axes.bbox.x0 < start and end < axes.figure.bbox.x1
             if inside and not any(start < b and a < end and abs(y - at) < 10 for a, b, at in taken):
                 offset = (5 if side == "left" else -5, 0)

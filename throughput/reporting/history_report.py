@@ -125,7 +125,7 @@ def _answer(result: History) -> Iterator[str]:
         yield f"{opening}, no step stands out from the noise."
     drifted = [row for row in result.drift if row.verdict in ("slower", "faster")]
     amounts = [f"{row.ratio - 1:+.1%} at {row.variant.title(row.id)}" for row in drifted]
-    yield f"It drifted by {listing(amounts)}." if amounts else "No drift is certain."
+    yield f"It drifted by {listing(amounts)}." if amounts else "No drift stands out."
 
 
 def _name(step: Step) -> str:
