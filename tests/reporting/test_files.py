@@ -13,6 +13,8 @@ from support.running import cli
 from support.simulation import World, stored
 
 import throughput
+from throughput.reporting import html
+from throughput.reporting.document import Paragraph
 from throughput.reporting.files import write_table
 
 HOSTILE = "<script>alert(1)</script> | [a](http://b) *c* $x^$ `d`\x1b[2J"
@@ -47,6 +49,11 @@ def test_users_text_stays_text(tmp_path):
         assert "svg" in Page(pages[0]).tags
         assert "http://www" not in pages[0]
     assert "\x1b" not in str(run)
+
+
+def test_a_command_in_a_sentence_is_set_as_code_and_the_rest_is_escaped():
+    page = html.render("title", [Paragraph("Run `throughput grid` on <b> & `<i>`.")], {})
+    assert "<p>Run <code>throughput grid</code> on &lt;b&gt; &amp; `&lt;i&gt;`.</p>" in page
 
 
 def test_a_csv_holds_no_formula_but_keeps_negative_numbers(tmp_path):

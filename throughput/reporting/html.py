@@ -25,7 +25,8 @@ def render(
 
 def _prose(text: str) -> Markup:
     """Escape a sentence, and set the commands that it names as code."""
-    return Markup(re.sub(r"`([a-z][a-z .-]*)`", r"<code>\1</code>", escape(text)))
+    escaped = str(escape(text))  # As Markup, it would escape the tags that are put into it.
+    return Markup(re.sub(r"`([a-z][a-z .-]*)`", r"<code>\1</code>", escaped))
 
 
 @cache
