@@ -20,9 +20,6 @@ _MOST_CORRELATION = 0.6
 _OUTLIER_DEVIATIONS = 5
 _FEWEST_FOR_SLOPE, _FEWEST_FOR_SPELLS = 5, 15
 
-# Its start, its end, and whether it slopes.
-_Piece = tuple[int, int, bool]
-
 
 class Course(NamedTuple):
     """`steps` are by the position of the first value after each. `fitted` is in logs."""
@@ -31,6 +28,12 @@ class Course(NamedTuple):
     drift: Estimate
     outliers: list[int]
     fitted: np.ndarray
+
+
+class _Piece(NamedTuple):
+    start: int
+    end: int
+    sloped: bool
 
 
 class _Line(NamedTuple):
@@ -113,15 +116,15 @@ def _steps(x: np.ndarray, y: np.ndarray, noise: float) -> dict[int, Estimate]:
         jump, error = _jump(x, y, *pair)
         if abs(jump) > max(math.log1p(SMALLEST_STEP), 2 * reach * error):
             # A creep too slight to pay for a slope would still be counted into the step's size.
-            left, right = ((start, end, end - start >= _FEWEST_FOR_SLOPE) for start, end, _ in pair)
+            left, right = (_Piece(a, b, b - a >= _FEWEST_FOR_SLOPE) for a, b, _ in pair)
             jump, error = _jump(x, y, left, right)
-            steps[right[0]] = Estimate(math.exp(jump), around(math.exp(jump), reach * error))
+            steps[right.start] = Estimate(math.exp(jump), around(math.exp(jump), reach * error))
     return steps
 
 
 def _jump(x: np.ndarray, y: np.ndarray, left: _Piece, right: _Piece) -> tuple[float, float]:
     """Return how far apart two pieces stand where they meet, and its error in units of noise."""
-    cut = right[0]
+    cut = right.start
     (before, a), (after, b) = (
         _line(x[start:end], y[start:end], sloped).at((x[cut - 1] + x[cut]) / 2)
         for start, end, sloped in (left, right)
@@ -150,7 +153,7 @@ def _pieces(x: np.ndarray, y: np.ndarray) -> list[_Piece]:
     pieces, end = [], count
     while end:
         start, sloped = last[end]
-        pieces.append((start, end, sloped))
+        pieces.append(_Piece(start, end, sloped))
         end = start
     return pieces[::-1]
 
