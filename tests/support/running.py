@@ -47,7 +47,9 @@ def rows_of(run):
 
 
 def trials_of(folder, id=None):
-    return [t for t in store.read_run(Path(folder))[1] if id in (None, t.cell.layout.id)]
+    """Leave out the controls, which any real run may add when noise looks like a loss."""
+    trials = (t for t in store.read_run(Path(folder))[1] if t.request.kind == "layout")
+    return [t for t in trials if id in (None, t.cell.layout.id)]
 
 
 def cli(*arguments, cwd=None, env=None, before=()):
