@@ -66,6 +66,8 @@ def ours(estimator, grid, X, y, fit_params=None, cache=None, **options):
     with warnings.catch_warnings(record=True, action="always") as caught:
         fits = [fit for unit in units for fit in trainer.train(unit)]
         results = cv_results(candidates, 2, fits, np.nan)
+    # In a worker nobody sees that a call is deprecated, until the library drops it.
+    assert not [str(each.message) for each in caught if each.category is FutureWarning]
     return results, units, any("could not be shared" in str(each.message) for each in caught)
 
 

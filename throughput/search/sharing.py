@@ -80,17 +80,20 @@ class _Predictions:
 
     def of(self, rounds: int, rows: np.ndarray) -> np.ndarray:
         if not np.array_equal(rows[:, 0], self._fold.test_rows):
-            return np.asarray(self._predict(self._fold.features(rows[:, 0]), (0, rounds)))
+            X = self._fold.features(rows[:, 0])
+            return np.asarray(self._predict(X, iteration_range=(0, rounds)))
         if rounds not in self._answers:
-            X = self._fold.test
             # A call gives margins or predictions, so one round is kept back for the second.
             if self._summed < rounds - 1 and rounds < self._longest:
-                span = self._summed, rounds - 1
-                self._margins = self._predict(X, span, "margin", base_margin=self._margins)
-                self._summed = rounds - 1
-            answer = self._predict(X, (self._summed, rounds), base_margin=self._margins)
-            self._answers = {rounds: answer}
+                self._margins, self._summed = self._go_on_to(rounds - 1, "margin"), rounds - 1
+            self._answers = {rounds: self._go_on_to(rounds, "value")}
         return self._answers[rounds]
+
+    def _go_on_to(self, rounds: int, kind: str) -> np.ndarray:
+        span, X = (self._summed, rounds), self._fold.test
+        return np.asarray(
+            self._predict(X, iteration_range=span, predict_type=kind, base_margin=self._margins)
+        )
 
 
 class SharedWork:
