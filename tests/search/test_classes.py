@@ -13,6 +13,7 @@ import sklearn
 from scipy.stats import loguniform
 from sklearn import model_selection
 from sklearn.base import clone, is_classifier
+from sklearn.ensemble import RandomForestClassifier
 from sklearn.exceptions import FitFailedWarning
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import make_scorer, mean_absolute_error
@@ -95,6 +96,23 @@ def test_a_random_search_with_routed_metadata_and_a_refit_rule():
             fit={"groups": GROUPS, "sample_weight": WEIGHTS, "late": WEIGHTS[::-1]},
         )
     assert ours.best_estimator_.alpha == ours.cv_results_["params"][2]["alpha"]
+
+
+@two_cpus
+@pytest.mark.parametrize(("own", "threads"), [(None, 2), (1, 1)])
+def test_a_forest_is_refitted_on_the_searchs_cpus_and_is_the_same(own, threads, monkeypatch):
+    lent, fit = [], RandomForestClassifier.fit
+    forest = RandomForestClassifier(8, random_state=0, n_jobs=own)
+    pipeline = Pipeline([("scale", StandardScaler()), ("forest", forest)])
+    search = throughput.GridSearchCV(pipeline, {"forest__max_depth": [3]}, cv=2, layout="2x1")
+    expected = clone(pipeline).set_params(forest__max_depth=3).fit(X, y).predict_proba(X)
+    monkeypatch.setattr(
+        RandomForestClassifier,
+        "fit",
+        lambda self, *data: lent.append(self.n_jobs) or fit(self, *data),
+    )
+    assert np.array_equal(search.fit(X, y).predict_proba(X), expected)
+    assert (lent, search.best_estimator_[-1].n_jobs) == ([threads], own)
 
 
 def test_error_score_raise_gives_the_fits_own_exception():

@@ -15,18 +15,18 @@ from sklearn.metrics import check_scoring
 from sklearn.utils import indexable
 from sklearn.utils.metadata_routing import get_routing_for_object, process_routing
 
-from throughput.api.measure import subject_of
 from throughput.api.workers import tuned_layout, usable_layout
 from throughput.errors import InputError
+from throughput.machine.environment import environment_kept
 from throughput.machine.topology import this_machine
 from throughput.measurement.observer import Logging, Observer
-from throughput.measurement.subject import environment_kept
 from throughput.records.layout import Layout
 from throughput.records.sweep import Fitted
 from throughput.remote.connect import connected
 from throughput.search.backlog import Backlog
 from throughput.search.cv_results import cv_results
 from throughput.search.folds import Arrays, CrossValidation
+from throughput.search.refit import forest_on_threads
 from throughput.search.sitting import Search, first_guess
 from throughput.search.visit import Visit
 
@@ -85,7 +85,8 @@ class _OnPlacedWorkers:
         if self.refit:
             start = perf_counter()
             model = clone(self.estimator).set_params(**clone(self.best_params_, safe=False))
-            model.fit(*((X,) if y is None else (X, y)), **for_refit)
+            with forest_on_threads(model, self._cpus_here()):
+                model.fit(*((X,) if y is None else (X, y)), **for_refit)
             self.best_estimator_, self.refit_time_ = model, perf_counter() - start
             if hasattr(model, "feature_names_in_"):
                 self.feature_names_in_ = model.feature_names_in_
@@ -150,6 +151,8 @@ class _OnPlacedWorkers:
         machine, arrays = this_machine(), trainer.arrays
 
         def tune(budget_seconds: float) -> Layout | None:
+            from throughput.api.measure import subject_of  # Slow to import, and seldom needed.
+
             typical = trainer.model(middle)
             return tuned_layout(
                 subject_of(typical, arrays.X, arrays.y, {}), budget_seconds, Observer()
@@ -166,6 +169,12 @@ class _OnPlacedWorkers:
         free = self.layout is None and not limited
         search = Search(machine, trainer, trainer.preload(), backlog, keep, tune if free else None)
         return search.run(layout)
+
+    def _cpus_here(self) -> int:
+        """Return how many of this machine's CPUs the search has had."""
+        if self.scheduler is not None:
+            return 1
+        return min(self.layout_.workers * self.layout_.threads, int(this_machine().usable_cpus))
 
     def _choose_best(self, metric: str) -> None:
         results = self.cv_results_

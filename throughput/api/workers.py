@@ -6,17 +6,15 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from throughput.api.measure import measure_grid, within_budget
-from throughput.api.run import Run
 from throughput.errors import InputError, located
 from throughput.execution import dashboard as dashboards
 from throughput.execution.executor import scratch_folder
 from throughput.execution.launcher import Preload
 from throughput.execution.pool import open_pool
 from throughput.experiment.blocks import parse_layout
+from throughput.machine.environment import environment_kept
 from throughput.machine.topology import this_machine
 from throughput.measurement.observer import Observer
-from throughput.measurement.subject import Subject, environment_kept
 from throughput.records.layout import Layout
 from throughput.records.machine import Machine
 from throughput.search.sitting import require_room
@@ -24,6 +22,9 @@ from throughput.units import plural
 
 if TYPE_CHECKING:
     from distributed import Client
+
+    from throughput.api.run import Run
+    from throughput.measurement.subject import Subject
 
 
 @contextmanager
@@ -54,7 +55,7 @@ def usable_layout(layout: Layout | str, machine: Machine | None) -> Layout:
     return chosen
 
 
-def best_for_here(run: Run, machine: Machine) -> Layout:
+def best_for_here(run: "Run", machine: Machine) -> Layout:
     """Return a run's best layout, unless it was only best for having more CPUs than this has."""
     best, cpus = run.best, len(machine.cpus)
     if best.workers * best.threads > cpus and (run._figures.cpus or math.inf) > cpus:
@@ -65,8 +66,10 @@ def best_for_here(run: Run, machine: Machine) -> Layout:
     return best
 
 
-def tuned_layout(subject: Subject, budget_seconds: float, observer: Observer) -> Layout | None:
+def tuned_layout(subject: "Subject", budget_seconds: float, observer: Observer) -> Layout | None:
     """Tune in passing. If this work can't be tuned, a search keeps the layout that it has."""
+    from throughput.api.measure import measure_grid, within_budget
+
     with scratch_folder() as scratch:
         try:
             subject = within_budget(subject, budget_seconds)

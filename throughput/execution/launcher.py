@@ -66,9 +66,12 @@ def main(connection: Connection) -> None:
 
 
 def _load(preload: Preload) -> Workload | None:
+    gc.disable()  # Libraries leave little garbage, and looking for it slows their import.
     configure_dask()
     for module in ("numpy.random", "throughput.execution.tasks", *preload.modules):
         import_module(module)
+    gc.freeze()
+    gc.enable()
     recipe = preload.recipe
     workload = recipe.load() if recipe else None
     if recipe and recipe.data:

@@ -7,10 +7,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from time import sleep
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from throughput.errors import MeasurementError
-from throughput.execution.children import ChildEnded
+from throughput.execution.children import Child, ChildEnded
 from throughput.execution.executor import host_process, scratch_folder
 from throughput.execution.launcher import Preload
 from throughput.records.layout import Layout
@@ -54,11 +54,14 @@ def open_pool(
         host.send((layout, preload, _FOR_ANY_CODE if for_any_code else {}))
         from distributed import Client  # While the host starts.
 
-        try:
-            address, security = host.receive()
-        except ChildEnded as ending:
-            raise MeasurementError(f"the workers could not start: their host {ending}") from None
-        with Client(
-            address, security=pickle.loads(security), set_as_default=for_any_code
-        ) as client:
+        address, keys = _word_from(host)
+        with Client(address, security=pickle.loads(keys), set_as_default=for_any_code) as client:
+            _word_from(host)  # The workers have joined.
             yield Pool(client, scratch)
+
+
+def _word_from(host: Child) -> Any:
+    try:
+        return host.receive()
+    except ChildEnded as ending:
+        raise MeasurementError(f"the workers could not start: their host {ending}") from None

@@ -18,15 +18,16 @@ _START_SECONDS = 600
 
 
 def main(connection: Connection) -> None:
-    """Send the scheduler's address and keys once all workers have joined, then supervise."""
+    """Send the scheduler's address and keys, then None when all workers have joined. Supervise."""
     site = settle_in(connection)
     layout, preload, settings = connection.recv()
     launchers = Launchers(preload, site.scratch, _START_SECONDS)
     launchers.start([layout])  # It imports while the scheduler starts.
     cluster = start_scheduler(site, settings)
     assert cluster.scheduler
-    launcher, slots = launchers.get(layout), place(site.machine, layout)
     address, security, intakes = cluster.scheduler_address, pickle.dumps(cluster.security), count(1)
+    connection.send((address, security))
+    launcher, slots = launchers.get(layout), place(site.machine, layout)
     workers: dict[int, tuple[Assignment, int]] = {}
 
     def start(numbers: Iterable[int]) -> None:
@@ -57,7 +58,7 @@ def main(connection: Connection) -> None:
             os.write(2, f"A worker {next(iter(dead.values()), 'never joined')}".encode())
             return
         sleep(0.01)
-    connection.send((address, security))
+    connection.send(None)
 
     while not connection.poll(0.2):  # The caller sends nothing more, so that means it has gone.
         if dead := deaths():

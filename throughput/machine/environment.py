@@ -2,8 +2,8 @@
 
 import os
 import platform
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
 
@@ -80,3 +80,14 @@ def loaded_thread_pools() -> list[ThreadPool]:
         for info in threadpool_info()
     )
     return sorted(set(pools), key=lambda pool: (pool.api, pool.file))
+
+
+@contextmanager
+def environment_kept() -> Iterator[None]:
+    """Undo what importing a library adds to `os.environ`, as scikit-learn does."""
+    before = set(os.environ)
+    try:
+        yield
+    finally:
+        for name in set(os.environ) - before:
+            del os.environ[name]

@@ -15,14 +15,14 @@ from throughput.errors import located
 from throughput.execution import dashboard
 from throughput.execution.executor import Work, scratch_folder, start_host, writing_scratch
 from throughput.execution.inspection import Inspection, inspect_workload
-from throughput.machine.environment import read_environment
+from throughput.machine.environment import environment_kept, read_environment
 from throughput.measurement.grid_policy import GridPolicy
 from throughput.measurement.live import DrawPage, LivePage
 from throughput.measurement.observer import Observer
 from throughput.measurement.race_policy import RacePolicy
 from throughput.measurement.resume import require_same
 from throughput.measurement.runner import Policy, run_steps
-from throughput.measurement.subject import Subject, environment_kept, sample_of
+from throughput.measurement.subject import Subject, sample_of
 from throughput.records.experiment import SklearnSpec
 from throughput.records.manifest import FORMAT, Manifest, now
 from throughput.records.trial import Executor, Request, Trial

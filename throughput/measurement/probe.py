@@ -8,10 +8,9 @@ from throughput.errors import InputError, MeasurementError, located
 from throughput.execution.executor import Work, scratch_folder, start_host
 from throughput.execution.launcher import BARE_WORKER_BYTES
 from throughput.experiment.counts import resolve_count
-from throughput.machine.environment import loaded_thread_pools, read_environment
+from throughput.machine.environment import environment_kept, loaded_thread_pools, read_environment
 from throughput.measurement.obstacles import USABLE_MEMORY_SHARE
 from throughput.measurement.requests import PROBE_SECONDS, beyond_cache_bytes
-from throughput.measurement.subject import environment_kept
 from throughput.placement import place
 from throughput.records.layout import Cell, Layout
 from throughput.records.machine import Machine

@@ -1,14 +1,12 @@
 """What is to be measured: an experiment, with its data read and its code at hand."""
 
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from throughput.errors import InputError, located
 from throughput.experiment.read import resolve
+from throughput.machine.environment import environment_kept
 from throughput.measurement.race_policy import racing_experiment
 from throughput.records.experiment import (
     CommandSpec,
@@ -112,14 +110,3 @@ def sample_of(data: "Dataset") -> "Dataset":
         missing = np.asarray(pd.isna(X)).reshape(X.shape[0], -1)
         gaps = np.flatnonzero(missing.any(axis=1))[:1]
     return data.take(np.concatenate([gaps, data.mixed_order()[:_SAMPLE_ROWS]]))
-
-
-@contextmanager
-def environment_kept() -> Iterator[None]:
-    """Undo what importing a library adds to `os.environ`, as scikit-learn does."""
-    before = set(os.environ)
-    try:
-        yield
-    finally:
-        for name in set(os.environ) - before:
-            del os.environ[name]
