@@ -1,20 +1,34 @@
 """`tune` on simulated machines."""
 
+from dataclasses import replace
 from statistics import median
 
 import pytest
 from support.machines import machine
-from support.races import BESTS, races
+from support.races import BESTS, races, world_for
 from support.simulation import World, tune
+
+from throughput.reporting.answer import answers
 
 
 @pytest.mark.parametrize("best", BESTS)
 def test_it_finds_the_best_in_a_tenth_of_a_grids_time(best):
-    by_size = [list(races(best, cpus, range(9))) for cpus in (8, 32, 72)]
-    assert median(each.tuned for outcomes in by_size for each in outcomes) >= 0.97
-    for outcomes in by_size:
-        assert median(each.tuned for each in outcomes) >= 0.9
+    for cpus in (8, 32, 72):
+        outcomes = list(races(best, cpus, range(9)))
+        assert median(each.tuned for each in outcomes) >= 0.97
         assert max(each.time for each in outcomes) <= 0.1
+
+
+def test_a_lighter_layout_that_ties_is_named_but_costs_at_most_3_percent():
+    world, passed_over = world_for("fewer workers", 8), 0
+    for seed in range(12):
+        summary = tune(replace(world, seed=seed), 36)
+        rows, (best,) = {row.id: row for row in summary.layouts if row.timed}, summary.best
+        assert 1.03 * rows[best.id].boost >= max(row.boost for row in rows.values())
+        lighter = any(rows[id].burden < rows[best.id].burden for id in best.ties)
+        assert ("asks least" in next(answers(summary))) == (bool(best.ties) and not lighter)
+        passed_over += lighter
+    assert passed_over
 
 
 def test_only_fresh_trials_are_quoted_and_losers_say_why():

@@ -12,16 +12,21 @@ LOSING_RATIO = 1.25
 # Noise can hide any difference, so a tie must also be close.
 TIE_RATIO = 1.15
 TIE_RATIO_WITHOUT_INTERVAL = 1.05
+# A tuning has so few repeats that most finalists tie, and its purpose is the rate.
+TUNED_RATIO = 1.03
 
 
-def best_of(ledger: Ledger, rows: Mapping[Cell, Row], baseline: Cell) -> Best | None:
+def best_of(ledger: Ledger, rows: Mapping[Cell, Row], baseline: Cell, tuned: bool) -> Best | None:
     """Of the layouts that tie with the fastest, prefer the one that asks least of the machine."""
     speeds = {cell: _speeds(ledger, cell, baseline) for cell, row in rows.items() if row.timed}
     if not speeds:
         return None
     leader = max(speeds.values(), key=lambda each: geometric_mean(each.values()))
     tied = [cell for cell, each in speeds.items() if _ties(each, leader)]
-    chosen, *others = sorted(tied, key=lambda cell: rows[cell].burden)
+    floor = geometric_mean(leader.values()) / TUNED_RATIO if tuned else 0
+    chosen, *others = sorted(
+        tied, key=lambda cell: (geometric_mean(speeds[cell].values()) < floor, rows[cell].burden)
+    )
     return Best(chosen.layout.id, rows[chosen].variant, tuple(cell.layout.id for cell in others))
 
 

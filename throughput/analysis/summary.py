@@ -34,7 +34,9 @@ def summarise(manifest: Manifest, trials: Sequence[Trial], run: str | None) -> S
         if manifest.budget_seconds:
             own = {cell: with_race_result(row, cell, ledger) for cell, row in own.items()}
         rows |= own
-        best.append(best_of(ledger, own, experiment.baseline(variant)))
+        best.append(
+            best_of(ledger, own, experiment.baseline(variant), bool(manifest.budget_seconds))
+        )
     return Summary(
         format=manifest.format,
         run=run,

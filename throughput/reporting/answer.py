@@ -12,7 +12,8 @@ def answers(summary: Summary) -> Iterator[str]:
     for rows in summary.by_variant():
         if best := summary.best_of(rows[0].variant):
             ties = next(each.ties for each in summary.best if each.variant == best.variant)
-            yield _best(best, ties, summary.baseline) + _gpu_against_cpu(rows)
+            tied = [row for id in ties for row in rows if row.id == id]
+            yield _best(best, tied, summary.baseline) + _gpu_against_cpu(rows)
 
 
 def in_words(row: Row | Layout) -> str:
@@ -21,7 +22,7 @@ def in_words(row: Row | Layout) -> str:
     return words + (f" on {plural(row.gpus, 'GPU')}" if row.gpus else "")
 
 
-def _best(best: Row, ties: Sequence[str], baseline: str) -> str:
+def _best(best: Row, ties: Sequence[Row], baseline: str) -> str:
     assert best.seconds_per_model
     opening = f"For {best.variant}, the" if str(best.variant) else "The"
     sentence = (
@@ -33,7 +34,9 @@ def _best(best: Row, ties: Sequence[str], baseline: str) -> str:
         sentence += f", a boost of {ratio_figure(best.boost)} over {baseline}"
         sentence += f" (95% interval {interval})" if interval else ""
     if ties:
-        return f"{sentence}. It ties with {listing(ties)}, and asks least of the machine."
+        sentence += f". It ties with {listing([row.id for row in ties])}"
+        if all(best.burden <= row.burden for row in ties):
+            sentence += ", and asks least of the machine"
     return f"{sentence}."
 
 
