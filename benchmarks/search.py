@@ -16,12 +16,9 @@ CASES = {
     "no-rounds": FLIGHTS
     | {"learning_rate": [0.05, 0.1, 0.2], "min_child_weight": [1, 10], "subsample": [0.8, 1]},
     "forest": {"max_depth": [6, 10, 14], "min_samples_leaf": [1, 10, 50], "n_estimators": [30, 60]},
+    "one-thread": {"max_depth": [2, 3, 4], "learning_rate": [0.1, 0.3], "n_estimators": [30, 50]},
 }
-PEERS = {
-    "rounds": ["processes", "threads", "optuna"],
-    "no-rounds": ["processes"],
-    "forest": ["processes"],
-}
+PEERS = dict.fromkeys(CASES, ("processes",)) | {"rounds": ("processes", "threads", "optuna")}
 
 
 def search(case, contestant):
@@ -33,6 +30,8 @@ def search(case, contestant):
 
     if case == "forest":
         from sklearn.ensemble import RandomForestClassifier as Model
+    elif case == "one-thread":
+        from sklearn.ensemble import GradientBoostingClassifier as Model
     else:
         from xgboost import XGBClassifier as Model
     data, grid = load_data(DataSpec(), Path(), 2**40), CASES[case]
