@@ -166,16 +166,16 @@ def test_a_killed_worker_loses_no_result_and_doubles_none(cluster, tmp_path):
     def hold_the_fifth_model():
         import xgboost
 
-        train, calls = xgboost.train, []
+        update, iterations = xgboost.Booster.update, []
 
-        def gated(*arguments, **keywords):
-            calls.append(None)
-            while len(calls) > 4 and not (tmp_path / "gate").exists():
+        def gated(booster, matrix, iteration, **options):
+            iterations.append(iteration)
+            while iterations.count(0) > 4 and not (tmp_path / "gate").exists():
                 (tmp_path / f"held by {os.getpid()}").touch()
                 time.sleep(0.05)
-            return train(*arguments, **keywords)
+            update(booster, matrix, iteration, **options)
 
-        xgboost.train = gated
+        xgboost.Booster.update = gated
 
     cluster.client.run(hold_the_fifth_model)
     with ThreadPoolExecutor(1) as thread:

@@ -13,7 +13,7 @@ from sklearn.feature_selection import SelectKBest, f_regression
 from sklearn.impute import SimpleImputer
 from sklearn.model_selection import GridSearchCV, ParameterGrid, check_cv
 from sklearn.pipeline import make_pipeline
-from xgboost import XGBClassifier, XGBRegressor, XGBRFClassifier
+from xgboost import Booster, XGBClassifier, XGBRegressor, XGBRFClassifier
 from xgboost.callback import LearningRateScheduler
 
 from throughput.search.cv_results import cv_results
@@ -161,14 +161,11 @@ def test_what_is_not_known_to_be_exact_is_not_shared(estimator, scoring):
 
 
 def test_if_the_longest_fails_the_shorter_ones_are_tried(monkeypatch):
-    import xgboost.sklearn
-
-    def train(params, matrix, rounds, real=xgboost.train, **options):
-        if rounds > 3:
+    def update(booster, matrix, iteration, real=Booster.update, **options):
+        if iteration >= 3:
             raise MemoryError("too many trees")
-        return real(params, matrix, rounds, **options)
+        real(booster, matrix, iteration, **options)
 
-    monkeypatch.setattr(xgboost, "train", train)
-    monkeypatch.setattr(xgboost.sklearn, "train", train)
+    monkeypatch.setattr(Booster, "update", update)
     results, _, gave_up = ours(XGBRegressor(), {"n_estimators": [2, 9]}, FEATURES, SIGNAL)
     assert (np.isnan(results["mean_test_score"]).tolist(), gave_up) == ([False, True], True)

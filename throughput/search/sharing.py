@@ -117,7 +117,10 @@ class SharedWork:
                 params |= {"objective": "multi:softprob", "num_class": len(fold.classes)}
             elif params["objective"] != "binary:logistic":
                 raise ValueError("a multiclass objective has only two classes")
-        booster = xgboost.train(params, fold.train, rounds[longest])
+        # `xgboost.train` would add an empty evaluation to each round, and a copy of the model.
+        booster = xgboost.Booster(params, [fold.train])
+        for number in range(rounds[longest]):
+            booster.update(fold.train, number)
         seconds = perf_counter() - start
 
         predictions = _Predictions(booster, fold, model.missing, rounds[longest])
