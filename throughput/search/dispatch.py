@@ -19,8 +19,8 @@ from throughput.remote.lodging import Evicted
 from throughput.search.backlog import Backlog, Pace
 from throughput.search.work import Batch, Crew, Seat, Unit
 
-# A task costs the scheduler and this process a few milliseconds, so shorter units are batched.
-BATCH_SECONDS, MOST_IN_BATCH = 0.1, 2000
+# A task costs the scheduler and this process a few milliseconds, which is 1% of a batch this long.
+BATCH_SECONDS, MOST_IN_BATCH = 0.25, 2000
 # Below this, a second task waits at each worker, so that none idles during a round trip.
 PREFETCH_SECONDS = 2.0
 _LOOK_SECONDS = 0.1
