@@ -3,6 +3,7 @@
 Usage: search.py [PAIRS] [CASE[:PEER]...]. Each pair runs every contestant once, in turn.
 """
 
+import compileall
 import itertools
 import subprocess
 import sys
@@ -83,5 +84,7 @@ if __name__ == "__main__":
     if sys.argv[1:2] == ["--one"]:
         print(search(*sys.argv[2:]))
     else:
+        # Installing a package compiles it, as it did the peers, but an editable install does not.
+        compileall.compile_dir(Path(__file__).parents[1] / "throughput", quiet=1)
         for case in sys.argv[2:] or CASES:
             compare(case, int(sys.argv[1]) if sys.argv[1:] else 3)
