@@ -13,7 +13,7 @@ from sklearn.feature_selection import SelectKBest, f_regression
 from sklearn.impute import SimpleImputer
 from sklearn.model_selection import GridSearchCV, ParameterGrid, check_cv
 from sklearn.pipeline import make_pipeline
-from xgboost import Booster, XGBClassifier, XGBRegressor, XGBRFClassifier
+from xgboost import Booster, XGBClassifier, XGBRegressor
 from xgboost.callback import LearningRateScheduler
 
 from throughput.search.cv_results import cv_results
@@ -142,6 +142,10 @@ def test_a_large_sparse_matrix_gets_the_same_quantiles(weighted):
     assert_same(results, *arguments)
 
 
+class Subclass(XGBClassifier):
+    """It could override any step of a fit."""
+
+
 @pytest.mark.parametrize(
     ("estimator", "scoring"),
     [
@@ -149,7 +153,7 @@ def test_a_large_sparse_matrix_gets_the_same_quantiles(weighted):
         (XGBClassifier(rate_drop=0.3), None),
         (XGBClassifier(objective="binary:logitraw"), None),
         (XGBClassifier(objective=lambda y, margin: (margin - y, np.ones_like(y))), None),
-        (XGBRFClassifier(), None),
+        (Subclass(), None),
         (XGBClassifier(), lambda model, X, y: model.get_booster().num_boosted_rounds()),
     ],
 )
