@@ -54,10 +54,10 @@ def estimator_of(workload: Workload, spec: WorkloadSpec, data: Dataset) -> BaseE
             key for key, value in settings if own_name(key) == "random_state" and value is None
         ]
         return model.set_params(**dict.fromkeys(unseeded, 0))
-    import xgboost
+    from xgboost.sklearn import XGBClassifier, XGBRegressor
 
     assert isinstance(spec, XgboostSpec)
-    kind = xgboost.XGBRegressor if data.summary.task == "regression" else xgboost.XGBClassifier
+    kind = XGBRegressor if data.summary.task == "regression" else XGBClassifier
     return kind(
         **as_params(spec, {"rounds": spec.rounds, "enable_categorical": True} | spec.params)
     )

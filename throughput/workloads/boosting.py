@@ -108,7 +108,7 @@ class Boosting(Workload):
                 raise InputError(f"params: xgboost refuses them: {describe(error)}") from None
         for warning in caught or ():
             if unused := re.search(r'Parameters: \{ "(.*?)"', str(warning.message)):
-                known = {"eta", "rounds", *xgboost.XGBRegressor().get_xgb_params()}
+                known = {"eta", "rounds", *xgboost.sklearn.XGBRegressor().get_xgb_params()}
                 hint = "remove it" if unused[1] in known else suggest(unused[1], sorted(known))
                 raise InputError(f"params.{unused[1]}: xgboost does not use this here; {hint}")
 
