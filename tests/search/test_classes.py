@@ -31,10 +31,11 @@ y = (X.a + RANDOM.normal(size=150) > 0).astype(int)
 WEIGHTS, GROUPS = RANDOM.random(150) + 0.1, np.arange(150) % 7
 
 
-def both(name, *arguments, data=(X, y), fit=None, **options):
+def both(name, *arguments, data=(X, y), fit=None, layout=None, **options):
     searches = [
         getattr(home, name)(*arguments, **options) for home in (throughput, model_selection)
     ]
+    searches[0].set_params(layout=layout)
     ours, theirs = (clone(search).fit(*data, **(fit or {})) for search in searches)
     assert list(ours.cv_results_) == list(theirs.cv_results_)
     for key, expected in theirs.cv_results_.items():
@@ -49,7 +50,8 @@ def both(name, *arguments, data=(X, y), fit=None, **options):
     return ours, theirs
 
 
-def test_xgboost_with_groups_weights_and_several_scorers():
+@pytest.mark.parametrize("layout", [None, "2x1"], ids=["threads", "workers"])
+def test_xgboost_with_groups_weights_and_several_scorers(layout):
     environment, children = dict(os.environ), psutil.Process().children()
     ours, theirs = both(
         "GridSearchCV",
@@ -59,6 +61,7 @@ def test_xgboost_with_groups_weights_and_several_scorers():
         scoring={"auc": "roc_auc", "hits": "accuracy"},
         refit="auc",
         return_train_score=True,
+        layout=layout,
         fit={"groups": GROUPS, "sample_weight": WEIGHTS},
     )
     assert (dict(os.environ), psutil.Process().children()) == (environment, children)

@@ -28,7 +28,9 @@ from throughput.search.cv_results import cv_results
 from throughput.search.folds import Arrays, CrossValidation
 from throughput.search.refit import forest_on_threads
 from throughput.search.sitting import Search, first_guess
+from throughput.search.thread_crew import threads_can_take
 from throughput.search.visit import Visit
+from throughput.search.work import Unit
 
 
 class _OnPlacedWorkers:
@@ -123,7 +125,7 @@ class _OnPlacedWorkers:
             name: getattr(self, name) for name in ("scoring", "error_score", "return_train_score")
         }
         trainer = CrossValidation(self.estimator, candidates, arrays, options)
-        backlog, fits = Backlog.of(trainer.units()), list[Fitted]()
+        units, fits = list(trainer.units()), list[Fitted]()
 
         def keep(fitted: list[Fitted]) -> None:
             fits.extend(fitted)
@@ -132,11 +134,11 @@ class _OnPlacedWorkers:
 
         with environment_kept():
             if self.scheduler is None:
-                self.layout_ = self._train_here(trainer, backlog, keep, len(candidates) // 2)
+                self.layout_ = self._train_here(trainer, units, keep, len(candidates) // 2)
             else:
                 layout = None if self.layout is None else usable_layout(self.layout, None)
                 with connected(self.scheduler) as guest:
-                    stay = Visit(guest, layout, Logging().warn)
+                    stay, backlog = Visit(guest, layout, Logging().warn), Backlog.of(units)
                     self.layout_ = stay.layout_for(backlog)
                     stay.run(trainer, backlog, keep)
         return fits
@@ -144,11 +146,11 @@ class _OnPlacedWorkers:
     def _train_here(
         self,
         trainer: CrossValidation,
-        backlog: Backlog,
+        units: list[Unit],
         keep: Callable[[list[Fitted]], None],
         middle: int,
     ) -> Layout:
-        machine, arrays = this_machine(), trainer.arrays
+        machine, arrays, backlog = this_machine(), trainer.arrays, Backlog.of(units)
 
         def tune(budget_seconds: float) -> Layout | None:
             from throughput.api.measure import subject_of  # Slow to import, and seldom needed.
@@ -168,6 +170,12 @@ class _OnPlacedWorkers:
             layout = replace(first_guess(share, backlog.count, trainer.data_bytes), pin=not limited)
         free = self.layout is None and not limited
         search = Search(machine, trainer, trainer.preload(), backlog, keep, tune if free else None)
+        if (
+            self.layout is None
+            and threads_can_take(layout, trainer.data_bytes)
+            and trainer.runs_only_xgboost(units)
+        ):
+            search.begin_on_threads(layout, trainer.twin)
         return search.run(layout)
 
     def _cpus_here(self) -> int:

@@ -69,8 +69,6 @@ class Dispatcher:
 
     def _collect(self, stop: Callable[[], bool]) -> None:
         """Record every task that has ended, in one write, once its worker has its next."""
-        from distributed import KilledWorker
-
         ended, fitted = [], []
         with suppress(Empty):
             ended.append(self._finished.get(timeout=_LOOK_SECONDS))
@@ -82,14 +80,14 @@ class Dispatcher:
                     continue
                 try:
                     records, seconds = future.result()
-                except (KilledWorker, Evicted, CancelledError):  # The last, if its data went too.
+                except Exception as error:
+                    if not _means_worker_went(error):
+                        reason = f"a worker could not start its work: {describe(error)}"
+                        raise MeasurementError(reason) from error
                     self._seats.pop(worker, None)
                     self._crew.drop(worker)
                     self._lose(worker)
                     continue
-                except Exception as error:
-                    reason = f"a worker could not start its work: {describe(error)}"
-                    raise MeasurementError(reason) from error
                 fitted += records
                 self._pace.note(self._tasks[worker].pop(future), seconds)
                 self._stopping = self._stopping or stop()
@@ -160,6 +158,13 @@ class Dispatcher:
     def _fail(self, units: list[Unit], error: str) -> None:
         self._pace.note(units, 0)
         self._keep([record for unit in units for record in unit.failed(error)])
+
+
+def _means_worker_went(error: Exception) -> bool:
+    from distributed import KilledWorker  # A search on threads never needs Dask.
+
+    # A task is cancelled if its data went with the worker.
+    return isinstance(error, KilledWorker | Evicted | CancelledError)
 
 
 def _cancel(futures: list[Future[Batch]]) -> None:

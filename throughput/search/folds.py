@@ -1,14 +1,17 @@
 """Cross-validation of an estimator's candidates, with the scores that scikit-learn would give."""
 
+import copy
 import math
+import pickle
 import sys
 import warnings
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self
 
+import numpy as np
 import sklearn
 from sklearn.base import clone
 from sklearn.model_selection import GridSearchCV
@@ -74,6 +77,25 @@ class CrossValidation(Trainer):
                 if left := tuple(at for at in group if (at, fold) not in done):
                     yield Unit(left, fold, max(facts[at][0] for at in left), facts[left[0]][1])
 
+    def runs_only_xgboost(self, units: Iterable[Unit]) -> bool:
+        """Whether all of it is shared boosting on the CPU, with no code of the user's."""
+        settings = [self._estimator.get_params(deep=False), *self._candidates]
+        return (
+            all(unit.matrix is not None for unit in units)
+            and allow_list.split_off_booster(self._estimator)[1] is self._estimator
+            and all(each.get("device") in (None, "cpu") for each in settings)
+            and all(isinstance(each, str | None) for each in _scorers(self._options["scoring"]))
+            and np.ndim(self.arrays.y) == 1
+        )
+
+    def twin(self) -> Self:
+        """Return one for another thread. pandas and scipy may write to data that they are given."""
+        X, y, splits, fit_params = self.arrays
+        X, y, fit_params = pickle.loads(pickle.dumps((X, y, fit_params)))
+        twin = copy.copy(self)
+        twin.arrays = Arrays(X, y, splits, fit_params)
+        return twin
+
     def preload(self) -> Preload:
         """Name the installed libraries that the estimator is made of."""
         parts = [self._estimator, *self._estimator.get_params().values()]
@@ -128,6 +150,7 @@ class CrossValidation(Trainer):
         return model.set_params(**chosen)
 
     def _train_alone(self, candidate: int, fold: int) -> Fitted:
+        self.stop_if_abandoned()
         start = perf_counter()
         try:
             results = self.score(self._placed(candidate), self.arrays.X, fold)
@@ -143,7 +166,8 @@ class CrossValidation(Trainer):
         self._shared = self._shared or SharedWork(self.arrays, folds)
         models = {candidate: self._placed(candidate) for candidate in unit.candidates}
         fitted = []
-        for candidate, stand_in, fit_seconds in self._shared.prefixes(models, unit):
+        prefixes = self._shared.prefixes(models, unit, self.stop_if_abandoned)
+        for candidate, stand_in, fit_seconds in prefixes:
             start = perf_counter()
             results = self.score(stand_in, self._shared.row_numbers, unit.fold)
             results["fit_time"] = fit_seconds
@@ -151,6 +175,12 @@ class CrossValidation(Trainer):
                 Fitted(candidate, unit.fold, fit_seconds + perf_counter() - start, results)
             )
         return fitted
+
+
+def _scorers(scoring: Any) -> Iterable[Any]:
+    if isinstance(scoring, dict):
+        return scoring.values()
+    return scoring if isinstance(scoring, list | tuple | set) else [scoring]
 
 
 def _size(X: Any) -> int:

@@ -102,7 +102,9 @@ class SharedWork:
         self._folds: dict[tuple[int | None, int], _Fold] = {}
         self.row_numbers = np.arange(len(arrays.y))[:, None]
 
-    def prefixes(self, models: Mapping[int, Any], unit: Unit) -> Iterator[tuple[int, Any, float]]:
+    def prefixes(
+        self, models: Mapping[int, Any], unit: Unit, each_round: Callable[[], None]
+    ) -> Iterator[tuple[int, Any, float]]:
         """Yield each candidate, shortest first, with its stand-in and its share of the seconds."""
         rounds = {at: split_off_booster(m)[1].get_num_boosting_rounds() for at, m in models.items()}
         longest = max(rounds, key=rounds.__getitem__)
@@ -120,6 +122,7 @@ class SharedWork:
         # `xgboost.train` would add an empty evaluation to each round, and a copy of the model.
         booster = xgboost.Booster(params, [fold.train])
         for number in range(rounds[longest]):
+            each_round()
             booster.update(fold.train, number)
         seconds = perf_counter() - start
 

@@ -14,6 +14,7 @@ from throughput.records.sweep import Fitted
 from throughput.search.backlog import Backlog
 from throughput.search.dispatch import Dispatcher
 from throughput.search.own_crew import OwnCrew
+from throughput.search.thread_crew import ThreadCrew
 from throughput.search.work import Trainer
 
 # Tuning may take this share of what is left. It needs half a minute, and room for many models.
@@ -21,6 +22,8 @@ TUNING_SHARE, SHORTEST_TUNING_SECONDS, LONGEST_TUNING_SECONDS = 0.03, 30, 1800
 MODELS_TO_TUNE = 20
 # What a worker is taken to hold until it has been measured: its libraries, and copies of a fold.
 _WORKER_BYTES, _DATA_COPIES = 100_000_000, 5
+# About what workers take to start, and then to build the matrices that threads already have.
+WORKERS_START_SECONDS = 3.0
 
 
 def first_guess(machine: Machine, units: int, data_bytes: int) -> Layout:
@@ -53,10 +56,25 @@ class Search:
     dashboard: socket.socket | None = None
     opened: Callable[[Layout, Path], None] = lambda layout, scratch: None
 
+    def begin_on_threads(self, layout: Layout, twin: Callable[[], Trainer]) -> None:
+        """Train in this process for as long as that is quickest. `run` then does what is left."""
+        backlog = self.backlog
+
+        def workers_would_win() -> bool:
+            if backlog.done_count < layout.workers or not backlog.seconds_left:
+                return False
+            # Before the move, each thread that has finished waits for the last.
+            cost = WORKERS_START_SECONDS + self._latency(layout) / 2
+            return crew.waiting * backlog.seconds_left > cost or self._would_tune(layout)
+
+        self._place(layout)
+        with ThreadCrew.at(self.machine, layout, twin) as crew:
+            Dispatcher(crew, backlog, self.keep).run(workers_would_win)
+
     def run(self, layout: Layout) -> Layout:
         """Return the layout that it ended with."""
         backlog = self.backlog
-        self._run_at(layout, lambda: bool(self.tune and self._tuning_budget(layout)))
+        self._run_at(layout, lambda: self._would_tune(layout))
         if backlog.done_count < backlog.count:
             assert self.tune
             layout = self.tune(self._tuning_budget(layout) or SHORTEST_TUNING_SECONDS) or layout
@@ -66,12 +84,23 @@ class Search:
     def _run_at(self, layout: Layout, stop: Callable[[], bool]) -> None:
         if self.backlog.done_count == self.backlog.count:
             return
-        self.trainer.place(layout)
-        self.trainer.room_bytes = self.machine.available_bytes // layout.workers
+        self._place(layout)
         with open_pool(self.machine, layout, self.preload, self.dashboard) as pool:
             crew = OwnCrew(pool, self.trainer)
             self.opened(layout, pool.scratch)
             Dispatcher(crew, self.backlog, self.keep).run(stop)
+
+    def _place(self, layout: Layout) -> None:
+        self.trainer.place(layout)
+        self.trainer.room_bytes = self.machine.available_bytes // layout.workers
+
+    def _latency(self, layout: Layout) -> float:
+        """Return the forecast seconds of one of the units that are left."""
+        left = self.backlog.count - self.backlog.done_count
+        return (self.backlog.seconds_left or 0) * layout.workers / max(1, left)
+
+    def _would_tune(self, layout: Layout) -> bool:
+        return bool(self.tune and self._tuning_budget(layout))
 
     def _tuning_budget(self, layout: Layout) -> float | None:
         """Return what tuning may take, if that is enough for it and the forecast can be trusted."""
@@ -79,7 +108,6 @@ class Search:
         left = backlog.count - backlog.done_count
         if backlog.done_count < 2 * layout.workers or not left or not backlog.seconds_left:
             return None
-        latency = backlog.seconds_left * layout.workers / left
         budget = TUNING_SHARE * backlog.seconds_left
-        needed = max(SHORTEST_TUNING_SECONDS, MODELS_TO_TUNE * latency)
+        needed = max(SHORTEST_TUNING_SECONDS, MODELS_TO_TUNE * self._latency(layout))
         return min(budget, max(needed, LONGEST_TUNING_SECONDS)) if budget >= needed else None

@@ -25,6 +25,10 @@ class Unit(NamedTuple):
         return [Fitted(at, self.fold, 0, error=error) for at in self.candidates]
 
 
+class Abandoned(BaseException):
+    """Ends a unit whose result nobody waits for. It is no error of the model's."""
+
+
 class Trainer(ABC):
     """Lives in a worker for the whole sweep, and trains one unit at a time.
 
@@ -38,6 +42,7 @@ class Trainer(ABC):
     # The memory that it may count on.
     room_bytes = 0
     timeout_seconds = 0.0
+    _abandoned = False
 
     @abstractmethod
     def train(self, unit: Unit) -> list[Fitted]:
@@ -45,6 +50,14 @@ class Trainer(ABC):
 
     def place(self, layout: Layout) -> None:
         self.threads, self.device = layout.threads, "cuda" if layout.gpus else "cpu"
+
+    def abandon(self) -> None:
+        """Ask another thread's `train` to end at its next `stop_if_abandoned`."""
+        self._abandoned = True
+
+    def stop_if_abandoned(self) -> None:
+        if self._abandoned:
+            raise Abandoned
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "arrays"}
