@@ -2,9 +2,11 @@
 
 import csv
 import json
+import os
 from collections import Counter
 
 import numpy as np
+import psutil
 import pytest
 import xgboost
 from sklearn.model_selection import GridSearchCV
@@ -16,11 +18,19 @@ import throughput
 from throughput.analysis.candidates import Candidates
 from throughput.api.measure import subject_of
 from throughput.api.sweep import run_sweep
-from throughput.api.sweep_plan import plan_sweep
+from throughput.api.sweep_plan import known_preload, plan_sweep
 from throughput.api.workers import best_for_here
 from throughput.data.load import load_data
+from throughput.execution.launcher import Preload
+from throughput.execution.pool import head_start
 from throughput.measurement.observer import Observer
-from throughput.records.experiment import DataSpec, SweepSection
+from throughput.records.experiment import (
+    DataSpec,
+    FunctionSpec,
+    SklearnSpec,
+    SweepSection,
+    XgboostSpec,
+)
 from throughput.records.layout import Layout
 from throughput.search import sitting
 
@@ -234,3 +244,39 @@ def test_a_larger_machines_best_layout_is_not_taken_over(tmp_path):
     assert best_for_here(run, machine(8)).id == "8x1"
     with pytest.raises(throughput.InputError, match="8x1 was best on a larger machine"):
         best_for_here(run, machine(2))
+
+
+@linux_only
+def test_a_pool_begun_for_another_thread_count_gives_the_one_asked_for():
+    before = set(psutil.Process().children())
+    with head_start(MACHINE, Layout(1, 1), Preload(), None) as open_at:
+        with open_at(Layout(2, 3)) as pool:
+            threads = pool.client.run(os.getenv, "OMP_NUM_THREADS")
+            (host,) = set(psutil.Process().children()) - before
+            assert (list(threads.values()), len(host.children())) == (["3", "3"], 1)
+        assert not host.is_running()
+
+
+@pytest.mark.parametrize(
+    ("spec", "module"),
+    [
+        (XgboostSpec(), "throughput.search.sharing"),
+        (SklearnSpec(estimator="sklearn.svm.SVC"), "sklearn.svm"),
+        (SklearnSpec(estimator="sklearn.py:make"), None),
+        (SklearnSpec(estimator="models.Mine"), None),
+        (FunctionSpec(fit="job.py:fit"), None),
+    ],
+)
+def test_only_a_librarys_code_is_imported_before_the_sweep_is_checked(spec, module):
+    preload = known_preload(spec)
+    assert (preload and preload.modules[-1]) == module
+
+
+def test_a_refused_sweep_ends_the_pool_that_was_begun_for_it(tmp_path):
+    workload = {"kind": "sklearn", "estimator": "sklearn.ensembel.Forest"}
+    document = {"workload": workload, "data": {"synthetic": {"rows": 100, "features": 3}}}
+    subject = subject_of(document | {"sweep": {"params": {"max_depth": [1]}}})
+    before = psutil.Process().children(recursive=True)
+    with pytest.raises(throughput.InputError, match=r"importing sklearn\.ensembel failed"):
+        run_sweep(subject, None, tmp_path / "run", False, "off", Observer())
+    assert psutil.Process().children(recursive=True) == before

@@ -16,10 +16,11 @@ from msgspec.structs import replace as changed
 from throughput import store
 from throughput.analysis.sweep import SweepSummary, summarise_sweep
 from throughput.api.measure import guest_of
-from throughput.api.sweep_plan import SweepPlan, plan_sweep
+from throughput.api.sweep_plan import SweepPlan, known_preload, plan_sweep
 from throughput.api.workers import tuned_layout
 from throughput.errors import InputError, located
 from throughput.execution import dashboard
+from throughput.execution.pool import head_start
 from throughput.measurement.observer import Observer
 from throughput.measurement.resume import require_same_work
 from throughput.measurement.subject import Subject
@@ -51,9 +52,13 @@ def run_sweep(
 
     with ExitStack() as stack:
         writer = stack.enter_context(store.write_run(out, f"{name}-sweep", resume))
-        listener = visit = None
+        listener = visit = begun = None
         if scheduler is None:
             listener = stack.enter_context(dashboard.listening(address))
+            if preload := known_preload(subject.experiment.workload):
+                # The workers import their libraries while this process imports its own.
+                start = head_start(subject.machine, layout or Layout(), preload, listener)
+                begun = stack.enter_context(start)
         else:
             from throughput.search.visit import Visit
 
@@ -88,7 +93,7 @@ def run_sweep(
                 tune=None if layout else tune,
                 dashboard=listener,
                 opened=lambda at, scratch: progress.opened(at, scratch if listener else None),
-            ).run(layout or first_guess(subject.machine, backlog.count, plan.data_bytes))
+            ).run(layout or first_guess(subject.machine, backlog.count, plan.data_bytes), begun)
         seconds, forecast = monotonic() - started, backlog.first_forecast_seconds
         sitting = Sitting(
             ended_at.id, seconds, forecast, None, tuple(remarks), visit.hosts if visit else 1

@@ -1,5 +1,6 @@
 """Turns an experiment's `[sweep]` into work for a pool, once it has been checked."""
 
+import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,7 +16,7 @@ from throughput.execution.inspection import inspection_of
 from throughput.execution.launcher import Preload
 from throughput.measurement.grid_run import inspect_subject, manifest_of
 from throughput.measurement.subject import Subject, sample_of
-from throughput.records.experiment import SklearnSpec, SweepSection, XgboostSpec
+from throughput.records.experiment import SklearnSpec, SweepSection, WorkloadSpec, XgboostSpec
 from throughput.records.layout import Cell, Layout, Variant
 from throughput.records.manifest import Manifest
 from throughput.search.backlog import Backlog
@@ -36,6 +37,21 @@ class SweepPlan:
     @property
     def data_bytes(self) -> int:
         return self.about.data.size_bytes if self.about.data else 0
+
+
+def known_preload(spec: WorkloadSpec) -> Preload | None:
+    """Return what a search's workers need, if that is clear before anything has been imported.
+
+    It is not for a user's own code, which may change the import path or the environment.
+    """
+    folds = "throughput.search.folds"
+    if isinstance(spec, XgboostSpec):
+        return Preload(modules=(folds, "throughput.search.sharing"))
+    if isinstance(spec, SklearnSpec) and (
+        named := re.fullmatch(r"(sklearn\.\w+)\.\w+", spec.estimator)
+    ):
+        return Preload(modules=(folds, named[1]))
+    return None
 
 
 def plan_sweep(subject: Subject, layout: Layout | None, trains_here: bool = True) -> SweepPlan:

@@ -69,6 +69,12 @@ class Launchers:
         self._ready[key] = child or self._ready.pop(key)  # It is now the most recently used.
         return self._ready[key]
 
+    def only(self, layout: Layout) -> Child:
+        """End those that were started for other layouts and never used."""
+        for key in self._starting.keys() - {_key(layout)}:
+            self._starting.pop(key).close()
+        return self.get(layout)
+
     def stop_workers(self, layout: Layout) -> None:
         """Kill a trial's processes, and any that a dead launcher left to the host."""
         if child := self._ready.get(_key(layout)):

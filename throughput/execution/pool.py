@@ -2,8 +2,8 @@
 
 import pickle
 import socket
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from time import sleep
@@ -40,6 +40,10 @@ class Pool:
         return "died"
 
 
+# Opens, once, the pool that `head_start` has begun.
+HeadStart = Callable[[Layout], AbstractContextManager[Pool]]
+
+
 @contextmanager
 def open_pool(
     machine: Machine,
@@ -49,15 +53,41 @@ def open_pool(
     for_any_code: bool = False,
 ) -> Iterator[Pool]:
     """A worker that dies is replaced. All of them end with the block, or with this process."""
-    module = "throughput.execution.pool_host"
-    with scratch_folder() as scratch, host_process(module, machine, scratch, dashboard) as host:
-        host.send((layout, preload, _FOR_ANY_CODE if for_any_code else {}))
-        from distributed import Client  # While the host starts.
+    with (
+        head_start(machine, layout, preload, dashboard, for_any_code) as open_at,
+        open_at(layout) as pool,
+    ):
+        yield pool
 
-        address, keys = _word_from(host)
-        with Client(address, security=pickle.loads(keys), set_as_default=for_any_code) as client:
-            _word_from(host)  # The workers have joined.
-            yield Pool(client, scratch)
+
+@contextmanager
+def head_start(
+    machine: Machine,
+    likely: Layout,
+    preload: Preload,
+    dashboard: socket.socket | None,
+    for_any_code: bool = False,
+) -> Iterator[HeadStart]:
+    """Begin a pool's imports without waiting for them, before its layout is certain."""
+    module = "throughput.execution.pool_host"
+    with ExitStack() as stack:
+        scratch = stack.enter_context(scratch_folder())
+        host = stack.enter_context(host_process(module, machine, scratch, dashboard))
+        host.send((likely, preload, _FOR_ANY_CODE if for_any_code else {}))
+
+        @contextmanager
+        def open_at(layout: Layout) -> Iterator[Pool]:
+            with stack:  # The host ends with its pool.
+                host.send(layout)
+                from distributed import Client  # While the host starts.
+
+                address, keys = _word_from(host)
+                client = Client(address, security=pickle.loads(keys), set_as_default=for_any_code)
+                stack.enter_context(client)
+                _word_from(host)  # The workers have joined.
+                yield Pool(client, scratch)
+
+        yield open_at
 
 
 def _word_from(host: Child) -> Any:

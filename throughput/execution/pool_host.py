@@ -18,16 +18,17 @@ _START_SECONDS = 600
 
 
 def main(connection: Connection) -> None:
-    """Send the scheduler's address and keys, then None when all workers have joined. Supervise."""
+    """Send the scheduler's address and keys, take the layout, then send None when it is up."""
     site = settle_in(connection)
-    layout, preload, settings = connection.recv()
+    likely, preload, settings = connection.recv()
     launchers = Launchers(preload, site.scratch, _START_SECONDS)
-    launchers.start([layout])  # It imports while the scheduler starts.
+    launchers.start([likely])  # It imports while the scheduler starts.
     cluster = start_scheduler(site, settings)
     assert cluster.scheduler
     address, security, intakes = cluster.scheduler_address, pickle.dumps(cluster.security), count(1)
     connection.send((address, security))
-    launcher, slots = launchers.get(layout), place(site.machine, layout)
+    layout = connection.recv()
+    launcher, slots = launchers.only(layout), place(site.machine, layout)
     workers: dict[int, tuple[Assignment, int]] = {}
 
     def start(numbers: Iterable[int]) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from throughput.errors import InputError
 from throughput.execution.launcher import BARE_WORKER_BYTES, Preload
-from throughput.execution.pool import open_pool
+from throughput.execution.pool import HeadStart, open_pool
 from throughput.records.layout import Layout
 from throughput.records.machine import Machine
 from throughput.records.sweep import Fitted
@@ -71,21 +71,28 @@ class Search:
         with ThreadCrew.at(self.machine, layout, twin) as crew:
             Dispatcher(crew, backlog, self.keep).run(workers_would_win)
 
-    def run(self, layout: Layout) -> Layout:
+    def run(self, layout: Layout, begun: HeadStart | None = None) -> Layout:
         """Return the layout that it ended with."""
         backlog = self.backlog
-        self._run_at(layout, lambda: self._would_tune(layout))
+        self._run_at(layout, lambda: self._would_tune(layout), begun)
         if backlog.done_count < backlog.count:
             assert self.tune
             layout = self.tune(self._tuning_budget(layout) or SHORTEST_TUNING_SECONDS) or layout
             self._run_at(layout, lambda: False)
         return layout
 
-    def _run_at(self, layout: Layout, stop: Callable[[], bool]) -> None:
+    def _run_at(
+        self, layout: Layout, stop: Callable[[], bool], begun: HeadStart | None = None
+    ) -> None:
         if self.backlog.done_count == self.backlog.count:
             return
         self._place(layout)
-        with open_pool(self.machine, layout, self.preload, self.dashboard) as pool:
+        opening = (
+            begun(layout)
+            if begun
+            else open_pool(self.machine, layout, self.preload, self.dashboard)
+        )
+        with opening as pool:
             crew = OwnCrew(pool, self.trainer)
             self.opened(layout, pool.scratch)
             Dispatcher(crew, self.backlog, self.keep).run(stop)
