@@ -202,8 +202,9 @@ class GridSearchCV(_OnPlacedWorkers, model_selection.GridSearchCV):  # type: ign
     """scikit-learn's `GridSearchCV` on placed workers, sharing xgboost's rounds and matrices.
 
     `layout` is a `Layout` or its id. Without one it picks its own, within `n_jobs` CPUs if that is
-    set, and `layout_` says which. `scheduler` is a Dask `Client`, an address or a scheduler file,
-    to train on that cluster. `verbose` and `pre_dispatch` have no effect.
+    set, and `layout_` says which; a plain xgboost search may then run on threads of this process.
+    `scheduler` is a Dask `Client`, an address or a scheduler file, to train on that cluster.
+    `verbose` and `pre_dispatch` have no effect.
     """
 
     def __init__(
