@@ -280,3 +280,18 @@ def test_a_refused_sweep_ends_the_pool_that_was_begun_for_it(tmp_path):
     with pytest.raises(throughput.InputError, match=r"importing sklearn\.ensembel failed"):
         run_sweep(subject, None, tmp_path / "run", False, "off", Observer())
     assert psutil.Process().children(recursive=True) == before
+
+
+def test_what_a_users_estimator_has_yet_to_flush_is_not_lost_at_the_exit(tmp_path):
+    (tmp_path / "job.py").write_text(
+        "from sklearn.dummy import DummyClassifier\n"
+        "class Model(DummyClassifier):\n"
+        "    log = open('log', 'a')\n"
+        "    def fit(self, X, y):\n"
+        "        print(len(y), file=self.log)\n"
+        "        return super().fit(X, y)\n"
+    )
+    workload = {"kind": "sklearn", "estimator": "job.py:Model"}
+    document = {"workload": workload, "data": {"synthetic": {"rows": 100, "features": 3}}}
+    sweep(tmp_path, document | {"sweep": {"params": {"strategy": ["prior"]}}})
+    assert (tmp_path / "log").read_text().split()[-1] == "100"

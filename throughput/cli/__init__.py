@@ -3,8 +3,6 @@
 Each command imports what it needs when it runs, so that `--help` answers at once.
 """
 
-import atexit
-import gc
 import signal
 import sys
 from typing import NoReturn
@@ -39,8 +37,6 @@ def main() -> NoReturn:
     # A shell starts background jobs with SIGINT ignored, so both are set.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _interrupt)
-    # On its way out, Python would spend most of a second collecting the libraries' objects.
-    atexit.register(gc.freeze)
     try:
         sys.exit(commands.main(prog_name="throughput", standalone_mode=False))
     except click.ClickException as error:

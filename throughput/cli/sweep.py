@@ -1,5 +1,7 @@
 """`throughput sweep`."""
 
+import atexit
+import gc
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -49,10 +51,15 @@ def sweep(
     from throughput.api.measure import subject_of
     from throughput.api.run import load
     from throughput.api.sweep import run_sweep
+    from throughput.api.sweep_plan import known_preload
     from throughput.api.workers import best_for_here, usable_layout
     from throughput.cli.observer import watching
 
     subject = subject_of(experiment, blocks={})
+    if known_preload(subject.experiment.workload):
+        # On its way out, Python would spend most of a second collecting the libraries' objects.
+        # A user's own must be collected, since one may hold a file that is yet to be flushed.
+        atexit.register(gc.freeze)
     if source:
         with located("--from"):
             run = load(source)
