@@ -18,7 +18,7 @@ from sklearn import model_selection
 from sklearn.metrics import accuracy_score, make_scorer
 from sklearn.pipeline import make_pipeline
 from support.running import two_cpus
-from xgboost import Booster, DMatrix, XGBClassifier
+from xgboost import Booster, DMatrix, XGBClassifier, get_config
 
 import throughput
 from throughput.records.layout import Layout
@@ -195,3 +195,9 @@ def test_a_failing_candidate_is_reported_or_raised_as_in_scikit_learn(no_workers
     with pytest.raises(ValueError, match="max_depth") as raised:
         throughput.GridSearchCV(MODEL, grid, cv=2, error_score="raise").fit(X, y)
     assert raised.type.__name__ == "XGBoostError"
+
+
+def test_xgboost_is_quiet_on_the_threads_and_no_quieter_afterwards(no_workers, capfd):
+    unused, before = {"scale_pos_weight": [2]}, get_config()
+    throughput.GridSearchCV(MODEL, unused, cv=2, refit=False).fit(X, np.arange(200) % 3)
+    assert (capfd.readouterr().err, get_config()) == ("", before)

@@ -15,7 +15,7 @@ from time import perf_counter, thread_time
 
 from throughput.machine.environment import BINDING_VARIABLES, OVERRULED_VARIABLES
 from throughput.placement import place
-from throughput.records.layout import Layout
+from throughput.records.layout import Layout, Slot
 from throughput.records.machine import Machine
 from throughput.search.work import Batch, Seat, Trainer, Unit
 
@@ -57,8 +57,7 @@ class ThreadCrew:
             stack.callback(crew._seats.clear)  # Which frees the matrices before a refit.
             for number, slot in enumerate(place(machine, layout)):
                 name, own = f"throughput {number}", twin()
-                pin = partial(os.sched_setaffinity, 0, slot.cpus) if machine.can_pin else None
-                thread = ThreadPoolExecutor(1, name, pin)
+                thread = ThreadPoolExecutor(1, name, partial(_settle_in, machine, slot))
                 stack.callback(thread.shutdown, cancel_futures=True)
                 stack.callback(own.abandon)
                 train = partial(crew._train, own)
@@ -91,3 +90,13 @@ class ThreadCrew:
             self._wall_seconds += seconds
             self._cpu_seconds += thread_time() - cpu_start
         return fitted, seconds
+
+
+def _settle_in(machine: Machine, slot: Slot) -> None:
+    """Both settings are this thread's alone."""
+    import xgboost
+
+    if machine.can_pin:
+        os.sched_setaffinity(0, slot.cpus)
+    # Except on the thread that imported it, xgboost warns straight to stderr, past any filter.
+    xgboost.set_config(verbosity=0)
