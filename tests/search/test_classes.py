@@ -169,3 +169,18 @@ def test_a_cluster_serves_dask_joblib_and_optuna_and_replaces_a_dead_worker():
         client.wait_for_workers(2, timeout=60)
         assert set(client.run(place).values()) == places
     assert (dask.config.get("scheduler", None), psutil.Process().children()) == before
+
+
+def test_one_generator_for_the_model_the_samples_and_the_folds_is_drawn_from_in_order():
+    def search(home):
+        random = np.random.RandomState(0)
+        model = XGBClassifier(n_jobs=1, n_estimators=5, subsample=0.5, random_state=random)
+        folds = model_selection.KFold(2, shuffle=True, random_state=random)
+        options = {"n_iter": 3, "cv": folds, "random_state": random, "scoring": "neg_log_loss"}
+        rates = {"learning_rate": loguniform(0.1, 1)}
+        return home.RandomizedSearchCV(model, rates, **options).fit(X, y)
+
+    ours, theirs = search(throughput), search(model_selection)
+    for key in ("params", "split0_test_score", "split1_test_score"):
+        assert list(ours.cv_results_[key]) == list(theirs.cv_results_[key])
+    assert np.array_equal(ours.predict_proba(X), theirs.predict_proba(X))

@@ -13,6 +13,7 @@ from sklearn.feature_selection import SelectKBest, f_regression
 from sklearn.impute import SimpleImputer
 from sklearn.model_selection import GridSearchCV, ParameterGrid, check_cv
 from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer
 from xgboost import Booster, XGBClassifier, XGBRegressor
 from xgboost.callback import LearningRateScheduler
 
@@ -26,6 +27,7 @@ FORMS = {
     "dense": FEATURES,
     "gaps": np.where(FEATURES == 0, np.nan, FEATURES),
     "sparse": sparse.csr_matrix(FEATURES),
+    "sparse array": sparse.csr_array(FEATURES),
     "frame": pd.DataFrame(FEATURES, columns=list("abcde")).assign(
         e=pd.Categorical(np.digitize(FEATURES[:, 0], [-1, 0, 1]))
     ),
@@ -173,3 +175,28 @@ def test_if_the_longest_fails_the_shorter_ones_are_tried(monkeypatch):
     monkeypatch.setattr(Booster, "update", update)
     results, _, gave_up = ours(XGBRegressor(), {"n_estimators": [2, 9]}, FEATURES, SIGNAL)
     assert (np.isnan(results["mean_test_score"]).tolist(), gave_up) == ([False, True], True)
+
+
+@pytest.mark.parametrize("form", [sparse.csc_matrix, sparse.coo_array, np.ndarray.tolist])
+def test_any_form_that_a_pipeline_hands_on_is_scored(form):
+    estimator = make_pipeline(FunctionTransformer(form), XGBRegressor(n_jobs=1))
+    arguments = estimator, {"xgbregressor__n_estimators": [2, 5]}, FEATURES, SIGNAL
+    assert_same(ours(*arguments, return_train_score=True)[0], *arguments, return_train_score=True)
+
+
+def test_a_prefix_that_cant_predict_gets_a_plain_fit_and_not_the_error_score(monkeypatch):
+    def refuse(*_, **__):
+        raise TypeError("this type is not supported in place")
+
+    monkeypatch.setattr(Booster, "inplace_predict", refuse)
+    arguments = XGBRegressor(n_jobs=1), {"n_estimators": [2, 5]}, FEATURES, SIGNAL
+    results, _, gave_up = ours(*arguments)
+    assert (gave_up, np.isnan(results["mean_test_score"]).any()) == (True, False)
+    assert_same(results, *arguments)
+
+
+@pytest.mark.parametrize("tree_method", ["hist", "exact"])
+def test_a_candidates_generator_gives_the_seed_that_it_would_in_scikit_learn(tree_method):
+    grid = {"n_estimators": [2, 5], "random_state": [np.random.RandomState(0)]}
+    estimator = XGBRegressor(n_jobs=1, subsample=0.5, tree_method=tree_method)
+    assert_same(ours(estimator, grid, FEATURES, SIGNAL)[0], estimator, grid, FEATURES, SIGNAL)

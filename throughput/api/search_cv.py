@@ -70,11 +70,13 @@ class _OnPlacedWorkers:
         X, y = indexable(X, y)
         for_splitter, for_folds, for_refit = self._route(params)
         splitter = model_selection.check_cv(self.cv, y, classifier=is_classifier(self.estimator))
-        splits, candidates = list(splitter.split(X, y, **for_splitter)), self._candidates()
+        # All three may draw from one generator, so they keep scikit-learn's order.
+        estimator, candidates = clone(self.estimator), self._candidates()
+        splits = list(splitter.split(X, y, **for_splitter))
         if not splits or not candidates:
             raise InputError("No fits were performed: there is no fold, or no candidate")
 
-        fits = self._cross_validate(candidates, Arrays(X, y, splits, for_folds))
+        fits = self._cross_validate(estimator, candidates, Arrays(X, y, splits, for_folds))
         self.cv_results_ = cv_results(candidates, len(splits), fits, self.error_score)
         self.n_splits_ = len(splits)
         # A callable scorer may return several scores too, which shows only now.
@@ -86,7 +88,7 @@ class _OnPlacedWorkers:
             self._choose_best(self.refit if self.multimetric_ else "score")
         if self.refit:
             start = perf_counter()
-            model = clone(self.estimator).set_params(**clone(self.best_params_, safe=False))
+            model = clone(estimator).set_params(**clone(self.best_params_, safe=False))
             with forest_on_threads(model, self._cpus_here()):
                 model.fit(*((X,) if y is None else (X, y)), **for_refit)
             self.best_estimator_, self.refit_time_ = model, perf_counter() - start
@@ -120,11 +122,13 @@ class _OnPlacedWorkers:
         nested = get_routing_for_object(self.estimator).consumes("fit", ["groups"])
         return routed.splitter.split, params if nested else rest, routed.estimator.fit
 
-    def _cross_validate(self, candidates: list[dict[str, Any]], arrays: Arrays) -> list[Fitted]:
+    def _cross_validate(
+        self, estimator: Any, candidates: list[dict[str, Any]], arrays: Arrays
+    ) -> list[Fitted]:
         options = {
             name: getattr(self, name) for name in ("scoring", "error_score", "return_train_score")
         }
-        trainer = CrossValidation(self.estimator, candidates, arrays, options)
+        trainer = CrossValidation(estimator, candidates, arrays, options)
         units, fits = list(trainer.units()), list[Fitted]()
 
         def keep(fitted: list[Fitted]) -> None:

@@ -142,8 +142,8 @@ class CrossValidation(Trainer):
         return {name: None if math.isnan(value) else value for name, value in results.items()}
 
     def _placed(self, candidate: int) -> Any:
-        model = self.model(candidate)
-        settings = model.get_params()
+        # Each time that xgboost gives its parameters, it draws from a generator that is its seed.
+        model, settings = self.model(candidate), self.model(candidate).get_params()
         chosen: dict[str, Any] = thread_settings(settings, self.threads)
         if self.device == "cuda":
             chosen |= {key: "cuda" for key in settings if own_name(key) == "device"}

@@ -72,16 +72,24 @@ class _Predictions:
     """Predicts by ever longer prefixes, each of which adds only its own trees to the margins."""
 
     def __init__(self, booster: xgboost.Booster, fold: _Fold, missing: float, longest: int) -> None:
-        self._predict = partial(booster.inplace_predict, missing=missing)
+        self._booster, self._missing = booster, missing
         self._fold, self._longest = fold, longest
         self._margins: np.ndarray | None = None
         self._summed = 0
         self._answers: dict[int, np.ndarray] = {}
+        self.error: Exception | None = None
 
     def of(self, rounds: int, rows: np.ndarray) -> np.ndarray:
+        try:
+            return self._of(rounds, rows)
+        except Exception as error:
+            self.error = error
+            raise
+
+    def _of(self, rounds: int, rows: np.ndarray) -> np.ndarray:
         if not np.array_equal(rows[:, 0], self._fold.test_rows):
             X = self._fold.features(rows[:, 0])
-            return np.asarray(self._predict(X, iteration_range=(0, rounds)))
+            return self._predict(X, iteration_range=(0, rounds))
         if rounds not in self._answers:
             # A call gives margins or predictions, so one round is kept back for the second.
             if self._summed < rounds - 1 and rounds < self._longest:
@@ -91,9 +99,10 @@ class _Predictions:
 
     def _go_on_to(self, rounds: int, kind: str) -> np.ndarray:
         span, X = (self._summed, rounds), self._fold.test
-        return np.asarray(
-            self._predict(X, iteration_range=span, predict_type=kind, base_margin=self._margins)
-        )
+        return self._predict(X, iteration_range=span, predict_type=kind, base_margin=self._margins)
+
+    def _predict(self, X: Any, **options: Any) -> np.ndarray:
+        return np.asarray(self._booster.inplace_predict(X, missing=self._missing, **options))
 
 
 class SharedWork:
@@ -133,6 +142,9 @@ class SharedWork:
             if isinstance(stand_in, _Classifier):
                 stand_in.classes_ = np.arange(len(fold.classes))
             yield candidate, stand_in, seconds * rounds[candidate] / rounds[longest]
+            # scikit-learn has turned it into `error_score`, but a plain fit may well predict.
+            if predictions.error:
+                raise predictions.error
 
     def _fold(self, unit: Unit, earlier_steps: Any, model: Any) -> _Fold:
         key = unit.matrix, unit.fold
@@ -150,7 +162,9 @@ class SharedWork:
 
         def features(rows: np.ndarray) -> Any:
             part = _safe_indexing(X, rows)
-            return earlier_steps.transform(part) if earlier_steps else part
+            part = earlier_steps.transform(part) if earlier_steps else part
+            # It is the only sparse type that xgboost predicts from in place.
+            return sparse.csr_matrix(part) if sparse.issparse(part) else part
 
         part, labels = _safe_indexing(X, train_rows), _safe_indexing(y, train_rows)
         part = earlier_steps.fit_transform(part, labels) if earlier_steps else part
