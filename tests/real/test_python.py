@@ -89,7 +89,11 @@ def test_a_bad_call_is_refused(arguments, message):
 
 @linux_only
 def test_a_commands_children_count_as_its_own(tmp_path):
-    burn = "import time; held = b'x' * 200_000_000\nwhile time.process_time() < 0.7: pass"
+    # A child's memory is sampled, and a VM can take most of the 0.7 s to fill it. Hence the sleep.
+    burn = """import time
+held = b'x' * 100_000_000
+while time.process_time() < 0.7: pass
+time.sleep(0.4)"""
     workload = {
         "kind": "command",
         "argv": ["sh", "-c", '"$0" -S -c "$1"; true', sys.executable, burn],
@@ -97,7 +101,7 @@ def test_a_commands_children_count_as_its_own(tmp_path):
     run = throughput.grid(experiment(workload, models_per_worker=2), out=tmp_path, dashboard="off")
     row = rows_of(run)["1x1"]
     assert row.telemetry.cpu_seconds_per_model == pytest.approx(0.7, rel=0.15)
-    assert 200e6 < trials_of(run.path)[0].memory.worker_bytes < row.peak_memory < 500e6
+    assert 100e6 < trials_of(run.path)[0].memory.worker_bytes < row.peak_memory < 250e6
     assert row.telemetry.minor_faults_per_second > 0
 
 

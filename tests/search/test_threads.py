@@ -170,7 +170,15 @@ def test_threads_that_wait_hand_the_rest_to_workers_and_nothing_is_repeated(trai
     assert (len(here), len(sent), len({*here, *sent})) == (1, 7, 8)
 
 
-def test_ctrl_c_ends_the_threads_without_waiting_for_their_models(no_workers, monkeypatch):
+@pytest.fixture
+def ctrl_c():
+    """A shell starts background jobs with SIGINT ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+def test_ctrl_c_ends_the_threads_without_waiting_for_their_models(no_workers, ctrl_c, monkeypatch):
     rounds, update, once = [], Booster.update, threading.Lock()
 
     def interrupt_and_update(booster, matrix, number):
