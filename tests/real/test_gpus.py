@@ -9,6 +9,9 @@ from support import fake_nvml
 from support.running import MACHINE, experiment, function, linux_only, rows_of, trials_of
 
 import throughput
+from throughput.machine.topology import this_machine
+from throughput.placement import place
+from throughput.records.layout import Layout
 
 pytestmark = linux_only
 needs_card = pytest.mark.skipif(not MACHINE.gpus.cards, reason=f"no GPU: {MACHINE.gpus.problem}")
@@ -25,14 +28,24 @@ def given_out(run):
     return {t.cell.layout.id: [w.gpu for w in t.workers] for t in trials_of(run.path) if t.workers}
 
 
-def test_each_worker_gets_one_uuid_for_1_to_4_gpus_with_1_and_4_processes(tmp_path, monkeypatch):
+@pytest.mark.parametrize("each", [1, 4])
+@pytest.mark.parametrize("gpus", [1, 2, 3, 4])
+def test_each_slot_has_one_uuid_for_1_to_4_gpus_with_1_and_4_processes(monkeypatch, gpus, each):
     uuids = fake_nvml.install(monkeypatch, cards=4).uuids
-    block = {"gpus": [1, 2, 3, 4], "procs_per_gpu": [1, 4]}
-    run = measure(tmp_path, experiment(function("nap", seconds=0.25), block))
-    assert given_out(run) == {"1x1": [None]} | {
-        f"{gpus * each}x1@{gpus}gpu": [uuid for uuid in uuids[:gpus] for _ in range(each)]
-        for gpus in block["gpus"]
-        for each in block["procs_per_gpu"]
+    slots = place(this_machine(), Layout(gpus * each, gpus=gpus))
+    assert [slot.gpu for slot in slots] == [uuid for uuid in uuids[:gpus] for _ in range(each)]
+
+
+def test_each_worker_gets_its_slots_uuid(tmp_path, monkeypatch):
+    """A GPU's worker is not forked and so is slow to start. Hence only some of those layouts."""
+    uuids = fake_nvml.install(monkeypatch, cards=4).uuids
+    blocks = {"gpus": [1, 4]}, {"gpus": 2, "procs_per_gpu": 4}
+    run = measure(tmp_path, experiment(function("nap", seconds=0.25), *blocks))
+    assert given_out(run) == {
+        "1x1": [None],
+        "1x1@1gpu": [uuids[0]],
+        "4x1@4gpu": list(uuids),
+        "8x1@2gpu": [uuids[0]] * 4 + [uuids[1]] * 4,
     }
 
 

@@ -54,7 +54,8 @@ def test_xgboost_keeps_one_two_one_cpus_busy(tmp_path, exported):
 @two_cpus
 @needs_taskset
 def test_under_taskset_only_that_cpu_is_used(tmp_path):
-    document = experiment(XGBOOST | {"rounds": 2}, {"workers": 2, "threads": 2})
+    data = {"synthetic": {"rows": 2000, "features": 10}}
+    document = experiment(XGBOOST | {"rounds": 2}, {"workers": 2, "threads": 2}, data=data)
     rows, _ = grid_json(tmp_path, document, before=["taskset", "-c", str(TWO[1])])
     assert {w.cpus for trial in trials_of(tmp_path / "run") for w in trial.workers} == {(TWO[1],)}
     assert (rows["2x2"]["effective_threads"], rows["2x2"]["oversubscription"]) == (1, 2)
