@@ -37,19 +37,13 @@ def test_two_experiments_are_interleaved_and_gate_a_slowdown(tmp_path):
     reason="needs OpenBLAS's x86 kernels",
 )
 def test_another_blas_kernel_leads_the_differences(tmp_path):
-    workload = {"kind": "sklearn", "estimator": "sklearn.linear_model.Ridge"}
-    data = {"synthetic": {"rows": 2000, "features": 200}, "task": "regression"}
+    document = experiment(function("nap"))
     for kernel in ("Haswell", "Nehalem"):
         (tmp_path / kernel).mkdir()
-        grid_json(
-            tmp_path / kernel, experiment(workload, data=data), env={"OPENBLAS_CORETYPE": kernel}
-        )
+        grid_json(tmp_path / kernel, document, env={"OPENBLAS_CORETYPE": kernel})
     result = json.loads(cli("compare", "Haswell/run", "Nehalem/run", "--json", cwd=tmp_path).stdout)
     assert result["environment"][0] == {"key": "BLAS kernel", "a": "Haswell", "b": "Nehalem"}
-    assert (result["work"], list(result["layouts"][0]["phases"])) == (
-        [],
-        ["train", "predict", "score"],
-    )
+    assert result["work"] == []
 
 
 def test_a_gate_does_not_pass_a_layout_that_failed(tmp_path):

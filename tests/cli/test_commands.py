@@ -8,6 +8,9 @@ import tomllib
 import pytest
 from support.running import ROOT, cli, experiment, grid_json, write
 
+from throughput.api.measure import subject_of
+from throughput.measurement.subject import sample_of
+
 ROW_FIELDS = {
     *("id", "workers", "threads", "gpus", "procs_per_gpu", "variant", "status", "reason"),
     *("effective_threads", "busy_cpus", "oversubscription", "models", "seconds_per_model"),
@@ -16,14 +19,15 @@ ROW_FIELDS = {
 }
 
 
-def imported_by(*arguments, cwd=None):
+def with_imports(*arguments, cwd=None):
+    """Return a command's output, and the modules that it imported."""
     done = cli(*arguments, cwd=cwd, env={"PYTHONPROFILEIMPORTTIME": "1"})
     assert done.returncode == 0, done.stderr
-    return {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+    return done.stdout, {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
 
 
 def test_help_imports_nothing_heavy():
-    assert not imported_by("--help") & {"numpy", "msgspec", "rich", "psutil"}
+    assert not with_imports("--help")[1] & {"numpy", "msgspec", "rich", "psutil"}
 
 
 def test_from_a_file_to_a_table_in_two_commands(tmp_path):
@@ -52,12 +56,12 @@ def test_from_a_file_to_a_table_in_two_commands(tmp_path):
     low, high = rows["2x1"]["boost_interval"]
     assert low < rows["2x1"]["boost"] < high
 
-    assert json.loads(cli("report", "run", "--json", cwd=folder / "sub").stdout) == result
+    again, imported = with_imports("report", "run", "--json", cwd=folder / "sub")
+    assert (json.loads(again), imported & {"dask", "xgboost", "sklearn"}) == (result, set())
     report = cli("report", "run", cwd=folder / "sub").stdout
     assert f"The best layout is {result['best'][0]['id']}" in report
     assert r"\x1b[31mred" in report
     assert max(map(len, report.splitlines())) <= 80
-    assert not imported_by("report", "run", cwd=folder / "sub") & {"dask", "xgboost", "sklearn"}
 
 
 def test_init_never_overwrites_and_names_its_own_options(tmp_path):
@@ -92,9 +96,8 @@ def test_bad_input_gets_status_2_and_one_message(tmp_path, arguments, change, me
     assert not list(tmp_path.glob("reports/*"))
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in ROOT.glob("experiments/*.toml")))
-def test_every_bundled_experiment_passes_a_dry_run(tmp_path, name):
-    done = cli("grid", ROOT / "experiments" / name, "--dry-run", "--json", cwd=tmp_path)
+def test_a_dry_run_lists_the_layouts_and_writes_nothing(tmp_path):
+    done = cli("grid", ROOT / "experiments/xgb.toml", "--dry-run", "--json", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     result = json.loads(done.stdout)
     assert (result["run"], result["layouts"][0]["status"]) == (None, "planned")
@@ -102,12 +105,12 @@ def test_every_bundled_experiment_passes_a_dry_run(tmp_path, name):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_grid_on_bundled_data_needs_neither_bokeh_nor_duckdb(tmp_path):
-    for name in ("bokeh", "duckdb"):
-        (tmp_path / f"{name}.py").write_text("raise ImportError('not installed')")
-    document = experiment({"kind": "xgboost", "rounds": 1}, {"rows": 1000})
-    rows, result = grid_json(tmp_path, document, env={"PYTHONPATH": str(tmp_path)})
-    assert (rows["1x1"]["status"], result["data"]["features"]) == ("ok", 173)
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.parametrize("name", sorted(path.name for path in ROOT.glob("experiments/*.toml")))
+def test_every_bundled_experiment_passes_a_dry_runs_checks(name):
+    subject = subject_of(ROOT / "experiments" / name)
+    data = subject.read_data(shuffle=False)
+    assert subject.recipe.load().check(subject.jobs(), data and sample_of(data)) == []
 
 
 def test_the_probe_gives_total_and_per_process_bandwidth():

@@ -9,12 +9,17 @@ from support import fake_nvml
 from support.running import MACHINE, experiment, function, linux_only, rows_of, trials_of
 
 import throughput
+from throughput.api.measure import subject_of
 from throughput.machine.topology import this_machine
 from throughput.placement import place
 from throughput.records.layout import Layout
+from throughput.workloads.base import Job
 
 pytestmark = linux_only
 needs_card = pytest.mark.skipif(not MACHINE.gpus.cards, reason=f"no GPU: {MACHINE.gpus.problem}")
+needs_cuda_build = pytest.mark.skipif(
+    not xgboost.build_info()["USE_CUDA"], reason="needs xgboost's CUDA build"
+)
 XGBOOST = {"kind": "xgboost", "rounds": 5}
 SMALL = {"synthetic": {"rows": 2000, "features": 10}}
 
@@ -36,21 +41,9 @@ def test_each_slot_has_one_uuid_for_1_to_4_gpus_with_1_and_4_processes(monkeypat
     assert [slot.gpu for slot in slots] == [uuid for uuid in uuids[:gpus] for _ in range(each)]
 
 
-def test_each_worker_gets_its_slots_uuid(tmp_path, monkeypatch):
-    """A GPU's worker is not forked and so is slow to start. Hence only some of those layouts."""
-    uuids = fake_nvml.install(monkeypatch, cards=4).uuids
-    blocks = {"gpus": [1, 4]}, {"gpus": 2, "procs_per_gpu": 4}
-    run = measure(tmp_path, experiment(function("nap", seconds=0.25), *blocks))
-    assert given_out(run) == {
-        "1x1": [None],
-        "1x1@1gpu": [uuids[0]],
-        "4x1@4gpu": list(uuids),
-        "8x1@2gpu": [uuids[0]] * 4 + [uuids[1]] * 4,
-    }
-
-
-@pytest.mark.parametrize("kind", ["function", "command"])
-def test_a_reordered_and_restricted_list_is_followed(tmp_path, monkeypatch, kind):
+@pytest.mark.parametrize(("kind", "procs"), [("function", 2), ("command", 1)])
+def test_a_reordered_and_restricted_list_is_followed(tmp_path, monkeypatch, kind, procs):
+    """A GPU's worker is not forked and so is slow to start. Hence only these layouts."""
     uuids = fake_nvml.install(monkeypatch, cards=4).uuids
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", f"3,{uuids[1]}")
     script = (
@@ -60,31 +53,36 @@ def test_a_reordered_and_restricted_list_is_followed(tmp_path, monkeypatch, kind
     workload = {"kind": "command", "argv": ["sh", "-c", script, "{device}"]}
     if kind == "function":
         workload = function("note", folder=str(tmp_path), seconds=0.25)
-    run = measure(tmp_path, experiment(workload, {"gpus": [2, 3]}))
+    run = measure(tmp_path, experiment(workload, {"gpus": 2, "procs_per_gpu": procs}, {"gpus": 3}))
 
     seen = [json.loads(path.read_text()) for path in tmp_path.glob("*.json")]
     assert Counter((each["device"], each["env"]["CUDA_VISIBLE_DEVICES"]) for each in seen) == {
         ("cpu", ""): 2,
-        ("cuda", uuids[3]): 2,
-        ("cuda", uuids[1]): 1,
+        ("cuda", uuids[3]): 1 + procs,
+        ("cuda", uuids[1]): procs,
     }
+    assert given_out(run)[f"{2 * procs}x1@2gpu"] == [uuids[3]] * procs + [uuids[1]] * procs
     assert rows_of(run)["3x1@3gpu"].reason.startswith("needs 3 GPUs, and 2 can be used (CUDA_VIS")
 
 
-@pytest.mark.skipif(not xgboost.build_info()["USE_CUDA"], reason="needs xgboost's CUDA build")
-@pytest.mark.parametrize(
-    "workload",
-    [
-        XGBOOST,
-        {"kind": "sklearn", "estimator": "xgboost.XGBClassifier", "params": {"max_depth": 2}},
-    ],
-)
-def test_a_gpu_that_xgboost_cannot_use_fails_its_layout(tmp_path, monkeypatch, workload):
+@needs_cuda_build
+def test_a_gpu_that_xgboost_cannot_use_fails_its_layout(tmp_path, monkeypatch):
     fake_nvml.install(monkeypatch)
-    rows = rows_of(measure(tmp_path, experiment(workload, {"gpus": 1}, data=SMALL)))
+    rows = rows_of(measure(tmp_path, experiment(XGBOOST, {"gpus": 1}, data=SMALL)))
     row = rows["1x1@1gpu"]
     assert (row.status, row.seconds_per_model, rows["1x1"].status) == ("failed", None, "ok")
     assert "fell back to the CPU" in row.reason
+
+
+@needs_cuda_build
+@pytest.mark.skipif(bool(MACHINE.gpus.cards), reason="this process could use the card")
+@pytest.mark.filterwarnings("ignore:.*GPU:UserWarning")
+def test_xgboosts_estimator_may_not_fall_back_to_the_cpu_either():
+    workload = {"kind": "sklearn", "estimator": "xgboost.XGBClassifier"}
+    subject = subject_of(experiment(workload, data=SMALL))
+    job = Job(0, 1, "cuda", {"n_estimators": 2})
+    with pytest.raises(RuntimeError, match="fell back to the CPU"):
+        subject.recipe.load().prepare(job, subject.read_data())(0)
 
 
 def test_a_workload_that_cannot_use_a_gpu_is_skipped_with_the_true_reason(monkeypatch):

@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 from support.running import (
+    JOBS,
     MACHINE,
     experiment,
     function,
@@ -19,6 +20,7 @@ from support.running import (
 import throughput
 
 XGBOOST = {"kind": "xgboost", "rounds": 20}
+ROWS = {"joblib": 5000, "openmp": 20_000, "blas": 2000, "lightgbm": 20_000}
 TWO = MACHINE.cpu_ids[:2]
 needs_taskset = pytest.mark.skipif(not shutil.which("taskset"), reason="needs taskset")
 
@@ -31,14 +33,10 @@ def wanted_cpus(trial):
 
 @two_cpus
 @needs_taskset
-@pytest.mark.parametrize(
-    "exported", [{"OMP_NUM_THREADS": "1", "OMP_THREAD_LIMIT": "1"}, {"OMP_PROC_BIND": "true"}]
-)
 @pytest.mark.alone
-def test_xgboost_keeps_one_two_one_cpus_busy(tmp_path, exported):
-    document = experiment(
-        XGBOOST, {"threads": [2] if "OMP_PROC_BIND" in exported else [2, 8]}, seconds=0.5
-    )
+def test_xgboost_keeps_one_two_one_cpus_busy(tmp_path):
+    exported = {"OMP_NUM_THREADS": "1", "OMP_THREAD_LIMIT": "1", "OMP_PROC_BIND": "true"}
+    document = experiment(XGBOOST, {"threads": [2, 8]}, seconds=0.5)
     before = ["taskset", "-c", ",".join(map(str, TWO))]
     rows, result = grid_json(tmp_path, document, env=exported, before=before)
     trials = [t for t in trials_of(tmp_path / "run") if t.cell.layout.id != "1x8"]
@@ -47,37 +45,38 @@ def test_xgboost_keeps_one_two_one_cpus_busy(tmp_path, exported):
     assert rows["1x2"]["effective_threads"] == 2
     assert rows["1x2"]["score"] == pytest.approx(rows["1x1"]["score"], abs=1e-4)
     assert all(any(name in warning for warning in result["warnings"]) for name in exported)
-    if "1x8" in rows:
-        assert (rows["1x8"]["effective_threads"], rows["1x8"]["oversubscription"]) == (2, 1)
+    assert (rows["1x8"]["effective_threads"], rows["1x8"]["oversubscription"]) == (2, 1)
 
 
 @two_cpus
 @needs_taskset
-def test_under_taskset_only_that_cpu_is_used(tmp_path):
-    data = {"synthetic": {"rows": 2000, "features": 10}}
-    document = experiment(XGBOOST | {"rounds": 2}, {"workers": 2, "threads": 2}, data=data)
-    rows, _ = grid_json(tmp_path, document, before=["taskset", "-c", str(TWO[1])])
+def test_on_a_bare_machine_under_taskset_only_that_cpu_is_used(tmp_path):
+    """A grid on the bundled data needs neither bokeh nor DuckDB."""
+    for name in ("bokeh", "duckdb"):
+        (tmp_path / f"{name}.py").write_text("raise ImportError('not installed')")
+    document = experiment(XGBOOST | {"rounds": 2}, {"workers": 2, "threads": 2, "rows": 1000})
+    env, before = {"PYTHONPATH": str(tmp_path)}, ["taskset", "-c", str(TWO[1])]
+    rows, result = grid_json(tmp_path, document, env=env, before=before)
     assert {w.cpus for trial in trials_of(tmp_path / "run") for w in trial.workers} == {(TWO[1],)}
     assert (rows["2x2"]["effective_threads"], rows["2x2"]["oversubscription"]) == (1, 2)
+    assert result["data"]["features"] == 173
+
+
+@pytest.fixture(scope="module")
+def estimators_trials(tmp_path_factory):
+    workload = {"kind": "sklearn", "estimator": f"{JOBS.with_name('estimators.py')}:one_of_four"}
+    blocks = [{"threads": 2, "rows": n, "params": {"chosen": way}} for way, n in ROWS.items()]
+    data = {"synthetic": {"rows": max(ROWS.values()), "features": 40}}
+    document = experiment(workload, *blocks, data=data, seconds=0.4)
+    run = throughput.grid(document, out=tmp_path_factory.mktemp("estimators"), dashboard="off")
+    return trials_of(run.path)
 
 
 @two_cpus
-@pytest.mark.parametrize(
-    ("estimator", "params", "shape"),
-    [
-        ("sklearn.ensemble.RandomForestClassifier", {"n_estimators": 8}, (8000, 20)),
-        ("sklearn.ensemble.HistGradientBoostingClassifier", {"max_iter": 20}, (20_000, 40)),
-        ("sklearn.kernel_ridge.KernelRidge", {}, (2000, 2000)),
-        ("lightgbm.LGBMClassifier", {"n_estimators": 20, "verbose": -1}, (20_000, 40)),
-    ],
-)
+@pytest.mark.parametrize("variant", range(len(ROWS)), ids=list(ROWS))
 @pytest.mark.alone
-def test_an_estimator_gets_its_threads_however_it_takes_them(tmp_path, estimator, params, shape):
-    workload = {"kind": "sklearn", "estimator": estimator, "params": params}
-    data = {"synthetic": dict(zip(("rows", "features"), shape, strict=True))}
-    document = experiment(workload, {"threads": 2}, data=data, seconds=0.4)
-    run = throughput.grid(document, out=tmp_path / "run", dashboard="off")
-    one, two, _ = map(wanted_cpus, trials_of(run.path))
+def test_an_estimator_gets_its_threads_however_it_takes_them(estimators_trials, variant):
+    one, two, _ = (wanted_cpus(t) for t in estimators_trials if t.cell.variant == variant)
     assert 0.8 < one < 1.15
     assert two > 1.25
 

@@ -8,6 +8,8 @@ import pytest
 from support.running import JOBS, experiment, rows_of, trials_of
 
 import throughput
+from throughput.api import changes
+from throughput.measurement.observer import Observer
 
 DATA = {"synthetic": {"rows": 3000, "features": 10}}
 SCRIPT = (
@@ -103,6 +105,11 @@ def test_each_index_is_trained_once_and_is_the_same_model_in_every_layout(run):
     assert len(together) == rows_of(run)["2x1"].models
     assert [alone[at].score for at in range(3)] == [together[at].score for at in range(3)]
     assert alone[0].score is None or len({alone[at].score for at in range(3)}) > 1
+
+
+def test_a_comparison_has_each_phase(run, kind):
+    rows = changes.compare(run.path, run.path, 0.05, None, Observer()).layouts
+    assert [set(row.phases) for row in rows] == [kind.phases] * 3
 
 
 def test_a_params_axis_reaches_the_model(run):
