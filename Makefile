@@ -9,7 +9,7 @@ grid: $(VENV)/installed
 	@$(BIN)/python -m throughput grid experiments/xgb.toml
 
 test: $(VENV)/installed-dev
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m "not alone"
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m "not alone"
 	$(BIN)/python -m pytest -m alone
 
 lint: $(VENV)/installed-dev
