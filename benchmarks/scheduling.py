@@ -56,7 +56,7 @@ if __name__ == "__main__":
     durations = [draw.lognormvariate(0, 0.8) for _ in range(1000)]
     if sys.argv[1:]:
         durations = [float(line) for line in Path(sys.argv[1]).read_text().split()[1:]]
-    for workers, perfect in ((2, 15), (2, 30)):
+    for workers, perfect in ((2, 15), (2, 30), (2, 60)):
         scaled = [each * perfect * workers / sum(durations) for each in durations]
         runs = []
 
