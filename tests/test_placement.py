@@ -123,7 +123,7 @@ def test_each_gpu_gets_its_share_of_workers_on_cpus_near_it(gpus, per_gpu, turn)
     host = machine(36, siblings=2, sockets=2, gpus=4)
     slots = place(host, Layout(gpus * per_gpu, 2, gpus), turn)
     near = {card.uuid: set(card.near_cpus) for card in host.gpus.cards}
-    assert Counter(slot.gpu for slot in slots) == {f"GPU-{n}": per_gpu for n in range(gpus)}
+    assert [slot.gpu for slot in slots] == [f"GPU-{n}" for n in range(gpus) for _ in range(per_gpu)]
     assert all(set(slot.cpus) <= near[slot.gpu] for slot in slots)
 
 

@@ -10,9 +10,6 @@ from support.running import MACHINE, experiment, function, linux_only, rows_of, 
 
 import throughput
 from throughput.api.measure import subject_of
-from throughput.machine.topology import this_machine
-from throughput.placement import place
-from throughput.records.layout import Layout
 from throughput.workloads.base import Job
 
 pytestmark = linux_only
@@ -31,14 +28,6 @@ def measure(folder, document):
 def given_out(run):
     """Return the card that each worker read from its own environment."""
     return {t.cell.layout.id: [w.gpu for w in t.workers] for t in trials_of(run.path) if t.workers}
-
-
-@pytest.mark.parametrize("each", [1, 4])
-@pytest.mark.parametrize("gpus", [1, 2, 3, 4])
-def test_each_slot_has_one_uuid_for_1_to_4_gpus_with_1_and_4_processes(monkeypatch, gpus, each):
-    uuids = fake_nvml.install(monkeypatch, cards=4).uuids
-    slots = place(this_machine(), Layout(gpus * each, gpus=gpus))
-    assert [slot.gpu for slot in slots] == [uuid for uuid in uuids[:gpus] for _ in range(each)]
 
 
 @pytest.mark.parametrize(("kind", "procs"), [("function", 2), ("command", 1)])
