@@ -8,8 +8,7 @@ import tomllib
 import pytest
 from support.running import ROOT, cli, experiment, grid_json, write
 
-from throughput.api.measure import subject_of
-from throughput.measurement.subject import sample_of
+import throughput
 
 ROW_FIELDS = {
     *("id", "workers", "threads", "gpus", "procs_per_gpu", "variant", "status", "reason"),
@@ -56,9 +55,9 @@ def test_from_a_file_to_a_table_in_two_commands(tmp_path):
     low, high = rows["2x1"]["boost_interval"]
     assert low < rows["2x1"]["boost"] < high
 
-    again, imported = with_imports("report", "run", "--json", cwd=folder / "sub")
-    assert (json.loads(again), imported & {"dask", "xgboost", "sklearn"}) == (result, set())
-    report = cli("report", "run", cwd=folder / "sub").stdout
+    assert json.loads(cli("report", "run", "--json", cwd=folder / "sub").stdout) == result
+    report, imported = with_imports("report", "run", cwd=folder / "sub")
+    assert not imported & {"dask", "xgboost", "sklearn"}
     assert f"The best layout is {result['best'][0]['id']}" in report
     assert r"\x1b[31mred" in report
     assert max(map(len, report.splitlines())) <= 80
@@ -97,7 +96,7 @@ def test_bad_input_gets_status_2_and_one_message(tmp_path, arguments, change, me
 
 
 def test_a_dry_run_lists_the_layouts_and_writes_nothing(tmp_path):
-    done = cli("grid", ROOT / "experiments/xgb.toml", "--dry-run", "--json", cwd=tmp_path)
+    done = cli("grid", ROOT / "experiments/command.toml", "--dry-run", "--json", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     result = json.loads(done.stdout)
     assert (result["run"], result["layouts"][0]["status"]) == (None, "planned")
@@ -105,12 +104,13 @@ def test_a_dry_run_lists_the_layouts_and_writes_nothing(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 @pytest.mark.parametrize("name", sorted(path.name for path in ROOT.glob("experiments/*.toml")))
-def test_every_bundled_experiment_passes_a_dry_runs_checks(name):
-    subject = subject_of(ROOT / "experiments" / name)
-    data = subject.read_data(shuffle=False)
-    assert subject.recipe.load().check(subject.jobs(), data and sample_of(data)) == []
+def test_every_bundled_experiment_passes_a_dry_run(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    run = throughput.grid(ROOT / "experiments" / name, dry_run=True)
+    assert (run.path, run.table.status[0]) == (None, "planned")
+    assert set(run.table.status) <= {"planned", "skipped"}
+    assert not list(tmp_path.iterdir())
 
 
 def test_the_probe_gives_total_and_per_process_bandwidth():

@@ -59,7 +59,7 @@ def test_on_a_bare_machine_under_taskset_only_that_cpu_is_used(tmp_path):
     rows, result = grid_json(tmp_path, document, env=env, before=before)
     assert {w.cpus for trial in trials_of(tmp_path / "run") for w in trial.workers} == {(TWO[1],)}
     assert (rows["2x2"]["effective_threads"], rows["2x2"]["oversubscription"]) == (1, 2)
-    assert result["data"]["features"] == 173
+    assert (rows["1x1"]["status"], result["data"]["features"]) == ("ok", 173)
 
 
 @pytest.fixture(scope="module")

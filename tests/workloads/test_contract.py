@@ -21,7 +21,7 @@ class Kind(NamedTuple):
     workload: dict
     data: dict | None
     size: str
-    phases: set
+    phases: list
     broken: dict
 
 
@@ -30,7 +30,7 @@ KINDS = {
         {"kind": "xgboost", "rounds": 5, "params": {"subsample": 0.5}},
         DATA,
         "max_depth",
-        {"matrix", "train", "predict", "score"},
+        ["matrix", "train", "predict", "score"],
         {"params": {"max_dept": 3}},
     ),
     "sklearn": Kind(
@@ -41,14 +41,14 @@ KINDS = {
         },
         DATA,
         "max_depth",
-        {"train", "predict", "score"},
+        ["train", "predict", "score"],
         {"estimator": "sklearn.ensemble.ExtraTree"},
     ),
     "function": Kind(
         {"kind": "function", "fit": f"{JOBS}:first_label", "setup": f"{JOBS}:first_label_setup"},
         DATA,
         "size",
-        set(),
+        [],
         {"fit": f"{JOBS}:frist_label"},
     ),
     "command": Kind(
@@ -59,7 +59,7 @@ KINDS = {
         },
         None,
         "size",
-        {"reported"},
+        ["reported"],
         {"argv": ["echo", "{thread}"]},
     ),
 }
@@ -89,7 +89,7 @@ def test_every_row_is_measured_and_consistent(run, kind):
     for row in run._summary.layouts:
         assert (row.status, row.effective_threads) == ("ok", 1)
         assert row.models >= 3 * row.workers
-        assert row.phases.keys() == kind.phases
+        assert list(row.phases) == kind.phases
         assert row.latency.min <= row.latency.median <= row.latency.max
         assert row.workers * row.seconds_per_model == pytest.approx(row.latency.mean, rel=0.5)
 
@@ -109,7 +109,7 @@ def test_each_index_is_trained_once_and_is_the_same_model_in_every_layout(run):
 
 def test_a_comparison_has_each_phase(run, kind):
     rows = changes.compare(run.path, run.path, 0.05, None, Observer()).layouts
-    assert [set(row.phases) for row in rows] == [kind.phases] * 3
+    assert [list(row.phases) for row in rows] == [kind.phases] * 3
 
 
 def test_a_params_axis_reaches_the_model(run):
