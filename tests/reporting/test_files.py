@@ -1,15 +1,11 @@
-"""The files of a report, and runs that earlier versions stored."""
+"""The files of a report."""
 
 import csv
-import json
-import shutil
 from html.parser import HTMLParser
-from pathlib import Path
 
 import pytest
 from markdown_it import MarkdownIt
 from support.machines import machine
-from support.running import cli
 from support.simulation import World, stored
 
 import throughput
@@ -18,7 +14,6 @@ from throughput.reporting.document import Paragraph
 from throughput.reporting.files import write_table
 
 HOSTILE = "<script>alert(1)</script> | [a](http://b) *c* $x^$ `d`\x1b[2J"
-STORED = Path(__file__).parents[1] / "fixtures/format-1"
 
 
 class Page(HTMLParser):
@@ -90,16 +85,3 @@ def test_impossible_values_are_called_damage(tmp_path):
     trials.write_text(trials.read_text().replace('"finished":2', '"finished":0'))
     with pytest.raises(throughput.InputError, match="the run is damaged"):
         throughput.load(tmp_path)
-
-
-@pytest.mark.parametrize("kind", ["grid", "tune", "import", "sweep", "cluster"])
-def test_a_run_of_format_1_opens_whole(tmp_path, kind):
-    shutil.copytree(STORED / kind, tmp_path / "run")
-    done = cli("report", "run", "--json", cwd=tmp_path)
-    result, expected = (
-        json.loads(done.stdout),
-        json.loads((STORED / "expected.json").read_text())[kind],
-    )
-    rows, figure = ("candidates", "score") if kind == "sweep" else ("layouts", "seconds_per_model")
-    assert [row[figure] for row in result[rows]] == pytest.approx(expected)
-    assert result["complete"]

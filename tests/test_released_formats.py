@@ -1,0 +1,76 @@
+"""What 0.1.0 stored opens whole: each output that it gave for a fixture is still given."""
+
+import csv
+import io
+import json
+import lzma
+import pickle
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+from throughput.cli import commands
+
+STORED = Path(__file__).parent / "fixtures/format-1"
+OUTPUTS = json.loads(lzma.decompress((STORED / "outputs.json.xz").read_bytes()))
+COMMANDS = [key for key in OUTPUTS if key.startswith(("report", "compare", "history", "plan"))]
+
+
+@pytest.fixture
+def runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "runs"))
+
+
+def output_of(command):
+    done = CliRunner().invoke(commands, [*command.split(), "--json"], catch_exceptions=False)
+    return json.loads(done.stdout)
+
+
+def differences(old, new, where=""):
+    """Yield each value that has changed or gone. New keys are allowed."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key, value in old.items():
+            yield from differences(value, new.get(key, "absent"), f"{where}.{key}")
+    elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        for index, pair in enumerate(zip(old, new, strict=True)):
+            yield from differences(*pair, f"{where}[{index}]")
+    elif new != (pytest.approx(old, rel=1e-6, abs=1e-12) if isinstance(old, float) else old):
+        yield where, old, new
+
+
+def rows_of(text):
+    def number_or_text(cell):
+        try:
+            return float(cell)
+        except ValueError:
+            return cell
+
+    rows = csv.DictReader(io.StringIO(text))
+    return [{name: number_or_text(cell) for name, cell in row.items()} for row in rows]
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_a_command_gives_all_that_it_gave(runs, command):
+    assert list(differences(OUTPUTS[command], output_of(command))) == []
+    if command.startswith("report"):
+        run = command.removeprefix("report ")
+        (table,) = Path(run).glob("*.csv")
+        assert list(differences(rows_of(OUTPUTS[f"table {run}"]), rows_of(table.read_text()))) == []
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+def test_pickled_searches_open_whole_and_predict():
+    searches = pickle.loads((STORED / "searches.pickle").read_bytes())
+    for search, expected in zip(searches, OUTPUTS["searches"], strict=True):
+        found = {
+            "layout_": search.layout_.id,
+            "best_params_": search.best_params_,
+            "best_score_": search.best_score_,
+            "cv_results_": {k: np.asarray(v).tolist() for k, v in search.cv_results_.items()},
+            "predictions": search.predict([[9.0, 11.0], [0.0, 15.0]]).tolist(),
+            "attributes": sorted(vars(search)),
+        }
+        assert list(differences(expected, found)) == []
