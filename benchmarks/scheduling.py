@@ -31,8 +31,8 @@ def sweep(fit, models, workers):
     trainer = IndexedModels(recipe, Candidates(SweepSection(models=models)))
     preload = Preload(recipe, (IndexedModels.__module__,))
     with open_pool(MACHINE, Layout(workers), preload, None) as pool:
-        crew = OwnCrew(pool, trainer)
-        before, backlog = family_bytes(), trainer.backlog(())
+        backlog = trainer.backlog(())
+        crew, before = OwnCrew(pool, trainer, backlog), family_bytes()
         Dispatcher(crew, backlog, lambda fitted: None).run()
         seconds = time.monotonic() - backlog.started
         return seconds, backlog.first_forecast_seconds, family_bytes() - before

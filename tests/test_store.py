@@ -93,7 +93,7 @@ def test_a_full_disk_leaves_no_half_manifest(tmp_path):
 @pytest.mark.parametrize(
     ("name", "old", "new", "message"),
     [
-        ("manifest.json", b'"format": 1', b'"format": 99', "format 99.*upgrade"),
+        ("manifest.json", b'"format": 2', b'"format": 99', "format 99.*upgrade"),
         ("manifest.json", b"{", b"", r"damaged \(manifest.json"),
         ("manifest.json", b'"machine"', b'"other"', r"damaged \(manifest.json.*machine"),
         ("manifest.json", b"Test CPU", b"\xff", r"damaged \(manifest.json"),

@@ -11,21 +11,25 @@ if TYPE_CHECKING:
     from throughput.api.measure import grid, tune
     from throughput.api.run import Run, load
     from throughput.api.search_cv import GridSearchCV, RandomizedSearchCV
+    from throughput.api.stored_sweep import Sweep
+    from throughput.api.sweep import sweep
     from throughput.api.workers import cluster
     from throughput.errors import InputError
     from throughput.records.layout import Layout
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "GridSearchCV",
     "InputError",
     "Layout",
     "RandomizedSearchCV",
     "Run",
+    "Sweep",
     "cluster",
     "grid",
     "load",
     "plan",
+    "sweep",
     "tune",
 ]
 
@@ -36,10 +40,12 @@ _HOMES = {
     "Layout": "records.layout",
     "RandomizedSearchCV": "api.search_cv",
     "Run": "api.run",
+    "Sweep": "api.stored_sweep",
     "cluster": "api.workers",
     "grid": "api.measure",
     "load": "api.run",
     "plan": "api.capacity",
+    "sweep": "api.sweep",
     "tune": "api.measure",
 }
 

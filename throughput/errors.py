@@ -19,7 +19,8 @@ def located(where: object) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(f"{where}: {error}") from None
+        error.args = (f"{where}: {error}",)
+        raise
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -5,9 +5,10 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 import msgspec
 
@@ -90,25 +91,26 @@ class RunWriter:
         return (self.folder / MANIFEST).exists()
 
     def begin(self, manifest: AnyManifest) -> None:
-        with self._writing(), (self.folder / _UNFINISHED).open("wb") as file:
+        with self.writing(), open_private(self.folder / _UNFINISHED, "wb") as file:
             file.write(msgspec.json.format(msgspec.json.encode(manifest), indent=1) + b"\n")
             file.flush()
             os.fsync(file.fileno())
             (self.folder / _UNFINISHED).replace(self.folder / MANIFEST)
 
     def drop_torn_line(self) -> None:
-        with self._writing():
+        with self.writing():
             self._file.truncate((self.folder / TRIALS).read_bytes().rfind(b"\n") + 1)
 
     def append(self, *records: msgspec.Struct) -> None:
         line = msgspec.json.Encoder().encode_lines(records)
-        with self._writing():
+        with self.writing():
             while line:  # A disk that is filling up takes part of a write before it refuses.
                 line = line[self._file.write(line) :]
             os.fsync(self._file.fileno())
 
     @contextmanager
-    def _writing(self) -> Iterator[None]:
+    def writing(self) -> Iterator[None]:
+        """Turn a failure to write any of the run's files into a message."""
         try:
             yield
         except OSError as error:
@@ -121,10 +123,13 @@ def write_run(folder: Path | None, name: str, resume: bool) -> Iterator[RunWrite
     folder = folder or (latest_run(name) if resume else None)
     try:
         made = folder is None or not folder.exists()
-        folder = folder or _new_folder(name)
+        folder = folder or new_folder(name)
         folder.mkdir(parents=True, exist_ok=True)
         _check_contents(folder, resume)
-        file = (folder / TRIALS).open("ab", buffering=0)
+        # A run can hold secrets and the user's data. Some file systems have no modes to set.
+        with suppress(PermissionError):
+            folder.chmod(0o700)
+        file = open_private(folder / TRIALS, "ab", buffering=0)
     except OSError as error:
         raise InputError(
             f"{error.filename}: {error.strerror}; choose another folder with --out"
@@ -142,6 +147,11 @@ def write_run(folder: Path | None, name: str, resume: bool) -> Iterator[RunWrite
                     (folder / TRIALS).unlink()
                     if made:
                         folder.rmdir()
+
+
+def open_private(path: Path, mode: str, buffering: int = -1) -> BinaryIO:
+    """Open a binary file that, if it is new, only its owner can read."""
+    return cast(BinaryIO, open(path, mode, buffering, opener=partial(os.open, mode=0o600)))
 
 
 def host_folder(cluster: Path, host: str) -> Path:
@@ -191,7 +201,8 @@ def _check_contents(folder: Path, resume: bool) -> None:
         raise InputError(f"{folder}: this folder holds other files; choose a new one with --out")
 
 
-def _new_folder(name: str) -> Path:
+def new_folder(name: str) -> Path:
+    """Make the next of the numbered default folders."""
     REPORTS.mkdir(exist_ok=True)
     numbers = count(max(_numbers(name), default=0) + 1)
     while True:

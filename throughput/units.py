@@ -88,6 +88,12 @@ def ranges(numbers: Iterable[int]) -> str:
     return ",".join(f"{span[0]}-{span[-1]}" if span[1:] else str(span[0]) for span in spans)
 
 
+def natural_order(name: object) -> list[object]:
+    """Return a sort key that puts "run-2" before "run-10"."""
+    parts = re.split(r"([0-9]{1,100})", str(name))
+    return [int(part) if number % 2 else part for number, part in enumerate(parts)]
+
+
 def bandwidth(bytes_per_second: float) -> str:
     return f"{figure(bytes_per_second / 1e9)} GB/s"
 

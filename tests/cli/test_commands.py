@@ -38,7 +38,7 @@ def test_from_a_file_to_a_table_in_two_commands(tmp_path):
     text = "Preis;Größe;Label\r\n" + "\r\n".join(
         line.split(",", 1)[1].replace(".", ",") for line in lines
     )
-    (folder / "my data.csv").write_text(text + "\r\n0,5;a;\r\n", encoding="cp1252")
+    (folder / "my data.csv").write_text(text + "\r\n0,5;a;\r\n", encoding="utf-16")
     done = cli("init", "my data.csv", "--target", "label", "--out", "sub/e.toml", cwd=folder)
     assert done.returncode == 0, done.stderr
     assert "Größe   categorical         3" in done.stdout
@@ -50,7 +50,7 @@ def test_from_a_file_to_a_table_in_two_commands(tmp_path):
     quick = experiment(document["workload"], {"workers": 2}, data=document["data"], repeats=3)
     rows, result = grid_json(folder / "sub", quick, "--label", "\x1b[31mred")
     assert rows["2x1"].keys() >= ROW_FIELDS
-    assert (result["format"], result["run"], result["data"]["classes"]) == (1, "run", 2)
+    assert (result["format"], result["run"], result["data"]["classes"]) == (2, "run", 2)
     assert (rows["2x1"]["variant"], rows["2x1"]["score"]) == ({}, 1)
     low, high = rows["2x1"]["boost_interval"]
     assert low < rows["2x1"]["boost"] < high

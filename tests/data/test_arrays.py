@@ -7,7 +7,8 @@ import pandas as pd
 import pytest
 from scipy import sparse
 
-from throughput.data.arrays import encoded, from_arrays
+from throughput.data.arrays import from_arrays, table_of
+from throughput.data.encode import encode
 from throughput.data.forms import reshape
 from throughput.errors import InputError
 from throughput.records.experiment import DataSpec
@@ -15,6 +16,10 @@ from throughput.records.experiment import DataSpec
 SPEC = DataSpec()
 Y = [0, 1] * 3
 CSV = "price,city,y\n" + "1,Oslo,0\n,Bern,1\n5,Oslo,0\n" * 2 + "9,Oslo,\n"
+
+
+def encoded(X, y):
+    return encode(table_of(X, y, SPEC), SPEC)
 
 
 def test_the_users_own_objects_are_kept():
@@ -26,10 +31,11 @@ def test_the_users_own_objects_are_kept():
 
 
 def test_rows_without_a_label_are_dropped_and_the_rest_stay_numbers():
-    data = from_arrays(np.arange(7)[:, None], [10, 9, None, 10, 9, 10, 9], SPEC)
+    X, y = np.arange(7)[:, None], [10, 9, None, 10, 9, 10, 9]
+    data = from_arrays(X, y, SPEC)
     assert data.X[:, 0].tolist() == [0, 1, 3, 4, 5, 6]
     assert (data.y.dtype.kind, data.summary.dropped_rows) == ("i", 1)
-    result = encoded(data, SPEC)
+    result = encoded(X, y)
     assert result.y.tolist() == [1, 0] * 3
     assert result.summary.notes == ("Dropped 1 row with no target.",)
 
@@ -63,12 +69,12 @@ def test_an_unsorted_sparse_matrix_is_sorted_in_a_copy():
         (np.ones((6, 1)), [0, 1], "X has 6 rows"),
         (np.ones((6, 1)), None, "needs y"),
         (np.ones(6), Y, "needs rows and columns"),
-        (pd.DataFrame({"a": [*"12345", "oops"]}), Y, r'data row 6: "oops".*astype'),
+        (pd.DataFrame({"a": [*"12345", "oops"]}), Y, r'(?s)data row 6: "oops".*astype'),
     ],
 )
 def test_arrays_that_cannot_be_used_are_refused(X, y, expected):
     with pytest.raises(InputError, match=expected):
-        encoded(from_arrays(X, y, SPEC), SPEC)
+        encoded(X, y)
 
 
 def test_a_frame_is_encoded_by_what_its_columns_hold():
@@ -82,7 +88,7 @@ def test_a_frame_is_encoded_by_what_its_columns_hold():
             "code": pd.Categorical([7, 8]),
         }
     )
-    X = encoded(from_arrays(pd.concat([frame] * 3), Y, SPEC), SPEC).X.toarray()
+    X = encoded(pd.concat([frame] * 3), Y).X.toarray()
     nan = np.nan
     np.testing.assert_array_equal(X[:2], [[1.5, nan, 1, 2, 0.5, 1, 0], [nan, 3, *[nan] * 3, 0, 1]])
 

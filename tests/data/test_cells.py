@@ -3,12 +3,11 @@
 from datetime import date
 
 import numpy as np
-import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from throughput.data.cells import read_cells
+from throughput.data.cells import read_column
 from throughput.errors import InputError
 from throughput.records.experiment import DataSpec
 
@@ -18,7 +17,7 @@ seeded = settings(derandomize=True, database=None, deadline=None, max_examples=3
 
 
 def read(cells, **options):
-    return read_cells("a", pd.Categorical(cells), DataSpec(**options))
+    return read_column("a", ["\0".join(cells)], DataSpec(**options))
 
 
 def table(a, y):
@@ -43,7 +42,16 @@ def table(a, y):
         (["2/1/2024 6:00 PM", "1/31/2024 12:00 AM"], {}, "date", [JAN_31 + 1.75, JAN_31]),
         (["01.02.24"], {"date_format": "%d.%m.%y"}, "date", [JAN_31 + 1]),
         (["3 Feb 2024 03:00:00", "31 Jan 2024"], {}, "date", [JAN_31 + 3.125, JAN_31]),
-        (["06:00", "18:00:00", "12:00 AM", "6:00 pm"], {}, "date", [0.25, 0.75, 0, 0.75]),
+        (["06:00", "18:00", "12:00 AM", "6:00 pm"], {}, "date", [0.25, 0.75, 0, 0.75]),
+        (["0:59:24", "1:12:00"], {}, "date", [0.04125, 0.05]),
+        (["3,209.26", "12"], {}, "number", [3209.26, 12]),
+        (["3.209,26", "12"], {}, "number", [3209.26, 12]),
+        (["3 209,26", "1\u202f000"], {}, "number", [3209.26, 1000]),
+        (["1,234,567", "1,200"], {}, "number", [1234567, 1200]),
+        (["007", "07", "7"], {}, "categorical", [0, 1, 2]),
+        (["01", "02", "12"], {}, "number", [1, 2, 12]),
+        (["9007199254740993", "9007199254740992"], {}, "categorical", [1, 0]),
+        (["DE", "NA", "US", ""], {}, "categorical", [0, 1, 2, -1]),
     ],
 )
 def test_cells_are_read_as_their_type(cells, options, kind, values):
@@ -58,12 +66,14 @@ def test_cells_are_read_as_their_type(cells, options, kind, values):
         (["1", "2", "oops"], {}, ['column "a", data row 3: "oops"', 'missing = ["oops"]']),
         (["unknown"] * 50 + [*map(str, range(30))], {}, ['missing = ["unknown"]']),
         (["1,234", "5"], {}, ['thousands = "," or decimal = ","']),
-        (["1.234,5", "5"], {}, ['thousands = "." and decimal = ","']),
-        (["1,25", "2,50"], {"thousands": ","}, ['"1,25"', 'decimal = ","']),
+        (["950", "1.200", "12.500"], {}, ['thousands = "." or decimal = "."']),
+        (["1.5", "2,5", "3.5"], {}, ['data row 2: "2,5" is not a plain number']),
+        (["59:59", "1:00:01"], {}, ['"59:59" may be hours or minutes']),
+        (["1,25", "2,50"], {"thousands": ","}, ['"1,25" is not a plain number']),
         (["$5", "$6.50"], {}, ["save the column as plain numbers", 'text = ["a"]']),
         ([f"{n} kg" for n in range(30)], {}, ["save the column as plain numbers"]),
         (["01/02/2024", "03/04/2024"], {}, ['date_format = "%d/%m/%Y" or "%m/%d/%Y"']),
-        (["31/01/24", "30/01/24"], {}, ['date_format = "%d/%m/%y" or "%y/%m/%d"']),
+        (["31/01/55"], {}, ['date_format = "%d/%m/%y"', "1969 to 2068"]),
         (["2024-01-31", "2024-02-01", "soon"], {}, ['data row 3: "soon" is not a date']),
         (["10:00", "11:00", "noon"], {}, ['data row 3: "noon" is not a time']),
         (["x"], {"date_format": "%Q"}, ["date_format:"]),
@@ -96,7 +106,7 @@ def test_dates_are_read_right_or_their_format_is_offered(dates, form):
     try:
         column = read(cells)
     except InputError as error:
-        assert f'"{form}"' in str(error)
+        assert ("date_format" if "%y" in form else f'"{form}"') in str(error)
         column = read(cells, date_format=form)
     assert column.array.tolist() == [(day - date(1970, 1, 1)).days for day in dates]
 
@@ -130,6 +140,8 @@ def test_infinity_is_refused(refusal):
     ("labels", "given_task", "task", "y"),
     [
         (["stay", "churn"] * 3, None, "binary", [1, 0] * 3),
+        (["DE", "NA", "US"] * 2, None, "multiclass", [0, 1, 2] * 2),
+        (["007", "07", "7"] * 2, None, "multiclass", [0, 1, 2] * 2),
         ([-1, 1] * 3, None, "binary", [0, 1] * 3),
         ([10, 3, 9] * 2, None, "multiclass", [2, 0, 1] * 2),
         ([10, 3, 9] * 2, "regression", "regression", [10, 3, 9] * 2),
@@ -149,6 +161,9 @@ def test_the_task_follows_from_the_target(load, labels, given_task, task, y):
     [
         (["ok"] * 6, None, "only one class, ok"),
         ([0, 1, "", "", "", ""], None, "a value in 2 rows"),
+        (["buy", "BUY"] * 3, None, "only in case"),
+        (["spam", "spam", "Spam", "ham"] * 2, None, '"Spam" differs from "spam" only in case'),
+        (["Europe", "Asia", "NA"] * 2, None, 'may be a class; if it means "no value", set missing'),
         (["a", "b"] * 3, "regression", "is text"),
         ([1, 2, 3] * 2, "binary", 'use task = "multiclass"'),
         ([f"name{n}" for n in range(30)], None, "30 classes in 30 rows"),
@@ -163,7 +178,6 @@ def test_a_target_that_poses_no_task_is_refused(refusal, labels, task, expected)
     [
         (range(30), [0, 1] * 15, 'Leave it out with drop = ["a"].'),
         ([f"user{n}" for n in range(30)], [0, 1] * 15, '"a" looks like an id'),
-        ([7] * 6, ["cat", "Cat", "dog"] * 2, "differ only in case"),
         ([7] * 7, ["cat", "dog"] * 3 + ["dog."], 'The class "dog." has just one row'),
     ],
 )

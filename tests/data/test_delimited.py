@@ -5,12 +5,17 @@ import csv
 import gzip
 import io
 import lzma
+import subprocess
+import tomllib
 import zipfile
 
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+
+from throughput.data.remedies import Setting
+from throughput.reporting.terminal import printable
 
 HEADER = "price,city,y\n"
 ROWS = "1.5,Zürich,no\n-2,Oslo,yes\n0,Zürich,no\n,Oslo,yes\n4.25,,no\n7,Oslo,yes\n"
@@ -36,7 +41,10 @@ SAME = {
     "decimal commas": (CLEAN.replace(",", ";").replace(".", ","), {}),
     "bom": (CLEAN.encode("utf-8-sig"), {}),
     "utf-16": (CLEAN.encode("utf-16"), {}),
-    "cp1252": (CLEAN.encode("cp1252"), {}),
+    "cp1252": (CLEAN.encode("cp1252"), {"encoding": "cp1252"}),
+    "title": ("Sales, by y\n\ny\n" + CLEAN, {}),
+    "notes": ('Source;"shop\ntarget;y\n' + CLEAN.replace(",", ";"), {}),
+    "line breaks in a name": (CLEAN.replace("price", '"price\nin\r\nnew\nmoney"'), {}),
     "given encoding": (CLEAN.encode("utf-16-le"), {"encoding": "utf-16-le"}),
     "crlf": (CLEAN.replace("\n", "\r\n"), {}),
     "no last newline": (CLEAN.rstrip(), {}),
@@ -48,7 +56,7 @@ SAME = {
     "decomposed accent": (CLEAN.replace("ü", "u\u0308", 1), {}),
     "target's case": (CLEAN, {"target": " Y"}),
     "target's number": (CLEAN, {"target": 3}),
-    "title": ("Sales\n\n" + CLEAN, {"skip_rows": 2}),
+    "skipped title": ("Sales\n\n" + CLEAN, {"skip_rows": 2}),
     "no header": (ROWS, {"header": False, "target": 3}),
     "gzip": (gzip.compress(CLEAN.encode()), {"path": "a.csv.gz"}),
     "bzip2": (bz2.compress(CLEAN.encode()), {"path": "a.csv.bz2"}),
@@ -60,19 +68,29 @@ REFUSED = {
     "empty": ("", {}, "train.csv: the file is empty"),
     "header only": (HEADER, {}, "a header, but no rows"),
     "one column": ("y\n1\n2\n", {}, "the file has one column"),
-    "title": ("Sales\n\n" + CLEAN, {}, "set skip_rows = 2"),
+    "title": ("Sales;\n\n" + CLEAN.replace(",", ";"), {"target": 3}, "set skip_rows"),
+    "header in the middle": (ROWS + CLEAN, {}, "rows of data stand above the header"),
+    "short row": (CLEAN + "1,no\n" + ROWS, {}, "line 8 (1,no) has 2 cells"),
+    "cp1251": (CLEAN.replace("Zürich", "Москва").encode("cp1251"), {}, "encoding = "),
+    "cp1250": (CLEAN.replace("Zürich", "Łódź").encode("cp1250"), {}, "encoding = "),
+    "gbk": (CLEAN.replace("Zürich", "北京").encode("gbk"), {}, "encoding = "),
+    "thousands in a TSV": ("a\ty\n" + "950\t0\n1.200\t1\n12.500\t1\n" * 2, {}, "thousands = "),
     "no header": (ROWS, {"target": 3}, "set header = false"),
-    "header denied": (CLEAN, {"header": False, "target": 3}, "remove header = false"),
-    "units": (HEADER + "EUR,,\n" + ROWS, {}, "skip_rows = 2 and header = false"),
-    "header twice": (CLEAN + CLEAN, {}, "data row 7 repeats the header"),
+    "header denied": (CLEAN, {"header": False, "target": 3}, "set header = true"),
+    "units": (HEADER + "EUR,,\n" + ROWS, {}, "if that row holds units"),
+    "header twice": (CLEAN + CLEAN, {}, "line 8 repeats the header"),
     "totals": (CLEAN + "Total,,\n", {}, 'the last row, "Total"'),
-    "footer": (CLEAN + "(6 rows)\n", {}, 'the last row, "(6 rows)"'),
-    "open quote": (CLEAN + '1,"Oslo,no\n' + ROWS, {}, "data row 7 is never closed"),
+    "footer": (CLEAN + "(6 rows)\n", {}, "line 8 ((6 rows)) has 1 cells"),
+    "open quote": (
+        CLEAN + '1,"Oslo,no\n' + ROWS,
+        {},
+        "line 8 has a quote out of place, or one that is never closed",
+    ),
     "stray quotes": (CLEAN + '1,"Os,no\n2,"Oslo",no\n', {}, "has a quote out of place"),
-    "one cell more": (CLEAN + "1,5,Oslo,no\n", {}, "data row 7 has more than 3 cells"),
+    "one cell more": (CLEAN + "1,5,Oslo,no\n", {}, "line 8 (1,5,Oslo,no) has 4 cells"),
     "two cells more": ("x\n" + CLEAN + "1,a,no,,9\n", {"skip_rows": 1}, "line 9 (1,a,no,,9) has"),
     "aligned": ("  a  y\n" + "  1  0\n 10  1\n" * 3, {}, "lined up with spaces"),
-    "point or thousands": ("a;y\n" + "1.234;0\n2.500;1\n" * 3, {}, 'or thousands = "."'),
+    "point or thousands": ("a;y\n" + "1.234;0\n2.500;1\n" * 3, {}, 'thousands = "." or decimal'),
     "no target": (CLEAN, {"target": None}, "choose from price, city, y"),
     "misspelt target": (CLEAN, {"target": "prize"}, 'did you mean "price"?'),
     "target out of range": (CLEAN, {"target": 4}, "they run from 1 to 3"),
@@ -81,7 +99,7 @@ REFUSED = {
     "all dropped": (CLEAN, {"drop": (1, "City")}, "no column with values besides the target"),
     "long separator": (CLEAN, {"separator": "::"}, "is not one character"),
     "unknown encoding": (CLEAN, {"encoding": "klingon"}, '"klingon" is not known'),
-    "wrong encoding": (CLEAN.encode("cp1252"), {"encoding": "utf-8"}, "expected encoding"),
+    "wrong encoding": (CLEAN.encode("cp1252"), {"encoding": "utf-8"}, "not text in utf-8"),
     "binary": (bytes(range(256)), {}, "this is not text"),
     "cut short": (gzip.compress(CLEAN.encode())[:-12], {"path": "a.gz"}, "read to its end"),
     "two files": (zipped(test=CLEAN, train=CLEAN), {"path": "a.zip"}, "holds 2 files"),
@@ -92,6 +110,13 @@ REFUSED = {
         {"path": "a.gz", "available_bytes": 10**5},
         "too large for memory",
     ),
+    "unpacks too large, with an encoding": (
+        gzip.compress(b"1,2,0\n" * 10**6) * 5000,
+        {"path": "a.gz", "encoding": "latin-1"},
+        "too large for memory",
+    ),
+    "one endless line": (gzip.compress(b"1" * 10**7), {"path": "a.gz"}, "longer than 2 MB"),
+    "too wide": ("y" + ",a" * 20_000 + "\n" + "1" + ",1" * 20_000, {}, "the limit is 20,000"),
 }
 
 
@@ -123,20 +148,51 @@ def test_another_value_gives_another_fingerprint(load, change):
     assert load(CLEAN.replace(*change)).summary.fingerprint != load(CLEAN).summary.fingerprint
 
 
-def test_short_rows_and_rows_without_a_target_are_reported(load):
-    summary = load(CLEAN + "3,Bern\n3,Bern,NA\n").summary
+def test_rows_without_a_target_are_reported(load):
+    summary = load(CLEAN + "3,Bern,\n3,Bern,NA\n").summary
     assert (summary.rows, summary.features, summary.dropped_rows) == (6, 3, 2)
-    assert "fewer than 3 cells in 1 row, first in data row 7" in summary.notes[0]
-    assert summary.notes[1] == "Dropped 2 rows with no target."
+    assert summary.notes == ("Dropped 2 rows with no target.",)
+
+
+def test_a_wide_file_is_read(load):
+    matrix = np.random.default_rng(0).integers(0, 800, (10, 10_000)) / 8
+    rows = [[*(f"c{n}" for n in range(10_000)), "y"], *([*r, n % 2] for n, r in enumerate(matrix))]
+    text = "".join(",".join(map(str, row)) + "\n" for row in rows)
+    np.testing.assert_array_equal(load(text).X, matrix)
+
+
+@pytest.mark.parametrize("name", ["", "Unnamed: 0"])
+def test_a_saved_index_is_left_out(load, name):
+    text = f"{name},x,y\n" + "".join(f"{n},0.5,{n // 3}\n" for n in range(6))
+    assert load(text).X.tolist() == [[0.5]] * 6
+    assert load(text, keep=(1,)).X[:, 0].tolist() == list(range(6))
+
+
+def test_one_message_has_every_option_that_is_needed_and_they_can_be_pasted(load, refusal):
+    rows = '"1,200",1,5,2024-01-31,0\n"3,400",2,6,2024-02-01,1\n' * 3
+    text = "a,b,c,d,y\n" + rows + 'tbd,unknown,"5"" pipe",C:\\soon,1\n'
+    message = refusal(text, missing=("gone",))
+    assert all(f'column "{name}"' in message for name in "abcd")
+    options = tomllib.loads(message.partition("[data] needs:")[2])
+    assert options["missing"] == ["gone", "tbd", "unknown", '5" pipe', "C:\\soon"]
+    assert load(text, **options).X[:2, 0].tolist() == [1200, 3400]
+
+
+@pytest.mark.parametrize("name", ["US$Price", 'size 5" pipe', "C:\\temp", "a\x1b[2J\x7f\x85b"])
+def test_a_remedy_can_be_pasted_whatever_the_columns_name(name):
+    setting = Setting("text", [name])
+    assert tomllib.loads(printable(str(setting))) == {"text": [name]}
+    echo = f"printf '%s\\n' {printable(setting.as_options())}"
+    assert subprocess.check_output(["bash", "-c", echo]).decode() == f"--text\n{name}\n"
 
 
 def test_a_row_may_equal_a_header_of_numbers(load):
     assert load("0,1\n" + "0,1\n5,0\n" * 3, header=True, target="1").y.tolist() == [1, 0] * 3
 
 
-def test_an_accent_far_into_a_file_sets_its_encoding(load):
+def test_a_byte_far_into_a_file_that_is_not_unicode_is_noticed(refusal):
     text = "a,y\n" + f"{'u' * 100},0\n{'v' * 100},1\n" * 6000 + "é,1\n"
-    assert load(text.encode("cp1252")).summary.features == 3
+    assert "encoding = " in refusal(text.encode("cp1252"))
 
 
 def test_a_row_may_be_longer_than_a_cell_can(load):
@@ -175,7 +231,7 @@ def test_names_and_cells_that_look_like_sql_are_only_text(load):
         max_size=12,
     ),
     separator=st.sampled_from(",;\t|"),
-    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]),
     quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
 )
 def test_what_a_csv_writer_wrote_is_read_back(load, rows, separator, encoding, quoting):

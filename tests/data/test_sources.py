@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import duckdb
 import numpy as np
@@ -10,7 +11,6 @@ import pytest
 from throughput.data.load import load_data
 from throughput.errors import InputError
 from throughput.records.experiment import DataSpec, Synthetic
-from throughput.text import encoding_of
 
 LIBSVM = "# a comment\n" + "-1 1:0.5 3:2\n+1 2:1\n" * 3
 
@@ -56,6 +56,23 @@ def test_parquet_types_keep_their_values(load, parquet):
     assert data.y.tolist() == [0, 1] * 3
 
 
+@pytest.mark.parametrize(
+    ("name", "columns"),
+    [
+        ("pandas.parquet", ["wait", "shop", "price"]),
+        ("dask.parquet", ["wait", "shop", "price"]),
+        ("hive", ["wait", "price", "shop"]),
+    ],
+)
+def test_parquet_as_pandas_and_dask_write_it(name, columns):
+    spec = DataSpec(path=name, target="y", categorical="native")
+    data = load_data(spec, Path(__file__).parents[1] / "fixtures/parquet", 2**33)
+    assert [column.name for column in data.summary.columns] == columns
+    frame = data.X.set_axis(columns, axis=1).sort_values("price")
+    np.testing.assert_array_equal(frame.wait, [90, 1.5, np.nan] * 4)
+    assert frame.shop.tolist() == [0, 1, 2] * 4
+
+
 def test_parquet_that_cannot_be_used_is_refused(refusal, parquet):
     content = parquet("[i] a, i b, i % 2 y")
     assert 'set drop = ["a"]' in refusal(content)
@@ -76,6 +93,7 @@ def test_libsvm_is_known_by_its_content(load):
         (LIBSVM + "1 3:1 2:1\n", {}, "in rising order"),
         (LIBSVM + "1 2:inf\n", {}, "data row 7 has a value too large"),
         (LIBSVM + "1 2000000000:1\n", {}, "the limit is 50,000,000"),
+        ("2 qid:1 1:0.5\n0 qid:1 2:1\n" * 3, {}, "qid: marks data for ranking"),
         (LIBSVM, {"drop": (1,)}, "data.drop: this does not apply to libsvm"),
         ("0\n1\n" * 3, {"format": "libsvm"}, "no index:value pairs"),
     ],
@@ -118,16 +136,10 @@ print("duckdb" in sys.modules)
         (DataSpec(separator=";"), "data.separator: this does not apply to builtin"),
         (DataSpec(synthetic=Synthetic(10**9, 100)), "use fewer rows or features"),
         (DataSpec(path="absent.csv"), "absent.csv: No such file"),
-        (DataSpec(path="."), "not a regular file"),
+        (DataSpec(path="."), "holds no Parquet file"),
+        (DataSpec(path="/dev/null"), "not a regular file"),
     ],
 )
 def test_a_source_that_cannot_be_loaded_is_refused(tmp_path, spec, expected):
     with pytest.raises(InputError, match=expected):
         load_data(spec, tmp_path, 2**33)
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
-@pytest.mark.parametrize("text", ["", "a,b\n", "name = 'café'\n", "°€,²µ–ÀÉß“,ñ€°\n" * 9])
-def test_text_decodes_however_unlike_prose_it_is(text, encoding):
-    content = text.encode(encoding)
-    assert content.decode(encoding_of(content)) == text

@@ -8,7 +8,7 @@ from throughput.experiment.read import read_file, read_mapping
 from throughput.experiment.schema import validate
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
     path = tmp_path / "xgb.toml"
@@ -25,8 +25,23 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline)
         (b"a = " + b"9" * 5000, "not valid TOML"),
         (b"\x81\x8d\x8f\x90\x9d", "if this is your data"),
         (b"1,2\n" * 300_000, "if this is your data"),
+        ('name = "Größe"'.encode("cp1252"), "encoding is not UTF-8"),
+        (b"a" + b".a" * 600 + b" = 1", "nested 32 deep at most"),
+        (b"[a" + b" . 'a'" * 30_000 + b"]", "nested 32 deep at most"),
+        (b"a = " + b"{a = " * 200 + b"1" + b"}" * 200, "nested 32 deep at most"),
     ],
-    ids=["quotes", "backslashes", "nesting", "digits", "binary", "large"],
+    ids=[
+        "quotes",
+        "backslashes",
+        "nesting",
+        "digits",
+        "binary",
+        "large",
+        "cp1252",
+        "600",
+        "30000",
+        "tables",
+    ],
 )
 def test_a_file_that_is_not_an_experiment_is_refused(tmp_path, content, message):
     (path := tmp_path / "xgb.toml").write_bytes(content)

@@ -38,7 +38,7 @@ def cluster(tmp_path_factory):
 def sweep(document, folder, scheduler, layout=None):
     return run_sweep(
         subject_of(document), layout, folder / "run", False, "off", Observer(), scheduler
-    )
+    )._summary
 
 
 def test_a_search_class_gets_scikit_learns_scores_and_sends_the_data_once(cluster):

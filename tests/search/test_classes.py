@@ -112,10 +112,11 @@ def test_a_forest_is_refitted_on_the_searchs_cpus_and_is_the_same(own, threads, 
     monkeypatch.setattr(
         RandomForestClassifier,
         "fit",
-        lambda self, *data: lent.append(self.n_jobs) or fit(self, *data),
+        lambda self, *data: lent.append(joblib.effective_n_jobs(self.n_jobs)) or fit(self, *data),
     )
     assert np.array_equal(search.fit(X, y).predict_proba(X), expected)
     assert (lent, search.best_estimator_[-1].n_jobs) == ([threads], own)
+    assert joblib.effective_n_jobs(None) == 1
 
 
 def test_error_score_raise_gives_the_fits_own_exception():
@@ -129,8 +130,8 @@ def test_error_score_raise_gives_the_fits_own_exception():
     ("options", "message"),
     [
         ({"param_grid": {"alhpa": [1]}}, "Invalid parameter 'alhpa'"),
-        ({"scoring": ["r2", "neg_max_error"]}, "refit must be one of"),
-        ({"error_score": "skip"}, "error_score must be"),
+        ({"scoring": ["r2", "neg_max_error"]}, "the parameter refit must be set"),
+        ({"error_score": "skip"}, "The 'error_score' parameter"),
         ({"layout": "64x1@64gpu"}, "needs more GPUs"),
     ],
 )

@@ -9,7 +9,7 @@ import pytest
 from throughput.records.sweep import Fitted
 from throughput.search import dispatch
 from throughput.search.backlog import Backlog
-from throughput.search.work import Seat, Unit
+from throughput.search.work import FitResult, Seat, Unit
 
 
 class Script:
@@ -28,14 +28,17 @@ class Script:
     def seats(self):
         for name, (_, tasks) in list(self.workers.items()):
             for future, units in self.random.sample(tasks, (len(tasks) + 1) // 2):
-                if killers := [u.candidates[0] for u in units if u.candidates[0] in self.deadly]:
+                if killers := [at for u in units for at in u.candidates if at in self.deadly]:
                     self.fates[name] = f"was killed by {killers[0]}"
                     del self.workers[name]
                     self.join()
                     break
                 tasks.remove((future, units))
                 future.set_result(
-                    ([Fitted(u.candidates[0], 0, 1) for u in units], 0.02 * len(units))
+                    (
+                        [FitResult(Fitted(at, 0, 1)) for u in units for at in u.candidates],
+                        0.02 * len(units),
+                    )
                 )
         return {name: Seat(self.taker(tasks), size) for name, (size, tasks) in self.workers.items()}
 
@@ -59,8 +62,10 @@ def test_every_unit_is_recorded_once_and_only_the_deadly_fail_each_with_its_own_
 ):
     monkeypatch.setattr(dispatch, "_LOOK_SECONDS", 0.0005)
     deadly, kept = set(random.Random(seed).sample(range(80), seed % 5)), []
-    backlog = Backlog.of(Unit((at,)) for at in range(80))
+    size = 1 if seed % 2 else 4  # Candidates that share their rounds are one unit.
+    backlog = Backlog.of(Unit(tuple(range(at, at + size))) for at in range(0, 80, size))
     dispatch.Dispatcher(Script(seed, deadly), backlog, kept.extend).run()
+    kept = [result.record for result in kept]
     assert Counter(fit.candidate for fit in kept) == Counter(range(80))
     errors = {fit.candidate: fit.error.partition(", and ")[2] for fit in kept if fit.error}
     assert errors == {at: f"its worker was killed by {at}" for at in deadly}

@@ -1,24 +1,27 @@
 """Shared work gives scikit-learn's scores. These run a worker's code in this process."""
 
+import logging
 import warnings
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
 import pytest
+import xgboost
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from scipy import sparse
-from sklearn.base import is_classifier
 from sklearn.feature_selection import SelectKBest, f_regression
 from sklearn.impute import SimpleImputer
-from sklearn.model_selection import GridSearchCV, ParameterGrid, check_cv
+from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
+from support.sweeping import without_workers
 from xgboost import Booster, XGBClassifier, XGBRegressor
 from xgboost.callback import LearningRateScheduler
 
-from throughput.search.cv_results import cv_results
-from throughput.search.folds import Arrays, CrossValidation
+import throughput
+from throughput.search import allow_list
 
 RANDOM = np.random.default_rng(0)
 FEATURES = np.where(RANDOM.random((240, 5)) < 0.1, 0, RANDOM.normal(size=(240, 5)))
@@ -58,19 +61,17 @@ AXES = {
 
 def ours(estimator, grid, X, y, fit_params=None, cache=None, **options):
     """Return `cv_results_`, the units, and whether any of them had to give up sharing."""
-    splits = list(check_cv(2, y, classifier=is_classifier(estimator)).split(X, y))
-    options = {"scoring": None, "error_score": np.nan, "return_train_score": False} | options
-    candidates = list(ParameterGrid(grid))
-    arrays = Arrays(X, y, splits, fit_params or {})
-    trainer = CrossValidation(estimator, candidates, arrays, options)
-    trainer.room_bytes = cache or 10**10
-    units = list(trainer.units())
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        fits = [fit for unit in units for fit in trainer.train(unit)]
-        results = cv_results(candidates, 2, fits, np.nan)
-    # In a worker nobody sees that a call is deprecated, until the library drops it.
+    search = throughput.GridSearchCV(estimator, grid, cv=2, refit=False, layout="1x1", **options)
+    with (
+        without_workers(cache or 10**10) as units,
+        patch.object(logging.getLogger("throughput"), "debug") as gave_up,
+        warnings.catch_warnings(record=True, action="always") as caught,
+    ):
+        search.fit(X, y, **(fit_params or {}))
+    # Sharing must add no warning of its own, such as that a call is deprecated.
     assert not [str(each.message) for each in caught if each.category is FutureWarning]
-    return results, units, any("could not be shared" in str(each.message) for each in caught)
+    assert not [each for each in caught if "sparse_threshold" in str(each.message)]
+    return search.cv_results_, units, gave_up.called
 
 
 def assert_same(results, estimator, grid, X, y, fit_params=None, **options):
@@ -124,6 +125,65 @@ def test_rounds_and_matrices_really_are_shared(task, form):
     results, units, gave_up = ours(estimator, grid, FORMS[form], y)
     assert (len(units), len({unit.matrix for unit in units}), gave_up) == (2 * 2 * 2, 2, False)
     assert_same(results, estimator, grid, FORMS[form], y)
+
+
+def assert_shared(estimator, grid, X, y, matrices=1, **options):
+    grid = grid | {"n_estimators": [2, 5]}
+    results, units, gave_up = ours(estimator, grid, X, y, **options)
+    assert ({len(unit.candidates) for unit in units}, gave_up) == ({2}, False)
+    assert len({unit.matrix for unit in units} - {None}) == matrices
+    assert np.isfinite(results["mean_test_score"]).all()
+    assert_same(results, estimator, grid, X, y, **options)
+
+
+@pytest.mark.parametrize("form", ["gaps", "sparse"])
+@pytest.mark.parametrize(
+    ("kind", "objective"),
+    [(kind, name) for kind, names in allow_list.OBJECTIVES.items() for name in names],
+)
+def test_each_objective_on_the_allow_list_is_shared_exactly(kind, objective, form):
+    y = 1 / (1 + np.exp(-SIGNAL))  # Every regression objective takes values from 0 to 1.
+    scoring = "neg_mean_absolute_error"
+    if kind == "XGBClassifier":
+        y = TASKS["binary" if objective.startswith("binary") else "classes"][1]
+        scoring = "neg_log_loss"
+    estimator = getattr(xgboost, kind)(objective=objective, n_jobs=1, subsample=0.8)
+    assert_shared(estimator, {}, FORMS[form], y, scoring=scoring)
+
+
+# A parameter that is added to the allow-list fails the next test until it has values here.
+VALUES = {
+    "n_estimators": [2, 5],
+    **dict.fromkeys(["learning_rate", "eta", "base_score", "subsample"], (0.3, 0.6)),
+    **dict.fromkeys(["colsample_bytree", "colsample_bylevel", "colsample_bynode"], (0.4, 0.8)),
+    **dict.fromkeys(["gamma", "min_split_loss", "max_delta_step", "scale_pos_weight"], (0.2, 2)),
+    **dict.fromkeys(["reg_alpha", "alpha", "reg_lambda", "lambda", "min_child_weight"], (0.1, 5)),
+    **dict.fromkeys(["max_depth", "max_leaves", "num_parallel_tree", "max_bin"], (2, 4)),
+    **dict.fromkeys(["random_state", "seed", "max_cat_to_onehot", "max_cat_threshold"], (1, 9)),
+    "grow_policy": ["depthwise", "lossguide"],
+    "monotone_constraints": ["(1,0,0,0,0)", "(-1,1,0,0,0)"],
+    "interaction_constraints": ["[[0,1]]", "[[0],[1,2]]"],
+    "objective": ["binary:logistic"],
+    "eval_metric": ["auc", "logloss"],
+    "booster": ["gbtree"],
+    "n_jobs": [1, 2],
+    "verbosity": [0, 1],
+    "importance_type": ["gain", "weight"],
+    "validate_parameters": [False, True],
+    "missing": [np.nan, 0.0],
+    "enable_categorical": [False, True],
+    "device": ["cpu"],
+    "tree_method": ["hist", "auto"],
+}
+
+
+@pytest.mark.parametrize("name", sorted(allow_list.BOOSTER_PARAMS | allow_list.MATRIX_PARAMS))
+def test_each_parameter_on_the_allow_list_is_shared_exactly(name):
+    has_categories = "_cat_" in name
+    estimator = XGBClassifier(n_jobs=1, subsample=0.8, enable_categorical=has_categories)
+    matrices = len(VALUES[name]) if name in allow_list.MATRIX_PARAMS else 1
+    X, y = FORMS["frame" if has_categories else "dense"], TASKS["binary"][1]
+    assert_shared(estimator, {name: VALUES[name]}, X, y, matrices, scoring="neg_log_loss")
 
 
 @pytest.mark.parametrize("weighted", [False, True])

@@ -1,15 +1,11 @@
 """The `sweep` and `tune` commands, on real workers."""
 
-import csv
 import json
 import os
 from collections import Counter
 
-import numpy as np
 import psutil
 import pytest
-import xgboost
-from sklearn.model_selection import GridSearchCV
 from support.machines import machine
 from support.running import JOBS, MACHINE, cli, eventually, function, linux_only, started, write
 from support.simulation import World, stored
@@ -20,12 +16,10 @@ from throughput.api.measure import subject_of
 from throughput.api.sweep import run_sweep
 from throughput.api.sweep_plan import known_preload, plan_sweep
 from throughput.api.workers import best_for_here
-from throughput.data.load import load_data
 from throughput.execution.launcher import Preload
 from throughput.execution.pool import head_start
 from throughput.measurement.observer import Observer
 from throughput.records.experiment import (
-    DataSpec,
     FunctionSpec,
     SklearnSpec,
     SweepSection,
@@ -46,52 +40,6 @@ def sweep(folder, document, *options, status=0):
 def stores(models, **params):
     workload = function("store_model", **params) | {"setup": f"{JOBS}:count_setups"}
     return {"workload": workload, "sweep": {"models": models}, "measure": {"timeout": "1s"}}
-
-
-def test_a_search_ranks_as_scikit_learn_does_and_saves_a_usable_model(tmp_path):
-    random = np.random.default_rng(0)
-    rows = [
-        (x, "abc"[n % 3], "late" if x + n % 3 > 1 else "early")
-        for n, x in enumerate(random.normal(size=300))
-    ]
-    (tmp_path / "d.csv").write_text("x,shop,y\n" + "".join(f"{x},{s},{y}\n" for x, s, y in rows))
-    data = {"path": "d.csv", "target": "y"}
-    params = {"max_depth": [1, 3, -1], "rounds": [2, 9]}
-    document = {"data": data, "workload": {"kind": "xgboost", "params": {"eta": 0.5}}}
-    result = sweep(
-        tmp_path, document | {"sweep": {"params": params, "scoring": "neg_log_loss"}}, status=1
-    )
-
-    loaded = load_data(DataSpec(**data), tmp_path, 2**40)
-    grid = {"max_depth": [1, 3], "n_estimators": [2, 9]}
-    expected = GridSearchCV(xgboost.XGBClassifier(eta=0.5), grid, cv=3, scoring="neg_log_loss")
-    expected.fit(loaded.X, loaded.y)
-    scores = [row["score"] for row in result["candidates"]]
-    assert scores == pytest.approx(
-        [*sorted(expected.cv_results_["mean_test_score"])[::-1], None, None]
-    )
-    assert (result["best_params"], result["best_score"]) == (
-        {"max_depth": 3, "rounds": 9},
-        scores[0],
-    )
-    assert "max_depth" in result["candidates"][-1]["reason"]
-
-    saved = xgboost.XGBClassifier()
-    saved.load_model(tmp_path / "run/best_model.json")
-    assert saved.predict_proba(loaded.X) == pytest.approx(
-        expected.predict_proba(loaded.X), abs=1e-6
-    )
-    encoding = json.loads((tmp_path / "run/encoding.json").read_text())
-    assert (encoding["classes"], encoding["columns"][1]["levels"]) == (
-        ["early", "late"],
-        list("abc"),
-    )
-    dense = loaded.X.toarray()
-    dense[:, 1:][dense[:, 1:] == 0] = np.nan
-    assert (encoding["one_hot_zero"], "give NaN" in result["warnings"][0]) == ("missing", True)
-    assert saved.predict_proba(dense) == pytest.approx(saved.predict_proba(loaded.X))
-    table = list(csv.DictReader((tmp_path / "run/candidates.csv").open()))
-    assert [row["rank"] for row in table] == ["1", "2", "3", "4", "", ""]
 
 
 @linux_only
@@ -133,20 +81,6 @@ def test_a_killed_sweep_leaves_no_process_and_repeats_no_model(tmp_path):
         {*map(str, range(12))} - finished
     )
     assert [row["score"] for row in result["candidates"]] == [n + 0.5 for n in range(11, -1, -1)]
-
-
-def test_a_long_sweep_stops_to_tune_and_goes_on_at_the_better_layout(tmp_path, monkeypatch):
-    budgets = []
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sitting, "TUNING_SHARE", 1000)
-    monkeypatch.setattr(
-        "throughput.api.sweep.tuned_layout",
-        lambda _, budget, __: budgets.append(budget) or Layout(3),
-    )
-    models = 20 * len(MACHINE.cpus)
-    result = run_sweep(subject_of(stores(models)), None, tmp_path / "run", False, "off", Observer())
-    assert (result.layout, result.complete, len(budgets)) == ("3x1", True, 1)
-    assert len((tmp_path / "started").read_text().split()) == models
 
 
 def test_tune_writes_an_ordinary_run_that_a_sweep_can_use(tmp_path):
@@ -234,9 +168,9 @@ def test_resuming_tries_the_failures_again(tmp_path, monkeypatch):
     first = run_sweep(subject, Layout(), tmp_path / "run", False, "off", Observer())
     (tmp_path / "full").unlink()
     second = run_sweep(subject, Layout(), tmp_path / "run", True, "off", Observer())
-    assert [row.status for row in first.candidates + second.candidates] == ["failed"] * 2 + [
-        "ok"
-    ] * 2
+    assert [row.status for row in first._summary.candidates + second._summary.candidates] == [
+        "failed"
+    ] * 2 + ["ok"] * 2
 
 
 def test_a_larger_machines_best_layout_is_not_taken_over(tmp_path):

@@ -15,10 +15,11 @@ import pandas as pd
 import pytest
 from scipy import sparse
 from sklearn import model_selection
+from sklearn.exceptions import FitFailedWarning
 from sklearn.metrics import accuracy_score, make_scorer
 from sklearn.pipeline import make_pipeline
 from support.running import two_cpus
-from xgboost import Booster, DMatrix, XGBClassifier, get_config
+from xgboost import Booster, DMatrix, XGBClassifier, config_context
 
 import throughput
 from throughput.records.layout import Layout
@@ -114,7 +115,6 @@ def test_it_never_imports_dasks_scheduler():
         {"estimator": make_pipeline(MODEL), "param_grid": {}},
         {"scoring": {"own": make_scorer(accuracy_score)}},
         {"param_grid": {"booster": ["gbtree", "dart"]}},
-        {"param_grid": {"device": ["cpu", "cuda"]}},
         {"X": X.tolist()},
         {"y": np.column_stack([y, y])},
     ],
@@ -199,13 +199,14 @@ def test_a_failing_candidate_is_reported_or_raised_as_in_scikit_learn(no_workers
     with pytest.warns(Warning) as caught:
         search = throughput.GridSearchCV(MODEL, grid, cv=2).fit(X, y)
     assert np.isnan(search.cv_results_["mean_test_score"]).tolist() == [False, False, True, True]
-    assert "4 fits failed out of a total of 8" in str(caught[0].message)
+    assert "4 fits failed out of a total of 8" in str(caught.pop(FitFailedWarning).message)
     with pytest.raises(ValueError, match="max_depth") as raised:
         throughput.GridSearchCV(MODEL, grid, cv=2, error_score="raise").fit(X, y)
     assert raised.type.__name__ == "XGBoostError"
 
 
-def test_xgboost_is_quiet_on_the_threads_and_no_quieter_afterwards(no_workers, capfd):
-    unused, before = {"scale_pos_weight": [2]}, get_config()
-    throughput.GridSearchCV(MODEL, unused, cv=2, refit=False).fit(X, np.arange(200) % 3)
-    assert (capfd.readouterr().err, get_config()) == ("", before)
+def test_xgboost_is_as_quiet_on_the_threads_as_the_caller_has_set_it(no_workers, capfd):
+    unused = {"scale_pos_weight": [2]}
+    with config_context(verbosity=0), warnings.catch_warnings(action="error"):
+        throughput.GridSearchCV(MODEL, unused, cv=2, refit=False).fit(X, np.arange(200) % 3)
+    assert capfd.readouterr().err == ""

@@ -7,6 +7,7 @@ import cloudpickle
 import numpy as np
 import pandas as pd
 import pytest
+from lightgbm import LGBMClassifier
 from scipy import sparse
 from sklearn.decomposition import PCA
 from sklearn.ensemble import BaggingClassifier, RandomForestClassifier
@@ -14,9 +15,12 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.naive_bayes import GaussianNB
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
+from xgboost import XGBClassifier
 
 from throughput import InputError
-from throughput.data.arrays import encoded, from_arrays
+from throughput.data.arrays import from_arrays, table_of
+from throughput.data.encode import encode
+from throughput.data.forms import reshape
 from throughput.measurement.subject import sample_of
 from throughput.records.experiment import (
     CommandSpec,
@@ -112,9 +116,34 @@ def test_an_estimator_gets_only_the_conversions_that_it_needs(model, matrix, for
     assert check(FOREST, X=matrix, model=model) == forms
 
 
+def test_a_regressor_is_timed_on_the_values_of_a_target_that_has_few():
+    data = encode(
+        table_of(X, np.array([100, 250, 1000])[y + (X[:, 1] > 0.5)], DataSpec()), DataSpec()
+    )
+    for spec, params in (
+        (SklearnSpec("sklearn.linear_model.Ridge"), {}),
+        (XgboostSpec(), {"objective": "count:poisson"}),
+    ):
+        (form,) = Recipe(spec, Path()).load().check([Job(0, 1, "cpu", params)], sample_of(data))
+        timed = reshape(data, form, 2**30)
+        assert (set(timed.y), timed.summary.task) == ({100, 250, 1000}, "regression")
+
+
+@pytest.mark.parametrize(("device", "may_move"), [(None, True), ("cpu", False)])
+def test_an_estimator_that_has_chosen_the_cpu_is_not_moved_to_a_gpu(device, may_move):
+    workload = Recipe(FOREST, Path(), cloudpickle.dumps(XGBClassifier(device=device))).load()
+    workload.check_params([Job(0, 1, "cpu", {})])
+    assert (workload.gpu_problem is None) == may_move
+
+
+def test_lightgbm_is_given_its_one_thread_since_unset_means_every_core():
+    assert thread_settings(make_pipeline(LGBMClassifier()), 1) == {"lgbmclassifier__n_jobs": 1}
+    assert thread_settings(RandomForestClassifier(), 1) == {}
+
+
 def test_threads_go_to_the_outermost_estimator_that_takes_them():
     model = make_pipeline(StandardScaler(), BaggingClassifier(RandomForestClassifier()))
-    assert thread_settings(model.get_params(), 4) == {
+    assert thread_settings(model, 4) == {
         "baggingclassifier__n_jobs": 4,
         "baggingclassifier__estimator__n_jobs": 1,
     }
@@ -132,7 +161,7 @@ def test_threads_go_to_the_outermost_estimator_that_takes_them():
 )
 def test_xgboost_learns_each_task(labels, params, categorical):
     spec, frame = DataSpec(categorical=categorical), pd.DataFrame(X).join(WORDS)
-    data = encoded(from_arrays(frame, labels, spec), spec)
+    data = encode(table_of(frame, labels, spec), spec)
     fit = Recipe(XgboostSpec(20), Path()).load().prepare(Job(0, 1, "cpu", params), data)
     assert 0.95 < fit(0).score <= 1
 
@@ -158,5 +187,5 @@ def test_a_failing_command_shows_the_end_of_its_stderr(tmp_path):
 
 
 def test_a_pattern_that_does_not_match_fails_the_model(tmp_path):
-    with pytest.raises(ChildProcessError, match="matches nothing in: done"):
+    with pytest.raises(ChildProcessError, match="matches nothing; its output ends: done"):
         command(tmp_path, "echo", "done", seconds_pattern=r"(\d+) s")(0)

@@ -14,6 +14,7 @@ from throughput.stats import FEWEST_FOR_INTERVAL
 from throughput.units import duration, figure, listing, size
 
 BUSY_CPUS, BUSY_SHARE = 0.2, 0.05
+CONFINED_WAITING = 0.4  # Threads, for each worker.
 DRIFT_RATIO, ERRATIC_RATIO = 1.25, 2
 SHORT_MODEL_SECONDS = 0.005
 # Sums are taken in another order with other threads, and a GPU also samples rows differently.
@@ -32,7 +33,20 @@ def cautions(manifest: Manifest, ledger: Ledger, rows: Mapping[Cell, Row]) -> It
     if not measured:
         return
     yield from _busy_machine(ledger, manifest.machine.usable_cpus)
-    yield from _unsteady(ledger, measured)
+    yield from _confined(list(measured.values()))
+    baselines = [manifest.experiment.baseline(n) for n in range(len(manifest.experiment.variants))]
+    uneven = {each.variant: found for each in baselines if (found := ledger.uneven_latencies(each))}
+    for seconds in list(uneven.values())[:1]:
+        yield (
+            f"Models differ widely: at the baseline they took from {duration(min(seconds))} to "
+            f"{duration(max(seconds))}. More repeats see more of them, and narrow the intervals."
+        )
+    yield from _unsteady(ledger, {c: r for c, r in measured.items() if c.variant not in uneven})
+    if paused := [r.title for c, r in measured.items() if any(t.pauses for t in ledger.of(c))]:
+        yield (
+            f"The machine was paused during a trial at {listing(paused)}. Such a trial is dropped "
+            "and measured again."
+        )
     if stalled := [
         r.title for c, r in measured.items() if len(ledger.counted(c)) < len(ledger.of(c))
     ]:
@@ -40,9 +54,9 @@ def cautions(manifest: Manifest, ledger: Ledger, rows: Mapping[Cell, Row]) -> It
             f"A trial stalled at {listing(stalled)}: it was cut short for being far slower than "
             "the others, and is left out of the figures. Your own jobs may stall too."
         )
-    for variant in range(len(manifest.experiment.variants)):
-        if (baseline := manifest.experiment.baseline(variant)) in measured:
-            yield from _baseline_cautions(measured[baseline])
+    for baseline in baselines:
+        if baseline in measured:
+            yield from _baseline_cautions(measured[baseline], baseline.variant in uneven)
     yield from _too_good(list(measured.values()), manifest.machine.usable_cpus)
     yield from _scores_differ(manifest, ledger, measured)
     yield from _gpu_cautions(list(measured.values()))
@@ -57,6 +71,23 @@ def _busy_machine(ledger: Ledger, usable_cpus: float) -> Iterator[str]:
         yield (
             f"The machine was busy: other work used {load:.1f} CPUs on average. "
             "Measure again when it is quiet."
+        )
+
+
+def _confined(rows: Sequence[Row]) -> Iterator[str]:
+    """Find work that starts more threads or processes than its layout gives it CPUs for."""
+
+    def waits_for_itself(row: Row) -> bool:
+        load = row.telemetry
+        others = (load.outside_cpus or 0) + (load.throttled_cpus or 0)
+        waiting = (load.waiting_threads or 0) - others
+        return (row.oversubscription or 0) <= 1 and waiting > CONFINED_WAITING * row.workers
+
+    if confined := [row.title for row in rows if waits_for_itself(row)]:
+        yield (
+            f"At {listing(confined)} a model runs more threads or processes of its own than it "
+            "has CPUs, so they took turns and could show no gain. Make the size of its pool "
+            "{threads} (job.threads in a function), and vary threads in [[grid]]."
         )
 
 
@@ -103,13 +134,15 @@ def _trend(trial: Trial) -> float | None:
     return fmean(seconds[half:]) / fmean(seconds[:half]) if half >= 3 else None
 
 
-def _baseline_cautions(row: Row) -> Iterator[str]:
+def _baseline_cautions(row: Row, is_uneven: bool) -> Iterator[str]:
     if row.latency and row.latency.mean < SHORT_MODEL_SECONDS:
         yield (
             f"Models at {row.title} take only {duration(row.latency.mean)}, too short to say much "
             "about real training. Use more rows or more rounds."
         )
-    elif (span := row.seconds_per_model_range) and span[1] > DRIFT_RATIO * span[0]:
+    elif (
+        not is_uneven and (span := row.seconds_per_model_range) and span[1] > DRIFT_RATIO * span[0]
+    ):
         yield (
             f"The baseline {row.title} drifted between {figure(span[0])} and {figure(span[1])} s a "
             "model. Boosts are paired in time and suffer less from that than the seconds do."

@@ -107,6 +107,21 @@ def compare(a: Timed, b: Timed, threshold: float) -> Comparison:
     )
 
 
+def unproven(result: Comparison) -> list[str]:
+    """Return the layouts of A at which B has not been shown to be within the threshold."""
+
+    def is_cleared(row: LayoutChange) -> bool:
+        upper = row.ratio_interval[1] if row.ratio_interval else math.inf
+        return row.verdict == "faster" or upper <= 1 + result.threshold
+
+    def is_needed(row: Unmatched) -> bool:
+        """What A could not time has nothing to be slower than."""
+        return row.a == "ok" or (row.a is not None and row.b is None and result.interleaved)
+
+    doubtful = [row.title for row in result.layouts if not is_cleared(row)]
+    return doubtful + [row.variant.title(row.id) for row in result.unmatched if is_needed(row)]
+
+
 def judge(
     a: Mapping[int, float], b: Mapping[int, float], spread: float | None, threshold: float
 ) -> Change:

@@ -6,15 +6,14 @@ from typing import Any
 from msgspec import Struct
 
 from throughput.analysis.timings import Timed
+from throughput.machine.environment import HARNESS_PACKAGES
 
-# These run between the models, and not in them.
-_HARNESS = ("dask", "distributed", "model-throughput")
 # Facts are ordered by the first of these that their name starts with. Libraries go before them all.
 _ORDER = (
     *("Python", "BLAS version", "BLAS kernel", "BLAS", "OPENBLAS_", "MKL_"),
     *("OpenMP", "OMP_", "GOMP_", "KMP_", "MALLOC_"),
     *("OS", "CPU model", "cores", "CPUs", "CPU quota", "memory"),
-    *("GPU", "CUDA_", *_HARNESS),
+    *("GPU", "CUDA_", *HARNESS_PACKAGES),
 )
 
 

@@ -42,6 +42,11 @@ def findings(rows: Sequence[Row], machine: Machine) -> Iterator[str]:
         if limit == "oversubscription" and _spins(worst):
             sentence += " If you can't, set OMP_WAIT_POLICY=passive, so that idle threads sleep."
         yield sentence
+    if over := [row for row in rows if (row.effective_threads or 0) > row.threads]:
+        yield (
+            f"{over[0].title} asked for {plural(over[0].threads, 'thread')} a model and really "
+            f"ran {over[0].effective_threads}. Pass the layout's thread count on to the library."
+        )
     if short := [row for row in rows if (row.effective_threads or row.threads) < row.threads]:
         most = max(short, key=lambda row: row.threads)
         yield (

@@ -1,5 +1,6 @@
 """The figures of an imported table. It holds only times, so no cause in it has been measured."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import PurePath
@@ -10,7 +11,7 @@ from throughput.analysis.ranking import is_tie
 from throughput.analysis.results import GOOD_EFFICIENCY, Best, Latency, Limit, Row, Summary
 from throughput.records.imported import ImportedManifest, Reported
 from throughput.records.layout import ONE_GPU, Layout
-from throughput.stats import Estimate, estimate, ratio_of
+from throughput.stats import Estimate, around, estimate, half_width, ratio_of
 from throughput.units import figure, listing
 
 _Times = dict[Layout, list[float]]
@@ -27,7 +28,8 @@ def summarise_imported(manifest: ImportedManifest, table: Sequence[Reported], ru
         order = sorted(groups, key=lambda each: (each.gpus, each.threads, each.workers, each.id))
         own = [_row(groups[layout], times, manifest) for layout in order]
         rows += own
-        best.append(_best(own, times))
+        marked = {layout for layout, group in groups.items() if group[0].best}
+        best.append(_best(own, times, marked))
     return Summary(
         format=manifest.format,
         run=run,
@@ -70,7 +72,7 @@ def _row(group: Sequence[Reported], times: _Times, manifest: ImportedManifest) -
         repeats=len(own),
         models=None if None in counts else sum(filter(None, counts)),
         seconds_per_model=seconds,
-        seconds_per_model_interval=interval,
+        seconds_per_model_interval=interval or group[0].interval,
         seconds_per_model_range=(min(own), max(own)),
         boost=boost,
         boost_interval=boost_interval,
@@ -104,13 +106,19 @@ def _suspect(row: Row, manifest: ImportedManifest) -> str:
     return "memory bandwidth, a shared cache or lower clock speeds"
 
 
-def _best(rows: Sequence[Row], times: _Times) -> Best:
+def _best(rows: Sequence[Row], times: _Times, marked: set[Layout]) -> Best:
+    """A run's own table has `marked` its best, which it chose with all of its trials in hand."""
     fastest = min(rows, key=lambda row: row.seconds_per_model or 0)
 
     def ties(row: Row) -> bool:
-        return is_tie(*ratio_of(times[row.layout], times[fastest.layout]))
+        behind, interval = ratio_of(times[row.layout], times[fastest.layout])
+        own, leaders = row.seconds_per_model_interval, fastest.seconds_per_model_interval
+        if own and leaders and not interval:
+            interval = around(behind, math.hypot(half_width(own), half_width(leaders)))
+        return is_tie(behind, interval) or row.layout in marked
 
-    chosen, *others = sorted(filter(ties, rows), key=lambda row: row.burden)
+    tied = filter(ties, rows)
+    chosen, *others = sorted(tied, key=lambda row: (row.layout not in marked, row.burden))
     return Best(chosen.id, chosen.variant, tuple(row.id for row in others))
 
 

@@ -3,21 +3,26 @@
 from bisect import bisect
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from statistics import geometric_mean
+from statistics import fmean, geometric_mean
 
 from throughput.records.layout import Cell
 from throughput.records.trial import Kind, Trial
+
+# Models are uneven if their times' standard deviation is over this share of their mean.
+UNEVEN_SPREAD = 0.5
 
 
 class Ledger:
     def __init__(self, trials: Iterable[Trial] = ()) -> None:
         self.trials: list[Trial] = []
         self._index: dict[tuple[Cell, Kind], list[Trial]] = defaultdict(list)
+        self._uneven: dict[Cell, list[float]] = {}
         for trial in trials:
             self.add(trial)
 
     def add(self, trial: Trial) -> None:
         self.trials.append(trial)
+        self._uneven.pop(trial.cell, None)
         self._index[trial.cell, trial.request.kind].append(trial)
 
     def of(self, cell: Cell, kind: Kind = "layout") -> list[Trial]:
@@ -56,14 +61,42 @@ class Ledger:
         return {repeat: geometric_mean(found) for repeat, found in values.items()}
 
     def seconds(self, cell: Cell) -> dict[int, float]:
-        return self.by_repeat(cell, lambda trial: trial.seconds_per_model)
+        seconds = self.by_repeat(cell, lambda trial: trial.seconds_per_model)
+        return (
+            _centred(seconds, self._overall_seconds(cell)) if self._needs_totals(cell) else seconds
+        )
 
     def boosts(self, cell: Cell, baseline: Cell) -> dict[int, float]:
         def boost(trial: Trial) -> float | None:
             base = self.at_time_of(trial, baseline, lambda other: other.seconds_per_model)
             return base and base / trial.seconds_per_model
 
-        return self.by_repeat(cell, boost)
+        boosts = self.by_repeat(cell, boost)
+        if boosts and self._needs_totals(baseline) and self.counted(cell) == self.whole(cell):
+            return _centred(boosts, self._overall_seconds(baseline) / self._overall_seconds(cell))
+        return boosts
+
+    def uneven_latencies(self, cell: Cell) -> list[float]:
+        """Return the seconds of a cell's models if they differ widely, and otherwise nothing."""
+        if cell not in self._uneven:
+            workers = (worker for trial in self.whole(cell) for worker in trial.workers)
+            seconds = [model.seconds for worker in workers for model in worker.models]
+            mean = fmean(seconds or [0])
+            variance = fmean([(each - mean) ** 2 for each in seconds] or [0])
+            self._uneven[cell] = seconds if variance > (UNEVEN_SPREAD * mean) ** 2 else []
+        return self._uneven[cell]
+
+    def _needs_totals(self, cell: Cell) -> bool:
+        """Whether the repeats sample uneven work, whose long models a mean of logs would lose."""
+        trials = self.whole(cell)
+        sampled = any(trial.request.first_index for trial in trials)
+        return sampled and bool(self.uneven_latencies(cell)) and trials == self.counted(cell)
+
+    def _overall_seconds(self, cell: Cell) -> float:
+        """Return all of a cell's seconds ÷ all of its models."""
+        trials = self.whole(cell)
+        models = [sum(worker.finished for worker in trial.workers) for trial in trials]
+        return fmean([trial.seconds_per_model for trial in trials], models)
 
     def at_time_of(
         self, trial: Trial, baseline: Cell, value: Callable[[Trial], float | None]
@@ -85,3 +118,9 @@ class Ledger:
         return float(
             before * (after / before) ** min(1, max(0, (trial.at - start) / (end - start)))
         )
+
+
+def _centred(values: dict[int, float], mean: float) -> dict[int, float]:
+    """Scale values to have this geometric mean. Their spread, and so the interval, stays."""
+    factor = mean / geometric_mean(values.values())
+    return {repeat: value * factor for repeat, value in values.items()}

@@ -38,6 +38,8 @@ class Plan(Struct, frozen=True):
     meets_deadline: bool | None
     # The part of `seconds` that sends the data to each machine, where transfers were measured.
     shipping_seconds: float | None
+    # The share of the layout's CPU time that other work took while it was measured.
+    taken_share: float | None
 
 
 class Plans(Struct, frozen=True):
@@ -100,6 +102,7 @@ class Planner:
             gpu_joules=joules and joules * self.models,
             meets_deadline=seconds <= self.deadline_seconds if self.deadline_seconds else None,
             shipping_seconds=shipping,
+            taken_share=row.account.taken if row.account else None,
         )
 
     def _choose(self, models: int) -> Row:
@@ -182,4 +185,5 @@ def _between(layout: Layout, seconds: float, below: Row, above: Row) -> Row:
         latency=above.latency,
         startup_seconds=above.startup_seconds,
         peak_memory=above.peak_memory,
+        account=above.account,
     )

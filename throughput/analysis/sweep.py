@@ -13,7 +13,7 @@ from throughput.records.sweep import Fitted, Sitting, SweepManifest
 
 
 class Candidate(Struct, frozen=True):
-    """`score` is the mean over the folds, and higher is better."""
+    """`score` is the mean over the folds. `result_file` has what a function returned."""
 
     params: dict[str, Any]
     status: Literal["ok", "failed", "planned"]
@@ -21,6 +21,7 @@ class Candidate(Struct, frozen=True):
     score_stdev: float | None = None
     seconds: float = 0
     reason: str | None = None
+    result_file: str | None = None
 
 
 class SweepSummary(Struct, frozen=True):
@@ -58,7 +59,8 @@ def summarise_sweep(
         _candidate(params, list(fits.get(at, {}).values()), folds)
         for at, params in enumerate(Candidates(experiment.sweep))
     ]
-    rows.sort(key=lambda row: (row.status != "ok", row.score is None, -(row.score or 0)))
+    sign = 1 if experiment.sweep.direction == "minimize" else -1
+    rows.sort(key=lambda row: (row.status != "ok", row.score is None, sign * (row.score or 0)))
     best = rows[0] if rows and rows[0].score is not None else None
     last = next((record for record in reversed(records) if isinstance(record, Sitting)), None)
     return SweepSummary(
@@ -87,5 +89,5 @@ def _candidate(params: dict[str, Any], fits: Sequence[Fitted], folds: int) -> Ca
         return Candidate(params, "failed", seconds=seconds, reason=reason)
     scores = [score for fit in fits if (score := fit.results.get("test_score")) is not None]
     if len(scores) < folds:
-        return Candidate(params, "ok", seconds=seconds)
+        return Candidate(params, "ok", seconds=seconds, result_file=fits[0].result_file)
     return Candidate(params, "ok", fmean(scores), pstdev(scores) if folds > 1 else None, seconds)

@@ -46,7 +46,9 @@ class Timed:
 
 
 def key_of(variant: Variant, layout: Layout) -> Key:
-    return repr((variant.rows, sorted(variant.params.items()))), layout.id
+    """Values are compared as text, which is all that an imported table may have."""
+    params = sorted((name, str(value)) for name, value in variant.params.items())
+    return repr((variant.rows, params)), layout.id
 
 
 def timed_run(manifest: Manifest, trials: Sequence[Trial], run: str) -> Timed:

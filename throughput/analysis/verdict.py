@@ -10,6 +10,7 @@ from throughput.units import bandwidth, figure, plural
 
 # Under this efficiency, a loss is too large to put down to noise.
 POOR_EFFICIENCY = 0.75
+STALLED_CPUS = 0.8
 SATURATED_GAIN, SATURATED_BUSY = 1.1, 0.9
 # The least waiting, as a share of the busy CPUs, and the least throttling, in CPUs, that count.
 NOTABLE_WAITING, NOTABLE_THROTTLING = 0.1, 0.02
@@ -141,7 +142,13 @@ def _none(case: Case) -> str | None:
 
 
 def _interference(case: Case) -> str | None:
-    account = case.row.account
+    row, account = case.row, case.row.account
+    if row.bound and not account:  # No trial was whole, so there is only its telemetry.
+        others = (row.telemetry.outside_cpus or 0) + (row.telemetry.steal_cpus or 0)
+        if others > (1 - GOOD_EFFICIENCY) * case.machine.usable_cpus:
+            return (
+                f"it was cut short while other processes and the hypervisor used {others:.1f} CPUs"
+            )
     if not account or not account.taken:
         return None
     if case.largest_loss != "taken" and case.loss > 1 - GOOD_EFFICIENCY:
@@ -163,7 +170,9 @@ def _threading_overhead(case: Case) -> str | None:
     row, lone = case.row, case.lone_efficiency
     if row.gpus or (row.effective_threads or 1) == 1 or lone is None or row.efficiency is None:
         return None
-    if 1 - lone < case.loss / 2:
+    # Threads that cost more than they gain keep at least one CPU busy.
+    was_stalled = not row.account and row.busy_cpus is not None and row.busy_cpus < STALLED_CPUS
+    if 1 - lone < case.loss / 2 or was_stalled:
         return None
     evidence = f"one model on {row.effective_threads} threads is {lone:.0%} efficient"
     if row.workers > 1:

@@ -9,12 +9,14 @@ from pathlib import Path
 from throughput.analysis.differences import differences
 from throughput.analysis.planning import Plan, Planner, Plans, candidates, ranked
 from throughput.analysis.work import work_of
-from throughput.api.run import Run, load
+from throughput.api.run import Run, load_measured
 from throughput.errors import InputError, located
 from throughput.experiment.blocks import parse_layout
 from throughput.records.layout import Layout
 from throughput.reporting import terminal
+from throughput.reporting.document import Block
 from throughput.reporting.plan_report import plan_report, plan_rows
+from throughput.reporting.redaction import shareable
 from throughput.units import listing, parse_seconds, plural
 
 MOST_MODELS = 10**12
@@ -25,12 +27,15 @@ RunLike = Run | str | os.PathLike[str]
 class Capacity:
     """`plans` has one for each run, best first. Printing it shows the report."""
 
-    def __init__(self, result: Plans) -> None:
-        self._result = result
+    def __init__(self, result: Plans, planners: Sequence[Planner]) -> None:
+        self._result, self._planners = result, planners
         self.plans: tuple[Plan, ...] = result.plans
 
+    def _document(self) -> Iterator[Block]:
+        return plan_report(self._result, self._planners)
+
     def __repr__(self) -> str:
-        return terminal.render(plan_report(self._result))
+        return terminal.render(self._document())
 
 
 def plan(
@@ -69,7 +74,7 @@ def plan(
         chosen = None if layout is None else parse_layout(str(layout))
 
     given = [runs] if isinstance(runs, Run | str | os.PathLike) else runs
-    loaded = [run if isinstance(run, Run) else load(run) for run in given]
+    loaded = [run if isinstance(run, Run) else load_measured(run) for run in given]
     if not loaded or not all(run.path for run in loaded):
         raise InputError("a plan needs a stored run; a dry run has measured nothing")
     loaded = [Run(kind) for run in loaded for kind in run._kinds]
@@ -86,11 +91,12 @@ def plan(
     ]
     result = Plans(int(models), deadline_seconds, tuple(ranked(plans)), tuple(_cautions(planners)))
     if out is not None:
-        from throughput.reporting.files import write_files
+        from throughput.reporting.files import require_unused, write_files
 
+        require_unused(Path(out), "capacity", "plans.csv")
         title, table = f"Capacity for {plural(models, 'model')}", ("plans.csv", plan_rows(result))
-        write_files(Path(out), "capacity", title, plan_report(result, planners), table)
-    return Capacity(result)
+        write_files(Path(out), "capacity", title, plan_report(result, planners, full=True), table)
+    return Capacity(result, planners)
 
 
 def _prices(runs: Sequence[Run], price: float | Mapping[str, float] | None) -> list[float | None]:
@@ -148,7 +154,7 @@ def _cautions(planners: Sequence[Planner]) -> Iterator[str]:
             yield f"{summary.run} timed transfers within one host, so shipping may take longer."
         if not summary.complete:
             yield f"{summary.run} is unfinished, so a better layout may not have been measured yet."
-        if summary.warnings and not summary.source:
-            yield f"{summary.run} has {plural(len(summary.warnings), 'warning')}; see its report."
+        if not summary.source:
+            yield from (f"{summary.run}: {each}" for each in shareable(summary).warnings)
     if 0 < sum(planner.price_per_hour is None for planner in planners) < len(planners):
         yield "Runs without a price are ranked after those with one."

@@ -7,13 +7,13 @@ from pathlib import Path
 from throughput import store
 from throughput.analysis import comparison
 from throughput.analysis.timings import Timed, timed_run, timed_table
-from throughput.api.run import load, possible_values
+from throughput.api.run import load_measured, possible_values
 from throughput.errors import InputError
 from throughput.measurement.observer import Observer
 from throughput.records.cluster import ClusterManifest
 from throughput.records.imported import ImportedManifest
 from throughput.records.manifest import Manifest
-from throughput.units import listing
+from throughput.units import listing, natural_order
 
 MOST_RUNS = 10_000
 
@@ -50,7 +50,16 @@ def compare(
 def timed_runs(folders: Sequence[Path]) -> list[Timed]:
     if not 2 <= len(folders) <= MOST_RUNS:
         raise InputError(f"a history needs from 2 to {MOST_RUNS:,} runs, oldest first")
-    return list(map(timed, folders))
+    return list(map(timed, _in_order(folders)))
+
+
+def _in_order(folders: Sequence[Path]) -> Sequence[Path]:
+    """Undo a shell's sorting of numbered folders, which puts run-10 before run-2."""
+    for name in (str, lambda folder: re.sub(r"\W", "", str(folder))):  # A locale may skip marks.
+        names = list(map(name, folders))
+        if names == sorted(names) and len({re.sub(r"[0-9]+", "0", each) for each in names}) == 1:
+            return sorted(folders, key=natural_order)
+    return folders
 
 
 def timed(folder: Path) -> Timed:
@@ -62,7 +71,7 @@ def timed(folder: Path) -> Timed:
             return timed_table(manifest, records, str(folder))
     if not isinstance(manifest, ClusterManifest):
         raise InputError(f"{folder}: this is a sweep, which times no layouts")
-    whole = load(folder)._figures
+    whole = load_measured(folder)._figures
     if len(whole.runs) > 1:
         raise InputError(f"{folder} has several kinds of host; use one of {listing(whole.runs)}")
     manifest, trials = store.read_run(store.host_folder(folder, whole.host or ""))

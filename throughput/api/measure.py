@@ -9,7 +9,7 @@ from typing import Any
 
 from throughput.analysis.bandwidth import Probe
 from throughput.analysis.summary import summarise
-from throughput.api.run import Run, load
+from throughput.api.run import Run, load_measured
 from throughput.errors import InputError, describe, located
 from throughput.execution.dashboard import is_off
 from throughput.experiment.read import read_file, read_mapping, resolve
@@ -112,11 +112,13 @@ def measure_grid(
     scheduler: Any = None,
 ) -> Run:
     if scheduler is None:
-        return load(grid_run.run_grid(subject, out, resume, label, dashboard, observer, live_page))
+        return load_measured(
+            grid_run.run_grid(subject, out, resume, label, dashboard, observer, live_page)
+        )
     from throughput.measurement.cluster_run import run_on_cluster
 
     with guest_of(scheduler, dashboard, observer) as guest:
-        return load(run_on_cluster(subject, guest, out, resume, label, observer))
+        return load_measured(run_on_cluster(subject, guest, out, resume, label, observer))
 
 
 def probe_machines(
@@ -142,7 +144,12 @@ def guest_of(scheduler: Any, dashboard: str | None, observer: Observer) -> Itera
 
 
 def subject_of(
-    experiment: Any, X: Any = None, y: Any = None, blocks: Any = None, measure: Any = None
+    experiment: Any,
+    X: Any = None,
+    y: Any = None,
+    blocks: Any = None,
+    measure: Any = None,
+    sweep: Any = None,
 ) -> Subject:
     is_file = isinstance(experiment, str | os.PathLike)
     source = os.fspath(experiment) if is_file else "experiment"
@@ -161,8 +168,9 @@ def subject_of(
             raise InputError("y is given without X")
         if blocks is not None:
             document |= read_mapping({"grid": blocks})
-        if measure is not None:
-            document |= read_mapping({"measure": {**document.get("measure", {}), **measure}})
+        for section, keys in (("measure", measure), ("sweep", sweep)):
+            if keys is not None:
+                document |= read_mapping({section: {**document.get(section, {}), **keys}})
         machine = this_machine()
         resolved = resolve(document, name, machine)
     arrays = None if X is None else (X, y)

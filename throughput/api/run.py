@@ -15,7 +15,8 @@ from throughput.analysis.hosts import summarise_hosts
 from throughput.analysis.imported import summarise_imported
 from throughput.analysis.results import Summary
 from throughput.analysis.summary import summarise
-from throughput.analysis.sweep import SweepSummary, summarise_sweep
+from throughput.analysis.sweep import summarise_sweep
+from throughput.api.stored_sweep import Sweep
 from throughput.errors import InputError, describe
 from throughput.records.cluster import ClusterManifest
 from throughput.records.imported import ImportedManifest
@@ -24,6 +25,7 @@ from throughput.records.sweep import SweepManifest
 from throughput.reporting import terminal
 from throughput.reporting.document import Block
 from throughput.reporting.flat import flat_rows
+from throughput.reporting.redaction import shareable
 from throughput.reporting.run_report import dry_run_report, full_report, run_report, title_of
 from throughput.units import listing
 
@@ -78,7 +80,7 @@ class Run:
         assert self.path
         for kind in self._kinds if len(self._kinds) > 1 else ():
             Run(kind)._write_reports()
-        summary = self._summary
+        summary = shareable(self._summary)
         table = ("layouts.csv", flat_rows(summary))
         return write_files(self.path, "report", title_of(summary), full_report(summary), table)
 
@@ -86,22 +88,24 @@ class Run:
         return terminal.render(self._document())
 
 
-def load(path: str | os.PathLike[str]) -> Run:
-    """Open a stored run, finished or not."""
-    if not isinstance(run := open_any(Path(path)), Run):
+def load_measured(path: str | os.PathLike[str]) -> Run:
+    """Open a run that timed layouts."""
+    if not isinstance(run := load(path), Run):
         raise InputError(f"{path}: this is a sweep, which has no layouts; see its candidates.csv")
     return run
 
 
-def open_any(folder: Path) -> Run | SweepSummary:
+def load(path: str | os.PathLike[str]) -> Run | Sweep:
+    """Open a stored run or sweep, finished or not."""
+    folder = Path(path)
     manifest, records = store.read_any_run(folder)
     if isinstance(manifest, ClusterManifest):
-        if not (hosts := [load(each)._figures for each in store.host_folders(folder)]):
+        if not (hosts := [load_measured(each)._figures for each in store.host_folders(folder)]):
             raise InputError(f"{folder}: no host has been measured yet")
         return Run(*summarise_hosts(hosts, records, str(folder)))
     with possible_values(folder):
         if isinstance(manifest, SweepManifest):
-            return summarise_sweep(manifest, records, str(folder))
+            return Sweep(manifest, summarise_sweep(manifest, records, str(folder)))
         if isinstance(manifest, ImportedManifest):
             return Run(summarise_imported(manifest, records, str(folder)))
         return Run(summarise(manifest, records, str(folder)))

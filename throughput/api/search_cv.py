@@ -1,48 +1,46 @@
 """`throughput.GridSearchCV` and `throughput.RandomizedSearchCV`."""
 
-from collections.abc import Callable, Mapping
-from numbers import Integral, Real
-from time import perf_counter
+import pickle
+import sys
+import zlib
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any, Self
 
+import joblib
 import numpy as np
-import sklearn
-from joblib import effective_n_jobs
 from msgspec.structs import replace
 from sklearn import model_selection
-from sklearn.base import BaseEstimator, clone, is_classifier
-from sklearn.metrics import check_scoring
-from sklearn.utils import indexable
-from sklearn.utils.metadata_routing import get_routing_for_object, process_routing
+from sklearn.base import BaseEstimator
 
-from throughput.api.workers import tuned_layout, usable_layout
+from throughput.api.workers import usable_layout
 from throughput.errors import InputError
 from throughput.machine.environment import environment_kept
 from throughput.machine.topology import this_machine
-from throughput.measurement.observer import Logging, Observer
+from throughput.measurement.observer import Logging
 from throughput.records.layout import Layout
-from throughput.records.sweep import Fitted
+from throughput.records.machine import Machine
 from throughput.remote.connect import connected
+from throughput.search import allow_list, plain_fits, relay
 from throughput.search.backlog import Backlog
-from throughput.search.cv_results import cv_results
-from throughput.search.folds import Arrays, CrossValidation
-from throughput.search.refit import forest_on_threads
+from throughput.search.folds import Arrays, CrossValidation, Scoring
+from throughput.search.interception import FitCall, fits_run_by
+from throughput.search.refit import only_forests_take_threads
 from throughput.search.sitting import Search, first_guess
 from throughput.search.thread_crew import threads_can_take
 from throughput.search.visit import Visit
-from throughput.search.work import Unit
+from throughput.search.work import FitResult, Unit
+from throughput.workloads.layout_params import devices_in
 
 
 class _OnPlacedWorkers:
-    """Replaces `fit`. Everything that uses the fitted attributes is scikit-learn's own."""
+    """Decides where a search's fits run. Everything else is scikit-learn's own."""
 
-    cv: Any
     error_score: Any
-    estimator: Any
     layout: Layout | str | None
     n_jobs: int | None
+    pre_dispatch: Any
     refit: Any
-    return_train_score: bool
     scheduler: Any
     scoring: Any
 
@@ -61,154 +59,149 @@ class _OnPlacedWorkers:
             state["scheduler"] = getattr(self.scheduler.scheduler, "address", None)
         return state
 
-    def _candidates(self) -> list[dict[str, Any]]:
-        raise NotImplementedError
-
     def fit(self, X: Any, y: Any = None, **params: Any) -> Self:
         """Cross-validate every candidate, and refit the best. `params` are as in scikit-learn."""
-        self.scorer_ = self._scorers()
-        X, y = indexable(X, y)
-        for_splitter, for_folds, for_refit = self._route(params)
-        splitter = model_selection.check_cv(self.cv, y, classifier=is_classifier(self.estimator))
-        # All three may draw from one generator, so they keep scikit-learn's order.
-        estimator, candidates = clone(self.estimator), self._candidates()
-        splits = list(splitter.split(X, y, **for_splitter))
-        if not splits or not candidates:
-            raise InputError("No fits were performed: there is no fold, or no candidate")
+        refit_threads = 1
 
-        fits = self._cross_validate(estimator, candidates, Arrays(X, y, splits, for_folds))
-        self.cv_results_ = cv_results(candidates, len(splits), fits, self.error_score)
-        self.n_splits_ = len(splits)
-        # A callable scorer may return several scores too, which shows only now.
-        metrics = [key[10:] for key in self.cv_results_ if key.startswith("rank_test_")]
-        self.multimetric_ = isinstance(self.scorer_, dict) or metrics != ["score"]
-        if self.multimetric_:
-            self._require_refit_among(metrics)
-        if self.refit or not self.multimetric_:
-            self._choose_best(self.refit if self.multimetric_ else "score")
-        if self.refit:
-            start = perf_counter()
-            model = clone(estimator).set_params(**clone(self.best_params_, safe=False))
-            with forest_on_threads(model, self._cpus_here()):
-                model.fit(*((X,) if y is None else (X, y)), **for_refit)
-            self.best_estimator_, self.refit_time_ = model, perf_counter() - start
-            if hasattr(model, "feature_names_in_"):
-                self.feature_names_in_ = model.feature_names_in_
+        def run(calls: Sequence[FitCall]) -> list[dict[str, Any]]:
+            nonlocal refit_threads
+            seed = _seed_of_global_state()
+            trainer = _trainer_for(calls, allow_list.is_plain_scoring(self.scoring), seed)
+            with environment_kept():
+                scores = self._run(calls, trainer, seed)
+            if not self.refit and _seed_of_global_state() == seed:
+                np.random.random()  # No refit will draw, and the next search must not repeat this.
+            if self.scheduler is None and only_forests_take_threads(trainer.settings()):
+                used = self.layout_.workers * self.layout_.threads
+                refit_threads = min(used, int(this_machine().usable_cpus))
+            return scores
+
+        def lend_threads(stack: ExitStack) -> None:
+            if refit_threads > 1 and not plain_fits.joblib_is_configured():
+                stack.enter_context(joblib.parallel_config("threading", n_jobs=refit_threads))
+
+        with fits_run_by(run, lend_threads):
+            super().fit(X, y, **params)  # type: ignore[misc]
         return self
 
-    def _scorers(self) -> Any:
-        if self.error_score != "raise" and not isinstance(self.error_score, Real):
-            raise InputError(f"error_score must be 'raise' or a number, not {self.error_score!r}")
-        scorer = check_scoring(self.estimator, self.scoring)
-        if not isinstance(self.scoring, list | tuple | set | dict):
-            return scorer
-        named = self.scoring if isinstance(self.scoring, dict) else {n: n for n in self.scoring}
-        self._require_refit_among(list(named))
-        return {name: check_scoring(self.estimator, each) for name, each in named.items()}
+    def _run(self, calls: Sequence[FitCall], trainer: CrossValidation, seed: int) -> list[Any]:
+        machine, units = this_machine(), list(trainer.units())
+        devices = {device for _, each in trainer.settings() for device in devices_in(each)}
+        layout = None
+        if self.layout is not None:
+            layout = usable_layout(self.layout, None if self.scheduler is not None else machine)
+            if contrary := devices & {"cpu" if layout.gpus else "gpu"}:
+                raise InputError(
+                    f"layout: {layout} contradicts the estimator's own device, which is a "
+                    f"{contrary.pop().upper()}; change one of them, or leave the layout out"
+                )
+        elif self.scheduler is None:
+            is_shared = any(unit.matrix is not None for unit in units)
+            if "gpu" in devices or not is_shared or getattr(self, "_skl_callbacks", None):
+                return self._run_plain(calls, trainer, machine, seed, "gpu" in devices)
 
-    def _require_refit_among(self, metrics: list[str]) -> None:
-        if self.refit is not False and not callable(self.refit) and self.refit not in metrics:
-            raise InputError(
-                f"For multi-metric scoring, refit must be one of {metrics}, a callable or False, "
-                f"not {self.refit!r}"
-            )
+        results: list[FitResult] = []
 
-    def _route(self, params: dict[str, Any]) -> tuple[Mapping[str, Any], ...]:
-        """Return the parameters for the splitter, for each fold, and for the refit."""
-        rest = {name: value for name, value in params.items() if name != "groups"}
-        if not sklearn.get_config()["enable_metadata_routing"]:
-            return {"groups": params.get("groups")}, rest, rest
-        routed = process_routing(self, "fit", **params)
-        nested = get_routing_for_object(self.estimator).consumes("fit", ["groups"])
-        return routed.splitter.split, params if nested else rest, routed.estimator.fit
+        def keep(finished: list[FitResult]) -> None:
+            results.extend(finished)
+            for result in finished:
+                self._pass_on(result)
 
-    def _cross_validate(
-        self, estimator: Any, candidates: list[dict[str, Any]], arrays: Arrays
-    ) -> list[Fitted]:
-        options = {
-            name: getattr(self, name) for name in ("scoring", "error_score", "return_train_score")
-        }
-        trainer = CrossValidation(estimator, candidates, arrays, options)
-        units, fits = list(trainer.units()), list[Fitted]()
+        if self.scheduler is None:
+            search = Search(machine, trainer, trainer.preload(), Backlog.of(units), keep)
+            self.layout_ = self._train_here(search, trainer, units, layout)
+        else:
+            with connected(self.scheduler) as guest:
+                stay, backlog = Visit(guest, layout, Logging().warn), Backlog.of(units)
+                self.layout_ = stay.layout_for(backlog)
+                stay.run(trainer, backlog, keep)
+        results.sort(key=lambda result: (result.record.candidate, result.record.fold))
+        return [result.scores or self._scores_of_lost(result, results) for result in results]
 
-        def keep(fitted: list[Fitted]) -> None:
-            fits.extend(fitted)
-            if self.error_score == "raise" and (failed := [fit for fit in fitted if fit.error]):
-                trainer.raise_error_of(failed[0])
-
-        with environment_kept():
-            if self.scheduler is None:
-                self.layout_ = self._train_here(trainer, units, keep, len(candidates) // 2)
-            else:
-                layout = None if self.layout is None else usable_layout(self.layout, None)
-                with connected(self.scheduler) as guest:
-                    stay, backlog = Visit(guest, layout, Logging().warn), Backlog.of(units)
-                    self.layout_ = stay.layout_for(backlog)
-                    stay.run(trainer, backlog, keep)
-        return fits
+    def _run_plain(
+        self,
+        calls: Sequence[FitCall],
+        trainer: CrossValidation,
+        machine: Machine,
+        seed: int,
+        on_gpu: bool,
+    ) -> list[dict[str, Any]]:
+        """Use every CPU, unless the user has chosen otherwise or the fits need a card."""
+        layout = replace(self._first_guess(machine, len(calls), trainer.data_bytes), pin=False)
+        is_free = self.n_jobs is not None or plain_fits.can_be_sent(calls)
+        if on_gpu or plain_fits.joblib_is_configured() or layout.workers == 1 or not is_free:
+            n_jobs = self.n_jobs if layout.workers > 1 or plain_fits.joblib_is_configured() else 1
+            self.layout_ = Layout(joblib.effective_n_jobs(n_jobs), pin=False)
+            return plain_fits.run_with_joblib(calls, n_jobs, None, seed, self.pre_dispatch)
+        self.layout_ = layout
+        return plain_fits.run_with_joblib(calls, None, layout, seed, self.pre_dispatch)
 
     def _train_here(
-        self,
-        trainer: CrossValidation,
-        units: list[Unit],
-        keep: Callable[[list[Fitted]], None],
-        middle: int,
+        self, search: Search, trainer: CrossValidation, units: list[Unit], given: Layout | None
     ) -> Layout:
-        machine, arrays, backlog = this_machine(), trainer.arrays, Backlog.of(units)
-
-        def tune(budget_seconds: float) -> Layout | None:
-            from throughput.api.measure import subject_of  # Slow to import, and seldom needed.
-
-            typical = trainer.model(middle)
-            return tuned_layout(
-                subject_of(typical, arrays.X, arrays.y, {}), budget_seconds, Observer()
-            )
-
-        limited = self.n_jobs not in (None, -1)
-        if self.layout is not None:
-            layout = usable_layout(self.layout, machine)
-        else:
-            cpus = min(effective_n_jobs(self.n_jobs), machine.usable_cpus) if limited else None
-            share = replace(machine, quota_cpus=cpus or machine.quota_cpus)
-            # Several searches that each take a part of the machine must not all pin to its start.
-            layout = replace(first_guess(share, backlog.count, trainer.data_bytes), pin=not limited)
-        free = self.layout is None and not limited
-        search = Search(machine, trainer, trainer.preload(), backlog, keep, tune if free else None)
+        if given:
+            return search.run(given)
+        layout = self._first_guess(search.machine, len(units), trainer.data_bytes)
         if (
-            self.layout is None
-            and threads_can_take(layout, trainer.data_bytes)
+            threads_can_take(layout, trainer.data_bytes)
+            and allow_list.is_named_scoring(self.scoring)
             and trainer.runs_only_xgboost(units)
         ):
             search.begin_on_threads(layout, trainer.twin)
-        return search.run(layout)
+        return search.run(layout, data_bytes=trainer.data_bytes)
 
-    def _cpus_here(self) -> int:
-        """Return how many of this machine's CPUs the search has had."""
-        if self.scheduler is not None:
-            return 1
-        return min(self.layout_.workers * self.layout_.threads, int(this_machine().usable_cpus))
+    def _first_guess(self, machine: Machine, tasks: int, data_bytes: int) -> Layout:
+        if self.n_jobs in (None, -1):
+            return first_guess(machine, tasks, data_bytes)
+        cpus = min(joblib.effective_n_jobs(self.n_jobs), machine.usable_cpus)
+        # Several searches that each take a part of the machine must not all pin to its start.
+        return replace(first_guess(replace(machine, quota_cpus=cpus), tasks, data_bytes), pin=False)
 
-    def _choose_best(self, metric: str) -> None:
-        results = self.cv_results_
-        if callable(self.refit):
-            self.best_index_ = self.refit(results)
-            if not isinstance(self.best_index_, Integral):
-                raise TypeError("the best index that refit returned is not an integer")
-            if not 0 <= int(self.best_index_) < len(results["params"]):
-                raise IndexError("the best index that refit returned is out of range")
-        else:
-            self.best_index_ = results[f"rank_test_{metric}"].argmin()
-            self.best_score_ = results[f"mean_test_{metric}"][self.best_index_]
-        self.best_params_ = results["params"][self.best_index_]
+    def _pass_on(self, result: FitResult) -> None:
+        """Give the caller a fit's output and warnings, and any error that scikit-learn raised."""
+        sys.stdout.write(result.output.decode(errors="replace"))
+        relay.show(result.warnings)
+        if result.exception:
+            raise pickle.loads(result.exception)
+        if result.record.error and self.error_score == "raise":
+            raise RuntimeError(f"a fit failed: {result.record.error}")
+
+    def _scores_of_lost(self, lost: FitResult, results: Sequence[FitResult]) -> dict[str, Any]:
+        """Describe a fit whose worker died as scikit-learn describes one that raised."""
+        like = next((result.scores for result in results if result.scores), {"test_scores": None})
+        scores: dict[str, Any] = {"fit_error": lost.record.error, "fit_time": 0, "score_time": 0}
+        for key in like.keys() & {"test_scores", "train_scores"}:
+            names = like[key] if isinstance(like[key], dict) else None
+            scores[key] = dict.fromkeys(names, self.error_score) if names else self.error_score
+        return like | scores
+
+
+def _trainer_for(calls: Sequence[FitCall], is_plain: bool, seed: int) -> CrossValidation:
+    """scikit-learn lists the calls by candidate, and within each by fold."""
+    (estimator, X, y), options = calls[0].arguments, calls[0].options
+    folds = options["split_progress"][1]
+    splits = [(call.options["train"], call.options["test"]) for call in calls[:folds]]
+    return CrossValidation(
+        estimator,
+        [call.options["parameters"] for call in calls[::folds]],
+        Arrays(X, y, splits, options["fit_params"], options["score_params"]),
+        Scoring(options["scorer"], options["error_score"], is_plain, options["return_train_score"]),
+        seed=seed,
+    )
+
+
+def _seed_of_global_state() -> int:
+    """Return a seed that follows from `np.random.seed`, without drawing from that generator."""
+    return zlib.crc32(pickle.dumps(np.random.get_state(legacy=False)))
 
 
 class GridSearchCV(_OnPlacedWorkers, model_selection.GridSearchCV):  # type: ignore[misc]
     """scikit-learn's `GridSearchCV` on placed workers, sharing xgboost's rounds and matrices.
 
     `layout` is a `Layout` or its id. Without one it picks its own, within `n_jobs` CPUs if that is
-    set, and `layout_` says which; a plain xgboost search may then run on threads of this process.
+    set, and `layout_` says which. A plain xgboost search may then run on threads of this process,
+    and one with nothing to share runs on joblib's workers.
     `scheduler` is a Dask `Client`, an address or a scheduler file, to train on that cluster.
-    `verbose` and `pre_dispatch` have no effect.
     """
 
     def __init__(
@@ -228,9 +221,6 @@ class GridSearchCV(_OnPlacedWorkers, model_selection.GridSearchCV):  # type: ign
         scheduler: Any = None,
     ) -> None:
         _keep_arguments(self, locals())
-
-    def _candidates(self) -> list[dict[str, Any]]:
-        return list(model_selection.ParameterGrid(self.param_grid))
 
 
 class RandomizedSearchCV(_OnPlacedWorkers, model_selection.RandomizedSearchCV):  # type: ignore[misc]
@@ -255,10 +245,6 @@ class RandomizedSearchCV(_OnPlacedWorkers, model_selection.RandomizedSearchCV): 
         scheduler: Any = None,
     ) -> None:
         _keep_arguments(self, locals())
-
-    def _candidates(self) -> list[dict[str, Any]]:
-        sampler, seed = model_selection.ParameterSampler, self.random_state
-        return list(sampler(self.param_distributions, self.n_iter, random_state=seed))
 
 
 def _keep_arguments(search: object, arguments: Mapping[str, Any]) -> None:

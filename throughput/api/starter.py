@@ -1,7 +1,6 @@
 """Writes a first experiment for a user's file, once the file has been seen to read correctly."""
 
 import os
-import re
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +8,7 @@ import tomli_w
 
 from throughput.data.load import load_data
 from throughput.errors import InputError
-from throughput.experiment.schema import validate
+from throughput.experiment.schema import data_spec
 from throughput.machine.topology import this_machine
 from throughput.records.manifest import DataSummary
 
@@ -50,12 +49,8 @@ def write_starter(file: Path | None, options: dict[str, Any], out: Path) -> Data
     if os.path.lexists(out):
         raise InputError(f"{out} is already there; remove it, or choose another name with --out")
     source = {"path": str(file)} if file else {"builtin": "flights"}
-    spec = validate({"workload": {"kind": "xgboost"}, "data": source | options}).data
-    assert spec
-    try:
-        summary = load_data(spec, Path.cwd(), this_machine().available_bytes).summary
-    except InputError as error:
-        raise InputError(f"{error}{_as_flags(str(error))}") from None
+    spec = data_spec(source | options)
+    summary = load_data(spec, Path.cwd(), this_machine().available_bytes).summary
 
     if file:
         source = {"path": os.path.relpath(file.expanduser().absolute(), out.resolve().parent)}
@@ -69,12 +64,3 @@ def write_starter(file: Path | None, options: dict[str, Any], out: Path) -> Data
     except OSError as error:
         raise InputError(f"{out}: {error.strerror}; choose another place with --out") from None
     return summary
-
-
-def _as_flags(message: str) -> str:
-    """The reader's remedies are keys of an experiment, and `init` has no experiment yet."""
-    flags = []
-    for key, value in re.findall(r'\b([a-z_]+) = \[?("[^"]*"|\w+)', message):
-        flag = key.replace("_", "-")
-        flags.append({"true": f"--{flag}", "false": f"--no-{flag}"}.get(value, f"--{flag} {value}"))
-    return f"\nAs options of init: {', '.join(dict.fromkeys(flags))}" if flags else ""

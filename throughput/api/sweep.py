@@ -1,12 +1,12 @@
-"""What `throughput sweep` does: check, train what the run still lacks, refit the best."""
+"""`throughput.sweep`: check, train what the run still lacks, refit the best."""
 
 import ctypes
 import os
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, redirect_stdout
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -14,24 +14,61 @@ from typing import Any
 from msgspec.structs import replace as changed
 
 from throughput import store
-from throughput.analysis.sweep import SweepSummary, summarise_sweep
-from throughput.api.measure import guest_of
+from throughput.analysis.sweep import summarise_sweep
+from throughput.api.measure import guest_of, subject_of
+from throughput.api.stored_sweep import Sweep
 from throughput.api.sweep_plan import SweepPlan, known_preload, plan_sweep
-from throughput.api.workers import tuned_layout
+from throughput.api.workers import usable_layout
 from throughput.errors import InputError, located
 from throughput.execution import dashboard
 from throughput.execution.pool import head_start
-from throughput.measurement.observer import Observer
-from throughput.measurement.resume import require_same_work
+from throughput.machine.environment import environment_kept
+from throughput.measurement.observer import Logging, Observer
+from throughput.measurement.resume import require_same_models
 from throughput.measurement.subject import Subject
 from throughput.records.layout import Layout
-from throughput.records.manifest import FORMAT, Manifest
+from throughput.records.manifest import FORMAT
 from throughput.records.sweep import Fitted, Sitting, SweepManifest
 from throughput.reporting.live_page import progress_page
 from throughput.search.backlog import Backlog
+from throughput.search.relay import LAYOUT_WARNING
+from throughput.search.results import ResultStore
 from throughput.search.sitting import Search, first_guess
+from throughput.search.work import FitResult
 
 _REPORT_EVERY_SECONDS = 1.0
+
+
+def sweep(
+    experiment: Any,
+    X: Any = None,
+    y: Any = None,
+    *,
+    sweep: Mapping[str, Any] | None = None,
+    layout: Layout | str | None = None,
+    out: str | os.PathLike[str] | None = None,
+    resume: bool = False,
+    dashboard: str | None = None,
+    scheduler: Any = None,
+) -> Sweep:
+    """Train the real models of an experiment's `[sweep]` section, and store them.
+
+    Args:
+        experiment, X, y, out, resume, dashboard, scheduler: As for `throughput.grid`.
+        sweep: Keys of `[sweep]`, over the experiment's.
+        layout: The layout to train at, such as a run's `best`. By default it picks one.
+
+    Raises:
+        InputError: The experiment, the data or the folder is not usable.
+    """
+    subject = subject_of(experiment, X, y, blocks={}, sweep=sweep)
+    machine = subject.machine if scheduler is None else None
+    chosen = None if layout is None else usable_layout(layout, machine)
+    folder = None if out is None else Path(out)
+    with environment_kept():
+        result = run_sweep(subject, chosen, folder, resume, dashboard, Logging(), scheduler)
+    result._write_table()
+    return result
 
 
 def run_sweep(
@@ -42,7 +79,7 @@ def run_sweep(
     address: str | None,
     observer: Observer,
     scheduler: Any = None,
-) -> SweepSummary:
+) -> Sweep:
     started, name, remarks = monotonic(), subject.experiment.name, dict[str, None]()
 
     def warn(text: str) -> None:
@@ -65,54 +102,57 @@ def run_sweep(
             visit = Visit(stack.enter_context(guest_of(scheduler, address, observer)), layout, warn)
         with located(subject.source), _stdout_kept_clean():
             plan = plan_sweep(subject, layout, trains_here=not visit)
-        records = _earlier_records(writer, plan.about)
+        manifest, records = _manifest_and_records(writer, SweepManifest(FORMAT, plan.about))
         if listener:
-            observer.dashboard(dashboard.link(listener))
+            observer.dashboard(listener.link)
         if not writer.begun:
-            writer.begin(SweepManifest(FORMAT, plan.about))
+            writer.begin(manifest)
         observer.began(writer.folder)
 
         trained = (each for each in records if isinstance(each, Fitted) and not each.error)
         backlog = plan.backlog({(each.candidate, each.fold) for each in trained})
         backlog.started = started
-        progress = _Progress(name, backlog, observer)
+        progress, results = _Progress(name, backlog, observer), ResultStore(writer, plan.candidates)
 
-        def keep(fitted: list[Fitted]) -> None:
-            writer.append(*fitted)
+        def keep(finished: list[FitResult]) -> None:
+            results.keep(finished)
             progress.report()
-
-        def tune(budget_seconds: float) -> Layout | None:
-            return tuned_layout(_typical(subject), budget_seconds, _Quiet(observer))
 
         if visit:
             progress.opened(ended_at := visit.layout_for(backlog), None)
             visit.run(plan.trainer, backlog, keep)
         else:
-            ended_at = Search(
+            search = Search(
                 *(subject.machine, plan.trainer, plan.preload, backlog, keep),
-                tune=None if layout else tune,
                 dashboard=listener,
                 opened=lambda at, scratch: progress.opened(at, scratch if listener else None),
-            ).run(layout or first_guess(subject.machine, backlog.count, plan.data_bytes), begun)
+            )
+            guess = first_guess(subject.machine, backlog.count, plan.data_bytes)
+            ended_at = search.run(layout or guess, begun, None if layout else plan.data_bytes)
+            if not layout and ended_at.workers < guess.workers:
+                warn(f"The memory had room for only {ended_at.workers} of {guess.workers} workers.")
         seconds, forecast = monotonic() - started, backlog.first_forecast_seconds
-        sitting = Sitting(
-            ended_at.id, seconds, forecast, None, tuple(remarks), visit.hosts if visit else 1
-        )
-        return _finish(writer, plan, sitting, trained_any=bool(backlog.count))
+        warned, hosts = (*remarks, *results.warnings()), visit.hosts if visit else 1
+        sitting = Sitting(ended_at.id, seconds, forecast, None, warned, hosts)
+        return _finish(writer, manifest, plan, sitting, trained_any=bool(backlog.count))
 
 
 def _finish(
-    writer: store.RunWriter, plan: SweepPlan, sitting: Sitting, trained_any: bool
-) -> SweepSummary:
+    writer: store.RunWriter,
+    manifest: SweepManifest,
+    plan: SweepPlan,
+    sitting: Sitting,
+    trained_any: bool,
+) -> Sweep:
     """Refit the best, unless an earlier command has and nothing has changed."""
-    manifest, records = SweepManifest(FORMAT, plan.about), store.read_any_run(writer.folder)[1]
+    records = store.read_any_run(writer.folder)[1]
     if trained_any or not isinstance(records[-1], Sitting):
         best = summarise_sweep(manifest, records, "").best_params
         with _stdout_kept_clean():
             file = None if best is None else plan.refit(best, writer.folder)
         records.append(changed(sitting, model_file=file))
         writer.append(records[-1])
-    return summarise_sweep(manifest, records, str(writer.folder))
+    return Sweep(manifest, summarise_sweep(manifest, records, str(writer.folder)))
 
 
 @contextmanager
@@ -123,7 +163,7 @@ def _stdout_kept_clean() -> Iterator[None]:
     os.dup2(2, 1)
     try:
         with redirect_stdout(sys.stderr), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "'n_jobs' has no effect")  # The layout set it.
+            warnings.filterwarnings("ignore", LAYOUT_WARNING)
             yield
     finally:
         ctypes.CDLL(None).fflush(None)
@@ -131,36 +171,19 @@ def _stdout_kept_clean() -> Iterator[None]:
         os.close(saved)
 
 
-def _typical(subject: Subject) -> Subject:
-    """Stand the middle candidate in for them all."""
-    experiment = subject.experiment
-    assert experiment.sweep
-    middle = {name: values[len(values) // 2] for name, values in experiment.sweep.params.items()}
-    workload = changed(experiment.workload, params=experiment.workload.params | middle)
-    return replace(subject, experiment=changed(experiment, workload=workload))
-
-
-def _earlier_records(writer: store.RunWriter, about: Manifest) -> list[Any]:
-    """A sweep may go on at another layout or on another machine, but only with the same work."""
+def _manifest_and_records(
+    writer: store.RunWriter, new: SweepManifest
+) -> tuple[SweepManifest, list[Any]]:
+    """A sweep may go on at another layout or on another machine, but only with the same models."""
     if not writer.begun:
-        return []
+        return new, []
     stored, records = store.read_any_run(writer.folder)
     with located(writer.folder):
         if not isinstance(stored, SweepManifest):
             raise InputError("this run was not made by `sweep`; choose another --out")
-        require_same_work(stored.about, about)
+        require_same_models(stored, new)
     writer.drop_torn_line()
-    return records
-
-
-class _Quiet(Observer):
-    """Passes on the progress of a tuning, whose own folder is not worth resuming."""
-
-    def __init__(self, observer: Observer) -> None:
-        self._observer = observer
-
-    def trial(self, title: str, seconds_left: float) -> None:
-        self._observer.trial(f"choosing a layout: {title}", seconds_left)
+    return stored, records
 
 
 @dataclass

@@ -1,27 +1,44 @@
 """Turns an experiment's `[sweep]` into work for a pool, once it has been checked."""
 
+import math
 import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import msgspec
 from msgspec.structs import replace as changed
 
 from throughput.analysis.candidates import Candidates
-from throughput.errors import InputError, MeasurementError, describe
+from throughput.analysis.differences import differences
+from throughput.analysis.work import work_of
+from throughput.errors import InputError, MeasurementError, describe, located
 from throughput.execution.executor import scratch_folder
 from throughput.execution.inspection import inspection_of
 from throughput.execution.launcher import Preload
 from throughput.measurement.grid_run import inspect_subject, manifest_of
-from throughput.measurement.subject import Subject, sample_of
-from throughput.records.experiment import SklearnSpec, SweepSection, WorkloadSpec, XgboostSpec
+from throughput.measurement.subject import Subject
+from throughput.records.experiment import (
+    FunctionSpec,
+    SklearnSpec,
+    SweepSection,
+    WorkloadSpec,
+    XgboostSpec,
+)
 from throughput.records.layout import Cell, Layout, Variant
 from throughput.records.manifest import Manifest
 from throughput.search.backlog import Backlog
 from throughput.search.indexed import IndexedModels
 from throughput.search.work import Trainer
+from throughput.units import listing
+from throughput.workloads.base import Job
+from throughput.workloads.shipping import Shipment, code_fingerprint
+from throughput.workloads.user_code import pickled_with_code
+
+if TYPE_CHECKING:
+    from throughput.api.run import Run
+    from throughput.data.dataset import Dataset
 
 
 @dataclass(frozen=True)
@@ -29,6 +46,7 @@ class SweepPlan:
     """`backlog` takes the candidates and folds that are done. `refit` returns a file's name."""
 
     about: Manifest
+    candidates: Candidates
     trainer: Trainer
     preload: Preload
     backlog: Callable[[Collection[tuple[int, int]]], Backlog]
@@ -44,14 +62,40 @@ def known_preload(spec: WorkloadSpec) -> Preload | None:
 
     It is not for a user's own code, which may change the import path or the environment.
     """
-    folds = "throughput.search.folds"
+    folds = "throughput.search.table_search"
     if isinstance(spec, XgboostSpec):
-        return Preload(modules=(folds, "throughput.search.sharing"))
+        return Preload(
+            modules=(folds, "throughput.workloads.boosting", "throughput.search.sharing")
+        )
     if isinstance(spec, SklearnSpec) and (
         named := re.fullmatch(r"(sklearn\.\w+)\.\w+", spec.estimator)
     ):
         return Preload(modules=(folds, named[1]))
     return None
+
+
+def require_same_work_as(run: "Run", subject: Subject) -> None:
+    """Refuse to take a layout from a run that timed other work. What is swept may differ."""
+    timed, experiment = run._figures, subject.experiment
+    if not timed.workload:
+        return  # An imported table doesn't say what it timed.
+    data = subject.read_data()
+    is_other = data and timed.data and timed.data.fingerprint != data.summary.fingerprint
+    if data and is_other and experiment.data and experiment.data.categorical == "native":
+        from throughput.data.forms import reshape  # The estimator may have needed this form.
+
+        data = reshape(data, "encoded", subject.machine.available_bytes)
+    own = work_of(
+        experiment.workload, code_fingerprint(subject.recipe), data.summary if data else None
+    )
+    swept = experiment.sweep.params if experiment.sweep else {}
+    free = {f"workload.{prefix}{name}" for name in swept for prefix in ("", "params.")}
+    theirs = work_of(timed.workload, timed.workload_fingerprint, timed.data)
+    if unlike := [each.key for each in differences(theirs, own) if each.key not in free]:
+        raise InputError(
+            f"{run.path} timed other work (it differs in {listing(unlike)}); tune this experiment, "
+            "or name a layout with --layout"
+        )
 
 
 def plan_sweep(subject: Subject, layout: Layout | None, trains_here: bool = True) -> SweepPlan:
@@ -65,6 +109,12 @@ def plan_sweep(subject: Subject, layout: Layout | None, trains_here: bool = True
         raise InputError(f"sweep: there is nothing to sweep; add a [sweep] section with {example}")
     if not searched and (section.scoring or "index" in section.params):
         raise InputError("sweep: a function gives its own score and has its own index; remove them")
+    if not searched and section.split:
+        raise InputError("sweep.split: a function or a command makes its own folds; remove this")
+    if not searched and experiment.data and experiment.data.weight is not None:
+        raise InputError("data.weight: a function is given no weights; remove this")
+    if searched and section.direction == "minimize":
+        raise InputError("sweep.direction: higher is better for every scorer; remove this")
 
     candidates, layout = Candidates(section), layout or Layout()
     variant = Variant(params={} if searched else candidates.job(0)[0])
@@ -76,23 +126,49 @@ def plan_sweep(subject: Subject, layout: Layout | None, trains_here: bool = True
     else:
         plan = _indexed(subject, candidates)
     plan.trainer.recipe = subject.recipe
-    plan.trainer.timeout_seconds = experiment.measure.timeout_seconds
+    if "timeout" in subject.document.get("measure", {}):  # The default is for timed models only.
+        plan.trainer.timeout_seconds = experiment.measure.timeout_seconds
     return plan
 
 
 def _indexed(subject: Subject, candidates: Candidates) -> SweepPlan:
     with scratch_folder() as scratch:
-        data, inspection = inspect_subject(subject, subject.read_data(), scratch)
+        data, inspection = inspect_subject(subject, _function_data(subject), scratch)
     trainer = IndexedModels(subject.recipe, candidates)
     trainer.arrays = data
     modules = (IndexedModels.__module__, *["throughput.data.dataset", "joblib"] * bool(data))
     return SweepPlan(
-        about=manifest_of(subject, data, inspection, None),
+        about=manifest_of(subject, data.summary if data else None, inspection, None),
+        candidates=candidates,
         trainer=trainer,
         preload=Preload(subject.recipe, modules),
         backlog=lambda done: trainer.backlog({candidate for candidate, _ in done}),
         refit=lambda params, folder: None,
     )
+
+
+def _function_data(subject: Subject) -> "Dataset | None":
+    """A real model gets the matrix that was timed, less what would change its result."""
+    spec = subject.experiment.data
+    if not spec or subject.arrays or not isinstance(subject.experiment.workload, FunctionSpec):
+        return subject.read_data()
+    import numpy as np
+
+    from throughput.data.encode import encode
+    from throughput.models.encoder import offset_for
+
+    table = subject.read_table()
+    is_merged = any(
+        offset_for(column.array) for column in (*table.features, table.target) if not column.levels
+    )
+    dtype = np.float64 if is_merged else np.float32
+    with located(spec.path or "data"):
+        data = encode(table, spec, dtype)
+        # Only `task` can say that several numbers are classes, and may be numbered from 0.
+        are_numbers = data.class_values is not None and data.summary.task == "multiclass"
+        if are_numbers and not spec.task and not np.array_equal(data.y, table.target.array):
+            return encode(table, changed(spec, task="regression"), dtype)
+    return data
 
 
 def _search(
@@ -102,58 +178,37 @@ def _search(
     layout: Layout,
     trains_here: bool,
 ) -> SweepPlan:
-    from sklearn.base import clone
+    from throughput.models.files import save_model
+    from throughput.search.splits import split_column
+    from throughput.search.table_search import TableSearch
 
-    from throughput.data.forms import reshape
-    from throughput.search import estimators
-    from throughput.search.folds import CrossValidation
-    from throughput.workloads.layout_params import thread_settings
-
-    spec, machine, data = subject.experiment.workload, subject.machine, subject.read_data(False)
-    assert data
+    spec, machine = subject.experiment.workload, subject.machine
+    table = subject.read_table(split_column(section))
     try:
         workload = subject.recipe.load()
     except InputError as error:
         raise InputError(f"workload.{error}") from None
-    sample = sample_of(data)
-    forms = estimators.check_candidates(workload, spec, candidates, layout, sample)
+    job = Job(0, layout.threads, "cuda" if layout.gpus else "cpu", spec.params)
+    search = TableSearch(
+        subject.experiment, workload, table, candidates, job, machine.available_bytes
+    )
     # A cluster may have a build of xgboost for GPUs where this machine has not.
     if layout.gpus and workload.gpu_problem and (trains_here or isinstance(spec, SklearnSpec)):
         raise InputError(f"--layout: {layout} can't be used, because {workload.gpu_problem}")
-    for form in forms:
-        data = reshape(data, form, machine.available_bytes)
-    estimator = estimators.estimator_of(workload, spec, data)
-    legend, parts = data.legend or {}, (estimator, *estimator.get_params().values())
-    if data.is_sparse_one_hot and any(hasattr(part, "get_booster") for part in parts):
-        legend |= {"one_hot_zero": "missing"}
-        data = data.noted(
-            "The model learnt each one-hot 0 as a missing value. When you predict with it, give "
-            "NaN for those, or its predictions will be wrong.",
-            data.X,
-        )
-    trainer = CrossValidation(
-        estimator,
-        [estimators.as_params(spec, params) for params in candidates],
-        estimators.arrays_of(section, estimator, data),
-        {"scoring": section.scoring, "error_score": "raise", "return_train_score": False},
-    )
 
     def refit(params: dict[str, Any], folder: Path) -> str:
-        model = clone(estimator).set_params(**estimators.as_params(spec, params))
-        given, threads = model.get_params(), max(1, int(machine.usable_cores))
-        widened = thread_settings(given, threads)
+        own_code = partial(pickled_with_code, files=Shipment.of(subject.recipe, math.inf).files)
         try:
-            model.set_params(**widened).fit(data.X, data.y)
-            model.set_params(**{name: given[name] for name in widened})
-            (folder / "encoding.json").write_bytes(msgspec.json.encode(legend))
-            return estimators.save_model(model, folder)
+            pipeline, features = search.refit(params, max(1, int(machine.usable_cores)))
+            return save_model(pipeline, features, folder, own_code)
         except Exception as error:
             raise MeasurementError(f"the best model was not saved: {describe(error)}") from error
 
     return SweepPlan(
-        about=manifest_of(subject, data, inspection_of(workload, forms), None),
-        trainer=trainer,
-        preload=trainer.preload(),
-        backlog=lambda done: Backlog.of(trainer.units(done)),
+        about=manifest_of(subject, search.summary, inspection_of(workload, []), None),
+        candidates=candidates,
+        trainer=search.trainer,
+        preload=search.trainer.preload(),
+        backlog=lambda done: Backlog.of(search.trainer.units(done)),
         refit=refit,
     )

@@ -3,18 +3,15 @@
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from throughput.errors import InputError, located
 from throughput.execution import dashboard as dashboards
-from throughput.execution.executor import scratch_folder
 from throughput.execution.launcher import Preload
 from throughput.execution.pool import open_pool
 from throughput.experiment.blocks import parse_layout
 from throughput.machine.environment import environment_kept
 from throughput.machine.topology import this_machine
-from throughput.measurement.observer import Observer
 from throughput.records.layout import Layout
 from throughput.records.machine import Machine
 from throughput.search.sitting import require_room
@@ -24,7 +21,6 @@ if TYPE_CHECKING:
     from distributed import Client
 
     from throughput.api.run import Run
-    from throughput.measurement.subject import Subject
 
 
 @contextmanager
@@ -33,8 +29,11 @@ def cluster(layout: Layout | str, *, dashboard: str | None = "off") -> Iterator[
 
     Each worker runs one task at a time, with the layout's CPUs, thread variables and GPU. One that
     dies is replaced. Inside the block this is Dask's default client, so joblib's backend finds it.
-    `dashboard` is "HOST:PORT", "off", or None for port 8787 or a free one.
+    `dashboard` is "HOST:PORT", "off", or None for port 8787 or a free one. Its link, with the token
+    that it needs, is the client's `dashboard_link`.
     """
+    import dask
+
     machine = this_machine()
     chosen = usable_layout(layout, machine)
     with ExitStack() as stack:
@@ -43,6 +42,7 @@ def cluster(layout: Layout | str, *, dashboard: str | None = "off") -> Iterator[
             pool = stack.enter_context(open_pool(machine, chosen, Preload(), listener, True))
         if listener:
             dashboards.publish(pool.scratch, '<meta http-equiv="refresh" content="0; url=status">')
+            stack.enter_context(dask.config.set({"distributed.dashboard.link": listener.link}))
         yield pool.client
 
 
@@ -64,15 +64,3 @@ def best_for_here(run: "Run", machine: Machine) -> Layout:
             "tune here, or insist with --layout"
         )
     return best
-
-
-def tuned_layout(subject: "Subject", budget_seconds: float, observer: Observer) -> Layout | None:
-    """Tune in passing. If this work can't be tuned, a search keeps the layout that it has."""
-    from throughput.api.measure import measure_grid, within_budget
-
-    with scratch_folder() as scratch:
-        try:
-            subject = within_budget(subject, budget_seconds)
-            return measure_grid(subject, Path(scratch, "run"), False, None, "off", observer).best
-        except InputError:
-            return None

@@ -17,6 +17,7 @@ from throughput.cli.import_table import import_table
 from throughput.cli.init import init
 from throughput.cli.output import BAD_INPUT, FAILED, INTERRUPTED, tell
 from throughput.cli.plan import plan
+from throughput.cli.predict import predict
 from throughput.cli.probe import probe
 from throughput.cli.report import report
 from throughput.cli.sweep import sweep
@@ -25,7 +26,19 @@ from throughput.errors import InputError, MeasurementError
 
 
 @click.group(
-    commands=[init, grid, tune, sweep, probe, report, plan, import_table, compare, history],
+    commands=[
+        init,
+        grid,
+        tune,
+        sweep,
+        predict,
+        probe,
+        report,
+        plan,
+        import_table,
+        compare,
+        history,
+    ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="throughput")

@@ -1,10 +1,11 @@
 """`throughput import`."""
 
 from pathlib import Path
+from typing import Any
 
 import click
 
-from throughput.cli.options import json_option, label_option
+from throughput.cli.options import json_option, label_option, reading, reading_options
 from throughput.cli.output import show_run
 
 _PATH, _COUNT = click.Path(path_type=Path), click.IntRange(1, 10**6)
@@ -16,9 +17,16 @@ _PATH, _COUNT = click.Path(path_type=Path), click.IntRange(1, 10**6)
 @click.option("--cores", metavar="N", type=_COUNT, help="That machine's physical cores.")
 @click.option("--cpus", metavar="N", type=_COUNT, help="Its logical CPUs, siblings included.")
 @label_option
+@reading_options
 @json_option
 def import_table(
-    table: Path, out: Path, cores: int | None, cpus: int | None, label: str | None, as_json: bool
+    table: Path,
+    out: Path,
+    cores: int | None,
+    cpus: int | None,
+    label: str | None,
+    as_json: bool,
+    **options: Any,
 ) -> None:
     """Make a run from a table measured elsewhere.
 
@@ -27,4 +35,6 @@ def import_table(
     """
     from throughput.api import importing
 
-    show_run(importing.import_table(table, out, cores, cpus, label), as_json)
+    with reading(options) as given:
+        run = importing.import_table(table, out, cores, cpus, label, **given)
+    show_run(run, as_json)

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from throughput.cli.options import DEFAULT_EXPERIMENT
+from throughput.cli.options import DEFAULT_EXPERIMENT, reading, reading_options
 from throughput.cli.output import show
 
 
@@ -28,17 +28,7 @@ from throughput.cli.output import show
 @click.option(
     "--text", metavar="COLUMN", multiple=True, help="Keep a column as categories. Repeatable."
 )
-@click.option(
-    "--missing", metavar="TEXT", multiple=True, help='Read this as "no value". Repeatable.'
-)
-@click.option("--format", metavar="csv|tsv|parquet|libsvm", help="Recognised if left out.")
-@click.option("--header/--no-header", default=None, help="Whether the first row names the columns.")
-@click.option("--separator", metavar="CHAR", help="What stands between two cells.")
-@click.option("--decimal", metavar="CHAR", help="The decimal mark.")
-@click.option("--thousands", metavar="CHAR", help="The mark between groups of digits.")
-@click.option("--skip-rows", type=int, help="How many lines stand above the header.")
-@click.option("--encoding", help="For a file that is not UTF-8, UTF-16 or cp1252.")
-@click.option("--date-format", metavar="%d/%m/%Y", help="How dates are written.")
+@reading_options
 def init(data: Path | None, out: Path, **options: Any) -> None:
     """Write an experiment for your data, or for the bundled flights.
 
@@ -48,7 +38,7 @@ def init(data: Path | None, out: Path, **options: Any) -> None:
     from throughput.reporting.context import columns_section
     from throughput.reporting.document import Paragraph
 
-    given = {key: value for key, value in options.items() if value not in (None, ())}
-    summary = write_starter(data, given, out)
+    with reading(options) as given:
+        summary = write_starter(data, given, out)
     show(None, [*columns_section(summary), Paragraph(f"Wrote {out}. Measure it with:")], False)
     click.echo(f"throughput grid {shlex.quote(str(out))}")

@@ -1,8 +1,15 @@
 """The arguments and options that several commands share."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, TypeVar
 
 import click
+
+from throughput.data.remedies import UnclearData
+
+_Command = TypeVar("_Command", bound=Callable[..., Any])
 
 DEFAULT_EXPERIMENT = "experiment.toml"
 
@@ -28,3 +35,40 @@ scheduler_option = click.option(
     metavar="ADDRESS_OR_FILE",
     help="Use the workers of your own Dask cluster, and not this machine.",
 )
+_READING_OPTIONS = (
+    click.option(
+        "--missing", metavar="TEXT", multiple=True, help='Read this as "no value". Repeatable.'
+    ),
+    click.option("--format", metavar="csv|tsv|parquet|libsvm", help="Recognised if left out."),
+    click.option("--header/--no-header", default=None, help="Whether a row names the columns."),
+    click.option("--separator", metavar="CHAR", help="What stands between two cells."),
+    click.option("--decimal", metavar="CHAR", help="The decimal mark."),
+    click.option("--thousands", metavar="CHAR", help="The mark between groups of digits."),
+    click.option("--skip-rows", type=int, help="How many lines to pass at the top."),
+    click.option("--encoding", help="For a file that is not Unicode, such as cp1252."),
+    click.option("--date-format", metavar="%d/%m/%Y", help="How dates are written."),
+)
+
+
+def reading_options(command: _Command) -> _Command:
+    """Add an option for each key of `[data]` that says how to read a file."""
+    for option in reversed(_READING_OPTIONS):
+        command = option(command)
+    return command
+
+
+@contextmanager
+def reading(options: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Yield the options that were given. A remedy for the file is repeated as this command's."""
+    try:
+        yield {key: value for key, value in options.items() if value not in (None, ())}
+    except UnclearData as error:
+        needed, others = (
+            " ".join(setting.as_options() for setting in settings if setting.key in options)
+            for settings in (error.needed, error.others)
+        )
+        if needed:
+            error.add_note(f"As options of this command: {needed}")
+        if others:
+            error.add_note(f"Or else: {others}")
+        raise

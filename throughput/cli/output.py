@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from throughput.api.run import Run
     from throughput.reporting.document import Block
 
-DONE, FAILED, BAD_INPUT, SLOWER, INTERRUPTED = 0, 1, 2, 3, 130
+DONE, FAILED, BAD_INPUT, SLOWER, UNPROVEN, INTERRUPTED = 0, 1, 2, 3, 4, 130
 
 
 def show(result: object, document: "Iterable[Block]", as_json: bool) -> None:

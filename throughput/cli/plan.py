@@ -33,7 +33,6 @@ def plan(runs: tuple[str, ...], price: tuple[str, ...], as_json: bool, **options
     Each RUN stands for a kind of machine. Several are ranked, best first.
     """
     from throughput.api import capacity
-    from throughput.reporting.plan_report import plan_report
 
     prices = {}
     for text in price:
@@ -42,7 +41,7 @@ def plan(runs: tuple[str, ...], price: tuple[str, ...], as_json: bool, **options
             prices[name or (runs[0] if len(runs) == 1 else "")] = float(amount)
         except ValueError:
             raise InputError(f'--price: "{text}" is not like {runs[0]}=1.20') from None
-    result = capacity.plan(runs, price=prices, **options)._result
-    show(result, plan_report(result), as_json)
+    planned = capacity.plan(runs, price=prices, **options)
+    show(planned._result, planned._document(), as_json)
     if options["out"]:
         tell(f"Report: {options['out'] / 'capacity.html'}")

@@ -1,7 +1,5 @@
 """`throughput report`."""
 
-from pathlib import Path
-
 import click
 
 from throughput.cli.options import json_option
@@ -13,10 +11,10 @@ from throughput.cli.output import show_run
 @json_option
 def report(run: str, as_json: bool) -> None:
     """Print a stored run again, and rewrite its report.html, report.md and layouts.csv."""
-    from throughput.api.run import Run, open_any
+    from throughput.api.run import Run, load
     from throughput.cli.sweep import show_sweep
 
-    if isinstance(opened := open_any(Path(run)), Run):
+    if isinstance(opened := load(run), Run):
         show_run(opened, as_json)
     else:
         show_sweep(opened, as_json)

@@ -19,7 +19,7 @@ from throughput.cli.output import DONE, FAILED, show
 from throughput.errors import located
 
 if TYPE_CHECKING:
-    from throughput.analysis.sweep import SweepSummary
+    from throughput.api.stored_sweep import Sweep
 
 
 @click.command()
@@ -49,9 +49,9 @@ def sweep(
     if layout and source:
         raise click.UsageError("Give --layout or --from, not both.")
     from throughput.api.measure import subject_of
-    from throughput.api.run import load
+    from throughput.api.run import load_measured
     from throughput.api.sweep import run_sweep
-    from throughput.api.sweep_plan import known_preload
+    from throughput.api.sweep_plan import known_preload, require_same_work_as
     from throughput.api.workers import best_for_here, usable_layout
     from throughput.cli.observer import watching
 
@@ -62,18 +62,18 @@ def sweep(
         atexit.register(gc.freeze)
     if source:
         with located("--from"):
-            run = load(source)
+            run = load_measured(source)
+            require_same_work_as(run, subject)
             layout = (run.best if scheduler else best_for_here(run, subject.machine)).id
     chosen = usable_layout(layout, None if scheduler else subject.machine) if layout else None
     with watching(["sweep", experiment], as_json, layout=layout, scheduler=scheduler) as observer:
         result = run_sweep(subject, chosen, out, resume, dashboard, observer, scheduler)
     show_sweep(result, as_json)
-    return FAILED if any(row.status == "failed" for row in result.candidates) else DONE
+    return FAILED if any(row.status == "failed" for row in result._summary.candidates) else DONE
 
 
-def show_sweep(result: "SweepSummary", as_json: bool) -> None:
-    from throughput.reporting.files import write_table
-    from throughput.reporting.sweep_report import candidate_rows, sweep_report
+def show_sweep(result: "Sweep", as_json: bool) -> None:
+    from throughput.reporting.sweep_report import sweep_report
 
-    show(result, sweep_report(result), as_json)
-    write_table(Path(result.run), "candidates.csv", list(candidate_rows(result)))
+    show(result._summary, sweep_report(result._summary), as_json)
+    result._write_table()

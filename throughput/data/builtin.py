@@ -4,28 +4,23 @@ from importlib.resources import as_file, files
 
 import numpy as np
 import pandas as pd
+from msgspec.structs import replace
 
-from throughput.data.cells import read_cells
-from throughput.data.dataset import Dataset, fingerprint, require_memory
-from throughput.data.table import read_table
+from throughput.data.columns import RawTable, Values
+from throughput.data.dataset import require_memory
+from throughput.data.table import Table
 from throughput.records.experiment import DataSpec, Synthetic, Task
-from throughput.records.manifest import DataSummary
 
 _SYNTHETIC_CLASSES = {"binary": 2, "multiclass": 5, "regression": None}
 
 
-def flights(spec: DataSpec) -> Dataset:
+def flights(spec: DataSpec) -> RawTable:
     with as_file(files("throughput.data") / "flights.csv.xz") as path:
         frame = pd.read_csv(path, dtype="category", keep_default_na=False)
-    return read_table(
-        list(frame),
-        lambda at, as_text: read_cells(frame.columns[at], frame.iloc[:, at].array, spec, as_text),
-        spec,
-        target=spec.target or "delayed",
-    )
+    return RawTable.of_frame(frame, replace(spec, target=spec.target or "delayed"))
 
 
-def synthetic(shape: Synthetic, task: Task, available_bytes: int) -> Dataset:
+def synthetic(shape: Synthetic, task: Task, available_bytes: int) -> Table:
     """Draw normal features, and a noisy target of the first few that trees and lines can learn."""
     needed_bytes = 8 * shape.rows * (shape.features + 4)  # The matrix, and its shuffled copy.
     require_memory("the matrix", needed_bytes, available_bytes, "use fewer rows or features")
@@ -36,6 +31,5 @@ def synthetic(shape: Synthetic, task: Task, available_bytes: int) -> Dataset:
     for at, weight in enumerate(random.standard_normal(min(shape.features, 10), dtype=np.float32)):
         y += weight * X[:, at]
     if classes := _SYNTHETIC_CLASSES[task]:
-        y = np.digitize(y, np.quantile(y, np.arange(1, classes) / classes)).astype(np.int32)
-    summary = DataSummary(shape.rows, shape.features, task, classes, fingerprint(X, y), X.nbytes)
-    return Dataset(X, y, summary)
+        y = np.digitize(y, np.quantile(y, np.arange(1, classes) / classes))
+    return Table([], Values("", "number", y.astype(float)), matrix=X)

@@ -1,179 +1,258 @@
-"""Decides what a column of text holds, and refuses one that would be misread in silence.
+"""Decides what a column holds, and refuses one that would be misread in silence.
 
-One stray word in a column of numbers would turn it into thousands of one-hot features, and so
-time a different workload. Every decision looks at the column's distinct values only.
+One stray word in a column of numbers would turn it into thousands of one-hot features. Every
+decision looks at the column's distinct values only.
 """
 
 import re
 import unicodedata
-from collections.abc import Sequence
-from typing import Any, NoReturn
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import Any, Literal, NoReturn
 
 import numpy as np
 import pandas as pd
 
 from throughput.data import dates
-from throughput.data.columns import Values
+from throughput.data.columns import Values, folded
+from throughput.data.remedies import Setting, UnclearData
 from throughput.errors import InputError
 from throughput.records.experiment import DataSpec
 from throughput.records.manifest import ColumnType
 
+# What a column must be read as. A "label" is inferred, with further checks on its classes.
+Kind = ColumnType | Literal["label"] | None
+
 MISSING = ("", "?", "na", "n/a", "#n/a", "nan", "null", "<na>", "\\n")
+_BOOLEANS = ({"true": 1, "false": 0, "t": 1, "f": 0}, {"yes": 1, "no": 0, "y": 1, "n": 0})
 # Among numbers or dates these can only mean "missing". Among words they may be a category.
 _BLANKS = ("none", "nat", "-", "--", "–", "—", ".")
-_BOOLEANS = ({"true": 1, "false": 0, "t": 1, "f": 0}, {"yes": 1, "no": 0, "y": 1, "n": 0})
 # With more distinct values than this, a column is hardly a list of categories.
 _MANY = 20
 
+# Each mark between groups of digits, with a decimal mark that it goes with.
+_MARKS = ((",", "."), (".", ","), (" ", "."), (" ", ","), ("'", "."), ("'", ","))
 _GROUPS = r"(?:[.,'\u2019_\s]\d{3}|,\d\d(?=,))*"
 _DIGITS = rf"[-+−(]?\s?(?:\d+{_GROUPS}(?:[.,]\d*)?|[.,]\d+)(?:[eE][-+]?\d+)?[-)]?"
-_DECORATED_NUMBER = (
+_DECORATED_NUMBER = re.compile(
     rf"['=\"]*[-(]?(?:[A-Z]{{3}}\s|[$€£¥]\s?)?{_DIGITS}(?:\s?[%$€£¥]|\s[A-Z]{{3}})?\"?"
 )
-_NUMBER_WITH_UNIT = rf"{_DIGITS}\s?[^\W\d_][\w/²³°]{{0,5}}"
+_NUMBER_WITH_UNIT = re.compile(rf"{_DECORATED_NUMBER.pattern}|{_DIGITS}\s?[^\W\d_][\w/²³°]{{0,5}}")
 
 
-def read_cells(name: str, cells: Any, spec: DataSpec, as_text: bool = False) -> Values:
-    """Type a pandas Categorical of strings. Kept as text, "NA" is a category like any other."""
-    if as_text:
-        return _Distinct(name, cells, spec, missing=[""]).as_text()
-    return _Distinct(name, cells, spec, MISSING).inferred()
+def read_column(name: str, cells: Any, spec: DataSpec, kind: Kind = None) -> Values:
+    """Type a column of a `RawTable`. Read as "categorical", "NA" is a category like any other."""
+    may_be_number = kind in (None, "label", "number")
+    may_be_number &= not re.fullmatch(r"(%\w)+", spec.date_format or "")
+    if isinstance(cells, list):
+        if may_be_number and (numbers := _plain_numbers(cells, spec.decimal)) is not None:
+            return Values(name, "number", numbers, decimal=spec.decimal)
+        seen: dict[str, int] = {}
+        parts = ([seen.setdefault(c, len(seen)) for c in part.split("\0")] for part in cells)
+        codes = np.concatenate([np.array(part, np.int32) for part in parts])
+        return _Distinct(name, codes, seen, spec).read(kind)
+
+    cells = cells.infer_objects()
+    own = type_of(cells)
+    if own == "date" and kind != "categorical":
+        return Values(name, "date", dates.days(cells))
+    if own in ("number", "boolean") and (may_be_number or kind == "boolean"):
+        numbers = cells.to_numpy(float, na_value=np.nan)
+        if cells.dtype.kind == "f" or not (np.abs(numbers) > 2**53).any():
+            return Values(name, own, numbers)
+    codes, texts = pd.factorize(cells.map(_text, "ignore") if cells.dtype == object else cells)
+    return _Distinct(name, codes, list(map(_text, texts)), spec).read(kind)
 
 
-def _tidy(text: object) -> str:
-    # DuckDB leaves the quotes on a cell that has several spaces before them.
-    bare = re.sub(r'^  +"(.*)" *$', r"\1", str(text))
-    return " ".join(unicodedata.normalize("NFC", bare).split())
+def type_of(series: Any) -> ColumnType:
+    kinds: dict[str, ColumnType] = {"b": "boolean", "M": "date", "m": "date"}
+    return "number" if series.dtype.kind in "iuf" else kinds.get(series.dtype.kind, "categorical")
+
+
+def is_number(text: str) -> bool:
+    return bool(re.fullmatch(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?", text))
+
+
+def decimal_mark(cells: Sequence[str], separator: str, spec: DataSpec) -> str | None:
+    """Return the mark that the options, or all the numbers among a file's first cells, settle."""
+    if spec.decimal and spec.decimal == spec.thousands:
+        raise InputError("decimal and thousands are the same mark; change one of them")
+    if spec.decimal or spec.thousands in (".", ","):
+        return spec.decimal or ("," if spec.thousands == "." else ".")
+    # 1.200 may be in the thousands, except between commas, where a point is the usual mark.
+    unsure = rf"[-+]?[1-9]\d{{0,2}}{',' if separator == ',' else '[.,]'}\d{{3}}"
+    sure = [cell for cell in set(cells) if is_number(cell) and not re.fullmatch(unsure, cell)]
+    marks = {mark for cell in sure for mark in ".," if mark in cell}
+    return marks.pop() if len(marks) == 1 else None
+
+
+def _text(value: object) -> str:
+    """pandas turns whole numbers into floats in a column that has gaps."""
+    return str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)
+
+
+def _tidy(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", text).split())
+
+
+def _plain_numbers(parts: list[str], decimal: str | None) -> np.ndarray | None:
+    """Read a column that leaves no doubt without listing its distinct values, or return None."""
+    fraction = rf"(?:[{decimal}][0-9]++)?(?:[eE][-+]?[0-9]++)?" if decimal else ""
+    plain = re.compile(rf"(?:(?:-?(?:0|[1-9][0-9]{{0,14}}+){fraction}|NA|)\0)*+")
+    if not all(plain.fullmatch(part + "\0") for part in parts):
+        return None
+    split = (part.replace(",", ".").replace("NA", "").split("\0") for part in parts)
+    return np.concatenate([np.array([float(c or "nan") for c in cells]) for cells in split])
+
+
+def _numbers(texts: Collection[str], thousands: str, decimal: str) -> dict[str, float]:
+    """Return the value of each text that is a number with these marks."""
+    group = "['\u2019]" if thousands == "'" else f"[{thousands}]"
+    middle = "2,3" if thousands == "," else "3"  # India writes 12,34,567.
+    whole = rf"[1-9]\d{{0,2}}(?:{group}\d{{{middle}}})*{group}\d{{3}}|\d+|(?=[{decimal}]\d)"
+    number = re.compile(rf"(?i)[-+−]?(?:(?:{whole})(?:[{decimal}]\d*)?(?:e[-+]?\d+)?|inf(inity)?)")
+    plain = str.maketrans({thousands: "", "\u2019": "", decimal: ".", "−": "-"})
+    return {text: float(text.translate(plain)) for text in texts if number.fullmatch(text)}
+
+
+def _missing(texts: list[str], understood: Collection[str]) -> list[Setting]:
+    """Return the setting that would blank the other texts, if there are any."""
+    strays = [text for text in texts if text not in understood]
+    return [Setting("missing", strays[:_MANY])] if strays else []
 
 
 class _Distinct:
-    """A column's distinct texts, with the missing ones taken out."""
+    """A column as its distinct texts, and for each row the position of its text, or -1."""
 
-    def __init__(self, name: str, cells: Any, spec: DataSpec, missing: Sequence[str]) -> None:
-        self._name, self._spec = name, spec
-        self._codes = np.asarray(cells.codes)
-        texts = pd.Series([_tidy(text) for text in cells.categories], dtype=object)
-        self._counts = pd.Series(
-            np.bincount(self._codes + np.int64(1), minlength=len(texts) + 1)[1:]
-        )
-        absent = texts.str.lower().isin(missing) | texts.isin([*map(_tidy, spec.missing)])
-        self._texts = texts[~absent & (self._counts > 0)]
+    def __init__(self, name: str, codes: Any, texts: Collection[str], spec: DataSpec) -> None:
+        self._name, self._codes, self._spec = name, codes, spec
+        self._texts = list(map(_tidy, texts))
+        self._counts = Counter[str]()
+        for text, count in zip(self._texts, np.bincount(codes + 1)[1:].tolist(), strict=True):
+            self._counts[text] += count
+        for text in ("", *spec.missing):
+            del self._counts[_tidy(text)]
 
-    def as_text(self) -> Values:
-        codes, levels = pd.factorize(self._texts, sort=True)
-        array = self._by_row(pd.Series(codes, self._texts.index), np.int32(-1))
-        return Values(self._name, "categorical", array, list(levels))
+    def read(self, kind: Kind) -> Values:
+        if kind == "categorical":
+            return self._categories(self._counts)
+        words = [text for text in self._counts if text.lower() not in MISSING]
+        texts = [text for text in words if text.lower() not in _BLANKS]
+        if not words or (not texts and kind in ("number", "date", "boolean")):
+            return self._typed("number", {})
+        for meanings in _BOOLEANS:
+            if all(word.lower() in meanings for word in words):
+                values = {word: float(meanings[word.lower()]) for word in words}
+                return self._typed("boolean", values, spelled=True)
+        if texts and (column := self._dates(texts) or self._number_column(texts, kind)):
+            return column
+        if "NA" in self._counts and all(re.fullmatch("[A-Z]{2}", word) for word in words):
+            return self._categories([*words, "NA"])  # Namibia, or North America.
+        if kind == "label" and "NA" in self._counts:
+            missing = Setting("missing", ["NA"])
+            self._refuse(["NA"], f'may be a class; if it means "no value", set {missing}', missing)
+        if kind == "label":
+            usual = {folded(word): word for word in sorted(words, key=self._counts.__getitem__)}
+            if variants := [word for word in words if usual[folded(word)] != word]:
+                other = usual[folded(self._first(variants)[1])]
+                self._refuse(variants, f'differs from "{other}" only in case; spell them alike')
+        return self._categories(words)
 
-    def inferred(self) -> Values:
-        if self._texts.empty:
-            return self._typed("number", pd.Series(dtype=float))
-        lower = self._texts.str.lower()
-        for words in _BOOLEANS:
-            if lower.isin(words).all():
-                return self._typed("boolean", lower.map(words))
-        if (texts := self._texts[~lower.isin(_BLANKS)]).empty:
-            return self.as_text()
-        if (days := self._dates(texts)) is not None:
-            return self._typed("date", days)
-        numbers = self._numbers(texts)
-        if numbers.notna().all():
-            return self._typed("number", numbers)
-        numeric = numbers.notna() | texts.str.fullmatch(_DECORATED_NUMBER)
-        if len(texts) > _MANY:  # "36 months" and "60 months" are categories; 900 weights are not.
-            numeric |= texts.str.fullmatch(_NUMBER_WITH_UNIT)
-        if self._mostly(numeric):
-            self._refuse_numbers(texts[numbers.isna()])
-        return self.as_text()
+    def _number_column(self, texts: list[str], kind: Kind) -> Values | None:
+        spec, readings = self._spec, dict[str, dict[str, float]]()
+        marks = [(spec.thousands, mark) for mark in ".,"] if spec.thousands else _MARKS
+        for thousands, decimal in marks:
+            if spec.decimal in (None, decimal) and thousands != decimal:
+                found = _numbers(texts, thousands, decimal)
+                readings[decimal] = max(readings.get(decimal, {}), found, key=len)
+        decimal, numbers = max(readings.items(), key=lambda pair: len(pair[1]))
+        # "36 months" and "60 months" are categories; 900 weights in kg are not.
+        numeric = _NUMBER_WITH_UNIT if len(texts) > _MANY else _DECORATED_NUMBER
+        decorated = [text for text in texts if text not in numbers and numeric.fullmatch(text)]
+        if kind != "number" and not self._mostly([*numbers, *decorated], texts):
+            return None
+        if decorated:
+            self._refuse(decorated, "is not a plain number; save the column as plain numbers")
+        rivals = [each for each in readings.values() if len(each) == len(numbers)]
+        if unsure := [text for text in numbers if rivals[-1].get(text) != numbers[text]]:
+            mark = "," if "," in unsure[0] else "."
+            remedy = f"set {Setting('thousands', mark)} or {Setting('decimal', mark)}"
+            problem = f"may be in the thousands or a fraction; {remedy}"
+            self._refuse(unsure, problem, Setting("thousands", mark), *_missing(texts, numbers))
+        self._require_all(texts, numbers, "a number")
+        codes = {text: numbers[text] for text in texts if text.isdigit()}
+        if kind != "number" and len(set(codes.values())) < len(codes):
+            return None  # As numbers, 007 and 7 would be merged, and so would 20-digit codes.
+        padded = len(codes) == len(texts) and any(re.match(r"0\d", text) for text in codes)
+        column = self._typed("number", numbers, spelled=padded)
+        return replace(column, decimal=decimal if len(rivals) == 1 else None)
 
-    def _numbers(self, texts: Any) -> Any:
-        texts = texts.str.replace("−", "-")
-        if mark := self._spec.thousands:
-            group = "['\u2019]" if mark == "'" else re.escape(mark)
-            grouped = (
-                rf"[-+]?[1-9]\d{{0,2}}(?:{group}\d{{2,3}})*{group}\d{{3}}(?!{group})(?:[.,]\d*)?"
-            )
-            texts = texts.mask(
-                texts.str.fullmatch(grouped), texts.str.replace(group, "", regex=True)
-            )
-        if self._spec.decimal == ",":
-            texts = texts.mask(texts.str.contains(".", regex=False), "").str.replace(",", ".")
-        return pd.to_numeric(texts, errors="coerce")
-
-    def _dates(self, texts: Any) -> Any:
-        """Return days since 1970 for a column of dates, or None for any other column."""
+    def _dates(self, texts: list[str]) -> Values | None:
+        times = {text: time for text in texts if (time := dates.TIME.fullmatch(text))}
         given = [self._spec.date_format] if self._spec.date_format else []
-        if given and (days := dates.parse_dates(texts, given[0])).notna().all():
-            return days
-        if self._mostly(timed := texts.str.fullmatch(dates.TIME)):
-            if not timed.all():
-                self._refuse(texts[~timed], "is not a time like the others", "list it in missing")
-            return dates.parse_times(texts)
-        if not self._mostly(dated := texts.str.fullmatch(dates.DATE)):
+        if given and len(days := dates.parse_dates(texts, given[0])) == len(texts):
+            return replace(self._typed("date", days), date_format=given[0])
+        if self._mostly(times, texts):
+            self._require_all(texts, times, "a time")
+            short = [text for text, time in times.items() if not time[3] and not time[4]]
+            if short and any(time[3] for time in times.values()):
+                self._refuse(short, "may be hours or minutes; write every time as in 0:59:59")
+            return self._typed("date", {text: dates.time_of_day(times[text]) for text in times})
+        if not self._mostly(dated := list(filter(dates.DATE.fullmatch, texts)), texts):
             return None
 
-        formats = ["ISO8601", *given, *dates.formats_of(self._first(texts[dated])[1])]
-        readings = {form: dates.parse_dates(texts.where(dated), form) for form in formats}
-        whole = {form: days for form, days in readings.items() if days.notna().all()}
-        if not whole:
-            closest = min(readings.values(), key=lambda days: days.isna().sum())
-            self._refuse(
-                texts[closest.isna()],
-                "is not a date in the form of the others",
-                'set date_format, as in "%d/%m/%y", or list the value in missing',
-            )
-        first, *others = whole.values()
-        if any(not first.equals(other) for other in others):
-            choices = " or ".join(f'"{form}"' for form in whole)
-            self._refuse(
-                texts, "may have its day or its month first", f"set date_format = {choices}"
-            )
-        return first
+        forms = ["ISO8601", *(given or dates.guess_formats(self._first(dated)[1]))]
+        readings = {form: dates.parse_dates(dated, form) for form in forms}
+        form, days = max(readings.items(), key=lambda pair: len(pair[1]))
+        if unread := [text for text in dated if text not in days]:
+            example = Setting("date_format", "%d/%m/%y")
+            problem = f"is not a date with one reading; set its form, as in {example} (%y is "
+            self._refuse(unread, f"{problem}1969 to 2068), or write it as in 1955-01-31", example)
+        self._require_all(texts, days, "a date")
+        for other, theirs in readings.items():
+            if len(theirs) == len(days) and theirs != days:
+                first = Setting("date_format", form)
+                problem = f'may have its day or its month first; set {first} or "{other}"'
+                self._refuse(dated, problem, first)
+        return replace(self._typed("date", days), date_format=None if form == "ISO8601" else form)
 
-    def _refuse_numbers(self, strays: Any) -> NoReturn:
-        row, text = self._first(strays)
-        if grouped := re.fullmatch(r"[-+]?\d{1,3}([,.'\s])\d{3}(\1\d{3})*([.,]\d+)?", text):
-            mark = " " if grouped[1].isspace() else grouped[1]
-            remedy = f'set thousands = "{mark}"'
-            if mark == "," and not (grouped[2] or grouped[3]):
-                remedy += ' or decimal = ","'
-            elif mark != "," and "," in text:
-                remedy += ' and decimal = ","'
-        elif re.fullmatch(r"[-+]?\d*[.,]\d+([eE][-+]?\d+)?", text):
-            remedy = 'set decimal = ","' if "," in text else "use one decimal mark throughout"
-        elif row == 1 and self._counts[strays.index].sum() == 1:
-            remedy = f'if it means "no value", set missing = ["{text}"]; ' + (
-                "if that is the header, remove header = false"
-                if self._spec.header is False
-                else "if that is a row of units, delete it, or pass it and the header with "
-                f"skip_rows = {self._spec.skip_rows + 2} and header = false"
-            )
-        elif re.search(r"\d", text):
-            remedy = "save the column as plain numbers"
-        else:
-            remedy = f'if it means "no value", set missing = ["{text}"]'
-        self._refuse(strays, "is not a plain number, in a column of mostly numbers", remedy)
+    def _require_all(self, texts: list[str], understood: Collection[str], what: str) -> None:
+        for missing in _missing(texts, understood):
+            problem = f'is not {what} like the others; if it means "no value", set {missing}'
+            if self._first(missing.value)[0] == 1:
+                problem += "; if that row holds units, delete it, or if names, set header = true"
+            self._refuse(missing.value, problem, missing)
 
-    def _refuse(self, strays: Any, problem: str, remedy: str) -> NoReturn:
+    def _refuse(self, strays: Collection[str], problem: str, *needed: Setting) -> NoReturn:
         row, text = self._first(strays)
-        raise InputError(
-            f'column "{self._name}", data row {row}: "{text}" {problem}; {remedy}; '
-            f'or keep the column as categories with text = ["{self._name}"]'
+        as_text = Setting("text", [self._name])
+        raise UnclearData(
+            f'column "{self._name}", data row {row}: "{text[:200]}" {problem}; or keep the column '
+            f"as categories with {as_text}",
+            needed or [as_text],
+            [as_text] if needed else [],
         )
 
-    def _first(self, texts: Any) -> tuple[int, str]:
-        row = int(np.isin(self._codes, texts.index).argmax())
-        return row + 1, texts[int(self._codes[row])][:200]
+    def _first(self, texts: Collection[str]) -> tuple[int, str]:
+        """Return the first row that has one of these texts, counted from 1, and that text."""
+        wanted = set(texts)
+        is_wanted = np.array([*(text in wanted for text in self._texts), False])
+        row = int(is_wanted[self._codes].argmax())
+        return row + 1, self._texts[self._codes[row]]
 
-    def _mostly(self, matches: Any) -> bool:
+    def _mostly(self, some: Collection[str], texts: Collection[str]) -> bool:
         """Judge by rows and by distinct values, since most rows may hold one word for missing."""
-        counts, matches = self._counts[matches.index], matches.astype(bool)
-        by_values = len(matches) > _MANY and matches.mean() > 0.9
-        return bool(by_values or counts[matches].sum() > counts.sum() / 2)
+        rows, all_rows = (sum(self._counts[text] for text in each) for each in (some, texts))
+        return rows > all_rows / 2 or (len(texts) > _MANY and len(some) > 0.9 * len(texts))
 
-    def _typed(self, kind: ColumnType, values: Any) -> Values:
-        return Values(self._name, kind, self._by_row(values, np.float64("nan")))
+    def _categories(self, texts: Collection[str]) -> Values:
+        positions = {level: position for position, level in enumerate(sorted(texts))}
+        lookup = np.array([*(positions.get(text, -1) for text in self._texts), -1], np.int32)
+        return Values(self._name, "categorical", lookup[self._codes], list(positions))
 
-    def _by_row(self, values: Any, missing: np.generic) -> np.ndarray:
-        lookup = np.full(len(self._counts) + 1, missing)  # The spare last place serves code -1.
-        lookup[values.index.to_numpy(int)] = values.to_numpy(lookup.dtype)
-        return np.asarray(lookup[self._codes])
+    def _typed(self, kind: ColumnType, values: dict[str, float], spelled: bool = False) -> Values:
+        """With `spelled`, keep the commonest text for each value."""
+        lookup = np.array([*(values.get(text, np.nan) for text in self._texts), np.nan])
+        by_use = sorted(values, key=self._counts.__getitem__) if spelled else []
+        return Values(self._name, kind, lookup[self._codes], (), {values[t]: t for t in by_use})

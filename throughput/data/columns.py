@@ -1,25 +1,49 @@
-"""A parsed column, and the matching of the names that users type against a table's."""
+"""Columns before and after they are typed, and the matching of the names that users type."""
 
 import re
 import unicodedata
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Self
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from throughput.errors import InputError, suggest
+from throughput.records.experiment import DataSpec
 from throughput.records.manifest import ColumnType
+
+
+class RawTable(NamedTuple):
+    """Columns that are yet to be typed. `spec` has what the reader found out, such as `decimal`.
+
+    A column is a pandas Series, or a list of texts that each hold many cells with NUL between
+    them. That takes a tenth of the memory of a string for each cell.
+    """
+
+    names: list[str]
+    columns: list[Any]
+    spec: DataSpec
+
+    @classmethod
+    def of_frame(cls, frame: Any, spec: DataSpec) -> Self:
+        return cls(list(map(str, frame)), [column for _, column in frame.items()], spec)
 
 
 @dataclass(frozen=True)
 class Values:
-    """Floats with NaN for missing or, if categorical, codes into sorted `levels` with -1."""
+    """Floats with NaN for missing or, if categorical, codes into sorted `levels` with -1.
+
+    `spellings` has the user's own text for values such as "Y" and "007". `decimal` and
+    `date_format` are how the column was written, where its cells showed that.
+    """
 
     name: str
     type: ColumnType
     array: np.ndarray
     levels: Sequence[str] = ()
+    spellings: Mapping[float, str] = field(default_factory=dict)
+    decimal: str | None = None
+    date_format: str | None = None
 
     @property
     def missing(self) -> np.ndarray:

@@ -24,13 +24,8 @@ class Dataset:
     X: Any
     y: Any
     summary: DataSummary
-    # What each input column's features, and each class, stand for. Only encoded data has one.
-    legend: dict[str, Any] | None = None
-
-    @property
-    def is_sparse_one_hot(self) -> bool:
-        """Whether it is sparse through its encoding, and not because the user gave it so."""
-        return sparse.issparse(self.X) and "columns" in (self.legend or {})
+    # Where `y` numbers classes that were numbers themselves, the value of each.
+    class_values: np.ndarray | None = None
 
     def noted(self, note: str, X: Any) -> Self:
         """Return the same data in another form, with a note that says so."""
@@ -63,7 +58,7 @@ class Dataset:
         import joblib
 
         with path.open("wb") as file:
-            joblib.dump(replace(self, legend=None), file)
+            joblib.dump(self, file)
             file.flush()
             os.fsync(file.fileno())  # Or the kernel writes it back in the middle of a trial.
 
@@ -134,7 +129,7 @@ def _row_hashes(matrix: Any) -> Any:
         return pd.util.hash_pandas_object(frame.map(repr), index=False).to_numpy()
 
 
-def require_memory(what: str, needed_bytes: float, available_bytes: int, remedy: str) -> None:
+def require_memory(what: str, needed_bytes: float, available_bytes: float, remedy: str) -> None:
     if needed_bytes > available_bytes:
         raise InputError(
             f"{what} is too large for memory: it needs about {size(needed_bytes)}, and "

@@ -1,28 +1,46 @@
 """Other forms of the same data, for estimators that can't take it as it is."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Literal
 
 import numpy as np
+from msgspec.structs import replace as changed
 from scipy import sparse
 
+from throughput.data.arrays import table_of
 from throughput.data.dataset import Dataset, require_memory
+from throughput.data.encode import encode
 from throughput.records.experiment import DataSpec
 
-Form = Literal["encoded", "dense", "filled"]
+Form = Literal["encoded", "dense", "filled", "quantities"]
 
 
 def reshape(data: Dataset, form: Form, available_bytes: int) -> Dataset:
     """Convert once, before the data is shared, so that no model's time includes it."""
-    return _CONVERTERS[form](data, available_bytes)
+    if form == "dense":
+        return _dense(data, available_bytes)
+    return {"encoded": _encoded, "filled": _filled, "quantities": _quantities}[form](data)
 
 
-def _encoded(data: Dataset, available_bytes: int) -> Dataset:
-    from throughput.data.arrays import encoded
+def holds_numbered_quantities(data: Dataset) -> bool:
+    """Whether the target was taken for classes, although a regressor could learn its values."""
+    return data.class_values is not None and not np.array_equal(data.class_values, [0, 1])
 
-    result = encoded(data, DataSpec())
+
+def _encoded(data: Dataset) -> Dataset:
+    before = data.summary
+    X = data.X.set_axis([c.name for c in before.columns], axis=1) if before.columns else data.X
+    spec = DataSpec(task=before.task)
+    result = encode(table_of(X, data.y, spec), spec)
+    kept = {name: getattr(before, name) for name in ("target", "dropped_rows", "notes")}
+    result = replace(result, summary=changed(result.summary, **kept))
     return result.noted("The estimator can't take text, so text was encoded as numbers.", result.X)
+
+
+def _quantities(data: Dataset) -> Dataset:
+    """Give a regressor the values of a target that was taken for classes."""
+    y = data.y if data.class_values is None else data.class_values[data.y].astype(np.float32)
+    return Dataset(data.X, y, changed(data.summary, task="regression", classes=None))
 
 
 def _dense(data: Dataset, available_bytes: int) -> Dataset:
@@ -37,7 +55,7 @@ def _dense(data: Dataset, available_bytes: int) -> Dataset:
     return data.noted("The estimator needs dense input, so it was given that.", data.X.toarray())
 
 
-def _filled(data: Dataset, available_bytes: int) -> Dataset:
+def _filled(data: Dataset) -> Dataset:
     from sklearn.impute import SimpleImputer
 
     if hasattr(data.X, "iloc"):
@@ -47,17 +65,8 @@ def _filled(data: Dataset, available_bytes: int) -> Dataset:
         means = gappy.mean().fillna(0).to_dict()
         X = data.X.astype(dict.fromkeys(whole, float)).fillna(means)
     else:
-        imputer = SimpleImputer(keep_empty_features=True)
-        X, means = imputer.fit_transform(data.X), imputer.statistics_.tolist()
+        X = SimpleImputer(keep_empty_features=True).fit_transform(data.X)
         X = X.tocsr() if sparse.issparse(X) else np.ascontiguousarray(X)
-    data = replace(data, legend=(data.legend or {}) | {"filled_with": means})
     where = " in a sparse matrix" * sparse.issparse(X)
     note = f"The estimator takes no missing values{where}, so each became its column's mean."
     return data.noted(note, X)
-
-
-_CONVERTERS: dict[Form, Callable[[Dataset, int], Dataset]] = {
-    "encoded": _encoded,
-    "dense": _dense,
-    "filled": _filled,
-}

@@ -1,88 +1,71 @@
-"""Rewrites a user's text file, compressed or not, as plain UTF-8 that any reader can take."""
+"""Reads a user's text file, compressed or not, in pieces of whole lines."""
 
 import io
+import json
 import lzma
 import re
-import shutil
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
-from itertools import islice
 from pathlib import Path
-from typing import IO, BinaryIO
+from typing import Any, BinaryIO
 from zipfile import BadZipFile, ZipFile
 
 from fsspec.compression import compr
 from fsspec.utils import infer_compression
 
 from throughput.data.dataset import require_memory
+from throughput.data.remedies import Setting, UnclearData
 from throughput.errors import InputError
 from throughput.records.experiment import DataSpec
-from throughput.text import encoding_of
 
-SAMPLE_REMEDY = "measure on a sample of its rows"
-_CHUNK_BYTES = 2**20
+SAMPLE_REMEDY = "use a sample of its rows"
+# The typed columns, the matrix and its shuffled copy are all held for a moment.
+PEAK_BYTES_PER_CELL = 20
+MAX_LINE_CHARACTERS = 2**21
+_PIECE_CHARACTERS = 2**20
 
 
-def copy_as_utf8(source: Path, copy: Path, spec: DataSpec, available_bytes: int) -> None:
-    """Write the text after `skip_rows` lines, with \\n at the end of each line."""
+def read_text(path: Path, spec: DataSpec, available_bytes: float) -> Iterator[str]:
+    """Yield the text after `skip_rows` lines. Stop as soon as it is sure to be too large."""
     try:
-        encoding = spec.encoding or _detect_encoding(source, available_bytes)
-        with _decompressed(source) as (_, content), copy.open("w", encoding="utf-8") as out:
-            text = io.TextIOWrapper(content, encoding)
-            for _line in islice(text, spec.skip_rows):
-                pass
-            head = text.read(_CHUNK_BYTES).removeprefix("\ufeff")
-            if "\0" in head:
-                raise UnicodeError("it holds NUL characters")
-            out.write(head)
-            shutil.copyfileobj(text, out, _CHUNK_BYTES)
+        with path.open("rb") as stored, _unpacked(stored, path.name) as content:
+            # This gives the encoding of a byte-order mark, and otherwise UTF-8.
+            text = io.TextIOWrapper(content, spec.encoding or json.detect_encoding(content.peek(4)))
+            for _ in range(spec.skip_rows):
+                text.readline(MAX_LINE_CHARACTERS)
+            held_bytes = 0
+            while piece := text.read(_PIECE_CHARACTERS):
+                piece += (rest_of_line := text.readline(MAX_LINE_CHARACTERS))
+                if "\0" in piece:
+                    raise UnicodeError("it holds NUL characters")
+                if len(rest_of_line) == MAX_LINE_CHARACTERS:
+                    raise InputError("a line is longer than 2 MB; check that this is a table")
+                held_bytes += len(piece) + PEAK_BYTES_PER_CELL * max(map(piece.count, ",;\t|\n"))
+                whole_bytes = held_bytes * path.stat().st_size / stored.tell()
+                require_memory("the file", whole_bytes, available_bytes, SAMPLE_REMEDY)
+                yield piece.removeprefix("\ufeff")
     except UnicodeError as error:
-        raise InputError(
-            f"this is not text in the expected encoding ({error}); save it as CSV in UTF-8, "
-            'or set its encoding, as in encoding = "utf-16-le"; if it is compressed, '
-            "its name must end in .gz, .bz2, .xz or .zip"
+        western = Setting("encoding", "cp1252")
+        raise UnclearData(
+            f"this is not text in {spec.encoding or 'UTF-8'} ({error}); save it as CSV in UTF-8, "
+            f"or name its encoding, as in {western} for Western European Windows; if it is "
+            "compressed, its name must end in .gz, .bz2, .xz or .zip",
+            [western],
         ) from None
     except LookupError:
         raise InputError(f'encoding: "{spec.encoding}" is not known; try "cp1252"') from None
-    except (OSError, EOFError, lzma.LZMAError, zlib.error, BadZipFile) as error:
+    except (OSError, EOFError, RuntimeError, lzma.LZMAError, zlib.error, BadZipFile) as error:
         raise InputError(
             f"the file can't be read to its end ({error}); check that it is whole, and that its "
             "name says how it is compressed"
         ) from None
 
 
-@contextmanager
-def _decompressed(path: Path) -> Iterator[tuple[BinaryIO, IO[bytes]]]:
-    compression = infer_compression(path.name)
-    with path.open("rb") as raw:
-        unpack = _only_member if compression == "zip" else compr[compression]
-        with unpack(raw, mode="rb") as content:
-            yield raw, content
-
-
-def _only_member(raw: BinaryIO, mode: str) -> IO[bytes]:
-    archive = ZipFile(raw)
-    names = [name for name in archive.namelist() if not re.search(r"/$|(^|/)\.", name)]
-    if len(names) != 1:
-        raise InputError(f"the archive holds {len(names)} files; unpack it, and name one of them")
-    try:
-        return archive.open(names[0])
-    except RuntimeError as error:  # It has a password, or an unusual compression.
-        raise InputError(f"{error}; unpack the archive, and name the file") from None
-
-
-def _detect_encoding(path: Path, available_bytes: int) -> str:
-    """Judge by the first chunk that is not ASCII. Stop early if the file unpacks too big."""
-    stored_bytes, unpacked_bytes = path.stat().st_size, 0
-    with _decompressed(path) as (raw, content):
-        while chunk := content.read(_CHUNK_BYTES):
-            unpacked_bytes += len(chunk)
-            projected_bytes = unpacked_bytes * stored_bytes / max(raw.tell(), 1)
-            require_memory("the file", projected_bytes, available_bytes, SAMPLE_REMEDY)
-            if not chunk.isascii():
-                rest_of_line = b"" if b"\0" in chunk else content.readline(_CHUNK_BYTES)
-                if encoding := encoding_of(chunk + rest_of_line):
-                    return encoding
-                raise UnicodeError("it is not UTF-8, UTF-16 or cp1252")
-    return "utf-8"
+def _unpacked(stored: BinaryIO, name: str) -> Any:
+    if (compression := infer_compression(name)) != "zip":
+        return compr[compression](stored, mode="rb")
+    # fsspec would take an archive's first member in silence. macOS adds hidden ones.
+    members = [each for each in ZipFile(stored).namelist() if not re.search(r"/$|(^|/)\.", each)]
+    if len(members) != 1:
+        raise InputError(f"the archive holds {len(members)} files; unpack it, and name one of them")
+    return compr["zip"](stored, mode="rb", filename=members[0])

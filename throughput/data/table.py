@@ -1,73 +1,147 @@
-"""Picks a table's target and features by name, whatever it was read from."""
+"""A typed table: the features, the target and any weights, picked by name from raw columns."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+import re
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+from msgspec.structs import asdict
 
-from throughput.data.columns import Values, find_column
-from throughput.data.dataset import Dataset
-from throughput.data.encode import encode
+from throughput.data.cells import Kind, read_column
+from throughput.data.columns import RawTable, Values, find_column
+from throughput.data.remedies import Setting, UnclearData, combined
 from throughput.errors import InputError, suggest
 from throughput.records.experiment import DataSpec
+from throughput.units import plural
 
-# Reads the column at a position; the flag says that the user wants it kept as text.
-ColumnReader = Callable[[int, bool], Values]
-
-_LARGEST = float(np.finfo(np.float32).max)
-
-
-def read_table(
-    names: Sequence[str], read: ColumnReader, spec: DataSpec, target: str | int | None
-) -> Dataset:
-    if target is None:
-        raise InputError(f"target: say which column to predict; {suggest('', names)}")
-    target_at = find_column(names, target, "target")
-    dropped = {find_column(names, name, "drop") for name in spec.drop}
-    as_text = {find_column(names, name, "text") for name in spec.text}
-    if target_at in dropped:
-        raise InputError(f'drop: "{names[target_at]}" is the target; take it out of the list')
-
-    listed = pd.to_numeric(
-        [text.replace(spec.decimal or ".", ".") for text in spec.missing], "coerce"
-    )
-
-    def values(at: int) -> Values:
-        column = read(at, at in as_text)
-        return checked(_plain(column, listed) if column.type == "number" else column)
-
-    labels = replace(values(target_at), name=names[target_at] or str(target_at + 1))
-    features = []
-    for at in range(len(names)):
-        if at != target_at and at not in dropped:
-            column = values(at)
-            # A separator at the end of every line makes a column with no name and no values.
-            if column.name or not column.missing.all():
-                features.append(_compact(replace(column, name=column.name or str(at + 1))))
-    return encode(features, labels, spec)
+LARGEST = float(np.finfo(np.float32).max)
+# What pandas and Dask call a frame's index when they save it. In a CSV file it has no name.
+_INDEX = re.compile(r"Unnamed: 0(\.\d+)?|__index_level_\d+__|__null_dask_index__")
 
 
-def checked(column: Values) -> Values:
-    """Refuse the values that no model can take."""
-    if (huge := np.abs(column.array) > _LARGEST).any():
-        row = int(huge.argmax())
-        raise InputError(
-            f'column "{column.name}", data row {row + 1}: {column.array[row]:g} is too large for '
-            'a model; list it as in missing = ["inf", "-inf"], or drop the column'
+@dataclass(frozen=True)
+class Table:
+    """Data that comes as a `matrix` has no `features`. A libsvm file's count from `first_index`.
+
+    `split_by` is the column that a sweep's folds follow. `ids` are features that look like ids.
+    """
+
+    features: list[Values]
+    target: Values
+    weights: Values | None = None
+    split_by: Values | None = None
+    matrix: Any = None
+    first_index: int | None = None
+    file_columns: int = 0
+    ids: list[str] = field(default_factory=list)
+    dropped_rows: int = 0
+    notes: tuple[str, ...] = ()
+
+    def labelled(self) -> Self:
+        """Drop the rows that have no target."""
+        keep = ~self.target.missing
+        if not (dropped := len(keep) - int(keep.sum())):
+            return self
+        return replace(
+            self,
+            features=[column.where(keep) for column in self.features],
+            target=self.target.where(keep),
+            weights=self.weights and self.weights.where(keep),
+            split_by=self.split_by and self.split_by.where(keep),
+            matrix=None if self.matrix is None else self.matrix[keep],
+            dropped_rows=dropped,
+            notes=(*self.notes, f"Dropped {plural(dropped, 'row')} with no target."),
         )
-    return column
 
 
-def _plain(column: Values, missing: np.ndarray) -> Values:
-    """Give zero and NaN one bit pattern each, and blank the numbers that stand for no value."""
-    array = column.array + 0.0
-    array[np.isnan(array) | np.isin(array, missing)] = np.nan
+def read_table(raw: RawTable, split_by: str | int | None = None) -> Table:
+    names, spec = raw.names, raw.spec
+    if len(names) == 1:
+        raise InputError(
+            "the file has one column, and a model needs a target and a feature; "
+            'if it has more, set separator, as in separator = ";"'
+        )
+    if spec.target is None:
+        raise InputError(f"target: say which column to predict; {suggest('', names)}")
+
+    def find(key: str, *wanted: str | int | None) -> list[int]:
+        return [find_column(names, name, key) for name in wanted if name is not None]
+
+    target, weight = find_column(names, spec.target, "target"), find("weight", spec.weight)
+    dropped, split = set(find("drop", *spec.drop)), find("sweep.split", split_by)
+    kept = {*find("keep", *spec.keep), *split}
+    if target in dropped | {*weight}:
+        raise InputError(f'"{names[target]}" is the target; take it out of drop or weight')
+    others = [n for n in range(len(names)) if n not in dropped and n not in (target, *weight)]
+    indexes = [n for n in others if _INDEX.fullmatch(names[n]) or (n == 0 and not names[n])]
+    indexes = [number for number in indexes if number not in kept]
+    kinds: dict[int, Kind] = dict.fromkeys({*others, *split} - {*indexes})
+    kinds[target] = "label"
+    kinds |= dict.fromkeys(weight, "number")
+    kinds |= {number: "categorical" for number in find("text", *spec.text) if number in kinds}
+    columns = read_columns(raw, kinds)
+
+    # A separator at the end of every line makes a column with no name and no values.
+    features = [n for n in others if n in columns and (names[n] or not columns[n].missing.all())]
+    return Table(
+        [columns[number] for number in features],
+        columns[target],
+        weights=columns[weight[0]] if weight else None,
+        split_by=columns[split[0]] if split else None,
+        file_columns=len(names),
+        ids=[columns[n].name for n in features if n not in kept and _looks_like_id(columns[n])],
+        notes=tuple(f"Column {n + 1} is a saved index, so it is left out." for n in indexes),
+    ).labelled()
+
+
+def read_columns(raw: RawTable, kinds: dict[int, Kind]) -> dict[int, Values]:
+    """Type the columns at some positions. One error names every column that is in doubt."""
+    columns, errors = {}, []
+    for number, kind in sorted(kinds.items()):
+        name = raw.names[number] or str(number + 1)
+        try:
+            columns[number] = typed_column(name, raw.columns[number], raw.spec, kind)
+        except UnclearData as error:
+            errors.append(error)
+    if errors:
+        raise combined(errors, asdict(raw.spec))
+    return columns
+
+
+def typed_column(name: str, cells: Any, spec: DataSpec, kind: Kind) -> Values:
+    """Read a column, blank the numbers listed as missing, and refuse what no model can take."""
+    some = [] if isinstance(cells, list) or cells.dtype != object else cells.dropna().head(1)
+    if any(isinstance(cell, list | tuple | dict | bytes | bytearray | np.ndarray) for cell in some):
+        drop = Setting("drop", [name])
+        raise UnclearData(f'column "{name}" holds lists, records or bytes; set {drop}', [drop])
+    column = read_column(name, cells, spec, kind)
+    if column.type != "number":
+        return column
+    listed = pd.to_numeric([t.replace(spec.decimal or ".", ".") for t in spec.missing], "coerce")
+    array = column.array + 0.0  # Zero and NaN get one bit pattern each, for the fingerprint.
+    array[np.isnan(array) | np.isin(array, listed)] = np.nan
+    if (huge := np.abs(array) > LARGEST).any():
+        missing = Setting("missing", [str(value) for value in np.unique(array[huge])[:20]])
+        raise UnclearData(
+            f'column "{name}", data row {huge.argmax() + 1}: {array[huge][0]:g} is too large for '
+            f"a model; set {missing}, or drop the column",
+            [missing],
+        )
     return replace(column, array=array)
 
 
-def _compact(column: Values) -> Values:
-    """Halve a float column as soon as it is read, unless that would merge large whole numbers."""
-    if column.type == "categorical" or (np.abs(column.array[:1000]) > 2**24).any():
-        return column
-    return replace(column, array=column.array.astype(np.float32))
+def _looks_like_id(column: Values) -> bool:
+    """Whether nearly every row has its own text, or its own number of a count or of a named id."""
+    values = column.array
+    if len(values) < 20 or column.type not in ("categorical", "number"):
+        return False
+    if column.type == "categorical":
+        return len(column.levels) > 0.9 * len(values)
+    head = values[:100_000]
+    if not (head == np.round(head)).all():
+        return False
+    named = re.search(r"(^|\W|_)(id|ID|Id)$|[a-z](Id|ID)$", column.name)
+    span = head.max() - head.min() + 1
+    counts_rows = bool((np.diff(head) > 0).all() or span <= len(values) * 1.1)
+    return len(np.unique(head)) > 0.99 * len(head) and (counts_rows or named is not None)

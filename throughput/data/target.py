@@ -1,6 +1,6 @@
 """Which task a target column poses, and its labels as a model takes them."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,9 +21,9 @@ class Target(NamedTuple):
     classes: int | None
 
 
-def read_target(column: Values, task: Task | None) -> Target:
+def read_target(column: Values, task: Task | None, dtype: Any = np.float32) -> Target:
     """Number the classes from 0 in sorted order, or keep the values for a regression."""
-    where = f'the target "{column.name}"'
+    where = f'the target "{column.name}"' if column.name else "the target"
     if len(column.array) < FEWEST_ROWS:
         raise InputError(
             f"{where} has a value in {plural(len(column.array), 'row')}, "
@@ -38,8 +38,8 @@ def read_target(column: Values, task: Task | None) -> Target:
     task = task or _infer(column, distinct)
     if task == "regression":
         if column.type == "categorical":
-            raise InputError(f'{where} is text, so task = "regression" is not possible; remove it')
-        return Target(column.array.astype(np.float32), task, None)
+            raise InputError(f"{where} is text, so a regression is not possible")
+        return Target(column.array.astype(dtype), task, None)
     if task == "binary" and len(distinct) > 2:
         raise InputError(f'{where} has {len(distinct):,} values; use task = "multiclass"')
     if len(distinct) > min(MOST_CLASSES, max(MOST_INFERRED_CLASSES, len(codes) // 2)):

@@ -30,11 +30,12 @@ class Board:
         path.write_bytes(bytes(8 * (_HEADER + 2 * workers)))
         return cls(path)
 
-    def reset(self) -> None:
+    def reset(self, first_index: int) -> None:
         """Forget the warm-up."""
         for at in range(len(self._cells)):
             self._cells[at] = 0.0
         self._cells[_OWING] = len(self.finished)
+        self._cells[_NEXT_INDEX] = first_index
 
     def take_index(self) -> int:
         with self._locked():

@@ -47,7 +47,7 @@ class Child:
         self._connection, theirs = Pipe()
         arguments = [module, str(theirs.fileno()), str(os.getpid())]
         path = json.dumps([str(Path(entry).absolute()) for entry in sys.path])
-        with theirs, log.open("ab") as output:
+        with theirs, log.open("a+b") as output:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", _BOOT, path, *arguments],
                 stdin=subprocess.DEVNULL,

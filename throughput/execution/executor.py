@@ -1,7 +1,6 @@
 """The caller's end of the host process. It imports neither Dask nor a training library."""
 
 import os
-import socket
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from typing import Any
 
 from throughput.errors import MeasurementError
 from throughput.execution.children import Child, ChildEnded
+from throughput.execution.dashboard import Listener
 from throughput.execution.scheduler import Site
 from throughput.machine.environment import THREAD_COUNT_VARIABLES, worker_variables
 from throughput.records.layout import Layout, Variant
@@ -55,7 +55,7 @@ class HostExecutor:
 
 @contextmanager
 def start_host(
-    machine: Machine, scratch: Path, dashboard: socket.socket | None
+    machine: Machine, scratch: Path, dashboard: Listener | None
 ) -> Iterator[HostExecutor]:
     with host_process("throughput.execution.host", machine, scratch, dashboard) as host:
         yield HostExecutor(host)
@@ -63,12 +63,13 @@ def start_host(
 
 @contextmanager
 def host_process(
-    module: str, machine: Machine, scratch: Path, dashboard: socket.socket | None
+    module: str, machine: Machine, scratch: Path, dashboard: Listener | None
 ) -> Iterator[Child]:
     """Start a host, which removes `scratch` when it ends, even if this process is killed."""
-    fds = [dashboard.fileno()] if dashboard else []
+    fds = [dashboard.server.fileno()] if dashboard else []
     with closing(Child(module, helper_variables(), scratch / "host.log", fds)) as host:
-        host.send(Site(machine, scratch, fds[0] if fds else None))
+        fd, token = (fds[0], dashboard.token) if dashboard else (None, None)
+        host.send(Site(machine, scratch, fd, token))
         yield host
 
 

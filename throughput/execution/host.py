@@ -16,12 +16,17 @@ from throughput.execution.children import ChildEnded
 from throughput.execution.executor import Work
 from throughput.execution.launcher import Preload
 from throughput.execution.launchers import Launchers
+from throughput.execution.pauses import PauseDetector
 from throughput.execution.scheduler import settle_in, start_scheduler
 from throughput.execution.trial import RunningTrial
 from throughput.machine.gpu_meter import gpu_meters
 from throughput.records.layout import Variant
 from throughput.records.machine import Machine
 from throughput.records.trial import Request, Trial
+
+# A pause spoils a trial if it is longer than these seconds, and than this share of the trial.
+_PAUSE_SECONDS, _PAUSE_SHARE = 0.5, 0.02
+_MAX_ATTEMPTS = 5
 
 
 def main(connection: Connection) -> None:
@@ -47,7 +52,7 @@ class _Host:
         self._cluster, self._work = cluster, work
         self._client = Client(cluster, set_as_default=False)
         self._launchers = Launchers(Preload(work.recipe), scratch, work.timeout_seconds)
-        self._numbers = count(1)
+        self._numbers, self._pauses = count(1), PauseDetector()
 
     def prepare(self) -> float | None:
         """Start the launchers together, and return the CPU seconds of the first one's imports."""
@@ -57,6 +62,16 @@ class _Host:
         return self._launchers.import_seconds
 
     def run(self, request: Request) -> Trial:
+        """Run a trial, and run it again if the machine was paused meanwhile."""
+        for pauses in range(_MAX_ATTEMPTS):
+            self._pauses.restart()
+            trial = self._attempt(request)
+            limit = max(_PAUSE_SECONDS, _PAUSE_SHARE * trial.wall_seconds)
+            if self._pauses.longest_seconds < limit:
+                return replace(trial, pauses=pauses)
+        raise OSError(f"the machine was paused in each of {_MAX_ATTEMPTS} attempts")
+
+    def _attempt(self, request: Request) -> Trial:
         start, layout = monotonic(), request.cell.layout
         assignment = self._assign(request)
         assignment.folder.mkdir()
@@ -100,6 +115,12 @@ class _Host:
         asked = trial.cell.layout.threads
         if trial.fatal:
             return None
+        window = trial.telemetry
+        if window and window.worker_cpu_seconds and trial.request.kind in ("layout", "race"):
+            busy_cpus = max(window.worker_cpu_seconds) / window.seconds
+            if busy_cpus > asked + 0.5:  # The model takes no notice of the layout.
+                return round(busy_cpus)
+        # Threads that come and go are all counted when seen, so that count is only an upper limit.
         if trial.threads and (trial.threads > 1 or self._work.uses_all_threads):
             return min(trial.threads, asked)
         return min(asked, len(trial.request.slots[0].cpus))

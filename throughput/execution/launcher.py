@@ -104,7 +104,7 @@ def _fork(
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         os.setsid()  # A model that signals its process group must not reach the other workers.
         follow_parent(parent, signal.SIGKILL)
-        with assignment.log(number).open("ab") as log:
+        with assignment.log(number).open("a+b") as log:
             os.dup2(log.fileno(), 1)
             os.dup2(log.fileno(), 2)
         worker.serve(assignment, number, workload)

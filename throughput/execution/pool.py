@@ -1,7 +1,6 @@
 """The caller's end of a pool: a Dask client on placed workers."""
 
 import pickle
-import socket
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from throughput.errors import MeasurementError
 from throughput.execution.children import Child, ChildEnded
+from throughput.execution.dashboard import Listener
 from throughput.execution.executor import host_process, scratch_folder
 from throughput.execution.launcher import Preload
 from throughput.records.layout import Layout
@@ -49,7 +49,7 @@ def open_pool(
     machine: Machine,
     layout: Layout,
     preload: Preload,
-    dashboard: socket.socket | None,
+    dashboard: Listener | None,
     for_any_code: bool = False,
 ) -> Iterator[Pool]:
     """A worker that dies is replaced. All of them end with the block, or with this process."""
@@ -65,7 +65,7 @@ def head_start(
     machine: Machine,
     likely: Layout,
     preload: Preload,
-    dashboard: socket.socket | None,
+    dashboard: Listener | None,
     for_any_code: bool = False,
 ) -> Iterator[HeadStart]:
     """Begin a pool's imports without waiting for them, before its layout is certain."""
@@ -82,9 +82,10 @@ def head_start(
                 from distributed import Client  # While the host starts.
 
                 address, keys = _word_from(host)
+                # A client would wait half a minute for a scheduler that ended with its workers.
+                _word_from(host)  # The workers have joined.
                 client = Client(address, security=pickle.loads(keys), set_as_default=for_any_code)
                 stack.enter_context(client)
-                _word_from(host)  # The workers have joined.
                 yield Pool(client, scratch)
 
         yield open_at

@@ -9,7 +9,7 @@ from multiprocessing.connection import Connection
 from time import monotonic, sleep
 
 from throughput.execution.assignment import Assignment
-from throughput.execution.children import epitaph
+from throughput.execution.children import ChildEnded, epitaph
 from throughput.execution.launchers import Launchers, start_workers
 from throughput.execution.scheduler import settle_in, start_scheduler
 from throughput.placement import place
@@ -18,6 +18,13 @@ _START_SECONDS = 600
 
 
 def main(connection: Connection) -> None:
+    try:
+        _serve(connection)
+    except ChildEnded as ending:
+        os.write(2, f"The workers' parent process {ending}".encode())
+
+
+def _serve(connection: Connection) -> None:
     """Send the scheduler's address and keys, take the layout, then send None when it is up."""
     site = settle_in(connection)
     likely, preload, settings = connection.recv()

@@ -15,7 +15,7 @@ from throughput.execution.dask_settings import LOOPBACK, configure_dask
 from throughput.records.machine import Machine
 
 if TYPE_CHECKING:
-    from distributed import LocalCluster
+    from distributed import LocalCluster, Security
 
 # Dask's other routes include a proxy, and anyone who can open the dashboard could use it.
 _ROUTES = [
@@ -32,6 +32,7 @@ class Site(NamedTuple):
     machine: Machine
     scratch: Path
     dashboard_fd: int | None
+    dashboard_token: str | None
 
 
 def settle_in(caller: Connection) -> Site:
@@ -47,7 +48,9 @@ def settle_in(caller: Connection) -> Site:
 
 def start_scheduler(site: Site, settings: dict[str, Any]) -> "LocalCluster":
     import dask
-    from distributed import LocalCluster, Security
+    from distributed import LocalCluster
+
+    from throughput.execution.live_route import TokenCheck
 
     shown = site.dashboard_fd is not None
     configure_dask(settings | {"scheduler.http.routes": _ROUTES if shown else []})
@@ -57,17 +60,30 @@ def start_scheduler(site: Site, settings: dict[str, Any]) -> "LocalCluster":
         host=LOOPBACK,
         protocol="tls",
         # Whoever reaches a scheduler can run code, so only holders of these keys are let in.
-        security=Security.temporary(),
+        security=_keys_in(site.scratch),
         dashboard_address=f"{LOOPBACK}:0",
         scheduler_kwargs={"dashboard": shown},
         silence_logs=logging.ERROR,
     )
     assert cluster.scheduler and cluster.loop
     server = cluster.scheduler.http_server
-    if shown:  # The caller bound this socket, so that it could print the link at once.
+    cluster.loop.add_callback(server.stop)  # Dask has opened a port of its own.
+    if site.dashboard_token:  # The caller bound this one, so that it could print the link at once.
+        server.request_callback = TokenCheck(server.request_callback, site.dashboard_token)
         listener = socket.socket(fileno=site.dashboard_fd)
         listener.setblocking(False)
         cluster.loop.add_callback(server.add_sockets, [listener])
-    else:
-        cluster.loop.add_callback(server.stop)
     return cluster
+
+
+def _keys_in(scratch: Path) -> "Security":
+    """Make TLS keys as files. Dask would copy others to TMPDIR, where a kill leaves them."""
+    from distributed import Security
+
+    keys: Any = Security.temporary()
+    (certificate := scratch / "certificate.pem").write_text(keys.tls_ca_file)
+    (key := scratch / "key.pem").write_text(keys.tls_client_key)
+    files = {"tls_ca_file": str(certificate)}
+    for role in ("client", "scheduler", "worker"):
+        files |= {f"tls_{role}_cert": str(certificate), f"tls_{role}_key": str(key)}
+    return Security(require_encryption=True, **files)

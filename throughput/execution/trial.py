@@ -125,7 +125,7 @@ class RunningTrial:
         return (used.cpu_seconds or 0) < 0.7 * cpus * used.seconds
 
     def _measure(self, watch: Watch, fewest: int) -> tuple[Telemetry, float, list[Window]]:
-        self._board.reset()
+        self._board.reset(self._request.first_index)
         start = monotonic() + 0.05 + 0.01 * len(self._numbers)  # Time for every task to arrive.
         self._submit("train", (start, fewest))
         sleep(max(0, start - monotonic()))

@@ -1,6 +1,8 @@
 """Reads an experiment and resolves it for a machine."""
 
+import json
 import os
+import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,13 +15,17 @@ from throughput.experiment.blocks import expand, parse_layout
 from throughput.experiment.schema import MeasureSection, validate
 from throughput.records.experiment import Experiment, Measure
 from throughput.records.machine import Machine
-from throughput.text import encoding_of
 from throughput.units import parse_seconds
 
 MOST_FILE_BYTES = 2**20
 LONGEST_TRIAL_SECONDS = 86_400
 LONGEST_TIMEOUT_SECONDS = 7 * 86_400
 LONGEST_RANGE = 100_000
+MAX_DEPTH = 32
+# The parser's time and memory grow with the square of a dotted key's parts.
+_KEY_PART = r"""\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
+_DEEP_KEY = re.compile(f"(?:{_KEY_PART}){{{MAX_DEPTH}}}")
+_TOO_DEEP = f"keys and lists may be nested {MAX_DEPTH} deep at most"
 
 
 def read_file(path: Path) -> dict[str, Any]:
@@ -29,18 +35,32 @@ def read_file(path: Path) -> dict[str, Any]:
             content = file.read(MOST_FILE_BYTES + 1)
     except OSError as error:
         raise InputError(f"{error.strerror}; `throughput init` writes an experiment") from None
-    if len(content) > MOST_FILE_BYTES or not (encoding := encoding_of(content)):
-        raise InputError(
-            "an experiment is a TOML file of at most 1 MiB; if this is your data, "
-            "run `throughput init DATA --target COLUMN` first"
-        )
+    if_data = "if this is your data, run `throughput init DATA --target COLUMN` first"
+    if len(content) > MOST_FILE_BYTES:
+        raise InputError(f"an experiment is a TOML file of at most 1 MiB; {if_data}")
     try:
-        return tomllib.loads(content.decode(encoding))
+        text = content.decode(json.detect_encoding(content))
+    except UnicodeError as error:
+        raise InputError(f"its encoding is not UTF-8 ({error}); save it so or, {if_data}") from None
+    if _DEEP_KEY.search(text):
+        raise InputError(_TOO_DEEP)
+    try:
+        document = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise InputError(
             f"not valid TOML: {error}; text needs straight quotes, a path needs / or single "
             "quotes, and numbers need a decimal point"
         ) from None
+    _check_depth(document)
+    return document
+
+
+def _check_depth(value: Any, depth: int = 0) -> None:
+    if depth > MAX_DEPTH:
+        raise InputError(_TOO_DEEP)
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            _check_depth(item, depth + 1)
 
 
 def read_mapping(mapping: Mapping[str, Any]) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from throughput.records.experiment import (
     Axes,
     DataSpec,
     Section,
+    Split,
     SweepSection,
     Synthetic,
     WorkloadSpec,
@@ -57,10 +58,11 @@ _SECTIONS = {
     "grid": Block,
     "measure": MeasureSection,
     "sweep": SweepSection,
+    "sweep.split": Split,
 }
 # For each section, the keys that hold a list, and those that hold a table of lists.
 _LISTS = {
-    "data": (("drop", "text", "missing"), ()),
+    "data": (("drop", "text", "missing", "keep"), ()),
     "grid": (("workers", "threads", "gpus", "procs_per_gpu", "pin", "rows"), ("env", "params")),
     "sweep": ((), ("params",)),
 }
@@ -96,6 +98,11 @@ def validate(document: dict[str, Any]) -> ExperimentFile:
         return msgspec.convert(document, ExperimentFile)
     except msgspec.ValidationError as error:
         raise InputError(_explain(str(error), document)) from None
+
+
+def data_spec(keys: dict[str, Any]) -> DataSpec:
+    """Check keys of `[data]` that were given as a command's options."""
+    return validate({"workload": {"kind": "xgboost"}, "data": keys}).data or DataSpec()
 
 
 def _listed(value: Any) -> list[Any]:
@@ -150,7 +157,8 @@ def _explain(message: str, document: dict[str, Any]) -> str:
 def _choices(key: str) -> list[str]:
     if key == "workload.kind":
         return list(KINDS)
-    annotation = DataSpec.__annotations__[key.removeprefix("data.")]
+    section, _, name = key.rpartition(".")
+    annotation = _SECTIONS[section].__annotations__[name]
     return [
         choice
         for part in get_args(annotation)

@@ -33,6 +33,9 @@ OVERRULED_VARIABLES = (
     "OMP_THREAD_LIMIT",
 )
 
+# These run between the models, and not in them.
+HARNESS_PACKAGES = ("dask", "distributed", "model-throughput")
+
 _RECORDED_PREFIXES = ("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "MALLOC_", "CUDA_VISIBLE")
 _PACKAGES = ("dask", "distributed", "numpy", "pandas", "scikit-learn", "scipy", "xgboost")
 

@@ -4,6 +4,7 @@ import ctypes
 import os
 import platform
 import re
+import resource
 from collections import defaultdict
 from collections.abc import Collection
 from contextlib import suppress
@@ -21,6 +22,14 @@ _VECTOR_FLAGS = ("sse4_2", "avx", "avx2", "avx512f", "asimd", "sve")
 
 def this_machine() -> Machine:
     return read_machine(ROOT, affinity_mask(), find_gpus())
+
+
+def room_for_one_process(machine: Machine) -> int:
+    """Return the bytes that this process may still take, within any `ulimit -v`."""
+    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+    if limit == resource.RLIM_INFINITY:
+        return machine.available_bytes
+    return max(0, min(machine.available_bytes, limit - psutil.Process().memory_info().vms))
 
 
 def affinity_mask() -> set[int] | None:

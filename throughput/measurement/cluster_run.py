@@ -65,7 +65,7 @@ def run_on_cluster(
         _, inspection, _ = next(iter(found.values()))
         with located(subject.source):
             data = reshaped(data, inspection, subject)
-        about = manifest_of(subject, data, inspection, label)
+        about = manifest_of(subject, data.summary if data else None, inspection, label)
         if earlier:
             with located(writer.folder):
                 require_same_work(earlier, about)

@@ -24,7 +24,7 @@ from throughput.measurement.resume import require_same
 from throughput.measurement.runner import Policy, run_steps
 from throughput.measurement.subject import Subject, sample_of
 from throughput.records.experiment import SklearnSpec
-from throughput.records.manifest import FORMAT, Manifest, now
+from throughput.records.manifest import FORMAT, DataSummary, Manifest, now
 from throughput.records.trial import Executor, Request, Trial
 from throughput.workloads.recipe import Recipe
 from throughput.workloads.shipping import code_fingerprint
@@ -41,7 +41,9 @@ def dry_run(subject: Subject, label: str | None) -> tuple[Manifest, list[Trial]]
     with located(subject.source), scratch_folder() as scratch:
         data, inspection = inspect_subject(subject, subject.read_data(), scratch)
     policy = GridPolicy(subject.experiment, subject.machine, Ledger(), 0, inspection.gpu_problem)
-    return manifest_of(subject, data, inspection, label), policy.known_skips
+    return manifest_of(
+        subject, data.summary if data else None, inspection, label
+    ), policy.known_skips
 
 
 def run_grid(
@@ -62,14 +64,14 @@ def run_grid(
             start, data = monotonic(), subject.read_data()
         reading_seconds = monotonic() - start
         if listener:
-            observer.dashboard(dashboard.link(listener))
+            observer.dashboard(listener.link)
 
         scratch = stack.enter_context(scratch_folder())
         stack.enter_context(writing_scratch())
         executor = stack.enter_context(start_host(subject.machine, scratch, listener))
         with located(subject.source):
             data, inspection = inspect_subject(subject, data, scratch)
-        manifest = manifest_of(subject, data, inspection, label)
+        manifest = manifest_of(subject, data.summary if data else None, inspection, label)
         measuring = Measuring(manifest, inspection, writer, called)
         recipe = replace(subject.recipe, data=share(data, scratch))
         del data  # The mapped file is now the only copy.
@@ -144,7 +146,8 @@ def reshaped(data: "Dataset | None", inspection: Inspection, subject: Subject) -
 
         with environment_kept():
             data = data and reshape(data, form, subject.machine.available_bytes)
-    if data and data.is_sparse_one_hot and isinstance(subject.experiment.workload, SklearnSpec):
+    is_one_hot = data and data.summary.columns and hasattr(data.X, "indptr")
+    if data and is_one_hot and isinstance(subject.experiment.workload, SklearnSpec):
         return data.noted(
             "One-hot columns make the matrix sparse, and some estimators are several times slower "
             "on that. If you train on dense data, give your own X to `throughput.grid`.",
@@ -154,7 +157,7 @@ def reshaped(data: "Dataset | None", inspection: Inspection, subject: Subject) -
 
 
 def manifest_of(
-    subject: Subject, data: "Dataset | None", inspection: Inspection, label: str | None
+    subject: Subject, data: DataSummary | None, inspection: Inspection, label: str | None
 ) -> Manifest:
     return Manifest(
         format=FORMAT,
@@ -163,7 +166,7 @@ def manifest_of(
         machine=subject.machine,
         environment=read_environment(inspection.packages, inspection.thread_pools),
         experiment=subject.experiment,
-        data=data.summary if data else None,
+        data=data,
         workload_fingerprint=inspection.fingerprint or code_fingerprint(subject.recipe),
         budget_seconds=subject.budget_seconds,
     )
@@ -173,7 +176,7 @@ def share(data: "Dataset | None", scratch: Path) -> Path | None:
     """Save the data for workers to map."""
     if not data:
         return None
-    with writing_scratch():
+    with writing_scratch(), environment_kept():
         data.save(path := scratch / "data")
     return path
 

@@ -6,7 +6,7 @@ Like the other policies it reads only the ledgers, which the runner adds to betw
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -72,7 +72,15 @@ class Interleaving:
         return 2 * self._pairs_left * fmean([trial.wall_seconds for trial in trials] or [usual])
 
     def _pair(self, pair: tuple[Cell, Cell], repeat: int) -> Iterator[tuple[int, Step]]:
-        """The two take turns to go first, which cancels a drift, and they get the same CPUs."""
+        """The two get the same CPUs and models, and take turns to go first, to cancel a drift."""
+        requests = [
+            layout_request(side.experiment, self.machine, side.ledger, cell, repeat)
+            for side, cell in zip(self.sides, pair, strict=True)
+        ]
+        shared: dict[str, Any] = {
+            "first_index": min(request.first_index for request in requests),
+            "slots": place(self.machine, pair[0].layout, repeat // 2),
+        }
         for number in (0, 1) if repeat % 2 == 0 else (1, 0):
             (experiment, ledger, gpu_problem), cell = self.sides[number], pair[number]
             if ledger.ending(cell):
@@ -83,10 +91,8 @@ class Interleaving:
             if not repeat and (why := obstacle(cell, baseline, self.machine, ledger, gpu_problem)):
                 yield number, _skipped(cell, why)
                 continue
-            request = layout_request(experiment, self.machine, ledger, cell, repeat)
-            slots = place(self.machine, cell.layout, repeat // 2)
             # A trial that was cut short would give a bound, and no ratio.
-            yield number, replace(request, slots=slots, cutoff=None)
+            yield number, replace(requests[number], cutoff=None, **shared)
 
     def _still_due(self, pairs: Sequence[tuple[Cell, Cell]]) -> list[tuple[Cell, Cell]]:
         """Return those that are unclear, with the baselines that their boosts are paired with."""

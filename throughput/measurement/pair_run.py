@@ -37,7 +37,10 @@ def run_pair(
                 reading_seconds = monotonic() - start
                 executor = stack.enter_context(start_host(subject.machine, scratch, None))
                 data, inspection = inspect_subject(subject, data, scratch)
-            manifest = changed(manifest_of(subject, data, inspection, None), pairing=pairing)
+            manifest = changed(
+                manifest_of(subject, data.summary if data else None, inspection, None),
+                pairing=pairing,
+            )
             measuring = Measuring(manifest, inspection, writer, start)
             work = measuring.work(replace(subject.recipe, data=share(data, scratch)))
             del data

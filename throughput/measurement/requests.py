@@ -1,6 +1,7 @@
 """Fills in a request from what the experiment says and what earlier trials showed."""
 
 from collections.abc import Sequence
+from itertools import count
 from statistics import fmean, median
 
 from msgspec.structs import replace
@@ -15,6 +16,9 @@ from throughput.records.trial import Cutoff, Request, Trial
 # A layout that is this many times slower than the baseline is cut short.
 CUTOFF_RATIO = 4
 CONTROL_SECONDS, PROBE_SECONDS = 1.0, 0.25
+# A window that closes after a few uneven models leaves out the long ones, which are still in
+# flight. So each worker then finishes this many, as far as they fit in these seconds.
+_UNEVEN_MODELS, _UNEVEN_SECONDS = 10, 60
 
 
 def layout_request(
@@ -25,23 +29,37 @@ def layout_request(
     turn = len(ledger.of(cell)) if cell == baseline else 0
     earlier = ledger.whole(cell) + ledger.whole(cell, "race")
     latencies = [worker.seconds / worker.finished for trial in earlier for worker in trial.workers]
-    cutoff = None
+    cutoff, models = None, measure.models_per_worker
+    uneven = ledger.uneven_latencies(baseline)
+    if uneven:
+        models = max(models, min(_UNEVEN_MODELS, int(_UNEVEN_SECONDS / fmean(uneven))))
     # A GPU is often far slower on small data, and that figure is just what is being asked for.
-    if cell != baseline and not cell.layout.gpus and (trials := ledger.whole(baseline)):
-        cutoff = cutoff_at(
-            CUTOFF_RATIO * fmean(t.seconds_per_model for t in trials[-3:]), trials[-3:]
-        )
+    if cell != baseline and not cell.layout.gpus and (trials := ledger.whole(baseline)[-3:]):
+        usual = max([fmean(trial.seconds_per_model for trial in trials), *uneven])
+        cutoff = cutoff_at(CUTOFF_RATIO * usual, trials)
     return Request(
         kind="layout",
         cell=cell,
         repeat=repeat,
         slots=place(machine, cell.layout, turn),
         seconds=measure.seconds,
-        models_per_worker=measure.models_per_worker,
+        models_per_worker=models,
         timeout_seconds=measure.timeout_seconds,
         usual_latency=median(latencies) if latencies else None,
         cutoff=cutoff,
+        first_index=_next_index(ledger.of(cell)[-1]) if ledger.of(cell) else 0,
     )
+
+
+def _next_index(last: Trial) -> int:
+    """Go on from the first model that the last trial did not finish, so that each sees new ones."""
+    first, finished = last.request.first_index, sum(worker.finished for worker in last.workers)
+    listed = {model.index for worker in last.workers for model in worker.models}
+    if not listed:  # It was cut short, perhaps for one long model.
+        return first + _UNEVEN_MODELS * len(last.request.slots)
+    if len(listed) < finished:
+        return first + finished
+    return next(index for index in count(first) if index not in listed)
 
 
 def cutoff_at(seconds_per_model: float, baselines: Sequence[Trial]) -> Cutoff:

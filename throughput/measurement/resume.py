@@ -5,8 +5,10 @@ from typing import Any
 import msgspec
 
 from throughput.errors import InputError
-from throughput.machine.environment import OVERRULED_VARIABLES
+from throughput.machine.environment import HARNESS_PACKAGES, OVERRULED_VARIABLES
+from throughput.records.experiment import DataSpec, SklearnSpec, XgboostSpec
 from throughput.records.manifest import Manifest
+from throughput.records.sweep import SweepManifest
 
 
 def require_same(stored: Manifest, current: Manifest) -> None:
@@ -21,15 +23,38 @@ def require_same_work(stored: Manifest, current: Manifest) -> None:
         return {
             "experiment": {
                 "[workload]": experiment.workload,
-                "[sweep]": msgspec.json.encode(
-                    experiment.sweep
-                ),  # Its order numbers the candidates.
+                # As text, because the order of its keys numbers the candidates.
+                "[sweep]": msgspec.json.encode(experiment.sweep),
                 "the workload's code": manifest.workload_fingerprint,
             },
             "data": {"its fingerprint": manifest.data and manifest.data.fingerprint},
         }
 
     _require_equal(work(stored), work(current))
+
+
+def require_same_models(stored: SweepManifest, current: SweepManifest) -> None:
+    """For a sweep, whose scores must all come from the same libraries and kind of device."""
+    is_search = isinstance(stored.about.experiment.workload, XgboostSpec | SklearnSpec)
+    if stored.format == 1 and is_search:
+        raise InputError(
+            "can't resume, because version 0.1.0 used other folds and another encoding; finish it "
+            "with that version, or start a new run with another --out"
+        )
+
+    # Which optional libraries are recorded depends on what the caller happens to have imported.
+    in_both = stored.about.environment.packages.keys() & current.about.environment.packages.keys()
+
+    def setting(manifest: Manifest) -> dict[str, dict[str, Any]]:
+        packages, data = manifest.environment.packages, manifest.experiment.data or DataSpec()
+        return {
+            "software": {name: packages[name] for name in in_both - {*HARNESS_PACKAGES}},
+            "layout": {"the device": "GPU" if manifest.experiment.cells[0].layout.gpus else "CPU"},
+            "data": {"categorical": data.categorical, "positive": data.positive},
+        }
+
+    require_same_work(stored.about, current.about)
+    _require_equal(setting(stored.about), setting(current.about))
 
 
 def _require_equal(*conditions: dict[str, dict[str, Any]]) -> None:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from throughput.errors import InputError, located
 from throughput.experiment.read import resolve
 from throughput.machine.environment import environment_kept
+from throughput.machine.topology import room_for_one_process
 from throughput.measurement.race_policy import racing_experiment
 from throughput.records.experiment import (
     CommandSpec,
@@ -21,8 +22,11 @@ from throughput.workloads.recipe import Recipe
 
 if TYPE_CHECKING:
     from throughput.data.dataset import Dataset
+    from throughput.data.table import Table
 
 _SAMPLE_ROWS = 500
+# What xgboost holds for each feature, even one that is empty in every row.
+_XGBOOST_FEATURE_BYTES = 250
 
 
 @dataclass(frozen=True)
@@ -61,7 +65,7 @@ class Subject:
         params = [experiment.workload.params | variant.params for variant in experiment.variants]
         return [Job(0, threads, "cuda" if gpu else "cpu", params[at]) for at, threads, gpu in kinds]
 
-    def read_data(self, shuffle: bool = True) -> "Dataset | None":
+    def read_data(self) -> "Dataset | None":
         """Return the data in the order that models will see it, or None for a workload without."""
         experiment, workload = self.experiment, self.experiment.workload
         given = experiment.data is not None or self.arrays is not None
@@ -80,21 +84,42 @@ class Subject:
                 f"grid.rows: {max(sizes):,} is more than the {data.summary.rows:,} in the data"
             )
         # A function makes its own split, and may rely on the order.
-        if isinstance(workload, FunctionSpec) or not shuffle:
+        if isinstance(workload, FunctionSpec):
             return data
         return data.shuffled(max(sizes) if len(sizes) == len(experiment.variants) else None)
 
-    def _load(self, spec: DataSpec) -> "Dataset":
+    def read_table(self, split_by: str | int | None = None) -> "Table":
+        """Return the typed columns. `split_by` names one that a sweep's folds follow."""
+        from throughput.data.arrays import table_of
+        from throughput.data.dataset import require_memory
+        from throughput.data.load import load_table
+
+        spec, room_bytes = self.experiment.data or DataSpec(), room_for_one_process(self.machine)
         if self.arrays is None:
-            from throughput.data.load import load_data
+            table = load_table(spec, self.folder, room_bytes, split_by)
+        else:
+            table = table_of(*self._given_arrays(spec), spec, split_by)
+        if table.matrix is not None and isinstance(self.experiment.workload, XgboostSpec):
+            width = table.matrix.shape[1]
+            what, remedy = f"data: a width of {width:,} features", "number them without gaps"
+            require_memory(what, width * _XGBOOST_FEATURE_BYTES, room_bytes, remedy)
+        return table
 
-            return load_data(spec, self.folder, self.machine.available_bytes)
-        from throughput.data.arrays import encoded, from_arrays
+    def _load(self, spec: DataSpec) -> "Dataset":
+        from throughput.data.arrays import from_arrays
+        from throughput.data.encode import encode
 
+        if self.arrays is not None and not isinstance(self.experiment.workload, XgboostSpec):
+            return from_arrays(*self._given_arrays(spec), spec)
+        table = self.read_table()
+        with located(spec.path or "data"):
+            return encode(table, spec)
+
+    def _given_arrays(self, spec: DataSpec) -> tuple[Any, Any]:
         if spec.builtin or spec.path or spec.synthetic:
             raise InputError("data: the experiment names its data, and X is given too; keep one")
-        data = from_arrays(*self.arrays, spec)
-        return encoded(data, spec) if isinstance(self.experiment.workload, XgboostSpec) else data
+        assert self.arrays
+        return self.arrays
 
 
 def sample_of(data: "Dataset") -> "Dataset":

@@ -38,6 +38,9 @@ class DataSpec(Section, frozen=True, omit_defaults=True):
     skip_rows: Annotated[int, Meta(ge=0, le=1000)] = 0
     encoding: str | None = None
     date_format: str | None = None
+    weight: str | int | None = None
+    keep: tuple[str | int, ...] = ()
+    positive: str | bool | int | float | None = None
 
 
 class XgboostSpec(Section, frozen=True, tag_field="kind", tag="xgboost"):
@@ -65,12 +68,24 @@ class CommandSpec(Section, frozen=True, tag_field="kind", tag="command"):
 WorkloadSpec = XgboostSpec | SklearnSpec | FunctionSpec | CommandSpec
 
 
+class Split(Section, frozen=True, omit_defaults=True):
+    """Folds in the order of a `time` column, or folds that keep each of `groups` together."""
+
+    time: str | int | None = None
+    gap: str | float | None = None
+    test: str | float | None = None
+    window: str | float | None = None
+    groups: str | int | None = None
+
+
 class SweepSection(Section, frozen=True):
     folds: Annotated[int, Meta(ge=2, le=1000)] = 3
     scoring: str | None = None
     params: Axes = {}
     samples: Positive | None = None
     models: Positive | None = None
+    split: Split | Literal["file-order"] | None = None
+    direction: Literal["maximize", "minimize"] = "maximize"
 
 
 class Measure(Struct, frozen=True):

@@ -20,9 +20,11 @@ class ImportedManifest(Struct, frozen=True, tag_field="kind", tag="imported"):
 
 
 class Reported(Struct, frozen=True):
-    """One row of the table."""
+    """One row of the table. Only a run's own `layouts.csv` gives the last two."""
 
     layout: Layout
     variant: Variant
     seconds_per_model: Annotated[float, Meta(gt=0)]
     models: int | None = None
+    interval: tuple[float, float] | None = None
+    best: bool = False

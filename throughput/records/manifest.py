@@ -9,7 +9,7 @@ from throughput.records.cluster import Transfer
 from throughput.records.experiment import Experiment, Task
 from throughput.records.machine import Environment, Machine
 
-FORMAT = 1
+FORMAT = 2
 
 ColumnType = Literal["number", "boolean", "date", "categorical"]
 

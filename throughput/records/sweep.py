@@ -23,6 +23,8 @@ class Fitted(Struct, frozen=True, tag=True, omit_defaults=True):
     seconds: float
     results: dict[str, float | None] = {}
     error: str | None = None
+    # What a function returned, in the run's folder.
+    result_file: str | None = None
 
 
 class Sitting(Struct, frozen=True, tag=True):

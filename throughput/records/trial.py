@@ -22,7 +22,10 @@ class Cutoff(Struct, frozen=True):
 
 
 class Request(Struct, frozen=True, omit_defaults=True):
-    """What a policy asks for. `usual_latency` is from earlier trials, and shortens the warm-up."""
+    """What a policy asks for. `usual_latency` is from earlier trials, and shortens the warm-up.
+
+    The window's models count up from `first_index`.
+    """
 
     kind: Kind
     cell: Cell
@@ -34,6 +37,7 @@ class Request(Struct, frozen=True, omit_defaults=True):
     usual_latency: float | None = None
     cutoff: Cutoff | None = None
     stream_bytes: int = 0
+    first_index: int = 0
 
     @property
     def stream_passes(self) -> int:
@@ -88,7 +92,8 @@ class Trial(Struct, frozen=True, omit_defaults=True):
 
     `at` is the Unix time of the middle of the window. `sitting` counts the commands that have
     written to the run, and `wall_seconds` is the whole cost, start-up and warm-up included.
-    `threads` is how many threads one model really had.
+    `threads` is how many threads one model really had. `pauses` counts the attempts at it during
+    which the machine was stopped or suspended.
     """
 
     request: Request
@@ -102,6 +107,7 @@ class Trial(Struct, frozen=True, omit_defaults=True):
     workers: tuple[WorkerRecord, ...] = ()
     telemetry: Telemetry | None = None
     memory: Memory | None = None
+    pauses: int = 0
 
     @property
     def cell(self) -> Cell:

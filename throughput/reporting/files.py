@@ -7,10 +7,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from throughput.errors import MeasurementError
+from throughput.errors import InputError, MeasurementError
 from throughput.reporting import html, markdown
 from throughput.reporting.document import Bars, Block, Plot
 from throughput.reporting.terminal import printable
+
+
+def require_unused(folder: Path, stem: str, table: str) -> None:
+    """Refuse a folder in which `write_files` would replace something."""
+    for pattern in (f"{stem}.html", f"{stem}.md", table, f"charts/{stem}-[0-9]*-*.svg"):
+        if taken := next(folder.glob(pattern), None):
+            raise InputError(f"{taken} is already there; remove it, or choose another --out")
 
 
 def write_files(
@@ -49,6 +56,8 @@ def _write(folder: Path, contents: Mapping[str, str], stale: str) -> None:
             path.unlink()
         for name, content in contents.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            # No more people may read a file than may read its folder.
+            (folder / name).touch(mode=folder.stat().st_mode & 0o666)
             (folder / name).write_text(content, encoding="utf-8", newline="")
     except OSError as error:
         raise MeasurementError(f"can't write the report to {folder}: {error.strerror}") from None
@@ -56,15 +65,14 @@ def _write(folder: Path, contents: Mapping[str, str], stale: str) -> None:
 
 def _csv(rows: Sequence[Mapping[str, Any]]) -> str:
     text = io.StringIO()
-    writer = csv.DictWriter(
-        text, list({name: None for row in rows for name in row}), lineterminator="\n"
-    )
-    writer.writeheader()
-    writer.writerows({name: _inert(value) for name, value in row.items()} for row in rows)
+    names = list({name: None for row in rows for name in row})
+    writer = csv.DictWriter(text, names, lineterminator="\n")
+    writer.writerow({name: inert(name) for name in names})
+    writer.writerows({name: inert(value) for name, value in row.items()} for row in rows)
     return text.getvalue()
 
 
-def _inert(value: Any) -> Any:
+def inert(value: Any) -> Any:
     """A spreadsheet would run text that starts like a formula."""
     if not isinstance(value, str):
         return value

@@ -8,7 +8,8 @@ from throughput.analysis.results import Account, Latency, Row, Summary
 
 
 def flat_rows(summary: Summary) -> list[dict[str, Any]]:
-    return [_flat(row) for row in summary.layouts]
+    best = {(each.id, str(each.variant)) for each in summary.best}
+    return [_flat(row) | {"best": (row.id, str(row.variant)) in best} for row in summary.layouts]
 
 
 def _flat(row: Row) -> dict[str, Any]:

@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from throughput.analysis.results import Summary
 from throughput.reporting.context import opening_facts
 from throughput.reporting.document import Block, Paragraph, Progress
+from throughput.reporting.redaction import shareable
 from throughput.reporting.run_report import rates_section, title_of
 from throughput.units import duration
 
 
 def live_page(summary: Summary, running: str, seconds_spent: float, seconds_left: float) -> str:
+    summary = shareable(summary)
     blocks: list[Block] = [opening_facts(summary)]
     for rows in summary.by_variant():
         if any(row.status != "planned" for row in rows):

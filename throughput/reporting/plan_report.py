@@ -21,10 +21,12 @@ from throughput.reporting.document import (
     Table,
     tabulate,
 )
+from throughput.reporting.redaction import shareable
 from throughput.reporting.settings import settings
 from throughput.stats import BETWEEN_RUN_DEVIATION
 from throughput.units import duration, figure, plural, size, time_unit
 
+_NOTABLE_TAKEN_SHARE = 0.1
 _METHOD = (
     "A plan is start-up, where it was measured, plus whole waves of models × their latency, with "
     "an allowance for the spread of latencies. Models are divided evenly among the machines.",
@@ -35,13 +37,13 @@ _METHOD = (
 )
 
 
-def plan_report(result: Plans, planners: Sequence[Planner] = ()) -> Iterator[Block]:
-    """With the planners, it is the full report, which shows other numbers of machines too."""
+def plan_report(result: Plans, planners: Sequence[Planner], full: bool = False) -> Iterator[Block]:
+    """The full report is for a file, and shows other numbers of machines too."""
     best = result.plans[0]
-    yield Paragraph(_answer(result), strong=True)
+    yield Paragraph(_answer(result) + _interference(best), strong=True)
     yield _plans_table(result.plans)
     yield Bullets(result.warnings)
-    if planners:
+    if full:
         most = min(result.models, max(8, 2 * max(plan.machines for plan in result.plans)))
         counts = {round(most ** (at / 7)) for at in range(8)} | {p.machines for p in result.plans}
         curves = [[planner.on(count) for count in sorted(counts)] for planner in planners]
@@ -50,11 +52,12 @@ def plan_report(result: Plans, planners: Sequence[Planner] = ()) -> Iterator[Blo
             yield from _plots(curves, result.deadline_seconds)
             yield _plans_table(next(curve for curve in curves if curve[0].run == best.run), best)
         yield Heading("What was measured")
-        yield from (opening_facts(planner.summary) for planner in planners)
+        yield from (opening_facts(shareable(planner.summary)) for planner in planners)
         yield Heading("Method")
         yield Bullets(_METHOD)
     yield Heading(f"Settings for {best.layout}")
-    yield from settings(best, result.models)
+    summary = next(each.summary for each in planners if each.summary.run == best.run)
+    yield from settings(best, result.models, summary)
 
 
 def plan_rows(result: Plans) -> list[dict[str, Any]]:
@@ -87,6 +90,16 @@ def _answer(result: Plans) -> str:
     if plan.seconds_interval and plan.seconds_interval[1] > deadline:
         return f"{sentence}, but not safely: it could take {duration(plan.seconds_interval[1])}."
     return f"{sentence}."
+
+
+def _interference(plan: Plan) -> str:
+    if not plan.taken_share or plan.taken_share < _NOTABLE_TAKEN_SHARE:
+        return ""
+    return (
+        f" But other work took {plan.taken_share:.0%} of the CPUs' time while that was measured. "
+        f"A quiet machine may need only {duration(plan.seconds * (1 - plan.taken_share))}; measure "
+        "again on one."
+    )
 
 
 def _money(amount: float) -> str:

@@ -1,13 +1,14 @@
 """The report of a sweep."""
 
+import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from throughput.analysis.sweep import Candidate, SweepSummary
 from throughput.reporting.cells import known
 from throughput.reporting.document import Block, Bullets, Heading, Paragraph, tabulate
-from throughput.units import duration, plural
+from throughput.units import duration, listing, plural
 
 MOST_SHOWN = 10
 
@@ -31,17 +32,11 @@ def sweep_report(sweep: SweepSummary) -> Iterator[Block]:
             f"{sweep.run}/candidates.csv.",
             marked=done[0] if sweep.best_params is not None else None,
         )
-    causes = defaultdict(list)
-    for row in sweep.candidates:
-        if row.reason:
-            causes[row.reason.partition("; its output ends")[0]].append(row)
-    failures = [
-        f"{len(rows):,} failed, such as {_named(rows[0].params)}: {rows[0].reason}"
-        for rows in sorted(causes.values(), key=len, reverse=True)[:MOST_SHOWN]
-    ]
     unscored = sum(row.score is None for row in done) if sweep.best_params is not None else 0
     notes = [f"{unscored:,} gave no score, or NaN."] * bool(unscored)
-    yield Bullets([*failures, *notes, *sweep.warnings])
+    if kept := sum(row.result_file is not None for row in done):
+        notes.append(f"What {plural(kept, 'model')} returned is in {sweep.run}/results.")
+    yield Bullets([*_failures(sweep), *notes, *sweep.warnings])
     if sweep.seconds is not None:
         forecast = sweep.forecast_seconds
         yield Paragraph(
@@ -57,11 +52,28 @@ def sweep_report(sweep: SweepSummary) -> Iterator[Block]:
             )
         )
     if sweep.best_params is not None:
-        saved = f" The refitted model is {sweep.run}/{sweep.model_file}." * bool(sweep.model_file)
+        saved = f" To use its model: throughput predict {sweep.run} DATA" * bool(sweep.model_file)
         best = f"The best score is {sweep.best_score:.6g}, with {_named(sweep.best_params)}."
         yield Paragraph(best + saved, strong=True)
     if not sweep.complete:
         yield Paragraph("This sweep is unfinished; `sweep --resume` completes it.", strong=True)
+
+
+def _failures(sweep: SweepSummary) -> Iterator[str]:
+    """Yield the total, and then an example of each kind of failure."""
+    kinds = defaultdict(list)
+    for row in sweep.candidates:
+        if row.reason:
+            kinds[re.split("; its output ends|: ", row.reason, maxsplit=1)[0]].append(row)
+    if len(kinds) > 1:
+        yield f"{sum(map(len, kinds.values())):,} of {len(sweep.candidates):,} failed in all."
+    for rows in sorted(kinds.values(), key=len, reverse=True)[:MOST_SHOWN]:
+        yield f"{len(rows):,} failed, such as {_named(rows[0].params)}: {rows[0].reason}"
+
+
+def unseen_levels(counts: Mapping[str, int]) -> str:
+    cells = [f'{count:,} in "{name}"' for name, count in counts.items()]
+    return f"Cells with a level that training never saw count as missing: {listing(cells, 20)}."
 
 
 def candidate_rows(sweep: SweepSummary) -> Iterator[dict[str, Any]]:
@@ -74,6 +86,7 @@ def candidate_rows(sweep: SweepSummary) -> Iterator[dict[str, Any]]:
             "status": row.status,
             "seconds": row.seconds,
             "reason": row.reason,
+            **({"result_file": row.result_file} if row.result_file else {}),
         }
 
 

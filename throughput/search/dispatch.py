@@ -14,10 +14,9 @@ from threading import Thread
 from time import monotonic
 
 from throughput.errors import MeasurementError, describe
-from throughput.records.sweep import Fitted
 from throughput.remote.lodging import Evicted
 from throughput.search.backlog import Backlog, Pace
-from throughput.search.work import Batch, Crew, Seat, Unit
+from throughput.search.work import Batch, Crew, FitResult, Seat, Unit
 
 # A task costs the scheduler and this process a few milliseconds, which is 1% of a batch this long.
 BATCH_SECONDS, MOST_IN_BATCH = 0.25, 2000
@@ -27,7 +26,9 @@ _LOOK_SECONDS = 0.1
 
 
 class Dispatcher:
-    def __init__(self, crew: Crew, backlog: Backlog, keep: Callable[[list[Fitted]], None]) -> None:
+    def __init__(
+        self, crew: Crew, backlog: Backlog, keep: Callable[[list[FitResult]], None]
+    ) -> None:
         self._crew, self._backlog, self._keep, self._pace = crew, backlog, keep, Pace(backlog)
         self._seats: dict[str, Seat] = {}
         self._places = 0
@@ -137,12 +138,19 @@ class Dispatcher:
             if not future.done() or future.cancelled() or future.exception():
                 self._withdraw(worker, future)
                 lost += units
+        if late := [unit for unit in self._crew.stuck(worker) if unit in lost]:
+            self._fail(late, "it ran past its timeout")
+            self._suspects += [unit for unit in lost if unit not in late]
+            return
         self._losses.update(lost)
         if len(lost) == 1 and (tries := self._losses[lost[0]]) > 1:
             times = "twice" if tries == 2 else f"{tries} times"
             self._fail(lost, f"it was tried {times}, and its worker {self._crew.fate(worker)}")
         else:
-            self._suspects += lost
+            # Candidates that were trained as one are parted, so that only the cause fails.
+            parts = [part for unit in lost for part in unit.parts()]
+            self._backlog.count += len(parts) - len(lost)
+            self._suspects += parts
 
     def _give_up(self, worker: str, stuck: set[Unit]) -> None:
         for future, units in list(self._tasks[worker].items()):

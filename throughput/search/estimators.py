@@ -1,66 +1,74 @@
-"""An experiment's xgboost or scikit-learn workload, as an estimator to search over and to save."""
+"""An experiment's xgboost or scikit-learn workload as an estimator, and what that needs."""
 
 import random
-import warnings
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
-from sklearn.base import BaseEstimator, is_classifier, is_regressor
-from sklearn.dummy import DummyClassifier, DummyRegressor
-from sklearn.metrics import get_scorer, get_scorer_names
-from sklearn.model_selection import check_cv
+from sklearn.base import is_classifier, is_regressor
+from sklearn.pipeline import Pipeline
 
-from throughput.data.dataset import Dataset
-from throughput.data.forms import Form
-from throughput.errors import InputError, describe, suggest
-from throughput.records.experiment import SweepSection, WorkloadSpec, XgboostSpec
-from throughput.records.layout import Layout
-from throughput.search.folds import Arrays
-from throughput.workloads.base import Job, Workload
+from throughput.errors import InputError
+from throughput.records.experiment import WorkloadSpec, XgboostSpec
+from throughput.workloads.base import Workload
 from throughput.workloads.estimator import Estimator
-from throughput.workloads.layout_params import own_name
+from throughput.workloads.layout_params import own_name, parts_of
+
+T = TypeVar("T")
 
 _CHECKED_CANDIDATES = 8
+# The characters that each library refuses in a feature's name.
+_FORBIDDEN = {"xgboost": r"[\[\]<]", "lightgbm": r'[\[\]{}":,\s]'}
+
+
+def some_candidates(candidates: Sequence[T]) -> list[T]:
+    count = min(len(candidates), _CHECKED_CANDIDATES)
+    return [candidates[n] for n in random.Random(0).sample(range(len(candidates)), count)]
 
 
 def check_candidates(
-    workload: Workload,
-    spec: WorkloadSpec,
-    candidates: Sequence[dict[str, Any]],
-    layout: Layout,
-    sample: Dataset,
-) -> list[Form]:
+    candidates: Sequence[dict[str, Any]], check: Callable[[dict[str, Any]], object]
+) -> None:
     """Refuse a sweep only if a fair sample of it can't work: one bad value fails one candidate."""
-    device, refusals = "cuda" if layout.gpus else "cpu", []
-    count = min(len(candidates), _CHECKED_CANDIDATES)
-    for at in random.Random(0).sample(range(len(candidates)), count):
+    refusals = []
+    for params in some_candidates(candidates):
         try:
-            return workload.check(
-                [Job(0, layout.threads, device, spec.params | candidates[at])], sample
-            )
+            check(params)
         except InputError as error:
             refusals.append(error)
+        else:
+            return
     key = str(refusals[0]).partition(":")[0].removeprefix("params.")
     raise InputError(f"{'sweep' if key in candidates[0] else 'workload'}.{refusals[0]}")
 
 
-def estimator_of(workload: Workload, spec: WorkloadSpec, data: Dataset) -> BaseEstimator:
+def needs_classes(workload: Workload, params: dict[str, Any]) -> bool | None:
+    """Whether the estimator or the objective is for classes, or None if it does not say."""
     if isinstance(workload, Estimator):
-        model = workload.build(spec.params)
+        model = workload.build(params)
+        return True if is_classifier(model) else False if is_regressor(model) else None
+    objective = params.get("objective")
+    if str(objective).startswith("rank:"):
+        raise InputError(f"params.objective: a sweep has no queries to give {objective}")
+    return None if objective is None else str(objective).startswith(("binary:", "multi:"))
+
+
+def estimator_of(
+    workload: Workload, spec: WorkloadSpec, params: dict[str, Any], classes: int
+) -> Any:
+    """`params` are those of one candidate, which may supply arguments that the class requires."""
+    if isinstance(workload, Estimator):
+        model = workload.build(spec.params | params)
         # Unseeded, the same sweep would rank its candidates differently each time.
         settings = model.get_params().items()
-        unseeded = [
-            key for key, value in settings if own_name(key) == "random_state" and value is None
-        ]
+        unseeded = [k for k, value in settings if own_name(k) == "random_state" and value is None]
         return model.set_params(**dict.fromkeys(unseeded, 0))
     from xgboost.sklearn import XGBClassifier, XGBRegressor
 
     assert isinstance(spec, XgboostSpec)
-    kind = XGBRegressor if data.summary.task == "regression" else XGBClassifier
-    return kind(
-        **as_params(spec, {"rounds": spec.rounds, "enable_categorical": True} | spec.params)
-    )
+    given = {"rounds": spec.rounds, "enable_categorical": True} | spec.params
+    if classes == 2 and str(given.get("objective")).startswith("multi:"):
+        given.setdefault("num_class", 2)  # It works that out only for more classes.
+    return (XGBClassifier if classes else XGBRegressor)(**as_params(spec, given))
 
 
 def as_params(spec: WorkloadSpec, params: dict[str, Any]) -> dict[str, Any]:
@@ -72,45 +80,32 @@ def as_params(spec: WorkloadSpec, params: dict[str, Any]) -> dict[str, Any]:
     return {aliases.get(name, name): value for name, value in params.items()}
 
 
-def arrays_of(section: SweepSection, estimator: BaseEstimator, data: Dataset) -> Arrays:
-    """Split as `GridSearchCV(cv=folds)` does: in the file's order, and stratified for classes."""
-    if section.scoring:
-        _check_scoring(section.scoring, estimator, data)
-    splitter = check_cv(section.folds, data.y, classifier=is_classifier(estimator))
-    try:
-        return Arrays(data.X, data.y, list(splitter.split(data.X, data.y)), {})
-    except ValueError as error:
-        raise InputError(f"sweep.folds: {describe(error)}") from None
+def last_step(model: Any) -> tuple[str, Any]:
+    """Return the prefix of the final estimator's parameters, and that estimator."""
+    prefix = ""
+    while isinstance(model, Pipeline):
+        name, model = model.steps[-1]
+        prefix += f"{name}__"
+    return prefix, model
 
 
-def _check_scoring(name: str, estimator: BaseEstimator, data: Dataset) -> None:
-    """Try the scorer on a model that only guesses, before any real one is trained for it."""
-    if name not in get_scorer_names():
-        raise InputError(
-            f'sweep.scoring: "{name}" is not known; {suggest(name, get_scorer_names())}'
-        )
-    if is_classifier(estimator) or is_regressor(estimator):
-        guess = DummyClassifier() if is_classifier(estimator) else DummyRegressor()
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                get_scorer(name)(guess.fit(data.X, data.y), data.X, data.y)
-        except (ValueError, AttributeError) as error:
-            usual = "accuracy, roc_auc_ovr or f1_macro" if is_classifier(estimator) else "r2"
-            raise InputError(
-                f'sweep.scoring: "{name}" does not suit this {data.summary.task} task ({error}); '
-                f"try {usual}"
-            ) from None
+def library_of(model: Any) -> str:
+    """A user's subclass counts as being of the library that it comes from."""
+    modules = (kind.__module__.partition(".")[0] for kind in type(model).__mro__)
+    return next((name for name in modules if name in (*_FORBIDDEN, "sklearn")), "")
 
 
-def save_model(model: Any, folder: Path) -> str:
-    """Save in the library's own format, and return the file's name."""
-    library = type(model).__module__.partition(".")[0]
-    if library == "xgboost":
-        model.save_model(folder / (name := "best_model.json"))
-    elif library == "lightgbm":
-        model.booster_.save_model(folder / (name := "best_model.txt"))
-    else:
-        import joblib
+def rounds_to_32_bits(model: Any) -> bool:
+    """Whether an estimator, or one inside it, holds its features as 32-bit floats."""
+    trees = ("sklearn.tree.", "sklearn.ensemble._forest", "sklearn.ensemble._gb", "xgboost.")
+    wrappers = ("sklearn.ensemble._bagging", "sklearn.ensemble._weight_boosting")
+    return any(
+        kind.__module__.startswith(trees)
+        or (kind.__module__ in wrappers and getattr(part, "estimator", None) is None)
+        for part in parts_of(model).values()
+        for kind in type(part).__mro__
+    )
 
-        joblib.dump(model, folder / (name := "best_model.joblib"))
-    return name
+
+def forbidden_in_names(model: Any) -> str:
+    return _FORBIDDEN.get(library_of(model), "")

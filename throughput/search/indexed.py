@@ -8,9 +8,10 @@ from throughput.analysis.candidates import Candidates
 from throughput.errors import describe
 from throughput.records.sweep import Fitted
 from throughput.search.backlog import Backlog
-from throughput.search.work import Trainer, Unit
+from throughput.search.work import FitResult, Trainer, Unit
 from throughput.workloads.base import Fit, Job
 from throughput.workloads.recipe import Recipe
+from throughput.workloads.user_code import pickled_with_code
 
 
 class IndexedModels(Trainer):
@@ -26,18 +27,23 @@ class IndexedModels(Trainer):
         left = len(self._candidates) - len(done)
         return Backlog((Unit((at,)) for at in self._order() if at not in done), left, left)
 
-    def train(self, unit: Unit) -> list[Fitted]:
+    def train(self, unit: Unit) -> list[FitResult]:
         (candidate,) = unit.candidates
         params, index = self._candidates.job(candidate)
         start = perf_counter()
         try:
             if not self._prepared or self._prepared[0] != repr(params):
                 job = Job(0, self.threads, self.device, self.recipe.spec.params | params)
-                self._prepared = repr(params), self.recipe.load().prepare(job, self.arrays)
-            score = self._prepared[1](index).score
+                workload = self.recipe.load()
+                workload.keeps_output = True
+                self._prepared = repr(params), workload.prepare(job, self.arrays)
+            outcome = self._prepared[1](index)
+            seconds = perf_counter() - start
+            returned = None if outcome.returned is None else pickled_with_code(outcome.returned)
         except BaseException as error:  # A model's `sys.exit` too.
-            return [Fitted(candidate, 0, perf_counter() - start, error=describe(error))]
-        return [Fitted(candidate, 0, perf_counter() - start, {"test_score": score})]
+            return [FitResult(Fitted(candidate, 0, perf_counter() - start, error=describe(error)))]
+        record = Fitted(candidate, 0, seconds, {"test_score": outcome.score})
+        return [FitResult(record, output=outcome.output, returned=returned)]
 
     def _order(self) -> Iterator[int]:
         """Spread the first models over all indices, so that they forecast well even if sizes trend.

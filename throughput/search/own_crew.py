@@ -1,70 +1,143 @@
 """This package's own workers as a sweep's crew. They map the trainer from a shared folder."""
 
+import ctypes
+import mmap
+import os
 import pickle
 import signal
+import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import lru_cache, partial
 from pathlib import Path
-from time import perf_counter
+from time import monotonic, perf_counter
 
+from throughput.errors import InputError, describe
 from throughput.execution.executor import writing_scratch
 from throughput.execution.pool import Pool
 from throughput.remote.guest import Guest
+from throughput.search.backlog import Backlog
+from throughput.search.memory import MemoryLimit
 from throughput.search.work import Batch, Seat, Trainer, Unit
+
+_ALIGNMENT = 64
 
 
 class OwnCrew:
-    def __init__(self, pool: Pool, trainer: Trainer) -> None:
-        """Code goes by value, which reaches what a notebook defined; arrays are mappable."""
-        import cloudpickle
-        import joblib
+    """With a `limit`, only as many workers get tasks as the memory has room for."""
 
+    def __init__(
+        self, pool: Pool, trainer: Trainer, backlog: Backlog, limit: MemoryLimit | None = None
+    ) -> None:
         self._pool, self._guest, self._path = pool, Guest(pool.client), pool.scratch / "trainer"
+        self._backlog, self._done_before, self._limit = backlog, backlog.done_count, limit
         self._seats: dict[str, Seat] = {}
         self._names: dict[str, str] = {}
+        self._pids: dict[str, int] = {}
+        self._present: set[str] = set()
         with writing_scratch():
-            self._path.write_bytes(cloudpickle.dumps(trainer))
-            if trainer.arrays is not None:
-                joblib.dump(trainer.arrays, self._path.with_suffix(".arrays"))
+            _save(trainer, self._path)
 
     def seats(self) -> dict[str, Seat]:
-        present, client = self._guest.threads(), self._pool.client
-        if present.keys() - self._seats.keys():
+        self._present, client = set(self._guest.threads()), self._pool.client
+        if self._present - self._seats.keys():
             for address, facts in client.scheduler_info(n_workers=-1)["workers"].items():
                 executor = client.get_executor(pure=False, workers=[address])
-                self._seats[address] = Seat(partial(executor.submit, train, self._path))
+                self._seats.setdefault(address, Seat(partial(executor.submit, train, self._path)))
                 self._names[address] = facts["name"]
-        return {address: self._seats[address] for address in present if address in self._seats}
+            if new := list(self._present & self._seats.keys() - self._pids.keys()):
+                self._pids |= client.run(os.getpid, workers=new, on_error="ignore")
+        ready = [address for address in self._seats if address in self._present]
+        allowed = len(ready)
+        if self._limit:
+            pids = [self._pids[address] for address in ready if address in self._pids]
+            self._limit.update(pids, self._backlog.done_count - self._done_before)
+            allowed = self._limit.workers
+        return {
+            address: self._seats[address]._replace(models=int(number < allowed))
+            for number, address in enumerate(ready)
+        }
 
     def drop(self, worker: str) -> None:
         self._guest.call_roll()
         self._seats.pop(worker, None)
+        self._present.discard(worker)
 
     def fate(self, worker: str) -> str:
         return self._pool.fate(self._names[worker])
 
     def stuck(self, worker: str) -> list[Unit]:
+        """A worker ends itself at the timeout, and has left a note of what it was training."""
+        if worker not in self._present and worker in self._pids:
+            with suppress(OSError, EOFError):
+                unit, deadline = pickle.loads(_note_of(self._path, self._pids[worker]).read_bytes())
+                return [unit] if monotonic() >= deadline else []
         return []
 
 
 def train(path: Path, units: Sequence[Unit]) -> Batch:
     """The Dask task. At the timeout SIGALRM ends the worker, even if the model holds the GIL."""
-    trainer, fitted, start = _open(path), [], perf_counter()
+    trainer, results, start = _open(path), [], perf_counter()
+    note, printed = _note_of(path, os.getpid()), _log_size()
     try:
         for unit in units:
-            signal.setitimer(signal.ITIMER_REAL, trainer.timeout_seconds)
-            fitted += trainer.train(unit)
+            if seconds := trainer.seconds_allowed(unit):
+                note.write_bytes(pickle.dumps((unit, monotonic() + seconds)))
+                signal.setitimer(signal.ITIMER_REAL, seconds)
+            first, *others = trainer.train(unit)
+            if (size := _log_size()) > printed:
+                first = first._replace(output=first.output + os.pread(1, size - printed, printed))
+                printed = size
+            results += [first, *others]
     finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-    return fitted, perf_counter() - start
+        if trainer.timeout_seconds:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            note.unlink(missing_ok=True)
+    return results, perf_counter() - start
+
+
+def _note_of(path: Path, pid: int) -> Path:
+    return path.with_name(f"running-{pid}")
+
+
+def _log_size() -> int:
+    """A worker's output goes to its log. Flush what Python and C hold of it."""
+    sys.stdout.flush()
+    _c_library().fflush(None)
+    return os.fstat(1).st_size
+
+
+@lru_cache(maxsize=1)
+def _c_library() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
+
+
+def _save(trainer: Trainer, path: Path) -> None:
+    """Code goes by value, which reaches what a notebook defined. Arrays go in a file to map."""
+    import cloudpickle
+
+    buffers: list[pickle.PickleBuffer] = []
+    try:
+        pickled = cloudpickle.dumps((trainer, trainer.arrays), 5, buffers.append)
+    except (pickle.PicklingError, TypeError) as error:
+        raise InputError(f"the search can't be sent to workers: {describe(error)}") from error
+    spans = []
+    with path.with_suffix(".arrays").open("wb") as file:
+        for buffer in buffers:
+            spans.append((file.tell(), file.write(buffer.raw())))
+            file.write(bytes(-file.tell() % _ALIGNMENT))
+        file.write(b"\0")  # An empty file can't be mapped.
+    path.write_bytes(pickle.dumps((pickled, spans)))
 
 
 @lru_cache(maxsize=1)
 def _open(path: Path) -> Trainer:
-    trainer: Trainer = pickle.loads(path.read_bytes())
-    if (arrays := path.with_suffix(".arrays")).exists():
-        import joblib
-
-        # Copy-on-write: the pages are shared, and a library that insists on writing still works.
-        trainer.arrays = joblib.load(arrays, mmap_mode="c")
+    pickled, spans = pickle.loads(path.read_bytes())
+    with path.with_suffix(".arrays").open("rb") as file:
+        # The pages are shared, and no model can change what the next one sees.
+        mapped = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    buffers = [mapped[start : start + length] for start, length in spans]
+    loaded: tuple[Trainer, object] = pickle.loads(pickled, buffers=buffers)
+    trainer, trainer.arrays = loaded
+    trainer.owns_process = True
     return trainer

@@ -1,11 +1,9 @@
 """Keeps the CPUs of a search busy during its refit, where that can't change the model."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from typing import Any
 
-from joblib import effective_n_jobs
 from sklearn.pipeline import Pipeline
 
 # These seed every tree before they grow any, and grow them on threads. Elsewhere `n_jobs` may start
@@ -16,16 +14,16 @@ _FORESTS = (
 )
 
 
-@contextmanager
-def forest_on_threads(model: Any, threads: int) -> Iterator[None]:
-    """Lend threads to a forest whose `n_jobs` is unset, alone or at the end of a Pipeline."""
-    last = model.steps[-1][1] if type(model) is Pipeline else model
+def only_forests_take_threads(settings: Iterable[tuple[Any, dict[str, Any]]]) -> bool:
+    """Whether every model ends in a forest, and has no other step that would take joblib's."""
     forests = [getattr(sys.modules.get("sklearn.ensemble"), name, None) for name in _FORESTS]
-    if type(last) not in forests or last.n_jobs is not None or effective_n_jobs(None) >= threads:
-        yield
-        return
-    last.n_jobs = threads
-    try:
-        yield
-    finally:
-        last.n_jobs = None
+    for model, params in settings:
+        last = model.steps[-1][1] if type(model) is Pipeline else model
+        steps = [part for part in params.values() if hasattr(part, "fit") and part is not last]
+        is_safe = (
+            type(step).__name__ == "ColumnTransformer" or not hasattr(step, "n_jobs")
+            for step in steps
+        )
+        if type(last) not in forests or not all(is_safe):
+            return False
+    return True

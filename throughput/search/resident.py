@@ -65,8 +65,8 @@ def train_models(lease: str, units: Sequence[Unit]) -> Batch:
 def overdue(lease: str) -> list[Unit]:
     resident: _Resident = lodger(lease)
     # A command is stopped at its timeout, so it is given a moment to end.
-    limit = perf_counter() - resident.timeout_seconds - 1
-    return [unit for unit, start in resident.running.copy().items() if start < limit]
+    now = perf_counter() - 1
+    return [unit for unit, deadline in resident.running.copy().items() if deadline < now]
 
 
 @contextmanager
@@ -94,8 +94,8 @@ class _Resident:
     def __init__(self, trainer: Trainer, env: dict[str, str]) -> None:
         self._pattern, self._idle = trainer, list[Trainer]()
         self._threads = ThreadCounts(trainer.threads)
-        self.timeout_seconds = trainer.timeout_seconds
         self.commands = Supervision(env, trainer.threads, trainer.timeout_seconds)
+        # Each unit in progress, with the time at which it is overdue.
         self.running: dict[Unit, float] = {}
 
     def train(self, units: Sequence[Unit]) -> Batch:
@@ -110,7 +110,7 @@ class _Resident:
         try:
             with self._threads.in_force():
                 for unit in units:
-                    self.running[unit] = perf_counter()
+                    self.running[unit] = perf_counter() + trainer.seconds_allowed(unit)
                     fitted += trainer.train(unit)
                     del self.running[unit]
         finally:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 import xgboost
@@ -17,10 +17,8 @@ from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin, is_clas
 from sklearn.utils import _safe_indexing  # Public and documented, despite its name.
 
 from throughput.search.allow_list import split_off_booster
+from throughput.search.folds import Fold
 from throughput.search.work import Unit
-
-if TYPE_CHECKING:
-    from throughput.search.folds import Arrays
 
 # xgboost splits rows much faster on a column that it stores densely, which by default is one that
 # is 20% full. For a matrix that is used many times, the memory is worth it down to 2%. The trees
@@ -29,8 +27,10 @@ _FOR_SPARSE_DATA = {"sparse_threshold": 0.02}
 
 
 class _Prefix(BaseEstimator):  # type: ignore[misc]
-    def __init__(self, answer: Callable[[np.ndarray], np.ndarray]) -> None:
-        self.answer = answer
+    """`seconds` is the time that its answer for the test rows took, which is ready."""
+
+    def __init__(self, answer: Callable[[np.ndarray], np.ndarray], seconds: float) -> None:
+        self.answer, self.seconds = answer, seconds
 
     def __sklearn_clone__(self) -> Self:
         return self
@@ -53,7 +53,8 @@ class _Classifier(ClassifierMixin, _Prefix):  # type: ignore[misc]
 
     def predict(self, rows: np.ndarray) -> np.ndarray:
         predicted = self.answer(rows)
-        return predicted.argmax(axis=1) if predicted.ndim == 2 else (predicted > 0.5).astype(int)
+        numbers = predicted.argmax(axis=1) if predicted.ndim == 2 else (predicted > 0.5).astype(int)
+        return np.asarray(self.classes_[numbers])
 
 
 @dataclass
@@ -106,57 +107,67 @@ class _Predictions:
 
 
 class SharedWork:
-    def __init__(self, arrays: "Arrays", cache_size: int) -> None:
-        self._arrays, self._cache_size = arrays, cache_size
+    """With `numbers_classes`, any labels will do, as they do for `NumberedClasses`."""
+
+    def __init__(self, cache_size: int, numbers_classes: bool) -> None:
+        self._cache_size, self._numbers_classes = cache_size, numbers_classes
         self._folds: dict[tuple[int | None, int], _Fold] = {}
-        self.row_numbers = np.arange(len(arrays.y))[:, None]
 
     def prefixes(
-        self, models: Mapping[int, Any], unit: Unit, each_round: Callable[[], None]
+        self, models: Mapping[int, Any], unit: Unit, data: Fold, goes_on: Callable[[], bool]
     ) -> Iterator[tuple[int, Any, float]]:
-        """Yield each candidate, shortest first, with its stand-in and its share of the seconds."""
+        """Yield each candidate, shortest first, with its stand-in and its share of the seconds.
+
+        `goes_on` is asked before each round. Once it says no, longer candidates are left out.
+        """
         rounds = {at: split_off_booster(m)[1].get_num_boosting_rounds() for at, m in models.items()}
         longest = max(rounds, key=rounds.__getitem__)
         start = perf_counter()
-        earlier_steps, model, _ = split_off_booster(models[longest])
-        fold = self._fold(unit, earlier_steps, model)
+        earlier_steps, model = split_off_booster(models[longest])
+        fold = self._fold(unit, data, earlier_steps, model)
         params = model.get_xgb_params() | fold.hints
         if is_classifier(model):
-            if len(fold.classes) < 2 or not np.array_equal(fold.classes, range(len(fold.classes))):
+            is_numbered = np.array_equal(fold.classes, range(len(fold.classes)))
+            if len(fold.classes) < 2 or not (is_numbered or self._numbers_classes):
                 raise ValueError("the classes don't run from 0")
             if len(fold.classes) > 2:
                 params |= {"objective": "multi:softprob", "num_class": len(fold.classes)}
             elif params["objective"] != "binary:logistic":
                 raise ValueError("a multiclass objective has only two classes")
         # `xgboost.train` would add an empty evaluation to each round, and a copy of the model.
-        booster = xgboost.Booster(params, [fold.train])
-        for number in range(rounds[longest]):
-            each_round()
-            booster.update(fold.train, number)
+        booster, trained = xgboost.Booster(params, [fold.train]), 0
+        while trained < rounds[longest] and goes_on():
+            booster.update(fold.train, trained)
+            trained += 1
         seconds = perf_counter() - start
 
-        predictions = _Predictions(booster, fold, model.missing, rounds[longest])
-        for candidate in sorted(rounds, key=rounds.__getitem__):
+        predictions = _Predictions(booster, fold, model.missing, trained)
+        for candidate in sorted(
+            (at for at in rounds if rounds[at] <= trained), key=rounds.__getitem__
+        ):
+            start, answer = perf_counter(), partial(predictions.of, rounds[candidate])
+            answer(fold.test_rows[:, None])  # Now, as other threads wait during the scoring.
             kind = _Classifier if is_classifier(model) else _Regressor
-            stand_in = kind(partial(predictions.of, rounds[candidate]))
+            stand_in = kind(answer, perf_counter() - start)
             if isinstance(stand_in, _Classifier):
-                stand_in.classes_ = np.arange(len(fold.classes))
-            yield candidate, stand_in, seconds * rounds[candidate] / rounds[longest]
+                stand_in.classes_ = (
+                    fold.classes if self._numbers_classes else np.arange(len(fold.classes))
+                )
+            yield candidate, stand_in, seconds * rounds[candidate] / trained
             # scikit-learn has turned it into `error_score`, but a plain fit may well predict.
             if predictions.error:
                 raise predictions.error
 
-    def _fold(self, unit: Unit, earlier_steps: Any, model: Any) -> _Fold:
+    def _fold(self, unit: Unit, data: Fold, earlier_steps: Any, model: Any) -> _Fold:
         key = unit.matrix, unit.fold
         if key not in self._folds and len(self._folds) >= self._cache_size:
             del self._folds[next(iter(self._folds))]
-        fold = self._folds.pop(key, None) or self._build(unit.fold, earlier_steps, model)
+        fold = self._folds.pop(key, None) or self._build(data, earlier_steps, model)
         self._folds[key] = fold  # It is now the most recently used.
         return fold
 
-    def _build(self, number: int, earlier_steps: Any, model: Any) -> _Fold:
-        X, y, splits, fit_params = self._arrays
-        train_rows, test_rows = splits[number]
+    def _build(self, data: Fold, earlier_steps: Any, model: Any) -> _Fold:
+        X, y, train_rows, test_rows, fit_params, _ = data
         if np.ndim(y) != 1:
             raise ValueError("there are several targets")
 
@@ -167,6 +178,8 @@ class SharedWork:
             return sparse.csr_matrix(part) if sparse.issparse(part) else part
 
         part, labels = _safe_indexing(X, train_rows), _safe_indexing(y, train_rows)
+        classes = np.unique(labels)
+        labels = np.searchsorted(classes, labels) if self._numbers_classes else labels
         part = earlier_steps.fit_transform(part, labels) if earlier_steps else part
         weights = fit_params.get("sample_weight")
         weights = None if weights is None else _safe_indexing(weights, train_rows)
@@ -180,4 +193,4 @@ class SharedWork:
                 {},
             )
         test = features(test_rows)
-        return _Fold(train, hints, np.unique(labels), features, np.asarray(test_rows), test)
+        return _Fold(train, hints, classes, features, np.asarray(test_rows), test)

@@ -9,9 +9,10 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from time import perf_counter, thread_time
+from typing import Any
 
 from throughput.machine.environment import BINDING_VARIABLES, OVERRULED_VARIABLES
 from throughput.placement import place
@@ -21,6 +22,9 @@ from throughput.search.work import Batch, Seat, Trainer, Unit
 
 # More would wait for the GIL from the start, and each has a copy of the data.
 MOST_THREADS, MOST_COPIED_BYTES = 8, 256_000_000
+
+# Makes a thread's own trainer, which holds the lock while it runs scikit-learn's code.
+Twin = Callable[[AbstractContextManager[Any]], Trainer]
 
 
 def threads_can_take(layout: Layout, data_bytes: int) -> bool:
@@ -45,18 +49,16 @@ class ThreadCrew:
 
     @classmethod
     @contextmanager
-    def at(
-        cls, machine: Machine, layout: Layout, twin: Callable[[], Trainer]
-    ) -> Iterator["ThreadCrew"]:
+    def at(cls, machine: Machine, layout: Layout, twin: Twin) -> Iterator["ThreadCrew"]:
         """`twin` makes each thread's trainer. Work in progress when the block ends is abandoned."""
-        crew = cls()
+        crew, scoring_lock = cls(), threading.Lock()
         with ExitStack() as stack:
-            # scikit-learn changes the filters and puts them back, and on several threads it may
-            # put back another's. A warning that gets past them meanwhile is recorded, not shown.
-            stack.enter_context(warnings.catch_warnings(record=True, action="ignore"))
+            # Libraries change the warning filters and put them back, and on several threads one
+            # may put back another's. So the threads take turns at scoring, and the end resets all.
+            stack.enter_context(warnings.catch_warnings())
             stack.callback(crew._seats.clear)  # Which frees the matrices before a refit.
             for number, slot in enumerate(place(machine, layout)):
-                name, own = f"throughput {number}", twin()
+                name, own = f"throughput {number}", twin(scoring_lock)
                 thread = ThreadPoolExecutor(1, name, partial(_settle_in, machine, slot))
                 stack.callback(thread.shutdown, cancel_futures=True)
                 stack.callback(own.abandon)
@@ -93,10 +95,5 @@ class ThreadCrew:
 
 
 def _settle_in(machine: Machine, slot: Slot) -> None:
-    """Both settings are this thread's alone."""
-    import xgboost
-
     if machine.can_pin:
-        os.sched_setaffinity(0, slot.cpus)
-    # Except on the thread that imported it, xgboost warns straight to stderr, past any filter.
-    xgboost.set_config(verbosity=0)
+        os.sched_setaffinity(0, slot.cpus)  # This thread's alone.

@@ -5,7 +5,6 @@ from contextlib import closing
 
 from throughput.errors import InputError
 from throughput.records.layout import Layout
-from throughput.records.sweep import Fitted
 from throughput.remote.guest import Guest
 from throughput.remote.members import (
     by_host,
@@ -17,7 +16,7 @@ from throughput.search.backlog import Backlog
 from throughput.search.dispatch import Dispatcher
 from throughput.search.seating import departures, models_at_once, threads_for
 from throughput.search.visiting_crew import VisitingCrew
-from throughput.search.work import Trainer
+from throughput.search.work import FitResult, Trainer
 
 
 class Visit:
@@ -45,7 +44,9 @@ class Visit:
         hosts = by_host(members).values()
         return Layout(max(sum(counts[each.address] for each in host) for host in hosts), threads)
 
-    def run(self, trainer: Trainer, backlog: Backlog, keep: Callable[[list[Fitted]], None]) -> None:
+    def run(
+        self, trainer: Trainer, backlog: Backlog, keep: Callable[[list[FitResult]], None]
+    ) -> None:
         if backlog.done_count == backlog.count:
             return
         trainer.place(self.layout_for(backlog))

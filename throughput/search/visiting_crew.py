@@ -94,7 +94,7 @@ class VisitingCrew:
         return f"at {worker} died, left or was paused; see that worker's log"
 
     def stuck(self, worker: str) -> frozenset[Unit]:
-        return self._hands[worker].stuck
+        return self._hands[worker].stuck if worker in self._hands else frozenset()
 
     def close(self) -> None:
         """Free everything now, since a borrowed client may stay open for days."""

@@ -3,11 +3,28 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from throughput.records.layout import Layout
 from throughput.records.sweep import Fitted
 from throughput.workloads.recipe import Recipe
+
+if TYPE_CHECKING:
+    from throughput.search.relay import Caught
+
+
+class FitResult(NamedTuple):
+    """All that comes back of one model. Only the `record` is stored as it is."""
+
+    record: Fitted
+    # What scikit-learn's `_fit_and_score` returned or, pickled, raised.
+    scores: dict[str, Any] | None = None
+    exception: bytes | None = None
+    # What was warned of and printed while its unit was trained.
+    warnings: "tuple[Caught, ...]" = ()
+    output: bytes = b""
+    # What a function returned, pickled, unless that was only a score.
+    returned: bytes | None = None
 
 
 class Unit(NamedTuple):
@@ -21,8 +38,13 @@ class Unit(NamedTuple):
     cost: float = 1
     matrix: int | None = None
 
-    def failed(self, error: str) -> list[Fitted]:
-        return [Fitted(at, self.fold, 0, error=error) for at in self.candidates]
+    def failed(self, error: str) -> list[FitResult]:
+        return [FitResult(Fitted(at, self.fold, 0, error=error)) for at in self.candidates]
+
+    def parts(self) -> "list[Unit]":
+        """Return a unit for each candidate."""
+        cost = self.cost / len(self.candidates)
+        return [self._replace(candidates=(at,), cost=cost) for at in self.candidates]
 
 
 class Abandoned(BaseException):
@@ -41,12 +63,19 @@ class Trainer(ABC):
     device = "cpu"
     # The memory that it may count on.
     room_bytes = 0
+    # For one model, or 0 for none.
     timeout_seconds = 0.0
+    # Whether nothing else runs in its process, so that it may seed the global generators.
+    owns_process = False
     _abandoned = False
 
     @abstractmethod
-    def train(self, unit: Unit) -> list[Fitted]:
-        """Return a record for each of the unit's candidates. A model's error is a record too."""
+    def train(self, unit: Unit) -> list[FitResult]:
+        """Return a result for each of the unit's candidates. A model's error is a result too."""
+
+    def seconds_allowed(self, unit: Unit) -> float:
+        """Shared boosting watches its own timeout, and may then give each candidate a plain fit."""
+        return self.timeout_seconds * (1 if unit.matrix is None else 1 + len(unit.candidates))
 
     def place(self, layout: Layout) -> None:
         self.threads, self.device = layout.threads, "cuda" if layout.gpus else "cpu"
@@ -63,8 +92,8 @@ class Trainer(ABC):
         return {name: value for name, value in vars(self).items() if name != "arrays"}
 
 
-# What a task returns: its records, and the seconds that its units took.
-Batch = tuple[list[Fitted], float]
+# What a task returns: its results, and the seconds that its units took.
+Batch = tuple[list[FitResult], float]
 
 
 class Seat(NamedTuple):
@@ -91,4 +120,4 @@ class Crew(Protocol):
         """Finish the sentence "The worker ...", of one that has gone."""
 
     def stuck(self, worker: str) -> Collection[Unit]:
-        """Return its units that are past their timeout, and that nothing can stop."""
+        """Return its units that are past their timeout and still run or, if it has gone, ran."""

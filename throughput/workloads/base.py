@@ -32,6 +32,9 @@ class Outcome:
 
     score: float | None = None
     phases: dict[str, float] = field(default_factory=dict)
+    # What a function returned in place of a score, and what a command printed.
+    returned: Any = None
+    output: bytes = b""
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
@@ -56,6 +59,8 @@ class Workload(ABC):
     gpu_problem: str | None = None
     # Whether every thread that it has does some work, so that seeing one means that it had one.
     uses_all_threads = False
+    # Whether its models are real ones, whose output is wanted, and not only timed.
+    keeps_output = False
 
     def check(self, jobs: Sequence[Job], sample: "Dataset | None") -> "list[Form]":
         """Refuse what can't work, and return the conversions that the data needs.

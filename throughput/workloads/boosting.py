@@ -3,7 +3,8 @@
 import json
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -13,7 +14,7 @@ import xgboost
 from sklearn.metrics import r2_score, roc_auc_score
 
 from throughput.data.dataset import Dataset
-from throughput.data.forms import Form
+from throughput.data.forms import Form, holds_numbered_quantities, reshape
 from throughput.errors import InputError, describe, suggest
 from throughput.records.experiment import XgboostSpec
 from throughput.workloads.base import Fit, Job, Outcome, Workload
@@ -56,9 +57,14 @@ class Boosting(Workload):
             if type(rounds) is not int or rounds < 1:
                 raise InputError(f"params.rounds: {rounds!r} is not a whole number above zero")
         variants = {repr(job.params): job for job in jobs}
+        forms: list[Form] = []
+        objectives = {str(job.params.get("objective")) for job in jobs}
+        is_regression = all(name.startswith(("reg:", "count:", "survival:")) for name in objectives)
+        if sample and is_regression and holds_numbered_quantities(sample):
+            forms, sample = ["quantities"], reshape(sample, "quantities", available_bytes=0)
         for job in list(variants.values())[:_MOST_CHECKED_VARIANTS]:
             self._try_one_round(job, sample)
-        return []
+        return forms
 
     def prepare(self, job: Job, data: Dataset | None) -> Fit:
         assert data and data.summary.task
@@ -121,6 +127,15 @@ def require_gpu(booster: xgboost.Booster) -> None:
             "xgboost could not use the GPU and fell back to the CPU; check that the driver "
             "supports the CUDA version that xgboost was built for"
         )
+
+
+@contextmanager
+def warning_in_python(verbosity: int) -> Iterator[None]:
+    """Make xgboost's warnings Python's. On a thread that did not import it, they go to stderr."""
+    library: Any = xgboost.core._LIB
+    library.XGBRegisterLogCallback(library.callback)
+    with xgboost.config_context(verbosity=verbosity):
+        yield
 
 
 @cache

@@ -59,11 +59,18 @@ class Command(Workload):
                     raise ChildProcessError(
                         f"{argv[0]} {describe_exit(status)}; its output ends: {ending}"
                     )
+                outcome = Outcome()
+                for file in (out, err) if self.keeps_output else ():
+                    file.seek(0)
+                    outcome.output += file.read()
                 if not self._pattern:
-                    return Outcome()
+                    return outcome
                 if not (found := self._pattern.findall(f"{tail(err, 2**20)}\n{tail(out, 2**20)}")):
-                    raise ChildProcessError(f"seconds_pattern matches nothing in: {tail(out)}")
-                return Outcome(phases={"reported": float(found[-1])})
+                    raise ChildProcessError(
+                        f"seconds_pattern matches nothing; its output ends: {tail(out)}"
+                    )
+                outcome.phases["reported"] = float(found[-1])
+                return outcome
 
         return fit
 

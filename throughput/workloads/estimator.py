@@ -12,18 +12,20 @@ from sklearn.base import clone, is_classifier, is_regressor
 from sklearn.metrics import accuracy_score, r2_score
 
 from throughput.data.dataset import Dataset
-from throughput.data.forms import Form, reshape
+from throughput.data.forms import Form, holds_numbered_quantities, reshape
 from throughput.errors import InputError, describe, located, suggest
 from throughput.records.experiment import SklearnSpec
 from throughput.workloads.base import Fit, Job, Outcome, Workload
+from throughput.workloads.hashing import fingerprint_of_object
 from throughput.workloads.layout_params import (
     DEVICE_PARAMS,
     THREAD_PARAMS,
     own_name,
+    parts_of,
     refuse_contradictions,
     thread_settings,
 )
-from throughput.workloads.user_code import find, fingerprint_of
+from throughput.workloads.user_code import find
 
 # Estimators' tags are unreliable for Pipelines and other libraries, so a small fit is tried, and
 # its complaint picks the conversion.
@@ -41,13 +43,13 @@ class Estimator(Workload):
             self._source = pickle.loads(pickled) if pickled else find(spec.estimator, folder)
         self._name = spec.estimator
         if pickled:
-            settings = re.sub(r" at 0x\w+", "", repr(self._source.get_params()))
-            self.fingerprint = fingerprint_of([settings.encode()])
+            self.fingerprint = fingerprint_of_object(self._source)
 
-    def check(self, jobs: Sequence[Job], sample: Dataset | None) -> list[Form]:
-        assert sample
+    def check_params(self, jobs: Sequence[Job]) -> None:
+        """Refuse parameters that don't exist, or that contradict a job's threads or device."""
         variants = {repr(job.params): job for job in jobs}
-        settings = {key: self.build(job.params).get_params() for key, job in variants.items()}
+        models = {key: self.build(job.params) for key, job in variants.items()}
+        settings = {key: model.get_params() for key, model in models.items()}
         for job in jobs:
             # On an estimator that is already built, these values are defaults or mean "any".
             chosen = {
@@ -59,8 +61,17 @@ class Estimator(Workload):
             refuse_contradictions(chosen | job.params, job)
         if not any(own_name(key) == "device" for each in settings.values() for key in each):
             self.gpu_problem = f"{self._name} has no device parameter"
+        elif any(map(_has_chosen_cpu, models.values())):
+            self.gpu_problem = f'{self._name} has device="cpu", and a GPU gives another model'
 
+    def check(self, jobs: Sequence[Job], sample: Dataset | None) -> list[Form]:
+        assert sample
+        self.check_params(jobs)
+        variants = {repr(job.params): job for job in jobs}
         forms: list[Form] = []
+        if is_regressor(self.build(jobs[0].params)) and holds_numbered_quantities(sample):
+            forms.append("quantities")
+            sample = reshape(sample, "quantities", available_bytes=2**31)
         for job in list(variants.values())[:_MOST_CHECKED_VARIANTS]:
             while form := self._needed_form(replace(job, threads=1, device="cpu"), sample, forms):
                 forms.append(form)
@@ -73,7 +84,7 @@ class Estimator(Workload):
         template = self.build(job.params)
         settings = template.get_params()
         devices = [key for key in settings if own_name(key) == "device"]
-        template.set_params(**thread_settings(settings, job.threads))
+        template.set_params(**thread_settings(template, job.threads))
         template.set_params(**dict.fromkeys(devices, job.device))
         seeds = {
             key: value or 0
@@ -142,6 +153,17 @@ class Estimator(Workload):
                 if form not in tried and re.search(complaint, str(error)):
                     return form
         return None
+
+
+def _has_chosen_cpu(model: Any) -> bool:
+    """Whether some part has device="cpu", and that is not merely its default."""
+    for part in parts_of(model).values():
+        parameter = inspect.signature(type(part)).parameters.get("device")
+        if part.get_params().get("device") == "cpu" and not (
+            parameter and parameter.default == "cpu"
+        ):
+            return True
+    return False
 
 
 def _require_gpu(model: Any) -> None:

@@ -1,5 +1,6 @@
 """The `function` workload: the user's own `fit(job)`, with an optional `setup(job)`."""
 
+import copy
 import inspect
 import pickle
 from collections.abc import Callable
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from throughput.errors import InputError, located
 from throughput.records.experiment import FunctionSpec
 from throughput.workloads.base import Fit, Job, Outcome, Workload
-from throughput.workloads.user_code import find, fingerprint_of
+from throughput.workloads.user_code import find
 
 if TYPE_CHECKING:
     from throughput.data.dataset import Dataset
@@ -23,8 +24,10 @@ class Function(Workload):
             self._fit = _checked(pickle.loads(pickled) if pickled else find(spec.fit, folder))
         with located("setup"):
             self._setup = _checked(find(spec.setup, folder)) if spec.setup else None
-        if pickled and (outline := _outline(self._fit)):
-            self.fingerprint = fingerprint_of([outline.encode()])
+        if pickled:
+            from throughput.workloads.hashing import fingerprint_of_object
+
+            self.fingerprint = fingerprint_of_object(self._fit)
 
     def prepare(self, job: Job, data: "Dataset | None") -> Fit:
         if data:
@@ -34,10 +37,13 @@ class Function(Workload):
 
         def fit(index: int) -> Outcome:
             outcome = Outcome()
-            # A copy of the params, so that a `pop` in one model can't change the next.
-            result = self._fit(replace(job, index=index, params=dict(job.params)))
-            if isinstance(result, Real):
+            # Copies, so that a `pop` or a new column in one model can't change the next.
+            own = replace(job, index=index, params=copy.deepcopy(job.params), X=_view(job.X))
+            result = self._fit(own)
+            if isinstance(result, Real) or getattr(result, "shape", None) == ():
                 outcome.keep_score(float(result))
+            else:
+                outcome.returned = result
             return outcome
 
         return fit
@@ -54,8 +60,8 @@ def _checked(function: Any) -> Callable[[Job], Any]:
     return checked
 
 
-def _outline(function: Any) -> str | None:
-    """Describe a function's code without its file name, which a notebook changes on every run."""
-    code = getattr(function, "__code__", None)
-    constants = [each for each in code.co_consts if not inspect.iscode(each)] if code else None
-    return repr((code.co_code, code.co_names, constants)) if code else None
+def _view(X: Any) -> Any:
+    """Return another object for the same read-only values."""
+    if hasattr(X, "iloc"):
+        return X.copy(deep=False)
+    return X.view() if hasattr(X, "view") else copy.copy(X)

@@ -1,6 +1,6 @@
 """The parameters that belong to the layout, under the names that libraries give them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from throughput.errors import InputError
@@ -30,16 +30,39 @@ def refuse_contradictions(params: Mapping[str, Any], job: Job) -> None:
             )
 
 
-def thread_settings(settings: Mapping[str, Any], threads: int) -> dict[str, int]:
+def devices_in(settings: Mapping[str, Any]) -> Iterator[str]:
+    """Yield "cpu" or "gpu" for each device that an estimator's deep parameters name."""
+    for key, value in settings.items():
+        name = str(value).lower() if own_name(key) in ("device", "device_type", "task_type") else ""
+        if name.startswith(("cuda", "gpu", "cpu")):
+            yield "cpu" if name.startswith("cpu") else "gpu"
+
+
+def parts_of(model: Any) -> dict[str, Any]:
+    """Return an estimator and those inside it, by the prefix of their parameters."""
+    inner = model.get_params().items()
+    return {"": model} | {
+        f"{key}__": part
+        for key, part in inner
+        if hasattr(part, "get_params") and not isinstance(part, type)
+    }
+
+
+def thread_settings(model: Any, threads: int) -> dict[str, int]:
     """Give the threads to the outermost estimators that take any, and one to those inside them.
 
-    `settings` are an estimator's deep parameters. An unset one is left so where it comes to one
-    thread anyway, because scikit-learn warns of some that are set.
+    In scikit-learn's own, an unset `n_jobs` means one thread, and some warn if it is set. In
+    LightGBM and CatBoost it means every core, whatever the environment says.
     """
+    parts, settings = parts_of(model), model.get_params()
+    for prefix, part in parts.items():
+        if type(part).__module__.startswith("catboost"):  # It lists only what has been set.
+            settings.setdefault(f"{prefix}thread_count", None)
     holders = {k: k.removesuffix(own_name(k)) for k in settings if own_name(k) in THREAD_PARAMS}
     counts = {}
-    for key, path in holders.items():
-        inner = any(path != outer and path.startswith(outer) for outer in holders.values())
-        if threads > 1 or settings[key] is not None:
-            counts[key] = 1 if inner else threads
+    for key, prefix in holders.items():
+        is_inner = any(prefix != outer and prefix.startswith(outer) for outer in holders.values())
+        is_sklearn = type(parts.get(prefix)).__module__.startswith("sklearn.")
+        if threads > 1 or settings[key] is not None or not is_sklearn:
+            counts[key] = 1 if is_inner else threads
     return counts

@@ -4,7 +4,9 @@ import hashlib
 import importlib.util
 import pkgutil
 import sys
-from collections.abc import Iterable
+import threading
+from collections.abc import Collection, Iterable
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -12,6 +14,7 @@ from typing import Any
 from throughput.errors import InputError, describe, suggest
 
 _imported: dict[Path, ModuleType] = {}
+_pickling = threading.Lock()  # cloudpickle has one list of such modules for the whole process.
 
 
 def find(name: str, folder: Path) -> Any:
@@ -42,6 +45,28 @@ def source_file(name: str, folder: Path) -> Path | None:
 def fingerprint_of(contents: Iterable[bytes]) -> str | None:
     parts = list(contents)
     return hashlib.sha256(b"\0".join(parts)).hexdigest()[:16] if parts else None
+
+
+def pickled_with_code(value: Any, files: Collection[Path] = ()) -> bytes:
+    """Pickle a value with the user's classes in it, since a later process could not import those.
+
+    They are those of the files that an experiment names, and of the further `files`.
+    """
+    import cloudpickle
+
+    loaded = list(sys.modules.values()) if files else []
+    modules = {each for each in loaded if Path(getattr(each, "__file__", None) or "") in files}
+    modules |= {each for each in _imported.values() if each.__name__ in sys.modules}
+    with _pickling:
+        try:
+            for module in modules:
+                cloudpickle.register_pickle_by_value(module)
+            with suppress(Exception):  # A class may hold something such as an open file.
+                return bytes(cloudpickle.dumps(value))
+        finally:
+            for module in modules:
+                cloudpickle.unregister_pickle_by_value(module)
+    return bytes(cloudpickle.dumps(value))
 
 
 def forget_file(path: Path) -> None:

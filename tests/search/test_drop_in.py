@@ -1,0 +1,215 @@
+"""Errors, warnings, seeds and the device reach a search's fits and come back, on every route."""
+
+import os
+import threading
+import warnings
+
+import joblib
+import numpy as np
+import psutil
+import pytest
+import sklearn
+from lightgbm import LGBMClassifier
+from sklearn import model_selection
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.compose import make_column_transformer
+from sklearn.datasets import make_classification
+from sklearn.ensemble import RandomForestClassifier
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import make_scorer
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from support.running import two_cpus
+from xgboost import Booster, XGBClassifier
+
+import throughput
+
+X, y = make_classification(240, 8, n_informative=5, n_classes=3, random_state=0)
+ROUNDS = {"n_estimators": [2, 5]}
+routes = pytest.mark.parametrize("layout", [None, "2x1"], ids=["as it chooses", "workers"])
+
+
+def constant(**params):
+    """Return an estimator whose class, like a script's, has to travel by value."""
+
+    class Constant(ClassifierMixin, BaseEstimator):
+        def __init__(self, device=None):
+            self.device = device
+
+        def fit(self, X, y, metric=None):
+            self.classes_, self.drawn_ = np.unique(y), np.random.random()
+            return self
+
+        def predict(self, X):
+            return np.zeros(len(X), int)
+
+    return Constant(**params)
+
+
+def seen_in_fits(model, probe, **options):
+    search = throughput.GridSearchCV(model, {}, cv=2, scoring=probe, refit=False, **options)
+    results = search.fit(X, y).cv_results_
+    return [results[f"split{fold}_test_score"][0] for fold in range(2)]
+
+
+def warned(search, **fit_params):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        search.fit(X, y, **fit_params)
+    return caught
+
+
+def test_an_estimator_for_the_gpu_sees_the_cards_and_is_never_moved_to_cpus(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7")
+
+    def card(*_):
+        return float(os.environ["CUDA_VISIBLE_DEVICES"] or -1)
+
+    assert seen_in_fits(constant(device="cuda"), card) == [7, 7]
+    with pytest.raises(throughput.InputError, match="2x1 contradicts the estimator's own device"):
+        throughput.GridSearchCV(XGBClassifier(device="cuda"), ROUNDS, layout="2x1").fit(X, y)
+
+
+def test_xgboost_on_a_gpu_is_fitted_by_scikit_learn_with_its_own_device(monkeypatch):
+    devices, fit = [], XGBClassifier.fit
+
+    def fit_on_cpu(model, *data):
+        devices.append(model.device)
+        return fit(model.set_params(device="cpu"), *data)
+
+    monkeypatch.setattr(XGBClassifier, "fit", fit_on_cpu)
+    throughput.GridSearchCV(XGBClassifier(device="cuda"), ROUNDS, cv=2, refit=False).fit(X, y)
+    assert devices == ["cuda"] * 4
+
+
+@routes
+def test_the_global_seed_makes_an_unseeded_search_repeat(layout):
+    def scores(seed):
+        np.random.seed(seed)
+        search = throughput.GridSearchCV(
+            RandomForestClassifier(3), {"max_depth": [3, 4]}, layout=layout
+        )
+        return search.fit(X, y).cv_results_["mean_test_score"].tolist(), search.predict(X).tolist()
+
+    assert scores(0) == scores(0) != scores(1)
+
+
+def test_code_that_draws_for_itself_repeats_after_a_seed_and_not_without():
+    def draws():
+        return seen_in_fits(constant(), lambda model, *_: model.drawn_)
+
+    np.random.seed(0)
+    first, second = draws(), draws()
+    np.random.seed(0)
+    assert (draws(), len({*first, *second})) == (first, 4)
+
+
+@two_cpus
+def test_with_nothing_to_share_the_fits_are_on_every_cpu_unless_the_user_says_otherwise():
+    def process(*_):
+        return os.getpid()
+
+    assert os.getpid() not in seen_in_fits(constant(), process)
+    assert seen_in_fits(constant(), process, n_jobs=1) == [os.getpid()] * 2
+    with joblib.parallel_config("threading"):
+        assert seen_in_fits(constant(), process) == [os.getpid()] * 2
+    unpicklable = threading.Lock()
+    assert seen_in_fits(constant(), lambda *_: unpicklable and os.getpid()) == [os.getpid()] * 2
+
+
+@routes
+def test_a_scorers_error_is_named(layout):
+    options = {"cv": 2, "scoring": "f1", "error_score": 0, "layout": layout}
+    caught = warned(throughput.GridSearchCV(XGBClassifier(), ROUNDS, **options))
+    assert sum("Target is multiclass" in str(each.message) for each in caught) == 4
+
+
+@routes
+def test_a_fits_warnings_are_shown_or_raised_as_the_filters_say(layout):
+    options = {"cv": 3, "refit": False, "layout": layout}
+    search = throughput.GridSearchCV(LogisticRegression(), {"max_iter": [1, 2]}, **options)
+    assert [each.category for each in warned(search)] == [ConvergenceWarning] * 6
+    with (
+        warnings.catch_warnings(action="error", category=ConvergenceWarning),
+        pytest.raises(ConvergenceWarning),
+    ):
+        search.set_params(error_score="raise").fit(X, y)
+
+
+@routes
+def test_xgboosts_own_warnings_come_back(layout, capfd):
+    search = throughput.GridSearchCV(XGBClassifier(scale_pos_weight=2), ROUNDS, layout=layout)
+    caught = warned(search.set_params(refit=False, cv=2))
+    assert any("scale_pos_weight" in str(each.message) for each in caught)
+    assert capfd.readouterr().err == ""
+
+
+def test_another_threads_warnings_are_not_lost_while_threads_train(monkeypatch):
+    sent, update = [], Booster.update
+
+    def update_and_warn(*arguments):
+        sent.append(thread := threading.Thread(target=warnings.warn, args=["from elsewhere"]))
+        thread.start()
+        thread.join()
+        update(*arguments)
+
+    monkeypatch.setattr(Booster, "update", update_and_warn)
+    caught = warned(throughput.GridSearchCV(XGBClassifier(), {"n_estimators": [40]}, refit=False))
+    assert [str(each.message) for each in caught].count("from elsewhere") == len(sent) == 200
+
+
+def test_weights_of_the_wrong_length_are_an_error():
+    search = throughput.GridSearchCV(XGBClassifier(), ROUNDS, cv=3, refit=False)
+    with pytest.raises(ValueError, match="All the 6 fits failed"):
+        search.fit(X, y, sample_weight=np.ones(300))
+
+
+def test_a_scorer_that_takes_no_weights_is_warned_of_as_in_scikit_learn():
+    scorer = make_scorer(lambda truth, guess: (truth == guess).mean())
+    ours, theirs = (
+        warned(
+            home.GridSearchCV(XGBClassifier(), ROUNDS, cv=2, scoring=scorer), sample_weight=y + 1
+        )
+        for home in (throughput, model_selection)
+    )
+    assert [str(each.message) for each in ours] == [str(each.message) for each in theirs]
+
+
+@routes
+def test_routed_groups_and_a_scripts_own_function_reach_the_fits(layout):
+    with sklearn.config_context(enable_metadata_routing=True):
+        scorer = make_scorer(lambda a, b, groups=None: len(groups)).set_score_request(groups=True)
+        model, folds = constant().set_fit_request(metric=True), model_selection.GroupKFold(2)
+        search = throughput.GridSearchCV(model, {}, cv=folds, scoring=scorer, layout=layout)
+        search.fit(X, y, groups=np.arange(240) % 4, metric=lambda a, b: 0)
+    assert search.best_score_ == 120
+
+
+@pytest.mark.parametrize("layout", [None, "1x2"])
+def test_spare_threads_start_no_processes(layout):
+    columns = make_column_transformer((StandardScaler(), [0]), (StandardScaler(), [1]))
+    model, caller = make_pipeline(columns, constant()), os.getpid()
+
+    def children(*_):
+        return 0 if os.getpid() == caller else len(psutil.Process().children())
+
+    assert seen_in_fits(model, children, layout=layout) == [0, 0]
+
+
+@two_cpus
+@pytest.mark.parametrize("options", [{"n_jobs": 2}, {"layout": "2x1,pin=false"}], ids=str)
+def test_lightgbm_is_held_to_one_thread(options):
+    model = LGBMClassifier(n_estimators=2, verbose=-1)
+    assert seen_in_fits(
+        model, lambda model, *_: model.booster_.params["num_threads"], **options
+    ) == [1, 1]
+
+
+def test_a_fit_that_kills_its_worker_gets_the_error_score():
+    def crash(model, *_):
+        return os._exit(1) if model.device else {"a": 1, "b": 2}
+
+    options = {"cv": [(np.arange(99), np.arange(99, 240))], "scoring": crash, "refit": False}
+    search = throughput.GridSearchCV(constant(), {"device": [None, "x"]}, layout="1x1", **options)
+    assert "exited with status 1" in str(warned(search.set_params(error_score=-1))[0].message)
+    assert search.cv_results_["mean_test_b"].tolist() == [2, -1]

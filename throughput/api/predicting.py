@@ -1,0 +1,78 @@
+"""What `throughput predict` does."""
+
+import csv
+import os
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+from typing import IO, Any
+
+from msgspec import Struct
+
+from throughput.api.run import load
+from throughput.api.stored_sweep import Sweep
+from throughput.errors import InputError, MeasurementError
+from throughput.records.experiment import DataSpec
+from throughput.reporting.files import inert
+
+
+class Predicted(Struct):
+    """The JSON of `predict`. It holds the `predictions` only if they went to no file."""
+
+    run: str
+    out: str | None
+    columns: list[str]
+    rows: int = 0
+    unseen: dict[str, int] = {}
+    predictions: list[dict[str, Any]] | None = None
+
+
+def predict_file(
+    run: Path, data: Path, reading: DataSpec, out: Path | None, stream: IO[str] | None
+) -> Predicted:
+    """Write CSV to `out` or else to `stream`. With neither, the result holds the rows."""
+    if not isinstance(sweep := load(run), Sweep):
+        raise InputError(f"{run}: this run timed layouts and saved no model; give a sweep's")
+    model = sweep._model
+    columns = ["prediction", *(f"probability_{label}" for label in model.classes)]
+    result = Predicted(
+        str(run), str(out) if out else None, columns, predictions=None if out or stream else []
+    )
+    unseen = Counter[str]()
+    with _opened(out, stream) as file:
+        for labels, probabilities, new_levels in model.predict_file(data, reading):
+            values = [labels.tolist(), *(() if probabilities is None else probabilities.T.tolist())]
+            rows = zip(*values, strict=True)
+            if file:
+                writer = csv.writer(file, lineterminator="\n")
+                writer.writerows([] if result.rows else [map(inert, columns)])
+                writer.writerows((inert(label), *rest) for label, *rest in rows)
+            elif result.predictions is not None:
+                result.predictions += (dict(zip(columns, row, strict=True)) for row in rows)
+            result.rows += len(labels)
+            unseen += new_levels
+    result.unseen = dict(unseen)
+    return result
+
+
+@contextmanager
+def _opened(out: Path | None, stream: IO[str] | None) -> Iterator[IO[str] | None]:
+    """A file appears only once it is whole, and never in place of another."""
+    if out is None:
+        yield stream
+        return
+    if os.path.lexists(out):
+        raise InputError(f"{out} is already there; remove it, or choose another --out")
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with NamedTemporaryFile("w", encoding="utf-8", dir=out.parent, delete=False) as draft:
+            try:
+                yield draft
+                draft.flush()
+                Path(draft.name).rename(out)
+            finally:
+                Path(draft.name).unlink(missing_ok=True)
+    except OSError as error:
+        raise MeasurementError(f"can't write {out}: {error.strerror}") from None

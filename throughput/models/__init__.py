@@ -1,0 +1,4 @@
+"""The Pipeline that a sweep trains and saves, and predictions from it.
+
+Saved models name the classes in `encoder` and `targets`, so those must stay where they are.
+"""

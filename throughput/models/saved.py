@@ -1,0 +1,176 @@
+"""A sweep's saved model, which predicts raw rows from a frame or, in batches, from a file."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import joblib
+import msgspec
+import numpy as np
+from msgspec.structs import replace
+from scipy import sparse
+from sklearn.base import is_classifier
+
+from throughput.data.columns import folded
+from throughput.data.load import format_of, read_batches
+from throughput.errors import InputError, describe, located
+from throughput.models.encoder import Encoding, encode
+from throughput.models.files import ENCODING, PIPELINE
+from throughput.records.experiment import DataSpec
+from throughput.records.manifest import DataSummary
+from throughput.records.sweep import SweepManifest
+
+
+class Predictions(NamedTuple):
+    """`probabilities` has a column for each class. `unseen` counts new levels by column."""
+
+    labels: np.ndarray
+    probabilities: np.ndarray | None
+    unseen: Counter[str]
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    """`estimator` takes encoded features. `spec` is how the training data was read."""
+
+    encoding: Encoding
+    estimator: Any
+    spec: DataSpec
+
+    @classmethod
+    def open(cls, folder: Path, manifest: SweepManifest, model_file: str) -> "SavedModel":
+        spec, data = manifest.about.experiment.data or DataSpec(), manifest.about.data
+        assert data
+        try:
+            if manifest.format == 1:
+                encoding = _format_1_encoding(folder, spec, data)
+                return cls(encoding, _Format1Model(folder / model_file, encoding.classes), spec)
+            pipeline = joblib.load(folder / PIPELINE)
+        except InputError:
+            raise
+        except Exception as error:  # Unpickling can raise anything.
+            raise InputError(f"its model can't be loaded: {describe(error)}") from error
+        return cls(pipeline[0].encoding_, pipeline[-1], spec)
+
+    @property
+    def classes(self) -> list[Any]:
+        """The labels that have a probability, in the order of its columns."""
+        has_classes = hasattr(self.estimator, "predict_proba")
+        return np.asarray(getattr(self.estimator, "classes_", [])).tolist() if has_classes else []
+
+    def predict(self, X: Any) -> Predictions:
+        if not hasattr(self.estimator, "predict"):
+            raise InputError(f"a {type(self.estimator).__name__} makes no predictions")
+        features, unseen = encode(X, self.encoding)
+        probabilities = self.estimator.predict_proba(features) if self.classes else None
+        return Predictions(self.estimator.predict(features), probabilities, unseen)
+
+    def predict_file(self, path: Path, reading: DataSpec) -> Iterator[Predictions]:
+        """The options in `reading` overrule those that the training data was read with."""
+        trained, names = self.spec, {folded(column.name) for column in self.encoding.columns}
+        kept: dict[str, Any] = {"header": trained.header, "encoding": trained.encoding}
+        kept |= {"thousands": "_" if trained.thousands == "_" else None}
+        if trained.header is False:
+            kept |= {"skip_rows": trained.skip_rows}
+        if trained.separator not in (None, *"\t;|, ", "tab"):  # The others are found.
+            kept |= {"separator": trained.separator}
+        spec = msgspec.convert(kept | msgspec.to_builtins(reading), DataSpec)
+        rows, first_index = 0, self.encoding.first_index
+        with located(path):
+            if first_index is None and format_of(path, spec) == "libsvm":
+                first_index = self._first_index_of(path, spec)
+            for batch in read_batches(path, spec, lambda n: folded(n) in names, keep_empty=True):
+                with located(f"after {rows:,} rows") if rows else nullcontext():
+                    if sparse.issparse(batch):
+                        predictions = self._predict_libsvm(batch, first_index or 0)
+                    else:
+                        predictions = self.predict(batch)
+                rows += len(predictions.labels)
+                yield predictions
+
+    def _predict_libsvm(self, X: Any, first_index: int) -> Predictions:
+        """A file is only as wide as its last index, and may have indices that training lacked."""
+        end = first_index + self.encoding.width
+        X.resize(X.shape[0], max(X.shape[1], end))
+        known = X[:, first_index:end]
+        return self.predict(known)._replace(unseen=+Counter(indices=X.nnz - known.nnz))
+
+    def _first_index_of(self, path: Path, spec: DataSpec) -> int:
+        """Settle whether a libsvm file counts from 0 or 1, where the model does not say."""
+        for X in read_batches(path, spec, lambda name: False):
+            if X.nnz and (X.indices.min() == 0 or X.indices.max() == self.encoding.width):
+                return min(1, int(X.indices.min()))
+        raise InputError(
+            "the model does not record whether libsvm indices count from 0 or 1, and this file "
+            f"uses neither 0 nor {self.encoding.width}; add such a pair with the value 0"
+        )
+
+
+def _format_1_encoding(folder: Path, spec: DataSpec, data: DataSummary) -> Encoding:
+    """Complete an `encoding.json` of format 1 from the run's manifest."""
+    encoding = msgspec.json.decode((folder / ENCODING).read_bytes(), type=Encoding)
+    if encoding.categorical != spec.categorical and any(c.levels for c in encoding.columns):
+        raise InputError("version 0.1.0 did not store this model's levels; run the sweep again")
+    headerless = None
+    if spec.header is False and data.target:
+        headerless = len(data.columns) + 1 + len(set(spec.drop)), int(data.target)
+    was_dense = any("dense input" in note for note in data.notes)
+    has_levels = any(column.levels for column in encoding.columns)
+    return replace(
+        encoding,
+        categorical=encoding.categorical if has_levels else "one-hot",
+        columns=[
+            replace(column, decimal=spec.decimal, date_format=spec.date_format)
+            for column in encoding.columns
+        ],
+        width=data.features,
+        sparse=not was_dense and (has_levels or bool(spec.path and not encoding.columns)),
+        missing=list(spec.missing),
+        headerless=headerless,
+    )
+
+
+class _Format1Model:
+    """Format 1 has only the library's own file, whose classes are numbered from 0."""
+
+    def __init__(self, path: Path, classes: list[Any] | None) -> None:
+        self._model: Any
+        if path.suffix == ".json":
+            import xgboost
+
+            objective = json.loads(path.read_bytes())["learner"]["objective"]["name"]
+            gives_classes = objective.startswith(("binary", "multi"))
+            self._model = xgboost.XGBClassifier() if gives_classes else xgboost.XGBRegressor()
+            self._model.load_model(path)
+        elif path.suffix == ".txt":
+            import lightgbm
+
+            self._model = lightgbm.Booster(model_file=path)
+            gives_classes = self._model.params["objective"].startswith(("binary", "multiclass"))
+        else:
+            self._model = joblib.load(path)
+            gives_classes = is_classifier(self._model)
+        if classes and not gives_classes and classes != list(range(len(classes))):
+            raise InputError(
+                "version 0.1.0 trained this regressor on the numbers of classes, and not on the "
+                "target's values; run the sweep again"
+            )
+        labels = [int(c) if isinstance(c, float) and c.is_integer() else c for c in classes or ()]
+        self._labels = np.array(labels) if gives_classes and labels else None
+        self._is_booster = path.suffix == ".txt"
+        has_probabilities = self._is_booster or hasattr(self._model, "predict_proba")
+        self.classes_ = labels if gives_classes and has_probabilities else []
+
+    def predict(self, X: Any) -> np.ndarray:
+        if self._labels is None:
+            return np.asarray(self._model.predict(X))
+        numbers = self.predict_proba(X).argmax(1) if self._is_booster else self._model.predict(X)
+        return np.asarray(self._labels[numbers])
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        values = self._model.predict(X) if self._is_booster else self._model.predict_proba(X)
+        return np.asarray(values if values.ndim == 2 else np.column_stack([1 - values, values]))

@@ -1,0 +1,403 @@
+"""A sweep's search over the user's table: the task, the folds, the encoding and the final model."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from msgspec.structs import replace
+from scipy import sparse
+from sklearn.base import clone
+from sklearn.metrics import check_scoring
+from sklearn.pipeline import Pipeline
+from sklearn.utils import _safe_indexing  # Public and documented, despite its name.
+
+from throughput.data.columns import Values
+from throughput.data.dataset import Dataset, fingerprint, require_memory, size_of
+from throughput.data.encode import summarise_columns, width_of
+from throughput.data.remedies import Setting
+from throughput.data.table import Table
+from throughput.data.target import read_target
+from throughput.errors import InputError, describe, located
+from throughput.models.encoder import EncodedColumn, Encoder, Encoding, offset_for, unique_names
+from throughput.models.targets import NumberedClasses, ShiftedTarget
+from throughput.records.experiment import DataSpec, Experiment, SweepSection, Task
+from throughput.records.manifest import DataSummary
+from throughput.search import estimators, labels
+from throughput.search.folds import CrossValidation, Fold, Scoring
+from throughput.search.splits import Rows, make_splits
+from throughput.units import listing
+from throughput.workloads.base import Job, Workload
+from throughput.workloads.estimator import Estimator
+from throughput.workloads.layout_params import own_name, thread_settings
+
+# As in scikit-learn's ColumnTransformer, a matrix that is less full than this stays sparse.
+_SPARSE_DENSITY = 0.3
+_SAMPLE_ROWS = 300
+# A trial fit needs to show only whether the estimator takes the data, so these are cut to 2.
+_LENGTHS = ("n_estimators", "max_iter", "iterations")
+# Adding a number to the target adds the same to these objectives' predictions.
+_SHIFTABLE = ("reg:squarederror", "reg:absoluteerror", "reg:pseudohubererror", "reg:quantileerror")
+
+
+@dataclass
+class TableFolds:
+    """Each fold gets an encoding that has seen only its training rows."""
+
+    X: Any
+    y: np.ndarray
+    weights: np.ndarray | None
+    weights_key: str
+    splits: Sequence[Rows]
+    encoder: Encoder
+    size_bytes: int
+
+    def fold(self, number: int) -> Fold:
+        train, test = self.splits[number]
+        rows = np.concatenate([train, test])
+        encoder = clone(self.encoder).fit(_safe_indexing(self.X, train))
+        weights = None if self.weights is None else self.weights[rows]
+        return Fold(
+            X=encoder.transform(_safe_indexing(self.X, rows)),
+            y=self.y[rows],
+            train=np.arange(len(train)),
+            test=np.arange(len(train), len(rows)),
+            fit_params={} if weights is None else {self.weights_key: weights},
+            score_params={} if weights is None else {"sample_weight": weights},
+        )
+
+    @property
+    def fit_params(self) -> dict[str, Any]:
+        return {} if self.weights is None else {self.weights_key: self.weights}
+
+
+class TableSearch:
+    """Making one checks all that can be checked before a real model is trained."""
+
+    def __init__(
+        self,
+        experiment: Experiment,
+        workload: Workload,
+        table: Table,
+        candidates: Sequence[dict[str, Any]],
+        job: Job,
+        available_bytes: int,
+    ) -> None:
+        """`job` has the layout's threads and device."""
+        section, self._spec = experiment.sweep or SweepSection(), experiment.workload
+        data = experiment.data or DataSpec()
+        _refuse_ids(table)
+        if isinstance(workload, Estimator):
+            estimators.check_candidates(
+                candidates, lambda p: workload.check_params([_with(job, p)])
+            )
+        task = _task(workload, self._spec.params, candidates, table.target, data, section)
+        has_classes = task != "regression"
+        self._y = labels.own_labels(table.target) if has_classes else table.target.array
+        classes = np.unique(self._y).tolist() if has_classes else []
+        self._estimator = estimators.estimator_of(workload, self._spec, candidates[0], len(classes))
+        prefix, final = estimators.last_step(self._estimator)
+        self._wrapper = _wrapper_for(final, self._y, has_classes)
+        # Scoring text labels takes several times as long, and xgboost never sees them anyway.
+        coded = self._wrapper is NumberedClasses and self._y.dtype.kind == "U"
+        y = np.unique(self._y, return_inverse=True)[1] if coded else self._y
+
+        scorer = None
+        if section.scoring or data.positive is not None:
+            scorer = labels.make_scorer(
+                section.scoring or "accuracy", classes, data.positive, coded
+            )
+        if section.scoring:
+            labels.check_scorer(section.scoring, scorer, y, task)
+        splits = make_splits(section, y, has_classes, table.split_by)
+        if has_classes:
+            labels.check_classes(scorer, y, classes, splits)
+
+        X = _typed_frame(table.features) if table.matrix is None else table.matrix
+        encoders = _encoders(table, data, self._estimator, available_bytes)
+        self._folds = folds = TableFolds(
+            X, y, _weights(table), f"{prefix}sample_weight", splits, encoders[0], 0
+        )
+        self._choose_encoder(workload, encoders, candidates, job, task)
+        folds.size_bytes = _encoded_bytes(table, folds.encoder.template)
+        self.summary = _summary(table, folds, task, len(classes), self._y)
+        if not section.scoring:
+            with located("sweep.scoring"):
+                scorer = _own_score(self._estimator)
+        self.trainer = CrossValidation(
+            self._estimator,
+            [estimators.as_params(self._spec, params) for params in candidates],
+            folds,
+            Scoring(scorer, error_score="raise", is_plain=True),
+            wrapper=self._wrapper,
+        )
+
+    def refit(self, params: dict[str, Any], threads: int) -> tuple[Pipeline, Any]:
+        """Return a candidate's Pipeline, fitted on all rows, and the features that it was given."""
+        model = self._model(params)
+        given, widened = model.get_params(), thread_settings(model, threads)
+        wrapped = self._wrapped(model.set_params(**widened))
+        encoder = clone(self._folds.encoder)
+        X = encoder.fit_transform(self._folds.X)
+        wrapped.fit(X, self._y, **self._folds.fit_params)
+        for each in (model, wrapped.estimator_) if self._wrapper else (model,):
+            each.set_params(**{name: given.get(name) for name in widened})
+        return Pipeline([("encoder", encoder), ("model", wrapped)]), X
+
+    def _model(self, params: dict[str, Any]) -> Any:
+        return clone(self._estimator).set_params(**estimators.as_params(self._spec, params))
+
+    def _wrapped(self, model: Any) -> Any:
+        return self._wrapper(model) if self._wrapper else model
+
+    def _choose_encoder(
+        self,
+        workload: Workload,
+        encoders: Sequence[Encoder],
+        candidates: Sequence[dict[str, Any]],
+        job: Job,
+        task: Task,
+    ) -> None:
+        """Take the first form of the data that most candidates can be fitted on.
+
+        Estimators' tags are unreliable for Pipelines and other libraries, so small fits are tried.
+        """
+        folds = self._folds
+        rows = _sample_rows(folds.X, folds.y, task != "regression")
+        X, y = _safe_indexing(folds.X, rows), folds.y[rows]
+        if not isinstance(workload, Estimator):  # xgboost takes every form.
+            sample = _timing_sample(clone(folds.encoder).fit_transform(X), y, task)
+            estimators.check_candidates(
+                candidates, lambda p: workload.check([_with(job, p)], sample)
+            )
+            return
+        fit_params = {key: weights[rows] for key, weights in folds.fit_params.items()}
+        # Candidates differ in whether they take gaps or a sparse matrix, and otherwise one will do.
+        is_plain = not any(each.fill or each.template.sparse for each in encoders)
+        tried = estimators.some_candidates(candidates)
+        errors: dict[Encoder, list[Exception]] = {}
+        for encoder in encoders:
+            features, errors[encoder] = clone(encoder).fit_transform(X), []
+            for params in tried:
+                if error := self._try_fit(params, features, y, fit_params):
+                    errors[encoder].append(error)
+                elif is_plain:
+                    errors[encoder] = []
+                    break
+            if not errors[encoder]:
+                break
+        folds.encoder = min(errors, key=lambda each: len(errors[each]))
+        if len(errors[folds.encoder]) == len(tried):
+            # The sample may be to blame, so the real fits get the plainest form to fail on.
+            folds.encoder = [e for e in encoders if e.template.categorical == "one-hot"][-1]
+            # scikit-learn's InvalidParameterError is a TypeError, as is an unknown sample_weight.
+            if all(isinstance(error, TypeError) for error in errors[folds.encoder]):
+                raise InputError(f"workload.params: {describe(errors[folds.encoder][0])}")
+
+    def _try_fit(
+        self, params: dict[str, Any], X: Any, y: np.ndarray, fit_params: dict[str, Any]
+    ) -> Exception | None:
+        try:
+            model = self._model(params)
+            settings = model.get_params().items()
+            long = [k for k, v in settings if own_name(k) in _LENGTHS and type(v) is int and v > 2]
+            model.set_params(**dict.fromkeys(long, 2), **thread_settings(model, 1))
+            with warnings.catch_warnings(action="ignore"):
+                self._wrapped(model).fit(X.copy(), y, **fit_params)
+        except Exception as error:
+            return error
+        return None
+
+
+def _with(job: Job, params: dict[str, Any]) -> Job:
+    return Job(0, job.threads, job.device, job.params | params)
+
+
+def _refuse_ids(table: Table) -> None:
+    if ids := table.ids:
+        names = listing([f'"{name}"' for name in ids], 20)
+        raise InputError(
+            f"data: nearly every row has its own value of {names}, as with an id, and a model "
+            f"could learn the rows' order from that; set {Setting('drop', ids)} or, to train on "
+            f"it, {Setting('keep', ids)}"
+        )
+
+
+def _task(
+    workload: Workload,
+    fixed: dict[str, Any],
+    candidates: Sequence[dict[str, Any]],
+    target: Values,
+    data: DataSpec,
+    section: SweepSection,
+) -> Task:
+    """The estimator or the objective decides, then `task`, the scorer, and last the values."""
+    objectives = (
+        section.params.get("objective", [None]) if not isinstance(workload, Estimator) else []
+    )
+    tried = [{} if each is None else {"objective": each} for each in objectives]
+    with located("workload"):
+        needs = {
+            estimators.needs_classes(workload, fixed | params)
+            for params in tried or estimators.some_candidates(candidates)[:1]
+        }
+    if len(needs) > 1:
+        raise InputError(
+            "sweep.params.objective: some are for classes and some are not; split them"
+        )
+    task, (needs_classes,) = data.task, needs
+    if needs_classes is None and not task and labels.is_for_regression(section.scoring):
+        needs_classes = False
+    if needs_classes is False:
+        task = "regression"
+    elif needs_classes and task != "binary":
+        task = "binary" if len(np.unique(target.array)) == 2 else "multiclass"
+    with located("data"):
+        return read_target(target, task).task
+
+
+def _wrapper_for(final: Any, y: np.ndarray, has_classes: bool) -> type | None:
+    is_boosting = estimators.library_of(final) in ("xgboost", "lightgbm")
+    if has_classes:
+        is_xgboost_classifier = hasattr(final, "get_booster") and hasattr(final, "predict_proba")
+        return NumberedClasses if is_xgboost_classifier else None
+    if not offset_for(y) or np.ptp(y) > 1e-3 * np.abs(y).max():  # Rounding then loses very little.
+        return None
+    if not is_boosting:
+        # scikit-learn's trees take a variance from sums of squares, where such values cancel.
+        is_tree = estimators.rounds_to_32_bits(final)
+        return ShiftedTarget if is_tree and getattr(final, "criterion", "") != "poisson" else None
+    if final.objective not in (*_SHIFTABLE, None, "regression", "l1", "l2", "huber", "quantile"):
+        raise InputError(
+            f"data.target: its values are too close for the 32-bit floats of {final.objective}; "
+            "subtract a constant from them"
+        )
+    return ShiftedTarget
+
+
+def _own_score(estimator: Any) -> Any:
+    if not hasattr(estimator, "score"):
+        raise InputError(f"a {type(estimator).__name__} has no score of its own; name one")
+    return check_scoring(estimator)
+
+
+def _weights(table: Table) -> np.ndarray | None:
+    if not (column := table.weights):
+        return None
+    if column.type == "categorical" or column.type == "date":
+        raise InputError(f'data.weight: "{column.name}" does not hold numbers')
+    if bad := int((~(column.array >= 0)).sum()):
+        raise InputError(f'data.weight: "{column.name}" is missing or negative in {bad:,} rows')
+    if not column.array.any():
+        raise InputError(f'data.weight: "{column.name}" is 0 in every row')
+    return column.array
+
+
+def _typed_frame(features: Sequence[Values]) -> Any:
+    def series(column: Values) -> Any:
+        if column.type == "categorical":
+            return pd.Categorical.from_codes(column.array, column.levels)
+        if column.type == "date":
+            return np.round(column.array * 86_400e6).astype("datetime64[us]")
+        return column.array
+
+    names = unique_names(column.name for column in features)
+    return pd.DataFrame(dict(zip(names, map(series, features), strict=True)))
+
+
+def _encoders(table: Table, data: DataSpec, estimator: Any, available_bytes: int) -> list[Encoder]:
+    """Return the forms that the data could be given in, the best first."""
+    names = unique_names(column.name for column in table.features)
+    columns = [
+        EncodedColumn(name, each.type, decimal=each.decimal, date_format=each.date_format)
+        for name, each in zip(names, table.features, strict=True)
+    ]
+    is_xgboost = estimators.library_of(estimator) == "xgboost"
+    dense = Encoding(
+        columns=columns,
+        width=sum(map(width_of, table.features)) if columns else table.matrix.shape[1],
+        dtype="float32" if is_xgboost else "float64",
+        first_index=table.first_index,
+        missing=list(data.missing),
+        headerless=(table.file_columns, int(table.target.name)) if data.header is False else None,
+    )
+    if not columns and table.matrix.dtype == np.float32:
+        dense = replace(dense, dtype="float32")
+    is_sparse = (
+        len(columns) < _SPARSE_DENSITY * dense.width if columns else sparse.issparse(table.matrix)
+    )
+    forms = [replace(dense, sparse=True)] if is_sparse else []
+    try:
+        remedy = 'drop the columns with many categories, or set categorical = "native"'
+        require_memory(
+            "the dense matrix", 3 * _encoded_bytes(table, dense), available_bytes, remedy
+        )
+        forms.append(dense)
+    except InputError:
+        if not forms:
+            raise
+
+    options: dict[str, Any] = {
+        "shift": estimators.rounds_to_32_bits(estimator),
+        "forbidden": estimators.forbidden_in_names(estimator),
+    }
+    values = [column.array for column in table.features] or [table.matrix]
+    has_gaps = any(np.isnan(each.data if sparse.issparse(each) else each).any() for each in values)
+    encoders = [
+        Encoder(form, fill, **options) for fill in (False, True)[: 1 + has_gaps] for form in forms
+    ]
+    # A Pipeline of the user's may want its columns by name.
+    frame = [Encoder(replace(dense, categorical="native"), **options)] if columns else []
+    return frame + encoders if data.categorical == "native" else encoders + frame
+
+
+def _encoded_bytes(table: Table, encoding: Encoding) -> int:
+    rows, item_bytes = len(table.target.array), np.dtype(encoding.dtype).itemsize
+    if encoding.sparse and not encoding.columns:
+        return size_of(table.matrix)
+    if encoding.sparse or encoding.categorical == "native":
+        return rows * len(encoding.columns) * (item_bytes + 4)
+    return rows * encoding.width * item_bytes
+
+
+def _sample_rows(X: Any, y: np.ndarray, has_classes: bool) -> np.ndarray:
+    """Take a few rows, with one of each class and one with a gap in each column that has any."""
+    parts = [np.random.default_rng(0).permutation(len(y))[:_SAMPLE_ROWS]]
+    if has_classes:
+        parts.append(np.unique(y, return_index=True)[1])
+    if sparse.issparse(X):
+        parts.append(np.searchsorted(X.indptr, np.flatnonzero(np.isnan(X.data))[:1], "right") - 1)
+    else:
+        parts.append(np.asarray(pd.isna(X)).argmax(axis=0)[:_SAMPLE_ROWS])
+    return np.unique(np.concatenate(parts))
+
+
+def _timing_sample(X: Any, y: np.ndarray, task: Task) -> Dataset:
+    """Return rows in the form in which the xgboost workload checks its parameters."""
+    classes, numbers = np.unique(y, return_inverse=True)
+    count = None if task == "regression" else len(classes)
+    summary = DataSummary(X.shape[0], X.shape[1], task, count, "", 0)
+    return Dataset(X, y if task == "regression" else numbers, summary)
+
+
+def _summary(
+    table: Table, folds: TableFolds, task: Task, classes: int, y: np.ndarray
+) -> DataSummary:
+    template = folds.encoder.template
+    columns = summarise_columns(table, template.categorical == "one-hot")
+    order = table.split_by.array if table.split_by else None
+    notes = ["The estimator takes no missing values, so each became its column's mean."]
+    return DataSummary(
+        rows=len(y),
+        features=sum(column.features for column in columns) or template.width,
+        task=task,
+        classes=classes or None,
+        fingerprint=fingerprint(folds.X, y, folds.weights, order),
+        size_bytes=folds.size_bytes,
+        target=table.target.name or None,
+        columns=columns,
+        dropped_rows=table.dropped_rows,
+        notes=(*table.notes, *(notes if folds.encoder.fill else ())),
+    )
