@@ -12,9 +12,11 @@ from tempfile import TemporaryDirectory
 
 OURS = """
 from pathlib import Path
-from throughput.data.load import load_data
+from throughput.data.encode import encode
+from throughput.data.load import load_table
 from throughput.records.experiment import DataSpec
-load_data(DataSpec(path=path, target="delayed"), Path(), 2**40).shuffled().save(Path(path + ".out"))
+spec = DataSpec(path=path, target="delayed")
+encode(load_table(spec, Path(), 2**40), spec).shuffled().save(Path(path + ".out"))
 """
 PEER = """
 import pandas as pd

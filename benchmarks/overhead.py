@@ -11,7 +11,8 @@ from tempfile import TemporaryDirectory
 from common import HERE, MACHINE, ratio_in_pairs, trials
 
 from throughput.data.dataset import Dataset
-from throughput.data.load import load_data
+from throughput.data.encode import encode
+from throughput.data.load import load_table
 from throughput.records.experiment import DataSpec, XgboostSpec
 from throughput.workloads.base import Job
 from throughput.workloads.recipe import Recipe
@@ -77,7 +78,7 @@ def change_layouts(recipe):
 if __name__ == "__main__":
     os.environ |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
     multiprocessing.set_forkserver_preload(["throughput.workloads.boosting"])
-    flights = load_data(DataSpec(), HERE, MACHINE.available_bytes)
+    flights = encode(load_table(DataSpec(), HERE, MACHINE.available_bytes), DataSpec())
     with TemporaryDirectory() as folder:
         recipe = Recipe(XgboostSpec(), HERE, data=Path(folder, "data"))
         for rows, rounds in SIZES:

@@ -58,7 +58,10 @@ def test_a_command_gives_all_that_it_gave(runs, command):
     if command.startswith("report"):
         run = command.removeprefix("report ")
         (table,) = Path(run).glob("*.csv")
-        assert list(differences(rows_of(OUTPUTS[f"table {run}"]), rows_of(table.read_text()))) == []
+        # A table may be sent on, so it no longer holds the message of the user's own error.
+        hidden = "ValueError; `throughput report` shows its message"
+        old = OUTPUTS[f"table {run}"].replace("ValueError: no such store", hidden)
+        assert list(differences(rows_of(old), rows_of(table.read_text()))) == []
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")

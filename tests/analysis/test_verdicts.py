@@ -63,6 +63,21 @@ def test_a_planted_cause_is_named_through_noise(limit, id, hardware, causes):
     assert max(map(len, report.splitlines())) <= 80
 
 
+@pytest.mark.parametrize(("outside_cpus", "limit"), [(1.7, "interference"), (0, "unexplained")])
+def test_threads_are_not_blamed_for_a_trial_that_hardly_ran(outside_cpus, limit):
+    world = World(machine(2))
+    experiment = experiment_for(world, [{"threads": 2}])
+
+    def stalled(trial):
+        seconds = trial.telemetry.seconds
+        times = {"worker_cpu_seconds": (0.2 * seconds,), "outside_seconds": outside_cpus * seconds}
+        return replace(trial, status="cut", workers=(), telemetry=replace(trial.telemetry, **times))
+
+    trials = [stalled(t) if t.cell.layout.threads == 2 else t for t in measure(world, experiment)]
+    row = summarise(manifest_for(world, experiment), trials, None).layouts[1]
+    assert (row.bound, row.limit) == (True, limit)
+
+
 def limits_in_spells(beside):
     """Return the verdicts of those runs that a wall which comes and goes made poor."""
     causes = {"beside": beside, "bandwidth_processes": 1.4, "spells": (10, 10)}

@@ -53,6 +53,38 @@ def test_a_gate_does_not_pass_a_layout_that_failed(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("seconds", "repeats", "status"), [(0.3, 5, 0), (10, 2, 4), (1.35, 5, 4), (10, 5, 3)]
+)
+def test_a_gate_passes_only_what_is_shown_to_be_no_slower(tmp_path, seconds, repeats, status):
+    a, b = World(machine(2)), World(machine(2), seconds)
+    a.trial_noise = b.trial_noise = 0.25
+    stored(tmp_path / "a", a, [{"workers": 2}], repeats=repeats)
+    stored(tmp_path / "b", b, [{"workers": 2}], repeats=repeats)
+    done = cli("compare", "a", "b", "--fail-if-slower", "5%", cwd=tmp_path)
+    assert done.returncode == status
+    assert ("is not ruled out at" in done.stderr) == (status == 4)
+
+
+def test_a_gate_does_not_pass_without_a_layout_of_the_baseline(tmp_path):
+    stored(tmp_path / "a", World(machine(2), seconds=5), [{"workers": 2}])
+    stored(tmp_path / "b", World(machine(2)), [{}])
+    done = cli("compare", "a", "b", "--fail-if-slower", "5%", cwd=tmp_path)
+    assert (done.returncode, "not ruled out at 2x1" in done.stderr) == (4, True)
+
+
+def test_history_orders_numbered_folders_by_number_and_overwrites_nothing(tmp_path):
+    for at in range(24):
+        world = World(machine(1), seconds=1.3 if at >= 15 else 1, seed=at, jitter=0.01)
+        stored(tmp_path / f"xgb-{at + 1}", world, [{}], repeats=3)
+    as_the_shell_sorts = sorted(path.name for path in tmp_path.iterdir())
+    for _ in range(2):
+        done = cli("history", *as_the_shell_sorts, "--json", cwd=tmp_path)
+        assert [step["run"] for step in json.loads(done.stdout)["steps"]] == ["xgb-16"]
+    first, _ = tmp_path.glob("reports/*/history.csv")
+    assert cli("history", *as_the_shell_sorts, "--out", first.parent, cwd=tmp_path).returncode == 2
+
+
+@pytest.mark.parametrize(
     ("a", "b", "message"),
     [
         ("reports/example-xgb", "experiments/xgb.toml", "not one of each"),

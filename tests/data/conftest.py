@@ -1,6 +1,6 @@
 import pytest
+from support.loading import load_data
 
-from throughput.data.load import load_data
 from throughput.errors import InputError
 from throughput.records.experiment import DataSpec
 

@@ -159,7 +159,7 @@ def test_the_task_follows_from_the_target(load, labels, given_task, task, y):
 @pytest.mark.parametrize(
     ("labels", "task", "expected"),
     [
-        (["ok"] * 6, None, "only one class, ok"),
+        (["ok"] * 6, None, "only one class"),
         ([0, 1, "", "", "", ""], None, "a value in 2 rows"),
         (["buy", "BUY"] * 3, None, "only in case"),
         (["spam", "spam", "Spam", "ham"] * 2, None, '"Spam" differs from "spam" only in case'),

@@ -14,6 +14,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from throughput.cli.options import _as_options
 from throughput.data.remedies import Setting
 from throughput.reporting.terminal import printable
 
@@ -97,7 +98,6 @@ REFUSED = {
     "target twice": (CLEAN.replace("city", "y"), {}, "columns 2 and 3 are all called"),
     "target dropped": (CLEAN, {"drop": ("y",)}, '"y" is the target'),
     "all dropped": (CLEAN, {"drop": (1, "City")}, "no column with values besides the target"),
-    "long separator": (CLEAN, {"separator": "::"}, "is not one character"),
     "unknown encoding": (CLEAN, {"encoding": "klingon"}, '"klingon" is not known'),
     "wrong encoding": (CLEAN.encode("cp1252"), {"encoding": "utf-8"}, "not text in utf-8"),
     "binary": (bytes(range(256)), {}, "this is not text"),
@@ -182,7 +182,7 @@ def test_one_message_has_every_option_that_is_needed_and_they_can_be_pasted(load
 def test_a_remedy_can_be_pasted_whatever_the_columns_name(name):
     setting = Setting("text", [name])
     assert tomllib.loads(printable(str(setting))) == {"text": [name]}
-    echo = f"printf '%s\\n' {printable(setting.as_options())}"
+    echo = f"printf '%s\\n' {printable(_as_options(setting))}"
     assert subprocess.check_output(["bash", "-c", echo]).decode() == f"--text\n{name}\n"
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import duckdb
 import numpy as np
 import pytest
+from support.loading import load_data
 
-from throughput.data.load import load_data
 from throughput.errors import InputError
 from throughput.records.experiment import DataSpec, Synthetic
 
@@ -120,10 +120,11 @@ def test_synthetic_data_is_the_same_every_time(tmp_path, task, classes):
 def test_built_in_data_does_not_import_duckdb():
     code = """
 import pathlib, sys
-from throughput.data.load import load_data
+from throughput.data.encode import encode
+from throughput.data.load import load_table
 from throughput.records.experiment import DataSpec, Synthetic
 for spec in DataSpec(), DataSpec(synthetic=Synthetic(20, 2)):
-    load_data(spec, pathlib.Path(), 2**33)
+    encode(load_table(spec, pathlib.Path(), 2**33), spec)
 print("duckdb" in sys.modules)
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"

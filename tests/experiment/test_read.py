@@ -55,6 +55,15 @@ def test_a_path_that_is_no_file_points_to_init(tmp_path, name):
         read_file(tmp_path / name)
 
 
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [({"separator": "::"}, "not one character"), ({"decimal": ",", "thousands": ","}, "same mark")],
+)
+def test_marks_that_cannot_be_told_apart_are_refused(data, message):
+    with pytest.raises(InputError, match=message):
+        validate({"workload": {"kind": "xgboost"}, "data": data})
+
+
 def test_python_values_become_plain_ones():
     given = {"a": Path("x.csv"), "b": range(1, 3), "c": np.arange(2), "d": np.float64(0.5)}
     assert read_mapping(given) == {"a": "x.csv", "b": [1, 2], "c": [0, 1], "d": 0.5}

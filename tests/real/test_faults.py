@@ -6,6 +6,8 @@ import socket
 import ssl
 from contextlib import suppress
 from pathlib import Path
+from urllib.error import HTTPError
+from urllib.request import ProxyHandler, build_opener
 
 import psutil
 import pytest
@@ -139,24 +141,34 @@ def listening(processes):
 
 
 def test_a_live_run_is_private_and_has_one_writer(tmp_path):
-    from urllib.request import ProxyHandler, build_opener
-
     document = experiment(function("leave_a_daemon"), {"workers": 2}, repeats=3)
     arguments = ["grid", write(tmp_path, document), "--out", "run"]
     with started(tmp_path, *arguments, "--dashboard", "127.0.0.1:0") as command:
         link = command.process.stdout.readline().split()[1]
         hang_after_a_trial(tmp_path)
-        assert build_opener(ProxyHandler({})).open(link).status == 200
+        assert status_of(link) == 200
+        site, token = link.split("/throughput?token=")
+        for route in ("throughput", "status", "status/ws", "info/main/workers.html", "health"):
+            assert status_of(f"{site}/{route}") == 403
+            assert status_of(f"{site}/{route}?token={token[::-1]}") == 403
 
         addresses = listening(command.family())
         assert {address.ip for address in addresses} == {"127.0.0.1"}
         refusals = [refusal for address in addresses if (refusal := stranger_is_told(address))]
         assert len(refusals) >= 2  # The scheduler, and a worker.
+        assert len(refusals) == len(addresses) - 1  # Only the dashboard's own port is not TLS.
         assert not any(path.stat().st_mode & 0o077 for path in command.scratch.iterdir())
 
         second = cli(*arguments, "--resume", "--dashboard", "off", cwd=tmp_path)
         assert second.returncode == 2
         assert "another command is writing this run" in second.stderr
+
+
+def status_of(url):
+    try:
+        return build_opener(ProxyHandler({})).open(url).status
+    except HTTPError as refusal:
+        return refusal.code
 
 
 def stranger_is_told(address):

@@ -193,7 +193,9 @@ def test_a_killed_worker_loses_no_result_and_doubles_none(cluster, tmp_path):
     fits = [json.loads(line) for line in records.read_text().splitlines()]
     counts = Counter((fit["candidate"], fit["fold"]) for fit in fits if "fold" in fit)
     assert (len(counts), set(counts.values())) == (60, {1})
-    assert [(r.params, r.score) for r in remote] == [(r.params, r.score) for r in local.candidates]
+    assert [(r.params, r.score) for r in remote] == [
+        (r.params, r.score) for r in local._summary.candidates
+    ]
 
 
 def test_a_worker_may_retire_and_its_keys_may_be_moved(cluster, tmp_path):
@@ -241,5 +243,5 @@ def test_a_lost_scheduler_leaves_a_resumable_sweep(cluster, tmp_path):
 
     subject = subject_of(tmp_path / file)
     resumed = run_sweep(subject, Layout(8), tmp_path / "run", True, "off", Observer())
-    assert [row.score for row in resumed.candidates] == list(range(29, -1, -1))
+    assert [row.score for row in resumed._summary.candidates] == list(range(29, -1, -1))
     assert records.read_text().count("Fitted") == 30

@@ -39,7 +39,7 @@ def test_the_live_page_updates_itself_and_the_report_needs_no_network(tmp_path, 
         gate.write_text("0")
         page.get_by_role("cell", name="1x1").wait_for()
         page.get_by_text("Measuring 2x1.").wait_for()
-        assert page.request.get(link.replace("/throughput", "/status")).ok
+        assert page.request.get(link.partition("/throughput")[0] + "/status").ok  # By its cookie.
         assert all(url == link for url in page.asked)
         page.goto("about:blank")
         gate.write_text("1")

@@ -9,7 +9,9 @@ from support.running import rows_of
 from support.simulation import World, stored
 
 from throughput import InputError
+from throughput.api import changes
 from throughput.api.importing import import_table
+from throughput.measurement.observer import Observer
 
 ML_PERF = Path(__file__).parents[1] / "fixtures/ml-perf.csv"
 CLEAN = "workers,threads,models,seconds_per_model\n1,1,1200,2.5\n4,1,50,0.75\n"
@@ -56,17 +58,18 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, content):
     [
         ("", "the file is empty"),
         ("workers,time\n1,2\n", "no heading says seconds_per_model"),
-        ("workers,seconds_per_model\n", "no measured rows"),
+        ("workers,seconds_per_model\n", "a header, but no rows"),
         (CLEAN.replace("workers", "worker"), 'did you mean "workers"'),
         (CLEAN.replace("threads", "workers"), "two columns give workers"),
-        (CLEAN.replace("0.75", "0"), "line 3: seconds_per_model"),
-        (CLEAN.replace("0.75", "nan"), "line 3: seconds_per_model"),
-        (CLEAN.replace("0.75", "750 ms"), "line 3: seconds_per_model"),
-        (CLEAN.replace("0.75", "0,75"), "line 3: more cells than headings"),
-        (CLEAN.replace("4,1", "2.5,1"), 'line 3: workers: "2.5" is not a whole number'),
-        (CLEAN.replace("4,1", ",1"), "line 3: workers is empty"),
+        (CLEAN.replace("0.75", "0"), "data row 2: seconds_per_model"),
+        (CLEAN.replace("0.75", "nan"), "data row 2: seconds_per_model"),
+        (CLEAN.replace("0.75", "750 ms"), 'data row 2: "750 ms" is not a number'),
+        (CLEAN.replace("0.75", "0,75"), "line 3 .* has 5 cells"),
+        (CLEAN.replace("4,1", "2.5,1"), 'data row 2: workers: "2.5" is not a whole number'),
+        (CLEAN.replace("4,1", ",1"), "data row 2: workers is empty"),
         (CLEAN.replace("4,1", "0,1"), "at least 1"),
-        ("workers;seconds_per_model\n1;1,458\n", "may have a decimal comma or be in the thousands"),
+        ("n_jobs,seconds_per_model\n1,8\n2,4\n4,2\n8,1\n", 'only "n_jobs" tells this from'),
+        ("workers;seconds_per_model\n1;1,458\n", "may be in the thousands or a fraction"),
         ("workers,gpus,procs_per_gpu,seconds_per_model\n3,2,2,1\n", "3 workers is not 2 GPUs × 2"),
     ],
 )
@@ -85,6 +88,21 @@ def test_three_repeats_give_intervals_and_cpus_give_oversubscription(tmp_path):
         "oversubscription",
     )
     assert row.boost_interval == pytest.approx((1.593, 2.511), abs=0.002)
+
+
+def test_a_runs_own_csv_keeps_its_best_layout(tmp_path):
+    run = stored(tmp_path / "own", World(machine(2), trial_noise=0.05), [{"workers": [2, 4]}])
+    run._write_reports()
+    again = import_table(run.path / "layouts.csv", tmp_path / "again", None, None, None)
+    assert (run.best.id, again.best.id) == ("2x1", "2x1")
+    assert rows_of(again)["4x1"].limit == "oversubscription"
+
+
+def test_an_imported_variant_matches_a_measured_one(tmp_path):
+    stored(tmp_path / "own", World(machine(2)), [{"params": {"max_depth": [6]}}])
+    imported(tmp_path, "variant,seconds_per_model\nmax_depth=6,1.5\n")
+    result = changes.compare(tmp_path / "own", tmp_path / "run", 0.05, None, Observer())
+    assert [(row.id, row.ratio) for row in result.layouts] == [("1x1", pytest.approx(1.5))]
 
 
 def test_a_runs_own_csv_comes_back_with_its_settings_and_variants(tmp_path):

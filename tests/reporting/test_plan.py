@@ -4,8 +4,6 @@ import heapq
 import json
 import math
 import random
-import subprocess
-import sys
 from pathlib import Path
 from statistics import fmean
 
@@ -20,7 +18,6 @@ import throughput
 from throughput.analysis.curves import fit_law
 from throughput.analysis.makespan import latencies_needed
 from throughput.api.importing import import_table
-from throughput.reporting.settings import settings as settings_for
 
 
 @pytest.fixture(scope="module")
@@ -140,17 +137,16 @@ def test_the_command_prints_json_and_imports_little(study, tmp_path):
     assert not imported & {"dask", "xgboost", "matplotlib", "pandas"}
 
 
-def test_the_settings_for_joblib_and_dask_give_models_their_threads(study, tmp_path):
-    plan = best(study, 2, layout="1x2")
-    code = {block.title: block.text for block in list(settings_for(plan, 2))[1:]}
-    script = [
-        "import os, dask, distributed, joblib",
-        "fit, jobs = os.getenv, ['OMP_NUM_THREADS']",
-        code["joblib"].replace("n_jobs=1", "n_jobs=2"),
-        code["Dask"].replace(
-            "Client(", "Client(host='127.0.0.1', dashboard_address='127.0.0.1:0', "
-        ),
-        "print(results, client.submit(fit, *jobs).result()); client.shutdown()",
-    ]
-    output = subprocess.check_output([sys.executable, "-c", "\n".join(script)], cwd=tmp_path)
-    assert output == b"['2'] 2\n"
+def test_what_other_work_took_is_in_the_answer(tmp_path):
+    run = stored(tmp_path, World(machine(2), outside_cpus=0.92), [{"workers": 2}])
+    answer = " ".join(str(throughput.plan(run, 4000, layout="2x1")).split())
+    assert "other work took 46% of the CPUs' time" in answer
+    assert "may need only 33 min" in answer
+    assert "The machine was busy" in answer
+
+
+def test_a_file_of_the_users_is_not_overwritten(study, tmp_path):
+    (tmp_path / "plans.csv").write_text("mine")
+    with pytest.raises(throughput.InputError, match=r"plans\.csv"):
+        throughput.plan(study, 10, out=tmp_path)
+    assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("plans.csv", "mine")]

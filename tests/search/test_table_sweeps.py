@@ -24,6 +24,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder
 from sklearn.tree import DecisionTreeClassifier
 from support.sweeping import sklearn, swept, xgboost
+from threadpoolctl import threadpool_limits
 from xgboost import XGBClassifier, XGBRegressor
 
 from throughput import InputError
@@ -134,6 +135,7 @@ joblib.dump(answers, sys.argv[2])
 """
 
 
+@threadpool_limits.wrap(1)  # Spinning threads would crawl beside the other tests.
 def test_scores_and_saved_predictions_equal_those_of_a_pipeline_written_by_hand(tmp_path):
     expected = {}
     for seed in range(20):

@@ -18,6 +18,17 @@ def nap(job):
     return job.index
 
 
+def nap_longer_now_and_then(job):
+    time.sleep(0.2 if job.index % 20 == 19 else 0.015)
+
+
+def nap_and_tell(job):
+    """Create a file once a trial is well under way."""
+    if job.index == 8:
+        Path("under way").touch()
+    nap(job)
+
+
 def note(job):
     """Write down what this worker sees."""
     import numpy as np

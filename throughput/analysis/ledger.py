@@ -3,6 +3,7 @@
 from bisect import bisect
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from itertools import chain
 from statistics import fmean, geometric_mean
 
 from throughput.records.layout import Cell
@@ -79,11 +80,11 @@ class Ledger:
     def uneven_latencies(self, cell: Cell) -> list[float]:
         """Return the seconds of a cell's models if they differ widely, and otherwise nothing."""
         if cell not in self._uneven:
-            workers = (worker for trial in self.whole(cell) for worker in trial.workers)
-            seconds = [model.seconds for worker in workers for model in worker.models]
-            mean = fmean(seconds or [0])
-            variance = fmean([(each - mean) ** 2 for each in seconds] or [0])
-            self._uneven[cell] = seconds if variance > (UNEVEN_SPREAD * mean) ** 2 else []
+            by_trial = [
+                [model.seconds for worker in trial.workers for model in worker.models]
+                for trial in self.whole(cell)
+            ]
+            self._uneven[cell] = list(chain(*by_trial)) if _are_uneven(by_trial) else []
         return self._uneven[cell]
 
     def _needs_totals(self, cell: Cell) -> bool:
@@ -118,6 +119,16 @@ class Ledger:
         return float(
             before * (after / before) ** min(1, max(0, (trial.at - start) / (end - start)))
         )
+
+
+def _are_uneven(by_trial: list[list[float]]) -> bool:
+    # Where the models of each trial agree with each other, it is the machine that varies.
+    ratios = [max(own) / min(own) for own in by_trial if len(own) > 1 and min(own) > 0]
+    if ratios and max(ratios) < 1 + UNEVEN_SPREAD:
+        return False
+    seconds = list(chain(*by_trial)) or [0]
+    mean = fmean(seconds)
+    return fmean((each - mean) ** 2 for each in seconds) > (UNEVEN_SPREAD * mean) ** 2
 
 
 def _centred(values: dict[int, float], mean: float) -> dict[int, float]:

@@ -129,8 +129,10 @@ class _OnPlacedWorkers:
         """Use every CPU, unless the user has chosen otherwise or the fits need a card."""
         layout = replace(self._first_guess(machine, len(calls), trainer.data_bytes), pin=False)
         is_free = self.n_jobs is not None or plain_fits.can_be_sent(calls)
-        if on_gpu or plain_fits.joblib_is_configured() or layout.workers == 1 or not is_free:
-            n_jobs = self.n_jobs if layout.workers > 1 or plain_fits.joblib_is_configured() else 1
+        is_configured = plain_fits.joblib_is_configured()
+        if on_gpu or is_configured or layout.workers == 1 or not is_free:
+            is_room_for_one = layout.workers == 1 < len(calls)
+            n_jobs = 1 if is_room_for_one and not is_configured else self.n_jobs
             self.layout_ = Layout(joblib.effective_n_jobs(n_jobs), pin=False)
             return plain_fits.run_with_joblib(calls, n_jobs, None, seed, self.pre_dispatch)
         self.layout_ = layout

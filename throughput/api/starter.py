@@ -6,8 +6,9 @@ from typing import Any
 
 import tomli_w
 
-from throughput.data.load import load_data
-from throughput.errors import InputError
+from throughput.data.encode import encode
+from throughput.data.load import load_table
+from throughput.errors import InputError, located
 from throughput.experiment.schema import data_spec
 from throughput.machine.topology import this_machine
 from throughput.records.manifest import DataSummary
@@ -50,7 +51,9 @@ def write_starter(file: Path | None, options: dict[str, Any], out: Path) -> Data
         raise InputError(f"{out} is already there; remove it, or choose another name with --out")
     source = {"path": str(file)} if file else {"builtin": "flights"}
     spec = data_spec(source | options)
-    summary = load_data(spec, Path.cwd(), this_machine().available_bytes).summary
+    table = load_table(spec, Path.cwd(), this_machine().available_bytes)
+    with located(spec.path or "data"):
+        summary = encode(table, spec).summary
 
     if file:
         source = {"path": os.path.relpath(file.expanduser().absolute(), out.resolve().parent)}

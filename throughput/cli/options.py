@@ -1,5 +1,6 @@
 """The arguments and options that several commands share."""
 
+import shlex
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Any, TypeVar
 
 import click
 
-from throughput.data.remedies import UnclearData
+from throughput.data.remedies import Setting, UnclearData
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 
@@ -64,7 +65,7 @@ def reading(options: dict[str, Any]) -> Iterator[dict[str, Any]]:
         yield {key: value for key, value in options.items() if value not in (None, ())}
     except UnclearData as error:
         needed, others = (
-            " ".join(setting.as_options() for setting in settings if setting.key in options)
+            " ".join(_as_options(setting) for setting in settings if setting.key in options)
             for settings in (error.needed, error.others)
         )
         if needed:
@@ -72,3 +73,18 @@ def reading(options: dict[str, Any]) -> Iterator[dict[str, Any]]:
         if others:
             error.add_note(f"Or else: {others}")
         raise
+
+
+def _as_options(setting: Setting) -> str:
+    option = setting.key.replace("_", "-")
+    if isinstance(setting.value, bool):
+        return f"--{option}" if setting.value else f"--no-{option}"
+    values = setting.value if isinstance(setting.value, list) else [setting.value]
+    return " ".join(f"--{option} {_for_shell(str(value))}" for value in values)
+
+
+def _for_shell(text: str) -> str:
+    """A control character can't be shown, so it is written as bash and zsh escape it."""
+    if text.isprintable():
+        return shlex.quote(text)
+    return "$'" + "".join(f"\\x{byte:02x}" for byte in text.encode(errors="replace")) + "'"

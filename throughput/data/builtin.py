@@ -1,6 +1,6 @@
 """The data that needs no file of the user's: the bundled flights, and synthetic matrices."""
 
-from importlib.resources import as_file, files
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -15,8 +15,8 @@ _SYNTHETIC_CLASSES = {"binary": 2, "multiclass": 5, "regression": None}
 
 
 def flights(spec: DataSpec) -> RawTable:
-    with as_file(files("throughput.data") / "flights.csv.xz") as path:
-        frame = pd.read_csv(path, dtype="category", keep_default_na=False)
+    path = Path(__file__).with_name("flights.csv.xz")
+    frame = pd.read_csv(path, dtype="category", keep_default_na=False)
     return RawTable.of_frame(frame, replace(spec, target=spec.target or "delayed"))
 
 

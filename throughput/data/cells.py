@@ -17,7 +17,6 @@ import pandas as pd
 from throughput.data import dates
 from throughput.data.columns import Values, folded
 from throughput.data.remedies import Setting, UnclearData
-from throughput.errors import InputError
 from throughput.records.experiment import DataSpec
 from throughput.records.manifest import ColumnType
 
@@ -76,8 +75,6 @@ def is_number(text: str) -> bool:
 
 def decimal_mark(cells: Sequence[str], separator: str, spec: DataSpec) -> str | None:
     """Return the mark that the options, or all the numbers among a file's first cells, settle."""
-    if spec.decimal and spec.decimal == spec.thousands:
-        raise InputError("decimal and thousands are the same mark; change one of them")
     if spec.decimal or spec.thousands in (".", ","):
         return spec.decimal or ("," if spec.thousands == "." else ".")
     # 1.200 may be in the thousands, except between commas, where a point is the usual mark.

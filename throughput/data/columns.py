@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+import pandas as pd
 
 from throughput.errors import InputError, suggest
 from throughput.records.experiment import DataSpec
@@ -51,13 +52,10 @@ class Values:
 
     def where(self, keep: np.ndarray) -> Self:
         """Keep some rows, and only the levels that occur in them."""
-        array = self.array[keep]
         if self.type != "categorical":
-            return replace(self, array=array)
-        used = np.bincount(array + 1, minlength=len(self.levels) + 1)[1:] > 0
-        codes = np.append(np.cumsum(used) - 1, -1).astype(np.int32)
-        levels = [level for level, occurs in zip(self.levels, used, strict=True) if occurs]
-        return replace(self, array=codes[array], levels=levels)
+            return replace(self, array=self.array[keep])
+        kept = pd.Categorical.from_codes(self.array[keep], self.levels).remove_unused_categories()
+        return replace(self, array=kept.codes.astype(np.int32), levels=list(kept.categories))
 
 
 def folded(name: str) -> str:

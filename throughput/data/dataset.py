@@ -24,8 +24,8 @@ class Dataset:
     X: Any
     y: Any
     summary: DataSummary
-    # Where `y` numbers classes that were numbers themselves, the value of each.
-    class_values: np.ndarray | None = None
+    # Where `y` numbers classes that could be quantities, as 0 and 1 are not, the value of each.
+    class_values: list[float] | None = None
 
     def noted(self, note: str, X: Any) -> Self:
         """Return the same data in another form, with a note that says so."""
@@ -96,11 +96,8 @@ def _take(X: Any, rows: slice | np.ndarray) -> Any:
 def size_of(X: Any) -> int:
     if hasattr(X, "iloc"):
         return int(X.memory_usage().sum())
-    return (
-        sum(part.nbytes for part in (X.data, X.indices, X.indptr))
-        if sparse.issparse(X)
-        else X.nbytes
-    )
+    parts = (X.data, X.indices, X.indptr) if sparse.issparse(X) else (X,)
+    return sum(part.nbytes for part in parts)
 
 
 def fingerprint(*matrices: Any) -> str:

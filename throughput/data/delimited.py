@@ -55,8 +55,6 @@ def _find_header(
     """Return how many lines stand above the table, and its separator."""
     given = "\t" if spec.separator in ("tab", "\\t") else spec.separator
     given = "\t" if given is None and spec.format == "tsv" else given
-    if given is not None and (len(given) != 1 or given in '"\n\r'):
-        raise InputError(f'separator: "{given}" is not one character; write one like ";"')
     filled = [number for number, line in enumerate(sample) if line.strip(_SEPARATORS + "\n")]
     if not filled:
         raise InputError("the file is empty")

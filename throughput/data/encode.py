@@ -19,8 +19,9 @@ from throughput.records.manifest import Column, DataSummary
 
 def encode(table: Table, spec: DataSpec, dtype: Any = np.float32) -> Dataset:
     """Build the matrix, sparse if anything is one-hot, and number the classes from 0."""
-    y, task, classes = read_target(table.target, spec.task, dtype)
-    features, one_hot = table.features, spec.categorical == "one-hot"
+    y, task, classes = read_target(table.target, spec.task)
+    y = y if classes else y.astype(dtype)
+    features, target, one_hot = table.features, table.target, spec.categorical == "one-hot"
     columns = summarise_columns(table, one_hot)
     if table.matrix is not None:
         X = table.matrix.astype(dtype, copy=False)
@@ -37,13 +38,13 @@ def encode(table: Table, spec: DataSpec, dtype: Any = np.float32) -> Dataset:
         classes=classes,
         fingerprint=fingerprint(X, y),
         size_bytes=size_of(X),
-        target=table.target.name or None,
+        target=target.name or None,
         columns=columns,
         dropped_rows=table.dropped_rows,
         notes=(*table.notes, *_warnings(table)),
     )
-    labels = np.unique(table.target.array) if classes and table.target.type == "number" else None
-    return Dataset(X, y, summary, labels)
+    values = np.unique(target.array).tolist() if classes and target.type == "number" else []
+    return Dataset(X, y, summary, None if values in ([], [0, 1]) else values)
 
 
 def summarise_columns(table: Table, one_hot: bool) -> tuple[Column, ...]:

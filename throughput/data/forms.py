@@ -22,11 +22,6 @@ def reshape(data: Dataset, form: Form, available_bytes: int) -> Dataset:
     return {"encoded": _encoded, "filled": _filled, "quantities": _quantities}[form](data)
 
 
-def holds_numbered_quantities(data: Dataset) -> bool:
-    """Whether the target was taken for classes, although a regressor could learn its values."""
-    return data.class_values is not None and not np.array_equal(data.class_values, [0, 1])
-
-
 def _encoded(data: Dataset) -> Dataset:
     before = data.summary
     X = data.X.set_axis([c.name for c in before.columns], axis=1) if before.columns else data.X
@@ -39,7 +34,7 @@ def _encoded(data: Dataset) -> Dataset:
 
 def _quantities(data: Dataset) -> Dataset:
     """Give a regressor the values of a target that was taken for classes."""
-    y = data.y if data.class_values is None else data.class_values[data.y].astype(np.float32)
+    y = np.asarray(data.class_values, np.float32)[data.y]
     return Dataset(data.X, y, changed(data.summary, task="regression", classes=None))
 
 
@@ -61,9 +56,8 @@ def _filled(data: Dataset) -> Dataset:
     if hasattr(data.X, "iloc"):
         numbers = data.X.select_dtypes("number", exclude="timedelta")
         gappy = numbers.loc[:, numbers.isna().any()]
-        whole = [name for name, column in gappy.items() if column.dtype.kind != "f"]
-        means = gappy.mean().fillna(0).to_dict()
-        X = data.X.astype(dict.fromkeys(whole, float)).fillna(means)
+        whole = {name: float for name, column in gappy.items() if column.dtype.kind != "f"}
+        X = data.X.astype(whole).fillna(gappy.mean().fillna(0).to_dict())
     else:
         X = SimpleImputer(keep_empty_features=True).fit_transform(data.X)
         X = X.tocsr() if sparse.issparse(X) else np.ascontiguousarray(X)

@@ -11,9 +11,7 @@ from msgspec import to_builtins
 
 from throughput.data import builtin
 from throughput.data.columns import RawTable, folded
-from throughput.data.dataset import Dataset
 from throughput.data.delimited import read_delimited
-from throughput.data.encode import encode
 from throughput.data.libsvm import libsvm_batches, looks_like_libsvm, read_libsvm
 from throughput.data.plain_text import read_text
 from throughput.data.table import Table, read_table
@@ -30,13 +28,6 @@ _KEYS = {
     "libsvm": _ANY_KEYS | {"path", "format", "target", "skip_rows", "encoding"},
     "Parquet": _TABLE_KEYS | {"path", "format", "missing", "decimal", "thousands", "date_format"},
 }
-
-
-def load_data(spec: DataSpec, folder: Path, available_bytes: int) -> Dataset:
-    """Read the data as the matrix that is timed."""
-    table = load_table(spec, folder, available_bytes)
-    with located(spec.path or "data"):
-        return encode(table, spec)
 
 
 def load_table(

@@ -1,7 +1,6 @@
 """The keys of `[data]` that settle a doubt about a file, in forms that can be pasted."""
 
 import json
-import shlex
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -19,14 +18,6 @@ class Setting(NamedTuple):
         line = f"{self.key} = {json.dumps(self.value, ensure_ascii=False)}"
         return "".join(char if char.isprintable() else f"\\U{ord(char):08x}" for char in line)
 
-    def as_options(self) -> str:
-        """Return the same setting for a command line."""
-        option = self.key.replace("_", "-")
-        if isinstance(self.value, bool):
-            return f"--{option}" if self.value else f"--no-{option}"
-        values = self.value if isinstance(self.value, list) else [self.value]
-        return " ".join(f"--{option} {_for_shell(str(value))}" for value in values)
-
 
 class UnclearData(InputError):
     """A file could be misread. `needed` are the likeliest remedy, and `others` the alternatives."""
@@ -36,13 +27,6 @@ class UnclearData(InputError):
     ) -> None:
         super().__init__(message)
         self.needed, self.others = needed, others
-
-
-def _for_shell(text: str) -> str:
-    """A control character can't be shown, so it is written as bash and zsh escape it."""
-    if text.isprintable():
-        return shlex.quote(text)
-    return "$'" + "".join(f"\\x{byte:02x}" for byte in text.encode(errors="replace")) + "'"
 
 
 def combined(errors: Sequence[UnclearData], given: dict[str, Any]) -> UnclearData:

@@ -1,7 +1,5 @@
 """Which task a target column poses, and its labels as a model takes them."""
 
-from typing import Any, NamedTuple
-
 import numpy as np
 
 from throughput.data.columns import Values
@@ -15,14 +13,8 @@ MOST_CLASSES = 1000
 MOST_INFERRED_CLASSES = 20
 
 
-class Target(NamedTuple):
-    y: np.ndarray
-    task: Task
-    classes: int | None
-
-
-def read_target(column: Values, task: Task | None, dtype: Any = np.float32) -> Target:
-    """Number the classes from 0 in sorted order, or keep the values for a regression."""
+def read_target(column: Values, task: Task | None) -> tuple[np.ndarray, Task, int | None]:
+    """Return the labels, the task and the number of classes. Classes count from 0, in order."""
     where = f'the target "{column.name}"' if column.name else "the target"
     if len(column.array) < FEWEST_ROWS:
         raise InputError(
@@ -31,15 +23,13 @@ def read_target(column: Values, task: Task | None, dtype: Any = np.float32) -> T
         )
     distinct, codes = np.unique(column.array, return_inverse=True)
     if len(distinct) == 1:
-        only = column.levels[0] if column.levels else f"{distinct[0]:g}"
-        only = only if column.type != "boolean" else str(bool(distinct[0])).lower()
-        raise InputError(f"{where} has only one class, {only}; choose a column that varies")
+        raise InputError(f"{where} has only one class; choose a column that varies")
 
     task = task or _infer(column, distinct)
     if task == "regression":
         if column.type == "categorical":
             raise InputError(f"{where} is text, so a regression is not possible")
-        return Target(column.array.astype(dtype), task, None)
+        return column.array, task, None
     if task == "binary" and len(distinct) > 2:
         raise InputError(f'{where} has {len(distinct):,} values; use task = "multiclass"')
     if len(distinct) > min(MOST_CLASSES, max(MOST_INFERRED_CLASSES, len(codes) // 2)):
@@ -47,7 +37,7 @@ def read_target(column: Values, task: Task | None, dtype: Any = np.float32) -> T
             f"{where} has {len(distinct):,} classes in {len(codes):,} rows (the limits are "
             f"{MOST_CLASSES:,}, and half of the rows); check that it is the right column"
         )
-    return Target(codes.astype(np.int32), task, len(distinct))
+    return codes.astype(np.int32), task, len(distinct)
 
 
 def _infer(column: Values, distinct: np.ndarray) -> Task:

@@ -93,6 +93,9 @@ def head_start(
 
 def _word_from(host: Child) -> Any:
     try:
-        return host.receive()
+        word = host.receive()
     except ChildEnded as ending:
-        raise MeasurementError(f"the workers could not start: their host {ending}") from None
+        word = f"their host {ending}"
+    if isinstance(word, str):
+        raise MeasurementError(f"the workers could not start: {word}")
+    return word

@@ -1,6 +1,5 @@
 """A host process that keeps one layout's workers alive, for any client that has its keys."""
 
-import os
 import pickle
 from collections.abc import Iterable
 from contextlib import suppress
@@ -21,11 +20,11 @@ def main(connection: Connection) -> None:
     try:
         _serve(connection)
     except ChildEnded as ending:
-        os.write(2, f"The workers' parent process {ending}".encode())
+        connection.send(f"their parent process {ending}")
 
 
 def _serve(connection: Connection) -> None:
-    """Send the scheduler's address and keys, take the layout, then send None when it is up."""
+    """Send the scheduler's address and keys, take the layout, then send None or what failed."""
     site = settle_in(connection)
     likely, preload, settings = connection.recv()
     launchers = Launchers(preload, site.scratch, _START_SECONDS)
@@ -63,7 +62,7 @@ def _serve(connection: Connection) -> None:
     deadline = monotonic() + _START_SECONDS
     while len(cluster.scheduler.running) < layout.workers:
         if (dead := deaths()) or monotonic() > deadline:
-            os.write(2, f"A worker {next(iter(dead.values()), 'never joined')}".encode())
+            connection.send(f"one {next(iter(dead.values()), 'never joined')}")
             return
         sleep(0.01)
     connection.send(None)

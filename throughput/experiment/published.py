@@ -21,11 +21,12 @@ from throughput.units import listing, plural
 MAX_BYTES = 10 * 2**20
 _SECONDS = "seconds_per_model"
 _COUNTS = ("workers", "threads", "gpus", "procs_per_gpu", "models")
-# These three and the texts but `variant` are columns of this program's own layouts.csv.
+# These, `id`, `status`, `bound` and `best` are columns of this program's own layouts.csv.
 _FIGURES = ("oversubscription", f"{_SECONDS}_low", f"{_SECONDS}_high")
-_TEXTS = ("variant", "id", "status", "bound", "best")
+_KINDS: dict[str, Kind] = dict.fromkeys((_SECONDS, *_COUNTS, *_FIGURES), "number")
+_KINDS |= {"bound": "boolean", "best": "boolean"}
 # Headings with only their letters kept. The last five are those of Laurae2/ml-perf.
-_NAMES = {name.replace("_", ""): name for name in (_SECONDS, *_COUNTS, *_FIGURES, *_TEXTS)} | {
+_NAMES = {name.replace("_", ""): name for name in (*_KINDS, "variant", "id", "status")} | {
     "secondsmodel": _SECONDS,
     "parallelthreads": "workers",
     "modelthreads": "threads",
@@ -34,8 +35,8 @@ _NAMES = {name.replace("_", ""): name for name in (_SECONDS, *_COUNTS, *_FIGURES
 }
 # Headings that number the repeats or give further results, and so don't tell work apart.
 _NOT_WORK = re.compile(
-    r"^(run|repeat|rep|trial|seed|date|time|timestamp|notes?|comments?|unnamed0|)$"
-    r"|boost|speedup|efficiency|seconds|elapsed|score"
+    r"(?i)^(run|repeat|rep|trial|seed|date|time|timestamp|notes?|comments?|unnamed: 0)?\W*$"
+    r"|boost|speed.?up|efficiency|seconds|elapsed|score|\(s(ec)?\)"
 )
 
 
@@ -44,12 +45,12 @@ def read_published(path: Path, spec: DataSpec) -> tuple[list[Reported], int | No
     with located(path):
         if format_of(path, spec) == "libsvm" or path.stat().st_size > MAX_BYTES:
             raise InputError("a table of timings is a text file of at most 10 MiB; save it as CSV")
-        raw = joined(read_batches(path, spec, _names_seconds, available_bytes=20 * MAX_BYTES))
+        raw = joined(read_batches(path, spec, lambda h: _name(h) == _SECONDS, 20 * MAX_BYTES))
         records, unread = _records(raw)
         is_own = {"id", "status"} <= records[0].keys()
         rows, cpus, first_seen = [], None, dict[str, dict[str, Any]]()
         for number, record in enumerate(records, start=1):
-            if record.get("status", "").lower() not in ("ok", "") or _is_true(record, "bound"):
+            if record.get("status", "").lower() not in ("ok", "") or record.get("bound") == 1:
                 continue
             with located(f"data row {number}"):
                 rows.append(row := _row(record, is_own))
@@ -67,7 +68,7 @@ def read_published(path: Path, spec: DataSpec) -> tuple[list[Reported], int | No
 
 def _records(raw: RawTable) -> tuple[list[dict[str, Any]], list[str]]:
     """Return a dict for each row, with "" for a missing cell, and the headings that are unknown."""
-    names = [_NAMES.get(_letters(heading), heading) for heading in raw.names]
+    names = list(map(_name, raw.names))
     if _SECONDS not in names:
         raise InputError(f"no heading says {_SECONDS}; the others may be {listing(_COUNTS)}")
     if doubled := next((name for name in names if name and names.count(name) > 1), None):
@@ -78,9 +79,8 @@ def _records(raw: RawTable) -> tuple[list[dict[str, Any]], list[str]]:
             raise InputError(f'the heading "{heading}" is not known; did you mean "{near[0]}"?')
     if isinstance(seconds := raw.columns[names.index(_SECONDS)], list):
         seconds[:] = [re.sub(r"(?<=\d) *s *(?=\0|$)", "", part) for part in seconds]
-    numeric = (_SECONDS, *_COUNTS, *_FIGURES)
-    kinds: list[Kind] = ["number" if name in numeric else "categorical" for name in names]
-    columns = map(_cells, read_columns(raw, dict(enumerate(kinds))).values())
+    kinds = {number: _KINDS.get(name, "categorical") for number, name in enumerate(names)}
+    columns = map(_cells, read_columns(raw, kinds).values())
     return [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)], unread
 
 
@@ -89,23 +89,15 @@ def _cells(column: Values) -> list[Any]:
     return ["" if gap else column.levels[cell] if column.levels else cell for cell, gap in pairs]
 
 
-def _letters(heading: str) -> str:
-    return re.sub(r"\((s|sec|seconds)\)|[\W_]", "", heading.lower())
-
-
-def _names_seconds(heading: str) -> bool:
-    return _NAMES.get(_letters(heading)) == _SECONDS
-
-
-def _is_true(record: Mapping[str, Any], name: str) -> bool:
-    return bool(record.get(name, "").lower() == "true")
+def _name(heading: str) -> str:
+    return _NAMES.get(re.sub(r"\((s|sec|seconds)\)|[\W_]", "", heading.lower()), heading)
 
 
 def _require_repeat(
     row: Mapping[str, Any], first: Mapping[str, Any], unread: Sequence[str]
 ) -> None:
     for heading in unread:
-        if row[heading] != first[heading] and not _NOT_WORK.search(_letters(heading)):
+        if row[heading] != first[heading] and not _NOT_WORK.search(heading):
             raise InputError(
                 f'only "{heading}" tells this from an earlier row, and that heading is not known; '
                 "rename it to workers, threads or variant or, if the rows are repeats, to repeat"
@@ -122,9 +114,9 @@ def _row(record: Mapping[str, Any], is_own: bool) -> Reported:
     shape = f"{workers}x{1 if threads is None else threads}@{gpus or 0}gpu"
     layout = parse_layout(f"{shape},{settings}".rstrip(","))
     if not 1e-12 < (record[_SECONDS] or 0) < 1e12:
-        raise InputError(f'{_SECONDS}: "{record[_SECONDS]}" is not a number above zero')
+        raise InputError(f'{_SECONDS}: give a number above zero, not "{record[_SECONDS]}"')
     low, high = (record.get(name) if is_own else None for name in _FIGURES[1:])
-    variant, is_best = _variant(record.get("variant", "")), is_own and _is_true(record, "best")
+    variant, is_best = _variant(record.get("variant", "")), is_own and record.get("best") == 1
     interval = (low, high) if low and high else None
     return Reported(layout, variant, record[_SECONDS], models, interval, is_best)
 

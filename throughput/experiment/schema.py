@@ -95,9 +95,18 @@ def validate(document: dict[str, Any]) -> ExperimentFile:
         if name in document:
             document[name] = _with_lists(document[name], name, *_LISTS[name])
     try:
-        return msgspec.convert(document, ExperimentFile)
+        file = msgspec.convert(document, ExperimentFile)
     except msgspec.ValidationError as error:
         raise InputError(_explain(str(error), document)) from None
+    _check_marks(file.data or DataSpec())
+    return file
+
+
+def _check_marks(data: DataSpec) -> None:
+    if data.decimal and data.decimal == data.thousands:
+        raise InputError("data: decimal and thousands are the same mark; change one of them")
+    if data.separator is not None and not re.fullmatch(r'tab|\\t|[^"\n\r]', data.separator):
+        raise InputError(f'data.separator: "{data.separator}" is not one character, as ";" is')
 
 
 def data_spec(keys: dict[str, Any]) -> DataSpec:

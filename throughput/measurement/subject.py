@@ -25,8 +25,8 @@ if TYPE_CHECKING:
     from throughput.data.table import Table
 
 _SAMPLE_ROWS = 500
-# What xgboost holds for each feature, even one that is empty in every row.
-_XGBOOST_FEATURE_BYTES = 250
+# What xgboost 3.2 holds at its peak for each feature, even one that is empty in every row.
+_XGBOOST_FEATURE_BYTES = 365
 
 
 @dataclass(frozen=True)

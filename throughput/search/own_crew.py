@@ -137,7 +137,7 @@ def _open(path: Path) -> Trainer:
         # The pages are shared, and no model can change what the next one sees.
         mapped = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
     buffers = [mapped[start : start + length] for start, length in spans]
-    loaded: tuple[Trainer, object] = pickle.loads(pickled, buffers=buffers)
-    trainer, trainer.arrays = loaded
-    trainer.owns_process = True
+    trainer: Trainer
+    trainer, arrays = pickle.loads(pickled, buffers=buffers)
+    trainer.arrays, trainer.owns_process = arrays, True
     return trainer

@@ -255,7 +255,8 @@ def _task(
     elif needs_classes and task != "binary":
         task = "binary" if len(np.unique(target.array)) == 2 else "multiclass"
     with located("data"):
-        return read_target(target, task).task
+        _, task, _ = read_target(target, task)
+    return task
 
 
 def _wrapper_for(final: Any, y: np.ndarray, has_classes: bool) -> type | None:

@@ -14,7 +14,7 @@ import xgboost
 from sklearn.metrics import r2_score, roc_auc_score
 
 from throughput.data.dataset import Dataset
-from throughput.data.forms import Form, holds_numbered_quantities, reshape
+from throughput.data.forms import Form, reshape
 from throughput.errors import InputError, describe, suggest
 from throughput.records.experiment import XgboostSpec
 from throughput.workloads.base import Fit, Job, Outcome, Workload
@@ -60,7 +60,7 @@ class Boosting(Workload):
         forms: list[Form] = []
         objectives = {str(job.params.get("objective")) for job in jobs}
         is_regression = all(name.startswith(("reg:", "count:", "survival:")) for name in objectives)
-        if sample and is_regression and holds_numbered_quantities(sample):
+        if sample and is_regression and sample.class_values:
             forms, sample = ["quantities"], reshape(sample, "quantities", available_bytes=0)
         for job in list(variants.values())[:_MOST_CHECKED_VARIANTS]:
             self._try_one_round(job, sample)

@@ -12,7 +12,7 @@ from sklearn.base import clone, is_classifier, is_regressor
 from sklearn.metrics import accuracy_score, r2_score
 
 from throughput.data.dataset import Dataset
-from throughput.data.forms import Form, holds_numbered_quantities, reshape
+from throughput.data.forms import Form, reshape
 from throughput.errors import InputError, describe, located, suggest
 from throughput.records.experiment import SklearnSpec
 from throughput.workloads.base import Fit, Job, Outcome, Workload
@@ -69,7 +69,7 @@ class Estimator(Workload):
         self.check_params(jobs)
         variants = {repr(job.params): job for job in jobs}
         forms: list[Form] = []
-        if is_regressor(self.build(jobs[0].params)) and holds_numbered_quantities(sample):
+        if is_regressor(self.build(jobs[0].params)) and sample.class_values:
             forms.append("quantities")
             sample = reshape(sample, "quantities", available_bytes=2**31)
         for job in list(variants.values())[:_MOST_CHECKED_VARIANTS]:
