@@ -3,6 +3,7 @@
 Each command imports what it needs when it runs, so that `--help` answers at once.
 """
 
+import gc
 import signal
 import sys
 from typing import NoReturn
@@ -47,6 +48,7 @@ def commands() -> None:
 
 
 def main() -> NoReturn:
+    gc.set_threshold(100_000)  # Looking for garbage takes a tenth of the time of large imports.
     # A shell starts background jobs with SIGINT ignored, so both are set.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _interrupt)

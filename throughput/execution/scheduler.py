@@ -1,5 +1,6 @@
 """What every host process does first: settle in, and start a private Dask scheduler."""
 
+import gc
 import logging
 import os
 import resource
@@ -36,6 +37,7 @@ class Site(NamedTuple):
 
 
 def settle_in(caller: Connection) -> Site:
+    gc.set_threshold(100_000)  # Looking for garbage takes a tenth of the time of large imports.
     site: Site = caller.recv()
     last_acts.append(lambda: shutil.rmtree(site.scratch, ignore_errors=True))
     if site.machine.can_pin:  # The calling thread's mask may have been narrowed by OpenMP.

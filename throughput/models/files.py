@@ -60,7 +60,8 @@ def _lightgbm_file(model: Any, encoding: Encoding) -> bytes:
 
 def _xgboost_file(model: Any, X: Any, encoding: Encoding) -> tuple[bytes, Encoding]:
     """xgboost learns a sparse matrix's gaps as missing values, and a dense one has 0 there."""
-    document = json.loads(model.get_booster().save_raw("json"))
+    # The file may hold NaN, which msgspec neither reads nor writes, but passes on as it is.
+    document = json.loads(model.get_booster().save_raw("json"), parse_constant=msgspec.Raw)
     learner = document["learner"]
     learner["feature_names"] = encoding.features
     if sparse.issparse(X):
@@ -74,7 +75,7 @@ def _xgboost_file(model: Any, X: Any, encoding: Encoding) -> tuple[bytes, Encodi
         forest = booster.get("gbtree", booster)["model"]  # DART holds a gbtree.
         for tree in forest.get("trees", ()):
             _send_zero_with_missing(tree, is_indicator)
-    return json.dumps(document, separators=(",", ":"), ensure_ascii=False).encode(), encoding
+    return msgspec.json.encode(document), encoding
 
 
 def _send_zero_with_missing(tree: dict[str, Any], is_indicator: np.ndarray) -> None:

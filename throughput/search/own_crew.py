@@ -11,6 +11,7 @@ from contextlib import suppress
 from functools import lru_cache, partial
 from pathlib import Path
 from time import monotonic, perf_counter
+from typing import Any
 
 from throughput.errors import InputError, describe
 from throughput.execution.executor import writing_scratch
@@ -137,7 +138,7 @@ def _open(path: Path) -> Trainer:
         # The pages are shared, and no model can change what the next one sees.
         mapped = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
     buffers = [mapped[start : start + length] for start, length in spans]
-    trainer: Trainer
-    trainer, arrays = pickle.loads(pickled, buffers=buffers)
+    loaded: tuple[Trainer, Any] = pickle.loads(pickled, buffers=buffers)
+    trainer, arrays = loaded
     trainer.arrays, trainer.owns_process = arrays, True
     return trainer
