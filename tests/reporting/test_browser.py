@@ -54,3 +54,17 @@ def test_the_live_page_updates_itself_and_the_report_needs_no_network(tmp_path, 
         page.set_viewport_size({"width": width, "height": 800})
         assert page.evaluate("document.documentElement.scrollWidth") <= width
     assert (page.errors, page.asked) == ([], [report])
+
+
+def test_dasks_charts_open_from_a_sweeps_link(tmp_path, page):
+    gate = tmp_path / "gate"
+    document = {"workload": function("wait_at_gate", gate=str(gate)), "sweep": {"models": 2}}
+    arguments = ["sweep", write(tmp_path, document), "--dashboard", "127.0.0.1:0"]
+    with started(tmp_path, *arguments) as command:
+        link = command.process.stdout.readline().split()[1]
+        page.goto(link)
+        page.goto(link.partition("/throughput")[0] + "/status")
+        page.locator("canvas").first.wait_for()
+        page.goto("about:blank")
+        gate.write_text("1")
+        assert command.process.wait(120) == 0

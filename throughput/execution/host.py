@@ -32,7 +32,7 @@ _MAX_ATTEMPTS = 5
 def main(connection: Connection) -> None:
     """Take the site, then the work, then requests. An OSError goes back as the answer."""
     site = settle_in(connection)
-    cluster = start_scheduler(site, {})
+    cluster = start_scheduler(site, {}, is_timed=True)
     host = _Host(connection, site.machine, site.scratch, cluster, connection.recv())
     connection.send(host.prepare())
     while True:

@@ -40,6 +40,24 @@ class TokenCheck(Router):
         return (self._pages if is_allowed else self._refusal).find_handler(request, **options)
 
 
+class PagesOnDemand(Router):
+    """Adds Dask's charts when one is first asked for, as Bokeh takes 0.4 s of a CPU to import."""
+
+    def __init__(self, scheduler: Any) -> None:
+        self._scheduler, self._has_charts = scheduler, False
+
+    def find_handler(
+        self, request: HTTPServerRequest, **options: Any
+    ) -> HTTPMessageDelegate | None:
+        pages: Application = self._scheduler.http_application
+        if not self._has_charts and request.path != "/throughput":
+            from distributed.dashboard.scheduler import connect
+
+            connect(pages, self._scheduler.http_server, self._scheduler)
+            self._has_charts = True
+        return pages.find_handler(request, **options)
+
+
 def _cookie_name(request: HTTPServerRequest) -> str:
     """A browser shares cookies between a host's ports, and each run has its own token."""
     return f"throughput-{request.host.rpartition(':')[2]}"

@@ -48,11 +48,12 @@ def settle_in(caller: Connection) -> Site:
     return site
 
 
-def start_scheduler(site: Site, settings: dict[str, Any]) -> "LocalCluster":
+def start_scheduler(site: Site, settings: dict[str, Any], is_timed: bool = False) -> "LocalCluster":
+    """Where trials are timed, Dask's charts are loaded now, so that no trial includes that."""
     import dask
     from distributed import LocalCluster
 
-    from throughput.execution.live_route import TokenCheck
+    from throughput.execution.live_route import PagesOnDemand, TokenCheck
 
     shown = site.dashboard_fd is not None
     configure_dask(settings | {"scheduler.http.routes": _ROUTES if shown else []})
@@ -64,14 +65,15 @@ def start_scheduler(site: Site, settings: dict[str, Any]) -> "LocalCluster":
         # Whoever reaches a scheduler can run code, so only holders of these keys are let in.
         security=_keys_in(site.scratch),
         dashboard_address=f"{LOOPBACK}:0",
-        scheduler_kwargs={"dashboard": shown},
+        scheduler_kwargs={"dashboard": shown and is_timed},
         silence_logs=logging.ERROR,
     )
     assert cluster.scheduler and cluster.loop
     server = cluster.scheduler.http_server
     cluster.loop.add_callback(server.stop)  # Dask has opened a port of its own.
     if site.dashboard_token:  # The caller bound this one, so that it could print the link at once.
-        server.request_callback = TokenCheck(server.request_callback, site.dashboard_token)
+        pages = server.request_callback if is_timed else PagesOnDemand(cluster.scheduler)
+        server.request_callback = TokenCheck(pages, site.dashboard_token)
         listener = socket.socket(fileno=site.dashboard_fd)
         listener.setblocking(False)
         cluster.loop.add_callback(server.add_sockets, [listener])
