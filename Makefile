@@ -3,7 +3,13 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP ?= $(BIN)/python -m pip
 
-.PHONY: grid test lint
+UV := $(BIN)/python -m uv
+# The newest xgboost needs Python 3.12 or later. uv fetches one that is missing.
+NEWEST_PYTHON ?= 3.13
+# Shared work and the saved files rest on details of xgboost and scikit-learn that may change.
+VERSION_TESTS := $(addprefix tests/search/test_,$(addsuffix .py,exactness classes drop_in table_sweeps predict))
+
+.PHONY: grid test test-versions lint
 
 grid: $(VENV)/installed
 	@$(BIN)/python -m throughput grid experiments/xgb.toml
@@ -11,6 +17,14 @@ grid: $(VENV)/installed
 test: $(VENV)/installed-dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m "not alone"
 	$(BIN)/python -m pytest -m alone
+
+test-versions: $(VENV)/installed-dev
+	$(UV) venv --quiet --clear --python $(BIN)/python $(VENV)-lowest
+	$(UV) pip install --quiet --python $(VENV)-lowest --resolution lowest-direct --editable ".[test]"
+	$(VENV)-lowest/bin/python -m pytest --numprocesses 2 --dist loadfile $(VERSION_TESTS) tests/data
+	$(UV) venv --quiet --clear --python $(NEWEST_PYTHON) $(VENV)-newest
+	$(UV) pip install --quiet --python $(VENV)-newest --editable ".[test]"
+	$(VENV)-newest/bin/python -m pytest --numprocesses 2 --dist loadfile $(VERSION_TESTS) tests/data
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

@@ -268,6 +268,12 @@ def test_old_openblas_kernels_are_warned_of(kernel, flags, unused):
     assert [f"leave {unused} unused" in warning for warning in found] == [True] * bool(unused)
 
 
+@pytest.mark.parametrize(("busy", "warned"), [(0, True), (0.3, False)])
+def test_a_gpu_that_did_nothing_is_pointed_out(busy, warned):
+    summary, _ = simulate(World(machine(2, gpus=1), gpu_busy=busy), [{"gpus": 1}])
+    assert any("A GPU did nothing at 1x1@1gpu" in text for text in summary.warnings) == warned
+
+
 @pytest.mark.parametrize(("noise", "warned"), [(0.05, False), (0.6, True)])
 def test_trials_that_disagree_wildly_are_warned_of(noise, warned):
     summary, _ = simulate(World(machine(4), trial_noise=noise), [{"workers": [2, 4]}])

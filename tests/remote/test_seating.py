@@ -1,12 +1,16 @@
 """Which workers train, with how many threads and which card, and which of them are paired."""
 
+import dataclasses
+
 import pytest
 from msgspec.structs import replace
 from support.machines import machine
 
+from throughput import InputError
 from throughput.records.layout import Layout
 from throughput.remote.members import Member
 from throughput.remote.transfers import pairs_of
+from throughput.search import visit
 from throughput.search.seating import departures, models_at_once, threads_for
 
 
@@ -24,6 +28,17 @@ def member(name, threads=1, cards=()):
 def test_a_layout_is_each_hosts(id, threads, counts):
     members = [member("a1", 4), member("a2", 2), member("b1", 8)]
     assert list(models_at_once(members, id and Layout.parse(id), threads).values()) == counts
+
+
+def test_a_sweep_is_refused_on_workers_whose_libraries_differ(monkeypatch):
+    members = [
+        dataclasses.replace(member(name), packages={"xgboost": version})
+        for name, version in (("a1", "3.2.0"), ("b1", "3.4.0"))
+    ]
+    monkeypatch.setattr(visit, "members_of", lambda guest: members)
+    monkeypatch.setattr(visit, "require_package_on_scheduler", lambda guest: None)
+    with pytest.raises(InputError, match=r"at b1 has xgboost 3\.4\.0, and the one at a1 has 3\.2"):
+        visit.Visit(None, None, print)
 
 
 def test_gpu_workers_train_on_their_own_first_card():

@@ -197,6 +197,11 @@ def _gpu_cautions(rows: Sequence[Row]) -> Iterator[str]:
     readings = [(row, card) for row in rows for card in row.telemetry.gpus]
     if hot := {row.title: None for row, card in readings if "thermal" in (card.throttled_by or ())}:
         yield f"A GPU was slowed by heat at {listing(list(hot))}. Check its cooling."
+    if idle := {row.title: None for row, card in readings if card.busy_share == 0}:
+        yield (
+            f"A GPU did nothing at {listing(list(idle))}, so those figures are of CPUs. Check that "
+            "the model trains on the device that it is given."
+        )
     shared = {card.uuid: card for _, card in readings if card.processes_before}
     for card in shared.values():
         held = f", holding {size(card.memory_before_bytes)}" if card.memory_before_bytes else ""

@@ -19,6 +19,7 @@ from throughput.remote.guest import Guest
 from throughput.units import listing
 
 _SURVEY_SECONDS = 15
+_TRAINING_PACKAGES = ("scikit-learn", "xgboost")
 # The standard library resolves this, so a worker can be asked whatever it has installed.
 _VERSION = "throughput:__version__"
 _REMEDY = f"install model-throughput {__version__} there, as it is here"
@@ -93,6 +94,15 @@ def by_host(members: Iterable[Member]) -> dict[str, list[Member]]:
     for member in sorted(members, key=lambda each: each.address):
         hosts[member.host].append(member)
     return dict(hosts)
+
+
+def other_training_library(member: Member, first: Member) -> str | None:
+    """Finish the sentence "The worker ...", if its scores can't be ranked with the first's."""
+    for name in _TRAINING_PACKAGES:
+        own, expected = (each.packages.get(name) for each in (member, first))
+        if own and expected and own != expected:
+            return f"has {name} {own}, and the one at {first.address} has {expected}"
+    return None
 
 
 def unlike_libraries(members: Sequence[Member]) -> Iterator[str]:

@@ -9,6 +9,7 @@ from throughput.remote.guest import Guest
 from throughput.remote.members import (
     by_host,
     members_of,
+    other_training_library,
     require_package_on_scheduler,
     unlike_libraries,
 )
@@ -27,6 +28,12 @@ class Visit:
         self._members = members = members_of(guest)
         self.hosts = len(by_host(members))
         require_package_on_scheduler(guest)
+        for member in members:
+            if problem := other_training_library(member, members[0]):
+                raise InputError(
+                    f"--scheduler: the worker at {member.address} {problem}, so their models "
+                    "would differ; install the same on all"
+                )
         if layout and layout.gpus and not any(member.card for member in members):
             why = members[0].machine.gpus.problem
             raise InputError(f"{layout} needs a GPU, and no worker has one ({why})")

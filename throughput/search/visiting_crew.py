@@ -13,7 +13,7 @@ from uuid import uuid4
 from throughput.errors import InputError, MeasurementError, describe
 from throughput.records.layout import Layout
 from throughput.remote.guest import Guest, WorkerLost
-from throughput.remote.members import Member, survey
+from throughput.remote.members import Member, other_training_library, survey
 from throughput.search.resident import Parcel, overdue, train_models, unpack_sweep
 from throughput.search.seating import models_at_once
 from throughput.search.work import Seat, Trainer, Unit
@@ -56,6 +56,7 @@ class VisitingCrew:
         self._guest, self._trainer, self._layout, self._warn = guest, trainer, layout, warn
         self._parcel, self._placed = Parcel.of(trainer), None
         self._members = {member.address: member for member in members}
+        self._first = members[0]
         self._surveys: dict[str, Future[Member | str]] = {}
         self._hands: dict[str, _Hand] = {}
         self._unfit: set[str] = set()
@@ -107,10 +108,12 @@ class VisitingCrew:
         for address in present.keys() - {*self._members, *self._surveys, *self._unfit}:
             self._surveys[address] = survey(self._guest, address)
         for address in [each for each, answer in self._surveys.items() if answer.done()]:
-            if isinstance(found := self._surveys.pop(address).result(), Member):
-                self._members[address] = found
-            else:
+            if isinstance(found := self._surveys.pop(address).result(), str):
                 self._dismiss(address, found)
+            elif problem := other_training_library(found, self._first):
+                self._dismiss(address, problem)
+            else:
+                self._members[address] = found
         for address in self._members.keys() - present.keys():
             self._forget(address)
         self._follow_unpacking()
