@@ -56,7 +56,7 @@ def read_any_run(folder: Path) -> tuple[AnyManifest, list[Any]]:
         *lines, _torn = (folder / TRIALS).read_bytes().split(b"\n")
     except OSError as error:
         raise InputError(
-            f"{folder}: not a run ({where}: {error.strerror}); give the folder that `grid` wrote"
+            f"{folder}: not a run ({where}: {error.strerror}); give a run's or a sweep's folder"
         ) from None
     where = MANIFEST
     try:

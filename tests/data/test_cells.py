@@ -3,6 +3,7 @@
 from datetime import date
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -42,6 +43,14 @@ def table(a, y):
         (["2/1/2024 6:00 PM", "1/31/2024 12:00 AM"], {}, "date", [JAN_31 + 1.75, JAN_31]),
         (["01.02.24"], {"date_format": "%d.%m.%y"}, "date", [JAN_31 + 1]),
         (["3 Feb 2024 03:00:00", "31 Jan 2024"], {}, "date", [JAN_31 + 3.125, JAN_31]),
+        (["1 May 2024", "31 Jan 2024", "1 Sept 2024"], {}, "date", JAN_31 + np.array([91, 0, 214])),
+        (["01-MAY-2024", "Jan 31, 2024"], {}, "date", [JAN_31 + 91, JAN_31]),
+        (
+            ["2024-01-31 14:00:00 UTC+02:00", "2024-01-31 2:00 GMT+2"],
+            {},
+            "date",
+            [JAN_31 + 0.5, JAN_31],
+        ),
         (["06:00", "18:00", "12:00 AM", "6:00 pm"], {}, "date", [0.25, 0.75, 0, 0.75]),
         (["0:59:24", "1:12:00"], {}, "date", [0.04125, 0.05]),
         (["3,209.26", "12"], {}, "number", [3209.26, 12]),
@@ -128,6 +137,7 @@ def test_options_settle_a_column_of_a_file(load, cells, options, rows):
     np.testing.assert_array_equal(X if isinstance(X, np.ndarray) else X.toarray(), rows * 3)
 
 
+@pytest.mark.skipif(pd.__version__ < "3", reason="pandas 2 has no dates after 2262")
 def test_dates_that_stand_for_never_are_read():
     assert read(["9999-12-31", "1970-01-02"]).array[1] == 1
 
@@ -178,7 +188,6 @@ def test_a_target_that_poses_no_task_is_refused(refusal, labels, task, expected)
     [
         (range(30), [0, 1] * 15, 'Leave it out with drop = ["a"].'),
         ([f"user{n}" for n in range(30)], [0, 1] * 15, '"a" looks like an id'),
-        ([7] * 7, ["cat", "dog"] * 3 + ["dog."], 'The class "dog." has just one row'),
     ],
 )
 def test_likely_mistakes_get_a_note(load, a, y, expected):

@@ -111,7 +111,7 @@ REFUSED = {
         "too large for memory",
     ),
     "unpacks too large, with an encoding": (
-        gzip.compress(b"1,2,0\n" * 10**6) * 5000,
+        gzip.compress(b"a,b,y\n") + gzip.compress(b"1,2,0\n" * 10**6) * 5000,
         {"path": "a.gz", "encoding": "latin-1"},
         "too large for memory",
     ),
@@ -166,6 +166,22 @@ def test_a_saved_index_is_left_out(load, name):
     text = f"{name},x,y\n" + "".join(f"{n},0.5,{n // 3}\n" for n in range(6))
     assert load(text).X.tolist() == [[0.5]] * 6
     assert load(text, keep=(1,)).X[:, 0].tolist() == list(range(6))
+
+
+@pytest.mark.parametrize("names", [",", "Unnamed: 0,Unnamed: 1"])
+def test_every_level_of_a_saved_index_is_left_out(load, names):
+    text = f"{names},x,y\n" + "".join(f"{n // 3},{n % 3},0.5,{n // 3}\n" for n in range(6))
+    assert load(text).X.tolist() == [[0.5]] * 6
+
+
+def test_spaces_after_a_quote_inside_a_cell_stay(load):
+    text = "x,y\n" + '"say ""hi"" , bye" ,0\n"say ""hi"", bye",1\n' * 3
+    assert load(text).X.shape == (6, 2)
+
+
+def test_a_mark_in_the_first_row_of_data_is_not_taken_for_the_separator(load):
+    text = "a;b,1,1\n" + "c,2,0\nc,3,1\n" * 3
+    assert load(text, header=False, target=3).X.shape == (7, 3)
 
 
 def test_one_message_has_every_option_that_is_needed_and_they_can_be_pasted(load, refusal):

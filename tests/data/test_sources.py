@@ -73,6 +73,19 @@ def test_parquet_as_pandas_and_dask_write_it(name, columns):
     assert frame.shop.tolist() == [0, 1, 2] * 4
 
 
+def test_a_folder_gives_each_parquet_file_once_or_names_the_doubt(tmp_path):
+    (folder := tmp_path / "rate=0.1/data").mkdir(parents=True)
+    content = (Path(__file__).parents[1] / "fixtures/parquet/pandas.parquet").read_bytes()
+    for name in ("0.parquet", "1.pq", "2.PARQUET", "_SUCCESS", ".0.parquet.crc"):
+        (folder / name).write_bytes(content)
+    spec = DataSpec(path=str(folder), target="y")
+    summary = load_data(spec, tmp_path, 2**33).summary
+    assert (summary.rows, len(summary.columns)) == (36, 3)
+    (folder / "0.parquet.bak").write_bytes(content)
+    with pytest.raises(InputError, match=r"holds 0\.parquet\.bak"):
+        load_data(spec, tmp_path, 2**33)
+
+
 def test_parquet_that_cannot_be_used_is_refused(refusal, parquet):
     content = parquet("[i] a, i b, i % 2 y")
     assert 'set drop = ["a"]' in refusal(content)

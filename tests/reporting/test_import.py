@@ -41,6 +41,7 @@ def test_every_published_boost_is_reproduced_and_no_cause_is_claimed(tmp_path):
         CLEAN.replace("\n", "\r\n").encode("utf-16"),
         "\ufeff" + CLEAN.replace(",", ";").replace(".", ","),
         "Timings, März\n\n" + CLEAN.replace(",", "\t") + "\t\t\t\n",
+        "workers\tmodels\tseconds_per_model\tnote\tnote\n1\t1200\t2.500\ta\tb\n4\t50\t0.750\ta\tb\n",
         ' Workers , Threads,Models,Seconds / Model\n1.0,1,"1,200",2.5 s\n\n4,1,50,"7.5e-1"\n',
         "| workers | models | Seconds per model (s) |\n|--:|--|--|\n|1|1200|2.5|\n| 4 | 50 | .75 |",
     ],
@@ -68,6 +69,8 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, content):
         (CLEAN.replace("4,1", "2.5,1"), 'data row 2: workers: "2.5" is not a whole number'),
         (CLEAN.replace("4,1", ",1"), "data row 2: workers is empty"),
         (CLEAN.replace("4,1", "0,1"), "at least 1"),
+        ("xgboost_threads,seconds_per_model\n1,8\n2,4\n", 'only "xgboost_threads" tells'),
+        ("id,seconds_per_model\n1x1,8\n2x1,4\n", 'only "id" tells'),
         ("n_jobs,seconds_per_model\n1,8\n2,4\n4,2\n8,1\n", 'only "n_jobs" tells this from'),
         ("workers;seconds_per_model\n1;1,458\n", "may be in the thousands or a fraction"),
         ("workers,gpus,procs_per_gpu,seconds_per_model\n3,2,2,1\n", "3 workers is not 2 GPUs × 2"),
@@ -77,6 +80,11 @@ def test_a_doubtful_table_is_refused_and_leaves_no_run(tmp_path, content, messag
     with pytest.raises(InputError, match=message):
         imported(tmp_path, content)
     assert not (tmp_path / "run").exists()
+
+
+def test_a_point_in_a_time_is_never_a_thousands_mark(tmp_path):
+    run = imported(tmp_path, "workers\tseconds_per_model\n1\t11.383s\n2\t5.702s\n")
+    assert run.table.seconds_per_model.tolist() == pytest.approx([11.383, 5.702])
 
 
 def test_three_repeats_give_intervals_and_cpus_give_oversubscription(tmp_path):

@@ -39,6 +39,15 @@ def test_a_commands_arguments_parameters_and_output_stay_out(tmp_path):
     assert not any(path.stat().st_mode & 0o077 for path in (run, *run.iterdir()))
 
 
+def test_output_that_seconds_pattern_cannot_read_stays_out(tmp_path):
+    argv = ["sh", "-c", "echo took $API_KEY"]
+    workload = {"kind": "command", "argv": argv, "seconds_pattern": r"took (\S+)"}
+    grid_json(tmp_path, experiment(workload), status=1, env={"API_KEY": "key-0815"})
+    files = sent_on(tmp_path)
+    assert "matches no number" in files["layouts.csv"]
+    assert not any("key-0815" in text for text in files.values())
+
+
 def test_a_sweeps_table_holds_no_message_of_the_users_code_and_no_escape(tmp_path):
     workload = function("store_model", password="hunter2", faults={"1": "raise"})
     workload["setup"] = workload["fit"].replace("store_model", "count_setups")

@@ -52,6 +52,9 @@ class Script:
     def fate(self, worker):
         return self.fates[worker]
 
+    def finished(self, worker):
+        return {}
+
     def stuck(self, worker):
         return []
 

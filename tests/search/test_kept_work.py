@@ -61,9 +61,21 @@ def test_a_long_sweep_runs_each_model_once_and_keeps_what_it_prints_and_returns(
 
 
 def test_what_a_command_prints_is_kept(tmp_path):
-    workload = {"kind": "command", "argv": ["echo", "auc of {index}"]}
+    workload = {"kind": "command", "argv": ["sh", "-c", "echo auc of {index}; exit {index}"]}
     result = sweep(tmp_path, {"workload": workload, "sweep": {"models": 2}})
-    assert "==> index=1 <==\nauc of 1\n" in (result.path / "output.log").read_text()
+    assert result.table.status.tolist() == ["ok", "failed"]
+    log = (result.path / "output.log").read_text()
+    assert all(f"==> index={n} <==\nauc of {n}\n" in log for n in range(2))
+
+
+def test_models_that_had_ended_are_not_run_again_when_their_worker_goes(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    workload = function("store_model", seconds=0.002, faults={"100": "hang", "7": "crash once"})
+    workload["setup"] = workload["fit"].replace("store_model", "count_setups")
+    document = {"workload": workload, "sweep": {"models": 300}, "measure": {"timeout": "1s"}}
+    table = throughput.sweep(document, layout="1x1", dashboard="off").table
+    assert table[table.status != "ok"].param_index.tolist() == [100]
+    assert sorted(map(int, Path("started").read_text().split())) == sorted([*range(300), 7])
 
 
 @pytest.mark.parametrize("form", [np.array, pd.DataFrame, sparse.csr_matrix])

@@ -4,11 +4,12 @@ import json
 import subprocess
 import sys
 
+import cloudpickle
 import joblib
 import numpy as np
 import pandas as pd
 import pytest
-from sklearn.compose import ColumnTransformer
+from sklearn.compose import ColumnTransformer, make_column_transformer
 from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestRegressor
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression, Ridge
@@ -21,15 +22,16 @@ from sklearn.model_selection import (
     cross_val_score,
 )
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import FunctionTransformer, OneHotEncoder
-from sklearn.tree import DecisionTreeClassifier
-from support.sweeping import sklearn, swept, xgboost
+from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler
+from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
+from support.sweeping import sklearn, swept, without_workers, xgboost
 from threadpoolctl import threadpool_limits
 from xgboost import XGBClassifier, XGBRegressor
 
+import throughput
 from throughput import InputError
 from throughput.data.columns import Values
-from throughput.records.experiment import Split, SweepSection
+from throughput.records.experiment import DataSpec, Split, SweepSection
 from throughput.search.splits import make_splits
 
 RANDOM = np.random.default_rng(0)
@@ -356,6 +358,72 @@ def test_a_pipeline_of_the_users_gets_columns_by_name_and_is_saved_with_its_code
     predict = [sys.executable, "-m", "throughput", "predict", sweep.path, tmp_path / "train.csv"]
     lines = subprocess.check_output(predict, text=True).splitlines()[1:]
     assert [line.partition(",")[0] for line in lines] == list(map(str, frame.y))
+
+
+OWN = pd.DataFrame(
+    {
+        "shop": RANDOM.choice(list("abc"), 600),
+        "x": x,
+        "at": 1_700_000_000 + RANDOM.integers(0, 3 * 86_400, 600),
+        "day": pd.Timestamp("2024-01-01") + pd.to_timedelta(RANDOM.integers(0, 90, 600), "D"),
+        "sale": RANDOM.choice(["N", "Y"], 600),
+        "size": pd.Categorical.from_codes(RANDOM.integers(0, 3, 600), ["low", "mid", "high"], True),
+    }
+)
+OWN_STEPS = {
+    "position": lambda: make_column_transformer((OneHotEncoder(), [0]), (StandardScaler(), [1])),
+    "hour": lambda: FunctionTransformer(lambda rows: rows[["at"]] % 86_400 // 3600),
+    "weekday": lambda: FunctionTransformer(lambda rows: rows.day.dt.day_of_week.to_frame()),
+    "words": lambda: FunctionTransformer(lambda rows: rows[["sale"]] == "Y"),
+    "order": lambda: FunctionTransformer(lambda rows: rows["size"].cat.codes.to_frame()),
+}
+
+
+@pytest.mark.parametrize(
+    ("step", "source"),
+    [*((step, "frame") for step in OWN_STEPS), *((step, "file") for step in list(OWN_STEPS)[:4])],
+)
+def test_the_users_own_steps_get_the_users_own_columns(tmp_path, step, source):
+    y = 3 * x * (step == "position") + OWN["size"].cat.codes + (OWN.sale == "Y")
+    y += OWN.day.dt.day_of_week / 3 + (OWN["at"] % 86_400 > 40_000) + x / 9
+    model = make_pipeline(OWN_STEPS[step](), DecisionTreeRegressor(max_depth=2, random_state=0))
+    OWN.assign(y=y).to_csv(file := tmp_path / "rows.csv", index=False)
+    section = {"params": {"decisiontreeregressor__max_depth": [2]}}
+    options = {"sweep": section, "layout": "1x1", "out": tmp_path / "run", "dashboard": "off"}
+    with without_workers():
+        if source == "frame":
+            sweep = throughput.sweep(model, OWN, y, **options)
+        else:
+            (tmp_path / "job.py").write_text(
+                f"import pickle\nmodel = pickle.loads({cloudpickle.dumps(model)!r})"
+            )
+            workload = {"kind": "sklearn", "estimator": f"{tmp_path}/job.py:model"}
+            data = {"path": str(file), "target": "y"}
+            sweep = throughput.sweep({"workload": workload, "data": data}, **options)
+    assert best(sweep) == pytest.approx(cross_val_score(model, OWN, y, cv=SHUFFLED).mean())
+    expected = model.fit(OWN, y).predict(OWN)
+    assert sweep.predict(OWN[OWN.columns[::-1]]) == pytest.approx(expected)
+    (from_file,) = sweep._model.predict_file(file, DataSpec())
+    assert from_file.labels == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("constraints", ["(0,1)", {"x": 1}])
+def test_a_constraint_stays_on_its_column_beside_categories(tmp_path, constraints):
+    frame = OWN[["shop", "x"]].assign(y=-3 * x)
+    sweep = swept(tmp_path, frame, xgboost(monotone_constraints=constraints), {"eta": [1]})
+    assert np.diff(sweep.predict(pd.DataFrame({"shop": "a", "x": [-2, 0, 2]}))).min() >= 0
+
+
+def test_scale_pos_weight_never_weighs_the_other_class(tmp_path):
+    frame = table(np.where(x > 1, "fraud", "ok"))
+    with pytest.raises(InputError, match='sorts last, "ok", and the positive one is "fraud"'):
+        swept(tmp_path, frame, xgboost(), {"scale_pos_weight": [1, 9]}, {"positive": "fraud"})
+
+
+def test_levels_that_pandas_reads_as_booleans_are_known(tmp_path):
+    frame = pd.DataFrame({"answer": ["true", "false", "unsure"] * 9, "y": [1.5, 2.5, 9.5] * 9})
+    sweep = swept(tmp_path, frame, sklearn("tree.DecisionTreeRegressor"), {"max_depth": [3]})
+    assert sweep.predict(pd.DataFrame({"answer": [True, False]})).tolist() == [1.5, 2.5]
 
 
 def test_warnings_of_the_fits_are_reported(tmp_path):

@@ -190,7 +190,13 @@ def _search(
         raise InputError(f"workload.{error}") from None
     job = Job(0, layout.threads, "cuda" if layout.gpus else "cpu", spec.params)
     search = TableSearch(
-        subject.experiment, workload, table, candidates, job, machine.available_bytes
+        subject.experiment,
+        workload,
+        table,
+        candidates,
+        job,
+        machine.available_bytes,
+        subject.arrays,
     )
     # A cluster may have a build of xgboost for GPUs where this machine has not.
     if layout.gpus and workload.gpu_problem and (trains_here or isinstance(spec, SklearnSpec)):

@@ -176,7 +176,8 @@ class _Distinct:
             mark = "," if "," in unsure[0] else "."
             remedy = f"set {Setting('thousands', mark)} or {Setting('decimal', mark)}"
             problem = f"may be in the thousands or a fraction; {remedy}"
-            self._refuse(unsure, problem, Setting("thousands", mark), *_missing(texts, numbers))
+            likelier = "decimal" if all("." in text for text in numbers) else "thousands"
+            self._refuse(unsure, problem, Setting(likelier, mark), *_missing(texts, numbers))
         self._require_all(texts, numbers, "a number")
         codes = {text: numbers[text] for text in texts if text.isdigit()}
         if kind != "number" and len(set(codes.values())) < len(codes):
@@ -199,7 +200,7 @@ class _Distinct:
         if not self._mostly(dated := list(filter(dates.DATE.fullmatch, texts)), texts):
             return None
 
-        forms = ["ISO8601", *(given or dates.guess_formats(self._first(dated)[1]))]
+        forms = ["ISO8601", *(given or dates.guess_formats(dated))]
         readings = {form: dates.parse_dates(dated, form) for form in forms}
         form, days = max(readings.items(), key=lambda pair: len(pair[1]))
         if unread := [text for text in dated if text not in days]:
@@ -212,7 +213,7 @@ class _Distinct:
                 first = Setting("date_format", form)
                 problem = f'may have its day or its month first; set {first} or "{other}"'
                 self._refuse(dated, problem, first)
-        return replace(self._typed("date", days), date_format=None if form == "ISO8601" else form)
+        return replace(self._typed("date", days), date_format=form if "%" in form else None)
 
     def _require_all(self, texts: list[str], understood: Collection[str], what: str) -> None:
         for missing in _missing(texts, understood):

@@ -30,12 +30,14 @@ def days(moments: Any) -> np.ndarray:
 
 def parse_dates(texts: Sequence[str], form: str) -> dict[str, float]:
     """Return the days of each date in this form, which any time of day may follow."""
+    # pandas would read UTC+2 as POSIX does, which is two hours behind.
+    cells = pd.Series(texts, dtype=object).str.replace(r"(UTC|GMT)(?=[-+])", "", regex=True)
     try:
-        moments = pd.to_datetime(pd.Series(texts), format=form, errors="coerce", utc=True)
+        moments = pd.to_datetime(cells, format=form, errors="coerce", utc=True)
     except (ValueError, re.error) as error:
         raise InputError(f'date_format: {error}; write one like "%d/%m/%Y"') from None
     if np.isnan(values := days(moments)).any():
-        parts = pd.Series(texts, dtype=object).str.extract(f"^{DATE.pattern}$")
+        parts = cells.str.extract(f"^{DATE.pattern}$")
         dates = pd.to_datetime(parts[0], format=form, errors="coerce", utc=True)
         clocks = "1970-01-01 " + parts[1].fillna("00:00")
         times = pd.to_datetime(clocks, format="mixed", errors="coerce", utc=True)
@@ -43,9 +45,11 @@ def parse_dates(texts: Sequence[str], form: str) -> dict[str, float]:
     return {text: day for text, day in zip(texts, values, strict=True) if not np.isnan(day)}
 
 
-def guess_formats(example: str) -> list[str]:
-    """Return each format that a date could be in. There is none for a year of two digits."""
-    date = DATE.sub(r"\1", example, count=1)
+def guess_formats(texts: Sequence[str]) -> list[str]:
+    """Return each format that dates could be in. There is none for a year of two digits."""
+    if all(re.match(rf"(\d\d?[- ]{_MONTH}|{_MONTH} \d\d?,?)[- ]\d{{4}}", text) for text in texts):
+        return ["mixed"]  # A month's name leaves no doubt.
+    date = DATE.sub(r"\1", texts[0], count=1)
     with warnings.catch_warnings(action="ignore"):  # It warns when only one order is possible.
         guesses = [guess_datetime_format(date, dayfirst) for dayfirst in (True, False)]
     return [form for form in dict.fromkeys(guesses) if form and not re.match("%Y.%d", form)]

@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import chain, islice, product
 from statistics import mode
 
@@ -70,11 +71,13 @@ def _find_header(
                 if any(_width(row) >= _width(names) and any(map(is_number, row)) for row in above):
                     raise InputError("rows of data stand above the header; move it, or skip_rows")
                 return start, separator
-    sniffer, first = csv.Sniffer(), sample[filled[0]]
+    sniffer, first = csv.Sniffer(), filled[0]
     sniffer.preferred = list(_SEPARATORS)
-    if given or is_known_name(first) or not set(first) & set(_SEPARATORS):
-        return filled[0], given or ","
-    return filled[0], sniffer.sniff(re.sub(r'"[^"]*"|["\']', "x", first), _SEPARATORS).delimiter
+    top = "".join(sample[first : first + (20 if spec.header is False else 1)])
+    if not given and not is_known_name(top):
+        with suppress(csv.Error):  # There is one column.
+            given = sniffer.sniff(re.sub(r'"[^"]*"|["\']', "x", top), _SEPARATORS).delimiter
+    return first, given or ","
 
 
 def _is_value(cell: str, first: list[str], rows: Sequence[list[str]]) -> bool:
@@ -124,8 +127,8 @@ def _names(
 def _split(lines: Iterable[str], separator: str, skipped: int) -> Iterator[tuple[int, list[str]]]:
     """Yield each row with the number of the line on which it starts."""
     # A strict reader finds stray quotes, but would also refuse spaces after a closing one.
-    padding = re.compile(rf'" +(?={re.escape(separator)}|$)')
-    lines = (padding.sub('"', line) if '" ' in line else line for line in lines)
+    padding = re.compile(rf'(?<!")((?:"")*") +(?={re.escape(separator)}|$)')
+    lines = (padding.sub(r"\1", line) if '" ' in line else line for line in lines)
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=separator != " ", strict=True)
     line = skipped + 1
     try:

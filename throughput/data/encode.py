@@ -16,6 +16,8 @@ from throughput.errors import InputError
 from throughput.records.experiment import DataSpec
 from throughput.records.manifest import Column, DataSummary
 
+_ID_NOTE = '"{}" looks like an id: nearly every row has its own value. Leave it out with {}.'
+
 
 def encode(table: Table, spec: DataSpec, dtype: Any = np.float32) -> Dataset:
     """Build the matrix, sparse if anything is one-hot, and number the classes from 0."""
@@ -41,7 +43,7 @@ def encode(table: Table, spec: DataSpec, dtype: Any = np.float32) -> Dataset:
         target=target.name or None,
         columns=columns,
         dropped_rows=table.dropped_rows,
-        notes=(*table.notes, *_warnings(table)),
+        notes=(*table.notes, *(_ID_NOTE.format(n, Setting("drop", [n])) for n in table.ids)),
     )
     values = np.unique(target.array).tolist() if classes and target.type == "number" else []
     return Dataset(X, y, summary, None if values in ([], [0, 1]) else values)
@@ -83,16 +85,3 @@ def _coded(column: Values, dtype: Any) -> Any:
     if column.type != "categorical":
         return column.array.astype(dtype)
     return pd.Categorical.from_codes(column.array, np.arange(len(column.levels)))
-
-
-def _warnings(table: Table) -> list[str]:
-    notes = [
-        f'"{name}" looks like an id: nearly every row has its own value. '
-        f"Leave it out with {Setting('drop', [name])}."
-        for name in table.ids
-    ]
-    target = table.target
-    if target.levels and (counts := np.bincount(target.array)).min() == 1:
-        rarest = target.levels[int(counts.argmin())]
-        notes.append(f'The class "{rarest}" has just one row. Check its spelling.')
-    return notes

@@ -61,6 +61,4 @@ def _filled(data: Dataset) -> Dataset:
     else:
         X = SimpleImputer(keep_empty_features=True).fit_transform(data.X)
         X = X.tocsr() if sparse.issparse(X) else np.ascontiguousarray(X)
-    where = " in a sparse matrix" * sparse.issparse(X)
-    note = f"The estimator takes no missing values{where}, so each became its column's mean."
-    return data.noted(note, X)
+    return data.noted("The estimator takes no missing values, so each became its column's mean.", X)

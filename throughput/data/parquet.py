@@ -22,16 +22,17 @@ _BATCH_CELLS, _VECTOR_ROWS = 2_000_000, 2048
 
 def read_parquet(path: Path, spec: DataSpec, available_bytes: float) -> Iterator[RawTable]:
     """Yield the rows in batches. A folder's own names, as in `year=2024`, are columns too."""
-    files = sorted(path.rglob("*.parq*"), key=natural_order) if path.is_dir() else [path]
-    # DuckDB takes a path for a pattern. Writers keep their own notes under hidden names.
-    patterns = [
-        glob.escape(str(file.absolute()))
-        for file in files
-        if file.is_file() and not any(part[0] in "._" for part in file.relative_to(path).parts)
-    ]
-    if not patterns:
-        raise InputError("this folder holds no Parquet file; name one file")
-    source = f"read_parquet(?, hive_partitioning = {path.is_dir()}, union_by_name = true)"
+    # Writers keep their own notes under names that start with a dot or an underscore.
+    inside = (file.relative_to(path) for file in path.rglob("*") if file.is_file())
+    names = sorted((n for n in inside if not any(p[0] in "._" for p in n.parts)), key=natural_order)
+    odd = [name for name in names if name.suffix.lower() not in (".parquet", ".parq", ".pq", "")]
+    if path.is_dir() and (odd or not names):
+        found = f"{odd[0]}, which is not named as Parquet" if odd else "no Parquet file"
+        raise InputError(f"this folder holds {found}; leave only the data in it, or name one file")
+    # DuckDB takes a path for a pattern.
+    patterns = [glob.escape(str((path / name).absolute())) for name in names or [Path()]]
+    is_partitioned = any("=" in str(name.parent) for name in names)
+    source = f"read_parquet(?, hive_partitioning = {is_partitioned}, union_by_name = true)"
     try:
         with duckdb.connect(config={"autoinstall_known_extensions": "false"}) as database:
             database.execute("SET enable_progress_bar = false")

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from typing import Any, Self
 
 import numpy as np
@@ -17,6 +18,7 @@ from throughput.units import plural
 
 LARGEST = float(np.finfo(np.float32).max)
 # What pandas and Dask call a frame's index when they save it. In a CSV file it has no name.
+_UNNAMED = re.compile(r"|Unnamed: [\d.]+")
 _INDEX = re.compile(r"Unnamed: 0(\.\d+)?|__index_level_\d+__|__null_dask_index__")
 
 
@@ -74,8 +76,8 @@ def read_table(raw: RawTable, split_by: str | int | None = None) -> Table:
     if target in dropped | {*weight}:
         raise InputError(f'"{names[target]}" is the target; take it out of drop or weight')
     others = [n for n in range(len(names)) if n not in dropped and n not in (target, *weight)]
-    indexes = [n for n in others if _INDEX.fullmatch(names[n]) or (n == 0 and not names[n])]
-    indexes = [number for number in indexes if number not in kept]
+    levels = len(list(takewhile(_UNNAMED.fullmatch, names)))
+    indexes = [n for n in others if n not in kept and (n < levels or _INDEX.fullmatch(names[n]))]
     kinds: dict[int, Kind] = dict.fromkeys({*others, *split} - {*indexes})
     kinds[target] = "label"
     kinds |= dict.fromkeys(weight, "number")

@@ -5,7 +5,6 @@ import numpy as np
 from throughput.data.columns import Values
 from throughput.errors import InputError
 from throughput.records.experiment import Task
-from throughput.units import plural
 
 FEWEST_ROWS = 5
 MOST_CLASSES = 1000
@@ -16,11 +15,8 @@ MOST_INFERRED_CLASSES = 20
 def read_target(column: Values, task: Task | None) -> tuple[np.ndarray, Task, int | None]:
     """Return the labels, the task and the number of classes. Classes count from 0, in order."""
     where = f'the target "{column.name}"' if column.name else "the target"
-    if len(column.array) < FEWEST_ROWS:
-        raise InputError(
-            f"{where} has a value in {plural(len(column.array), 'row')}, "
-            f"and at least {FEWEST_ROWS} are needed"
-        )
+    if (rows := len(column.array)) < FEWEST_ROWS:
+        raise InputError(f"{where} has a value in {rows} rows; at least {FEWEST_ROWS} are needed")
     distinct, codes = np.unique(column.array, return_inverse=True)
     if len(distinct) == 1:
         raise InputError(f"{where} has only one class; choose a column that varies")

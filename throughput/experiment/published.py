@@ -7,6 +7,8 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from throughput.data.cells import Kind
 from throughput.data.columns import RawTable, Values
 from throughput.data.load import format_of, joined, read_batches
@@ -35,8 +37,8 @@ _NAMES = {name.replace("_", ""): name for name in (*_KINDS, "variant", "id", "st
 }
 # Headings that number the repeats or give further results, and so don't tell work apart.
 _NOT_WORK = re.compile(
-    r"(?i)^(run|repeat|rep|trial|seed|date|time|timestamp|notes?|comments?|unnamed: 0)?\W*$"
-    r"|boost|speed.?up|efficiency|seconds|elapsed|score|\(s(ec)?\)"
+    r"(?i)(run|repeat|rep|trial|seed|date|timestamp|notes?|comments?|unnamed: 0)\W*$"
+    r"|(total.|wall.)?(boost|speed.?up|efficiency|seconds|time|elapsed|score)(\W|$)"
 )
 
 
@@ -71,14 +73,17 @@ def _records(raw: RawTable) -> tuple[list[dict[str, Any]], list[str]]:
     names = list(map(_name, raw.names))
     if _SECONDS not in names:
         raise InputError(f"no heading says {_SECONDS}; the others may be {listing(_COUNTS)}")
-    if doubled := next((name for name in names if name and names.count(name) > 1), None):
+    if doubled := next((name for name in _NAMES.values() if names.count(name) > 1), None):
         raise InputError(f"two columns give {doubled}; remove one")
-    unread = [name for name in names if name and name not in _NAMES.values()]
+    known = {*_NAMES.values()} - (set() if "status" in names else {"id"})
+    unread = [name for name in names if name and name not in known]
     for heading in unread:  # A misspelt column would pass for a column of ones.
         if near := get_close_matches(heading.lower(), set(_COUNTS) - {*names}, n=1, cutoff=0.75):
             raise InputError(f'the heading "{heading}" is not known; did you mean "{near[0]}"?')
     if isinstance(seconds := raw.columns[names.index(_SECONDS)], list):
         seconds[:] = [re.sub(r"(?<=\d) *s *(?=\0|$)", "", part) for part in seconds]
+        if not raw.spec.decimal and "," not in "".join(seconds):  # 11.383 s is not three hours.
+            raw = raw._replace(spec=replace(raw.spec, decimal="."))
     kinds = {number: _KINDS.get(name, "categorical") for number, name in enumerate(names)}
     columns = map(_cells, read_columns(raw, kinds).values())
     return [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)], unread
@@ -97,10 +102,10 @@ def _require_repeat(
     row: Mapping[str, Any], first: Mapping[str, Any], unread: Sequence[str]
 ) -> None:
     for heading in unread:
-        if row[heading] != first[heading] and not _NOT_WORK.search(heading):
+        if row[heading] != first[heading] and not _NOT_WORK.match(heading):
             raise InputError(
                 f'only "{heading}" tells this from an earlier row, and that heading is not known; '
-                "rename it to workers, threads or variant or, if the rows are repeats, to repeat"
+                "rename it to workers, threads or variant or, if the rows are repeats, delete it"
             )
 
 

@@ -24,7 +24,7 @@ from throughput.units import listing
 
 
 class EncodedColumn(Struct, frozen=True):
-    """`offset` is subtracted from a number or a date. The last two say how it was written."""
+    """`offset` is subtracted from a number or a date. The rest say how it was written."""
 
     name: str
     type: ColumnType
@@ -32,15 +32,17 @@ class EncodedColumn(Struct, frozen=True):
     offset: float = 0
     decimal: str | None = None
     date_format: str | None = None
+    # A boolean's own words for 0 and 1, unless those are false and true.
+    words: list[str] = []
 
 
 class Encoding(Struct, frozen=True):
-    """The content of `encoding.json`, whose keys docs/sweeps.md describes.
+    """The content of `encoding.json`, whose keys docs/models.md describes.
 
     Data that came as a matrix has no `columns`. The defaults are those of format 1.
     """
 
-    categorical: Literal["one-hot", "native"] = "one-hot"
+    categorical: Literal["one-hot", "native", "plain"] = "one-hot"
     columns: list[EncodedColumn] = []
     features: list[str] = []
     width: int = 0
@@ -65,16 +67,26 @@ class Encoder(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         fill: Whether a missing number becomes its column's mean.
         shift: Whether the estimator rounds to 32 bits, so that large numbers need an offset.
         forbidden: A pattern for the characters that the estimator refuses in a feature's name.
+        like: With "plain" columns, the user's own DataFrame less its rows, if there was one.
     """
 
     def __init__(
-        self, template: Encoding, fill: bool = False, shift: bool = False, forbidden: str = ""
+        self,
+        template: Encoding,
+        fill: bool = False,
+        shift: bool = False,
+        forbidden: str = "",
+        like: Any = None,
     ) -> None:
         self.template, self.fill, self.shift, self.forbidden = template, fill, shift, forbidden
+        self.like = like
 
     def fit(self, X: Any, y: Any = None) -> Self:
         encoding = self.template
-        if encoding.columns:
+        if self.like is not None:
+            names = [column.name for column in encoding.columns]
+            encoding = changed(encoding, features=names, width=len(names))
+        elif encoding.columns:
             columns = [
                 changed(
                     column,
@@ -94,25 +106,30 @@ class Encoder(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         return self
 
     def transform(self, X: Any) -> Any:
-        return encode(X, self.encoding_)[0]
+        return encode(X, self.encoding_, self.like)[0]
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
         encoding = self.encoding_
         return np.array(encoding.features or [f"x{n}" for n in range(encoding.width)], object)
 
 
-def encode(X: Any, encoding: Encoding) -> tuple[Any, Counter[str]]:
+def encode(X: Any, encoding: Encoding, like: Any = None) -> tuple[Any, Counter[str]]:
     """Return the features, and for each column how many cells hold a level that is not known."""
     unseen = Counter[str]()
     if not encoding.columns:
         return _filled(_matrix(X, encoding), encoding), unseen
+    if like is not None:
+        return _frame_like(like, X, encoding), unseen
     columns = []
     for column, values in zip(encoding.columns, _read(X, encoding), strict=True):
         if column.type == "categorical":
-            values, unseen[column.name] = _recoded(values, column.levels)
+            recoded, unseen[column.name] = _recoded(values, column.levels)
+            values = values if encoding.categorical == "plain" else recoded
         elif column.offset:
             values = replace(values, array=values.array - column.offset)
         columns.append(values)
+    if encoding.categorical == "plain":
+        return _plain_frame(columns, encoding), +unseen
     if encoding.categorical == "native":
         return _frame(columns, encoding), +unseen
     matrix = _filled(one_hot_matrix(columns, encoding.dtype), encoding)
@@ -129,6 +146,10 @@ def offset_for(values: np.ndarray) -> float:
     return float(distinct[0]) if is_merged else 0
 
 
+def moments(days: np.ndarray) -> np.ndarray:
+    return np.asarray(np.round(days * 86_400e6).astype("datetime64[us]"))
+
+
 def unique_names(names: Iterable[str]) -> list[str]:
     """Number the names that recur, as pandas does: a, a.1, a.2."""
     unique: dict[str, None] = {}
@@ -141,10 +162,21 @@ def unique_names(names: Iterable[str]) -> list[str]:
 
 
 def _read(X: Any, encoding: Encoding) -> list[Values]:
-    """Find the model's columns by name, and read each as the type that it had in training."""
+    """Read each of the model's columns as the type that it had in training."""
+    raw = _as_raw(X)
+    spec = changed(raw.spec, missing=(*raw.spec.missing, *encoding.missing))
+    found = zip(_find(raw, encoding), encoding.columns, strict=True)
+    return [_read_column(cells, column, spec) for cells, column in found]
+
+
+def _as_raw(X: Any) -> RawTable:
     if sparse.issparse(X):
         raise InputError("this model takes named columns, and not a sparse matrix or libsvm")
-    raw = X if isinstance(X, RawTable) else RawTable.of_frame(pd.DataFrame(X), DataSpec())
+    return X if isinstance(X, RawTable) else RawTable.of_frame(pd.DataFrame(X), DataSpec())
+
+
+def _find(raw: RawTable, encoding: Encoding) -> list[Any]:
+    """Return the cells of each of the model's columns."""
     names = unique_names(name or str(n) for n, name in enumerate(_names(raw, encoding), start=1))
     positions = {folded(name): n for n, name in enumerate(names)}
     exact = {name: n for n, name in enumerate(names)}
@@ -154,11 +186,7 @@ def _read(X: Any, encoding: Encoding) -> list[Values]:
     found = [exact.get(column.name, loose.get(folded(column.name))) for column in encoding.columns]
     if absent := [f'"{c.name}"' for c, n in zip(encoding.columns, found, strict=True) if n is None]:
         raise InputError(f"the model needs the missing column {listing(absent, 20)}")
-    spec = changed(raw.spec, missing=(*raw.spec.missing, *encoding.missing))
-    return [
-        _read_column(raw.columns[number or 0], column, spec)
-        for column, number in zip(encoding.columns, found, strict=True)
-    ]
+    return [raw.columns[number or 0] for number in found]
 
 
 def _names(raw: RawTable, encoding: Encoding) -> list[str]:
@@ -184,6 +212,9 @@ def _read_column(cells: Any, column: EncodedColumn, spec: DataSpec) -> Values:
         cells = cells.dt.total_seconds()
     if kind in "iuf" and column.type == "categorical":
         cells = _as_levels(cells, column)
+    elif column.type == "categorical" and pd.api.types.infer_dtype(cells) == "boolean":
+        spelled = {level.lower(): level for level in column.levels}  # pandas reads true as True.
+        cells = cells.astype(object).map(lambda truth: spelled.get(str(truth).lower(), truth))
     decimal = spec.decimal or column.decimal
     spec = changed(spec, decimal=decimal, date_format=spec.date_format or column.date_format)
     if column.type != "date":
@@ -224,6 +255,33 @@ def _frame(columns: Sequence[Values], encoding: Encoding) -> Any:
     names = encoding.features or [f"f{number}" for number in range(len(columns))]
     frame = pd.DataFrame(dict(zip(names, map(series, columns), strict=True)))
     return frame.fillna(encoding.filled_with) if encoding.filled_with else frame
+
+
+def _plain_frame(columns: Sequence[Values], encoding: Encoding) -> Any:
+    """Return numbers, text and dates, as the steps of a user's own Pipeline expect them."""
+
+    def series(values: Values, column: EncodedColumn) -> Any:
+        if column.type == "categorical":
+            return np.array([*values.levels, np.nan], object)[values.array]
+        if column.words:
+            return pd.Series(values.array).map(dict(enumerate(column.words))).to_numpy(object)
+        return moments(values.array) if column.type == "date" else values.array
+
+    pairs = zip(columns, encoding.columns, strict=True)
+    return pd.DataFrame({column.name: series(values, column) for values, column in pairs})
+
+
+def _frame_like(like: Any, X: Any, encoding: Encoding) -> Any:
+    """Pass a frame's columns on as they are. A file's get the categories of training."""
+    if isinstance(X, RawTable):
+        frame = _plain_frame(_read(X, encoding), encoding).set_axis(like.columns, axis=1)
+    else:
+        frame = pd.concat(_find(_as_raw(X), encoding), axis=1).set_axis(like.columns, axis=1)
+    for label, dtype in like.dtypes.items():
+        if dtype == "category" and frame[label].dtype != dtype:
+            levels = {str(level): level for level in dtype.categories}
+            frame[label] = frame[label].astype(str).map(levels).astype(dtype)
+    return frame
 
 
 def _matrix(X: Any, encoding: Encoding) -> Any:

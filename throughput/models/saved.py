@@ -35,11 +35,15 @@ class Predictions(NamedTuple):
 
 @dataclass(frozen=True)
 class SavedModel:
-    """`estimator` takes encoded features. `spec` is how the training data was read."""
+    """`estimator` takes encoded features. `spec` is how the training data was read.
+
+    `like` is as in `Encoder`.
+    """
 
     encoding: Encoding
     estimator: Any
     spec: DataSpec
+    like: Any = None
 
     @classmethod
     def open(cls, folder: Path, manifest: SweepManifest, model_file: str) -> "SavedModel":
@@ -54,7 +58,7 @@ class SavedModel:
             raise
         except Exception as error:  # Unpickling can raise anything.
             raise InputError(f"its model can't be loaded: {describe(error)}") from error
-        return cls(pipeline[0].encoding_, pipeline[-1], spec)
+        return cls(pipeline[0].encoding_, pipeline[-1], spec, pipeline[0].like)
 
     @property
     def classes(self) -> list[Any]:
@@ -65,7 +69,7 @@ class SavedModel:
     def predict(self, X: Any) -> Predictions:
         if not hasattr(self.estimator, "predict"):
             raise InputError(f"a {type(self.estimator).__name__} makes no predictions")
-        features, unseen = encode(X, self.encoding)
+        features, unseen = encode(X, self.encoding, self.like)
         probabilities = self.estimator.predict_proba(features) if self.classes else None
         return Predictions(self.estimator.predict(features), probabilities, unseen)
 

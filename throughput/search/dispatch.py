@@ -138,6 +138,12 @@ class Dispatcher:
             if not future.done() or future.cancelled() or future.exception():
                 self._withdraw(worker, future)
                 lost += units
+        finished = self._crew.finished(worker)
+        if saved := [unit for unit in lost if unit in finished]:
+            results = [result for unit in saved for result in finished[unit]]
+            self._pace.note(saved, sum(result.record.seconds for result in results))
+            self._keep(results)
+            lost = [unit for unit in lost if unit not in finished]
         if late := [unit for unit in self._crew.stuck(worker) if unit in lost]:
             self._fail(late, "it ran past its timeout")
             self._suspects += [unit for unit in lost if unit not in late]

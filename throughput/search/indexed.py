@@ -9,7 +9,7 @@ from throughput.errors import describe
 from throughput.records.sweep import Fitted
 from throughput.search.backlog import Backlog
 from throughput.search.work import FitResult, Trainer, Unit
-from throughput.workloads.base import Fit, Job
+from throughput.workloads.base import Fit, Job, kept_output
 from throughput.workloads.recipe import Recipe
 from throughput.workloads.user_code import pickled_with_code
 
@@ -30,20 +30,20 @@ class IndexedModels(Trainer):
     def train(self, unit: Unit) -> list[FitResult]:
         (candidate,) = unit.candidates
         params, index = self._candidates.job(candidate)
-        start = perf_counter()
+        start, printed, returned = perf_counter(), list[bytes](), None
+        token = kept_output.set(printed)
         try:
             if not self._prepared or self._prepared[0] != repr(params):
                 job = Job(0, self.threads, self.device, self.recipe.spec.params | params)
-                workload = self.recipe.load()
-                workload.keeps_output = True
-                self._prepared = repr(params), workload.prepare(job, self.arrays)
+                self._prepared = repr(params), self.recipe.load().prepare(job, self.arrays)
             outcome = self._prepared[1](index)
-            seconds = perf_counter() - start
-            returned = None if outcome.returned is None else pickled_with_code(outcome.returned)
+            record = Fitted(candidate, 0, perf_counter() - start, {"test_score": outcome.score})
+            returned = None if outcome.returned is None else _pickled(outcome.returned)
         except BaseException as error:  # A model's `sys.exit` too.
-            return [FitResult(Fitted(candidate, 0, perf_counter() - start, error=describe(error)))]
-        record = Fitted(candidate, 0, seconds, {"test_score": outcome.score})
-        return [FitResult(record, output=outcome.output, returned=returned)]
+            record = Fitted(candidate, 0, perf_counter() - start, error=describe(error))
+        finally:
+            kept_output.reset(token)
+        return [FitResult(record, output=b"".join(printed), returned=returned)]
 
     def _order(self) -> Iterator[int]:
         """Spread the first models over all indices, so that they forecast well even if sizes trend.
@@ -56,3 +56,10 @@ class IndexedModels(Trainer):
         )
         for first in range(0, len(self._candidates), models):
             yield from (first + step * stride % models for step in range(models))
+
+
+def _pickled(returned: object) -> bytes:
+    try:
+        return pickled_with_code(returned)
+    except Exception as error:
+        raise TypeError(f"what it returned can't be saved ({describe(error)})") from None

@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from throughput.data.remedies import Setting
 from throughput.errors import InputError, suggest
 from throughput.search.splits import Rows
 from throughput.units import listing
+from throughput.workloads.layout_params import own_name
 
 _REGRESSION_SCORERS = re.compile(
     r"neg_(mean|median|root|max)_.*|r2|explained_variance|d2_absolute_error_score"
@@ -100,6 +101,16 @@ def _positive(classes: Sequence[Any], given: Any, needed_by: str | None) -> int:
         first, second = (Setting("positive", label) for label in classes)
         raise InputError(f"data: say which class {needed_by} is about, with {first} or {second}")
     return len(classes) - 1
+
+
+def check_weighted_class(params: Mapping[str, Any], classes: Sequence[Any], given: Any) -> None:
+    """Refuse a `scale_pos_weight` that would weigh the other of two classes."""
+    is_set = any(own_name(k) == "scale_pos_weight" and v is not None for k, v in params.items())
+    if is_set and _positive(classes, given, None) == 0:
+        raise InputError(
+            f'scale_pos_weight weighs the class that sorts last, "{classes[1]}", and the positive '
+            f'one is "{classes[0]}"; label them 0 and 1, or set a column of weights with weight'
+        )
 
 
 def check_scorer(name: str, scorer: Any, y: np.ndarray, task: str) -> None:

@@ -6,8 +6,8 @@ import os
 import pickle
 import signal
 import sys
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import lru_cache, partial
 from pathlib import Path
 from time import monotonic, perf_counter
@@ -18,8 +18,9 @@ from throughput.execution.executor import writing_scratch
 from throughput.execution.pool import Pool
 from throughput.remote.guest import Guest
 from throughput.search.backlog import Backlog
+from throughput.search.journal import journal, read_journal
 from throughput.search.memory import MemoryLimit
-from throughput.search.work import Batch, Seat, Trainer, Unit
+from throughput.search.work import Batch, FitResult, Seat, Trainer, Unit
 
 _ALIGNMENT = 64
 
@@ -67,6 +68,9 @@ class OwnCrew:
     def fate(self, worker: str) -> str:
         return self._pool.fate(self._names[worker])
 
+    def finished(self, worker: str) -> dict[Unit, list[FitResult]]:
+        return read_journal(self._pool.scratch, self._pids[worker]) if worker in self._pids else {}
+
     def stuck(self, worker: str) -> list[Unit]:
         """A worker ends itself at the timeout, and has left a note of what it was training."""
         if worker not in self._present and worker in self._pids:
@@ -77,24 +81,35 @@ class OwnCrew:
 
 
 def train(path: Path, units: Sequence[Unit]) -> Batch:
-    """The Dask task. At the timeout SIGALRM ends the worker, even if the model holds the GIL."""
+    """The Dask task."""
     trainer, results, start = _open(path), [], perf_counter()
-    note, printed = _note_of(path, os.getpid()), _log_size()
-    try:
+    printed = _log_size()
+    with journal(path.parent) as record:
         for unit in units:
-            if seconds := trainer.seconds_allowed(unit):
-                note.write_bytes(pickle.dumps((unit, monotonic() + seconds)))
-                signal.setitimer(signal.ITIMER_REAL, seconds)
-            first, *others = trainer.train(unit)
+            with _deadline(path, unit, trainer.seconds_allowed(unit)):
+                first, *others = trainer.train(unit)
             if (size := _log_size()) > printed:
                 first = first._replace(output=first.output + os.pread(1, size - printed, printed))
                 printed = size
+            record(unit, [first, *others])
             results += [first, *others]
-    finally:
-        if trainer.timeout_seconds:
-            signal.setitimer(signal.ITIMER_REAL, 0)
-            note.unlink(missing_ok=True)
     return results, perf_counter() - start
+
+
+@contextmanager
+def _deadline(path: Path, unit: Unit, seconds: float) -> Iterator[None]:
+    """After these seconds, if any, SIGALRM ends the worker, even if the model holds the GIL."""
+    if not seconds:
+        yield
+        return
+    note = _note_of(path, os.getpid())
+    note.write_bytes(pickle.dumps((unit, monotonic() + seconds)))
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        note.unlink()
 
 
 def _note_of(path: Path, pid: int) -> Path:

@@ -47,14 +47,15 @@ def run_with_joblib(
     )
     with limit:
         parallel = joblib.Parallel(layout.workers if layout else n_jobs, pre_dispatch=pre_dispatch)
-    answers = parallel(joblib.delayed(_fit)(call, os.getpid(), seed, threads) for call in calls)
+    caller, filters = os.getpid(), relay.CallersFilters()
+    answers = parallel(joblib.delayed(_fit)(call, caller, filters, seed, threads) for call in calls)
     for _, caught in answers:
         relay.show(caught)
     return [scores for scores, _ in answers]
 
 
 def _fit(
-    call: FitCall, caller: int, seed: int, threads: int | None
+    call: FitCall, caller: int, filters: relay.CallersFilters, seed: int, threads: int | None
 ) -> tuple[dict[str, Any], list[relay.Caught]]:
     """In another process, make up for the caller's random state and its view of warnings."""
     function, (estimator, X, y), options = call
@@ -65,6 +66,6 @@ def _fit(
     random.seed(seed)
     if threads:
         estimator.set_params(**thread_settings(estimator, threads))
-    with relay.catching() as caught:
+    with filters.in_force() as caught:
         scores = function(estimator, X, y, **options)
     return scores, [each for each in caught if not each.message.startswith(relay.LAYOUT_WARNING)]

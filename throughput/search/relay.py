@@ -38,7 +38,7 @@ class CallersFilters:
         """Yield the list that this thread's warnings are put in."""
         if self._loaded is None:
             self._loaded = [found for each in self._filters if (found := _load(each))]
-        with catching(self._loaded) as caught:
+        with _catching(self._loaded) as caught:
             yield caught
 
 
@@ -49,13 +49,12 @@ _lists: dict[int, list[Caught]] = {}
 
 
 @contextmanager
-def catching(filters: list[Any] | None = None) -> Iterator[list[Caught]]:
+def _catching(filters: list[Any]) -> Iterator[list[Caught]]:
     """Collect the warnings of this thread that pass the filters. Other threads' are shown."""
     with _lock:
         if not _lists:
             _undo.enter_context(warnings.catch_warnings())
-            if filters is not None:
-                warnings.filters = list(filters)
+            warnings.filters = list(filters)
             warnings.filterwarnings("ignore", LAYOUT_WARNING)
             warnings.showwarning = _collector(warnings.showwarning)
         caught = _lists[threading.get_ident()] = []

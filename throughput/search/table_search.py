@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import joblib
 import numpy as np
 import pandas as pd
-from msgspec.structs import replace
 from scipy import sparse
 from sklearn.base import clone
 from sklearn.metrics import check_scoring
@@ -15,26 +15,25 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils import _safe_indexing  # Public and documented, despite its name.
 
 from throughput.data.columns import Values
-from throughput.data.dataset import Dataset, fingerprint, require_memory, size_of
-from throughput.data.encode import summarise_columns, width_of
+from throughput.data.dataset import Dataset, fingerprint
+from throughput.data.encode import summarise_columns
 from throughput.data.remedies import Setting
 from throughput.data.table import Table
 from throughput.data.target import read_target
 from throughput.errors import InputError, describe, located
-from throughput.models.encoder import EncodedColumn, Encoder, Encoding, offset_for, unique_names
+from throughput.models.encoder import Encoder, moments, offset_for, unique_names
 from throughput.models.targets import NumberedClasses, ShiftedTarget
 from throughput.records.experiment import DataSpec, Experiment, SweepSection, Task
 from throughput.records.manifest import DataSummary
 from throughput.search import estimators, labels
+from throughput.search.encoders import encoded_bytes, encoders_for
 from throughput.search.folds import CrossValidation, Fold, Scoring
 from throughput.search.splits import Rows, make_splits
 from throughput.units import listing
 from throughput.workloads.base import Job, Workload
 from throughput.workloads.estimator import Estimator
-from throughput.workloads.layout_params import own_name, thread_settings
+from throughput.workloads.layout_params import own_name, parts_of, thread_settings
 
-# As in scikit-learn's ColumnTransformer, a matrix that is less full than this stays sparse.
-_SPARSE_DENSITY = 0.3
 _SAMPLE_ROWS = 300
 # A trial fit needs to show only whether the estimator takes the data, so these are cut to 2.
 _LENGTHS = ("n_estimators", "max_iter", "iterations")
@@ -84,8 +83,9 @@ class TableSearch:
         candidates: Sequence[dict[str, Any]],
         job: Job,
         available_bytes: int,
+        arrays: tuple[Any, Any] | None = None,
     ) -> None:
-        """`job` has the layout's threads and device."""
+        """`job` has the layout's threads and device. `arrays` are X and y, if given in Python."""
         section, self._spec = experiment.sweep or SweepSection(), experiment.workload
         data = experiment.data or DataSpec()
         _refuse_ids(table)
@@ -116,12 +116,17 @@ class TableSearch:
             labels.check_classes(scorer, y, classes, splits)
 
         X = _typed_frame(table.features) if table.matrix is None else table.matrix
-        encoders = _encoders(table, data, self._estimator, available_bytes)
+        given, first = _given_frame(table, arrays), estimators.as_params(self._spec, candidates[0])
+        encoders = encoders_for(table, data, self._estimator, first, given, available_bytes)
+        if len(classes) == 2:
+            labels.check_weighted_class(final.get_params() | first, classes, data.positive)
         self._folds = folds = TableFolds(
             X, y, _weights(table), f"{prefix}sample_weight", splits, encoders[0], 0
         )
-        self._choose_encoder(workload, encoders, candidates, job, task)
-        folds.size_bytes = _encoded_bytes(table, folds.encoder.template)
+        self._choose_encoder(workload, encoders, candidates, job, task, given)
+        if folds.encoder.like is not None:
+            folds.X = given
+        folds.size_bytes = encoded_bytes(table, folds.encoder.template)
         self.summary = _summary(table, folds, task, len(classes), self._y)
         if not section.scoring:
             with located("sweep.scoring"):
@@ -141,9 +146,12 @@ class TableSearch:
         wrapped = self._wrapped(model.set_params(**widened))
         encoder = clone(self._folds.encoder)
         X = encoder.fit_transform(self._folds.X)
-        wrapped.fit(X, self._y, **self._folds.fit_params)
+        with joblib.parallel_config(backend="threading"):  # An `n_jobs` must not start processes.
+            wrapped.fit(X, self._y, **self._folds.fit_params)
         for each in (model, wrapped.estimator_) if self._wrapper else (model,):
-            each.set_params(**{name: given.get(name) for name in widened})
+            parts = parts_of(each)
+            for key in widened:  # Once fitted, xgboost's `set_params` can spoil its booster.
+                setattr(parts[key.removesuffix(own_name(key))], own_name(key), given.get(key))
         return Pipeline([("encoder", encoder), ("model", wrapped)]), X
 
     def _model(self, params: dict[str, Any]) -> Any:
@@ -159,6 +167,7 @@ class TableSearch:
         candidates: Sequence[dict[str, Any]],
         job: Job,
         task: Task,
+        given: Any,
     ) -> None:
         """Take the first form of the data that most candidates can be fitted on.
 
@@ -179,7 +188,8 @@ class TableSearch:
         tried = estimators.some_candidates(candidates)
         errors: dict[Encoder, list[Exception]] = {}
         for encoder in encoders:
-            features, errors[encoder] = clone(encoder).fit_transform(X), []
+            part = X if encoder.like is None else given.iloc[rows]
+            features, errors[encoder] = clone(encoder).fit_transform(part), []
             for params in tried:
                 if error := self._try_fit(params, features, y, fit_params):
                     errors[encoder].append(error)
@@ -191,10 +201,13 @@ class TableSearch:
         folds.encoder = min(errors, key=lambda each: len(errors[each]))
         if len(errors[folds.encoder]) == len(tried):
             # The sample may be to blame, so the real fits get the plainest form to fail on.
-            folds.encoder = [e for e in encoders if e.template.categorical == "one-hot"][-1]
+            one_hot = [each for each in encoders if each.template.categorical == "one-hot"]
+            folds.encoder = one_hot[-1] if one_hot else encoders[0]
             # scikit-learn's InvalidParameterError is a TypeError, as is an unknown sample_weight.
             if all(isinstance(error, TypeError) for error in errors[folds.encoder]):
-                raise InputError(f"workload.params: {describe(errors[folds.encoder][0])}")
+                problem = describe(errors[folds.encoder][0])
+                key = "data.weight" if "sample_weight" in problem else "workload.params"
+                raise InputError(f"{key}: {problem}")
 
     def _try_fit(
         self, params: dict[str, Any], X: Any, y: np.ndarray, fit_params: dict[str, Any]
@@ -301,66 +314,23 @@ def _typed_frame(features: Sequence[Values]) -> Any:
         if column.type == "categorical":
             return pd.Categorical.from_codes(column.array, column.levels)
         if column.type == "date":
-            return np.round(column.array * 86_400e6).astype("datetime64[us]")
+            return moments(column.array)
         return column.array
 
     names = unique_names(column.name for column in features)
     return pd.DataFrame(dict(zip(names, map(series, features), strict=True)))
 
 
-def _encoders(table: Table, data: DataSpec, estimator: Any, available_bytes: int) -> list[Encoder]:
-    """Return the forms that the data could be given in, the best first."""
-    names = unique_names(column.name for column in table.features)
-    columns = [
-        EncodedColumn(name, each.type, decimal=each.decimal, date_format=each.date_format)
-        for name, each in zip(names, table.features, strict=True)
-    ]
-    is_xgboost = estimators.library_of(estimator) == "xgboost"
-    dense = Encoding(
-        columns=columns,
-        width=sum(map(width_of, table.features)) if columns else table.matrix.shape[1],
-        dtype="float32" if is_xgboost else "float64",
-        first_index=table.first_index,
-        missing=list(data.missing),
-        headerless=(table.file_columns, int(table.target.name)) if data.header is False else None,
-    )
-    if not columns and table.matrix.dtype == np.float32:
-        dense = replace(dense, dtype="float32")
-    is_sparse = (
-        len(columns) < _SPARSE_DENSITY * dense.width if columns else sparse.issparse(table.matrix)
-    )
-    forms = [replace(dense, sparse=True)] if is_sparse else []
-    try:
-        remedy = 'drop the columns with many categories, or set categorical = "native"'
-        require_memory(
-            "the dense matrix", 3 * _encoded_bytes(table, dense), available_bytes, remedy
-        )
-        forms.append(dense)
-    except InputError:
-        if not forms:
-            raise
-
-    options: dict[str, Any] = {
-        "shift": estimators.rounds_to_32_bits(estimator),
-        "forbidden": estimators.forbidden_in_names(estimator),
-    }
-    values = [column.array for column in table.features] or [table.matrix]
-    has_gaps = any(np.isnan(each.data if sparse.issparse(each) else each).any() for each in values)
-    encoders = [
-        Encoder(form, fill, **options) for fill in (False, True)[: 1 + has_gaps] for form in forms
-    ]
-    # A Pipeline of the user's may want its columns by name.
-    frame = [Encoder(replace(dense, categorical="native"), **options)] if columns else []
-    return frame + encoders if data.categorical == "native" else encoders + frame
-
-
-def _encoded_bytes(table: Table, encoding: Encoding) -> int:
-    rows, item_bytes = len(table.target.array), np.dtype(encoding.dtype).itemsize
-    if encoding.sparse and not encoding.columns:
-        return size_of(table.matrix)
-    if encoding.sparse or encoding.categorical == "native":
-        return rows * len(encoding.columns) * (item_bytes + 4)
-    return rows * encoding.width * item_bytes
+def _given_frame(table: Table, arrays: tuple[Any, Any] | None) -> Any:
+    """Return the table's features as the user's own DataFrame has them, if there is one."""
+    if not arrays or not isinstance(frame := arrays[0], pd.DataFrame):
+        return None
+    names = {column.name for column in table.features}
+    features = frame.loc[:, [str(label) in names for label in frame]]
+    if table.dropped_rows:
+        y = frame.rename(columns=str)[table.target.name] if arrays[1] is None else arrays[1]
+        features = features[np.ravel(pd.notna(y))]
+    return features if features.shape == (len(table.target.array), len(table.features)) else None
 
 
 def _sample_rows(X: Any, y: np.ndarray, has_classes: bool) -> np.ndarray:

@@ -18,7 +18,7 @@ from throughput.machine.environment import BINDING_VARIABLES, OVERRULED_VARIABLE
 from throughput.placement import place
 from throughput.records.layout import Layout, Slot
 from throughput.records.machine import Machine
-from throughput.search.work import Batch, Seat, Trainer, Unit
+from throughput.search.work import Batch, Crew, Seat, Trainer, Unit
 
 # More would wait for the GIL from the start, and each has a copy of the data.
 MOST_THREADS, MOST_COPIED_BYTES = 8, 256_000_000
@@ -39,7 +39,7 @@ def threads_can_take(layout: Layout, data_bytes: int) -> bool:
     )
 
 
-class ThreadCrew:
+class ThreadCrew(Crew):
     """None of its threads can go, or be timed out."""
 
     def __init__(self) -> None:

@@ -16,7 +16,7 @@ from throughput.remote.guest import Guest, WorkerLost
 from throughput.remote.members import Member, other_training_library, survey
 from throughput.search.resident import Parcel, overdue, train_models, unpack_sweep
 from throughput.search.seating import models_at_once
-from throughput.search.work import Seat, Trainer, Unit
+from throughput.search.work import Crew, Seat, Trainer, Unit
 from throughput.units import duration
 
 # How long a sweep waits for a new worker when it has none left.
@@ -42,7 +42,7 @@ class _Hand:
     ask_at: float = 0
 
 
-class VisitingCrew:
+class VisitingCrew(Crew):
     """The data goes to one worker. Each of the others fetches it, once, from any that has it."""
 
     def __init__(

@@ -119,5 +119,9 @@ class Crew(Protocol):
     def fate(self, worker: str) -> str:
         """Finish the sentence "The worker ...", of one that has gone."""
 
+    def finished(self, worker: str) -> Mapping[Unit, list[FitResult]]:
+        """Return what can be saved of the results of one that has gone."""
+        return {}
+
     def stuck(self, worker: str) -> Collection[Unit]:
         """Return its units that are past their timeout and still run or, if it has gone, ran."""

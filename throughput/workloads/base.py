@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
@@ -32,9 +33,8 @@ class Outcome:
 
     score: float | None = None
     phases: dict[str, float] = field(default_factory=dict)
-    # What a function returned in place of a score, and what a command printed.
+    # What a function returned in place of a score.
     returned: Any = None
-    output: bytes = b""
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
@@ -49,6 +49,9 @@ class Outcome:
 # Trains the model with this index.
 Fit = Callable[[int], Outcome]
 
+# Where a command puts what it printed, if its model is a real one and not only timed.
+kept_output: ContextVar[list[bytes] | None] = ContextVar("kept_output", default=None)
+
 
 class Workload(ABC):
     """The constructor imports and must not train: workers are forked from a process that ran it."""
@@ -59,8 +62,6 @@ class Workload(ABC):
     gpu_problem: str | None = None
     # Whether every thread that it has does some work, so that seeing one means that it had one.
     uses_all_threads = False
-    # Whether its models are real ones, whose output is wanted, and not only timed.
-    keeps_output = False
 
     def check(self, jobs: Sequence[Job], sample: "Dataset | None") -> "list[Form]":
         """Refuse what can't work, and return the conversions that the data needs.

@@ -7,11 +7,11 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from throughput.errors import InputError, suggest
 from throughput.records.experiment import CommandSpec
-from throughput.workloads.base import Fit, Job, Outcome, Workload
+from throughput.workloads.base import Fit, Job, Outcome, Workload, kept_output
 from throughput.workloads.endings import describe_exit, tail
 from throughput.workloads.supervision import supervision
 
@@ -48,31 +48,32 @@ class Command(Workload):
 
     def prepare(self, job: Job, data: "Dataset | None") -> Fit:
         def fit(index: int) -> Outcome:
-            argv = self._arguments(job, index)
             # Files, because a pipe would stay open for as long as any background child lived.
             with TemporaryFile() as out, TemporaryFile() as err:
-                call = supervisor.call if (supervisor := supervision.get()) else subprocess.call
-                if status := call(
-                    argv, cwd=self._folder, stdin=subprocess.DEVNULL, stdout=out, stderr=err
-                ):
-                    ending = tail(err) or tail(out) or "(nothing)"
-                    raise ChildProcessError(
-                        f"{argv[0]} {describe_exit(status)}; its output ends: {ending}"
-                    )
-                outcome = Outcome()
-                for file in (out, err) if self.keeps_output else ():
-                    file.seek(0)
-                    outcome.output += file.read()
-                if not self._pattern:
-                    return outcome
-                if not (found := self._pattern.findall(f"{tail(err, 2**20)}\n{tail(out, 2**20)}")):
-                    raise ChildProcessError(
-                        f"seconds_pattern matches nothing; its output ends: {tail(out)}"
-                    )
-                outcome.phases["reported"] = float(found[-1])
-                return outcome
+                try:
+                    return self._run(self._arguments(job, index), out, err)
+                finally:
+                    if (printed := kept_output.get()) is not None:
+                        for file in (out, err):
+                            file.seek(0)
+                            printed.append(file.read())
 
         return fit
+
+    def _run(self, argv: list[str], out: IO[bytes], err: IO[bytes]) -> Outcome:
+        call = supervisor.call if (supervisor := supervision.get()) else subprocess.call
+        if status := call(argv, cwd=self._folder, stdin=subprocess.DEVNULL, stdout=out, stderr=err):
+            ending = tail(err) or tail(out) or "(nothing)"
+            raise ChildProcessError(f"{argv[0]} {describe_exit(status)}; its output ends: {ending}")
+        outcome = Outcome()
+        if self._pattern:
+            found = self._pattern.findall(f"{tail(err, 2**20)}\n{tail(out, 2**20)}")
+            try:
+                outcome.phases["reported"] = float(found[-1])
+            except (IndexError, ValueError):
+                problem = f"seconds_pattern matches {'no number' if found else 'nothing'}"
+                raise ChildProcessError(f"{problem}; its output ends: {tail(out)}") from None
+        return outcome
 
     def _arguments(self, job: Job, index: int) -> list[str]:
         values: dict[str, Any] = {"index": index, "threads": job.threads, "device": job.device}

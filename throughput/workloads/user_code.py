@@ -57,6 +57,7 @@ def pickled_with_code(value: Any, files: Collection[Path] = ()) -> bytes:
     loaded = list(sys.modules.values()) if files else []
     modules = {each for each in loaded if Path(getattr(each, "__file__", None) or "") in files}
     modules |= {each for each in _imported.values() if each.__name__ in sys.modules}
+    modules = set({each.__name__: each for each in modules}.values())  # It goes by their names.
     with _pickling:
         try:
             for module in modules:
