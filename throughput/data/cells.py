@@ -6,9 +6,10 @@ decision looks at the column's distinct values only.
 
 import re
 import unicodedata
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from itertools import chain, count
 from typing import Any, Literal, NoReturn
 
 import numpy as np
@@ -47,9 +48,9 @@ def read_column(name: str, cells: Any, spec: DataSpec, kind: Kind = None) -> Val
     if isinstance(cells, list):
         if may_be_number and (numbers := _plain_numbers(cells, spec.decimal)) is not None:
             return Values(name, "number", numbers, decimal=spec.decimal)
-        seen: dict[str, int] = {}
-        parts = ([seen.setdefault(c, len(seen)) for c in part.split("\0")] for part in cells)
-        codes = np.concatenate([np.array(part, np.int32) for part in parts])
+        seen: dict[str, int] = defaultdict(count().__next__)  # A new text gets the next number.
+        parts = (map(seen.__getitem__, part.split("\0")) for part in cells)
+        codes = np.fromiter(chain.from_iterable(parts), np.int32)
         return _Distinct(name, codes, seen, spec).read(kind)
 
     cells = cells.infer_objects()
@@ -126,8 +127,8 @@ class _Distinct:
         self._name, self._codes, self._spec = name, codes, spec
         self._texts = list(map(_tidy, texts))
         self._counts = Counter[str]()
-        for text, count in zip(self._texts, np.bincount(codes + 1)[1:].tolist(), strict=True):
-            self._counts[text] += count
+        for text, rows in zip(self._texts, np.bincount(codes + 1)[1:].tolist(), strict=True):
+            self._counts[text] += rows
         for text in ("", *spec.missing):
             del self._counts[_tidy(text)]
 

@@ -102,7 +102,9 @@ class TableSearch:
         self._wrapper = _wrapper_for(final, self._y, has_classes)
         # Scoring text labels takes several times as long, and xgboost never sees them anyway.
         coded = self._wrapper is NumberedClasses and self._y.dtype.kind == "U"
-        y = np.unique(self._y, return_inverse=True)[1] if coded else self._y
+        y = self._y
+        if coded:  # Narrow integers are quicker again.
+            y = np.searchsorted(classes, y).astype(np.min_scalar_type(-len(classes)))
 
         scorer = None
         if section.scoring or data.positive is not None:
