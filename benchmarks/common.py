@@ -4,7 +4,7 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
-from throughput.execution.executor import Work, scratch_folder, start_host
+from throughput.local.executor import Work, scratch_folder, start_host
 from throughput.machine.topology import this_machine
 from throughput.placement import place
 from throughput.records.layout import Cell, Layout, Variant
@@ -27,10 +27,10 @@ def ratio_in_pairs(ours, peer, pairs):
 
 
 @contextmanager
-def trials(recipe, ids):
+def trials(loader, ids):
     """Yield a function that runs one trial of a layout."""
     with scratch_folder() as scratch, start_host(MACHINE, scratch, None) as executor:
-        executor.prepare(Work(recipe, tuple(map(Layout.parse, ids)), (Variant(),), 600))
+        executor.prepare(Work(loader, tuple(map(Layout.parse, ids)), (Variant(),), 600))
 
         def run(id, seconds, kind="layout", **fields):
             layout = Layout.parse(id)

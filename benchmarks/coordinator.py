@@ -15,9 +15,9 @@ from common import HERE, ratio_in_pairs
 sys.path.append(str(HERE.parent / "tests"))
 from support.clusters import running_cluster
 
-from throughput.api.measure import subject_of
+from throughput.api.measure import setup_of
 from throughput.api.sweep import run_sweep
-from throughput.measurement.observer import Observer
+from throughput.observer import Observer
 
 WORKERS, WAVES = 4, 20
 JOB = """
@@ -39,11 +39,9 @@ def sweep(cluster, seconds, threads, waves=WAVES):
     with TemporaryDirectory() as folder:
         (job := Path(folder, "job.py")).write_text(JOB)
         workload = {"kind": "function", "fit": f"{job}:fit", "params": {"seconds": seconds}}
-        subject = subject_of({"workload": workload, "sweep": {"models": models}})
+        setup = setup_of({"workload": workload, "sweep": {"models": models}})
         before, start = [sum(each.cpu_times()[:2]) for each in processes], time.monotonic()
-        result = run_sweep(
-            subject, None, Path(folder, "run"), False, "off", Observer(), cluster.file
-        )
+        result = run_sweep(setup, None, Path(folder, "run"), False, "off", Observer(), cluster.file)
         whole = waves * seconds / (time.monotonic() - start)
     costs = [(sum(p.cpu_times()[:2]) - b) / models for p, b in zip(processes, before, strict=True)]
     return busy_share([row.score for row in result.candidates], seconds, threads), whole, costs

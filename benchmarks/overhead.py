@@ -15,7 +15,7 @@ from throughput.data.encode import encode
 from throughput.data.load import load_table
 from throughput.records.experiment import DataSpec, XgboostSpec
 from throughput.workloads.base import Job
-from throughput.workloads.recipe import Recipe
+from throughput.workloads.loader import WorkloadLoader
 
 # Many short pairs, because a shared machine drifts by more than the difference being measured.
 SECONDS, PAIRS = 1, 40
@@ -23,9 +23,9 @@ SECONDS, PAIRS = 1, 40
 SIZES = [(4000, 6), (100_000, 22)]
 
 
-def bare_worker(recipe, cpu, barrier, rates):
+def bare_worker(loader, cpu, barrier, rates):
     os.sched_setaffinity(0, [cpu])
-    fit = recipe.load().prepare(Job(0, 1, "cpu", {}), Dataset.open(recipe.data))
+    fit = loader.load().prepare(Job(0, 1, "cpu", {}), Dataset.open(loader.data))
     fit(0), fit(1)
     barrier.wait()
     start, models = time.perf_counter(), 0
@@ -37,11 +37,11 @@ def bare_worker(recipe, cpu, barrier, rates):
         fit(0)
 
 
-def bare_seconds_per_model(recipe):
+def bare_seconds_per_model(loader):
     context = multiprocessing.get_context("forkserver")
     barrier, rates = context.Barrier(2), context.SimpleQueue()
     workers = [
-        context.Process(target=bare_worker, args=(recipe, cpu, barrier, rates))
+        context.Process(target=bare_worker, args=(loader, cpu, barrier, rates))
         for cpu in MACHINE.cpu_ids[:2]
     ]
     for worker in workers:
@@ -53,20 +53,20 @@ def bare_seconds_per_model(recipe):
     return 1 / total
 
 
-def compare(recipe):
-    with trials(recipe, ["2x1"]) as run:
+def compare(loader):
+    with trials(loader, ["2x1"]) as run:
         latency = 2 * run("2x1", SECONDS).seconds_per_model
         ratio = ratio_in_pairs(
             lambda: run("2x1", SECONDS).seconds_per_model,
-            lambda: bare_seconds_per_model(recipe),
+            lambda: bare_seconds_per_model(loader),
             PAIRS,
         )
     print(f"{latency * 1e3:.0f} ms models, seconds per model ÷ bare processes': {ratio}")
 
 
-def change_layouts(recipe):
+def change_layouts(loader):
     ids = ["1x1", "2x1", "1x2", "4x1", "8x1"]
-    with trials(recipe, ids) as run:
+    with trials(loader, ids) as run:
         done = [(id, run(id, 0.1)) for _ in range(3) for id in ids]
     for id in ids:
         own = [trial for each, trial in done if each == id]
@@ -80,8 +80,8 @@ if __name__ == "__main__":
     multiprocessing.set_forkserver_preload(["throughput.workloads.boosting"])
     flights = encode(load_table(DataSpec(), HERE, MACHINE.available_bytes), DataSpec())
     with TemporaryDirectory() as folder:
-        recipe = Recipe(XgboostSpec(), HERE, data=Path(folder, "data"))
+        loader = WorkloadLoader(XgboostSpec(), HERE, data=Path(folder, "data"))
         for rows, rounds in SIZES:
-            flights.shuffled(rows).save(recipe.data)
-            compare(replace(recipe, spec=XgboostSpec(rounds)))
-        change_layouts(recipe)
+            flights.shuffled(rows).save(loader.data)
+            compare(replace(loader, spec=XgboostSpec(rounds)))
+        change_layouts(loader)

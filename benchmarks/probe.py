@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 from common import HERE, MACHINE, THROUGHPUT, ratio_in_pairs, trials
 
 from throughput.analysis.controls import bytes_per_second
-from throughput.measurement.requests import PROBE_SECONDS, beyond_cache_bytes
+from throughput.benchmark.requests import PROBE_SECONDS, beyond_cache_bytes
 
 SIZE = beyond_cache_bytes(MACHINE, 2)
 

@@ -12,24 +12,24 @@ from pathlib import Path
 import psutil
 from common import MACHINE, ratio_in_pairs
 
-from throughput.analysis.candidates import Candidates
-from throughput.execution.launcher import Preload
-from throughput.execution.pool import open_pool
+from throughput.analysis.sweep import Candidates
+from throughput.local.fork_server import Preload
+from throughput.local.pool import open_pool
 from throughput.records.experiment import FunctionSpec, SweepSection
 from throughput.records.layout import Layout
 from throughput.search.dispatch import Dispatcher
 from throughput.search.indexed import IndexedModels
 from throughput.search.own_crew import OwnCrew
-from throughput.workloads.recipe import Recipe
+from throughput.workloads.loader import WorkloadLoader
 
 
 def sweep(fit, models, workers):
     """Return the seconds after start-up, the forecast at a tenth, and the growth in memory."""
     import cloudpickle
 
-    recipe = Recipe(FunctionSpec("fit"), Path(), cloudpickle.dumps(fit))
-    trainer = IndexedModels(recipe, Candidates(SweepSection(models=models)))
-    preload = Preload(recipe, (IndexedModels.__module__,))
+    loader = WorkloadLoader(FunctionSpec("fit"), Path(), cloudpickle.dumps(fit))
+    trainer = IndexedModels(loader, Candidates(SweepSection(models=models)))
+    preload = Preload(loader, (IndexedModels.__module__,))
     with open_pool(MACHINE, Layout(workers), preload, None) as pool:
         backlog = trainer.backlog(())
         crew, before = OwnCrew(pool, trainer, backlog), family_bytes()

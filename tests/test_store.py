@@ -12,9 +12,8 @@ from throughput.errors import InputError, MeasurementError
 from throughput.experiment.read import resolve
 from throughput.records.layout import Cell, Layout, Slot
 from throughput.records.machine import Environment
-from throughput.records.manifest import FORMAT, Manifest
-from throughput.records.telemetry import Telemetry
-from throughput.records.trial import Request, Trial
+from throughput.records.run import FORMAT, Manifest
+from throughput.records.trial import Request, Telemetry, Trial
 from throughput.store import latest_run, read_run, write_run
 
 HOST = machine(2, gpus=1)

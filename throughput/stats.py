@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 Interval = tuple[float, float]
 
-FEWEST_FOR_INTERVAL = 3
+MIN_REPEATS_FOR_INTERVAL = 3
 # How much the log of a time varies from one run to the next, beyond what either run can see.
 # Five-repeat runs of unchanged code on a shared 2-core VM varied by this much.
 BETWEEN_RUN_DEVIATION = 0.1
@@ -22,7 +22,7 @@ def estimate(values: Sequence[float]) -> Estimate:
     """Return the geometric mean, with Student's t interval on the logs if there are enough."""
     logs = [math.log(value) for value in values]
     centre = fmean(logs)
-    if len(logs) < FEWEST_FOR_INTERVAL:
+    if len(logs) < MIN_REPEATS_FOR_INTERVAL:
         return Estimate(math.exp(centre), None)
     half = student(len(logs) - 1) * stdev(logs) / math.sqrt(len(logs))
     return Estimate(math.exp(centre), around(math.exp(centre), half))
@@ -31,7 +31,7 @@ def estimate(values: Sequence[float]) -> Estimate:
 def ratio_of(above: Sequence[float], below: Sequence[float]) -> Estimate:
     """Return the ratio of two unpaired samples' geometric means, with Welch's interval."""
     ratio = geometric_mean(above) / geometric_mean(below)
-    if min(len(above), len(below)) < FEWEST_FOR_INTERVAL:
+    if min(len(above), len(below)) < MIN_REPEATS_FOR_INTERVAL:
         return Estimate(ratio, None)
     samples = [(variance(map(math.log, each)) / len(each), len(each)) for each in (above, below)]
     if not (total := sum(share for share, _ in samples)):

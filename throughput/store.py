@@ -13,10 +13,17 @@ from typing import Any, BinaryIO, cast
 import msgspec
 
 from throughput.errors import InputError, MeasurementError
-from throughput.records.cluster import ClusterManifest, Remark
-from throughput.records.imported import ImportedManifest, Reported
-from throughput.records.manifest import FORMAT, Manifest
-from throughput.records.sweep import Fitted, Sitting, SweepManifest
+from throughput.records.run import (
+    FORMAT,
+    ClusterManifest,
+    ClusterWarning,
+    Fitted,
+    ImportedManifest,
+    Invocation,
+    Manifest,
+    Reported,
+    SweepManifest,
+)
 from throughput.records.trial import Trial
 
 MANIFEST = "manifest.json"
@@ -28,8 +35,8 @@ AnyManifest = Manifest | ImportedManifest | SweepManifest | ClusterManifest
 _RECORDS: dict[type, Any] = {
     Manifest: Trial,
     ImportedManifest: Reported,
-    SweepManifest: Fitted | Sitting,
-    ClusterManifest: Remark,
+    SweepManifest: Fitted | Invocation,
+    ClusterManifest: ClusterWarning,
 }
 
 

@@ -10,10 +10,10 @@ from support.machines import machine
 from support.simulation import World, experiment_for, manifest_for, measure
 
 from throughput.analysis.comparison import compare, verdict_of
-from throughput.analysis.ledger import Ledger
 from throughput.analysis.summary import summarise
 from throughput.analysis.timings import timed_run
-from throughput.measurement.interleaving import Interleaving, Side
+from throughput.analysis.trial_log import TrialLog
+from throughput.benchmark.compare_policy import ComparePolicy, Side
 from throughput.records.machine import ThreadPool
 from throughput.records.trial import Request
 
@@ -92,12 +92,12 @@ def test_the_likeliest_causes_come_first():
 def interleave(seed, slowdown, blocks=({}, {}), **options):
     """Return the comparison and both summaries. One clock drifts under both experiments."""
     world = World(machine(2), seed=seed, **options)
-    sides = [Side(experiment_for(world, [block]), Ledger()) for block in blocks]
-    for number, step in Interleaving(sides, world.machine, 0.05).steps():
+    sides = [Side(experiment_for(world, [block]), TrialLog()) for block in blocks]
+    for number, step in ComparePolicy(sides, world.machine, 0.05).steps():
         world.seconds = slowdown if number else 1
-        sides[number].ledger.add(world.run(step) if isinstance(step, Request) else step)
+        sides[number].log.add(world.run(step) if isinstance(step, Request) else step)
     runs = [
-        (replace(manifest_for(world, side.experiment), pairing="one"), side.ledger.trials, name)
+        (replace(manifest_for(world, side.experiment), pairing="one"), side.log.trials, name)
         for side, name in zip(sides, "ab", strict=True)
     ]
     return compare(*(timed_run(*run) for run in runs), 0.05), [summarise(*run) for run in runs]

@@ -8,8 +8,7 @@ from support.simulation import World, experiment_for, manifest_for, measure
 
 import throughput
 from throughput import store
-from throughput.records.cluster import ClusterManifest, Remark, Transfer
-from throughput.records.manifest import FORMAT, DataSummary
+from throughput.records.run import FORMAT, ClusterManifest, ClusterWarning, DataSummary, Transfer
 
 DATA = DataSummary(1000, 10, "binary", 2, "ab", size_bytes=10**9)
 
@@ -32,7 +31,9 @@ def test_each_kind_gets_its_middle_sound_host_and_a_plan(tmp_path):
     seconds = {"a": 1.0, "b": 1.1, "c": 0.9, "d": 2.0}
     worlds = {host: World(machine(8), seconds=each) for host, each in seconds.items()}
     worlds["big"] = World(machine(32))
-    run = cluster_run(tmp_path, worlds, Remark("it left", "gone"), Remark("it left once", "a"))
+    run = cluster_run(
+        tmp_path, worlds, ClusterWarning("it left", "gone"), ClusterWarning("it left once", "a")
+    )
     summary = run._figures
     assert summary.runs == (f"{tmp_path}/hosts/a", f"{tmp_path}/hosts/big")
     assert [(row.host, row.kind) for row in summary.hosts if row.status != "ok"] == [("gone", None)]

@@ -96,8 +96,8 @@ def test_a_run_that_stops_anywhere_resumes_to_the_same_table(stops, variants):
     expected = summarise(manifest, measure(world, experiment), None)
 
     trials = []
-    for sitting, most in enumerate([*stops, None]):
-        trials = measure(world, experiment, trials, sitting, most)
+    for invocation, most in enumerate([*stops, None]):
+        trials = measure(world, experiment, trials, invocation, most)
     resumed = summarise(manifest, trials, None)
     assert resumed.complete
     assert [(row.repeats, row.limit) for row in resumed.layouts] == [

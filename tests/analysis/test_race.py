@@ -8,7 +8,7 @@ from support.machines import machine
 from support.races import BESTS, races, world_for
 from support.simulation import World, tune
 
-from throughput.reporting.answer import answers
+from throughput.reporting.run_report import answers
 
 
 @pytest.mark.parametrize("best", BESTS)

@@ -7,8 +7,8 @@ from msgspec.structs import replace
 from support.machines import machine
 from support.simulation import World, experiment_for, manifest_for, measure, simulate
 
-from throughput.analysis.setup import setup_cautions
 from throughput.analysis.summary import summarise
+from throughput.analysis.warnings import setup_warnings
 from throughput.records.layout import Layout
 from throughput.records.machine import Environment, ThreadPool
 from throughput.reporting.run_report import run_report
@@ -264,7 +264,7 @@ def test_a_hot_or_shared_gpu_is_warned_of(fields, expected):
 )
 def test_old_openblas_kernels_are_warned_of(kernel, flags, unused):
     pools = (ThreadPool("blas", "openblas", "libopenblas.so", kernel=kernel),)
-    found = list(setup_cautions(machine(2, vector_flags=flags), Environment("", "", {}, {}, pools)))
+    found = list(setup_warnings(machine(2, vector_flags=flags), Environment("", "", {}, {}, pools)))
     assert [f"leave {unused} unused" in warning for warning in found] == [True] * bool(unused)
 
 

@@ -4,7 +4,7 @@ from itertools import chain, repeat
 
 import pytest
 
-from throughput.execution.warm_up import warm_up
+from throughput.local.trial_worker import warm_up
 from throughput.records.layout import Cell, Layout
 from throughput.records.trial import Request
 

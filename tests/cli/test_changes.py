@@ -11,7 +11,7 @@ from support.simulation import World, stored
 
 import throughput
 from throughput.api import changes
-from throughput.measurement.observer import Observer
+from throughput.observer import Observer
 
 
 def test_two_experiments_are_interleaved_and_gate_a_slowdown(tmp_path):

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 from support.fake_nvml import ERRORS, install
 
 from throughput.machine.gpu_meter import gpu_meters
-from throughput.records.telemetry import GpuTelemetry
+from throughput.records.trial import GpuTelemetry
 
 EVERYTHING = GpuTelemetry.__struct_fields__[1:]
 # Calls that fail together, and the fields that are then unknown.

@@ -29,7 +29,7 @@ def worker():
 
 def test_a_family_holds_a_workers_descendants(worker):
     pid, child, _ = worker
-    assert processes.families(os.getpid(), [pid]) == {pid: [pid, child]}
+    assert processes.process_trees(os.getpid(), [pid]) == {pid: [pid, child]}
 
 
 def test_cpu_time_agrees_with_the_workers_own_clock(worker):
@@ -45,14 +45,14 @@ def test_thread_time_agrees_with_the_workers_own_clock(worker):
 
 @pytest.mark.skipif(not Path("/proc/self/smaps_rollup").exists(), reason="no smaps_rollup")
 def test_a_footprint_counts_memory_given_back_since_the_peak(worker):
-    footprint = processes.footprint(worker[0])
-    assert 95 * MIB < footprint.private_bytes <= footprint.share_bytes < 160 * MIB
+    memory_use = processes.memory_use(worker[0])
+    assert 95 * MIB < memory_use.private_bytes <= memory_use.share_bytes < 160 * MIB
 
 
 def test_a_process_that_has_ended_reads_as_unknown():
     with subprocess.Popen(["true"]) as ended:
         pass
-    assert processes.families(ended.pid, [1]) == {1: [1]}
+    assert processes.process_trees(ended.pid, [1]) == {1: [1]}
     assert processes.cpu_seconds([ended.pid]) is None
     assert processes.thread_times(ended.pid) == {}
-    assert processes.footprint(ended.pid) is None
+    assert processes.memory_use(ended.pid) is None

@@ -19,7 +19,7 @@ def test_a_two_socket_machine_is_described(tmp_path):
     assert host.cpus == tuple(Cpu(n, n % 4, n % 4 // 2, n % 4 // 2) for n in range(8))
     assert host.caches == (Cache(1, 48 * 2**10, 4), Cache(3, 32 * 2**20, 2))
     assert (host.memory_bytes, host.available_bytes) == (64 * 2**30, 48 * 2**30)
-    assert (host.quota_cpus, host.can_pin, host.blind_spots) == (None, True, ())
+    assert (host.quota_cpus, host.can_pin, host.limitations) == (None, True, ())
 
 
 def test_only_what_the_mask_reaches_is_counted(tmp_path):
@@ -33,7 +33,7 @@ def test_a_sandbox_without_sys_counts_each_cpu_as_a_core(tmp_path):
     files = {name: text for name, text in linux_files(4).items() if name.startswith("proc")}
     host = read_machine(write_tree(tmp_path, files), {1, 3}, GpuSet())
     assert (host.cpus, host.caches, host.can_pin) == ((Cpu(1, 1), Cpu(3, 3)), (), True)
-    assert ["topology" in spot for spot in host.blind_spots] == [True]
+    assert ["topology" in spot for spot in host.limitations] == [True]
 
 
 def test_an_os_without_affinity_or_proc_says_what_it_cannot_see(tmp_path, monkeypatch):
@@ -42,8 +42,8 @@ def test_an_os_without_affinity_or_proc_says_what_it_cannot_see(tmp_path, monkey
     host = read_machine(tmp_path, affinity_mask(), GpuSet())
     assert (len(host.cpus), host.cores, host.can_pin) == (8, 4, False)
     assert host.memory_bytes == psutil.virtual_memory().total
-    assert "not pinned" in host.blind_spots[0]
-    assert "no /proc" in host.blind_spots[-1]
+    assert "not pinned" in host.limitations[0]
+    assert "no /proc" in host.limitations[-1]
 
 
 @needs_affinity

@@ -9,7 +9,7 @@ from support import fake_nvml
 from support.running import MACHINE, experiment, function, linux_only, rows_of, trials_of
 
 import throughput
-from throughput.api.measure import subject_of
+from throughput.api.measure import setup_of
 from throughput.workloads.base import Job
 
 pytestmark = linux_only
@@ -68,10 +68,10 @@ def test_a_gpu_that_xgboost_cannot_use_fails_its_layout(tmp_path, monkeypatch):
 @pytest.mark.filterwarnings("ignore:.*GPU:UserWarning")
 def test_xgboosts_estimator_may_not_fall_back_to_the_cpu_either():
     workload = {"kind": "sklearn", "estimator": "xgboost.XGBClassifier"}
-    subject = subject_of(experiment(workload, data=SMALL))
+    setup = setup_of(experiment(workload, data=SMALL))
     job = Job(0, 1, "cuda", {"n_estimators": 2})
     with pytest.raises(RuntimeError, match="fell back to the CPU"):
-        subject.recipe.load().prepare(job, subject.read_data())(0)
+        setup.loader.load().prepare(job, setup.read_data())(0)
 
 
 def test_a_workload_that_cannot_use_a_gpu_is_skipped_with_the_true_reason(monkeypatch):

@@ -44,7 +44,7 @@ def test_ctrl_c_while_a_file_is_read_ends_with_130(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("verb", "module"), [("grid", "host"), ("sweep", "pool_host"), ("sweep", "launcher")]
+    ("verb", "module"), [("grid", "host"), ("sweep", "pool_host"), ("sweep", "fork_server")]
 )
 def test_a_process_that_is_killed_as_it_starts_gives_a_message(tmp_path, verb, module):
     file = write(tmp_path, experiment(function("nap")) | {"sweep": {"params": {"a": [1, 2]}}})
@@ -52,9 +52,7 @@ def test_a_process_that_is_killed_as_it_starts_gives_a_message(tmp_path, verb, m
     def starting(command):
         with suppress(psutil.Error):
             return [
-                each
-                for each in command.family()
-                if f"throughput.execution.{module}" in each.cmdline()
+                each for each in command.family() if f"throughput.local.{module}" in each.cmdline()
             ]
 
     with started(tmp_path, verb, file, "--dashboard", "off") as command:

@@ -8,8 +8,8 @@ from support.machines import machine
 
 from throughput import InputError
 from throughput.records.layout import Layout
-from throughput.remote.members import Member
 from throughput.remote.transfers import pairs_of
+from throughput.remote.worker_info import WorkerInfo
 from throughput.search import visit
 from throughput.search.seating import departures, models_at_once, threads_for
 
@@ -18,7 +18,7 @@ def member(name, threads=1, cards=()):
     """The name's first letter is its host."""
     host = machine(16, gpus=4)
     seen = replace(host.gpus, cards=tuple(host.gpus.cards[at] for at in cards))
-    return Member(name, name[0], threads, 10**9, replace(host, gpus=seen), {}, name[0])
+    return WorkerInfo(name, name[0], threads, 10**9, replace(host, gpus=seen), {}, name[0])
 
 
 @pytest.mark.parametrize(
@@ -35,7 +35,7 @@ def test_a_sweep_is_refused_on_workers_whose_libraries_differ(monkeypatch):
         dataclasses.replace(member(name), packages={"xgboost": version})
         for name, version in (("a1", "3.2.0"), ("b1", "3.4.0"))
     ]
-    monkeypatch.setattr(visit, "members_of", lambda guest: members)
+    monkeypatch.setattr(visit, "worker_infos", lambda guest: members)
     monkeypatch.setattr(visit, "require_package_on_scheduler", lambda guest: None)
     with pytest.raises(InputError, match=r"at b1 has xgboost 3\.4\.0, and the one at a1 has 3\.2"):
         visit.Visit(None, None, print)

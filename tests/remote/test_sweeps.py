@@ -18,9 +18,9 @@ from support.running import eventually, function, linux_only, started, two_cpus,
 from xgboost import XGBClassifier
 
 import throughput
-from throughput.api.measure import subject_of
+from throughput.api.measure import setup_of
 from throughput.api.sweep import run_sweep
-from throughput.measurement.observer import Observer
+from throughput.observer import Observer
 from throughput.records.layout import Layout
 from throughput.search import visiting_crew
 from throughput.search.resident import Parcel
@@ -37,7 +37,7 @@ def cluster(tmp_path_factory):
 
 def sweep(document, folder, scheduler, layout=None):
     return run_sweep(
-        subject_of(document), layout, folder / "run", False, "off", Observer(), scheduler
+        setup_of(document), layout, folder / "run", False, "off", Observer(), scheduler
     )._summary
 
 
@@ -124,7 +124,7 @@ def test_a_model_past_its_timeout_fails_alone(cluster, tmp_path):
 
 
 def test_a_gpu_layout_is_refused_where_no_worker_has_a_card(cluster, tmp_path):
-    if subject_of({"workload": function("nap")}).machine.gpus.cards:
+    if setup_of({"workload": function("nap")}).machine.gpus.cards:
         pytest.skip("these workers have a card")
     document = {"workload": function("nap"), "sweep": {"models": 2}}
     with pytest.raises(throughput.InputError, match="needs a GPU, and no worker has one"):
@@ -189,7 +189,7 @@ def test_a_killed_worker_loses_no_result_and_doubles_none(cluster, tmp_path):
         finally:
             (tmp_path / "gate").touch()
         remote = sweeping.result().candidates
-    local = run_sweep(subject_of(document), None, tmp_path / "local", False, "off", Observer())
+    local = run_sweep(setup_of(document), None, tmp_path / "local", False, "off", Observer())
     fits = [json.loads(line) for line in records.read_text().splitlines()]
     counts = Counter((fit["candidate"], fit["fold"]) for fit in fits if "fold" in fit)
     assert (len(counts), set(counts.values())) == (60, {1})
@@ -200,10 +200,10 @@ def test_a_killed_worker_loses_no_result_and_doubles_none(cluster, tmp_path):
 
 def test_a_worker_may_retire_and_its_keys_may_be_moved(cluster, tmp_path):
     async def evict_all():
-        from throughput.remote import lodging
+        from throughput.remote import worker_state
 
-        for lease in list(lodging._lodgers):
-            await lodging.evict(lease)
+        for lease in list(worker_state._states):
+            await worker_state.release_state(lease)
 
     workload = {"kind": "command", "argv": ["sleep", "0.2"]}
     records, client = tmp_path / "run/trials.jsonl", cluster.client
@@ -241,7 +241,7 @@ def test_a_lost_scheduler_leaves_a_resumable_sweep(cluster, tmp_path):
     assert f"--scheduler {cluster.address} --out run --resume" in errors
     assert "Traceback" not in errors, errors
 
-    subject = subject_of(tmp_path / file)
-    resumed = run_sweep(subject, Layout(8), tmp_path / "run", True, "off", Observer())
+    setup = setup_of(tmp_path / file)
+    resumed = run_sweep(setup, Layout(8), tmp_path / "run", True, "off", Observer())
     assert [row.score for row in resumed._summary.candidates] == list(range(29, -1, -1))
     assert records.read_text().count("Fitted") == 30

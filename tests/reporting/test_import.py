@@ -11,7 +11,7 @@ from support.simulation import World, stored
 from throughput import InputError
 from throughput.api import changes
 from throughput.api.importing import import_table
-from throughput.measurement.observer import Observer
+from throughput.observer import Observer
 
 ML_PERF = Path(__file__).parents[1] / "fixtures/ml-perf.csv"
 CLEAN = "workers,threads,models,seconds_per_model\n1,1,1200,2.5\n4,1,50,0.75\n"

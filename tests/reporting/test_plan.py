@@ -16,7 +16,7 @@ from support.simulation import World, stored
 
 import throughput
 from throughput.analysis.curves import fit_law
-from throughput.analysis.makespan import latencies_needed
+from throughput.analysis.planning import latencies_needed
 from throughput.api.importing import import_table
 
 

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 
 import pytest
 
-from throughput.records.sweep import Fitted
+from throughput.records.run import Fitted
 from throughput.search import dispatch
 from throughput.search.backlog import Backlog
 from throughput.search.work import FitResult, Seat, Unit

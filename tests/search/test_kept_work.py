@@ -18,7 +18,7 @@ from support.sweeping import swept, without_workers, xgboost
 
 import throughput
 from throughput.analysis.sweep import Candidate
-from throughput.api.measure import subject_of
+from throughput.api.measure import setup_of
 from throughput.api.sweep_plan import plan_sweep, require_same_work_as
 from throughput.reporting import terminal
 from throughput.reporting.sweep_report import sweep_report
@@ -93,7 +93,7 @@ def test_a_function_gets_the_values_of_its_table(tmp_path):
     frame = pd.DataFrame({"code": 4_000_000_000 + np.arange(100), "y": [100, 250, 500, 1000] * 25})
     frame.to_csv(tmp_path / "d.csv", index=False)
     document = {"data": {"path": str(tmp_path / "d.csv"), "target": "y"}, "sweep": {"models": 1}}
-    data = plan_sweep(subject_of(document | {"workload": function("nap")}), None).trainer.arrays
+    data = plan_sweep(setup_of(document | {"workload": function("nap")}), None).trainer.arrays
     assert (data.X[:, 0].tolist(), data.y.tolist()) == (frame.code.tolist(), frame.y.tolist())
 
 
@@ -110,14 +110,14 @@ def test_only_the_candidate_that_passes_its_timeout_fails(tmp_path):
 @pytest.mark.parametrize(("measure", "seconds"), [({}, 0), ({"timeout": "30m"}, 1800)])
 def test_a_real_model_has_no_timeout_unless_one_is_set(measure, seconds):
     document = {"data": SMALL, "workload": xgboost(), "sweep": {"params": {"eta": [1]}}}
-    plan = plan_sweep(subject_of(document | {"measure": measure}), None)
+    plan = plan_sweep(setup_of(document | {"measure": measure}), None)
     assert plan.trainer.timeout_seconds == seconds
 
 
 def test_100_000_candidates_are_planned_without_making_a_model_for_each(monkeypatch):
     params = {"eta": [n / 100 for n in range(1, 101)], "seed": range(100), "rounds": range(1, 11)}
     plan = plan_sweep(
-        subject_of({"data": SMALL, "workload": xgboost()}, sweep={"params": params}), None
+        setup_of({"data": SMALL, "workload": xgboost()}, sweep={"params": params}), None
     )
     made, model = [], plan.trainer.model
     monkeypatch.setattr(plan.trainer, "model", lambda at: made.append(at) or model(at))
@@ -216,7 +216,7 @@ def test_plan_and_history_overwrite_nothing(tmp_path):
 
 @pytest.mark.parametrize(("peak_bytes", "workers"), [(300e6, 42), (100e6, 64), (9e9, 1)])
 def test_a_pool_grows_or_shrinks_to_what_the_memory_holds(peak_bytes, workers):
-    limit = MemoryLimit(16 * 10**9, guessed_bytes=104 * 10**6, most_workers=64)
+    limit = MemoryLimit(16 * 10**9, guessed_bytes=104 * 10**6, max_workers=64)
     assert limit.workers == 12
     limit.note(int(peak_bytes), is_measured=True)
     assert limit.workers == workers
@@ -243,12 +243,12 @@ def test_the_pool_is_sized_from_the_first_models_memory(tmp_path, monkeypatch, m
 def test_a_layout_is_not_taken_from_a_run_of_other_work(tmp_path):
     run = throughput.load(STORED / "grid-xgboost")
     same = {"data": {"synthetic": {"rows": 20000, "features": 10}}, "workload": xgboost(20)}
-    require_same_work_as(run, subject_of(same))
+    require_same_work_as(run, setup_of(same))
     require_same_work_as(
-        run, subject_of(same | {"workload": xgboost(5)}, sweep={"params": {"rounds": [9]}})
+        run, setup_of(same | {"workload": xgboost(5)}, sweep={"params": {"rounds": [9]}})
     )
     with pytest.raises(throughput.InputError, match=r"differs in workload\.rounds"):
-        require_same_work_as(run, subject_of(same | {"workload": xgboost(5)}))
+        require_same_work_as(run, setup_of(same | {"workload": xgboost(5)}))
     file = write(tmp_path, same | {"data": SMALL, "sweep": {"params": {"eta": [1]}}})
     done = cli("sweep", file, "--from", run.path, cwd=tmp_path)
     assert (done.returncode, "timed other work (it differs in data)" in done.stderr) == (2, True)

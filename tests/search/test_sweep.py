@@ -11,14 +11,14 @@ from support.running import JOBS, MACHINE, cli, eventually, function, linux_only
 from support.simulation import World, stored
 
 import throughput
-from throughput.analysis.candidates import Candidates
-from throughput.api.measure import subject_of
+from throughput.analysis.sweep import Candidates
+from throughput.api.measure import setup_of
 from throughput.api.sweep import run_sweep
 from throughput.api.sweep_plan import known_preload, plan_sweep
 from throughput.api.workers import best_for_here
-from throughput.execution.launcher import Preload
-from throughput.execution.pool import head_start
-from throughput.measurement.observer import Observer
+from throughput.local.fork_server import Preload
+from throughput.local.pool import head_start
+from throughput.observer import Observer
 from throughput.records.experiment import (
     FunctionSpec,
     SklearnSpec,
@@ -121,7 +121,7 @@ def test_a_bad_sweep_is_refused(section, message):
     data = {"synthetic": {"rows": 100, "features": 3}, "task": "multiclass"}
     with pytest.raises(throughput.InputError, match=message):
         plan_sweep(
-            subject_of({"workload": {"kind": "xgboost"}, "data": data, "sweep": section}), None
+            setup_of({"workload": {"kind": "xgboost"}, "data": data, "sweep": section}), None
         )
 
 
@@ -148,7 +148,7 @@ def test_the_first_guess_fills_the_machine_within_its_memory(units, data_bytes, 
 def test_an_estimator_without_a_seed_gets_one():
     workload = {"kind": "sklearn", "estimator": "sklearn.tree.ExtraTreeClassifier"}
     document = {"workload": workload, "data": {"synthetic": {"rows": 100, "features": 3}}}
-    plan = plan_sweep(subject_of(document | {"sweep": {"params": {"max_depth": [2]}}}), None)
+    plan = plan_sweep(setup_of(document | {"sweep": {"params": {"max_depth": [2]}}}), None)
     assert plan.trainer.model(0).random_state == 0
 
 
@@ -163,11 +163,11 @@ def test_what_a_library_prints_stays_out_of_the_json(tmp_path):
 @linux_only
 def test_resuming_tries_the_failures_again(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    subject = subject_of({"workload": function("fill_the_disk"), "sweep": {"models": 2}})
+    setup = setup_of({"workload": function("fill_the_disk"), "sweep": {"models": 2}})
     (tmp_path / "full").touch()
-    first = run_sweep(subject, Layout(), tmp_path / "run", False, "off", Observer())
+    first = run_sweep(setup, Layout(), tmp_path / "run", False, "off", Observer())
     (tmp_path / "full").unlink()
-    second = run_sweep(subject, Layout(), tmp_path / "run", True, "off", Observer())
+    second = run_sweep(setup, Layout(), tmp_path / "run", True, "off", Observer())
     assert [row.status for row in first._summary.candidates + second._summary.candidates] == [
         "failed"
     ] * 2 + ["ok"] * 2
@@ -209,10 +209,10 @@ def test_only_a_librarys_code_is_imported_before_the_sweep_is_checked(spec, modu
 def test_a_refused_sweep_ends_the_pool_that_was_begun_for_it(tmp_path):
     workload = {"kind": "sklearn", "estimator": "sklearn.ensembel.Forest"}
     document = {"workload": workload, "data": {"synthetic": {"rows": 100, "features": 3}}}
-    subject = subject_of(document | {"sweep": {"params": {"max_depth": [1]}}})
+    setup = setup_of(document | {"sweep": {"params": {"max_depth": [1]}}})
     before = psutil.Process().children(recursive=True)
     with pytest.raises(throughput.InputError, match=r"importing sklearn\.ensembel failed"):
-        run_sweep(subject, None, tmp_path / "run", False, "off", Observer())
+        run_sweep(setup, None, tmp_path / "run", False, "off", Observer())
     assert psutil.Process().children(recursive=True) == before
 
 

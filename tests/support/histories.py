@@ -7,8 +7,8 @@ from pathlib import Path
 
 from throughput.analysis.history import history_of, tracks_of
 from throughput.analysis.timings import timed_table
-from throughput.records.imported import ImportedManifest, Reported
 from throughput.records.layout import Layout, Variant
+from throughput.records.run import ImportedManifest, Reported
 
 MANIFEST = ImportedManifest(1, "2026-01-01T00:00:00+00:00", None, "table.csv", None, None)
 

@@ -62,7 +62,7 @@ def misbehave(job):
         time.sleep(1000)
     if fault == "hold the GIL":
         ctypes.PyDLL(None).sleep(1000)
-    if fault == "kill the launcher":
+    if fault == "kill the fork server":
         os.kill(os.getppid(), signal.SIGKILL)
     nap(job)
 

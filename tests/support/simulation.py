@@ -8,16 +8,24 @@ from msgspec.structs import replace
 
 import throughput
 from throughput import store
-from throughput.analysis.ledger import Ledger
 from throughput.analysis.summary import summarise
+from throughput.analysis.trial_log import TrialLog
+from throughput.benchmark.grid_policy import GridPolicy
+from throughput.benchmark.trial_loop import run_steps
+from throughput.benchmark.tune_policy import TunePolicy
 from throughput.experiment.read import resolve
-from throughput.measurement.grid_policy import GridPolicy
-from throughput.measurement.race_policy import RacePolicy, racing_experiment
-from throughput.measurement.runner import run_steps
+from throughput.experiment.setup import racing_experiment
 from throughput.records.machine import Environment, Machine
-from throughput.records.manifest import FORMAT, Manifest
-from throughput.records.telemetry import GpuTelemetry, Memory, Telemetry
-from throughput.records.trial import Model, Trial, WarmUp, WorkerRecord
+from throughput.records.run import FORMAT, Manifest
+from throughput.records.trial import (
+    GpuTelemetry,
+    Memory,
+    Model,
+    Telemetry,
+    Trial,
+    WarmUp,
+    WorkerRecord,
+)
 
 
 @dataclass
@@ -159,14 +167,14 @@ def experiment_for(world, blocks, **measure):
     return resolve(document, "simulated", world.machine)
 
 
-def measure(world, experiment, trials=(), sitting=0, most=None):
+def measure(world, experiment, trials=(), invocation=0, most=None):
     """Run the real policy on the simulated machine, stopping after `most` further trials."""
-    ledger = Ledger(trials)
-    steps = GridPolicy(experiment, world.machine, ledger, sitting).steps()
+    log = TrialLog(trials)
+    steps = GridPolicy(experiment, world.machine, log, invocation).steps()
     if most is not None:
         steps = (step for _, step in zip(range(most), steps, strict=False))
-    run_steps(steps, world, ledger, sitting, lambda trial: None, lambda request: None)
-    return ledger.trials
+    run_steps(steps, world, log, invocation, lambda trial: None, lambda request: None)
+    return log.trials
 
 
 def manifest_for(world, experiment, **software):
@@ -197,8 +205,8 @@ def stored(folder, world, blocks, label=None, **options):
 def tune(world, budget_seconds):
     """Race on the simulated machine, and return the summary."""
     experiment = racing_experiment(experiment_for(world, [{}]), world.machine)
-    ledger, deadline = Ledger(), world.now + budget_seconds
-    policy = RacePolicy(experiment, world.machine, ledger, lambda: deadline - world.now)
-    run_steps(policy.steps(), world, ledger, 0, lambda trial: None, lambda request: None)
+    log, deadline = TrialLog(), world.now + budget_seconds
+    policy = TunePolicy(experiment, world.machine, log, lambda: deadline - world.now)
+    run_steps(policy.steps(), world, log, 0, lambda trial: None, lambda request: None)
     manifest = replace(manifest_for(world, experiment), budget_seconds=budget_seconds)
-    return summarise(manifest, ledger.trials, "simulated")
+    return summarise(manifest, log.trials, "simulated")

@@ -21,7 +21,7 @@ from throughput import InputError
 from throughput.data.arrays import from_arrays, table_of
 from throughput.data.encode import encode
 from throughput.data.forms import reshape
-from throughput.measurement.subject import sample_of
+from throughput.experiment.setup import sample_of
 from throughput.records.experiment import (
     CommandSpec,
     DataSpec,
@@ -31,7 +31,7 @@ from throughput.records.experiment import (
 )
 from throughput.workloads.base import Job
 from throughput.workloads.layout_params import thread_settings
-from throughput.workloads.recipe import Recipe
+from throughput.workloads.loader import WorkloadLoader
 
 X = np.random.default_rng(0).random((1000, 4))
 y = (X[:, 0] > 0.5).astype(int)
@@ -40,7 +40,7 @@ WORDS = pd.DataFrame({"colour": np.where(y, "red", "blue")})
 
 
 def check(spec, params=None, X=X, y=y, threads=(1, 2), model=None, folder=Path()):
-    workload = Recipe(spec, folder, model is not None and cloudpickle.dumps(model)).load()
+    workload = WorkloadLoader(spec, folder, model is not None and cloudpickle.dumps(model)).load()
     jobs = [Job(0, count, "cpu", params or {}) for count in threads]
     return workload.check(jobs, sample_of(from_arrays(X, y, DataSpec())))
 
@@ -124,14 +124,18 @@ def test_a_regressor_is_timed_on_the_values_of_a_target_that_has_few():
         (SklearnSpec("sklearn.linear_model.Ridge"), {}),
         (XgboostSpec(), {"objective": "count:poisson"}),
     ):
-        (form,) = Recipe(spec, Path()).load().check([Job(0, 1, "cpu", params)], sample_of(data))
+        (form,) = (
+            WorkloadLoader(spec, Path()).load().check([Job(0, 1, "cpu", params)], sample_of(data))
+        )
         timed = reshape(data, form, 2**30)
         assert (set(timed.y), timed.summary.task) == ({100, 250, 1000}, "regression")
 
 
 @pytest.mark.parametrize(("device", "may_move"), [(None, True), ("cpu", False)])
 def test_an_estimator_that_has_chosen_the_cpu_is_not_moved_to_a_gpu(device, may_move):
-    workload = Recipe(FOREST, Path(), cloudpickle.dumps(XGBClassifier(device=device))).load()
+    workload = WorkloadLoader(
+        FOREST, Path(), cloudpickle.dumps(XGBClassifier(device=device))
+    ).load()
     workload.check_params([Job(0, 1, "cpu", {})])
     assert (workload.gpu_problem is None) == may_move
 
@@ -162,12 +166,12 @@ def test_threads_go_to_the_outermost_estimator_that_takes_them():
 def test_xgboost_learns_each_task(labels, params, categorical):
     spec, frame = DataSpec(categorical=categorical), pd.DataFrame(X).join(WORDS)
     data = encode(table_of(frame, labels, spec), spec)
-    fit = Recipe(XgboostSpec(20), Path()).load().prepare(Job(0, 1, "cpu", params), data)
+    fit = WorkloadLoader(XgboostSpec(20), Path()).load().prepare(Job(0, 1, "cpu", params), data)
     assert 0.95 < fit(0).score <= 1
 
 
 def command(tmp_path, *argv, params=None, **keys):
-    workload = Recipe(CommandSpec(argv, **keys), tmp_path).load()
+    workload = WorkloadLoader(CommandSpec(argv, **keys), tmp_path).load()
     return workload.prepare(Job(0, 2, "cpu", params or {}), None)
 
 

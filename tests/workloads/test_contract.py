@@ -9,7 +9,7 @@ from support.running import JOBS, experiment, rows_of, trials_of
 
 import throughput
 from throughput.api import changes
-from throughput.measurement.observer import Observer
+from throughput.observer import Observer
 
 DATA = {"synthetic": {"rows": 3000, "features": 10}}
 SCRIPT = (

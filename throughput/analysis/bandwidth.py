@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from throughput.analysis.controls import bytes_per_second
-from throughput.analysis.setup import setup_cautions
-from throughput.records.cluster import Transfer
+from throughput.analysis.warnings import setup_warnings
 from throughput.records.machine import Environment, Machine
+from throughput.records.run import Transfer
 from throughput.records.trial import Trial
 
 # A fall to less than this share of the bandwidth at the next smaller size is a cliff.
@@ -63,7 +63,7 @@ def summarise_probe(
         cores=machine.cores,
         gpus=len(machine.gpus.cards),
         bandwidth=tuple(rows),
-        warnings=(*setup_cautions(machine, environment), *notes),
+        warnings=(*setup_warnings(machine, environment), *notes),
         machine=machine,
         environment=environment,
     )

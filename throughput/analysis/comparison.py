@@ -8,12 +8,12 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from throughput.analysis.differences import Difference, setting_changes, work_changes
-from throughput.analysis.timings import Timed, Timing
+from throughput.analysis.conditions import Difference
+from throughput.analysis.timings import Timed, Timing, environment_changes, work_changes
 from throughput.records.layout import Variant
 from throughput.stats import (
     BETWEEN_RUN_DEVIATION,
-    FEWEST_FOR_INTERVAL,
+    MIN_REPEATS_FOR_INTERVAL,
     Interval,
     around,
     estimate,
@@ -26,7 +26,7 @@ Verdict = Literal["slower", "faster", "same", "unclear"]
 USUAL_THRESHOLD = 0.05
 # Two runs differ by more than either can see. That is taken to be this many times the deviation
 # between their repeats, but never less than the least, or more than was seen on a shared VM.
-BETWEEN_OVER_WITHIN, LEAST_BETWEEN_RUNS = 3, 0.015
+BETWEEN_OVER_WITHIN, MIN_BETWEEN_RUNS = 3, 0.015
 
 
 class Change(Struct, frozen=True):
@@ -100,10 +100,10 @@ def compare(a: Timed, b: Timed, threshold: float) -> Comparison:
         interleaved=interleaved,
         threshold=threshold,
         work=tuple(work_changes(a, b)),
-        environment=tuple(setting_changes(a, b)),
+        environment=tuple(environment_changes(a, b)),
         layouts=tuple(layouts),
         unmatched=tuple(unmatched),
-        warnings=tuple(_cautions(a, b, layouts, interleaved)),
+        warnings=tuple(_warnings(a, b, layouts, interleaved)),
     )
 
 
@@ -140,7 +140,7 @@ def judge(
 
 def between_runs(spread: float) -> float:
     """Return the deviation of the log of a time from run to run, given that between repeats."""
-    return min(max(BETWEEN_OVER_WITHIN * spread, LEAST_BETWEEN_RUNS), BETWEEN_RUN_DEVIATION)
+    return min(max(BETWEEN_OVER_WITHIN * spread, MIN_BETWEEN_RUNS), BETWEEN_RUN_DEVIATION)
 
 
 def verdict_of(interval: Interval | None, threshold: float) -> Verdict:
@@ -197,13 +197,16 @@ def _unmatched(a: Timing | None, b: Timing | None) -> Unmatched:
     )
 
 
-def _cautions(a: Timed, b: Timed, layouts: list[LayoutChange], interleaved: bool) -> Iterator[str]:
+def _warnings(a: Timed, b: Timed, layouts: list[LayoutChange], interleaved: bool) -> Iterator[str]:
     if a.work is None or b.work is None:
         yield "An imported table doesn't say what it timed. The work is taken to be the same."
     elif "workload.argv" in a.work | b.work:
         yield "The environment is this program's own. It can't see the libraries of a command."
-    if any(row.repeats < FEWEST_FOR_INTERVAL and not row.bound for row in layouts):
-        yield f"With fewer than {FEWEST_FOR_INTERVAL} repeats there is no interval, and no verdict."
+    if any(row.repeats < MIN_REPEATS_FOR_INTERVAL and not row.bound for row in layouts):
+        yield (
+            f"With fewer than {MIN_REPEATS_FOR_INTERVAL} repeats there is no interval, "
+            "and no verdict."
+        )
     elif not interleaved and any(row.verdict == "unclear" for row in layouts):
         yield (
             "Runs made at different times differ by more than their repeats do, and the intervals "

@@ -2,8 +2,8 @@
 
 from statistics import median
 
-from throughput.analysis.ledger import Ledger
 from throughput.analysis.results import GOOD_EFFICIENCY, Controls
+from throughput.analysis.trial_log import TrialLog
 from throughput.records.layout import Cell
 from throughput.records.trial import CONTROLS, Trial
 
@@ -13,17 +13,17 @@ def bytes_per_second(trial: Trial) -> float:
     return trial.request.stream_bytes * trial.request.stream_passes / trial.seconds_per_model
 
 
-def controls_of(ledger: Ledger, cell: Cell, baseline: Cell) -> Controls | None:
+def controls_of(log: TrialLog, cell: Cell, baseline: Cell) -> Controls | None:
     """Compare within each whole round, whose trials are seconds apart, and take the medians.
 
     On a VM the wall comes and goes, and a round without it says nothing of a loss that it caused.
     The probe chooses the rounds, as choosing by the model's own cost would select for its noise.
     """
     cost = {
-        kind: {t.request.repeat: spent for t in ledger.whole(cell, kind) if (spent := _cost(t))}
+        kind: {t.request.repeat: spent for t in log.whole(cell, kind) if (spent := _cost(t))}
         for kind in CONTROLS
     }
-    probes = ledger.whole(cell, "probe")
+    probes = log.whole(cell, "probe")
     one = {t.request.repeat: t for t in probes if len(t.workers) == 1}
     many = {t.request.repeat: t for t in probes if len(t.workers) > 1}
     rounds = sorted(set(one).intersection(many, *cost.values()))
@@ -40,8 +40,8 @@ def controls_of(ledger: Ledger, cell: Cell, baseline: Cell) -> Controls | None:
     )
     boosts = [
         base / trial.seconds_per_model
-        for trial in ledger.whole(cell, "alone")
-        if (base := ledger.at_time_of(trial, baseline, lambda other: other.seconds_per_model))
+        for trial in log.whole(cell, "alone")
+        if (base := log.at_time_of(trial, baseline, lambda other: other.seconds_per_model))
     ]
     return Controls(
         rounds=len(rounds),

@@ -10,7 +10,7 @@ from throughput.records.layout import Layout
 
 Axis = Literal["workers", "threads"]
 AXES: tuple[Axis, ...] = ("workers", "threads")
-FEWEST_POINTS_FOR_LAW = 5  # It has three parameters.
+MIN_POINTS_FOR_LAW = 5  # It has three parameters.
 
 
 def line_through(rows: Sequence[Row], layout: Layout, axis: Axis) -> list[Row]:
@@ -62,7 +62,7 @@ def scaling_of(summary: Summary) -> Iterator[Scaling]:
             line = [r for r in line_through(rows, Layout(), axis) if (r.oversubscription or 0) <= 1]
             # Threads that were asked for and not had would flatten the curve.
             line = [row for row in line if row.demand == row.workers * row.threads]
-            if len(line) >= FEWEST_POINTS_FOR_LAW:
+            if len(line) >= MIN_POINTS_FOR_LAW:
                 rates = [1 / (row.seconds_per_model or 1) for row in line]
                 fit = fit_law([getattr(row, axis) for row in line], rates)
                 yield Scaling(axis, rows[0].variant, len(line), *fit)

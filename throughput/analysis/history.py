@@ -10,10 +10,9 @@ import numpy as np
 from msgspec import Struct
 
 from throughput.analysis.comparison import Verdict, between_runs, spread_of, verdict_of
-from throughput.analysis.differences import Difference, setting_changes, work_changes
-from throughput.analysis.steps import SMALLEST_STEP, Course, course_of
-from throughput.analysis.timings import Key, Timed
-from throughput.analysis.work import CODE
+from throughput.analysis.conditions import CODE, Difference
+from throughput.analysis.steps import MIN_STEP, Course, course_of
+from throughput.analysis.timings import Key, Timed, environment_changes, work_changes
 from throughput.records.layout import Variant
 from throughput.stats import BETWEEN_RUN_DEVIATION, Interval
 from throughput.units import listing, plural
@@ -85,16 +84,16 @@ def history_of(runs: Sequence[Timed], tracks: Sequence[Track]) -> History:
             step = Step(
                 *(after.run, after.label, track.id, track.variant, ratio, interval),
                 previous=before.run,
-                changes=(*work_changes(before, after), *setting_changes(before, after)),
+                changes=(*work_changes(before, after), *environment_changes(before, after)),
             )
             steps.append((track.places[at], step))
         total = math.exp(course.fitted[-1] - course.fitted[0])
-        verdict = verdict_of(course.drift.interval, SMALLEST_STEP)
+        verdict = verdict_of(course.drift.interval, MIN_STEP)
         drift.append(
             Drift(track.id, track.variant, *course.drift, verdict, total, len(track.places))
         )
     steps.sort(key=lambda pair: pair[0])
-    warnings = tuple(_cautions(runs, tracks))
+    warnings = tuple(_warnings(runs, tracks))
     return History(len(runs), tuple(step for _, step in steps), tuple(drift), warnings)
 
 
@@ -115,7 +114,7 @@ def _track(runs: Sequence[Timed], key: Key) -> Track | None:
     return Track(first.id, first.variant, list(timings), seconds, course)
 
 
-def _cautions(runs: Sequence[Timed], tracks: Sequence[Track]) -> Iterator[str]:
+def _warnings(runs: Sequence[Timed], tracks: Sequence[Track]) -> Iterator[str]:
     # The code is what a history is of, so it is expected to change.
     changed = {
         name_of(b): keys

@@ -11,14 +11,16 @@ from msgspec.structs import replace
 
 from throughput.analysis.bandwidth import HostProbe, Probe
 from throughput.analysis.results import Host, Summary
-from throughput.records.cluster import Remark, Transfer
 from throughput.records.machine import Machine
+from throughput.records.run import ClusterWarning, Transfer
 
 # Sound twins differ as two runs do, with a standard deviation of up to 10% each.
 SLOW_RATIO = 1.35
 
 
-def summarise_hosts(runs: Sequence[Summary], remarks: Sequence[Remark], run: str) -> list[Summary]:
+def summarise_hosts(
+    runs: Sequence[Summary], remarks: Sequence[ClusterWarning], run: str
+) -> list[Summary]:
     """Return the run of the whole cluster, then that of each kind of host if there are several."""
     summaries = {each.host or "": each for each in runs}
     stopped = {each.host: each.text for each in remarks if each.host}

@@ -9,13 +9,13 @@ from msgspec.structs import replace
 
 from throughput.analysis.ranking import is_tie
 from throughput.analysis.results import GOOD_EFFICIENCY, Best, Latency, Limit, Row, Summary
-from throughput.records.imported import ImportedManifest, Reported
 from throughput.records.layout import ONE_GPU, Layout
+from throughput.records.run import ImportedManifest, Reported
 from throughput.stats import Estimate, around, estimate, half_width, ratio_of
 from throughput.units import figure, listing
 
 _Times = dict[Layout, list[float]]
-_MOST_REPEAT_RATIO = 2
+_MAX_REPEAT_RATIO = 2
 
 
 def summarise_imported(manifest: ImportedManifest, table: Sequence[Reported], run: str) -> Summary:
@@ -43,7 +43,7 @@ def summarise_imported(manifest: ImportedManifest, table: Sequence[Reported], ru
         best=tuple(best),
         layouts=tuple(rows),
         findings=tuple(_findings(rows, manifest)),
-        warnings=(*manifest.notes, *_cautions(rows, manifest)),
+        warnings=(*manifest.notes, *_warnings(rows, manifest)),
         source=manifest.source,
     )
 
@@ -143,14 +143,14 @@ def _findings(rows: Sequence[Row], manifest: ImportedManifest) -> Iterator[str]:
         )
 
 
-def _cautions(rows: Sequence[Row], manifest: ImportedManifest) -> Iterator[str]:
+def _warnings(rows: Sequence[Row], manifest: ImportedManifest) -> Iterator[str]:
     if any(row.boost is None for row in rows):
         yield "There is no 1x1 row, so there are no boosts."
     if not manifest.cpus:
         yield "Without --cores and --cpus, oversubscription and sibling CPUs can't be seen."
     spans = {row.title: row.seconds_per_model_range for row in rows}
     if apart := [
-        title for title, span in spans.items() if span and span[1] > _MOST_REPEAT_RATIO * span[0]
+        title for title, span in spans.items() if span and span[1] > _MAX_REPEAT_RATIO * span[0]
     ]:
         yield (
             f"Rows for {listing(apart)} were taken as repeats, but differ over twofold. If they "

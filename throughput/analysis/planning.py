@@ -4,12 +4,13 @@ import math
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
+import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
 from throughput.analysis.curves import forecast
-from throughput.analysis.makespan import latencies_needed
 from throughput.analysis.results import Row, Summary
 from throughput.errors import InputError
 from throughput.records.layout import Layout, Variant
@@ -18,6 +19,10 @@ from throughput.units import listing
 
 # Times that differ by less than this are the same, for the purpose of choosing a layout.
 _SAME_TIME = 1.01
+
+# By this many waves the workers have fallen out of step, and each further wave adds one latency.
+_WAVES = 30
+_DRAWS = 100_000
 
 
 class Plan(Struct, frozen=True):
@@ -187,3 +192,29 @@ def _between(layout: Layout, seconds: float, below: Row, above: Row) -> Row:
         peak_memory=above.peak_memory,
         account=above.account,
     )
+
+
+def latencies_needed(models: int, workers: int, spread: float) -> float:
+    """Return the time in mean latencies. `spread` is their standard deviation ÷ their mean.
+
+    With no spread that is whole waves. With some, the last wave waits for its slowest model, but
+    early finishers also start the next wave sooner, so it is simulated.
+    """
+    waves = -(-models // workers)
+    if spread <= 0 or workers == 1:
+        return waves
+    steady = max(0, waves - _WAVES)
+    return steady + float(_finishes(workers, spread)[models - steady * workers - 1])
+
+
+@cache
+def _finishes(workers: int, spread: float) -> np.ndarray:
+    """Return the mean time at which the first n models to start have all ended, for each n."""
+    shape = (max(4, _DRAWS // (workers * 2 * _WAVES)), workers, 2 * _WAVES)
+    sigma = math.sqrt(math.log1p(spread**2))
+    latencies = np.random.default_rng(0).lognormal(0, sigma, shape)
+    latencies /= latencies.mean(axis=(0, 1))
+    ends = latencies.cumsum(axis=2).reshape(len(latencies), -1)
+    order = (ends - latencies.reshape(ends.shape)).argsort(axis=1, kind="stable")
+    in_order = np.take_along_axis(ends, order[:, : workers * _WAVES], axis=1)
+    return np.asarray(np.maximum.accumulate(in_order, axis=1).mean(axis=0))

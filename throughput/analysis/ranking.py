@@ -1,12 +1,19 @@
-"""Compares layouts with each other: which is best, which tie with it, and which have lost."""
+"""Compares layouts with each other: which is best, which tie with it, and which have lost.
+
+The short trials of `tune`'s race only choose its finalists, and are never quoted as results.
+"""
 
 from collections.abc import Mapping, Sequence
 from statistics import geometric_mean
 
-from throughput.analysis.ledger import Ledger
+from msgspec.structs import replace
+
 from throughput.analysis.results import Best, Row
+from throughput.analysis.trial_log import TrialLog
+from throughput.records.experiment import Experiment
 from throughput.records.layout import Cell
-from throughput.stats import FEWEST_FOR_INTERVAL, Interval, estimate
+from throughput.stats import MIN_REPEATS_FOR_INTERVAL, Interval, estimate
+from throughput.units import figure
 
 LOSING_RATIO = 1.25
 # Noise can hide any difference, so a tie must also be close.
@@ -16,9 +23,9 @@ TIE_RATIO_WITHOUT_INTERVAL = 1.05
 TUNED_RATIO = 1.03
 
 
-def best_of(ledger: Ledger, rows: Mapping[Cell, Row], baseline: Cell, tuned: bool) -> Best | None:
+def best_of(log: TrialLog, rows: Mapping[Cell, Row], baseline: Cell, tuned: bool) -> Best | None:
     """Of the layouts that tie with the fastest, prefer the one that asks least of the machine."""
-    speeds = {cell: _speeds(ledger, cell, baseline) for cell, row in rows.items() if row.timed}
+    speeds = {cell: _speeds(log, cell, baseline) for cell, row in rows.items() if row.timed}
     if not speeds:
         return None
     leader = max(speeds.values(), key=lambda each: geometric_mean(each.values()))
@@ -37,10 +44,10 @@ def is_tie(behind: float, interval: Interval | None) -> bool:
     return interval[0] <= 1 and behind <= TIE_RATIO
 
 
-def clear_losers(ledger: Ledger, cells: Sequence[Cell]) -> set[Cell]:
+def clear_losers(log: TrialLog, cells: Sequence[Cell]) -> set[Cell]:
     """Return the cells that were far behind the leader in each of the first three repeats."""
-    first = range(FEWEST_FOR_INTERVAL)
-    timed = {cell: ledger.seconds(cell) for cell in cells}
+    first = range(MIN_REPEATS_FOR_INTERVAL)
+    timed = {cell: log.seconds(cell) for cell in cells}
     times = {
         c: [each[at] for at in first] for c, each in timed.items() if each.keys() >= set(first)
     }
@@ -52,12 +59,47 @@ def clear_losers(ledger: Ledger, cells: Sequence[Cell]) -> set[Cell]:
     }
 
 
-def _speeds(ledger: Ledger, cell: Cell, baseline: Cell) -> dict[int, float]:
+def _speeds(log: TrialLog, cell: Cell, baseline: Cell) -> dict[int, float]:
     """Boosts have the drift taken out. Without a baseline, plain rates must do."""
-    return ledger.boosts(cell, baseline) or {at: 1 / s for at, s in ledger.seconds(cell).items()}
+    return log.boosts(cell, baseline) or {at: 1 / s for at, s in log.seconds(cell).items()}
 
 
 def _ties(own: Mapping[int, float], leader: Mapping[int, float]) -> bool:
     behind = geometric_mean(leader.values()) / geometric_mean(own.values())
     ratios = [leader[at] / own[at] for at in own if at in leader]
     return is_tie(behind, estimate(ratios).interval if ratios else None)
+
+
+def standings(log: TrialLog) -> dict[Cell, float]:
+    """Return the seconds per model of each cell that is still sound, fastest first."""
+    cells = dict.fromkeys(trial.cell for trial in log.trials if trial.request.kind == "race")
+    paces = {
+        cell: geometric_mean(trial.seconds_per_model for trial in trials)
+        for cell in cells
+        if not (trials := log.of(cell, "race"))[-1].fatal and not log.ending(cell)
+    }
+    return dict(sorted(paces.items(), key=lambda pair: pair[1]))
+
+
+def raced_cells(log: TrialLog, experiment: Experiment) -> tuple[Cell, ...]:
+    baseline = experiment.baseline(0)
+    others = {trial.cell for trial in log.trials} - {baseline}
+    return baseline, *sorted(
+        others, key=lambda c: (c.layout.gpus, c.layout.threads, c.layout.workers)
+    )
+
+
+def with_race_result(row: Row, cell: Cell, log: TrialLog) -> Row:
+    """Say what became of a layout that was not measured afresh."""
+    trials = log.of(cell, "race")
+    if row.status != "planned" or not trials:
+        return row
+    if (status := trials[-1].status) != "ok" and status != "cut":
+        return replace(row, status=status, reason=trials[-1].reason)
+    if not any(trial.request.kind == "layout" for trial in log.trials):
+        return row  # The race was interrupted.
+    paces = standings(log)
+    leader = next(iter(paces))
+    pace = f"{'over' if status == 'cut' else 'about'} {figure(paces[cell], 2)} s a model"
+    against = "" if cell == leader else f", against {figure(paces[leader], 2)} for {leader.layout}"
+    return replace(row, status="skipped", reason=f"it left the race at {pace}{against}")

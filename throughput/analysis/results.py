@@ -4,12 +4,11 @@ from typing import Literal
 
 from msgspec import Struct
 
-from throughput.records.cluster import Transfer
 from throughput.records.experiment import Measure, WorkloadSpec
 from throughput.records.layout import Layout, Variant
 from throughput.records.machine import Environment, Machine
-from throughput.records.manifest import DataSummary
-from throughput.records.telemetry import GpuTelemetry
+from throughput.records.run import DataSummary, Transfer
+from throughput.records.trial import GpuTelemetry
 from throughput.stats import Interval
 
 GOOD_EFFICIENCY = 0.85

@@ -5,11 +5,10 @@ from statistics import fmean, median, median_low, stdev
 
 from msgspec.structs import replace
 
-from throughput.analysis.account import account_of
 from throughput.analysis.controls import controls_of
-from throughput.analysis.ledger import Ledger
-from throughput.analysis.rates import per_second, pool
 from throughput.analysis.results import Latency, Row, Status
+from throughput.analysis.telemetry import account_of, per_second, pool
+from throughput.analysis.trial_log import TrialLog
 from throughput.records.experiment import Experiment
 from throughput.records.layout import ONE_GPU, Cell
 from throughput.records.machine import Machine
@@ -17,9 +16,9 @@ from throughput.records.trial import Model, Trial
 from throughput.stats import Interval, estimate, mean_known
 
 
-def row_of(ledger: Ledger, cell: Cell, experiment: Experiment, machine: Machine) -> Row:
+def row_of(log: TrialLog, cell: Cell, experiment: Experiment, machine: Machine) -> Row:
     """Return everything but the verdict, which needs the other rows."""
-    layout, trials, ending = cell.layout, ledger.of(cell), ledger.ending(cell)
+    layout, trials, ending = cell.layout, log.of(cell), log.ending(cell)
     status: Status = "ok" if trials else "planned"
     if ending and ending.status != "cut":
         status = ending.status
@@ -36,14 +35,14 @@ def row_of(ledger: Ledger, cell: Cell, experiment: Experiment, machine: Machine)
     if status != "ok":
         return replace(row, reason=ending.reason if ending else None)
     row = _with_use(row, trials, machine)
-    row = _with_models(row, ledger.whole(cell))
+    row = _with_models(row, log.whole(cell))
     baseline = experiment.baseline(cell.variant)
-    row = _with_speed(row, ledger, cell, baseline)
+    row = _with_speed(row, log, cell, baseline)
     return replace(
         row,
-        efficiency=_efficiency(row, ledger, baseline, machine),
-        account=account_of(ledger, cell, baseline),
-        controls=controls_of(ledger, cell, baseline),
+        efficiency=_efficiency(row, log, baseline, machine),
+        account=account_of(log, cell, baseline),
+        controls=controls_of(log, cell, baseline),
     )
 
 
@@ -94,21 +93,21 @@ def _startup_seconds(trial: Trial, latency: float) -> float:
     return (trial.launch_seconds or 0) + first
 
 
-def _with_speed(row: Row, ledger: Ledger, cell: Cell, baseline: Cell) -> Row:
-    bound = any(trial.status == "cut" for trial in ledger.counted(cell))
+def _with_speed(row: Row, log: TrialLog, cell: Cell, baseline: Cell) -> Row:
+    bound = any(trial.status == "cut" for trial in log.counted(cell))
 
     def figures(values: Sequence[float]) -> tuple[float | None, Interval | None]:
         value, interval = estimate(values) if values else (None, None)
         return value, None if bound else interval
 
-    seconds = ledger.seconds(cell)
-    one_gpu = ledger.seconds(Cell(ONE_GPU, cell.variant)) if row.gpus else {}
+    seconds = log.seconds(cell)
+    one_gpu = log.seconds(Cell(ONE_GPU, cell.variant)) if row.gpus else {}
     mean, interval = figures(list(seconds.values()))
-    boost, boost_interval = figures(list(ledger.boosts(cell, baseline).values()))
+    boost, boost_interval = figures(list(log.boosts(cell, baseline).values()))
     gpu_boost, gpu_interval = figures(
         [one_gpu[at] / seconds[at] for at in seconds if at in one_gpu]
     )
-    each_trial = [trial.seconds_per_model for trial in ledger.of(cell)]
+    each_trial = [trial.seconds_per_model for trial in log.of(cell)]
     return replace(
         row,
         repeats=len(seconds),
@@ -123,10 +122,10 @@ def _with_speed(row: Row, ledger: Ledger, cell: Cell, baseline: Cell) -> Row:
     )
 
 
-def _efficiency(row: Row, ledger: Ledger, baseline: Cell, machine: Machine) -> float | None:
+def _efficiency(row: Row, log: TrialLog, baseline: Cell, machine: Machine) -> float | None:
     if row.gpus:
         return row.gpu_boost and row.gpu_boost / row.gpus
     if row.boost is None or baseline.layout.gpus:
         return None
-    own = min(baseline.layout.workers * _threads(ledger.of(baseline)), machine.usable_cpus)
+    own = min(baseline.layout.workers * _threads(log.of(baseline)), machine.usable_cpus)
     return row.boost * own / min(row.demand, machine.usable_cpus)

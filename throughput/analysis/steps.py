@@ -13,10 +13,10 @@ import numpy as np
 from throughput.stats import Estimate, around, student
 
 # Smaller steps are counted as drift.
-SMALLEST_STEP = 0.02
+MIN_STEP = 0.02
 # A short history says little about its own noise, so the expected noise counts as this many runs.
 _PRIOR_RUNS = 3
-_MOST_CORRELATION = 0.6
+_MAX_CORRELATION = 0.6
 _OUTLIER_DEVIATIONS = 5
 _FEWEST_FOR_SLOPE, _FEWEST_FOR_SPELLS = 5, 15
 
@@ -98,7 +98,7 @@ def _noise(y: np.ndarray, expected: float) -> float:
         return near
     # As much as chance alone would show is not counted.
     correlation = (deviation(2) / near) ** 2 - 1 - 1 / math.sqrt(len(y))
-    correlation = min(max(correlation, 0), _MOST_CORRELATION)
+    correlation = min(max(correlation, 0), _MAX_CORRELATION)
     return near * math.sqrt(1 + correlation) / (1 - correlation)
 
 
@@ -114,7 +114,7 @@ def _steps(x: np.ndarray, y: np.ndarray, noise: float) -> dict[int, Estimate]:
     steps, reach = {}, noise * student(len(y) + _PRIOR_RUNS - len(pieces))
     for pair in pairwise(pieces):
         jump, error = _jump(x, y, *pair)
-        if abs(jump) > max(math.log1p(SMALLEST_STEP), 2 * reach * error):
+        if abs(jump) > max(math.log1p(MIN_STEP), 2 * reach * error):
             # A creep too slight to pay for a slope would still be counted into the step's size.
             left, right = (_Piece(a, b, b - a >= _FEWEST_FOR_SLOPE) for a, b, _ in pair)
             jump, error = _jump(x, y, left, right)

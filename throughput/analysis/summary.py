@@ -4,39 +4,36 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from throughput.analysis.cautions import cautions
 from throughput.analysis.findings import findings
-from throughput.analysis.ledger import Ledger
-from throughput.analysis.race import raced_cells, with_race_result
-from throughput.analysis.ranking import best_of, clear_losers
+from throughput.analysis.ranking import best_of, clear_losers, raced_cells, with_race_result
 from throughput.analysis.results import Row, Summary
 from throughput.analysis.rows import row_of
+from throughput.analysis.trial_log import TrialLog
 from throughput.analysis.verdict import Case, verdict
+from throughput.analysis.warnings import warnings
 from throughput.records.experiment import Experiment
 from throughput.records.layout import ONE_GPU, Cell
 from throughput.records.machine import Machine
-from throughput.records.manifest import Manifest
+from throughput.records.run import Manifest
 from throughput.records.trial import Trial
-from throughput.stats import FEWEST_FOR_INTERVAL
+from throughput.stats import MIN_REPEATS_FOR_INTERVAL
 
 
 def summarise(manifest: Manifest, trials: Sequence[Trial], run: str | None) -> Summary:
-    experiment, machine, ledger = manifest.experiment, manifest.machine, Ledger(trials)
+    experiment, machine, log = manifest.experiment, manifest.machine, TrialLog(trials)
     if manifest.budget_seconds:
-        experiment = replace(experiment, cells=raced_cells(ledger, experiment))
+        experiment = replace(experiment, cells=raced_cells(log, experiment))
     rows: dict[Cell, Row] = {}
     best = []
     for variant in range(len(experiment.variants)):
-        own, found = cases(ledger, experiment, machine, variant)
+        own, found = cases(log, experiment, machine, variant)
         for cell, case in found.items():
             limit, evidence = verdict(case)
             own[cell] = replace(case.row, limit=limit, evidence=evidence)
         if manifest.budget_seconds:
-            own = {cell: with_race_result(row, cell, ledger) for cell, row in own.items()}
+            own = {cell: with_race_result(row, cell, log) for cell, row in own.items()}
         rows |= own
-        best.append(
-            best_of(ledger, own, experiment.baseline(variant), bool(manifest.budget_seconds))
-        )
+        best.append(best_of(log, own, experiment.baseline(variant), bool(manifest.budget_seconds)))
     return Summary(
         format=manifest.format,
         run=run,
@@ -45,14 +42,14 @@ def summarise(manifest: Manifest, trials: Sequence[Trial], run: str | None) -> S
         created=manifest.created,
         complete=all(row.status != "planned" for row in rows.values())
         if manifest.budget_seconds
-        else not any(repeats_left(ledger, experiment).values()),
+        else not any(repeats_left(log, experiment).values()),
         baseline=experiment.measure.baseline.id,
         cores=machine.cores,
         cpus=len(machine.cpus),
         best=tuple(filter(None, best)),
         layouts=tuple(rows.values()),
         findings=tuple(findings(list(rows.values()), machine)),
-        warnings=tuple(cautions(manifest, ledger, rows)),
+        warnings=tuple(warnings(manifest, log, rows)),
         workload=experiment.workload,
         workload_fingerprint=manifest.workload_fingerprint,
         data=manifest.data,
@@ -67,35 +64,33 @@ def summarise(manifest: Manifest, trials: Sequence[Trial], run: str | None) -> S
 
 
 def cases(
-    ledger: Ledger, experiment: Experiment, machine: Machine, variant: int
+    log: TrialLog, experiment: Experiment, machine: Machine, variant: int
 ) -> tuple[dict[Cell, Row], dict[Cell, Case]]:
     """Return a variant's rows, and for each that was measured, the case for its verdict."""
-    rows = {
-        cell: row_of(ledger, cell, experiment, machine) for cell in experiment.cells_of(variant)
-    }
+    rows = {cell: row_of(log, cell, experiment, machine) for cell in experiment.cells_of(variant)}
     measured = {cell: row for cell, row in rows.items() if row.status == "ok"}
     baseline, others = rows[experiment.baseline(variant)], list(measured.values())
     return rows, {cell: Case(row, baseline, others, machine) for cell, row in measured.items()}
 
 
-def repeats_due(ledger: Ledger, experiment: Experiment, variant: int) -> dict[Cell, int]:
+def repeats_due(log: TrialLog, experiment: Experiment, variant: int) -> dict[Cell, int]:
     """Return how many repeats each of a variant's cells gets. The two references never lose."""
     cells, repeats = experiment.cells_of(variant), experiment.measure.repeats
-    losers = clear_losers(ledger, cells) - {experiment.baseline(variant), Cell(ONE_GPU, variant)}
+    losers = clear_losers(log, cells) - {experiment.baseline(variant), Cell(ONE_GPU, variant)}
 
     def due(cell: Cell) -> int:
-        if ledger.ending(cell):
+        if log.ending(cell):
             return 0
-        if [trial.status for trial in ledger.of(cell)[:2]] == ["cut", "cut"]:
+        if [trial.status for trial in log.of(cell)[:2]] == ["cut", "cut"]:
             return 2  # A bound has no interval to narrow.
-        return FEWEST_FOR_INTERVAL if cell in losers else repeats
+        return MIN_REPEATS_FOR_INTERVAL if cell in losers else repeats
 
     return {cell: due(cell) for cell in cells}
 
 
-def repeats_left(ledger: Ledger, experiment: Experiment) -> dict[Cell, int]:
+def repeats_left(log: TrialLog, experiment: Experiment) -> dict[Cell, int]:
     return {
-        cell: max(0, due - len(ledger.repeats_done(cell)))
+        cell: max(0, due - len(log.repeats_done(cell)))
         for variant in range(len(experiment.variants))
-        for cell, due in repeats_due(ledger, experiment, variant).items()
+        for cell, due in repeats_due(log, experiment, variant).items()
     }

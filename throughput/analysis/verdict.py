@@ -16,7 +16,7 @@ SATURATED_GAIN, SATURATED_BUSY = 1.1, 0.9
 NOTABLE_WAITING, NOTABLE_THROTTLING = 0.1, 0.02
 # One kind of neighbour must cost this much more than another for the difference to count.
 NEIGHBOUR_MARGIN, ONE_ROUND_MARGIN = 1.08, 1.16
-# A job can draw on memory harder than a streamer does, and so slow its twins this much more.
+# A job can draw on memory harder than a memory_load does, and so slow its twins this much more.
 HUNGRIEST_TWINS = 1.5
 
 
@@ -217,10 +217,10 @@ def _shared_cache(case: Case) -> str | None:
     if not controls or controls.twins < _margin(controls) * controls.spinners:
         return None
     if controls.probe_efficiency < GOOD_EFFICIENCY:
-        # A streamer has no cache to lose, so what it loses is what bandwidth alone can cost.
+        # A memory_load has no cache to lose, so what it loses is what bandwidth alone can cost.
         by_bandwidth = 1 / controls.probe_efficiency
         if controls.twins / controls.spinners >= HUNGRIEST_TWINS * by_bandwidth:
-            return f"{_neighbours(case.row)}; a streamer slows only {by_bandwidth:.2f}×"
+            return f"{_neighbours(case.row)}; a memory_load slows only {by_bandwidth:.2f}×"
         if controls.streamers / controls.spinners - 1 >= 2 / 3 * (by_bandwidth - 1):
             return None
     # Twins of a streaming job are streamers, so noise alone often puts them a little ahead.

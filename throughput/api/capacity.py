@@ -6,9 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from numbers import Integral
 from pathlib import Path
 
-from throughput.analysis.differences import differences
+from throughput.analysis.conditions import differences, work_of
 from throughput.analysis.planning import Plan, Planner, Plans, candidates, ranked
-from throughput.analysis.work import work_of
 from throughput.api.run import Run, load_measured
 from throughput.errors import InputError, located
 from throughput.experiment.blocks import parse_layout
@@ -19,7 +18,7 @@ from throughput.reporting.plan_report import plan_report, plan_rows
 from throughput.reporting.redaction import shareable
 from throughput.units import listing, parse_seconds, plural
 
-MOST_MODELS = 10**12
+MAX_MODELS = 10**12
 
 RunLike = Run | str | os.PathLike[str]
 
@@ -62,8 +61,8 @@ def plan(
         out: A folder for the capacity report.
     """
     for name, count in (("models", models), ("machines", 1 if machines is None else machines)):
-        if not isinstance(count, Integral) or not 1 <= int(count) <= MOST_MODELS:
-            raise InputError(f"--{name}: {count!r} is not a whole number from 1 to {MOST_MODELS:,}")
+        if not isinstance(count, Integral) or not 1 <= int(count) <= MAX_MODELS:
+            raise InputError(f"--{name}: {count!r} is not a whole number from 1 to {MAX_MODELS:,}")
     if deadline is not None and machines is not None:
         raise InputError("give --deadline or --machines, not both: each decides the other")
     if not isinstance(variant, str | None):
@@ -89,7 +88,7 @@ def plan(
         each.for_deadline() if deadline_seconds else each.on(int(machines or 1))
         for each in planners
     ]
-    result = Plans(int(models), deadline_seconds, tuple(ranked(plans)), tuple(_cautions(planners)))
+    result = Plans(int(models), deadline_seconds, tuple(ranked(plans)), tuple(_warnings(planners)))
     if out is not None:
         from throughput.reporting.files import require_unused, write_files
 
@@ -143,7 +142,7 @@ def _require_same_work(planners: Sequence[Planner]) -> None:
             )
 
 
-def _cautions(planners: Sequence[Planner]) -> Iterator[str]:
+def _warnings(planners: Sequence[Planner]) -> Iterator[str]:
     summaries = [planner.summary for planner in planners]
     if any(summary.source for summary in summaries):
         yield "An imported table gives no start-up time or memory, so the plan leaves them out."

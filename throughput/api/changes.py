@@ -9,13 +9,11 @@ from throughput.analysis import comparison
 from throughput.analysis.timings import Timed, timed_run, timed_table
 from throughput.api.run import load_measured, possible_values
 from throughput.errors import InputError
-from throughput.measurement.observer import Observer
-from throughput.records.cluster import ClusterManifest
-from throughput.records.imported import ImportedManifest
-from throughput.records.manifest import Manifest
+from throughput.observer import Observer
+from throughput.records.run import ClusterManifest, ImportedManifest, Manifest
 from throughput.units import listing, natural_order
 
-MOST_RUNS = 10_000
+MAX_RUNS = 10_000
 
 
 def parse_threshold(text: str) -> float:
@@ -38,18 +36,18 @@ def compare(
     ):
         raise InputError(f"{table}: make a run of this table first, with `throughput import`")
     if not a.is_dir():
-        from throughput.api.measure import subject_of
-        from throughput.measurement.pair_run import run_pair
+        from throughput.api.measure import setup_of
+        from throughput.benchmark.pair_run import run_pair
 
-        a, b = run_pair([subject_of(a), subject_of(b)], threshold, out, observer)
+        a, b = run_pair([setup_of(a), setup_of(b)], threshold, out, observer)
     elif out:
         raise InputError("--out is for the runs that two experiment files make; leave it out")
     return comparison.compare(timed(a), timed(b), threshold)
 
 
 def timed_runs(folders: Sequence[Path]) -> list[Timed]:
-    if not 2 <= len(folders) <= MOST_RUNS:
-        raise InputError(f"a history needs from 2 to {MOST_RUNS:,} runs, oldest first")
+    if not 2 <= len(folders) <= MAX_RUNS:
+        raise InputError(f"a history needs from 2 to {MAX_RUNS:,} runs, oldest first")
     return list(map(timed, _in_order(folders)))
 
 

@@ -8,8 +8,7 @@ from throughput.api.run import Run, load_measured
 from throughput.errors import InputError
 from throughput.experiment.published import read_published
 from throughput.experiment.schema import data_spec
-from throughput.records.imported import ImportedManifest
-from throughput.records.manifest import FORMAT, now
+from throughput.records.run import FORMAT, ImportedManifest, now
 from throughput.reporting.terminal import printable
 
 

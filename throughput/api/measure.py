@@ -10,16 +10,15 @@ from typing import Any
 from throughput.analysis.bandwidth import Probe
 from throughput.analysis.summary import summarise
 from throughput.api.run import Run, load_measured
+from throughput.benchmark import grid_run
 from throughput.errors import InputError, describe, located
-from throughput.execution.dashboard import is_off
 from throughput.experiment.read import read_file, read_mapping, resolve
+from throughput.experiment.setup import ExperimentSetup, racing_experiment
+from throughput.local.dashboard import is_off
 from throughput.machine.topology import this_machine
-from throughput.measurement import grid_run
-from throughput.measurement.observer import Logging, Observer
-from throughput.measurement.race_policy import racing_experiment
-from throughput.measurement.subject import Subject
+from throughput.observer import Logging, Observer
+from throughput.remote.client import ClusterClient
 from throughput.remote.connect import connected
-from throughput.remote.guest import Guest
 from throughput.reporting.live_page import live_page
 from throughput.units import parse_seconds
 
@@ -57,13 +56,13 @@ def grid(
     Raises:
         InputError: The experiment, the data or the folder is not usable.
     """
-    subject = subject_of(experiment, X, y, grid, measure)
+    setup = setup_of(experiment, X, y, grid, measure)
     if dry_run and scheduler is not None:
         raise InputError("dry_run checks this machine only; leave out scheduler")
     if dry_run:
-        return check(subject, label)
+        return check(setup, label)
     folder = None if out is None else Path(out)
-    run = measure_grid(subject, folder, resume, label, dashboard, Logging(), scheduler)
+    run = measure_grid(setup, folder, resume, label, dashboard, Logging(), scheduler)
     run._write_reports()
     return run
 
@@ -84,26 +83,26 @@ def tune(
     `budget` is seconds or a duration such as "90s". The other arguments are as for `grid`. An
     experiment's `[[grid]]` is not used.
     """
-    subject = within_budget(subject_of(experiment, X, y, blocks={}), budget)
+    setup = within_budget(setup_of(experiment, X, y, blocks={}), budget)
     folder = None if out is None else Path(out)
-    run = measure_grid(subject, folder, False, label, dashboard, Logging(), scheduler)
+    run = measure_grid(setup, folder, False, label, dashboard, Logging(), scheduler)
     run._write_reports()
     return run
 
 
-def within_budget(subject: Subject, budget: str | float) -> Subject:
+def within_budget(setup: ExperimentSetup, budget: str | float) -> ExperimentSetup:
     with located("--budget"):
         seconds = parse_seconds(budget)
-    experiment = racing_experiment(subject.experiment, subject.machine)
-    return replace(subject, experiment=experiment, budget_seconds=seconds)
+    experiment = racing_experiment(setup.experiment, setup.machine)
+    return replace(setup, experiment=experiment, budget_seconds=seconds)
 
 
-def check(subject: Subject, label: str | None) -> Run:
-    return Run(summarise(*grid_run.dry_run(subject, label), run=None))
+def check(setup: ExperimentSetup, label: str | None) -> Run:
+    return Run(summarise(*grid_run.dry_run(setup, label), run=None))
 
 
 def measure_grid(
-    subject: Subject,
+    setup: ExperimentSetup,
     out: Path | None,
     resume: bool,
     label: str | None,
@@ -113,44 +112,46 @@ def measure_grid(
 ) -> Run:
     if scheduler is None:
         return load_measured(
-            grid_run.run_grid(subject, out, resume, label, dashboard, observer, live_page)
+            grid_run.run_grid(setup, out, resume, label, dashboard, observer, live_page)
         )
-    from throughput.measurement.cluster_run import run_on_cluster
+    from throughput.benchmark.cluster_run import run_on_cluster
 
-    with guest_of(scheduler, dashboard, observer) as guest:
-        return load_measured(run_on_cluster(subject, guest, out, resume, label, observer))
+    with cluster_client(scheduler, dashboard, observer) as cluster:
+        return load_measured(run_on_cluster(setup, cluster, out, resume, label, observer))
 
 
 def probe_machines(
     sizes: Sequence[int], counts: Sequence[str], scheduler: Any, observer: Observer
 ) -> Probe:
-    from throughput.measurement.cluster_probe import probe_cluster
-    from throughput.measurement.probe import run_probe
+    from throughput.benchmark.cluster_probe import probe_cluster
+    from throughput.benchmark.probe import run_probe
 
     if scheduler is None:
         return run_probe(this_machine(), sizes, counts, observer.trial)
-    with guest_of(scheduler, "off", observer) as guest:
-        return probe_cluster(guest, sizes, counts, observer)
+    with cluster_client(scheduler, "off", observer) as cluster:
+        return probe_cluster(cluster, sizes, counts, observer)
 
 
 @contextmanager
-def guest_of(scheduler: Any, dashboard: str | None, observer: Observer) -> Iterator[Guest]:
+def cluster_client(
+    scheduler: Any, dashboard: str | None, observer: Observer
+) -> Iterator[ClusterClient]:
     if dashboard is not None and not is_off(dashboard):
         raise InputError("--dashboard: a cluster has its own; leave this out, or write off")
-    with connected(scheduler) as guest:
-        if dashboard is None and (link := guest.client.dashboard_link):
+    with connected(scheduler) as cluster:
+        if dashboard is None and (link := cluster.client.dashboard_link):
             observer.dashboard(link)
-        yield guest
+        yield cluster
 
 
-def subject_of(
+def setup_of(
     experiment: Any,
     X: Any = None,
     y: Any = None,
     blocks: Any = None,
     measure: Any = None,
     sweep: Any = None,
-) -> Subject:
+) -> ExperimentSetup:
     is_file = isinstance(experiment, str | os.PathLike)
     source = os.fspath(experiment) if is_file else "experiment"
     folder, name, pickled = Path.cwd(), "experiment", None
@@ -174,7 +175,7 @@ def subject_of(
         machine = this_machine()
         resolved = resolve(document, name, machine)
     arrays = None if X is None else (X, y)
-    return Subject(resolved, machine, source, folder, document, pickled, arrays)
+    return ExperimentSetup(resolved, machine, source, folder, document, pickled, arrays)
 
 
 def _from_object(model: Any) -> tuple[str, dict[str, Any], bytes]:

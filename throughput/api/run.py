@@ -18,10 +18,8 @@ from throughput.analysis.summary import summarise
 from throughput.analysis.sweep import summarise_sweep
 from throughput.api.stored_sweep import Sweep
 from throughput.errors import InputError, describe
-from throughput.records.cluster import ClusterManifest
-from throughput.records.imported import ImportedManifest
 from throughput.records.layout import Layout
-from throughput.records.sweep import SweepManifest
+from throughput.records.run import ClusterManifest, ImportedManifest, SweepManifest
 from throughput.reporting import terminal
 from throughput.reporting.document import Block
 from throughput.reporting.flat import flat_rows

@@ -17,7 +17,7 @@ from throughput.api.workers import usable_layout
 from throughput.errors import InputError
 from throughput.machine.environment import environment_kept
 from throughput.machine.topology import this_machine
-from throughput.measurement.observer import Logging
+from throughput.observer import Logging
 from throughput.records.layout import Layout
 from throughput.records.machine import Machine
 from throughput.remote.connect import connected
@@ -111,8 +111,8 @@ class _OnPlacedWorkers:
             search = Search(machine, trainer, trainer.preload(), Backlog.of(units), keep)
             self.layout_ = self._train_here(search, trainer, units, layout)
         else:
-            with connected(self.scheduler) as guest:
-                stay, backlog = Visit(guest, layout, Logging().warn), Backlog.of(units)
+            with connected(self.scheduler) as cluster:
+                stay, backlog = Visit(cluster, layout, Logging().warn), Backlog.of(units)
                 self.layout_ = stay.layout_for(backlog)
                 stay.run(trainer, backlog, keep)
         results.sort(key=lambda result: (result.record.candidate, result.record.fold))

@@ -11,7 +11,7 @@ from throughput.data.load import load_table
 from throughput.errors import InputError, located
 from throughput.experiment.schema import data_spec
 from throughput.machine.topology import this_machine
-from throughput.records.manifest import DataSummary
+from throughput.records.run import DataSummary
 
 _TEMPLATE = """\
 {name}

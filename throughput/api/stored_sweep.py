@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from throughput.analysis.sweep import SweepSummary
 from throughput.errors import InputError, located
-from throughput.records.sweep import SweepManifest
+from throughput.records.run import SweepManifest
 from throughput.reporting import terminal
 from throughput.reporting.sweep_report import candidate_rows, sweep_report, unseen_levels
 

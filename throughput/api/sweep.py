@@ -15,20 +15,19 @@ from msgspec.structs import replace as changed
 
 from throughput import store
 from throughput.analysis.sweep import summarise_sweep
-from throughput.api.measure import guest_of, subject_of
+from throughput.api.measure import cluster_client, setup_of
 from throughput.api.stored_sweep import Sweep
 from throughput.api.sweep_plan import SweepPlan, known_preload, plan_sweep
 from throughput.api.workers import usable_layout
 from throughput.errors import InputError, located
-from throughput.execution import dashboard
-from throughput.execution.pool import head_start
+from throughput.experiment.resume import require_same_models
+from throughput.experiment.setup import ExperimentSetup
+from throughput.local import dashboard
+from throughput.local.pool import head_start
 from throughput.machine.environment import environment_kept
-from throughput.measurement.observer import Logging, Observer
-from throughput.measurement.resume import require_same_models
-from throughput.measurement.subject import Subject
+from throughput.observer import Logging, Observer
 from throughput.records.layout import Layout
-from throughput.records.manifest import FORMAT
-from throughput.records.sweep import Fitted, Sitting, SweepManifest
+from throughput.records.run import FORMAT, Fitted, Invocation, SweepManifest
 from throughput.reporting.live_page import progress_page
 from throughput.search.backlog import Backlog
 from throughput.search.relay import LAYOUT_WARNING
@@ -61,18 +60,18 @@ def sweep(
     Raises:
         InputError: The experiment, the data or the folder is not usable.
     """
-    subject = subject_of(experiment, X, y, blocks={}, sweep=sweep)
-    machine = subject.machine if scheduler is None else None
+    setup = setup_of(experiment, X, y, blocks={}, sweep=sweep)
+    machine = setup.machine if scheduler is None else None
     chosen = None if layout is None else usable_layout(layout, machine)
     folder = None if out is None else Path(out)
     with environment_kept():
-        result = run_sweep(subject, chosen, folder, resume, dashboard, Logging(), scheduler)
+        result = run_sweep(setup, chosen, folder, resume, dashboard, Logging(), scheduler)
     result._write_table()
     return result
 
 
 def run_sweep(
-    subject: Subject,
+    setup: ExperimentSetup,
     layout: Layout | None,
     out: Path | None,
     resume: bool,
@@ -80,7 +79,7 @@ def run_sweep(
     observer: Observer,
     scheduler: Any = None,
 ) -> Sweep:
-    started, name, remarks = monotonic(), subject.experiment.name, dict[str, None]()
+    started, name, remarks = monotonic(), setup.experiment.name, dict[str, None]()
 
     def warn(text: str) -> None:
         if text not in remarks:
@@ -92,16 +91,18 @@ def run_sweep(
         listener = visit = begun = None
         if scheduler is None:
             listener = stack.enter_context(dashboard.listening(address))
-            if preload := known_preload(subject.experiment.workload):
+            if preload := known_preload(setup.experiment.workload):
                 # The workers import their libraries while this process imports its own.
-                start = head_start(subject.machine, layout or Layout(), preload, listener)
+                start = head_start(setup.machine, layout or Layout(), preload, listener)
                 begun = stack.enter_context(start)
         else:
             from throughput.search.visit import Visit
 
-            visit = Visit(stack.enter_context(guest_of(scheduler, address, observer)), layout, warn)
-        with located(subject.source), _stdout_kept_clean():
-            plan = plan_sweep(subject, layout, trains_here=not visit)
+            visit = Visit(
+                stack.enter_context(cluster_client(scheduler, address, observer)), layout, warn
+            )
+        with located(setup.source), _stdout_kept_clean():
+            plan = plan_sweep(setup, layout, trains_here=not visit)
         manifest, records = _manifest_and_records(writer, SweepManifest(FORMAT, plan.about))
         if listener:
             observer.dashboard(listener.link)
@@ -123,17 +124,17 @@ def run_sweep(
             visit.run(plan.trainer, backlog, keep)
         else:
             search = Search(
-                *(subject.machine, plan.trainer, plan.preload, backlog, keep),
+                *(setup.machine, plan.trainer, plan.preload, backlog, keep),
                 dashboard=listener,
                 opened=lambda at, scratch: progress.opened(at, scratch if listener else None),
             )
-            guess = first_guess(subject.machine, backlog.count, plan.data_bytes)
+            guess = first_guess(setup.machine, backlog.count, plan.data_bytes)
             ended_at = search.run(layout or guess, begun, None if layout else plan.data_bytes)
             if not layout and ended_at.workers < guess.workers:
                 warn(f"The memory had room for only {ended_at.workers} of {guess.workers} workers.")
         seconds, forecast = monotonic() - started, backlog.first_forecast_seconds
         warned, hosts = (*remarks, *results.warnings()), visit.hosts if visit else 1
-        sitting = Sitting(ended_at.id, seconds, forecast, None, warned, hosts)
+        sitting = Invocation(ended_at.id, seconds, forecast, None, warned, hosts)
         return _finish(writer, manifest, plan, sitting, trained_any=bool(backlog.count))
 
 
@@ -141,12 +142,12 @@ def _finish(
     writer: store.RunWriter,
     manifest: SweepManifest,
     plan: SweepPlan,
-    sitting: Sitting,
+    sitting: Invocation,
     trained_any: bool,
 ) -> Sweep:
     """Refit the best, unless an earlier command has and nothing has changed."""
     records = store.read_any_run(writer.folder)[1]
-    if trained_any or not isinstance(records[-1], Sitting):
+    if trained_any or not isinstance(records[-1], Invocation):
         best = summarise_sweep(manifest, records, "").best_params
         with _stdout_kept_clean():
             file = None if best is None else plan.refit(best, writer.folder)

@@ -10,15 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace as changed
 
-from throughput.analysis.candidates import Candidates
-from throughput.analysis.differences import differences
-from throughput.analysis.work import work_of
+from throughput.analysis.conditions import differences, work_of
+from throughput.analysis.sweep import Candidates
+from throughput.benchmark.grid_run import inspect_subject, manifest_of
 from throughput.errors import InputError, MeasurementError, describe, located
-from throughput.execution.executor import scratch_folder
-from throughput.execution.inspection import inspection_of
-from throughput.execution.launcher import Preload
-from throughput.measurement.grid_run import inspect_subject, manifest_of
-from throughput.measurement.subject import Subject
+from throughput.experiment.setup import ExperimentSetup
+from throughput.local.executor import scratch_folder
+from throughput.local.fork_server import Preload
+from throughput.local.inspection import inspection_of
 from throughput.records.experiment import (
     FunctionSpec,
     SklearnSpec,
@@ -27,13 +26,13 @@ from throughput.records.experiment import (
     XgboostSpec,
 )
 from throughput.records.layout import Cell, Layout, Variant
-from throughput.records.manifest import Manifest
+from throughput.records.run import Manifest
 from throughput.search.backlog import Backlog
 from throughput.search.indexed import IndexedModels
 from throughput.search.work import Trainer
 from throughput.units import listing
 from throughput.workloads.base import Job
-from throughput.workloads.shipping import Shipment, code_fingerprint
+from throughput.workloads.code_bundle import CodeBundle, code_fingerprint
 from throughput.workloads.user_code import pickled_with_code
 
 if TYPE_CHECKING:
@@ -74,19 +73,19 @@ def known_preload(spec: WorkloadSpec) -> Preload | None:
     return None
 
 
-def require_same_work_as(run: "Run", subject: Subject) -> None:
+def require_same_work_as(run: "Run", setup: ExperimentSetup) -> None:
     """Refuse to take a layout from a run that timed other work. What is swept may differ."""
-    timed, experiment = run._figures, subject.experiment
+    timed, experiment = run._figures, setup.experiment
     if not timed.workload:
         return  # An imported table doesn't say what it timed.
-    data = subject.read_data()
+    data = setup.read_data()
     is_other = data and timed.data and timed.data.fingerprint != data.summary.fingerprint
     if data and is_other and experiment.data and experiment.data.categorical == "native":
         from throughput.data.forms import reshape  # The estimator may have needed this form.
 
-        data = reshape(data, "encoded", subject.machine.available_bytes)
+        data = reshape(data, "encoded", setup.machine.available_bytes)
     own = work_of(
-        experiment.workload, code_fingerprint(subject.recipe), data.summary if data else None
+        experiment.workload, code_fingerprint(setup.loader), data.summary if data else None
     )
     swept = experiment.sweep.params if experiment.sweep else {}
     free = {f"workload.{prefix}{name}" for name in swept for prefix in ("", "params.")}
@@ -98,8 +97,10 @@ def require_same_work_as(run: "Run", subject: Subject) -> None:
         )
 
 
-def plan_sweep(subject: Subject, layout: Layout | None, trains_here: bool = True) -> SweepPlan:
-    experiment = subject.experiment
+def plan_sweep(
+    setup: ExperimentSetup, layout: Layout | None, trains_here: bool = True
+) -> SweepPlan:
+    experiment = setup.experiment
     section = experiment.sweep or SweepSection()
     searched = isinstance(experiment.workload, XgboostSpec | SklearnSpec)
     if searched and section.models:
@@ -118,46 +119,46 @@ def plan_sweep(subject: Subject, layout: Layout | None, trains_here: bool = True
 
     candidates, layout = Candidates(section), layout or Layout()
     variant = Variant(params={} if searched else candidates.job(0)[0])
-    subject = replace(
-        subject, experiment=changed(experiment, variants=(variant,), cells=(Cell(layout),))
+    setup = replace(
+        setup, experiment=changed(experiment, variants=(variant,), cells=(Cell(layout),))
     )
     if searched:
-        plan = _search(subject, section, candidates, layout, trains_here)
+        plan = _search(setup, section, candidates, layout, trains_here)
     else:
-        plan = _indexed(subject, candidates)
-    plan.trainer.recipe = subject.recipe
-    if "timeout" in subject.document.get("measure", {}):  # The default is for timed models only.
+        plan = _indexed(setup, candidates)
+    plan.trainer.loader = setup.loader
+    if "timeout" in setup.document.get("measure", {}):  # The default is for timed models only.
         plan.trainer.timeout_seconds = experiment.measure.timeout_seconds
     return plan
 
 
-def _indexed(subject: Subject, candidates: Candidates) -> SweepPlan:
+def _indexed(setup: ExperimentSetup, candidates: Candidates) -> SweepPlan:
     with scratch_folder() as scratch:
-        data, inspection = inspect_subject(subject, _function_data(subject), scratch)
-    trainer = IndexedModels(subject.recipe, candidates)
+        data, inspection = inspect_subject(setup, _function_data(setup), scratch)
+    trainer = IndexedModels(setup.loader, candidates)
     trainer.arrays = data
     modules = (IndexedModels.__module__, *["throughput.data.dataset", "joblib"] * bool(data))
     return SweepPlan(
-        about=manifest_of(subject, data.summary if data else None, inspection, None),
+        about=manifest_of(setup, data.summary if data else None, inspection, None),
         candidates=candidates,
         trainer=trainer,
-        preload=Preload(subject.recipe, modules),
+        preload=Preload(setup.loader, modules),
         backlog=lambda done: trainer.backlog({candidate for candidate, _ in done}),
         refit=lambda params, folder: None,
     )
 
 
-def _function_data(subject: Subject) -> "Dataset | None":
+def _function_data(setup: ExperimentSetup) -> "Dataset | None":
     """A real model gets the matrix that was timed, less what would change its result."""
-    spec = subject.experiment.data
-    if not spec or subject.arrays or not isinstance(subject.experiment.workload, FunctionSpec):
-        return subject.read_data()
+    spec = setup.experiment.data
+    if not spec or setup.arrays or not isinstance(setup.experiment.workload, FunctionSpec):
+        return setup.read_data()
     import numpy as np
 
     from throughput.data.encode import encode
     from throughput.models.encoder import offset_for
 
-    table = subject.read_table()
+    table = setup.read_table()
     is_merged = any(
         offset_for(column.array) for column in (*table.features, table.target) if not column.levels
     )
@@ -172,7 +173,7 @@ def _function_data(subject: Subject) -> "Dataset | None":
 
 
 def _search(
-    subject: Subject,
+    setup: ExperimentSetup,
     section: SweepSection,
     candidates: Candidates,
     layout: Layout,
@@ -182,28 +183,28 @@ def _search(
     from throughput.search.splits import split_column
     from throughput.search.table_search import TableSearch
 
-    spec, machine = subject.experiment.workload, subject.machine
-    table = subject.read_table(split_column(section))
+    spec, machine = setup.experiment.workload, setup.machine
+    table = setup.read_table(split_column(section))
     try:
-        workload = subject.recipe.load()
+        workload = setup.loader.load()
     except InputError as error:
         raise InputError(f"workload.{error}") from None
     job = Job(0, layout.threads, "cuda" if layout.gpus else "cpu", spec.params)
     search = TableSearch(
-        subject.experiment,
+        setup.experiment,
         workload,
         table,
         candidates,
         job,
         machine.available_bytes,
-        subject.arrays,
+        setup.arrays,
     )
     # A cluster may have a build of xgboost for GPUs where this machine has not.
     if layout.gpus and workload.gpu_problem and (trains_here or isinstance(spec, SklearnSpec)):
         raise InputError(f"--layout: {layout} can't be used, because {workload.gpu_problem}")
 
     def refit(params: dict[str, Any], folder: Path) -> str:
-        own_code = partial(pickled_with_code, files=Shipment.of(subject.recipe, math.inf).files)
+        own_code = partial(pickled_with_code, files=CodeBundle.of(setup.loader, math.inf).files)
         try:
             pipeline, features = search.refit(params, max(1, int(machine.usable_cores)))
             return save_model(pipeline, features, folder, own_code)
@@ -211,7 +212,7 @@ def _search(
             raise MeasurementError(f"the best model was not saved: {describe(error)}") from error
 
     return SweepPlan(
-        about=manifest_of(subject, search.summary, inspection_of(workload, []), None),
+        about=manifest_of(setup, search.summary, inspection_of(workload, []), None),
         candidates=candidates,
         trainer=search.trainer,
         preload=search.trainer.preload(),

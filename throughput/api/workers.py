@@ -6,10 +6,10 @@ from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
 from throughput.errors import InputError, located
-from throughput.execution import dashboard as dashboards
-from throughput.execution.launcher import Preload
-from throughput.execution.pool import open_pool
 from throughput.experiment.blocks import parse_layout
+from throughput.local import dashboard as dashboards
+from throughput.local.fork_server import Preload
+from throughput.local.pool import open_pool
 from throughput.machine.environment import environment_kept
 from throughput.machine.topology import this_machine
 from throughput.records.layout import Layout

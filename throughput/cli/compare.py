@@ -34,7 +34,7 @@ def compare(a: Path, b: Path, fail_if_slower: str | None, out: Path | None, as_j
     """
     from throughput.analysis.comparison import USUAL_THRESHOLD, unproven
     from throughput.api import changes
-    from throughput.cli.observer import watching
+    from throughput.cli.progress import watching
     from throughput.reporting.comparison_report import comparison_report
     from throughput.units import listing
 

@@ -41,16 +41,16 @@ def grid(
 
     EXPERIMENT is a TOML file, by default the experiment.toml that `init` writes.
     """
-    from throughput.api.measure import check, measure_grid, subject_of
-    from throughput.cli.observer import watching
+    from throughput.api.measure import check, measure_grid, setup_of
+    from throughput.cli.progress import watching
 
-    subject = subject_of(experiment)
+    setup = setup_of(experiment)
     if dry_run and scheduler:
         raise click.UsageError("--dry-run checks this machine only; leave out --scheduler.")
     if dry_run:
-        run = check(subject, label)
+        run = check(setup, label)
     else:
         with watching(["grid", experiment], as_json, scheduler=scheduler) as observer:
-            run = measure_grid(subject, out, resume, label, dashboard, observer, scheduler)
+            run = measure_grid(setup, out, resume, label, dashboard, observer, scheduler)
     show_run(run, as_json)
     return status_of(run)

@@ -22,7 +22,7 @@ def probe(sizes: str, processes: str, scheduler: str | None, as_json: bool) -> i
     transfers between workers.
     """
     from throughput.api.measure import probe_machines
-    from throughput.cli.observer import watching
+    from throughput.cli.progress import watching
     from throughput.reporting.probe_report import probe_report
     from throughput.units import parse_bytes
 

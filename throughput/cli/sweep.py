@@ -48,26 +48,26 @@ def sweep(
     """
     if layout and source:
         raise click.UsageError("Give --layout or --from, not both.")
-    from throughput.api.measure import subject_of
+    from throughput.api.measure import setup_of
     from throughput.api.run import load_measured
     from throughput.api.sweep import run_sweep
     from throughput.api.sweep_plan import known_preload, require_same_work_as
     from throughput.api.workers import best_for_here, usable_layout
-    from throughput.cli.observer import watching
+    from throughput.cli.progress import watching
 
-    subject = subject_of(experiment, blocks={})
-    if known_preload(subject.experiment.workload):
+    setup = setup_of(experiment, blocks={})
+    if known_preload(setup.experiment.workload):
         # On its way out, Python would spend most of a second collecting the libraries' objects.
         # A user's own must be collected, since one may hold a file that is yet to be flushed.
         atexit.register(gc.freeze)
     if source:
         with located("--from"):
             run = load_measured(source)
-            require_same_work_as(run, subject)
-            layout = (run.best if scheduler else best_for_here(run, subject.machine)).id
-    chosen = usable_layout(layout, None if scheduler else subject.machine) if layout else None
+            require_same_work_as(run, setup)
+            layout = (run.best if scheduler else best_for_here(run, setup.machine)).id
+    chosen = usable_layout(layout, None if scheduler else setup.machine) if layout else None
     with watching(["sweep", experiment], as_json, layout=layout, scheduler=scheduler) as observer:
-        result = run_sweep(subject, chosen, out, resume, dashboard, observer, scheduler)
+        result = run_sweep(setup, chosen, out, resume, dashboard, observer, scheduler)
     show_sweep(result, as_json)
     return FAILED if any(row.status == "failed" for row in result._summary.candidates) else DONE
 

@@ -37,11 +37,11 @@ def tune(
     Plausible layouts race, and the finalists are measured afresh. The experiment's [[grid]] is
     not used.
     """
-    from throughput.api.measure import measure_grid, subject_of, within_budget
-    from throughput.cli.observer import watching
+    from throughput.api.measure import measure_grid, setup_of, within_budget
+    from throughput.cli.progress import watching
 
-    subject = within_budget(subject_of(experiment, blocks={}), budget)
+    setup = within_budget(setup_of(experiment, blocks={}), budget)
     with watching(None, as_json) as observer:
-        run = measure_grid(subject, out, False, label, dashboard, observer, scheduler)
+        run = measure_grid(setup, out, False, label, dashboard, observer, scheduler)
     show_run(run, as_json)
     return status_of(run)

@@ -14,7 +14,7 @@ from throughput.data.table import Table, read_table, typed_column
 from throughput.data.target import read_target
 from throughput.errors import InputError
 from throughput.records.experiment import DataSpec
-from throughput.records.manifest import Column, DataSummary
+from throughput.records.run import Column, DataSummary
 
 
 def from_arrays(X: Any, y: Any, spec: DataSpec) -> Dataset:

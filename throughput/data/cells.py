@@ -19,7 +19,7 @@ from throughput.data import dates
 from throughput.data.columns import Values, folded
 from throughput.data.remedies import Setting, UnclearData
 from throughput.records.experiment import DataSpec
-from throughput.records.manifest import ColumnType
+from throughput.records.run import ColumnType
 
 # What a column must be read as. A "label" is inferred, with further checks on its classes.
 Kind = ColumnType | Literal["label"] | None

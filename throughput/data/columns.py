@@ -11,7 +11,7 @@ import pandas as pd
 
 from throughput.errors import InputError, suggest
 from throughput.records.experiment import DataSpec
-from throughput.records.manifest import ColumnType
+from throughput.records.run import ColumnType
 
 
 class RawTable(NamedTuple):

@@ -11,7 +11,7 @@ from msgspec.structs import replace as changed
 from scipy import sparse
 
 from throughput.errors import InputError
-from throughput.records.manifest import DataSummary
+from throughput.records.run import DataSummary
 from throughput.units import size
 
 HOLD_OUT_SHARE = 0.2
@@ -41,8 +41,8 @@ class Dataset:
         edge = round(self.X.shape[0] * (1 - HOLD_OUT_SHARE))
         return self.take(slice(edge)), self.take(slice(edge, None))
 
-    def shuffled(self, most_rows: int | None = None) -> Self:
-        return self.take(self.mixed_order()[:most_rows])
+    def shuffled(self, max_rows: int | None = None) -> Self:
+        return self.take(self.mixed_order()[:max_rows])
 
     def mixed_order(self) -> np.ndarray:
         """Mix the rows, always alike. A row of each class leads, so any cut trains on all."""

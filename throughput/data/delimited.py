@@ -145,7 +145,7 @@ def _split(lines: Iterable[str], separator: str, skipped: int) -> Iterator[tuple
 def _batches(
     rows: Iterator[tuple[int, list[str]]], names: list[str], has_header: bool, keep_empty: bool
 ) -> Iterator[list[list[str]]]:
-    width, batch, most_rows = len(names), list[list[str]](), max(100, _BATCH_CELLS // len(names))
+    width, batch, max_rows = len(names), list[list[str]](), max(100, _BATCH_CELLS // len(names))
     if has_header:
         next(rows)
     # Rows may well equal a header of numbers.
@@ -164,7 +164,7 @@ def _batches(
         del cells[width:]  # Those after a separator at the end of the line.
         if repeatable and names[-1] in cells[-1] and [c.strip(" \ufeff") for c in cells] == names:
             raise InputError(f"line {line} repeats the header; delete it")
-        if len(batch) >= most_rows:
+        if len(batch) >= max_rows:
             yield batch
             batch = []
         batch.append(cells)

@@ -14,7 +14,7 @@ from throughput.data.table import Table
 from throughput.data.target import read_target
 from throughput.errors import InputError
 from throughput.records.experiment import DataSpec
-from throughput.records.manifest import Column, DataSummary
+from throughput.records.run import Column, DataSummary
 
 _ID_NOTE = '"{}" looks like an id: nearly every row has its own value. Leave it out with {}.'
 

@@ -6,17 +6,17 @@ from throughput.data.columns import Values
 from throughput.errors import InputError
 from throughput.records.experiment import Task
 
-FEWEST_ROWS = 5
-MOST_CLASSES = 1000
+MIN_ROWS = 5
+MAX_CLASSES = 1000
 # Whole numbers with up to this many distinct values are taken for classes.
-MOST_INFERRED_CLASSES = 20
+MAX_INFERRED_CLASSES = 20
 
 
 def read_target(column: Values, task: Task | None) -> tuple[np.ndarray, Task, int | None]:
     """Return the labels, the task and the number of classes. Classes count from 0, in order."""
     where = f'the target "{column.name}"' if column.name else "the target"
-    if (rows := len(column.array)) < FEWEST_ROWS:
-        raise InputError(f"{where} has a value in {rows} rows; at least {FEWEST_ROWS} are needed")
+    if (rows := len(column.array)) < MIN_ROWS:
+        raise InputError(f"{where} has a value in {rows} rows; at least {MIN_ROWS} are needed")
     distinct, codes = np.unique(column.array, return_inverse=True)
     if len(distinct) == 1:
         raise InputError(f"{where} has only one class; choose a column that varies")
@@ -28,10 +28,10 @@ def read_target(column: Values, task: Task | None) -> tuple[np.ndarray, Task, in
         return column.array, task, None
     if task == "binary" and len(distinct) > 2:
         raise InputError(f'{where} has {len(distinct):,} values; use task = "multiclass"')
-    if len(distinct) > min(MOST_CLASSES, max(MOST_INFERRED_CLASSES, len(codes) // 2)):
+    if len(distinct) > min(MAX_CLASSES, max(MAX_INFERRED_CLASSES, len(codes) // 2)):
         raise InputError(
             f"{where} has {len(distinct):,} classes in {len(codes):,} rows (the limits are "
-            f"{MOST_CLASSES:,}, and half of the rows); check that it is the right column"
+            f"{MAX_CLASSES:,}, and half of the rows); check that it is the right column"
         )
     return codes.astype(np.int32), task, len(distinct)
 
@@ -40,5 +40,5 @@ def _infer(column: Values, distinct: np.ndarray) -> Task:
     if len(distinct) == 2:
         return "binary"
     whole = column.type == "number" and bool((distinct == np.round(distinct)).all())
-    few = len(distinct) <= min(MOST_INFERRED_CLASSES, len(column.array) // 2)
+    few = len(distinct) <= min(MAX_INFERRED_CLASSES, len(column.array) // 2)
     return "multiclass" if column.type == "categorical" or (whole and few) else "regression"

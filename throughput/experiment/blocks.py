@@ -1,4 +1,7 @@
-"""Expands `[[grid]]` blocks into variants and cells."""
+"""Expands `[[grid]]` blocks into variants and cells.
+
+A count may be written in terms of the machine: `cores`, `2*cpus`, `cores/2`, `gpus-1`.
+"""
 
 import math
 import re
@@ -7,12 +10,15 @@ from itertools import product
 from typing import Any
 
 from throughput.errors import InputError, located
-from throughput.experiment.counts import MOST, resolve_count
 from throughput.experiment.schema import Block
 from throughput.records.layout import ONE_GPU, Cell, Layout, Variant
 from throughput.records.machine import Machine
 
-MOST_LAYOUTS = 10_000
+MAX_COUNT = 4096
+
+_FORM = re.compile(r"(?:([1-9]\d{0,8})\*)?(cores|cpus|gpus)(?:/([1-9]\d{0,8})|-(\d{1,9}))?")
+
+MAX_LAYOUTS = 10_000
 
 DEFAULT_GRID = (
     Block(workers=[1, "cores/2", "cores", "cpus", "2*cpus"]),
@@ -20,6 +26,29 @@ DEFAULT_GRID = (
     Block(workers=["cores/2"], threads=[2]),
 )
 _SET_BY_LAYOUT = {"CUDA_VISIBLE_DEVICES": "gpus", "OMP_NUM_THREADS": "threads", "pin": "pin"}
+
+
+def resolve_count(count: int | str, machine: Machine, least: int = 1) -> int:
+    """Return the number that a count stands for here. A quota limits `cores` and `cpus`."""
+    text = re.sub(r" ?([*/-]) ?", r"\1", " ".join(str(count).lower().split()))
+    if re.fullmatch(r"-?\d{1,30}", text):
+        number = int(text)
+    elif form := _FORM.fullmatch(text):
+        factor, name, divisor, less = form.groups()
+        have = {
+            "cores": machine.usable_cores,
+            "cpus": machine.usable_cpus,
+            "gpus": len(machine.gpus.cards),
+        }
+        number = max(1, int(have[name] * int(factor or 1) / int(divisor or 1) - int(less or 0)))
+    else:
+        raise InputError(
+            f'"{count}" is not a count; write a whole number, or cores, cpus or gpus in a form '
+            'like "cores", "2*cores", "cores/2" or "cores-1"'
+        )
+    if not least <= number <= MAX_COUNT:
+        raise InputError(f"{number:,} is out of range; use a count from {least} to {MAX_COUNT:,}")
+    return number
 
 
 def expand(
@@ -82,8 +111,8 @@ def _expand_block(block: Block, machine: Machine, where: str) -> Iterator[tuple[
 def parse_layout(text: str) -> Layout:
     """Read a layout's id, and hold it to the same limits as a block."""
     layout = Layout.parse(text)
-    if max(layout.workers, layout.threads) > MOST:
-        raise InputError(f"{layout.shape} is out of range; use counts up to {MOST:,}")
+    if max(layout.workers, layout.threads) > MAX_COUNT:
+        raise InputError(f"{layout.shape} is out of range; use counts up to {MAX_COUNT:,}")
     _environment(dict(layout.env), layout.shape)
     return layout
 
@@ -110,8 +139,8 @@ def _environment(values: dict[str, Any], where: str) -> tuple[tuple[str, str], .
 
 
 def _check_size(layouts: int, where: str) -> None:
-    if layouts > MOST_LAYOUTS:
+    if layouts > MAX_LAYOUTS:
         raise InputError(
             f"{where}: at least {min(layouts, 10**12):,} layouts, and the limit is "
-            f"{MOST_LAYOUTS:,}; shorten the lists or split the experiment"
+            f"{MAX_LAYOUTS:,}; shorten the lists or split the experiment"
         )

@@ -16,8 +16,8 @@ from throughput.data.table import read_columns
 from throughput.errors import InputError, located
 from throughput.experiment.blocks import parse_layout
 from throughput.records.experiment import DataSpec
-from throughput.records.imported import Reported
 from throughput.records.layout import Variant
+from throughput.records.run import Reported
 from throughput.units import listing, plural
 
 MAX_BYTES = 10 * 2**20

@@ -17,10 +17,10 @@ from throughput.records.experiment import Experiment, Measure
 from throughput.records.machine import Machine
 from throughput.units import parse_seconds
 
-MOST_FILE_BYTES = 2**20
-LONGEST_TRIAL_SECONDS = 86_400
-LONGEST_TIMEOUT_SECONDS = 7 * 86_400
-LONGEST_RANGE = 100_000
+MAX_FILE_BYTES = 2**20
+MAX_TRIAL_SECONDS = 86_400
+MAX_TIMEOUT_SECONDS = 7 * 86_400
+MAX_RANGE = 100_000
 MAX_DEPTH = 32
 # The parser's time and memory grow with the square of a dotted key's parts.
 _KEY_PART = r"""\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
@@ -32,11 +32,11 @@ def read_file(path: Path) -> dict[str, Any]:
     """Parse an experiment file, however an editor saved it."""
     try:
         with path.open("rb") as file:
-            content = file.read(MOST_FILE_BYTES + 1)
+            content = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
         raise InputError(f"{error.strerror}; `throughput init` writes an experiment") from None
     if_data = "if this is your data, run `throughput init DATA --target COLUMN` first"
-    if len(content) > MOST_FILE_BYTES:
+    if len(content) > MAX_FILE_BYTES:
         raise InputError(f"an experiment is a TOML file of at most 1 MiB; {if_data}")
     try:
         text = content.decode(json.detect_encoding(content))
@@ -70,8 +70,8 @@ def read_mapping(mapping: Mapping[str, Any]) -> dict[str, Any]:
         if isinstance(value, os.PathLike):
             return os.fspath(value)
         if isinstance(value, range):
-            if value[LONGEST_RANGE:]:
-                raise InputError(f"{value!r} is too long; use at most {LONGEST_RANGE:,} values")
+            if value[MAX_RANGE:]:
+                raise InputError(f"{value!r} is too long; use at most {MAX_RANGE:,} values")
             return list(value)
         if hasattr(value, "tolist") and not isinstance(value, type):
             return value.tolist()
@@ -92,10 +92,10 @@ def resolve(document: dict[str, Any], default_name: str, machine: Machine) -> Ex
 
 def _resolve_measure(section: MeasureSection) -> Measure:
     with located("measure.seconds"):
-        if (seconds := parse_seconds(section.seconds)) > LONGEST_TRIAL_SECONDS:
+        if (seconds := parse_seconds(section.seconds)) > MAX_TRIAL_SECONDS:
             raise InputError("a trial can't be set to last more than a day; a few seconds will do")
     with located("measure.timeout"):
-        if (timeout_seconds := parse_seconds(section.timeout)) > LONGEST_TIMEOUT_SECONDS:
+        if (timeout_seconds := parse_seconds(section.timeout)) > MAX_TIMEOUT_SECONDS:
             raise InputError('the most for one model is "7d"; measure on fewer rows or rounds')
     with located("measure.baseline"):
         baseline = parse_layout(section.baseline)

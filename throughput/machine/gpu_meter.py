@@ -6,8 +6,8 @@ from contextlib import ExitStack, contextmanager, suppress
 
 import pynvml
 
-from throughput.machine.nvml import ask, count_processes, session
-from throughput.records.telemetry import GpuTelemetry
+from throughput.machine.gpus import ask, count_processes, session
+from throughput.records.trial import GpuTelemetry
 from throughput.stats import max_known, mean_known
 
 # The bits of nvmlClocksEventReasons that slow a busy card.

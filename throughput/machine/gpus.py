@@ -1,12 +1,17 @@
-"""Which GPUs this process may use. NVML ignores CUDA_VISIBLE_DEVICES, so it is applied here."""
+"""Finds the GPUs that this process may use, through NVML.
+
+NVML ignores CUDA_VISIBLE_DEVICES, so that is applied here. Any NVML call may fail, and most
+failures only mean "unknown".
+"""
 
 import os
-from typing import NamedTuple
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
 
 import psutil
 import pynvml
 
-from throughput.machine.nvml import ask, count_processes, session
 from throughput.records.machine import Gpu, GpuSet
 
 _NO_DRIVER = "no NVIDIA driver is installed"
@@ -123,3 +128,29 @@ def _select(cards: list[_Card], visible: str | None) -> tuple[list[_Card], str |
 def _mps_is_running() -> bool:
     names = (process.info["name"] or "" for process in psutil.process_iter(["name"]))
     return any(name.startswith("nvidia-cuda-mps") for name in names)
+
+
+@contextmanager
+def session() -> Iterator[None]:
+    """Initialise NVML for the block. Raises `pynvml.NVMLError` if there is no working driver."""
+    pynvml.nvmlInit()
+    try:
+        yield
+    finally:
+        with suppress(pynvml.NVMLError):
+            pynvml.nvmlShutdown()
+
+
+def ask(function: str, *arguments: object) -> Any:
+    """Call an NVML function by name, and return None if it fails or these bindings lack it."""
+    try:
+        return getattr(pynvml, function)(*arguments)
+    # The mismatch, which is no NVMLError, comes of bindings that are newer than the driver.
+    except (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError, AttributeError):
+        return None
+
+
+def count_processes(handle: object) -> int | None:
+    """Count the processes computing on a card. Their ids are the host's, useless in a container."""
+    processes = ask("nvmlDeviceGetComputeRunningProcesses", handle)
+    return None if processes is None else len(processes)

@@ -15,14 +15,14 @@ class ThreadTimes(NamedTuple):
     wait_seconds: float
 
 
-class Footprint(NamedTuple):
+class MemoryUse(NamedTuple):
     """Peak memory: the process's fair share of all its pages, and those that are its alone."""
 
     share_bytes: int
     private_bytes: int
 
 
-def families(ancestor: int, heads: Collection[int]) -> dict[int, list[int]]:
+def process_trees(ancestor: int, heads: Collection[int]) -> dict[int, list[int]]:
     """Map each of `heads`, which are children of `ancestor`, to itself and its descendants."""
     members = {head: [head] for head in heads}
     head_of = {head: head for head in heads}
@@ -54,7 +54,7 @@ def thread_times(pid: int) -> dict[int, ThreadTimes]:
     return times
 
 
-def footprint(pid: int) -> Footprint | None:
+def memory_use(pid: int) -> MemoryUse | None:
     """Return what the process holds now, plus what it has given back since its peak."""
     pages, status = read_table(f"/proc/{pid}/smaps_rollup"), read_table(f"/proc/{pid}/status")
     if "Pss" not in pages or "VmHWM" not in status:
@@ -62,4 +62,4 @@ def footprint(pid: int) -> Footprint | None:
     released = status["VmHWM"] - status["VmRSS"]
     # The mapped data is private only until a second worker reads it. It is clean, or on a tmpfs.
     private = pages["Private_Dirty"] - pages.get("Pss_Shmem", 0)
-    return Footprint(pages["Pss"] + released, max(private, 0) + released)
+    return MemoryUse(pages["Pss"] + released, max(private, 0) + released)

@@ -73,15 +73,15 @@ def read_machine(root: Path, mask: Collection[int] | None, gpus: GpuSet) -> Mach
     quota = cgroups.cpu_quota(root)
     limits = [_physical_memory(root), *cgroups.memory_limits(root)]
 
-    blind_spots = []
+    limitations = []
     if mask is None:
-        blind_spots.append("This OS has no CPU affinity, so workers were not pinned.")
+        limitations.append("This OS has no CPU affinity, so workers were not pinned.")
     if cpus is None:
-        blind_spots.append("The CPU topology is not readable, so only the core count is known.")
+        limitations.append("The CPU topology is not readable, so only the core count is known.")
         cores = len(ids) if mask else psutil.cpu_count(logical=False) or len(ids)
         cpus = tuple(Cpu(cpu, core=ids[position % cores]) for position, cpu in enumerate(ids))
     if not cpuinfo:
-        blind_spots.append(
+        limitations.append(
             "There is no /proc, so quotas, thread use, waiting and outside load are unknown."
         )
     return Machine(
@@ -94,7 +94,7 @@ def read_machine(root: Path, mask: Collection[int] | None, gpus: GpuSet) -> Mach
         vector_flags=tuple(flag for flag in _VECTOR_FLAGS if flag in flags),
         gpus=gpus,
         can_pin=mask is not None,
-        blind_spots=tuple(blind_spots),
+        limitations=tuple(limitations),
     )
 
 

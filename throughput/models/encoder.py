@@ -19,7 +19,7 @@ from throughput.data.encode import one_hot_matrix
 from throughput.data.table import typed_column
 from throughput.errors import InputError
 from throughput.records.experiment import DataSpec
-from throughput.records.manifest import ColumnType
+from throughput.records.run import ColumnType
 from throughput.units import listing
 
 

@@ -21,8 +21,7 @@ from throughput.errors import InputError, describe, located
 from throughput.models.encoder import Encoding, encode
 from throughput.models.files import ENCODING, PIPELINE
 from throughput.records.experiment import DataSpec
-from throughput.records.manifest import DataSummary
-from throughput.records.sweep import SweepManifest
+from throughput.records.run import DataSummary, SweepManifest
 
 
 class Predictions(NamedTuple):

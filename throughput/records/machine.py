@@ -1,6 +1,6 @@
 """The part of a machine that this process may use, and the software on it."""
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 
 class Cpu(Struct, frozen=True):
@@ -53,7 +53,8 @@ class Machine(Struct, frozen=True):
     vector_flags: tuple[str, ...] = ()
     gpus: GpuSet = GpuSet()
     can_pin: bool = True
-    blind_spots: tuple[str, ...] = ()
+    # What could not be read of it, or done on it.
+    limitations: tuple[str, ...] = field(default=(), name="blind_spots")
 
     @property
     def cpu_ids(self) -> tuple[int, ...]:

@@ -1,17 +1,75 @@
-"""One timed window: what is asked for, what comes back, and who can run it."""
+"""One timed window: what is asked for, what comes back, and who can run it.
+
+A reading of the machine that could not be taken is None.
+"""
 
 from typing import Literal, Protocol
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from throughput.records.layout import Cell, Slot
-from throughput.records.telemetry import Memory, Telemetry
 
 # `layout` measures a row of the table, and `race` only helps `tune` choose which rows to measure.
 # `probe` streams memory in every slot. The others are controls: one model runs in the first slot,
 # with the named neighbours in the rest.
 Kind = Literal["layout", "race", "alone", "twins", "spinners", "streamers", "probe"]
 CONTROLS: tuple[Kind, ...] = ("alone", "twins", "spinners", "streamers")
+
+
+class GpuTelemetry(Struct, frozen=True):
+    """One card. Shares run from 0 to 1; memory and temperature are peaks, the others means."""
+
+    uuid: str
+    busy_share: float | None = None
+    memory_busy_share: float | None = None
+    memory_bytes: float | None = None
+    temperature_celsius: float | None = None
+    watts: float | None = None
+    clock_hertz: float | None = None
+    memory_clock_hertz: float | None = None
+    throttled_by: tuple[str, ...] | None = None
+    # Read just before the workers start, so that these two are someone else's.
+    memory_before_bytes: float | None = None
+    processes_before: int | None = None
+
+
+class Telemetry(Struct, frozen=True):
+    """Totals over `seconds` of wall time.
+
+    CPU, waiting, switches and faults are the workers' and their children's. `other` and `steal`
+    are on the CPUs of the layout; `outside` is other processes on all usable CPUs. Disk and
+    network traffic are the whole machine's.
+    """
+
+    seconds: float
+    worker_cpu_seconds: tuple[float, ...] | None = None
+    wait_seconds: float | None = None
+    throttled_seconds: float | None = None
+    steal_seconds: float | None = None
+    other_seconds: float | None = None
+    outside_seconds: float | None = None
+    voluntary_switches: int | None = None
+    involuntary_switches: int | None = None
+    minor_faults: int | None = None
+    major_faults: int | None = None
+    disk_read_bytes: int | None = None
+    disk_write_bytes: int | None = None
+    network_received_bytes: int | None = None
+    network_sent_bytes: int | None = None
+    clock_hertz: float | None = None
+    temperature_celsius: float | None = None
+    gpus: tuple[GpuTelemetry, ...] = ()
+
+    @property
+    def cpu_seconds(self) -> float | None:
+        return None if self.worker_cpu_seconds is None else sum(self.worker_cpu_seconds)
+
+
+class Memory(Struct, frozen=True):
+    """The workers' peak memory with shared pages counted once, and what one more would add."""
+
+    peak_bytes: int
+    worker_bytes: int
 
 
 class Cutoff(Struct, frozen=True):
@@ -41,7 +99,7 @@ class Request(Struct, frozen=True, omit_defaults=True):
 
     @property
     def stream_passes(self) -> int:
-        """Passes over a streamer's arrays that count as one model, so that one lasts a while."""
+        """Passes over a memory_load's arrays that count as one model, so that one lasts a while."""
         return max(1, 2**27 // self.stream_bytes)
 
     def runs_model(self, worker: int) -> bool:
@@ -90,7 +148,7 @@ class WorkerRecord(Struct, frozen=True):
 class Trial(Struct, frozen=True, omit_defaults=True):
     """The raw result of a request.
 
-    `at` is the Unix time of the middle of the window. `sitting` counts the commands that have
+    `at` is the Unix time of the middle of the window. `invocation` counts the commands that have
     written to the run, and `wall_seconds` is the whole cost, start-up and warm-up included.
     `threads` is how many threads one model really had. `pauses` counts the attempts at it during
     which the machine was stopped or suspended.
@@ -99,7 +157,7 @@ class Trial(Struct, frozen=True, omit_defaults=True):
     request: Request
     status: Literal["ok", "cut", "failed", "timeout", "skipped"]
     reason: str | None = None
-    sitting: int = 0
+    invocation: int = field(default=0, name="sitting")
     at: float = 0.0
     wall_seconds: float = 0.0
     launch_seconds: float | None = None

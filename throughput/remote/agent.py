@@ -17,27 +17,27 @@ from threading import Lock
 from typing import Any
 
 from throughput.errors import InputError, MeasurementError
-from throughput.execution.children import Child, ChildEnded, last_acts
-from throughput.remote.guest import Guest
-from throughput.remote.lodging import hosts_variables, lodge, lodger
-from throughput.remote.members import Member
+from throughput.local.children import Child, ChildEnded, exit_handlers
+from throughput.remote.client import ClusterClient
+from throughput.remote.worker_info import WorkerInfo
+from throughput.remote.worker_state import get_state, hold_state, variables_without_nannys
 
 
 class Agent:
     """The caller's end. The process has all the CPUs and cards that a host's workers have."""
 
-    def __init__(self, guest: Guest, members: Sequence[Member]) -> None:
-        self._guest, self._members, self._address = guest, members, members[0].address
+    def __init__(self, cluster: ClusterClient, workers: Sequence[WorkerInfo]) -> None:
+        self._cluster, self._workers, self._address = cluster, workers, workers[0].address
         self._lease: Any = None
         self._wanted = True
 
     def open(self, opening: Callable[[], AbstractContextManager[Any]]) -> None:
         """Start the process. `call` reaches the methods of what the context yields there."""
-        machines = [member.machine for member in self._members]
+        machines = [worker.machine for worker in self._workers]
         cpus = {cpu for machine in machines for cpu in machine.cpu_ids}
         cards = dict.fromkeys(card.uuid for machine in machines for card in machine.gpus.cards)
         # Scattered data is a lease that needs none of the worker's threads.
-        self._lease = self._guest.place_on(self._address, "throughput")
+        self._lease = self._cluster.place_on(self._address, "throughput")
         self._on_worker(_start, ",".join(cards))
         self._exchange((cpus, opening))
 
@@ -56,20 +56,20 @@ class Agent:
         return answer
 
     def _on_worker(self, function: Callable[..., Any], argument: object) -> Any:
-        asking = self._guest.begin_on(self._address, function, self._lease.key, argument)
-        return self._guest.outcome(self._address, asking, lambda: self._wanted)
+        asking = self._cluster.begin_on(self._address, function, self._lease.key, argument)
+        return self._cluster.outcome(self._address, asking, lambda: self._wanted)
 
 
 async def _start(lease: str, cards: str, dask_worker: Any) -> None:
-    env = hosts_variables(dask_worker) | ({"CUDA_VISIBLE_DEVICES": cards} if cards else {})
+    env = variables_without_nannys(dask_worker) | ({"CUDA_VISIBLE_DEVICES": cards} if cards else {})
     try:
-        await asyncio.wrap_future(lodge(dask_worker, lease, partial(_process, env)))
+        await asyncio.wrap_future(hold_state(dask_worker, lease, partial(_process, env)))
     except OSError as error:
         raise MeasurementError(f"a process could not be started: {error}") from None
 
 
 async def _relay(lease: str, message: bytes) -> bytes:
-    ask: Callable[[bytes], bytes] = lodger(lease)
+    ask: Callable[[bytes], bytes] = get_state(lease)
     return await asyncio.to_thread(ask, message)
 
 
@@ -93,7 +93,7 @@ def _process(env: dict[str, str], folder: Path) -> Iterator[Callable[[bytes], by
 
 
 def main(connection: Connection) -> None:
-    last_acts.append(partial(shutil.rmtree, os.environ["TMPDIR"], ignore_errors=True))
+    exit_handlers.append(partial(shutil.rmtree, os.environ["TMPDIR"], ignore_errors=True))
     cpus, opening = pickle.loads(connection.recv())
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, cpus)

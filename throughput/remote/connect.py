@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from throughput.errors import InputError, describe
-from throughput.remote.guest import Guest
+from throughput.remote.client import ClusterClient
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -21,18 +21,18 @@ _TLS_KEYS = "distributed.comm.tls.ca-file, .client.cert and .client.key in Dask'
 
 
 @contextmanager
-def connected(scheduler: Any) -> Iterator[Guest]:
+def connected(scheduler: Any) -> Iterator[ClusterClient]:
     """Connect to an address or through a scheduler file, or borrow a client and leave it open."""
     from distributed import Client
 
     if isinstance(scheduler, Client):
         if scheduler.asynchronous or scheduler.status != "running":
             raise InputError("scheduler: this client is closed, or asynchronous; give another")
-        yield Guest(scheduler)
+        yield ClusterClient(scheduler)
     elif isinstance(scheduler, str | os.PathLike):
         client = _connect(_address(os.fspath(scheduler).strip()))
         try:
-            yield Guest(client)
+            yield ClusterClient(client)
         finally:
             client.close(CONNECT_SECONDS)
     else:
@@ -66,7 +66,7 @@ def _connect(address: str) -> "Client":
             raise InputError(f"--scheduler: {address} needs a certificate; set {_TLS_KEYS}")
         with ThreadPoolExecutor(1) as thread:  # A notebook's own thread already has a loop.
             if (
-                found := thread.submit(asyncio.run, _knock(address, security)).result()
+                found := thread.submit(asyncio.run, _server_type(address, security)).result()
             ) != "Scheduler":
                 raise InputError(f"--scheduler: {address} is a {found}; give its scheduler")
         return Client(
@@ -89,7 +89,7 @@ def _connect(address: str) -> "Client":
         raise InputError(f"--scheduler: can't reach {address} ({cause}); {remedy}") from None
 
 
-async def _knock(address: str, security: Any) -> str:
+async def _server_type(address: str, security: Any) -> str:
     """Ask what is there. A client would wait for ever on a port that accepts and says nothing."""
     from distributed.core import rpc
 

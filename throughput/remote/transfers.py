@@ -6,32 +6,32 @@ from itertools import chain, zip_longest
 from time import perf_counter
 from typing import Any
 
-from throughput.records.cluster import Transfer
-from throughput.remote.guest import Guest
-from throughput.remote.members import Member, by_host
+from throughput.records.run import Transfer
+from throughput.remote.client import ClusterClient
+from throughput.remote.worker_info import WorkerInfo, by_host
 
 MESSAGE_BYTES = (2**12, 2**18, 2**24)
-MOST_PAIRS = 16
+MAX_PAIRS = 16
 WINDOW_SECONDS = 0.4
 
-Pair = tuple[Member, Member]
+Pair = tuple[WorkerInfo, WorkerInfo]
 
 
-def pairs_of(members: Sequence[Member]) -> list[Pair]:
+def pairs_of(workers: Sequence[WorkerInfo]) -> list[Pair]:
     """Pair workers across hosts, or within the host if there is only one. None is used twice."""
-    hosts = by_host(members)
+    hosts = by_host(workers)
     dealt = [each for each in chain(*zip_longest(*hosts.values())) if each]
     pairs = zip(dealt[::2], dealt[1::2], strict=False)
-    return [(a, b) for a, b in pairs if a.host != b.host or len(hosts) == 1][:MOST_PAIRS]
+    return [(a, b) for a, b in pairs if a.host != b.host or len(hosts) == 1][:MAX_PAIRS]
 
 
 def all_transfers(
-    guest: Guest, pairs: Sequence[Pair], announce: Callable[[str, float], None]
+    cluster: ClusterClient, pairs: Sequence[Pair], announce: Callable[[str, float], None]
 ) -> Iterator[Transfer]:
     counts = sorted({*(2**power for power in range(len(pairs).bit_length())), len(pairs)} - {0})
     left = 2 * len(counts) * len(MESSAGE_BYTES)
     for message_bytes in MESSAGE_BYTES if pairs else ():
-        with Messages(guest, pairs, message_bytes) as messages:
+        with Messages(cluster, pairs, message_bytes) as messages:
             for both_ways in (False, True):
                 for count in counts:
                     announce("transfers between workers", left * WINDOW_SECONDS)
@@ -42,8 +42,8 @@ def all_transfers(
 class Messages:
     """A message on each worker of some pairs. It is random, so that it can't be compressed."""
 
-    def __init__(self, guest: Guest, pairs: Sequence[Pair], message_bytes: int) -> None:
-        self._guest, self._pairs, self._message_bytes = guest, pairs, message_bytes
+    def __init__(self, cluster: ClusterClient, pairs: Sequence[Pair], message_bytes: int) -> None:
+        self._cluster, self._pairs, self._message_bytes = cluster, pairs, message_bytes
         self._placed: dict[str, Any] = {}
 
     def __enter__(self) -> "Messages":
@@ -54,17 +54,19 @@ class Messages:
             future.release()
 
     def time(self, count: int, both_ways: bool) -> Transfer:
-        guest, pairs = self._guest, self._pairs[:count]
+        cluster, pairs = self._cluster, self._pairs[:count]
         routes = [(a.address, b.address) for a, b in pairs]
         routes += [route[::-1] for route in routes] * both_ways
         for sender in {sender for sender, _ in routes} - self._placed.keys():
-            self._placed[sender] = guest.place_on(sender, os.urandom(self._message_bytes))
+            self._placed[sender] = cluster.place_on(sender, os.urandom(self._message_bytes))
         for seconds in (0, WINDOW_SECONDS):  # The first opens the connections.
             asked = {
-                receiver: guest.begin_on(receiver, _pull, sender, self._placed[sender].key, seconds)
+                receiver: cluster.begin_on(
+                    receiver, _pull, sender, self._placed[sender].key, seconds
+                )
                 for sender, receiver in routes
             }
-            rate = sum(guest.outcome(receiver, answer) for receiver, answer in asked.items())
+            rate = sum(cluster.outcome(receiver, answer) for receiver, answer in asked.items())
         total = rate * self._message_bytes
         across = pairs[0][0].host != pairs[0][1].host
         return Transfer(count, self._message_bytes, both_ways, across, total, total / count)

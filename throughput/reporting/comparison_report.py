@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from throughput.analysis.comparison import Comparison, LayoutChange
-from throughput.analysis.differences import Difference
+from throughput.analysis.conditions import Difference
 from throughput.reporting.cells import ratio_figure, span
 from throughput.reporting.document import Block, Bullets, Facts, Heading, Paragraph, tabulate
 from throughput.units import figure, listing

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from throughput.analysis.results import Summary
 from throughput.records.experiment import CommandSpec, SklearnSpec, WorkloadSpec, XgboostSpec
 from throughput.records.machine import Environment, Machine
-from throughput.records.manifest import DataSummary
+from throughput.records.run import DataSummary
 from throughput.reporting.document import Block, Bullets, Facts, Paragraph, tabulate
-from throughput.units import binary_size, plural, ranges, size
+from throughput.units import binary_size, duration, plural, ranges, size
 
-MOST_COLUMNS_SHOWN = 200
+MAX_COLUMNS_SHOWN = 200
 
 
 def describe_workload(spec: WorkloadSpec) -> str:
@@ -55,9 +55,9 @@ def opening_facts(summary: Summary) -> Facts:
 
 def columns_section(data: DataSummary) -> Iterator[Block]:
     if data.columns:
-        hidden = len(data.columns) - MOST_COLUMNS_SHOWN
+        hidden = len(data.columns) - MAX_COLUMNS_SHOWN
         yield tabulate(
-            data.columns[:MOST_COLUMNS_SHOWN],
+            data.columns[:MAX_COLUMNS_SHOWN],
             {
                 "column": lambda column: column.name[:45],
                 "type": lambda column: column.type,
@@ -112,4 +112,38 @@ def _pools(environment: Environment, api: str) -> str:
         ", ".join(filter(None, [pool.file, pool.version, pool.kernel and f"{pool.kernel} kernels"]))
         for pool in environment.thread_pools
         if pool.api == api
+    )
+
+
+def method(summary: Summary) -> Bullets:
+    definitions = (
+        f"Boost is the seconds per model of {summary.baseline} over a layout's. Efficiency is the "
+        "boost over the CPUs that the layout uses, or the GPU boost over its GPUs."
+    )
+    if not (measure := summary.measure):
+        return Bullets(
+            [
+                f"The times were measured elsewhere, and imported on {summary.created[:10]}. Rows "
+                "for the same layout are repeats; three or more get a 95% interval.",
+                definitions,
+                "Latency is not in the table. It is taken as workers × seconds per model.",
+            ]
+        )
+    order = (
+        f"Layouts raced within {duration(summary.budget_seconds)}, and the finalists were measured "
+        "afresh. Only those trials are quoted."
+        if summary.budget_seconds
+        else f"Layouts are shuffled within each of {plural(measure.repeats, 'repeat')}; one that "
+        "clearly loses gets three."
+    )
+    return Bullets(
+        [
+            f"Measured on {summary.created[:10]}, on Dask workers placed on their own CPUs where "
+            "they fit. After a warm-up they start together and train back to back, for at least "
+            f"{duration(measure.seconds)} and {plural(measure.models_per_worker, 'model')} each.",
+            f"{order} Each trial is paired with the baseline trials on either side.",
+            definitions,
+            "Intervals are Student's t at 95% on the logs of the repeats. They hold for this run: "
+            "on a shared machine, another day can differ by more.",
+        ]
     )

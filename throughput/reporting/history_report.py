@@ -20,7 +20,7 @@ from throughput.reporting.document import (
 )
 from throughput.units import listing, plural
 
-MOST_CHARTS = 12
+MAX_CHARTS = 12
 
 
 def history_report(result: History, charts: Sequence[Plot] = ()) -> Iterator[Block]:
@@ -67,7 +67,7 @@ def history_report(result: History, charts: Sequence[Plot] = ()) -> Iterator[Blo
 def history_charts(runs: Sequence[Timed], tracks: Sequence[Track]) -> list[Plot]:
     """Those with the largest change come first."""
     moved = sorted(tracks, key=lambda each: -abs(each.course.fitted[-1] - each.course.fitted[0]))
-    return [_chart(runs, track) for track in moved[:MOST_CHARTS]]
+    return [_chart(runs, track) for track in moved[:MAX_CHARTS]]
 
 
 def history_rows(runs: Sequence[Timed], tracks: Sequence[Track]) -> list[dict[str, Any]]:

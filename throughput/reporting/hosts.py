@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from throughput.analysis.bandwidth import HostProbe
 from throughput.analysis.results import Summary
-from throughput.records.cluster import Transfer
+from throughput.records.run import Transfer
 from throughput.reporting.cells import known, times
 from throughput.reporting.document import Block, Heading, Paragraph, tabulate
 from throughput.units import binary_size, figure, listing

@@ -7,7 +7,6 @@ from msgspec.structs import asdict
 
 from throughput.analysis.planning import Plan, Planner, Plans
 from throughput.records.layout import Layout
-from throughput.reporting.answer import in_words
 from throughput.reporting.cells import known
 from throughput.reporting.context import opening_facts
 from throughput.reporting.document import (
@@ -22,6 +21,7 @@ from throughput.reporting.document import (
     tabulate,
 )
 from throughput.reporting.redaction import shareable
+from throughput.reporting.run_report import in_words
 from throughput.reporting.settings import settings
 from throughput.stats import BETWEEN_RUN_DEVIATION
 from throughput.units import duration, figure, plural, size, time_unit

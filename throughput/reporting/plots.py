@@ -11,7 +11,7 @@ from throughput.records.layout import Layout
 from throughput.reporting.document import Bars, Plot, Point, Series
 from throughput.units import plural
 
-MOST_LINES, MOST_BARS = 3, 24
+MAX_LINES, MAX_BARS = 3, 24
 
 
 def boost_plots(summary: Summary, rows: Sequence[Row]) -> Iterator[Plot]:
@@ -25,7 +25,7 @@ def boost_plots(summary: Summary, rows: Sequence[Row]) -> Iterator[Plot]:
         lines = [line for start in starts if len(line := line_through(boosted, start, axis)) > 1]
         if not lines:
             continue
-        series = [_boost_series(summary, line, axis, other) for line in lines[:MOST_LINES]]
+        series = [_boost_series(summary, line, axis, other) for line in lines[:MAX_LINES]]
         if summary.baseline == Layout().id:
             most = max(point.x for each in series for point in each.points)
             counts = sorted({1, min(most, summary.cpus or most), most})
@@ -64,7 +64,7 @@ def _boost_series(summary: Summary, line: Sequence[Row], axis: Axis, other: str)
 
 
 def account_bars(rows: Sequence[Row]) -> Iterator[Bars]:
-    accounts = {row.id: row.account for row in rows[:MOST_BARS] if row.account}
+    accounts = {row.id: row.account for row in rows[:MAX_BARS] if row.account}
     parts = {
         part: [100 * (getattr(account, part) or 0) for account in accounts.values()]
         for part in ("useful", "slowdown", "throttled", "taken", "idle")

@@ -10,7 +10,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from throughput.analysis.differences import Difference
+from throughput.analysis.conditions import Difference
 from throughput.analysis.history import History
 from throughput.analysis.results import Summary
 from throughput.records.experiment import CommandSpec, SklearnSpec, WorkloadSpec, XgboostSpec

@@ -4,13 +4,14 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from throughput.analysis.results import Row, Scaling, Summary
-from throughput.reporting import context, details, plots, tables
-from throughput.reporting.answer import answers
+from throughput.records.layout import Layout
+from throughput.reporting import context, plots, tables
+from throughput.reporting.cells import ratio_figure, span
 from throughput.reporting.document import Block, Bullets, Heading, Paragraph, tabulate
 from throughput.reporting.hosts import hosts_section
 from throughput.units import duration, figure, listing, plural
 
-MOST_CHARTED_VARIANTS = 6
+MAX_CHARTED_VARIANTS = 6
 POOR_FIT = 0.25
 
 
@@ -37,7 +38,7 @@ def full_report(summary: Summary) -> Iterator[Block]:
     yield from _remarks(summary)
     yield from hosts_section(summary)
     for number, rows in enumerate(summary.by_variant()):
-        best, charts = summary.best_of(rows[0].variant), number < MOST_CHARTED_VARIANTS
+        best, charts = summary.best_of(rows[0].variant), number < MAX_CHARTED_VARIANTS
         measured = [row for row in rows if row.status == "ok"]
         if charts and (curves := list(plots.boost_plots(summary, rows))):
             yield _heading("Scaling", rows)
@@ -49,12 +50,12 @@ def full_report(summary: Summary) -> Iterator[Block]:
             yield _heading("Latency", rows)
             yield from plots.rate_against_latency(measured) if charts else ()
         if any(row.latency and row.latency.max for row in measured):
-            yield details.latency_table(measured)
+            yield tables.latency_table(measured)
         if any(row.busy_cpus is not None for row in measured):
-            yield from (_heading("Telemetry", rows), details.telemetry_table(measured))
+            yield from (_heading("Telemetry", rows), tables.telemetry_table(measured))
     if summary.machine and summary.environment:
         yield from (Heading("Machine"), context.machine_facts(summary.machine, summary.environment))
-    yield from (Heading("Method"), details.method(summary))
+    yield from (Heading("Method"), context.method(summary))
 
 
 def dry_run_report(summary: Summary) -> Iterator[Block]:
@@ -157,4 +158,51 @@ def _not_measured(rows: Sequence[Row]) -> Bullets:
     verbs = {"skipped": "Skipped", "failed": "Failed at", "timeout": "Timed out at"}
     return Bullets(
         [f"{verbs[status]} {listing(list(each), 8)}: {why}" for (status, why), each in ids.items()]
+    )
+
+
+def answers(summary: Summary) -> Iterator[str]:
+    for rows in summary.by_variant():
+        if best := summary.best_of(rows[0].variant):
+            ties = next(each.ties for each in summary.best if each.variant == best.variant)
+            tied = [row for id in ties for row in rows if row.id == id]
+            yield _best(best, tied, summary.baseline) + _gpu_against_cpu(rows)
+
+
+def in_words(row: Row | Layout) -> str:
+    words = f"{plural(row.workers, 'worker')} with {plural(row.threads, 'thread')}"
+    words += " each" if row.workers > 1 else ""
+    return words + (f" on {plural(row.gpus, 'GPU')}" if row.gpus else "")
+
+
+def _best(best: Row, ties: Sequence[Row], baseline: str) -> str:
+    assert best.seconds_per_model
+    opening = f"For {best.variant}, the" if str(best.variant) else "The"
+    sentence = (
+        f"{opening} best layout is {best.id} ({in_words(best)}): "
+        f"{figure(best.seconds_per_model)} s a model"
+    )
+    if best.boost and best.id != baseline:
+        interval = span(best.boost_interval, ratio_figure)
+        sentence += f", a boost of {ratio_figure(best.boost)} over {baseline}"
+        sentence += f" (95% interval {interval})" if interval else ""
+    if ties:
+        sentence += f". It ties with {listing([row.id for row in ties])}"
+        if all(best.burden <= row.burden for row in ties):
+            sentence += ", and asks least of the machine"
+    return f"{sentence}."
+
+
+def _gpu_against_cpu(rows: Sequence[Row]) -> str:
+    def speed(row: Row) -> float:
+        return row.boost or 1 / (row.seconds_per_model or 1)
+
+    timed = [row for row in rows if row.timed]
+    gpu = max((row for row in timed if row.gpus), key=speed, default=None)
+    cpu = max((row for row in timed if not row.gpus), key=speed, default=None)
+    if not gpu or not cpu:
+        return ""
+    return (
+        f" The fastest GPU layout, {gpu.id}, has {ratio_figure(speed(gpu) / speed(cpu))}× the rate "
+        f"of the fastest CPU layout, {cpu.id}."
     )

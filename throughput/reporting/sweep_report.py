@@ -10,7 +10,7 @@ from throughput.reporting.cells import known
 from throughput.reporting.document import Block, Bullets, Heading, Paragraph, tabulate
 from throughput.units import duration, listing, plural
 
-MOST_SHOWN = 10
+MAX_SHOWN = 10
 
 
 def sweep_report(sweep: SweepSummary) -> Iterator[Block]:
@@ -21,14 +21,14 @@ def sweep_report(sweep: SweepSummary) -> Iterator[Block]:
     yield Heading(sweep.name)
     if done:
         yield tabulate(
-            done[:MOST_SHOWN],
+            done[:MAX_SHOWN],
             {
                 **{f"{name} ": parameter(name) for name in done[0].params},
                 "score": lambda row: known(row.score, "{:.6g}".format),
                 "stdev": lambda row: known(row.score_stdev, "{:.2g}".format),
                 "training": lambda row: duration(row.seconds),
             },
-            note=f"The first {min(len(done), MOST_SHOWN)} of {len(sweep.candidates):,} in "
+            note=f"The first {min(len(done), MAX_SHOWN)} of {len(sweep.candidates):,} in "
             f"{sweep.run}/candidates.csv.",
             marked=done[0] if sweep.best_params is not None else None,
         )
@@ -67,7 +67,7 @@ def _failures(sweep: SweepSummary) -> Iterator[str]:
             kinds[re.split("; its output ends|: ", row.reason, maxsplit=1)[0]].append(row)
     if len(kinds) > 1:
         yield f"{sum(map(len, kinds.values())):,} of {len(sweep.candidates):,} failed in all."
-    for rows in sorted(kinds.values(), key=len, reverse=True)[:MOST_SHOWN]:
+    for rows in sorted(kinds.values(), key=len, reverse=True)[:MAX_SHOWN]:
         yield f"{len(rows):,} failed, such as {_named(rows[0].params)}: {rows[0].reason}"
 
 

@@ -196,3 +196,51 @@ def bandwidth_table(rows: Sequence[Row]) -> Table | None:
     else:
         note += "No controls were run: `grid` runs them only to explain a clear loss."
     return tabulate(shown, columns, note)
+
+
+def latency_table(rows: Sequence[Row]) -> Table:
+    def statistic(name: str) -> Callable[[Row], str | None]:
+        return lambda row: known(getattr(row.latency, name, None))
+
+    def phase(name: str) -> Callable[[Row], str | None]:
+        return lambda row: known(row.phases.get(name))
+
+    columns: Columns = {
+        "layout": lambda row: row.id,
+        **{name: statistic(name) for name in ("mean", "stdev", "min", "median", "max")},
+        **{f"{name} phase": phase(name) for row in rows for name in row.phases},
+        "score": lambda row: known(row.score, "{:.4g}".format),
+    }
+    note = "One model's own seconds."
+    if any(row.phases for row in rows):
+        note += " The phases are means, and the score is that of the first model."
+    return tabulate(rows, columns, note)
+
+
+def telemetry_table(rows: Sequence[Row]) -> Table:
+    def reading(write: Callable[[float], str], *fields: str) -> Callable[[Row], str | None]:
+        def show(row: Row) -> str | None:
+            values = [getattr(row.telemetry, field) for field in fields]
+            return None if None in values else write(sum(values))
+
+        return show
+
+    cpus, count = "{:z.2f}".format, "{:,.0f}".format
+    columns: Columns = {
+        "layout": lambda row: row.id,
+        "CPU s/model": reading(figure, "cpu_seconds_per_model"),
+        "threads waiting": reading(cpus, "waiting_threads"),
+        "CPUs throttled": reading(cpus, "throttled_cpus"),
+        "CPUs stolen": reading(cpus, "steal_cpus"),
+        "outside CPUs": reading(cpus, "outside_cpus"),
+        "yields /s": reading(count, "voluntary_switches_per_second"),
+        "preemptions /s": reading(count, "involuntary_switches_per_second"),
+        "faults /s": reading(count, "minor_faults_per_second", "major_faults_per_second"),
+        "disk /s": reading(size, "disk_read_bytes_per_second", "disk_write_bytes_per_second"),
+        "network /s": reading(
+            size, "network_received_bytes_per_second", "network_sent_bytes_per_second"
+        ),
+        "GHz": reading(lambda hertz: figure(hertz / 1e9), "clock_hertz"),
+        "°C": reading(count, "temperature_celsius"),
+    }
+    return tabulate(rows, columns, "Disk and network traffic are the whole machine's.")

@@ -14,12 +14,12 @@ from threading import Thread
 from time import monotonic
 
 from throughput.errors import MeasurementError, describe
-from throughput.remote.lodging import Evicted
+from throughput.remote.worker_state import StateReleased
 from throughput.search.backlog import Backlog, Pace
 from throughput.search.work import Batch, Crew, FitResult, Seat, Unit
 
 # A task costs the scheduler and this process a few milliseconds, which is 1% of a batch this long.
-BATCH_SECONDS, MOST_IN_BATCH = 0.25, 2000
+BATCH_SECONDS, MAX_IN_BATCH = 0.25, 2000
 # Below this, a second task waits at each worker, so that none idles during a round trip.
 PREFETCH_SECONDS = 2.0
 _LOOK_SECONDS = 0.1
@@ -117,7 +117,7 @@ class Dispatcher:
             return []
         size = int(BATCH_SECONDS / seconds) if seconds else 1
         # The mean of the first few is a poor guide, so a batch is at most what has been seen.
-        size = max(1, min(size, share, self._pace.count, MOST_IN_BATCH))
+        size = max(1, min(size, share, self._pace.count, MAX_IN_BATCH))
         self._unsent -= size
         return list(islice(self._backlog.units, size))
 
@@ -178,7 +178,7 @@ def _means_worker_went(error: Exception) -> bool:
     from distributed import KilledWorker  # A search on threads never needs Dask.
 
     # A task is cancelled if its data went with the worker.
-    return isinstance(error, KilledWorker | Evicted | CancelledError)
+    return isinstance(error, KilledWorker | StateReleased | CancelledError)
 
 
 def _cancel(futures: list[Future[Batch]]) -> None:

@@ -24,9 +24,9 @@ from sklearn.model_selection._validation import _fit_and_score
 
 from throughput.data.dataset import size_of
 from throughput.errors import describe
-from throughput.execution.launcher import Preload
+from throughput.local.fork_server import Preload
 from throughput.models.targets import NumberedClasses
-from throughput.records.sweep import Fitted
+from throughput.records.run import Fitted
 from throughput.search import allow_list
 from throughput.search.relay import CallersFilters
 from throughput.search.work import FitResult, Trainer, Unit
@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 
 # Parameters that a fit's time is roughly in proportion to, with the value to assume for None.
 _COSTLY = {"n_estimators": 100, "max_iter": 100, "max_depth": 8, "num_parallel_tree": 1}
-_MOST_CACHED_FOLDS = 32
+_MAX_CACHED_FOLDS = 32
 _LIBRARIES = ("catboost", "imblearn", "lightgbm", "sklearn", "xgboost")
 
 
@@ -220,7 +220,7 @@ class CrossValidation(Trainer):
 
     def _cache_size(self) -> int:
         """A cached fold holds up to 8 times the data, and the cache a quarter of the memory."""
-        return min(max(1, self.room_bytes // (32 * max(1, self.data_bytes))), _MOST_CACHED_FOLDS)
+        return min(max(1, self.room_bytes // (32 * max(1, self.data_bytes))), _MAX_CACHED_FOLDS)
 
     def _fold(self, number: int) -> Fold:
         folds = self._folds = self._folds or {}

@@ -4,23 +4,23 @@ import math
 from collections.abc import Collection, Iterator
 from time import perf_counter
 
-from throughput.analysis.candidates import Candidates
+from throughput.analysis.sweep import Candidates
 from throughput.errors import describe
-from throughput.records.sweep import Fitted
+from throughput.records.run import Fitted
 from throughput.search.backlog import Backlog
 from throughput.search.work import FitResult, Trainer, Unit
 from throughput.workloads.base import Fit, Job, kept_output
-from throughput.workloads.recipe import Recipe
+from throughput.workloads.loader import WorkloadLoader
 from throughput.workloads.user_code import pickled_with_code
 
 
 class IndexedModels(Trainer):
     """`arrays` is the dataset, if there is one."""
 
-    recipe: Recipe
+    loader: WorkloadLoader
 
-    def __init__(self, recipe: Recipe, candidates: Candidates) -> None:
-        self.recipe, self._candidates = recipe, candidates
+    def __init__(self, loader: WorkloadLoader, candidates: Candidates) -> None:
+        self.loader, self._candidates = loader, candidates
         self._prepared: tuple[str, Fit] | None = None
 
     def backlog(self, done: Collection[int]) -> Backlog:
@@ -34,8 +34,8 @@ class IndexedModels(Trainer):
         token = kept_output.set(printed)
         try:
             if not self._prepared or self._prepared[0] != repr(params):
-                job = Job(0, self.threads, self.device, self.recipe.spec.params | params)
-                self._prepared = repr(params), self.recipe.load().prepare(job, self.arrays)
+                job = Job(0, self.threads, self.device, self.loader.spec.params | params)
+                self._prepared = repr(params), self.loader.load().prepare(job, self.arrays)
             outcome = self._prepared[1](index)
             record = Fitted(candidate, 0, perf_counter() - start, {"test_score": outcome.score})
             returned = None if outcome.returned is None else _pickled(outcome.returned)

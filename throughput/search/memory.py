@@ -9,14 +9,14 @@ from throughput.machine import processes
 USABLE_SHARE = 0.8
 # Until the first models have ended, each is taken to need this, or twice the most seen so far.
 UNMEASURED_BYTES = 1_000_000_000
-_SHORTEST_INTERVAL_SECONDS, _MAX_CPU_SHARE = 0.2, 0.005
+_MIN_INTERVAL_SECONDS, _MAX_CPU_SHARE = 0.2, 0.005
 
 
 class MemoryLimit:
     """`workers` is the most that may train now. It follows the largest peak of any worker."""
 
-    def __init__(self, available_bytes: int, guessed_bytes: int, most_workers: int) -> None:
-        self._usable_bytes, self._most_workers = USABLE_SHARE * available_bytes, most_workers
+    def __init__(self, available_bytes: int, guessed_bytes: int, max_workers: int) -> None:
+        self._usable_bytes, self._most_workers = USABLE_SHARE * available_bytes, max_workers
         self._guessed_bytes, self.peak_bytes = guessed_bytes, 0
         self.workers = self._first_workers = self._fitting(max(guessed_bytes, UNMEASURED_BYTES))
         self._is_measured, self._next_sample = False, 0.0
@@ -26,11 +26,11 @@ class MemoryLimit:
         is_measured = finished >= self._first_workers
         if monotonic() >= self._next_sample or is_measured != self._is_measured:
             start, peaks = thread_time(), []
-            for family in processes.families(os.getpid(), pids).values():
-                footprints = filter(None, map(processes.footprint, family))
+            for family in processes.process_trees(os.getpid(), pids).values():
+                footprints = filter(None, map(processes.memory_use, family))
                 peaks.append(sum(each.private_bytes for each in footprints))
             self.note(max(peaks, default=0), is_measured)
-            pause = max(_SHORTEST_INTERVAL_SECONDS, (thread_time() - start) / _MAX_CPU_SHARE)
+            pause = max(_MIN_INTERVAL_SECONDS, (thread_time() - start) / _MAX_CPU_SHARE)
             self._next_sample = monotonic() + pause
 
     def note(self, peak_bytes: int, is_measured: bool) -> None:

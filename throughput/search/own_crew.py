@@ -14,9 +14,9 @@ from time import monotonic, perf_counter
 from typing import Any
 
 from throughput.errors import InputError, describe
-from throughput.execution.executor import writing_scratch
-from throughput.execution.pool import Pool
-from throughput.remote.guest import Guest
+from throughput.local.executor import writing_scratch
+from throughput.local.pool import Pool
+from throughput.remote.client import ClusterClient
 from throughput.search.backlog import Backlog
 from throughput.search.journal import journal, read_journal
 from throughput.search.memory import MemoryLimit
@@ -31,7 +31,11 @@ class OwnCrew:
     def __init__(
         self, pool: Pool, trainer: Trainer, backlog: Backlog, limit: MemoryLimit | None = None
     ) -> None:
-        self._pool, self._guest, self._path = pool, Guest(pool.client), pool.scratch / "trainer"
+        self._pool, self._cluster, self._path = (
+            pool,
+            ClusterClient(pool.client),
+            pool.scratch / "trainer",
+        )
         self._backlog, self._done_before, self._limit = backlog, backlog.done_count, limit
         self._seats: dict[str, Seat] = {}
         self._names: dict[str, str] = {}
@@ -41,7 +45,7 @@ class OwnCrew:
             _save(trainer, self._path)
 
     def seats(self) -> dict[str, Seat]:
-        self._present, client = set(self._guest.threads()), self._pool.client
+        self._present, client = set(self._cluster.threads()), self._pool.client
         if self._present - self._seats.keys():
             for address, facts in client.scheduler_info(n_workers=-1)["workers"].items():
                 executor = client.get_executor(pure=False, workers=[address])
@@ -61,7 +65,7 @@ class OwnCrew:
         }
 
     def drop(self, worker: str) -> None:
-        self._guest.call_roll()
+        self._cluster.refresh_threads()
         self._seats.pop(worker, None)
         self._present.discard(worker)
 

@@ -12,10 +12,10 @@ from time import perf_counter
 from typing import Any
 
 from throughput.machine.environment import worker_variables
-from throughput.remote.lodging import hosts_variables, lodge, lodger
+from throughput.remote.worker_state import get_state, hold_state, variables_without_nannys
 from throughput.search.thread_counts import ThreadCounts
 from throughput.search.work import Batch, Trainer, Unit
-from throughput.workloads.shipping import Shipment
+from throughput.workloads.code_bundle import CodeBundle
 from throughput.workloads.supervision import Supervision, supervision
 
 # Only a library that is loaded can be given threads, so these are not left to the first model.
@@ -26,7 +26,7 @@ _THREADED = ("lightgbm", "numpy", "scipy", "sklearn", "xgboost")
 class Parcel:
     """All that a worker needs. Dask sends the buffers without copying them, or looking inside."""
 
-    code: Shipment | None
+    code: CodeBundle | None
     pickled: bytes
     buffers: list[Any]
 
@@ -38,7 +38,7 @@ class Parcel:
         buffers: list[pickle.PickleBuffer] = []
         pickled = cloudpickle.dumps((trainer, trainer.arrays), 5, buffers.append)
         raw = [np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers]
-        return cls(Shipment.of(trainer.recipe) if trainer.recipe else None, pickled, raw)
+        return cls(CodeBundle.of(trainer.loader) if trainer.loader else None, pickled, raw)
 
     def __sizeof__(self) -> int:
         """Dask decides by this what to spill, and how many transfers to run at once."""
@@ -49,21 +49,23 @@ def unpack_sweep(parcel: Parcel, lease: str, room_bytes: int, card: str | None) 
     """The first Dask task on each worker. Its own key is the lease."""
     from distributed import get_worker
 
-    env = worker_variables(hosts_variables(worker := get_worker()))
+    env = worker_variables(variables_without_nannys(worker := get_worker()))
     env |= {"CUDA_VISIBLE_DEVICES": card} if card else {}
-    lodge(worker, lease, partial(_resident, parcel, room_bytes, env)).result()
+    hold_state(worker, lease, partial(_resident, parcel, room_bytes, env)).result()
     return lease
 
 
 def train_models(lease: str, units: Sequence[Unit]) -> Batch:
     """Every other Dask task."""
-    batch: Batch = lodger(lease).train(units)  # Unnamed, or a traceback would keep the data alive.
-    lodger(lease)  # If it has been put away meanwhile, that may have failed a model.
+    batch: Batch = get_state(lease).train(
+        units
+    )  # Unnamed, or a traceback would keep the data alive.
+    get_state(lease)  # If it has been put away meanwhile, that may have failed a model.
     return batch
 
 
 def overdue(lease: str) -> list[Unit]:
-    resident: _Resident = lodger(lease)
+    resident: _Resident = get_state(lease)
     # A command is stopped at its timeout, so it is given a moment to end.
     now = perf_counter() - 1
     return [unit for unit, deadline in resident.running.copy().items() if deadline < now]
@@ -74,17 +76,17 @@ def _resident(
     parcel: Parcel, room_bytes: int, env: dict[str, str], folder: Path
 ) -> Iterator["_Resident"]:
     with ExitStack() as stack:
-        recipe = None
+        loader = None
         if parcel.code:
-            recipe = stack.enter_context(parcel.code.unpacked(folder))
-            recipe.load()
+            loader = stack.enter_context(parcel.code.unpacked(folder))
+            loader.load()
             for name in parcel.code.imports.keys() & _THREADED:
                 with suppress(ImportError):
                     import_module(name)
         # The worker's threads share the arrays, so none may write to them.
         buffers = [memoryview(buffer).toreadonly() for buffer in parcel.buffers]
         trainer, trainer.arrays = pickle.loads(parcel.pickled, buffers=buffers)
-        trainer.recipe, trainer.room_bytes = recipe, room_bytes
+        trainer.loader, trainer.room_bytes = loader, room_bytes
         resident = _Resident(trainer, env)
         stack.callback(resident.commands.abandon)
         yield resident

@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from throughput.records.sweep import Fitted
+from throughput.records.run import Fitted
 from throughput.search.work import FitResult
 from throughput.store import RunWriter, open_private
 from throughput.units import plural

@@ -4,38 +4,38 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from throughput.records.layout import Layout
-from throughput.remote.members import Member, by_host
+from throughput.remote.worker_info import WorkerInfo, by_host
 from throughput.units import listing, plural
 
 
-def threads_for(members: Sequence[Member], units: int) -> int:
+def threads_for(workers: Sequence[WorkerInfo], units: int) -> int:
     """One thread a model, unless there are too few units to give each of Dask's threads one."""
-    spare = sum(member.threads for member in members) // max(1, units)
-    fewest = min(min(member.threads, int(member.machine.usable_cores)) for member in members)
+    spare = sum(worker.threads for worker in workers) // max(1, units)
+    fewest = min(min(worker.threads, int(worker.machine.usable_cores)) for worker in workers)
     return max(1, min(spare, fewest))
 
 
 def models_at_once(
-    members: Sequence[Member], layout: Layout | None, threads: int
+    workers: Sequence[WorkerInfo], layout: Layout | None, threads: int
 ) -> dict[str, int]:
     """Return the count for each worker. A layout is each host's, as far as its threads go."""
     if layout is None:
-        return {member.address: max(1, member.threads // threads) for member in members}
-    counts = dict.fromkeys((member.address for member in members), 0)
-    for host in by_host(members).values():
-        cards = list(dict.fromkeys(member.card for member in host if member.card))[: layout.gpus]
-        groups = [[member for member in host if member.card == card] for card in cards]
+        return {worker.address: max(1, worker.threads // threads) for worker in workers}
+    counts = dict.fromkeys((worker.address for worker in workers), 0)
+    for host in by_host(workers).values():
+        cards = list(dict.fromkeys(worker.card for worker in host if worker.card))[: layout.gpus]
+        groups = [[worker for worker in host if worker.card == card] for card in cards]
         for group in groups if layout.gpus else [host]:
-            turns = range(max(member.threads for member in group))
-            places = [member.address for turn in turns for member in group if turn < member.threads]
+            turns = range(max(worker.threads for worker in group))
+            places = [worker.address for turn in turns for worker in group if turn < worker.threads]
             counts |= Counter(places[: layout.procs_per_gpu or layout.workers])
     return counts
 
 
-def departures(members: Sequence[Member], layout: Layout) -> Iterator[str]:
+def departures(workers: Sequence[WorkerInfo], layout: Layout) -> Iterator[str]:
     """Say where the workers can't give what the layout asks for."""
-    counts, hosts = models_at_once(members, layout, layout.threads), by_host(members)
-    totals = {name: sum(counts[member.address] for member in host) for name, host in hosts.items()}
+    counts, hosts = models_at_once(workers, layout, layout.threads), by_host(workers)
+    totals = {name: sum(counts[worker.address] for worker in host) for name, host in hosts.items()}
     if short := [f"{name} ({total})" for name, total in totals.items() if total < layout.workers]:
         remedy = (
             "A worker uses the first card in its CUDA_VISIBLE_DEVICES, so give each its own."

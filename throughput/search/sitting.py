@@ -7,9 +7,9 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from throughput.errors import InputError
-from throughput.execution.dashboard import Listener
-from throughput.execution.launcher import BARE_WORKER_BYTES, Preload
-from throughput.execution.pool import HeadStart, open_pool
+from throughput.local.dashboard import Listener
+from throughput.local.fork_server import BARE_WORKER_BYTES, Preload
+from throughput.local.pool import HeadStart, open_pool
 from throughput.records.layout import Layout
 from throughput.records.machine import Machine
 from throughput.search.backlog import Backlog

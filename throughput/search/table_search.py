@@ -24,7 +24,7 @@ from throughput.errors import InputError, describe, located
 from throughput.models.encoder import Encoder, moments, offset_for, unique_names
 from throughput.models.targets import NumberedClasses, ShiftedTarget
 from throughput.records.experiment import DataSpec, Experiment, SweepSection, Task
-from throughput.records.manifest import DataSummary
+from throughput.records.run import DataSummary
 from throughput.search import estimators, labels
 from throughput.search.encoders import encoded_bytes, encoders_for
 from throughput.search.folds import CrossValidation, Fold, Scoring

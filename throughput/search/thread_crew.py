@@ -21,7 +21,7 @@ from throughput.records.machine import Machine
 from throughput.search.work import Batch, Crew, Seat, Trainer, Unit
 
 # More would wait for the GIL from the start, and each has a copy of the data.
-MOST_THREADS, MOST_COPIED_BYTES = 8, 256_000_000
+MAX_THREADS, MAX_COPIED_BYTES = 8, 256_000_000
 
 # Makes a thread's own trainer, which holds the lock while it runs scikit-learn's code.
 Twin = Callable[[AbstractContextManager[Any]], Trainer]
@@ -31,8 +31,8 @@ def threads_can_take(layout: Layout, data_bytes: int) -> bool:
     """Whether this process can give a layout what workers would."""
     overruling = OVERRULED_VARIABLES if layout.threads > 1 else BINDING_VARIABLES
     return (
-        layout.workers <= MOST_THREADS
-        and 0 < layout.workers * data_bytes <= MOST_COPIED_BYTES
+        layout.workers <= MAX_THREADS
+        and 0 < layout.workers * data_bytes <= MAX_COPIED_BYTES
         and not any(name in os.environ for name in overruling)
         # Two searches at once would each put back the other's warning filters.
         and threading.current_thread() is threading.main_thread()

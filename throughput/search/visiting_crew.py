@@ -12,8 +12,8 @@ from uuid import uuid4
 
 from throughput.errors import InputError, MeasurementError, describe
 from throughput.records.layout import Layout
-from throughput.remote.guest import Guest, WorkerLost
-from throughput.remote.members import Member, other_training_library, survey
+from throughput.remote.client import ClusterClient, WorkerLost
+from throughput.remote.worker_info import WorkerInfo, other_training_library, request_info
 from throughput.search.resident import Parcel, overdue, train_models, unpack_sweep
 from throughput.search.seating import models_at_once
 from throughput.search.work import Crew, Seat, Trainer, Unit
@@ -47,17 +47,17 @@ class VisitingCrew(Crew):
 
     def __init__(
         self,
-        guest: Guest,
-        members: Sequence[Member],
+        cluster: ClusterClient,
+        members: Sequence[WorkerInfo],
         trainer: Trainer,
         layout: Layout | None,
         warn: Callable[[str], None],
     ) -> None:
-        self._guest, self._trainer, self._layout, self._warn = guest, trainer, layout, warn
+        self._cluster, self._trainer, self._layout, self._warn = cluster, trainer, layout, warn
         self._parcel, self._placed = Parcel.of(trainer), None
         self._members = {member.address: member for member in members}
         self._first = members[0]
-        self._surveys: dict[str, Future[Member | str]] = {}
+        self._surveys: dict[str, Future[WorkerInfo | str]] = {}
         self._hands: dict[str, _Hand] = {}
         self._unfit: set[str] = set()
         self._awake, self._pauses_due = set[str](), 0.0
@@ -78,7 +78,7 @@ class VisitingCrew(Crew):
             elif not hand.ready:
                 unpacking = True
             elif (free := self._members[address].threads - len(self._overdue(address))) > 0:
-                executor = self._guest.client.get_executor(pure=False, workers=[address])
+                executor = self._cluster.client.get_executor(pure=False, workers=[address])
                 submit, models = (
                     partial(executor.submit, train_models, hand.lease),
                     self._counts[address],
@@ -88,7 +88,7 @@ class VisitingCrew(Crew):
         return seats
 
     def drop(self, worker: str) -> None:
-        self._guest.call_roll()
+        self._cluster.refresh_threads()
         self._forget(worker)
 
     def fate(self, worker: str) -> str:
@@ -99,14 +99,14 @@ class VisitingCrew(Crew):
 
     def close(self) -> None:
         """Free everything now, since a borrowed client may stay open for days."""
-        self._guest.end_leases([(address, hand.lease) for address, hand in self._hands.items()])
+        self._cluster.end_leases([(address, hand.lease) for address, hand in self._hands.items()])
         if self._placed is not None:
             self._placed.release()
 
     def _follow_members(self) -> None:
-        present = self._guest.threads()
+        present = self._cluster.threads()
         for address in present.keys() - {*self._members, *self._surveys, *self._unfit}:
-            self._surveys[address] = survey(self._guest, address)
+            self._surveys[address] = request_info(self._cluster, address)
         for address in [each for each, answer in self._surveys.items() if answer.done()]:
             if isinstance(found := self._surveys.pop(address).result(), str):
                 self._dismiss(address, found)
@@ -134,13 +134,13 @@ class VisitingCrew(Crew):
 
     def _follow_pauses(self) -> None:
         if monotonic() > self._pauses_due:
-            scheduler: Any = self._guest.client.scheduler
-            self._awake = set(self._guest.ask(scheduler.ncores_running))
+            scheduler: Any = self._cluster.client.scheduler
+            self._awake = set(self._cluster.ask(scheduler.ncores_running))
             for address in self._awake & self._hands.keys():
                 self._hands[address].awake_at = monotonic()
             self._pauses_due = monotonic() + PAUSE_SECONDS / 10
 
-    def _waits_for_neighbour(self, member: Member) -> bool:
+    def _waits_for_neighbour(self, member: WorkerInfo) -> bool:
         """Dask fetches from the same host if it can, so large data crosses to each only once."""
         if sys.getsizeof(self._parcel) < _LARGE_BYTES:
             return False
@@ -158,14 +158,14 @@ class VisitingCrew(Crew):
                 if address not in self._awake:  # Dask would refuse to put it there.
                     continue
                 try:
-                    self._placed = self._guest.place_on(address, self._parcel)
+                    self._placed = self._cluster.place_on(address, self._parcel)
                 except WorkerLost:
                     self._lost_unpacking += 1
                     continue
             lease, card = f"unpack_sweep-{uuid4().hex}", self._trainer.device == "cuda"
             # As a plain argument, Dask could take the key for a reference to the task itself.
             self._hands[address] = _Hand(
-                self._guest.client.submit(
+                self._cluster.client.submit(
                     partial(unpack_sweep, lease=lease),
                     self._placed,
                     room_bytes=member.memory_bytes // models,
@@ -177,7 +177,7 @@ class VisitingCrew(Crew):
 
     def _dismiss(self, address: str, problem: str) -> None:
         self._forget(address)
-        if address not in self._guest.call_roll():
+        if address not in self._cluster.refresh_threads():
             return  # It has only left.
         self._unfit.add(address)
         if self._members or self._surveys or self._has_begun:
@@ -199,7 +199,7 @@ class VisitingCrew(Crew):
                 hand.stuck = frozenset(hand.asking.result())
             hand.asking = None
         if timeout and not hand.asking and monotonic() > hand.ask_at:
-            hand.asking = self._guest.begin_on(worker, overdue, hand.lease.key)
+            hand.asking = self._cluster.begin_on(worker, overdue, hand.lease.key)
             hand.ask_at = monotonic() + max(0.5, timeout / 10)
         return hand.stuck
 

@@ -6,8 +6,8 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from throughput.records.layout import Layout
-from throughput.records.sweep import Fitted
-from throughput.workloads.recipe import Recipe
+from throughput.records.run import Fitted
+from throughput.workloads.loader import WorkloadLoader
 
 if TYPE_CHECKING:
     from throughput.search.relay import Caught
@@ -58,7 +58,7 @@ class Trainer(ABC):
     """
 
     arrays: Any = None
-    recipe: Recipe | None = None
+    loader: WorkloadLoader | None = None
     threads = 1
     device = "cpu"
     # The memory that it may count on.

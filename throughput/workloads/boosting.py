@@ -34,7 +34,7 @@ ALIASES = {
     "seed": "random_state",
 }
 _ROUNDS_ALIASES = ("n_estimators", "nrounds", "num_boost_round", "num_round")
-_MOST_CHECKED_VARIANTS = 50
+_MAX_CHECKED_VARIANTS = 50
 
 
 class Boosting(Workload):
@@ -62,7 +62,7 @@ class Boosting(Workload):
         is_regression = all(name.startswith(("reg:", "count:", "survival:")) for name in objectives)
         if sample and is_regression and sample.class_values:
             forms, sample = ["quantities"], reshape(sample, "quantities", available_bytes=0)
-        for job in list(variants.values())[:_MOST_CHECKED_VARIANTS]:
+        for job in list(variants.values())[:_MAX_CHECKED_VARIANTS]:
             self._try_one_round(job, sample)
         return forms
 

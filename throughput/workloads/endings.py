@@ -16,6 +16,6 @@ def describe_exit(status: int) -> str:
     return f"was killed by {name} ({str(hint).lower()})"
 
 
-def tail(file: IO[bytes], most_bytes: int = 800) -> str:
-    file.seek(max(0, file.seek(0, os.SEEK_END) - most_bytes))
+def tail(file: IO[bytes], max_bytes: int = 800) -> str:
+    file.seek(max(0, file.seek(0, os.SEEK_END) - max_bytes))
     return file.read().decode(errors="replace").strip()

@@ -34,7 +34,7 @@ _REMEDIES: dict[Form, str] = {
     "dense": r"(?i)sparse|dense",
     "filled": r"NaN|infs or",
 }
-_MOST_CHECKED_VARIANTS = 20
+_MAX_CHECKED_VARIANTS = 20
 
 
 class Estimator(Workload):
@@ -72,7 +72,7 @@ class Estimator(Workload):
         if is_regressor(self.build(jobs[0].params)) and sample.class_values:
             forms.append("quantities")
             sample = reshape(sample, "quantities", available_bytes=2**31)
-        for job in list(variants.values())[:_MOST_CHECKED_VARIANTS]:
+        for job in list(variants.values())[:_MAX_CHECKED_VARIANTS]:
             while form := self._needed_form(replace(job, threads=1, device="cpu"), sample, forms):
                 forms.append(form)
                 sample = reshape(sample, form, available_bytes=2**31)

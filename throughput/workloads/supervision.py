@@ -1,4 +1,4 @@
-"""Runs commands from a worker that is not this package's own, and so has no launcher over it."""
+"""Runs commands from a worker that is not this package's own, and so has no fork_server over it."""
 
 import os
 import signal

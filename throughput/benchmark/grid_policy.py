@@ -1,0 +1,170 @@
+"""The order of a full grid's trials.
+
+The policy reads only the log, which the runner adds to between two steps. So the same trials
+always lead to the same next one, and resuming is nothing more than starting with a fuller log.
+"""
+
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import fmean
+
+from msgspec.structs import replace
+
+from throughput.analysis.results import GOOD_EFFICIENCY, Row
+from throughput.analysis.summary import cases, repeats_due, repeats_left
+from throughput.analysis.trial_log import TrialLog
+from throughput.analysis.verdict import POOR_EFFICIENCY, needs_controls
+from throughput.benchmark.requests import control_requests, layout_request
+from throughput.benchmark.skip_reasons import skip_reason
+from throughput.benchmark.trial_loop import Step
+from throughput.records.experiment import Experiment
+from throughput.records.layout import ONE_GPU, Cell, Layout
+from throughput.records.machine import Machine
+from throughput.records.trial import CONTROLS, Request, Trial
+
+# On a shared machine, a baseline says little about a trial that is further from it than this.
+PAIRING_SECONDS = 12
+CONTROL_ROUNDS = 3
+
+
+@dataclass(frozen=True)
+class GridPolicy:
+    experiment: Experiment
+    machine: Machine
+    log: TrialLog
+    invocation: int = 0
+    gpu_problem: str | None = None
+
+    def steps(self) -> Iterator[Step]:
+        repeats, variants = self.experiment.measure.repeats, range(len(self.experiment.variants))
+        for repeat in range(repeats):
+            for variant in variants:
+                yield from self._repeat(variant, repeat)
+                # With one variant, the next repeat's first baseline closes this one.
+                if len(variants) > 1 or repeat == repeats - 1:
+                    yield from self._close(variant, repeat)
+                # A VM's bandwidth comes and goes, so controls follow a repeat that shows the loss.
+                if not self._resumed_past(repeat):
+                    yield from self._controls(variant, repeat + 1, repeat, fresh=True)
+        # When a leader fails late, those that had lost to it are owed the repeats they missed.
+        while any(repeats_left(self.log, self.experiment).values()):
+            for variant in variants:
+                for repeat in range(repeats):
+                    yield from self._repeat(variant, repeat)
+                yield from self._close(variant, repeats - 1)
+        for variant in variants:
+            for rounds in range(1, CONTROL_ROUNDS + 1):
+                yield from self._controls(variant, rounds, repeats - 1)
+
+    def likely_layouts(self) -> list[Layout]:
+        skipped = {skip.cell for skip in self.known_skips}
+        return [cell.layout for cell in self.experiment.cells if cell not in skipped]
+
+    def seconds_left(self) -> float:
+        """Estimate the rest from the trials so far. Controls can't be foreseen."""
+        log = self.log
+        spent = [trial.wall_seconds for trial in log.trials if not trial.fatal]
+        usual = fmean(spent) if spent else self.experiment.measure.seconds + 1
+        left = repeats_left(log, self.experiment) | {skip.cell: 0 for skip in self.known_skips}
+        total = usual  # The closing baseline.
+        for cell, repeats in left.items():
+            # Dividing by repeats, not trials, allows for the baseline's extra ones.
+            done = len(log.repeats_done(cell))
+            total += repeats * (sum(t.wall_seconds for t in log.of(cell)) / done if done else usual)
+        return total
+
+    @cached_property
+    def known_skips(self) -> list[Trial]:
+        """The skips that could be foreseen when this was first asked."""
+        return [skip for cell in self.experiment.cells if (skip := self._skip(cell, 0))]
+
+    def _repeat(self, variant: int, repeat: int) -> Iterator[Step]:
+        baseline, due = (
+            self.experiment.baseline(variant),
+            repeats_due(self.log, self.experiment, variant),
+        )
+        order = [cell for cell in due if cell != baseline]
+        random.Random(f"{variant} {repeat}").shuffle(order)
+        if repeat == 0:  # The other GPU layouts' memory is estimated from this one's.
+            order.sort(key=lambda cell: cell.layout != ONE_GPU)
+        for cell in (baseline, *order):
+            if repeat >= due[cell] or repeat in self.log.repeats_done(cell):
+                continue
+            if skip := self._skip(cell, repeat):
+                yield skip
+                continue
+            if cell != baseline and self._baseline_is_stale(baseline):
+                yield self._request(baseline, repeat)
+            yield self._request(cell, repeat)
+
+    def _close(self, variant: int, repeat: int) -> Iterator[Step]:
+        """End on a baseline, so that every trial lies between two."""
+        baseline = self.experiment.baseline(variant)
+        since = self._since(baseline)
+        unpaired = [t for t in since if t.cell.variant == variant and t.status in ("ok", "cut")]
+        if not self.log.ending(baseline) and any(
+            t.invocation == self.invocation and t.request.kind == "layout" for t in unpaired
+        ):
+            yield self._request(baseline, repeat)
+
+    def _controls(
+        self, variant: int, rounds: int, repeat: int, fresh: bool = False
+    ) -> Iterator[Step]:
+        """Add a round for each cell that needs controls and has had fewer than `rounds`.
+
+        With `fresh`, the cell's loss must show in this very repeat.
+        """
+        _, found = cases(self.log, self.experiment, self.machine, variant)
+        for cell, case in found.items():
+            if not needs_controls(case) or (fresh and not self._lost_in(repeat, cell, case.row)):
+                continue
+            begun = {t.request.repeat for kind in CONTROLS for t in self.log.of(cell, kind)}
+            done = case.row.controls.rounds if case.row.controls else 0
+            # A round that was interrupted or that failed is tried again, but not for ever.
+            if done < min(rounds, CONTROL_ROUNDS) and len(begun) <= CONTROL_ROUNDS:
+                yield from self._close(variant, repeat)
+                layout = replace(self._request(cell, repeat), repeat=len(begun))
+                yield from control_requests(layout, self.machine, case.row.effective_threads or 1)
+
+    def _lost_in(self, repeat: int, cell: Cell, row: Row) -> bool:
+        """The first repeat has no other to confirm it, so its loss must be a large one."""
+        boost = self.log.boosts(cell, self.experiment.baseline(cell.variant)).get(repeat)
+        if not (boost and row.boost and row.efficiency):
+            return False
+        return row.efficiency * boost / row.boost < (GOOD_EFFICIENCY if repeat else POOR_EFFICIENCY)
+
+    def _resumed_past(self, repeat: int) -> bool:
+        trials = self.log.trials
+        return any(t.request.kind == "layout" and t.request.repeat > repeat for t in trials)
+
+    def _baseline_is_stale(self, baseline: Cell) -> bool:
+        if self.log.ending(baseline):
+            return False
+        since = [trial.wall_seconds for trial in self._since(baseline) if trial.wall_seconds]
+        resumed = self.log.of(baseline)[-1].invocation != self.invocation
+        # With long models it would be due after every trial, and take half of the run.
+        return resumed or (len(since) >= 2 and sum(since) >= PAIRING_SECONDS)
+
+    def _since(self, baseline: Cell) -> list[Trial]:
+        since = []
+        for trial in reversed(self.log.trials):
+            if trial.cell == baseline and trial.request.kind == "layout":
+                break
+            since.append(trial)
+        return since
+
+    def _request(self, cell: Cell, repeat: int) -> Request:
+        return layout_request(self.experiment, self.machine, self.log, cell, repeat)
+
+    def _skip(self, cell: Cell, repeat: int) -> Trial | None:
+        baseline = self.experiment.baseline(cell.variant)
+        reason = repeat == 0 and skip_reason(
+            cell, baseline, self.machine, self.log, self.gpu_problem
+        )
+        return (
+            Trial(Request("layout", cell, repeat, (), 0, 0, 0), "skipped", reason)
+            if reason
+            else None
+        )

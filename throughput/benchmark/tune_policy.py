@@ -1,0 +1,176 @@
+"""The order of `tune`'s trials: explore, race, then measure the finalists afresh.
+
+Like the grid's policy it reads only the log, and besides that the time that is left.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from statistics import median_high
+
+from msgspec.structs import replace
+
+from throughput.analysis.ranking import standings
+from throughput.analysis.trial_log import TrialLog
+from throughput.benchmark.requests import cutoff_at, layout_request
+from throughput.benchmark.skip_reasons import skip_reason, workers_that_fit
+from throughput.benchmark.trial_loop import Step
+from throughput.records.experiment import Experiment
+from throughput.records.layout import ONE_GPU, Cell, Layout
+from throughput.records.machine import Machine
+from throughput.records.trial import Request, Trial
+from throughput.stats import MIN_REPEATS_FOR_INTERVAL
+
+RACE_SECONDS = 0.3
+# After one trial a layout this far behind is out. The margin shrinks with the root of the trials.
+MARGIN = 1.3
+MAX_RACES, MAX_FINALISTS = 6, 3
+# The shares of the budget by which exploring, and then racing, must end.
+EXPLORING_SHARE, RACING_SHARE = 0.6, 0.55
+
+
+@dataclass(frozen=True)
+class TunePolicy:
+    experiment: Experiment
+    machine: Machine
+    log: TrialLog
+    time_left: Callable[[], float]
+    gpu_problem: str | None = None
+
+    def steps(self) -> Iterator[Step]:
+        budget = self.time_left()
+        yield from self._explore(reserve=(1 - EXPLORING_SHARE) * budget)
+        yield from self._race(reserve=(1 - RACING_SHARE) * budget)
+        paces = None
+        while paces != (paces := standings(self.log)):  # A finalist that fails leaves them.
+            yield from self._finals()
+            if any(self.log.counted(cell) for cell in paces if cell != self._baseline):
+                return
+
+    def likely_layouts(self) -> list[Layout]:
+        return [
+            self._baseline.layout,
+            Layout(threads=min(2, max(1, int(self.machine.usable_cpus)))),
+        ]
+
+    def seconds_left(self) -> float:
+        return max(1, self.time_left())
+
+    @property
+    def _baseline(self) -> Cell:
+        return self.experiment.baseline(0)
+
+    def _explore(self, reserve: float) -> Iterator[Step]:
+        """Take a step along each line in turn, and leave a line once it has fallen well behind."""
+        yield self._race_trial(self._baseline)
+        lines = [[Cell(layout) for layout in line] for line in self._lines()]
+        for at in range(max(map(len, lines), default=0)):
+            for line in list(lines):
+                if not self.log.of(cell := line[at], "race"):
+                    # An answer needs one layout besides the baseline, whatever it costs.
+                    answered = len(standings(self.log)) > 1
+                    if answered and self.time_left() - self._cost(cell) < reserve:
+                        return
+                    yield self._race_trial(cell)
+                if at + 1 == len(line) or self._is_past_its_peak(line, at):
+                    lines.remove(line)
+
+    def _lines(self) -> list[list[Layout]]:
+        """Return the ways to move away from a full machine, the likeliest winner of each first."""
+        machine = self.machine
+        cores, cpus = max(1, int(machine.usable_cores)), max(1, math.ceil(machine.usable_cpus))
+        most = min(cpus, workers_that_fit(self._baseline, machine, self.log))
+        top = min(most, cores)
+        fewer = [round(top / 1.5**step) for step in range(12)]
+        lines = [[Layout(workers) for workers in fewer if workers > 1], [Layout(most)]]
+        # When memory is short, the workers that fit share all the CPUs, or all the cores.
+        shared = [Layout(most, cpus // most), Layout(top, cores // top)]
+        wider = [
+            Layout(min(most, cpus // 2**power), 2**power) for power in range(1, cpus.bit_length())
+        ]
+        mixes = [each for each in shared if each.threads > 1]
+        mixes += [each for each in wider if each.threads > cpus // most]
+        lines += [mixes, [Layout(top, 2)] * (cpus >= 4 * most)]
+        if (cards := len(machine.gpus.cards)) and not self.gpu_problem:
+            per_gpu = [each for each in (1, 2, 4, 8) if each == 1 or cards * each <= cpus]
+            lines.insert(2, [ONE_GPU, *(Layout(cards * each, gpus=cards) for each in per_gpu)])
+        if self._baseline.layout.gpus:  # The program needs a GPU.
+            lines = [line for line in lines if line and line[0].gpus]
+        return [list(dict.fromkeys(line)) for line in lines if line]
+
+    def _is_past_its_peak(self, line: list[Cell], at: int) -> bool:
+        paces, layout, following = standings(self.log), line[at].layout, line[at + 1].layout
+        if line[at] not in paces:  # Fewer workers may yet fit, or work; more on a GPU won't.
+            return bool(layout.gpus)
+        pace, leader = paces[line[at]], min(paces.values())
+        before = paces.get(line[at - 1], math.inf) if at else math.inf
+        if layout.gpus:
+            # The line ends at its most workers, which at best scale perfectly from here.
+            hopeless = pace * layout.workers / line[-1].layout.workers > leader
+            return hopeless or (layout.procs_per_gpu > 1 and pace > before / 1.1)
+        # Could the next layout win, even if it scaled perfectly from the baseline?
+        if paces.get(self._baseline, 0) / (following.workers * following.threads) > MARGIN * leader:
+            return True
+        return pace > MARGIN * leader and pace > before
+
+    def _race(self, reserve: float) -> Iterator[Step]:
+        """Give the next trial to the contender that has had the fewest."""
+        while len(contenders := self._contenders()) > 1:
+            cell = min(contenders, key=lambda each: len(self.log.of(each, "race")))
+            tried = len(self.log.of(cell, "race"))
+            if tried >= MAX_RACES or self.time_left() - self._cost(cell) < reserve:
+                return
+            yield self._race_trial(cell)
+
+    def _contenders(self) -> list[Cell]:
+        paces = standings(self.log)
+        leader = min(paces.values(), default=0)
+        return [
+            cell
+            for cell, pace in paces.items()
+            if pace <= leader * MARGIN ** (len(self.log.of(cell, "race")) ** -0.5)
+            and self.log.of(cell, "race")[-1].status == "ok"
+        ]
+
+    def _finals(self) -> Iterator[Step]:
+        """Take as many finalists as can have three repeats each, beside the baseline."""
+        baseline = self._baseline
+        finalists = [cell for cell in self._contenders() if cell != baseline][:MAX_FINALISTS]
+        references = [baseline] if baseline in standings(self.log) else []
+        while (
+            finalists[1:]
+            and MIN_REPEATS_FOR_INTERVAL * self._cost(*references, *finalists) > self.time_left()
+        ):
+            finalists.pop()
+        if any(cell.layout.gpus and cell.layout != ONE_GPU for cell in finalists):
+            references += [Cell(ONE_GPU)] * (Cell(ONE_GPU) not in (*references, *finalists))
+        for repeat in range(self.experiment.measure.repeats):
+            order = references + (finalists if repeat % 2 else finalists[::-1])
+            order = [cell for cell in order if not self.log.ending(cell)]
+            if repeat and self._cost(*order) > self.time_left():
+                break
+            for cell in order:
+                yield layout_request(self.experiment, self.machine, self.log, cell, repeat)
+        if finalists and self.log.seconds(baseline) and self._cost(baseline) < self.time_left():
+            last = max(self.log.seconds(baseline))
+            yield layout_request(self.experiment, self.machine, self.log, baseline, last)
+
+    def _race_trial(self, cell: Cell) -> Step:
+        repeat = len(self.log.of(cell, "race"))
+        if reason := skip_reason(cell, self._baseline, self.machine, self.log, self.gpu_problem):
+            return Trial(Request("race", cell, repeat, (), 0, 0, 0), "skipped", reason)
+        request = layout_request(self.experiment, self.machine, self.log, cell, repeat)
+        cutoff = None
+        if not cell.layout.gpus and (baselines := self.log.whole(self._baseline, "race")):
+            cutoff = cutoff_at(2 * min(standings(self.log).values(), default=math.inf), baselines)
+        # Any first model is as fast as this "usual" one, so the warm-up is a single block.
+        usual = request.timeout_seconds
+        return replace(
+            request, kind="race", seconds=RACE_SECONDS, cutoff=cutoff, usual_latency=usual
+        )
+
+    def _cost(self, *cells: Cell) -> float:
+        """Return what a trial of each should take: as its last did, or as trials usually do."""
+        usual = median_high([t.wall_seconds for t in self.log.trials if t.wall_seconds] or [0])
+        lasts = [(self.log.of(cell) or self.log.of(cell, "race"))[-1:] for cell in cells]
+        return sum(last[0].wall_seconds if last else usual for last in lasts)

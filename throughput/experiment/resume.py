@@ -1,0 +1,97 @@
+"""Refuses to add trials to a run that was measured under other conditions."""
+
+from typing import Any
+
+import msgspec
+
+from throughput.errors import InputError
+from throughput.machine.environment import HARNESS_PACKAGES, OVERRULED_VARIABLES
+from throughput.records.experiment import DataSpec, SklearnSpec, XgboostSpec
+from throughput.records.run import Manifest, SweepManifest
+
+
+def require_same(stored: Manifest, current: Manifest) -> None:
+    _require_equal(_conditions(stored), _conditions(current))
+
+
+def require_same_work(stored: Manifest, current: Manifest) -> None:
+    """For a run that may go on at another layout or on other machines."""
+
+    def work(manifest: Manifest) -> dict[str, dict[str, Any]]:
+        experiment = manifest.experiment
+        return {
+            "experiment": {
+                "[workload]": experiment.workload,
+                # As text, because the order of its keys numbers the candidates.
+                "[sweep]": msgspec.json.encode(experiment.sweep),
+                "the workload's code": manifest.workload_fingerprint,
+            },
+            "data": {"its fingerprint": manifest.data and manifest.data.fingerprint},
+        }
+
+    _require_equal(work(stored), work(current))
+
+
+def require_same_models(stored: SweepManifest, current: SweepManifest) -> None:
+    """For a sweep, whose scores must all come from the same libraries and kind of device."""
+    is_search = isinstance(stored.about.experiment.workload, XgboostSpec | SklearnSpec)
+    if stored.format == 1 and is_search:
+        raise InputError(
+            "can't resume, because version 0.1.0 used other folds and another encoding; finish it "
+            "with that version, or start a new run with another --out"
+        )
+
+    # Which optional libraries are recorded depends on what the caller happens to have imported.
+    in_both = stored.about.environment.packages.keys() & current.about.environment.packages.keys()
+
+    def setting(manifest: Manifest) -> dict[str, dict[str, Any]]:
+        packages, data = manifest.environment.packages, manifest.experiment.data or DataSpec()
+        return {
+            "software": {name: packages[name] for name in in_both - {*HARNESS_PACKAGES}},
+            "layout": {"the device": "GPU" if manifest.experiment.cells[0].layout.gpus else "CPU"},
+            "data": {"categorical": data.categorical, "positive": data.positive},
+        }
+
+    require_same_work(stored.about, current.about)
+    _require_equal(setting(stored.about), setting(current.about))
+
+
+def _require_equal(*conditions: dict[str, dict[str, Any]]) -> None:
+    """Compare facts by topic. They pass through JSON, as the stored ones already have."""
+    before, now = msgspec.json.decode(msgspec.json.encode(conditions))
+    for topic, facts in before.items():
+        for name in facts | now[topic]:
+            if (old := facts.get(name)) != (new := now[topic].get(name)):
+                change = f"was {old}, is {new}" if len(f"{old}{new}") < 80 else "differs"
+                raise InputError(
+                    f"can't resume, because the {topic} has changed ({name} {change}); "
+                    "change it back, or start a new run with another --out"
+                )
+
+
+def _conditions(manifest: Manifest) -> dict[str, dict[str, Any]]:
+    machine, software, experiment = manifest.machine, manifest.environment, manifest.experiment
+    variables = software.variables.items()
+    return {
+        "machine": {
+            "the CPU model": machine.model,
+            "the list of CPUs": machine.cpu_ids,
+            "the topology": machine.cpus,
+            "the CPU quota": machine.quota_cpus,
+            # A VM's total moves by a few pages from one boot to the next.
+            "the memory in GB": round(machine.memory_bytes / 1e9),
+            "the list of GPUs": [card.uuid for card in machine.gpus.cards],
+        },
+        "experiment": {
+            "[workload]": experiment.workload,
+            "[data]": experiment.data,
+            "[measure]": experiment.measure,
+            "[[grid]]": (experiment.variants, experiment.cells),
+            "the budget": manifest.budget_seconds,
+            "the workload's code": manifest.workload_fingerprint,
+        },
+        "data": {"its fingerprint": manifest.data and manifest.data.fingerprint},
+        "software": {"Python": software.python}
+        | software.packages
+        | {name: value for name, value in variables if name not in OVERRULED_VARIABLES},
+    }

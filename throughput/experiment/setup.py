@@ -1,0 +1,149 @@
+"""What is to be measured: an experiment, with its data read and its code at hand."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace as changed
+
+from throughput.errors import InputError, located
+from throughput.experiment.read import resolve
+from throughput.machine.environment import environment_kept
+from throughput.machine.topology import room_for_one_process
+from throughput.records.experiment import (
+    CommandSpec,
+    DataSpec,
+    Experiment,
+    FunctionSpec,
+    XgboostSpec,
+)
+from throughput.records.layout import ONE_GPU, Cell, Layout, Variant
+from throughput.records.machine import Machine
+from throughput.workloads.base import Job
+from throughput.workloads.loader import WorkloadLoader
+
+if TYPE_CHECKING:
+    from throughput.data.dataset import Dataset
+    from throughput.data.table import Table
+
+# The shortest trial of one of `tune`'s finalists.
+FINAL_SECONDS = 0.6
+_SAMPLE_ROWS = 500
+# What xgboost 3.2 holds at its peak for each feature, even one that is empty in every row.
+_XGBOOST_FEATURE_BYTES = 365
+
+
+@dataclass(frozen=True)
+class ExperimentSetup:
+    """`source` names the experiment in messages. `arrays` are X and y, when given in Python.
+
+    With a budget, the layouts are raced and not all measured. `document` is the experiment as it
+    was written, before its counts were resolved.
+    """
+
+    experiment: Experiment
+    machine: Machine
+    source: str
+    folder: Path
+    document: dict[str, Any]
+    pickled: bytes | None = None
+    arrays: tuple[Any, Any] | None = None
+    budget_seconds: float | None = None
+
+    @property
+    def loader(self) -> WorkloadLoader:
+        return WorkloadLoader(self.experiment.workload, self.folder, self.pickled)
+
+    def on(self, machine: Machine) -> "ExperimentSetup":
+        """Return the same setup for another machine."""
+        with located(self.source):
+            experiment = resolve(self.document, self.experiment.name, machine)
+        if self.budget_seconds:
+            experiment = racing_experiment(experiment, machine)
+        return replace(self, experiment=experiment, machine=machine)
+
+    def jobs(self) -> list[Job]:
+        """Return a job for each distinct set of parameters, threads and device."""
+        experiment = self.experiment
+        kinds = {(c.variant, c.layout.threads, bool(c.layout.gpus)): None for c in experiment.cells}
+        params = [experiment.workload.params | variant.params for variant in experiment.variants]
+        return [Job(0, threads, "cuda" if gpu else "cpu", params[at]) for at, threads, gpu in kinds]
+
+    def read_data(self) -> "Dataset | None":
+        """Return the data in the order that models will see it, or None for a workload without."""
+        experiment, workload = self.experiment, self.experiment.workload
+        given = experiment.data is not None or self.arrays is not None
+        sizes = [variant.rows for variant in experiment.variants if variant.rows]
+        if isinstance(workload, CommandSpec) and given:
+            raise InputError("data: a command reads its own files; remove [data]")
+        if isinstance(workload, CommandSpec | FunctionSpec) and not given:
+            if sizes:
+                raise InputError("grid.rows: there is no [data] to take rows from; use params")
+            return None
+
+        with environment_kept():
+            data = self._load(experiment.data or DataSpec())
+        if max(sizes, default=0) > data.summary.rows:
+            raise InputError(
+                f"grid.rows: {max(sizes):,} is more than the {data.summary.rows:,} in the data"
+            )
+        # A function makes its own split, and may rely on the order.
+        if isinstance(workload, FunctionSpec):
+            return data
+        return data.shuffled(max(sizes) if len(sizes) == len(experiment.variants) else None)
+
+    def read_table(self, split_by: str | int | None = None) -> "Table":
+        """Return the typed columns. `split_by` names one that a sweep's folds follow."""
+        from throughput.data.arrays import table_of
+        from throughput.data.dataset import require_memory
+        from throughput.data.load import load_table
+
+        spec, room_bytes = self.experiment.data or DataSpec(), room_for_one_process(self.machine)
+        if self.arrays is None:
+            table = load_table(spec, self.folder, room_bytes, split_by)
+        else:
+            table = table_of(*self._given_arrays(spec), spec, split_by)
+        if table.matrix is not None and isinstance(self.experiment.workload, XgboostSpec):
+            width = table.matrix.shape[1]
+            what, remedy = f"data: a width of {width:,} features", "number them without gaps"
+            require_memory(what, width * _XGBOOST_FEATURE_BYTES, room_bytes, remedy)
+        return table
+
+    def _load(self, spec: DataSpec) -> "Dataset":
+        from throughput.data.arrays import from_arrays
+        from throughput.data.encode import encode
+
+        if self.arrays is not None and not isinstance(self.experiment.workload, XgboostSpec):
+            return from_arrays(*self._given_arrays(spec), spec)
+        table = self.read_table()
+        with located(spec.path or "data"):
+            return encode(table, spec)
+
+    def _given_arrays(self, spec: DataSpec) -> tuple[Any, Any]:
+        if spec.builtin or spec.path or spec.synthetic:
+            raise InputError("data: the experiment names its data, and X is given too; keep one")
+        assert self.arrays
+        return self.arrays
+
+
+def sample_of(data: "Dataset") -> "Dataset":
+    """Take a few rows to try a workload on, led by one with a missing value if there is any."""
+    import numpy as np
+    import pandas as pd
+    from scipy import sparse
+
+    X = data.X
+    if sparse.issparse(X):
+        gaps = np.searchsorted(X.indptr, np.flatnonzero(pd.isna(X.data))[:1], side="right") - 1
+    else:
+        missing = np.asarray(pd.isna(X)).reshape(X.shape[0], -1)
+        gaps = np.flatnonzero(missing.any(axis=1))[:1]
+    return data.take(np.concatenate([gaps, data.mixed_order()[:_SAMPLE_ROWS]]))
+
+
+def racing_experiment(experiment: Experiment, machine: Machine) -> Experiment:
+    """Replace the grid by its extremes, which is enough to check a workload's parameters."""
+    layouts = [experiment.measure.baseline, Layout(threads=max(1, int(machine.usable_cpus)))]
+    cells = dict.fromkeys(map(Cell, layouts + [ONE_GPU] * bool(machine.gpus.cards)))
+    measure = changed(experiment.measure, seconds=FINAL_SECONDS, models_per_worker=1)
+    return changed(experiment, measure=measure, variants=(Variant(),), cells=tuple(cells))

@@ -1,0 +1,246 @@
+"""Runs one trial from the host: launch, warm up, start together, supervise, collect."""
+
+import errno
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError
+from threading import Thread
+from time import monotonic, sleep, time
+from typing import Any, Literal
+from uuid import uuid4
+
+from distributed import Client, Future, KilledWorker, Scheduler
+from msgspec.structs import replace
+
+from throughput.local.children import Child, epitaph
+from throughput.local.fork_server import start_workers
+from throughput.local.telemetry import TelemetrySampler
+from throughput.local.trial_worker import Failure, SharedCounters, Window, run_stage
+from throughput.local.worker import WorkerConfig
+from throughput.machine.gpu_meter import GpuMeter
+from throughput.records.machine import Machine
+from throughput.records.trial import Telemetry, Trial, WarmUp
+from throughput.units import duration
+
+# A hang is reported as one, and not as a slow layout, if its timeout is at most this far away.
+_WORTH_WAITING_SECONDS = 60
+_IDLE_CPUS = 0.02
+# A layout may pay once for what the baseline lacks, so its warm-up is not cut short before this.
+# Oversubscribed threads get no such grace: they spin against each other, and are slow for good.
+_ONE_OFF_SECONDS = 15
+_MODELS_WHEN_QUEUED = 8
+_CHECK_SECONDS = 0.3
+
+_BEAT_SECONDS = 0.1
+
+
+class _Stopped(Exception):
+    def __init__(self, status: Literal["cut", "failed", "timeout"], reason: str | None) -> None:
+        self.status, self.reason = status, reason
+
+
+class RunningTrial:
+    def __init__(
+        self,
+        config: WorkerConfig,
+        machine: Machine,
+        client: Client,
+        scheduler: Scheduler,
+        fork_server: Child,
+        meters: Sequence[GpuMeter],
+        check_caller: Callable[[], None],
+    ) -> None:
+        assert config.trial
+        self._config, self._request = config, config.trial.request
+        self._machine, self._client, self._scheduler = machine, client, scheduler
+        self._fork_server, self._meters, self._check_caller = fork_server, meters, check_caller
+        self._numbers = range(len(self._request.slots))
+        self._counters = SharedCounters.create(config.counters, len(self._numbers))
+        self._pids: list[int] = []
+        self._next_check = 0.0
+        self._futures: list[Future[Any]] = []
+
+    def run(self) -> Trial:
+        trial, sampler = Trial(self._request, "ok", at=time()), None
+        try:
+            trial = replace(trial, launch_seconds=self._launch())
+            slots = self._request.slots
+            sampler = TelemetrySampler(
+                self._machine, slots, self._fork_server.pid, self._pids, self._meters
+            )
+            telemetry, middle, windows = self._measure(sampler, fewest=self._warm_up(sampler))
+            usage = {name: sum(w.usage[name] for w in windows) for name in windows[0].usage}
+            workers = tuple(window.record for window in windows)
+            trial = replace(
+                trial, at=middle, workers=workers, telemetry=replace(telemetry, **usage)
+            )
+        except _Stopped as stop:
+            trial = replace(trial, status=stop.status, reason=stop.reason)
+            if not sampler or stop.status != "cut":
+                return trial
+            trial = self._cut_short(trial, sampler.telemetry())
+        finally:
+            self._counters.close()
+            self._futures.clear()
+        return replace(trial, threads=sampler.active_threads or None, memory=sampler.memory())
+
+    def _launch(self) -> float:
+        start = monotonic()
+        self._pids = list(start_workers(self._fork_server, self._config, self._numbers).values())
+        names = [self._config.name(number) for number in self._numbers]
+        limit = max(self._request.timeout_seconds, 120 + len(names))
+        while not all(name in self._scheduler.aliases for name in names):
+            self._check_processes()
+            if monotonic() - start > limit:
+                raise _Stopped("timeout", f"the workers did not start in {duration(limit)}")
+            sleep(0.01)
+        return monotonic() - start
+
+    def _warm_up(self, sampler: TelemetrySampler) -> int:
+        """Return the fewest models that each worker must then finish."""
+        start, cutoff = monotonic(), self._request.cutoff
+        layout = self._request.cell.layout
+        crowded = layout.workers * layout.threads > self._machine.usable_cpus
+        grace = 0 if crowded and layout.threads > 1 else _ONE_OFF_SECONDS
+        self._submit("warm up", None)
+        while not all(done := [future.done() for future in self._futures]):
+            # A worker that lags when others have settled is no sign of the layout's rate.
+            fair = cutoff and monotonic() - start > grace and not any(done)
+            self._supervise(
+                sampler, start, cutoff.warm_up_seconds_per_model if cutoff and fair else None
+            )
+            sleep(min(0.2, 0.01 + (monotonic() - start) / 50))
+        warm_ups = self._results()
+        queued = self._request.kind in ("layout", "race") and self._queued(warm_ups, sampler)
+        return max(self._request.models_per_worker, _MODELS_WHEN_QUEUED * queued)
+
+    def _queued(self, warm_ups: Sequence[WarmUp], sampler: TelemetrySampler) -> bool:
+        """Whether the workers took turns at something other than the CPUs, such as a lock.
+
+        The first in line then skips one wait, which flatters a short window: with one model each,
+        eight workers behind one lock would seem 2.7 times as fast as one.
+        """
+        firsts, used = [each.first_seconds for each in warm_ups], sampler.telemetry()
+        if max(firsts) < 1.5 * min(firsts):
+            return False
+        cpus = min(len(firsts), self._machine.usable_cpus)
+        return (used.cpu_seconds or 0) < 0.7 * cpus * used.seconds
+
+    def _measure(
+        self, sampler: TelemetrySampler, fewest: int
+    ) -> tuple[Telemetry, float, list[Window]]:
+        self._counters.reset(self._request.first_index)
+        start = monotonic() + 0.05 + 0.01 * len(self._numbers)  # Time for every task to arrive.
+        self._submit("train", (start, fewest))
+        sleep(max(0, start - monotonic()))
+        sampler.begin()
+        cutoff, earliest_close = self._request.cutoff, start + self._request.seconds
+        while not self._counters.closed:
+            self._supervise(sampler, start, cutoff.seconds_per_model if cutoff else None)
+            # The close is seen within 1% of the window, and before it is possible, less is asked.
+            now = monotonic()
+            sleep(min(0.2, max(earliest_close - now, (now - start) / 100, 0.005)))
+        telemetry = sampler.telemetry()
+        middle = time() - telemetry.seconds / 2
+        self._counters.release()
+        while not all(future.done() for future in self._futures):
+            self._supervise(None, start, None)
+            sleep(0.01)
+        return telemetry, middle, self._results()
+
+    def _submit(self, stage: str, window: tuple[float, int] | None) -> None:
+        kind, layout = self._request.kind, self._request.cell.layout
+        label = f"{stage} {layout.shape}" + ("" if kind == "layout" else f" {kind}")
+        self._futures = [
+            self._client.submit(
+                run_stage, window, key=f"{label}-{uuid4().hex}", workers=[self._config.name(n)]
+            )
+            for n in self._numbers
+        ]
+
+    def _results(self) -> list[Any]:
+        """Return the results of the tasks that are done, or stop at the first failure."""
+        try:
+            results = [future.result() for future in self._futures if future.done()]
+        except (KilledWorker, CancelledError):
+            for _ in range(
+                100
+            ):  # Dask sees a closed socket before the fork_server sees the status.
+                self._check_processes()
+                sleep(0.02)
+            raise _Stopped("failed", "a worker lost its connection to the scheduler") from None
+        for result in results:
+            if isinstance(result, Failure):
+                if result.disk_full:
+                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+                raise _Stopped("failed", result.reason)
+        return results
+
+    def _check_processes(self) -> None:
+        if (
+            monotonic() < self._next_check
+        ):  # A round trip to the fork_server costs the workers time.
+            return
+        self._next_check = monotonic() + _CHECK_SECONDS
+        self._check_caller()
+        for pid, status in self._fork_server.ask("poll").items():
+            if pid in self._pids:
+                log = self._config.log(self._pids.index(pid))
+                raise _Stopped("failed", f"a worker {epitaph(status, log)}")
+
+    def _supervise(
+        self, sampler: TelemetrySampler | None, start: float, limit: float | None
+    ) -> None:
+        """Stop the trial if a worker has died, failed or hung, or it can't beat `limit`."""
+        self._check_processes()
+        busy_since = self._counters.busy_since.tolist()
+        # A task that failed is done with its model still in flight.
+        if any(busy_since[n] and self._futures[n].done() for n in self._numbers):
+            self._results()
+        now, timeout = monotonic(), self._request.timeout_seconds
+        oldest = now - min(filter(None, busy_since), default=now)
+        if oldest > timeout:
+            raise _Stopped("timeout", f"a model ran past the timeout of {duration(timeout)}")
+        if sampler:
+            sampler.sample_if_due()
+
+        elapsed = now - start
+        if limit and elapsed > max(3, 2 * self._request.seconds):
+            # Even if every model in flight ended now, the rate would be no more than this.
+            max_models = sum(self._counters.finished) + len(self._numbers)
+            hanging = oldest > elapsed / 2 and timeout - oldest <= _WORTH_WAITING_SECONDS
+            if elapsed / max_models > limit and not hanging:
+                raise _Stopped("cut", None)
+
+    def _cut_short(self, trial: Trial, telemetry: Telemetry) -> Trial:
+        cpu_seconds = telemetry.cpu_seconds
+        idle = cpu_seconds is not None and cpu_seconds < _IDLE_CPUS * telemetry.seconds
+        if idle and not any(self._counters.finished):
+            reason = f"it seems to hang: no model ended in {duration(telemetry.seconds)}, CPUs idle"
+            return replace(trial, status="timeout", reason=reason)
+        return replace(trial, at=time() - telemetry.seconds / 2, telemetry=telemetry)
+
+
+class PauseDetector:
+    """A thread sleeps briefly again and again, and keeps the most by which it overslept.
+
+    It reads the wall clock, because the monotonic one stands still during a suspend.
+    """
+
+    def __init__(self) -> None:
+        self.restart()
+        Thread(target=self._beat, name="pauses", daemon=True).start()
+
+    def restart(self) -> None:
+        self._last_beat, self._longest = time(), 0.0
+
+    @property
+    def longest_seconds(self) -> float:
+        """The longest pause since `restart`, even if the thread has yet to wake from it."""
+        return max(time() - self._last_beat - _BEAT_SECONDS, self._longest)
+
+    def _beat(self) -> None:
+        while True:
+            sleep(_BEAT_SECONDS)
+            self._longest = self.longest_seconds
+            self._last_beat = time()

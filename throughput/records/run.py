@@ -1,0 +1,143 @@
+"""The manifest and the records of each kind of run: measured, on a cluster, imported or swept."""
+
+from datetime import UTC, datetime
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from throughput.records.experiment import Experiment, Task
+from throughput.records.layout import Layout, Variant
+from throughput.records.machine import Environment, Machine
+
+FORMAT = 2
+
+ColumnType = Literal["number", "boolean", "date", "categorical"]
+
+
+class ClusterManifest(Struct, frozen=True, tag_field="kind", tag="cluster"):
+    format: int
+    created: str
+
+
+class ClusterWarning(Struct, frozen=True):
+    """A warning about the cluster or, with a `host`, why that one's measurement stopped."""
+
+    text: str
+    host: str | None = None
+
+
+class Transfer(Struct, frozen=True):
+    """Messages between pairs of workers. With `both_ways`, a rate counts both directions."""
+
+    pairs: int
+    message_bytes: int
+    both_ways: bool
+    between_hosts: bool
+    total_bytes_per_second: float
+    pair_bytes_per_second: float
+
+
+class Column(Struct, frozen=True):
+    """An input column, and how many features it became."""
+
+    name: str
+    type: ColumnType
+    features: int = 1
+    missing: int = 0
+
+
+class DataSummary(Struct, frozen=True):
+    """The data as the models see it. `notes` are what the user should know of its preparation."""
+
+    rows: int
+    features: int
+    task: Task | None
+    classes: int | None
+    fingerprint: str
+    size_bytes: int
+    target: str | None = None
+    columns: tuple[Column, ...] = ()
+    dropped_rows: int = 0
+    notes: tuple[str, ...] = ()
+
+
+class Manifest(Struct, frozen=True, tag_field="kind", tag="measured"):
+    """`startup_seconds` is what a job pays once before it forks: reading data and importing."""
+
+    format: int
+    created: str
+    label: str | None
+    machine: Machine
+    environment: Environment
+    experiment: Experiment
+    data: DataSummary | None = None
+    workload_fingerprint: str | None = None
+    startup_seconds: float | None = None
+    # Set by `tune`, whose layouts are those of its trials, since it chooses them as it goes.
+    budget_seconds: float | None = None
+    # Set on a user's cluster. The transfer is of a large message, one way, between two workers.
+    host: str | None = None
+    transfer: Transfer | None = None
+    # Shared by the two runs that `compare` interleaved, whose repeats are therefore pairs.
+    pairing: str | None = None
+
+
+def now() -> str:
+    """Return the time in the form of `created`."""
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+class ImportedManifest(Struct, frozen=True, tag_field="kind", tag="imported"):
+    """`source` is the table's file name. `notes` say what was left out of it."""
+
+    format: int
+    created: str
+    label: str | None
+    source: str
+    cores: int | None
+    cpus: int | None
+    notes: tuple[str, ...] = ()
+
+
+class Reported(Struct, frozen=True):
+    """One row of the table. Only a run's own `layouts.csv` gives the last two."""
+
+    layout: Layout
+    variant: Variant
+    seconds_per_model: Annotated[float, Meta(gt=0)]
+    models: int | None = None
+    interval: tuple[float, float] | None = None
+    best: bool = False
+
+
+class SweepManifest(Struct, frozen=True, tag_field="kind", tag="sweep"):
+    """`about` is as for a measurement. Its experiment's `sweep` section defines the candidates."""
+
+    format: int
+    about: Manifest
+
+
+class Fitted(Struct, frozen=True, tag="Fitted", omit_defaults=True):
+    """One model: a candidate on one fold.
+
+    `results` has scikit-learn's names, such as `test_score` and `fit_time`, and None for NaN.
+    """
+
+    candidate: int
+    fold: int
+    seconds: float
+    results: dict[str, float | None] = {}
+    error: str | None = None
+    # What a function returned, in the run's folder.
+    result_file: str | None = None
+
+
+class Invocation(Struct, frozen=True, tag="Sitting"):
+    """The end of one command's work on a sweep, and what it had forecast after a tenth of it."""
+
+    layout: str
+    seconds: float
+    forecast_seconds: float | None
+    model_file: str | None = None
+    warnings: tuple[str, ...] = ()
+    hosts: int = 1

@@ -1,0 +1,136 @@
+"""What each of a cluster's workers was given, and whether it can run this package."""
+
+import asyncio
+import os
+import pkgutil
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
+from typing import Any
+
+from throughput import __version__
+from throughput.errors import InputError, describe
+from throughput.machine.environment import read_environment
+from throughput.machine.files import read_text
+from throughput.machine.topology import this_machine
+from throughput.records.machine import Machine
+from throughput.remote.client import ClusterClient
+from throughput.units import listing
+
+_SURVEY_SECONDS = 15
+_TRAINING_PACKAGES = ("scikit-learn", "xgboost")
+# The standard library resolves this, so a worker can be asked whatever it has installed.
+_VERSION = "throughput:__version__"
+_REMEDY = f"install model-throughput {__version__} there, as it is here"
+
+
+@dataclass(frozen=True)
+class WorkerInfo:
+    """One worker. `machine` is its own share of its host, and `boot` tells kernels apart."""
+
+    address: str
+    host: str
+    threads: int
+    memory_bytes: int
+    machine: Machine
+    packages: dict[str, str]
+    boot: str
+
+    @property
+    def card(self) -> str | None:
+        """The GPU that "cuda" means in this worker."""
+        return next((card.uuid for card in self.machine.gpus.cards), None)
+
+
+def request_info(cluster: ClusterClient, address: str) -> Future[WorkerInfo | str]:
+    """Start to find out about a worker. A text finishes the sentence "The worker ..."."""
+
+    async def ask() -> WorkerInfo | str:
+        run = cluster.client.run
+        try:
+            if problem := await _mismatch(run(pkgutil.resolve_name, _VERSION, workers=[address])):
+                return problem
+            worker: WorkerInfo = (await run(_read_info, workers=[address]))[address]
+        except Exception as error:
+            return f"could not be asked ({describe(error)})"
+        return worker
+
+    return cluster.start(ask)
+
+
+def worker_infos(cluster: ClusterClient) -> list[WorkerInfo]:
+    """Return every worker, or refuse a cluster that has none or any that can't take part."""
+    if not (addresses := sorted(cluster.threads())):
+        raise InputError(
+            "--scheduler: the cluster has no workers; start some, or wait until its jobs do"
+        )
+    surveys = {address: request_info(cluster, address) for address in addresses}
+    wait(surveys.values(), _SURVEY_SECONDS + len(surveys) / 10)
+    workers, unfit = [], defaultdict(list)
+    for address, answer in surveys.items():
+        found = "gave no answer; is it stuck?" if answer.cancel() else answer.result()
+        if isinstance(found, WorkerInfo):
+            workers.append(found)
+        else:
+            unfit[found].append(address)
+    for problem, (first, *rest) in unfit.items():
+        likewise = f" The same goes for {listing(rest)}." if rest else ""
+        raise InputError(f"--scheduler: the worker at {first} {problem}.{likewise}")
+    return workers
+
+
+def require_package_on_scheduler(cluster: ClusterClient) -> None:
+    """A scheduler unpickles the tasks that it is sent."""
+    client = cluster.client
+    if problem := cluster.ask(
+        lambda: _mismatch(client.run_on_scheduler(pkgutil.resolve_name, _VERSION))
+    ):
+        raise InputError(f"--scheduler: the scheduler {problem}")
+
+
+def by_host(workers: Iterable[WorkerInfo]) -> dict[str, list[WorkerInfo]]:
+    hosts = defaultdict(list)
+    for worker in sorted(workers, key=lambda each: each.address):
+        hosts[worker.host].append(worker)
+    return dict(hosts)
+
+
+def other_training_library(worker: WorkerInfo, first: WorkerInfo) -> str | None:
+    """Finish the sentence "The worker ...", if its scores can't be ranked with the first's."""
+    for name in _TRAINING_PACKAGES:
+        own, expected = (each.packages.get(name) for each in (worker, first))
+        if own and expected and own != expected:
+            return f"has {name} {own}, and the one at {first.address} has {expected}"
+    return None
+
+
+def unlike_libraries(workers: Sequence[WorkerInfo]) -> Iterator[str]:
+    for name, own in read_environment((), ()).packages.items():
+        if others := {worker.packages.get(name, "none") for worker in workers} - {own}:
+            yield f"Workers have {name} {listing(sorted(others))}, and this process has {own}."
+
+
+async def _mismatch(asking: Any) -> str | None:
+    try:
+        answer = await asking
+    except (ImportError, AttributeError):
+        return f"does not have this package; {_REMEDY}"
+    (version,) = answer.values() if isinstance(answer, dict) else [answer]
+    return None if version == __version__ else f"has version {version} of this package; {_REMEDY}"
+
+
+async def _read_info(dask_worker: Any) -> WorkerInfo:
+    def read() -> WorkerInfo:
+        machine = this_machine()
+        return WorkerInfo(
+            address=dask_worker.address,
+            host=dask_worker.address.partition("://")[2].rpartition(":")[0].strip("[]") or "local",
+            threads=dask_worker.state.nthreads,
+            memory_bytes=dask_worker.memory_manager.memory_limit or machine.available_bytes,
+            machine=machine,
+            packages=read_environment((), ()).packages,
+            boot=read_text("/proc/sys/kernel/random/boot_id") or os.uname().nodename,
+        )
+
+    return await asyncio.to_thread(read)

@@ -1,0 +1,83 @@
+"""Keeps things on a user's worker for exactly as long as a client wants them.
+
+A lease is a Dask key on that worker. The scheduler frees a client's keys when it goes, however it
+goes, and a thread here then puts everything away.
+"""
+
+import asyncio
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import AbstractContextManager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from throughput.errors import MeasurementError
+
+_GIVEN_UP = ("released", "cancelled", "forgotten", "error")
+_states: dict[str, Any] = {}
+_release_requests: dict[str, threading.Event] = {}
+
+
+class StateReleased(MeasurementError):
+    def __str__(self) -> str:
+        return "the worker is closing, or another client has moved its keys"
+
+
+def hold_state(
+    worker: Any, lease: str, opening: Callable[[Path], AbstractContextManager[Any]]
+) -> Future[None]:
+    """Enter a context with a private folder. The future says when `get_state` has its value."""
+    entered, release_requested = Future[None](), threading.Event()
+
+    def keep() -> None:
+        try:
+            with (
+                TemporaryDirectory(
+                    prefix="throughput-", dir=worker.local_directory, ignore_cleanup_errors=True
+                ) as folder,
+                opening(Path(folder)) as _states[lease],
+            ):
+                entered.set_result(None)
+                while not release_requested.wait(0.2) and _is_held(worker, lease):
+                    pass
+                del _states[lease]
+        except BaseException as error:
+            if not entered.done():
+                entered.set_exception(error)
+        finally:
+            _states.pop(lease, None)
+            _release_requests.pop(lease, None)
+
+    _release_requests[lease] = release_requested
+    threading.Thread(target=keep, name="throughput", daemon=True).start()
+    return entered
+
+
+def get_state(lease: str) -> Any:
+    if lease not in _states:
+        raise StateReleased
+    return _states[lease]
+
+
+async def release_state(lease: str) -> None:
+    """Return when everything has been put away."""
+    while release_requested := _release_requests.get(lease):
+        release_requested.set()
+        await asyncio.sleep(0.01)
+
+
+def variables_without_nannys(worker: Any) -> dict[str, str]:
+    """Return a worker's variables less its Nanny's, one of which slows malloc."""
+    import dask
+
+    nannys = dask.config.get("distributed.nanny.pre-spawn-environ") if worker.nanny else {}
+    return {name: value for name, value in os.environ.items() if name not in nannys}
+
+
+def _is_held(worker: Any, lease: str) -> bool:
+    task = worker.state.tasks.get(lease)
+    closing = worker.status.name in ("closing", "closed")
+    return task is not None and task.state not in _GIVEN_UP and not closing
