@@ -1,11 +1,11 @@
-"""What the benchmarks share: alternating pairs, and one trial at a time on a live host."""
+"""What the benchmarks share: alternating pairs, and one trial at a time on a live supervisor."""
 
 import sys
 from contextlib import contextmanager
 from pathlib import Path
 
-from throughput.local.executor import Work, scratch_folder, start_host
-from throughput.machine.topology import this_machine
+from throughput.local.supervisor import Work, start_supervisor
+from throughput.machine.resources import this_machine
 from throughput.placement import place
 from throughput.records.layout import Cell, Layout, Variant
 from throughput.records.trial import Request
@@ -29,7 +29,7 @@ def ratio_in_pairs(ours, peer, pairs):
 @contextmanager
 def trials(loader, ids):
     """Yield a function that runs one trial of a layout."""
-    with scratch_folder() as scratch, start_host(MACHINE, scratch, None) as executor:
+    with start_supervisor(MACHINE) as executor:
         executor.prepare(Work(loader, tuple(map(Layout.parse, ids)), (Variant(),), 600))
 
         def run(id, seconds, kind="layout", **fields):

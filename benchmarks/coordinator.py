@@ -15,8 +15,8 @@ from common import HERE, ratio_in_pairs
 sys.path.append(str(HERE.parent / "tests"))
 from support.clusters import running_cluster
 
-from throughput.api.measure import setup_of
 from throughput.api.sweep import run_sweep
+from throughput.experiment.setup import setup_of
 from throughput.observer import Observer
 
 WORKERS, WAVES = 4, 20

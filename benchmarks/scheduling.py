@@ -14,7 +14,7 @@ from common import MACHINE, ratio_in_pairs
 
 from throughput.analysis.sweep import Candidates
 from throughput.local.fork_server import Preload
-from throughput.local.pool import open_pool
+from throughput.local.supervisor import PoolPlan, start_supervisor
 from throughput.records.experiment import FunctionSpec, SweepSection
 from throughput.records.layout import Layout
 from throughput.search.dispatch import Dispatcher
@@ -30,9 +30,10 @@ def sweep(fit, models, workers):
     loader = WorkloadLoader(FunctionSpec("fit"), Path(), cloudpickle.dumps(fit))
     trainer = IndexedModels(loader, Candidates(SweepSection(models=models)))
     preload = Preload(loader, (IndexedModels.__module__,))
-    with open_pool(MACHINE, Layout(workers), preload, None) as pool:
+    with start_supervisor(MACHINE, pool=PoolPlan(preload, Layout(workers))) as pool:
+        client = pool.start_pool(Layout(workers))
         backlog = trainer.backlog(())
-        crew, before = OwnCrew(pool, trainer, backlog), family_bytes()
+        crew, before = OwnCrew(pool, client, trainer, backlog), family_bytes()
         Dispatcher(crew, backlog, lambda fitted: None).run()
         seconds = time.monotonic() - backlog.started
         return seconds, backlog.first_forecast_seconds, family_bytes() - before

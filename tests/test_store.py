@@ -2,6 +2,8 @@ import errno
 import fcntl
 import os
 import resource
+import subprocess
+import sys
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -58,7 +60,7 @@ def disk_full_at(size_bytes):
 
 def test_a_run_is_read_as_it_was_written(run):
     assert read_run(run) == (MANIFEST, [trial(0), trial(1)])
-    assert set(contents(run)) == {"manifest.json", "trials.jsonl"}
+    assert set(contents(run)) == {"manifest.json", "trials.jsonl", ".lock"}
 
 
 @pytest.mark.parametrize("lost_bytes", [1, 50])
@@ -141,10 +143,14 @@ def test_a_second_writer_is_refused_and_disturbs_nothing(tmp_path, resume):
     assert read_run(tmp_path)[1] == [trial(0)]
 
 
-def test_a_writer_does_not_take_over_a_file_that_another_has_just_removed(tmp_path, monkeypatch):
-    monkeypatch.setattr(fcntl, "flock", lambda *_: (tmp_path / "trials.jsonl").unlink())
-    with pytest.raises(InputError, match="another command"), write_run(tmp_path, "xgb", False):
-        pass
+def test_a_writer_in_another_process_is_refused(tmp_path):
+    code = (
+        "from pathlib import Path\nfrom throughput.store import write_run\n"
+        "with write_run(Path(), 'xgb', resume=True): pass"
+    )
+    with write_run(tmp_path, "xgb", resume=False):
+        done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True)
+    assert b"another command is writing this run" in done.stderr
 
 
 def test_a_file_system_without_locks_is_refused(tmp_path, monkeypatch):

@@ -1,16 +1,70 @@
-"""The errors that end a command with a message instead of a traceback."""
+"""The errors that end a command with a message, and descriptions of why a model failed."""
 
+import os
+import signal
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
+from typing import IO, NamedTuple
+
+_SIGNAL_HINTS = {"SIGKILL": "perhaps for lack of memory", "SIGALRM": "it ran past its timeout"}
 
 
 class InputError(ValueError):
     """Something that the user gave is wrong. The message says where, what, and what to do."""
 
 
+class ParameterError(InputError):
+    """One parameter of a model is wrong, and `name` says which."""
+
+    def __init__(self, message: str, name: str = "") -> None:
+        super().__init__(message)
+        self.name = name
+
+
 class MeasurementError(RuntimeError):
     """The measurement itself broke down, through no fault of a model. The run can be resumed."""
+
+
+class Failure(NamedTuple):
+    """Why a model or a process failed.
+
+    `reason` is the whole account. `cause` is the part of it that holds no message or output of the
+    user's code, and so no secret.
+    """
+
+    reason: str
+    cause: str
+
+    @classmethod
+    def plain(cls, text: str) -> "Failure":
+        """Return a failure that is described in this package's own words alone."""
+        return cls(text, text)
+
+    @classmethod
+    def of(cls, error: BaseException, where: str = "") -> "Failure":
+        if isinstance(error, ProcessError):
+            return error.failure
+        return cls(describe(error) + where, type(error).__name__ + where)
+
+    @classmethod
+    def with_output(cls, cause: str, output: str) -> "Failure":
+        return cls(f"{cause}; its output ends: {output}" if output else cause, cause)
+
+    def after(self, words: str) -> "Failure":
+        """Put some words of this package's own before both texts."""
+        return Failure(f"{words} {self.reason}", f"{words} {self.cause}")
+
+
+class ProcessError(Exception):
+    """Another process ended too soon, or did not do its job."""
+
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure)
+        self.failure = failure
+
+    def __str__(self) -> str:
+        return self.failure.reason
 
 
 @contextmanager
@@ -38,3 +92,18 @@ def describe(error: BaseException) -> str:
     message = str(error).split("Stack trace:")[0].strip()[:2000]
     message = message.encode(errors="backslashreplace").decode()  # A file name may not be text.
     return f"{type(error).__name__}: {message}" if message else type(error).__name__
+
+
+def describe_exit(status: int) -> str:
+    """Finish the sentence "The process ...", given a status in the form that `subprocess` uses."""
+    if status >= 0:
+        return f"exited with status {status}"
+    name = next((known.name for known in signal.Signals if known == -status), f"signal {-status}")
+    hint = _SIGNAL_HINTS.get(name) or signal.strsignal(-status)
+    return f"was killed by {name} ({str(hint).lower()})"
+
+
+def tail(file: IO[bytes], max_bytes: int = 800) -> str:
+    """Return the end of a process's output."""
+    file.seek(max(0, file.seek(0, os.SEEK_END) - max_bytes))
+    return file.read().decode(errors="replace").strip()

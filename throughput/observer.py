@@ -1,11 +1,11 @@
-"""Who hears how a command is going."""
+"""The interface through which a long command reports how it is going."""
 
 import logging
 from pathlib import Path
 
 
 class Observer:
-    """This one says nothing."""
+    """The base class ignores everything."""
 
     def dashboard(self, link: str) -> None:
         pass
@@ -13,11 +13,11 @@ class Observer:
     def began(self, folder: Path) -> None:
         """From now on the run can be resumed."""
 
-    def trial(self, title: str, seconds_left: float) -> None:
+    def progress(self, title: str, seconds_left: float) -> None:
         pass
 
     def warn(self, text: str) -> None:
-        """This should not wait for the report."""
+        """Pass on a warning that should not wait for the final report."""
 
 
 class Logging(Observer):

@@ -1,18 +1,20 @@
 """The run folder: `manifest.json`, written once, and `trials.jsonl`, which is only appended to."""
 
-import fcntl
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
+import locket
 import msgspec
+from msgspec.structs import replace
 
 from throughput.errors import InputError, MeasurementError
+from throughput.records.experiment import CommandSpec
 from throughput.records.run import (
     FORMAT,
     ClusterManifest,
@@ -29,7 +31,7 @@ from throughput.records.trial import Trial
 MANIFEST = "manifest.json"
 TRIALS = "trials.jsonl"
 REPORTS = Path("reports")
-_UNFINISHED = "manifest.json.part"
+_UNFINISHED, _LOCK = "manifest.json.part", ".lock"
 
 AnyManifest = Manifest | ImportedManifest | SweepManifest | ClusterManifest
 _RECORDS: dict[type, Any] = {
@@ -83,7 +85,26 @@ def read_any_run(folder: Path) -> tuple[AnyManifest, list[Any]]:
                 raise msgspec.DecodeError("a trial of some other experiment")
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise InputError(f"{folder}: the run is damaged ({where}: {error})") from None
+    if manifest.format == 1:
+        trials = [_from_format_1(record, manifest) for record in trials]
     return manifest, trials
+
+
+def _from_format_1(record: Any, manifest: AnyManifest) -> Any:
+    """Give a failure its `cause`, which format 1 kept only as a part of the reason's text."""
+    if isinstance(manifest, SweepManifest) and isinstance(record, Fitted):
+        reason, workload = record.error, manifest.about.experiment.workload
+    elif isinstance(manifest, Manifest):
+        reason, workload = record.reason, manifest.experiment.workload
+    else:
+        return record
+    if not reason or record.cause:
+        return record
+    exception = re.fullmatch(r"(?s)(\w+): .*?( \([^\s(]+, line \d+\))?", reason)
+    if exception and not isinstance(workload, CommandSpec):
+        return replace(record, cause=exception[1] + (exception[2] or ""))
+    output = r"(?s)(; its output ends|(?<=matches nothing) in): .*"
+    return replace(record, cause=re.sub(output, "", reason))
 
 
 class RunWriter:
@@ -128,30 +149,31 @@ class RunWriter:
 def write_run(folder: Path | None, name: str, resume: bool) -> Iterator[RunWriter]:
     """Claim a run folder. If the block ends before the manifest is written, nothing is left."""
     folder = folder or (latest_run(name) if resume else None)
-    try:
-        made = folder is None or not folder.exists()
-        folder = folder or new_folder(name)
-        folder.mkdir(parents=True, exist_ok=True)
-        _check_contents(folder, resume)
-        # A run can hold secrets and the user's data. Some file systems have no modes to set.
-        with suppress(PermissionError):
-            folder.chmod(0o700)
-        file = open_private(folder / TRIALS, "ab", buffering=0)
-    except OSError as error:
-        raise InputError(
-            f"{error.filename}: {error.strerror}; choose another folder with --out"
-        ) from None
-    with file:
-        _lock(file, folder)
-        _check_contents(folder, resume)  # The last holder of the lock may just have begun a run.
+    with ExitStack() as stack:
+        try:
+            made = folder is None or not folder.exists()
+            folder = folder or new_folder(name)
+            folder.mkdir(parents=True, exist_ok=True)
+            _check_contents(folder, resume)
+            # A run can hold secrets and the user's data. Some file systems have no modes to set.
+            with suppress(PermissionError):
+                folder.chmod(0o700)
+            (folder / _LOCK).touch(mode=0o600)
+            stack.enter_context(_locked(folder))
+            _check_contents(folder, resume)  # The lock's last holder may just have begun a run.
+            file = stack.enter_context(open_private(folder / TRIALS, "ab", buffering=0))
+        except OSError as error:
+            raise InputError(
+                f"{error.filename}: {error.strerror}; choose another folder with --out"
+            ) from None
         writer = RunWriter(folder, file)
         try:
             yield writer
         finally:
             if not writer.begun:
                 with suppress(OSError):
-                    (folder / _UNFINISHED).unlink(missing_ok=True)
-                    (folder / TRIALS).unlink()
+                    for own_file in (_UNFINISHED, TRIALS, _LOCK):
+                        (folder / own_file).unlink(missing_ok=True)
                     if made:
                         folder.rmdir()
 
@@ -176,22 +198,24 @@ def latest_run(name: str) -> Path:
     return REPORTS / f"{_stem(name)}-{max(numbers)}"
 
 
-def _lock(file: BinaryIO, folder: Path) -> None:
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    lock = locket.lock_file(str(folder.resolve() / _LOCK), timeout=0)
     try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        # A holder that gave up has removed the file, and trials written to it would vanish.
-        taken = not os.fstat(file.fileno()).st_nlink
-    except BlockingIOError:
-        taken = True
+        lock.acquire()
+    except locket.LockError:
+        raise InputError(
+            f"{folder}: another command is writing this run; wait for it, or choose another --out"
+        ) from None
     except OSError as error:
         raise InputError(
             f"{folder}: can't lock the run ({error.strerror}); "
             "choose a folder on a local disk with --out"
         ) from None
-    if taken:
-        raise InputError(
-            f"{folder}: another command is writing this run; wait for it, or choose another --out"
-        )
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def _check_contents(folder: Path, resume: bool) -> None:
@@ -202,7 +226,7 @@ def _check_contents(folder: Path, resume: bool) -> None:
                 "`grid` or `sweep` with --resume"
             )
     elif any(
-        path.name != _UNFINISHED and (path.name != TRIALS or path.stat().st_size)
+        path.name not in (_UNFINISHED, _LOCK) and (path.name != TRIALS or path.stat().st_size)
         for path in folder.iterdir()
     ):
         raise InputError(f"{folder}: this folder holds other files; choose a new one with --out")

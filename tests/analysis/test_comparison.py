@@ -1,7 +1,9 @@
 """Verdicts on two runs: real noise, imported numbers, and simulated interleaving."""
 
 from collections import Counter
+from functools import partial
 from itertools import combinations
+from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
@@ -14,8 +16,9 @@ from throughput.analysis.summary import summarise
 from throughput.analysis.timings import timed_run
 from throughput.analysis.trial_log import TrialLog
 from throughput.benchmark.compare_policy import ComparePolicy, Side
+from throughput.benchmark.trial_loop import OpenRun, run_trials
+from throughput.observer import Observer
 from throughput.records.machine import ThreadPool
-from throughput.records.trial import Request
 
 
 @pytest.mark.parametrize("repeats", [3, 5, 10])
@@ -92,13 +95,21 @@ def test_the_likeliest_causes_come_first():
 def interleave(seed, slowdown, blocks=({}, {}), **options):
     """Return the comparison and both summaries. One clock drifts under both experiments."""
     world = World(machine(2), seed=seed, **options)
-    sides = [Side(experiment_for(world, [block]), TrialLog()) for block in blocks]
-    for number, step in ComparePolicy(sides, world.machine, 0.05).steps():
-        world.seconds = slowdown if number else 1
-        sides[number].log.add(world.run(step) if isinstance(step, Request) else step)
+    experiments = [experiment_for(world, [block]) for block in blocks]
+    sides = [Side(experiment.grid, TrialLog()) for experiment in experiments]
+
+    def run_at(seconds, request):
+        world.seconds = seconds
+        return world.run(request)
+
+    executors = [SimpleNamespace(run=partial(run_at, seconds)) for seconds in (1, slowdown)]
+    open_runs = [
+        OpenRun(executor, side.log) for executor, side in zip(executors, sides, strict=True)
+    ]
+    run_trials(ComparePolicy(sides, world.machine, 0.05), open_runs, Observer().progress)
     runs = [
-        (replace(manifest_for(world, side.experiment), pairing="one"), side.log.trials, name)
-        for side, name in zip(sides, "ab", strict=True)
+        (replace(manifest_for(world, experiment), pairing="one"), side.log.trials, name)
+        for experiment, side, name in zip(experiments, sides, "ab", strict=True)
     ]
     return compare(*(timed_run(*run) for run in runs), 0.05), [summarise(*run) for run in runs]
 

@@ -24,7 +24,7 @@ def grid(*blocks):
 
 def titles(text, host=HOST):
     experiment = read(text, host)
-    return [experiment.title(cell) for cell in experiment.cells]
+    return [experiment.grid.title(cell) for cell in experiment.cells]
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,11 @@
 import pytest
 from support.machines import linux_files, write_tree
 
-from throughput.machine import cgroups
-from throughput.machine.topology import read_machine
 from throughput.placement import place
 from throughput.records.layout import Layout
 from throughput.records.machine import GpuSet
+from throughput.system.linux import cgroups
+from throughput.system.linux.topology import read_machine
 
 GIB = 2**30
 TOP = "sys/fs/cgroup"

@@ -3,7 +3,9 @@ import os
 import psutil
 from support.machines import write_tree
 
-from throughput.machine import counters
+from throughput.machine.resources import traffic_bytes
+from throughput.system.base import System
+from throughput.system.linux import Linux
 
 
 def test_cpu_times_are_keyed_by_id_when_one_is_offline(tmp_path):
@@ -16,7 +18,7 @@ def test_cpu_times_are_keyed_by_id_when_one_is_offline(tmp_path):
         "intr 1 2 3",
     ]
     root = write_tree(tmp_path, {"proc/stat": "\n".join(lines)})
-    assert counters.cpu_times(root) == {0: (3, 4), 2: (1, 0)}
+    assert Linux(root).cpu_times() == {0: (3, 4), 2: (1, 0)}
 
 
 def test_sensors_give_the_mean_clock_and_the_hottest_package(tmp_path):
@@ -28,8 +30,7 @@ def test_sensors_give_the_mean_clock_and_the_hottest_package(tmp_path):
         files[f"sys/class/hwmon/hwmon{at}/name"] = name
         files[f"sys/class/hwmon/hwmon{at}/temp1_input"] = degrees * 1000
     root = write_tree(tmp_path, files)
-    assert counters.clock_hertz([0, 1], root) == 2.5e9
-    assert counters.temperature_celsius(root) == 61
+    assert Linux(root).sensors([0, 1]) == (2.5e9, 61)
 
 
 def test_what_cannot_be_read_is_unknown(tmp_path, monkeypatch):
@@ -38,7 +39,6 @@ def test_what_cannot_be_read_is_unknown(tmp_path, monkeypatch):
 
     monkeypatch.setattr(psutil, "disk_io_counters", unreadable)
     monkeypatch.setattr(psutil, "net_io_counters", unreadable)
-    assert counters.traffic_bytes() == {}
-    assert counters.cpu_times(tmp_path) == {}
-    assert counters.clock_hertz([0], tmp_path) is None
-    assert counters.temperature_celsius(tmp_path) is None
+    assert traffic_bytes() == {}
+    for system in (Linux(tmp_path), System()):
+        assert (system.cpu_times(), system.sensors([0])) == ({}, (None, None))

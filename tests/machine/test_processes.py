@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from throughput.machine import processes
+from throughput.machine.resources import cpu_seconds, process_trees
+from throughput.system import SYSTEM
 
 MIB = 2**20
 # Holds 40 MiB, has given back 60 MiB, and has a child. Both end when their input is closed.
@@ -29,30 +30,30 @@ def worker():
 
 def test_a_family_holds_a_workers_descendants(worker):
     pid, child, _ = worker
-    assert processes.process_trees(os.getpid(), [pid]) == {pid: [pid, child]}
+    assert process_trees(os.getpid(), [pid]) == {pid: [pid, child]}
 
 
 def test_cpu_time_agrees_with_the_workers_own_clock(worker):
     pid, child, seconds = worker
-    assert processes.cpu_seconds([pid, child]) == pytest.approx(seconds, abs=0.1)
+    assert cpu_seconds([pid, child]) == pytest.approx(seconds, abs=0.1)
 
 
 @pytest.mark.skipif(not Path("/proc/self/schedstat").exists(), reason="no schedstat")
 def test_thread_time_agrees_with_the_workers_own_clock(worker):
     pid, _, seconds = worker
-    assert processes.thread_times(pid)[pid].cpu_seconds == pytest.approx(seconds, abs=0.1)
+    assert SYSTEM.thread_times(pid)[pid].cpu_seconds == pytest.approx(seconds, abs=0.1)
 
 
 @pytest.mark.skipif(not Path("/proc/self/smaps_rollup").exists(), reason="no smaps_rollup")
 def test_a_footprint_counts_memory_given_back_since_the_peak(worker):
-    memory_use = processes.memory_use(worker[0])
+    memory_use = SYSTEM.memory_use(worker[0])
     assert 95 * MIB < memory_use.private_bytes <= memory_use.share_bytes < 160 * MIB
 
 
 def test_a_process_that_has_ended_reads_as_unknown():
     with subprocess.Popen(["true"]) as ended:
         pass
-    assert processes.process_trees(ended.pid, [1]) == {1: [1]}
-    assert processes.cpu_seconds([ended.pid]) is None
-    assert processes.thread_times(ended.pid) == {}
-    assert processes.memory_use(ended.pid) is None
+    assert process_trees(ended.pid, [1]) == {1: [1]}
+    assert cpu_seconds([ended.pid]) is None
+    assert SYSTEM.thread_times(ended.pid) == {}
+    assert SYSTEM.memory_use(ended.pid) is None

@@ -6,8 +6,10 @@ import psutil
 import pytest
 from support.machines import linux_files, write_tree
 
-from throughput.machine.topology import affinity_mask, read_machine, this_machine
+from throughput.machine.resources import this_machine
 from throughput.records.machine import Cache, Cpu, GpuSet
+from throughput.system.base import System
+from throughput.system.linux.topology import read_machine
 
 needs_affinity = pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="no affinity")
 
@@ -36,10 +38,9 @@ def test_a_sandbox_without_sys_counts_each_cpu_as_a_core(tmp_path):
     assert ["topology" in spot for spot in host.limitations] == [True]
 
 
-def test_an_os_without_affinity_or_proc_says_what_it_cannot_see(tmp_path, monkeypatch):
-    monkeypatch.delattr(os, "sched_getaffinity", raising=False)
+def test_an_os_without_affinity_or_proc_says_what_it_cannot_see(monkeypatch):
     monkeypatch.setattr(psutil, "cpu_count", lambda logical=True: 8 if logical else 4)
-    host = read_machine(tmp_path, affinity_mask(), GpuSet())
+    host = System().read_machine(GpuSet())
     assert (len(host.cpus), host.cores, host.can_pin) == (8, 4, False)
     assert host.memory_bytes == psutil.virtual_memory().total
     assert "not pinned" in host.limitations[0]
@@ -60,11 +61,11 @@ def test_the_mask_is_as_it_was_before_openmp_bound_the_thread(variable):
     places = {"OMP_PLACES": "threads"} if variable == "OMP_PROC_BIND" else {}
     script = (
         "import ctypes, importlib.metadata, os\n"
-        "from throughput.machine.topology import affinity_mask\n"
+        "from throughput.machine.resources import this_machine\n"
         "files = importlib.metadata.files('scikit-learn')\n"
         "found = [str(file.locate()) for file in files if 'libgomp' in file.name]\n"
         "ctypes.CDLL(found[0] if found else 'libgomp.so.1')\n"
-        "print(sorted(affinity_mask()), len(os.sched_getaffinity(0)))"
+        "print(list(this_machine().cpu_ids), len(os.sched_getaffinity(0)))"
     )
     env = {name: text for name, text in os.environ.items() if "OMP_" not in name}
     output = subprocess.check_output(

@@ -86,7 +86,7 @@ def hang_after_a_trial(folder):
         ("command", signal.SIGINT, 130),
         ("command", signal.SIGTERM, 130),
         ("command", signal.SIGKILL, -9),
-        ("host", signal.SIGKILL, 1),
+        ("supervisor", signal.SIGKILL, 1),
     ],
 )
 def test_a_signal_leaves_nothing_behind_and_the_run_resumes(tmp_path, victim, number, status):

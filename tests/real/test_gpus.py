@@ -9,7 +9,7 @@ from support import fake_nvml
 from support.running import MACHINE, experiment, function, linux_only, rows_of, trials_of
 
 import throughput
-from throughput.api.measure import setup_of
+from throughput.experiment.setup import setup_of
 from throughput.workloads.base import Job
 
 pytestmark = linux_only

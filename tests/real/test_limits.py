@@ -44,7 +44,8 @@ def test_ctrl_c_while_a_file_is_read_ends_with_130(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("verb", "module"), [("grid", "host"), ("sweep", "pool_host"), ("sweep", "fork_server")]
+    ("verb", "module"),
+    [("grid", "supervisor_process"), ("sweep", "supervisor_process"), ("sweep", "fork_server")],
 )
 def test_a_process_that_is_killed_as_it_starts_gives_a_message(tmp_path, verb, module):
     file = write(tmp_path, experiment(function("nap")) | {"sweep": {"params": {"a": [1, 2]}}})

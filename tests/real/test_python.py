@@ -12,8 +12,8 @@ from sklearn.naive_bayes import GaussianNB
 from support.running import QUICK, experiment, function, linux_only, rows_of, trials_of
 
 import throughput
-from throughput.machine import topology
 from throughput.records.machine import GpuSet
+from throughput.system.base import System
 
 X = np.random.default_rng(0).random((400, 3))
 LABELS = np.where(X[:, 0] > 0.5, "up", "down")
@@ -106,8 +106,8 @@ time.sleep(0.4)"""
 
 
 def test_without_affinity_or_proc_it_runs_and_says_so(tmp_path, monkeypatch):
-    blind = topology.read_machine(tmp_path / "no such root", None, GpuSet(problem="none"))
-    monkeypatch.setattr("throughput.api.measure.this_machine", lambda: blind)
+    blind = System().read_machine(GpuSet(problem="none"))
+    monkeypatch.setattr("throughput.experiment.setup.this_machine", lambda: blind)
     run = throughput.grid(
         experiment(function("nap"), {"workers": 2}), out=tmp_path, dashboard="off"
     )

@@ -18,8 +18,8 @@ from support.running import eventually, function, linux_only, started, two_cpus,
 from xgboost import XGBClassifier
 
 import throughput
-from throughput.api.measure import setup_of
 from throughput.api.sweep import run_sweep
+from throughput.experiment.setup import setup_of
 from throughput.observer import Observer
 from throughput.records.layout import Layout
 from throughput.search import visiting_crew

@@ -18,8 +18,8 @@ from support.sweeping import swept, without_workers, xgboost
 
 import throughput
 from throughput.analysis.sweep import Candidate
-from throughput.api.measure import setup_of
 from throughput.api.sweep_plan import plan_sweep, require_same_work_as
+from throughput.experiment.setup import setup_of
 from throughput.reporting import terminal
 from throughput.reporting.sweep_report import sweep_report
 from throughput.search.memory import MemoryLimit
@@ -193,7 +193,8 @@ def test_a_fingerprint_follows_all_that_a_model_given_in_python_depends_on(code)
 
 def test_failures_with_their_own_messages_are_totalled():
     rows = [
-        Candidate({"index": n}, "failed", reason=f"KeyError: 'store {n}'") for n in range(20_000)
+        Candidate({"index": n}, "failed", reason=f"KeyError: 'store {n}'", cause="KeyError")
+        for n in range(20_000)
     ]
     rows += [Candidate({"index": 0}, "failed", reason="it ran past its timeout")]
     summary = replace(throughput.load(STORED / "sweep-failed")._summary, candidates=tuple(rows))
@@ -235,7 +236,7 @@ def test_the_pool_is_sized_from_the_first_models_memory(tmp_path, monkeypatch, m
         return os.getpid() + 0 * len(held)
 
     small = replace(MACHINE, cpus=MACHINE.cpus[:2], available_bytes=500 * 10**6)
-    monkeypatch.setattr("throughput.api.measure.this_machine", lambda: small)
+    monkeypatch.setattr("throughput.experiment.setup.this_machine", lambda: small)
     result = sweep(tmp_path, fit, sweep={"models": 6})
     assert (result._summary.layout, result.table.score.nunique()) == (f"{workers}x1", workers)
 

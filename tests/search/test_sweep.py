@@ -12,12 +12,12 @@ from support.simulation import World, stored
 
 import throughput
 from throughput.analysis.sweep import Candidates
-from throughput.api.measure import setup_of
 from throughput.api.sweep import run_sweep
 from throughput.api.sweep_plan import known_preload, plan_sweep
 from throughput.api.workers import best_for_here
+from throughput.experiment.setup import setup_of
 from throughput.local.fork_server import Preload
-from throughput.local.pool import head_start
+from throughput.local.supervisor import PoolPlan, start_supervisor
 from throughput.observer import Observer
 from throughput.records.experiment import (
     FunctionSpec,
@@ -183,12 +183,11 @@ def test_a_larger_machines_best_layout_is_not_taken_over(tmp_path):
 @linux_only
 def test_a_pool_begun_for_another_thread_count_gives_the_one_asked_for():
     before = set(psutil.Process().children())
-    with head_start(MACHINE, Layout(1, 1), Preload(), None) as open_at:
-        with open_at(Layout(2, 3)) as pool:
-            threads = pool.client.run(os.getenv, "OMP_NUM_THREADS")
-            (host,) = set(psutil.Process().children()) - before
-            assert (list(threads.values()), len(host.children())) == (["3", "3"], 1)
-        assert not host.is_running()
+    with start_supervisor(MACHINE, pool=PoolPlan(Preload(), Layout(1, 1))) as supervisor:
+        threads = supervisor.start_pool(Layout(2, 3)).run(os.getenv, "OMP_NUM_THREADS")
+        (process,) = set(psutil.Process().children()) - before
+        assert (list(threads.values()), len(process.children())) == (["3", "3"], 1)
+    assert not process.is_running()
 
 
 @pytest.mark.parametrize(

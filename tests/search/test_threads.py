@@ -42,7 +42,7 @@ def no_workers(monkeypatch):
     def refuse(*_):
         raise WorkersStarted
 
-    monkeypatch.setattr(sitting, "open_pool", refuse)
+    monkeypatch.setattr(sitting, "start_supervisor", refuse)
     monkeypatch.setattr(sitting, "WORKERS_START_SECONDS", float("inf"))
 
 

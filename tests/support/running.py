@@ -14,7 +14,7 @@ import pytest
 import tomli_w
 
 from throughput import store
-from throughput.machine.topology import this_machine
+from throughput.machine.resources import this_machine
 
 ROOT = Path(__file__).parents[2]
 JOBS = Path(__file__).with_name("jobs.py")

@@ -3,6 +3,8 @@
 import math
 import random
 from dataclasses import dataclass, field
+from itertools import islice
+from types import SimpleNamespace
 
 from msgspec.structs import replace
 
@@ -11,10 +13,11 @@ from throughput import store
 from throughput.analysis.summary import summarise
 from throughput.analysis.trial_log import TrialLog
 from throughput.benchmark.grid_policy import GridPolicy
-from throughput.benchmark.trial_loop import run_steps
+from throughput.benchmark.trial_loop import OpenRun, run_trials
 from throughput.benchmark.tune_policy import TunePolicy
 from throughput.experiment.read import resolve
 from throughput.experiment.setup import racing_experiment
+from throughput.observer import Observer
 from throughput.records.machine import Environment, Machine
 from throughput.records.run import FORMAT, Manifest
 from throughput.records.trial import (
@@ -170,10 +173,11 @@ def experiment_for(world, blocks, **measure):
 def measure(world, experiment, trials=(), invocation=0, most=None):
     """Run the real policy on the simulated machine, stopping after `most` further trials."""
     log = TrialLog(trials)
-    steps = GridPolicy(experiment, world.machine, log, invocation).steps()
-    if most is not None:
-        steps = (step for _, step in zip(range(most), steps, strict=False))
-    run_steps(steps, world, log, invocation, lambda trial: None, lambda request: None)
+    policy = GridPolicy(experiment.grid, world.machine, log, invocation)
+    first_steps = SimpleNamespace(
+        steps=lambda: islice(policy.steps(), most), title=policy.title, seconds_left=lambda: 1
+    )
+    run_trials(first_steps, [OpenRun(world, log, invocation=invocation)], Observer().progress)
     return log.trials
 
 
@@ -206,7 +210,7 @@ def tune(world, budget_seconds):
     """Race on the simulated machine, and return the summary."""
     experiment = racing_experiment(experiment_for(world, [{}]), world.machine)
     log, deadline = TrialLog(), world.now + budget_seconds
-    policy = TunePolicy(experiment, world.machine, log, lambda: deadline - world.now)
-    run_steps(policy.steps(), world, log, 0, lambda trial: None, lambda request: None)
+    policy = TunePolicy(experiment.grid, world.machine, log, lambda: deadline - world.now)
+    run_trials(policy, [OpenRun(world, log)], Observer().progress)
     manifest = replace(manifest_for(world, experiment), budget_seconds=budget_seconds)
     return summarise(manifest, log.trials, "simulated")

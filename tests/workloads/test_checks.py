@@ -21,6 +21,7 @@ from throughput import InputError
 from throughput.data.arrays import from_arrays, table_of
 from throughput.data.encode import encode
 from throughput.data.forms import reshape
+from throughput.errors import ProcessError
 from throughput.experiment.setup import sample_of
 from throughput.records.experiment import (
     CommandSpec,
@@ -186,10 +187,10 @@ def test_a_commands_arguments_stay_text(tmp_path):
 
 def test_a_failing_command_shows_the_end_of_its_stderr(tmp_path):
     fit = command(tmp_path, "sh", "-c", "seq 9999 >&2; echo out of luck >&2; exit 4")
-    with pytest.raises(ChildProcessError, match=r"(?s)status 4; .{700,900}9999\nout of luck$"):
+    with pytest.raises(ProcessError, match=r"(?s)status 4; .{700,900}9999\nout of luck$"):
         fit(0)
 
 
 def test_a_pattern_that_does_not_match_fails_the_model(tmp_path):
-    with pytest.raises(ChildProcessError, match="matches nothing; its output ends: done"):
+    with pytest.raises(ProcessError, match="matches nothing; its output ends: done"):
         command(tmp_path, "echo", "done", seconds_pattern=r"(\d+) s")(0)

@@ -25,7 +25,10 @@ def summarise_hosts(
     summaries = {each.host or "": each for each in runs}
     stopped = {each.host: each.text for each in remarks if each.host}
     problems = {h: t for h, t in stopped.items() if h not in summaries or not summaries[h].complete}
-    warnings = [*dict.fromkeys(each.text for each in remarks if not each.host), *_lost(problems)]
+    warnings = [
+        *dict.fromkeys(each.text for each in remarks if not each.host),
+        *stopped_warnings(problems),
+    ]
     rows, typical = [], []
     machines = {host: each.machine for host, each in summaries.items() if each.machine}
     for kind, twins in enumerate(_kinds(machines), start=1):
@@ -48,7 +51,10 @@ def summarise_hosts(
                 )
             )
     rows += [Host(host, "failed", why) for host, why in problems.items() if host not in summaries]
-    kinds = [replace(each, warnings=(*warnings, *each.warnings)) for each in typical]
+    kinds = [
+        replace(each, warnings=(*warnings, *each.warnings), stopped_hosts=problems)
+        for each in typical
+    ]
     paths = tuple(each.run or "" for each in kinds) if kinds[1:] else (run,)
     complete = all(each.complete for each in kinds)
     whole = replace(kinds[0], run=run, complete=complete, hosts=tuple(rows), runs=paths)
@@ -62,7 +68,7 @@ def probe_of_hosts(
     remarks: Sequence[str],
 ) -> Probe:
     """Return the probe of the host that stands for the commonest kind, with all the others."""
-    rows, warnings = [], [*remarks, *_lost(problems)]
+    rows, warnings = [], [*remarks, *stopped_warnings(problems)]
     for kind, twins in enumerate(_kinds({h: each.machine for h, each in probes.items()}), start=1):
         # The last row is of the most processes, at their largest size.
         paces = {host: 1 / probes[host].bandwidth[-1].total_bytes_per_second for host in twins}
@@ -127,5 +133,5 @@ def _slow(slowness: Mapping[str, float], doing: str) -> Iterator[str]:
             )
 
 
-def _lost(problems: Mapping[str, str]) -> Iterator[str]:
-    return (f"Measuring stopped on {host}: {problem}." for host, problem in problems.items())
+def stopped_warnings(problems: Mapping[str, str]) -> list[str]:
+    return [f"Measuring stopped on {host}: {problem}." for host, problem in problems.items()]

@@ -10,7 +10,6 @@ from msgspec.structs import replace
 
 from throughput.analysis.results import Best, Row
 from throughput.analysis.trial_log import TrialLog
-from throughput.records.experiment import Experiment
 from throughput.records.layout import Cell
 from throughput.stats import MIN_REPEATS_FOR_INTERVAL, Interval, estimate
 from throughput.units import figure
@@ -81,8 +80,7 @@ def standings(log: TrialLog) -> dict[Cell, float]:
     return dict(sorted(paces.items(), key=lambda pair: pair[1]))
 
 
-def raced_cells(log: TrialLog, experiment: Experiment) -> tuple[Cell, ...]:
-    baseline = experiment.baseline(0)
+def raced_cells(log: TrialLog, baseline: Cell) -> tuple[Cell, ...]:
     others = {trial.cell for trial in log.trials} - {baseline}
     return baseline, *sorted(
         others, key=lambda c: (c.layout.gpus, c.layout.threads, c.layout.workers)
@@ -95,7 +93,7 @@ def with_race_result(row: Row, cell: Cell, log: TrialLog) -> Row:
     if row.status != "planned" or not trials:
         return row
     if (status := trials[-1].status) != "ok" and status != "cut":
-        return replace(row, status=status, reason=trials[-1].reason)
+        return replace(row, status=status, reason=trials[-1].reason, cause=trials[-1].cause)
     if not any(trial.request.kind == "layout" for trial in log.trials):
         return row  # The race was interrupted.
     paces = standings(log)

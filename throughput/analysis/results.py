@@ -129,6 +129,8 @@ class Row(Struct, frozen=True):
     controls: Controls | None = None
     limit: Limit | None = None
     evidence: str | None = None
+    # Of a failure: the part of `reason` that can hold no secret of the user's.
+    cause: str | None = None
 
     @property
     def layout(self) -> Layout:
@@ -217,6 +219,8 @@ class Summary(Struct, frozen=True):
     transfer: Transfer | None = None
     hosts: tuple[Host, ...] = ()
     runs: tuple[str, ...] = ()
+    # Why measuring stopped, on each host where it did.
+    stopped_hosts: dict[str, str] = {}
 
     def by_variant(self) -> list[list[Row]]:
         groups: dict[str, list[Row]] = {}

@@ -9,20 +9,20 @@ from throughput.analysis.controls import controls_of
 from throughput.analysis.results import Latency, Row, Status
 from throughput.analysis.telemetry import account_of, per_second, pool
 from throughput.analysis.trial_log import TrialLog
-from throughput.records.experiment import Experiment
+from throughput.records.experiment import Grid
 from throughput.records.layout import ONE_GPU, Cell
 from throughput.records.machine import Machine
 from throughput.records.trial import Model, Trial
 from throughput.stats import Interval, estimate, mean_known
 
 
-def row_of(log: TrialLog, cell: Cell, experiment: Experiment, machine: Machine) -> Row:
+def row_of(log: TrialLog, cell: Cell, grid: Grid, machine: Machine) -> Row:
     """Return everything but the verdict, which needs the other rows."""
     layout, trials, ending = cell.layout, log.of(cell), log.ending(cell)
     status: Status = "ok" if trials else "planned"
     if ending and ending.status != "cut":
         status = ending.status
-    variant = experiment.variants[cell.variant]
+    variant = grid.variants[cell.variant]
     row = Row(
         layout.id,
         layout.workers,
@@ -33,10 +33,10 @@ def row_of(log: TrialLog, cell: Cell, experiment: Experiment, machine: Machine) 
         status,
     )
     if status != "ok":
-        return replace(row, reason=ending.reason if ending else None)
+        return replace(row, reason=ending.reason, cause=ending.cause) if ending else row
     row = _with_use(row, trials, machine)
     row = _with_models(row, log.whole(cell))
-    baseline = experiment.baseline(cell.variant)
+    baseline = grid.baseline(cell.variant)
     row = _with_speed(row, log, cell, baseline)
     return replace(
         row,

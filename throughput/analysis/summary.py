@@ -11,7 +11,7 @@ from throughput.analysis.rows import row_of
 from throughput.analysis.trial_log import TrialLog
 from throughput.analysis.verdict import Case, verdict
 from throughput.analysis.warnings import warnings
-from throughput.records.experiment import Experiment
+from throughput.records.experiment import Grid
 from throughput.records.layout import ONE_GPU, Cell
 from throughput.records.machine import Machine
 from throughput.records.run import Manifest
@@ -20,40 +20,42 @@ from throughput.stats import MIN_REPEATS_FOR_INTERVAL
 
 
 def summarise(manifest: Manifest, trials: Sequence[Trial], run: str | None) -> Summary:
-    experiment, machine, log = manifest.experiment, manifest.machine, TrialLog(trials)
+    grid, machine, log = manifest.experiment.grid, manifest.machine, TrialLog(trials)
     if manifest.budget_seconds:
-        experiment = replace(experiment, cells=raced_cells(log, experiment))
+        grid = grid._replace(cells=raced_cells(log, grid.baseline(0)))
     rows: dict[Cell, Row] = {}
     best = []
-    for variant in range(len(experiment.variants)):
-        own, found = cases(log, experiment, machine, variant)
+    for variant in range(len(grid.variants)):
+        own, found = cases(log, grid, machine, variant)
         for cell, case in found.items():
             limit, evidence = verdict(case)
             own[cell] = replace(case.row, limit=limit, evidence=evidence)
         if manifest.budget_seconds:
             own = {cell: with_race_result(row, cell, log) for cell, row in own.items()}
         rows |= own
-        best.append(best_of(log, own, experiment.baseline(variant), bool(manifest.budget_seconds)))
+        best.append(best_of(log, own, grid.baseline(variant), bool(manifest.budget_seconds)))
+    if manifest.budget_seconds:
+        complete = all(row.status != "planned" for row in rows.values())
+    else:
+        complete = not any(repeats_left(log, grid).values())
     return Summary(
         format=manifest.format,
         run=run,
-        name=experiment.name,
+        name=manifest.experiment.name,
         label=manifest.label,
         created=manifest.created,
-        complete=all(row.status != "planned" for row in rows.values())
-        if manifest.budget_seconds
-        else not any(repeats_left(log, experiment).values()),
-        baseline=experiment.measure.baseline.id,
+        complete=complete,
+        baseline=grid.measure.baseline.id,
         cores=machine.cores,
         cpus=len(machine.cpus),
         best=tuple(filter(None, best)),
         layouts=tuple(rows.values()),
         findings=tuple(findings(list(rows.values()), machine)),
         warnings=tuple(warnings(manifest, log, rows)),
-        workload=experiment.workload,
+        workload=manifest.experiment.workload,
         workload_fingerprint=manifest.workload_fingerprint,
         data=manifest.data,
-        measure=experiment.measure,
+        measure=grid.measure,
         budget_seconds=manifest.budget_seconds,
         startup_seconds=manifest.startup_seconds,
         machine=machine,
@@ -64,19 +66,19 @@ def summarise(manifest: Manifest, trials: Sequence[Trial], run: str | None) -> S
 
 
 def cases(
-    log: TrialLog, experiment: Experiment, machine: Machine, variant: int
+    log: TrialLog, grid: Grid, machine: Machine, variant: int
 ) -> tuple[dict[Cell, Row], dict[Cell, Case]]:
     """Return a variant's rows, and for each that was measured, the case for its verdict."""
-    rows = {cell: row_of(log, cell, experiment, machine) for cell in experiment.cells_of(variant)}
+    rows = {cell: row_of(log, cell, grid, machine) for cell in grid.cells_of(variant)}
     measured = {cell: row for cell, row in rows.items() if row.status == "ok"}
-    baseline, others = rows[experiment.baseline(variant)], list(measured.values())
+    baseline, others = rows[grid.baseline(variant)], list(measured.values())
     return rows, {cell: Case(row, baseline, others, machine) for cell, row in measured.items()}
 
 
-def repeats_due(log: TrialLog, experiment: Experiment, variant: int) -> dict[Cell, int]:
+def repeats_due(log: TrialLog, grid: Grid, variant: int) -> dict[Cell, int]:
     """Return how many repeats each of a variant's cells gets. The two references never lose."""
-    cells, repeats = experiment.cells_of(variant), experiment.measure.repeats
-    losers = clear_losers(log, cells) - {experiment.baseline(variant), Cell(ONE_GPU, variant)}
+    cells, repeats = grid.cells_of(variant), grid.measure.repeats
+    losers = clear_losers(log, cells) - {grid.baseline(variant), Cell(ONE_GPU, variant)}
 
     def due(cell: Cell) -> int:
         if log.ending(cell):
@@ -88,9 +90,9 @@ def repeats_due(log: TrialLog, experiment: Experiment, variant: int) -> dict[Cel
     return {cell: due(cell) for cell in cells}
 
 
-def repeats_left(log: TrialLog, experiment: Experiment) -> dict[Cell, int]:
+def repeats_left(log: TrialLog, grid: Grid) -> dict[Cell, int]:
     return {
         cell: max(0, due - len(log.repeats_done(cell)))
-        for variant in range(len(experiment.variants))
-        for cell, due in repeats_due(log, experiment, variant).items()
+        for variant in range(len(grid.variants))
+        for cell, due in repeats_due(log, grid, variant).items()
     }

@@ -71,6 +71,8 @@ class Candidate(Struct, frozen=True):
     seconds: float = 0
     reason: str | None = None
     result_file: str | None = None
+    # The part of `reason` that can hold no secret of the user's.
+    cause: str | None = None
 
 
 class SweepSummary(Struct, frozen=True):
@@ -134,8 +136,8 @@ def _candidate(params: dict[str, Any], fits: Sequence[Fitted], folds: int) -> Ca
     seconds = sum(fit.seconds for fit in fits)
     if len(fits) < folds:
         return Candidate(params, "planned", seconds=seconds)
-    if reason := next((fit.error for fit in fits if fit.error), None):
-        return Candidate(params, "failed", seconds=seconds, reason=reason)
+    if failed := next((fit for fit in fits if fit.error), None):
+        return Candidate(params, "failed", seconds=seconds, reason=failed.error, cause=failed.cause)
     scores = [score for fit in fits if (score := fit.results.get("test_score")) is not None]
     if len(scores) < folds:
         return Candidate(params, "ok", seconds=seconds, result_file=fits[0].result_file)

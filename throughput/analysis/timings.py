@@ -52,7 +52,11 @@ def key_of(variant: Variant, layout: Layout) -> Key:
 
 def timed_run(manifest: Manifest, trials: Sequence[Trial], run: str) -> Timed:
     experiment, log = manifest.experiment, TrialLog(trials)
-    cells = raced_cells(log, experiment) if manifest.budget_seconds else experiment.cells
+    cells = (
+        raced_cells(log, experiment.grid.baseline(0))
+        if manifest.budget_seconds
+        else experiment.cells
+    )
     layouts = {}
     for cell in cells:
         variant = experiment.variants[cell.variant]

@@ -7,6 +7,7 @@ from throughput.analysis.results import Row
 from throughput.analysis.telemetry import per_second
 from throughput.analysis.trial_log import TrialLog
 from throughput.machine.environment import OVERRULED_VARIABLES
+from throughput.records.experiment import Grid
 from throughput.records.layout import Cell
 from throughput.records.machine import Environment, Machine
 from throughput.records.run import Manifest
@@ -35,6 +36,7 @@ _WIDER = {"sse4_2": ("avx512f", "avx2", "avx"), "avx": ("avx512f", "avx2"), "avx
 
 
 def warnings(manifest: Manifest, log: TrialLog, rows: Mapping[Cell, Row]) -> Iterator[str]:
+    grid = manifest.experiment.grid
     measured = {cell: row for cell, row in rows.items() if row.status == "ok"}
     yield from setup_warnings(manifest.machine, manifest.environment)
     spent = (manifest.startup_seconds or 0) + sum(trial.wall_seconds for trial in log.trials)
@@ -47,7 +49,7 @@ def warnings(manifest: Manifest, log: TrialLog, rows: Mapping[Cell, Row]) -> Ite
         return
     yield from _busy_machine(log, manifest.machine.usable_cpus)
     yield from _confined(list(measured.values()))
-    baselines = [manifest.experiment.baseline(n) for n in range(len(manifest.experiment.variants))]
+    baselines = [grid.baseline(variant) for variant in range(len(grid.variants))]
     uneven = {each.variant: found for each in baselines if (found := log.uneven_latencies(each))}
     for seconds in list(uneven.values())[:1]:
         yield (
@@ -69,7 +71,7 @@ def warnings(manifest: Manifest, log: TrialLog, rows: Mapping[Cell, Row]) -> Ite
         if baseline in measured:
             yield from _baseline_warnings(measured[baseline], baseline.variant in uneven)
     yield from _too_good(list(measured.values()), manifest.machine.usable_cpus)
-    yield from _scores_differ(manifest, log, measured)
+    yield from _scores_differ(grid, log, measured)
     yield from _gpu_warnings(list(measured.values()))
     if max(row.repeats for row in measured.values()) < MIN_REPEATS_FOR_INTERVAL:
         yield f"With fewer than {MIN_REPEATS_FOR_INTERVAL} repeats there are no intervals."
@@ -174,7 +176,7 @@ def _too_good(rows: Sequence[Row], usable_cpus: float) -> Iterator[str]:
         )
 
 
-def _scores_differ(manifest: Manifest, log: TrialLog, rows: Mapping[Cell, Row]) -> Iterator[str]:
+def _scores_differ(grid: Grid, log: TrialLog, rows: Mapping[Cell, Row]) -> Iterator[str]:
     scores = {
         cell: {
             model.index: model.score
@@ -187,7 +189,7 @@ def _scores_differ(manifest: Manifest, log: TrialLog, rows: Mapping[Cell, Row]) 
     }
     differing = []
     for cell, own in scores.items():
-        baseline = manifest.experiment.baseline(cell.variant)
+        baseline = grid.baseline(cell.variant)
         base = scores.get(baseline, {})
         same_device = bool(cell.layout.gpus) == bool(baseline.layout.gpus)
         tolerance = SCORE_TOLERANCE if same_device else GPU_SCORE_TOLERANCE

@@ -36,8 +36,8 @@ def compare(
     ):
         raise InputError(f"{table}: make a run of this table first, with `throughput import`")
     if not a.is_dir():
-        from throughput.api.measure import setup_of
-        from throughput.benchmark.pair_run import run_pair
+        from throughput.benchmark.local_runs import run_pair
+        from throughput.experiment.setup import setup_of
 
         a, b = run_pair([setup_of(a), setup_of(b)], threshold, out, observer)
     elif out:

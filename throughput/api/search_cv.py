@@ -16,7 +16,7 @@ from sklearn.base import BaseEstimator
 from throughput.api.workers import usable_layout
 from throughput.errors import InputError
 from throughput.machine.environment import environment_kept
-from throughput.machine.topology import this_machine
+from throughput.machine.resources import this_machine
 from throughput.observer import Logging
 from throughput.records.layout import Layout
 from throughput.records.machine import Machine
@@ -111,7 +111,7 @@ class _OnPlacedWorkers:
             search = Search(machine, trainer, trainer.preload(), Backlog.of(units), keep)
             self.layout_ = self._train_here(search, trainer, units, layout)
         else:
-            with connected(self.scheduler) as cluster:
+            with connected(self.scheduler, "off", Logging()) as cluster:
                 stay, backlog = Visit(cluster, layout, Logging().warn), Backlog.of(units)
                 self.layout_ = stay.layout_for(backlog)
                 stay.run(trainer, backlog, keep)

@@ -10,7 +10,7 @@ from throughput.data.encode import encode
 from throughput.data.load import load_table
 from throughput.errors import InputError, located
 from throughput.experiment.schema import data_spec
-from throughput.machine.topology import this_machine
+from throughput.machine.resources import this_machine
 from throughput.records.run import DataSummary
 
 _TEMPLATE = """\

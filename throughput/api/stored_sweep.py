@@ -6,6 +6,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
+
 from throughput.analysis.sweep import SweepSummary
 from throughput.errors import InputError, located
 from throughput.records.run import SweepManifest
@@ -82,10 +84,10 @@ class Sweep:
         from throughput.reporting.redaction import shareable_reason
 
         workload = self._manifest.about.experiment.workload
-        rows = [
-            row | {"reason": shareable_reason(row["reason"], workload)}
-            for row in candidate_rows(self._summary)
-        ]
+        candidates = tuple(
+            replace(row, reason=shareable_reason(row, workload)) for row in self._summary.candidates
+        )
+        rows = list(candidate_rows(replace(self._summary, candidates=candidates)))
         write_table(self.path, "candidates.csv", rows)
 
     def __repr__(self) -> str:

@@ -15,19 +15,19 @@ from msgspec.structs import replace as changed
 
 from throughput import store
 from throughput.analysis.sweep import summarise_sweep
-from throughput.api.measure import cluster_client, setup_of
 from throughput.api.stored_sweep import Sweep
 from throughput.api.sweep_plan import SweepPlan, known_preload, plan_sweep
 from throughput.api.workers import usable_layout
 from throughput.errors import InputError, located
 from throughput.experiment.resume import require_same_models
-from throughput.experiment.setup import ExperimentSetup
+from throughput.experiment.setup import ExperimentSetup, setup_of
 from throughput.local import dashboard
-from throughput.local.pool import head_start
+from throughput.local.supervisor import PoolPlan, start_supervisor
 from throughput.machine.environment import environment_kept
 from throughput.observer import Logging, Observer
 from throughput.records.layout import Layout
 from throughput.records.run import FORMAT, Fitted, Invocation, SweepManifest
+from throughput.remote.connect import connected
 from throughput.reporting.live_page import progress_page
 from throughput.search.backlog import Backlog
 from throughput.search.relay import LAYOUT_WARNING
@@ -93,13 +93,15 @@ def run_sweep(
             listener = stack.enter_context(dashboard.listening(address))
             if preload := known_preload(setup.experiment.workload):
                 # The workers import their libraries while this process imports its own.
-                start = head_start(setup.machine, layout or Layout(), preload, listener)
+                start = start_supervisor(
+                    setup.machine, listener, PoolPlan(preload, layout or Layout())
+                )
                 begun = stack.enter_context(start)
         else:
             from throughput.search.visit import Visit
 
             visit = Visit(
-                stack.enter_context(cluster_client(scheduler, address, observer)), layout, warn
+                stack.enter_context(connected(scheduler, address, observer)), layout, warn
             )
         with located(setup.source), _stdout_kept_clean():
             plan = plan_sweep(setup, layout, trains_here=not visit)
@@ -206,6 +208,6 @@ class _Progress:
         self.due = spent + max(_REPORT_EVERY_SECONDS, min(30, spent / 50))
         layout, scratch = self.place
         doing = f"{backlog.done_count:,} of {backlog.count:,} trained at {layout}"
-        self.observer.trial(doing, backlog.seconds_left)
+        self.observer.progress(doing, backlog.seconds_left)
         if scratch:
             dashboard.publish(scratch, progress_page(self.name, doing, spent, backlog.seconds_left))

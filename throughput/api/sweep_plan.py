@@ -12,12 +12,10 @@ from msgspec.structs import replace as changed
 
 from throughput.analysis.conditions import differences, work_of
 from throughput.analysis.sweep import Candidates
-from throughput.benchmark.grid_run import inspect_subject, manifest_of
 from throughput.errors import InputError, MeasurementError, describe, located
 from throughput.experiment.setup import ExperimentSetup
-from throughput.local.executor import scratch_folder
 from throughput.local.fork_server import Preload
-from throughput.local.inspection import inspection_of
+from throughput.local.inspection import inspect_here, inspection_of
 from throughput.records.experiment import (
     FunctionSpec,
     SklearnSpec,
@@ -133,13 +131,14 @@ def plan_sweep(
 
 
 def _indexed(setup: ExperimentSetup, candidates: Candidates) -> SweepPlan:
-    with scratch_folder() as scratch:
-        data, inspection = inspect_subject(setup, _function_data(setup), scratch)
+    data, inspection = inspect_here(setup, _function_data(setup))
     trainer = IndexedModels(setup.loader, candidates)
     trainer.arrays = data
     modules = (IndexedModels.__module__, *["throughput.data.dataset", "joblib"] * bool(data))
     return SweepPlan(
-        about=manifest_of(setup, data.summary if data else None, inspection, None),
+        about=setup.manifest(
+            data.summary if data else None, inspection.environment, inspection.fingerprint
+        ),
         candidates=candidates,
         trainer=trainer,
         preload=Preload(setup.loader, modules),
@@ -212,7 +211,9 @@ def _search(
             raise MeasurementError(f"the best model was not saved: {describe(error)}") from error
 
     return SweepPlan(
-        about=manifest_of(setup, search.summary, inspection_of(workload, []), None),
+        about=setup.manifest(
+            search.summary, inspection_of(workload, []).environment, workload.fingerprint
+        ),
         candidates=candidates,
         trainer=search.trainer,
         preload=search.trainer.preload(),

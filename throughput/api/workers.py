@@ -9,9 +9,9 @@ from throughput.errors import InputError, located
 from throughput.experiment.blocks import parse_layout
 from throughput.local import dashboard as dashboards
 from throughput.local.fork_server import Preload
-from throughput.local.pool import open_pool
+from throughput.local.supervisor import PoolPlan, start_supervisor
 from throughput.machine.environment import environment_kept
-from throughput.machine.topology import this_machine
+from throughput.machine.resources import this_machine
 from throughput.records.layout import Layout
 from throughput.records.machine import Machine
 from throughput.search.sitting import require_room
@@ -39,11 +39,15 @@ def cluster(layout: Layout | str, *, dashboard: str | None = "off") -> Iterator[
     with ExitStack() as stack:
         listener = stack.enter_context(dashboards.listening(dashboard))
         with environment_kept():
-            pool = stack.enter_context(open_pool(machine, chosen, Preload(), listener, True))
+            plan = PoolPlan(Preload(), chosen, for_any_code=True)
+            supervisor = stack.enter_context(start_supervisor(machine, listener, plan))
+            client = supervisor.start_pool(chosen)
         if listener:
-            dashboards.publish(pool.scratch, '<meta http-equiv="refresh" content="0; url=status">')
+            dashboards.publish(
+                supervisor.scratch, '<meta http-equiv="refresh" content="0; url=status">'
+            )
             stack.enter_context(dask.config.set({"distributed.dashboard.link": listener.link}))
-        yield pool.client
+        yield client
 
 
 def usable_layout(layout: Layout | str, machine: Machine | None) -> Layout:

@@ -1,1 +1,1 @@
-"""Decides which trial comes next, and runs them all."""
+"""Timed trials: the policies of `grid`, `tune`, `compare` and `probe`, on one trial loop."""

@@ -1,8 +1,4 @@
-"""The order of a full grid's trials.
-
-The policy reads only the log, which the runner adds to between two steps. So the same trials
-always lead to the same next one, and resuming is nothing more than starting with a fuller log.
-"""
+"""The order of a full grid's trials."""
 
 import random
 from collections.abc import Iterator
@@ -19,7 +15,7 @@ from throughput.analysis.verdict import POOR_EFFICIENCY, needs_controls
 from throughput.benchmark.requests import control_requests, layout_request
 from throughput.benchmark.skip_reasons import skip_reason
 from throughput.benchmark.trial_loop import Step
-from throughput.records.experiment import Experiment
+from throughput.records.experiment import Grid
 from throughput.records.layout import ONE_GPU, Cell, Layout
 from throughput.records.machine import Machine
 from throughput.records.trial import CONTROLS, Request, Trial
@@ -31,25 +27,26 @@ CONTROL_ROUNDS = 3
 
 @dataclass(frozen=True)
 class GridPolicy:
-    experiment: Experiment
+    grid: Grid
     machine: Machine
     log: TrialLog
     invocation: int = 0
     gpu_problem: str | None = None
 
     def steps(self) -> Iterator[Step]:
-        repeats, variants = self.experiment.measure.repeats, range(len(self.experiment.variants))
+        repeats, variants = self.grid.measure.repeats, range(len(self.grid.variants))
         for repeat in range(repeats):
             for variant in variants:
                 yield from self._repeat(variant, repeat)
                 # With one variant, the next repeat's first baseline closes this one.
                 if len(variants) > 1 or repeat == repeats - 1:
                     yield from self._close(variant, repeat)
-                # A VM's bandwidth comes and goes, so controls follow a repeat that shows the loss.
+                # On a shared VM, other tenants use memory bandwidth too, so a loss may last only
+                # seconds. Controls therefore follow straight after a repeat that shows one.
                 if not self._resumed_past(repeat):
                     yield from self._controls(variant, repeat + 1, repeat, fresh=True)
         # When a leader fails late, those that had lost to it are owed the repeats they missed.
-        while any(repeats_left(self.log, self.experiment).values()):
+        while any(repeats_left(self.log, self.grid).values()):
             for variant in variants:
                 for repeat in range(repeats):
                     yield from self._repeat(variant, repeat)
@@ -58,16 +55,21 @@ class GridPolicy:
             for rounds in range(1, CONTROL_ROUNDS + 1):
                 yield from self._controls(variant, rounds, repeats - 1)
 
+    def title(self, step: Step) -> str:
+        title = self.grid.title(step.request.cell)
+        return title if step.request.kind == "layout" else f"{title}: {step.request.kind}"
+
     def likely_layouts(self) -> list[Layout]:
+        """Return the layouts to get ready for, the first one first."""
         skipped = {skip.cell for skip in self.known_skips}
-        return [cell.layout for cell in self.experiment.cells if cell not in skipped]
+        return [cell.layout for cell in self.grid.cells if cell not in skipped]
 
     def seconds_left(self) -> float:
         """Estimate the rest from the trials so far. Controls can't be foreseen."""
         log = self.log
         spent = [trial.wall_seconds for trial in log.trials if not trial.fatal]
-        usual = fmean(spent) if spent else self.experiment.measure.seconds + 1
-        left = repeats_left(log, self.experiment) | {skip.cell: 0 for skip in self.known_skips}
+        usual = fmean(spent) if spent else self.grid.measure.seconds + 1
+        left = repeats_left(log, self.grid) | {skip.cell: 0 for skip in self.known_skips}
         total = usual  # The closing baseline.
         for cell, repeats in left.items():
             # Dividing by repeats, not trials, allows for the baseline's extra ones.
@@ -78,13 +80,10 @@ class GridPolicy:
     @cached_property
     def known_skips(self) -> list[Trial]:
         """The skips that could be foreseen when this was first asked."""
-        return [skip for cell in self.experiment.cells if (skip := self._skip(cell, 0))]
+        return [skip.skipped_trial() for cell in self.grid.cells if (skip := self._skip(cell))]
 
     def _repeat(self, variant: int, repeat: int) -> Iterator[Step]:
-        baseline, due = (
-            self.experiment.baseline(variant),
-            repeats_due(self.log, self.experiment, variant),
-        )
+        baseline, due = self.grid.baseline(variant), repeats_due(self.log, self.grid, variant)
         order = [cell for cell in due if cell != baseline]
         random.Random(f"{variant} {repeat}").shuffle(order)
         if repeat == 0:  # The other GPU layouts' memory is estimated from this one's.
@@ -92,22 +91,22 @@ class GridPolicy:
         for cell in (baseline, *order):
             if repeat >= due[cell] or repeat in self.log.repeats_done(cell):
                 continue
-            if skip := self._skip(cell, repeat):
+            if repeat == 0 and (skip := self._skip(cell)):
                 yield skip
                 continue
             if cell != baseline and self._baseline_is_stale(baseline):
-                yield self._request(baseline, repeat)
-            yield self._request(cell, repeat)
+                yield Step(self._request(baseline, repeat))
+            yield Step(self._request(cell, repeat))
 
     def _close(self, variant: int, repeat: int) -> Iterator[Step]:
         """End on a baseline, so that every trial lies between two."""
-        baseline = self.experiment.baseline(variant)
+        baseline = self.grid.baseline(variant)
         since = self._since(baseline)
         unpaired = [t for t in since if t.cell.variant == variant and t.status in ("ok", "cut")]
         if not self.log.ending(baseline) and any(
             t.invocation == self.invocation and t.request.kind == "layout" for t in unpaired
         ):
-            yield self._request(baseline, repeat)
+            yield Step(self._request(baseline, repeat))
 
     def _controls(
         self, variant: int, rounds: int, repeat: int, fresh: bool = False
@@ -116,7 +115,7 @@ class GridPolicy:
 
         With `fresh`, the cell's loss must show in this very repeat.
         """
-        _, found = cases(self.log, self.experiment, self.machine, variant)
+        _, found = cases(self.log, self.grid, self.machine, variant)
         for cell, case in found.items():
             if not needs_controls(case) or (fresh and not self._lost_in(repeat, cell, case.row)):
                 continue
@@ -126,11 +125,12 @@ class GridPolicy:
             if done < min(rounds, CONTROL_ROUNDS) and len(begun) <= CONTROL_ROUNDS:
                 yield from self._close(variant, repeat)
                 layout = replace(self._request(cell, repeat), repeat=len(begun))
-                yield from control_requests(layout, self.machine, case.row.effective_threads or 1)
+                threads = case.row.effective_threads or 1
+                yield from map(Step, control_requests(layout, self.machine, threads))
 
     def _lost_in(self, repeat: int, cell: Cell, row: Row) -> bool:
         """The first repeat has no other to confirm it, so its loss must be a large one."""
-        boost = self.log.boosts(cell, self.experiment.baseline(cell.variant)).get(repeat)
+        boost = self.log.boosts(cell, self.grid.baseline(cell.variant)).get(repeat)
         if not (boost and row.boost and row.efficiency):
             return False
         return row.efficiency * boost / row.boost < (GOOD_EFFICIENCY if repeat else POOR_EFFICIENCY)
@@ -156,15 +156,9 @@ class GridPolicy:
         return since
 
     def _request(self, cell: Cell, repeat: int) -> Request:
-        return layout_request(self.experiment, self.machine, self.log, cell, repeat)
+        return layout_request(self.grid.measure, self.machine, self.log, cell, repeat)
 
-    def _skip(self, cell: Cell, repeat: int) -> Trial | None:
-        baseline = self.experiment.baseline(cell.variant)
-        reason = repeat == 0 and skip_reason(
-            cell, baseline, self.machine, self.log, self.gpu_problem
-        )
-        return (
-            Trial(Request("layout", cell, repeat, (), 0, 0, 0), "skipped", reason)
-            if reason
-            else None
-        )
+    def _skip(self, cell: Cell) -> Step | None:
+        baseline = self.grid.baseline(cell.variant)
+        reason = skip_reason(cell, baseline, self.machine, self.log, self.gpu_problem)
+        return Step.skip(cell, reason) if reason else None

@@ -1,4 +1,4 @@
-"""Fills in a request from what the experiment says and what earlier trials showed."""
+"""Fills in a request from what `[measure]` says and what earlier trials showed."""
 
 from collections.abc import Sequence
 from itertools import count
@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from throughput.analysis.trial_log import TrialLog
 from throughput.placement import place
-from throughput.records.experiment import Experiment
+from throughput.records.experiment import Measure
 from throughput.records.layout import Cell, Slot
 from throughput.records.machine import Machine
 from throughput.records.trial import Cutoff, Request, Trial
@@ -22,9 +22,9 @@ _UNEVEN_MODELS, _UNEVEN_SECONDS = 10, 60
 
 
 def layout_request(
-    experiment: Experiment, machine: Machine, log: TrialLog, cell: Cell, repeat: int
+    measure: Measure, machine: Machine, log: TrialLog, cell: Cell, repeat: int
 ) -> Request:
-    measure, baseline = experiment.measure, experiment.baseline(cell.variant)
+    baseline = Cell(measure.baseline, cell.variant)
     # Cores differ in speed and in the interrupts that they serve, so the baseline visits them all.
     turn = len(log.of(cell)) if cell == baseline else 0
     earlier = log.whole(cell) + log.whole(cell, "race")

@@ -1,42 +1,69 @@
-"""Runs a policy's steps, and records each trial before it starts the next."""
+"""The trial loop: a policy names each step, and its trial is recorded before the next begins."""
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import Protocol
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, Protocol
 
 from msgspec.structs import replace
 
 from throughput.analysis.trial_log import TrialLog
-from throughput.records.layout import Layout
-from throughput.records.trial import Executor, Request, Trial
+from throughput.records.layout import Cell
+from throughput.records.trial import Executor, Kind, Request, Trial
 
-# A request to run, or a skip to record.
-Step = Request | Trial
+
+class Step(NamedTuple):
+    """A trial to run or, with a `skip_reason`, to record as skipped.
+
+    `run` is the position of the run that it belongs to. Only `compare` has more than one.
+    """
+
+    request: Request
+    skip_reason: str | None = None
+    run: int = 0
+
+    @classmethod
+    def skip(cls, cell: Cell, reason: str, kind: Kind = "layout", run: int = 0) -> "Step":
+        return cls(Request(kind, cell, 0, (), 0, 0, 0), reason, run)
+
+    def skipped_trial(self) -> Trial:
+        return Trial(self.request, "skipped", self.skip_reason)
 
 
 class Policy(Protocol):
-    """Decides each step from the log alone, which the runner adds to between two steps."""
+    """Decides each step from the trial logs alone, which the loop adds to between two steps.
+
+    So the same trials always lead to the same next one, and a policy can be tested on a simulated
+    machine. To resume a run is just to start with a fuller log.
+    """
 
     def steps(self) -> Iterator[Step]: ...
 
-    def likely_layouts(self) -> list[Layout]:
-        """Return the layouts to get ready for, the first one first."""
+    def title(self, step: Step) -> str:
+        """Name a step for a progress bar."""
 
     def seconds_left(self) -> float: ...
 
 
-def run_steps(
-    steps: Iterable[Step],
-    executor: Executor,
-    log: TrialLog,
-    invocation: int,
-    record: Callable[[Trial], None],
-    announce: Callable[[Request], None],
+class OpenRun(NamedTuple):
+    """Where a run's trials are made and kept. `invocation` counts the commands that came before."""
+
+    executor: Executor
+    log: TrialLog
+    store: Callable[[Trial], None] | None = None
+    invocation: int = 0
+
+
+def run_trials(
+    policy: Policy, runs: Sequence[OpenRun], announce: Callable[[str, float], None]
 ) -> None:
-    for step in steps:
-        if isinstance(step, Request):
-            announce(step)
-        trial = replace(
-            executor.run(step) if isinstance(step, Request) else step, invocation=invocation
-        )
-        record(trial)
-        log.add(trial)
+    """`announce` is given each trial's title, and the seconds that are left."""
+    for step in policy.steps():
+        run = runs[step.run]
+        if step.skip_reason:
+            trial = step.skipped_trial()
+        else:
+            announce(policy.title(step), policy.seconds_left())
+            trial = run.executor.run(step.request)
+        trial = replace(trial, invocation=run.invocation)
+        if run.store:
+            run.store(trial)
+        run.log.add(trial)

@@ -1,7 +1,4 @@
-"""The order of `tune`'s trials: explore, race, then measure the finalists afresh.
-
-Like the grid's policy it reads only the log, and besides that the time that is left.
-"""
+"""The order of `tune`'s trials: explore, race, then measure the finalists afresh."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -15,10 +12,9 @@ from throughput.analysis.trial_log import TrialLog
 from throughput.benchmark.requests import cutoff_at, layout_request
 from throughput.benchmark.skip_reasons import skip_reason, workers_that_fit
 from throughput.benchmark.trial_loop import Step
-from throughput.records.experiment import Experiment
+from throughput.records.experiment import Grid
 from throughput.records.layout import ONE_GPU, Cell, Layout
 from throughput.records.machine import Machine
-from throughput.records.trial import Request, Trial
 from throughput.stats import MIN_REPEATS_FOR_INTERVAL
 
 RACE_SECONDS = 0.3
@@ -31,7 +27,7 @@ EXPLORING_SHARE, RACING_SHARE = 0.6, 0.55
 
 @dataclass(frozen=True)
 class TunePolicy:
-    experiment: Experiment
+    grid: Grid
     machine: Machine
     log: TrialLog
     time_left: Callable[[], float]
@@ -41,13 +37,18 @@ class TunePolicy:
         budget = self.time_left()
         yield from self._explore(reserve=(1 - EXPLORING_SHARE) * budget)
         yield from self._race(reserve=(1 - RACING_SHARE) * budget)
-        paces = None
-        while paces != (paces := standings(self.log)):  # A finalist that fails leaves them.
+        times = None
+        while times != (times := standings(self.log)):  # A finalist that fails leaves them.
             yield from self._finals()
-            if any(self.log.counted(cell) for cell in paces if cell != self._baseline):
+            if any(self.log.counted(cell) for cell in times if cell != self._baseline):
                 return
 
+    def title(self, step: Step) -> str:
+        title = self.grid.title(step.request.cell)
+        return f"{title}: race" if step.request.kind == "race" else title
+
     def likely_layouts(self) -> list[Layout]:
+        """Return the layouts to get ready for, the first one first."""
         return [
             self._baseline.layout,
             Layout(threads=min(2, max(1, int(self.machine.usable_cpus)))),
@@ -58,39 +59,42 @@ class TunePolicy:
 
     @property
     def _baseline(self) -> Cell:
-        return self.experiment.baseline(0)
+        return self.grid.baseline(0)
 
     def _explore(self, reserve: float) -> Iterator[Step]:
         """Take a step along each line in turn, and leave a line once it has fallen well behind."""
         yield self._race_trial(self._baseline)
         lines = [[Cell(layout) for layout in line] for line in self._lines()]
-        for at in range(max(map(len, lines), default=0)):
+        for position in range(max(map(len, lines), default=0)):
             for line in list(lines):
-                if not self.log.of(cell := line[at], "race"):
+                if not self.log.of(cell := line[position], "race"):
                     # An answer needs one layout besides the baseline, whatever it costs.
                     answered = len(standings(self.log)) > 1
                     if answered and self.time_left() - self._cost(cell) < reserve:
                         return
                     yield self._race_trial(cell)
-                if at + 1 == len(line) or self._is_past_its_peak(line, at):
+                if position + 1 == len(line) or self._is_past_its_peak(line, position):
                     lines.remove(line)
 
     def _lines(self) -> list[list[Layout]]:
         """Return the ways to move away from a full machine, the likeliest winner of each first."""
         machine = self.machine
         cores, cpus = max(1, int(machine.usable_cores)), max(1, math.ceil(machine.usable_cpus))
-        most = min(cpus, workers_that_fit(self._baseline, machine, self.log))
-        top = min(most, cores)
+        max_workers = min(cpus, workers_that_fit(self._baseline, machine, self.log))
+        top = min(max_workers, cores)
         fewer = [round(top / 1.5**step) for step in range(12)]
-        lines = [[Layout(workers) for workers in fewer if workers > 1], [Layout(most)]]
+        lines = [[Layout(workers) for workers in fewer if workers > 1], [Layout(max_workers)]]
         # When memory is short, the workers that fit share all the CPUs, or all the cores.
-        shared = [Layout(most, cpus // most), Layout(top, cores // top)]
+        shared = [Layout(max_workers, cpus // max_workers), Layout(top, cores // top)]
         wider = [
-            Layout(min(most, cpus // 2**power), 2**power) for power in range(1, cpus.bit_length())
+            Layout(min(max_workers, cpus // 2**power), 2**power)
+            for power in range(1, cpus.bit_length())
         ]
         mixes = [each for each in shared if each.threads > 1]
-        mixes += [each for each in wider if each.threads > cpus // most]
-        lines += [mixes, [Layout(top, 2)] * (cpus >= 4 * most)]
+        mixes += [each for each in wider if each.threads > cpus // max_workers]
+        lines.append(mixes)
+        if cpus >= 4 * max_workers:
+            lines.append([Layout(top, 2)])
         if (cards := len(machine.gpus.cards)) and not self.gpu_problem:
             per_gpu = [each for each in (1, 2, 4, 8) if each == 1 or cards * each <= cpus]
             lines.insert(2, [ONE_GPU, *(Layout(cards * each, gpus=cards) for each in per_gpu)])
@@ -98,20 +102,24 @@ class TunePolicy:
             lines = [line for line in lines if line and line[0].gpus]
         return [list(dict.fromkeys(line)) for line in lines if line]
 
-    def _is_past_its_peak(self, line: list[Cell], at: int) -> bool:
-        paces, layout, following = standings(self.log), line[at].layout, line[at + 1].layout
-        if line[at] not in paces:  # Fewer workers may yet fit, or work; more on a GPU won't.
+    def _is_past_its_peak(self, line: list[Cell], position: int) -> bool:
+        times, layout, following = (
+            standings(self.log),
+            line[position].layout,
+            line[position + 1].layout,
+        )
+        if line[position] not in times:  # Fewer workers may yet fit, or work; more on a GPU won't.
             return bool(layout.gpus)
-        pace, leader = paces[line[at]], min(paces.values())
-        before = paces.get(line[at - 1], math.inf) if at else math.inf
+        seconds, leader = times[line[position]], min(times.values())
+        before = times.get(line[position - 1], math.inf) if position else math.inf
         if layout.gpus:
             # The line ends at its most workers, which at best scale perfectly from here.
-            hopeless = pace * layout.workers / line[-1].layout.workers > leader
-            return hopeless or (layout.procs_per_gpu > 1 and pace > before / 1.1)
+            hopeless = seconds * layout.workers / line[-1].layout.workers > leader
+            return hopeless or (layout.procs_per_gpu > 1 and seconds > before / 1.1)
         # Could the next layout win, even if it scaled perfectly from the baseline?
-        if paces.get(self._baseline, 0) / (following.workers * following.threads) > MARGIN * leader:
+        if times.get(self._baseline, 0) / (following.workers * following.threads) > MARGIN * leader:
             return True
-        return pace > MARGIN * leader and pace > before
+        return seconds > MARGIN * leader and seconds > before
 
     def _race(self, reserve: float) -> Iterator[Step]:
         """Give the next trial to the contender that has had the fewest."""
@@ -123,12 +131,12 @@ class TunePolicy:
             yield self._race_trial(cell)
 
     def _contenders(self) -> list[Cell]:
-        paces = standings(self.log)
-        leader = min(paces.values(), default=0)
+        times = standings(self.log)
+        leader = min(times.values(), default=0)
         return [
             cell
-            for cell, pace in paces.items()
-            if pace <= leader * MARGIN ** (len(self.log.of(cell, "race")) ** -0.5)
+            for cell, seconds in times.items()
+            if seconds <= leader * MARGIN ** (len(self.log.of(cell, "race")) ** -0.5)
             and self.log.of(cell, "race")[-1].status == "ok"
         ]
 
@@ -143,30 +151,31 @@ class TunePolicy:
         ):
             finalists.pop()
         if any(cell.layout.gpus and cell.layout != ONE_GPU for cell in finalists):
-            references += [Cell(ONE_GPU)] * (Cell(ONE_GPU) not in (*references, *finalists))
-        for repeat in range(self.experiment.measure.repeats):
+            # A GPU boost is over one process on one GPU.
+            references += {Cell(ONE_GPU)} - {*references, *finalists}
+        for repeat in range(self.grid.measure.repeats):
             order = references + (finalists if repeat % 2 else finalists[::-1])
             order = [cell for cell in order if not self.log.ending(cell)]
             if repeat and self._cost(*order) > self.time_left():
                 break
             for cell in order:
-                yield layout_request(self.experiment, self.machine, self.log, cell, repeat)
+                yield Step(layout_request(self.grid.measure, self.machine, self.log, cell, repeat))
         if finalists and self.log.seconds(baseline) and self._cost(baseline) < self.time_left():
             last = max(self.log.seconds(baseline))
-            yield layout_request(self.experiment, self.machine, self.log, baseline, last)
+            yield Step(layout_request(self.grid.measure, self.machine, self.log, baseline, last))
 
     def _race_trial(self, cell: Cell) -> Step:
         repeat = len(self.log.of(cell, "race"))
         if reason := skip_reason(cell, self._baseline, self.machine, self.log, self.gpu_problem):
-            return Trial(Request("race", cell, repeat, (), 0, 0, 0), "skipped", reason)
-        request = layout_request(self.experiment, self.machine, self.log, cell, repeat)
+            return Step.skip(cell, reason, "race")
+        request = layout_request(self.grid.measure, self.machine, self.log, cell, repeat)
         cutoff = None
         if not cell.layout.gpus and (baselines := self.log.whole(self._baseline, "race")):
             cutoff = cutoff_at(2 * min(standings(self.log).values(), default=math.inf), baselines)
         # Any first model is as fast as this "usual" one, so the warm-up is a single block.
         usual = request.timeout_seconds
-        return replace(
-            request, kind="race", seconds=RACE_SECONDS, cutoff=cutoff, usual_latency=usual
+        return Step(
+            replace(request, kind="race", seconds=RACE_SECONDS, cutoff=cutoff, usual_latency=usual)
         )
 
     def _cost(self, *cells: Cell) -> float:

@@ -41,16 +41,19 @@ def grid(
 
     EXPERIMENT is a TOML file, by default the experiment.toml that `init` writes.
     """
-    from throughput.api.measure import check, measure_grid, setup_of
+    from throughput.api.measure import measure_grid
+    from throughput.api.run import Run
+    from throughput.benchmark import local_runs
     from throughput.cli.progress import watching
+    from throughput.experiment.setup import setup_of
 
-    setup = setup_of(experiment)
+    setup = setup_of(experiment, label=label)
     if dry_run and scheduler:
         raise click.UsageError("--dry-run checks this machine only; leave out --scheduler.")
     if dry_run:
-        run = check(setup, label)
+        run = Run(local_runs.dry_run(setup))
     else:
         with watching(["grid", experiment], as_json, scheduler=scheduler) as observer:
-            run = measure_grid(setup, out, resume, label, dashboard, observer, scheduler)
+            run = measure_grid(setup, out, resume, dashboard, observer, scheduler)
     show_run(run, as_json)
     return status_of(run)

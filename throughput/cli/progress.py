@@ -70,7 +70,7 @@ class _Terminal(Observer):
     def began(self, folder: Path) -> None:
         self.folder = folder
 
-    def trial(self, title: str, seconds_left: float) -> None:
+    def progress(self, title: str, seconds_left: float) -> None:
         self._bar.advance(title, seconds_left)
 
     def warn(self, text: str) -> None:

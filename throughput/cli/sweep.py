@@ -48,12 +48,12 @@ def sweep(
     """
     if layout and source:
         raise click.UsageError("Give --layout or --from, not both.")
-    from throughput.api.measure import setup_of
     from throughput.api.run import load_measured
     from throughput.api.sweep import run_sweep
     from throughput.api.sweep_plan import known_preload, require_same_work_as
     from throughput.api.workers import best_for_here, usable_layout
     from throughput.cli.progress import watching
+    from throughput.experiment.setup import setup_of
 
     setup = setup_of(experiment, blocks={})
     if known_preload(setup.experiment.workload):

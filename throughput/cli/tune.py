@@ -37,11 +37,12 @@ def tune(
     Plausible layouts race, and the finalists are measured afresh. The experiment's [[grid]] is
     not used.
     """
-    from throughput.api.measure import measure_grid, setup_of, within_budget
+    from throughput.api.measure import budget_seconds, measure_grid
     from throughput.cli.progress import watching
+    from throughput.experiment.setup import setup_of
 
-    setup = within_budget(setup_of(experiment, blocks={}), budget)
+    setup = setup_of(experiment, blocks={}, label=label).within_budget(budget_seconds(budget))
     with watching(None, as_json) as observer:
-        run = measure_grid(setup, out, False, label, dashboard, observer, scheduler)
+        run = measure_grid(setup, out, False, dashboard, observer, scheduler)
     show_run(run, as_json)
     return status_of(run)

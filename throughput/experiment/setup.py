@@ -1,29 +1,35 @@
-"""What is to be measured: an experiment, with its data read and its code at hand."""
+"""An experiment that is ready to run: resolved for a machine, with its data and code at hand."""
 
+import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace as changed
 
-from throughput.errors import InputError, located
-from throughput.experiment.read import resolve
+from throughput.errors import InputError, describe, located
+from throughput.experiment.read import read_file, read_mapping, resolve
 from throughput.machine.environment import environment_kept
-from throughput.machine.topology import room_for_one_process
+from throughput.machine.resources import room_for_one_process, this_machine
 from throughput.records.experiment import (
     CommandSpec,
     DataSpec,
     Experiment,
     FunctionSpec,
+    SklearnSpec,
     XgboostSpec,
 )
 from throughput.records.layout import ONE_GPU, Cell, Layout, Variant
-from throughput.records.machine import Machine
+from throughput.records.machine import Environment, Machine
+from throughput.records.run import FORMAT, DataSummary, Manifest, now
 from throughput.workloads.base import Job
+from throughput.workloads.code_bundle import code_fingerprint
 from throughput.workloads.loader import WorkloadLoader
 
 if TYPE_CHECKING:
     from throughput.data.dataset import Dataset
+    from throughput.data.forms import Form
     from throughput.data.table import Table
 
 # The shortest trial of one of `tune`'s finalists.
@@ -49,18 +55,39 @@ class ExperimentSetup:
     pickled: bytes | None = None
     arrays: tuple[Any, Any] | None = None
     budget_seconds: float | None = None
+    label: str | None = None
 
     @property
     def loader(self) -> WorkloadLoader:
         return WorkloadLoader(self.experiment.workload, self.folder, self.pickled)
 
+    def within_budget(self, seconds: float) -> "ExperimentSetup":
+        """Return the set-up for `tune`."""
+        experiment = racing_experiment(self.experiment, self.machine)
+        return replace(self, experiment=experiment, budget_seconds=seconds)
+
+    def manifest(
+        self, data: DataSummary | None, environment: Environment, fingerprint: str | None
+    ) -> Manifest:
+        """`fingerprint` is that of a model given in Python. Other code is hashed from its files."""
+        return Manifest(
+            format=FORMAT,
+            created=now(),
+            label=self.label and self.label.encode(errors="backslashreplace").decode(),
+            machine=self.machine,
+            environment=environment,
+            experiment=self.experiment,
+            data=data,
+            workload_fingerprint=fingerprint or code_fingerprint(self.loader),
+            budget_seconds=self.budget_seconds,
+        )
+
     def on(self, machine: Machine) -> "ExperimentSetup":
-        """Return the same setup for another machine."""
+        """Return the same set-up for another machine."""
         with located(self.source):
             experiment = resolve(self.document, self.experiment.name, machine)
-        if self.budget_seconds:
-            experiment = racing_experiment(experiment, machine)
-        return replace(self, experiment=experiment, machine=machine)
+        moved = replace(self, experiment=experiment, machine=machine)
+        return moved.within_budget(self.budget_seconds) if self.budget_seconds else moved
 
     def jobs(self) -> list[Job]:
         """Return a job for each distinct set of parameters, threads and device."""
@@ -91,6 +118,24 @@ class ExperimentSetup:
         if isinstance(workload, FunctionSpec):
             return data
         return data.shuffled(max(sizes) if len(sizes) == len(experiment.variants) else None)
+
+    def reshaped(self, data: "Dataset | None", forms: "Sequence[Form]") -> "Dataset | None":
+        """Return the data in the form that the workload's inspection asked for."""
+        if not data:
+            return None
+        for form in forms:
+            from throughput.data.forms import reshape
+
+            with environment_kept():
+                data = reshape(data, form, self.machine.available_bytes)
+        is_one_hot = data.summary.columns and hasattr(data.X, "indptr")
+        if is_one_hot and isinstance(self.experiment.workload, SklearnSpec):
+            return data.noted(
+                "One-hot columns make the matrix sparse, and some estimators are several times "
+                "slower on that. If you train on dense data, give your own X to `throughput.grid`.",
+                data.X,
+            )
+        return data
 
     def read_table(self, split_by: str | int | None = None) -> "Table":
         """Return the typed columns. `split_by` names one that a sweep's folds follow."""
@@ -144,6 +189,66 @@ def sample_of(data: "Dataset") -> "Dataset":
 def racing_experiment(experiment: Experiment, machine: Machine) -> Experiment:
     """Replace the grid by its extremes, which is enough to check a workload's parameters."""
     layouts = [experiment.measure.baseline, Layout(threads=max(1, int(machine.usable_cpus)))]
-    cells = dict.fromkeys(map(Cell, layouts + [ONE_GPU] * bool(machine.gpus.cards)))
+    cells = dict.fromkeys(map(Cell, layouts + ([ONE_GPU] if machine.gpus.cards else [])))
     measure = changed(experiment.measure, seconds=FINAL_SECONDS, models_per_worker=1)
     return changed(experiment, measure=measure, variants=(Variant(),), cells=tuple(cells))
+
+
+def setup_of(
+    experiment: Any,
+    X: Any = None,
+    y: Any = None,
+    blocks: Any = None,
+    measure: Any = None,
+    sweep: Any = None,
+    label: str | None = None,
+) -> ExperimentSetup:
+    """Read an experiment from a file, a dict, an estimator or a function.
+
+    `blocks` replace its `[[grid]]`, and `measure` and `sweep` are keys to put over its own.
+    """
+    is_file = isinstance(experiment, str | os.PathLike)
+    source = os.fspath(experiment) if is_file else "experiment"
+    folder, name, pickled = Path.cwd(), "experiment", None
+    with located(source):
+        if is_file:
+            path = Path(experiment).expanduser()
+            document, folder, name = read_file(path), path.absolute().parent, path.stem
+        elif isinstance(experiment, Mapping):
+            document = read_mapping(experiment)
+        else:
+            name, document, pickled = _from_object(experiment)
+            if hasattr(experiment, "fit") and X is None:
+                raise InputError("an estimator needs data; call it as grid(estimator, X, y)")
+        if X is None and y is not None:
+            raise InputError("y is given without X")
+        if blocks is not None:
+            document |= read_mapping({"grid": blocks})
+        for section, keys in (("measure", measure), ("sweep", sweep)):
+            if keys is not None:
+                document |= read_mapping({section: {**document.get(section, {}), **keys}})
+        machine = this_machine()
+        resolved = resolve(document, name, machine)
+    arrays = None if X is None else (X, y)
+    return ExperimentSetup(
+        resolved, machine, source, folder, document, pickled, arrays, label=label
+    )
+
+
+def _from_object(model: Any) -> tuple[str, dict[str, Any], bytes]:
+    """Pickle by value, which reaches functions and classes that were defined in a notebook."""
+    import cloudpickle
+
+    name = getattr(model, "__name__", type(model).__name__)
+    if isinstance(model, type):
+        raise InputError(f"{name} is a class; give an instance, as in {name}()")
+    if hasattr(model, "fit") and hasattr(model, "get_params"):
+        workload = {"kind": "sklearn", "estimator": name}
+    elif callable(model):
+        workload = {"kind": "function", "fit": name}
+    else:
+        raise InputError(f"expected a file, a dict, an estimator or a callable, not a {name}")
+    try:
+        return name, {"workload": workload}, cloudpickle.dumps(model)
+    except Exception as error:
+        raise InputError(f"{name} can't be sent to the workers: {describe(error)}") from None

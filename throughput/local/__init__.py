@@ -1,1 +1,1 @@
-"""Real processes: the host with its Dask scheduler, the fork_servers, and the placed workers."""
+"""Processes on this machine: the supervisor with its Dask scheduler, fork servers and workers."""

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from throughput.errors import InputError
-from throughput.local.dask_setup import LOOPBACK
 
+LOOPBACK = "127.0.0.1"
 USUAL_PORT = 8787
-# The caller keeps this file of the scratch folder up to date, and the host serves it.
+# The caller keeps this file of the scratch folder up to date, and the supervisor serves it.
 LIVE_PAGE = "live.html"
 
 
@@ -64,7 +64,7 @@ def is_off(address: str | None) -> bool:
 
 
 def publish(scratch: Path, page: str) -> None:
-    """Replace the page in one step, so that the host never serves half of it."""
+    """Replace the page in one step, so that the supervisor never serves half of it."""
     draft = scratch / f"{LIVE_PAGE}.part"
     draft.write_text(page, encoding="utf-8")
     draft.replace(scratch / LIVE_PAGE)

@@ -1,23 +1,14 @@
 """Dask inside this package's own processes. The caller's configuration is never touched."""
 
-import gc
 import logging
-import os
-import resource
-import shutil
-import socket
-from contextlib import suppress
-from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-from throughput.local.children import exit_handlers
-from throughput.records.machine import Machine
+from throughput.local.dashboard import LOOPBACK, Listener
 
 if TYPE_CHECKING:
     from distributed import LocalCluster, Security
 
-LOOPBACK = "127.0.0.1"
 
 _SETTINGS: dict[str, Any] = {
     # A dead worker's task must fail its layout, not run again elsewhere.
@@ -70,56 +61,38 @@ def configure_dask(further: dict[str, Any] | None = None) -> None:
     dask.config.set({f"distributed.{key}": value for key, value in settings.items()})
 
 
-class Site(NamedTuple):
-    """A host's first message. The host removes `scratch` when it ends."""
+def start_scheduler(
+    scratch: Path, dashboard: Listener | None, settings: dict[str, Any], is_timed: bool
+) -> "LocalCluster":
+    """Start the supervisor's private Dask scheduler.
 
-    machine: Machine
-    scratch: Path
-    dashboard_fd: int | None
-    dashboard_token: str | None
-
-
-def settle_in(caller: Connection) -> Site:
-    gc.set_threshold(100_000)  # Looking for garbage takes a tenth of the time of large imports.
-    site: Site = caller.recv()
-    exit_handlers.append(lambda: shutil.rmtree(site.scratch, ignore_errors=True))
-    if site.machine.can_pin:  # The calling thread's mask may have been narrowed by OpenMP.
-        os.sched_setaffinity(0, site.machine.cpu_ids)
-    with suppress(ValueError, OSError):  # Each worker takes a few sockets.
-        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    return site
-
-
-def start_scheduler(site: Site, settings: dict[str, Any], is_timed: bool = False) -> "LocalCluster":
-    """Where trials are timed, Dask's charts are loaded now, so that no trial includes that."""
+    Where trials are timed, Dask's charts are loaded now, so that no trial includes that.
+    """
     import dask
     from distributed import LocalCluster
 
     from throughput.local.live_route import PagesOnDemand, TokenCheck
 
-    shown = site.dashboard_fd is not None
-    configure_dask(settings | {"scheduler.http.routes": _ROUTES if shown else []})
-    dask.config.set(temporary_directory=str(site.scratch))
+    configure_dask(settings | {"scheduler.http.routes": _ROUTES if dashboard else []})
+    dask.config.set(temporary_directory=str(scratch))
     cluster = LocalCluster(
         n_workers=0,
         host=LOOPBACK,
         protocol="tls",
         # Whoever reaches a scheduler can run code, so only holders of these keys are let in.
-        security=_keys_in(site.scratch),
+        security=_keys_in(scratch),
         dashboard_address=f"{LOOPBACK}:0",
-        scheduler_kwargs={"dashboard": shown and is_timed},
+        scheduler_kwargs={"dashboard": bool(dashboard) and is_timed},
         silence_logs=logging.ERROR,
     )
     assert cluster.scheduler and cluster.loop
     server = cluster.scheduler.http_server
     cluster.loop.add_callback(server.stop)  # Dask has opened a port of its own.
-    if site.dashboard_token:  # The caller bound this one, so that it could print the link at once.
+    if dashboard:  # The caller bound this one, so that it could print the link at once.
         pages = server.request_callback if is_timed else PagesOnDemand(cluster.scheduler)
-        server.request_callback = TokenCheck(pages, site.dashboard_token)
-        listener = socket.socket(fileno=site.dashboard_fd)
-        listener.setblocking(False)
-        cluster.loop.add_callback(server.add_sockets, [listener])
+        server.request_callback = TokenCheck(pages, dashboard.token)
+        dashboard.server.setblocking(False)
+        cluster.loop.add_callback(server.add_sockets, [dashboard.server])
     return cluster
 
 

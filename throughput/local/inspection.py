@@ -3,17 +3,20 @@
 import sys
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from throughput.errors import InputError
-from throughput.local.children import Child, ChildEnded
-from throughput.local.executor import helper_variables
-from throughput.machine.environment import loaded_thread_pools
-from throughput.records.machine import ThreadPool
+from msgspec.structs import replace as changed
+
+from throughput.errors import InputError, ProcessError
+from throughput.experiment.setup import ExperimentSetup, sample_of
+from throughput.local.children import Child, serve
+from throughput.local.supervisor import helper_variables, scratch_folder
+from throughput.machine.environment import loaded_thread_pools, read_environment, recorded_variables
+from throughput.records.machine import Environment
 from throughput.workloads.base import Job, Workload
 from throughput.workloads.loader import WorkloadLoader
 
@@ -27,51 +30,65 @@ _TRAINING_LIBRARIES = ("catboost", "cupy", "jax", "lightgbm", "numba", "tensorfl
 
 @dataclass(frozen=True)
 class Inspection:
-    """What loading the workload showed. The fields are as in `Workload`."""
+    """What loading the workload showed. `forms` are the conversions that its data needs."""
 
     forms: "list[Form]"
     fingerprint: str | None
     gpu_problem: str | None
     uses_all_threads: bool
-    packages: list[str]
-    thread_pools: list[ThreadPool]
+    environment: Environment
+
+
+def inspect_here(
+    setup: ExperimentSetup, data: "Dataset | None"
+) -> "tuple[Dataset | None, Inspection]":
+    """Check an experiment's workload on this machine, and give the data the form that it needs."""
+    timeout, sample = setup.experiment.measure.timeout_seconds, data and sample_of(data)
+    with scratch_folder() as scratch:
+        inspection = inspect_workload(setup.loader, setup.jobs(), sample, timeout, scratch)
+    return setup.reshaped(data, inspection.forms), inspection
 
 
 def inspect_workload(
     loader: WorkloadLoader,
     jobs: Sequence[Job],
     sample: "Dataset | None",
-    scratch: Path,
     timeout_seconds: float,
+    scratch: Path,
 ) -> Inspection:
     with closing(Child(__name__, helper_variables(), scratch / "inspection.log")) as child:
-        child.send((loader, jobs, sample))
+        child.send(("inspect", (loader, jobs, sample)))
         try:
-            answer: Inspection | InputError = child.receive(max(timeout_seconds, 120))
-        except ChildEnded as ending:
-            raise InputError(f"workload: the process that was loading it {ending}") from None
-    if isinstance(answer, InputError):
-        raise InputError(f"workload.{answer}")
-    return answer
+            inspection: Inspection = child.receive(max(timeout_seconds, 120))
+        except ProcessError as error:
+            raise InputError(f"workload: the process that was loading it {error}") from None
+        except InputError as error:
+            raise InputError(f"workload.{error}") from None
+    # That process had its own variables, and a run records the user's.
+    environment = changed(inspection.environment, variables=recorded_variables())
+    return replace(inspection, environment=environment)
 
 
 def main(connection: Connection) -> None:
-    loader, jobs, sample = connection.recv()
-    try:
+    serve(connection, _Inspector())
+
+
+class _Inspector:
+    def inspect(
+        self, loader: WorkloadLoader, jobs: Sequence[Job], sample: "Dataset | None"
+    ) -> Inspection:
         workload = loader.load()
-        connection.send(inspection_of(workload, workload.check(jobs, sample)))
-    except InputError as error:
-        connection.send(error)
+        return inspection_of(workload, workload.check(jobs, sample))
 
 
 def inspection_of(workload: Workload, forms: "list[Form]") -> Inspection:
     """Describe a workload that this process has loaded."""
     import_module("numpy")  # A function may import it late, and the probe runs on it.
+    packages = [name for name in _TRAINING_LIBRARIES if name in sys.modules]
     return Inspection(
         forms,
         workload.fingerprint,
         workload.gpu_problem,
         workload.uses_all_threads,
-        [name for name in _TRAINING_LIBRARIES if name in sys.modules],
-        loaded_thread_pools(),
+        read_environment(packages, loaded_thread_pools()),
     )

@@ -1,25 +1,27 @@
-"""Telemetry for one window, read from the host so that the workers do nothing but train."""
+"""Telemetry for one window, read by the supervisor so that the workers do nothing but train."""
 
 from collections.abc import Sequence
 from time import monotonic, thread_time
 from typing import NamedTuple
 
-from throughput.machine import cgroups, counters, processes
 from throughput.machine.gpu_meter import GpuMeter
+from throughput.machine.resources import cpu_seconds, process_trees, traffic_bytes
 from throughput.records.layout import Slot
 from throughput.records.machine import Machine
 from throughput.records.trial import Memory, Telemetry
 from throughput.stats import max_known, mean_known
+from throughput.system import SYSTEM
+from throughput.system.base import CpuTimes, Sensors, ThreadTimes
 
 _MIN_INTERVAL_SECONDS = 0.2
-_MAX_COST = 0.005  # The share of one CPU that sampling may take.
+_MAX_CPU_SHARE = 0.005  # The share of one CPU that sampling may take.
 _ACTIVE_SHARE = 0.02  # A thread is working if it runs this much of the time that the busiest does.
 
 
 class _Counters(NamedTuple):
     at: float
     workers: list[float | None]
-    cpus: dict[int, counters.CpuTimes]
+    cpus: dict[int, CpuTimes]
     throttled_seconds: float | None
     traffic: dict[str, int]
 
@@ -38,34 +40,32 @@ class TelemetrySampler:
         self._machine, self._fork_server, self._workers = machine, fork_server, workers
         self._meters = meters
         self._cpus = {cpu for slot in slots for cpu in slot.cpus}
-        self._quota = cgroups.cpu_quota() if machine.quota_cpus else None
-        self._threads: dict[int, processes.ThreadTimes] = {}
+        self._threads: dict[int, ThreadTimes] = {}
         self._children_bytes = dict.fromkeys(workers, 0)
         self._children_private_bytes = 0
         self.begin()
 
     def begin(self) -> None:
         """Start a window. Peaks of memory carry over from the warm-up."""
-        self._sample_threads(process_trees := self._process_trees())
+        self._sample_threads(trees := self._process_trees())
         self.active_threads = 0
-        self._seen = processes.ThreadTimes(0.0, 0.0)
-        self._hertz: list[float | None] = []
-        self._celsius: list[float | None] = []
+        self._seen = ThreadTimes(0.0, 0.0)
+        self._sensors: list[Sensors] = []
         for meter in self._meters:
             meter.clear()
-        self._first = self._read(process_trees)
+        self._first = self._read(trees)
         self._next_sample = self._first.at + _MIN_INTERVAL_SECONDS
 
     def sample_if_due(self) -> None:
         if monotonic() >= self._next_sample:
             start = thread_time()
             self._sample(self._process_trees())
-            pause = max(_MIN_INTERVAL_SECONDS, (thread_time() - start) / _MAX_COST)
+            pause = max(_MIN_INTERVAL_SECONDS, (thread_time() - start) / _MAX_CPU_SHARE)
             self._next_sample = monotonic() + pause
 
     def telemetry(self) -> Telemetry:
-        first, last = self._first, self._read(process_trees := self._process_trees())
-        self._sample(process_trees)
+        first, last = self._first, self._read(trees := self._process_trees())
+        self._sample(trees)
         seconds = last.at - first.at
         pairs = zip(first.workers, last.workers, strict=True)
         used = tuple(b - a for a, b in pairs if a is not None and b is not None)
@@ -96,16 +96,16 @@ class TelemetrySampler:
             disk_write_bytes=traffic.get("disk_write"),
             network_received_bytes=traffic.get("network_received"),
             network_sent_bytes=traffic.get("network_sent"),
-            clock_hertz=mean_known(self._hertz),
-            temperature_celsius=max_known(self._celsius),
+            clock_hertz=mean_known(reading.clock_hertz for reading in self._sensors),
+            temperature_celsius=max_known(reading.temperature_celsius for reading in self._sensors),
             gpus=tuple(meter.result() for meter in self._meters),
         )
 
     def memory(self) -> Memory | None:
         """Read the workers' pages. That is slow and takes their locks, so it follows the window."""
-        own = [each for pid in self._workers if (each := processes.memory_use(pid))]
+        own = [each for pid in self._workers if (each := SYSTEM.memory_use(pid))]
         if len(own) < len(self._workers) or not (
-            fork_server := processes.memory_use(self._fork_server)
+            fork_server := SYSTEM.memory_use(self._fork_server)
         ):
             return None
         shares = sum(each.share_bytes for each in (fork_server, *own))
@@ -114,56 +114,62 @@ class TelemetrySampler:
             worker_bytes=max(each.private_bytes for each in own) + self._children_private_bytes,
         )
 
-    def _wait_seconds(self, cpu_seconds: float) -> float | None:
-        """A thread that ends between samples takes its counters along; it waited as others did."""
+    def _wait_seconds(self, used_seconds: float) -> float | None:
+        """Scale up the waiting seen, to allow for the threads that ended between two samples."""
         if not self._threads:
             return None
-        return self._seen.wait_seconds * max(1, cpu_seconds / max(self._seen.cpu_seconds, 0.01))
+        return self._seen.wait_seconds * max(1, used_seconds / max(self._seen.cpu_seconds, 0.01))
 
     def _process_trees(self) -> dict[int, list[int]]:
-        return processes.process_trees(self._fork_server, self._workers)
+        return process_trees(self._fork_server, self._workers)
 
-    def _read(self, process_trees: dict[int, list[int]]) -> _Counters:
+    def _read(self, trees: dict[int, list[int]]) -> _Counters:
         return _Counters(
             at=monotonic(),
-            workers=[processes.cpu_seconds(process_trees[pid]) for pid in self._workers],
-            cpus=counters.cpu_times(),
-            throttled_seconds=cgroups.throttled_seconds(self._quota) if self._quota else None,
-            traffic=counters.traffic_bytes(),
+            workers=[cpu_seconds(trees[pid]) for pid in self._workers],
+            cpus=SYSTEM.cpu_times(),
+            throttled_seconds=SYSTEM.throttled_seconds() if self._machine.quota_cpus else None,
+            traffic=traffic_bytes(),
         )
 
-    def _sample(self, process_trees: dict[int, list[int]]) -> None:
-        active, ran, waited = self._sample_threads(process_trees)
+    def _sample(self, trees: dict[int, list[int]]) -> None:
+        active, ran, waited = self._sample_threads(trees)
         self.active_threads = max(self.active_threads, active)
-        self._seen = processes.ThreadTimes(self._seen[0] + ran, self._seen[1] + waited)
-        for head, (_, *children) in process_trees.items():
-            prints = [each for pid in children if (each := processes.memory_use(pid))]
-            held = sum(each.share_bytes for each in prints)
-            self._children_bytes[head] = max(self._children_bytes[head], held)
-            private = sum(each.private_bytes for each in prints)
+        self._seen = ThreadTimes(self._seen[0] + ran, self._seen[1] + waited)
+        for worker, (_, *children) in trees.items():
+            uses = [each for pid in children if (each := SYSTEM.memory_use(pid))]
+            held = sum(each.share_bytes for each in uses)
+            self._children_bytes[worker] = max(self._children_bytes[worker], held)
+            private = sum(each.private_bytes for each in uses)
             self._children_private_bytes = max(self._children_private_bytes, private)
-        self._hertz.append(counters.clock_hertz(self._cpus))
-        self._celsius.append(counters.temperature_celsius())
+        self._sensors.append(SYSTEM.sensors(self._cpus))
         for meter in self._meters:
             meter.sample()
 
-    def _sample_threads(self, process_trees: dict[int, list[int]]) -> tuple[int, float, float]:
-        """Return, since the last sample, one worker's most threads, and all running and waiting."""
+    def _sample_threads(self, trees: dict[int, list[int]]) -> tuple[int, float, float]:
+        """Return the most threads that one worker used, and the seconds that all ran and waited.
+
+        Each is since the last sample.
+        """
         before, self._threads = self._threads, {}
-        unborn = processes.ThreadTimes(0.0, 0.0)
+        not_started = ThreadTimes(0.0, 0.0)
         active, running, waited = 0, 0.0, 0.0
-        for head, family in process_trees.items():
-            own = processes.thread_times(head)
-            own.pop(head, None)  # The main thread is Dask's event loop.
-            theirs = {
-                t: times for pid in family[1:] for t, times in processes.thread_times(pid).items()
+        for worker, tree in trees.items():
+            own = SYSTEM.thread_times(worker)
+            own.pop(worker, None)  # The main thread is Dask's event loop.
+            of_children = {
+                t: times for pid in tree[1:] for t, times in SYSTEM.thread_times(pid).items()
             }
-            now = own | theirs
-            ran = {t: now[t].cpu_seconds - before.get(t, unborn).cpu_seconds for t in now}
+            now = own | of_children
+            ran = {t: now[t].cpu_seconds - before.get(t, not_started).cpu_seconds for t in now}
             least = _ACTIVE_SHARE * max(ran.values(), default=0)
             # The thread that starts a command is not one of that command's threads.
-            active = max(active, *(sum(ran[t] > least for t in group) for group in (own, theirs)))
+            active = max(
+                active, *(sum(ran[t] > least for t in group) for group in (own, of_children))
+            )
             running += sum(ran.values())
-            waited += sum(now[t].wait_seconds - before.get(t, unborn).wait_seconds for t in now)
+            waited += sum(
+                now[t].wait_seconds - before.get(t, not_started).wait_seconds for t in now
+            )
             self._threads |= now
         return active, running, waited

@@ -1,4 +1,4 @@
-"""Runs one trial from the host: launch, warm up, start together, supervise, collect."""
+"""Runs one trial from the supervisor: launch, warm up, start together, supervise, collect."""
 
 import errno
 import os
@@ -6,21 +6,25 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
 from threading import Thread
 from time import monotonic, sleep, time
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 from uuid import uuid4
 
-from distributed import Client, Future, KilledWorker, Scheduler
 from msgspec.structs import replace
 
-from throughput.local.children import Child, epitaph
+from throughput.errors import Failure
+from throughput.local.children import Child
 from throughput.local.fork_server import start_workers
+from throughput.local.shared_counters import SharedCounters
 from throughput.local.telemetry import TelemetrySampler
-from throughput.local.trial_worker import Failure, SharedCounters, Window, run_stage
+from throughput.local.trial_worker import ModelError, Window, run_stage
 from throughput.local.worker import WorkerConfig
 from throughput.machine.gpu_meter import GpuMeter
 from throughput.records.machine import Machine
 from throughput.records.trial import Telemetry, Trial, WarmUp
 from throughput.units import duration
+
+if TYPE_CHECKING:
+    from distributed import Client, Future, Scheduler
 
 # A hang is reported as one, and not as a slow layout, if its timeout is at most this far away.
 _WORTH_WAITING_SECONDS = 60
@@ -30,13 +34,14 @@ _IDLE_CPUS = 0.02
 _ONE_OFF_SECONDS = 15
 _MODELS_WHEN_QUEUED = 8
 _CHECK_SECONDS = 0.3
-
 _BEAT_SECONDS = 0.1
 
 
 class _Stopped(Exception):
-    def __init__(self, status: Literal["cut", "failed", "timeout"], reason: str | None) -> None:
-        self.status, self.reason = status, reason
+    def __init__(
+        self, status: Literal["cut", "failed", "timeout"], why: Failure | str = ""
+    ) -> None:
+        self.status, self.failure = status, Failure.plain(why) if isinstance(why, str) else why
 
 
 class RunningTrial:
@@ -44,8 +49,8 @@ class RunningTrial:
         self,
         config: WorkerConfig,
         machine: Machine,
-        client: Client,
-        scheduler: Scheduler,
+        client: "Client",
+        scheduler: "Scheduler",
         fork_server: Child,
         meters: Sequence[GpuMeter],
         check_caller: Callable[[], None],
@@ -55,7 +60,7 @@ class RunningTrial:
         self._machine, self._client, self._scheduler = machine, client, scheduler
         self._fork_server, self._meters, self._check_caller = fork_server, meters, check_caller
         self._numbers = range(len(self._request.slots))
-        self._counters = SharedCounters.create(config.counters, len(self._numbers))
+        self._counters = SharedCounters.create(config.trial.counters, len(self._numbers))
         self._pids: list[int] = []
         self._next_check = 0.0
         self._futures: list[Future[Any]] = []
@@ -68,25 +73,25 @@ class RunningTrial:
             sampler = TelemetrySampler(
                 self._machine, slots, self._fork_server.pid, self._pids, self._meters
             )
-            telemetry, middle, windows = self._measure(sampler, fewest=self._warm_up(sampler))
+            telemetry, middle, windows = self._measure(sampler, min_models=self._warm_up(sampler))
             usage = {name: sum(w.usage[name] for w in windows) for name in windows[0].usage}
             workers = tuple(window.record for window in windows)
             trial = replace(
                 trial, at=middle, workers=workers, telemetry=replace(telemetry, **usage)
             )
         except _Stopped as stop:
-            trial = replace(trial, status=stop.status, reason=stop.reason)
+            reason, cause = stop.failure
+            trial = replace(trial, status=stop.status, reason=reason or None, cause=cause or None)
             if not sampler or stop.status != "cut":
                 return trial
             trial = self._cut_short(trial, sampler.telemetry())
         finally:
-            self._counters.close()
             self._futures.clear()
         return replace(trial, threads=sampler.active_threads or None, memory=sampler.memory())
 
     def _launch(self) -> float:
         start = monotonic()
-        self._pids = list(start_workers(self._fork_server, self._config, self._numbers).values())
+        self._pids = start_workers(self._fork_server, self._config, self._numbers)
         names = [self._config.name(number) for number in self._numbers]
         limit = max(self._request.timeout_seconds, 120 + len(names))
         while not all(name in self._scheduler.aliases for name in names):
@@ -105,14 +110,13 @@ class RunningTrial:
         self._submit("warm up", None)
         while not all(done := [future.done() for future in self._futures]):
             # A worker that lags when others have settled is no sign of the layout's rate.
-            fair = cutoff and monotonic() - start > grace and not any(done)
-            self._supervise(
-                sampler, start, cutoff.warm_up_seconds_per_model if cutoff and fair else None
-            )
+            may_cut = monotonic() - start > grace and not any(done)
+            limit = cutoff.warm_up_seconds_per_model if cutoff and may_cut else None
+            self._supervise(sampler, start, limit)
             sleep(min(0.2, 0.01 + (monotonic() - start) / 50))
         warm_ups = self._results()
         queued = self._request.kind in ("layout", "race") and self._queued(warm_ups, sampler)
-        return max(self._request.models_per_worker, _MODELS_WHEN_QUEUED * queued)
+        return max(self._request.models_per_worker, _MODELS_WHEN_QUEUED if queued else 1)
 
     def _queued(self, warm_ups: Sequence[WarmUp], sampler: TelemetrySampler) -> bool:
         """Whether the workers took turns at something other than the CPUs, such as a lock.
@@ -127,17 +131,17 @@ class RunningTrial:
         return (used.cpu_seconds or 0) < 0.7 * cpus * used.seconds
 
     def _measure(
-        self, sampler: TelemetrySampler, fewest: int
+        self, sampler: TelemetrySampler, min_models: int
     ) -> tuple[Telemetry, float, list[Window]]:
         self._counters.reset(self._request.first_index)
         start = monotonic() + 0.05 + 0.01 * len(self._numbers)  # Time for every task to arrive.
-        self._submit("train", (start, fewest))
+        self._submit("train", (start, min_models))
         sleep(max(0, start - monotonic()))
         sampler.begin()
         cutoff, earliest_close = self._request.cutoff, start + self._request.seconds
         while not self._counters.closed:
             self._supervise(sampler, start, cutoff.seconds_per_model if cutoff else None)
-            # The close is seen within 1% of the window, and before it is possible, less is asked.
+            # Look seldom while the window can't yet close, and then every 1% of its length.
             now = monotonic()
             sleep(min(0.2, max(earliest_close - now, (now - start) / 100, 0.005)))
         telemetry = sampler.telemetry()
@@ -160,33 +164,33 @@ class RunningTrial:
 
     def _results(self) -> list[Any]:
         """Return the results of the tasks that are done, or stop at the first failure."""
+        from distributed import KilledWorker
+
         try:
             results = [future.result() for future in self._futures if future.done()]
         except (KilledWorker, CancelledError):
             for _ in range(
                 100
-            ):  # Dask sees a closed socket before the fork_server sees the status.
+            ):  # Dask sees a closed socket before the fork server sees the status.
                 self._check_processes()
                 sleep(0.02)
             raise _Stopped("failed", "a worker lost its connection to the scheduler") from None
         for result in results:
-            if isinstance(result, Failure):
+            if isinstance(result, ModelError):
                 if result.disk_full:
                     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-                raise _Stopped("failed", result.reason)
+                raise _Stopped("failed", result.failure)
         return results
 
     def _check_processes(self) -> None:
         if (
             monotonic() < self._next_check
-        ):  # A round trip to the fork_server costs the workers time.
+        ):  # A round trip to the fork server costs the workers time.
             return
         self._next_check = monotonic() + _CHECK_SECONDS
         self._check_caller()
-        for pid, status in self._fork_server.ask("poll").items():
-            if pid in self._pids:
-                log = self._config.log(self._pids.index(pid))
-                raise _Stopped("failed", f"a worker {epitaph(status, log)}")
+        for dead in self._fork_server.call("dead_workers"):
+            raise _Stopped("failed", dead.failure.after("a worker"))
 
     def _supervise(
         self, sampler: TelemetrySampler | None, start: float, limit: float | None
@@ -210,7 +214,7 @@ class RunningTrial:
             max_models = sum(self._counters.finished) + len(self._numbers)
             hanging = oldest > elapsed / 2 and timeout - oldest <= _WORTH_WAITING_SECONDS
             if elapsed / max_models > limit and not hanging:
-                raise _Stopped("cut", None)
+                raise _Stopped("cut")
 
     def _cut_short(self, trial: Trial, telemetry: Telemetry) -> Trial:
         cpu_seconds = telemetry.cpu_seconds
@@ -222,8 +226,9 @@ class RunningTrial:
 
 
 class PauseDetector:
-    """A thread sleeps briefly again and again, and keeps the most by which it overslept.
+    """Notices when this process was not running: stopped by a signal, frozen, or suspended.
 
+    A thread sleeps briefly again and again, and keeps the most by which it overslept.
     It reads the wall clock, because the monotonic one stands still during a suspend.
     """
 

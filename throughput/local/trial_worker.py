@@ -1,29 +1,29 @@
 """A worker's part in a trial: its warm-up and its timed window, which are two Dask tasks."""
 
 import errno
-import fcntl
-import mmap
 import os
 import resource
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import repeat
 from pathlib import Path
 from time import monotonic, perf_counter, sleep
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from distributed import get_worker
-
-from throughput.errors import describe
+from throughput.errors import Failure
+from throughput.local.shared_counters import SharedCounters
 from throughput.records.trial import Model, Request, WarmUp, WorkerRecord
-from throughput.workloads.base import Fit, Outcome
-
-_NEXT_INDEX, _OWING, _CLOSED_AT, _RELEASED, _HEADER = range(5)
+from throughput.system import SYSTEM
+from throughput.workloads import loads
+from throughput.workloads.base import Fit, Job, Outcome, Workload
+from throughput.workloads.loader import WorkloadLoader
 
 MAX_MODELS_KEPT = 1000
-# A worker whose models are shorter than this goes on until the host has read its counters.
+# A worker whose models are shorter than this goes on until the supervisor has read its counters.
 _SHORT_MODEL_SECONDS = 0.05
+# A worker takes enough model indices at a time to last this long, so that the lock costs little.
+_SECONDS_BETWEEN_LOCKS = 0.02
 _USAGE = {
     "voluntary_switches": "ru_nvcsw",
     "involuntary_switches": "ru_nivcsw",
@@ -32,67 +32,27 @@ _USAGE = {
 }
 
 
-class SharedCounters:
-    """Times are on the monotonic clock, which all processes of a machine share."""
+@dataclass(frozen=True)
+class TrialConfig:
+    """The trial that a worker is started for. `counters` is the file of its `SharedCounters`."""
 
-    def __init__(self, path: Path) -> None:
-        self._file = path.open("r+b", buffering=0)
-        self._cells = memoryview(mmap.mmap(self._file.fileno(), 0)).cast("d")
-        workers = (len(self._cells) - _HEADER) // 2
-        # For each worker: its models so far, and when the one in flight began, or 0.
-        self.finished = self._cells[_HEADER : _HEADER + workers]
-        self.busy_since = self._cells[_HEADER + workers :]
+    request: Request
+    loader: WorkloadLoader | None
+    params: dict[str, Any]
+    rows: int | None
+    counters: Path
 
-    @classmethod
-    def create(cls, path: Path, workers: int) -> "SharedCounters":
-        path.write_bytes(bytes(8 * (_HEADER + 2 * workers)))
-        return cls(path)
 
-    def reset(self, first_index: int) -> None:
-        """Forget the warm-up."""
-        for at in range(len(self._cells)):
-            self._cells[at] = 0.0
-        self._cells[_OWING] = len(self.finished)
-        self._cells[_NEXT_INDEX] = first_index
+class ModelError(NamedTuple):
+    """A model's exception as text, since the supervisor may be unable to import its class."""
 
-    def take_index(self) -> int:
-        with self._locked():
-            self._cells[_NEXT_INDEX] += 1
-            return int(self._cells[_NEXT_INDEX]) - 1
+    failure: Failure
+    disk_full: bool
 
-    def count(self, worker: int, fewest: int, earliest_close: float) -> bool:
-        """Count a finished model, unless the window has closed. The last one needed closes it."""
-        with self._locked():
-            if self._cells[_CLOSED_AT]:
-                return False
-            self.finished[worker] += 1
-            self._cells[_OWING] -= self.finished[worker] == fewest
-            if not self._cells[_OWING] and (now := monotonic()) >= earliest_close:
-                self._cells[_CLOSED_AT] = now
-            return True
 
-    @property
-    def closed(self) -> bool:
-        return bool(self._cells[_CLOSED_AT])
-
-    @property
-    def released(self) -> bool:
-        """Whether the host has read its counters, so that idling no longer shows in them."""
-        return bool(self._cells[_RELEASED])
-
-    def release(self) -> None:
-        self._cells[_RELEASED] = 1.0
-
-    def close(self) -> None:
-        self._file.close()
-
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
-        fcntl.flock(self._file, fcntl.LOCK_EX)
-        try:
-            yield
-        finally:
-            fcntl.flock(self._file, fcntl.LOCK_UN)
+class Window(NamedTuple):
+    record: WorkerRecord
+    usage: dict[str, int]
 
 
 class WarmUpRule(NamedTuple):
@@ -134,105 +94,111 @@ def warm_up(run_model: Callable[[], float], request: Request, setup_seconds: flo
         previous = latency
 
 
-class Failure(NamedTuple):
-    """A model's exception as text, since the host may be unable to import its class."""
-
-    reason: str
-    disk_full: bool
-
-
-class Window(NamedTuple):
-    record: WorkerRecord
-    usage: dict[str, int]
-
-
-@dataclass
 class TrialWorker:
-    """One worker's part in a trial, kept between its tasks."""
+    """One worker's state in a trial, kept between its two tasks."""
 
-    request: Request
-    number: int
-    counters: SharedCounters
-    prepare: Callable[[], Fit]
-    fit: Fit | None = None
-    warmed: WarmUp | None = None
+    def __init__(self, config: TrialConfig, number: int, workload: Workload | None) -> None:
+        self._config, self._request, self._number = config, config.request, number
+        self._workload, self._counters = workload, SharedCounters(config.counters)
 
-    def warm(self) -> WarmUp:
-        self.counters.busy_since[self.number] = start = monotonic()
-        self.fit = self.prepare()
+    def warm_up(self) -> WarmUp:
+        counters, number = self._counters, self._number
+        counters.busy_since[number] = start = monotonic()
+        self._fit = self._prepare()
 
         def run_model() -> float:
-            seconds, _ = self._run(int(self.counters.finished[self.number]))
-            self.counters.finished[self.number] += 1
+            seconds, _ = self._run(int(counters.finished[number]))
+            counters.finished[number] += 1
             return seconds
 
-        self.warmed = warm_up(run_model, self.request, setup_seconds=monotonic() - start)
-        return self.warmed
+        self._warm_up = warm_up(run_model, self._request, setup_seconds=monotonic() - start)
+        return self._warm_up
 
-    def measure(self, start: float, fewest: int) -> Window:
+    def measure(self, start: float, min_models: int) -> Window:
         """Train back to back from `start` until some worker closes the window."""
-        assert self.warmed
-        request, counters, models = self.request, self.counters, list[Model]()
-        is_model = request.runs_model(self.number)
-        fewest = fewest if is_model else 1
+        request, counters, models = self._request, self._counters, list[Model]()
+        is_model = request.runs_model(self._number)
+        indices = self._indices() if is_model else repeat(0)
         max_kept = MAX_MODELS_KEPT // len(request.slots) + 10 if is_model else 0
         sleep(max(0, start - monotonic()))
         before, begun = _usage(), monotonic()
         finished, last_finish, seconds = 0, begun, 0.0
         while not counters.closed:
-            index, model_start = counters.take_index() if is_model else 0, monotonic()
+            index, model_start = next(indices), monotonic()
             seconds, outcome = self._run(index)
             # A model that ends after the close ran partly beside idle workers, so it is left out.
-            if counters.count(self.number, fewest, start + request.seconds):
+            if counters.count(self._number, min_models if is_model else 1, start + request.seconds):
                 finished, last_finish = finished + 1, monotonic()
                 if len(models) < max_kept:
-                    at = model_start - start
-                    models.append(Model(index, at, seconds, outcome.score, outcome.phases))
+                    offset = model_start - start
+                    models.append(Model(index, offset, seconds, outcome.score, outcome.phases))
         usage = {name: count - before[name] for name, count in _usage().items()}
         while not counters.released and (seconds < _SHORT_MODEL_SECONDS or not is_model):
-            self._run(counters.take_index() if is_model else 0)
+            self._run(next(indices))
 
         record = WorkerRecord(
-            cpus=tuple(sorted(os.sched_getaffinity(0)))
-            if hasattr(os, "sched_getaffinity")
-            else None,
+            cpus=SYSTEM.affinity(),
             gpu=os.environ.get("CUDA_VISIBLE_DEVICES") or None,
-            warm_up=self.warmed,
+            warm_up=self._warm_up,
             finished=finished,
             seconds=last_finish - begun,
             models=tuple(models),
         )
         return Window(record, usage)
 
+    def _prepare(self) -> Fit:
+        request, loader = self._request, self._config.loader
+        if not request.runs_model(self._number):
+            if request.kind == "spinners":
+                return loads.cpu_load()
+            return loads.memory_load(request.stream_bytes, request.stream_passes)
+
+        assert self._workload and loader
+        data = None
+        if loader.data:
+            from throughput.data.dataset import Dataset
+
+            data = Dataset.open(loader.data).take(slice(self._config.rows))
+        device = "cuda" if request.slots[self._number].gpu else "cpu"
+        job = Job(0, request.cell.layout.threads, device, self._config.params)
+        return self._workload.prepare(job, data)
+
+    def _indices(self) -> Iterator[int]:
+        latency = self._warm_up.seconds / self._warm_up.models
+        count = max(1, int(_SECONDS_BETWEEN_LOCKS / latency))
+        while True:
+            yield from self._counters.take_indices(count)
+
     def _run(self, index: int) -> tuple[float, Outcome]:
-        assert self.fit
-        self.counters.busy_since[self.number] = monotonic()
+        self._counters.busy_since[self._number] = monotonic()
         start = perf_counter()
-        outcome = self.fit(index)
+        outcome = self._fit(index)
         seconds = perf_counter() - start
-        self.counters.busy_since[self.number] = 0.0
+        self._counters.busy_since[self._number] = 0.0
         return seconds, outcome
 
 
-def run_stage(window: tuple[float, int] | None) -> WarmUp | Window | Failure:
-    """Warm up or, given a start time and the fewest models to finish, measure."""
-    bench: TrialWorker = get_worker().extensions["bench"]
+def run_stage(window: tuple[float, int] | None) -> WarmUp | Window | ModelError:
+    """The Dask task: warm up or, given a start time and the fewest models to finish, measure."""
+    from distributed import get_worker
+
+    worker: TrialWorker = get_worker().extensions["trial"]
     try:
-        return bench.measure(*window) if window else bench.warm()
+        return worker.measure(*window) if window else worker.warm_up()
     except BaseException as error:  # A model's `sys.exit` too.
-        return Failure(_explain(error), getattr(error, "errno", None) == errno.ENOSPC)
+        disk_full = getattr(error, "errno", None) == errno.ENOSPC
+        return ModelError(Failure.of(error, _place_of(error)), disk_full)
 
 
-def _explain(error: BaseException) -> str:
-    """Describe an exception, with the last line of the user's own code that it came through."""
+def _place_of(error: BaseException) -> str:
+    """Name the last line of the user's own code that an exception came through."""
     package = str(Path(__file__).parents[1])
     frames = [
         frame
         for frame in traceback.extract_tb(error.__traceback__)
         if not frame.filename.startswith((package, "<")) and "/lib/python" not in frame.filename
     ]
-    where = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
-    return describe(error) + where
+    return f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
 
 
 def _usage() -> dict[str, int]:

@@ -1,1 +1,1 @@
-"""Readers of the hardware, its limits and its counters. Those of files take a root folder."""
+"""This machine's CPUs, memory, GPUs and software."""

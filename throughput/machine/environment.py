@@ -56,15 +56,20 @@ def read_environment(packages: Iterable[str], pools: Iterable[ThreadPool]) -> En
         os=platform.platform(),
         python=f"{platform.python_implementation()} {platform.python_version()}",
         packages=versions,
-        variables={
-            name: value
-            for name, value in sorted(os.environ.items())
-            if (name.startswith(_RECORDED_PREFIXES) or name in OVERRULED_VARIABLES)
-            # scikit-learn sets these two on import, so they say nothing of the user's settings.
-            and name not in ("KMP_DUPLICATE_LIB_OK", "KMP_INIT_AT_FORK")
-        },
+        variables=recorded_variables(),
         thread_pools=tuple(pools),
     )
+
+
+def recorded_variables() -> dict[str, str]:
+    """Return this process's variables that steer threads, memory or GPUs."""
+    return {
+        name: value
+        for name, value in sorted(os.environ.items())
+        if (name.startswith(_RECORDED_PREFIXES) or name in OVERRULED_VARIABLES)
+        # scikit-learn sets these two on import, so they say nothing of the user's settings.
+        and name not in ("KMP_DUPLICATE_LIB_OK", "KMP_INIT_AT_FORK")
+    }
 
 
 def loaded_thread_pools() -> list[ThreadPool]:

@@ -1,6 +1,6 @@
 """An experiment, with the same names as its file."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from msgspec import Meta, Struct
 
@@ -98,6 +98,23 @@ class Measure(Struct, frozen=True):
     baseline: Layout
 
 
+class Grid(NamedTuple):
+    """The layouts and variants that an experiment measures, and how it measures them."""
+
+    measure: Measure
+    variants: tuple[Variant, ...]
+    cells: tuple[Cell, ...]
+
+    def baseline(self, variant: int) -> Cell:
+        return Cell(self.measure.baseline, variant)
+
+    def cells_of(self, variant: int) -> list[Cell]:
+        return [cell for cell in self.cells if cell.variant == variant]
+
+    def title(self, cell: Cell) -> str:
+        return self.variants[cell.variant].title(cell.layout.id)
+
+
 class Experiment(Struct, frozen=True):
     """An experiment whose counts are resolved for one machine and whose blocks are expanded."""
 
@@ -109,11 +126,6 @@ class Experiment(Struct, frozen=True):
     cells: tuple[Cell, ...]
     sweep: SweepSection | None = None
 
-    def baseline(self, variant: int) -> Cell:
-        return Cell(self.measure.baseline, variant)
-
-    def cells_of(self, variant: int) -> list[Cell]:
-        return [cell for cell in self.cells if cell.variant == variant]
-
-    def title(self, cell: Cell) -> str:
-        return self.variants[cell.variant].title(cell.layout.id)
+    @property
+    def grid(self) -> Grid:
+        return Grid(self.measure, self.variants, self.cells)

@@ -130,6 +130,8 @@ class Fitted(Struct, frozen=True, tag="Fitted", omit_defaults=True):
     error: str | None = None
     # What a function returned, in the run's folder.
     result_file: str | None = None
+    # The part of `error` that can hold no secret of the user's.
+    cause: str | None = None
 
 
 class Invocation(Struct, frozen=True, tag="Sitting"):

@@ -166,6 +166,8 @@ class Trial(Struct, frozen=True, omit_defaults=True):
     telemetry: Telemetry | None = None
     memory: Memory | None = None
     pauses: int = 0
+    # Of a failure: the part of `reason` that can hold no secret of the user's.
+    cause: str | None = None
 
     @property
     def cell(self) -> Cell:

@@ -16,11 +16,12 @@ from pathlib import Path
 from threading import Lock
 from typing import Any
 
-from throughput.errors import InputError, MeasurementError
-from throughput.local.children import Child, ChildEnded, exit_handlers
+from throughput.errors import MeasurementError, ProcessError
+from throughput.local.children import Child, answer_from, exit_handlers, serve
 from throughput.remote.client import ClusterClient
 from throughput.remote.worker_info import WorkerInfo
 from throughput.remote.worker_state import get_state, hold_state, variables_without_nannys
+from throughput.system import SYSTEM
 
 
 class Agent:
@@ -44,16 +45,13 @@ class Agent:
     def call(self, method: str, *arguments: Any) -> Any:
         return self._exchange((method, arguments))
 
-    def dismiss(self) -> list[tuple[str, Any]]:
+    def release(self) -> list[tuple[str, Any]]:
         """Fail any call in progress, and return the leases that keep the process alive."""
         self._wanted = False
         return [] if self._lease is None else [(self._address, self._lease)]
 
     def _exchange(self, message: object) -> Any:
-        answer = pickle.loads(self._on_worker(_relay, pickle.dumps(message)))
-        if isinstance(answer, InputError | MeasurementError):
-            raise answer
-        return answer
+        return answer_from(self._on_worker(_relay, pickle.dumps(message)))
 
     def _on_worker(self, function: Callable[..., Any], argument: object) -> Any:
         asking = self._cluster.begin_on(self._address, function, self._lease.key, argument)
@@ -80,8 +78,9 @@ def _process(env: dict[str, str], folder: Path) -> Iterator[Callable[[bytes], by
     def ask(message: bytes) -> bytes:
         try:
             with asking:
-                return bytes(child.ask(message))
-        except ChildEnded as ending:
+                child.send_bytes(message)
+                return child.receive_bytes()
+        except ProcessError as ending:
             raise MeasurementError(f"the measuring process {ending}") from None
 
     try:
@@ -94,15 +93,8 @@ def _process(env: dict[str, str], folder: Path) -> Iterator[Callable[[bytes], by
 
 def main(connection: Connection) -> None:
     exit_handlers.append(partial(shutil.rmtree, os.environ["TMPDIR"], ignore_errors=True))
-    cpus, opening = pickle.loads(connection.recv())
-    if hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, cpus)
+    cpus, opening = connection.recv()
+    SYSTEM.set_affinity(cpus)
     with opening() as target:
-        answer: object = None
-        while True:
-            connection.send(pickle.dumps(answer))
-            method, arguments = pickle.loads(connection.recv())
-            try:
-                answer = getattr(target, method)(*arguments)
-            except (InputError, MeasurementError) as error:
-                answer = error
+        connection.send(None)
+        serve(connection, target)

@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from throughput.errors import InputError, describe
+from throughput.local.dashboard import is_off
+from throughput.observer import Observer
 from throughput.remote.client import ClusterClient
 
 if TYPE_CHECKING:
@@ -21,18 +23,29 @@ _TLS_KEYS = "distributed.comm.tls.ca-file, .client.cert and .client.key in Dask'
 
 
 @contextmanager
-def connected(scheduler: Any) -> Iterator[ClusterClient]:
+def connected(scheduler: Any, dashboard: str | None, observer: Observer) -> Iterator[ClusterClient]:
+    """Reach a cluster and, unless `dashboard` is "off", tell of the cluster's own."""
+    if dashboard is not None and not is_off(dashboard):
+        raise InputError("--dashboard: a cluster has its own; leave this out, or write off")
+    with _client_of(scheduler) as client:
+        if dashboard is None and client.dashboard_link:
+            observer.dashboard(client.dashboard_link)
+        yield ClusterClient(client)
+
+
+@contextmanager
+def _client_of(scheduler: Any) -> Iterator["Client"]:
     """Connect to an address or through a scheduler file, or borrow a client and leave it open."""
     from distributed import Client
 
     if isinstance(scheduler, Client):
         if scheduler.asynchronous or scheduler.status != "running":
             raise InputError("scheduler: this client is closed, or asynchronous; give another")
-        yield ClusterClient(scheduler)
+        yield scheduler
     elif isinstance(scheduler, str | os.PathLike):
         client = _connect(_address(os.fspath(scheduler).strip()))
         try:
-            yield ClusterClient(client)
+            yield client
         finally:
             client.close(CONNECT_SECONDS)
     else:

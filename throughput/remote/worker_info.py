@@ -1,7 +1,6 @@
 """What each of a cluster's workers was given, and whether it can run this package."""
 
 import asyncio
-import os
 import pkgutil
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,10 +11,10 @@ from typing import Any
 from throughput import __version__
 from throughput.errors import InputError, describe
 from throughput.machine.environment import read_environment
-from throughput.machine.files import read_text
-from throughput.machine.topology import this_machine
+from throughput.machine.resources import this_machine
 from throughput.records.machine import Machine
 from throughput.remote.client import ClusterClient
+from throughput.system import SYSTEM
 from throughput.units import listing
 
 _SURVEY_SECONDS = 15
@@ -27,7 +26,7 @@ _REMEDY = f"install model-throughput {__version__} there, as it is here"
 
 @dataclass(frozen=True)
 class WorkerInfo:
-    """One worker. `machine` is its own share of its host, and `boot` tells kernels apart."""
+    """`machine` is the worker's own share of its host, and `kernel_id` tells machines apart."""
 
     address: str
     host: str
@@ -35,7 +34,7 @@ class WorkerInfo:
     memory_bytes: int
     machine: Machine
     packages: dict[str, str]
-    boot: str
+    kernel_id: str
 
     @property
     def card(self) -> str | None:
@@ -130,7 +129,7 @@ async def _read_info(dask_worker: Any) -> WorkerInfo:
             memory_bytes=dask_worker.memory_manager.memory_limit or machine.available_bytes,
             machine=machine,
             packages=read_environment((), ()).packages,
-            boot=read_text("/proc/sys/kernel/random/boot_id") or os.uname().nodename,
+            kernel_id=SYSTEM.kernel_id(),
         )
 
     return await asyncio.to_thread(read)

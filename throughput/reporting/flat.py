@@ -24,6 +24,6 @@ def _flat(row: Row) -> dict[str, Any]:
             flat |= {f"{name}_{field}": getattr(value, field, None) for field in fields}
         elif name == "phases":
             flat |= {f"phase_{phase}": seconds for phase, seconds in value.items()}
-        elif name not in ("telemetry", "controls"):
+        elif name not in ("telemetry", "controls", "cause"):
             flat[name] = str(value) if name == "variant" else value
     return flat

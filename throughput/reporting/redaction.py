@@ -12,41 +12,37 @@ from msgspec.structs import replace
 
 from throughput.analysis.conditions import Difference
 from throughput.analysis.history import History
-from throughput.analysis.results import Summary
+from throughput.analysis.hosts import stopped_warnings
+from throughput.analysis.results import Row, Summary
+from throughput.analysis.sweep import Candidate
 from throughput.records.experiment import CommandSpec, SklearnSpec, WorkloadSpec, XgboostSpec
 
 HIDDEN = "(hidden)"
 _LIBRARY_CLASS = re.compile(r"(sklearn|xgboost|lightgbm|catboost)(\.\w+)+")
-_OUTPUT = re.compile(r"(?s)(; its output ends|(?<=matches nothing) in): .*")
 
 
 def shareable(summary: Summary) -> Summary:
     if not (workload := summary.workload):
         return summary
-    layouts = (replace(r, reason=shareable_reason(r.reason, workload)) for r in summary.layouts)
+    layouts = (replace(row, reason=shareable_reason(row, workload)) for row in summary.layouts)
+    # Of the warnings, only why a host stopped can hold an error of the user's code.
+    stopped = summary.stopped_hosts
+    vague = stopped_warnings(dict.fromkeys(stopped, "`throughput report` says why"))
+    substitutes = dict(zip(stopped_warnings(stopped), vague, strict=True))
     return replace(
         summary,
         workload=_shareable_workload(workload),
         layouts=tuple(layouts),
-        warnings=tuple(map(shareable_warning, summary.warnings)),
+        warnings=tuple(substitutes.get(warning, warning) for warning in summary.warnings),
+        stopped_hosts={},
     )
 
 
-def shareable_reason(reason: str | None, workload: WorkloadSpec) -> str | None:
-    """Keep how a process ended, or an exception's type and place."""
-    if reason is None:
-        return None
-    error = re.fullmatch(r"(?s)(\w+): .*?( \([^\s(]+, line \d+\))?", reason)
-    if error and not _is_library(workload) and not isinstance(workload, CommandSpec):
-        return f"{error[1]}{error[2] or ''}; `throughput report` shows its message"
-    return _OUTPUT.sub("", reason)
-
-
-def shareable_warning(warning: str) -> str:
-    """Of the warnings, only why a host stopped can hold an error of the user's code."""
-    return re.sub(
-        r"(?s)(Measuring stopped on \S+): .*", r"\1; `throughput report` says why.", warning
-    )
+def shareable_reason(row: Row | Candidate, workload: WorkloadSpec) -> str | None:
+    """Of a failure in the user's code, keep how its process ended, or its exception's type."""
+    if row.status != "failed" or row.cause == row.reason or _is_library(workload):
+        return row.reason
+    return f"{row.cause or 'It failed'}; `throughput report` shows its message"
 
 
 def shareable_history(history: History) -> History:

@@ -1,6 +1,5 @@
 """The report of a sweep."""
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -64,7 +63,7 @@ def _failures(sweep: SweepSummary) -> Iterator[str]:
     kinds = defaultdict(list)
     for row in sweep.candidates:
         if row.reason:
-            kinds[re.split("; its output ends|: ", row.reason, maxsplit=1)[0]].append(row)
+            kinds[row.cause].append(row)
     if len(kinds) > 1:
         yield f"{sum(map(len, kinds.values())):,} of {len(sweep.candidates):,} failed in all."
     for rows in sorted(kinds.values(), key=len, reverse=True)[:MAX_SHOWN]:

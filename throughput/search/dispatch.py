@@ -151,7 +151,11 @@ class Dispatcher:
         self._losses.update(lost)
         if len(lost) == 1 and (tries := self._losses[lost[0]]) > 1:
             times = "twice" if tries == 2 else f"{tries} times"
-            self._fail(lost, f"it was tried {times}, and its worker {self._crew.fate(worker)}")
+            self._fail(
+                lost,
+                f"it was tried {times}, and its worker {self._crew.fate(worker)}",
+                "its worker died",
+            )
         else:
             # Candidates that were trained as one are parted, so that only the cause fails.
             parts = [part for unit in lost for part in unit.parts()]
@@ -169,9 +173,9 @@ class Dispatcher:
         del self._tasks[worker][future]
         _cancel([future])
 
-    def _fail(self, units: list[Unit], error: str) -> None:
+    def _fail(self, units: list[Unit], error: str, cause: str | None = None) -> None:
         self._pace.note(units, 0)
-        self._keep([record for unit in units for record in unit.failed(error)])
+        self._keep([record for unit in units for record in unit.failed(error, cause)])
 
 
 def _means_worker_went(error: Exception) -> bool:

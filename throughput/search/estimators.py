@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from sklearn.base import is_classifier, is_regressor
 from sklearn.pipeline import Pipeline
 
-from throughput.errors import InputError
+from throughput.errors import InputError, ParameterError
 from throughput.records.experiment import WorkloadSpec, XgboostSpec
 from throughput.workloads.base import Workload
 from throughput.workloads.estimator import Estimator
@@ -37,8 +37,9 @@ def check_candidates(
             refusals.append(error)
         else:
             return
-    key = str(refusals[0]).partition(":")[0].removeprefix("params.")
-    raise InputError(f"{'sweep' if key in candidates[0] else 'workload'}.{refusals[0]}")
+    refusal = refusals[0]
+    is_swept = isinstance(refusal, ParameterError) and refusal.name in candidates[0]
+    raise InputError(f"{'sweep' if is_swept else 'workload'}.{refusal}")
 
 
 def needs_classes(workload: Workload, params: dict[str, Any]) -> bool | None:

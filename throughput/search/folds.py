@@ -23,7 +23,7 @@ from sklearn.base import clone
 from sklearn.model_selection._validation import _fit_and_score
 
 from throughput.data.dataset import size_of
-from throughput.errors import describe
+from throughput.errors import Failure, describe
 from throughput.local.fork_server import Preload
 from throughput.models.targets import NumberedClasses
 from throughput.records.run import Fitted
@@ -255,7 +255,13 @@ class CrossValidation(Trainer):
             model = self._wrapper(model) if self._wrapper else model
             scores = self._fit_and_score(model, self._fold(number))
         except BaseException as error:  # A model's `sys.exit` too.
-            record = Fitted(candidate, number, perf_counter() - start, error=describe(error))
+            record = Fitted(
+                candidate,
+                number,
+                perf_counter() - start,
+                error=describe(error),
+                cause=Failure.of(error).cause,
+            )
             return FitResult(record, exception=_portable(error))
         return _result(candidate, number, perf_counter() - start, scores)
 

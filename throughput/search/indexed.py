@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from time import perf_counter
 
 from throughput.analysis.sweep import Candidates
-from throughput.errors import describe
+from throughput.errors import Failure, describe
 from throughput.records.run import Fitted
 from throughput.search.backlog import Backlog
 from throughput.search.work import FitResult, Trainer, Unit
@@ -40,7 +40,13 @@ class IndexedModels(Trainer):
             record = Fitted(candidate, 0, perf_counter() - start, {"test_score": outcome.score})
             returned = None if outcome.returned is None else _pickled(outcome.returned)
         except BaseException as error:  # A model's `sys.exit` too.
-            record = Fitted(candidate, 0, perf_counter() - start, error=describe(error))
+            record = Fitted(
+                candidate,
+                0,
+                perf_counter() - start,
+                error=describe(error),
+                cause=Failure.of(error).cause,
+            )
         finally:
             kept_output.reset(token)
         return [FitResult(record, output=b"".join(printed), returned=returned)]

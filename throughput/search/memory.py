@@ -4,7 +4,8 @@ import os
 from collections.abc import Collection
 from time import monotonic, thread_time
 
-from throughput.machine import processes
+from throughput.machine.resources import process_trees
+from throughput.system import SYSTEM
 
 USABLE_SHARE = 0.8
 # Until the first models have ended, each is taken to need this, or twice the most seen so far.
@@ -26,8 +27,8 @@ class MemoryLimit:
         is_measured = finished >= self._first_workers
         if monotonic() >= self._next_sample or is_measured != self._is_measured:
             start, peaks = thread_time(), []
-            for family in processes.process_trees(os.getpid(), pids).values():
-                footprints = filter(None, map(processes.memory_use, family))
+            for family in process_trees(os.getpid(), pids).values():
+                footprints = filter(None, map(SYSTEM.memory_use, family))
                 peaks.append(sum(each.private_bytes for each in footprints))
             self.note(max(peaks, default=0), is_measured)
             pause = max(_MIN_INTERVAL_SECONDS, (thread_time() - start) / _MAX_CPU_SHARE)

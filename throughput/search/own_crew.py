@@ -14,8 +14,7 @@ from time import monotonic, perf_counter
 from typing import Any
 
 from throughput.errors import InputError, describe
-from throughput.local.executor import writing_scratch
-from throughput.local.pool import Pool
+from throughput.local.supervisor import Supervisor, writing_scratch
 from throughput.remote.client import ClusterClient
 from throughput.search.backlog import Backlog
 from throughput.search.journal import journal, read_journal
@@ -29,11 +28,16 @@ class OwnCrew:
     """With a `limit`, only as many workers get tasks as the memory has room for."""
 
     def __init__(
-        self, pool: Pool, trainer: Trainer, backlog: Backlog, limit: MemoryLimit | None = None
+        self,
+        pool: Supervisor,
+        client: Any,
+        trainer: Trainer,
+        backlog: Backlog,
+        limit: MemoryLimit | None = None,
     ) -> None:
         self._pool, self._cluster, self._path = (
             pool,
-            ClusterClient(pool.client),
+            ClusterClient(client),
             pool.scratch / "trainer",
         )
         self._backlog, self._done_before, self._limit = backlog, backlog.done_count, limit
@@ -45,7 +49,7 @@ class OwnCrew:
             _save(trainer, self._path)
 
     def seats(self) -> dict[str, Seat]:
-        self._present, client = set(self._cluster.threads()), self._pool.client
+        self._present, client = set(self._cluster.threads()), self._cluster.client
         if self._present - self._seats.keys():
             for address, facts in client.scheduler_info(n_workers=-1)["workers"].items():
                 executor = client.get_executor(pure=False, workers=[address])
@@ -70,7 +74,7 @@ class OwnCrew:
         self._present.discard(worker)
 
     def fate(self, worker: str) -> str:
-        return self._pool.fate(self._names[worker])
+        return self._pool.exit_reason(self._names[worker]).reason
 
     def finished(self, worker: str) -> dict[Unit, list[FitResult]]:
         return read_journal(self._pool.scratch, self._pids[worker]) if worker in self._pids else {}

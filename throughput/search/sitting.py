@@ -1,6 +1,7 @@
 """Works through a backlog on this machine, and guesses a layout where none is given."""
 
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from msgspec.structs import replace
 from throughput.errors import InputError
 from throughput.local.dashboard import Listener
 from throughput.local.fork_server import BARE_WORKER_BYTES, Preload
-from throughput.local.pool import HeadStart, open_pool
+from throughput.local.supervisor import PoolPlan, Supervisor, start_supervisor
 from throughput.records.layout import Layout
 from throughput.records.machine import Machine
 from throughput.search.backlog import Backlog
@@ -74,7 +75,7 @@ class Search:
             Dispatcher(crew, backlog, self.keep).run(workers_would_win)
 
     def run(
-        self, layout: Layout, begun: HeadStart | None = None, data_bytes: int | None = None
+        self, layout: Layout, begun: Supervisor | None = None, data_bytes: int | None = None
     ) -> Layout:
         """Return the layout that it ended with.
 
@@ -87,13 +88,13 @@ class Search:
         if data_bytes is not None:
             room_bytes = self.machine.available_bytes - data_bytes
             limit = MemoryLimit(room_bytes, _guessed_bytes(data_bytes), layout.workers)
-        opening = (
-            begun(layout)
+        plan = PoolPlan(self.preload, layout)
+        with (
+            closing(begun)
             if begun
-            else open_pool(self.machine, layout, self.preload, self.dashboard)
-        )
-        with opening as pool:
-            crew = OwnCrew(pool, self.trainer, self.backlog, limit)
+            else start_supervisor(self.machine, self.dashboard, plan) as pool
+        ):
+            crew = OwnCrew(pool, pool.start_pool(layout), self.trainer, self.backlog, limit)
             self.opened(layout, pool.scratch)
             Dispatcher(crew, self.backlog, self.keep).run()
         return replace(layout, workers=limit.workers) if limit else layout

@@ -19,6 +19,7 @@ from throughput.placement import place
 from throughput.records.layout import Layout, Slot
 from throughput.records.machine import Machine
 from throughput.search.work import Batch, Crew, Seat, Trainer, Unit
+from throughput.system import SYSTEM
 
 # More would wait for the GIL from the start, and each has a copy of the data.
 MAX_THREADS, MAX_COPIED_BYTES = 8, 256_000_000
@@ -95,5 +96,4 @@ class ThreadCrew(Crew):
 
 
 def _settle_in(machine: Machine, slot: Slot) -> None:
-    if machine.can_pin:
-        os.sched_setaffinity(0, slot.cpus)  # This thread's alone.
+    SYSTEM.set_affinity(slot.cpus)  # This thread's alone.

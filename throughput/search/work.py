@@ -38,8 +38,11 @@ class Unit(NamedTuple):
     cost: float = 1
     matrix: int | None = None
 
-    def failed(self, error: str) -> list[FitResult]:
-        return [FitResult(Fitted(at, self.fold, 0, error=error)) for at in self.candidates]
+    def failed(self, error: str, cause: str | None = None) -> list[FitResult]:
+        return [
+            FitResult(Fitted(at, self.fold, 0, error=error, cause=cause or error))
+            for at in self.candidates
+        ]
 
     def parts(self) -> "list[Unit]":
         """Return a unit for each candidate."""

@@ -15,7 +15,7 @@ from sklearn.metrics import r2_score, roc_auc_score
 
 from throughput.data.dataset import Dataset
 from throughput.data.forms import Form, reshape
-from throughput.errors import InputError, describe, suggest
+from throughput.errors import InputError, ParameterError, describe, suggest
 from throughput.records.experiment import XgboostSpec
 from throughput.workloads.base import Fit, Job, Outcome, Workload
 from throughput.workloads.layout_params import THREAD_PARAMS, refuse_contradictions
@@ -49,13 +49,19 @@ class Boosting(Workload):
         for job in jobs:
             refuse_contradictions(job.params, job)
             if alias := next((key for key in _ROUNDS_ALIASES if key in job.params), None):
-                raise InputError(f"params.{alias}: xgboost would ignore this; call it rounds")
+                raise ParameterError(
+                    f"params.{alias}: xgboost would ignore this; call it rounds", alias
+                )
             for name, other in ALIASES.items():
                 if name in job.params and other in job.params:
-                    raise InputError(f"params.{other}: this is another name for {name}; keep one")
+                    raise ParameterError(
+                        f"params.{other}: this is another name for {name}; keep one", other
+                    )
             rounds = job.params.get("rounds", self._rounds)
             if type(rounds) is not int or rounds < 1:
-                raise InputError(f"params.rounds: {rounds!r} is not a whole number above zero")
+                raise ParameterError(
+                    f"params.rounds: {rounds!r} is not a whole number above zero", "rounds"
+                )
         variants = {repr(job.params): job for job in jobs}
         forms: list[Form] = []
         objectives = {str(job.params.get("objective")) for job in jobs}
@@ -116,7 +122,9 @@ class Boosting(Workload):
             if unused := re.search(r'Parameters: \{ "(.*?)"', str(warning.message)):
                 known = {"eta", "rounds", *xgboost.sklearn.XGBRegressor().get_xgb_params()}
                 hint = "remove it" if unused[1] in known else suggest(unused[1], sorted(known))
-                raise InputError(f"params.{unused[1]}: xgboost does not use this here; {hint}")
+                raise ParameterError(
+                    f"params.{unused[1]}: xgboost does not use this here; {hint}", unused[1]
+                )
 
 
 def require_gpu(booster: xgboost.Booster) -> None:

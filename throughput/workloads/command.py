@@ -9,10 +9,17 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO, TYPE_CHECKING, Any
 
-from throughput.errors import InputError, suggest
+from throughput.errors import (
+    Failure,
+    InputError,
+    ParameterError,
+    ProcessError,
+    describe_exit,
+    suggest,
+    tail,
+)
 from throughput.records.experiment import CommandSpec
 from throughput.workloads.base import Fit, Job, Outcome, Workload, kept_output
-from throughput.workloads.endings import describe_exit, tail
 from throughput.workloads.supervision import supervision
 
 if TYPE_CHECKING:
@@ -37,7 +44,9 @@ class Command(Workload):
     def check(self, jobs: Sequence[Job], sample: "Dataset | None") -> "list[Form]":
         for job in jobs:
             if reserved := next((key for key in _BUILT_IN if key in job.params), None):
-                raise InputError(f"params.{reserved}: the layout sets this; remove it")
+                raise ParameterError(
+                    f"params.{reserved}: the layout sets this; remove it", reserved
+                )
             program = self._arguments(job, 0)[0]
             if not shutil.which(self._folder / program if "/" in program else program):
                 raise InputError(
@@ -63,8 +72,8 @@ class Command(Workload):
     def _run(self, argv: list[str], out: IO[bytes], err: IO[bytes]) -> Outcome:
         call = supervisor.call if (supervisor := supervision.get()) else subprocess.call
         if status := call(argv, cwd=self._folder, stdin=subprocess.DEVNULL, stdout=out, stderr=err):
-            ending = tail(err) or tail(out) or "(nothing)"
-            raise ChildProcessError(f"{argv[0]} {describe_exit(status)}; its output ends: {ending}")
+            cause = f"{argv[0]} {describe_exit(status)}"
+            raise ProcessError(Failure.with_output(cause, tail(err) or tail(out)))
         outcome = Outcome()
         if self._pattern:
             found = self._pattern.findall(f"{tail(err, 2**20)}\n{tail(out, 2**20)}")
@@ -72,7 +81,7 @@ class Command(Workload):
                 outcome.phases["reported"] = float(found[-1])
             except (IndexError, ValueError):
                 problem = f"seconds_pattern matches {'no number' if found else 'nothing'}"
-                raise ChildProcessError(f"{problem}; its output ends: {tail(out)}") from None
+                raise ProcessError(Failure.with_output(problem, tail(out))) from None
         return outcome
 
     def _arguments(self, job: Job, index: int) -> list[str]:

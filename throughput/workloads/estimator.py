@@ -13,7 +13,7 @@ from sklearn.metrics import accuracy_score, r2_score
 
 from throughput.data.dataset import Dataset
 from throughput.data.forms import Form, reshape
-from throughput.errors import InputError, describe, located, suggest
+from throughput.errors import InputError, ParameterError, describe, located, suggest
 from throughput.records.experiment import SklearnSpec
 from throughput.workloads.base import Fit, Job, Outcome, Workload
 from throughput.workloads.hashing import fingerprint_of_object
@@ -131,7 +131,9 @@ class Estimator(Workload):
         for key in rest:
             if key not in model.get_params() and "__" not in key and not takes_any:
                 hint = suggest(key, model.get_params())
-                raise InputError(f"params.{key}: {self._name} has no such parameter; {hint}")
+                raise ParameterError(
+                    f"params.{key}: {self._name} has no such parameter; {hint}", key
+                )
         try:
             return model.set_params(**rest)
         except ValueError as error:

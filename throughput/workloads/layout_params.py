@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from throughput.errors import InputError
+from throughput.errors import ParameterError
 from throughput.workloads.base import Job
 
 THREAD_PARAMS = ("n_jobs", "nthread", "nthreads", "num_thread", "num_threads", "thread_count")
@@ -19,14 +19,16 @@ def refuse_contradictions(params: Mapping[str, Any], job: Job) -> None:
     """A row labelled `1x2` must never have trained on four threads, or on another device."""
     for key, value in params.items():
         if own_name(key) in THREAD_PARAMS and value != job.threads:
-            raise InputError(
+            raise ParameterError(
                 f"params.{key}: {value!r} contradicts the layouts with threads = {job.threads}; "
-                "remove it, and set threads in [[grid]]"
+                "remove it, and set threads in [[grid]]",
+                key,
             )
         if own_name(key) in DEVICE_PARAMS and value != job.device:
-            raise InputError(
+            raise ParameterError(
                 f"params.{key}: {value!r} contradicts the layouts that train on {job.device}; "
-                "remove it, and set gpus in [[grid]]"
+                "remove it, and set gpus in [[grid]]",
+                key,
             )
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from throughput.machine.files import ROOT, read_int, read_table, read_text
+from throughput.system.linux.files import ROOT, read_int, read_table, read_text
 
 
 class Quota(NamedTuple):

@@ -1,0 +1,91 @@
+"""The order of `probe`'s trials: memory bandwidth by working-set size and process count."""
+
+from collections.abc import Iterator, Sequence
+from itertools import product
+
+from msgspec.structs import replace
+
+from throughput.analysis.trial_log import TrialLog
+from throughput.benchmark.requests import PROBE_SECONDS, beyond_cache_bytes
+from throughput.benchmark.skip_reasons import USABLE_MEMORY_SHARE
+from throughput.benchmark.trial_loop import Step
+from throughput.errors import InputError, MeasurementError, located
+from throughput.experiment.blocks import resolve_count
+from throughput.local.fork_server import BARE_WORKER_BYTES
+from throughput.placement import place
+from throughput.records.layout import Cell, Layout
+from throughput.records.machine import Machine
+from throughput.records.trial import Request
+from throughput.units import binary_size, plural, size
+
+MIN_BYTES = 2**16
+MAX_POINTS = 1000
+TIMEOUT_SECONDS = 600
+
+
+class ProbePolicy:
+    """With no sizes or no counts given, they are chosen from the machine's caches and cores.
+
+    `notes` name the points that the memory has no room for.
+    """
+
+    def __init__(
+        self, machine: Machine, log: TrialLog, sizes: Sequence[int], counts: Sequence[str]
+    ) -> None:
+        with located("--processes"):
+            given = {resolve_count(count, machine) for count in counts}
+        processes = sorted(given) or _usual_counts(machine)
+        sizes = sorted(set(sizes)) or _usual_sizes(machine, max(processes))
+        if sizes[0] < MIN_BYTES:
+            raise InputError(
+                f"--sizes: below {binary_size(MIN_BYTES)} the time is Python's, not memory's"
+            )
+        if len(sizes) * len(processes) > MAX_POINTS:
+            raise InputError(f"--sizes × --processes: the limit is {MAX_POINTS:,} points")
+
+        self._machine, self._log = machine, log
+        self._points: list[tuple[int, int]] = []
+        self.notes: list[str] = []
+        room_bytes = USABLE_MEMORY_SHARE * machine.available_bytes
+        # Counts change fastest, so that the figures to be compared are measured close in time.
+        for stream_bytes, count in product(sizes, processes):
+            if count * (stream_bytes + BARE_WORKER_BYTES) <= room_bytes:
+                self._points.append((count, stream_bytes))
+            else:
+                self.notes.append(
+                    f"{plural(count, 'process')} of {binary_size(stream_bytes)} won't fit in the "
+                    f"{size(machine.available_bytes)} available."
+                )
+        if not self._points:
+            raise InputError(f"--sizes: {self.notes[0]}")
+
+    def steps(self) -> Iterator[Step]:
+        for count, stream_bytes in self._points:
+            layout = Layout(workers=count)
+            slots = place(self._machine, layout)
+            request = Request("probe", Cell(layout), 0, slots, PROBE_SECONDS, 1, TIMEOUT_SECONDS)
+            yield Step(replace(request, stream_bytes=stream_bytes))
+            if (last := self._log.trials[-1]).fatal:
+                raise MeasurementError(f"the probe failed: {last.reason}")
+
+    def title(self, step: Step) -> str:
+        return f"{len(step.request.slots)} × {binary_size(step.request.stream_bytes)}"
+
+    def seconds_left(self) -> float:
+        trials = self._log.trials
+        return (len(self._points) - len(trials)) * (trials[-1].wall_seconds if trials else 1)
+
+
+def _usual_counts(machine: Machine) -> list[int]:
+    cores, cpus = max(1, int(machine.usable_cores)), max(1, int(machine.usable_cpus))
+    doublings = (2**power for power in range(cores.bit_length()))
+    return sorted({*doublings, cores, cpus})
+
+
+def _usual_sizes(machine: Machine, processes: int) -> list[int]:
+    """Go up by fours, and add the size that fits the last cache for one process but not for two."""
+    largest = beyond_cache_bytes(machine, processes)
+    sizes = {2**power for power in range(19, 31, 2) if 2**power <= largest // 2}
+    if machine.caches and (edge := machine.caches[-1].size_bytes * 3 // 4) >= MIN_BYTES:
+        sizes = {each for each in sizes if not edge / 1.5 < each < edge * 1.5} | {edge}
+    return sorted(sizes | {largest})

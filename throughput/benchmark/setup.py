@@ -1,0 +1,103 @@
+"""The one set-up for measuring: read the data, check the workload, and get each host ready."""
+
+from dataclasses import replace
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+from msgspec.structs import replace as changed
+
+from throughput.analysis.trial_log import TrialLog
+from throughput.benchmark.grid_policy import GridPolicy
+from throughput.benchmark.hosts import Host, Hosts
+from throughput.benchmark.trial_loop import OpenRun
+from throughput.benchmark.tune_policy import TunePolicy
+from throughput.errors import located
+from throughput.experiment.resume import require_same
+from throughput.experiment.setup import ExperimentSetup, sample_of
+from throughput.local.inspection import Inspection
+from throughput.local.supervisor import Work, writing_scratch
+from throughput.machine.environment import environment_kept
+from throughput.records.run import Manifest
+from throughput.records.trial import Trial
+from throughput.store import RunWriter, read_run
+
+# What a budget must leave for writing the report.
+_REPORTING_SECONDS = 1.5
+
+
+class BenchmarkSetup:
+    """Making one reads the data, before any other process has been started to slow that down.
+
+    Call `inspect` next, and then `prepare` for each host.
+    """
+
+    def __init__(self, setup: ExperimentSetup) -> None:
+        self._setup, self._started = setup, monotonic()
+        with located(setup.source):
+            self._data = setup.read_data()
+        self._reading_seconds = monotonic() - self._started
+        self.has_data = self._data is not None
+        self._data_file: Path | None = None
+        self.manifests: dict[Host, Manifest] = {}
+        self.inspections: dict[Host, Inspection] = {}
+
+    def inspect(self, hosts: Hosts, **manifest_fields: Any) -> None:
+        """Check the workload on each host, and save the data in the form that it needs."""
+        setup, data = self._setup, self._data
+        sample, timeout = data and sample_of(data), setup.experiment.measure.timeout_seconds
+
+        def inspect(host: Host) -> tuple[ExperimentSetup, Inspection]:
+            own = setup.on(host.machine())
+            with located(setup.source):
+                return own, host.inspect(own.loader, own.jobs(), sample, timeout)
+
+        found = hosts.on_each(inspect)
+        _, first = next(iter(found.values()))
+        with located(setup.source):
+            data = setup.reshaped(data, first.forms)
+        for host, (own, inspection) in found.items():
+            summary = data.summary if data else None
+            manifest = own.manifest(summary, inspection.environment, first.fingerprint)
+            self.manifests[host] = changed(manifest, host=host.name, **manifest_fields)
+            self.inspections[host] = inspection
+        if data:
+            self._data_file = hosts.scratch / "data"
+            with writing_scratch(), environment_kept():
+                data.save(self._data_file)
+        self._data = None  # The file that workers map is now the only copy.
+
+    def prepare(self, host: Host, writer: RunWriter) -> tuple[GridPolicy | TunePolicy, OpenRun]:
+        """Get a host ready to add to a run, which may be a resumed one."""
+        manifest, inspection = self.manifests[host], self.inspections[host]
+        grid, log = manifest.experiment.grid, TrialLog(_earlier_trials(writer, manifest))
+        invocation = log.trials[-1].invocation + 1 if log.trials else 0
+        policy: GridPolicy | TunePolicy
+        if manifest.budget_seconds:
+            end = self._started + manifest.budget_seconds - _REPORTING_SECONDS
+            policy = TunePolicy(
+                grid, manifest.machine, log, lambda: end - monotonic(), inspection.gpu_problem
+            )
+        else:
+            policy = GridPolicy(grid, manifest.machine, log, invocation, inspection.gpu_problem)
+        work = Work(
+            replace(self._setup.loader, data=self._data_file),
+            tuple(policy.likely_layouts()),
+            grid.variants,
+            grid.measure.timeout_seconds,
+            inspection.uses_all_threads,
+        )
+        startup_seconds = self._reading_seconds + (host.prepare(work) or 0)
+        if not writer.begun:
+            writer.begin(changed(manifest, startup_seconds=startup_seconds))
+        return policy, OpenRun(host, log, writer.append, invocation)
+
+
+def _earlier_trials(writer: RunWriter, manifest: Manifest) -> list[Trial]:
+    if not writer.begun:
+        return []
+    stored, trials = read_run(writer.folder)
+    with located(writer.folder):
+        require_same(stored, manifest)
+    writer.drop_torn_line()
+    return trials

@@ -1,0 +1,190 @@
+"""The supervisor process. It owns the Dask scheduler, the dashboard and the fork servers."""
+
+import gc
+import pickle
+import resource
+import shutil
+import socket
+from collections.abc import Iterable
+from contextlib import suppress
+from itertools import count
+from multiprocessing.connection import Connection
+from pathlib import Path
+from time import monotonic, sleep, time
+
+from msgspec.structs import replace
+
+from throughput.errors import Failure, MeasurementError, ProcessError
+from throughput.local.children import exit_handlers, serve
+from throughput.local.dashboard import Listener
+from throughput.local.dask_setup import start_scheduler
+from throughput.local.fork_server import ForkServers, Preload, start_workers
+from throughput.local.supervisor import PoolPlan, Work
+from throughput.local.trial import PauseDetector, RunningTrial
+from throughput.local.trial_worker import TrialConfig
+from throughput.local.worker import WorkerConfig
+from throughput.machine.gpu_meter import gpu_meters
+from throughput.placement import place
+from throughput.records.layout import Layout, Slot, Variant
+from throughput.records.machine import Machine
+from throughput.records.trial import Request, Trial
+from throughput.system import SYSTEM
+
+# A pause spoils a trial if it is longer than these seconds, and than this share of the trial.
+_PAUSE_SECONDS, _PAUSE_SHARE = 0.5, 0.02
+_MAX_ATTEMPTS = 5
+_POOL_START_SECONDS = 600
+# Other people's code expects Dask's usual retries and balancing.
+_FOR_ANY_CODE = {"scheduler.allowed-failures": 3, "scheduler.work-stealing": True}
+
+
+def main(connection: Connection) -> None:
+    gc.set_threshold(100_000)  # Looking for garbage takes a tenth of the time of large imports.
+    machine, scratch, socket_and_token, pool = connection.recv()
+    exit_handlers.append(lambda: shutil.rmtree(scratch, ignore_errors=True))
+    SYSTEM.set_affinity(machine.cpu_ids)  # OpenMP may have narrowed the calling thread's mask.
+    with suppress(ValueError, OSError):  # Each worker takes a few sockets.
+        max_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
+    dashboard = None
+    if socket_and_token:
+        dashboard = Listener(socket.socket(fileno=socket_and_token[0]), socket_and_token[1])
+    supervisor = _Supervisor(connection, machine, scratch, dashboard, pool)
+    serve(connection, supervisor, when_idle=supervisor.replace_dead_workers if pool else None)
+
+
+class _Supervisor:
+    """The public methods are those of `Supervisor`, which is the caller's end."""
+
+    def __init__(
+        self,
+        caller: Connection,
+        machine: Machine,
+        scratch: Path,
+        dashboard: Listener | None,
+        pool: PoolPlan | None,
+    ) -> None:
+        self._caller, self._machine, self._scratch = caller, machine, scratch
+        if pool:  # The fork server does its imports while the scheduler starts.
+            self._fork_servers = ForkServers(pool.preload, scratch, _POOL_START_SECONDS)
+            self._fork_servers.start([pool.likely_layout])
+        settings = _FOR_ANY_CODE if pool and pool.for_any_code else {}
+        self._cluster = start_scheduler(scratch, dashboard, settings, is_timed=not pool)
+        assert self._cluster.scheduler
+        self._scheduler, self._keys = self._cluster.scheduler, pickle.dumps(self._cluster.security)
+        self._folders = (scratch / f"start {number}" for number in count(1))
+        self._pool_layout: Layout | None = None
+        self._exit_reasons: dict[str, Failure] = {}
+
+    def prepare(self, work: Work) -> float | None:
+        """Start the fork servers together. Return the CPU seconds of the first one's imports."""
+        from distributed import Client
+
+        self._work, self._pauses = work, PauseDetector()
+        self._client = Client(self._cluster, set_as_default=False)
+        self._fork_servers = ForkServers(Preload(work.loader), self._scratch, work.timeout_seconds)
+        for layout in self._fork_servers.start(work.layouts):
+            with suppress(ProcessError):  # It is tried again, and reported, with its layout.
+                self._fork_servers.get(layout)
+        return self._fork_servers.import_seconds
+
+    def run(self, request: Request) -> Trial:
+        """Run a trial, and run it again if the machine was paused meanwhile."""
+        for pauses in range(_MAX_ATTEMPTS):
+            self._pauses.restart()
+            trial = self._attempt(request)
+            limit = max(_PAUSE_SECONDS, _PAUSE_SHARE * trial.wall_seconds)
+            if self._pauses.longest_seconds < limit:
+                return replace(trial, pauses=pauses)
+        raise OSError(f"the machine was paused in each of {_MAX_ATTEMPTS} attempts")
+
+    def start_pool(self, layout: Layout) -> tuple[str, bytes]:
+        """Return the scheduler's address and keys, once all of the workers have joined it."""
+        self._fork_servers.close_unused(kept=layout)
+        try:
+            self._start_pool_workers(layout, range(layout.workers))
+            deadline = monotonic() + _POOL_START_SECONDS
+            while len(self._scheduler.running) < layout.workers:
+                dead = self._fork_servers.get(layout).call("dead_workers")
+                if dead or monotonic() > deadline:
+                    problem = dead[0].failure.reason if dead else "never joined"
+                    raise MeasurementError(f"the workers could not start: one {problem}")
+                sleep(0.01)
+        except ProcessError as error:
+            raise MeasurementError(f"the workers could not start: their parent {error}") from None
+        self._pool_layout = layout
+        return self._cluster.scheduler_address, self._keys
+
+    def exit_reason(self, worker_name: str) -> Failure:
+        deadline = monotonic() + 5  # Dask sees a closed socket before a parent sees the status.
+        while worker_name not in self._exit_reasons and monotonic() < deadline:
+            sleep(0.02)
+            self.replace_dead_workers()
+        return self._exit_reasons.get(worker_name, Failure.plain("died"))
+
+    def replace_dead_workers(self) -> None:
+        layout = self._pool_layout
+        if layout and (dead := self._fork_servers.get(layout).call("dead_workers")):
+            self._exit_reasons |= {worker.name: worker.failure for worker in dead}
+            self._start_pool_workers(layout, [worker.number for worker in dead])
+
+    def _start_pool_workers(self, layout: Layout, numbers: Iterable[int]) -> None:
+        config = self._worker_config(layout, place(self._machine, layout))
+        start_workers(self._fork_servers.get(layout), config, numbers)
+
+    def _worker_config(
+        self, layout: Layout, slots: tuple[Slot, ...], request: Request | None = None
+    ) -> WorkerConfig:
+        (folder := next(self._folders)).mkdir()
+        trial = None
+        if request:
+            loader = self._work.loader
+            variant = self._work.variants[request.cell.variant] if loader else Variant()
+            params = (loader.spec.params if loader else {}) | variant.params
+            trial = TrialConfig(request, loader, params, variant.rows, folder / "counters")
+        address = self._cluster.scheduler_address
+        return WorkerConfig(layout, slots, address, self._keys, folder, trial)
+
+    def _attempt(self, request: Request) -> Trial:
+        start, layout = monotonic(), request.cell.layout
+        config = self._worker_config(layout, request.slots, request)
+        try:
+            with gpu_meters(slot.gpu for slot in request.slots) as meters:
+                trial = RunningTrial(
+                    config,
+                    self._machine,
+                    self._client,
+                    self._scheduler,
+                    self._fork_servers.get(layout),
+                    meters,
+                    self._check_caller,
+                ).run()
+        except ProcessError as error:
+            reason, cause = error.failure.after("the workers' parent process")
+            trial = Trial(request, "failed", reason, at=time(), cause=cause)
+        finally:
+            self._fork_servers.stop_workers(layout)
+            shutil.rmtree(config.folder, ignore_errors=True)
+        return replace(trial, threads=self._threads(trial), wall_seconds=monotonic() - start)
+
+    def _threads(self, trial: Trial) -> int | None:
+        """Turn the threads seen working into the threads that a model had.
+
+        Code that is given two CPUs and runs on one still had two: wasting one is its loss.
+        """
+        asked = trial.cell.layout.threads
+        if trial.fatal:
+            return None
+        window = trial.telemetry
+        if window and window.worker_cpu_seconds and trial.request.kind in ("layout", "race"):
+            busy_cpus = max(window.worker_cpu_seconds) / window.seconds
+            if busy_cpus > asked + 0.5:  # The model takes no notice of the layout.
+                return round(busy_cpus)
+        # Threads that come and go are all counted when seen, so that count is only an upper limit.
+        if trial.threads and (trial.threads > 1 or self._work.uses_all_threads):
+            return min(trial.threads, asked)
+        return min(asked, len(trial.request.slots[0].cpus))
+
+    def _check_caller(self) -> None:
+        if self._caller.poll():  # It sends nothing during a trial, so it has gone.
+            raise EOFError
