@@ -15,7 +15,7 @@ from common import HERE, ratio_in_pairs
 sys.path.append(str(HERE.parent / "tests"))
 from support.clusters import running_cluster
 
-from throughput.api.sweep import run_sweep
+from throughput.api.sweep import sweep_and_load
 from throughput.experiment.setup import setup_of
 from throughput.observer import Observer
 
@@ -41,10 +41,16 @@ def sweep(cluster, seconds, threads, waves=WAVES):
         workload = {"kind": "function", "fit": f"{job}:fit", "params": {"seconds": seconds}}
         setup = setup_of({"workload": workload, "sweep": {"models": models}})
         before, start = [sum(each.cpu_times()[:2]) for each in processes], time.monotonic()
-        result = run_sweep(setup, None, Path(folder, "run"), False, "off", Observer(), cluster.file)
+        result = sweep_and_load(
+            setup, None, Path(folder, "run"), False, "off", Observer(), cluster.file
+        )
         whole = waves * seconds / (time.monotonic() - start)
     costs = [(sum(p.cpu_times()[:2]) - b) / models for p, b in zip(processes, before, strict=True)]
-    return busy_share([row.score for row in result.candidates], seconds, threads), whole, costs
+    return (
+        busy_share([row.score for row in result._summary.candidates], seconds, threads),
+        whole,
+        costs,
+    )
 
 
 def mapped(cluster, seconds, threads):

@@ -1,4 +1,4 @@
-"""What the dispatcher loses against a perfect schedule. Usage: scheduling.py [DURATIONS.csv]
+"""What the search engine loses against a perfect schedule. Usage: scheduling.py [DURATIONS.csv]
 
 The file has a header and one duration a line. Without it, durations are drawn from a lognormal.
 """
@@ -13,13 +13,12 @@ import psutil
 from common import MACHINE, ratio_in_pairs
 
 from throughput.analysis.sweep import Candidates
-from throughput.local.fork_server import Preload
-from throughput.local.supervisor import PoolPlan, start_supervisor
 from throughput.records.experiment import FunctionSpec, SweepSection
 from throughput.records.layout import Layout
-from throughput.search.dispatch import Dispatcher
-from throughput.search.indexed import IndexedModels
-from throughput.search.own_crew import OwnCrew
+from throughput.search.backends.local import LocalBackend
+from throughput.search.engine import run_search
+from throughput.search.indexed import IndexedModels, indexed_source
+from throughput.search.progress import Progress
 from throughput.workloads.loader import WorkloadLoader
 
 
@@ -28,15 +27,23 @@ def sweep(fit, models, workers):
     import cloudpickle
 
     loader = WorkloadLoader(FunctionSpec("fit"), Path(), cloudpickle.dumps(fit))
-    trainer = IndexedModels(loader, Candidates(SweepSection(models=models)))
-    preload = Preload(loader, (IndexedModels.__module__,))
-    with start_supervisor(MACHINE, pool=PoolPlan(preload, Layout(workers))) as pool:
-        client = pool.start_pool(Layout(workers))
-        backlog = trainer.backlog(())
-        crew, before = OwnCrew(pool, client, trainer, backlog), family_bytes()
-        Dispatcher(crew, backlog, lambda fitted: None).run()
-        seconds = time.monotonic() - backlog.started
-        return seconds, backlog.first_forecast_seconds, family_bytes() - before
+    source, layout = indexed_source(Candidates(SweepSection(models=models))), Layout(workers)
+    source.train_at(layout)
+    progress, marks = Progress(), []
+
+    class Timed(LocalBackend):
+        def start(self):
+            super().start()
+            marks.append(family_bytes())
+            progress.started = time.monotonic()
+
+        def close(self):
+            marks.extend([time.monotonic() - progress.started, family_bytes()])
+            super().close()
+
+    run_search(source, Timed(MACHINE, layout, IndexedModels(loader)), lambda _: None, progress)
+    before, seconds, after = marks
+    return seconds, progress.first_forecast_seconds, after - before
 
 
 def family_bytes():

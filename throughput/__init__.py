@@ -6,6 +6,8 @@ The names in `__all__` are the Python interface. The subpackages are internal.
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from throughput.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from throughput.api.capacity import plan
     from throughput.api.measure import grid, tune
@@ -17,7 +19,6 @@ if TYPE_CHECKING:
     from throughput.errors import InputError
     from throughput.records.layout import Layout
 
-__version__ = "0.2.0"
 __all__ = [
     "GridSearchCV",
     "InputError",

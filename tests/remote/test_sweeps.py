@@ -18,12 +18,11 @@ from support.running import eventually, function, linux_only, started, two_cpus,
 from xgboost import XGBClassifier
 
 import throughput
-from throughput.api.sweep import run_sweep
+from throughput.api.sweep import sweep_and_load
 from throughput.experiment.setup import setup_of
 from throughput.observer import Observer
 from throughput.records.layout import Layout
-from throughput.search import visiting_crew
-from throughput.search.resident import Parcel
+from throughput.search.backends.cluster_worker import Payload
 
 pytestmark = linux_only
 
@@ -36,7 +35,7 @@ def cluster(tmp_path_factory):
 
 
 def sweep(document, folder, scheduler, layout=None):
-    return run_sweep(
+    return sweep_and_load(
         setup_of(document), layout, folder / "run", False, "off", Observer(), scheduler
     )._summary
 
@@ -68,8 +67,8 @@ def test_code_travels_and_threads_hold_under_a_nanny(cluster, tmp_path, monkeypa
         "def fewest():\n    time.sleep(0.1)\n"
         "    return min(pool['num_threads'] for pool in threadpool_info())\n"
     )
-    pack = Parcel.of
-    monkeypatch.setattr(Parcel, "of", lambda trainer: (pack(trainer), shutil.rmtree(home))[0])
+    pack = Payload.of
+    monkeypatch.setattr(Payload, "of", lambda trainer: (pack(trainer), shutil.rmtree(home))[0])
 
     def counts():
         import numpy  # noqa: F401
@@ -139,7 +138,7 @@ def test_a_paused_worker_gives_up_its_models_and_a_stuck_one_comes_back(
         dask_worker.memory_manager.memory_pause_fraction = False
         dask_worker.status = type(dask_worker.status)[name]
 
-    monkeypatch.setattr(visiting_crew, "PAUSE_SECONDS", 1)
+    monkeypatch.setattr("throughput.search.backends.cluster.PAUSE_SECONDS", 1)
     (tmp_path / "job.py").write_text(
         "import time\ndef fit(job):\n    time.sleep(2.5 * (not job.index))"
     )
@@ -189,7 +188,7 @@ def test_a_killed_worker_loses_no_result_and_doubles_none(cluster, tmp_path):
         finally:
             (tmp_path / "gate").touch()
         remote = sweeping.result().candidates
-    local = run_sweep(setup_of(document), None, tmp_path / "local", False, "off", Observer())
+    local = sweep_and_load(setup_of(document), None, tmp_path / "local", False, "off", Observer())
     fits = [json.loads(line) for line in records.read_text().splitlines()]
     counts = Counter((fit["candidate"], fit["fold"]) for fit in fits if "fold" in fit)
     assert (len(counts), set(counts.values())) == (60, {1})
@@ -219,8 +218,12 @@ def test_a_worker_may_retire_and_its_keys_may_be_moved(cluster, tmp_path):
 
 def test_the_only_worker_may_die_with_the_only_copy_of_the_data(cluster, tmp_path):
     cluster.wait_for(1)  # It has a Nanny.
-    script = 'if [ "$0" = 2 ] && mkdir "$1"; then kill -9 $PPID; sleep 1; fi'
-    workload = {"kind": "command", "argv": ["sh", "-c", script, "{index}", str(tmp_path / "once")]}
+    (worker_pid,) = cluster.client.run(os.getpid).values()
+    script = 'if [ "$0" = 2 ] && mkdir "$1"; then kill -9 "$2"; sleep 1; fi'
+    workload = {
+        "kind": "command",
+        "argv": ["sh", "-c", script, "{index}", str(tmp_path / "once"), worker_pid],
+    }
     result = sweep({"workload": workload, "sweep": {"models": 6}}, tmp_path, cluster.address)
     assert [row.status for row in result.candidates] == ["ok"] * 6
     assert (tmp_path / "once").exists()
@@ -242,6 +245,6 @@ def test_a_lost_scheduler_leaves_a_resumable_sweep(cluster, tmp_path):
     assert "Traceback" not in errors, errors
 
     setup = setup_of(tmp_path / file)
-    resumed = run_sweep(setup, Layout(8), tmp_path / "run", True, "off", Observer())
+    resumed = sweep_and_load(setup, Layout(8), tmp_path / "run", True, "off", Observer())
     assert [row.score for row in resumed._summary.candidates] == list(range(29, -1, -1))
     assert records.read_text().count("Fitted") == 30

@@ -136,7 +136,7 @@ def test_error_score_raise_gives_the_fits_own_exception():
     ],
 )
 def test_a_mistake_is_refused_before_any_worker_starts(options, message, monkeypatch):
-    monkeypatch.setattr("throughput.search.sitting.start_supervisor", None)
+    monkeypatch.setattr("throughput.search.backends.local.start_supervisor", None)
     with pytest.raises(ValueError, match=message):
         throughput.GridSearchCV(Ridge(), **{"param_grid": {"alpha": [1]}} | options).fit(X, y)
 

@@ -4,6 +4,7 @@ import json
 import shutil
 from collections import Counter
 from pathlib import Path
+from unittest.mock import patch
 
 import joblib
 import numpy as np
@@ -18,11 +19,12 @@ from support.sweeping import swept, without_workers, xgboost
 
 import throughput
 from throughput.analysis.sweep import Candidate
-from throughput.api.sweep_plan import plan_sweep, require_same_work_as
 from throughput.experiment.setup import setup_of
 from throughput.reporting import terminal
 from throughput.reporting.sweep_report import sweep_report
-from throughput.search.memory import MemoryLimit
+from throughput.search.backends.local import MemoryBudget
+from throughput.search.sharing import planner
+from throughput.search.sweep_plan import plan_sweep, require_same_work_as
 from throughput.workloads.hashing import fingerprint_of_object
 
 STORED = Path(__file__).parents[1] / "fixtures/format-1"
@@ -93,7 +95,7 @@ def test_a_function_gets_the_values_of_its_table(tmp_path):
     frame = pd.DataFrame({"code": 4_000_000_000 + np.arange(100), "y": [100, 250, 500, 1000] * 25})
     frame.to_csv(tmp_path / "d.csv", index=False)
     document = {"data": {"path": str(tmp_path / "d.csv"), "target": "y"}, "sweep": {"models": 1}}
-    data = plan_sweep(setup_of(document | {"workload": function("nap")}), None).trainer.arrays
+    data = plan_sweep(setup_of(document | {"workload": function("nap")}), None).trainer.data
     assert (data.X[:, 0].tolist(), data.y.tolist()) == (frame.code.tolist(), frame.y.tolist())
 
 
@@ -114,14 +116,13 @@ def test_a_real_model_has_no_timeout_unless_one_is_set(measure, seconds):
     assert plan.trainer.timeout_seconds == seconds
 
 
-def test_100_000_candidates_are_planned_without_making_a_model_for_each(monkeypatch):
+def test_100_000_candidates_are_planned_without_making_a_model_for_each():
     params = {"eta": [n / 100 for n in range(1, 101)], "seed": range(100), "rounds": range(1, 11)}
     plan = plan_sweep(
         setup_of({"data": SMALL, "workload": xgboost()}, sweep={"params": params}), None
     )
-    made, model = [], plan.trainer.model
-    monkeypatch.setattr(plan.trainer, "model", lambda at: made.append(at) or model(at))
-    assert (plan.backlog(()).count, made) == (30_000, [0])
+    with patch.object(planner, "build", wraps=planner.build) as build:
+        assert (plan.source(()).remaining().tasks, build.call_count) == (30_000, 1)
 
 
 def test_a_sweep_is_not_resumed_under_another_library_or_on_another_device(tmp_path):
@@ -217,7 +218,7 @@ def test_plan_and_history_overwrite_nothing(tmp_path):
 
 @pytest.mark.parametrize(("peak_bytes", "workers"), [(300e6, 42), (100e6, 64), (9e9, 1)])
 def test_a_pool_grows_or_shrinks_to_what_the_memory_holds(peak_bytes, workers):
-    limit = MemoryLimit(16 * 10**9, guessed_bytes=104 * 10**6, max_workers=64)
+    limit = MemoryBudget(16 * 10**9, guessed_bytes=104 * 10**6, max_workers=64)
     assert limit.workers == 12
     limit.note(int(peak_bytes), is_measured=True)
     assert limit.workers == workers
@@ -243,13 +244,14 @@ def test_the_pool_is_sized_from_the_first_models_memory(tmp_path, monkeypatch, m
 
 def test_a_layout_is_not_taken_from_a_run_of_other_work(tmp_path):
     run = throughput.load(STORED / "grid-xgboost")
+    timed = run._figures
     same = {"data": {"synthetic": {"rows": 20000, "features": 10}}, "workload": xgboost(20)}
-    require_same_work_as(run, setup_of(same))
+    require_same_work_as(timed, setup_of(same))
     require_same_work_as(
-        run, setup_of(same | {"workload": xgboost(5)}, sweep={"params": {"rounds": [9]}})
+        timed, setup_of(same | {"workload": xgboost(5)}, sweep={"params": {"rounds": [9]}})
     )
     with pytest.raises(throughput.InputError, match=r"differs in workload\.rounds"):
-        require_same_work_as(run, setup_of(same | {"workload": xgboost(5)}))
+        require_same_work_as(timed, setup_of(same | {"workload": xgboost(5)}))
     file = write(tmp_path, same | {"data": SMALL, "sweep": {"params": {"eta": [1]}}})
     done = cli("sweep", file, "--from", run.path, cwd=tmp_path)
     assert (done.returncode, "timed other work (it differs in data)" in done.stderr) == (2, True)

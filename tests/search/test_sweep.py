@@ -3,6 +3,7 @@
 import json
 import os
 from collections import Counter
+from pathlib import Path
 
 import psutil
 import pytest
@@ -12,8 +13,7 @@ from support.simulation import World, stored
 
 import throughput
 from throughput.analysis.sweep import Candidates
-from throughput.api.sweep import run_sweep
-from throughput.api.sweep_plan import known_preload, plan_sweep
+from throughput.api.sweep import sweep_and_load
 from throughput.api.workers import best_for_here
 from throughput.experiment.setup import setup_of
 from throughput.local.fork_server import Preload
@@ -26,7 +26,9 @@ from throughput.records.experiment import (
     XgboostSpec,
 )
 from throughput.records.layout import Layout
-from throughput.search import sitting
+from throughput.search.backends.local import guess_layout
+from throughput.search.sweep_plan import plan_sweep
+from throughput.workloads.loader import WorkloadLoader
 
 OPTIONS = ["--out", "run", "--dashboard", "off", "--json"]
 
@@ -138,18 +140,18 @@ def test_the_order_of_candidates_never_changes():
 
 
 @pytest.mark.parametrize(
-    ("units", "data_bytes", "id"),
+    ("tasks", "data_bytes", "id"),
     [(1000, 0, "32x1"), (4, 0, "4x4"), (1, 0, "1x16"), (1000, 6 * 10**9, "8x2")],
 )
-def test_the_first_guess_fills_the_machine_within_its_memory(units, data_bytes, id):
-    assert sitting.first_guess(machine(16, siblings=2), units, data_bytes).id == id
+def test_the_first_guess_fills_the_machine_within_its_memory(tasks, data_bytes, id):
+    assert guess_layout(machine(16, siblings=2), tasks, data_bytes).id == id
 
 
 def test_an_estimator_without_a_seed_gets_one():
     workload = {"kind": "sklearn", "estimator": "sklearn.tree.ExtraTreeClassifier"}
     document = {"workload": workload, "data": {"synthetic": {"rows": 100, "features": 3}}}
     plan = plan_sweep(setup_of(document | {"sweep": {"params": {"max_depth": [2]}}}), None)
-    assert plan.trainer.model(0).random_state == 0
+    assert plan.trainer.estimator.random_state == 0
 
 
 def test_what_a_library_prints_stays_out_of_the_json(tmp_path):
@@ -165,9 +167,9 @@ def test_resuming_tries_the_failures_again(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     setup = setup_of({"workload": function("fill_the_disk"), "sweep": {"models": 2}})
     (tmp_path / "full").touch()
-    first = run_sweep(setup, Layout(), tmp_path / "run", False, "off", Observer())
+    first = sweep_and_load(setup, Layout(), tmp_path / "run", False, "off", Observer())
     (tmp_path / "full").unlink()
-    second = run_sweep(setup, Layout(), tmp_path / "run", True, "off", Observer())
+    second = sweep_and_load(setup, Layout(), tmp_path / "run", True, "off", Observer())
     assert [row.status for row in first._summary.candidates + second._summary.candidates] == [
         "failed"
     ] * 2 + ["ok"] * 2
@@ -193,7 +195,7 @@ def test_a_pool_begun_for_another_thread_count_gives_the_one_asked_for():
 @pytest.mark.parametrize(
     ("spec", "module"),
     [
-        (XgboostSpec(), "throughput.search.sharing"),
+        (XgboostSpec(), "throughput.workloads.boosting"),
         (SklearnSpec(estimator="sklearn.svm.SVC"), "sklearn.svm"),
         (SklearnSpec(estimator="sklearn.py:make"), None),
         (SklearnSpec(estimator="models.Mine"), None),
@@ -201,8 +203,7 @@ def test_a_pool_begun_for_another_thread_count_gives_the_one_asked_for():
     ],
 )
 def test_only_a_librarys_code_is_imported_before_the_sweep_is_checked(spec, module):
-    preload = known_preload(spec)
-    assert (preload and preload.modules[-1]) == module
+    assert WorkloadLoader(spec, Path()).library_module == module
 
 
 def test_a_refused_sweep_ends_the_pool_that_was_begun_for_it(tmp_path):
@@ -211,7 +212,7 @@ def test_a_refused_sweep_ends_the_pool_that_was_begun_for_it(tmp_path):
     setup = setup_of(document | {"sweep": {"params": {"max_depth": [1]}}})
     before = psutil.Process().children(recursive=True)
     with pytest.raises(throughput.InputError, match=r"importing sklearn\.ensembel failed"):
-        run_sweep(setup, None, tmp_path / "run", False, "off", Observer())
+        sweep_and_load(setup, None, tmp_path / "run", False, "off", Observer())
     assert psutil.Process().children(recursive=True) == before
 
 

@@ -23,8 +23,8 @@ from xgboost import Booster, DMatrix, XGBClassifier, config_context
 
 import throughput
 from throughput.records.layout import Layout
-from throughput.search import sitting, thread_crew
-from throughput.search.folds import CrossValidation
+from throughput.search.backends import in_process, local
+from throughput.search.cross_validation import CrossValidation
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(200, 4))
@@ -42,18 +42,18 @@ def no_workers(monkeypatch):
     def refuse(*_):
         raise WorkersStarted
 
-    monkeypatch.setattr(sitting, "start_supervisor", refuse)
-    monkeypatch.setattr(sitting, "WORKERS_START_SECONDS", float("inf"))
+    monkeypatch.setattr(local, "start_supervisor", refuse)
+    monkeypatch.setattr(in_process, "WORKERS_START_SECONDS", float("inf"))
 
 
 @pytest.fixture
 def trained(monkeypatch):
-    """The units that this process trained, each with its thread's CPUs."""
+    """The tasks that this process trained, each with its thread's CPUs."""
     seen, train = [], CrossValidation.train
 
-    def spy(trainer, unit):
-        seen.append((unit, sys.platform == "linux" and tuple(os.sched_getaffinity(0))))
-        return train(trainer, unit)
+    def spy(trainer, task, is_cancelled):
+        seen.append((task, sys.platform == "linux" and tuple(os.sched_getaffinity(0))))
+        return train(trainer, task, is_cancelled)
 
     monkeypatch.setattr(CrossValidation, "train", spy)
     return seen
@@ -116,7 +116,6 @@ def test_it_never_imports_dasks_scheduler():
         {"scoring": {"own": make_scorer(accuracy_score)}},
         {"param_grid": {"booster": ["gbtree", "dart"]}},
         {"X": X.tolist()},
-        {"y": np.column_stack([y, y])},
     ],
     ids=lambda change: next(iter(change)),
 )
@@ -143,30 +142,28 @@ def test_threads_take_only_a_layout_that_they_can_keep(
     layout, data_bytes, variable, taken, monkeypatch
 ):
     monkeypatch.setattr(os, "environ", {variable: "1"})
-    assert thread_crew.threads_can_take(layout, data_bytes) is taken
+    assert in_process.threads_can_take(layout, data_bytes) is taken
     with ThreadPoolExecutor(1) as another:
-        assert not another.submit(thread_crew.threads_can_take, layout, data_bytes).result()
+        assert not another.submit(in_process.threads_can_take, layout, data_bytes).result()
 
 
 def test_threads_that_wait_hand_the_rest_to_workers_and_nothing_is_repeated(trained, monkeypatch):
-    sent, seats, update = [], sitting.OwnCrew.seats, Booster.update
+    sent, submit, update = [], local.LocalBackend.submit, Booster.update
 
-    def watched(crew):
-        def watch(seat):
-            return seat._replace(submit=lambda units: sent.extend(units) or seat.submit(units))
-
-        return {name: watch(seat) for name, seat in seats(crew).items()}
+    def watched(backend, worker, tasks):
+        sent.extend(task.id for task in tasks)
+        return submit(backend, worker, tasks)
 
     def wait_and_update(*arguments):
         threading.Event().wait(0.02)
         update(*arguments)
 
     expected = fold_scores(model_selection)
-    monkeypatch.setattr(sitting.OwnCrew, "seats", watched)
+    monkeypatch.setattr(local.LocalBackend, "submit", watched)
     monkeypatch.setattr(Booster, "update", wait_and_update)
-    monkeypatch.setattr(sitting, "WORKERS_START_SECONDS", 0.1)
+    monkeypatch.setattr(in_process, "WORKERS_START_SECONDS", 0.1)
     assert fold_scores(throughput, n_jobs=1) == expected
-    here = [unit for unit, _ in trained]
+    here = [task.id for task, _ in trained]
     assert (len(here), len(sent), len({*here, *sent})) == (1, 7, 8)
 
 

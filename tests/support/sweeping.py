@@ -4,25 +4,28 @@ from contextlib import contextmanager
 from unittest.mock import patch
 
 import throughput
-from throughput.search.sitting import Search
+from throughput.search.backends.in_process import CallerBackend
+from throughput.workloads.loader import WorkloadLoader
 
 
 @contextmanager
 def without_workers(room_bytes=10**10):
-    """Yield the list of the units that are trained."""
+    """Yield the list of the tasks that are trained."""
     trained = []
 
-    def run(search, layout, *_, **__):
-        search.trainer.place(layout)
-        search.trainer.room_bytes = room_bytes
-        for unit in search.backlog.units:
-            trained.append(unit)
-            search.keep(search.trainer.train(unit))
-        return layout
+    class InPlaceOfWorkers(CallerBackend):
+        def __init__(self, machine, layout, trainer, *_, **__):
+            super().__init__(trainer)
+            self.layout, trainer.room_bytes = layout, room_bytes
+
+        def submit(self, worker, tasks):
+            trained.extend(tasks)
+            return super().submit(worker, tasks)
 
     with (
-        patch.object(Search, "run", run),
-        patch("throughput.api.sweep.known_preload", lambda spec: None),
+        patch("throughput.search.drop_in.LocalBackend", InPlaceOfWorkers),
+        patch("throughput.search.sweep.LocalBackend", InPlaceOfWorkers),
+        patch.object(WorkloadLoader, "library_module", None),
     ):
         yield trained
 

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from contextlib import closing
 
 import psutil
 import pytest
@@ -12,11 +13,13 @@ from support.running import eventually
 
 from throughput.errors import InputError
 from throughput.records.experiment import CommandSpec, FunctionSpec
+from throughput.search.backends.command_process import CommandProcess
+from throughput.search.indexed import IndexedModels
+from throughput.search.tasks import FitTask
 from throughput.workloads import code_bundle
 from throughput.workloads.base import Job
 from throughput.workloads.code_bundle import CodeBundle
 from throughput.workloads.loader import WorkloadLoader
-from throughput.workloads.supervision import Supervision, supervision
 
 JOB = Job(0, 1, "cpu", {})
 CODE = {
@@ -69,31 +72,49 @@ def test_the_fingerprint_follows_what_is_imported_and_not_where_it_is(tmp_path):
 
 
 def test_a_command_gets_its_script_threads_and_card_and_keeps_its_output(tmp_path, monkeypatch):
-    script = '#!/bin/sh\necho "$OMP_NUM_THREADS $CUDA_VISIBLE_DEVICES" > "$1"; sleep "$2"'
+    script = (
+        '#!/bin/sh\necho "$OMP_NUM_THREADS $CUDA_VISIBLE_DEVICES" > "$1"; echo begun; sleep "$2"'
+    )
     home = write_tree(tmp_path / "home", {"train": script})
     (home / "train").chmod(0o755)
     packed = CodeBundle.of(WorkloadLoader(CommandSpec(("./train", "model.txt", "{index}")), home))
     shutil.rmtree(home)
     monkeypatch.chdir(tmp_path)
-    supervisor = Supervision(os.environ | {"CUDA_VISIBLE_DEVICES": "GPU-1"}, 3, timeout_seconds=1)
-    token = supervision.set(supervisor)
-    try:
-        with packed.unpacked(tmp_path / "there") as loader:
-            fit = loader.load().prepare(JOB, None)
-            with pytest.raises(TimeoutError, match="ran past its timeout"):
-                fit(1000)
-    finally:
-        supervision.reset(token)
-        supervisor.abandon()
+    env, task = os.environ | {"CUDA_VISIBLE_DEVICES": "GPU-1"}, FitTask({1000: {}}, threads=3)
+    with packed.unpacked(tmp_path / "there") as loader:
+        trainer = IndexedModels(loader)
+        trainer.timeout_seconds = 1
+        with closing(CommandProcess(trainer, env, tmp_path)) as process:
+            (result,) = process.train(task, lambda: False)
+    assert (result.record.error, result.output) == ("it ran past its timeout of 1.0 s", b"begun\n")
     assert (tmp_path / "model.txt").read_text() == "3 GPU-1\n"
 
 
-def test_a_command_ends_with_a_worker_that_is_killed(tmp_path):
-    worker = (
-        "import os\nfrom throughput.workloads.supervision import Supervision\n"
-        "Supervision(os.environ, 1, 0).call(['sh', '-c', 'sleep 0.5; echo $$; exec sleep 1000'])"
-    )
-    with subprocess.Popen([sys.executable, "-c", worker], stdout=subprocess.PIPE) as process:
-        command = psutil.Process(int(process.stdout.readline()))
-        process.kill()
-        eventually(lambda: not command.is_running() or command.status() == "zombie", 10)
+WORKER = """
+import os, pathlib, sys
+from throughput.records.experiment import CommandSpec
+from throughput.search.backends.command_process import CommandProcess
+from throughput.search.indexed import IndexedModels
+from throughput.search.tasks import FitTask
+from throughput.workloads.loader import WorkloadLoader
+
+spec, here = CommandSpec(("sh", "-c", sys.argv[1])), pathlib.Path()
+process = CommandProcess(IndexedModels(WorkloadLoader(spec, here)), os.environ, here)
+process.train(FitTask({0: {}}), pathlib.Path("cancelled").exists)
+input()
+"""
+
+
+@pytest.mark.parametrize("ending", ["the worker is killed", "it is cancelled", "it ends"])
+def test_nothing_that_a_command_starts_outlives_it(tmp_path, ending):
+    script = "setsid sleep 1000 & echo $! > part; mv part pid; until [ -e end ]; do sleep 0.1; done"
+    arguments = [sys.executable, "-c", WORKER, script]
+    pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(arguments, cwd=tmp_path, **pipes) as worker:
+        eventually((tmp_path / "pid").exists)
+        daemon = psutil.Process(int((tmp_path / "pid").read_text()))
+        if ending == "the worker is killed":
+            worker.kill()
+        else:
+            (tmp_path / ("cancelled" if ending == "it is cancelled" else "end")).touch()
+        eventually(lambda: not daemon.is_running(), 20)

@@ -10,14 +10,17 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from throughput.errors import InputError
-from throughput.records.experiment import SklearnSpec, SweepSection, XgboostSpec
+from throughput.records.experiment import EstimatorSpec, SweepSection
 from throughput.records.run import Fitted, Invocation, SweepManifest
 
 MAX_CANDIDATES = 1_000_000
 
 
 class Candidates(Sequence[dict[str, Any]]):
-    """Each combination of `params`, the last key changing fastest, for each of `models` indices."""
+    """Each combination of `params`, the last key changing fastest, for each of `models` indices.
+
+    This order must never change, since a run stores only each candidate's number.
+    """
 
     def __init__(self, section: SweepSection) -> None:
         self._axes, self.models = section.params, section.models or 1
@@ -41,18 +44,14 @@ class Candidates(Sequence[dict[str, Any]]):
     def __len__(self) -> int:
         return len(self._combinations) * self.models
 
-    def __getitem__(self, at: Any) -> Any:
-        params, index = self.job(at)
-        return {"index": index} | params if self._numbered else params
-
-    def job(self, at: int) -> tuple[dict[str, Any], int]:
-        """Return a candidate's parameters, and its model index."""
-        position, index = divmod(at, self.models)
+    def __getitem__(self, candidate: Any) -> Any:
+        position, index = divmod(candidate, self.models)
         number, values = self._combinations[position], {}
         for name, choices in reversed(self._axes.items()):
             number, place = divmod(number, len(choices))
             values[name] = choices[place]
-        return dict(reversed(values.items())), index if self._numbered else position
+        params = dict(reversed(values.items()))
+        return {"index": index} | params if self._numbered else params
 
     def _number(self, places: Sequence[int]) -> int:
         number = 0
@@ -99,9 +98,7 @@ def summarise_sweep(
 ) -> SweepSummary:
     experiment, data = manifest.about.experiment, manifest.about.data
     assert experiment.sweep
-    folds = (
-        experiment.sweep.folds if isinstance(experiment.workload, XgboostSpec | SklearnSpec) else 1
-    )
+    folds = experiment.sweep.folds if isinstance(experiment.workload, EstimatorSpec) else 1
     fits: dict[int, dict[int, Fitted]] = defaultdict(dict)
     for record in records:
         if isinstance(record, Fitted):

@@ -14,7 +14,7 @@ from throughput.machine.environment import environment_kept
 from throughput.machine.resources import this_machine
 from throughput.records.layout import Layout
 from throughput.records.machine import Machine
-from throughput.search.sitting import require_room
+from throughput.search.backends.local import require_room
 from throughput.units import plural
 
 if TYPE_CHECKING:

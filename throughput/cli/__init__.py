@@ -10,7 +10,6 @@ from typing import NoReturn
 
 import click
 
-from throughput import __version__
 from throughput.cli.compare import compare
 from throughput.cli.grid import grid
 from throughput.cli.history import history
@@ -24,6 +23,7 @@ from throughput.cli.report import report
 from throughput.cli.sweep import sweep
 from throughput.cli.tune import tune
 from throughput.errors import InputError, MeasurementError
+from throughput.version import __version__
 
 
 @click.group(

@@ -49,25 +49,25 @@ def sweep(
     if layout and source:
         raise click.UsageError("Give --layout or --from, not both.")
     from throughput.api.run import load_measured
-    from throughput.api.sweep import run_sweep
-    from throughput.api.sweep_plan import known_preload, require_same_work_as
+    from throughput.api.sweep import sweep_and_load
     from throughput.api.workers import best_for_here, usable_layout
     from throughput.cli.progress import watching
     from throughput.experiment.setup import setup_of
+    from throughput.search.sweep_plan import require_same_work_as
 
     setup = setup_of(experiment, blocks={})
-    if known_preload(setup.experiment.workload):
+    if setup.loader.library_module:
         # On its way out, Python would spend most of a second collecting the libraries' objects.
         # A user's own must be collected, since one may hold a file that is yet to be flushed.
         atexit.register(gc.freeze)
     if source:
         with located("--from"):
             run = load_measured(source)
-            require_same_work_as(run, setup)
+            require_same_work_as(run._figures, setup)
             layout = (run.best if scheduler else best_for_here(run, setup.machine)).id
     chosen = usable_layout(layout, None if scheduler else setup.machine) if layout else None
     with watching(["sweep", experiment], as_json, layout=layout, scheduler=scheduler) as observer:
-        result = run_sweep(setup, chosen, out, resume, dashboard, observer, scheduler)
+        result = sweep_and_load(setup, chosen, out, resume, dashboard, observer, scheduler)
     show_sweep(result, as_json)
     return FAILED if any(row.status == "failed" for row in result._summary.candidates) else DONE
 

@@ -6,7 +6,7 @@ import msgspec
 
 from throughput.errors import InputError
 from throughput.machine.environment import HARNESS_PACKAGES, OVERRULED_VARIABLES
-from throughput.records.experiment import DataSpec, SklearnSpec, XgboostSpec
+from throughput.records.experiment import DataSpec, EstimatorSpec
 from throughput.records.run import Manifest, SweepManifest
 
 
@@ -34,7 +34,7 @@ def require_same_work(stored: Manifest, current: Manifest) -> None:
 
 def require_same_models(stored: SweepManifest, current: SweepManifest) -> None:
     """For a sweep, whose scores must all come from the same libraries and kind of device."""
-    is_search = isinstance(stored.about.experiment.workload, XgboostSpec | SklearnSpec)
+    is_search = isinstance(stored.about.experiment.workload, EstimatorSpec)
     if stored.format == 1 and is_search:
         raise InputError(
             "can't resume, because version 0.1.0 used other folds and another encoding; finish it "

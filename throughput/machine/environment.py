@@ -7,8 +7,8 @@ from contextlib import contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
 
-from throughput import __version__
 from throughput.records.machine import Environment, ThreadPool
+from throughput.version import __version__
 
 # Each of these sets how many threads a library starts. Workers get them from the layout.
 THREAD_COUNT_VARIABLES = (
@@ -33,6 +33,8 @@ OVERRULED_VARIABLES = (
     "OMP_THREAD_LIMIT",
 )
 
+# The libraries whose estimators are safe to import before a fork, by their import names.
+ESTIMATOR_LIBRARIES = ("catboost", "imblearn", "lightgbm", "sklearn", "xgboost")
 # These run between the models, and not in them.
 HARNESS_PACKAGES = ("dask", "distributed", "model-throughput")
 

@@ -65,7 +65,9 @@ class CommandSpec(Section, frozen=True, tag_field="kind", tag="command"):
     params: dict[str, Any] = {}
 
 
-WorkloadSpec = XgboostSpec | SklearnSpec | FunctionSpec | CommandSpec
+# The workloads that a sweep cross-validates.
+EstimatorSpec = XgboostSpec | SklearnSpec
+WorkloadSpec = EstimatorSpec | FunctionSpec | CommandSpec
 
 
 class Split(Section, frozen=True, omit_defaults=True):

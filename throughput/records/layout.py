@@ -46,6 +46,11 @@ class Layout(Struct, frozen=True):
         return self.workers // self.gpus if self.gpus else 0
 
     @property
+    def device(self) -> str:
+        """What a model's `device` parameter is set to."""
+        return "cuda" if self.gpus else "cpu"
+
+    @property
     def shape(self) -> str:
         """The id without its settings."""
         return f"{self.workers}x{self.threads}" + (f"@{self.gpus}gpu" if self.gpus else "")

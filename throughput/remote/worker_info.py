@@ -8,7 +8,6 @@ from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from typing import Any
 
-from throughput import __version__
 from throughput.errors import InputError, describe
 from throughput.machine.environment import read_environment
 from throughput.machine.resources import this_machine
@@ -16,6 +15,7 @@ from throughput.records.machine import Machine
 from throughput.remote.client import ClusterClient
 from throughput.system import SYSTEM
 from throughput.units import listing
+from throughput.version import __version__
 
 _SURVEY_SECONDS = 15
 _TRAINING_PACKAGES = ("scikit-learn", "xgboost")

@@ -1,71 +1,86 @@
-"""A sweep of a function or a command: a different model for each index."""
+"""The trainer of a function or a command: a different model for each index."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from itertools import count
 from time import perf_counter
+from typing import TYPE_CHECKING, Any
 
 from throughput.analysis.sweep import Candidates
 from throughput.errors import Failure, describe
+from throughput.local.fork_server import Preload
 from throughput.records.run import Fitted
-from throughput.search.backlog import Backlog
-from throughput.search.work import FitResult, Trainer, Unit
+from throughput.search.sources import WorkLeft
+from throughput.search.sources.all_candidates import AllCandidates
+from throughput.search.tasks import FitResult, FitTask, Trainer
 from throughput.workloads.base import Fit, Job, kept_output
 from throughput.workloads.loader import WorkloadLoader
 from throughput.workloads.user_code import pickled_with_code
 
+if TYPE_CHECKING:
+    from throughput.data.dataset import Dataset
+
 
 class IndexedModels(Trainer):
-    """`arrays` is the dataset, if there is one."""
+    """A candidate's index is its parameter `index` or, if it has none, its own number."""
 
     loader: WorkloadLoader
 
-    def __init__(self, loader: WorkloadLoader, candidates: Candidates) -> None:
-        self.loader, self._candidates = loader, candidates
+    def __init__(self, loader: WorkloadLoader, data: "Dataset | None" = None) -> None:
+        self.loader, self.data = loader, data
+        self.data_bytes = data.summary.size_bytes if data else 0
+        # The last job's text and its `fit`, so that the user's `setup` is not run for each model.
         self._prepared: tuple[str, Fit] | None = None
 
-    def backlog(self, done: Collection[int]) -> Backlog:
-        left = len(self._candidates) - len(done)
-        return Backlog((Unit((at,)) for at in self._order() if at not in done), left, left)
+    def preload(self) -> Preload:
+        for_data = ("throughput.data.dataset", "joblib") if self.data else ()
+        return Preload(self.loader, (__name__, *for_data))
 
-    def train(self, unit: Unit) -> list[FitResult]:
-        (candidate,) = unit.candidates
-        params, index = self._candidates.job(candidate)
-        start, printed, returned = perf_counter(), list[bytes](), None
+    def train(self, task: FitTask, is_cancelled: Callable[[], bool]) -> list[FitResult]:
+        ((candidate, own_params),) = task.candidates.items()
+        params = dict(own_params)
+        index = params.pop("index", candidate)
+        start, printed = perf_counter(), list[bytes]()
         token = kept_output.set(printed)
         try:
-            if not self._prepared or self._prepared[0] != repr(params):
-                job = Job(0, self.threads, self.device, self.loader.spec.params | params)
-                self._prepared = repr(params), self.loader.load().prepare(job, self.arrays)
-            outcome = self._prepared[1](index)
+            outcome = self._fit_for(params, task.threads or 1, task.device)(index)
             record = Fitted(candidate, 0, perf_counter() - start, {"test_score": outcome.score})
-            returned = None if outcome.returned is None else _pickled(outcome.returned)
+            result = FitResult(record, returned=_pickled(outcome.returned))
         except BaseException as error:  # A model's `sys.exit` too.
-            record = Fitted(
-                candidate,
-                0,
-                perf_counter() - start,
-                error=describe(error),
-                cause=Failure.of(error).cause,
-            )
+            result = FitResult.failed(candidate, 0, Failure.of(error), perf_counter() - start)
         finally:
             kept_output.reset(token)
-        return [FitResult(record, output=b"".join(printed), returned=returned)]
+        return [result._replace(output=b"".join(printed))]
 
-    def _order(self) -> Iterator[int]:
-        """Spread the first models over all indices, so that they forecast well even if sizes trend.
-
-        The combinations of parameters stay together, since each needs its own set-up.
-        """
-        models = self._candidates.models
-        stride = next(
-            n for n in range(round(0.618 * models), 2 * models + 1) if math.gcd(n, models) == 1
-        )
-        for first in range(0, len(self._candidates), models):
-            yield from (first + step * stride % models for step in range(models))
+    def _fit_for(self, params: dict[str, Any], threads: int, device: str) -> Fit:
+        key = repr((params, threads, device))
+        if not self._prepared or self._prepared[0] != key:
+            job = Job(0, threads, device, self.loader.spec.params | params)
+            self._prepared = key, self.loader.load().prepare(job, self.data)
+        return self._prepared[1]
 
 
-def _pickled(returned: object) -> bytes:
+def indexed_source(candidates: Candidates, done: Collection[int] = ()) -> AllCandidates:
+    numbers = (number for number in _spread_order(candidates) if number not in done)
+    left = len(candidates) - len(done)
+    tasks = (FitTask({number: candidates[number]}) for number in numbers)
+    return AllCandidates(tasks, WorkLeft(left, cost=left))
+
+
+def _spread_order(candidates: Candidates) -> Iterator[int]:
+    """Spread the first models over all indices, so that they forecast well even if sizes trend.
+
+    The combinations of parameters stay together, since each needs its own set-up.
+    """
+    models = candidates.models
+    # A step near the golden section visits the indices most evenly, and a coprime one visits all.
+    stride = next(n for n in count(round(0.618 * models)) if math.gcd(n, models) == 1)
+    for first in range(0, len(candidates), models):
+        yield from (first + step * stride % models for step in range(models))
+
+
+def _pickled(returned: object) -> bytes | None:
     try:
-        return pickled_with_code(returned)
+        return None if returned is None else pickled_with_code(returned)
     except Exception as error:
         raise TypeError(f"what it returned can't be saved ({describe(error)})") from None

@@ -1,29 +1,40 @@
-"""Keeps the CPUs of a search busy during its refit, where that can't change the model."""
+"""The refit of a search's best candidate, in the search classes and in a sweep alike.
+
+The estimator is fitted as the user gave it. It is lent the search's CPUs only where that is known
+to leave the model the same.
+"""
 
 import sys
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from sklearn.pipeline import Pipeline
+import joblib
+
+from throughput.search.joblib_fits import joblib_is_configured
+from throughput.search.sharing import split_off_final
+from throughput.workloads.layout_params import parts_of
 
 # These seed every tree before they grow any, and grow them on threads. Elsewhere `n_jobs` may start
-# processes, or change the order of a sum.
+# processes, change the order of a sum, or interleave the draws from one generator.
 _FORESTS = (
     *("ExtraTreesClassifier", "ExtraTreesRegressor"),
     *("RandomForestClassifier", "RandomForestRegressor"),
 )
 
 
-def only_forests_take_threads(settings: Iterable[tuple[Any, dict[str, Any]]]) -> bool:
-    """Whether every model ends in a forest, and has no other step that would take joblib's."""
+def refitting(models: Iterable[Any], cpus: int) -> AbstractContextManager[Any]:
+    """Return the context in which to fit the best candidate, whose steps are as in `models`."""
+    if cpus > 1 and not joblib_is_configured() and all(map(_only_a_forest_takes_threads, models)):
+        context: AbstractContextManager[Any] = joblib.parallel_config("threading", n_jobs=cpus)
+        return context
+    return nullcontext()
+
+
+def _only_a_forest_takes_threads(model: Any) -> bool:
     forests = [getattr(sys.modules.get("sklearn.ensemble"), name, None) for name in _FORESTS]
-    for model, params in settings:
-        last = model.steps[-1][1] if type(model) is Pipeline else model
-        steps = [part for part in params.values() if hasattr(part, "fit") and part is not last]
-        is_safe = (
-            type(step).__name__ == "ColumnTransformer" or not hasattr(step, "n_jobs")
-            for step in steps
-        )
-        if type(last) not in forests or not all(is_safe):
-            return False
-    return True
+    _, _, final = split_off_final(model)
+    return type(final) in forests and all(
+        part is final or type(part).__name__ == "ColumnTransformer" or not hasattr(part, "n_jobs")
+        for part in parts_of(model).values()
+    )

@@ -73,3 +73,27 @@ class Workload(ABC):
     @abstractmethod
     def prepare(self, job: Job, data: "Dataset | None") -> Fit:
         """Do a worker's untimed set-up."""
+
+
+class EstimatorWorkload(Workload):
+    """A workload that a sweep can cross-validate, as an estimator with scikit-learn's interface."""
+
+    # Whether it trains on any form of a table, so that no trial fits are needed to choose one.
+    takes_every_form = False
+    # The parameters that can decide between classes and a quantity.
+    task_params: tuple[str, ...] = ()
+
+    @abstractmethod
+    def needs_classes(self, params: dict[str, Any]) -> bool | None:
+        """Whether a model with these parameters is for classes, or None if it does not say."""
+
+    @abstractmethod
+    def estimator(self, first_candidate: dict[str, Any], classes: int) -> Any:
+        """Return the estimator, with a seed. The candidate may have arguments that it requires."""
+
+    def estimator_params(self, params: dict[str, Any]) -> dict[str, Any]:
+        """Give an experiment's parameters the names that the estimator has for them."""
+        return params
+
+    def check_params(self, jobs: Sequence[Job]) -> None:
+        """Refuse what can be seen to be wrong without any data."""

@@ -3,10 +3,8 @@
 import json
 import re
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -17,7 +15,7 @@ from throughput.data.dataset import Dataset
 from throughput.data.forms import Form, reshape
 from throughput.errors import InputError, ParameterError, describe, suggest
 from throughput.records.experiment import XgboostSpec
-from throughput.workloads.base import Fit, Job, Outcome, Workload
+from throughput.workloads.base import EstimatorWorkload, Fit, Job, Outcome
 from throughput.workloads.layout_params import THREAD_PARAMS, refuse_contradictions
 
 _OBJECTIVES = {
@@ -37,13 +35,31 @@ _ROUNDS_ALIASES = ("n_estimators", "nrounds", "num_boost_round", "num_round")
 _MAX_CHECKED_VARIANTS = 50
 
 
-class Boosting(Workload):
-    uses_all_threads = True
+class Boosting(EstimatorWorkload):
+    uses_all_threads = takes_every_form = True
+    task_params = ("objective",)
 
     def __init__(self, spec: XgboostSpec) -> None:
-        self._rounds = spec.rounds
+        self._rounds, self._params = spec.rounds, spec.params
         if not xgboost.build_info().get("USE_CUDA"):
             self.gpu_problem = "this xgboost was built without CUDA"
+
+    def needs_classes(self, params: dict[str, Any]) -> bool | None:
+        objective = params.get("objective")
+        if str(objective).startswith("rank:"):
+            raise InputError(f"params.objective: a sweep has no queries to give {objective}")
+        return None if objective is None else str(objective).startswith(("binary:", "multi:"))
+
+    def estimator(self, first_candidate: dict[str, Any], classes: int) -> Any:
+        given = {"rounds": self._rounds, "enable_categorical": True} | self._params
+        if classes == 2 and str(given.get("objective")).startswith("multi:"):
+            given.setdefault("num_class", 2)  # It works that out only for more classes.
+        kind = xgboost.sklearn.XGBClassifier if classes else xgboost.sklearn.XGBRegressor
+        return kind(**self.estimator_params(given))
+
+    def estimator_params(self, params: dict[str, Any]) -> dict[str, Any]:
+        aliases = ALIASES | {"rounds": "n_estimators"}
+        return {aliases.get(name, name): value for name, value in params.items()}
 
     def check(self, jobs: Sequence[Job], sample: Dataset | None) -> list[Form]:
         for job in jobs:
@@ -135,21 +151,6 @@ def require_gpu(booster: xgboost.Booster) -> None:
             "xgboost could not use the GPU and fell back to the CPU; check that the driver "
             "supports the CUDA version that xgboost was built for"
         )
-
-
-@contextmanager
-def warning_in_python(verbosity: int) -> Iterator[None]:
-    """Make xgboost's warnings Python's. On a thread that did not import it, they go to stderr."""
-    library: Any = xgboost.core._LIB
-    library.XGBRegisterLogCallback(library.callback)
-    with xgboost.config_context(verbosity=verbosity):
-        yield
-
-
-@cache
-def require_usable_gpu() -> None:
-    """Train one tiny tree to find out, for when the real models can't be looked at."""
-    require_gpu(xgboost.train({"device": "cuda"}, xgboost.DMatrix(np.eye(2), [0, 1]), 1))
 
 
 def _score(task: str, truth: np.ndarray, predicted: np.ndarray) -> float:

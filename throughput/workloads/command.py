@@ -20,7 +20,6 @@ from throughput.errors import (
 )
 from throughput.records.experiment import CommandSpec
 from throughput.workloads.base import Fit, Job, Outcome, Workload, kept_output
-from throughput.workloads.supervision import supervision
 
 if TYPE_CHECKING:
     from throughput.data.dataset import Dataset
@@ -70,8 +69,8 @@ class Command(Workload):
         return fit
 
     def _run(self, argv: list[str], out: IO[bytes], err: IO[bytes]) -> Outcome:
-        call = supervisor.call if (supervisor := supervision.get()) else subprocess.call
-        if status := call(argv, cwd=self._folder, stdin=subprocess.DEVNULL, stdout=out, stderr=err):
+        streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err}
+        if status := subprocess.call(argv, cwd=self._folder, **streams):
             cause = f"{argv[0]} {describe_exit(status)}"
             raise ProcessError(Failure.with_output(cause, tail(err) or tail(out)))
         outcome = Outcome()

@@ -15,7 +15,7 @@ from throughput.data.dataset import Dataset
 from throughput.data.forms import Form, reshape
 from throughput.errors import InputError, ParameterError, describe, located, suggest
 from throughput.records.experiment import SklearnSpec
-from throughput.workloads.base import Fit, Job, Outcome, Workload
+from throughput.workloads.base import EstimatorWorkload, Fit, Job, Outcome
 from throughput.workloads.hashing import fingerprint_of_object
 from throughput.workloads.layout_params import (
     DEVICE_PARAMS,
@@ -37,13 +37,28 @@ _REMEDIES: dict[Form, str] = {
 _MAX_CHECKED_VARIANTS = 20
 
 
-class Estimator(Workload):
+class Estimator(EstimatorWorkload):
     def __init__(self, spec: SklearnSpec, folder: Path, pickled: bytes | None) -> None:
         with located("estimator"):
             self._source = pickle.loads(pickled) if pickled else find(spec.estimator, folder)
-        self._name = spec.estimator
+        self._name, self._params = spec.estimator, spec.params
         if pickled:
             self.fingerprint = fingerprint_of_object(self._source)
+
+    def needs_classes(self, params: dict[str, Any]) -> bool | None:
+        model = self.build(params)
+        if is_classifier(model):
+            return True
+        return False if is_regressor(model) else None
+
+    def estimator(self, first_candidate: dict[str, Any], classes: int) -> Any:
+        model = self.build(self._params | first_candidate)
+        # Unseeded, the same sweep would rank its candidates differently each time.
+        settings = model.get_params().items()
+        unseeded = [
+            key for key, value in settings if own_name(key) == "random_state" and value is None
+        ]
+        return model.set_params(**dict.fromkeys(unseeded, 0))
 
     def check_params(self, jobs: Sequence[Job]) -> None:
         """Refuse parameters that don't exist, or that contradict a job's threads or device."""

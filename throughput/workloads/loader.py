@@ -1,5 +1,6 @@
 """A workload as it travels to another process."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +16,20 @@ class WorkloadLoader:
     folder: Path
     pickled: bytes | None = None
     data: Path | None = None
+
+    @property
+    def library_module(self) -> str | None:
+        """The module to import for the model, if it is known to be a library's and not the user's.
+
+        The user's own code may change the import path or the environment, so it can't be imported
+        ahead of time.
+        """
+        if isinstance(self.spec, XgboostSpec):
+            return "throughput.workloads.boosting"
+        if isinstance(self.spec, SklearnSpec) and not self.pickled:
+            named = re.fullmatch(r"(sklearn\.\w+)\.\w+", self.spec.estimator)
+            return named[1] if named else None
+        return None
 
     def load(self) -> Workload:
         """Import the workload, and only the libraries that it needs."""

@@ -1,0 +1,135 @@
+"""`run_search`, on a scripted backend whose workers die and join."""
+
+import random
+from collections import Counter
+from concurrent.futures import Future
+
+import pytest
+
+from throughput.errors import Failure
+from throughput.records.run import Fitted
+from throughput.search import engine
+from throughput.search.backends import Backend, Batch, WorkerHandle
+from throughput.search.progress import Progress
+from throughput.search.sources import TaskSource, WorkLeft
+from throughput.search.sources.all_candidates import AllCandidates
+from throughput.search.tasks import FitResult, FitTask
+
+
+class Scripted(Backend):
+    """Each poll ends some batches. A deadly candidate kills its worker, and another then joins.
+
+    It can't stop a task, so the results of cancelled ones do come back.
+    """
+
+    def __init__(self, seed, deadly):
+        self.random, self.deadly, self.endings, self.joined = random.Random(seed), deadly, {}, 0
+        self.alive = {}
+        for _ in range(self.random.randint(1, 4)):
+            self.join()
+
+    def join(self):
+        self.joined += 1
+        self.alive[f"worker {self.joined}"] = self.random.randint(1, 3), []
+
+    def workers(self):
+        for name, (_, batches) in list(self.alive.items()):
+            for future, tasks in self.random.sample(batches, (len(batches) + 1) // 2):
+                if killers := [n for task in tasks for n in task.candidates if n in self.deadly]:
+                    self.endings[name] = Failure.plain(f"was killed by {killers[0]}")
+                    del self.alive[name]
+                    self.join()
+                    break
+                batches.remove((future, tasks))
+                results = [[FitResult(Fitted(n, 0, 1)) for n in task.candidates] for task in tasks]
+                future.set_result(Batch(results, 0.02 * len(tasks)))
+        return {name: WorkerHandle(capacity) for name, (capacity, _) in self.alive.items()}
+
+    def submit(self, worker, tasks):
+        self.alive[worker][1].append((future := Future(), tasks))
+        return future
+
+    def cancel(self, worker, task):
+        pass
+
+    def exit_reason(self, worker):
+        return self.endings[worker]
+
+
+class Fickle(TaskSource):
+    """Each result may add tasks, and may cancel any that are out."""
+
+    def __init__(self, seed):
+        self.random, self.candidates = random.Random(seed), 0
+        self.waiting, self.out, self.unwanted = [], {}, []
+        self.told, self.dropped = [], set()
+        self.add(20)
+
+    def add(self, tasks):
+        for _ in range(tasks if self.candidates < 200 else 0):
+            size = self.random.choice([1, 3])
+            numbers = range(self.candidates, self.candidates + size)
+            self.waiting.append(FitTask({number: {} for number in numbers}))
+            self.candidates += size
+
+    def ask(self):
+        task = self.waiting.pop(0) if self.waiting else None
+        self.out |= dict.fromkeys(task.candidates if task else (), task)
+        return task
+
+    def tell(self, result):
+        own = self.out.pop(result.record.candidate)  # It must be neither told nor cancelled yet.
+        self.told.append(result.record)
+        self.add(self.random.randint(0, 2))
+        others = [task for task in self.out.values() if task is not own]
+        if others and self.random.random() < 0.2:
+            self.unwanted.append(task := self.random.choice(others))
+            self.dropped |= {number for number in task.candidates if self.out.pop(number, None)}
+
+    def cancelled(self):
+        unwanted, self.unwanted = self.unwanted, []
+        return unwanted
+
+    def remaining(self):
+        return WorkLeft(len(self.waiting), len(self.waiting))
+
+
+@pytest.fixture(autouse=True)
+def quick_polls(monkeypatch):
+    monkeypatch.setattr(engine, "_POLL_SECONDS", 0.0005)
+
+
+def records_of(source, backend):
+    stored = []
+    engine.run_search(source, backend, stored.extend, Progress())
+    return [result.record for result in stored]
+
+
+def causes_of(records):
+    return {fit.candidate: fit.error.partition(", and ")[2] for fit in records if fit.error}
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_every_task_is_stored_once_and_only_the_deadly_fail_each_with_its_own_cause(seed):
+    deadly = set(random.Random(seed).sample(range(80), seed % 5))
+    size = 1 if seed % 2 else 4  # Candidates that share their rounds are one task.
+    tasks = (FitTask({n: {} for n in range(first, first + size)}) for first in range(0, 80, size))
+    records = records_of(AllCandidates.longest_first(tasks), Scripted(seed, deadly))
+    assert Counter(fit.candidate for fit in records) == Counter(range(80))
+    assert causes_of(records) == {n: f"its worker was killed by {n}" for n in deadly}
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_each_task_that_is_added_is_either_cancelled_or_stored_once_whoever_dies(seed):
+    source, deadly = Fickle(seed), set(random.Random(seed).sample(range(200), seed % 8))
+    records = records_of(source, Scripted(seed, deadly))
+    wanted = set(range(source.candidates)) - source.dropped
+    assert (records, source.candidates >= 200, bool(source.dropped)) == (source.told, True, True)
+    assert Counter(fit.candidate for fit in records) == Counter(wanted)
+    assert causes_of(records) == {n: f"its worker was killed by {n}" for n in deadly & wanted}
+
+
+def test_a_backend_is_not_started_for_a_source_with_no_task():
+    backend, calls = Scripted(0, ()), []
+    backend.start, backend.close = (lambda: calls.append("start")), (lambda: calls.append("close"))
+    assert (records_of(AllCandidates.longest_first([]), backend), calls) == ([], ["close"])

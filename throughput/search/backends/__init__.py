@@ -1,0 +1,105 @@
+"""Backends, which run a search's tasks. There is a module for each kind."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from concurrent.futures import CancelledError, Future
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from throughput.errors import Failure
+from throughput.remote.worker_state import StateReleased
+from throughput.search.progress import Progress
+from throughput.search.tasks import Cancelled, FitResult, FitTask, Trainer
+from throughput.system import SYSTEM
+
+
+class Batch(NamedTuple):
+    """What comes back of tasks that were sent together: each one's results, and their time."""
+
+    results: list[list[FitResult]]
+    seconds: float
+
+
+class WorkerHandle(NamedTuple):
+    """A worker that is ready to train `capacity` models at once.
+
+    With `may_queue`, further batches wait there for their turn, and don't start beside those.
+    """
+
+    capacity: int = 1
+    may_queue: bool = True
+
+
+class Backend(ABC):
+    """Workers that each have a copy of the trainer. They may come and go, and each has a name.
+
+    The methods that are not abstract suit workers that never die.
+    """
+
+    def start(self) -> None:  # noqa: B027 (it is optional)
+        """Start the workers. This is not called for a search that has no task."""
+
+    def close(self) -> None:  # noqa: B027
+        """Stop whatever is still running, and free all that was taken. It may not have started."""
+
+    @abstractmethod
+    def workers(self) -> Mapping[str, WorkerHandle]:
+        """Return those that are ready now. It is called ten times a second."""
+
+    @abstractmethod
+    def submit(self, worker: str, tasks: Sequence[FitTask]) -> Future[Batch]:
+        """Have one worker train some tasks, one after another."""
+
+    @abstractmethod
+    def cancel(self, worker: str, task: FitTask) -> None:
+        """Keep a submitted task from starting, and stop it where that can be done."""
+
+    def should_hand_over(self, progress: Progress) -> bool:
+        """Whether to take no new tasks, because another backend would finish them sooner."""
+        return False
+
+    def is_worker_loss(self, worker: str, error: Exception) -> bool:
+        """Whether a batch's error means that its worker has gone. If so, it is forgotten."""
+        return False
+
+    def exit_reason(self, worker: str) -> Failure:
+        """Finish the sentence "The worker ...", of one that has gone."""
+        return Failure.plain("died")
+
+    def saved_results(self, worker: str) -> Mapping[int, list[FitResult]]:
+        """Return, by task id, the results that a worker had not sent back when it died."""
+        return {}
+
+    def timed_out(self, worker: str) -> Collection[int]:
+        """Return the ids of a worker's tasks that run, or ran, past their timeout."""
+        return ()
+
+
+def train_unless_cancelled(
+    trainer: Trainer, task: FitTask, is_cancelled: Callable[[], bool]
+) -> list[FitResult]:
+    try:
+        return [] if is_cancelled() else trainer.train(task, is_cancelled)
+    except Cancelled:
+        return []
+
+
+@contextmanager
+def enough_cpus(threads: int | None, all_cpus: Collection[int]) -> Iterator[None]:
+    """Unpin the calling thread for a task that has more threads than its worker has CPUs."""
+    own = SYSTEM.affinity()
+    if not own or len(own) >= (threads or 0):
+        yield
+        return
+    SYSTEM.set_affinity(all_cpus)
+    try:
+        yield
+    finally:
+        SYSTEM.set_affinity(own)
+
+
+def is_dask_worker_loss(error: Exception) -> bool:
+    from distributed import KilledWorker  # A search on threads never imports Dask.
+
+    # Dask cancels a task whose data went with the worker.
+    return isinstance(error, KilledWorker | StateReleased | CancelledError)

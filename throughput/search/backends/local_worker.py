@@ -1,0 +1,135 @@
+"""What runs in a local worker, and the files through which it and the caller share their state."""
+
+import ctypes
+import math
+import mmap
+import os
+import pickle
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import lru_cache
+from itertools import cycle
+from pathlib import Path
+from time import monotonic, perf_counter
+from typing import NamedTuple
+
+from throughput.machine.environment import THREAD_COUNT_VARIABLES
+from throughput.records.layout import Layout
+from throughput.records.machine import Machine
+from throughput.search.backends import Batch, enough_cpus, train_unless_cancelled
+from throughput.search.tasks import FitResult, FitTask, Trainer
+
+_ALIGNMENT = 64
+# The last batch's results may still be on their way, so two journal files are used in turn.
+_JOURNALS = (0, 1)
+_journal_turns = cycle(_JOURNALS)
+_C_LIBRARY = ctypes.CDLL(None)
+
+
+class Journal(NamedTuple):
+    """What a worker has noted of its latest tasks, so that its death repeats none that had ended.
+
+    Both are by task id. `running` has the deadline of a task that has begun and not ended.
+    """
+
+    finished: dict[int, list[FitResult]]
+    running: dict[int, float]
+
+
+def save_trainer(folder: Path, trainer: Trainer, layout: Layout, machine: Machine) -> None:
+    """Write the trainer for workers to load, with its arrays in a file that they can map."""
+    pickled, buffers = trainer.pickled()
+    spans = []
+    with (folder / "arrays").open("wb") as file:
+        for buffer in buffers:
+            spans.append((file.tell(), file.write(buffer.raw())))
+            file.write(bytes(-file.tell() % _ALIGNMENT))
+        file.write(b"\0")  # An empty file can't be mapped.
+    (folder / "trainer").write_bytes(
+        pickle.dumps((pickled, spans, layout.threads, machine.cpu_ids))
+    )
+
+
+def cancellation_file(folder: Path, task_id: int) -> Path:
+    return folder / f"cancelled-{task_id}"
+
+
+def read_journal(folder: Path, pid: int) -> Journal:
+    journal = Journal({}, {})
+    for turn in _JOURNALS:
+        at_its_end = suppress(OSError, EOFError, pickle.UnpicklingError)  # It may be cut off.
+        with at_its_end, _journal_file(folder, pid, turn).open("rb") as file:
+            while True:
+                task_id, deadline = pickle.load(file)
+                journal.running[task_id] = deadline
+                journal.finished[task_id] = pickle.load(file)
+                del journal.running[task_id]
+    return journal
+
+
+def train(folder: Path, pickled_tasks: bytes) -> Batch:
+    """The Dask task."""
+    trainer, usual_threads, all_cpus = _load(folder)
+    tasks: list[FitTask] = pickle.loads(pickled_tasks)
+    results, start, log_size = [], perf_counter(), _log_size()
+    with _journal_file(folder, os.getpid(), next(_journal_turns)).open("wb", 0) as journal:
+        for task in tasks:
+            seconds = trainer.seconds_allowed(task)
+            pickle.dump((task.id, monotonic() + (seconds or math.inf)), journal)
+            # SIGALRM ends the worker at the timeout, even if the model holds the GIL.
+            signal.setitimer(signal.ITIMER_REAL, seconds)
+            try:
+                with _own_threads(task.threads or usual_threads, usual_threads, all_cpus):
+                    is_cancelled = cancellation_file(folder, task.id).exists
+                    own = train_unless_cancelled(trainer, task, is_cancelled)
+            finally:
+                signal.setitimer(signal.ITIMER_REAL, 0)
+            printed_from, log_size = log_size, _log_size()
+            if own and log_size > printed_from:
+                printed = os.pread(1, log_size - printed_from, printed_from)
+                own[0] = own[0]._replace(output=own[0].output + printed)
+            pickle.dump(own, journal)
+            results.append(own)
+    return Batch(results, perf_counter() - start)
+
+
+@contextmanager
+def _own_threads(threads: int, usual_threads: int, all_cpus: tuple[int, ...]) -> Iterator[None]:
+    """Overrule the thread counts that the worker started with, for a task that has its own."""
+    if threads == usual_threads:
+        yield
+        return
+    from threadpoolctl import threadpool_limits
+
+    before = {name: os.environ[name] for name in THREAD_COUNT_VARIABLES}
+    os.environ |= dict.fromkeys(THREAD_COUNT_VARIABLES, str(threads))  # A command reads these.
+    try:
+        with enough_cpus(threads, all_cpus), threadpool_limits(threads):
+            yield
+    finally:
+        os.environ |= before
+
+
+def _journal_file(folder: Path, pid: int, turn: int) -> Path:
+    return folder / f"journal-{pid}-{turn}"
+
+
+def _log_size() -> int:
+    """Return the size of the worker's output, once Python and C have flushed what they hold."""
+    sys.stdout.flush()
+    _C_LIBRARY.fflush(None)
+    return os.fstat(1).st_size
+
+
+@lru_cache(maxsize=1)
+def _load(folder: Path) -> tuple[Trainer, int, tuple[int, ...]]:
+    """Return the trainer, the layout's threads, and all of the machine's CPUs."""
+    pickled, spans, threads, all_cpus = pickle.loads((folder / "trainer").read_bytes())
+    with (folder / "arrays").open("rb") as file:
+        # The pages are shared, and no model can change what the next one sees.
+        mapped = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    trainer = pickle.loads(pickled, buffers=[mapped[start:][:length] for start, length in spans])
+    trainer.owns_process = True
+    return trainer, threads, all_cpus

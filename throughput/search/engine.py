@@ -1,0 +1,283 @@
+"""`run_search`: feeds a source's tasks to a backend's workers, and hands their results back.
+
+Tasks go in the order given, to whichever worker is free, and short ones in batches. Each batch is
+tied to one worker. So Dask never moves the data for it, and never runs a model that crashed one
+worker on the next. A task is in one place at a time, and its results are stored once.
+"""
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
+from contextlib import closing, suppress
+from queue import Empty, SimpleQueue
+from threading import Thread
+from time import monotonic
+
+from throughput.errors import Failure, MeasurementError, describe
+from throughput.search.backends import Backend, Batch, WorkerHandle
+from throughput.search.progress import Progress
+from throughput.search.sources import TaskSource, WorkLeft
+from throughput.search.tasks import TIMED_OUT, FitResult, FitTask
+
+# A batch costs the scheduler and this process a few milliseconds, which is 1% of one this long.
+BATCH_SECONDS, MAX_BATCH_TASKS = 0.25, 2000
+# For tasks shorter than this, a second batch waits at each worker to fill the round trip.
+PREFETCH_SECONDS = 2.0
+_POLL_SECONDS = 0.1
+
+Store = Callable[[list[FitResult]], None]
+
+
+def run_search(source: TaskSource, backend: Backend, store: Store, progress: Progress) -> None:
+    """Train a source's tasks until it has no more, or until the backend asks to hand over.
+
+    The backend is started only if there is a task for it, and is closed at the end. `store` is
+    given the results that have come in since its last call, and may raise to end the search.
+    """
+    with closing(backend):
+        dispatcher = _Dispatcher(source, backend, store, progress)
+        if dispatcher.has_work():
+            backend.start()
+            dispatcher.run()
+
+
+class _Dispatcher:
+    def __init__(
+        self, source: TaskSource, backend: Backend, store: Store, progress: Progress
+    ) -> None:
+        self._source, self._backend, self._store, self._progress = source, backend, store, progress
+        self._workers: dict[str, WorkerHandle] = {}
+        self._capacity = 0
+        self._batches: dict[str, dict[Future[Batch], list[FitTask]]] = defaultdict(dict)
+        self._ended: SimpleQueue[tuple[str, Future[Batch]]] = SimpleQueue()
+        self._unstored: list[FitResult] = []
+        # The tasks that are neither finished nor cancelled, by id, with the worker that has each.
+        self._open: dict[int, str | None] = {}
+        self._open_cost = 0.0
+        # A task that was asked for only to find out whether the source had any.
+        self._held: list[FitTask] = []
+        # The tasks that were on a worker when it died. Any of them may have been the cause.
+        self._retries: deque[FitTask] = deque()
+        self._losses: Counter[int] = Counter()
+        self._parts: dict[int, list[FitTask]] = {}
+        self._handing_over = False
+
+    def has_work(self) -> bool:
+        if not self._open:
+            self._held = self._ask(1)
+        return bool(self._open)
+
+    def run(self) -> None:
+        self._progress.begin_backend()
+        next_poll = 0.0
+        try:
+            while self.has_work():
+                try:
+                    if monotonic() >= next_poll:
+                        self._poll()
+                        next_poll = monotonic() + _POLL_SECONDS
+                    else:
+                        self._collect()
+                finally:
+                    self._flush()
+        finally:
+            _cancel_futures([future for batches in self._batches.values() for future in batches])
+
+    def _poll(self) -> None:
+        """Follow the workers as they come and go."""
+        before, self._workers = self._workers, dict(self._backend.workers())
+        self._capacity = sum(handle.capacity for handle in self._workers.values())
+        self._progress.set_capacity(self._capacity)
+        for worker in before.keys() - self._workers.keys():
+            self._lose(worker)
+        for worker in self._workers:
+            if self._batches[worker] and (late := self._backend.timed_out(worker)):
+                self._give_up(worker, late)
+        self._apply_cancellations()
+        self._feed(self._workers)
+
+    def _collect(self) -> None:
+        """Take in every batch that has ended, and give those workers their next."""
+        ended = []
+        with suppress(Empty):
+            ended.append(self._ended.get(timeout=_POLL_SECONDS))
+            while True:
+                ended.append(self._ended.get_nowait())
+        for worker, future in ended:
+            if future not in self._batches[worker]:
+                continue
+            try:
+                results, seconds = future.result()
+            except Exception as error:
+                if not self._backend.is_worker_loss(worker, error):
+                    reason = f"a worker could not start its work: {describe(error)}"
+                    raise MeasurementError(reason) from error
+                self._workers.pop(worker, None)
+                self._lose(worker)
+            else:
+                self._finish(self._batches[worker].pop(future), results, seconds)
+        if ended:
+            self._handing_over = self._handing_over or self._backend.should_hand_over(
+                self._progress
+            )
+            # A result may have let the source give out tasks for the idle workers too.
+            idle = (worker for worker in self._workers if not self._batches[worker])
+            self._feed(dict.fromkeys([*(worker for worker, _ in ended), *idle]))
+
+    def _flush(self) -> None:
+        """Store results only now, so that no worker waits for a write to the disk."""
+        if results := self._unstored:
+            self._unstored = []
+            self._store(results)
+            self._progress.report()
+
+    def _feed(self, workers: Iterable[str]) -> None:
+        """Send a batch to each worker in turn, so that a few tasks spread over all of them."""
+        with_room = list(workers)
+        while with_room:
+            with_room = [worker for worker in with_room if self._send_batch(worker)]
+
+    def _send_batch(self, worker: str) -> bool:
+        handle, batches = self._workers.get(worker), self._batches[worker]
+        # A task that was lost twice has a worker to itself, to show whether it is the cause.
+        if not handle or any(self._losses[tasks[0].id] > 1 for tasks in batches.values()):
+            return False
+        if tasks := self._new_batch(handle, len(batches)) or self._retry(handle, len(batches)):
+            self._open |= dict.fromkeys((task.id for task in tasks), worker)
+            batches[future := self._backend.submit(worker, tasks)] = tasks
+            future.add_done_callback(lambda done: self._ended.put((worker, done)))
+        return bool(tasks)
+
+    def _new_batch(self, handle: WorkerHandle, batches_held: int) -> list[FitTask]:
+        if not handle.capacity:
+            return []
+        # Near the end nothing is queued ahead, and batches shrink, so that all finish together.
+        fair_size = self._source.remaining().tasks // (2 * self._capacity)
+        seconds = self._progress.seconds_per_task
+        is_short = seconds is not None and seconds < PREFETCH_SECONDS
+        depth = 2 if is_short and handle.may_queue and fair_size > 1 else 1
+        if batches_held >= depth * handle.capacity:
+            return []
+        if held := [task for task in self._held if task.id in self._open]:
+            self._held = []
+            return held
+        size = int(BATCH_SECONDS / seconds) if seconds else 1
+        # The mean of the first few is a poor guide, so a batch has no more than have been timed.
+        return self._ask(max(1, min(size, fair_size, self._progress.timed_tasks, MAX_BATCH_TASKS)))
+
+    def _ask(self, count: int) -> list[FitTask]:
+        tasks: list[FitTask] = []
+        while len(tasks) < count and not self._handing_over and (task := self._source.ask()):
+            self._add(task)
+            tasks.append(task)
+        return tasks
+
+    def _retry(self, handle: WorkerHandle, batches_held: int) -> list[FitTask]:
+        while self._retries and self._retries[0].id not in self._open:
+            self._retries.popleft()
+        if not self._retries:
+            return []
+        room = min(1, handle.capacity) if self._losses[self._retries[0].id] > 1 else handle.capacity
+        return [self._retries.popleft()] if batches_held < room else []
+
+    def _add(self, task: FitTask) -> None:
+        self._open[task.id] = None
+        self._open_cost += task.cost
+
+    def _remove(self, task: FitTask) -> str | None:
+        """Return the worker that had the task."""
+        self._open_cost -= task.cost
+        return self._open.pop(task.id)
+
+    def _finish(
+        self, tasks: Sequence[FitTask], results: Sequence[list[FitResult]], seconds: float
+    ) -> None:
+        """Tell the source of each task's results, unless it has cancelled that task by now."""
+        finished = []
+        for task, own_results in zip(tasks, results, strict=True):
+            if task.id in self._open:
+                self._remove(task)
+                finished.append(task)
+                self._unstored += own_results
+                for result in own_results:
+                    self._source.tell(result)
+                self._apply_cancellations()
+        if finished:
+            unsent = self._source.remaining()
+            left = WorkLeft(unsent.tasks + len(self._open), unsent.cost + self._open_cost)
+            self._progress.record(finished, seconds, left)
+
+    def _fail(self, tasks: Sequence[FitTask], failure: Failure) -> None:
+        self._finish(tasks, [task.failed(failure) for task in tasks], seconds=0)
+
+    def _apply_cancellations(self) -> None:
+        for cancelled in self._source.cancelled():
+            for task in self._parts.pop(cancelled.id, [cancelled]):
+                if task.id in self._open and (worker := self._remove(task)):
+                    self._backend.cancel(worker, task)
+
+    def _lose(self, worker: str) -> None:
+        """Deal with the tasks of a worker that has died or left."""
+        lost = []
+        for future in list(self._batches[worker]):
+            # A batch that ended in time is yet to be collected.
+            if not future.done() or future.cancelled() or future.exception():
+                lost += self._withdraw(worker, future)
+        results = self._backend.saved_results(worker)
+        saved = [task for task in lost if task.id in results]
+        seconds = sum(result.record.seconds for task in saved for result in results[task.id])
+        self._finish(saved, [results[task.id] for task in saved], seconds)
+
+        late = self._backend.timed_out(worker)
+        lost = [task for task in lost if task.id not in results]
+        # A worker may be killed on purpose, to stop a task that is late or has been cancelled.
+        is_explained = any(task.id in late or task.id not in self._open for task in lost)
+        self._fail([task for task in lost if task.id in late], TIMED_OUT)
+        lost = [task for task in lost if task.id in self._open]
+        if is_explained:
+            self._retries += lost
+        else:
+            self._blame(worker, lost)
+
+    def _blame(self, worker: str, lost: list[FitTask]) -> None:
+        """Fail a task that was alone on a worker when it died, unless that was its first time."""
+        self._losses.update(task.id for task in lost)
+        if len(lost) == 1 and (tries := self._losses[lost[0].id]) > 1:
+            times = "twice" if tries == 2 else f"{tries} times"
+            ending = self._backend.exit_reason(worker)
+            self._fail(lost, ending.after(f"it was tried {times}, and its worker"))
+            return
+        for task in lost:
+            if len(task.candidates) == 1:
+                self._retries.append(task)
+                continue
+            # Candidates that were trained as one are parted, so that only the cause fails.
+            self._remove(task)
+            self._parts[task.id] = task.split()
+            for part in self._parts[task.id]:
+                self._add(part)
+                self._retries.append(part)
+
+    def _give_up(self, worker: str, late: Iterable[int]) -> None:
+        """Fail tasks that are past their timeout on a worker that can't stop them."""
+        late = set(late)
+        for future, tasks in list(self._batches[worker].items()):
+            if hung := [task for task in tasks if task.id in late]:
+                self._withdraw(worker, future)
+                reason = f"{TIMED_OUT.reason}, and still holds a thread of {worker}"
+                self._fail(hung, Failure.plain(reason))
+                self._retries += (task for task in tasks if task.id in self._open)
+
+    def _withdraw(self, worker: str, future: Future[Batch]) -> list[FitTask]:
+        _cancel_futures([future])
+        tasks = self._batches[worker].pop(future)
+        self._open |= dict.fromkeys(task.id for task in tasks if task.id in self._open)
+        return tasks
+
+
+def _cancel_futures(futures: list[Future[Batch]]) -> None:
+    """Cancel on another thread, since Dask waits for a scheduler's answer even if it is frozen."""
+    if futures:
+        thread = Thread(target=lambda: [future.cancel() for future in futures], daemon=True)
+        thread.start()
+        thread.join(2)

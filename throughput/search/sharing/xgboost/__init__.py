@@ -1,0 +1,83 @@
+"""xgboost: candidates that differ only in rounds share a booster, and most share a fold's matrix.
+
+This module has the allow-list, and `rounds` does the training.
+"""
+
+import sys
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from numbers import Integral
+from typing import Any, ClassVar
+
+from throughput.search.sharing import FitGroup, SharedFit, SharingKeys, SharingStrategy, without
+
+# These change the trees, but not the matrix, and not what the first n of more rounds are.
+BOOSTER_PARAMS = {
+    *("n_estimators", "learning_rate", "eta", "max_depth", "max_leaves", "grow_policy"),
+    *("min_child_weight", "gamma", "min_split_loss", "max_delta_step", "scale_pos_weight"),
+    *("reg_alpha", "alpha", "reg_lambda", "lambda", "base_score", "num_parallel_tree"),
+    *("subsample", "colsample_bytree", "colsample_bylevel", "colsample_bynode"),
+    *("random_state", "seed", "monotone_constraints", "interaction_constraints"),
+    *("max_cat_to_onehot", "max_cat_threshold", "objective", "eval_metric", "booster"),
+    *("n_jobs", "verbosity", "importance_type", "validate_parameters"),
+}
+# These change the matrix too.
+MATRIX_PARAMS = {"max_bin", "missing", "enable_categorical", "device", "tree_method"}
+OBJECTIVES = {
+    "XGBClassifier": ("binary:logistic", "multi:softprob"),
+    "XGBRegressor": (
+        *("reg:squarederror", "reg:squaredlogerror", "reg:pseudohubererror", "reg:absoluteerror"),
+        *("reg:logistic", "reg:gamma", "reg:tweedie", "count:poisson"),
+    ),
+}
+
+
+class XgboostStrategy(SharingStrategy):
+    name = "xgboost"
+    suits_threads = True  # It boosts without the GIL.
+    costly_params: ClassVar[Mapping[str, int]] = {"num_parallel_tree": 1}
+
+    def __init__(self) -> None:
+        library = sys.modules.get("xgboost")
+        self._callers_verbosity = library.get_config()["verbosity"] if library else None
+
+    def is_for(self, estimator: Any) -> bool:
+        kind = type(estimator)
+        is_own = kind is getattr(sys.modules.get("xgboost"), kind.__name__, None)
+        return is_own and kind.__name__ in OBJECTIVES
+
+    def refusal(self, estimator: Any, settings: Mapping[str, Any]) -> str | None:
+        if unknown := settings.keys() - BOOSTER_PARAMS - MATRIX_PARAMS:
+            return f"{min(unknown)} is set"
+        if functions := [name for name, value in settings.items() if callable(value)]:
+            return f"{functions[0]} is a function"
+        allowed_values = {
+            "objective": OBJECTIVES[type(estimator).__name__],
+            "booster": ("gbtree", None),
+            "tree_method": ("hist", "auto", None),
+        }
+        for name, allowed in allowed_values.items():
+            if settings.get(name) not in allowed:
+                return f"{name} is {settings.get(name)}"
+        rounds = settings.get("n_estimators", 1)
+        if not isinstance(rounds, Integral) or int(rounds) < 1:
+            return "n_estimators is not a whole number above zero"
+        return None
+
+    def keys(self, searched: Mapping[str, Hashable]) -> SharingKeys:
+        return SharingKeys(without(searched, {"n_estimators"}), without(searched, BOOSTER_PARAMS))
+
+    def fit(self, group: FitGroup) -> Iterator[SharedFit]:
+        from throughput.search.sharing.xgboost.rounds import fit_longest
+
+        return fit_longest(group)
+
+    def around_fits(self, device: str) -> AbstractContextManager[None]:
+        if self._callers_verbosity is None or "xgboost" not in sys.modules:
+            return nullcontext()
+        from throughput.search.sharing.xgboost.rounds import configured
+
+        return configured(self._callers_verbosity, device)
+
+
+STRATEGY = XgboostStrategy

@@ -1,0 +1,40 @@
+"""Task sources, which decide what a search trains next. There is a module for each kind."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from typing import NamedTuple
+
+from throughput.search.tasks import FitResult, FitTask
+
+
+class WorkLeft(NamedTuple):
+    """A number of tasks, and the sum of their costs."""
+
+    tasks: int
+    cost: float
+
+
+class TaskSource(ABC):
+    """Like a trial policy, a source trains nothing and knows nothing of workers.
+
+    A search ends when its source has no task to give, and none that it gave is unfinished.
+    """
+
+    @abstractmethod
+    def ask(self) -> FitTask | None:
+        """Return the next task, or None if there is none until more results are in."""
+
+    @abstractmethod
+    def tell(self, result: FitResult) -> None:
+        """Take one candidate's result on one fold. Each comes once, unless it was cancelled."""
+
+    def cancelled(self) -> Collection[FitTask]:
+        """Return the tasks given out that have become unwanted since the last call.
+
+        It is called after each task's results have been told, and ten times a second.
+        """
+        return ()
+
+    @abstractmethod
+    def remaining(self) -> WorkLeft:
+        """Estimate what has yet to be given out. That sizes the batches, and makes the forecast."""

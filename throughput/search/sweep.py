@@ -1,0 +1,230 @@
+"""A sweep: check the experiment, train what its run still lacks, and refit the best candidate."""
+
+import ctypes
+import os
+import sys
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stdout
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+from msgspec.structs import replace
+
+from throughput import store
+from throughput.analysis.sweep import SweepSummary, summarise_sweep
+from throughput.errors import InputError, located
+from throughput.experiment.resume import require_same_models
+from throughput.experiment.setup import ExperimentSetup
+from throughput.local.dashboard import listening, publish
+from throughput.local.fork_server import Preload
+from throughput.local.supervisor import PoolPlan, start_supervisor
+from throughput.observer import Observer
+from throughput.records.layout import Layout
+from throughput.records.run import FORMAT, Fitted, Invocation, SweepManifest
+from throughput.remote.connect import connected
+from throughput.remote.worker_info import by_host
+from throughput.search.backends.cluster import ClusterBackend
+from throughput.search.backends.cluster_layout import checked_workers
+from throughput.search.backends.local import LocalBackend, guess_layout
+from throughput.search.caught_warnings import LAYOUT_WARNING
+from throughput.search.engine import run_search
+from throughput.search.progress import Progress
+from throughput.search.sweep_plan import SweepPlan, plan_sweep
+from throughput.search.tasks import FitResult
+from throughput.units import plural
+
+OUTPUT, RETURNED = "output.log", "results"
+_MAX_WARNINGS = 5
+
+# From the sweep's name, what it is doing, the seconds spent and those left, to HTML.
+DrawPage = Callable[[str, str, float, float], str]
+
+
+def run_sweep(
+    setup: ExperimentSetup,
+    layout: Layout | None,
+    out: Path | None,
+    resume: bool,
+    dashboard: str | None,
+    observer: Observer,
+    scheduler: Any,
+    draw_page: DrawPage,
+) -> tuple[SweepManifest, SweepSummary]:
+    machine, name = setup.machine, setup.experiment.name
+    progress = _Reporter(name, observer)
+    with ExitStack() as stack:
+        writer = stack.enter_context(store.write_run(out, f"{name}-sweep", resume))
+        listener = supervisor = cluster = None
+        if scheduler is not None:
+            cluster = stack.enter_context(connected(scheduler, dashboard, observer))
+            workers = checked_workers(cluster, layout, progress.warn)
+        else:
+            listener = stack.enter_context(listening(dashboard))
+            if module := setup.loader.library_module:
+                # The workers import their libraries while this process imports its own.
+                pool = PoolPlan(
+                    Preload(modules=("throughput.search.table", module)), layout or Layout()
+                )
+                supervisor = stack.enter_context(start_supervisor(machine, listener, pool))
+        with located(setup.source), _stdout_kept_clean():
+            plan = plan_sweep(setup, layout, trains_here=not cluster)
+        manifest, records = _manifest_and_records(writer, SweepManifest(FORMAT, plan.about))
+        if listener:
+            observer.dashboard(listener.link)
+        if not writer.begun:
+            writer.begin(manifest)
+        observer.began(writer.folder)
+
+        trained = (record for record in records if isinstance(record, Fitted) and not record.error)
+        source = plan.source({(record.candidate, record.fold) for record in trained})
+        tasks, results = source.remaining().tasks, _ResultStore(writer, plan.candidates)
+        backend: ClusterBackend | LocalBackend
+        if cluster:
+            backend = ClusterBackend(cluster, workers, layout, plan.trainer, tasks, progress.warn)
+            progress.layout = backend.layout
+        else:
+            progress.layout = layout or guess_layout(machine, tasks, plan.trainer.data_bytes)
+            backend = local = LocalBackend(
+                machine, progress.layout, plan.trainer, not layout, listener, supervisor
+            )
+            if listener:
+                progress.show = lambda *state: publish(local.scratch, draw_page(*state))
+        source.train_at(progress.layout)
+        run_search(source, backend, results.add, progress)
+
+        if (used := backend.layout.workers) < progress.layout.workers:
+            progress.warn(
+                f"The memory had room for only {used} of {progress.layout.workers} workers."
+            )
+        invocation = Invocation(
+            layout=backend.layout.id,
+            seconds=monotonic() - progress.started,
+            forecast_seconds=progress.first_forecast_seconds,
+            warnings=(*progress.warnings, *results.warnings()),
+            hosts=len(by_host(workers)) if cluster else 1,
+        )
+        return manifest, _finish(writer, manifest, plan, invocation, trained_any=bool(tasks))
+
+
+def _finish(
+    writer: store.RunWriter,
+    manifest: SweepManifest,
+    plan: SweepPlan,
+    invocation: Invocation,
+    trained_any: bool,
+) -> SweepSummary:
+    """Refit the best, unless an earlier command has and nothing has changed."""
+    records = store.read_any_run(writer.folder)[1]
+    if trained_any or not isinstance(records[-1], Invocation):
+        if plan.refit and (best := summarise_sweep(manifest, records, "").best_params) is not None:
+            with _stdout_kept_clean():
+                invocation = replace(invocation, model_file=plan.refit(best, writer.folder))
+        writer.append(invocation)
+        records.append(invocation)
+    return summarise_sweep(manifest, records, str(writer.folder))
+
+
+@contextmanager
+def _stdout_kept_clean() -> Iterator[None]:
+    """Send what a library prints in this process, from Python or from C, to stderr."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", LAYOUT_WARNING)
+            yield
+    finally:
+        ctypes.CDLL(None).fflush(None)
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
+def _manifest_and_records(
+    writer: store.RunWriter, new: SweepManifest
+) -> tuple[SweepManifest, list[Any]]:
+    """A sweep may go on at another layout or on another machine, but only with the same models."""
+    if not writer.begun:
+        return new, []
+    stored, records = store.read_any_run(writer.folder)
+    with located(writer.folder):
+        if not isinstance(stored, SweepManifest):
+            raise InputError("this run was not made by `sweep`; choose another --out")
+        require_same_models(stored, new)
+    writer.drop_torn_line()
+    return stored, records
+
+
+class _Reporter(Progress):
+    """Tells an observer how a sweep is going, ever less often, and of each warning once."""
+
+    layout: Layout
+
+    def __init__(self, name: str, observer: Observer) -> None:
+        super().__init__()
+        self._name, self._observer, self._next_report = name, observer, 0.0
+        self.warnings: list[str] = []
+        # If there is a dashboard, this is given what `DrawPage` takes.
+        self.show: Callable[[str, str, float, float], None] | None = None
+
+    def warn(self, text: str) -> None:
+        if text not in self.warnings:
+            self.warnings.append(text)
+            self._observer.warn(text)
+
+    def report(self) -> None:
+        spent = monotonic() - self.started
+        if not self.seconds_left or spent < self._next_report:
+            return
+        self._next_report = spent + max(1, min(30, spent / 50))
+        total = self.tasks_done + self.tasks_left
+        doing = f"{self.tasks_done:,} of {total:,} trained at {self.layout}"
+        self._observer.progress(doing, self.seconds_left)
+        if self.show:
+            self.show(self._name, doing, spent, self.seconds_left)
+
+
+class _ResultStore:
+    """Stores what comes back of a sweep's models: records, output, returned values and warnings."""
+
+    def __init__(self, writer: store.RunWriter, candidates: Sequence[dict[str, Any]]) -> None:
+        self._writer, self._candidates = writer, candidates
+        self._counts = Counter[str]()
+        self._examples: dict[str, str] = {}
+
+    def add(self, results: list[FitResult]) -> None:
+        """The records go last, so that a model counts as done only when all of it is on disk."""
+        with self._writer.writing():
+            if printed := [result for result in results if result.output]:
+                with store.open_private(self._writer.folder / OUTPUT, "ab") as log:
+                    log.writelines(map(self._entry, printed))
+            records = list(map(self._record, results))
+        self._writer.append(*records)
+        for result in results:
+            messages = {
+                warning.category_name: warning.message for warning in reversed(result.warnings)
+            }
+            self._counts.update(messages.keys())
+            self._examples = messages | self._examples
+
+    def warnings(self) -> Iterator[str]:
+        for name, count in self._counts.most_common(_MAX_WARNINGS):
+            example = " ".join(self._examples[name].split())[:300]
+            yield f"{plural(count, 'fit')} gave a {name}, such as: {example}"
+
+    def _entry(self, result: FitResult) -> bytes:
+        params = self._candidates[result.record.candidate]
+        title = ", ".join(f"{name}={value}" for name, value in params.items())
+        return f"==> {title} <==\n".encode() + result.output.removesuffix(b"\n") + b"\n"
+
+    def _record(self, result: FitResult) -> Fitted:
+        if result.returned is None:
+            return result.record
+        name = f"{RETURNED}/{result.record.candidate}.joblib"
+        (self._writer.folder / RETURNED).mkdir(mode=0o700, exist_ok=True)
+        with store.open_private(self._writer.folder / name, "wb") as file:
+            file.write(result.returned)
+        return replace(result.record, result_file=name)

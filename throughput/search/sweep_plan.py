@@ -1,0 +1,196 @@
+"""Turns an experiment's `[sweep]` into tasks and their trainer, once it has been checked."""
+
+import math
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace as changed
+
+from throughput.analysis.conditions import differences, work_of
+from throughput.analysis.results import Summary
+from throughput.analysis.sweep import Candidates
+from throughput.errors import InputError, MeasurementError, describe, located
+from throughput.experiment.setup import ExperimentSetup
+from throughput.local.inspection import inspect_here, inspection_of
+from throughput.records.experiment import (
+    DataSpec,
+    EstimatorSpec,
+    FunctionSpec,
+    SklearnSpec,
+    SweepSection,
+)
+from throughput.records.layout import Cell, Layout, Variant
+from throughput.records.run import Manifest
+from throughput.search.indexed import IndexedModels, indexed_source
+from throughput.search.sources.all_candidates import AllCandidates
+from throughput.search.tasks import Trainer
+from throughput.units import listing
+from throughput.workloads.base import EstimatorWorkload, Job
+from throughput.workloads.code_bundle import CodeBundle, code_fingerprint
+from throughput.workloads.user_code import pickled_with_code
+
+if TYPE_CHECKING:
+    from throughput.data.dataset import Dataset
+
+
+@dataclass(frozen=True)
+class SweepPlan:
+    """`source` takes the pairs of candidate and fold that are done.
+
+    `refit` takes the best parameters and the run's folder, and returns the saved model's file name.
+    """
+
+    about: Manifest
+    candidates: Candidates
+    trainer: Trainer
+    source: Callable[[Collection[tuple[int, int]]], AllCandidates]
+    refit: Callable[[dict[str, Any], Path], str] | None = None
+
+
+def plan_sweep(
+    setup: ExperimentSetup, layout: Layout | None, trains_here: bool = True
+) -> SweepPlan:
+    experiment = setup.experiment
+    section = experiment.sweep or SweepSection()
+    searched = isinstance(experiment.workload, EstimatorSpec)
+    if searched and section.models:
+        raise InputError("sweep.models: this is for function and command workloads; use params")
+    if not section.params and not section.models:
+        example = "params = { max_depth = [4, 6] }" if searched else "models = 5000"
+        raise InputError(f"sweep: there is nothing to sweep; add a [sweep] section with {example}")
+    if not searched and (section.scoring or "index" in section.params):
+        raise InputError("sweep: a function gives its own score and has its own index; remove them")
+    if not searched and section.split:
+        raise InputError("sweep.split: a function or a command makes its own folds; remove this")
+    if not searched and experiment.data and experiment.data.weight is not None:
+        raise InputError("data.weight: a function is given no weights; remove this")
+    if searched and section.direction == "minimize":
+        raise InputError("sweep.direction: higher is better for every scorer; remove this")
+
+    candidates, layout = Candidates(section), layout or Layout()
+    # The manifest records the layout and, for a function, the parameters that it is checked with.
+    first_params = {name: value for name, value in candidates[0].items() if name != "index"}
+    variant = Variant(params={} if searched else first_params)
+    setup = replace(
+        setup, experiment=changed(experiment, variants=(variant,), cells=(Cell(layout),))
+    )
+    if searched:
+        plan = _search(setup, section, candidates, layout, trains_here)
+    else:
+        plan = _indexed(setup, candidates)
+    plan.trainer.loader = setup.loader
+    if "timeout" in setup.document.get("measure", {}):  # The default is for timed models only.
+        plan.trainer.timeout_seconds = experiment.measure.timeout_seconds
+    return plan
+
+
+def _indexed(setup: ExperimentSetup, candidates: Candidates) -> SweepPlan:
+    data, inspection = inspect_here(setup, _function_data(setup))
+    summary = data.summary if data else None
+    return SweepPlan(
+        about=setup.manifest(summary, inspection.environment, inspection.fingerprint),
+        candidates=candidates,
+        trainer=IndexedModels(setup.loader, data),
+        source=lambda done: indexed_source(candidates, {candidate for candidate, _ in done}),
+    )
+
+
+def _function_data(setup: ExperimentSetup) -> "Dataset | None":
+    """Return the matrix that a measurement would give, but with no value rounded or renumbered."""
+    spec = setup.experiment.data
+    if not spec or setup.arrays or not isinstance(setup.experiment.workload, FunctionSpec):
+        return setup.read_data()
+    import numpy as np
+
+    from throughput.data.encode import encode
+    from throughput.models.encoder import offset_for
+
+    table = setup.read_table()
+    is_merged = any(
+        offset_for(column.array) for column in (*table.features, table.target) if not column.levels
+    )
+    dtype = np.float64 if is_merged else np.float32
+    with located(spec.path or "data"):
+        data = encode(table, spec, dtype)
+        # Only `task` can say that several numbers are classes, and may be numbered from 0.
+        are_numbers = data.class_values is not None and data.summary.task == "multiclass"
+        if are_numbers and not spec.task and not np.array_equal(data.y, table.target.array):
+            return encode(table, changed(spec, task="regression"), dtype)
+    return data
+
+
+def _search(
+    setup: ExperimentSetup,
+    section: SweepSection,
+    candidates: Candidates,
+    layout: Layout,
+    trains_here: bool,
+) -> SweepPlan:
+    from throughput.models.files import save_model
+    from throughput.search.splits import split_column
+    from throughput.search.table import TableSearch
+
+    spec, machine = setup.experiment.workload, setup.machine
+    table = setup.read_table(split_column(section))
+    try:
+        workload = setup.loader.load()
+    except InputError as error:
+        raise InputError(f"workload.{error}") from None
+    assert isinstance(workload, EstimatorWorkload)
+    job, data = Job(0, layout.threads, layout.device, spec.params), setup.experiment.data
+    search = TableSearch(
+        workload, table, data or DataSpec(), section, job, machine.available_bytes, setup.arrays
+    )
+    # A cluster may have a build of the library for GPUs where this machine has not.
+    if layout.gpus and workload.gpu_problem and (trains_here or isinstance(spec, SklearnSpec)):
+        raise InputError(f"--layout: {layout} can't be used, because {workload.gpu_problem}")
+
+    def source(done: Collection[tuple[int, int]]) -> AllCandidates:
+        by_number = dict(enumerate(map(workload.estimator_params, candidates)))
+        tasks = search.trainer.planner().tasks(by_number, range(section.folds), done)
+        return AllCandidates.longest_first(tasks)
+
+    def refit(params: dict[str, Any], folder: Path) -> str:
+        own_code = partial(pickled_with_code, files=CodeBundle.of(setup.loader, math.inf).files)
+        try:
+            pipeline, features = search.refit(params, max(1, int(machine.usable_cores)))
+            return save_model(pipeline, features, folder, own_code)
+        except Exception as error:
+            raise MeasurementError(f"the best model was not saved: {describe(error)}") from error
+
+    return SweepPlan(
+        about=setup.manifest(
+            search.summary, inspection_of(workload, []).environment, workload.fingerprint
+        ),
+        candidates=candidates,
+        trainer=search.trainer,
+        source=source,
+        refit=refit,
+    )
+
+
+def require_same_work_as(timed: Summary, setup: ExperimentSetup) -> None:
+    """Refuse to take a layout from a run that timed other work. What is swept may differ."""
+    experiment = setup.experiment
+    if not timed.workload:
+        return  # An imported table doesn't say what it timed.
+    data = setup.read_data()
+    is_other = data and timed.data and timed.data.fingerprint != data.summary.fingerprint
+    if data and is_other and experiment.data and experiment.data.categorical == "native":
+        from throughput.data.forms import reshape  # The estimator may have needed this form.
+
+        data = reshape(data, "encoded", setup.machine.available_bytes)
+    own = work_of(
+        experiment.workload, code_fingerprint(setup.loader), data.summary if data else None
+    )
+    swept = experiment.sweep.params if experiment.sweep else {}
+    free = {f"workload.{prefix}{name}" for name in swept for prefix in ("", "params.")}
+    theirs = work_of(timed.workload, timed.workload_fingerprint, timed.data)
+    if unlike := [each.key for each in differences(theirs, own) if each.key not in free]:
+        raise InputError(
+            f"{timed.run} timed other work (it differs in {listing(unlike)}); tune this "
+            "experiment, or name a layout with --layout"
+        )

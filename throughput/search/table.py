@@ -1,0 +1,369 @@
+"""A sweep's search over the user's table: the task, the folds, the encoding and the final model."""
+
+import random
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import joblib
+import numpy as np
+import pandas as pd
+from scipy import sparse
+from sklearn.base import clone
+from sklearn.metrics import check_scoring
+from sklearn.pipeline import Pipeline
+from sklearn.utils import _safe_indexing  # Public and documented, despite its name.
+
+from throughput.analysis.sweep import Candidates
+from throughput.data.columns import Values
+from throughput.data.dataset import Dataset, fingerprint
+from throughput.data.encode import summarise_columns
+from throughput.data.remedies import Setting
+from throughput.data.table import Table
+from throughput.data.target import read_target
+from throughput.errors import InputError, ParameterError, describe, located
+from throughput.models import libraries
+from throughput.models.encoder import Encoder, moments, unique_names
+from throughput.models.encoder_choice import encoded_bytes, encoders_for
+from throughput.models.targets import NumberedClasses
+from throughput.records.experiment import DataSpec, SweepSection, Task
+from throughput.records.run import DataSummary
+from throughput.search import labels
+from throughput.search.cross_validation import CrossValidation, Scoring
+from throughput.search.refit import refitting
+from throughput.search.splits import Rows, make_splits
+from throughput.search.tasks import Fold
+from throughput.units import listing
+from throughput.workloads.base import EstimatorWorkload, Job
+from throughput.workloads.layout_params import own_name, thread_settings
+
+_SAMPLE_ROWS, _CHECKED_CANDIDATES = 300, 8
+# A trial fit needs to show only whether the estimator takes the data, so these are cut to 2.
+_LENGTHS = ("n_estimators", "max_iter", "iterations")
+
+
+@dataclass
+class TableFolds:
+    """Each fold gets an encoding that has seen only its training rows."""
+
+    X: Any
+    y: np.ndarray
+    weights: np.ndarray | None
+    weights_key: str
+    splits: Sequence[Rows]
+    encoder: Encoder
+    size_bytes: int
+
+    def fold(self, number: int) -> Fold:
+        train, test = self.splits[number]
+        rows = np.concatenate([train, test])
+        encoder = clone(self.encoder).fit(_safe_indexing(self.X, train))
+        weights = None if self.weights is None else self.weights[rows]
+        return Fold(
+            X=encoder.transform(_safe_indexing(self.X, rows)),
+            y=self.y[rows],
+            train=np.arange(len(train)),
+            test=np.arange(len(train), len(rows)),
+            fit_params={} if weights is None else {self.weights_key: weights},
+            score_params={} if weights is None else {"sample_weight": weights},
+        )
+
+    @property
+    def fit_params(self) -> dict[str, Any]:
+        return {} if self.weights is None else {self.weights_key: self.weights}
+
+
+class TableSearch:
+    """Making one checks all that can be checked before a real model is trained."""
+
+    def __init__(
+        self,
+        workload: EstimatorWorkload,
+        table: Table,
+        data: DataSpec,
+        section: SweepSection,
+        job: Job,
+        available_bytes: int,
+        arrays: tuple[Any, Any] | None = None,
+    ) -> None:
+        """`job` has the fixed parameters, and the layout's threads and device.
+
+        `arrays` are X and y, if they were given in Python.
+        """
+        self._workload, candidates = workload, Candidates(section)
+        _refuse_ids(table)
+        _check_candidates(candidates, lambda params: workload.check_params([_with(job, params)]))
+        task = _task(workload, job.params, candidates, table.target, data, section)
+        has_classes = task != "regression"
+        self._y = labels.own_labels(table.target) if has_classes else table.target.array
+        classes = np.unique(self._y).tolist() if has_classes else []
+        self._estimator = workload.estimator(candidates[0], len(classes))
+        prefix, final = libraries.last_step(self._estimator)
+        self._wrapper = libraries.wrapper_for(final, self._y, has_classes)
+        # Scoring text labels takes several times as long, and this estimator never sees them.
+        coded = self._wrapper is NumberedClasses and self._y.dtype.kind == "U"
+        y = self._y
+        if coded:  # Narrow integers are quicker again.
+            y = np.searchsorted(classes, y).astype(np.min_scalar_type(-len(classes)))
+
+        scorer = None
+        if section.scoring or data.positive is not None:
+            scorer = labels.make_scorer(
+                section.scoring or "accuracy", classes, data.positive, coded
+            )
+        if section.scoring:
+            labels.check_scorer(section.scoring, scorer, y, task)
+        splits = make_splits(section, y, has_classes, table.split_by)
+        if has_classes:
+            labels.check_classes(scorer, y, classes, splits)
+
+        X = _typed_frame(table.features) if table.matrix is None else table.matrix
+        given, first = _given_frame(table, arrays), workload.estimator_params(candidates[0])
+        encoders = encoders_for(table, data, self._estimator, first, given, available_bytes)
+        if len(classes) == 2:
+            labels.check_weighted_class(final.get_params() | first, classes, data.positive)
+        self._folds = folds = TableFolds(
+            X, y, _weights(table), f"{prefix}sample_weight", splits, encoders[0], 0
+        )
+        self._choose_encoder(encoders, candidates, job, task, given)
+        if folds.encoder.like is not None:
+            folds.X = given
+        folds.size_bytes = encoded_bytes(table, folds.encoder.template)
+        self.summary = _summary(table, folds, task, len(classes), self._y)
+        if not section.scoring:
+            with located("sweep.scoring"):
+                scorer = _own_score(self._estimator)
+        self.trainer = CrossValidation(
+            self._estimator,
+            folds,
+            Scoring(scorer, error_score="raise", is_plain=True),
+            wrapper=self._wrapper,
+        )
+
+    def refit(self, params: dict[str, Any], cpus: int) -> tuple[Pipeline, Any]:
+        """Return a candidate's Pipeline, fitted on all rows, and the features that it was given."""
+        model, encoder = self._model(params), clone(self._folds.encoder)
+        X = encoder.fit_transform(self._folds.X)
+        # Another process might be unable to import the experiment's own classes.
+        with refitting([model], cpus), joblib.parallel_config(backend="threading"):
+            (wrapped := self._wrapped(model)).fit(X, self._y, **self._folds.fit_params)
+        return Pipeline([("encoder", encoder), ("model", wrapped)]), X
+
+    def _model(self, params: dict[str, Any]) -> Any:
+        return clone(self._estimator).set_params(**self._workload.estimator_params(params))
+
+    def _wrapped(self, model: Any) -> Any:
+        return self._wrapper(model) if self._wrapper else model
+
+    def _choose_encoder(
+        self,
+        encoders: Sequence[Encoder],
+        candidates: Sequence[dict[str, Any]],
+        job: Job,
+        task: Task,
+        given: Any,
+    ) -> None:
+        """Take the first form of the data that most candidates can be fitted on.
+
+        Estimators' tags are unreliable for Pipelines and other libraries, so small fits are tried.
+        """
+        folds = self._folds
+        rows = _sample_rows(folds.X, folds.y, task != "regression")
+        X, y = _safe_indexing(folds.X, rows), folds.y[rows]
+        if self._workload.takes_every_form:
+            sample = _timing_sample(clone(folds.encoder).fit_transform(X), y, task)
+            _check_candidates(
+                candidates, lambda params: self._workload.check([_with(job, params)], sample)
+            )
+            return
+        fit_params = {key: weights[rows] for key, weights in folds.fit_params.items()}
+        # Candidates differ in whether they take gaps or a sparse matrix, and otherwise one will do.
+        is_plain = not any(each.fill or each.template.sparse for each in encoders)
+        tried = _some_candidates(candidates)
+        errors: dict[Encoder, list[Exception]] = {}
+        for encoder in encoders:
+            part = X if encoder.like is None else given.iloc[rows]
+            features, errors[encoder] = clone(encoder).fit_transform(part), []
+            for params in tried:
+                if error := self._try_fit(params, features, y, fit_params):
+                    errors[encoder].append(error)
+                elif is_plain:
+                    errors[encoder] = []
+                    break
+            if not errors[encoder]:
+                break
+        folds.encoder = min(errors, key=lambda each: len(errors[each]))
+        if len(errors[folds.encoder]) == len(tried):
+            # The sample may be to blame, so the real fits get the plainest form to fail on.
+            one_hot = [each for each in encoders if each.template.categorical == "one-hot"]
+            folds.encoder = one_hot[-1] if one_hot else encoders[0]
+            # scikit-learn's InvalidParameterError is a TypeError, as is an unknown sample_weight.
+            if all(isinstance(error, TypeError) for error in errors[folds.encoder]):
+                problem = describe(errors[folds.encoder][0])
+                key = "data.weight" if "sample_weight" in problem else "workload.params"
+                raise InputError(f"{key}: {problem}")
+
+    def _try_fit(
+        self, params: dict[str, Any], X: Any, y: np.ndarray, fit_params: dict[str, Any]
+    ) -> Exception | None:
+        try:
+            model = self._model(params)
+            settings = model.get_params().items()
+            long = [k for k, v in settings if own_name(k) in _LENGTHS and type(v) is int and v > 2]
+            model.set_params(**dict.fromkeys(long, 2), **thread_settings(model, 1))
+            with warnings.catch_warnings(action="ignore"):
+                self._wrapped(model).fit(X.copy(), y, **fit_params)
+        except Exception as error:
+            return error
+        return None
+
+
+def _some_candidates(candidates: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    count = min(len(candidates), _CHECKED_CANDIDATES)
+    return [candidates[n] for n in random.Random(0).sample(range(len(candidates)), count)]
+
+
+def _check_candidates(
+    candidates: Sequence[dict[str, Any]], check: Callable[[dict[str, Any]], object]
+) -> None:
+    """Refuse a sweep only if a fair sample of it can't work: one bad value fails one candidate."""
+    refusals = []
+    for params in _some_candidates(candidates):
+        try:
+            check(params)
+        except InputError as error:
+            refusals.append(error)
+        else:
+            return
+    refusal = refusals[0]
+    is_swept = isinstance(refusal, ParameterError) and refusal.name in candidates[0]
+    raise InputError(f"{'sweep' if is_swept else 'workload'}.{refusal}")
+
+
+def _with(job: Job, params: dict[str, Any]) -> Job:
+    return Job(0, job.threads, job.device, job.params | params)
+
+
+def _refuse_ids(table: Table) -> None:
+    if ids := table.ids:
+        names = listing([f'"{name}"' for name in ids], 20)
+        raise InputError(
+            f"data: nearly every row has its own value of {names}, as with an id, and a model "
+            f"could learn the rows' order from that; set {Setting('drop', ids)} or, to train on "
+            f"it, {Setting('keep', ids)}"
+        )
+
+
+def _task(
+    workload: EstimatorWorkload,
+    fixed: dict[str, Any],
+    candidates: Sequence[dict[str, Any]],
+    target: Values,
+    data: DataSpec,
+    section: SweepSection,
+) -> Task:
+    """The estimator or the objective decides, then `task`, the scorer, and last the values."""
+    swept = (name for name in workload.task_params if name in section.params)
+    deciding = [{name: value} for name in swept for value in section.params[name]]
+    with located("workload"):
+        needs = {
+            workload.needs_classes(fixed | params)
+            for params in deciding or _some_candidates(candidates)[:1]
+        }
+    if len(needs) > 1:
+        names = " and ".join(workload.task_params)
+        raise InputError(f"sweep.params.{names}: some are for classes and some are not; split them")
+    task, (needs_classes,) = data.task, needs
+    if needs_classes is None and not task and labels.is_for_regression(section.scoring):
+        needs_classes = False
+    if needs_classes is False:
+        task = "regression"
+    elif needs_classes and task != "binary":
+        task = "binary" if len(np.unique(target.array)) == 2 else "multiclass"
+    with located("data"):
+        _, task, _ = read_target(target, task)
+    return task
+
+
+def _own_score(estimator: Any) -> Any:
+    if not hasattr(estimator, "score"):
+        raise InputError(f"a {type(estimator).__name__} has no score of its own; name one")
+    return check_scoring(estimator)
+
+
+def _weights(table: Table) -> np.ndarray | None:
+    if not (column := table.weights):
+        return None
+    if column.type == "categorical" or column.type == "date":
+        raise InputError(f'data.weight: "{column.name}" does not hold numbers')
+    if bad := int((~(column.array >= 0)).sum()):
+        raise InputError(f'data.weight: "{column.name}" is missing or negative in {bad:,} rows')
+    if not column.array.any():
+        raise InputError(f'data.weight: "{column.name}" is 0 in every row')
+    return column.array
+
+
+def _typed_frame(features: Sequence[Values]) -> Any:
+    def series(column: Values) -> Any:
+        if column.type == "categorical":
+            return pd.Categorical.from_codes(column.array, column.levels)
+        if column.type == "date":
+            return moments(column.array)
+        return column.array
+
+    names = unique_names(column.name for column in features)
+    return pd.DataFrame(dict(zip(names, map(series, features), strict=True)))
+
+
+def _given_frame(table: Table, arrays: tuple[Any, Any] | None) -> Any:
+    """Return the table's features as the user's own DataFrame has them, if there is one."""
+    if not arrays or not isinstance(frame := arrays[0], pd.DataFrame):
+        return None
+    names = {column.name for column in table.features}
+    features = frame.loc[:, [str(label) in names for label in frame]]
+    if table.dropped_rows:
+        y = frame.rename(columns=str)[table.target.name] if arrays[1] is None else arrays[1]
+        features = features[np.ravel(pd.notna(y))]
+    return features if features.shape == (len(table.target.array), len(table.features)) else None
+
+
+def _sample_rows(X: Any, y: np.ndarray, has_classes: bool) -> np.ndarray:
+    """Take a few rows, with one of each class and one with a gap in each column that has any."""
+    parts = [np.random.default_rng(0).permutation(len(y))[:_SAMPLE_ROWS]]
+    if has_classes:
+        parts.append(np.unique(y, return_index=True)[1])
+    if sparse.issparse(X):
+        parts.append(np.searchsorted(X.indptr, np.flatnonzero(np.isnan(X.data))[:1], "right") - 1)
+    else:
+        parts.append(np.asarray(pd.isna(X)).argmax(axis=0)[:_SAMPLE_ROWS])
+    return np.unique(np.concatenate(parts))
+
+
+def _timing_sample(X: Any, y: np.ndarray, task: Task) -> Dataset:
+    """Return rows in the form in which a workload checks its parameters."""
+    classes, numbers = np.unique(y, return_inverse=True)
+    count = None if task == "regression" else len(classes)
+    summary = DataSummary(X.shape[0], X.shape[1], task, count, "", 0)
+    return Dataset(X, y if task == "regression" else numbers, summary)
+
+
+def _summary(
+    table: Table, folds: TableFolds, task: Task, classes: int, y: np.ndarray
+) -> DataSummary:
+    template = folds.encoder.template
+    columns = summarise_columns(table, template.categorical == "one-hot")
+    order = table.split_by.array if table.split_by else None
+    notes = ["The estimator takes no missing values, so each became its column's mean."]
+    return DataSummary(
+        rows=len(y),
+        features=sum(column.features for column in columns) or template.width,
+        task=task,
+        classes=classes or None,
+        fingerprint=fingerprint(folds.X, y, folds.weights, order),
+        size_bytes=folds.size_bytes,
+        target=table.target.name or None,
+        columns=columns,
+        dropped_rows=table.dropped_rows,
+        notes=(*table.notes, *(notes if folds.encoder.fill else ())),
+    )

@@ -1,0 +1,143 @@
+"""What a search is made of: a task, its results, and the trainer that runs it."""
+
+import copy
+import pickle
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from itertools import count
+from typing import Any, NamedTuple, Self
+
+from msgspec import Struct, field
+from msgspec.structs import replace
+
+from throughput.errors import Failure, InputError, describe
+from throughput.local.fork_server import Preload
+from throughput.records.run import Fitted
+from throughput.search.caught_warnings import CaughtWarning
+from throughput.workloads.loader import WorkloadLoader
+
+TIMED_OUT = Failure.plain("it ran past its timeout")
+
+_task_ids = count()
+
+
+class Sharing(NamedTuple):
+    """The strategy that trains a task's candidates as one.
+
+    Tasks with the same `data_key` and fold can reuse what the strategy has built from that fold.
+    """
+
+    strategy: str
+    data_key: int | None = None
+
+
+class Fold(NamedTuple):
+    """The data, and the numbers of one fold's rows. The parameters are for all of the rows."""
+
+    X: Any
+    y: Any
+    train: Any
+    test: Any
+    fit_params: Mapping[str, Any]
+    score_params: Mapping[str, Any]
+
+
+class FitResult(NamedTuple):
+    """All that comes back of one candidate on one fold. Only the `record` is stored as it is."""
+
+    record: Fitted
+    # What scikit-learn's `_fit_and_score` returned or, pickled with its traceback, raised.
+    scores: dict[str, Any] | None = None
+    exception: bytes | None = None
+    # What was warned of and printed while its task was trained.
+    warnings: tuple[CaughtWarning, ...] = ()
+    output: bytes = b""
+    # What a function returned, pickled, unless that was only a score.
+    returned: bytes | None = None
+
+    @classmethod
+    def failed(cls, candidate: int, fold: int, failure: Failure, seconds: float = 0) -> "FitResult":
+        return cls(Fitted(candidate, fold, seconds, error=failure.reason, cause=failure.cause))
+
+
+class FitTask(Struct, frozen=True):
+    """One fold of one candidate, or of several that a single fit can answer for.
+
+    `candidates` has the parameters of each, by the number that its result is to have. With
+    `threads` None, the model keeps its own settings. `cost` is a guess at the time, in any unit.
+    """
+
+    candidates: Mapping[int, Mapping[str, Any]]
+    fold: int = 0
+    threads: int | None = 1
+    device: str = "cpu"
+    cost: float = 1
+    sharing: Sharing | None = None
+    id: int = field(default_factory=_task_ids.__next__)
+
+    def failed(self, failure: Failure) -> list[FitResult]:
+        return [FitResult.failed(candidate, self.fold, failure) for candidate in self.candidates]
+
+    def split(self) -> "list[FitTask]":
+        """Return a new task for each candidate."""
+        cost = self.cost / len(self.candidates)
+        return [
+            replace(self, candidates={number: params}, cost=cost, id=next(_task_ids))
+            for number, params in self.candidates.items()
+        ]
+
+
+class Cancelled(BaseException):
+    """Ends a task whose result is no longer wanted. It is no error of the model's."""
+
+
+class Trainer(ABC):
+    """Holds a search's model and data in a worker, and trains one task at a time."""
+
+    data_bytes = 0
+    # The workload, if the search comes from an experiment. Its code goes to a cluster's workers.
+    loader: WorkloadLoader | None = None
+    # The memory that it may count on.
+    room_bytes = 0
+    # For one model, or 0 for none.
+    timeout_seconds = 0.0
+    # Whether nothing else runs in its process, so that it may seed the global generators.
+    owns_process = False
+
+    @abstractmethod
+    def train(self, task: FitTask, is_cancelled: Callable[[], bool]) -> list[FitResult]:
+        """Return a result for each of the task's candidates. A model's error is a result too.
+
+        Wherever it can, it asks `is_cancelled`, and raises `Cancelled` if the answer is yes.
+        """
+
+    def preload(self) -> Preload:
+        """Name what a fork server should import for it."""
+        return Preload(modules=(type(self).__module__,))
+
+    def seconds_allowed(self, task: FitTask) -> float:
+        """Return the time after which a task is stopped from outside, or 0 for never.
+
+        A shared fit watches its own timeout, and may then give each candidate a plain fit.
+        """
+        return self.timeout_seconds * (1 + len(task.candidates) if task.sharing else 1)
+
+    def copy(self) -> Self:
+        """Return a trainer for another thread, with the same data and a state of its own."""
+        return copy.copy(self)
+
+    def pickled(self) -> tuple[bytes, list[pickle.PickleBuffer]]:
+        """Pickle code by value, which reaches what a notebook defined, and leave arrays apart."""
+        buffers: list[pickle.PickleBuffer] = []
+        return pickled_for_workers(self, buffers.append), buffers
+
+
+def pickled_for_workers(
+    value: object, take_buffer: Callable[[pickle.PickleBuffer], None] | None = None
+) -> bytes:
+    import cloudpickle
+
+    try:
+        return bytes(cloudpickle.dumps(value, 5, take_buffer))
+    except (pickle.PicklingError, TypeError) as error:
+        raise InputError(f"the search can't be sent to workers: {describe(error)}") from error
