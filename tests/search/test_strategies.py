@@ -83,7 +83,7 @@ def test_a_pipelines_other_steps_keep_candidates_apart(name, role):
 @pytest.mark.parametrize(
     ("name", "params"),
     [(name, params) for name, example in EXAMPLES.items() for params in example.refused],
-    ids=str,
+    ids=lambda value: value if isinstance(value, str) else next(iter(value)),
 )
 def test_what_it_refuses_gets_plain_fits_and_a_reason_that_names_it(name, params, caplog):
     example = EXAMPLES[name]

@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+from numpy.random import RandomState
+from sklearn.ensemble import ExtraTreesRegressor, RandomForestClassifier
 from xgboost import XGBClassifier, XGBRegressor
 
 
@@ -19,6 +21,13 @@ class Example(NamedTuple):
 
 
 EXAMPLES = {
+    "forests": Example(
+        RandomForestClassifier(random_state=0),
+        ExtraTreesRegressor(random_state=0, bootstrap=True),
+        shared="n_estimators",
+        other="max_depth",
+        refused=[{"oob_score": True}, {"random_state": RandomState(0)}],
+    ),
     "xgboost": Example(
         XGBClassifier(n_jobs=1, subsample=0.7),
         XGBRegressor(n_jobs=1, subsample=0.7),
