@@ -57,8 +57,8 @@ for name in sys.argv[2:] or CASES:
     workload, beside, expected = CASES[name]
     with beside():
         tables = [measure(workload, [block for block, _ in expected]) for _ in range(runs)]
-    for at, (_, limit) in enumerate(expected):
-        rows = [table.iloc[at] for table in tables]
+    for index, (_, limit) in enumerate(expected):
+        rows = [table.iloc[index] for table in tables]
         efficiencies = sorted(row.efficiency for row in rows)
         print(
             f"{name} at {rows[0].id}, planted {limit}: {dict(Counter(row.limit for row in rows))}, "

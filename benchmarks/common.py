@@ -1,10 +1,10 @@
 """What the benchmarks share: alternating pairs, and one trial at a time on a live supervisor."""
 
 import sys
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
-from throughput.local.supervisor import Work, start_supervisor
+from throughput.local.supervisor import Supervisor, TrialPlan
 from throughput.machine.resources import this_machine
 from throughput.placement import place
 from throughput.records.layout import Cell, Layout, Variant
@@ -29,13 +29,13 @@ def ratio_in_pairs(ours, peer, pairs):
 @contextmanager
 def trials(loader, ids):
     """Yield a function that runs one trial of a layout."""
-    with start_supervisor(MACHINE) as executor:
-        executor.prepare(Work(loader, tuple(map(Layout.parse, ids)), (Variant(),), 600))
+    with closing(Supervisor(MACHINE)) as supervisor:
+        supervisor.prepare(TrialPlan(loader, tuple(map(Layout.parse, ids)), (Variant(),), 600))
 
         def run(id, seconds, kind="layout", **fields):
             layout = Layout.parse(id)
             slots = place(MACHINE, layout)
-            trial = executor.run(Request(kind, Cell(layout), 0, slots, seconds, 2, 600, **fields))
+            trial = supervisor.run(Request(kind, Cell(layout), 0, slots, seconds, 2, 600, **fields))
             assert trial.status == "ok", trial.reason
             return trial
 

@@ -15,9 +15,7 @@ from common import HERE, ratio_in_pairs
 sys.path.append(str(HERE.parent / "tests"))
 from support.clusters import running_cluster
 
-from throughput.api.sweep import sweep_and_load
-from throughput.experiment.setup import setup_of
-from throughput.observer import Observer
+import throughput
 
 WORKERS, WAVES = 4, 20
 JOB = """
@@ -39,11 +37,9 @@ def sweep(cluster, seconds, threads, waves=WAVES):
     with TemporaryDirectory() as folder:
         (job := Path(folder, "job.py")).write_text(JOB)
         workload = {"kind": "function", "fit": f"{job}:fit", "params": {"seconds": seconds}}
-        setup = setup_of({"workload": workload, "sweep": {"models": models}})
-        before, start = [sum(each.cpu_times()[:2]) for each in processes], time.monotonic()
-        result = sweep_and_load(
-            setup, None, Path(folder, "run"), False, "off", Observer(), cluster.file
-        )
+        experiment = {"workload": workload, "sweep": {"models": models}}
+        before, start = [sum(process.cpu_times()[:2]) for process in processes], time.monotonic()
+        result = throughput.sweep(experiment, out=Path(folder, "run"), scheduler=cluster.file)
         whole = waves * seconds / (time.monotonic() - start)
     costs = [(sum(p.cpu_times()[:2]) - b) / models for p, b in zip(processes, before, strict=True)]
     return (

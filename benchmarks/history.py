@@ -39,7 +39,7 @@ if __name__ == "__main__":
         steps = three_steps(seed)
         found = {int(step.run): step.ratio_interval for step in history(planted(seed, steps)).steps}
         sized += sum(low < 1.05 < high for low, high in found.values())
-        near = sum(any(abs(at - step) <= 3 for at in found) for step in steps)
+        near = sum(any(abs(index - step) <= 3 for index in found) for step in steps)
         placed, extra, right = placed + near, extra + (len(found) > 3), right + (near == 3)
         creeping = history(planted(seed, creep=1.1))
         (drift,) = creeping.drift

@@ -49,8 +49,10 @@ with TemporaryDirectory() as folder:
             {code: run(code, path) for code in ((OURS, PEER) if pair % 2 else (PEER, OURS))}
             for pair in range(3 if copies < 100 else 2)
         ]
-        seconds, megabytes = (median(pair[OURS][at] for pair in pairs) for at in (0, 1))
-        slower, larger = (median(p[OURS][at] / p[PEER][at] for p in pairs) for at in (0, 1))
+        seconds, megabytes = (median(pair[OURS][index] for pair in pairs) for index in (0, 1))
+        slower, larger = (
+            median(p[OURS][index] / p[PEER][index] for p in pairs) for index in (0, 1)
+        )
         print(
             f"{copies * 100_000:>10,} rows: {seconds:.1f} s ({slower:.2f}× the peer's), "
             f"{megabytes:,.0f} MB ({larger:.2f}×)"

@@ -3,12 +3,12 @@
 import multiprocessing
 import os
 import time
-from dataclasses import replace
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 
 from common import HERE, MACHINE, ratio_in_pairs, trials
+from msgspec.structs import replace
 
 from throughput.data.dataset import Dataset
 from throughput.data.encode import encode
@@ -69,7 +69,7 @@ def change_layouts(loader):
     with trials(loader, ids) as run:
         done = [(id, run(id, 0.1)) for _ in range(3) for id in ids]
     for id in ids:
-        own = [trial for each, trial in done if each == id]
+        own = [trial for layout, trial in done if layout == id]
         seconds = median(trial.launch_seconds for trial in own)
         megabytes = max(trial.memory.peak_bytes for trial in own) / 1e6
         print(f"changing to {id}: {seconds:.2f} s, holding {megabytes:.0f} MB")

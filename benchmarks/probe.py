@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 
 from common import HERE, MACHINE, THROUGHPUT, ratio_in_pairs, trials
 
-from throughput.analysis.controls import bytes_per_second
+from throughput.analysis.bandwidth import bytes_per_second
 from throughput.benchmark.requests import PROBE_SECONDS, beyond_cache_bytes
 
 SIZE = beyond_cache_bytes(MACHINE, 2)
@@ -15,7 +15,9 @@ SIZE = beyond_cache_bytes(MACHINE, 2)
 
 def triad(program, processes):
     commands = [["taskset", "-c", str(cpu), program, str(SIZE), "1"] for cpu in MACHINE.cpu_ids]
-    running = [subprocess.Popen(each, stdout=subprocess.PIPE) for each in commands[:processes]]
+    running = [
+        subprocess.Popen(process, stdout=subprocess.PIPE) for process in commands[:processes]
+    ]
     return sum(float(process.communicate()[0]) for process in running)
 
 

@@ -1,10 +1,13 @@
-"""The main grid and the example sweep, as whole commands, against another commit.
+"""Whole commands and benchmarks, against the same ones at another commit.
 
-Usage: release.py COMMIT [PAIRS] [grid|sweep]... Each side runs in a fresh clone, with the packages
-of this interpreter, so install whatever the other commit needs too.
+Usage: release.py COMMIT [PAIRS] [NAME]... A NAME is grid, sweep, overhead, or CASE:CONTESTANT of
+search.py. Each side runs in a fresh clone, with the packages of this interpreter, so install
+whatever the other commit needs too.
 """
 
 import compileall
+import os
+import re
 import subprocess
 import sys
 import time
@@ -24,13 +27,30 @@ def clone(commit, folder):
     return folder
 
 
-def timer(verb, folder, seconds):
+def shorten_overhead(script):
+    """Keep a few pairs of the shortest models, where overhead shows most."""
+    text = re.sub(r"(?m)^SECONDS, PAIRS = .*", "SECONDS, PAIRS = 1, 4", script.read_text())
+    script.write_text(text.replace("in SIZES:", "in SIZES[:1]:"))
+
+
+def measurer(name, folder, values):
+    """Return a function that gives a command's seconds or, for overhead, its ratio to bare ones."""
+    if name in EXPERIMENTS:
+        command = [*THROUGHPUT, name, EXPERIMENTS[name]]
+    elif name == "overhead":
+        shorten_overhead(folder / "benchmarks/overhead.py")
+        command = [sys.executable, "benchmarks/overhead.py"]
+    else:
+        command = [sys.executable, "benchmarks/search.py", "--one", *name.split(":")]
+
     def run():
-        start = time.perf_counter()
-        command = [*THROUGHPUT, verb, EXPERIMENTS[verb]]
-        subprocess.run(command, cwd=folder, check=True, capture_output=True)
-        seconds.append(time.perf_counter() - start)
-        return seconds[-1]
+        start, env = time.perf_counter(), os.environ | {"PYTHONPATH": str(folder)}
+        done = subprocess.run(command, cwd=folder, env=env, check=True, capture_output=True)
+        if name == "overhead":
+            values.append(float(re.search(rb"processes': ([\d.]+)", done.stdout)[1]))
+        else:
+            values.append(time.perf_counter() - start)
+        return values[-1]
 
     return run
 
@@ -38,8 +58,8 @@ def timer(verb, folder, seconds):
 commit, pairs = sys.argv[1], int(sys.argv[2]) if sys.argv[2:] else 5
 with TemporaryDirectory() as folder:
     new, old = clone("HEAD", Path(folder, "new")), clone(commit, Path(folder, "old"))
-    for verb in sys.argv[3:] or EXPERIMENTS:
+    for name in sys.argv[3:] or EXPERIMENTS:
         ours, theirs = [], []
-        ratio = ratio_in_pairs(timer(verb, new, ours), timer(verb, old, theirs), pairs)
-        times = f"{geometric_mean(ours):.1f} s against {geometric_mean(theirs):.1f} s"
-        print(f"{verb}: {times}; ÷ {commit}: {ratio}", flush=True)
+        ratio = ratio_in_pairs(measurer(name, new, ours), measurer(name, old, theirs), pairs)
+        values = f"{geometric_mean(ours):.3f} against {geometric_mean(theirs):.3f}"
+        print(f"{name}: {values}; ÷ {commit}: {ratio}", flush=True)

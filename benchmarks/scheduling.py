@@ -28,7 +28,7 @@ def sweep(fit, models, workers):
 
     loader = WorkloadLoader(FunctionSpec("fit"), Path(), cloudpickle.dumps(fit))
     source, layout = indexed_source(Candidates(SweepSection(models=models))), Layout(workers)
-    source.train_at(layout)
+    source.set_layout(layout)
     progress, marks = Progress(), []
 
     class Timed(LocalBackend):
@@ -65,7 +65,7 @@ if __name__ == "__main__":
     if sys.argv[1:]:
         durations = [float(line) for line in Path(sys.argv[1]).read_text().split()[1:]]
     for workers, perfect in ((2, 15), (2, 30), (2, 60)):
-        scaled = [each * perfect * workers / sum(durations) for each in durations]
+        scaled = [duration * perfect * workers / sum(durations) for duration in durations]
         runs = []
 
         def ours(scaled=scaled, workers=workers, runs=runs):

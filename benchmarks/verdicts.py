@@ -43,7 +43,7 @@ def run(folder, *arguments):
 
 def apart(folder):
     made = [run(folder, "grid", "20.toml", "--dashboard", "off")[1]["run"] for _ in range(20)]
-    runs = [timed(folder / each) for each in made]
+    runs = [timed(folder / name) for name in made]
     rows = [row for a, b in combinations(runs, 2) for row in compare(a, b, 0.05).layouts]
     print("Apart:", dict(Counter(row.verdict for row in rows)), end="; ")
     print(f"ratios {min(row.ratio for row in rows):.2f}–{max(row.ratio for row in rows):.2f}")

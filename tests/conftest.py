@@ -1,7 +1,7 @@
 """The order of the tests."""
 
 # These start processes. With the quick folders last, two test workers finish together.
-SLOW_FOLDERS = {"cli", "real", "remote", "reporting", "search", "workloads"}
+SLOW_FOLDERS = {"api", "cli", "real", "remote", "reporting", "search", "workloads"}
 
 
 def pytest_collection_modifyitems(items):

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from support.machines import machine
 
 from throughput.errors import InputError
-from throughput.experiment.blocks import expand, parse_layout
+from throughput.experiment.read import expand, parse_layout
 from throughput.experiment.schema import Block
 from throughput.records.layout import Layout
 

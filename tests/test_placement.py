@@ -9,7 +9,7 @@ from support.machines import linux_files, machine, write_tree
 from throughput.placement import is_pinned, place
 from throughput.records.layout import Layout
 from throughput.records.machine import GpuSet
-from throughput.system.linux.topology import read_machine
+from throughput.system.linux.kernel_files import read_machine
 
 seeded = settings(derandomize=True, deadline=None, max_examples=150)
 turns = st.integers(0, 100)

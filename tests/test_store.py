@@ -68,7 +68,7 @@ def test_a_torn_last_line_loses_only_that_trial(run, lost_bytes):
     os.truncate(run / "trials.jsonl", (run / "trials.jsonl").stat().st_size - lost_bytes)
     assert read_run(run)[1] == [trial(0)]
     with write_run(run, "xgb", resume=True) as writer:
-        writer.drop_torn_line()
+        writer.resume(Manifest)
         writer.append(trial(2))
     assert read_run(run)[1] == [trial(0), trial(2)]
 

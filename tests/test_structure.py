@@ -36,3 +36,9 @@ def test_what_is_particular_to_linux_is_in_one_package():
     particular = re.compile(r"""sched_[gs]etaffinity|prctl|sys\.platform|["']/?(proc|sys)/""")
     found = {name for name, source in SOURCES.items() if particular.search(source)}
     assert {name.split(".")[1] for name in found} == {"system"}
+
+
+def test_the_stored_names_of_controls_appear_only_where_they_are_defined():
+    stored = re.compile(r"(?i)twins|spinners|streamers|sitting")
+    found = {name for name, source in SOURCES.items() if stored.search(source)}
+    assert found == {"throughput.records.run", "throughput.records.trial"}

@@ -11,15 +11,27 @@ _SIGNAL_HINTS = {"SIGKILL": "perhaps for lack of memory", "SIGALRM": "it ran pas
 
 
 class InputError(ValueError):
-    """Something that the user gave is wrong. The message says where, what, and what to do."""
+    """Something that the user gave is wrong. The message says where, what, and what to do.
+
+    Examples
+    --------
+    >>> import throughput
+    >>> throughput.Layout(workers=0)
+    Traceback (most recent call last):
+    throughput.errors.InputError: 0x1: workers and threads must each be at least 1
+    """
 
 
 class ParameterError(InputError):
     """One parameter of a model is wrong, and `name` says which."""
 
-    def __init__(self, message: str, name: str = "") -> None:
-        super().__init__(message)
+    def __init__(self, name: str, problem: str) -> None:
+        super().__init__(f"params.{name}: {problem}")
         self.name = name
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        """Another process needs only the message."""
+        return InputError, self.args
 
 
 class MeasurementError(RuntimeError):
@@ -68,12 +80,12 @@ class ProcessError(Exception):
 
 
 @contextmanager
-def located(where: object) -> Iterator[None]:
+def located(where: object, joint: str = ": ") -> Iterator[None]:
     """Put a file's or a key's name before the message of any InputError from the block."""
     try:
         yield
     except InputError as error:
-        error.args = (f"{where}: {error}",)
+        error.args = (f"{where}{joint}{error}",)
         raise
 
 

@@ -8,13 +8,13 @@ class Observer:
     """The base class ignores everything."""
 
     def dashboard(self, link: str) -> None:
-        pass
+        """Show the link to the live dashboard."""
 
     def began(self, folder: Path) -> None:
         """From now on the run can be resumed."""
 
     def progress(self, title: str, seconds_left: float) -> None:
-        pass
+        """Show what is being done now, and the time that the whole command still needs."""
 
     def warn(self, text: str) -> None:
         """Pass on a warning that should not wait for the final report."""

@@ -2,15 +2,15 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection
-from dataclasses import dataclass, field
 from itertools import islice
+
+from msgspec import Struct, field
 
 from throughput.records.layout import Layout, Slot
 from throughput.records.machine import Cpu, Gpu, Machine
 
 
-@dataclass
-class _Node:
+class _Node(Struct):
     """A NUMA node: its CPUs in the order to fill them, and who has been promised how many."""
 
     cpus: list[Cpu]

@@ -33,7 +33,9 @@ def ratio_of(above: Sequence[float], below: Sequence[float]) -> Estimate:
     ratio = geometric_mean(above) / geometric_mean(below)
     if min(len(above), len(below)) < MIN_REPEATS_FOR_INTERVAL:
         return Estimate(ratio, None)
-    samples = [(variance(map(math.log, each)) / len(each), len(each)) for each in (above, below)]
+    samples = [
+        (variance(map(math.log, sample)) / len(sample), len(sample)) for sample in (above, below)
+    ]
     if not (total := sum(share for share, _ in samples)):
         return Estimate(ratio, (ratio, ratio))
     freedom = total**2 / sum(share**2 / (count - 1) for share, count in samples)

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import Any, BinaryIO, cast
+from typing import Any, BinaryIO, TypeVar, cast
 
 import locket
 import msgspec
@@ -31,9 +31,10 @@ from throughput.records.trial import Trial
 MANIFEST = "manifest.json"
 TRIALS = "trials.jsonl"
 REPORTS = Path("reports")
-_UNFINISHED, _LOCK = "manifest.json.part", ".lock"
+_UNFINISHED, _LOCK = f"{MANIFEST}.part", ".lock"
 
 AnyManifest = Manifest | ImportedManifest | SweepManifest | ClusterManifest
+M = TypeVar("M", bound=AnyManifest)
 _RECORDS: dict[type, Any] = {
     Manifest: Trial,
     ImportedManifest: Reported,
@@ -48,12 +49,21 @@ class _Versioned(msgspec.Struct):
 
 def read_run(folder: Path) -> tuple[Manifest, list[Trial]]:
     """Read a run that this program measured."""
-    manifest, trials = read_any_run(folder)
-    if isinstance(manifest, ClusterManifest):
+    return _of_kind(folder, Manifest)
+
+
+def _of_kind(folder: Path, kind: type[M]) -> tuple[M, list[Any]]:
+    manifest, records = read_any_run(folder)
+    if isinstance(manifest, kind):
+        return manifest, records
+    if isinstance(manifest, ClusterManifest) and kind is Manifest:
         raise InputError(f"{folder}: this run is of a cluster; give its --scheduler")
-    if not isinstance(manifest, Manifest):
-        raise InputError(f"{folder}: this run was not made by `grid`; choose another --out")
-    return manifest, trials
+    made: dict[type, str] = {
+        Manifest: "was not made by `grid`",
+        SweepManifest: "was not made by `sweep`",
+    }
+    problem = made.get(kind, "is not of a cluster")
+    raise InputError(f"{folder}: this run {problem}; choose another --out")
 
 
 def read_any_run(folder: Path) -> tuple[AnyManifest, list[Any]]:
@@ -119,15 +129,19 @@ class RunWriter:
         return (self.folder / MANIFEST).exists()
 
     def begin(self, manifest: AnyManifest) -> None:
-        with self.writing(), open_private(self.folder / _UNFINISHED, "wb") as file:
+        with self.writing(), replacing(self.folder / MANIFEST) as file:
             file.write(msgspec.json.format(msgspec.json.encode(manifest), indent=1) + b"\n")
             file.flush()
             os.fsync(file.fileno())
-            (self.folder / _UNFINISHED).replace(self.folder / MANIFEST)
 
-    def drop_torn_line(self) -> None:
+    def resume(self, kind: type[M]) -> tuple[M, list[Any]] | None:
+        """Return what the run already holds, if it has begun, and cut off a half-written line."""
+        if not self.begun:
+            return None
+        stored = _of_kind(self.folder, kind)
         with self.writing():
             self._file.truncate((self.folder / TRIALS).read_bytes().rfind(b"\n") + 1)
+        return stored
 
     def append(self, *records: msgspec.Struct) -> None:
         line = msgspec.json.Encoder().encode_lines(records)
@@ -146,9 +160,11 @@ class RunWriter:
 
 
 @contextmanager
-def write_run(folder: Path | None, name: str, resume: bool) -> Iterator[RunWriter]:
+def write_run(out: str | os.PathLike[str] | None, name: str, resume: bool) -> Iterator[RunWriter]:
     """Claim a run folder. If the block ends before the manifest is written, nothing is left."""
-    folder = folder or (latest_run(name) if resume else None)
+    folder = Path(out) if out else None
+    if resume:
+        folder = folder or latest_run(name)
     with ExitStack() as stack:
         try:
             made = folder is None or not folder.exists()
@@ -176,6 +192,18 @@ def write_run(folder: Path | None, name: str, resume: bool) -> Iterator[RunWrite
                         (folder / own_file).unlink(missing_ok=True)
                     if made:
                         folder.rmdir()
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Write a private file under another name, so that it appears only once it is whole."""
+    draft = path.with_name(f"{path.name}.part")
+    try:
+        with open_private(draft, "wb") as file:
+            yield file
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def open_private(path: Path, mode: str, buffering: int = -1) -> BinaryIO:

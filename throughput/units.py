@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
 
 from throughput.errors import InputError
@@ -98,9 +98,37 @@ def bandwidth(bytes_per_second: float) -> str:
     return f"{figure(bytes_per_second / 1e9)} GB/s"
 
 
-def listing(names: Sequence[str], most: int = 5) -> str:
+def listing(names: Sequence[str], max_names: int = 5) -> str:
     """Write "a, b and c", or the first few and a count of the rest."""
-    shown = (
-        list(names) if len(names) <= most else [*names[: most - 1], f"{len(names) - most + 1} more"]
-    )
-    return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
+    if len(names) > max_names:
+        names = [*names[: max_names - 1], f"{len(names) - max_names + 1} more"]
+    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+
+
+def known(value: float | None, write: Callable[[float], str | None] = figure) -> str | None:
+    return None if value is None else write(value)
+
+
+def percent(share: float | None) -> str | None:
+    return known(share, "{:z.0%}".format)
+
+
+def times(ratio: float | None) -> str | None:
+    return known(ratio, lambda value: f"{ratio_figure(value)}×")
+
+
+def ratio_figure(ratio: float) -> str:
+    return f"{ratio:.2f}" if 0.095 <= ratio < 9.995 else figure(ratio, 3 if ratio > 1 else 2)
+
+
+def span(
+    interval: tuple[float, float] | None, write: Callable[[float], str] = figure
+) -> str | None:
+    """Write an interval. One of no width is a figure compared with itself, and is left blank."""
+    if interval is None:
+        return None
+    return "" if interval == (1, 1) else f"{write(interval[0])}–{write(interval[1])}"
+
+
+def bounded(text: str | None, sign: str, bound: bool) -> str | None:
+    return text and (sign + text if bound else text)

@@ -19,6 +19,7 @@ from throughput.benchmark.compare_policy import ComparePolicy, Side
 from throughput.benchmark.trial_loop import OpenRun, run_trials
 from throughput.observer import Observer
 from throughput.records.machine import ThreadPool
+from throughput.records.trial import COPIES
 
 
 @pytest.mark.parametrize("repeats", [3, 5, 10])
@@ -65,7 +66,7 @@ def simulated(name, world, **software):
 
 def test_a_layout_that_was_cut_short_or_failed_is_not_passed_over():
     a = simulated("a", World(machine(4)))
-    b = simulated("b", World(machine(4), beside={"twins": 60}, fails=("2x1",)))
+    b = simulated("b", World(machine(4), beside={COPIES: 60}, fails=("2x1",)))
     result = compare(a, b, 0.05)
     cut = result.layouts[-1]
     assert (cut.id, cut.bound, cut.ratio_interval, cut.verdict) == ("4x1", "b", None, "slower")
@@ -134,4 +135,4 @@ def test_interleaving_stops_when_it_is_sure_and_leaves_whole_runs():
         ("3x1", "failed", "failed"),
         ("4x1", None, "skipped"),
     ]
-    assert [(each.complete, each.best[0].id) for each in summaries] == [(True, "2x1")] * 2
+    assert [(summary.complete, summary.best[0].id) for summary in summaries] == [(True, "2x1")] * 2

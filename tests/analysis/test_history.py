@@ -59,9 +59,11 @@ def test_one_wild_run_is_not_two_steps_but_the_newest_run_can_be_one():
 def test_a_step_is_named_for_its_own_layout_across_runs_that_lack_it():
     runs = [
         timed(
-            at, {"1x1": [1, 1, 1]} | ({} if at in (3, 4) else {"2x1": [0.5 + 0.1 * (at > 3)] * 3})
+            index,
+            {"1x1": [1, 1, 1]}
+            | ({} if index in (3, 4) else {"2x1": [0.5 + 0.1 * (index > 3)] * 3}),
         )
-        for at in range(8)
+        for index in range(8)
     ]
     (step,) = history_of(runs, tracks_of(runs)).steps
     assert (step.id, step.previous, step.run, round(step.ratio, 6)) == ("2x1", "2", "5", 1.2)
@@ -70,6 +72,6 @@ def test_a_step_is_named_for_its_own_layout_across_runs_that_lack_it():
 @settings(derandomize=True, deadline=None, max_examples=100)
 @given(st.lists(st.floats(1e-3, 1e3), min_size=2, max_size=30), st.floats(0.01, 100))
 def test_any_history_gives_finite_figures_whatever_its_unit(seconds, scale):
-    plain, scaled = history(seconds), history([scale * each for each in seconds])
+    plain, scaled = history(seconds), history([scale * value for value in seconds])
     assert all(0 < row.ratio < float("inf") for row in (*plain.steps, *plain.drift))
     assert scaled.drift[0].total_ratio == pytest.approx(plain.drift[0].total_ratio, rel=1e-6)

@@ -1,4 +1,4 @@
-"""Runs of simulated clusters: kinds of host, slow twins, and the time to ship data."""
+"""Runs of simulated clusters: kinds of host, slow hosts, and the time to ship data."""
 
 import pytest
 from msgspec.structs import replace
@@ -13,10 +13,10 @@ from throughput.records.run import FORMAT, ClusterManifest, ClusterWarning, Data
 DATA = DataSummary(1000, 10, "binary", 2, "ab", size_bytes=10**9)
 
 
-def cluster_run(folder, worlds, *remarks):
+def cluster_run(folder, worlds, *warnings):
     with store.write_run(folder, "cluster", resume=False) as writer:
         writer.begin(ClusterManifest(FORMAT, "2026-01-01T00:00:00+00:00"))
-        writer.append(*remarks)
+        writer.append(*warnings)
     transfer = Transfer(1, 2**24, False, True, 10**9, 10**9)
     for host, world in worlds.items():
         experiment = experiment_for(world, [{"workers": "cpus"}])
@@ -29,7 +29,7 @@ def cluster_run(folder, worlds, *remarks):
 
 def test_each_kind_gets_its_middle_sound_host_and_a_plan(tmp_path):
     seconds = {"a": 1.0, "b": 1.1, "c": 0.9, "d": 2.0}
-    worlds = {host: World(machine(8), seconds=each) for host, each in seconds.items()}
+    worlds = {host: World(machine(8), seconds=value) for host, value in seconds.items()}
     worlds["big"] = World(machine(32))
     run = cluster_run(
         tmp_path, worlds, ClusterWarning("it left", "gone"), ClusterWarning("it left once", "a")
@@ -37,9 +37,7 @@ def test_each_kind_gets_its_middle_sound_host_and_a_plan(tmp_path):
     summary = run._figures
     assert summary.runs == (f"{tmp_path}/hosts/a", f"{tmp_path}/hosts/big")
     assert [(row.host, row.kind) for row in summary.hosts if row.status != "ok"] == [("gone", None)]
-    assert [text[:45] for text in summary.warnings if "twins" in text] == [
-        "Host d is much slower than its twins: it take"
-    ]
+    assert [text[:13] for text in summary.warnings if "its kind" in text] == ["Host d takes "]
     plans = throughput.plan(run, 10_000).plans
     assert [(plan.run, plan.layout) for plan in plans] == [
         (summary.runs[1], "32x1"),

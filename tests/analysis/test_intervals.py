@@ -96,7 +96,7 @@ def test_a_failed_baseline_leaves_rates_but_no_boosts():
 def test_intervals_on_recorded_noise():
     with (Path(__file__).parents[1] / "fixtures/noisy-vm.csv").open() as file:
         ratios = [float(one) / float(two) for _, one, two in list(csv.reader(file))[1:]]
-    runs = [estimate(ratios[at : at + 5]) for at in range(96)]
+    runs = [estimate(ratios[index : index + 5]) for index in range(96)]
     truth = geometric_mean(ratios)
     assert sum(low <= truth <= high for _, (low, high) in runs) / len(runs) >= 0.85
     assert stdev(value for value, _ in runs) / truth < 0.07

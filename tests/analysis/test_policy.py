@@ -10,6 +10,7 @@ from support.machines import machine
 from support.simulation import World, experiment_for, manifest_for, measure, simulate
 
 from throughput.analysis.summary import summarise
+from throughput.records.trial import COPIES, CPU_LOAD, MEMORY_LOAD
 
 
 def ids(trials):
@@ -45,7 +46,7 @@ def test_a_clear_loser_gets_three_repeats():
 
 
 def test_a_far_slower_layout_is_a_bound_and_never_the_best():
-    world = World(machine(8), beside={"twins": 100})
+    world = World(machine(8), beside={COPIES: 100})
     summary, rows = simulate(world, [{"workers": 8}])
     row = rows["8x1"]
     assert (row.status, row.bound, row.boost_interval) == ("ok", True, None)
@@ -74,22 +75,22 @@ def test_each_variant_has_its_own_baseline_and_best():
 
 
 def test_controls_run_only_where_a_loss_needs_them():
-    world = World(machine(8), beside={"twins": 1.6, "streamers": 1.6}, bandwidth_processes=4)
+    world = World(machine(8), beside={COPIES: 1.6, MEMORY_LOAD: 1.6}, bandwidth_processes=4)
     trials = measure(world, experiment_for(world, [{"workers": [2, 8, 16]}]))
     controls = Counter(
         (t.cell.layout.id, t.request.kind) for t in trials if t.request.kind != "layout"
     )
-    kinds = {"alone": 3, "twins": 3, "spinners": 3, "streamers": 3, "probe": 6}
+    kinds = {"alone": 3, COPIES: 3, CPU_LOAD: 3, MEMORY_LOAD: 3, "probe": 6}
     assert controls == {("8x1", kind): count for kind, count in kinds.items()}
-    streamers = next(t.request for t in trials if t.request.kind == "streamers")
-    layout = next(t.request for t in trials if t.cell == streamers.cell)
-    assert streamers.slots == layout.slots
+    loaded = next(t.request for t in trials if t.request.kind == MEMORY_LOAD)
+    layout = next(t.request for t in trials if t.cell == loaded.cell)
+    assert loaded.slots == layout.slots
 
 
 @settings(derandomize=True, max_examples=25, deadline=None)
 @given(stops=st.lists(st.integers(1, 25), min_size=1, max_size=3), variants=st.integers(1, 2))
 def test_a_run_that_stops_anywhere_resumes_to_the_same_table(stops, variants):
-    world = World(machine(4), beside={"twins": 1.6, "streamers": 1.6}, bandwidth_processes=2)
+    world = World(machine(4), beside={COPIES: 1.6, MEMORY_LOAD: 1.6}, bandwidth_processes=2)
     blocks = [{"workers": [2, 4], "params": {"n": list(range(variants))}}]
     experiment = experiment_for(world, blocks)
     manifest = manifest_for(world, experiment)
@@ -146,8 +147,8 @@ def test_one_stalled_trial_does_not_unseat_the_best_layout():
     world = World(machine(8))
     experiment = experiment_for(world, [{"workers": 8}])
     trials = measure(world, experiment)
-    at = ids(trials).index("8x1")
-    trials[at] = replace(trials[at], status="cut", workers=())
+    position = ids(trials).index("8x1")
+    trials[position] = replace(trials[position], status="cut", workers=())
     summary = summarise(manifest_for(world, experiment), trials, None)
     row = summary.layouts[1]
     assert (summary.best[0].id, summary.complete, row.bound) == ("8x1", True, False)

@@ -15,8 +15,8 @@ from throughput.reporting.run_report import answers
 def test_it_finds_the_best_in_a_tenth_of_a_grids_time(best):
     for cpus in (8, 32, 72):
         outcomes = list(races(best, cpus, range(9)))
-        assert median(each.tuned for each in outcomes) >= 0.97
-        assert max(each.time for each in outcomes) <= 0.1
+        assert median(outcome.tuned for outcome in outcomes) >= 0.97
+        assert max(outcome.time for outcome in outcomes) <= 0.1
 
 
 def test_a_lighter_layout_that_ties_is_named_but_costs_at_most_3_percent():
@@ -25,7 +25,7 @@ def test_a_lighter_layout_that_ties_is_named_but_costs_at_most_3_percent():
         summary = tune(replace(world, seed=seed), 36)
         rows, (best,) = {row.id: row for row in summary.layouts if row.timed}, summary.best
         assert 1.03 * rows[best.id].boost >= max(row.boost for row in rows.values())
-        lighter = any(rows[id].burden < rows[best.id].burden for id in best.ties)
+        lighter = any(rows[id].tie_break < rows[best.id].tie_break for id in best.ties)
         assert ("asks least" in next(answers(summary))) == (bool(best.ties) and not lighter)
         passed_over += lighter
     assert passed_over

@@ -11,17 +11,18 @@ from throughput.analysis.summary import summarise
 from throughput.analysis.warnings import setup_warnings
 from throughput.records.layout import Layout
 from throughput.records.machine import Environment, ThreadPool
+from throughput.records.trial import COPIES, CPU_LOAD, MEMORY_LOAD
 from throughput.reporting.run_report import run_report
 from throughput.reporting.terminal import render
 
-STREAMING = {"twins": 1.5, "spinners": 1.05, "streamers": 1.7}
-CACHED = {"twins": 1.5, "spinners": 1.15, "streamers": 1.2}
+STREAMING = {COPIES: 1.5, CPU_LOAD: 1.05, MEMORY_LOAD: 1.7}
+CACHED = {COPIES: 1.5, CPU_LOAD: 1.15, MEMORY_LOAD: 1.2}
 # Measured on two cores with 16 MiB of L3: copying 256 MiB, and adding arrays of 11 MiB in all.
-COPYING = {"twins": 1.75, "spinners": 1.02, "streamers": 1.44}
-EVICTED = {"twins": 2.99, "spinners": 1.02, "streamers": 2.67}
+COPYING = {COPIES: 1.75, CPU_LOAD: 1.02, MEMORY_LOAD: 1.44}
+EVICTED = {COPIES: 2.99, CPU_LOAD: 1.02, MEMORY_LOAD: 2.67}
 PLANTED = [
     ("none", "8x1", machine(8), {}),
-    ("none", "8x1", machine(8), {"beside": {"streamers": 1.3}, "bandwidth_processes": 2}),
+    ("none", "8x1", machine(8), {"beside": {MEMORY_LOAD: 1.3}, "bandwidth_processes": 2}),
     ("none", "4x1@4gpu", machine(8, gpus=4), {}),
     ("none", "4x1@1gpu", machine(8, gpus=1), {"gpu_busy": 0.3}),
     ("gpu-saturated", "4x1@1gpu", machine(8, gpus=1), {}),
@@ -37,7 +38,7 @@ PLANTED = [
     ("memory-bandwidth", "4x2", machine(8), {"beside": STREAMING, "bandwidth_processes": 4}),
     ("memory-bandwidth", "2x1", machine(2), {"beside": COPYING, "bandwidth_processes": 1.36}),
     ("shared-cache", "2x1", machine(2), {"beside": EVICTED, "bandwidth_processes": 1.36}),
-    # Sensitive to streamers, but the probe scales; and slowed by any neighbour, as by a clock.
+    # Sensitive to a memory load, but the probe scales; and slowed by any neighbour, as by a clock.
     ("unexplained", "8x1", machine(8), {"beside": STREAMING}),
     ("unexplained", "8x1", machine(8), {"beside": dict.fromkeys(CACHED, 1.4)}),
 ]
@@ -82,14 +83,14 @@ def limits_in_spells(beside):
     """Return the verdicts of those runs that a wall which comes and goes made poor."""
     causes = {"beside": beside, "bandwidth_processes": 1.4, "spells": (10, 10)}
     worlds = [World(machine(2), 0.02, trial_noise=0.03, seed=seed, **causes) for seed in range(200)]
-    rows = [simulate(each, [{"workers": 2}], repeats=3, seconds=0.5)[1]["2x1"] for each in worlds]
+    rows = [simulate(world, [{"workers": 2}], repeats=3, seconds=0.5)[1]["2x1"] for world in worlds]
     return [row.limit for row in rows if row.efficiency < 0.75]
 
 
 @pytest.mark.parametrize(
     ("limit", "beside"),
     [
-        ("memory-bandwidth", {"twins": 1.45, "streamers": 1.45}),
+        ("memory-bandwidth", {COPIES: 1.45, MEMORY_LOAD: 1.45}),
         ("shared-cache", CACHED),
         ("unexplained", dict.fromkeys(CACHED, 1.5)),
     ],
@@ -128,7 +129,7 @@ def test_the_step_onto_siblings_must_explain_half_of_the_loss():
     grid = [{"workers": [8, 16]}]
     _, rows = simulate(World(hardware, sibling_gain=0.2), grid)
     assert rows["16x1"].evidence.endswith("falls from 100% at 8x1 to 60%")
-    beside = {"twins": 4, "streamers": 4}
+    beside = {COPIES: 4, MEMORY_LOAD: 4}
     _, rows = simulate(
         World(hardware, sibling_gain=0.9, beside=beside, bandwidth_processes=4), grid
     )
@@ -145,11 +146,11 @@ def test_a_small_loss_within_wide_noise_is_not_given_a_cause():
 @pytest.mark.parametrize(
     ("hardware", "causes", "parts"),
     [
-        (machine(4), {"beside": {"twins": 1.25}}, {"useful": 0.8, "slowdown": 0.2}),
+        (machine(4), {"beside": {COPIES: 1.25}}, {"useful": 0.8, "slowdown": 0.2}),
         (machine(4), {"locked_share": 0.5}, {"useful": 0.5, "idle": 0.5}),
         (machine(4), {"outside_cpus": 1}, {"useful": 0.75, "taken": 0.25}),
         (machine(4, quota_cpus=1.5), {}, {"useful": 0.375, "throttled": 0.625}),
-        (machine(4), {"beside": {"twins": 0.8}}, {"useful": 1.25, "slowdown": -0.25}),
+        (machine(4), {"beside": {COPIES: 0.8}}, {"useful": 1.25, "slowdown": -0.25}),
     ],
 )
 def test_the_account_puts_each_loss_in_its_own_part(hardware, causes, parts):
@@ -217,7 +218,7 @@ def test_a_clean_run_has_no_warnings():
         ({"outside_cpus": 0.5}, None, "The machine was busy: other work used 0.5 CPUs"),
         ({"drift": 0.3}, None, "The baseline 1x1 drifted between"),
         ({"seconds": 0.002}, None, "Models at 1x1 take only 2.0 ms"),
-        ({"beside": {"twins": 0.7}}, None, "The boost of 2.86 at 2x1 is above the core count"),
+        ({"beside": {COPIES: 0.7}}, None, "The boost of 2.86 at 2x1 is above the core count"),
         (
             {},
             with_workers(lambda t, w: replace(w, warm_up=replace(w.warm_up, settled=False))),

@@ -12,6 +12,7 @@ from support.simulation import World, stored
 import throughput
 from throughput.api import changes
 from throughput.observer import Observer
+from throughput.records.trial import COPIES
 
 
 def test_two_experiments_are_interleaved_and_gate_a_slowdown(tmp_path):
@@ -73,9 +74,9 @@ def test_a_gate_does_not_pass_without_a_layout_of_the_baseline(tmp_path):
 
 
 def test_history_orders_numbered_folders_by_number_and_overwrites_nothing(tmp_path):
-    for at in range(24):
-        world = World(machine(1), seconds=1.3 if at >= 15 else 1, seed=at, jitter=0.01)
-        stored(tmp_path / f"xgb-{at + 1}", world, [{}], repeats=3)
+    for index in range(24):
+        world = World(machine(1), seconds=1.3 if index >= 15 else 1, seed=index, jitter=0.01)
+        stored(tmp_path / f"xgb-{index + 1}", world, [{}], repeats=3)
     as_the_shell_sorts = sorted(path.name for path in tmp_path.iterdir())
     for _ in range(2):
         done = cli("history", *as_the_shell_sorts, "--json", cwd=tmp_path)
@@ -106,11 +107,15 @@ def test_a_threshold_must_be_a_percentage(text):
 
 
 def test_history_names_the_run_of_a_step_and_writes_a_chart_and_a_table(tmp_path):
-    labels = [f"=commit <b>{at}" for at in range(8)]
-    for at, label in enumerate(labels):
-        world = World(machine(2), beside={"twins": 1.3 if at >= 5 else 1}, seed=at, jitter=0.01)
-        stored(tmp_path / f"r{at}", world, [{"workers": 2}], label)
-    done = cli("history", *(f"r{at}" for at in range(8)), "--json", "--out", "h", cwd=tmp_path)
+    labels = [f"=commit <b>{index}" for index in range(8)]
+    for index, label in enumerate(labels):
+        world = World(
+            machine(2), beside={COPIES: 1.3 if index >= 5 else 1}, seed=index, jitter=0.01
+        )
+        stored(tmp_path / f"r{index}", world, [{"workers": 2}], label)
+    done = cli(
+        "history", *(f"r{index}" for index in range(8)), "--json", "--out", "h", cwd=tmp_path
+    )
     (step,) = json.loads(done.stdout)["steps"]
     assert (step["run"], step["label"], step["id"]) == ("r5", labels[5], "2x1")
     assert step["ratio"] == pytest.approx(1.3, abs=0.02)

@@ -7,9 +7,8 @@ import pandas as pd
 import pytest
 from scipy import sparse
 
-from throughput.data.arrays import from_arrays, table_of
+from throughput.data.arrays import from_arrays, reshape, table_of
 from throughput.data.encode import encode
-from throughput.data.forms import reshape
 from throughput.errors import InputError
 from throughput.records.experiment import DataSpec
 

@@ -253,7 +253,7 @@ def test_names_and_cells_that_look_like_sql_are_only_text(load):
 def test_what_a_csv_writer_wrote_is_read_back(load, rows, separator, encoding, quoting):
     buffer = io.StringIO()
     csv.writer(buffer, delimiter=separator, quoting=quoting).writerows(
-        [("número", "word", "y"), *((*row, at % 2) for at, row in enumerate(rows))]
+        [("número", "word", "y"), *((*row, index % 2) for index, row in enumerate(rows))]
     )
     data = load(buffer.getvalue().encode(encoding), categorical="native", decimal=".")
     words = [" ".join(word.split()) for _, word in rows]

@@ -4,8 +4,7 @@ import pytest
 from support.machines import machine
 
 from throughput.errors import InputError
-from throughput.experiment.blocks import resolve_count
-from throughput.experiment.read import resolve
+from throughput.experiment.read import resolve, resolve_count
 from throughput.experiment.schema import validate
 from throughput.records.experiment import Measure, XgboostSpec
 from throughput.records.layout import Layout

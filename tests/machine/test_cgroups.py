@@ -4,8 +4,7 @@ from support.machines import linux_files, write_tree
 from throughput.placement import place
 from throughput.records.layout import Layout
 from throughput.records.machine import GpuSet
-from throughput.system.linux import cgroups
-from throughput.system.linux.topology import read_machine
+from throughput.system.linux.kernel_files import cpu_quota, read_machine, throttled_seconds
 
 GIB = 2**30
 TOP = "sys/fs/cgroup"
@@ -54,7 +53,7 @@ def test_limits_on_an_ancestor_apply(tmp_path, files):
     host = read(tmp_path, files)
     assert (host.quota_cpus, host.usable_cpus, host.usable_cores) == (1.5, 1.5, 1.5)
     assert (host.memory_bytes, host.available_bytes) == (4 * GIB, 2 * GIB)
-    assert cgroups.throttled_seconds(cgroups.cpu_quota(tmp_path)) == 2.5
+    assert throttled_seconds(cpu_quota(tmp_path)) == 2.5
     assert [slot.cpus for slot in place(host, Layout())] == [(0, 1, 2, 3)]
 
 

@@ -26,9 +26,9 @@ def test_sensors_give_the_mean_clock_and_the_hottest_package(tmp_path):
         f"sys/devices/system/cpu/cpu{cpu}/cpufreq/scaling_cur_freq": kilohertz
         for cpu, kilohertz in enumerate([2_000_000, 3_000_000, 800_000])
     }
-    for at, (name, degrees) in enumerate([("coretemp", 55), ("coretemp", 61), ("nvme", 80)]):
-        files[f"sys/class/hwmon/hwmon{at}/name"] = name
-        files[f"sys/class/hwmon/hwmon{at}/temp1_input"] = degrees * 1000
+    for index, (name, degrees) in enumerate([("coretemp", 55), ("coretemp", 61), ("nvme", 80)]):
+        files[f"sys/class/hwmon/hwmon{index}/name"] = name
+        files[f"sys/class/hwmon/hwmon{index}/temp1_input"] = degrees * 1000
     root = write_tree(tmp_path, files)
     assert Linux(root).sensors([0, 1]) == (2.5e9, 61)
 

@@ -3,7 +3,7 @@ import pytest
 from msgspec.structs import replace
 from support.fake_nvml import ERRORS, install
 
-from throughput.machine.gpu_meter import gpu_meters
+from throughput.machine.gpus import gpu_meters
 from throughput.records.trial import GpuTelemetry
 
 EVERYTHING = GpuTelemetry.__struct_fields__[1:]

@@ -9,7 +9,7 @@ from support.machines import linux_files, write_tree
 from throughput.machine.resources import this_machine
 from throughput.records.machine import Cache, Cpu, GpuSet
 from throughput.system.base import System
-from throughput.system.linux.topology import read_machine
+from throughput.system.linux.kernel_files import read_machine
 
 needs_affinity = pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="no affinity")
 

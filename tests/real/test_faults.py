@@ -57,7 +57,7 @@ def test_a_fault_fails_its_own_layout_with_the_reason(faulty_rows, fault):
 
 
 def test_a_far_slower_layout_is_cut_short_and_a_huge_one_is_skipped(tmp_path, monkeypatch):
-    monkeypatch.setattr("throughput.benchmark.skip_reasons.USABLE_MEMORY_SHARE", 1e-4)
+    monkeypatch.setattr("throughput.benchmark.requests.USABLE_MEMORY_SHARE", 1e-4)
     document = experiment(
         function("slow_with_threads"), {"threads": 2}, {"workers": 4096}, models_per_worker=20
     )

@@ -53,5 +53,5 @@ def test_a_command_whose_own_pool_is_confined_to_one_cpu_is_pointed_out(tmp_path
     workload = {"kind": "command", "argv": [sys.executable, "-Sc", spin, "{jobs}"]}
     document = experiment(workload, {"params": {"jobs": [1, 2]}}, seconds=0.6)
     run = throughput.grid(document, out=tmp_path, dashboard="off")
-    (warning,) = [each for each in run._summary.warnings if "of its own" in each]
+    (warning,) = [text for text in run._summary.warnings if "of its own" in text]
     assert ("jobs=2" in warning, "jobs=1" in warning, "{threads}" in warning) == (True, False, True)

@@ -45,7 +45,7 @@ def test_a_reordered_and_restricted_list_is_followed(tmp_path, monkeypatch, kind
     run = measure(tmp_path, experiment(workload, {"gpus": 2, "procs_per_gpu": procs}, {"gpus": 3}))
 
     seen = [json.loads(path.read_text()) for path in tmp_path.glob("*.json")]
-    assert Counter((each["device"], each["env"]["CUDA_VISIBLE_DEVICES"]) for each in seen) == {
+    assert Counter((job["device"], job["env"]["CUDA_VISIBLE_DEVICES"]) for job in seen) == {
         ("cpu", ""): 2,
         ("cuda", uuids[3]): 1 + procs,
         ("cuda", uuids[1]): procs,

@@ -53,7 +53,9 @@ def test_a_process_that_is_killed_as_it_starts_gives_a_message(tmp_path, verb, m
     def starting(command):
         with suppress(psutil.Error):
             return [
-                each for each in command.family() if f"throughput.local.{module}" in each.cmdline()
+                process
+                for process in command.family()
+                if f"throughput.local.{module}" in process.cmdline()
             ]
 
     with started(tmp_path, verb, file, "--dashboard", "off") as command:

@@ -95,14 +95,14 @@ def test_workers_get_their_own_cpus_variables_and_random_numbers(tmp_path, monke
     seen = [json.loads(path.read_text()) for path in tmp_path.glob("*.json")]
     by_row = {row: [s for s in seen if s["env"].get("ROW") == row] for row in ("pinned", "free")}
 
-    first, second = {tuple(each["cpus"]) for each in by_row["pinned"]}
+    first, second = {tuple(job["cpus"]) for job in by_row["pinned"]}
     assert len(first) == len(second) == 1
     assert by_row["free"][0]["cpus"] == list(MACHINE.cpu_ids)
-    assert len({each["random"] for each in seen}) == len(seen) >= 6
-    for each in seen:
-        env = each["env"]
-        assert env["OMP_NUM_THREADS"] == env["OPENBLAS_NUM_THREADS"] == str(each["threads"])
-        assert (env["CUDA_VISIBLE_DEVICES"], each["device"]) == ("", "cpu")
+    assert len({job["random"] for job in seen}) == len(seen) >= 6
+    for job in seen:
+        env = job["env"]
+        assert env["OMP_NUM_THREADS"] == env["OPENBLAS_NUM_THREADS"] == str(job["threads"])
+        assert (env["CUDA_VISIBLE_DEVICES"], job["device"]) == ("", "cpu")
         assert env.get("PYTHONPATH") == os.environ.get("PYTHONPATH")
         assert "MALLOC_TRIM_THRESHOLD_" not in env
 

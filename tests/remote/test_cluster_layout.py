@@ -1,7 +1,5 @@
 """Which workers train, with how many threads and which card, and which of them are paired."""
 
-import dataclasses
-
 import pytest
 from msgspec.structs import replace
 from support.machines import machine
@@ -10,14 +8,14 @@ from throughput import InputError
 from throughput.records.layout import Layout
 from throughput.remote.transfers import pairs_of
 from throughput.remote.worker_info import WorkerInfo
-from throughput.search.backends import cluster_layout
-from throughput.search.backends.cluster_layout import models_at_once, shortfalls, threads_for
+from throughput.search.backends import cluster
+from throughput.search.backends.cluster import models_at_once, shortfalls, threads_for
 
 
 def worker(name, threads=1, cards=()):
     """The name's first letter is its host."""
     host = machine(16, gpus=4)
-    seen = replace(host.gpus, cards=tuple(host.gpus.cards[at] for at in cards))
+    seen = replace(host.gpus, cards=tuple(host.gpus.cards[index] for index in cards))
     return WorkerInfo(name, name[0], threads, 10**9, replace(host, gpus=seen), {}, name[0])
 
 
@@ -32,21 +30,21 @@ def test_a_layout_is_each_hosts(id, threads, counts):
 
 def test_a_sweep_is_refused_on_workers_whose_libraries_differ(monkeypatch):
     workers = [
-        dataclasses.replace(worker(name), packages={"xgboost": version})
+        replace(worker(name), packages={"xgboost": version})
         for name, version in (("a1", "3.2.0"), ("b1", "3.4.0"))
     ]
-    monkeypatch.setattr(cluster_layout, "worker_infos", lambda cluster: workers)
-    monkeypatch.setattr(cluster_layout, "require_package_on_scheduler", lambda cluster: None)
+    monkeypatch.setattr(cluster, "worker_infos", lambda cluster: workers)
+    monkeypatch.setattr(cluster, "require_package_on_scheduler", lambda cluster: None)
     with pytest.raises(InputError, match=r"at b1 has xgboost 3\.4\.0, and the one at a1 has 3\.2"):
-        cluster_layout.checked_workers(None, None, print)
+        cluster.checked_workers(None, None, print)
 
 
 def test_gpu_workers_train_on_their_own_first_card():
-    workers = [worker(f"a{at}", 2, cards=(at, 3)) for at in range(3)] + [worker("a9", 8)]
-    assert [each.card for each in workers] == ["GPU-0", "GPU-1", "GPU-2", None]
+    workers = [worker(f"a{index}", 2, cards=(index, 3)) for index in range(3)] + [worker("a9", 8)]
+    assert [info.card for info in workers] == ["GPU-0", "GPU-1", "GPU-2", None]
     assert list(models_at_once(workers, Layout.parse("4x1@2gpu"), 1).values()) == [2, 2, 0, 0]
     assert not list(shortfalls(workers, Layout.parse("3x1@3gpu")))
-    same_card = [worker(f"a{at}", cards=(0, 1)) for at in range(2)]
+    same_card = [worker(f"a{index}", cards=(0, 1)) for index in range(2)]
     (warning,) = shortfalls(same_card, Layout.parse("2x1@2gpu"))
     assert "fewer fit on a (1)" in warning
 

@@ -24,14 +24,14 @@ def cluster(tmp_path_factory):
         yield cluster
 
 
-def test_each_host_is_measured_within_its_cpus_and_a_slow_twin_is_named(cluster, tmp_path):
+def test_each_host_is_measured_within_its_cpus_and_a_slow_host_is_named(cluster, tmp_path):
     document = experiment(function("nap_by_host"), {"workers": "2*cpus"}, data=DATA)
     with cluster.undisturbed():
         run = throughput.grid(document, out=tmp_path / "run", scheduler=cluster.client)
     summary = run._summary
     assert [(row.host, row.status) for row in summary.hosts] == [(FIRST, "ok"), (SECOND, "ok")]
     assert (summary.host, summary.runs, run.best.id) == (FIRST, (str(run.path),), "2x1")
-    assert f"Host {SECOND} is much slower than its twins" in summary.warnings[0]
+    assert summary.warnings[0].startswith(f"Host {SECOND} takes ")
     assert "Hosts" in (run.path / "report.md").read_text()
 
     scores = set()

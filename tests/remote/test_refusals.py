@@ -7,7 +7,7 @@ from support.clusters import running_cluster
 from support.running import experiment, function, linux_only
 
 import throughput
-from throughput.remote import connect
+from throughput.remote import client
 
 
 def refusal(scheduler, folder, **options):
@@ -20,7 +20,7 @@ def refusal(scheduler, folder, **options):
 
 
 def test_a_scheduler_that_is_not_there(tmp_path, monkeypatch):
-    monkeypatch.setattr(connect, "CONNECT_SECONDS", 0.5)
+    monkeypatch.setattr(client, "CONNECT_SECONDS", 0.5)
     with socket.socket() as closed, socket.create_server(("127.0.0.1", 0)) as silent:
         closed.bind(("127.0.0.1", 0))
         for server in (closed, silent):

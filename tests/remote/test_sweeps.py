@@ -18,9 +18,7 @@ from support.running import eventually, function, linux_only, started, two_cpus,
 from xgboost import XGBClassifier
 
 import throughput
-from throughput.api.sweep import sweep_and_load
 from throughput.experiment.setup import setup_of
-from throughput.observer import Observer
 from throughput.records.layout import Layout
 from throughput.search.backends.cluster_worker import Payload
 
@@ -35,8 +33,8 @@ def cluster(tmp_path_factory):
 
 
 def sweep(document, folder, scheduler, layout=None):
-    return sweep_and_load(
-        setup_of(document), layout, folder / "run", False, "off", Observer(), scheduler
+    return throughput.sweep(
+        document, layout=layout, out=folder / "run", scheduler=scheduler, dashboard="off"
     )._summary
 
 
@@ -55,7 +53,7 @@ def test_a_search_class_gets_scikit_learns_scores_and_sends_the_data_once(cluste
 
     # One worker was sent it by the client, and the other fetched it from that one.
     logs = cluster.client.run(lambda dask_worker: list(dask_worker.transfer_incoming_log))
-    assert sum(each["total"] >= X.nbytes for log in logs.values() for each in log) == 1
+    assert sum(entry["total"] >= X.nbytes for log in logs.values() for entry in log) == 1
 
 
 @two_cpus
@@ -74,7 +72,7 @@ def test_code_travels_and_threads_hold_under_a_nanny(cluster, tmp_path, monkeypa
         import numpy  # noqa: F401
         from threadpoolctl import threadpool_info
 
-        return {each["num_threads"] for each in threadpool_info() if each["user_api"] == "blas"}
+        return {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"}
 
     document = {"workload": {"kind": "function", "fit": f"{home}/job.py:fit"}}
     with cluster.undisturbed():
@@ -188,7 +186,7 @@ def test_a_killed_worker_loses_no_result_and_doubles_none(cluster, tmp_path):
         finally:
             (tmp_path / "gate").touch()
         remote = sweeping.result().candidates
-    local = sweep_and_load(setup_of(document), None, tmp_path / "local", False, "off", Observer())
+    local = throughput.sweep(document, out=tmp_path / "local", dashboard="off")
     fits = [json.loads(line) for line in records.read_text().splitlines()]
     counts = Counter((fit["candidate"], fit["fold"]) for fit in fits if "fold" in fit)
     assert (len(counts), set(counts.values())) == (60, {1})
@@ -244,7 +242,9 @@ def test_a_lost_scheduler_leaves_a_resumable_sweep(cluster, tmp_path):
     assert f"--scheduler {cluster.address} --out run --resume" in errors
     assert "Traceback" not in errors, errors
 
-    setup = setup_of(tmp_path / file)
-    resumed = sweep_and_load(setup, Layout(8), tmp_path / "run", True, "off", Observer())
+    document = tmp_path / file
+    resumed = throughput.sweep(
+        document, layout=Layout(8), out=tmp_path / "run", resume=True, dashboard="off"
+    )
     assert [row.score for row in resumed._summary.candidates] == list(range(29, -1, -1))
     assert records.read_text().count("Fitted") == 30

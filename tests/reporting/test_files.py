@@ -9,9 +9,9 @@ from support.machines import machine
 from support.simulation import World, stored
 
 import throughput
-from throughput.reporting import html
+from throughput.records.trial import COPIES, MEMORY_LOAD
 from throughput.reporting.document import Paragraph
-from throughput.reporting.files import write_table
+from throughput.reporting.files import render_html, write_table
 
 HOSTILE = "<script>alert(1)</script> | [a](http://b) *c* $x^$ `d`\x1b[2J"
 
@@ -31,7 +31,7 @@ class Page(HTMLParser):
 
 def test_users_text_stays_text(tmp_path):
     blocks = [{"workers": [2, 4], "env": {"A": HOSTILE}, "params": {"p": HOSTILE}}]
-    world = World(machine(4), beside={"twins": 1.1})
+    world = World(machine(4), beside={COPIES: 1.1})
     run = stored(tmp_path / "$x^$ <b>", world, blocks, label=HOSTILE)
     run._write_reports()
     throughput.plan(run, 100, deadline=20, price=1, out=run.path)
@@ -47,7 +47,7 @@ def test_users_text_stays_text(tmp_path):
 
 
 def test_a_command_in_a_sentence_is_set_as_code_and_the_rest_is_escaped():
-    page = html.render("title", [Paragraph("Run `throughput grid` on <b> & `<i>`.")], {})
+    page = render_html("title", [Paragraph("Run `throughput grid` on <b> & `<i>`.")], {})
     assert "<p>Run <code>throughput grid</code> on &lt;b&gt; &amp; `&lt;i&gt;`.</p>" in page
 
 
@@ -65,7 +65,7 @@ def test_a_csv_holds_no_formula_but_keeps_negative_numbers(tmp_path):
 
 
 def test_a_report_puts_the_answer_first_and_leaves_out_what_has_no_data(tmp_path):
-    beside = {"twins": 1.6, "streamers": 1.6}
+    beside = {COPIES: 1.6, MEMORY_LOAD: 1.6}
     world = World(machine(8, gpus=1), beside=beside, bandwidth_processes=4)
     full = stored(tmp_path / "full", world, [{"workers": [1, 8], "threads": [1, 2]}, {"gpus": 1}])
     bare = stored(tmp_path / "bare", World(machine(1)), [{}])

@@ -10,7 +10,7 @@ from support.simulation import World, stored
 
 from throughput import InputError
 from throughput.api import changes
-from throughput.api.importing import import_table
+from throughput.api.run import import_table
 from throughput.observer import Observer
 
 ML_PERF = Path(__file__).parents[1] / "fixtures/ml-perf.csv"

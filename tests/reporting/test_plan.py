@@ -17,7 +17,7 @@ from support.simulation import World, stored
 import throughput
 from throughput.analysis.curves import fit_law
 from throughput.analysis.planning import latencies_needed
-from throughput.api.importing import import_table
+from throughput.api.run import import_table
 
 
 @pytest.fixture(scope="module")

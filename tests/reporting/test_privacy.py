@@ -33,7 +33,7 @@ def test_a_commands_arguments_parameters_and_output_stay_out(tmp_path):
 
     files = sent_on(tmp_path)
     assert {"report.html", "capacity.html", "layouts.csv"} <= files.keys()
-    assert [name for name, text in files.items() if any(each in text for each in SECRETS)] == []
+    assert [name for name, text in files.items() if any(secret in text for secret in SECRETS)] == []
     assert all("Oslo" in files[name] for name in ("report.html", "layouts.csv"))
     run = tmp_path / "run"
     assert not any(path.stat().st_mode & 0o077 for path in (run, *run.iterdir()))
@@ -57,4 +57,4 @@ def test_a_sweeps_table_holds_no_message_of_the_users_code_and_no_escape(tmp_pat
     assert "no such store" in done.stdout
     table = sent_on(tmp_path / "run")["candidates.csv"]
     assert "ValueError" in table
-    assert not any(each in table for each in ("no such store", "hunter2", "\x1b"))
+    assert not any(secret in table for secret in ("no such store", "hunter2", "\x1b"))

@@ -14,8 +14,7 @@ from throughput.observer import Observer
 from throughput.records.layout import Layout
 from throughput.records.run import Fitted
 from throughput.remote.client import ClusterClient
-from throughput.search.backends.cluster import ClusterBackend
-from throughput.search.backends.cluster_layout import checked_workers
+from throughput.search.backends.cluster import ClusterBackend, checked_workers
 from throughput.search.backends.in_process import CallerBackend, ThreadBackend
 from throughput.search.backends.local import LocalBackend
 from throughput.search.engine import run_search

@@ -43,7 +43,7 @@ def both(name, *arguments, data=(X, y), fit=None, layout=None, **options):
             np.testing.assert_allclose(ours.cv_results_[key], expected, rtol=0, atol=1e-9)
         elif key.startswith("param"):
             assert repr(ours.cv_results_[key]) == repr(expected)
-    fitted = [{name for name in vars(each) if name.endswith("_")} for each in (ours, theirs)]
+    fitted = [{name for name in vars(search) if name.endswith("_")} for search in (ours, theirs)]
     assert fitted[0] == fitted[1] | {"layout_"}
     for name in ("best_index_", "best_score_", "n_splits_", "multimetric_"):
         assert getattr(ours, name, None) == pytest.approx(getattr(theirs, name, None))
@@ -79,7 +79,7 @@ def test_a_pipeline_with_local_code_swapped_steps_and_a_failing_candidate():
     ]
     with pytest.warns((FitFailedWarning, UserWarning)) as caught:
         both("GridSearchCV", pipeline, grid, cv=3, scoring="accuracy", n_jobs=1)
-    messages = [str(each.message) for each in caught if each.category is FitFailedWarning]
+    messages = [str(warning.message) for warning in caught if warning.category is FitFailedWarning]
     assert "3 fits failed out of a total of 15" in messages[0]
     assert "The 'C' parameter of LogisticRegression" in messages[0]
 
@@ -136,7 +136,7 @@ def test_error_score_raise_gives_the_fits_own_exception():
     ],
 )
 def test_a_mistake_is_refused_before_any_worker_starts(options, message, monkeypatch):
-    monkeypatch.setattr("throughput.search.backends.local.start_supervisor", None)
+    monkeypatch.setattr("throughput.search.backends.local.Supervisor", None)
     with pytest.raises(ValueError, match=message):
         throughput.GridSearchCV(Ridge(), **{"param_grid": {"alpha": [1]}} | options).fit(X, y)
 

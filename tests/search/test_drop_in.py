@@ -121,14 +121,14 @@ def test_with_nothing_to_share_the_fits_are_on_every_cpu_unless_the_user_says_ot
 def test_a_scorers_error_is_named(layout):
     options = {"cv": 2, "scoring": "f1", "error_score": 0, "layout": layout}
     caught = warned(throughput.GridSearchCV(XGBClassifier(), ROUNDS, **options))
-    assert sum("Target is multiclass" in str(each.message) for each in caught) == 4
+    assert sum("Target is multiclass" in str(warning.message) for warning in caught) == 4
 
 
 @routes
 def test_a_fits_warnings_are_shown_or_raised_as_the_filters_say(layout):
     options = {"cv": 3, "refit": False, "layout": layout}
     search = throughput.GridSearchCV(LogisticRegression(), {"max_iter": [1, 2]}, **options)
-    assert [each.category for each in warned(search)] == [ConvergenceWarning] * 6
+    assert [warning.category for warning in warned(search)] == [ConvergenceWarning] * 6
     with (
         warnings.catch_warnings(action="error", category=ConvergenceWarning),
         pytest.raises(ConvergenceWarning),
@@ -140,7 +140,7 @@ def test_a_fits_warnings_are_shown_or_raised_as_the_filters_say(layout):
 def test_xgboosts_own_warnings_come_back(layout, capfd):
     search = throughput.GridSearchCV(XGBClassifier(scale_pos_weight=2), ROUNDS, layout=layout)
     caught = warned(search.set_params(refit=False, cv=2))
-    assert any("scale_pos_weight" in str(each.message) for each in caught)
+    assert any("scale_pos_weight" in str(warning.message) for warning in caught)
     assert capfd.readouterr().err == ""
 
 
@@ -155,7 +155,7 @@ def test_another_threads_warnings_are_not_lost_while_threads_train(monkeypatch):
 
     monkeypatch.setattr(Booster, "update", update_and_warn)
     caught = warned(throughput.GridSearchCV(XGBClassifier(), {"n_estimators": [40]}, refit=False))
-    assert [str(each.message) for each in caught].count("from elsewhere") == len(sent) == 200
+    assert [str(warning.message) for warning in caught].count("from elsewhere") == len(sent) == 200
 
 
 def test_weights_of_the_wrong_length_are_an_error():
@@ -172,7 +172,9 @@ def test_a_scorer_that_takes_no_weights_is_warned_of_as_in_scikit_learn():
         )
         for home in (throughput, model_selection)
     )
-    assert [str(each.message) for each in ours] == [str(each.message) for each in theirs]
+    assert [str(warning.message) for warning in ours] == [
+        str(warning.message) for warning in theirs
+    ]
 
 
 @routes

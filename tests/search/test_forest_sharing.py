@@ -19,6 +19,7 @@ from support.sweeping import sklearn, swept, without_workers
 
 import throughput
 from throughput.search.sharing import forests
+from throughput.search.sharing.planner import TaskPlanner, all_strategies
 
 RANDOM = np.random.default_rng(0)
 X = np.where(RANDOM.random((90, 4)) < 0.2, 0, RANDOM.normal(size=(90, 4)))
@@ -144,3 +145,45 @@ def test_workers_that_the_user_gave_joblib_get_the_fits():
     with joblib.parallel_config("threading", n_jobs=2):
         search.set_params(refit=False).fit(X, SIGNAL)
     assert (len(seen), threading.main_thread() in seen) == (8, False)
+
+
+def test_numpy_integers_from_a_sampler_share_and_cost_as_plain_ones():
+    space = {"max_depth": np.arange(2, 4), "n_estimators": np.array([5, 10, 20])}
+    candidates = dict(enumerate(model_selection.ParameterSampler(space, 6, random_state=0)))
+    planner = TaskPlanner(ensemble.RandomForestClassifier(), all_strategies(), None, False)
+    tasks = planner.tasks(candidates, [0])
+    assert sorted((len(task.candidates), task.cost) for task in tasks) == [(3, 40), (3, 60)]
+
+
+def test_ctrl_c_in_the_caller_starts_no_further_fit(monkeypatch):
+    fits = []
+
+    def interrupted(self, *arguments, **options):
+        fits.append(self)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(ensemble.RandomForestClassifier, "fit", interrupted)
+    grid = [{"n_estimators": [2, 3]}, {"n_estimators": [50], "oob_score": [True]}]
+    search = throughput.GridSearchCV(ensemble.RandomForestClassifier(), grid, n_jobs=1)
+    with pytest.raises(KeyboardInterrupt):
+        search.fit(X, LABELS)
+    assert len(fits) == 1
+
+
+def test_data_that_cannot_be_pickled_stays_in_the_caller():
+    class Locked:
+        def __init__(self, rows):
+            self.rows, self.shape, self.lock = rows, rows.shape, threading.Lock()
+
+        def __getitem__(self, index):
+            return self.rows[index]
+
+        def __array__(self, *arguments, **options):
+            return self.rows
+
+    model, grid = ensemble.RandomForestClassifier(3, random_state=0), {"max_depth": [2, 3]}
+    ours, theirs = (
+        module.GridSearchCV(model, grid).fit(Locked(X), LABELS)
+        for module in (throughput, model_selection)
+    )
+    assert ours.best_score_ == theirs.best_score_

@@ -3,6 +3,7 @@
 import json
 import os
 from collections import Counter
+from contextlib import closing
 from pathlib import Path
 
 import psutil
@@ -13,12 +14,10 @@ from support.simulation import World, stored
 
 import throughput
 from throughput.analysis.sweep import Candidates
-from throughput.api.sweep import sweep_and_load
 from throughput.api.workers import best_for_here
 from throughput.experiment.setup import setup_of
 from throughput.local.fork_server import Preload
-from throughput.local.supervisor import PoolPlan, start_supervisor
-from throughput.observer import Observer
+from throughput.local.supervisor import PoolPlan, Supervisor
 from throughput.records.experiment import (
     FunctionSpec,
     SklearnSpec,
@@ -134,9 +133,9 @@ def test_the_order_of_candidates_never_changes():
         {"a": 1, "b": "y"},
     ]
     sampled = Candidates(SweepSection(params=params, samples=3))
-    assert [(each["a"], each["b"]) for each in sampled] == [(2, "x"), (2, "y"), (3, "z")]
+    assert [(params["a"], params["b"]) for params in sampled] == [(2, "x"), (2, "y"), (3, "z")]
     huge = {str(n): list(range(100)) for n in range(30)}
-    assert len({repr(each) for each in Candidates(SweepSection(params=huge, samples=50))}) == 50
+    assert len({repr(params) for params in Candidates(SweepSection(params=huge, samples=50))}) == 50
 
 
 @pytest.mark.parametrize(
@@ -165,11 +164,15 @@ def test_what_a_library_prints_stays_out_of_the_json(tmp_path):
 @linux_only
 def test_resuming_tries_the_failures_again(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    setup = setup_of({"workload": function("fill_the_disk"), "sweep": {"models": 2}})
+    document = {"workload": function("fill_the_disk"), "sweep": {"models": 2}}
     (tmp_path / "full").touch()
-    first = sweep_and_load(setup, Layout(), tmp_path / "run", False, "off", Observer())
+    first = throughput.sweep(
+        document, layout=Layout(), out=tmp_path / "run", resume=False, dashboard="off"
+    )
     (tmp_path / "full").unlink()
-    second = sweep_and_load(setup, Layout(), tmp_path / "run", True, "off", Observer())
+    second = throughput.sweep(
+        document, layout=Layout(), out=tmp_path / "run", resume=True, dashboard="off"
+    )
     assert [row.status for row in first._summary.candidates + second._summary.candidates] == [
         "failed"
     ] * 2 + ["ok"] * 2
@@ -185,7 +188,7 @@ def test_a_larger_machines_best_layout_is_not_taken_over(tmp_path):
 @linux_only
 def test_a_pool_begun_for_another_thread_count_gives_the_one_asked_for():
     before = set(psutil.Process().children())
-    with start_supervisor(MACHINE, pool=PoolPlan(Preload(), Layout(1, 1))) as supervisor:
+    with closing(Supervisor(MACHINE, pool=PoolPlan(Preload(), Layout(1, 1)))) as supervisor:
         threads = supervisor.start_pool(Layout(2, 3)).run(os.getenv, "OMP_NUM_THREADS")
         (process,) = set(psutil.Process().children()) - before
         assert (list(threads.values()), len(process.children())) == (["3", "3"], 1)
@@ -209,10 +212,10 @@ def test_only_a_librarys_code_is_imported_before_the_sweep_is_checked(spec, modu
 def test_a_refused_sweep_ends_the_pool_that_was_begun_for_it(tmp_path):
     workload = {"kind": "sklearn", "estimator": "sklearn.ensembel.Forest"}
     document = {"workload": workload, "data": {"synthetic": {"rows": 100, "features": 3}}}
-    setup = setup_of(document | {"sweep": {"params": {"max_depth": [1]}}})
+    document |= {"sweep": {"params": {"max_depth": [1]}}}
     before = psutil.Process().children(recursive=True)
     with pytest.raises(throughput.InputError, match=r"importing sklearn\.ensembel failed"):
-        sweep_and_load(setup, None, tmp_path / "run", False, "off", Observer())
+        throughput.sweep(document, layout=None, out=tmp_path / "run", resume=False, dashboard="off")
     assert psutil.Process().children(recursive=True) == before
 
 

@@ -42,7 +42,7 @@ def no_workers(monkeypatch):
     def refuse(*_):
         raise WorkersStarted
 
-    monkeypatch.setattr(local, "start_supervisor", refuse)
+    monkeypatch.setattr(local, "Supervisor", refuse)
     monkeypatch.setattr(in_process, "WORKERS_START_SECONDS", float("inf"))
 
 
@@ -91,9 +91,9 @@ def test_the_matrices_are_freed_before_the_refit(no_workers):
     gc.collect()
     gc.disable()
     try:
-        before = sum(type(each) is DMatrix for each in gc.get_objects())
+        before = sum(type(thing) is DMatrix for thing in gc.get_objects())
         fold_scores(throughput, sparse.csr_matrix(X))
-        assert sum(type(each) is DMatrix for each in gc.get_objects()) == before
+        assert sum(type(thing) is DMatrix for thing in gc.get_objects()) == before
     finally:
         gc.enable()
 
@@ -162,9 +162,10 @@ def test_threads_that_wait_hand_the_rest_to_workers_and_nothing_is_repeated(trai
     monkeypatch.setattr(local.LocalBackend, "submit", watched)
     monkeypatch.setattr(Booster, "update", wait_and_update)
     monkeypatch.setattr(in_process, "WORKERS_START_SECONDS", 0.1)
-    assert fold_scores(throughput, n_jobs=1) == expected
+    assert fold_scores(throughput, n_jobs=2) == expected
     here = [task.id for task, _ in trained]
-    assert (len(here), len(sent), len({*here, *sent})) == (1, 7, 8)
+    assert 0 < len(here) < 8
+    assert len(here) + len(sent) == len({*here, *sent}) == 8
 
 
 @pytest.fixture

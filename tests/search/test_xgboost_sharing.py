@@ -69,8 +69,8 @@ def ours(estimator, grid, X, y, fit_params=None, cache=None, **options):
     ):
         search.fit(X, y, **(fit_params or {}))
     # Sharing must add no warning of its own, such as that a call is deprecated.
-    assert not [str(each.message) for each in caught if each.category is FutureWarning]
-    assert not [each for each in caught if "sparse_threshold" in str(each.message)]
+    assert not [str(warning.message) for warning in caught if warning.category is FutureWarning]
+    assert not [warning for warning in caught if "sparse_threshold" in str(warning.message)]
     return search.cv_results_, tasks, gave_up.called
 
 

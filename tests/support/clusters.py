@@ -54,7 +54,7 @@ class Cluster:
         return next(address for address, facts in workers.items() if facts["name"] == name)
 
     def state(self):
-        """Return all that a guest might leave behind or change."""
+        """Return all that a client might leave behind or change."""
 
         def inside(dask_worker):
             import threading
@@ -63,7 +63,7 @@ class Cluster:
 
             return {
                 "keys": sorted(dask_worker.data),
-                "children": [each.pid for each in psutil.Process().children(True)],
+                "children": [running.pid for running in psutil.Process().children(True)],
                 "files": sorted(os.listdir(dask_worker.local_directory)),  # noqa: PTH208
                 "env": {k: v for k, v in os.environ.items() if not k.startswith("KMP_")},
                 "path": list(sys.path),
@@ -72,7 +72,9 @@ class Cluster:
 
         tasks = self.client.run_on_scheduler(lambda dask_scheduler: sorted(dask_scheduler.tasks))
         workers = self.client.run(inside).items()
-        return {(at, key): each[key] for at, each in workers for key in each} | {"tasks": tasks}
+        return {(address, key): state[key] for address, state in workers for key in state} | {
+            "tasks": tasks
+        }
 
     @contextmanager
     def undisturbed(self):
@@ -96,9 +98,9 @@ class Cluster:
 
     def stop(self, name):
         process = self.processes.pop(name)
-        for each in [process, *process.children(recursive=True)]:
+        for running in [process, *process.children(recursive=True)]:
             with suppress(psutil.Error):
-                each.kill()
+                running.kill()
         process.wait()
 
     def _start(self, name, arguments, before=(), env=None):

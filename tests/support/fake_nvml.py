@@ -94,8 +94,10 @@ def _system_calls(driver):
         driver.sessions += change
 
     def by_uuid(wanted):
-        devices = (each for card in driver.cards for each in (card, *(card.instances or ())))
-        return _reachable(next((each for each in devices if each and each.uuid == wanted), None))
+        devices = (device for card in driver.cards for device in (card, *(card.instances or ())))
+        return _reachable(
+            next((device for device in devices if device and device.uuid == wanted), None)
+        )
 
     return {
         "nvmlInit": lambda: count_sessions(1),

@@ -15,7 +15,9 @@ MANIFEST = ImportedManifest(1, "2026-01-01T00:00:00+00:00", None, "table.csv", N
 
 def records(times):
     return [
-        Reported(Layout.parse(id), Variant(), each) for id, own in times.items() for each in own
+        Reported(Layout.parse(id), Variant(), seconds)
+        for id, own in times.items()
+        for seconds in own
     ]
 
 
@@ -30,13 +32,13 @@ def noisy_vm_runs(repeats):
         rows = list(csv.DictReader(file))
     return [
         timed(
-            at,
+            index,
             {
-                id: [float(row[f"seconds_per_model_{id}"]) for row in rows[at : at + repeats]]
+                id: [float(row[f"seconds_per_model_{id}"]) for row in rows[index : index + repeats]]
                 for id in ("1x1", "2x1")
             },
         )
-        for at in range(0, len(rows) - repeats + 1, repeats)
+        for index in range(0, len(rows) - repeats + 1, repeats)
     ]
 
 
@@ -44,13 +46,13 @@ def planted(seed, steps=(), creep=1.0, count=522, noise=0.02, step=1.05):
     """Return a time for each run of a simulated history."""
     draw = random.Random(seed)
     return [
-        step ** sum(at >= each for each in steps)
-        * creep ** (at / (count - 1))
+        step ** sum(index >= first for first in steps)
+        * creep ** (index / (count - 1))
         * math.exp(draw.gauss(0, noise))
-        for at in range(count)
+        for index in range(count)
     ]
 
 
 def history(seconds):
-    runs = [timed(at, {"1x1": [each]}) for at, each in enumerate(seconds)]
+    runs = [timed(index, {"1x1": [value]}) for index, value in enumerate(seconds)]
     return history_of(runs, tracks_of(runs))

@@ -7,6 +7,7 @@ from support.machines import machine
 from support.simulation import World, experiment_for, measure, tune
 
 from throughput.records.layout import Layout
+from throughput.records.trial import COPIES
 
 CPUS = (8, 32, 72, 192)
 BESTS = ("all workers", "fewer workers", "a mix", "a GPU")
@@ -31,7 +32,7 @@ def world_for(best, cpus):
         trial_noise=0.1,
     )
     if best == "fewer workers":
-        return replace(world, beside={"twins": 6}, steepness=3)
+        return replace(world, beside={COPIES: 6}, steepness=3)
     if best == "a mix":
         return replace(world, worker_bytes=int(0.85 * 256e9 / max(2, cpus // 6)), serial_share=0.05)
     return replace(world, gpu_seconds=0.3 / cores, gpu_busy=0.4) if best == "a GPU" else world

@@ -21,6 +21,7 @@ from throughput.observer import Observer
 from throughput.records.machine import Environment, Machine
 from throughput.records.run import FORMAT, Manifest
 from throughput.records.trial import (
+    COPIES,
     GpuTelemetry,
     Memory,
     Model,
@@ -68,11 +69,11 @@ class World:
         self.contended, self.spell_ends = True, -100.0 if self.spells else math.inf
 
     def true_seconds_per_model(self, layout):
-        return self._steady(layout, "twins", layout.workers)[0] / layout.workers
+        return self._steady(layout, COPIES, layout.workers)[0] / layout.workers
 
     def mean_drift(self):
         """Return the factor by which the machine was slow, on average, over the run so far."""
-        return math.exp(sum(self._weather(self.now * at / 100) for at in range(100)) / 100)
+        return math.exp(sum(self._weather(self.now * index / 100) for index in range(100)) / 100)
 
     def _weather(self, at):
         """Drift with a period of a few minutes, as on a shared host."""
@@ -98,15 +99,15 @@ class World:
         layout, count = request.cell.layout, len(request.slots)
         if layout.id in self.fails and request.repeat >= self.fails_from:
             self.now += 1
-            return Trial(request, "failed", "planted", at=self.now, wall_seconds=1)
+            return Trial(request, "failed", "planted", timestamp=self.now, wall_seconds=1)
         while self.now > self.spell_ends:
             self.contended = not self.contended
             self.spell_ends += self.random.expovariate(1 / self.spells[not self.contended])
         if request.kind == "probe":
-            each = 10**10 * min(1, self.bandwidth_processes / count if self.contended else 1)
-            latency = cpu = request.stream_bytes * request.stream_passes / each
+            per_process = 10**10 * min(1, self.bandwidth_processes / count if self.contended else 1)
+            latency = cpu = request.stream_bytes * request.stream_passes / per_process
         else:
-            neighbours = "twins" if request.kind in ("layout", "race") else request.kind
+            neighbours = COPIES if request.kind in ("layout", "race") else request.kind
             latency, cpu = self._steady(layout, neighbours, 1 if count == 1 else layout.workers)
         factor = math.exp(self._weather(self.now) + self.random.gauss(0, self.trial_noise))
         latency, cpu = latency * factor, cpu * factor
@@ -118,13 +119,13 @@ class World:
         return Trial(
             request,
             "cut" if cut else "ok",
-            at=self.now - seconds / 2,
+            timestamp=self.now - seconds / 2,
             wall_seconds=wall_seconds,
             launch_seconds=0.3,
             threads=min(layout.threads, len(self.machine.cpus)),
             workers=()
             if cut
-            else tuple(self._worker(request, at, latency, models) for at in range(count)),
+            else tuple(self._worker(request, index, latency, models) for index in range(count)),
             telemetry=self._telemetry(request, seconds, cpu / latency),
             memory=Memory(10**8 + count * self.worker_bytes, self.worker_bytes),
         )
@@ -132,7 +133,9 @@ class World:
     def _worker(self, request, number, latency, count):
         times = [latency * (1 + self.random.gauss(0, self.jitter)) for _ in range(count)]
         first = number * count
-        models = [Model(first + at, at * latency, t, 0.75, {}) for at, t in enumerate(times)]
+        models = [
+            Model(first + index, index * latency, t, 0.75, {}) for index, t in enumerate(times)
+        ]
         slot, warm_up = request.slots[number], WarmUp(0, latency, 2, 2 * latency, True)
         return WorkerRecord(slot.cpus, slot.gpu, warm_up, count, sum(times), tuple(models))
 

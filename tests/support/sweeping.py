@@ -9,14 +9,14 @@ from throughput.workloads.loader import WorkloadLoader
 
 
 @contextmanager
-def without_workers(room_bytes=10**10):
+def without_workers(memory_limit_bytes=10**10):
     """Yield the list of the tasks that are trained."""
     trained = []
 
     class InPlaceOfWorkers(CallerBackend):
         def __init__(self, machine, layout, trainer, *_, **__):
             super().__init__(trainer)
-            self.layout, trainer.room_bytes = layout, room_bytes
+            self.layout, trainer.memory_limit_bytes = layout, memory_limit_bytes
 
         def submit(self, worker, tasks):
             trained.extend(tasks)

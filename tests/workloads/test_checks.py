@@ -18,11 +18,9 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from xgboost import XGBClassifier
 
 from throughput import InputError
-from throughput.data.arrays import from_arrays, table_of
+from throughput.data.arrays import from_arrays, reshape, table_of
 from throughput.data.encode import encode
-from throughput.data.forms import reshape
 from throughput.errors import ProcessError
-from throughput.experiment.setup import sample_of
 from throughput.records.experiment import (
     CommandSpec,
     DataSpec,
@@ -43,7 +41,7 @@ WORDS = pd.DataFrame({"colour": np.where(y, "red", "blue")})
 def check(spec, params=None, X=X, y=y, threads=(1, 2), model=None, folder=Path()):
     workload = WorkloadLoader(spec, folder, model is not None and cloudpickle.dumps(model)).load()
     jobs = [Job(0, count, "cpu", params or {}) for count in threads]
-    return workload.check(jobs, sample_of(from_arrays(X, y, DataSpec())))
+    return workload.check(jobs, from_arrays(X, y, DataSpec()).sample())
 
 
 FOREST = SklearnSpec("sklearn.ensemble.RandomForestClassifier")
@@ -126,7 +124,7 @@ def test_a_regressor_is_timed_on_the_values_of_a_target_that_has_few():
         (XgboostSpec(), {"objective": "count:poisson"}),
     ):
         (form,) = (
-            WorkloadLoader(spec, Path()).load().check([Job(0, 1, "cpu", params)], sample_of(data))
+            WorkloadLoader(spec, Path()).load().check([Job(0, 1, "cpu", params)], data.sample())
         )
         timed = reshape(data, form, 2**30)
         assert (set(timed.y), timed.summary.task) == ({100, 250, 1000}, "regression")

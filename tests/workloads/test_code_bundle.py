@@ -13,7 +13,7 @@ from support.running import eventually
 
 from throughput.errors import InputError
 from throughput.records.experiment import CommandSpec, FunctionSpec
-from throughput.search.backends.command_process import CommandProcess
+from throughput.search.backends.cluster_worker import CommandProcess
 from throughput.search.indexed import IndexedModels
 from throughput.search.tasks import FitTask
 from throughput.workloads import code_bundle
@@ -66,7 +66,7 @@ def test_code_past_the_limit_is_refused(tmp_path):
 
 def test_the_fingerprint_follows_what_is_imported_and_not_where_it_is(tmp_path):
     edits = [{}, {"code/private.py": "other"}, {"code/shipped_constant.py": "N = 8"}]
-    homes = [write_tree(tmp_path / str(at), CODE | edit) for at, edit in enumerate(edits)]
+    homes = [write_tree(tmp_path / str(index), CODE | edit) for index, edit in enumerate(edits)]
     first, same, other = (code_bundle.code_fingerprint(bundle(home).loader) for home in homes)
     assert first == same != other
 
@@ -93,7 +93,7 @@ def test_a_command_gets_its_script_threads_and_card_and_keeps_its_output(tmp_pat
 WORKER = """
 import os, pathlib, sys
 from throughput.records.experiment import CommandSpec
-from throughput.search.backends.command_process import CommandProcess
+from throughput.search.backends.cluster_worker import CommandProcess
 from throughput.search.indexed import IndexedModels
 from throughput.search.tasks import FitTask
 from throughput.workloads.loader import WorkloadLoader

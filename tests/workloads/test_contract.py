@@ -103,8 +103,10 @@ def test_the_rate_is_the_sum_of_each_workers_own(run):
 def test_each_index_is_trained_once_and_is_the_same_model_in_every_layout(run):
     alone, together = models_of(run, "1x1"), models_of(run, "2x1")
     assert len(together) == rows_of(run)["2x1"].models
-    assert [alone[at].score for at in range(3)] == [together[at].score for at in range(3)]
-    assert alone[0].score is None or len({alone[at].score for at in range(3)}) > 1
+    assert [alone[index].score for index in range(3)] == [
+        together[index].score for index in range(3)
+    ]
+    assert alone[0].score is None or len({alone[index].score for index in range(3)}) > 1
 
 
 def test_a_comparison_has_each_phase(run, kind):

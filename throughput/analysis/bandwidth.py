@@ -1,14 +1,17 @@
-"""The probe's table: bandwidth by working set and process count, with its cliffs marked."""
+"""Memory bandwidth: the probe's table, and what a layout's controls say of it."""
 
 from collections.abc import Sequence
+from statistics import median
 
 from msgspec import Struct
 
-from throughput.analysis.controls import bytes_per_second
+from throughput.analysis.results import GOOD_EFFICIENCY, Controls
+from throughput.analysis.trial_log import TrialLog
 from throughput.analysis.warnings import setup_warnings
+from throughput.records.layout import Cell
 from throughput.records.machine import Environment, Machine
 from throughput.records.run import Transfer
-from throughput.records.trial import Trial
+from throughput.records.trial import CONTROLS, COPIES, CPU_LOAD, MEMORY_LOAD, Kind, Trial
 
 # A fall to less than this share of the bandwidth at the next smaller size is a cliff.
 CLIFF_SHARE = 0.75
@@ -51,7 +54,7 @@ def summarise_probe(
     machine: Machine, environment: Environment, trials: Sequence[Trial], notes: Sequence[str]
 ) -> Probe:
     rows: list[Bandwidth] = []
-    for trial in sorted(trials, key=lambda each: (len(each.workers), each.request.stream_bytes)):
+    for trial in sorted(trials, key=lambda trial: (len(trial.workers), trial.request.stream_bytes)):
         processes, total = len(trial.workers), bytes_per_second(trial)
         smaller = rows[-1] if rows and rows[-1].processes == processes else None
         cliff = smaller is not None and total < CLIFF_SHARE * smaller.total_bytes_per_second
@@ -67,3 +70,61 @@ def summarise_probe(
         machine=machine,
         environment=environment,
     )
+
+
+def bytes_per_second(trial: Trial) -> float:
+    """Return the total bandwidth of a probe's processes."""
+    return trial.request.stream_bytes * trial.request.stream_passes / trial.seconds_per_model
+
+
+def controls_of(log: TrialLog, cell: Cell, baseline: Cell) -> Controls | None:
+    """Compare within each whole round, whose trials are seconds apart, and take the medians.
+
+    On a shared VM, other tenants use memory bandwidth too, so the limit changes from second to
+    second. A round in which the probe met no limit says nothing of a loss that the limit caused.
+    The probe chooses the rounds, as choosing by the model's own cost would select for its noise.
+    """
+    cost = {
+        kind: {t.request.repeat: spent for t in log.completed(cell, kind) if (spent := _cost(t))}
+        for kind in CONTROLS
+    }
+    probes = log.completed(cell, "probe")
+    one = {t.request.repeat: t for t in probes if len(t.workers) == 1}
+    many = {t.request.repeat: t for t in probes if len(t.workers) > 1}
+    rounds = sorted(set(one).intersection(many, *cost.values()))
+    if not rounds:
+        return None
+    processes = len(many[rounds[0]].workers)
+    used = [
+        repeat
+        for repeat in rounds
+        if bytes_per_second(many[repeat])
+        < GOOD_EFFICIENCY * processes * bytes_per_second(one[repeat])
+    ] or rounds
+
+    def slowdown(kind: Kind) -> float:
+        return median(cost[kind][repeat] / cost["alone"][repeat] for repeat in used)
+
+    boosts = [
+        base / trial.seconds_per_model
+        for trial in log.completed(cell, "alone")
+        if (base := log.at_time_of(trial, baseline, lambda other: other.seconds_per_model))
+    ]
+    return Controls(
+        rounds=len(rounds),
+        rounds_used=len(used),
+        beside_copies=slowdown(COPIES),
+        beside_cpu_load=slowdown(CPU_LOAD),
+        beside_memory_load=slowdown(MEMORY_LOAD),
+        alone_boost=median(boosts) if boosts else None,
+        processes=processes,
+        one_process_bytes_per_second=median(bytes_per_second(one[repeat]) for repeat in used),
+        total_bytes_per_second=median(bytes_per_second(many[repeat]) for repeat in used),
+    )
+
+
+def _cost(trial: Trial) -> float | None:
+    """Return the CPU seconds of one model in the first slot."""
+    if not trial.telemetry or not trial.telemetry.worker_cpu_seconds:
+        return None
+    return trial.telemetry.worker_cpu_seconds[0] / trial.telemetry.seconds / trial.workers[0].rate

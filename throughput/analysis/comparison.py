@@ -6,20 +6,12 @@ from statistics import fmean, geometric_mean, median_low, variance
 from typing import Literal
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
-from throughput.analysis.conditions import Difference
-from throughput.analysis.timings import Timed, Timing, environment_changes, work_changes
-from throughput.records.layout import Variant
-from throughput.stats import (
-    BETWEEN_RUN_DEVIATION,
-    MIN_REPEATS_FOR_INTERVAL,
-    Interval,
-    around,
-    estimate,
-    half_width,
-    ratio_of,
-)
+from throughput import stats
+from throughput.analysis.timings import Difference, Timed, Timing, environment_changes, work_changes
+from throughput.records.layout import OfLayout, Variant
+from throughput.stats import BETWEEN_RUN_DEVIATION, MIN_REPEATS_FOR_INTERVAL, Interval
 
 Verdict = Literal["slower", "faster", "same", "unclear"]
 
@@ -39,16 +31,11 @@ class Change(Struct, frozen=True):
     verdict: Verdict
 
 
-class LayoutChange(Struct, frozen=True):
+class LayoutChange(Change, frozen=True):
     """A `Change` of seconds per model. The side named by `bound` was cut short, and is slower."""
 
     id: str
     variant: Variant
-    a_seconds: float
-    b_seconds: float
-    ratio: float
-    ratio_interval: Interval | None
-    verdict: Verdict
     repeats: int
     bound: Literal["a", "b"] | None
     phases: dict[str, Change]
@@ -58,11 +45,9 @@ class LayoutChange(Struct, frozen=True):
         return self.variant.title(self.id)
 
 
-class Unmatched(Struct, frozen=True):
+class Unmatched(OfLayout, frozen=True):
     """`a` and `b` are its status in each run, or None where it is absent."""
 
-    id: str
-    variant: Variant
     a: str | None
     b: str | None
     reason: str
@@ -87,7 +72,7 @@ def compare(a: Timed, b: Timed, threshold: float) -> Comparison:
     both = {key: (a.layouts.get(key), b.layouts.get(key)) for key in a.layouts | b.layouts}
     # The steadiest layout may be so by luck, so each is taken to be as unsteady as the usual one.
     spreads = [spread_of([x.seconds, y.seconds]) for x, y in both.values() if x and y]
-    usual = median_low([each for each in spreads if each] or [0])
+    usual = median_low([spread for spread in spreads if spread] or [0])
     layouts, unmatched = [], []
     for x, y in both.values():
         if x and y and x.seconds and y.seconds and not (x.bound and y.bound):
@@ -119,7 +104,7 @@ def unproven(result: Comparison) -> list[str]:
         return row.a == "ok" or (row.a is not None and row.b is None and result.interleaved)
 
     doubtful = [row.title for row in result.layouts if not is_cleared(row)]
-    return doubtful + [row.variant.title(row.id) for row in result.unmatched if is_needed(row)]
+    return doubtful + [row.title for row in result.unmatched if is_needed(row)]
 
 
 def judge(
@@ -128,12 +113,12 @@ def judge(
     """Compare seconds by repeat. With no `spread` of the runs, their repeats were made in pairs."""
     if spread is None and (pairs := a.keys() & b.keys()):
         a, b = ({repeat: side[repeat] for repeat in pairs} for side in (a, b))
-        ratio, interval = estimate([b[repeat] / a[repeat] for repeat in pairs])
+        ratio, interval = stats.estimate([b[repeat] / a[repeat] for repeat in pairs])
     else:
-        ratio, interval = ratio_of(list(b.values()), list(a.values()))
+        ratio, interval = stats.ratio_of(list(b.values()), list(a.values()))
         if interval:
             between = 1.96 * math.sqrt(2) * between_runs(max(spread or 0, spread_of([a, b])))
-            interval = around(ratio, math.hypot(half_width(interval), between))
+            interval = stats.around(ratio, math.hypot(stats.half_width(interval), between))
     seconds = geometric_mean(a.values()), geometric_mean(b.values())
     return Change(*seconds, ratio, interval, verdict_of(interval, threshold))
 
@@ -163,7 +148,7 @@ def _layout_change(a: Timing, b: Timing, spread: float | None, threshold: float)
     whole = judge(a.seconds, b.seconds, spread, threshold)
     if a.bound or b.bound:
         # A bound has no interval. It is a verdict only if the widest noise can't explain it.
-        low, high = around(whole.ratio, 1.96 * math.sqrt(2) * BETWEEN_RUN_DEVIATION)
+        low, high = stats.around(whole.ratio, 1.96 * math.sqrt(2) * BETWEEN_RUN_DEVIATION)
         reach = (low, math.inf) if b.bound else (0, high)
         whole = replace(whole, ratio_interval=None, verdict=verdict_of(reach, threshold))
     phases = {
@@ -172,8 +157,9 @@ def _layout_change(a: Timing, b: Timing, spread: float | None, threshold: float)
         if seconds and b.phases.get(name) and not a.bound and not b.bound
     }
     return LayoutChange(
-        *(a.id, a.variant, whole.a_seconds, whole.b_seconds),
-        *(whole.ratio, whole.ratio_interval, whole.verdict),
+        **asdict(whole),
+        id=a.id,
+        variant=a.variant,
         repeats=min(len(a.seconds), len(b.seconds)),
         bound="a" if a.bound else "b" if b.bound else None,
         phases=phases,

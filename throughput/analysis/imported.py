@@ -25,7 +25,9 @@ def summarise_imported(manifest: ImportedManifest, table: Sequence[Reported], ru
     rows, best = list[Row](), []
     for groups in variants.values():
         times = {layout: [r.seconds_per_model for r in group] for layout, group in groups.items()}
-        order = sorted(groups, key=lambda each: (each.gpus, each.threads, each.workers, each.id))
+        order = sorted(
+            groups, key=lambda layout: (layout.gpus, layout.threads, layout.workers, layout.id)
+        )
         own = [_row(groups[layout], times, manifest) for layout in order]
         rows += own
         marked = {layout for layout, group in groups.items() if group[0].best}
@@ -64,10 +66,9 @@ def _row(group: Sequence[Reported], times: _Times, manifest: ImportedManifest) -
         (gpu_boost, layout.gpus) if layout.gpus else (boost, min(demand, cpus or demand))
     )
     counts = [record.models for record in group]
-    row = Row(
-        *(layout.id, layout.workers, layout.threads, layout.gpus, layout.procs_per_gpu),
-        variant=group[0].variant,
-        status="ok",
+    row = Row.of(
+        layout,
+        group[0].variant,
         oversubscription=demand / cpus if cpus else None,
         repeats=len(own),
         models=None if None in counts else sum(filter(None, counts)),
@@ -118,7 +119,7 @@ def _best(rows: Sequence[Row], times: _Times, marked: set[Layout]) -> Best:
         return is_tie(behind, interval) or row.layout in marked
 
     tied = filter(ties, rows)
-    chosen, *others = sorted(tied, key=lambda row: (row.layout not in marked, row.burden))
+    chosen, *others = sorted(tied, key=lambda row: (row.layout not in marked, row.tie_break))
     return Best(chosen.id, chosen.variant, tuple(row.id for row in others))
 
 

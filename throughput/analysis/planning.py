@@ -3,7 +3,6 @@
 import math
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
@@ -56,8 +55,7 @@ class Plans(Struct, frozen=True):
     warnings: tuple[str, ...]
 
 
-@dataclass(frozen=True)
-class Planner:
+class Planner(Struct, frozen=True):
     """Plans one job on one run's kind of machine. `rows` are the layouts to choose from."""
 
     summary: Summary
@@ -79,13 +77,13 @@ class Planner:
 
     def on(self, machines: int) -> Plan:
         machines = min(machines, self.models)  # Any more would have nothing to do.
-        each = -(-self.models // machines)
-        row = self._choose(each)
+        models_per_machine = -(-self.models // machines)
+        row = self._choose(models_per_machine)
         assert row.seconds_per_model and self.summary.run
         data, transfer, shipping = self.summary.data, self.summary.transfer, None
         if data and transfer:  # A copy for each machine, one after another.
             shipping = machines * data.size_bytes / transfer.pair_bytes_per_second
-        seconds = self._seconds(row, each) + (shipping or 0)
+        seconds = self._seconds(row, models_per_machine) + (shipping or 0)
         interval = None
         if row.seconds_per_model_interval:
             within = half_width(row.seconds_per_model_interval)
@@ -123,7 +121,7 @@ class Planner:
         quickest = [
             r for r, t in zip(self.rows, times, strict=True) if t <= _SAME_TIME * min(times)
         ]
-        return min(quickest, key=lambda row: row.burden)
+        return min(quickest, key=lambda row: row.tie_break)
 
     def _seconds(self, row: Row, models: int) -> float:
         spread = (row.latency.stdev or 0) / row.latency.mean if row.latency else 0
@@ -181,10 +179,9 @@ def _between(layout: Layout, seconds: float, below: Row, above: Row) -> Row:
     """Make a row for a forecast. It has the wider neighbour's interval and the larger's memory."""
     intervals = [row.seconds_per_model_interval for row in (below, above)]
     widths = [half_width(interval) for interval in intervals if interval]
-    return Row(
-        *(layout.id, layout.workers, layout.threads, layout.gpus, layout.procs_per_gpu),
-        variant=above.variant,
-        status="ok",
+    return Row.of(
+        layout,
+        above.variant,
         seconds_per_model=seconds,
         seconds_per_model_interval=around(seconds, max(widths)) if len(widths) == 2 else None,
         latency=above.latency,

@@ -27,11 +27,11 @@ def best_of(log: TrialLog, rows: Mapping[Cell, Row], baseline: Cell, tuned: bool
     speeds = {cell: _speeds(log, cell, baseline) for cell, row in rows.items() if row.timed}
     if not speeds:
         return None
-    leader = max(speeds.values(), key=lambda each: geometric_mean(each.values()))
-    tied = [cell for cell, each in speeds.items() if _ties(each, leader)]
+    leader = max(speeds.values(), key=lambda own: geometric_mean(own.values()))
+    tied = [cell for cell, own in speeds.items() if _ties(own, leader)]
     floor = geometric_mean(leader.values()) / TUNED_RATIO if tuned else 0
     chosen, *others = sorted(
-        tied, key=lambda cell: (geometric_mean(speeds[cell].values()) < floor, rows[cell].burden)
+        tied, key=lambda cell: (geometric_mean(speeds[cell].values()) < floor, rows[cell].tie_break)
     )
     return Best(chosen.layout.id, rows[chosen].variant, tuple(cell.layout.id for cell in others))
 
@@ -48,7 +48,9 @@ def clear_losers(log: TrialLog, cells: Sequence[Cell]) -> set[Cell]:
     first = range(MIN_REPEATS_FOR_INTERVAL)
     timed = {cell: log.seconds(cell) for cell in cells}
     times = {
-        c: [each[at] for at in first] for c, each in timed.items() if each.keys() >= set(first)
+        c: [seconds[repeat] for repeat in first]
+        for c, seconds in timed.items()
+        if seconds.keys() >= set(first)
     }
     leader = min(times.values(), key=geometric_mean, default=[])
     return {
@@ -60,24 +62,24 @@ def clear_losers(log: TrialLog, cells: Sequence[Cell]) -> set[Cell]:
 
 def _speeds(log: TrialLog, cell: Cell, baseline: Cell) -> dict[int, float]:
     """Boosts have the drift taken out. Without a baseline, plain rates must do."""
-    return log.boosts(cell, baseline) or {at: 1 / s for at, s in log.seconds(cell).items()}
+    return log.boosts(cell, baseline) or {repeat: 1 / s for repeat, s in log.seconds(cell).items()}
 
 
 def _ties(own: Mapping[int, float], leader: Mapping[int, float]) -> bool:
     behind = geometric_mean(leader.values()) / geometric_mean(own.values())
-    ratios = [leader[at] / own[at] for at in own if at in leader]
+    ratios = [leader[repeat] / own[repeat] for repeat in own if repeat in leader]
     return is_tie(behind, estimate(ratios).interval if ratios else None)
 
 
-def standings(log: TrialLog) -> dict[Cell, float]:
+def race_times(log: TrialLog) -> dict[Cell, float]:
     """Return the seconds per model of each cell that is still sound, fastest first."""
     cells = dict.fromkeys(trial.cell for trial in log.trials if trial.request.kind == "race")
-    paces = {
+    times = {
         cell: geometric_mean(trial.seconds_per_model for trial in trials)
         for cell in cells
-        if not (trials := log.of(cell, "race"))[-1].fatal and not log.ending(cell)
+        if not (trials := log.of(cell, "race"))[-1].fatal and not log.fatal_trial(cell)
     }
-    return dict(sorted(paces.items(), key=lambda pair: pair[1]))
+    return dict(sorted(times.items(), key=lambda pair: pair[1]))
 
 
 def raced_cells(log: TrialLog, baseline: Cell) -> tuple[Cell, ...]:
@@ -96,8 +98,8 @@ def with_race_result(row: Row, cell: Cell, log: TrialLog) -> Row:
         return replace(row, status=status, reason=trials[-1].reason, cause=trials[-1].cause)
     if not any(trial.request.kind == "layout" for trial in log.trials):
         return row  # The race was interrupted.
-    paces = standings(log)
-    leader = next(iter(paces))
-    pace = f"{'over' if status == 'cut' else 'about'} {figure(paces[cell], 2)} s a model"
-    against = "" if cell == leader else f", against {figure(paces[leader], 2)} for {leader.layout}"
-    return replace(row, status="skipped", reason=f"it left the race at {pace}{against}")
+    times = race_times(log)
+    leader = next(iter(times))
+    time = f"{'over' if status == 'cut' else 'about'} {figure(times[cell], 2)} s a model"
+    against = "" if cell == leader else f", against {figure(times[leader], 2)} for {leader.layout}"
+    return replace(row, status="skipped", reason=f"it left the race at {time}{against}")

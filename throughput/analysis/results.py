@@ -1,14 +1,14 @@
 """The figures of a run. These structs are its JSON, so a field is never renamed or removed."""
 
-from typing import Literal
+from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from throughput.records.experiment import Measure, WorkloadSpec
-from throughput.records.layout import Layout, Variant
+from throughput.records.layout import Layout, OfLayout, Variant
 from throughput.records.machine import Environment, Machine
 from throughput.records.run import DataSummary, Transfer
-from throughput.records.trial import GpuTelemetry
+from throughput.records.trial import COPIES, CPU_LOAD, MEMORY_LOAD, GpuTelemetry
 from throughput.stats import Interval
 
 GOOD_EFFICIENCY = 0.85
@@ -81,9 +81,9 @@ class Controls(Struct, frozen=True):
 
     rounds: int
     rounds_used: int
-    twins: float
-    spinners: float
-    streamers: float
+    beside_copies: float = field(name=COPIES)
+    beside_cpu_load: float = field(name=CPU_LOAD)
+    beside_memory_load: float = field(name=MEMORY_LOAD)
     alone_boost: float | None
     processes: int
     one_process_bytes_per_second: float
@@ -132,6 +132,11 @@ class Row(Struct, frozen=True):
     # Of a failure: the part of `reason` that can hold no secret of the user's.
     cause: str | None = None
 
+    @classmethod
+    def of(cls, layout: Layout, variant: Variant, status: Status = "ok", **figures: Any) -> "Row":
+        shape = layout.workers, layout.threads, layout.gpus, layout.procs_per_gpu
+        return cls(layout.id, *shape, variant, status, **figures)
+
     @property
     def layout(self) -> Layout:
         return Layout.parse(self.id)
@@ -151,15 +156,13 @@ class Row(Struct, frozen=True):
         return self.status == "ok" and not self.bound
 
     @property
-    def burden(self) -> tuple[int, ...]:
+    def tie_break(self) -> tuple[int, ...]:
         """Orders layouts that tie: the one that asks least of the machine comes first."""
         crowded = (self.oversubscription or 0) > 1
         return crowded, self.gpus, self.threads, self.workers, len(self.id)
 
 
-class Best(Struct, frozen=True):
-    id: str
-    variant: Variant
+class Best(OfLayout, frozen=True):
     ties: tuple[str, ...]
 
 
@@ -176,7 +179,7 @@ class Scaling(Struct, frozen=True):
 
 
 class Host(Struct, frozen=True):
-    """One host of a cluster. `slowness` is its time at its best layout ÷ its twins' median."""
+    """One host of a cluster. `slowness` is its time at its best layout ÷ the median of its kind."""
 
     host: str
     status: Literal["ok", "failed", "planned"]

@@ -1,41 +1,47 @@
-"""Turns one cell's trials into its row of the table."""
+"""Turns one cell's trials into its row of the table, with their telemetry and CPU time pooled.
 
+The account of CPU time is: allotted = useful + slowdown + throttled + taken + idle.
+"""
+
+from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean, median, median_low, stdev
+from typing import Any
 
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
-from throughput.analysis.controls import controls_of
-from throughput.analysis.results import Latency, Row, Status
-from throughput.analysis.telemetry import account_of, per_second, pool
+from throughput.analysis.bandwidth import controls_of
+from throughput.analysis.results import Account, Latency, Rates, Row, Status
 from throughput.analysis.trial_log import TrialLog
 from throughput.records.experiment import Grid
 from throughput.records.layout import ONE_GPU, Cell
 from throughput.records.machine import Machine
-from throughput.records.trial import Model, Trial
-from throughput.stats import Interval, estimate, mean_known
+from throughput.records.trial import Model, Trial, per_second, pooled_gpu
+from throughput.stats import Interval, estimate, max_known, mean_known
+
+_COUNTED = (
+    "voluntary_switches",
+    "involuntary_switches",
+    "minor_faults",
+    "major_faults",
+    "disk_read_bytes",
+    "disk_write_bytes",
+    "network_received_bytes",
+    "network_sent_bytes",
+)
 
 
 def row_of(log: TrialLog, cell: Cell, grid: Grid, machine: Machine) -> Row:
     """Return everything but the verdict, which needs the other rows."""
-    layout, trials, ending = cell.layout, log.of(cell), log.ending(cell)
+    layout, trials, ending = cell.layout, log.of(cell), log.fatal_trial(cell)
     status: Status = "ok" if trials else "planned"
     if ending and ending.status != "cut":
         status = ending.status
-    variant = grid.variants[cell.variant]
-    row = Row(
-        layout.id,
-        layout.workers,
-        layout.threads,
-        layout.gpus,
-        layout.procs_per_gpu,
-        variant,
-        status,
-    )
+    row = Row.of(layout, grid.variants[cell.variant], status)
     if status != "ok":
         return replace(row, reason=ending.reason, cause=ending.cause) if ending else row
     row = _with_use(row, trials, machine)
-    row = _with_models(row, log.whole(cell))
+    row = _with_models(row, log.completed(cell))
     baseline = grid.baseline(cell.variant)
     row = _with_speed(row, log, cell, baseline)
     return replace(
@@ -89,7 +95,9 @@ def _first_score(models: Sequence[Model]) -> float | None:
 def _startup_seconds(trial: Trial, latency: float) -> float:
     """Starting the workers, their set-up, and what a first model costs beyond a warm one."""
     warm_ups = [worker.warm_up for worker in trial.workers]
-    first = fmean(each.setup_seconds + max(0, each.first_seconds - latency) for each in warm_ups)
+    first = fmean(
+        warm_up.setup_seconds + max(0, warm_up.first_seconds - latency) for warm_up in warm_ups
+    )
     return (trial.launch_seconds or 0) + first
 
 
@@ -105,7 +113,7 @@ def _with_speed(row: Row, log: TrialLog, cell: Cell, baseline: Cell) -> Row:
     mean, interval = figures(list(seconds.values()))
     boost, boost_interval = figures(list(log.boosts(cell, baseline).values()))
     gpu_boost, gpu_interval = figures(
-        [one_gpu[at] / seconds[at] for at in seconds if at in one_gpu]
+        [one_gpu[repeat] / seconds[repeat] for repeat in seconds if repeat in one_gpu]
     )
     each_trial = [trial.seconds_per_model for trial in log.of(cell)]
     return replace(
@@ -129,3 +137,79 @@ def _efficiency(row: Row, log: TrialLog, baseline: Cell, machine: Machine) -> fl
         return None
     own = min(baseline.layout.workers * _threads(log.of(baseline)), machine.usable_cpus)
     return row.boost * own / min(row.demand, machine.usable_cpus)
+
+
+def cpu_seconds_per_model(trial: Trial) -> float | None:
+    """Divide two rates, so that the models in flight at the window's end count for their part."""
+    if trial.status != "ok" or not trial.telemetry or trial.telemetry.cpu_seconds is None:
+        return None
+    return trial.telemetry.cpu_seconds / trial.telemetry.seconds * trial.seconds_per_model
+
+
+def pool(trials: Sequence[Trial]) -> Rates:
+    windows = [trial.telemetry for trial in trials if trial.telemetry]
+    cards = defaultdict(list)
+    for window in windows:
+        for card in window.gpus:
+            cards[card.uuid].append(card)
+    return Rates(
+        cpu_seconds_per_model=mean_known(map(cpu_seconds_per_model, trials)),
+        waiting_threads=per_second(windows, "wait_seconds"),
+        throttled_cpus=per_second(windows, "throttled_seconds"),
+        steal_cpus=per_second(windows, "steal_seconds"),
+        outside_cpus=per_second(windows, "outside_seconds"),
+        clock_hertz=mean_known(window.clock_hertz for window in windows),
+        temperature_celsius=max_known(window.temperature_celsius for window in windows),
+        gpu_joules_per_model=mean_known(map(_joules_per_model, trials)),
+        gpus=tuple(map(pooled_gpu, cards.values())),
+        **{f"{field}_per_second": per_second(windows, field) for field in _COUNTED},
+    )
+
+
+def _joules_per_model(trial: Trial) -> float | None:
+    cards = trial.telemetry.gpus if trial.telemetry and trial.status == "ok" else ()
+    watts = [card.watts for card in cards if card.watts is not None]
+    return sum(watts) * trial.seconds_per_model if watts and len(watts) == len(cards) else None
+
+
+def account_of(log: TrialLog, cell: Cell, baseline: Cell) -> Account | None:
+    """Average the accounts of a cell's trials. CUDA spins while it waits, so GPUs have none."""
+    if cell.layout.gpus or baseline.layout.gpus:
+        return None
+    accounts = [found for t in log.completed(cell) if (found := _account(log, t, baseline))]
+    # Only `taken` may be unknown.
+    means: list[Any] = [mean_known(part) for part in zip(*map(astuple, accounts), strict=True)]
+    return Account(*means) if accounts else None
+
+
+def _account(log: TrialLog, trial: Trial, baseline: Cell) -> Account | None:
+    """Every part but idle is measured. Idle is the remainder, so noise can take it below zero."""
+    window = trial.telemetry
+    if not window or window.cpu_seconds is None or not trial.threads:
+        return None
+    cpus = len({cpu for slot in trial.request.slots for cpu in slot.cpus})
+    allotted = min(cpus, trial.cell.layout.workers * trial.threads)
+    # A model that only sleeps may use no measurable CPU time at all.
+    model_seconds = log.at_time_of(trial, baseline, cpu_seconds_per_model)
+    if model_seconds is None and log.fatal_trial(baseline):
+        return None
+    useful = (model_seconds or 0) * window.seconds / trial.seconds_per_model
+    throttled = window.throttled_seconds or 0.0
+
+    taken = None
+    if window.other_seconds is not None and window.steal_seconds is not None:
+        # Another process takes a CPU from us only while one of our threads is waiting for it.
+        waited = window.other_seconds
+        if window.wait_seconds is not None:
+            waited = window.wait_seconds - throttled
+        taken = window.steal_seconds * allotted / cpus + max(0, min(window.other_seconds, waited))
+
+    whole = allotted * window.seconds
+    return Account(
+        allotted_cpus=allotted,
+        useful=useful / whole,
+        slowdown=(window.cpu_seconds - useful) / whole,
+        throttled=throttled / whole,
+        taken=None if taken is None else taken / whole,
+        idle=(whole - window.cpu_seconds - throttled - (taken or 0)) / whole,
+    )

@@ -4,12 +4,11 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from throughput.analysis.findings import findings
 from throughput.analysis.ranking import best_of, clear_losers, raced_cells, with_race_result
 from throughput.analysis.results import Row, Summary
 from throughput.analysis.rows import row_of
 from throughput.analysis.trial_log import TrialLog
-from throughput.analysis.verdict import Case, verdict
+from throughput.analysis.verdict import Case, findings, verdict
 from throughput.analysis.warnings import warnings
 from throughput.records.experiment import Grid
 from throughput.records.layout import ONE_GPU, Cell
@@ -81,7 +80,7 @@ def repeats_due(log: TrialLog, grid: Grid, variant: int) -> dict[Cell, int]:
     losers = clear_losers(log, cells) - {grid.baseline(variant), Cell(ONE_GPU, variant)}
 
     def due(cell: Cell) -> int:
-        if log.ending(cell):
+        if log.fatal_trial(cell):
             return 0
         if [trial.status for trial in log.of(cell)[:2]] == ["cut", "cut"]:
             return 2  # A bound has no interval to narrow.

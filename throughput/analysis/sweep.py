@@ -104,8 +104,8 @@ def summarise_sweep(
         if isinstance(record, Fitted):
             fits[record.candidate][record.fold] = record  # A retry replaces a failure.
     rows = [
-        _candidate(params, list(fits.get(at, {}).values()), folds)
-        for at, params in enumerate(Candidates(experiment.sweep))
+        _candidate(params, list(fits.get(number, {}).values()), folds)
+        for number, params in enumerate(Candidates(experiment.sweep))
     ]
     sign = 1 if experiment.sweep.direction == "minimize" else -1
     rows.sort(key=lambda row: (row.status != "ok", row.score is None, sign * (row.score or 0)))

@@ -29,11 +29,14 @@ class TrialLog:
     def of(self, cell: Cell, kind: Kind = "layout") -> list[Trial]:
         return self._index.get((cell, kind), [])
 
-    def whole(self, cell: Cell, kind: Kind = "layout") -> list[Trial]:
+    def completed(self, cell: Cell, kind: Kind = "layout") -> list[Trial]:
         """Return the trials that ran to the end of their window."""
         return [trial for trial in self.of(cell, kind) if trial.status == "ok"]
 
-    def ending(self, cell: Cell) -> Trial | None:
+    def completed_or_raced(self, cell: Cell) -> list[Trial]:
+        return self.completed(cell) + self.completed(cell, "race")
+
+    def fatal_trial(self, cell: Cell) -> Trial | None:
         """Return the failure or the skip that ended a cell's measurement, if one did."""
         trials = self.of(cell)
         return trials[-1] if trials and trials[-1].fatal else None
@@ -43,12 +46,12 @@ class TrialLog:
 
         A trial that was cut short is a stall if most others were whole, and far from being cut.
         """
-        trials, whole = self.of(cell), self.whole(cell)
+        trials, whole = self.of(cell), self.completed(cell)
         cuts = [trial.seconds_per_model for trial in trials if trial.status == "cut"]
         stalled = 0 < len(cuts) < len(whole) and all(
             2 * t.seconds_per_model < min(cuts) for t in whole
         )
-        return [] if self.ending(cell) else whole if stalled else trials
+        return [] if self.fatal_trial(cell) else whole if stalled else trials
 
     def repeats_done(self, cell: Cell) -> set[int]:
         return {trial.request.repeat for trial in self.of(cell)}
@@ -73,7 +76,7 @@ class TrialLog:
             return base and base / trial.seconds_per_model
 
         boosts = self.by_repeat(cell, boost)
-        if boosts and self._needs_totals(baseline) and self.counted(cell) == self.whole(cell):
+        if boosts and self._needs_totals(baseline) and self.counted(cell) == self.completed(cell):
             return _centred(boosts, self._overall_seconds(baseline) / self._overall_seconds(cell))
         return boosts
 
@@ -82,20 +85,20 @@ class TrialLog:
         if cell not in self._uneven:
             by_trial = [
                 [model.seconds for worker in trial.workers for model in worker.models]
-                for trial in self.whole(cell)
+                for trial in self.completed(cell)
             ]
             self._uneven[cell] = list(chain(*by_trial)) if _are_uneven(by_trial) else []
         return self._uneven[cell]
 
     def _needs_totals(self, cell: Cell) -> bool:
         """Whether the repeats sample uneven work, whose long models a mean of logs would lose."""
-        trials = self.whole(cell)
+        trials = self.completed(cell)
         sampled = any(trial.request.first_index for trial in trials)
         return sampled and bool(self.uneven_latencies(cell)) and trials == self.counted(cell)
 
     def _overall_seconds(self, cell: Cell) -> float:
         """Return all of a cell's seconds ÷ all of its models."""
-        trials = self.whole(cell)
+        trials = self.completed(cell)
         models = [sum(worker.finished for worker in trial.workers) for trial in trials]
         return fmean([trial.seconds_per_model for trial in trials], models)
 
@@ -103,23 +106,25 @@ class TrialLog:
         self, trial: Trial, baseline: Cell, value: Callable[[Trial], float | None]
     ) -> float | None:
         """Interpolate between the baseline's trials on either side, which cancels a slow drift."""
-        if self.ending(baseline):
+        if self.fatal_trial(baseline):
             return None
         if trial.cell == baseline and trial.request.kind == "layout":
             return value(trial)
         # Hours may lie between two invocations, so they are paired only as a last resort.
         trials = self.of(baseline)
         place = bisect(
-            trials, (trial.invocation, trial.at), key=lambda each: (each.invocation, each.at)
+            trials,
+            (trial.invocation, trial.timestamp),
+            key=lambda other: (other.invocation, other.timestamp),
         )
         around = trials[max(0, place - 1) : place + 1]
-        around = [each for each in around if each.invocation == trial.invocation] or around
-        known = [(each.at, found) for each in around if (found := value(each))]
+        around = [other for other in around if other.invocation == trial.invocation] or around
+        known = [(other.timestamp, found) for other in around if (found := value(other))]
         if len(known) < 2 or known[0][0] >= known[1][0]:
             return known[0][1] if known else None
         (start, before), (end, after) = known
         return float(
-            before * (after / before) ** min(1, max(0, (trial.at - start) / (end - start)))
+            before * (after / before) ** min(1, max(0, (trial.timestamp - start) / (end - start)))
         )
 
 
@@ -130,7 +135,7 @@ def _are_uneven(by_trial: list[list[float]]) -> bool:
         return False
     seconds = list(chain(*by_trial)) or [0]
     mean = fmean(seconds)
-    return fmean((each - mean) ** 2 for each in seconds) > (UNEVEN_SPREAD * mean) ** 2
+    return fmean((value - mean) ** 2 for value in seconds) > (UNEVEN_SPREAD * mean) ** 2
 
 
 def _centred(values: dict[int, float], mean: float) -> dict[int, float]:

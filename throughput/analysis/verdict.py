@@ -1,12 +1,16 @@
-"""Names what limits a layout. The rules are tried in order, and the first that fits decides."""
+"""Names what limits a layout, and says what to do about it.
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+The rules are tried in order, and the first that fits decides.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from msgspec import Struct
 
 from throughput.analysis.results import GOOD_EFFICIENCY, Controls, Limit, Row
 from throughput.records.machine import Machine
 from throughput.stats import mean_known
-from throughput.units import bandwidth, figure, plural
+from throughput.units import bandwidth, figure, listing, plural
 
 # Under this efficiency, a loss is too large to put down to noise.
 POOR_EFFICIENCY = 0.75
@@ -16,12 +20,31 @@ SATURATED_GAIN, SATURATED_BUSY = 1.1, 0.9
 NOTABLE_WAITING, NOTABLE_THROTTLING = 0.1, 0.02
 # One kind of neighbour must cost this much more than another for the difference to count.
 NEIGHBOUR_MARGIN, ONE_ROUND_MARGIN = 1.08, 1.16
-# A job can draw on memory harder than a memory_load does, and so slow its twins this much more.
-HUNGRIEST_TWINS = 1.5
+# A job can draw on memory harder than the memory load does. So bandwidth alone can make copies of
+# it slow each other up to this many times as much as copies of that load do.
+MAX_COPIES_OVER_LOAD = 1.5
+
+_ADVICE: dict[Limit, tuple[str, str]] = {
+    "gpu-saturated": ("The GPU is saturated", "Only more or faster cards will help."),
+    "cpu-quota": ("The CPU quota binds", "Ask for a larger quota, or run fewer threads in all."),
+    "oversubscription": ("The CPUs are oversubscribed", "Keep workers × threads within {cpus}."),
+    "interference": ("Other work got in the way", "Measure again when the machine is quiet."),
+    "threading-overhead": ("Threads scale poorly", "Use fewer threads a model, and more workers."),
+    "waiting": ("Workers wait", "Look for a lock, a disk or a network that they share."),
+    "hyperthreading": ("Sibling CPUs add little", "Plan capacity by cores, not by CPUs."),
+    "shared-cache": (
+        "Models push each other out of the cache",
+        "Use fewer workers, a smaller working set, or a CPU with more cache for each core.",
+    ),
+    "memory-bandwidth": (
+        "Memory bandwidth is the limit",
+        "More cores won't help; more memory channels, more machines or smaller data types will.",
+    ),
+    "unexplained": ("A loss is unexplained", "More repeats or longer trials may settle it."),
+}
 
 
-@dataclass(frozen=True)
-class Case:
+class Case(Struct, frozen=True):
     """A measured row, beside the other measured rows of its variant."""
 
     row: Row
@@ -170,7 +193,7 @@ def _threading_overhead(case: Case) -> str | None:
     row, lone = case.row, case.lone_efficiency
     if row.gpus or (row.effective_threads or 1) == 1 or lone is None or row.efficiency is None:
         return None
-    # Threads that cost more than they gain keep at least one CPU busy.
+    # Threads that are slow only through their own overhead still keep a CPU busy.
     was_stalled = not row.account and row.busy_cpus is not None and row.busy_cpus < STALLED_CPUS
     if 1 - lone < case.loss / 2 or was_stalled:
         return None
@@ -207,25 +230,27 @@ def _hyperthreading(case: Case) -> str | None:
             f"{crowd}, and the efficiency falls from {last.efficiency:.0%} at {last.id} to "
             f"{row.efficiency:.0%}"
         )
-    if not row.controls or 1 - 1 / row.controls.spinners < case.loss / 2:
+    if not row.controls or 1 - 1 / row.controls.beside_cpu_load < case.loss / 2:
         return None
     return f"{crowd}, and {_neighbours(row)}"
 
 
 def _shared_cache(case: Case) -> str | None:
-    controls = case.row.controls
-    if not controls or controls.twins < _margin(controls) * controls.spinners:
+    if not (controls := case.row.controls):
+        return None
+    copies, margin = controls.beside_copies, _margin(controls)
+    cpu_load, memory_load = controls.beside_cpu_load, controls.beside_memory_load
+    if copies < margin * cpu_load:
         return None
     if controls.probe_efficiency < GOOD_EFFICIENCY:
-        # A memory_load has no cache to lose, so what it loses is what bandwidth alone can cost.
+        # The memory load has no cache to lose, so what it loses is what bandwidth alone can cost.
         by_bandwidth = 1 / controls.probe_efficiency
-        if controls.twins / controls.spinners >= HUNGRIEST_TWINS * by_bandwidth:
-            return f"{_neighbours(case.row)}; a memory_load slows only {by_bandwidth:.2f}×"
-        if controls.streamers / controls.spinners - 1 >= 2 / 3 * (by_bandwidth - 1):
+        if copies / cpu_load >= MAX_COPIES_OVER_LOAD * by_bandwidth:
+            return f"{_neighbours(case.row)}; the memory load itself slows only {by_bandwidth:.2f}×"
+        if memory_load / cpu_load - 1 >= 2 / 3 * (by_bandwidth - 1):
             return None
-    # Twins of a streaming job are streamers, so noise alone often puts them a little ahead.
-    beyond_streamers = controls.twins >= _margin(controls) * controls.streamers
-    if not beyond_streamers or controls.twins - 1 < 1.5 * (controls.streamers - 1):
+    # Copies of a job that streams memory are a memory load, so noise often puts them just ahead.
+    if copies < margin * memory_load or copies - 1 < 1.5 * (memory_load - 1):
         return None
     return _neighbours(case.row)
 
@@ -234,7 +259,8 @@ def _memory_bandwidth(case: Case) -> str | None:
     controls = case.row.controls
     if not controls or controls.probe_efficiency >= GOOD_EFFICIENCY:
         return None
-    if min(controls.twins, controls.streamers) < _margin(controls) * controls.spinners:
+    slowdown = min(controls.beside_copies, controls.beside_memory_load)
+    if slowdown < _margin(controls) * controls.beside_cpu_load:
         return None
     return (
         f"{_neighbours(case.row)}; memory gives {bandwidth(controls.one_process_bytes_per_second)} "
@@ -253,9 +279,9 @@ def _neighbours(row: Row) -> str:
     when = f"in the {controls.rounds_used} of {controls.rounds} rounds when memory was contended, "
     return (
         f"{when if controls.rounds_used < controls.rounds else ''}"
-        f"a model takes {controls.twins:.2f}× its CPU time beside its twins, "
-        f"{controls.spinners:.2f}× beside spinners and {controls.streamers:.2f}× beside "
-        "memory streamers"
+        f"a model takes {controls.beside_copies:.2f}× its CPU time beside copies of itself, "
+        f"{controls.beside_cpu_load:.2f}× beside a CPU-only load and "
+        f"{controls.beside_memory_load:.2f}× beside a memory load"
     )
 
 
@@ -264,7 +290,7 @@ def _what_is_known(case: Case) -> str:
     if row.efficiency is None:
         return "there is no baseline on the same kind of device to compare it with"
     known = f"the efficiency is {'under ' if row.bound else ''}{figure(100 * row.efficiency, 2)}%"
-    if row.controls and 1 - 1 / row.controls.twins < case.loss / 2:
+    if row.controls and 1 - 1 / row.controls.beside_copies < case.loss / 2:
         return f"{known}, but the loss did not recur in the controls: {_neighbours(row)}"
     if row.controls:
         return f"{known}, but the controls name no cause: {_neighbours(row)}"
@@ -284,3 +310,38 @@ _RULES: tuple[tuple[Limit, Callable[[Case], str | None]], ...] = (
     ("shared-cache", _shared_cache),
     ("memory-bandwidth", _memory_bandwidth),
 )
+
+
+def findings(rows: Sequence[Row], machine: Machine) -> Iterator[str]:
+    """Yield a sentence for each cause, with the figures of the layout that it costs most."""
+    for limit, (headline, advice) in _ADVICE.items():
+        affected = [row for row in rows if row.limit == limit]
+        if limit == "unexplained":
+            affected = [row for row in affected if row.efficiency is not None]
+        if not affected:
+            continue
+        worst = min(affected, key=lambda row: row.efficiency or 0)
+        where = f" at {listing([row.title for row in affected])}"
+        evidence = f"at {worst.title}, {worst.evidence}" if affected[1:] else str(worst.evidence)
+        sentence = f"{headline}{where}. {evidence[0].upper()}{evidence[1:]}. "
+        sentence += advice.format(cpus=plural(machine.usable_cpus, "CPU"))
+        if limit == "oversubscription" and _spins(worst):
+            sentence += " If you can't, set OMP_WAIT_POLICY=passive, so that idle threads sleep."
+        yield sentence
+    if over := [row for row in rows if (row.effective_threads or 0) > row.threads]:
+        yield (
+            f"{over[0].title} asked for {plural(over[0].threads, 'thread')} a model and really "
+            f"ran {over[0].effective_threads}. Pass the layout's thread count on to the library."
+        )
+    if short := [row for row in rows if (row.effective_threads or row.threads) < row.threads]:
+        widest = max(short, key=lambda row: row.threads)
+        yield (
+            f"{widest.title} asked for {widest.threads} threads a model and really had "
+            f"{widest.effective_threads}, so its figures are those of {widest.effective_threads}. "
+            "Libraries cut their threads to the CPUs that they may use."
+        )
+
+
+def _spins(row: Row) -> bool:
+    wasteful = row.bound or (row.account is not None and row.account.slowdown > 0.25)
+    return row.threads > 1 and wasteful and "OMP_WAIT_POLICY=passive" not in row.id

@@ -4,14 +4,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean, median
 
 from throughput.analysis.results import Row
-from throughput.analysis.telemetry import per_second
 from throughput.analysis.trial_log import TrialLog
 from throughput.machine.environment import OVERRULED_VARIABLES
 from throughput.records.experiment import Grid
 from throughput.records.layout import Cell
 from throughput.records.machine import Environment, Machine
 from throughput.records.run import Manifest
-from throughput.records.trial import Trial
+from throughput.records.trial import Trial, per_second
 from throughput.stats import MIN_REPEATS_FOR_INTERVAL
 from throughput.units import duration, figure, listing, size
 
@@ -50,7 +49,7 @@ def warnings(manifest: Manifest, log: TrialLog, rows: Mapping[Cell, Row]) -> Ite
     yield from _busy_machine(log, manifest.machine.usable_cpus)
     yield from _confined(list(measured.values()))
     baselines = [grid.baseline(variant) for variant in range(len(grid.variants))]
-    uneven = {each.variant: found for each in baselines if (found := log.uneven_latencies(each))}
+    uneven = {cell.variant: found for cell in baselines if (found := log.uneven_latencies(cell))}
     for seconds in list(uneven.values())[:1]:
         yield (
             f"Models differ widely: at the baseline they took from {duration(min(seconds))} to "
@@ -107,7 +106,7 @@ def _confined(rows: Sequence[Row]) -> Iterator[str]:
 def _unsteady(log: TrialLog, rows: Mapping[Cell, Row]) -> Iterator[str]:
     unsettled, drifting = [], []
     for cell, row in rows.items():
-        trials = log.whole(cell)
+        trials = log.completed(cell)
         workers = [worker for trial in trials for worker in trial.workers]
         if sum(worker.warm_up.settled is False for worker in workers) > len(workers) / 2:
             unsettled.append(row.title)
@@ -180,7 +179,7 @@ def _scores_differ(grid: Grid, log: TrialLog, rows: Mapping[Cell, Row]) -> Itera
     scores = {
         cell: {
             model.index: model.score
-            for trial in log.whole(cell)
+            for trial in log.completed(cell)
             for worker in trial.workers
             for model in worker.models
             if model.score is not None
@@ -199,8 +198,9 @@ def _scores_differ(grid: Grid, log: TrialLog, rows: Mapping[Cell, Row]) -> Itera
                 break
     if differing:
         title, index, score, expected = differing[0]
+        titles = [found[0] for found in differing]
         yield (
-            f"Scores differ from the baseline's at {listing([each[0] for each in differing])}: at "
+            f"Scores differ from the baseline's at {listing(titles)}: at "
             f"{title}, model {index} scored {score:.4g} against {expected:.4g}. Check that every "
             "layout does the same work, and that seeds depend on the model's index alone."
         )

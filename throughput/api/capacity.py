@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from numbers import Integral
 from pathlib import Path
 
-from throughput.analysis.conditions import differences, work_of
 from throughput.analysis.planning import Plan, Planner, Plans, candidates, ranked
+from throughput.analysis.timings import differences, work_of
 from throughput.api.run import Run, load_measured
 from throughput.errors import InputError, located
-from throughput.experiment.blocks import parse_layout
+from throughput.experiment.read import parse_layout
 from throughput.records.layout import Layout
 from throughput.reporting import terminal
 from throughput.reporting.document import Block
@@ -48,17 +48,45 @@ def plan(
     variant: str | None = None,
     out: str | os.PathLike[str] | None = None,
 ) -> Capacity:
-    """Plan a number of models on each run's kind of machine.
+    """Plan the layout, time, machines and cost for a number of models.
 
-    Args:
-        runs: A run or its folder, or several that timed the same work.
-        models: How many models there are to train.
-        deadline: Seconds, or a duration such as "2h". The fewest machines that meet it are used.
-        machines: How many machines there are, if there is no deadline. By default, one.
-        price: One machine's price for an hour, or a price for each run's folder.
-        layout: The layout to use, measured or between two that were. By default, the quickest.
-        variant: Which variant to plan for, as in "rows=10000", if the runs have several.
-        out: A folder for the capacity report.
+    Parameters
+    ----------
+    runs : Run, str, path, or a list of them
+        A run or its folder, or several that timed the same work. Each stands for a kind of machine.
+    models : int
+        How many models there are to train.
+    deadline : str or float, optional
+        Seconds, or a duration such as "2h". The fewest machines that meet it are used.
+    machines : int, optional
+        How many machines there are, if there is no deadline. By default, one.
+    price : float or dict, optional
+        One machine's price for an hour, or such a price for each run's folder.
+    layout : Layout or str, optional
+        The layout to use, measured or between two that were. By default, the quickest.
+    variant : str, optional
+        Which variant to plan for, as in "rows=10000", if the runs have several.
+    out : str or path, optional
+        A folder for the capacity report.
+
+    Returns
+    -------
+    Capacity
+        Its `plans` has one for each run, best first, with the fields of the command's JSON.
+        Printing it shows the report.
+
+    Raises
+    ------
+    InputError
+        If an argument is not usable, or the runs timed different work.
+
+    Examples
+    --------
+    >>> import throughput
+    >>> run = throughput.load("reports/example-ml-perf")
+    >>> best = throughput.plan(run, models=5000, deadline="10m").plans[0]
+    >>> best.machines, best.meets_deadline
+    (4, True)
     """
     for name, count in (("models", models), ("machines", 1 if machines is None else machines)):
         if not isinstance(count, Integral) or not 1 <= int(count) <= MAX_MODELS:
@@ -85,8 +113,8 @@ def plan(
     _require_same_work(planners)
 
     plans = [
-        each.for_deadline() if deadline_seconds else each.on(int(machines or 1))
-        for each in planners
+        planner.for_deadline() if deadline_seconds else planner.on(int(machines or 1))
+        for planner in planners
     ]
     result = Plans(int(models), deadline_seconds, tuple(ranked(plans)), tuple(_warnings(planners)))
     if out is not None:
@@ -99,15 +127,11 @@ def plan(
 
 
 def _prices(runs: Sequence[Run], price: float | Mapping[str, float] | None) -> list[float | None]:
-    """A run is named by any path to it, or by its folder's own name."""
+    """Return each run's price. A run is named by any path to it, or by its folder's name."""
     folders = [run.path.resolve() for run in runs if run.path]
-    named = (
-        price
-        if isinstance(price, Mapping)
-        else {}
-        if price is None
-        else dict.fromkeys(map(str, folders), price)
-    )
+    if price is None:
+        return [None] * len(runs)
+    named = price if isinstance(price, Mapping) else dict.fromkeys(map(str, folders), price)
     prices = {}
     for name, per_hour in named.items():
         matches = {folder for folder in folders if folder == Path(name).resolve()} or {
@@ -125,16 +149,17 @@ def _prices(runs: Sequence[Run], price: float | Mapping[str, float] | None) -> l
 def _require_same_work(planners: Sequence[Planner]) -> None:
     first, *others = planners
     for other in others:
+        runs = first.summary, other.summary
         names = f"{first.summary.run} and {other.summary.run}"
         if bool(first.summary.source) != bool(other.summary.source):
             raise InputError(
                 f"{names} may be different work: an imported table doesn't say what it timed. If "
                 "the work is the same, import the measured run's layouts.csv and plan with that"
             )
-        both = (each.summary for each in (first, other))
-        works = [work_of(each.workload, each.workload_fingerprint, each.data) for each in both]
-        unlike = [each.key for each in differences(*works)]
-        unlike += ["the variant"] * (str(first.rows[0].variant) != str(other.rows[0].variant))
+        works = [work_of(run.workload, run.workload_fingerprint, run.data) for run in runs]
+        unlike = [change.key for change in differences(*works)]
+        if str(first.rows[0].variant) != str(other.rows[0].variant):
+            unlike.append("the variant")
         if unlike:
             raise InputError(
                 f"{names} timed different work (they differ in {listing(unlike)}), so they "
@@ -154,6 +179,6 @@ def _warnings(planners: Sequence[Planner]) -> Iterator[str]:
         if not summary.complete:
             yield f"{summary.run} is unfinished, so a better layout may not have been measured yet."
         if not summary.source:
-            yield from (f"{summary.run}: {each}" for each in shareable(summary).warnings)
+            yield from (f"{summary.run}: {warning}" for warning in shareable(summary).warnings)
     if 0 < sum(planner.price_per_hour is None for planner in planners) < len(planners):
         yield "Runs without a price are ranked after those with one."

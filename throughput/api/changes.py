@@ -30,13 +30,11 @@ def compare(
         raise InputError(f"{missing}: there is no such run or experiment")
     if a.is_dir() != b.is_dir():
         raise InputError("give two runs or two experiment files, not one of each")
-    if table := next(
-        (path for path in (a, b) if path.suffix.lower() in (".csv", ".tsv") and path.is_file()),
-        None,
-    ):
-        raise InputError(f"{table}: make a run of this table first, with `throughput import`")
+    tables = [path for path in (a, b) if path.suffix.lower() in (".csv", ".tsv") and path.is_file()]
+    if tables:
+        raise InputError(f"{tables[0]}: make a run of this table first, with `throughput import`")
     if not a.is_dir():
-        from throughput.benchmark.local_runs import run_pair
+        from throughput.benchmark.runs import run_pair
         from throughput.experiment.setup import setup_of
 
         a, b = run_pair([setup_of(a), setup_of(b)], threshold, out, observer)
@@ -55,7 +53,7 @@ def _in_order(folders: Sequence[Path]) -> Sequence[Path]:
     """Undo a shell's sorting of numbered folders, which puts run-10 before run-2."""
     for name in (str, lambda folder: re.sub(r"\W", "", str(folder))):  # A locale may skip marks.
         names = list(map(name, folders))
-        if names == sorted(names) and len({re.sub(r"[0-9]+", "0", each) for each in names}) == 1:
+        if names == sorted(names) and len({re.sub(r"[0-9]+", "0", text) for text in names}) == 1:
             return sorted(folders, key=natural_order)
     return folders
 

@@ -11,8 +11,7 @@ from typing import IO, Any
 
 from msgspec import Struct
 
-from throughput.api.run import load
-from throughput.api.stored_sweep import Sweep
+from throughput.api.run import Sweep, load
 from throughput.errors import InputError, MeasurementError
 from throughput.records.experiment import DataSpec
 from throughput.reporting.files import inert

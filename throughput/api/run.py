@@ -1,11 +1,12 @@
-"""A stored run, as Python sees it."""
+"""Stored runs and sweeps as Python sees them, and runs made from a table measured elsewhere."""
 
 import os
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
@@ -15,26 +16,50 @@ from throughput.analysis.hosts import summarise_hosts
 from throughput.analysis.imported import summarise_imported
 from throughput.analysis.results import Summary
 from throughput.analysis.summary import summarise
-from throughput.analysis.sweep import summarise_sweep
-from throughput.api.stored_sweep import Sweep
-from throughput.errors import InputError, describe
+from throughput.analysis.sweep import SweepSummary, summarise_sweep
+from throughput.errors import InputError, describe, located
 from throughput.records.layout import Layout
-from throughput.records.run import ClusterManifest, ImportedManifest, SweepManifest
+from throughput.records.run import FORMAT, ClusterManifest, ImportedManifest, SweepManifest, now
 from throughput.reporting import terminal
 from throughput.reporting.document import Block
-from throughput.reporting.flat import flat_rows
 from throughput.reporting.redaction import shareable
 from throughput.reporting.run_report import dry_run_report, full_report, run_report, title_of
+from throughput.reporting.sweep_report import candidate_rows, sweep_report, unseen_levels
+from throughput.reporting.tables import flat_rows
+from throughput.reporting.terminal import printable
 from throughput.units import listing
 
 if TYPE_CHECKING:
+    import numpy as np
     from pandas import DataFrame
+
+    from throughput.models.saved import Predictions, SavedModel
 
 
 class Run:
     """Everything that one command measured. Printing it shows the report.
 
-    `throughput.grid` and `throughput.load` return one. `path` is None for a dry run.
+    `grid`, `tune` and `load` return one. It is not made directly.
+
+    Attributes
+    ----------
+    table : DataFrame
+        A row for each layout, with the figures of the JSON.
+    best : Layout
+        The best layout. With several variants or kinds of host, reading it is an InputError.
+    path : Path or None
+        The run's folder, or None for a dry run.
+
+    Examples
+    --------
+    The repository has a run that was imported from a published study.
+
+    >>> import throughput
+    >>> run = throughput.load("reports/example-ml-perf")
+    >>> run.best.id
+    '70x1'
+    >>> float(run.table.set_index("id").loc["70x1", "boost"].round(1))
+    25.8
     """
 
     def __init__(self, figures: Summary, *kinds: Summary) -> None:
@@ -58,7 +83,7 @@ class Run:
             runs = listing(self._figures.runs)
             raise InputError(f"each kind of host in this run has its own best; use one of {runs}")
         if len(self._figures.by_variant()) > 1:
-            choices = "; ".join(f"{each.id} for {str(each.variant) or 'default'}" for each in best)
+            choices = "; ".join(f"{row.id} for {str(row.variant) or 'default'}" for row in best)
             raise InputError(f"this run has several variants, each with its own best: {choices}")
         if not best:
             raise InputError("no layout was measured; see `status` and `reason` in the run's table")
@@ -72,10 +97,12 @@ class Run:
     def _document(self) -> list[Block]:
         return list((run_report if self.path else dry_run_report)(self._summary))
 
-    def _write_reports(self) -> Path:
+    def _write_reports(self) -> Path | None:
+        """Return the page's path, or None for a dry run."""
         from throughput.reporting.files import write_files
 
-        assert self.path
+        if not self.path:
+            return None
         for kind in self._kinds if len(self._kinds) > 1 else ():
             Run(kind)._write_reports()
         summary = shareable(self._summary)
@@ -86,6 +113,116 @@ class Run:
         return terminal.render(self._document())
 
 
+class Sweep:
+    """A sweep's candidates and its best model. Printing it shows the report.
+
+    `sweep` and `load` return one. It is not made directly.
+
+    Attributes
+    ----------
+    table : DataFrame
+        A row for each candidate, best first.
+    best_params : dict or None
+        The best candidate's parameters, or None if none has a score.
+    path : Path
+        The sweep's folder.
+
+    Examples
+    --------
+    >>> import throughput
+    >>> from sklearn.datasets import make_classification
+    >>> from sklearn.tree import DecisionTreeClassifier
+    >>> X, y = make_classification(500, random_state=0)
+    >>> section = {"params": {"max_depth": [1, 3]}, "scoring": "roc_auc"}
+    >>> result = throughput.sweep(DecisionTreeClassifier(), X, y, sweep=section)
+    >>> result.table["param_max_depth"].tolist()
+    [3, 1]
+    >>> result.predict_proba(X[:5]).shape
+    (5, 2)
+    """
+
+    def __init__(self, manifest: SweepManifest, summary: SweepSummary) -> None:
+        self._manifest, self._summary = manifest, summary
+        self.path = Path(summary.run)
+        self.best_params: Mapping[str, Any] | None = summary.best_params
+
+    @property
+    def table(self) -> "DataFrame":
+        """A row for each candidate, best first."""
+        from pandas import DataFrame
+
+        return DataFrame(candidate_rows(self._summary))
+
+    def predict(self, frame: Any) -> "np.ndarray":
+        """Predict raw rows with the best model.
+
+        Parameters
+        ----------
+        frame : DataFrame, array or sparse matrix
+            Raw columns, in any order. A model of libsvm, synthetic or array data takes a matrix.
+
+        Returns
+        -------
+        ndarray of shape (rows,)
+            The predictions, in the target's own labels.
+
+        Raises
+        ------
+        InputError
+            If a column is missing, or can't be read as the type that it had in training.
+        """
+        return self._predictions(frame).labels
+
+    def predict_proba(self, frame: Any) -> "np.ndarray":
+        """Predict each raw row's probability of each class.
+
+        Parameters
+        ----------
+        frame : DataFrame, array or sparse matrix
+            Raw columns, in any order. A model of libsvm, synthetic or array data takes a matrix.
+
+        Returns
+        -------
+        ndarray of shape (rows, classes)
+            The probabilities, with the classes in sorted order.
+        """
+        if (probabilities := self._predictions(frame).probabilities) is None:
+            raise InputError(f"{self.path}: this model gives no probabilities")
+        return probabilities
+
+    def _predictions(self, frame: Any) -> "Predictions":
+        predictions = self._model.predict(frame)
+        if predictions.unseen:
+            warnings.warn(unseen_levels(predictions.unseen), stacklevel=3)
+        return predictions
+
+    @cached_property
+    def _model(self) -> "SavedModel":
+        from throughput.models.saved import SavedModel
+
+        with located(self.path):
+            if not (file := self._summary.model_file):
+                raise InputError(
+                    "this sweep has no model: only a finished search of xgboost or scikit-learn "
+                    "saves one"
+                )
+            return SavedModel.open(self.path, self._manifest, file)
+
+    def _write_table(self) -> None:
+        from throughput.reporting.files import write_table
+        from throughput.reporting.redaction import shareable_reason
+
+        workload = self._manifest.about.experiment.workload
+        candidates = tuple(
+            replace(row, reason=shareable_reason(row, workload)) for row in self._summary.candidates
+        )
+        rows = list(candidate_rows(replace(self._summary, candidates=candidates)))
+        write_table(self.path, "candidates.csv", rows)
+
+    def __repr__(self) -> str:
+        return terminal.render(sweep_report(self._summary))
+
+
 def load_measured(path: str | os.PathLike[str]) -> Run:
     """Open a run that timed layouts."""
     if not isinstance(run := load(path), Run):
@@ -94,11 +231,34 @@ def load_measured(path: str | os.PathLike[str]) -> Run:
 
 
 def load(path: str | os.PathLike[str]) -> Run | Sweep:
-    """Open a stored run or sweep, finished or not."""
+    """Open a stored run or sweep, finished or not.
+
+    Parameters
+    ----------
+    path : str or path
+        Its folder.
+
+    Returns
+    -------
+    Run or Sweep
+        Whichever the folder holds.
+
+    Raises
+    ------
+    InputError
+        If the folder is not a run, is damaged, or comes from a newer release.
+
+    Examples
+    --------
+    >>> import throughput
+    >>> run = throughput.load("reports/example-ml-perf")
+    >>> type(run).__name__
+    'Run'
+    """
     folder = Path(path)
     manifest, records = store.read_any_run(folder)
     if isinstance(manifest, ClusterManifest):
-        if not (hosts := [load_measured(each)._figures for each in store.host_folders(folder)]):
+        if not (hosts := [load_measured(host)._figures for host in store.host_folders(folder)]):
             raise InputError(f"{folder}: no host has been measured yet")
         return Run(*summarise_hosts(hosts, records, str(folder)))
     with possible_values(folder):
@@ -118,3 +278,21 @@ def possible_values(folder: Path) -> Iterator[None]:
         raise InputError(
             f"{folder}: the run is damaged: its values are not possible ({describe(error)})"
         ) from error
+
+
+def import_table(
+    table: Path, out: Path, cores: int | None, cpus: int | None, label: str | None, **reading: Any
+) -> Run:
+    """`reading` are keys of `[data]` that say how to read the file."""
+    from throughput.experiment.published import read_published
+    from throughput.experiment.schema import data_spec
+
+    if cores and cpus and cores > cpus:
+        raise InputError(f"--cores {cores} is more than --cpus {cpus}; CPUs include siblings")
+    records, shown_cpus, notes = read_published(table, data_spec(reading))
+    cpus = cpus or shown_cpus
+    name, label = printable(table.name), label and printable(label)
+    with store.write_run(out, table.stem, resume=False) as writer:
+        writer.append(*records)  # First, so that a run with a manifest is always whole.
+        writer.begin(ImportedManifest(FORMAT, now(), label, name, cores, cpus, tuple(notes)))
+    return load_measured(out)

@@ -40,7 +40,22 @@ class _OnPlacedWorkers:
         return state
 
     def fit(self, X: Any, y: Any = None, **params: Any) -> Self:
-        """Cross-validate every candidate, and refit the best. `params` are as in scikit-learn."""
+        """Cross-validate every candidate, and refit the best.
+
+        Parameters
+        ----------
+        X : array-like, DataFrame or sparse matrix
+            The features.
+        y : array-like, optional
+            The target.
+        **params
+            What scikit-learn passes on to the estimator's `fit`, the scorer and the splitter.
+
+        Returns
+        -------
+        self
+            The fitted search.
+        """
         machine, layout = this_machine(), None
         if self.layout is not None:
             layout = usable_layout(self.layout, machine if self.scheduler is None else None)
@@ -62,12 +77,64 @@ class _OnPlacedWorkers:
 
 
 class GridSearchCV(_OnPlacedWorkers, model_selection.GridSearchCV):  # type: ignore[misc]
-    """scikit-learn's `GridSearchCV` on placed workers, sharing xgboost's rounds and matrices.
+    """Cross-validate every combination of parameters, as scikit-learn's `GridSearchCV` does.
 
-    `layout` is a `Layout` or its id. Without one it picks its own, within `n_jobs` CPUs if that is
-    set, and `layout_` says which. A plain xgboost search may then run on threads of this process,
-    and one with nothing to share runs on joblib's workers.
-    `scheduler` is a Dask `Client`, an address or a scheduler file, to train on that cluster.
+    The scores are the same. It uses the whole machine, and trains once what candidates have in
+    common, such as the first rounds of xgboost or the first trees of a forest.
+
+    Parameters
+    ----------
+    estimator : estimator
+        Any estimator or Pipeline with scikit-learn's interface.
+    param_grid : dict or list of dict
+        The values to try for each parameter.
+    scoring : str, callable, list or dict, optional
+        How each fit is scored. By default, the estimator's own `score`.
+    n_jobs : int, optional
+        The most CPUs to use. Unlike in scikit-learn, None means all of them, as -1 does.
+    refit : bool, str or callable, default True
+        Whether to fit the best candidate on all rows, and how to choose it among several scores.
+    cv : int, splitter or iterable, optional
+        The folds. By default there are five.
+    verbose : int, default 0
+        How much to print.
+    pre_dispatch : int or str, default "2*n_jobs"
+        How many fits are sent ahead, where the search runs on joblib's workers.
+    error_score : "raise" or float, default nan
+        The score of a fit that fails.
+    return_train_score : bool, default False
+        Whether `cv_results_` also has the scores on the training rows.
+    layout : Layout or str, optional
+        The workers, threads and GPUs to train on, as in "8x2". By default one is chosen.
+    scheduler : distributed.Client, str or path, optional
+        A Dask cluster to train on: a client, an address or a scheduler file.
+
+    Attributes
+    ----------
+    cv_results_ : dict of ndarray
+        The parameters, scores, times and rank of each candidate.
+    best_estimator_ : estimator
+        The best candidate, fitted on all rows.
+    best_params_ : dict
+        Its parameters.
+    best_score_ : float
+        Its mean score over the folds.
+    layout_ : Layout
+        The layout that was used.
+
+    Notes
+    -----
+    It also has all the other attributes and methods of scikit-learn's class.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import make_classification
+    >>> from xgboost import XGBClassifier
+    >>> X, y = make_classification(300, random_state=0)
+    >>> from throughput import GridSearchCV
+    >>> search = GridSearchCV(XGBClassifier(), {"n_estimators": [5, 10, 20]}, cv=3).fit(X, y)
+    >>> search.cv_results_["mean_test_score"].shape
+    (3,)
     """
 
     def __init__(
@@ -90,7 +157,70 @@ class GridSearchCV(_OnPlacedWorkers, model_selection.GridSearchCV):  # type: ign
 
 
 class RandomizedSearchCV(_OnPlacedWorkers, model_selection.RandomizedSearchCV):  # type: ignore[misc]
-    """scikit-learn's `RandomizedSearchCV`, changed as `throughput.GridSearchCV` is."""
+    """Cross-validate random candidates, as scikit-learn's `RandomizedSearchCV` does.
+
+    The candidates and the scores are the same. It runs as `throughput.GridSearchCV` does.
+
+    Parameters
+    ----------
+    estimator : estimator
+        Any estimator or Pipeline with scikit-learn's interface.
+    param_distributions : dict or list of dict
+        A list of values, or a distribution with an `rvs` method, for each parameter.
+    n_iter : int, default 10
+        How many candidates to draw.
+    scoring : str, callable, list or dict, optional
+        How each fit is scored. By default, the estimator's own `score`.
+    n_jobs : int, optional
+        The most CPUs to use. Unlike in scikit-learn, None means all of them, as -1 does.
+    refit : bool, str or callable, default True
+        Whether to fit the best candidate on all rows, and how to choose it among several scores.
+    cv : int, splitter or iterable, optional
+        The folds. By default there are five.
+    verbose : int, default 0
+        How much to print.
+    pre_dispatch : int or str, default "2*n_jobs"
+        How many fits are sent ahead, where the search runs on joblib's workers.
+    random_state : int or RandomState, optional
+        The seed for drawing the candidates.
+    error_score : "raise" or float, default nan
+        The score of a fit that fails.
+    return_train_score : bool, default False
+        Whether `cv_results_` also has the scores on the training rows.
+    layout : Layout or str, optional
+        The workers, threads and GPUs to train on, as in "8x2". By default one is chosen.
+    scheduler : distributed.Client, str or path, optional
+        A Dask cluster to train on: a client, an address or a scheduler file.
+
+    Attributes
+    ----------
+    cv_results_ : dict of ndarray
+        The parameters, scores, times and rank of each candidate.
+    best_estimator_ : estimator
+        The best candidate, fitted on all rows.
+    best_params_ : dict
+        Its parameters.
+    best_score_ : float
+        Its mean score over the folds.
+    layout_ : Layout
+        The layout that was used.
+
+    Notes
+    -----
+    It also has all the other attributes and methods of scikit-learn's class.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import make_classification
+    >>> from xgboost import XGBClassifier
+    >>> X, y = make_classification(300, random_state=0)
+    >>> from scipy.stats import loguniform
+    >>> from throughput import RandomizedSearchCV
+    >>> space = {"learning_rate": loguniform(0.01, 0.3)}
+    >>> search = RandomizedSearchCV(XGBClassifier(n_estimators=5), space, n_iter=4).fit(X, y)
+    >>> list(search.best_params_)
+    ['learning_rate']
+    """
 
     def __init__(
         self,

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from typing import TYPE_CHECKING
 
 from throughput.errors import InputError, located
-from throughput.experiment.blocks import parse_layout
+from throughput.experiment.read import parse_layout
 from throughput.local import dashboard as dashboards
 from throughput.local.fork_server import Preload
-from throughput.local.supervisor import PoolPlan, start_supervisor
+from throughput.local.supervisor import PoolPlan, Supervisor
 from throughput.machine.environment import environment_kept
 from throughput.machine.resources import this_machine
 from throughput.records.layout import Layout
@@ -25,12 +25,30 @@ if TYPE_CHECKING:
 
 @contextmanager
 def cluster(layout: Layout | str, *, dashboard: str | None = "off") -> Iterator["Client"]:
-    """Yield a Dask client on workers that are placed as in a measurement.
+    """Start Dask workers that are placed as in a measurement, for as long as a `with` block lasts.
 
     Each worker runs one task at a time, with the layout's CPUs, thread variables and GPU. One that
-    dies is replaced. Inside the block this is Dask's default client, so joblib's backend finds it.
-    `dashboard` is "HOST:PORT", "off", or None for port 8787 or a free one. Its link, with the token
-    that it needs, is the client's `dashboard_link`.
+    dies is replaced.
+
+    Parameters
+    ----------
+    layout : Layout or str
+        The workers, their threads and their GPUs, as in "8x2".
+    dashboard : str or None, default "off"
+        "HOST:PORT", "off", or None for port 8787 or a free one. Its link, with the token that it
+        needs, is the client's `dashboard_link`.
+
+    Yields
+    ------
+    distributed.Client
+        Inside the block it is Dask's default client, so joblib's "dask" backend finds it.
+
+    Examples
+    --------
+    >>> import os, throughput
+    >>> with throughput.cluster("1x2") as client:
+    ...     client.submit(os.getenv, "OMP_NUM_THREADS").result()
+    '2'
     """
     import dask
 
@@ -39,8 +57,8 @@ def cluster(layout: Layout | str, *, dashboard: str | None = "off") -> Iterator[
     with ExitStack() as stack:
         listener = stack.enter_context(dashboards.listening(dashboard))
         with environment_kept():
-            plan = PoolPlan(Preload(), chosen, for_any_code=True)
-            supervisor = stack.enter_context(start_supervisor(machine, listener, plan))
+            plan = PoolPlan(Preload(), chosen, for_user_tasks=True)
+            supervisor = stack.enter_context(closing(Supervisor(machine, listener, plan)))
             client = supervisor.start_pool(chosen)
         if listener:
             dashboards.publish(

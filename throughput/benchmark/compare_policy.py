@@ -1,17 +1,16 @@
 """The order of trials when two experiments are compared: in pairs, until the answer is clear."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from throughput.analysis.comparison import judge
 from throughput.analysis.timings import key_of, timing_of
 from throughput.analysis.trial_log import TrialLog
-from throughput.benchmark.requests import layout_request
-from throughput.benchmark.skip_reasons import skip_reason
+from throughput.benchmark.requests import layout_request, skip_reason
 from throughput.benchmark.trial_loop import Step
 from throughput.placement import place
 from throughput.records.experiment import Grid
@@ -20,7 +19,7 @@ from throughput.records.machine import Machine
 
 # The verdicts are looked at after these multiples of the first count of pairs. Each look is a
 # chance of a false one, so they are few.
-MIN_PAIRS, LOOKS = 6, (1, 2, 4, 8)
+MIN_PAIRS, CHECKPOINTS = 6, (1, 2, 4, 8)
 
 
 class Side(NamedTuple):
@@ -31,14 +30,13 @@ class Side(NamedTuple):
 
 def shared_cells(*grids: Grid) -> list[tuple[Cell, Cell]]:
     a, b = (
-        {key_of(each.variants[cell.variant], cell.layout): cell for cell in each.cells}
-        for each in grids
+        {key_of(grid.variants[cell.variant], cell.layout): cell for cell in grid.cells}
+        for grid in grids
     )
     return [(cell, b[key]) for key, cell in a.items() if key in b]
 
 
-@dataclass
-class ComparePolicy:
+class ComparePolicy(Struct):
     sides: Sequence[Side]
     machine: Machine
     threshold: float
@@ -52,7 +50,7 @@ class ComparePolicy:
                 if cell not in shared:
                     yield Step.skip(cell, "the other experiment does not have it", run=number)
         first = max(MIN_PAIRS, *(side.grid.measure.repeats for side in self.sides))
-        for look in LOOKS:
+        for look in CHECKPOINTS:
             self._pairs_left = len(due) * (first * look - done)
             for repeat in range(done, first * look):
                 for pair in due:
@@ -82,9 +80,9 @@ class ComparePolicy:
         }
         for number in (0, 1) if repeat % 2 == 0 else (1, 0):
             (grid, log, gpu_problem), cell = self.sides[number], pair[number]
-            if log.ending(cell):
+            if log.fatal_trial(cell):
                 continue
-            if self.sides[1 - number].log.ending(pair[1 - number]) and repeat:
+            if self.sides[1 - number].log.fatal_trial(pair[1 - number]) and repeat:
                 continue
             baseline = grid.baseline(cell.variant)
             if not repeat and (why := skip_reason(cell, baseline, self.machine, log, gpu_problem)):

@@ -12,8 +12,7 @@ from throughput.analysis.results import GOOD_EFFICIENCY, Row
 from throughput.analysis.summary import cases, repeats_due, repeats_left
 from throughput.analysis.trial_log import TrialLog
 from throughput.analysis.verdict import POOR_EFFICIENCY, needs_controls
-from throughput.benchmark.requests import control_requests, layout_request
-from throughput.benchmark.skip_reasons import skip_reason
+from throughput.benchmark.requests import control_requests, layout_request, skip_reason
 from throughput.benchmark.trial_loop import Step
 from throughput.records.experiment import Grid
 from throughput.records.layout import ONE_GPU, Cell, Layout
@@ -56,8 +55,7 @@ class GridPolicy:
                 yield from self._controls(variant, rounds, repeats - 1)
 
     def title(self, step: Step) -> str:
-        title = self.grid.title(step.request.cell)
-        return title if step.request.kind == "layout" else f"{title}: {step.request.kind}"
+        return step.title(self.grid)
 
     def likely_layouts(self) -> list[Layout]:
         """Return the layouts to get ready for, the first one first."""
@@ -103,7 +101,7 @@ class GridPolicy:
         baseline = self.grid.baseline(variant)
         since = self._since(baseline)
         unpaired = [t for t in since if t.cell.variant == variant and t.status in ("ok", "cut")]
-        if not self.log.ending(baseline) and any(
+        if not self.log.fatal_trial(baseline) and any(
             t.invocation == self.invocation and t.request.kind == "layout" for t in unpaired
         ):
             yield Step(self._request(baseline, repeat))
@@ -140,7 +138,7 @@ class GridPolicy:
         return any(t.request.kind == "layout" and t.request.repeat > repeat for t in trials)
 
     def _baseline_is_stale(self, baseline: Cell) -> bool:
-        if self.log.ending(baseline):
+        if self.log.fatal_trial(baseline):
             return False
         since = [trial.wall_seconds for trial in self._since(baseline) if trial.wall_seconds]
         resumed = self.log.of(baseline)[-1].invocation != self.invocation

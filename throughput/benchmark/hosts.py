@@ -3,17 +3,19 @@
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from itertools import combinations
 from os import fsync
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol, TypeVar
+from typing import TYPE_CHECKING, Protocol, TypeVar, cast
+
+from msgspec.structs import replace
 
 from throughput.errors import InputError, MeasurementError
 from throughput.local.dashboard import Listener
 from throughput.local.inspection import Inspection, inspect_workload
-from throughput.local.supervisor import Work, scratch_folder, start_supervisor, writing_scratch
+from throughput.local.supervisor import Supervisor, TrialPlan, scratch_folder, writing_scratch
 from throughput.machine.resources import this_machine
+from throughput.observer import Observer
 from throughput.records.machine import Machine
 from throughput.records.trial import Request, Trial
 from throughput.remote.agent import Agent
@@ -33,7 +35,7 @@ _DATA_PART_BYTES = 2**25
 
 
 class Host(Protocol):
-    """A machine that runs trials. Its methods are called in the order that they are written."""
+    """A machine that runs trials. Call `machine`, `inspect` and `prepare`, and then `run`."""
 
     # Its name in the user's cluster, or None for this machine.
     name: str | None
@@ -44,31 +46,23 @@ class Host(Protocol):
         self, loader: WorkloadLoader, jobs: Sequence[Job], sample: "Dataset | None", timeout: float
     ) -> Inspection: ...
 
-    def prepare(self, work: Work) -> float | None:
+    def prepare(self, work: TrialPlan) -> float | None:
         """Get ready for trials, and return the seconds that the workload took to import."""
 
     def run(self, request: Request) -> Trial: ...
 
 
-class Hosts(Protocol):
-    """All the hosts of one measurement. The data that they are to use is saved in `scratch`."""
-
-    scratch: Path
-
-    def on_each(self, step: Callable[[Host], T]) -> dict[Host, T]: ...
-
-
-class LocalHost(Host, Hosts):
-    """This machine, for as long as `stack` is open. Its supervisor starts at once."""
+class LocalHost(Supervisor, Host):
+    """This machine, for as long as `stack` is open."""
 
     name = None
 
     def __init__(
         self, stack: ExitStack, machine: Machine, dashboard: Listener | None = None
     ) -> None:
-        self._stack, self._machine = stack, machine
-        self._supervisor = stack.enter_context(start_supervisor(machine, dashboard))
-        self.scratch = self._supervisor.scratch
+        super().__init__(machine, dashboard)
+        self._machine = machine
+        stack.callback(self.close)
 
     def on_each(self, step: Callable[[Host], T]) -> dict[Host, T]:
         return {self: step(self)}
@@ -80,12 +74,6 @@ class LocalHost(Host, Hosts):
         self, loader: WorkloadLoader, jobs: Sequence[Job], sample: "Dataset | None", timeout: float
     ) -> Inspection:
         return inspect_workload(loader, jobs, sample, timeout, self.scratch)
-
-    def prepare(self, work: Work) -> float | None:
-        return self._supervisor.prepare(work)
-
-    def run(self, request: Request) -> Trial:
-        return self._supervisor.run(request)
 
 
 class _AgentHost(LocalHost):
@@ -109,62 +97,56 @@ def _open_agent_host() -> Iterator[_AgentHost]:
         yield _AgentHost(stack, this_machine())
 
 
-class RemoteHost(Host):
+class RemoteHost(Agent, Host):
     """A cluster's host as the caller sees it."""
 
     name: str
 
-    def __init__(self, name: str, agent: Agent) -> None:
-        self.name, self.agent = name, agent
-
     def machine(self) -> Machine:
-        machine: Machine = self.agent.call("machine")
-        return machine
+        return cast(Machine, self.call("machine"))
 
     def inspect(
         self, loader: WorkloadLoader, jobs: Sequence[Job], sample: "Dataset | None", timeout: float
     ) -> Inspection:
-        self._loader: WorkloadLoader = self.agent.call("unpack_code", CodeBundle.of(loader))
-        inspection: Inspection = self.agent.call("inspect", self._loader, jobs, sample, timeout)
-        return inspection
+        self._loader: WorkloadLoader = self.call("unpack_code", CodeBundle.of(loader))
+        return cast(Inspection, self.call("inspect", self._loader, jobs, sample, timeout))
 
-    def prepare(self, work: Work) -> float | None:
+    def prepare(self, work: TrialPlan) -> float | None:
         if work.loader:
             data = self._send(work.loader.data) if work.loader.data else None
             work = work._replace(loader=replace(self._loader, data=data))
-        seconds: float | None = self.agent.call("prepare", work)
-        return seconds
+        return cast(float | None, self.call("prepare", work))
 
     def run(self, request: Request) -> Trial:
-        trial: Trial = self.agent.call("run", request)
-        return trial
+        return cast(Trial, self.call("run", request))
 
     def _send(self, path: Path) -> Path:
         with path.open("rb") as file:
             while part := file.read(_DATA_PART_BYTES):
-                copy: Path = self.agent.call("add_data", part)
+                copy: Path = self.call("add_data", part)
         return copy
 
 
-class ClusterHosts(Hosts):
+class ClusterHosts:
     """Does the same thing on every host of a cluster at once, and goes on without those that fail.
 
-    `problems` says what became of each host that has dropped out.
+    `problems` says what became of each host that has dropped out. The data that they are to use
+    is saved in `scratch`.
     """
 
     def __init__(
         self, stack: ExitStack, cluster: ClusterClient, workers: Sequence[WorkerInfo]
     ) -> None:
         self._cluster, self._workers = cluster, by_host(workers)
-        self._hosts = [RemoteHost(name, Agent(cluster, own)) for name, own in self._workers.items()]
+        self._hosts = [RemoteHost(cluster, own) for own in self._workers.values()]
         self._threads = ThreadPoolExecutor(len(self._hosts), "throughput")
         self.problems: dict[str, str] = {}
         self.scratch = stack.enter_context(scratch_folder())
         stack.callback(self.close)
 
-    def warnings(self) -> Iterator[str]:
+    def warn(self, observer: Observer) -> list[str]:
         """Warn of other work, and of containers or addresses that are really the same CPUs."""
-        yield from self._cluster.other_work()
+        warnings = list(self._cluster.other_work())
         cpus = {
             host: {
                 (worker.kernel_id, cpu)
@@ -176,13 +158,16 @@ class ClusterHosts(Hosts):
         }
         sharing = {host for a, b in combinations(cpus, 2) if cpus[a] & cpus[b] for host in (a, b)}
         if sharing:
-            yield (
+            warnings.append(
                 f"{listing(sorted(sharing))} share CPUs of one machine, so measuring them side by "
                 "side slows each. Give their workers CPUs of their own."
             )
+        for warning in warnings:
+            observer.warn(warning)
+        return warnings
 
     def open(self) -> None:
-        self.on_each(lambda host: host.agent.open(_open_agent_host))
+        self.on_each(lambda host: host.open(_open_agent_host))
 
     def on_each(
         self, step: Callable[[RemoteHost], T], meanwhile: Callable[[], None] = lambda: None
@@ -207,12 +192,12 @@ class ClusterHosts(Hosts):
         return results
 
     def close(self) -> None:
-        self._cluster.end_leases([lease for host in self._hosts for lease in host.agent.release()])
+        self._cluster.end_leases([lease for host in self._hosts for lease in host.release()])
         self._threads.shutdown()
 
     def _attempt(self, step: Callable[[RemoteHost], T], host: RemoteHost) -> T:
         try:
             return step(host)
         except BaseException:
-            self._cluster.end_leases(host.agent.release())
+            self._cluster.end_leases(host.release())
             raise

@@ -6,11 +6,10 @@ from itertools import product
 from msgspec.structs import replace
 
 from throughput.analysis.trial_log import TrialLog
-from throughput.benchmark.requests import PROBE_SECONDS, beyond_cache_bytes
-from throughput.benchmark.skip_reasons import USABLE_MEMORY_SHARE
+from throughput.benchmark.requests import PROBE_SECONDS, USABLE_MEMORY_SHARE, beyond_cache_bytes
 from throughput.benchmark.trial_loop import Step
 from throughput.errors import InputError, MeasurementError, located
-from throughput.experiment.blocks import resolve_count
+from throughput.experiment.read import resolve_count
 from throughput.local.fork_server import BARE_WORKER_BYTES
 from throughput.placement import place
 from throughput.records.layout import Cell, Layout
@@ -24,8 +23,9 @@ TIMEOUT_SECONDS = 600
 
 
 class ProbePolicy:
-    """With no sizes or no counts given, they are chosen from the machine's caches and cores.
+    """Measures each size at each process count.
 
+    With no sizes or no counts given, they are chosen from the machine's caches and cores.
     `notes` name the points that the memory has no room for.
     """
 
@@ -77,7 +77,7 @@ class ProbePolicy:
 
 
 def _usual_counts(machine: Machine) -> list[int]:
-    cores, cpus = max(1, int(machine.usable_cores)), max(1, int(machine.usable_cpus))
+    cores, cpus = machine.whole_cores, machine.whole_cpus
     doublings = (2**power for power in range(cores.bit_length()))
     return sorted({*doublings, cores, cpus})
 
@@ -87,5 +87,5 @@ def _usual_sizes(machine: Machine, processes: int) -> list[int]:
     largest = beyond_cache_bytes(machine, processes)
     sizes = {2**power for power in range(19, 31, 2) if 2**power <= largest // 2}
     if machine.caches and (edge := machine.caches[-1].size_bytes * 3 // 4) >= MIN_BYTES:
-        sizes = {each for each in sizes if not edge / 1.5 < each < edge * 1.5} | {edge}
+        sizes = {usual for usual in sizes if not edge / 1.5 < usual < edge * 1.5} | {edge}
     return sorted(sizes | {largest})

@@ -1,4 +1,4 @@
-"""Fills in a request from what `[measure]` says and what earlier trials showed."""
+"""Fills in a trial's request from what earlier trials showed, or says why it must be skipped."""
 
 from collections.abc import Sequence
 from itertools import count
@@ -7,11 +7,13 @@ from statistics import fmean, median
 from msgspec.structs import replace
 
 from throughput.analysis.trial_log import TrialLog
+from throughput.local.fork_server import BARE_WORKER_BYTES
 from throughput.placement import place
 from throughput.records.experiment import Measure
-from throughput.records.layout import Cell, Slot
+from throughput.records.layout import ONE_GPU, Cell, Slot
 from throughput.records.machine import Machine
-from throughput.records.trial import Cutoff, Request, Trial
+from throughput.records.trial import COPIES, CPU_LOAD, MEMORY_LOAD, Cutoff, Request, Trial
+from throughput.units import plural, size
 
 # A layout that is this many times slower than the baseline is cut short.
 CUTOFF_RATIO = 4
@@ -20,21 +22,23 @@ CONTROL_SECONDS, PROBE_SECONDS = 1.0, 0.25
 # flight. So each worker then finishes this many, as far as they fit in these seconds.
 _UNEVEN_MODELS, _UNEVEN_SECONDS = 10, 60
 
+USABLE_MEMORY_SHARE = 0.9
+
 
 def layout_request(
     measure: Measure, machine: Machine, log: TrialLog, cell: Cell, repeat: int
 ) -> Request:
     baseline = Cell(measure.baseline, cell.variant)
-    # Cores differ in speed and in the interrupts that they serve, so the baseline visits them all.
+    # Cores differ in speed and in the interrupts that they serve, so the baseline uses them all.
     turn = len(log.of(cell)) if cell == baseline else 0
-    earlier = log.whole(cell) + log.whole(cell, "race")
+    earlier = log.completed_or_raced(cell)
     latencies = [worker.seconds / worker.finished for trial in earlier for worker in trial.workers]
     cutoff, models = None, measure.models_per_worker
     uneven = log.uneven_latencies(baseline)
     if uneven:
         models = max(models, min(_UNEVEN_MODELS, int(_UNEVEN_SECONDS / fmean(uneven))))
     # A GPU is often far slower on small data, and that figure is just what is being asked for.
-    if cell != baseline and not cell.layout.gpus and (trials := log.whole(baseline)[-3:]):
+    if cell != baseline and not cell.layout.gpus and (trials := log.completed(baseline)[-3:]):
         usual = max([fmean(trial.seconds_per_model for trial in trials), *uneven])
         cutoff = cutoff_at(CUTOFF_RATIO * usual, trials)
     return Request(
@@ -65,7 +69,7 @@ def _next_index(last: Trial) -> int:
 def cutoff_at(seconds_per_model: float, baselines: Sequence[Trial]) -> Cutoff:
     """A warm-up is also allowed what the baseline's set-up and first model took."""
     warm_ups = [worker.warm_up for trial in baselines for worker in trial.workers]
-    first = max(each.setup_seconds + each.first_seconds for each in warm_ups)
+    first = max(warm_up.setup_seconds + warm_up.first_seconds for warm_up in warm_ups)
     return Cutoff(seconds_per_model, seconds_per_model + first)
 
 
@@ -79,12 +83,12 @@ def control_requests(layout: Request, machine: Machine, threads: int) -> list[Re
     beside = replace(control, slots=(first, *neighbours), stream_bytes=stream_bytes)
     probe = replace(beside, kind="probe", seconds=PROBE_SECONDS, usual_latency=None)
     # Contention that comes or goes in mid-round must not pass for a difference between neighbours.
-    # So each kind that may clear a cause lies between two trials that must both show it.
+    # So the CPU-only load runs between the copies and the memory load.
     return [
         replace(control, kind="alone", slots=(first,)),
-        replace(control, kind="twins"),
-        replace(beside, kind="spinners"),
-        replace(beside, kind="streamers"),
+        replace(control, kind=COPIES),
+        replace(beside, kind=CPU_LOAD),
+        replace(beside, kind=MEMORY_LOAD),
         replace(probe, slots=own + neighbours),
         replace(probe, slots=own[:1]),
     ]
@@ -99,7 +103,84 @@ def beyond_cache_bytes(machine: Machine, processes: int) -> int:
 
 def _per_thread(slots: list[Slot], threads: int) -> tuple[Slot, ...]:
     return tuple(
-        Slot((slot.cpus[at],) if len(slot.cpus) == threads else slot.cpus)
+        Slot((slot.cpus[thread],) if len(slot.cpus) == threads else slot.cpus)
         for slot in slots
-        for at in range(threads)
+        for thread in range(threads)
+    )
+
+
+def skip_reason(
+    cell: Cell, baseline: Cell, machine: Machine, log: TrialLog, gpu_problem: str | None
+) -> str | None:
+    one_gpu = Cell(ONE_GPU, cell.variant)
+    if cell.layout.gpus and (reason := _gpu_skip_reason(cell, one_gpu, machine, log, gpu_problem)):
+        return reason
+    return _memory_skip_reason(cell, one_gpu if cell.layout.gpus else baseline, machine, log)
+
+
+def _gpu_skip_reason(
+    cell: Cell, one_gpu: Cell, machine: Machine, log: TrialLog, gpu_problem: str | None
+) -> str | None:
+    layout, gpus = cell.layout, machine.gpus
+    if not gpus.cards:
+        return f"no usable GPU: {gpus.problem}"
+    if gpu_problem:
+        return gpu_problem
+    if layout.gpus > len(gpus.cards):
+        why = f" ({gpus.problem})" if gpus.problem else ""
+        return f"needs {plural(layout.gpus, 'GPU')}, and {len(gpus.cards)} can be used{why}"
+    cards = gpus.cards[: layout.gpus]
+    for card in cards:
+        if (
+            card.exclusive
+            and not gpus.mps
+            and layout.procs_per_gpu + (card.other_processes or 0) > 1
+        ):
+            return f"{card.uuid} is in exclusive mode, which allows one process unless MPS runs"
+
+    growth = [
+        reading.memory_bytes - reading.memory_before_bytes
+        for trial in log.completed_or_raced(one_gpu)
+        for reading in (trial.telemetry.gpus if trial.telemetry else ())
+        if reading.memory_bytes is not None and reading.memory_before_bytes is not None
+    ]
+    free = min((card.free_bytes for card in cards if card.free_bytes is not None), default=None)
+    if (
+        cell != one_gpu
+        and growth
+        and free is not None
+        and layout.procs_per_gpu * max(growth) > free
+    ):
+        return (
+            f"needs about {size(layout.procs_per_gpu * max(growth))} of GPU memory "
+            f"({size(max(growth))} a process), and {size(free)} is free"
+        )
+    return None
+
+
+def workers_that_fit(reference: Cell, machine: Machine, log: TrialLog) -> int:
+    """Return how many workers like those of a measured cell the memory has room for."""
+    shared, per_worker, _ = _memory_use(reference, log)
+    return max(1, int((USABLE_MEMORY_SHARE * machine.available_bytes - shared) // per_worker))
+
+
+def _memory_use(reference: Cell, log: TrialLog) -> tuple[int, int, bool]:
+    """Return the bytes that workers share, those of each, and whether they were measured."""
+    trials = log.completed_or_raced(reference)
+    if not (measured := [trial.memory for trial in trials if trial.memory]):
+        return 0, BARE_WORKER_BYTES, False
+    per_worker = max(1, *(memory.worker_bytes for memory in measured))
+    peak = max(memory.peak_bytes for memory in measured)
+    return peak - reference.layout.workers * per_worker, per_worker, True
+
+
+def _memory_skip_reason(cell: Cell, reference: Cell, machine: Machine, log: TrialLog) -> str | None:
+    shared, per_worker, measured = _memory_use(reference, log)
+    seen_to_fit = log.of(cell) or (measured and cell.layout.workers <= reference.layout.workers)
+    if seen_to_fit or cell.layout.workers <= workers_that_fit(reference, machine, log):
+        return None
+    needed = shared + cell.layout.workers * per_worker
+    return (
+        f"needs {'about' if measured else 'at least'} {size(needed)} "
+        f"of memory ({size(per_worker)} a worker), and {size(machine.available_bytes)} is available"
     )

@@ -1,26 +1,25 @@
 """The one set-up for measuring: read the data, check the workload, and get each host ready."""
 
-from dataclasses import replace
 from pathlib import Path
 from time import monotonic
 from typing import Any
 
-from msgspec.structs import replace as changed
+from msgspec.structs import replace
 
 from throughput.analysis.trial_log import TrialLog
 from throughput.benchmark.grid_policy import GridPolicy
-from throughput.benchmark.hosts import Host, Hosts
+from throughput.benchmark.hosts import ClusterHosts, Host, LocalHost
 from throughput.benchmark.trial_loop import OpenRun
 from throughput.benchmark.tune_policy import TunePolicy
 from throughput.errors import located
 from throughput.experiment.resume import require_same
-from throughput.experiment.setup import ExperimentSetup, sample_of
+from throughput.experiment.setup import ExperimentSetup
 from throughput.local.inspection import Inspection
-from throughput.local.supervisor import Work, writing_scratch
+from throughput.local.supervisor import TrialPlan, writing_scratch
 from throughput.machine.environment import environment_kept
 from throughput.records.run import Manifest
 from throughput.records.trial import Trial
-from throughput.store import RunWriter, read_run
+from throughput.store import RunWriter
 
 # What a budget must leave for writing the report.
 _REPORTING_SECONDS = 1.5
@@ -42,10 +41,10 @@ class BenchmarkSetup:
         self.manifests: dict[Host, Manifest] = {}
         self.inspections: dict[Host, Inspection] = {}
 
-    def inspect(self, hosts: Hosts, **manifest_fields: Any) -> None:
+    def inspect(self, hosts: LocalHost | ClusterHosts, **manifest_fields: Any) -> None:
         """Check the workload on each host, and save the data in the form that it needs."""
         setup, data = self._setup, self._data
-        sample, timeout = data and sample_of(data), setup.experiment.measure.timeout_seconds
+        sample, timeout = data and data.sample(), setup.experiment.measure.timeout_seconds
 
         def inspect(host: Host) -> tuple[ExperimentSetup, Inspection]:
             own = setup.on(host.machine())
@@ -57,9 +56,10 @@ class BenchmarkSetup:
         with located(setup.source):
             data = setup.reshaped(data, first.forms)
         for host, (own, inspection) in found.items():
-            summary = data.summary if data else None
-            manifest = own.manifest(summary, inspection.environment, first.fingerprint)
-            self.manifests[host] = changed(manifest, host=host.name, **manifest_fields)
+            manifest = own.manifest(
+                data.summary if data else None, inspection.environment, first.fingerprint
+            )
+            self.manifests[host] = replace(manifest, host=host.name, **manifest_fields)
             self.inspections[host] = inspection
         if data:
             self._data_file = hosts.scratch / "data"
@@ -80,7 +80,7 @@ class BenchmarkSetup:
             )
         else:
             policy = GridPolicy(grid, manifest.machine, log, invocation, inspection.gpu_problem)
-        work = Work(
+        work = TrialPlan(
             replace(self._setup.loader, data=self._data_file),
             tuple(policy.likely_layouts()),
             grid.variants,
@@ -89,15 +89,13 @@ class BenchmarkSetup:
         )
         startup_seconds = self._reading_seconds + (host.prepare(work) or 0)
         if not writer.begun:
-            writer.begin(changed(manifest, startup_seconds=startup_seconds))
+            writer.begin(replace(manifest, startup_seconds=startup_seconds))
         return policy, OpenRun(host, log, writer.append, invocation)
 
 
 def _earlier_trials(writer: RunWriter, manifest: Manifest) -> list[Trial]:
-    if not writer.begun:
+    if not (stored := writer.resume(Manifest)):
         return []
-    stored, trials = read_run(writer.folder)
     with located(writer.folder):
-        require_same(stored, manifest)
-    writer.drop_torn_line()
-    return trials
+        require_same(stored[0], manifest)
+    return stored[1]

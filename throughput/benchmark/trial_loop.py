@@ -6,8 +6,9 @@ from typing import NamedTuple, Protocol
 from msgspec.structs import replace
 
 from throughput.analysis.trial_log import TrialLog
+from throughput.records.experiment import Grid
 from throughput.records.layout import Cell
-from throughput.records.trial import Executor, Kind, Request, Trial
+from throughput.records.trial import CONTROLS, Executor, Kind, Request, Trial
 
 
 class Step(NamedTuple):
@@ -24,15 +25,19 @@ class Step(NamedTuple):
     def skip(cls, cell: Cell, reason: str, kind: Kind = "layout", run: int = 0) -> "Step":
         return cls(Request(kind, cell, 0, (), 0, 0, 0), reason, run)
 
+    def title(self, grid: Grid) -> str:
+        title, kind = grid.title(self.request.cell), self.request.kind
+        return title if kind == "layout" else f"{title}: {CONTROLS.get(kind, kind)}"
+
     def skipped_trial(self) -> Trial:
         return Trial(self.request, "skipped", self.skip_reason)
 
 
 class Policy(Protocol):
-    """Decides each step from the trial logs alone, which the loop adds to between two steps.
+    """Decides each step from the trial logs, which the loop adds to between two steps.
 
-    So the same trials always lead to the same next one, and a policy can be tested on a simulated
-    machine. To resume a run is just to start with a fuller log.
+    So a policy can be tested on a simulated machine, and to resume a grid is to start with a fuller
+    log. Only `tune`'s policy also reads the clock.
     """
 
     def steps(self) -> Iterator[Step]: ...

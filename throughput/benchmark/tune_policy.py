@@ -2,15 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from statistics import median_high
 
+from msgspec import Struct
 from msgspec.structs import replace
 
-from throughput.analysis.ranking import standings
+from throughput.analysis.ranking import race_times
 from throughput.analysis.trial_log import TrialLog
-from throughput.benchmark.requests import cutoff_at, layout_request
-from throughput.benchmark.skip_reasons import skip_reason, workers_that_fit
+from throughput.benchmark.requests import cutoff_at, layout_request, skip_reason, workers_that_fit
 from throughput.benchmark.trial_loop import Step
 from throughput.records.experiment import Grid
 from throughput.records.layout import ONE_GPU, Cell, Layout
@@ -21,12 +20,11 @@ RACE_SECONDS = 0.3
 # After one trial a layout this far behind is out. The margin shrinks with the root of the trials.
 MARGIN = 1.3
 MAX_RACES, MAX_FINALISTS = 6, 3
-# The shares of the budget by which exploring, and then racing, must end.
+# Exploring stops at 60% of the budget. Racing stops at 55%, so a long exploration leaves it none.
 EXPLORING_SHARE, RACING_SHARE = 0.6, 0.55
 
 
-@dataclass(frozen=True)
-class TunePolicy:
+class TunePolicy(Struct, frozen=True):
     grid: Grid
     machine: Machine
     log: TrialLog
@@ -37,22 +35,21 @@ class TunePolicy:
         budget = self.time_left()
         yield from self._explore(reserve=(1 - EXPLORING_SHARE) * budget)
         yield from self._race(reserve=(1 - RACING_SHARE) * budget)
-        times = None
-        while times != (times := standings(self.log)):  # A finalist that fails leaves them.
+        raced = None
+        # A finalist that fails leaves the race, and the next fastest then takes its place.
+        while raced != race_times(self.log):
+            raced = race_times(self.log)
             yield from self._finals()
-            if any(self.log.counted(cell) for cell in times if cell != self._baseline):
+            if any(self.log.counted(cell) for cell in raced if cell != self._baseline):
                 return
 
     def title(self, step: Step) -> str:
-        title = self.grid.title(step.request.cell)
-        return f"{title}: race" if step.request.kind == "race" else title
+        return step.title(self.grid)
 
     def likely_layouts(self) -> list[Layout]:
         """Return the layouts to get ready for, the first one first."""
-        return [
-            self._baseline.layout,
-            Layout(threads=min(2, max(1, int(self.machine.usable_cpus)))),
-        ]
+        threads = min(2, self.machine.whole_cpus)
+        return [self._baseline.layout, Layout(threads=threads)]
 
     def seconds_left(self) -> float:
         return max(1, self.time_left())
@@ -69,7 +66,7 @@ class TunePolicy:
             for line in list(lines):
                 if not self.log.of(cell := line[position], "race"):
                     # An answer needs one layout besides the baseline, whatever it costs.
-                    answered = len(standings(self.log)) > 1
+                    answered = len(race_times(self.log)) > 1
                     if answered and self.time_left() - self._cost(cell) < reserve:
                         return
                     yield self._race_trial(cell)
@@ -79,7 +76,7 @@ class TunePolicy:
     def _lines(self) -> list[list[Layout]]:
         """Return the ways to move away from a full machine, the likeliest winner of each first."""
         machine = self.machine
-        cores, cpus = max(1, int(machine.usable_cores)), max(1, math.ceil(machine.usable_cpus))
+        cores, cpus = machine.whole_cores, max(1, math.ceil(machine.usable_cpus))
         max_workers = min(cpus, workers_that_fit(self._baseline, machine, self.log))
         top = min(max_workers, cores)
         fewer = [round(top / 1.5**step) for step in range(12)]
@@ -90,24 +87,21 @@ class TunePolicy:
             Layout(min(max_workers, cpus // 2**power), 2**power)
             for power in range(1, cpus.bit_length())
         ]
-        mixes = [each for each in shared if each.threads > 1]
-        mixes += [each for each in wider if each.threads > cpus // max_workers]
+        mixes = [layout for layout in shared if layout.threads > 1]
+        mixes += [layout for layout in wider if layout.threads > cpus // max_workers]
         lines.append(mixes)
         if cpus >= 4 * max_workers:
             lines.append([Layout(top, 2)])
         if (cards := len(machine.gpus.cards)) and not self.gpu_problem:
-            per_gpu = [each for each in (1, 2, 4, 8) if each == 1 or cards * each <= cpus]
-            lines.insert(2, [ONE_GPU, *(Layout(cards * each, gpus=cards) for each in per_gpu)])
+            per_gpu = [count for count in (1, 2, 4, 8) if count == 1 or cards * count <= cpus]
+            lines.insert(2, [ONE_GPU, *(Layout(cards * count, gpus=cards) for count in per_gpu)])
         if self._baseline.layout.gpus:  # The program needs a GPU.
             lines = [line for line in lines if line and line[0].gpus]
         return [list(dict.fromkeys(line)) for line in lines if line]
 
     def _is_past_its_peak(self, line: list[Cell], position: int) -> bool:
-        times, layout, following = (
-            standings(self.log),
-            line[position].layout,
-            line[position + 1].layout,
-        )
+        times = race_times(self.log)
+        layout, following = line[position].layout, line[position + 1].layout
         if line[position] not in times:  # Fewer workers may yet fit, or work; more on a GPU won't.
             return bool(layout.gpus)
         seconds, leader = times[line[position]], min(times.values())
@@ -124,14 +118,14 @@ class TunePolicy:
     def _race(self, reserve: float) -> Iterator[Step]:
         """Give the next trial to the contender that has had the fewest."""
         while len(contenders := self._contenders()) > 1:
-            cell = min(contenders, key=lambda each: len(self.log.of(each, "race")))
+            cell = min(contenders, key=lambda contender: len(self.log.of(contender, "race")))
             tried = len(self.log.of(cell, "race"))
             if tried >= MAX_RACES or self.time_left() - self._cost(cell) < reserve:
                 return
             yield self._race_trial(cell)
 
     def _contenders(self) -> list[Cell]:
-        times = standings(self.log)
+        times = race_times(self.log)
         leader = min(times.values(), default=0)
         return [
             cell
@@ -144,7 +138,7 @@ class TunePolicy:
         """Take as many finalists as can have three repeats each, beside the baseline."""
         baseline = self._baseline
         finalists = [cell for cell in self._contenders() if cell != baseline][:MAX_FINALISTS]
-        references = [baseline] if baseline in standings(self.log) else []
+        references = [baseline] if baseline in race_times(self.log) else []
         while (
             finalists[1:]
             and MIN_REPEATS_FOR_INTERVAL * self._cost(*references, *finalists) > self.time_left()
@@ -155,7 +149,7 @@ class TunePolicy:
             references += {Cell(ONE_GPU)} - {*references, *finalists}
         for repeat in range(self.grid.measure.repeats):
             order = references + (finalists if repeat % 2 else finalists[::-1])
-            order = [cell for cell in order if not self.log.ending(cell)]
+            order = [cell for cell in order if not self.log.fatal_trial(cell)]
             if repeat and self._cost(*order) > self.time_left():
                 break
             for cell in order:
@@ -170,8 +164,8 @@ class TunePolicy:
             return Step.skip(cell, reason, "race")
         request = layout_request(self.grid.measure, self.machine, self.log, cell, repeat)
         cutoff = None
-        if not cell.layout.gpus and (baselines := self.log.whole(self._baseline, "race")):
-            cutoff = cutoff_at(2 * min(standings(self.log).values(), default=math.inf), baselines)
+        if not cell.layout.gpus and (baselines := self.log.completed(self._baseline, "race")):
+            cutoff = cutoff_at(2 * min(race_times(self.log).values(), default=math.inf), baselines)
         # Any first model is as fast as this "usual" one, so the warm-up is a single block.
         usual = request.timeout_seconds
         return Step(

@@ -10,38 +10,19 @@ from typing import NoReturn
 
 import click
 
-from throughput.cli.compare import compare
-from throughput.cli.grid import grid
-from throughput.cli.history import history
-from throughput.cli.import_table import import_table
-from throughput.cli.init import init
+from throughput.cli import experiments, reading
 from throughput.cli.output import BAD_INPUT, FAILED, INTERRUPTED, tell
-from throughput.cli.plan import plan
-from throughput.cli.predict import predict
-from throughput.cli.probe import probe
-from throughput.cli.report import report
-from throughput.cli.sweep import sweep
-from throughput.cli.tune import tune
 from throughput.errors import InputError, MeasurementError
 from throughput.version import __version__
 
-
-@click.group(
-    commands=[
-        init,
-        grid,
-        tune,
-        sweep,
-        predict,
-        probe,
-        report,
-        plan,
-        import_table,
-        compare,
-        history,
-    ],
-    context_settings={"help_option_names": ["-h", "--help"]},
+_COMMANDS = (
+    *(experiments.init, experiments.grid, experiments.tune, experiments.probe),
+    *(experiments.sweep, experiments.predict),
+    *(reading.report, reading.plan, reading.import_table, reading.compare, reading.history),
 )
+
+
+@click.group(commands=_COMMANDS, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="throughput")
 def commands() -> None:
     """Find how many workers, threads and GPUs train your models fastest."""

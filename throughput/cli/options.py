@@ -1,8 +1,9 @@
 """The arguments and options that several commands share."""
 
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,29 +13,34 @@ from throughput.data.remedies import Setting, UnclearData
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 
+PATH = click.Path(path_type=Path)
 DEFAULT_EXPERIMENT = "experiment.toml"
 
-experiment_argument = click.argument("experiment", default=DEFAULT_EXPERIMENT)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-out_option = click.option(
-    "--out",
-    metavar="RUN",
-    type=click.Path(path_type=Path),
-    help="The run's folder.  [default: a new one under reports/]",
-)
 resume_option = click.option(
     "--resume", is_flag=True, help="Finish the run in --out, or the latest one."
 )
 label_option = click.option("--label", help="A note to keep with the run.")
-dashboard_option = click.option(
-    "--dashboard",
-    metavar="HOST:PORT|off",
-    help="Where the dashboard listens.  [default: loopback, port 8787 or a free one]",
-)
 scheduler_option = click.option(
     "--scheduler",
     metavar="ADDRESS_OR_FILE",
     help="Use the workers of your own Dask cluster, and not this machine.",
+)
+_RUN_OPTIONS = (
+    click.argument("experiment", default=DEFAULT_EXPERIMENT),
+    click.option(
+        "--out",
+        metavar="RUN",
+        type=PATH,
+        help="The run's folder.  [default: a new one under reports/]",
+    ),
+    click.option(
+        "--dashboard",
+        metavar="HOST:PORT|off",
+        help="Where the dashboard listens.  [default: loopback, port 8787 or a free one]",
+    ),
+    scheduler_option,
+    json_option,
 )
 _READING_OPTIONS = (
     click.option(
@@ -51,11 +57,16 @@ _READING_OPTIONS = (
 )
 
 
-def reading_options(command: _Command) -> _Command:
-    """Add an option for each key of `[data]` that says how to read a file."""
-    for option in reversed(_READING_OPTIONS):
+def _adding(options: Sequence[Callable[[Any], Any]], command: _Command) -> _Command:
+    for option in reversed(options):
         command = option(command)
     return command
+
+
+# What `grid`, `tune` and `sweep` all take.
+run_options = partial(_adding, _RUN_OPTIONS)
+# An option for each key of `[data]` that says how to read a file.
+reading_options = partial(_adding, _READING_OPTIONS)
 
 
 @contextmanager

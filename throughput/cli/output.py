@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import click
 
 if TYPE_CHECKING:
-    from throughput.api.run import Run
+    from throughput.api.run import Run, Sweep
     from throughput.reporting.document import Block
 
 DONE, FAILED, BAD_INPUT, SLOWER, UNPROVEN, INTERRUPTED = 0, 1, 2, 3, 4, 130
@@ -28,8 +28,8 @@ def show(result: object, document: "Iterable[Block]", as_json: bool) -> None:
 def show_run(run: "Run", as_json: bool) -> None:
     """Print a run, and only then write its files, so that a full disk can't hide the answer."""
     show(run._summary, run._document(), as_json)
-    if run.path:
-        tell(f"Report: {run._write_reports()}")
+    if page := run._write_reports():
+        tell(f"Report: {page}")
 
 
 def status_of(run: "Run") -> int:
@@ -43,3 +43,10 @@ def tell(*lines: str) -> None:
     from throughput.reporting.terminal import printable
 
     click.echo(printable("\n".join(lines)), err=True)
+
+
+def show_sweep(result: "Sweep", as_json: bool) -> None:
+    from throughput.reporting.sweep_report import sweep_report
+
+    show(result._summary, sweep_report(result._summary), as_json)
+    result._write_table()

@@ -2,12 +2,11 @@
 
 import logging
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from time import monotonic
-from types import TracebackType
-from typing import Self
+from typing import Any
 
 import click
 from rich.console import Console
@@ -15,53 +14,21 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 from throughput.cli.output import tell
 from throughput.errors import MeasurementError
+from throughput.experiment.setup import RunOptions
 from throughput.observer import Observer
 from throughput.reporting.terminal import printable
 from throughput.units import duration
 
 
-class ProgressBar:
-    """Drawn between trials only, since a thread that redrew it would take CPU time from them.
+class _Terminal(Observer):
+    """The bar is drawn only when there is news, since a thread for it would slow the trials.
 
-    Where stderr is not a terminal, each trial gets a line.
+    It goes to stderr. Where that is not a terminal, each report gets a line.
     """
 
-    def __init__(self) -> None:
-        console = Console(stderr=True)
-        self._animated = console.is_interactive
-        self._bar = Progress(
-            BarColumn(bar_width=24),
-            TextColumn("{task.description}", markup=False),
-            console=console,
-            auto_refresh=False,
-            transient=True,
-            redirect_stdout=False,
-        )
-        self._task = self._bar.add_task("", total=1)
+    def __init__(self, bar: Progress, as_json: bool) -> None:
+        self._bar, self._task, self._as_json = bar, bar.add_task("", total=1), as_json
         self._start: float | None = None
-
-    def advance(self, title: str, seconds_left: float) -> None:
-        self._start = self._start or monotonic()
-        spent = monotonic() - self._start
-        share = spent / (spent + seconds_left)
-        text = f"{share:4.0%}  about {duration(seconds_left)} left  {printable(title)}"
-        if self._animated:
-            self._bar.start()
-            self._bar.update(self._task, completed=share, description=text, refresh=True)
-        else:
-            tell(text)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: type[BaseException] | BaseException | TracebackType | None) -> None:
-        if self._animated:
-            self._bar.stop()
-
-
-class _Terminal(Observer):
-    def __init__(self, bar: ProgressBar, as_json: bool) -> None:
-        self._bar, self._as_json = bar, as_json
         self.folder: Path | None = None
 
     def dashboard(self, link: str) -> None:
@@ -71,27 +38,45 @@ class _Terminal(Observer):
         self.folder = folder
 
     def progress(self, title: str, seconds_left: float) -> None:
-        self._bar.advance(title, seconds_left)
+        self._start = self._start or monotonic()
+        spent = monotonic() - self._start
+        share = spent / (spent + seconds_left)
+        text = f"{share:4.0%}  about {duration(seconds_left)} left  {printable(title)}"
+        if self._bar.console.is_interactive:
+            self._bar.start()
+            self._bar.update(self._task, completed=share, description=text, refresh=True)
+        else:
+            tell(text)
 
     def warn(self, text: str) -> None:
         tell(f"Warning: {text}")
 
 
 @contextmanager
-def watching(
-    resumable: list[str] | None, as_json: bool, **options: str | None
-) -> Iterator[Observer]:
-    """`resumable` is the command and its experiment, if it can go on with these `options`."""
+def showing_progress(
+    as_json: bool, resumable: Sequence[str] = (), **options: Any
+) -> Iterator[RunOptions]:
+    """Yield a command's options, with an observer that draws on the terminal.
+
+    `resumable` is the command and its own arguments, if it can go on after an interruption.
+    """
     # Dask would log a traceback for a lost connection, which is then reported in a sentence.
     for name in ("distributed.batched", "distributed.client", "tornado.application"):
         logging.getLogger(name).addFilter(lambda record: False)
-    with ProgressBar() as bar:
-        observer = _Terminal(bar, as_json)
-        try:
-            yield observer
-        except (KeyboardInterrupt, MeasurementError) as error:
-            if observer.folder and resumable:
-                flags = [part for k, v in options.items() if v for part in (f"--{k}", v)]
-                command = ["throughput", *resumable, *flags, "--out", str(observer.folder)]
-                error.add_note(f"Finished work is kept. Go on with: {shlex.join(command)} --resume")
-            raise
+    columns = BarColumn(bar_width=24), TextColumn("{task.description}", markup=False)
+    console = Console(stderr=True)
+    bar = Progress(
+        *columns, console=console, auto_refresh=False, transient=True, redirect_stdout=False
+    )
+    observer = _Terminal(bar, as_json)
+    try:
+        yield RunOptions(**options, observer=observer)
+    except (KeyboardInterrupt, MeasurementError) as error:
+        if observer.folder and resumable:
+            flags = ["--scheduler", options["scheduler"]] if options["scheduler"] else []
+            command = ["throughput", *resumable, *flags, "--out", str(observer.folder)]
+            error.add_note(f"Finished work is kept. Go on with: {shlex.join(command)} --resume")
+        raise
+    finally:
+        if console.is_interactive:
+            bar.stop()

@@ -1,6 +1,6 @@
-"""Data that is already in memory: a DataFrame, an array or a sparse matrix."""
+"""Data that is in memory, as a DataFrame or a matrix, and its other forms that estimators need."""
 
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -9,12 +9,14 @@ from scipy import sparse
 
 from throughput.data.cells import type_of
 from throughput.data.columns import RawTable, Values
-from throughput.data.dataset import Dataset, fingerprint, size_of
+from throughput.data.dataset import Dataset, fingerprint, require_memory, size_of
+from throughput.data.encode import encode, read_target
 from throughput.data.table import Table, read_table, typed_column
-from throughput.data.target import read_target
 from throughput.errors import InputError
 from throughput.records.experiment import DataSpec
 from throughput.records.run import Column, DataSummary
+
+Form = Literal["encoded", "dense", "filled", "quantities"]
 
 
 def from_arrays(X: Any, y: Any, spec: DataSpec) -> Dataset:
@@ -89,3 +91,52 @@ def _checked(X: Any, y: Any) -> tuple[Any, np.ndarray | None]:
     if y is not None and (y := np.asarray(y)).shape[:1] != X.shape[:1]:
         raise InputError(f"X has {X.shape[0]:,} rows, but y has the shape {y.shape}")
     return X, y[:, 0] if y is not None and y.shape[1:] == (1,) else y
+
+
+def reshape(data: Dataset, form: Form, available_bytes: int) -> Dataset:
+    """Convert once, before the data is shared, so that no model's time includes it."""
+    if form == "dense":
+        return _dense(data, available_bytes)
+    return {"encoded": _encoded, "filled": _filled, "quantities": _quantities}[form](data)
+
+
+def _encoded(data: Dataset) -> Dataset:
+    before = data.summary
+    X = data.X.set_axis([c.name for c in before.columns], axis=1) if before.columns else data.X
+    spec = DataSpec(task=before.task)
+    result = encode(table_of(X, data.y, spec), spec)
+    kept = {name: getattr(before, name) for name in ("target", "dropped_rows", "notes")}
+    result = replace(result, summary=replace(result.summary, **kept))
+    return result.noted("The estimator can't take text, so text was encoded as numbers.", result.X)
+
+
+def _quantities(data: Dataset) -> Dataset:
+    """Give a regressor the values of a target that was taken for classes."""
+    y = np.asarray(data.class_values, np.float32)[data.y]
+    return Dataset(data.X, y, replace(data.summary, task="regression", classes=None))
+
+
+def _dense(data: Dataset, available_bytes: int) -> Dataset:
+    if not sparse.issparse(data.X):
+        return data
+    require_memory(
+        "the dense matrix that this estimator needs",
+        2 * data.X.shape[0] * data.X.shape[1] * data.X.dtype.itemsize,
+        available_bytes,
+        'drop the columns with many categories, or set categorical = "native"',
+    )
+    return data.noted("The estimator needs dense input, so it was given that.", data.X.toarray())
+
+
+def _filled(data: Dataset) -> Dataset:
+    from sklearn.impute import SimpleImputer
+
+    if hasattr(data.X, "iloc"):
+        numbers = data.X.select_dtypes("number", exclude="timedelta")
+        gappy = numbers.loc[:, numbers.isna().any()]
+        whole = {name: float for name, column in gappy.items() if column.dtype.kind != "f"}
+        X = data.X.astype(whole).fillna(gappy.mean().fillna(0).to_dict())
+    else:
+        X = SimpleImputer(keep_empty_features=True).fit_transform(data.X)
+        X = X.tocsr() if sparse.issparse(X) else np.ascontiguousarray(X)
+    return data.noted("The estimator takes no missing values, so each became its column's mean.", X)

@@ -6,18 +6,20 @@ decision looks at the column's distinct values only.
 
 import re
 import unicodedata
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 from itertools import chain, count
 from typing import Any, Literal, NoReturn
 
 import numpy as np
 import pandas as pd
+from msgspec.structs import replace
+from pandas.tseries.api import guess_datetime_format
 
-from throughput.data import dates
 from throughput.data.columns import Values, folded
 from throughput.data.remedies import Setting, UnclearData
+from throughput.errors import InputError
 from throughput.records.experiment import DataSpec
 from throughput.records.run import ColumnType
 
@@ -40,6 +42,14 @@ _DECORATED_NUMBER = re.compile(
 )
 _NUMBER_WITH_UNIT = re.compile(rf"{_DECORATED_NUMBER.pattern}|{_DIGITS}\s?[^\W\d_][\w/²³°]{{0,5}}")
 
+_MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+DATE = re.compile(
+    r"(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4}"
+    r"|\d\d?[-/]\d\d?[-/]\d\d|\d\d\.\d\d\.\d\d"
+    rf"|\d\d?[- ]{_MONTH}[- ]\d{{2,4}}|{_MONTH} \d\d?,? \d{{4}})(?:[T ,] ?(.*))?"
+)
+TIME = re.compile(r"(\d\d?):([0-5]\d)(?::([0-5]\d(?:\.\d+)?))?(?i: ?([ap])m)?")
+
 
 def read_column(name: str, cells: Any, spec: DataSpec, kind: Kind = None) -> Values:
     """Type a column of a `RawTable`. Read as "categorical", "NA" is a category like any other."""
@@ -56,7 +66,7 @@ def read_column(name: str, cells: Any, spec: DataSpec, kind: Kind = None) -> Val
     cells = cells.infer_objects()
     own = type_of(cells)
     if own == "date" and kind != "categorical":
-        return Values(name, "date", dates.days(cells))
+        return Values(name, "date", days(cells))
     if own in ("number", "boolean") and (may_be_number or kind == "boolean"):
         numbers = cells.to_numpy(float, na_value=np.nan)
         if cells.dtype.kind == "f" or not (np.abs(numbers) > 2**53).any():
@@ -172,7 +182,7 @@ class _Distinct:
             return None
         if decorated:
             self._refuse(decorated, "is not a plain number; save the column as plain numbers")
-        rivals = [each for each in readings.values() if len(each) == len(numbers)]
+        rivals = [reading for reading in readings.values() if len(reading) == len(numbers)]
         if unsure := [text for text in numbers if rivals[-1].get(text) != numbers[text]]:
             mark = "," if "," in unsure[0] else "."
             remedy = f"set {Setting('thousands', mark)} or {Setting('decimal', mark)}"
@@ -188,33 +198,33 @@ class _Distinct:
         return replace(column, decimal=decimal if len(rivals) == 1 else None)
 
     def _dates(self, texts: list[str]) -> Values | None:
-        times = {text: time for text in texts if (time := dates.TIME.fullmatch(text))}
+        times = {text: time for text in texts if (time := TIME.fullmatch(text))}
         given = [self._spec.date_format] if self._spec.date_format else []
-        if given and len(days := dates.parse_dates(texts, given[0])) == len(texts):
-            return replace(self._typed("date", days), date_format=given[0])
+        if given and len(parsed := parse_dates(texts, given[0])) == len(texts):
+            return replace(self._typed("date", parsed), date_format=given[0])
         if self._mostly(times, texts):
             self._require_all(texts, times, "a time")
             short = [text for text, time in times.items() if not time[3] and not time[4]]
             if short and any(time[3] for time in times.values()):
                 self._refuse(short, "may be hours or minutes; write every time as in 0:59:59")
-            return self._typed("date", {text: dates.time_of_day(times[text]) for text in times})
-        if not self._mostly(dated := list(filter(dates.DATE.fullmatch, texts)), texts):
+            return self._typed("date", {text: time_of_day(times[text]) for text in times})
+        if not self._mostly(dated := list(filter(DATE.fullmatch, texts)), texts):
             return None
 
-        forms = ["ISO8601", *(given or dates.guess_formats(dated))]
-        readings = {form: dates.parse_dates(dated, form) for form in forms}
-        form, days = max(readings.items(), key=lambda pair: len(pair[1]))
-        if unread := [text for text in dated if text not in days]:
+        forms = ["ISO8601", *(given or guess_formats(dated))]
+        readings = {form: parse_dates(dated, form) for form in forms}
+        form, parsed = max(readings.items(), key=lambda pair: len(pair[1]))
+        if unread := [text for text in dated if text not in parsed]:
             example = Setting("date_format", "%d/%m/%y")
             problem = f"is not a date with one reading; set its form, as in {example} (%y is "
             self._refuse(unread, f"{problem}1969 to 2068), or write it as in 1955-01-31", example)
-        self._require_all(texts, days, "a date")
+        self._require_all(texts, parsed, "a date")
         for other, theirs in readings.items():
-            if len(theirs) == len(days) and theirs != days:
+            if len(theirs) == len(parsed) and theirs != parsed:
                 first = Setting("date_format", form)
                 problem = f'may have its day or its month first; set {first} or "{other}"'
                 self._refuse(dated, problem, first)
-        return replace(self._typed("date", days), date_format=form if "%" in form else None)
+        return replace(self._typed("date", parsed), date_format=form if "%" in form else None)
 
     def _require_all(self, texts: list[str], understood: Collection[str], what: str) -> None:
         for missing in _missing(texts, understood):
@@ -242,7 +252,7 @@ class _Distinct:
 
     def _mostly(self, some: Collection[str], texts: Collection[str]) -> bool:
         """Judge by rows and by distinct values, since most rows may hold one word for missing."""
-        rows, all_rows = (sum(self._counts[text] for text in each) for each in (some, texts))
+        rows, all_rows = (sum(self._counts[text] for text in group) for group in (some, texts))
         return rows > all_rows / 2 or (len(texts) > _MANY and len(some) > 0.9 * len(texts))
 
     def _categories(self, texts: Collection[str]) -> Values:
@@ -255,3 +265,46 @@ class _Distinct:
         lookup = np.array([*(values.get(text, np.nan) for text in self._texts), np.nan])
         by_use = sorted(values, key=self._counts.__getitem__) if spelled else []
         return Values(self._name, kind, lookup[self._codes], (), {values[t]: t for t in by_use})
+
+
+def days(moments: Any) -> np.ndarray:
+    """Return a Series of durations as days, or of datetimes as days since 1970, in UTC."""
+    if moments.dtype.kind == "m":
+        return np.asarray(moments / pd.Timedelta(days=1))
+    utc = pd.to_datetime(moments, utc=True).dt.tz_localize(None).to_numpy("datetime64[us]")
+    return np.asarray((utc - np.datetime64(0, "us")) / np.timedelta64(1, "D"))
+
+
+def parse_dates(texts: Sequence[str], form: str) -> dict[str, float]:
+    """Return the days of each date in this form, which any time of day may follow."""
+    # pandas would read UTC+2 as POSIX does, which is two hours behind.
+    cells = pd.Series(texts, dtype=object).str.replace(r"(UTC|GMT)(?=[-+])", "", regex=True)
+    try:
+        moments = pd.to_datetime(cells, format=form, errors="coerce", utc=True)
+    except (ValueError, re.error) as error:
+        raise InputError(f'date_format: {error}; write one like "%d/%m/%Y"') from None
+    if np.isnan(values := days(moments)).any():
+        parts = cells.str.extract(f"^{DATE.pattern}$")
+        dates = pd.to_datetime(parts[0], format=form, errors="coerce", utc=True)
+        clocks = "1970-01-01 " + parts[1].fillna("00:00")
+        times = pd.to_datetime(clocks, format="mixed", errors="coerce", utc=True)
+        values = np.where(np.isnan(values), days(dates) + days(times), values)
+    return {text: day for text, day in zip(texts, values, strict=True) if not np.isnan(day)}
+
+
+def guess_formats(texts: Sequence[str]) -> list[str]:
+    """Return each format that dates could be in. There is none for a year of two digits."""
+    if all(re.match(rf"(\d\d?[- ]{_MONTH}|{_MONTH} \d\d?,?)[- ]\d{{4}}", text) for text in texts):
+        return ["mixed"]  # A month's name leaves no doubt.
+    date = DATE.sub(r"\1", texts[0], count=1)
+    with warnings.catch_warnings(action="ignore"):  # It warns when only one order is possible.
+        guesses = [guess_datetime_format(date, dayfirst) for dayfirst in (True, False)]
+    return [form for form in dict.fromkeys(guesses) if form and not re.match("%Y.%d", form)]
+
+
+def time_of_day(time: re.Match[str]) -> float:
+    """Return a match of TIME as a fraction of a day."""
+    hours, minutes, seconds = (float(part or 0) for part in time.groups()[:3])
+    if half := time[4]:
+        hours = hours % 12 + 12 * (half.lower() == "p")
+    return (hours * 3600 + minutes * 60 + seconds) / 86400

@@ -3,11 +3,12 @@
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
+from msgspec import Struct
+from msgspec.structs import replace
 
 from throughput.errors import InputError, suggest
 from throughput.records.experiment import DataSpec
@@ -30,8 +31,7 @@ class RawTable(NamedTuple):
         return cls(list(map(str, frame)), [column for _, column in frame.items()], spec)
 
 
-@dataclass(frozen=True)
-class Values:
+class Values(Struct, frozen=True):
     """Floats with NaN for missing or, if categorical, codes into sorted `levels` with -1.
 
     `spellings` has the user's own text for values such as "Y" and "007". `decimal` and
@@ -42,7 +42,7 @@ class Values:
     type: ColumnType
     array: np.ndarray
     levels: Sequence[str] = ()
-    spellings: Mapping[float, str] = field(default_factory=dict)
+    spellings: Mapping[float, str] = {}
     decimal: str | None = None
     date_format: str | None = None
 
@@ -50,11 +50,19 @@ class Values:
     def missing(self) -> np.ndarray:
         return self.array < 0 if self.type == "categorical" else np.isnan(self.array)
 
-    def where(self, keep: np.ndarray) -> Self:
+    def for_pandas(self) -> Any:
+        """Return the values as a Categorical, as datetimes, or as floats."""
+        if self.type == "categorical":
+            return pd.Categorical.from_codes(self.array, self.levels)
+        if self.type == "date":
+            return np.round(self.array * 86_400e6).astype("datetime64[us]")
+        return self.array
+
+    def where(self, kept_rows: np.ndarray) -> Self:
         """Keep some rows, and only the levels that occur in them."""
         if self.type != "categorical":
-            return replace(self, array=self.array[keep])
-        kept = pd.Categorical.from_codes(self.array[keep], self.levels).remove_unused_categories()
+            return replace(self, array=self.array[kept_rows])
+        kept = self.for_pandas()[kept_rows].remove_unused_categories()
         return replace(self, array=kept.codes.astype(np.int32), levels=list(kept.categories))
 
 
@@ -66,8 +74,8 @@ def folded(name: str) -> str:
 def find_column(names: Sequence[str], wanted: str | int, key: str) -> int:
     """Return the position of a column given by name, or by its number from 1."""
     text = str(wanted).strip()
-    matches = [at for at, name in enumerate(names) if name == text] or [
-        at for at, name in enumerate(names) if folded(name) == folded(text)
+    matches = [index for index, name in enumerate(names) if name == text] or [
+        index for index, name in enumerate(names) if folded(name) == folded(text)
     ]
     if isinstance(wanted, int) or (not matches and re.fullmatch(r"[0-9]{1,9}", text)):
         if not 1 <= int(text) <= len(names):
@@ -76,6 +84,6 @@ def find_column(names: Sequence[str], wanted: str | int, key: str) -> int:
     if not matches:
         raise InputError(f'{key}: there is no column "{text}"; {suggest(text, names)}')
     if len(matches) > 1:
-        numbers = " and ".join(str(at + 1) for at in matches)
+        numbers = " and ".join(str(index + 1) for index in matches)
         raise InputError(f'{key}: columns {numbers} are all called "{text}"; give its number')
     return matches[0]

@@ -2,12 +2,12 @@
 
 import hashlib
 import os
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from msgspec.structs import replace as changed
+from msgspec import Struct
+from msgspec.structs import replace
 from scipy import sparse
 
 from throughput.errors import InputError
@@ -17,8 +17,7 @@ from throughput.units import size
 HOLD_OUT_SHARE = 0.2
 
 
-@dataclass(frozen=True)
-class Dataset:
+class Dataset(Struct, frozen=True):
     """`X` is an array, a CSR matrix or a DataFrame. `y` is an array, or None."""
 
     X: Any
@@ -30,7 +29,7 @@ class Dataset:
     def noted(self, note: str, X: Any) -> Self:
         """Return the same data in another form, with a note that says so."""
         notes = (*self.summary.notes, note)
-        return replace(self, X=X, summary=changed(self.summary, notes=notes, size_bytes=size_of(X)))
+        return replace(self, X=X, summary=replace(self.summary, notes=notes, size_bytes=size_of(X)))
 
     def take(self, rows: slice | np.ndarray) -> Self:
         """Select rows. A slice is a view, which keeps mapped data shared."""
@@ -53,6 +52,10 @@ class Dataset:
             repeated = pd.Series(self.y[order]).duplicated().to_numpy()
             order = np.concatenate([order[~repeated], order[repeated]])
         return order
+
+    def sample(self, rows: int = 500) -> Self:
+        """Take a few rows to try a workload on, led by one with a missing value if there is any."""
+        return self.take(np.concatenate([rows_with_gaps(self.X)[:1], self.mixed_order()[:rows]]))
 
     def save(self, path: Path) -> None:
         import joblib
@@ -93,6 +96,16 @@ def _take(X: Any, rows: slice | np.ndarray) -> Any:
     return view
 
 
+def rows_with_gaps(X: Any) -> np.ndarray:
+    """Return a row with a missing value in each column that has any or, if sparse, one in all."""
+    import pandas as pd
+
+    if sparse.issparse(X):
+        return np.searchsorted(X.indptr, np.flatnonzero(pd.isna(X.data))[:1], side="right") - 1
+    missing = np.asarray(pd.isna(X)).reshape(X.shape[0], -1)
+    return np.unique(missing.argmax(axis=0)[missing.any(axis=0)])
+
+
 def size_of(X: Any) -> int:
     if hasattr(X, "iloc"):
         return int(X.memory_usage().sum())
@@ -103,7 +116,7 @@ def size_of(X: Any) -> int:
 def fingerprint(*matrices: Any) -> str:
     """Hash values and shapes. Column names and the file's spelling play no part."""
     digest = hashlib.sha256()
-    for matrix in (each for each in matrices if each is not None):
+    for matrix in (given for given in matrices if given is not None):
         digest.update(repr(matrix.shape).encode())
         if sparse.issparse(matrix):
             parts = [matrix.data, matrix.indices, matrix.indptr]

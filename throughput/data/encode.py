@@ -1,4 +1,4 @@
-"""Turns typed columns into a feature matrix, and a table into the dataset that is timed."""
+"""Turns a typed table into the dataset that is timed: a feature matrix, its labels and its task."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,12 +11,16 @@ from throughput.data.columns import Values
 from throughput.data.dataset import Dataset, fingerprint, size_of
 from throughput.data.remedies import Setting
 from throughput.data.table import Table
-from throughput.data.target import read_target
 from throughput.errors import InputError
-from throughput.records.experiment import DataSpec
+from throughput.records.experiment import DataSpec, Task
 from throughput.records.run import Column, DataSummary
 
 _ID_NOTE = '"{}" looks like an id: nearly every row has its own value. Leave it out with {}.'
+
+MIN_ROWS = 5
+MAX_CLASSES = 1000
+# Whole numbers with up to this many distinct values are taken for classes.
+MAX_INFERRED_CLASSES = 20
 
 
 def encode(table: Table, spec: DataSpec, dtype: Any = np.float32) -> Dataset:
@@ -53,8 +57,10 @@ def summarise_columns(table: Table, one_hot: bool) -> tuple[Column, ...]:
     if table.matrix is None and all(column.missing.all() for column in table.features):
         raise InputError("there is no column with values besides the target; a model needs one")
     return tuple(
-        Column(each.name, each.type, width_of(each) if one_hot else 1, int(each.missing.sum()))
-        for each in table.features
+        Column(
+            column.name, column.type, width_of(column) if one_hot else 1, int(column.missing.sum())
+        )
+        for column in table.features
     )
 
 
@@ -85,3 +91,35 @@ def _coded(column: Values, dtype: Any) -> Any:
     if column.type != "categorical":
         return column.array.astype(dtype)
     return pd.Categorical.from_codes(column.array, np.arange(len(column.levels)))
+
+
+def read_target(column: Values, task: Task | None) -> tuple[np.ndarray, Task, int | None]:
+    """Return the labels, the task and the number of classes. Classes count from 0, in order."""
+    where = f'the target "{column.name}"' if column.name else "the target"
+    if (rows := len(column.array)) < MIN_ROWS:
+        raise InputError(f"{where} has a value in {rows} rows; at least {MIN_ROWS} are needed")
+    distinct, codes = np.unique(column.array, return_inverse=True)
+    if len(distinct) == 1:
+        raise InputError(f"{where} has only one class; choose a column that varies")
+
+    task = task or _infer(column, distinct)
+    if task == "regression":
+        if column.type == "categorical":
+            raise InputError(f"{where} is text, so a regression is not possible")
+        return column.array, task, None
+    if task == "binary" and len(distinct) > 2:
+        raise InputError(f'{where} has {len(distinct):,} values; use task = "multiclass"')
+    if len(distinct) > min(MAX_CLASSES, max(MAX_INFERRED_CLASSES, len(codes) // 2)):
+        raise InputError(
+            f"{where} has {len(distinct):,} classes in {len(codes):,} rows (the limits are "
+            f"{MAX_CLASSES:,}, and half of the rows); check that it is the right column"
+        )
+    return codes.astype(np.int32), task, len(distinct)
+
+
+def _infer(column: Values, distinct: np.ndarray) -> Task:
+    if len(distinct) == 2:
+        return "binary"
+    whole = column.type == "number" and bool((distinct == np.round(distinct)).all())
+    few = len(distinct) <= min(MAX_INFERRED_CLASSES, len(column.array) // 2)
+    return "multiclass" if column.type == "categorical" or (whole and few) else "regression"

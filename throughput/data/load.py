@@ -1,22 +1,25 @@
-"""Loads whatever a `[data]` section names."""
+"""Loads whatever a `[data]` section names: a file, the bundled flights, or a synthetic matrix."""
 
+import io
 import math
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import pandas as pd
 from msgspec import to_builtins
+from msgspec.structs import replace
+from scipy import sparse
 
-from throughput.data import builtin
-from throughput.data.columns import RawTable, folded
-from throughput.data.delimited import read_delimited
-from throughput.data.libsvm import libsvm_batches, looks_like_libsvm, read_libsvm
-from throughput.data.plain_text import read_text
-from throughput.data.table import Table, read_table
+from throughput.data.columns import RawTable, Values, folded
+from throughput.data.dataset import require_memory
+from throughput.data.table import LARGEST, Table, read_table
+from throughput.data.text import read_delimited, read_text
 from throughput.errors import InputError, located
-from throughput.records.experiment import DataSpec
+from throughput.records.experiment import DataSpec, Synthetic, Task
 
 _SOURCES = ("builtin", "path", "synthetic")
 _ANY_KEYS = {"task", "categorical", "positive"}
@@ -28,6 +31,10 @@ _KEYS = {
     "libsvm": _ANY_KEYS | {"path", "format", "target", "skip_rows", "encoding"},
     "Parquet": _TABLE_KEYS | {"path", "format", "missing", "decimal", "thousands", "date_format"},
 }
+
+_SYNTHETIC_CLASSES = {"binary": 2, "multiclass": 5, "regression": None}
+
+MAX_FEATURES = 50_000_000
 
 
 def load_table(
@@ -41,8 +48,8 @@ def load_table(
         _check_keys(spec, source)
         with located(f"data.{source}"):
             if spec.synthetic:
-                return builtin.synthetic(spec.synthetic, spec.task or "binary", available_bytes)
-            return read_table(builtin.flights(spec), split_by)
+                return _synthetic(spec.synthetic, spec.task or "binary", available_bytes)
+            return read_table(_flights(spec), split_by)
     with located(spec.path):
         path, target = folder / Path(spec.path).expanduser(), folded(str(spec.target))
         _check_keys(spec, kind := format_of(path, spec))
@@ -102,3 +109,72 @@ def joined(batches: Iterator[RawTable]) -> RawTable:
 def _check_keys(spec: DataSpec, source: str) -> None:
     if source in _KEYS and (stray := sorted(set(to_builtins(spec)) - _KEYS[source])):
         raise InputError(f"data.{stray[0]}: this does not apply to {source} data; remove it")
+
+
+def _flights(spec: DataSpec) -> RawTable:
+    path = Path(__file__).with_name("flights.csv.xz")
+    frame = pd.read_csv(path, dtype="category", keep_default_na=False)
+    return RawTable.of_frame(frame, replace(spec, target=spec.target or "delayed"))
+
+
+def _synthetic(shape: Synthetic, task: Task, available_bytes: int) -> Table:
+    """Draw normal features, and a noisy target of the first few that trees and lines can learn."""
+    needed_bytes = 8 * shape.rows * (shape.features + 4)  # The matrix, and its shuffled copy.
+    require_memory("the matrix", needed_bytes, available_bytes, "use fewer rows or features")
+    random = np.random.default_rng(0)
+    X = random.standard_normal((shape.rows, shape.features), dtype=np.float32)
+    # Column by column, because a matrix product's rounding would depend on the BLAS kernel.
+    y = X[:, 0] * X[:, -1] + random.standard_normal(shape.rows, dtype=np.float32)
+    for column, weight in enumerate(
+        random.standard_normal(min(shape.features, 10), dtype=np.float32)
+    ):
+        y += weight * X[:, column]
+    if classes := _SYNTHETIC_CLASSES[task]:
+        y = np.digitize(y, np.quantile(y, np.arange(1, classes) / classes))
+    return Table([], Values("", "number", y.astype(float)), matrix=X)
+
+
+def looks_like_libsvm(text: str) -> bool:
+    lines = [line.split("#")[0].strip() for line in text.split("\n", 20)[:20]]
+    pattern = r"[-+\d.eE]+(\s+(\d+|qid):[^\s,;:]+)*"
+    return any(":" in line for line in lines) and all(
+        re.fullmatch(pattern, line) for line in lines if line
+    )
+
+
+def libsvm_batches(pieces: Iterable[str]) -> Iterator[tuple[Any, np.ndarray]]:
+    """Yield matrices with their labels. A pair's index is its column, so column 0 may be empty."""
+    from sklearn.datasets import load_svmlight_file
+
+    for piece in pieces:
+        try:
+            X, y, queries = load_svmlight_file(
+                io.BytesIO(piece.encode()), zero_based=True, query_id=True
+            )
+        except (ValueError, OverflowError) as error:
+            raise InputError(
+                f"this is not valid libsvm ({error}); each line needs one label, then index:value "
+                "pairs in rising order"
+            ) from None
+        if len(queries):
+            raise InputError("qid: marks data for ranking, which is not supported; remove it")
+        if X.shape[1] > MAX_FEATURES + 1:
+            raise InputError(f"{X.shape[1] - 1:,} features, and the limit is {MAX_FEATURES:,}")
+        yield X, y
+
+
+def read_libsvm(pieces: Iterable[str]) -> Table:
+    matrices, labels = zip(*libsvm_batches(pieces), strict=True)
+    for matrix in matrices:
+        matrix.resize(matrix.shape[0], max(other.shape[1] for other in matrices))
+    X = sparse.vstack(matrices, "csr")
+    if X.nnz == 0:
+        raise InputError("the file has no index:value pairs; check that it is libsvm")
+    if (huge := np.abs(X.data) > LARGEST).any():
+        row = np.searchsorted(X.indptr, huge.argmax(), side="right")
+        raise InputError(f"data row {row} has a value too large for a model; remove it")
+    first_index = min(1, int(X.indices.min()))
+    # SciPy makes the indices 32-bit where they fit, as most estimators need.
+    X = sparse.csr_matrix((X.data, X.indices - first_index, X.indptr))
+    target = Values("", "number", np.concatenate(labels))
+    return Table([], target, matrix=X, first_index=first_index).labelled()

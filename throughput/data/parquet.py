@@ -11,7 +11,7 @@ import pandas as pd
 
 from throughput.data.columns import RawTable
 from throughput.data.dataset import require_memory
-from throughput.data.plain_text import PEAK_BYTES_PER_CELL, SAMPLE_REMEDY
+from throughput.data.text import PEAK_BYTES_PER_CELL, SAMPLE_REMEDY
 from throughput.errors import InputError
 from throughput.records.experiment import DataSpec
 from throughput.units import natural_order

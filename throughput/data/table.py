@@ -1,13 +1,13 @@
 """A typed table: the features, the target and any weights, picked by name from raw columns."""
 
 import re
-from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-from msgspec.structs import asdict
+from msgspec import Struct
+from msgspec.structs import asdict, replace
 
 from throughput.data.cells import Kind, read_column
 from throughput.data.columns import RawTable, Values, find_column
@@ -22,8 +22,7 @@ _UNNAMED = re.compile(r"|Unnamed: [\d.]+")
 _INDEX = re.compile(r"Unnamed: 0(\.\d+)?|__index_level_\d+__|__null_dask_index__")
 
 
-@dataclass(frozen=True)
-class Table:
+class Table(Struct, frozen=True):
     """Data that comes as a `matrix` has no `features`. A libsvm file's count from `first_index`.
 
     `split_by` is the column that a sweep's folds follow. `ids` are features that look like ids.
@@ -36,7 +35,7 @@ class Table:
     matrix: Any = None
     first_index: int | None = None
     file_columns: int = 0
-    ids: list[str] = field(default_factory=list)
+    ids: list[str] = []
     dropped_rows: int = 0
     notes: tuple[str, ...] = ()
 

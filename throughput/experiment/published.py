@@ -14,7 +14,7 @@ from throughput.data.columns import RawTable, Values
 from throughput.data.load import format_of, joined, read_batches
 from throughput.data.table import read_columns
 from throughput.errors import InputError, located
-from throughput.experiment.blocks import parse_layout
+from throughput.experiment.read import parse_layout
 from throughput.records.experiment import DataSpec
 from throughput.records.layout import Variant
 from throughput.records.run import Reported

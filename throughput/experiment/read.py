@@ -1,19 +1,24 @@
-"""Reads an experiment and resolves it for a machine."""
+"""Reads an experiment, and expands its `[[grid]]` blocks into the variants and cells of a machine.
+
+A count may be written in terms of the machine: `cores`, `2*cpus`, `cores/2`, `gpus-1`.
+"""
 
 import json
+import math
 import os
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from throughput.errors import InputError, located
-from throughput.experiment.blocks import expand, parse_layout
-from throughput.experiment.schema import MeasureSection, validate
+from throughput.experiment.schema import Block, MeasureSection, validate
 from throughput.records.experiment import Experiment, Measure
+from throughput.records.layout import ONE_GPU, Cell, Layout, Variant
 from throughput.records.machine import Machine
 from throughput.units import parse_seconds
 
@@ -26,6 +31,19 @@ MAX_DEPTH = 32
 _KEY_PART = r"""\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
 _DEEP_KEY = re.compile(f"(?:{_KEY_PART}){{{MAX_DEPTH}}}")
 _TOO_DEEP = f"keys and lists may be nested {MAX_DEPTH} deep at most"
+
+MAX_COUNT = 4096
+
+_FORM = re.compile(r"(?:([1-9]\d{0,8})\*)?(cores|cpus|gpus)(?:/([1-9]\d{0,8})|-(\d{1,9}))?")
+
+MAX_LAYOUTS = 10_000
+
+DEFAULT_GRID = (
+    Block(workers=[1, "cores/2", "cores", "cpus", "2*cpus"]),
+    Block(threads=["cores"]),
+    Block(workers=["cores/2"], threads=[2]),
+)
+_SET_BY_LAYOUT = {"CUDA_VISIBLE_DEVICES": "gpus", "OMP_NUM_THREADS": "threads", "pin": "pin"}
 
 
 def read_file(path: Path) -> dict[str, Any]:
@@ -100,3 +118,121 @@ def _resolve_measure(section: MeasureSection) -> Measure:
     with located("measure.baseline"):
         baseline = parse_layout(section.baseline)
     return Measure(section.repeats, seconds, section.models_per_worker, timeout_seconds, baseline)
+
+
+def resolve_count(count: int | str, machine: Machine, least: int = 1) -> int:
+    """Return the number that a count stands for here. A quota limits `cores` and `cpus`."""
+    text = re.sub(r" ?([*/-]) ?", r"\1", " ".join(str(count).lower().split()))
+    if re.fullmatch(r"-?\d{1,30}", text):
+        number = int(text)
+    elif form := _FORM.fullmatch(text):
+        factor, name, divisor, less = form.groups()
+        have = {
+            "cores": machine.usable_cores,
+            "cpus": machine.usable_cpus,
+            "gpus": len(machine.gpus.cards),
+        }
+        number = max(1, int(have[name] * int(factor or 1) / int(divisor or 1) - int(less or 0)))
+    else:
+        raise InputError(
+            f'"{count}" is not a count; write a whole number, or cores, cpus or gpus in a form '
+            'like "cores", "2*cores", "cores/2" or "cores-1"'
+        )
+    if not least <= number <= MAX_COUNT:
+        raise InputError(f"{number:,} is out of range; use a count from {least} to {MAX_COUNT:,}")
+    return number
+
+
+def expand(
+    blocks: Sequence[Block], baseline: Layout, machine: Machine
+) -> tuple[tuple[Variant, ...], tuple[Cell, ...]]:
+    """Return every variant, and every cell in the order of the table, baselines included."""
+    # Params may be lists or tables, which can't be hashed, so variants are keyed by their text.
+    groups: dict[str, tuple[Variant, dict[Layout, None]]] = {}
+    total = listed = 0
+    for number, block in enumerate(blocks or DEFAULT_GRID, start=1):
+        for variant, layout in _expand_block(block, machine, f"grid[{number}]"):
+            key = repr((variant.rows, sorted(variant.params.items())))
+            _, layouts = groups.setdefault(key, (variant, {}))
+            total -= len(layouts)
+            layouts |= dict.fromkeys([baseline, layout, *([ONE_GPU] if layout.gpus else [])])
+            total += len(layouts)
+            listed += 1  # Duplicates merge, but expanding them takes just as long.
+            _check_size(max(total, listed), "grid")
+
+    def table_order(layout: Layout) -> tuple[object, ...]:
+        return layout != baseline, layout.gpus, layout.threads, layout.workers, layout.settings
+
+    cells = (
+        Cell(layout, position)
+        for position, (_, layouts) in enumerate(groups.values())
+        for layout in sorted(layouts, key=table_order)
+    )
+    return tuple(variant for variant, _ in groups.values()), tuple(cells)
+
+
+def _expand_block(block: Block, machine: Machine, where: str) -> Iterator[tuple[Variant, Layout]]:
+    def counts(axis: str, least: int = 1) -> list[int]:
+        with located(f"{where}.{axis}"):
+            written = getattr(block, axis) or [least]
+            return list(dict.fromkeys(resolve_count(count, machine, least) for count in written))
+
+    workers, threads, per_gpu = counts("workers"), counts("threads"), counts("procs_per_gpu")
+    gpus = counts("gpus", least=0)
+    if block.procs_per_gpu and not any(gpus):
+        raise InputError(f"{where}.procs_per_gpu: this block has no GPUs; add gpus = [1]")
+    if block.procs_per_gpu and block.workers and all(gpus):
+        raise InputError(f"{where}.workers: it is gpus × procs_per_gpu here; leave it out")
+
+    by_workers = block.workers and not block.procs_per_gpu
+    widths = {cards: workers if by_workers or not cards else per_gpu for cards in gpus}
+    rows: Sequence[int | None] = block.rows or [None]
+    axes = (threads, block.pin, rows, *block.env.values(), *block.params.values())
+    _check_size(sum(map(len, widths.values())) * math.prod(map(len, axes)), where)
+
+    envs = [_environment(values, where) for values in _combinations(block.env)]
+    variants = [Variant(*pair) for pair in product(rows, _combinations(block.params))]
+    for cards, width in widths.items():
+        for count, thread_count, pin, env in product(width, threads, block.pin, envs):
+            with located(where):
+                processes = count if by_workers else count * max(cards, 1)
+                layout = Layout(resolve_count(processes, machine), thread_count, cards, pin, env)
+            yield from ((variant, layout) for variant in variants)
+
+
+def parse_layout(text: str) -> Layout:
+    """Read a layout's id, and hold it to the same limits as a block."""
+    layout = Layout.parse(text)
+    if max(layout.workers, layout.threads) > MAX_COUNT:
+        raise InputError(f"{layout.shape} is out of range; use counts up to {MAX_COUNT:,}")
+    _environment(dict(layout.env), layout.shape)
+    return layout
+
+
+def _combinations(axes: dict[str, list[Any]]) -> list[dict[str, Any]]:
+    return [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
+
+
+def _environment(values: dict[str, Any], where: str) -> tuple[tuple[str, str], ...]:
+    for name, value in values.items():
+        if name in _SET_BY_LAYOUT:
+            raise InputError(f"{where}.env.{name}: use the {_SET_BY_LAYOUT[name]} axis instead")
+        if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+            raise InputError(f'{where}.env: "{name}" is not a variable name; use letters and _')
+        if not isinstance(value, str | int | float) or "\0" in str(value):
+            raise InputError(f"{where}.env.{name}: expected text or a number, got {value!r}")
+        if re.search(r",\s*[A-Za-z_]\w*=|\s\Z", str(value)):
+            raise InputError(
+                f'{where}.env.{name}: "{value}" could not be read back from a layout\'s id; '
+                "put no NAME= after a comma, and no space at the end"
+            )
+    texts = {name: str(v).lower() if isinstance(v, bool) else str(v) for name, v in values.items()}
+    return tuple(sorted(texts.items()))
+
+
+def _check_size(layouts: int, where: str) -> None:
+    if layouts > MAX_LAYOUTS:
+        raise InputError(
+            f"{where}: at least {min(layouts, 10**12):,} layouts, and the limit is "
+            f"{MAX_LAYOUTS:,}; shorten the lists or split the experiment"
+        )

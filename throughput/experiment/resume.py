@@ -12,24 +12,12 @@ from throughput.records.run import Manifest, SweepManifest
 
 def require_same(stored: Manifest, current: Manifest) -> None:
     _require_equal(_conditions(stored), _conditions(current))
+    require_same_work(stored, current)
 
 
 def require_same_work(stored: Manifest, current: Manifest) -> None:
     """For a run that may go on at another layout or on other machines."""
-
-    def work(manifest: Manifest) -> dict[str, dict[str, Any]]:
-        experiment = manifest.experiment
-        return {
-            "experiment": {
-                "[workload]": experiment.workload,
-                # As text, because the order of its keys numbers the candidates.
-                "[sweep]": msgspec.json.encode(experiment.sweep),
-                "the workload's code": manifest.workload_fingerprint,
-            },
-            "data": {"its fingerprint": manifest.data and manifest.data.fingerprint},
-        }
-
-    _require_equal(work(stored), work(current))
+    _require_equal(_work(stored), _work(current))
 
 
 def require_same_models(stored: SweepManifest, current: SweepManifest) -> None:
@@ -44,16 +32,18 @@ def require_same_models(stored: SweepManifest, current: SweepManifest) -> None:
     # Which optional libraries are recorded depends on what the caller happens to have imported.
     in_both = stored.about.environment.packages.keys() & current.about.environment.packages.keys()
 
-    def setting(manifest: Manifest) -> dict[str, dict[str, Any]]:
+    def conditions(manifest: Manifest) -> dict[str, dict[str, Any]]:
         packages, data = manifest.environment.packages, manifest.experiment.data or DataSpec()
         return {
+            # As text, because the order of its keys numbers the candidates.
+            "experiment": {"[sweep]": msgspec.json.encode(manifest.experiment.sweep)},
             "software": {name: packages[name] for name in in_both - {*HARNESS_PACKAGES}},
             "layout": {"the device": "GPU" if manifest.experiment.cells[0].layout.gpus else "CPU"},
             "data": {"categorical": data.categorical, "positive": data.positive},
         }
 
     require_same_work(stored.about, current.about)
-    _require_equal(setting(stored.about), setting(current.about))
+    _require_equal(conditions(stored.about), conditions(current.about))
 
 
 def _require_equal(*conditions: dict[str, dict[str, Any]]) -> None:
@@ -67,6 +57,16 @@ def _require_equal(*conditions: dict[str, dict[str, Any]]) -> None:
                     f"can't resume, because the {topic} has changed ({name} {change}); "
                     "change it back, or start a new run with another --out"
                 )
+
+
+def _work(manifest: Manifest) -> dict[str, dict[str, Any]]:
+    return {
+        "experiment": {
+            "[workload]": manifest.experiment.workload,
+            "the workload's code": manifest.workload_fingerprint,
+        },
+        "data": {"its fingerprint": manifest.data and manifest.data.fingerprint},
+    }
 
 
 def _conditions(manifest: Manifest) -> dict[str, dict[str, Any]]:
@@ -83,14 +83,11 @@ def _conditions(manifest: Manifest) -> dict[str, dict[str, Any]]:
             "the list of GPUs": [card.uuid for card in machine.gpus.cards],
         },
         "experiment": {
-            "[workload]": experiment.workload,
             "[data]": experiment.data,
             "[measure]": experiment.measure,
             "[[grid]]": (experiment.variants, experiment.cells),
             "the budget": manifest.budget_seconds,
-            "the workload's code": manifest.workload_fingerprint,
         },
-        "data": {"its fingerprint": manifest.data and manifest.data.fingerprint},
         "software": {"Python": software.python}
         | software.packages
         | {name: value for name, value in variables if name not in OVERRULED_VARIABLES},

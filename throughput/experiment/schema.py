@@ -134,7 +134,7 @@ def _with_lists(section: Any, where: str, lists: tuple[str, ...], axes: tuple[st
 def _explain(message: str, document: dict[str, Any]) -> str:
     """Reword msgspec's message as `key: problem; remedy`. Blocks are counted from 1."""
     problem, in_key, path = re.split(r" - at (`key` in )?`\$|\Z", message, maxsplit=1)
-    path = re.sub(r"\[(\d+)\]", lambda at: f"[{int(at[1]) + 1}]", path.strip(".`"))
+    path = re.sub(r"\[(\d+)\]", lambda found: f"[{int(found[1]) + 1}]", path.strip(".`"))
     section = re.sub(r"\[\d+\]", "", path)
 
     if in_key:

@@ -2,16 +2,17 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from msgspec.structs import replace as changed
+from msgspec import Struct
+from msgspec.structs import replace
 
 from throughput.errors import InputError, describe, located
 from throughput.experiment.read import read_file, read_mapping, resolve
 from throughput.machine.environment import environment_kept
 from throughput.machine.resources import room_for_one_process, this_machine
+from throughput.observer import Logging, Observer
 from throughput.records.experiment import (
     CommandSpec,
     DataSpec,
@@ -23,24 +24,33 @@ from throughput.records.experiment import (
 from throughput.records.layout import ONE_GPU, Cell, Layout, Variant
 from throughput.records.machine import Environment, Machine
 from throughput.records.run import FORMAT, DataSummary, Manifest, now
+from throughput.units import parse_seconds
 from throughput.workloads.base import Job
 from throughput.workloads.code_bundle import code_fingerprint
 from throughput.workloads.loader import WorkloadLoader
 
 if TYPE_CHECKING:
+    from throughput.data.arrays import Form
     from throughput.data.dataset import Dataset
-    from throughput.data.forms import Form
     from throughput.data.table import Table
 
 # The shortest trial of one of `tune`'s finalists.
 FINAL_SECONDS = 0.6
-_SAMPLE_ROWS = 500
 # What xgboost 3.2 holds at its peak for each feature, even one that is empty in every row.
 _XGBOOST_FEATURE_BYTES = 365
 
 
-@dataclass(frozen=True)
-class ExperimentSetup:
+class RunOptions(NamedTuple):
+    """The options that `grid`, `tune` and `sweep` have in common, and their observer."""
+
+    out: str | os.PathLike[str] | None = None
+    resume: bool = False
+    dashboard: str | None = None
+    scheduler: Any = None
+    observer: Observer = Logging()
+
+
+class ExperimentSetup(Struct, frozen=True):
     """`source` names the experiment in messages. `arrays` are X and y, when given in Python.
 
     With a budget, the layouts are raced and not all measured. `document` is the experiment as it
@@ -61,8 +71,10 @@ class ExperimentSetup:
     def loader(self) -> WorkloadLoader:
         return WorkloadLoader(self.experiment.workload, self.folder, self.pickled)
 
-    def within_budget(self, seconds: float) -> "ExperimentSetup":
+    def within_budget(self, budget: str | float) -> "ExperimentSetup":
         """Return the set-up for `tune`."""
+        with located("--budget"):
+            seconds = parse_seconds(budget)
         experiment = racing_experiment(self.experiment, self.machine)
         return replace(self, experiment=experiment, budget_seconds=seconds)
 
@@ -94,7 +106,10 @@ class ExperimentSetup:
         experiment = self.experiment
         kinds = {(c.variant, c.layout.threads, bool(c.layout.gpus)): None for c in experiment.cells}
         params = [experiment.workload.params | variant.params for variant in experiment.variants]
-        return [Job(0, threads, "cuda" if gpu else "cpu", params[at]) for at, threads, gpu in kinds]
+        return [
+            Job(0, threads, "cuda" if gpu else "cpu", params[variant])
+            for variant, threads, gpu in kinds
+        ]
 
     def read_data(self) -> "Dataset | None":
         """Return the data in the order that models will see it, or None for a workload without."""
@@ -124,7 +139,7 @@ class ExperimentSetup:
         if not data:
             return None
         for form in forms:
-            from throughput.data.forms import reshape
+            from throughput.data.arrays import reshape
 
             with environment_kept():
                 data = reshape(data, form, self.machine.available_bytes)
@@ -171,27 +186,12 @@ class ExperimentSetup:
         return self.arrays
 
 
-def sample_of(data: "Dataset") -> "Dataset":
-    """Take a few rows to try a workload on, led by one with a missing value if there is any."""
-    import numpy as np
-    import pandas as pd
-    from scipy import sparse
-
-    X = data.X
-    if sparse.issparse(X):
-        gaps = np.searchsorted(X.indptr, np.flatnonzero(pd.isna(X.data))[:1], side="right") - 1
-    else:
-        missing = np.asarray(pd.isna(X)).reshape(X.shape[0], -1)
-        gaps = np.flatnonzero(missing.any(axis=1))[:1]
-    return data.take(np.concatenate([gaps, data.mixed_order()[:_SAMPLE_ROWS]]))
-
-
 def racing_experiment(experiment: Experiment, machine: Machine) -> Experiment:
     """Replace the grid by its extremes, which is enough to check a workload's parameters."""
-    layouts = [experiment.measure.baseline, Layout(threads=max(1, int(machine.usable_cpus)))]
+    layouts = [experiment.measure.baseline, Layout(threads=machine.whole_cpus)]
     cells = dict.fromkeys(map(Cell, layouts + ([ONE_GPU] if machine.gpus.cards else [])))
-    measure = changed(experiment.measure, seconds=FINAL_SECONDS, models_per_worker=1)
-    return changed(experiment, measure=measure, variants=(Variant(),), cells=tuple(cells))
+    measure = replace(experiment.measure, seconds=FINAL_SECONDS, models_per_worker=1)
+    return replace(experiment, measure=measure, variants=(Variant(),), cells=tuple(cells))
 
 
 def setup_of(

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from throughput.errors import InputError
+from throughput.store import replacing
 
 LOOPBACK = "127.0.0.1"
 USUAL_PORT = 8787
@@ -65,6 +66,5 @@ def is_off(address: str | None) -> bool:
 
 def publish(scratch: Path, page: str) -> None:
     """Replace the page in one step, so that the supervisor never serves half of it."""
-    draft = scratch / f"{LIVE_PAGE}.part"
-    draft.write_text(page, encoding="utf-8")
-    draft.replace(scratch / LIVE_PAGE)
+    with replacing(scratch / LIVE_PAGE) as file:
+        file.write(page.encode())

@@ -26,7 +26,7 @@ from throughput.local import worker
 from throughput.local.children import Child, exit_failure, follow_parent, kill_descendants, serve
 from throughput.local.dask_setup import configure_dask
 from throughput.local.worker import WorkerConfig
-from throughput.machine.environment import BINDING_VARIABLES, THREAD_COUNT_VARIABLES
+from throughput.machine.environment import BINDING_VARIABLES, thread_variables
 from throughput.records.layout import Layout, Slot
 from throughput.system import SYSTEM
 from throughput.workloads.base import Workload
@@ -111,13 +111,13 @@ class DeadWorker(NamedTuple):
     """`failure` finishes the sentence "The worker ..."."""
 
     number: int
-    name: str
+    pid: int
     failure: Failure
 
 
 def _variables(layout: Layout, slot: Slot | None = None) -> dict[str, str]:
     """Return a worker's whole environment."""
-    threads = dict.fromkeys(THREAD_COUNT_VARIABLES, str(layout.threads))
+    threads = thread_variables(layout.threads)
     gpu = {"CUDA_VISIBLE_DEVICES": slot.gpu} if slot and slot.gpu else {}
     return dict(os.environ) | threads | dict(layout.env) | gpu
 
@@ -160,7 +160,7 @@ class _ForkServer:
                 config, number = self._workers.pop(pid)
                 self._fresh.pop(pid, None)
                 failure = exit_failure(status, config.log(number))
-                dead.append(DeadWorker(number, config.name(number), failure))
+                dead.append(DeadWorker(number, pid, failure))
         if dead:
             kill_descendants(spared=self._workers)
         return dead

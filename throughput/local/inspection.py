@@ -3,16 +3,16 @@
 import sys
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
 from importlib import import_module
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from msgspec.structs import replace as changed
+from msgspec import Struct
+from msgspec.structs import replace
 
 from throughput.errors import InputError, ProcessError
-from throughput.experiment.setup import ExperimentSetup, sample_of
+from throughput.experiment.setup import ExperimentSetup
 from throughput.local.children import Child, serve
 from throughput.local.supervisor import helper_variables, scratch_folder
 from throughput.machine.environment import loaded_thread_pools, read_environment, recorded_variables
@@ -21,15 +21,14 @@ from throughput.workloads.base import Job, Workload
 from throughput.workloads.loader import WorkloadLoader
 
 if TYPE_CHECKING:
+    from throughput.data.arrays import Form
     from throughput.data.dataset import Dataset
-    from throughput.data.forms import Form
 
 # Libraries whose version is worth recording when a workload loads them, by import name.
 _TRAINING_LIBRARIES = ("catboost", "cupy", "jax", "lightgbm", "numba", "tensorflow", "torch")
 
 
-@dataclass(frozen=True)
-class Inspection:
+class Inspection(Struct, frozen=True):
     """What loading the workload showed. `forms` are the conversions that its data needs."""
 
     forms: "list[Form]"
@@ -43,7 +42,7 @@ def inspect_here(
     setup: ExperimentSetup, data: "Dataset | None"
 ) -> "tuple[Dataset | None, Inspection]":
     """Check an experiment's workload on this machine, and give the data the form that it needs."""
-    timeout, sample = setup.experiment.measure.timeout_seconds, data and sample_of(data)
+    timeout, sample = setup.experiment.measure.timeout_seconds, data and data.sample()
     with scratch_folder() as scratch:
         inspection = inspect_workload(setup.loader, setup.jobs(), sample, timeout, scratch)
     return setup.reshaped(data, inspection.forms), inspection
@@ -65,20 +64,17 @@ def inspect_workload(
         except InputError as error:
             raise InputError(f"workload.{error}") from None
     # That process had its own variables, and a run records the user's.
-    environment = changed(inspection.environment, variables=recorded_variables())
+    environment = replace(inspection.environment, variables=recorded_variables())
     return replace(inspection, environment=environment)
 
 
 def main(connection: Connection) -> None:
-    serve(connection, _Inspector())
+    serve(connection, sys.modules[__name__])
 
 
-class _Inspector:
-    def inspect(
-        self, loader: WorkloadLoader, jobs: Sequence[Job], sample: "Dataset | None"
-    ) -> Inspection:
-        workload = loader.load()
-        return inspection_of(workload, workload.check(jobs, sample))
+def inspect(loader: WorkloadLoader, jobs: Sequence[Job], sample: "Dataset | None") -> Inspection:
+    workload = loader.load()
+    return inspection_of(workload, workload.check(jobs, sample))
 
 
 def inspection_of(workload: Workload, forms: "list[Form]") -> Inspection:

@@ -36,7 +36,7 @@ class TokenCheck(Router):
             *request.query_arguments.get("token", ()),
             cookie.value.encode() if cookie else b"",
         ]
-        is_allowed = any(secrets.compare_digest(each, self._token) for each in offered)
+        is_allowed = any(secrets.compare_digest(token, self._token) for token in offered)
         return (self._pages if is_allowed else self._refusal).find_handler(request, **options)
 
 

@@ -19,11 +19,11 @@ from throughput.local.children import exit_handlers, serve
 from throughput.local.dashboard import Listener
 from throughput.local.dask_setup import start_scheduler
 from throughput.local.fork_server import ForkServers, Preload, start_workers
-from throughput.local.supervisor import PoolPlan, Work
+from throughput.local.supervisor import PoolPlan, TrialPlan
 from throughput.local.trial import PauseDetector, RunningTrial
 from throughput.local.trial_worker import TrialConfig
 from throughput.local.worker import WorkerConfig
-from throughput.machine.gpu_meter import gpu_meters
+from throughput.machine.gpus import gpu_meters
 from throughput.placement import place
 from throughput.records.layout import Layout, Slot, Variant
 from throughput.records.machine import Machine
@@ -35,7 +35,7 @@ _PAUSE_SECONDS, _PAUSE_SHARE = 0.5, 0.02
 _MAX_ATTEMPTS = 5
 _POOL_START_SECONDS = 600
 # Other people's code expects Dask's usual retries and balancing.
-_FOR_ANY_CODE = {"scheduler.allowed-failures": 3, "scheduler.work-stealing": True}
+_FOR_USER_TASKS = {"scheduler.allowed-failures": 3, "scheduler.work-stealing": True}
 
 
 def main(connection: Connection) -> None:
@@ -68,15 +68,15 @@ class _Supervisor:
         if pool:  # The fork server does its imports while the scheduler starts.
             self._fork_servers = ForkServers(pool.preload, scratch, _POOL_START_SECONDS)
             self._fork_servers.start([pool.likely_layout])
-        settings = _FOR_ANY_CODE if pool and pool.for_any_code else {}
+        settings = _FOR_USER_TASKS if pool and pool.for_user_tasks else {}
         self._cluster = start_scheduler(scratch, dashboard, settings, is_timed=not pool)
         assert self._cluster.scheduler
         self._scheduler, self._keys = self._cluster.scheduler, pickle.dumps(self._cluster.security)
         self._folders = (scratch / f"start {number}" for number in count(1))
         self._pool_layout: Layout | None = None
-        self._exit_reasons: dict[str, Failure] = {}
+        self._exit_reasons: dict[int, Failure] = {}
 
-    def prepare(self, work: Work) -> float | None:
+    def prepare(self, work: TrialPlan) -> float | None:
         """Start the fork servers together. Return the CPU seconds of the first one's imports."""
         from distributed import Client
 
@@ -115,17 +115,17 @@ class _Supervisor:
         self._pool_layout = layout
         return self._cluster.scheduler_address, self._keys
 
-    def exit_reason(self, worker_name: str) -> Failure:
+    def exit_reason(self, pid: int) -> Failure:
         deadline = monotonic() + 5  # Dask sees a closed socket before a parent sees the status.
-        while worker_name not in self._exit_reasons and monotonic() < deadline:
+        while pid not in self._exit_reasons and monotonic() < deadline:
             sleep(0.02)
             self.replace_dead_workers()
-        return self._exit_reasons.get(worker_name, Failure.plain("died"))
+        return self._exit_reasons.get(pid, Failure.plain("died"))
 
     def replace_dead_workers(self) -> None:
         layout = self._pool_layout
         if layout and (dead := self._fork_servers.get(layout).call("dead_workers")):
-            self._exit_reasons |= {worker.name: worker.failure for worker in dead}
+            self._exit_reasons |= {worker.pid: worker.failure for worker in dead}
             self._start_pool_workers(layout, [worker.number for worker in dead])
 
     def _start_pool_workers(self, layout: Layout, numbers: Iterable[int]) -> None:
@@ -161,7 +161,7 @@ class _Supervisor:
                 ).run()
         except ProcessError as error:
             reason, cause = error.failure.after("the workers' parent process")
-            trial = Trial(request, "failed", reason, at=time(), cause=cause)
+            trial = Trial(request, "failed", reason, timestamp=time(), cause=cause)
         finally:
             self._fork_servers.stop_workers(layout)
             shutil.rmtree(config.folder, ignore_errors=True)
@@ -170,7 +170,7 @@ class _Supervisor:
     def _threads(self, trial: Trial) -> int | None:
         """Turn the threads seen working into the threads that a model had.
 
-        Code that is given two CPUs and runs on one still had two: wasting one is its loss.
+        A model that was given two CPUs counts as having two threads, even if it used only one.
         """
         asked = trial.cell.layout.threads
         if trial.fatal:

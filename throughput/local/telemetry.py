@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from time import monotonic, thread_time
 from typing import NamedTuple
 
-from throughput.machine.gpu_meter import GpuMeter
+from throughput.machine.gpus import GpuMeter
 from throughput.machine.resources import cpu_seconds, process_trees, traffic_bytes
 from throughput.records.layout import Slot
 from throughput.records.machine import Machine
@@ -19,7 +19,7 @@ _ACTIVE_SHARE = 0.02  # A thread is working if it runs this much of the time tha
 
 
 class _Counters(NamedTuple):
-    at: float
+    moment: float
     workers: list[float | None]
     cpus: dict[int, CpuTimes]
     throttled_seconds: float | None
@@ -54,7 +54,7 @@ class TelemetrySampler:
         for meter in self._meters:
             meter.clear()
         self._first = self._read(trees)
-        self._next_sample = self._first.at + _MIN_INTERVAL_SECONDS
+        self._next_sample = self._first.moment + _MIN_INTERVAL_SECONDS
 
     def sample_if_due(self) -> None:
         if monotonic() >= self._next_sample:
@@ -66,7 +66,7 @@ class TelemetrySampler:
     def telemetry(self) -> Telemetry:
         first, last = self._first, self._read(trees := self._process_trees())
         self._sample(trees)
-        seconds = last.at - first.at
+        seconds = last.moment - first.moment
         pairs = zip(first.workers, last.workers, strict=True)
         used = tuple(b - a for a, b in pairs if a is not None and b is not None)
         known = len(used) == len(self._workers)
@@ -103,15 +103,14 @@ class TelemetrySampler:
 
     def memory(self) -> Memory | None:
         """Read the workers' pages. That is slow and takes their locks, so it follows the window."""
-        own = [each for pid in self._workers if (each := SYSTEM.memory_use(pid))]
-        if len(own) < len(self._workers) or not (
-            fork_server := SYSTEM.memory_use(self._fork_server)
-        ):
+        own = [use for pid in self._workers if (use := SYSTEM.memory_use(pid))]
+        fork_server = SYSTEM.memory_use(self._fork_server)
+        if len(own) < len(self._workers) or not fork_server:
             return None
-        shares = sum(each.share_bytes for each in (fork_server, *own))
+        shares = sum(use.share_bytes for use in (fork_server, *own))
         return Memory(
             peak_bytes=shares + sum(self._children_bytes.values()),
-            worker_bytes=max(each.private_bytes for each in own) + self._children_private_bytes,
+            worker_bytes=max(use.private_bytes for use in own) + self._children_private_bytes,
         )
 
     def _wait_seconds(self, used_seconds: float) -> float | None:
@@ -125,7 +124,7 @@ class TelemetrySampler:
 
     def _read(self, trees: dict[int, list[int]]) -> _Counters:
         return _Counters(
-            at=monotonic(),
+            moment=monotonic(),
             workers=[cpu_seconds(trees[pid]) for pid in self._workers],
             cpus=SYSTEM.cpu_times(),
             throttled_seconds=SYSTEM.throttled_seconds() if self._machine.quota_cpus else None,
@@ -135,12 +134,12 @@ class TelemetrySampler:
     def _sample(self, trees: dict[int, list[int]]) -> None:
         active, ran, waited = self._sample_threads(trees)
         self.active_threads = max(self.active_threads, active)
-        self._seen = ThreadTimes(self._seen[0] + ran, self._seen[1] + waited)
+        self._seen = ThreadTimes(self._seen.cpu_seconds + ran, self._seen.wait_seconds + waited)
         for worker, (_, *children) in trees.items():
-            uses = [each for pid in children if (each := SYSTEM.memory_use(pid))]
-            held = sum(each.share_bytes for each in uses)
+            uses = [use for pid in children if (use := SYSTEM.memory_use(pid))]
+            held = sum(use.share_bytes for use in uses)
             self._children_bytes[worker] = max(self._children_bytes[worker], held)
-            private = sum(each.private_bytes for each in uses)
+            private = sum(use.private_bytes for use in uses)
             self._children_private_bytes = max(self._children_private_bytes, private)
         self._sensors.append(SYSTEM.sensors(self._cpus))
         for meter in self._meters:

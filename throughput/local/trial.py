@@ -14,13 +14,12 @@ from msgspec.structs import replace
 from throughput.errors import Failure
 from throughput.local.children import Child
 from throughput.local.fork_server import start_workers
-from throughput.local.shared_counters import SharedCounters
 from throughput.local.telemetry import TelemetrySampler
-from throughput.local.trial_worker import ModelError, Window, run_stage
+from throughput.local.trial_worker import ModelError, SharedCounters, Window, run_stage
 from throughput.local.worker import WorkerConfig
-from throughput.machine.gpu_meter import GpuMeter
+from throughput.machine.gpus import GpuMeter
 from throughput.records.machine import Machine
-from throughput.records.trial import Telemetry, Trial, WarmUp
+from throughput.records.trial import CONTROLS, Telemetry, Trial, WarmUp
 from throughput.units import duration
 
 if TYPE_CHECKING:
@@ -66,7 +65,7 @@ class RunningTrial:
         self._futures: list[Future[Any]] = []
 
     def run(self) -> Trial:
-        trial, sampler = Trial(self._request, "ok", at=time()), None
+        trial, sampler = Trial(self._request, "ok", timestamp=time()), None
         try:
             trial = replace(trial, launch_seconds=self._launch())
             slots = self._request.slots
@@ -77,7 +76,7 @@ class RunningTrial:
             usage = {name: sum(w.usage[name] for w in windows) for name in windows[0].usage}
             workers = tuple(window.record for window in windows)
             trial = replace(
-                trial, at=middle, workers=workers, telemetry=replace(telemetry, **usage)
+                trial, timestamp=middle, workers=workers, telemetry=replace(telemetry, **usage)
             )
         except _Stopped as stop:
             reason, cause = stop.failure
@@ -124,7 +123,7 @@ class RunningTrial:
         The first in line then skips one wait, which flatters a short window: with one model each,
         eight workers behind one lock would seem 2.7 times as fast as one.
         """
-        firsts, used = [each.first_seconds for each in warm_ups], sampler.telemetry()
+        firsts, used = [warm_up.first_seconds for warm_up in warm_ups], sampler.telemetry()
         if max(firsts) < 1.5 * min(firsts):
             return False
         cpus = min(len(firsts), self._machine.usable_cpus)
@@ -154,7 +153,9 @@ class RunningTrial:
 
     def _submit(self, stage: str, window: tuple[float, int] | None) -> None:
         kind, layout = self._request.kind, self._request.cell.layout
-        label = f"{stage} {layout.shape}" + ("" if kind == "layout" else f" {kind}")
+        label = f"{stage} {layout.shape}" + (
+            "" if kind == "layout" else f" {CONTROLS.get(kind, kind)}"
+        )
         self._futures = [
             self._client.submit(
                 run_stage, window, key=f"{label}-{uuid4().hex}", workers=[self._config.name(n)]
@@ -169,9 +170,8 @@ class RunningTrial:
         try:
             results = [future.result() for future in self._futures if future.done()]
         except (KilledWorker, CancelledError):
-            for _ in range(
-                100
-            ):  # Dask sees a closed socket before the fork server sees the status.
+            # Dask sees a closed socket before the fork server sees the status.
+            for _ in range(100):
                 self._check_processes()
                 sleep(0.02)
             raise _Stopped("failed", "a worker lost its connection to the scheduler") from None
@@ -183,9 +183,8 @@ class RunningTrial:
         return results
 
     def _check_processes(self) -> None:
-        if (
-            monotonic() < self._next_check
-        ):  # A round trip to the fork server costs the workers time.
+        # A round trip to the fork server costs the workers time.
+        if monotonic() < self._next_check:
             return
         self._next_check = monotonic() + _CHECK_SECONDS
         self._check_caller()
@@ -222,7 +221,7 @@ class RunningTrial:
         if idle and not any(self._counters.finished):
             reason = f"it seems to hang: no model ended in {duration(telemetry.seconds)}, CPUs idle"
             return replace(trial, status="timeout", reason=reason)
-        return replace(trial, at=time() - telemetry.seconds / 2, telemetry=telemetry)
+        return replace(trial, timestamp=time() - telemetry.seconds / 2, telemetry=telemetry)
 
 
 class PauseDetector:

@@ -1,23 +1,27 @@
-"""A worker's part in a trial: its warm-up and its timed window, which are two Dask tasks."""
+"""A worker's part in a trial: its warm-up, its timed window, and the counters that it shares."""
 
 import errno
+import mmap
 import os
 import resource
 import traceback
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from itertools import repeat
 from pathlib import Path
 from time import monotonic, perf_counter, sleep
 from typing import Any, NamedTuple
 
+import locket
+from msgspec import Struct
+
 from throughput.errors import Failure
-from throughput.local.shared_counters import SharedCounters
-from throughput.records.trial import Model, Request, WarmUp, WorkerRecord
+from throughput.records.trial import CPU_LOAD, Model, Request, WarmUp, WorkerRecord
 from throughput.system import SYSTEM
 from throughput.workloads import loads
 from throughput.workloads.base import Fit, Job, Outcome, Workload
 from throughput.workloads.loader import WorkloadLoader
+
+_NEXT_INDEX, _CLOSED, _RELEASED, _HEADER_LENGTH = range(4)
 
 MAX_MODELS_KEPT = 1000
 # A worker whose models are shorter than this goes on until the supervisor has read its counters.
@@ -32,8 +36,67 @@ _USAGE = {
 }
 
 
-@dataclass(frozen=True)
-class TrialConfig:
+class SharedCounters:
+    """The few numbers that a trial's workers and its supervisor share, in a mapped file.
+
+    Workers take their model indices and close the window here, with no message to anyone: a round
+    trip through the scheduler for each model costs a quarter of a 20 ms model's time. Times are on
+    the monotonic clock, which all processes of a machine share.
+
+    Only the next index needs a lock. Every other number has one writer, or is only ever set to 1.
+    """
+
+    def __init__(self, path: Path) -> None:
+        with path.open("r+b") as file:
+            self._numbers = memoryview(mmap.mmap(file.fileno(), 0)).cast("d")
+        self._lock = locket.lock_file(str(path.with_suffix(".lock")))
+        # For each worker: its models so far, when the one in flight began or else 0, and whether
+        # it has finished as many models as the window needs of it.
+        self.finished, self.busy_since, self._has_enough = (
+            self._numbers[_HEADER_LENGTH + column :: 3] for column in range(3)
+        )
+
+    @classmethod
+    def create(cls, path: Path, workers: int) -> "SharedCounters":
+        path.write_bytes(bytes(8 * (_HEADER_LENGTH + 3 * workers)))
+        return cls(path)
+
+    def reset(self, first_index: int) -> None:
+        """Forget the warm-up."""
+        for position in range(len(self._numbers)):
+            self._numbers[position] = 0.0
+        self._numbers[_NEXT_INDEX] = first_index
+
+    def take_indices(self, count: int) -> range:
+        with self._lock:
+            first = int(self._numbers[_NEXT_INDEX])
+            self._numbers[_NEXT_INDEX] += count
+        return range(first, first + count)
+
+    def count(self, worker: int, min_models: int, earliest_close: float) -> bool:
+        """Count a finished model, unless the window has closed. The last one needed closes it."""
+        if self.closed:
+            return False
+        self.finished[worker] += 1
+        self._has_enough[worker] = self.finished[worker] >= min_models
+        if monotonic() >= earliest_close and all(self._has_enough):
+            self._numbers[_CLOSED] = 1.0
+        return True
+
+    @property
+    def closed(self) -> bool:
+        return bool(self._numbers[_CLOSED])
+
+    @property
+    def released(self) -> bool:
+        """Whether the supervisor has read its telemetry, so that idling no longer shows in it."""
+        return bool(self._numbers[_RELEASED])
+
+    def release(self) -> None:
+        self._numbers[_RELEASED] = 1.0
+
+
+class TrialConfig(Struct, frozen=True):
     """The trial that a worker is started for. `counters` is the file of its `SharedCounters`."""
 
     request: Request
@@ -149,7 +212,7 @@ class TrialWorker:
     def _prepare(self) -> Fit:
         request, loader = self._request, self._config.loader
         if not request.runs_model(self._number):
-            if request.kind == "spinners":
+            if request.kind == CPU_LOAD:
                 return loads.cpu_load()
             return loads.memory_load(request.stream_bytes, request.stream_passes)
 
@@ -204,4 +267,4 @@ def _place_of(error: BaseException) -> str:
 def _usage() -> dict[str, int]:
     """Count for all threads, and for the children that have been waited for."""
     both = [resource.getrusage(who) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)]
-    return {name: sum(getattr(each, field) for each in both) for name, field in _USAGE.items()}
+    return {name: sum(getattr(usage, field) for usage in both) for name, field in _USAGE.items()}

@@ -7,9 +7,10 @@ import asyncio
 import logging
 import pickle
 import sys
-from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
+
+from msgspec import Struct
 
 from throughput.local.dashboard import LOOPBACK
 from throughput.local.dask_setup import configure_dask
@@ -21,8 +22,7 @@ from throughput.workloads.base import Workload
 _HEARTBEAT_MILLISECONDS = 5000
 
 
-@dataclass(frozen=True)
-class WorkerConfig:
+class WorkerConfig(Struct, frozen=True):
     """What the workers that start together are told.
 
     `folder` is their own, and `security` holds the scheduler's keys. Workers that are not for a

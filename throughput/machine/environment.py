@@ -101,3 +101,7 @@ def environment_kept() -> Iterator[None]:
     finally:
         for name in set(os.environ) - before:
             del os.environ[name]
+
+
+def thread_variables(threads: int) -> dict[str, str]:
+    return dict.fromkeys(THREAD_COUNT_VARIABLES, str(threads))

@@ -1,18 +1,20 @@
-"""Finds the GPUs that this process may use, through NVML.
+"""Finds the GPUs that this process may use, and samples them during a trial, through NVML.
 
 NVML ignores CUDA_VISIBLE_DEVICES, so that is applied here. Any NVML call may fail, and most
 failures only mean "unknown".
 """
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
 import psutil
 import pynvml
+from msgspec.structs import replace
 
 from throughput.records.machine import Gpu, GpuSet
+from throughput.records.trial import GpuTelemetry, pooled_gpu
 
 _NO_DRIVER = "no NVIDIA driver is installed"
 _DRIVER_PROBLEMS = {
@@ -24,6 +26,15 @@ _DRIVER_PROBLEMS = {
     pynvml.NVML_ERROR_NO_PERMISSION: "this user has no permission to use the NVIDIA driver",
 }
 _MASK_WORDS = 64  # Room for 4,096 CPUs.
+
+# The bits of nvmlClocksEventReasons that slow a busy card.
+_THROTTLE_BITS = {
+    0x04: "power cap",
+    0x08: "hardware slowdown",
+    0x20: "thermal",
+    0x40: "thermal",
+    0x80: "power brake",
+}
 
 
 class _Card(NamedTuple):
@@ -69,10 +80,10 @@ def _read_card(index: int) -> _Card:
         handles = [instance for instance in found if instance is not None]
     words = ask("nvmlDeviceGetCpuAffinity", handle, _MASK_WORDS) or []
     near = tuple(
-        64 * at + bit for at, word in enumerate(words) for bit in range(64) if word >> bit & 1
+        64 * index + bit for index, word in enumerate(words) for bit in range(64) if word >> bit & 1
     )
     exclusive = mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS
-    devices = [device for each in handles if (device := _read_device(each, near, exclusive))]
+    devices = [device for own in handles if (device := _read_device(own, near, exclusive))]
     return _Card(uuid, name, devices, None if devices else f"GPU {index} has no MIG instance")
 
 
@@ -154,3 +165,73 @@ def count_processes(handle: object) -> int | None:
     """Count the processes computing on a card. Their ids are the host's, useless in a container."""
     processes = ask("nvmlDeviceGetComputeRunningProcesses", handle)
     return None if processes is None else len(processes)
+
+
+class GpuMeter:
+    """One card. Create it before the workers start, to see what was there without them."""
+
+    def __init__(self, uuid: str, handle: object) -> None:
+        self._uuid, self._handle = uuid, handle
+        self._samples = [
+            GpuTelemetry(
+                uuid,
+                memory_before_bytes=self._used_bytes(),
+                processes_before=None if handle is None else count_processes(handle),
+            )
+        ]
+
+    def clear(self) -> None:
+        """Forget the warm-up, except for its peak of memory."""
+        self._samples = [replace(self._samples[0], memory_bytes=self.result().memory_bytes)]
+
+    def sample(self) -> None:
+        rates = self._ask("nvmlDeviceGetUtilizationRates")
+        reasons = self._ask_either(
+            "nvmlDeviceGetCurrentClocksEventReasons", "nvmlDeviceGetCurrentClocksThrottleReasons"
+        )
+        causes = tuple(name for bit, name in _THROTTLE_BITS.items() if bit & (reasons or 0))
+        sample = GpuTelemetry(
+            self._uuid,
+            busy_share=_scaled(getattr(rates, "gpu", None), 0.01),
+            memory_busy_share=_scaled(getattr(rates, "memory", None), 0.01),
+            memory_bytes=self._used_bytes(),
+            temperature_celsius=self._ask_either(
+                "nvmlDeviceGetTemperatureV", "nvmlDeviceGetTemperature", pynvml.NVML_TEMPERATURE_GPU
+            ),
+            watts=_scaled(self._ask("nvmlDeviceGetPowerUsage"), 1e-3),
+            clock_hertz=_scaled(self._ask("nvmlDeviceGetClockInfo", pynvml.NVML_CLOCK_SM), 1e6),
+            memory_clock_hertz=_scaled(
+                self._ask("nvmlDeviceGetClockInfo", pynvml.NVML_CLOCK_MEM), 1e6
+            ),
+            throttled_by=None if reasons is None else causes,
+        )
+        self._samples.append(sample)
+
+    def result(self) -> GpuTelemetry:
+        return pooled_gpu(self._samples)
+
+    def _used_bytes(self) -> int | None:
+        return getattr(self._ask("nvmlDeviceGetMemoryInfo"), "used", None)
+
+    def _ask(self, function: str, *arguments: int) -> int | None:
+        return None if self._handle is None else ask(function, self._handle, *arguments)
+
+    def _ask_either(self, current: str, deprecated: str, *arguments: int) -> int | None:
+        """Older drivers have only the deprecated call, and CUDA 14 is to drop it."""
+        value = self._ask(current, *arguments)
+        return self._ask(deprecated, *arguments) if value is None else value
+
+
+def _scaled(reading: int | None, factor: float) -> float | None:
+    return None if reading is None else reading * factor
+
+
+@contextmanager
+def gpu_meters(uuids: Iterable[str | None]) -> Iterator[list[GpuMeter]]:
+    """Yield a meter for each card named. NVML is not touched if there is none."""
+    cards = [uuid for uuid in dict.fromkeys(uuids) if uuid]
+    with ExitStack() as stack:
+        if cards:
+            with suppress(pynvml.NVMLError):  # Every reading then fails, and is None.
+                stack.enter_context(session())
+        yield [GpuMeter(uuid, ask("nvmlDeviceGetHandleByUUID", uuid)) for uuid in cards]

@@ -3,13 +3,12 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from typing import Any, Literal, Self
 
 import numpy as np
 import pandas as pd
 from msgspec import Struct
-from msgspec.structs import replace as changed
+from msgspec.structs import replace
 from scipy import sparse
 from sklearn.base import BaseEstimator, TransformerMixin
 
@@ -62,12 +61,18 @@ class Encoding(Struct, frozen=True):
 class Encoder(TransformerMixin, BaseEstimator):  # type: ignore[misc]
     """One-hot encodes categories, turns dates into days, and can fill gaps with means.
 
-    Args:
-        template: The columns and the form of the result. `fit` adds what it learns from its rows.
-        fill: Whether a missing number becomes its column's mean.
-        shift: Whether the estimator rounds to 32 bits, so that large numbers need an offset.
-        forbidden: A pattern for the characters that the estimator refuses in a feature's name.
-        like: With "plain" columns, the user's own DataFrame less its rows, if there was one.
+    Parameters
+    ----------
+    template : Encoding
+        The columns and the form of the result. `fit` adds what it learns from its rows.
+    fill : bool, default False
+        Whether a missing number becomes its column's mean.
+    shift : bool, default False
+        Whether the estimator rounds to 32 bits, so that large numbers need an offset.
+    forbidden : str, default ""
+        A pattern for the characters that the estimator refuses in a feature's name.
+    like : DataFrame, optional
+        With "plain" columns, the user's own DataFrame less its rows, if there was one.
     """
 
     def __init__(
@@ -85,10 +90,10 @@ class Encoder(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         encoding = self.template
         if self.like is not None:
             names = [column.name for column in encoding.columns]
-            encoding = changed(encoding, features=names, width=len(names))
+            encoding = replace(encoding, features=names, width=len(names))
         elif encoding.columns:
             columns = [
-                changed(
+                replace(
                     column,
                     levels=list(values.levels),
                     offset=offset_for(values.array) if self.shift and not values.levels else 0,
@@ -96,12 +101,12 @@ class Encoder(TransformerMixin, BaseEstimator):  # type: ignore[misc]
                 for column, values in zip(encoding.columns, _read(X, encoding), strict=True)
             ]
             names = _feature_names(columns, encoding.categorical, self.forbidden)
-            encoding = changed(encoding, columns=columns, features=names, width=len(names))
+            encoding = replace(encoding, columns=columns, features=names, width=len(names))
         if self.fill:
-            exact = changed(
+            exact = replace(
                 encoding, dtype="float64", sparse=bool(encoding.columns) or encoding.sparse
             )
-            encoding = changed(encoding, filled_with=_means(encode(X, exact)[0]).tolist())
+            encoding = replace(encoding, filled_with=_means(encode(X, exact)[0]).tolist())
         self.encoding_ = encoding
         return self
 
@@ -146,10 +151,6 @@ def offset_for(values: np.ndarray) -> float:
     return float(distinct[0]) if is_merged else 0
 
 
-def moments(days: np.ndarray) -> np.ndarray:
-    return np.asarray(np.round(days * 86_400e6).astype("datetime64[us]"))
-
-
 def unique_names(names: Iterable[str]) -> list[str]:
     """Number the names that recur, as pandas does: a, a.1, a.2."""
     unique: dict[str, None] = {}
@@ -164,7 +165,7 @@ def unique_names(names: Iterable[str]) -> list[str]:
 def _read(X: Any, encoding: Encoding) -> list[Values]:
     """Read each of the model's columns as the type that it had in training."""
     raw = _as_raw(X)
-    spec = changed(raw.spec, missing=(*raw.spec.missing, *encoding.missing))
+    spec = replace(raw.spec, missing=(*raw.spec.missing, *encoding.missing))
     found = zip(_find(raw, encoding), encoding.columns, strict=True)
     return [_read_column(cells, column, spec) for cells, column in found]
 
@@ -216,9 +217,9 @@ def _read_column(cells: Any, column: EncodedColumn, spec: DataSpec) -> Values:
         spelled = {level.lower(): level for level in column.levels}  # pandas reads true as True.
         cells = cells.astype(object).map(lambda truth: spelled.get(str(truth).lower(), truth))
     decimal = spec.decimal or column.decimal
-    spec = changed(spec, decimal=decimal, date_format=spec.date_format or column.date_format)
+    spec = replace(spec, decimal=decimal, date_format=spec.date_format or column.date_format)
     if column.type != "date":
-        spec = changed(spec, date_format=None)
+        spec = replace(spec, date_format=None)
     values = typed_column(column.name, cells, spec, column.type)
     fits = values.type == column.type or {values.type, column.type} == {"number", "boolean"}
     if not fits and not values.missing.all():
@@ -265,7 +266,7 @@ def _plain_frame(columns: Sequence[Values], encoding: Encoding) -> Any:
             return np.array([*values.levels, np.nan], object)[values.array]
         if column.words:
             return pd.Series(values.array).map(dict(enumerate(column.words))).to_numpy(object)
-        return moments(values.array) if column.type == "date" else values.array
+        return replace(values, type=column.type).for_pandas()
 
     pairs = zip(columns, encoding.columns, strict=True)
     return pd.DataFrame({column.name: series(values, column) for values, column in pairs})

@@ -13,7 +13,36 @@ _SETTING = re.compile(r"\s*,\s*([A-Za-z_]\w*)=")
 
 
 class Layout(Struct, frozen=True):
-    """Workers × threads per model × GPUs, with the settings `pin` and `env`."""
+    """How a machine is used: workers × threads per model × GPUs.
+
+    Parameters
+    ----------
+    workers : int, default 1
+        Processes, each of which trains one model at a time.
+    threads : int, default 1
+        Threads for each model.
+    gpus : int, default 0
+        Cards, among which the workers are divided evenly.
+    pin : bool, default True
+        Whether each worker gets CPUs of its own, where there are enough.
+    env : tuple of (str, str), default ()
+        Environment variables for the workers, sorted by name.
+
+    Attributes
+    ----------
+    id : str
+        Its name in tables and options, which `Layout.parse` reads.
+    procs_per_gpu : int
+        The workers on each card, or 0 if there is no card.
+
+    Examples
+    --------
+    >>> from throughput import Layout
+    >>> Layout(workers=8, threads=2).id
+    '8x2'
+    >>> Layout.parse("8x1@2gpu").procs_per_gpu
+    4
+    """
 
     workers: int = 1
     threads: int = 1
@@ -85,6 +114,17 @@ class Variant(Struct, frozen=True, omit_defaults=True):
     def title(self, name: str) -> str:
         """Add this variant to a layout's id or a heading, unless it is the only one."""
         return f"{name} ({self})" if str(self) else name
+
+
+class OfLayout(Struct, frozen=True):
+    """The base of a result that is for one layout, by its id, and one variant."""
+
+    id: str
+    variant: Variant
+
+    @property
+    def title(self) -> str:
+        return self.variant.title(self.id)
 
 
 class Cell(Struct, frozen=True):

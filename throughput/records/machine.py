@@ -72,6 +72,15 @@ class Machine(Struct, frozen=True):
     def usable_cores(self) -> float:
         return min(self.cores, self.usable_cpus)
 
+    @property
+    def whole_cpus(self) -> int:
+        """The usable CPUs as a count of processes, since a quota may be a fraction."""
+        return max(1, int(self.usable_cpus))
+
+    @property
+    def whole_cores(self) -> int:
+        return max(1, int(self.usable_cores))
+
 
 class ThreadPool(Struct, frozen=True):
     """A BLAS or OpenMP build that the workload loads. `kernel` is the CPU type it runs code for."""

@@ -3,17 +3,28 @@
 A reading of the machine that could not be taken is None.
 """
 
-from typing import Literal, Protocol
+from collections.abc import Sequence
+from typing import Final, Literal, Protocol
 
 from msgspec import Struct, field
 
 from throughput.records.layout import Cell, Slot
+from throughput.stats import max_known, mean_known
 
 # `layout` measures a row of the table, and `race` only helps `tune` choose which rows to measure.
 # `probe` streams memory in every slot. The others are controls: one model runs in the first slot,
 # with the named neighbours in the rest.
 Kind = Literal["layout", "race", "alone", "twins", "spinners", "streamers", "probe"]
-CONTROLS: tuple[Kind, ...] = ("alone", "twins", "spinners", "streamers")
+# The stored names of the controls with copies of the model, a CPU-only load and a memory load.
+COPIES: Final = "twins"
+CPU_LOAD: Final = "spinners"
+MEMORY_LOAD: Final = "streamers"
+CONTROLS: dict[Kind, str] = {
+    "alone": "alone",
+    COPIES: "beside copies of itself",
+    CPU_LOAD: "beside a CPU-only load",
+    MEMORY_LOAD: "beside a memory load",
+}
 
 
 class GpuTelemetry(Struct, frozen=True):
@@ -99,12 +110,12 @@ class Request(Struct, frozen=True, omit_defaults=True):
 
     @property
     def stream_passes(self) -> int:
-        """Passes over a memory_load's arrays that count as one model, so that one lasts a while."""
+        """The passes over a memory load's arrays that count as one model, so that it lasts."""
         return max(1, 2**27 // self.stream_bytes)
 
     def runs_model(self, worker: int) -> bool:
-        """Whether this worker runs the workload, as opposed to spinning or streaming."""
-        return self.kind in ("layout", "race", "twins") or (worker == 0 and self.kind != "probe")
+        """Whether this worker runs the workload, and not a load beside it."""
+        return self.kind in ("layout", "race", COPIES) or (worker == 0 and self.kind != "probe")
 
 
 class Model(Struct, frozen=True, array_like=True):
@@ -148,8 +159,8 @@ class WorkerRecord(Struct, frozen=True):
 class Trial(Struct, frozen=True, omit_defaults=True):
     """The raw result of a request.
 
-    `at` is the Unix time of the middle of the window. `invocation` counts the commands that have
-    written to the run, and `wall_seconds` is the whole cost, start-up and warm-up included.
+    `timestamp` is the Unix time of the middle of the window. `invocation` counts the commands that
+    have written to the run, and `wall_seconds` is the whole cost, start-up and warm-up included.
     `threads` is how many threads one model really had. `pauses` counts the attempts at it during
     which the machine was stopped or suspended.
     """
@@ -158,7 +169,7 @@ class Trial(Struct, frozen=True, omit_defaults=True):
     status: Literal["ok", "cut", "failed", "timeout", "skipped"]
     reason: str | None = None
     invocation: int = field(default=0, name="sitting")
-    at: float = 0.0
+    timestamp: float = field(default=0.0, name="at")
     wall_seconds: float = 0.0
     launch_seconds: float | None = None
     threads: int | None = None
@@ -190,3 +201,27 @@ class Executor(Protocol):
     """Anything that can run a trial: real processes, or a simulated machine in the tests."""
 
     def run(self, request: Request) -> Trial: ...
+
+
+def pooled_gpu(readings: Sequence[GpuTelemetry]) -> GpuTelemetry:
+    """Combine the samples of one card in a window, or its figures from several windows."""
+    causes = [reading.throttled_by for reading in readings if reading.throttled_by is not None]
+    others = max_known(reading.processes_before for reading in readings)
+    return GpuTelemetry(
+        uuid=readings[0].uuid,
+        busy_share=mean_known(reading.busy_share for reading in readings),
+        memory_busy_share=mean_known(reading.memory_busy_share for reading in readings),
+        memory_bytes=max_known(reading.memory_bytes for reading in readings),
+        temperature_celsius=max_known(reading.temperature_celsius for reading in readings),
+        watts=mean_known(reading.watts for reading in readings),
+        clock_hertz=mean_known(reading.clock_hertz for reading in readings),
+        memory_clock_hertz=mean_known(reading.memory_clock_hertz for reading in readings),
+        throttled_by=tuple(sorted(set().union(*causes))) if causes else None,
+        memory_before_bytes=max_known(reading.memory_before_bytes for reading in readings),
+        processes_before=None if others is None else int(others),
+    )
+
+
+def per_second(windows: Sequence[Telemetry], field: str) -> float | None:
+    known = [(total, w.seconds) for w in windows if (total := getattr(w, field)) is not None]
+    return sum(total for total, _ in known) / sum(span for _, span in known) if known else None

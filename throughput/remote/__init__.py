@@ -1,1 +1,1 @@
-"""Works as a cluster on a Dask cluster that belongs to the user."""
+"""Works as a client of a Dask cluster that belongs to the user."""

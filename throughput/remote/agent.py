@@ -20,7 +20,7 @@ from throughput.errors import MeasurementError, ProcessError
 from throughput.local.children import Child, answer_from, exit_handlers, serve
 from throughput.remote.client import ClusterClient
 from throughput.remote.worker_info import WorkerInfo
-from throughput.remote.worker_state import get_state, hold_state, variables_without_nannys
+from throughput.remote.worker_state import get_state, hold_state, variables_before_nanny
 from throughput.system import SYSTEM
 
 
@@ -29,6 +29,7 @@ class Agent:
 
     def __init__(self, cluster: ClusterClient, workers: Sequence[WorkerInfo]) -> None:
         self._cluster, self._workers, self._address = cluster, workers, workers[0].address
+        self.name = workers[0].host
         self._lease: Any = None
         self._wanted = True
 
@@ -38,7 +39,7 @@ class Agent:
         cpus = {cpu for machine in machines for cpu in machine.cpu_ids}
         cards = dict.fromkeys(card.uuid for machine in machines for card in machine.gpus.cards)
         # Scattered data is a lease that needs none of the worker's threads.
-        self._lease = self._cluster.place_on(self._address, "throughput")
+        self._lease = self._cluster.scatter_to(self._address, "throughput")
         self._on_worker(_start, ",".join(cards))
         self._exchange((cpus, opening))
 
@@ -54,12 +55,12 @@ class Agent:
         return answer_from(self._on_worker(_relay, pickle.dumps(message)))
 
     def _on_worker(self, function: Callable[..., Any], argument: object) -> Any:
-        asking = self._cluster.begin_on(self._address, function, self._lease.key, argument)
-        return self._cluster.outcome(self._address, asking, lambda: self._wanted)
+        asking = self._cluster.run_on_worker(self._address, function, self._lease.key, argument)
+        return self._cluster.wait_for(self._address, asking, lambda: self._wanted)
 
 
 async def _start(lease: str, cards: str, dask_worker: Any) -> None:
-    env = variables_without_nannys(dask_worker) | ({"CUDA_VISIBLE_DEVICES": cards} if cards else {})
+    env = variables_before_nanny(dask_worker) | ({"CUDA_VISIBLE_DEVICES": cards} if cards else {})
     try:
         await asyncio.wrap_future(hold_state(dask_worker, lease, partial(_process, env)))
     except OSError as error:

@@ -1,13 +1,19 @@
-"""Questions for a scheduler and its workers, none of which can hang for ever."""
+"""Reaches a user's scheduler, and asks it and its workers questions that can't hang for ever."""
 
 import asyncio
+import json
+import os
+import re
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import CancelledError, Future, wait
-from contextlib import suppress
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
-from throughput.errors import MeasurementError
+from throughput.errors import InputError, MeasurementError, describe
+from throughput.local.dashboard import is_off
+from throughput.observer import Observer
 from throughput.remote.worker_state import release_state
 from throughput.units import plural
 
@@ -15,7 +21,10 @@ if TYPE_CHECKING:
     from distributed import Client
 
 ANSWER_SECONDS = 60
-_ROLL_SECONDS, _CLEARING_SECONDS = 0.5, 3
+_REFRESH_SECONDS, _CLEARING_SECONDS = 0.5, 3
+
+CONNECT_SECONDS = 5
+_TLS_KEYS = "distributed.comm.tls.ca-file, .client.cert and .client.key in Dask's configuration"
 
 
 class SchedulerLost(MeasurementError):
@@ -29,35 +38,34 @@ class WorkerLost(MeasurementError):
 
 
 class ClusterClient:
-    """Any thread may use it."""
+    """A Dask client whose calls give up when the scheduler or a worker goes. It is thread-safe."""
 
     def __init__(self, client: "Client") -> None:
         self.client = client
-        self._roll: tuple[float, dict[str, int]] = (-_ROLL_SECONDS, {})
+        self._threads, self._refreshed_at = dict[str, int](), -_REFRESH_SECONDS
 
     def threads(self) -> dict[str, int]:
         """Return the threads of each worker, by its address, as of half a second ago at most."""
-        if monotonic() - self._roll[0] > _ROLL_SECONDS:
-            return self.refresh_threads()
-        return self._roll[1]
+        is_stale = monotonic() - self._refreshed_at > _REFRESH_SECONDS
+        return self.refresh_threads() if is_stale else self._threads
 
     def refresh_threads(self) -> dict[str, int]:
         """As `threads`, but as of now. So it also shows whether the scheduler is still there."""
-        threads: dict[str, int] = self.ask(self.client.nthreads)
-        self._roll = monotonic(), threads
-        return threads
+        self._threads = dict(self.ask_scheduler(self.client.nthreads))
+        self._refreshed_at = monotonic()
+        return self._threads
 
     def other_work(self) -> Iterator[str]:
         """Warn of the tasks that are running. Call it while none is ours."""
-        if tasks := sum(map(len, self.ask(self.client.processing).values())):
+        if tasks := sum(map(len, self.ask_scheduler(self.client.processing).values())):
             yield (
                 f"The cluster is busy: its workers have {plural(tasks, 'task')} of other work, "
                 "which competes with this for their CPUs."
             )
 
-    def ask(self, question: Callable[[], Any]) -> Any:
+    def ask_scheduler(self, question: Callable[[], Any]) -> Any:
         """Call a method of the client that only the scheduler has to answer."""
-        answer, deadline = self.start(question), monotonic() + ANSWER_SECONDS
+        answer, deadline = self.run_in_loop(question), monotonic() + ANSWER_SECONDS
         while not wait([answer], 0.2).done:
             if self.client.status != "running" or monotonic() > deadline:
                 answer.cancel()
@@ -67,20 +75,22 @@ class ClusterClient:
         except (OSError, CancelledError):
             raise SchedulerLost from None
 
-    def begin_on(self, address: str, function: Callable[..., Any], *arguments: Any) -> Future[Any]:
+    def run_on_worker(
+        self, address: str, function: Callable[..., Any], *arguments: Any
+    ) -> Future[Any]:
         """Call a function on a worker's event loop, where it needs none of the worker's threads."""
 
         async def call() -> Any:
             return (await self.client.run(function, *arguments, workers=[address]))[address]
 
-        return self.start(call)
+        return self.run_in_loop(call)
 
-    def outcome(
+    def wait_for(
         self, address: str, answer: Future[Any], wanted: Callable[[], bool] = lambda: True
     ) -> Any:
         """Wait for as long as the worker stays, and the answer is wanted."""
         try:
-            while not wait([answer], _ROLL_SECONDS).done:
+            while not wait([answer], _REFRESH_SECONDS).done:
                 if not wanted() or address not in self.threads():
                     raise WorkerLost(address)
             return answer.result()
@@ -90,25 +100,29 @@ class ClusterClient:
         finally:
             answer.cancel()
 
-    def place_on(self, address: str, value: Any) -> Any:
+    def scatter_to(self, address: str, value: Any) -> Any:
         """Return a Dask future of a value on one worker. It is freed when this client goes."""
         scatter: Callable[..., Any] = self.client.scatter
-        placing = self.start(lambda: scatter([value], workers=[address], hash=False, direct=False))
+        placing = self.run_in_loop(
+            lambda: scatter([value], workers=[address], hash=False, direct=False)
+        )
         try:
-            return self.outcome(address, placing)[0]
+            return self.wait_for(address, placing)[0]
         except KeyError:  # The scheduler no longer knows the address.
             raise WorkerLost(address) from None
 
     def end_leases(self, leases: Sequence[tuple[str, Any]]) -> None:
         """Free leases by worker and Dask future, and give the workers a moment to clear up."""
         with suppress(SchedulerLost):
-            asked = [self.begin_on(address, release_state, lease.key) for address, lease in leases]
+            asked = [
+                self.run_on_worker(address, release_state, lease.key) for address, lease in leases
+            ]
             for answer in wait(asked, _CLEARING_SECONDS).not_done:
                 answer.cancel()
         for _, lease in leases:
             lease.release()
 
-    def start(self, call: Callable[[], Any]) -> Future[Any]:
+    def run_in_loop(self, call: Callable[[], Any]) -> Future[Any]:
         """In the client's own loop its methods are coroutines, which can be given up on."""
 
         async def in_loop() -> Any:
@@ -118,3 +132,92 @@ class ClusterClient:
             raise SchedulerLost
         loop: Any = self.client.loop
         return asyncio.run_coroutine_threadsafe(in_loop(), loop.asyncio_loop)
+
+
+@contextmanager
+def connected(scheduler: Any, dashboard: str | None, observer: Observer) -> Iterator[ClusterClient]:
+    """Reach a cluster and, unless `dashboard` is "off", tell of the cluster's own."""
+    if dashboard is not None and not is_off(dashboard):
+        raise InputError("--dashboard: a cluster has its own; leave this out, or write off")
+    with _client_of(scheduler) as client:
+        if dashboard is None and client.dashboard_link:
+            observer.dashboard(client.dashboard_link)
+        yield ClusterClient(client)
+
+
+@contextmanager
+def _client_of(scheduler: Any) -> Iterator["Client"]:
+    """Connect to an address or through a scheduler file, or borrow a client and leave it open."""
+    from distributed import Client
+
+    if isinstance(scheduler, Client):
+        if scheduler.asynchronous or scheduler.status != "running":
+            raise InputError("scheduler: this client is closed, or asynchronous; give another")
+        yield scheduler
+    elif isinstance(scheduler, str | os.PathLike):
+        client = _connect(_address(os.fspath(scheduler).strip()))
+        try:
+            yield client
+        finally:
+            client.close(CONNECT_SECONDS)
+    else:
+        raise InputError(
+            f"scheduler: expected an address, a scheduler file or a Client, not {scheduler!r}"
+        )
+
+
+def _address(text: str) -> str:
+    """The file is read here, because Dask would wait for ever for one that is missing."""
+    if not os.path.lexists(text) and re.fullmatch(r"\w+://.+|[^/]+:\d+", text):
+        return text
+    try:
+        return str(json.loads(Path(text).expanduser().read_bytes())["address"])
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        reason = getattr(error, "strerror", "it names no address")
+        raise InputError(
+            f'--scheduler: "{text}" is neither an address like tcp://10.0.0.1:8786 nor a file '
+            f"that `dask scheduler --scheduler-file` wrote ({reason})"
+        ) from None
+
+
+def _connect(address: str) -> "Client":
+    from distributed import Client, Security
+
+    if address.startswith(("http://", "https://")):
+        raise InputError(f"--scheduler: {address} is a dashboard; give the tcp:// or tls:// one")
+    try:
+        security: Any = Security()
+        if address.startswith("tls://") and not security.tls_client_cert:
+            raise InputError(f"--scheduler: {address} needs a certificate; set {_TLS_KEYS}")
+        with ThreadPoolExecutor(1) as thread:  # A notebook's own thread already has a loop.
+            found = thread.submit(asyncio.run, _server_type(address, security)).result()
+            if found != "Scheduler":
+                raise InputError(f"--scheduler: {address} is a {found}; give its scheduler")
+        return Client(
+            address,
+            timeout=CONNECT_SECONDS,
+            set_as_default=False,
+            name="throughput",
+            security=security,
+        )
+    except InputError:
+        raise
+    except Exception as error:
+        remedy = (
+            f"check that it is running, and {_TLS_KEYS}"
+            if address.startswith("tls://")
+            else "check that it is running, and write tls:// if it uses TLS"
+        )
+        cause = describe(error.__cause__ or error).rpartition(">: ")[2]
+        cause = "no answer" if cause in ("TimeoutError", "CancelledError") else cause
+        raise InputError(f"--scheduler: can't reach {address} ({cause}); {remedy}") from None
+
+
+async def _server_type(address: str, security: Any) -> str:
+    """Ask what is there. A client would wait for ever on a port that accepts and says nothing."""
+    from distributed.core import rpc
+
+    keys = security.get_connection_args("client")
+    async with rpc(address, timeout=CONNECT_SECONDS, connection_args=keys) as server:
+        identity = await asyncio.wait_for(server.identity(), CONNECT_SECONDS + 1)
+    return str(identity["type"])

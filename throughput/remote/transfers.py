@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from itertools import chain, zip_longest
 from time import perf_counter
 from typing import Any
@@ -20,7 +21,7 @@ Pair = tuple[WorkerInfo, WorkerInfo]
 def pairs_of(workers: Sequence[WorkerInfo]) -> list[Pair]:
     """Pair workers across hosts, or within the host if there is only one. None is used twice."""
     hosts = by_host(workers)
-    dealt = [each for each in chain(*zip_longest(*hosts.values())) if each]
+    dealt = [worker for worker in chain(*zip_longest(*hosts.values())) if worker]
     pairs = zip(dealt[::2], dealt[1::2], strict=False)
     return [(a, b) for a, b in pairs if a.host != b.host or len(hosts) == 1][:MAX_PAIRS]
 
@@ -31,7 +32,7 @@ def all_transfers(
     counts = sorted({*(2**power for power in range(len(pairs).bit_length())), len(pairs)} - {0})
     left = 2 * len(counts) * len(MESSAGE_BYTES)
     for message_bytes in MESSAGE_BYTES if pairs else ():
-        with Messages(cluster, pairs, message_bytes) as messages:
+        with closing(Messages(cluster, pairs, message_bytes)) as messages:
             for both_ways in (False, True):
                 for count in counts:
                     announce("transfers between workers", left * WINDOW_SECONDS)
@@ -46,27 +47,25 @@ class Messages:
         self._cluster, self._pairs, self._message_bytes = cluster, pairs, message_bytes
         self._placed: dict[str, Any] = {}
 
-    def __enter__(self) -> "Messages":
-        return self
-
-    def __exit__(self, *error: object) -> None:
+    def close(self) -> None:
         for future in self._placed.values():
             future.release()
 
     def time(self, count: int, both_ways: bool) -> Transfer:
         cluster, pairs = self._cluster, self._pairs[:count]
         routes = [(a.address, b.address) for a, b in pairs]
-        routes += [route[::-1] for route in routes] * both_ways
+        if both_ways:
+            routes += [(receiver, sender) for sender, receiver in routes]
         for sender in {sender for sender, _ in routes} - self._placed.keys():
-            self._placed[sender] = cluster.place_on(sender, os.urandom(self._message_bytes))
+            self._placed[sender] = cluster.scatter_to(sender, os.urandom(self._message_bytes))
         for seconds in (0, WINDOW_SECONDS):  # The first opens the connections.
             asked = {
-                receiver: cluster.begin_on(
+                receiver: cluster.run_on_worker(
                     receiver, _pull, sender, self._placed[sender].key, seconds
                 )
                 for sender, receiver in routes
             }
-            rate = sum(cluster.outcome(receiver, answer) for receiver, answer in asked.items())
+            rate = sum(cluster.wait_for(receiver, answer) for receiver, answer in asked.items())
         total = rate * self._message_bytes
         across = pairs[0][0].host != pairs[0][1].host
         return Transfer(count, self._message_bytes, both_ways, across, total, total / count)

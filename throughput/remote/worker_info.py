@@ -5,8 +5,10 @@ import pkgutil
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, wait
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
+
+from msgspec import Struct
 
 from throughput.errors import InputError, describe
 from throughput.machine.environment import read_environment
@@ -17,15 +19,14 @@ from throughput.system import SYSTEM
 from throughput.units import listing
 from throughput.version import __version__
 
-_SURVEY_SECONDS = 15
+_INFO_SECONDS = 15
 _TRAINING_PACKAGES = ("scikit-learn", "xgboost")
 # The standard library resolves this, so a worker can be asked whatever it has installed.
 _VERSION = "throughput:__version__"
 _REMEDY = f"install model-throughput {__version__} there, as it is here"
 
 
-@dataclass(frozen=True)
-class WorkerInfo:
+class WorkerInfo(Struct, frozen=True):
     """`machine` is the worker's own share of its host, and `kernel_id` tells machines apart."""
 
     address: str
@@ -55,7 +56,7 @@ def request_info(cluster: ClusterClient, address: str) -> Future[WorkerInfo | st
             return f"could not be asked ({describe(error)})"
         return worker
 
-    return cluster.start(ask)
+    return cluster.run_in_loop(ask)
 
 
 def worker_infos(cluster: ClusterClient) -> list[WorkerInfo]:
@@ -64,10 +65,10 @@ def worker_infos(cluster: ClusterClient) -> list[WorkerInfo]:
         raise InputError(
             "--scheduler: the cluster has no workers; start some, or wait until its jobs do"
         )
-    surveys = {address: request_info(cluster, address) for address in addresses}
-    wait(surveys.values(), _SURVEY_SECONDS + len(surveys) / 10)
+    requests = {address: request_info(cluster, address) for address in addresses}
+    wait(requests.values(), _INFO_SECONDS + len(requests) / 10)
     workers, unfit = [], defaultdict(list)
-    for address, answer in surveys.items():
+    for address, answer in requests.items():
         found = "gave no answer; is it stuck?" if answer.cancel() else answer.result()
         if isinstance(found, WorkerInfo):
             workers.append(found)
@@ -81,16 +82,14 @@ def worker_infos(cluster: ClusterClient) -> list[WorkerInfo]:
 
 def require_package_on_scheduler(cluster: ClusterClient) -> None:
     """A scheduler unpickles the tasks that it is sent."""
-    client = cluster.client
-    if problem := cluster.ask(
-        lambda: _mismatch(client.run_on_scheduler(pkgutil.resolve_name, _VERSION))
-    ):
+    version = partial(cluster.client.run_on_scheduler, pkgutil.resolve_name, _VERSION)
+    if problem := cluster.ask_scheduler(lambda: _mismatch(version())):
         raise InputError(f"--scheduler: the scheduler {problem}")
 
 
 def by_host(workers: Iterable[WorkerInfo]) -> dict[str, list[WorkerInfo]]:
     hosts = defaultdict(list)
-    for worker in sorted(workers, key=lambda each: each.address):
+    for worker in sorted(workers, key=lambda worker: worker.address):
         hosts[worker.host].append(worker)
     return dict(hosts)
 
@@ -98,7 +97,7 @@ def by_host(workers: Iterable[WorkerInfo]) -> dict[str, list[WorkerInfo]]:
 def other_training_library(worker: WorkerInfo, first: WorkerInfo) -> str | None:
     """Finish the sentence "The worker ...", if its scores can't be ranked with the first's."""
     for name in _TRAINING_PACKAGES:
-        own, expected = (each.packages.get(name) for each in (worker, first))
+        own, expected = (info.packages.get(name) for info in (worker, first))
         if own and expected and own != expected:
             return f"has {name} {own}, and the one at {first.address} has {expected}"
     return None

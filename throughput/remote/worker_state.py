@@ -69,12 +69,12 @@ async def release_state(lease: str) -> None:
         await asyncio.sleep(0.01)
 
 
-def variables_without_nannys(worker: Any) -> dict[str, str]:
+def variables_before_nanny(worker: Any) -> dict[str, str]:
     """Return a worker's variables less its Nanny's, one of which slows malloc."""
     import dask
 
-    nannys = dask.config.get("distributed.nanny.pre-spawn-environ") if worker.nanny else {}
-    return {name: value for name, value in os.environ.items() if name not in nannys}
+    from_nanny = dask.config.get("distributed.nanny.pre-spawn-environ") if worker.nanny else {}
+    return {name: value for name, value in os.environ.items() if name not in from_nanny}
 
 
 def _is_held(worker: Any, lease: str) -> bool:

@@ -25,7 +25,8 @@ def describe_workload(spec: WorkloadSpec) -> str:
 
 def describe_data(data: DataSummary) -> str:
     parts = [f"{plural(data.rows, 'row')} × {plural(data.features, 'feature')}", data.task]
-    parts += [f"{data.classes} classes"] * (data.task == "multiclass")
+    if data.task == "multiclass":
+        parts.append(f"{data.classes} classes")
     return ", ".join(filter(None, [*parts, data.target and f'predicting "{data.target}"']))
 
 
@@ -48,9 +49,7 @@ def opening_facts(summary: Summary) -> Facts:
         "Host": summary.host,
         "Run": summary.run,
     }
-    return Facts(
-        [(name, value) for name, value in facts.items() if isinstance(value, str) and value]
-    )
+    return Facts(facts)
 
 
 def columns_section(data: DataSummary) -> Iterator[Block]:
@@ -75,6 +74,7 @@ def machine_facts(machine: Machine, environment: Environment) -> Facts:
     nodes = sorted({cpu.node for cpu in machine.cpus})
     sockets = len({cpu.socket for cpu in machine.cpus})
     cards = machine.gpus.cards
+    driver = f"{machine.gpus.driver}, MPS {'on' if machine.gpus.mps else 'off'}"
     facts = {
         "CPU": " ".join([machine.model, *(f"({flag})" for flag in machine.vector_flags[-1:])]),
         "Cores": f"{machine.cores} in {plural(sockets, 'socket')}, with "
@@ -92,9 +92,7 @@ def machine_facts(machine: Machine, environment: Environment) -> Facts:
         "Memory": f"{size(machine.memory_bytes)}, with {size(machine.available_bytes)} available",
         "GPUs": "\n".join(f"{card.name} {card.uuid}" for card in cards)
         or f"none: {machine.gpus.problem}",
-        "Driver": f"{machine.gpus.driver}, MPS {'on' if machine.gpus.mps else 'off'}"
-        if cards
-        else "",
+        "Driver": driver if cards else "",
         "OS": environment.os,
         "Python": environment.python,
         "Packages": ", ".join(
@@ -104,7 +102,7 @@ def machine_facts(machine: Machine, environment: Environment) -> Facts:
         "OpenMP": _pools(environment, "openmp"),
         "Variables": " ".join(f"{name}={value}" for name, value in environment.variables.items()),
     }
-    return Facts([(name, value) for name, value in facts.items() if value])
+    return Facts(facts)
 
 
 def _pools(environment: Environment, api: str) -> str:

@@ -1,39 +1,42 @@
-"""The blocks that every report is made of. They hold plain text, and each renderer escapes it."""
+"""The blocks that every report is made of.
+
+Blocks hold plain text, and each renderer escapes it. A figure that is unknown stays None.
+"""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeVar
+
+from msgspec import Struct
 
 T = TypeVar("T")
 
 UNKNOWN = "–"
 
 
-@dataclass(frozen=True)
-class Heading:
+class Heading(Struct, frozen=True):
     text: str
 
 
-@dataclass(frozen=True)
-class Paragraph:
+class Paragraph(Struct, frozen=True):
     text: str
     strong: bool = False
 
 
-@dataclass(frozen=True)
-class Bullets:
+class Bullets(Struct, frozen=True):
     items: Sequence[str]
 
 
-@dataclass(frozen=True)
-class Facts:
-    """Names with their values."""
+class Facts(Struct, frozen=True):
+    """Names with their values. A name that has none is left out."""
 
-    pairs: Sequence[tuple[str, str]]
+    values: Mapping[str, object]
+
+    @property
+    def pairs(self) -> list[tuple[str, str]]:
+        return [(name, str(value)) for name, value in self.values.items() if value]
 
 
-@dataclass(frozen=True)
-class Table:
+class Table(Struct, frozen=True):
     """The first column names the rows. `text_columns` are aligned left, and the others right."""
 
     headers: Sequence[str]
@@ -42,19 +45,17 @@ class Table:
     text_columns: tuple[int, ...] = (0,)
     marked_row: int | None = None
     # For a heat map: how strongly to colour a cell, from 0 to 1, by row and column.
-    shades: Mapping[tuple[int, int], float] = field(default_factory=dict)
+    shades: Mapping[tuple[int, int], float] = {}
 
 
-@dataclass(frozen=True)
-class Code:
+class Code(Struct, frozen=True):
     """Text to paste, which is never wrapped."""
 
     title: str
     text: str
 
 
-@dataclass(frozen=True)
-class Progress:
+class Progress(Struct, frozen=True):
     share: float
 
 
@@ -65,8 +66,7 @@ class Point(NamedTuple):
     label: str = ""
 
 
-@dataclass(frozen=True)
-class Series:
+class Series(Struct, frozen=True):
     """A guide is not data, as the ideal line is not. A `curve` joins points in place of lines.
 
     A cloud is many faint dots, and a fit is a line with none.
@@ -78,8 +78,7 @@ class Series:
     curve: Sequence[Point] = ()
 
 
-@dataclass(frozen=True)
-class Plot:
+class Plot(Struct, frozen=True):
     title: str
     x_label: str
     y_label: str
@@ -91,8 +90,7 @@ class Plot:
     from_zero: bool = True
 
 
-@dataclass(frozen=True)
-class Bars:
+class Bars(Struct, frozen=True):
     """A horizontal bar for each name, with the parts stacked. Values are percentages."""
 
     title: str
@@ -122,6 +120,13 @@ def tabulate(
             [UNKNOWN if c is None else c for c in row] for row in zip(*kept.values(), strict=True)
         ],
         note=note,
-        text_columns=tuple(at for at, header in enumerate(kept) if at == 0 or header in text),
-        marked_row=next((at for at, item in enumerate(items) if item is marked), None),
+        text_columns=tuple(
+            index for index, header in enumerate(kept) if index == 0 or header in text
+        ),
+        marked_row=next((index for index, item in enumerate(items) if item is marked), None),
     )
+
+
+def bulleted(heading: str, items: Sequence[str]) -> tuple[Block, ...]:
+    """Return a list under its heading, or nothing if there are no items."""
+    return (Heading(heading), Bullets(items)) if items else ()

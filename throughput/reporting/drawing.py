@@ -90,9 +90,9 @@ def _plot(plot: Plot) -> Figure:
         axes.set_xlim(0, 1.15 * axes.dataLim.x1)
     _ticks(axes.xaxis, plot.log_x, plot.whole_x)
     _ticks(axes.yaxis, plot.log_y, whole=False)
-    labelled = [point for each in plot.series for point in each.points if point.label]
+    labelled = [point for series in plot.series for point in series.points if point.label]
     # A fitted line runs on from each of its steps, so there is more room before them.
-    _label_points(axes, labelled, before=any(each.style == "fit" for each in plot.series))
+    _label_points(axes, labelled, before=any(series.style == "fit" for series in plot.series))
     if len(plot.series) > 1:
         _legend(figure, axes)
     return figure
@@ -142,7 +142,9 @@ def _label_points(axes: Axes, points: Sequence[Point], before: bool) -> None:
         sides = [("left", x + 7, x + 7 + width), ("right", x - 7 - width, x - 7)]
         for side, start, end in sides[::-1] if before else sides:
             inside = axes.bbox.x0 < start and end < axes.figure.bbox.x1
-            if inside and not any(start < b and a < end and abs(y - at) < 10 for a, b, at in taken):
+            if inside and not any(
+                start < b and a < end and abs(y - height) < 10 for a, b, height in taken
+            ):
                 offset = (5 if side == "left" else -5, 0)
                 axes.annotate(
                     printable(point.label),

@@ -1,14 +1,18 @@
-"""Writes a document's files: HTML, Markdown with its charts, and CSV."""
+"""Writes a document's files: an HTML page that needs no network, Markdown with charts, and CSV."""
 
 import csv
 import io
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
+from markupsafe import Markup, escape
+
 from throughput.errors import InputError, MeasurementError
-from throughput.reporting import html, markdown
+from throughput.reporting import document
 from throughput.reporting.document import Bars, Block, Plot
 from throughput.reporting.terminal import printable
 
@@ -30,16 +34,16 @@ def write_files(
     """Write `stem`.html, `stem`.md and the named table, and return the page's path."""
     blocks = list(document)
     charts, chart_files = {}, {}
-    for at, block in enumerate(blocks):
+    for index, block in enumerate(blocks):
         if isinstance(block, Plot | Bars):
             from throughput.reporting.drawing import draw
 
-            charts[at] = draw(block)
+            charts[index] = draw(block)
             name = re.sub(r"[^a-z0-9]+", "-", block.title.lower()).strip("-")[:80]
-            chart_files[at] = f"charts/{stem}-{len(charts)}-{name}.svg"
-    contents = {chart_files[at]: svg for at, svg in charts.items()} | {
-        f"{stem}.html": html.render(title, blocks, charts),
-        f"{stem}.md": markdown.render(title, blocks, chart_files),
+            chart_files[index] = f"charts/{stem}-{len(charts)}-{name}.svg"
+    contents = {chart_files[index]: svg for index, svg in charts.items()} | {
+        f"{stem}.html": render_html(title, blocks, charts),
+        f"{stem}.md": render_markdown(title, blocks, chart_files),
         table[0]: _csv(table[1]),
     }
     _write(folder, contents, stale=f"charts/{stem}-[0-9]*-*.svg")
@@ -77,3 +81,70 @@ def inert(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     return printable(f"'{value}" if value.lstrip().startswith(("=", "+", "-", "@")) else value)
+
+
+def render_html(
+    title: str, blocks: Iterable[Block], charts: Mapping[int, str], live: bool = False
+) -> str:
+    """`charts` holds the SVG of each chart, by its position among the blocks."""
+    inline = {
+        index: Markup(re.sub(r' xmlns(:xlink)?="[^"]*"', "", svg[svg.index("<svg") :], count=2))
+        for index, svg in charts.items()
+    }
+    named = [(type(block).__name__, block) for block in blocks]
+    return printable(_template().render(title=title, blocks=named, charts=inline, live=live))
+
+
+def _prose(text: str) -> Markup:
+    """Escape a sentence, and set the commands that it names as code."""
+    escaped = str(escape(text))  # As Markup, it would escape the tags that are put into it.
+    return Markup(re.sub(r"`([a-z][a-z .-]*)`", r"<code>\1</code>", escaped))
+
+
+@cache
+def _template() -> Template:
+    environment = Environment(
+        loader=PackageLoader("throughput.reporting", "."),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["prose"] = _prose
+    return environment.get_template("page.html")
+
+
+def render_markdown(title: str, blocks: Iterable[Block], chart_files: Mapping[int, str]) -> str:
+    parts = [_block(block, chart_files.get(index)) for index, block in enumerate(blocks)]
+    return printable("\n\n".join(filter(None, [f"# {_text(title)}", *parts]))) + "\n"
+
+
+def _block(block: Block, chart_file: str | None) -> str:
+    match block:
+        case document.Heading(text):
+            return f"## {_text(text)}"
+        case document.Paragraph(text, strong):
+            return f"**{_text(text)}**" if strong else _text(text)
+        case document.Bullets(items):
+            return "\n".join(f"- {_text(item)}" for item in items)
+        case document.Facts(pairs=pairs):
+            return "\n".join(f"- **{name}:** {_text(value)}" for name, value in pairs)
+        case document.Code(title, text):
+            return f"{title}:\n\n" + "\n".join(f"    {line}" for line in text.splitlines())
+        case document.Table(headers, rows, note, text_columns):
+            rule = [":--" if index in text_columns else "--:" for index in range(len(headers))]
+            lines = [_row(headers), f"|{'|'.join(rule)}|", *map(_row, rows)]
+            return "\n".join([*lines, "", _text(note)]).strip()
+        case Plot() | Bars():
+            return f"![{_text(block.title)}]({chart_file})\n\n{_text(block.caption)}".strip()
+    return ""
+
+
+def _row(cells: Sequence[str]) -> str:
+    return f"| {' | '.join(map(_text, cells))} |"
+
+
+def _text(text: str) -> str:
+    """Escape whatever could start markup, HTML or a link. An underscore inside a word can't."""
+    text = " ".join(text.split()).replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    return re.sub(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])|:(?=//)", r"\\\g<0>", text)

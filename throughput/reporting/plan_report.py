@@ -7,7 +7,6 @@ from msgspec.structs import asdict
 
 from throughput.analysis.planning import Plan, Planner, Plans
 from throughput.records.layout import Layout
-from throughput.reporting.cells import known
 from throughput.reporting.context import opening_facts
 from throughput.reporting.document import (
     Block,
@@ -18,13 +17,14 @@ from throughput.reporting.document import (
     Point,
     Series,
     Table,
+    bulleted,
     tabulate,
 )
 from throughput.reporting.redaction import shareable
 from throughput.reporting.run_report import in_words
 from throughput.reporting.settings import settings
 from throughput.stats import BETWEEN_RUN_DEVIATION
-from throughput.units import duration, figure, plural, size, time_unit
+from throughput.units import duration, figure, known, plural, size, time_unit
 
 _NOTABLE_TAKEN_SHARE = 0.1
 _METHOD = (
@@ -44,8 +44,10 @@ def plan_report(result: Plans, planners: Sequence[Planner], full: bool = False) 
     yield _plans_table(result.plans)
     yield Bullets(result.warnings)
     if full:
-        most = min(result.models, max(8, 2 * max(plan.machines for plan in result.plans)))
-        counts = {round(most ** (at / 7)) for at in range(8)} | {p.machines for p in result.plans}
+        max_machines = min(result.models, max(8, 2 * max(plan.machines for plan in result.plans)))
+        counts = {round(max_machines ** (step / 7)) for step in range(8)} | {
+            p.machines for p in result.plans
+        }
         curves = [[planner.on(count) for count in sorted(counts)] for planner in planners]
         if len(counts) > 1:
             yield Heading("Time and cost against machines")
@@ -53,10 +55,9 @@ def plan_report(result: Plans, planners: Sequence[Planner], full: bool = False) 
             yield _plans_table(next(curve for curve in curves if curve[0].run == best.run), best)
         yield Heading("What was measured")
         yield from (opening_facts(shareable(planner.summary)) for planner in planners)
-        yield Heading("Method")
-        yield Bullets(_METHOD)
+        yield from bulleted("Method", _METHOD)
     yield Heading(f"Settings for {best.layout}")
-    summary = next(each.summary for each in planners if each.summary.run == best.run)
+    summary = next(planner.summary for planner in planners if planner.summary.run == best.run)
     yield from settings(best, result.models, summary)
 
 
@@ -73,7 +74,7 @@ def _answer(result: Plans) -> str:
     plan, deadline = result.plans[0], result.deadline_seconds
     kind = f" like {plan.run}" if len(result.plans) > 1 else ""
     sentence = (
-        f"{plural(result.models, 'model')} take{'s' * (result.models == 1)} about "
+        f"{plural(result.models, 'model')} {'takes' if result.models == 1 else 'take'} about "
         f"{duration(plan.seconds)} on {plural(plan.machines, 'machine')}{kind} at {plan.layout} "
         f"({in_words(Layout.parse(plan.layout))})"
     )
@@ -132,7 +133,7 @@ def _plans_table(plans: Sequence[Plan], marked: Plan | None = None) -> Table:
 
 def _plots(curves: Sequence[Sequence[Plan]], deadline: float | None) -> Iterator[Plot]:
     scale, unit = time_unit(max(curve[0].seconds for curve in curves))
-    most = curves[0][-1].machines
+    max_machines = curves[0][-1].machines
 
     def time(plan: Plan) -> Point:
         low, high = plan.seconds_interval or (0, 0)
@@ -142,10 +143,11 @@ def _plots(curves: Sequence[Sequence[Plan]], deadline: float | None) -> Iterator
 
     times = [Series(curve[0].run, list(map(time, curve))) for curve in curves]
     if deadline:
-        times.append(Series("deadline", [Point(n, deadline / scale) for n in (1, most)], "guide"))
-    yield Plot(
-        "Time against machines", "machines", f"time ({unit})", times, "", most > 16, most > 16
-    )
+        times.append(
+            Series("deadline", [Point(n, deadline / scale) for n in (1, max_machines)], "guide")
+        )
+    is_wide = max_machines > 16
+    yield Plot("Time against machines", "machines", f"time ({unit})", times, "", is_wide, is_wide)
     costs = [
         Series(curve[0].run, [Point(plan.machines, plan.cost or 0) for plan in curve])
         for curve in curves
@@ -153,4 +155,4 @@ def _plots(curves: Sequence[Sequence[Plan]], deadline: float | None) -> Iterator
     ]
     if costs:
         caption = "More machines cost more only through start-up and part-empty last waves."
-        yield Plot("Cost against machines", "machines", "cost", costs, caption, most > 16)
+        yield Plot("Cost against machines", "machines", "cost", costs, caption, log_x=is_wide)

@@ -1,5 +1,6 @@
 """What each chart of a run shows. `drawing` decides how it looks."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
@@ -18,29 +19,21 @@ def boost_plots(summary: Summary, rows: Sequence[Row]) -> Iterator[Plot]:
     boosted = [row for row in rows if row.boost and not row.gpus]
     for axis in AXES:
         other = "threads" if axis == "workers" else "workers"
-        starts = [
-            replace(Layout(), **{other: n})
-            for n in sorted({getattr(row, other) for row in boosted})
-        ]
+        starts = [Layout(**{other: n}) for n in sorted({getattr(row, other) for row in boosted})]
         lines = [line for start in starts if len(line := line_through(boosted, start, axis)) > 1]
         if not lines:
             continue
         series = [_boost_series(summary, line, axis, other) for line in lines[:MAX_LINES]]
         if summary.baseline == Layout().id:
-            most = max(point.x for each in series for point in each.points)
-            counts = sorted({1, min(most, summary.cpus or most), most})
+            largest = max(point.x for line in series for point in line.points)
+            counts = sorted({1, min(largest, summary.cpus or largest), largest})
             ideal = [Point(count, min(count, summary.cpus or count)) for count in counts]
-            series.append(
-                Series("ideal" + f" for 1 {other[:-1]}" * (len(series) > 1), ideal, "guide")
-            )
-        caption = "Dots are measured" + (
-            ", with 95% intervals" * any(r.boost_interval for r in boosted)
-        )
-        caption += (
-            ". The curve is a forecast, with gaps where none can be made."
-            if any(s.curve for s in series)
-            else "."
-        )
+            name = f"ideal for 1 {other.removesuffix('s')}" if series[1:] else "ideal"
+            series.append(Series(name, ideal, "guide"))
+        has_intervals = any(row.boost_interval for row in boosted)
+        caption = "Dots are measured" + (", with 95% intervals." if has_intervals else ".")
+        if any(line.curve for line in series):
+            caption += " The curve is a forecast, with gaps where none can be made."
         wide = max(point.x for point in series[-1].points) > 8
         label = "workers" if axis == "workers" else "threads per model"
         yield Plot(f"Boost against {axis}", label, "boost", series, caption, wide, wide)
@@ -53,10 +46,10 @@ def _boost_series(summary: Summary, line: Sequence[Row], axis: Axis, other: str)
     curve = []
     for low, high in pairwise(points):
         counts = sorted(
-            {round(low.x + (high.x - low.x) * at / 8) for at in range(9)} - {low.x, high.x}
+            {round(low.x + (high.x - low.x) * step / 8) for step in range(9)} - {low.x, high.x}
         )
         found = {n: forecast(summary, paired, replace(line[0].layout, **{axis: n})) for n in counts}
-        between = [Point(count, 1 / each[0]) for count, each in found.items() if each]
+        between = [Point(count, 1 / result[0]) for count, result in found.items() if result]
         # Where no forecast may be made, the curve has a gap.
         curve += [low, *(between if len(between) == len(counts) else [Point(low.x, float("nan"))])]
     name = plural(getattr(line[0], other), other.removesuffix("s"))
@@ -77,31 +70,22 @@ def account_bars(rows: Sequence[Row]) -> Iterator[Bars]:
 def bandwidth_plot(rows: Sequence[Row]) -> Iterator[Plot]:
     probes = {row.controls.processes: row.controls for row in rows if row.controls}
     if probes:
-        totals = {1: next(iter(probes.values())).one_process_bytes_per_second / 1e9}
-        totals |= {count: probes[count].total_bytes_per_second / 1e9 for count in sorted(probes)}
-        series = [
-            Series("in all", [Point(count, total) for count, total in totals.items()]),
-            Series(
-                "each process", [Point(count, total / count) for count, total in totals.items()]
-            ),
-        ]
+        totals = [Point(1, next(iter(probes.values())).one_process_bytes_per_second / 1e9)]
+        totals += [Point(n, probes[n].total_bytes_per_second / 1e9) for n in sorted(probes)]
+        shares = [Point(total.x, total.y / total.x) for total in totals]
+        series = [Series("in all", totals), Series("each process", shares)]
         yield Plot("Memory bandwidth", "processes", "GB/s", series)
 
 
 def rate_against_latency(rows: Sequence[Row]) -> Iterator[Plot]:
-    timed = [row for row in rows if row.timed and row.latency and row.seconds_per_model]
-    if len(timed) < 2:
+    by_device = defaultdict(list)
+    for row in rows:
+        if row.timed and row.latency and row.seconds_per_model:
+            point = Point(row.latency.mean, 60 / row.seconds_per_model, label=row.layout.shape)
+            by_device["GPU" if row.gpus else "CPU"].append(point)
+    series = [Series(name, own, "dots") for name, own in sorted(by_device.items())]
+    if len(points := [point for own in by_device.values() for point in own]) < 2:
         return
-    points = [
-        Point(row.latency.mean, 60 / row.seconds_per_model, label=row.layout.shape)
-        for row in timed
-        if row.latency and row.seconds_per_model
-    ]
-    series = [
-        Series(name, own, "dots")
-        for name, on_gpu in (("CPU", False), ("GPU", True))
-        if (own := [p for p, row in zip(points, timed, strict=True) if bool(row.gpus) == on_gpu])
-    ]
     wide = max(p.y for p in points) > 20 * min(p.y for p in points)
     yield Plot(
         "Rate against latency",

@@ -1,11 +1,11 @@
 """The report of `probe`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from throughput.analysis.bandwidth import Bandwidth, Probe
+from throughput.analysis.bandwidth import Bandwidth, HostProbe, Probe
+from throughput.records.run import Transfer
 from throughput.reporting.context import machine_facts
-from throughput.reporting.document import Block, Bullets, Heading, Paragraph, tabulate
-from throughput.reporting.hosts import probed_hosts_section, transfers_section
+from throughput.reporting.document import Block, Heading, Paragraph, bulleted, tabulate
 from throughput.units import bandwidth, binary_size, figure, plural
 
 
@@ -15,8 +15,7 @@ def probe_report(probe: Probe) -> Iterator[Block]:
             yield from _one_machine(row.probe, f" ({row.host})")
     yield from probed_hosts_section(probe.hosts) if probe.hosts else _one_machine(probe, "")
     yield from transfers_section(probe.transfers)
-    if probe.warnings:
-        yield from (Heading("Warnings"), Bullets(probe.warnings))
+    yield from bulleted("Warnings", probe.warnings)
 
 
 def _one_machine(probe: Probe, which: str) -> Iterator[Block]:
@@ -36,15 +35,15 @@ def _one_machine(probe: Probe, which: str) -> Iterator[Block]:
         text=[" "],
     )
     largest = max(row.bytes_per_process for row in probe.bandwidth)
-    fewest, *others = [row for row in probe.bandwidth if row.bytes_per_process == largest]
+    first, *others = [row for row in probe.bandwidth if row.bytes_per_process == largest]
     if others:
-        most = others[-1]
-        gain = most.total_bytes_per_second / fewest.total_bytes_per_second
+        last = others[-1]
+        gain = last.total_bytes_per_second / first.total_bytes_per_second
         yield Paragraph(
-            f"At {binary_size(largest)} each, going from {fewest.processes} to "
-            f"{plural(most.processes, 'process')} gives {gain:.2f}× the bandwidth: "
-            f"{bandwidth(most.total_bytes_per_second)} in all, and "
-            f"{bandwidth(most.process_bytes_per_second)} for each.",
+            f"At {binary_size(largest)} each, going from {first.processes} to "
+            f"{plural(last.processes, 'process')} gives {gain:.2f}× the bandwidth: "
+            f"{bandwidth(last.total_bytes_per_second)} in all, and "
+            f"{bandwidth(last.process_bytes_per_second)} for each.",
             strong=True,
         )
 
@@ -58,3 +57,43 @@ def _cliff(row: Bandwidth, probe: Probe) -> str:
         if smaller <= cache.size_bytes * min(1, cache.count / row.processes) < row.bytes_per_process
     ]
     return f"◂ cliff: past L{outgrown[-1]}" if outgrown else "◂ cliff"
+
+
+def probed_hosts_section(hosts: Sequence[HostProbe]) -> Iterator[Block]:
+    yield Heading("Hosts")
+    yield tabulate(
+        hosts,
+        {
+            "host": lambda row: row.host,
+            "kind": lambda row: str(row.kind),
+            "cores": lambda row: str(row.probe.cores),
+            "CPUs": lambda row: str(row.probe.cpus),
+            "GPUs": lambda row: str(row.probe.gpus or ""),
+            "processes": lambda row: str(row.probe.bandwidth[-1].processes),
+            "GB/s in all": lambda row: figure(row.probe.bandwidth[-1].total_bytes_per_second / 1e9),
+        },
+        note="The bandwidth is of the most processes, at their largest size.",
+    )
+
+
+def transfers_section(transfers: Sequence[Transfer]) -> Iterator[Block]:
+    if not transfers:
+        return
+    yield Heading("Transfers between workers")
+    yield tabulate(
+        transfers,
+        {
+            "message": lambda row: binary_size(row.message_bytes),
+            "direction": lambda row: "both ways" if row.both_ways else "one way",
+            "pairs": lambda row: str(row.pairs),
+            "MB/s in all": lambda row: figure(row.total_bytes_per_second / 1e6),
+            "MB/s a pair": lambda row: figure(row.pair_bytes_per_second / 1e6),
+        },
+        note="Each receiver fetches one message at a time, as Dask does. Both ways counts both. "
+        + (
+            "Each pair is on two hosts."
+            if transfers[0].between_hosts
+            else "All workers are on one host, so this says nothing of the network."
+        ),
+        text=["direction"],
+    )

@@ -10,11 +10,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from throughput.analysis.conditions import Difference
 from throughput.analysis.history import History
 from throughput.analysis.hosts import stopped_warnings
 from throughput.analysis.results import Row, Summary
 from throughput.analysis.sweep import Candidate
+from throughput.analysis.timings import Difference
 from throughput.records.experiment import CommandSpec, SklearnSpec, WorkloadSpec, XgboostSpec
 
 HIDDEN = "(hidden)"

@@ -1,4 +1,4 @@
-"""The report of a run: short for a terminal, and in full for a file."""
+"""The report of a run: short for a terminal, in full for a file, and live for the dashboard."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -6,10 +6,19 @@ from collections.abc import Iterator, Sequence
 from throughput.analysis.results import Row, Scaling, Summary
 from throughput.records.layout import Layout
 from throughput.reporting import context, plots, tables
-from throughput.reporting.cells import ratio_figure, span
-from throughput.reporting.document import Block, Bullets, Heading, Paragraph, tabulate
-from throughput.reporting.hosts import hosts_section
-from throughput.units import duration, figure, listing, plural
+from throughput.reporting.context import opening_facts
+from throughput.reporting.document import (
+    Block,
+    Bullets,
+    Heading,
+    Paragraph,
+    Progress,
+    bulleted,
+    tabulate,
+)
+from throughput.reporting.redaction import shareable
+from throughput.reporting.tables import hosts_section
+from throughput.units import duration, figure, listing, plural, ratio_figure, span
 
 MAX_CHARTED_VARIANTS = 6
 POOR_FIT = 0.25
@@ -28,14 +37,14 @@ def run_report(summary: Summary) -> Iterator[Block]:
         yield from _matrix_section(rows, summary.scaling)
         yield from _causes_section(rows, best, charts=False)
     yield from hosts_section(summary)
-    yield from _remarks(summary)
+    yield from _findings_and_warnings(summary)
     yield from _answer(summary)
 
 
 def full_report(summary: Summary) -> Iterator[Block]:
     yield from _answer(summary)
     yield context.opening_facts(summary)
-    yield from _remarks(summary)
+    yield from _findings_and_warnings(summary)
     yield from hosts_section(summary)
     for number, rows in enumerate(summary.by_variant()):
         best, charts = summary.best_of(rows[0].variant), number < MAX_CHARTED_VARIANTS
@@ -123,11 +132,11 @@ def _causes_section(rows: Sequence[Row], best: Row | None, charts: bool) -> Iter
         yield bandwidth
 
 
-def _remarks(summary: Summary) -> Iterator[Block]:
-    if summary.findings:
-        yield from (Heading("Findings"), Bullets(summary.findings))
-    if warnings := (*(summary.data.notes if summary.data else ()), *summary.warnings):
-        yield from (Heading("Warnings"), Bullets(warnings))
+def _findings_and_warnings(summary: Summary) -> Iterator[Block]:
+    yield from bulleted("Findings", summary.findings)
+    yield from bulleted(
+        "Warnings", (*(summary.data.notes if summary.data else ()), *summary.warnings)
+    )
 
 
 def _answer(summary: Summary) -> Iterator[Block]:
@@ -157,14 +166,14 @@ def _not_measured(rows: Sequence[Row]) -> Bullets:
             ids[row.status, row.reason][row.id] = None
     verbs = {"skipped": "Skipped", "failed": "Failed at", "timeout": "Timed out at"}
     return Bullets(
-        [f"{verbs[status]} {listing(list(each), 8)}: {why}" for (status, why), each in ids.items()]
+        [f"{verbs[status]} {listing(list(own), 8)}: {why}" for (status, why), own in ids.items()]
     )
 
 
 def answers(summary: Summary) -> Iterator[str]:
     for rows in summary.by_variant():
         if best := summary.best_of(rows[0].variant):
-            ties = next(each.ties for each in summary.best if each.variant == best.variant)
+            ties = next(found.ties for found in summary.best if found.variant == best.variant)
             tied = [row for id in ties for row in rows if row.id == id]
             yield _best(best, tied, summary.baseline) + _gpu_against_cpu(rows)
 
@@ -188,7 +197,7 @@ def _best(best: Row, ties: Sequence[Row], baseline: str) -> str:
         sentence += f" (95% interval {interval})" if interval else ""
     if ties:
         sentence += f". It ties with {listing([row.id for row in ties])}"
-        if all(best.burden <= row.burden for row in ties):
+        if all(best.tie_break <= row.tie_break for row in ties):
             sentence += ", and asks least of the machine"
     return f"{sentence}."
 
@@ -206,3 +215,25 @@ def _gpu_against_cpu(rows: Sequence[Row]) -> str:
         f" The fastest GPU layout, {gpu.id}, has {ratio_figure(speed(gpu) / speed(cpu))}× the rate "
         f"of the fastest CPU layout, {cpu.id}."
     )
+
+
+def live_page(summary: Summary, running: str, seconds_spent: float, seconds_left: float) -> str:
+    summary = shareable(summary)
+    blocks: list[Block] = [opening_facts(summary)]
+    for rows in summary.by_variant():
+        if any(row.status != "planned" for row in rows):
+            blocks += rates_section(rows, summary.best_of(rows[0].variant))
+    return progress_page(
+        title_of(summary), f"Measuring {running}", seconds_spent, seconds_left, blocks
+    )
+
+
+def progress_page(
+    title: str, doing: str, seconds_spent: float, seconds_left: float, blocks: Sequence[Block] = ()
+) -> str:
+    from throughput.reporting.files import render_html
+
+    share = seconds_spent / (seconds_spent + seconds_left)
+    status = f"{doing}. {share:.0%} done, with about {duration(seconds_left)} left."
+    head: list[Block] = [Paragraph(status, strong=True), Progress(share)]
+    return render_html(title, [*head, *blocks], {}, live=True)

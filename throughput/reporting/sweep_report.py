@@ -5,9 +5,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from throughput.analysis.sweep import Candidate, SweepSummary
-from throughput.reporting.cells import known
 from throughput.reporting.document import Block, Bullets, Heading, Paragraph, tabulate
-from throughput.units import duration, listing, plural
+from throughput.units import duration, known, listing, plural
 
 MAX_SHOWN = 10
 
@@ -32,30 +31,28 @@ def sweep_report(sweep: SweepSummary) -> Iterator[Block]:
             marked=done[0] if sweep.best_params is not None else None,
         )
     unscored = sum(row.score is None for row in done) if sweep.best_params is not None else 0
-    notes = [f"{unscored:,} gave no score, or NaN."] * bool(unscored)
+    notes = [f"{unscored:,} gave no score, or NaN."] if unscored else []
     if kept := sum(row.result_file is not None for row in done):
         notes.append(f"What {plural(kept, 'model')} returned is in {sweep.run}/results.")
     yield Bullets([*_failures(sweep), *notes, *sweep.warnings])
     if sweep.seconds is not None:
-        forecast = sweep.forecast_seconds
-        yield Paragraph(
-            f"{plural(len(sweep.candidates), 'candidate')}"
-            + (f" × {sweep.folds} folds" if sweep.folds > 1 else "")
-            + f" at {sweep.layout}"
-            + (f" on each of {sweep.hosts} hosts" if (sweep.hosts or 1) > 1 else "")
-            + f" took {duration(sweep.seconds)}."
-            + (
-                f" The forecast after a tenth of the work was {duration(forecast)}."
-                if forecast
-                else ""
-            )
-        )
+        yield Paragraph(_time_taken(sweep))
     if sweep.best_params is not None:
-        saved = f" To use its model: throughput predict {sweep.run} DATA" * bool(sweep.model_file)
+        saved = f" To use its model: throughput predict {sweep.run} DATA"
         best = f"The best score is {sweep.best_score:.6g}, with {_named(sweep.best_params)}."
-        yield Paragraph(best + saved, strong=True)
+        yield Paragraph(best + saved if sweep.model_file else best, strong=True)
     if not sweep.complete:
         yield Paragraph("This sweep is unfinished; `sweep --resume` completes it.", strong=True)
+
+
+def _time_taken(sweep: SweepSummary) -> str:
+    folds = f" × {sweep.folds} folds" if sweep.folds > 1 else ""
+    hosts = f" on each of {sweep.hosts} hosts" if (sweep.hosts or 1) > 1 else ""
+    text = f"{plural(len(sweep.candidates), 'candidate')}{folds} at {sweep.layout}{hosts}"
+    text += f" took {duration(sweep.seconds or 0)}."
+    if forecast := sweep.forecast_seconds:
+        text += f" The forecast after a tenth of the work was {duration(forecast)}."
+    return text
 
 
 def _failures(sweep: SweepSummary) -> Iterator[str]:

@@ -1,12 +1,26 @@
-"""The tables of one variant. Each takes that variant's measured rows."""
+"""The tables of a run. Most are of one variant, and take that variant's measured rows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
-from throughput.analysis.results import Row
-from throughput.reporting.cells import bounded, known, percent, ratio_figure, span, times
-from throughput.reporting.document import Table, tabulate
+from msgspec.structs import asdict
+
+from throughput.analysis.results import Account, Latency, Row, Summary
+from throughput.reporting.document import Block, Heading, Paragraph, Table, tabulate
 from throughput.stats import max_known, mean_known
-from throughput.units import duration, figure, plural, size
+from throughput.units import (
+    bounded,
+    duration,
+    figure,
+    known,
+    listing,
+    percent,
+    plural,
+    ratio_figure,
+    size,
+    span,
+    times,
+)
 
 Columns = dict[str, Callable[[Row], str | None]]
 
@@ -26,7 +40,11 @@ def layouts_table(rows: Sequence[Row], best: Row | None) -> Table:
         "load": _load,
         "memory": lambda row: known(row.peak_memory, size),
     }
-    return tabulate(rows, columns, note.replace("s/model", _unit(rows)[0]), marked=best)
+    return _by_layout(rows, columns, note.replace("s/model", _unit(rows)[0]), marked=best)
+
+
+def _by_layout(rows: Sequence[Row], columns: Columns, note: str = "", **options: Any) -> Table:
+    return tabulate(rows, {"layout": lambda row: row.id, **columns}, note, **options)
 
 
 def _unit(rows: Sequence[Row]) -> tuple[str, Callable[[float], str]]:
@@ -39,7 +57,6 @@ def _unit(rows: Sequence[Row]) -> tuple[str, Callable[[float], str]]:
 def _speed_columns(rows: Sequence[Row]) -> Columns:
     header, write = _unit(rows)
     return {
-        "layout": lambda row: row.id,
         "models": lambda row: known(row.models, "{:,}".format),
         header: lambda row: bounded(known(row.seconds_per_model, write), ">", row.bound),
         "95% interval": lambda row: span(row.seconds_per_model_interval, write),
@@ -80,7 +97,6 @@ def boost_matrix(rows: Sequence[Row]) -> Table | None:
 
 def gpu_table(rows: Sequence[Row], best: Row | None) -> Table:
     columns: Columns = {
-        "layout": lambda row: row.id,
         "GPUs": lambda row: str(row.gpus),
         "procs /GPU": lambda row: str(row.procs_per_gpu),
         **_speed_columns(rows),
@@ -90,39 +106,37 @@ def gpu_table(rows: Sequence[Row], best: Row | None) -> Table:
         "latency": _latency,
     }
     note = "GPU boost is over one process on one GPU, and boost is over the baseline."
-    return tabulate(rows, columns, note, marked=best)
+    return _by_layout(rows, columns, note, marked=best)
 
 
 def cards_table(rows: Sequence[Row]) -> Table:
-    def mean(field: str) -> Callable[[Row], float | None]:
-        return lambda row: mean_known(getattr(card, field) for card in row.telemetry.gpus)
-
-    def peak(field: str) -> Callable[[Row], float | None]:
-        return lambda row: max_known(getattr(card, field) for card in row.telemetry.gpus)
+    def of_cards(
+        field: str, write: Callable[[float], str | None], combine: Any = mean_known
+    ) -> Callable[[Row], str | None]:
+        return lambda row: known(combine(getattr(c, field) for c in row.telemetry.gpus), write)
 
     columns: Columns = {
-        "layout": lambda row: row.id,
-        "GPU busy": lambda row: percent(mean("busy_share")(row)),
-        "memory busy": lambda row: percent(mean("memory_busy_share")(row)),
-        "GPU memory": lambda row: known(peak("memory_bytes")(row), size),
-        "°C": lambda row: known(peak("temperature_celsius")(row), "{:.0f}".format),
-        "watts": lambda row: known(mean("watts")(row)),
-        "MHz": lambda row: known(mean("clock_hertz")(row), lambda hertz: f"{hertz / 1e6:.0f}"),
+        "GPU busy": of_cards("busy_share", percent),
+        "memory busy": of_cards("memory_busy_share", percent),
+        "GPU memory": of_cards("memory_bytes", size, max_known),
+        "°C": of_cards("temperature_celsius", "{:.0f}".format, max_known),
+        "watts": of_cards("watts", figure),
+        "MHz": of_cards("clock_hertz", lambda hertz: f"{hertz / 1e6:.0f}"),
         "joules /model": lambda row: known(row.telemetry.gpu_joules_per_model),
         "host memory": lambda row: known(row.peak_memory, size),
         "limit": lambda row: row.limit,
     }
-    return tabulate(rows, columns, "Each figure but joules is for one card.", text=["limit"])
+    return _by_layout(rows, columns, "Each figure but joules is for one card.", text=["limit"])
 
 
 def account_table(rows: Sequence[Row]) -> Table:
     def share(part: str) -> Callable[[Row], str | None]:
         return lambda row: percent(getattr(row.account, part, None))
 
-    throttled = any(row.account and row.account.throttled for row in rows)
-    parts = ["useful", "slowdown", *["throttled"] * throttled, "taken", "idle"]
+    parts = ["useful", "slowdown", "throttled", "taken", "idle"]
+    if not any(row.account and row.account.throttled for row in rows):
+        parts.remove("throttled")
     columns: Columns = {
-        "layout": lambda row: row.id,
         "busy CPUs": lambda row: known(row.busy_cpus, "{:.2f}".format),
         **{part: share(part) for part in parts},
         "limit": lambda row: row.limit,
@@ -131,7 +145,7 @@ def account_table(rows: Sequence[Row]) -> Table:
         "Shares of each layout's CPUs. Useful is the baseline's CPU time for the same models, "
         "slowdown is what they took beyond that, and taken went to other processes."
     )
-    return tabulate(rows, columns, note, text=["limit"])
+    return _by_layout(rows, columns, note, text=["limit"])
 
 
 def oversubscription_table(rows: Sequence[Row], best: Row | None) -> Table | None:
@@ -147,7 +161,6 @@ def oversubscription_table(rows: Sequence[Row], best: Row | None) -> Table | Non
 
     crowded = [r for r in rows if (r.oversubscription or 0) > 1 or r.demand < r.workers * r.threads]
     columns: Columns = {
-        "layout": lambda row: row.id,
         "threads asked": lambda row: f"{row.workers} × {row.threads}",
         "threads got": lambda row: known(row.effective_threads, f"{row.workers} × {{}}".format),
         "load": _load,
@@ -157,7 +170,7 @@ def oversubscription_table(rows: Sequence[Row], best: Row | None) -> Table | Non
         ),
         f"time vs {best.layout.shape if best else 'best'}": cost,
     }
-    return tabulate(crowded, columns) if crowded else None
+    return _by_layout(crowded, columns) if crowded else None
 
 
 def bandwidth_table(rows: Sequence[Row]) -> Table | None:
@@ -184,18 +197,19 @@ def bandwidth_table(rows: Sequence[Row]) -> Table | None:
     if len(shown) < 2 or not any(slowdown(row) or row.controls for row in shown):
         return None
     columns: Columns = {
-        "layout": lambda row: row.id,
         "GB/s in all": lambda row: gigabytes(row, 1),
         "GB/s a worker": lambda row: gigabytes(row, row.workers),
         "model slowdown": slowdown,
-        **{f"beside {kind}": control(kind) for kind in ("twins", "spinners", "streamers")},
+        "beside its copies": control("beside_copies"),
+        "beside CPU load": control("beside_cpu_load"),
+        "beside memory load": control("beside_memory_load"),
     }
     note = "Slowdown is one model's CPU time over the baseline's. "
     if any(row.controls for row in shown):
         note += "The controls give it beside each kind of neighbour, over its time alone."
     else:
         note += "No controls were run: `grid` runs them only to explain a clear loss."
-    return tabulate(shown, columns, note)
+    return _by_layout(shown, columns, note)
 
 
 def latency_table(rows: Sequence[Row]) -> Table:
@@ -206,7 +220,6 @@ def latency_table(rows: Sequence[Row]) -> Table:
         return lambda row: known(row.phases.get(name))
 
     columns: Columns = {
-        "layout": lambda row: row.id,
         **{name: statistic(name) for name in ("mean", "stdev", "min", "median", "max")},
         **{f"{name} phase": phase(name) for row in rows for name in row.phases},
         "score": lambda row: known(row.score, "{:.4g}".format),
@@ -214,7 +227,7 @@ def latency_table(rows: Sequence[Row]) -> Table:
     note = "One model's own seconds."
     if any(row.phases for row in rows):
         note += " The phases are means, and the score is that of the first model."
-    return tabulate(rows, columns, note)
+    return _by_layout(rows, columns, note)
 
 
 def telemetry_table(rows: Sequence[Row]) -> Table:
@@ -227,7 +240,6 @@ def telemetry_table(rows: Sequence[Row]) -> Table:
 
     cpus, count = "{:z.2f}".format, "{:,.0f}".format
     columns: Columns = {
-        "layout": lambda row: row.id,
         "CPU s/model": reading(figure, "cpu_seconds_per_model"),
         "threads waiting": reading(cpus, "waiting_threads"),
         "CPUs throttled": reading(cpus, "throttled_cpus"),
@@ -243,4 +255,55 @@ def telemetry_table(rows: Sequence[Row]) -> Table:
         "GHz": reading(lambda hertz: figure(hertz / 1e9), "clock_hertz"),
         "°C": reading(count, "temperature_celsius"),
     }
-    return tabulate(rows, columns, "Disk and network traffic are the whole machine's.")
+    return _by_layout(rows, columns, "Disk and network traffic are the whole machine's.")
+
+
+def flat_rows(summary: Summary) -> list[dict[str, Any]]:
+    best = {(chosen.id, str(chosen.variant)) for chosen in summary.best}
+    return [_flat(row) | {"best": (row.id, str(row.variant)) in best} for row in summary.layouts]
+
+
+def _flat(row: Row) -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in asdict(row).items():
+        if name.endswith(("_interval", "_range")):
+            stem, ends = name.rsplit("_", 1)
+            suffixes = ("low", "high") if ends == "interval" else ("min", "max")
+            flat |= {f"{stem}_{end}": value and value[index] for index, end in enumerate(suffixes)}
+        elif name in ("latency", "account"):
+            fields = (Latency if name == "latency" else Account).__struct_fields__
+            flat |= {f"{name}_{field}": getattr(value, field, None) for field in fields}
+        elif name == "phases":
+            flat |= {f"phase_{phase}": seconds for phase, seconds in value.items()}
+        elif name not in ("telemetry", "controls", "cause"):
+            flat[name] = str(value) if name == "variant" else value
+    return flat
+
+
+_STATES = {"ok": None, "failed": "stopped", "planned": "unfinished"}
+
+
+def hosts_section(summary: Summary) -> Iterator[Block]:
+    if not summary.hosts:
+        return
+    several = len(summary.runs) > 1
+    yield Heading("Hosts")
+    yield tabulate(
+        summary.hosts,
+        {
+            "host": lambda row: row.host,
+            "kind": lambda row: str(row.kind) if several and row.kind else None,
+            "best layout": lambda row: ", ".join(dict.fromkeys(row.best)) or None,
+            "s/model": lambda row: known(row.seconds_per_model),
+            "time ÷ its kind's": lambda row: times(row.slowness),
+            " ": lambda row: _STATES[row.status] or "",
+        },
+        note=f"The other tables are of {summary.host}, which stands for its kind.",
+        text=[" "],
+        marked=next(row for row in summary.hosts if row.host == summary.host),
+    )
+    if several:
+        yield Paragraph(
+            f"There are {len(summary.runs)} kinds of host, whose runs are "
+            f"{listing(summary.runs, 20)}. `plan {summary.run}` ranks them."
+        )

@@ -2,14 +2,18 @@
 
 import re
 import textwrap
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import zip_longest
+from collections.abc import Callable, Iterable, Iterator
 
+import rich.table
 from rich.cells import cell_len
+from rich.console import Console
+from rich.text import Text
 
 from throughput.reporting.document import Block, Bullets, Code, Facts, Heading, Paragraph, Table
 
-WIDTH = 80
+TEXT_WIDTH = 80
+# In a table that is too wide for the terminal, a longer name of a row goes on in the next line.
+_NAME_WIDTH = 22
 
 
 def render(blocks: Iterable[Block], bold: Callable[[str], str] = str) -> str:
@@ -27,13 +31,13 @@ def _lines(block: Block, bold: Callable[[str], str]) -> Iterator[str]:
     match block:
         case Heading(text):
             yield from map(bold, _wrap(text))
-            yield "─" * min(cell_len(printable(text)), WIDTH)
+            yield "─" * min(cell_len(printable(text)), TEXT_WIDTH)
         case Paragraph(text, strong):
             yield from map(bold if strong else str, _wrap(text))
         case Bullets(items):
             for item in items:
                 yield from _wrap(item, "• ", "  ")
-        case Facts(pairs):
+        case Facts(pairs=pairs):
             indent = max(len(name) for name, _ in pairs) + 2
             for name, value in pairs:
                 yield from _wrap(value, name.ljust(indent), " " * indent)
@@ -45,60 +49,35 @@ def _lines(block: Block, bold: Callable[[str], str]) -> Iterator[str]:
 
 
 def _wrap(text: str, first: str = "", rest: str = "") -> Iterator[str]:
-    for at, line in enumerate(printable(text).splitlines()):
+    for index, line in enumerate(printable(text).splitlines()):
         yield from textwrap.wrap(
             line,
-            WIDTH,
-            initial_indent=rest if at else first,
+            TEXT_WIDTH,
+            initial_indent=rest if index else first,
             subsequent_indent=rest,
             break_on_hyphens=False,
         )
 
 
 def _table(table: Table, bold: Callable[[str], str]) -> Iterator[str]:
-    rows = [[" ".join(printable(cell).split()) for cell in row] for row in table.rows]
-    # A heading of several words is stacked, so that the figures set the widths.
-    stacks = [reversed(printable(header).split(" ", 1)) for header in table.headers]
-    headers = [list(line) for line in zip_longest(*stacks, fillvalue="")][::-1]
-    footnotes: dict[str, str] = {}
-    if _width(_widths(headers + rows), gap=1) > WIDTH:
-        for row in rows:
-            shape, _, settings = row[0].partition(",")
-            if settings:
-                row[0] = shape + footnotes.setdefault(settings, f"[{len(footnotes) + 1}]")
-
-    widths = _widths(headers + rows)
-    for columns in _pages(widths):
-        gap = " " * (2 if _width([widths[at] for at in columns], gap=2) <= WIDTH else 1)
-        if columns[1:2] > [1]:
-            yield ""
-        for number, row in enumerate(headers + rows, start=-len(headers)):
-            cells = (_pad(row[at], widths[at], at in table.text_columns) for at in columns)
-            line = gap.join(cells).rstrip()
-            yield bold(line) if number == table.marked_row else line
-    for settings, mark in footnotes.items():
-        yield from _wrap(f"{mark} {settings}")
+    """Tighten a table until it fits the terminal. If it never does, no figure is cut for that."""
+    for gap, name_width in ((2, None), (1, None), (1, _NAME_WIDTH)):
+        drawn = rich.table.Table(box=None, padding=(0, gap, 0, 0), pad_edge=False, header_style="")
+        for index, header in enumerate(table.headers):
+            drawn.add_column(
+                # A heading of several words is stacked, so that the figures set the widths.
+                Text(printable(header).replace(" ", "\n", 1)),
+                justify="left" if index in table.text_columns else "right",
+                max_width=None if index else name_width,
+                overflow="fold",
+            )
+        for index, row in enumerate(table.rows):
+            cells = (Text(" ".join(printable(cell).split())) for cell in row)
+            drawn.add_row(*cells, style="bold" if index == table.marked_row else None)
+        lines = Console(width=10_000).render_lines(drawn, pad=False)
+        texts = ["".join(part.text for part in line).rstrip() for line in lines]
+        if max(map(cell_len, texts), default=0) <= Console().width:
+            break
+    for line, text in zip(lines, texts, strict=True):
+        yield bold(text) if any(part.style and part.style.bold for part in line) else text
     yield from _wrap(table.note)
-
-
-def _widths(rows: Sequence[Sequence[str]]) -> list[int]:
-    return [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
-
-
-def _width(widths: Sequence[int], gap: int) -> int:
-    return sum(widths) + gap * (len(widths) - 1)
-
-
-def _pages(widths: Sequence[int]) -> list[list[int]]:
-    """Split a table that is too wide. Each part repeats the first column."""
-    pages = [[0]]
-    for column in range(1, len(widths)):
-        if pages[-1][1:] and _width([widths[at] for at in (*pages[-1], column)], gap=1) > WIDTH:
-            pages.append([0])
-        pages[-1].append(column)
-    return pages
-
-
-def _pad(text: str, width: int, left: bool) -> str:
-    padding = " " * (width - cell_len(text))
-    return text + padding if left else padding + text

@@ -28,16 +28,16 @@ class CallersFilters:
 
     def __init__(self) -> None:
         self._filters = []
-        for each in warnings.filters:
+        for entry in warnings.filters:
             with suppress(Exception):
-                self._filters.append(cloudpickle.dumps(each))
+                self._filters.append(cloudpickle.dumps(entry))
         self._loaded: list[Any] | None = None
 
     @contextmanager
     def in_force(self) -> Iterator[list[CaughtWarning]]:
         """Yield the list that this thread's warnings are put in."""
         if self._loaded is None:
-            self._loaded = [found for each in self._filters if (found := _load(each))]
+            self._loaded = [found for entry in self._filters if (found := _load(entry))]
         with _catching(self._loaded) as caught:
             yield caught
 
@@ -69,13 +69,13 @@ def _catching(filters: list[Any]) -> Iterator[list[CaughtWarning]]:
 
 def show(caught: Iterable[CaughtWarning]) -> None:
     """Show warnings in the caller. They have passed its filters already."""
-    for each in caught:
-        category = _load(each.category) or UserWarning
+    for found in caught:
+        category = _load(found.category) or UserWarning
         try:
-            warning = category(each.message)
+            warning = category(found.message)
         except TypeError:  # It takes other arguments.
-            warning = each.message
-        warnings.showwarning(warning, category, each.filename, each.line)
+            warning = found.message
+        warnings.showwarning(warning, category, found.filename, found.line)
 
 
 def _collector(show_others: Any) -> Any:

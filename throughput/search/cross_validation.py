@@ -69,16 +69,19 @@ class Arrays(NamedTuple):
 
 
 class Scoring(NamedTuple):
-    """A scorer `is_plain` if it wants nothing of a model but its predictions."""
+    """How fits are scored. Work can be shared only if the scorer `needs_only_predictions`."""
 
     scorer: Any
     error_score: Any
-    is_plain: bool
+    needs_only_predictions: bool
     return_train_score: bool = False
 
 
 class CrossValidation(Trainer):
-    """`wrapper` goes round each model. Unseeded models get `seed` plus the number of their fold."""
+    """Fits and scores an estimator's candidates on folds.
+
+    `wrapper` goes round each model. Unseeded models get `seed` plus the number of their fold.
+    """
 
     def __init__(
         self,
@@ -100,8 +103,8 @@ class CrossValidation(Trainer):
     def planner(self) -> TaskPlanner:
         """Return what makes this trainer's tasks."""
         refusal = refusal_for_data(self.folds.y, self.folds.fit_params)
-        if not self._scoring.is_plain:
-            refusal = "a scorer is a plain function, which may need the model itself"
+        if not self._scoring.needs_only_predictions:
+            refusal = "a scorer is a custom callable, which may need the model itself"
         elif self._wrapper not in (None, NumberedClasses):
             refusal = "the target is shifted for each fit"
         strategies = self.strategies.values()
@@ -160,10 +163,12 @@ class CrossValidation(Trainer):
     def _train_alone(self, task: FitTask, candidate: int) -> FitResult:
         start = perf_counter()
         try:
-            model = self._placed(task, candidate)
+            model = self._configured(task, candidate)
             model = self._wrapper(model) if self._wrapper else model
             scores = self._fit_and_score(model, self._fold(task.fold))
         except BaseException as error:  # A model's `sys.exit` too.
+            if isinstance(error, KeyboardInterrupt) and not self._filters:
+                raise  # In the caller it is the user's Ctrl-C.
             failed = FitResult.failed(
                 candidate, task.fold, Failure.of(error), perf_counter() - start
             )
@@ -178,15 +183,18 @@ class CrossValidation(Trainer):
                 raise Cancelled
             return seconds < (self.timeout_seconds or math.inf)
 
+        key = None if sharing.data_key is None else (sharing, task.fold, task.threads, task.device)
         fold = self._fold(task.fold)
-        models = [split_off_final(self._placed(task, candidate)) for candidate in task.candidates]
+        models = [
+            split_off_final(self._configured(task, candidate)) for candidate in task.candidates
+        ]
         group = FitGroup(
             estimators=dict(zip(task.candidates, (final for _, _, final in models), strict=True)),
             earlier_steps=models[0][0],
             fold=fold,
             numbers_classes=self._wrapper is NumberedClasses,
             may_go_on=may_go_on,
-            cached=lambda make: self._cached((sharing, task.fold, task.threads, task.device), make),
+            cached=lambda make: self._cached(key, make),
         )
         by_row_number, results = fold._replace(X=np.arange(len(fold.y))[:, None]), {}
         for fit in self.strategies[sharing.strategy].fit(group):
@@ -203,7 +211,7 @@ class CrossValidation(Trainer):
             for candidate in task.candidates
         ]
 
-    def _placed(self, task: FitTask, candidate: int) -> Any:
+    def _configured(self, task: FitTask, candidate: int) -> Any:
         """Return a candidate with the task's threads and device, and a seed if it needs one."""
         # Some estimators draw from a generator that is their seed whenever they are asked for their
         # parameters. So the questions go to a second copy.
@@ -221,7 +229,9 @@ class CrossValidation(Trainer):
 
     def _cache_size(self) -> int:
         """A cached fold holds up to 8 times the data, and the cache a quarter of the memory."""
-        return min(max(1, self.room_bytes // (32 * max(1, self.data_bytes))), _MAX_CACHED_FOLDS)
+        return min(
+            max(1, self.memory_limit_bytes // (32 * max(1, self.data_bytes))), _MAX_CACHED_FOLDS
+        )
 
     def _fold(self, number: int) -> Fold:
         if number not in (cache := self._cached_folds):
@@ -231,6 +241,8 @@ class CrossValidation(Trainer):
         return cache[number]
 
     def _cached(self, key: Hashable, make: Callable[[], Any]) -> Any:
+        if key is None:
+            return make()
         cache = self._cached_by_strategies
         if key not in cache and len(cache) >= self._cache_size():
             del cache[next(iter(cache))]

@@ -18,26 +18,20 @@ from throughput.machine.environment import environment_kept
 from throughput.observer import Logging
 from throughput.records.layout import Layout
 from throughput.records.machine import Machine
-from throughput.remote.connect import connected
-from throughput.search import caught_warnings
+from throughput.remote.client import connected
+from throughput.search import caught_warnings, joblib_fits
 from throughput.search.backends import Backend
-from throughput.search.backends.cluster import ClusterBackend
-from throughput.search.backends.cluster_layout import checked_workers
+from throughput.search.backends.cluster import ClusterBackend, checked_workers
 from throughput.search.backends.in_process import CallerBackend, ThreadBackend, threads_can_take
 from throughput.search.backends.local import LocalBackend, guess_layout
 from throughput.search.cross_validation import Arrays, CrossValidation, Scoring, raise_pickled
 from throughput.search.engine import run_search
-from throughput.search.joblib_fits import (
-    FitCall,
-    can_be_sent,
-    fits_run_by,
-    joblib_is_configured,
-    run_with_joblib,
-)
+from throughput.search.joblib_fits import FitCall, joblib_is_configured
 from throughput.search.progress import Progress
 from throughput.search.refit import refitting
 from throughput.search.sharing import split_off_final
 from throughput.search.sharing.planner import settings_of
+from throughput.search.sources import TaskSource
 from throughput.search.sources.all_candidates import AllCandidates
 from throughput.search.tasks import FitResult, FitTask
 from throughput.units import plural
@@ -46,8 +40,9 @@ from throughput.workloads.layout_params import devices_in
 
 @dataclass
 class DropInSearch:
-    """The fields are the search's own arguments. After its fits, `layout` is the one that was used.
+    """Runs the fits of one call of a search class's `fit`.
 
+    The fields are the search's own arguments. After its fits, `layout` is the one that was used.
     scikit-learn's callbacks reach only the fits that scikit-learn makes itself.
     """
 
@@ -64,12 +59,12 @@ class DropInSearch:
     def taking_over_fits(self) -> AbstractContextManager[None]:
         """Return the context in which to call scikit-learn's `fit`."""
         self._models: Iterable[Any] = ()
-        return fits_run_by(self._run, self._before_refit)
+        return joblib_fits.fits_run_by(self._run, self._before_refit)
 
     def _run(self, calls: Sequence[FitCall]) -> list[dict[str, Any]]:
-        """scikit-learn lists the calls by candidate, and within each by fold."""
+        """Run the collected fits, and return their scores in their order: by candidate and fold."""
         seed = _seed_of_global_state()
-        self._trainer = trainer = _trainer_for(calls, _is_plain(self.scoring), seed)
+        self._trainer = trainer = _trainer_for(calls, _needs_only_predictions(self.scoring), seed)
         folds, planner = range(len(trainer.folds.splits)), trainer.planner()
         candidates = [call.options["parameters"] for call in calls[:: len(folds)]]
         tasks = planner.tasks(dict(enumerate(candidates)), folds)
@@ -109,14 +104,14 @@ class DropInSearch:
     def _run_plain(self, calls: Sequence[FitCall], seed: int, on_gpu: bool) -> list[dict[str, Any]]:
         """Use every CPU, unless the user has chosen otherwise or the fits need a card."""
         layout, is_configured = replace(self._guess(len(calls)), pin=False), joblib_is_configured()
-        may_leave_process = self.n_jobs is not None or can_be_sent(calls)
+        may_leave_process = self.n_jobs is not None or joblib_fits.can_be_sent(calls)
         if layout.workers > 1 and may_leave_process and not on_gpu and not is_configured:
             self.layout = layout
-            return run_with_joblib(calls, None, layout, seed, self.pre_dispatch)
+            return joblib_fits.run_with_joblib(calls, None, layout, seed, self.pre_dispatch)
         has_room_for_only_one = layout.workers == 1 < len(calls)
         n_jobs = 1 if has_room_for_only_one and not is_configured else self.n_jobs
         self.layout = Layout(joblib.effective_n_jobs(n_jobs), pin=False)
-        return run_with_joblib(calls, n_jobs, None, seed, self.pre_dispatch)
+        return joblib_fits.run_with_joblib(calls, n_jobs, None, seed, self.pre_dispatch)
 
     def _run_tasks(
         self, tasks: Sequence[FitTask], calls: Sequence[FitCall]
@@ -136,7 +131,7 @@ class DropInSearch:
         return [result.scores or self._scores_of_lost(result, results) for result in results]
 
     def _backends(
-        self, source: AllCandidates, tasks: Sequence[FitTask], calls: Sequence[FitCall]
+        self, source: TaskSource, tasks: Sequence[FitTask], calls: Sequence[FitCall]
     ) -> Generator[Backend, None, None]:
         """Yield the backends to use, each for what the one before has left, and note the layout."""
         trainer, machine, given = self._trainer, self.machine, self.layout
@@ -145,25 +140,26 @@ class DropInSearch:
                 workers = checked_workers(cluster, given, observer.warn)
                 remote = ClusterBackend(cluster, workers, given, trainer, len(tasks), observer.warn)
                 self.layout = remote.layout
-                source.train_at(remote.layout)
+                source.set_layout(remote.layout)
                 yield remote
             return
 
         layout = given or self._guess(len(tasks))
-        if not given and not joblib_is_configured() and self._suits_threads(layout, tasks):
-            source.train_at(layout)
+        must_stay = not given and (joblib_is_configured() or self.n_jobs == 1)
+        if not given and not must_stay and self._suits_threads(layout, tasks):
+            source.set_layout(layout)
             yield ThreadBackend(machine, layout, trainer.in_caller)
-        elif not given and (joblib_is_configured() or self.n_jobs == 1 or not can_be_sent(calls)):
+        elif must_stay or (not given and not joblib_fits.can_be_sent(calls)):
             # As in scikit-learn, the fits stay in this process, and keep their own threads.
-            self.layout, trainer.room_bytes = Layout(pin=False), machine.available_bytes
+            self.layout, trainer.memory_limit_bytes = Layout(pin=False), machine.available_bytes
             yield CallerBackend(trainer.in_caller())
             return
-        source.train_at(layout)
+        source.set_layout(layout)
         yield (local := LocalBackend(machine, layout, trainer, is_guess=not given))
         self.layout = local.layout
 
     def _suits_threads(self, layout: Layout, tasks: Sequence[FitTask]) -> bool:
-        """Whether the search runs none of the user's own code, and only libraries that suit."""
+        """Whether none of the user's own code runs, and every strategy `suits_threads`."""
         trainer = self._trainer
         return (
             threads_can_take(layout, trainer.data_bytes)
@@ -204,19 +200,26 @@ class DropInSearch:
         return like | scores
 
 
-def _trainer_for(calls: Sequence[FitCall], is_plain: bool, seed: int) -> CrossValidation:
+def _trainer_for(
+    calls: Sequence[FitCall], needs_only_predictions: bool, seed: int
+) -> CrossValidation:
     (estimator, X, y), options = calls[0].arguments, calls[0].options
     folds = options["split_progress"][1]
     splits = [(call.options["train"], call.options["test"]) for call in calls[:folds]]
     return CrossValidation(
         estimator,
         Arrays(X, y, splits, options["fit_params"], options["score_params"]),
-        Scoring(options["scorer"], options["error_score"], is_plain, options["return_train_score"]),
+        Scoring(
+            options["scorer"],
+            options["error_score"],
+            needs_only_predictions,
+            options["return_train_score"],
+        ),
         seed=seed,
     )
 
 
-def _is_plain(scoring: Any) -> bool:
+def _needs_only_predictions(scoring: Any) -> bool:
     """Only scikit-learn's own scorers are known to want nothing of a model but its predictions."""
     return all(
         isinstance(scorer, str | None) or type(scorer).__name__ == "_Scorer"

@@ -1,8 +1,8 @@
 """`run_search`: feeds a source's tasks to a backend's workers, and hands their results back.
 
 Tasks go in the order given, to whichever worker is free, and short ones in batches. Each batch is
-tied to one worker. So Dask never moves the data for it, and never runs a model that crashed one
-worker on the next. A task is in one place at a time, and its results are stored once.
+tied to one worker, so Dask neither moves its data nor retries it. The engine itself retries the
+tasks of a worker that dies, after the new ones. Each task's results are stored once.
 """
 
 from collections import Counter, defaultdict, deque
@@ -92,7 +92,7 @@ class _Dispatcher:
             self._lose(worker)
         for worker in self._workers:
             if self._batches[worker] and (late := self._backend.timed_out(worker)):
-                self._give_up(worker, late)
+                self._fail_timed_out(worker, late)
         self._apply_cancellations()
         self._feed(self._workers)
 
@@ -117,9 +117,7 @@ class _Dispatcher:
             else:
                 self._finish(self._batches[worker].pop(future), results, seconds)
         if ended:
-            self._handing_over = self._handing_over or self._backend.should_hand_over(
-                self._progress
-            )
+            self._handing_over |= self._backend.should_hand_over(self._progress)
             # A result may have let the source give out tasks for the idle workers too.
             idle = (worker for worker in self._workers if not self._batches[worker])
             self._feed(dict.fromkeys([*(worker for worker, _ in ended), *idle]))
@@ -237,9 +235,9 @@ class _Dispatcher:
         if is_explained:
             self._retries += lost
         else:
-            self._blame(worker, lost)
+            self._retry_or_fail(worker, lost)
 
-    def _blame(self, worker: str, lost: list[FitTask]) -> None:
+    def _retry_or_fail(self, worker: str, lost: list[FitTask]) -> None:
         """Fail a task that was alone on a worker when it died, unless that was its first time."""
         self._losses.update(task.id for task in lost)
         if len(lost) == 1 and (tries := self._losses[lost[0].id]) > 1:
@@ -258,7 +256,7 @@ class _Dispatcher:
                 self._add(part)
                 self._retries.append(part)
 
-    def _give_up(self, worker: str, late: Iterable[int]) -> None:
+    def _fail_timed_out(self, worker: str, late: Iterable[int]) -> None:
         """Fail tasks that are past their timeout on a worker that can't stop them."""
         late = set(late)
         for future, tasks in list(self._batches[worker].items()):

@@ -19,6 +19,8 @@ from throughput.search.caught_warnings import LAYOUT_WARNING, CallersFilters, Ca
 from throughput.search.cross_validation import seed_for_fold
 from throughput.workloads.layout_params import thread_settings
 
+_USUAL_DATA = ("builtins", "numpy", "pandas", "polars", "pyarrow", "scipy")
+
 
 class FitCall(NamedTuple):
     """One call of scikit-learn's `_fit_and_score`, whose arguments are the estimator, X and y."""
@@ -86,11 +88,13 @@ def joblib_is_configured() -> bool:
 
 
 def can_be_sent(calls: Sequence[FitCall]) -> bool:
-    """Whether the code of a search can go to other processes. Its arrays always can."""
+    """Whether a search can go to other processes. Arrays, frames and lists are taken to."""
     options = calls[0].options
     parameters = [call.options["parameters"] for call in calls]
     with suppress(Exception):
-        code = calls[0].arguments[0], options["scorer"], options["fit_params"], parameters
+        estimator, *data = calls[0].arguments
+        unusual = [part for part in data if not type(part).__module__.startswith(_USUAL_DATA)]
+        code = estimator, unusual, options["scorer"], options["fit_params"], parameters
         return bool(cloudpickle.dumps(code, 5, lambda buffer: None))
     return False
 

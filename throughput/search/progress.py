@@ -8,7 +8,10 @@ from throughput.search.tasks import FitTask
 
 
 class Progress:
-    """It is kept when a search changes backend. A subclass overrides `report` to show it."""
+    """The tasks that a search has done and has left, and a forecast of their time.
+
+    It is kept when a search changes backend. A subclass overrides `report` to show it.
+    """
 
     def __init__(self) -> None:
         self.started = monotonic()

@@ -4,7 +4,6 @@ The estimator is fitted as the user gave it. It is lent the search's CPUs only w
 to leave the model the same.
 """
 
-import sys
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -13,14 +12,8 @@ import joblib
 
 from throughput.search.joblib_fits import joblib_is_configured
 from throughput.search.sharing import split_off_final
+from throughput.search.sharing.forests import ForestStrategy
 from throughput.workloads.layout_params import parts_of
-
-# These seed every tree before they grow any, and grow them on threads. Elsewhere `n_jobs` may start
-# processes, change the order of a sum, or interleave the draws from one generator.
-_FORESTS = (
-    *("ExtraTreesClassifier", "ExtraTreesRegressor"),
-    *("RandomForestClassifier", "RandomForestRegressor"),
-)
 
 
 def refitting(models: Iterable[Any], cpus: int) -> AbstractContextManager[Any]:
@@ -32,9 +25,12 @@ def refitting(models: Iterable[Any], cpus: int) -> AbstractContextManager[Any]:
 
 
 def _only_a_forest_takes_threads(model: Any) -> bool:
-    forests = [getattr(sys.modules.get("sklearn.ensemble"), name, None) for name in _FORESTS]
+    """A forest seeds every tree before it grows any, and grows them on threads.
+
+    Elsewhere `n_jobs` may change the order of a sum, or of the draws from one generator.
+    """
     _, _, final = split_off_final(model)
-    return type(final) in forests and all(
+    return ForestStrategy().is_for(final) and all(
         part is final or type(part).__name__ == "ColumnTransformer" or not hasattr(part, "n_jobs")
         for part in parts_of(model).values()
     )

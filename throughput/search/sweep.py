@@ -6,8 +6,7 @@ import sys
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stdout
-from pathlib import Path
+from contextlib import ExitStack, closing, contextmanager, redirect_stdout
 from time import monotonic
 from typing import Any
 
@@ -15,19 +14,18 @@ from msgspec.structs import replace
 
 from throughput import store
 from throughput.analysis.sweep import SweepSummary, summarise_sweep
-from throughput.errors import InputError, located
+from throughput.errors import located
 from throughput.experiment.resume import require_same_models
-from throughput.experiment.setup import ExperimentSetup
+from throughput.experiment.setup import ExperimentSetup, RunOptions
 from throughput.local.dashboard import listening, publish
 from throughput.local.fork_server import Preload
-from throughput.local.supervisor import PoolPlan, start_supervisor
+from throughput.local.supervisor import PoolPlan, Supervisor
 from throughput.observer import Observer
 from throughput.records.layout import Layout
 from throughput.records.run import FORMAT, Fitted, Invocation, SweepManifest
-from throughput.remote.connect import connected
+from throughput.remote.client import connected
 from throughput.remote.worker_info import by_host
-from throughput.search.backends.cluster import ClusterBackend
-from throughput.search.backends.cluster_layout import checked_workers
+from throughput.search.backends.cluster import ClusterBackend, checked_workers
 from throughput.search.backends.local import LocalBackend, guess_layout
 from throughput.search.caught_warnings import LAYOUT_WARNING
 from throughput.search.engine import run_search
@@ -44,15 +42,9 @@ DrawPage = Callable[[str, str, float, float], str]
 
 
 def run_sweep(
-    setup: ExperimentSetup,
-    layout: Layout | None,
-    out: Path | None,
-    resume: bool,
-    dashboard: str | None,
-    observer: Observer,
-    scheduler: Any,
-    draw_page: DrawPage,
+    setup: ExperimentSetup, layout: Layout | None, options: RunOptions, draw_page: DrawPage
 ) -> tuple[SweepManifest, SweepSummary]:
+    out, resume, dashboard, scheduler, observer = options
     machine, name = setup.machine, setup.experiment.name
     progress = _Reporter(name, observer)
     with ExitStack() as stack:
@@ -68,10 +60,10 @@ def run_sweep(
                 pool = PoolPlan(
                     Preload(modules=("throughput.search.table", module)), layout or Layout()
                 )
-                supervisor = stack.enter_context(start_supervisor(machine, listener, pool))
+                supervisor = stack.enter_context(closing(Supervisor(machine, listener, pool)))
         with located(setup.source), _stdout_kept_clean():
             plan = plan_sweep(setup, layout, trains_here=not cluster)
-        manifest, records = _manifest_and_records(writer, SweepManifest(FORMAT, plan.about))
+        manifest, records = _manifest_and_records(writer, SweepManifest(FORMAT, plan.manifest))
         if listener:
             observer.dashboard(listener.link)
         if not writer.begun:
@@ -92,7 +84,7 @@ def run_sweep(
             )
             if listener:
                 progress.show = lambda *state: publish(local.scratch, draw_page(*state))
-        source.train_at(progress.layout)
+        source.set_layout(progress.layout)
         run_search(source, backend, results.add, progress)
 
         if (used := backend.layout.workers) < progress.layout.workers:
@@ -147,15 +139,10 @@ def _manifest_and_records(
     writer: store.RunWriter, new: SweepManifest
 ) -> tuple[SweepManifest, list[Any]]:
     """A sweep may go on at another layout or on another machine, but only with the same models."""
-    if not writer.begun:
-        return new, []
-    stored, records = store.read_any_run(writer.folder)
-    with located(writer.folder):
-        if not isinstance(stored, SweepManifest):
-            raise InputError("this run was not made by `sweep`; choose another --out")
-        require_same_models(stored, new)
-    writer.drop_torn_line()
-    return stored, records
+    if stored := writer.resume(SweepManifest):
+        with located(writer.folder):
+            require_same_models(stored[0], new)
+    return stored or (new, [])
 
 
 class _Reporter(Progress):

@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from msgspec.structs import replace as changed
+from msgspec import Struct
+from msgspec.structs import replace
 
-from throughput.analysis.conditions import differences, work_of
 from throughput.analysis.results import Summary
 from throughput.analysis.sweep import Candidates
+from throughput.analysis.timings import differences, work_of
 from throughput.errors import InputError, MeasurementError, describe, located
 from throughput.experiment.setup import ExperimentSetup
 from throughput.local.inspection import inspect_here, inspection_of
@@ -25,6 +25,7 @@ from throughput.records.experiment import (
 from throughput.records.layout import Cell, Layout, Variant
 from throughput.records.run import Manifest
 from throughput.search.indexed import IndexedModels, indexed_source
+from throughput.search.sources import TaskSource
 from throughput.search.sources.all_candidates import AllCandidates
 from throughput.search.tasks import Trainer
 from throughput.units import listing
@@ -36,17 +37,16 @@ if TYPE_CHECKING:
     from throughput.data.dataset import Dataset
 
 
-@dataclass(frozen=True)
-class SweepPlan:
-    """`source` takes the pairs of candidate and fold that are done.
+class SweepPlan(Struct, frozen=True):
+    """All that a sweep trains. `source` takes the pairs of candidate and fold that are done.
 
     `refit` takes the best parameters and the run's folder, and returns the saved model's file name.
     """
 
-    about: Manifest
+    manifest: Manifest
     candidates: Candidates
     trainer: Trainer
-    source: Callable[[Collection[tuple[int, int]]], AllCandidates]
+    source: Callable[[Collection[tuple[int, int]]], TaskSource]
     refit: Callable[[dict[str, Any], Path], str] | None = None
 
 
@@ -75,7 +75,7 @@ def plan_sweep(
     first_params = {name: value for name, value in candidates[0].items() if name != "index"}
     variant = Variant(params={} if searched else first_params)
     setup = replace(
-        setup, experiment=changed(experiment, variants=(variant,), cells=(Cell(layout),))
+        setup, experiment=replace(experiment, variants=(variant,), cells=(Cell(layout),))
     )
     if searched:
         plan = _search(setup, section, candidates, layout, trains_here)
@@ -89,9 +89,10 @@ def plan_sweep(
 
 def _indexed(setup: ExperimentSetup, candidates: Candidates) -> SweepPlan:
     data, inspection = inspect_here(setup, _function_data(setup))
-    summary = data.summary if data else None
     return SweepPlan(
-        about=setup.manifest(summary, inspection.environment, inspection.fingerprint),
+        manifest=setup.manifest(
+            data.summary if data else None, inspection.environment, inspection.fingerprint
+        ),
         candidates=candidates,
         trainer=IndexedModels(setup.loader, data),
         source=lambda done: indexed_source(candidates, {candidate for candidate, _ in done}),
@@ -118,7 +119,7 @@ def _function_data(setup: ExperimentSetup) -> "Dataset | None":
         # Only `task` can say that several numbers are classes, and may be numbered from 0.
         are_numbers = data.class_values is not None and data.summary.task == "multiclass"
         if are_numbers and not spec.task and not np.array_equal(data.y, table.target.array):
-            return encode(table, changed(spec, task="regression"), dtype)
+            return encode(table, replace(spec, task="regression"), dtype)
     return data
 
 
@@ -129,16 +130,14 @@ def _search(
     layout: Layout,
     trains_here: bool,
 ) -> SweepPlan:
-    from throughput.models.files import save_model
-    from throughput.search.splits import split_column
+    from throughput.models.saved import save_model
+    from throughput.search.evaluation import split_column
     from throughput.search.table import TableSearch
 
     spec, machine = setup.experiment.workload, setup.machine
     table = setup.read_table(split_column(section))
-    try:
+    with located("workload", "."):
         workload = setup.loader.load()
-    except InputError as error:
-        raise InputError(f"workload.{error}") from None
     assert isinstance(workload, EstimatorWorkload)
     job, data = Job(0, layout.threads, layout.device, spec.params), setup.experiment.data
     search = TableSearch(
@@ -156,13 +155,13 @@ def _search(
     def refit(params: dict[str, Any], folder: Path) -> str:
         own_code = partial(pickled_with_code, files=CodeBundle.of(setup.loader, math.inf).files)
         try:
-            pipeline, features = search.refit(params, max(1, int(machine.usable_cores)))
+            pipeline, features = search.refit(params, machine.whole_cores)
             return save_model(pipeline, features, folder, own_code)
         except Exception as error:
             raise MeasurementError(f"the best model was not saved: {describe(error)}") from error
 
     return SweepPlan(
-        about=setup.manifest(
+        manifest=setup.manifest(
             search.summary, inspection_of(workload, []).environment, workload.fingerprint
         ),
         candidates=candidates,
@@ -180,7 +179,7 @@ def require_same_work_as(timed: Summary, setup: ExperimentSetup) -> None:
     data = setup.read_data()
     is_other = data and timed.data and timed.data.fingerprint != data.summary.fingerprint
     if data and is_other and experiment.data and experiment.data.categorical == "native":
-        from throughput.data.forms import reshape  # The estimator may have needed this form.
+        from throughput.data.arrays import reshape  # The estimator may have needed this form.
 
         data = reshape(data, "encoded", setup.machine.available_bytes)
     own = work_of(
@@ -189,7 +188,7 @@ def require_same_work_as(timed: Summary, setup: ExperimentSetup) -> None:
     swept = experiment.sweep.params if experiment.sweep else {}
     free = {f"workload.{prefix}{name}" for name in swept for prefix in ("", "params.")}
     theirs = work_of(timed.workload, timed.workload_fingerprint, timed.data)
-    if unlike := [each.key for each in differences(theirs, own) if each.key not in free]:
+    if unlike := [change.key for change in differences(theirs, own) if change.key not in free]:
         raise InputError(
             f"{timed.run} timed other work (it differs in {listing(unlike)}); tune this "
             "experiment, or name a layout with --layout"

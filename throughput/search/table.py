@@ -3,13 +3,12 @@
 import random
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import joblib
 import numpy as np
 import pandas as pd
-from scipy import sparse
+from msgspec import Struct
 from sklearn.base import clone
 from sklearn.metrics import check_scoring
 from sklearn.pipeline import Pipeline
@@ -17,22 +16,19 @@ from sklearn.utils import _safe_indexing  # Public and documented, despite its n
 
 from throughput.analysis.sweep import Candidates
 from throughput.data.columns import Values
-from throughput.data.dataset import Dataset, fingerprint
-from throughput.data.encode import summarise_columns
+from throughput.data.dataset import Dataset, fingerprint, rows_with_gaps
+from throughput.data.encode import read_target, summarise_columns
 from throughput.data.remedies import Setting
 from throughput.data.table import Table
-from throughput.data.target import read_target
 from throughput.errors import InputError, ParameterError, describe, located
-from throughput.models import libraries
-from throughput.models.encoder import Encoder, moments, unique_names
-from throughput.models.encoder_choice import encoded_bytes, encoders_for
+from throughput.models.encoder import Encoder, unique_names
+from throughput.models.libraries import encoded_bytes, encoders_for, last_step, wrapper_for
 from throughput.models.targets import NumberedClasses
 from throughput.records.experiment import DataSpec, SweepSection, Task
 from throughput.records.run import DataSummary
-from throughput.search import labels
+from throughput.search import evaluation
 from throughput.search.cross_validation import CrossValidation, Scoring
 from throughput.search.refit import refitting
-from throughput.search.splits import Rows, make_splits
 from throughput.search.tasks import Fold
 from throughput.units import listing
 from throughput.workloads.base import EstimatorWorkload, Job
@@ -43,15 +39,14 @@ _SAMPLE_ROWS, _CHECKED_CANDIDATES = 300, 8
 _LENGTHS = ("n_estimators", "max_iter", "iterations")
 
 
-@dataclass
-class TableFolds:
+class TableFolds(Struct):
     """Each fold gets an encoding that has seen only its training rows."""
 
     X: Any
     y: np.ndarray
     weights: np.ndarray | None
     weights_key: str
-    splits: Sequence[Rows]
+    splits: Sequence[evaluation.Rows]
     encoder: Encoder
     size_bytes: int
 
@@ -96,11 +91,11 @@ class TableSearch:
         _check_candidates(candidates, lambda params: workload.check_params([_with(job, params)]))
         task = _task(workload, job.params, candidates, table.target, data, section)
         has_classes = task != "regression"
-        self._y = labels.own_labels(table.target) if has_classes else table.target.array
+        self._y = evaluation.own_labels(table.target) if has_classes else table.target.array
         classes = np.unique(self._y).tolist() if has_classes else []
         self._estimator = workload.estimator(candidates[0], len(classes))
-        prefix, final = libraries.last_step(self._estimator)
-        self._wrapper = libraries.wrapper_for(final, self._y, has_classes)
+        prefix, final = last_step(self._estimator)
+        self._wrapper = wrapper_for(final, self._y, has_classes)
         # Scoring text labels takes several times as long, and this estimator never sees them.
         coded = self._wrapper is NumberedClasses and self._y.dtype.kind == "U"
         y = self._y
@@ -109,20 +104,20 @@ class TableSearch:
 
         scorer = None
         if section.scoring or data.positive is not None:
-            scorer = labels.make_scorer(
+            scorer = evaluation.make_scorer(
                 section.scoring or "accuracy", classes, data.positive, coded
             )
         if section.scoring:
-            labels.check_scorer(section.scoring, scorer, y, task)
-        splits = make_splits(section, y, has_classes, table.split_by)
+            evaluation.check_scorer(section.scoring, scorer, y, task)
+        splits = evaluation.make_splits(section, y, has_classes, table.split_by)
         if has_classes:
-            labels.check_classes(scorer, y, classes, splits)
+            evaluation.check_classes(scorer, y, classes, splits)
 
         X = _typed_frame(table.features) if table.matrix is None else table.matrix
         given, first = _given_frame(table, arrays), workload.estimator_params(candidates[0])
         encoders = encoders_for(table, data, self._estimator, first, given, available_bytes)
         if len(classes) == 2:
-            labels.check_weighted_class(final.get_params() | first, classes, data.positive)
+            evaluation.check_weighted_class(final.get_params() | first, classes, data.positive)
         self._folds = folds = TableFolds(
             X, y, _weights(table), f"{prefix}sample_weight", splits, encoders[0], 0
         )
@@ -137,7 +132,7 @@ class TableSearch:
         self.trainer = CrossValidation(
             self._estimator,
             folds,
-            Scoring(scorer, error_score="raise", is_plain=True),
+            Scoring(scorer, error_score="raise", needs_only_predictions=True),
             wrapper=self._wrapper,
         )
 
@@ -179,7 +174,7 @@ class TableSearch:
             return
         fit_params = {key: weights[rows] for key, weights in folds.fit_params.items()}
         # Candidates differ in whether they take gaps or a sparse matrix, and otherwise one will do.
-        is_plain = not any(each.fill or each.template.sparse for each in encoders)
+        is_one_enough = not any(encoder.fill or encoder.template.sparse for encoder in encoders)
         tried = _some_candidates(candidates)
         errors: dict[Encoder, list[Exception]] = {}
         for encoder in encoders:
@@ -188,15 +183,15 @@ class TableSearch:
             for params in tried:
                 if error := self._try_fit(params, features, y, fit_params):
                     errors[encoder].append(error)
-                elif is_plain:
+                elif is_one_enough:
                     errors[encoder] = []
                     break
             if not errors[encoder]:
                 break
-        folds.encoder = min(errors, key=lambda each: len(errors[each]))
+        folds.encoder = min(errors, key=lambda encoder: len(errors[encoder]))
         if len(errors[folds.encoder]) == len(tried):
             # The sample may be to blame, so the real fits get the plainest form to fail on.
-            one_hot = [each for each in encoders if each.template.categorical == "one-hot"]
+            one_hot = [encoder for encoder in encoders if encoder.template.categorical == "one-hot"]
             folds.encoder = one_hot[-1] if one_hot else encoders[0]
             # scikit-learn's InvalidParameterError is a TypeError, as is an unknown sample_weight.
             if all(isinstance(error, TypeError) for error in errors[folds.encoder]):
@@ -275,7 +270,7 @@ def _task(
         names = " and ".join(workload.task_params)
         raise InputError(f"sweep.params.{names}: some are for classes and some are not; split them")
     task, (needs_classes,) = data.task, needs
-    if needs_classes is None and not task and labels.is_for_regression(section.scoring):
+    if needs_classes is None and not task and evaluation.is_for_regression(section.scoring):
         needs_classes = False
     if needs_classes is False:
         task = "regression"
@@ -305,15 +300,8 @@ def _weights(table: Table) -> np.ndarray | None:
 
 
 def _typed_frame(features: Sequence[Values]) -> Any:
-    def series(column: Values) -> Any:
-        if column.type == "categorical":
-            return pd.Categorical.from_codes(column.array, column.levels)
-        if column.type == "date":
-            return moments(column.array)
-        return column.array
-
     names = unique_names(column.name for column in features)
-    return pd.DataFrame(dict(zip(names, map(series, features), strict=True)))
+    return pd.DataFrame(dict(zip(names, map(Values.for_pandas, features), strict=True)))
 
 
 def _given_frame(table: Table, arrays: tuple[Any, Any] | None) -> Any:
@@ -333,10 +321,7 @@ def _sample_rows(X: Any, y: np.ndarray, has_classes: bool) -> np.ndarray:
     parts = [np.random.default_rng(0).permutation(len(y))[:_SAMPLE_ROWS]]
     if has_classes:
         parts.append(np.unique(y, return_index=True)[1])
-    if sparse.issparse(X):
-        parts.append(np.searchsorted(X.indptr, np.flatnonzero(np.isnan(X.data))[:1], "right") - 1)
-    else:
-        parts.append(np.asarray(pd.isna(X)).argmax(axis=0)[:_SAMPLE_ROWS])
+    parts.append(rows_with_gaps(X)[:_SAMPLE_ROWS])
     return np.unique(np.concatenate(parts))
 
 

@@ -98,7 +98,7 @@ class Trainer(ABC):
     # The workload, if the search comes from an experiment. Its code goes to a cluster's workers.
     loader: WorkloadLoader | None = None
     # The memory that it may count on.
-    room_bytes = 0
+    memory_limit_bytes = 0
     # For one model, or 0 for none.
     timeout_seconds = 0.0
     # Whether nothing else runs in its process, so that it may seed the global generators.

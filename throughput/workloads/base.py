@@ -10,8 +10,8 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from throughput.data.arrays import Form
     from throughput.data.dataset import Dataset
-    from throughput.data.forms import Form
 
 
 @dataclass(frozen=True)
@@ -97,3 +97,8 @@ class EstimatorWorkload(Workload):
 
     def check_params(self, jobs: Sequence[Job]) -> None:
         """Refuse what can be seen to be wrong without any data."""
+
+
+def one_for_each_variant(jobs: Sequence[Job]) -> list[Job]:
+    """Return one job for each distinct set of parameters."""
+    return list({repr(job.params): job for job in jobs}.values())

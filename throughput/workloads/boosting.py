@@ -11,11 +11,11 @@ import numpy as np
 import xgboost
 from sklearn.metrics import r2_score, roc_auc_score
 
+from throughput.data.arrays import Form, reshape
 from throughput.data.dataset import Dataset
-from throughput.data.forms import Form, reshape
 from throughput.errors import InputError, ParameterError, describe, suggest
 from throughput.records.experiment import XgboostSpec
-from throughput.workloads.base import EstimatorWorkload, Fit, Job, Outcome
+from throughput.workloads.base import EstimatorWorkload, Fit, Job, Outcome, one_for_each_variant
 from throughput.workloads.layout_params import THREAD_PARAMS, refuse_contradictions
 
 _OBJECTIVES = {
@@ -65,26 +65,20 @@ class Boosting(EstimatorWorkload):
         for job in jobs:
             refuse_contradictions(job.params, job)
             if alias := next((key for key in _ROUNDS_ALIASES if key in job.params), None):
-                raise ParameterError(
-                    f"params.{alias}: xgboost would ignore this; call it rounds", alias
-                )
+                raise ParameterError(alias, "xgboost would ignore this; call it rounds")
             for name, other in ALIASES.items():
                 if name in job.params and other in job.params:
-                    raise ParameterError(
-                        f"params.{other}: this is another name for {name}; keep one", other
-                    )
+                    raise ParameterError(other, f"this is another name for {name}; keep one")
             rounds = job.params.get("rounds", self._rounds)
             if type(rounds) is not int or rounds < 1:
-                raise ParameterError(
-                    f"params.rounds: {rounds!r} is not a whole number above zero", "rounds"
-                )
-        variants = {repr(job.params): job for job in jobs}
+                raise ParameterError("rounds", f"{rounds!r} is not a whole number above zero")
+
         forms: list[Form] = []
         objectives = {str(job.params.get("objective")) for job in jobs}
         is_regression = all(name.startswith(("reg:", "count:", "survival:")) for name in objectives)
         if sample and is_regression and sample.class_values:
             forms, sample = ["quantities"], reshape(sample, "quantities", available_bytes=0)
-        for job in list(variants.values())[:_MAX_CHECKED_VARIANTS]:
+        for job in one_for_each_variant(jobs)[:_MAX_CHECKED_VARIANTS]:
             self._try_one_round(job, sample)
         return forms
 
@@ -138,9 +132,7 @@ class Boosting(EstimatorWorkload):
             if unused := re.search(r'Parameters: \{ "(.*?)"', str(warning.message)):
                 known = {"eta", "rounds", *xgboost.sklearn.XGBRegressor().get_xgb_params()}
                 hint = "remove it" if unused[1] in known else suggest(unused[1], sorted(known))
-                raise ParameterError(
-                    f"params.{unused[1]}: xgboost does not use this here; {hint}", unused[1]
-                )
+                raise ParameterError(unused[1], f"xgboost does not use this here; {hint}")
 
 
 def require_gpu(booster: xgboost.Booster) -> None:

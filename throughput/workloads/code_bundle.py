@@ -10,10 +10,10 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from msgspec.structs import replace as changed
+from msgspec import Struct
+from msgspec.structs import replace
 
 from throughput.errors import InputError
 from throughput.records.experiment import CommandSpec, WorkloadSpec
@@ -26,18 +26,17 @@ _SCRIPTS = (".jl", ".js", ".py", ".r", ".sh")
 _IN_PLACE = Path("/")
 
 
-@dataclass
-class CodeBundle:
+class CodeBundle(Struct):
     """`files` has each one's content and mode, and modules are imported from `homes`."""
 
     loader: WorkloadLoader
     max_bytes: float
-    files: dict[Path, tuple[bytes, int]] = field(default_factory=dict)
-    homes: list[Path] = field(default_factory=list)
+    files: dict[Path, tuple[bytes, int]] = {}
+    homes: list[Path] = []
     # A command's arguments that name a file.
-    arguments: dict[str, Path] = field(default_factory=dict)
+    arguments: dict[str, Path] = {}
     # The top-level names that the code imports, and the file of those that are the user's own.
-    imports: dict[str, Path | None] = field(default_factory=dict)
+    imports: dict[str, Path | None] = {}
 
     @classmethod
     def of(cls, loader: WorkloadLoader, max_bytes: float = MAX_BYTES) -> "CodeBundle":
@@ -71,8 +70,8 @@ class CodeBundle:
                     sys.modules.pop(name, None)
 
     def _take_command(self, spec: CommandSpec, folder: Path) -> None:
-        for at, argument in enumerate(map(str, spec.argv)):
-            own_program = at == 0 and "/" in argument and not argument.startswith("/")
+        for index, argument in enumerate(map(str, spec.argv)):
+            own_program = index == 0 and "/" in argument and not argument.startswith("/")
             is_code = own_program or argument.lower().endswith(_SCRIPTS)
             if is_code and os.path.isfile(folder / argument):  # noqa: PTH113 (it takes any length)
                 self.arguments[argument] = path = _plain(folder / argument)
@@ -88,7 +87,7 @@ class CodeBundle:
                 self._take(path := _plain(source), path.parent)
                 self.homes.append(path.parent)
                 relative = f"{os.path.relpath(path, folder)}:{name.rpartition(':')[2]}"
-                spec = changed(spec, **{key: relative})
+                spec = replace(spec, **{key: relative})
             else:
                 self._take_module(name.strip().replace(":", ".").partition(".")[0], folder)
                 self.homes.append(folder)
@@ -97,7 +96,10 @@ class CodeBundle:
     def _take(self, path: Path, home: Path) -> None:
         if path in self.files or not path.is_file():
             return
-        if path.stat().st_size + sum(len(each) for each, _ in self.files.values()) > self.max_bytes:
+        if (
+            path.stat().st_size + sum(len(content) for content, _ in self.files.values())
+            > self.max_bytes
+        ):
             raise InputError(
                 f"workload: with {path.name}, its code is over the {size(self.max_bytes)} that "
                 "can be sent; install it on the workers"
@@ -133,9 +135,9 @@ class CodeBundle:
         if root == _IN_PLACE or not isinstance(spec, CommandSpec):
             return replace(self.loader, folder=_under(root, self.loader.folder))
         copies = {argument: str(_under(root, path)) for argument, path in self.arguments.items()}
-        argv = tuple(copies.get(str(each), each) for each in spec.argv)
+        argv = tuple(copies.get(str(word), word) for word in spec.argv)
         # It runs in the worker's folder, so that the files that it writes outlast the copies.
-        return replace(self.loader, spec=changed(spec, argv=argv), folder=Path.cwd())
+        return replace(self.loader, spec=replace(spec, argv=argv), folder=Path.cwd())
 
     def _require_no_name_clash(self) -> None:
         for name, path in self.imports.items():

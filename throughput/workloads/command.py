@@ -22,8 +22,8 @@ from throughput.records.experiment import CommandSpec
 from throughput.workloads.base import Fit, Job, Outcome, Workload, kept_output
 
 if TYPE_CHECKING:
+    from throughput.data.arrays import Form
     from throughput.data.dataset import Dataset
-    from throughput.data.forms import Form
 
 # Other braces are left alone, so JSON, R code and a shell's ${NAME} need no escaping.
 _PLACEHOLDER = re.compile(r"\{\{([A-Za-z_][\w.-]*)\}\}|(?<!\$)\{([A-Za-z_][\w.-]*)\}")
@@ -43,9 +43,7 @@ class Command(Workload):
     def check(self, jobs: Sequence[Job], sample: "Dataset | None") -> "list[Form]":
         for job in jobs:
             if reserved := next((key for key in _BUILT_IN if key in job.params), None):
-                raise ParameterError(
-                    f"params.{reserved}: the layout sets this; remove it", reserved
-                )
+                raise ParameterError(reserved, "the layout sets this; remove it")
             program = self._arguments(job, 0)[0]
             if not shutil.which(self._folder / program if "/" in program else program):
                 raise InputError(

@@ -11,20 +11,14 @@ from typing import Any
 from sklearn.base import clone, is_classifier, is_regressor
 from sklearn.metrics import accuracy_score, r2_score
 
+from throughput.data.arrays import Form, reshape
 from throughput.data.dataset import Dataset
-from throughput.data.forms import Form, reshape
 from throughput.errors import InputError, ParameterError, describe, located, suggest
 from throughput.records.experiment import SklearnSpec
-from throughput.workloads.base import EstimatorWorkload, Fit, Job, Outcome
+from throughput.workloads import layout_params
+from throughput.workloads.base import EstimatorWorkload, Fit, Job, Outcome, one_for_each_variant
 from throughput.workloads.hashing import fingerprint_of_object
-from throughput.workloads.layout_params import (
-    DEVICE_PARAMS,
-    THREAD_PARAMS,
-    own_name,
-    parts_of,
-    refuse_contradictions,
-    thread_settings,
-)
+from throughput.workloads.layout_params import DEVICE_PARAMS, THREAD_PARAMS, own_name, parts_of
 from throughput.workloads.user_code import find
 
 # Estimators' tags are unreliable for Pipelines and other libraries, so a small fit is tried, and
@@ -62,8 +56,7 @@ class Estimator(EstimatorWorkload):
 
     def check_params(self, jobs: Sequence[Job]) -> None:
         """Refuse parameters that don't exist, or that contradict a job's threads or device."""
-        variants = {repr(job.params): job for job in jobs}
-        models = {key: self.build(job.params) for key, job in variants.items()}
+        models = {repr(job.params): self.build(job.params) for job in one_for_each_variant(jobs)}
         settings = {key: model.get_params() for key, model in models.items()}
         for job in jobs:
             # On an estimator that is already built, these values are defaults or mean "any".
@@ -73,8 +66,8 @@ class Estimator(EstimatorWorkload):
                 if own_name(key) in (*THREAD_PARAMS, *DEVICE_PARAMS)
                 and value not in (None, -1, 0, 1, "cpu")
             }
-            refuse_contradictions(chosen | job.params, job)
-        if not any(own_name(key) == "device" for each in settings.values() for key in each):
+            layout_params.refuse_contradictions(chosen | job.params, job)
+        if not any(own_name(key) == "device" for own in settings.values() for key in own):
             self.gpu_problem = f"{self._name} has no device parameter"
         elif any(map(_has_chosen_cpu, models.values())):
             self.gpu_problem = f'{self._name} has device="cpu", and a GPU gives another model'
@@ -82,12 +75,11 @@ class Estimator(EstimatorWorkload):
     def check(self, jobs: Sequence[Job], sample: Dataset | None) -> list[Form]:
         assert sample
         self.check_params(jobs)
-        variants = {repr(job.params): job for job in jobs}
         forms: list[Form] = []
         if is_regressor(self.build(jobs[0].params)) and sample.class_values:
             forms.append("quantities")
             sample = reshape(sample, "quantities", available_bytes=2**31)
-        for job in list(variants.values())[:_MAX_CHECKED_VARIANTS]:
+        for job in one_for_each_variant(jobs)[:_MAX_CHECKED_VARIANTS]:
             while form := self._needed_form(replace(job, threads=1, device="cpu"), sample, forms):
                 forms.append(form)
                 sample = reshape(sample, form, available_bytes=2**31)
@@ -99,7 +91,7 @@ class Estimator(EstimatorWorkload):
         template = self.build(job.params)
         settings = template.get_params()
         devices = [key for key in settings if own_name(key) == "device"]
-        template.set_params(**thread_settings(template, job.threads))
+        template.set_params(**layout_params.thread_settings(template, job.threads))
         template.set_params(**dict.fromkeys(devices, job.device))
         seeds = {
             key: value or 0
@@ -146,9 +138,7 @@ class Estimator(EstimatorWorkload):
         for key in rest:
             if key not in model.get_params() and "__" not in key and not takes_any:
                 hint = suggest(key, model.get_params())
-                raise ParameterError(
-                    f"params.{key}: {self._name} has no such parameter; {hint}", key
-                )
+                raise ParameterError(key, f"{self._name} has no such parameter; {hint}")
         try:
             return model.set_params(**rest)
         except ValueError as error:

@@ -66,5 +66,7 @@ def _contents(value: FunctionType | type) -> Iterator[Any]:
 
 
 def _global_names(code: CodeType) -> set[str]:
-    inner = (_global_names(each) for each in code.co_consts if isinstance(each, CodeType))
+    inner = (
+        _global_names(constant) for constant in code.co_consts if isinstance(constant, CodeType)
+    )
     return set(code.co_names).union(*inner)

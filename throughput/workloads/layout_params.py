@@ -19,17 +19,13 @@ def refuse_contradictions(params: Mapping[str, Any], job: Job) -> None:
     """A row labelled `1x2` must never have trained on four threads, or on another device."""
     for key, value in params.items():
         if own_name(key) in THREAD_PARAMS and value != job.threads:
-            raise ParameterError(
-                f"params.{key}: {value!r} contradicts the layouts with threads = {job.threads}; "
-                "remove it, and set threads in [[grid]]",
-                key,
-            )
-        if own_name(key) in DEVICE_PARAMS and value != job.device:
-            raise ParameterError(
-                f"params.{key}: {value!r} contradicts the layouts that train on {job.device}; "
-                "remove it, and set gpus in [[grid]]",
-                key,
-            )
+            layouts, axis = f"with threads = {job.threads}", "threads"
+        elif own_name(key) in DEVICE_PARAMS and value != job.device:
+            layouts, axis = f"that train on {job.device}", "gpus"
+        else:
+            continue
+        remedy = f"remove it, and set {axis} in [[grid]]"
+        raise ParameterError(key, f"{value!r} contradicts the layouts {layouts}; {remedy}")
 
 
 def devices_in(settings: Mapping[str, Any]) -> Iterator[str]:

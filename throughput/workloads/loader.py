@@ -1,15 +1,15 @@
 """A workload as it travels to another process."""
 
 import re
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 from throughput.records.experiment import FunctionSpec, SklearnSpec, WorkloadSpec, XgboostSpec
 from throughput.workloads.base import Workload
 
 
-@dataclass(frozen=True)
-class WorkloadLoader:
+class WorkloadLoader(Struct, frozen=True):
     """Paths in `spec` are relative to `folder`. `pickled` is a model given in Python."""
 
     spec: WorkloadSpec

@@ -28,7 +28,7 @@ def memory_load(total_bytes: int, passes: int) -> Fit:
     stride = -(-length * 8 // _PAGE_BYTES) * _PAGE_BYTES // 8
     block = np.ones(3 * stride + _PAGE_BYTES // 8)
     first = -block.ctypes.data % _PAGE_BYTES // 8
-    a, b, c = (block[first + at * stride :][:length] for at in range(3))
+    a, b, c = (block[first + index * stride :][:length] for index in range(3))
 
     def fit(index: int) -> Outcome:
         for _ in range(passes):

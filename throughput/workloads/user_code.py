@@ -32,7 +32,7 @@ def find(name: str, folder: Path) -> Any:
     except (Exception, SystemExit) as error:
         raise InputError(f"importing {module_name} failed with {describe(error)}") from None
     if not hasattr(module, attribute):
-        names = [each for each in dir(module) if not each.startswith("_")]
+        names = [other for other in dir(module) if not other.startswith("_")]
         raise InputError(f'{module_name} has no "{attribute}"; {suggest(attribute, names)}')
     return getattr(module, attribute)
 
@@ -55,9 +55,13 @@ def pickled_with_code(value: Any, files: Collection[Path] = ()) -> bytes:
     import cloudpickle
 
     loaded = list(sys.modules.values()) if files else []
-    modules = {each for each in loaded if Path(getattr(each, "__file__", None) or "") in files}
-    modules |= {each for each in _imported.values() if each.__name__ in sys.modules}
-    modules = set({each.__name__: each for each in modules}.values())  # It goes by their names.
+    modules = {
+        module for module in loaded if Path(getattr(module, "__file__", None) or "") in files
+    }
+    modules |= {module for module in _imported.values() if module.__name__ in sys.modules}
+    modules = set(
+        {module.__name__: module for module in modules}.values()
+    )  # It goes by their names.
     with _pickling:
         try:
             for module in modules:

@@ -1,15 +1,17 @@
 """Backends, which run a search's tasks. There is a module for each kind."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, Future
 from contextlib import contextmanager
-from typing import NamedTuple
+from time import perf_counter
+from typing import Any, NamedTuple
 
 from throughput.errors import Failure
+from throughput.remote.client import ClusterClient
 from throughput.remote.worker_state import StateReleased
 from throughput.search.progress import Progress
-from throughput.search.tasks import Cancelled, FitResult, FitTask, Trainer
+from throughput.search.tasks import Cancelled, FitResult, FitTask, Trainer, pickled_for_workers
 from throughput.system import SYSTEM
 
 
@@ -18,6 +20,12 @@ class Batch(NamedTuple):
 
     results: list[list[FitResult]]
     seconds: float
+
+    @classmethod
+    def of(cls, results: Iterable[list[FitResult]]) -> "Batch":
+        """Time a generator that trains one task after another."""
+        start = perf_counter()
+        return cls(list(results), perf_counter() - start)
 
 
 class WorkerHandle(NamedTuple):
@@ -75,6 +83,37 @@ class Backend(ABC):
         return ()
 
 
+class DaskBackend(Backend):
+    """A backend whose workers are Dask's. They are named by their addresses."""
+
+    _cluster: ClusterClient
+
+    def is_worker_loss(self, worker: str, error: Exception) -> bool:
+        from distributed import KilledWorker  # A search on threads never imports Dask.
+
+        # Dask cancels a task whose data went with the worker.
+        if is_loss := isinstance(error, KilledWorker | StateReleased | CancelledError):
+            self._cluster.refresh_threads()  # This raises if it is the scheduler that has gone.
+            self._forget(worker)
+        return is_loss
+
+    @abstractmethod
+    def _forget(self, worker: str) -> None: ...
+
+    def _send(
+        self,
+        worker: str,
+        train: Callable[[Any, bytes], Batch],
+        where: Any,
+        tasks: Sequence[FitTask],
+    ) -> Future[Batch]:
+        """Have one worker call `train`, with where it finds the trainer and with the tasks."""
+        executor = self._cluster.client.get_executor(pure=False, workers=[worker])
+        # As bytes, the tasks need nothing of the user's to be installed on the scheduler.
+        future: Future[Batch] = executor.submit(train, where, pickled_for_workers(tasks))
+        return future
+
+
 def train_unless_cancelled(
     trainer: Trainer, task: FitTask, is_cancelled: Callable[[], bool]
 ) -> list[FitResult]:
@@ -96,10 +135,3 @@ def enough_cpus(threads: int | None, all_cpus: Collection[int]) -> Iterator[None
         yield
     finally:
         SYSTEM.set_affinity(own)
-
-
-def is_dask_worker_loss(error: Exception) -> bool:
-    from distributed import KilledWorker  # A search on threads never imports Dask.
-
-    # Dask cancels a task whose data went with the worker.
-    return isinstance(error, KilledWorker | StateReleased | CancelledError)

@@ -1,29 +1,25 @@
-"""The workers of a user's Dask cluster as a backend."""
+"""The workers of a user's Dask cluster as a backend, and how a layout falls on them."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from time import monotonic
 from typing import Any
 from uuid import uuid4
 
+from msgspec import Struct, field
+
 from throughput.errors import Failure, InputError, MeasurementError, describe
 from throughput.records.layout import Layout
+from throughput.remote import worker_info
 from throughput.remote.client import ClusterClient, WorkerLost
-from throughput.remote.worker_info import WorkerInfo, other_training_library, request_info
-from throughput.search.backends import (
-    Backend,
-    Batch,
-    WorkerHandle,
-    cluster_worker,
-    is_dask_worker_loss,
-)
-from throughput.search.backends.cluster_layout import layout_on, models_at_once
-from throughput.search.tasks import FitTask, Trainer, pickled_for_workers
-from throughput.units import duration
+from throughput.remote.worker_info import WorkerInfo, by_host, request_info
+from throughput.search.backends import Batch, DaskBackend, WorkerHandle, cluster_worker
+from throughput.search.tasks import FitTask, Trainer
+from throughput.units import duration, listing, plural
 
 # How long a search waits for a new worker when it has none left.
 MAX_WAIT_SECONDS = 120
@@ -34,8 +30,7 @@ _MAX_LOSSES = 3
 _LARGE_BYTES, _NEIGHBOUR_SECONDS = 50_000_000, 60
 
 
-@dataclass
-class _Worker:
+class _Worker(Struct):
     """A worker that has been sent the payload. `lease` is the Dask future of its unpacking."""
 
     lease: Any
@@ -48,9 +43,10 @@ class _Worker:
     request_due: float = 0
 
 
-class ClusterBackend(Backend):
-    """The data goes to one worker. Each of the others fetches it, once, from any that has it.
+class ClusterBackend(DaskBackend):
+    """Trains on the workers of a user's cluster.
 
+    The data goes to one worker. Each of the others fetches it, once, from any that has it.
     `workers` are those that were there at the start. `layout` is what the fullest host runs, for a
     search of this many `tasks`.
     """
@@ -64,7 +60,8 @@ class ClusterBackend(Backend):
         tasks: int,
         warn: Callable[[str], None],
     ) -> None:
-        self._cluster, self._given, self._trainer, self._warn = cluster, given, trainer, warn
+        self._cluster, self._given, self._trainer = cluster, given, trainer
+        self._warn = cache(warn)  # Each text only once, though the workers are polled often.
         self.layout = layout_on(workers, given, tasks)
         self._first, self._infos = workers[0], {worker.address: worker for worker in workers}
         self._info_requests: dict[str, Future[WorkerInfo | str]] = {}
@@ -108,22 +105,11 @@ class ClusterBackend(Backend):
         return handles
 
     def submit(self, worker: str, tasks: Sequence[FitTask]) -> Future[Batch]:
-        executor = self._cluster.client.get_executor(pure=False, workers=[worker])
-        # As bytes, the tasks need nothing of the user's to be installed on the scheduler.
-        future: Future[Batch] = executor.submit(
-            cluster_worker.train_models, self._workers[worker].lease, pickled_for_workers(tasks)
-        )
-        return future
+        return self._send(worker, cluster_worker.train_models, self._workers[worker].lease, tasks)
 
     def cancel(self, worker: str, task: FitTask) -> None:
         if own := self._workers.get(worker):
-            self._cluster.begin_on(worker, cluster_worker.cancel, own.lease.key, task.id)
-
-    def is_worker_loss(self, worker: str, error: Exception) -> bool:
-        if is_loss := is_dask_worker_loss(error):
-            self._cluster.refresh_threads()  # This raises if it is the scheduler that has gone.
-            self._forget(worker)
-        return is_loss
+            self._cluster.run_on_worker(worker, cluster_worker.cancel, own.lease.key, task.id)
 
     def exit_reason(self, worker: str) -> Failure:
         return Failure.plain(f"at {worker} died, left or was paused; see that worker's log")
@@ -140,7 +126,7 @@ class ClusterBackend(Backend):
                 continue
             if isinstance(answer := self._info_requests.pop(address).result(), str):
                 self._leave_out(address, answer)
-            elif problem := other_training_library(answer, self._first):
+            elif problem := worker_info.other_training_library(answer, self._first):
                 self._leave_out(address, problem)
             else:
                 self._infos[address] = answer
@@ -164,7 +150,7 @@ class ClusterBackend(Backend):
     def _follow_pauses(self) -> None:
         if monotonic() > self._pause_check_due:
             scheduler: Any = self._cluster.client.scheduler
-            self._unpaused = set(self._cluster.ask(scheduler.ncores_running))
+            self._unpaused = set(self._cluster.ask_scheduler(scheduler.ncores_running))
             for address in self._unpaused & self._workers.keys():
                 self._workers[address].running_at = monotonic()
             self._pause_check_due = monotonic() + PAUSE_SECONDS / 10
@@ -176,7 +162,7 @@ class ClusterBackend(Backend):
             worker.request = None
         timeout = self._trainer.timeout_seconds
         if timeout and not worker.request and monotonic() > worker.request_due:
-            worker.request = self._cluster.begin_on(
+            worker.request = self._cluster.run_on_worker(
                 address, cluster_worker.timed_out, worker.lease.key
             )
             worker.request_due = monotonic() + max(0.5, timeout / 10)
@@ -207,7 +193,7 @@ class ClusterBackend(Backend):
                 if address not in self._unpaused:  # Dask would refuse to put it there.
                     continue
                 try:
-                    self._payload_future = self._cluster.place_on(address, self._payload)
+                    self._payload_future = self._cluster.scatter_to(address, self._payload)
                 except WorkerLost:
                     self._lost_unpacking += 1
                     continue
@@ -216,7 +202,7 @@ class ClusterBackend(Backend):
                 # As a plain argument, Dask could take the key for a reference to the task itself.
                 partial(cluster_worker.unpack, lease=key),
                 self._payload_future,
-                room_bytes=info.memory_bytes // capacity,
+                memory_limit_bytes=info.memory_bytes // capacity,
                 card=info.card if self.layout.gpus else None,
                 key=key,
                 workers=[address],
@@ -253,3 +239,76 @@ class ClusterBackend(Backend):
             raise MeasurementError(f"no worker has been free to train for {duration(waited)}")
         elif waited > 5:
             self._warn(f"No worker is free. A sweep waits {duration(MAX_WAIT_SECONDS)} for one.")
+
+
+def checked_workers(
+    cluster: ClusterClient, layout: Layout | None, warn: Callable[[str], None]
+) -> list[WorkerInfo]:
+    """Return the cluster's workers, or refuse a cluster that can't run a search."""
+    workers = worker_info.worker_infos(cluster)
+    worker_info.require_package_on_scheduler(cluster)
+    for worker in workers:
+        if problem := worker_info.other_training_library(worker, workers[0]):
+            raise InputError(
+                f"--scheduler: the worker at {worker.address} {problem}, so their models "
+                "would differ; install the same on all"
+            )
+    if layout and layout.gpus and not any(worker.card for worker in workers):
+        why = workers[0].machine.gpus.problem
+        raise InputError(f"{layout} needs a GPU, and no worker has one ({why})")
+    for warning in (*cluster.other_work(), *worker_info.unlike_libraries(workers)):
+        warn(warning)
+    for warning in shortfalls(workers, layout) if layout else ():
+        warn(warning)
+    return workers
+
+
+def layout_on(workers: Sequence[WorkerInfo], given: Layout | None, tasks: int) -> Layout:
+    """Return what the fullest host will run."""
+    if given and given.gpus:
+        return given
+    threads = given.threads if given else threads_for(workers, tasks)
+    counts, hosts = models_at_once(workers, given, threads), by_host(workers).values()
+    return Layout(max(sum(counts[worker.address] for worker in host) for host in hosts), threads)
+
+
+def threads_for(workers: Sequence[WorkerInfo], tasks: int) -> int:
+    """One thread a model, unless there are too few tasks to give each of Dask's threads one."""
+    spare = sum(worker.threads for worker in workers) // max(1, tasks)
+    max_threads = min(min(worker.threads, int(worker.machine.usable_cores)) for worker in workers)
+    return max(1, min(spare, max_threads))
+
+
+def models_at_once(
+    workers: Sequence[WorkerInfo], layout: Layout | None, threads: int
+) -> dict[str, int]:
+    """Return the count for each worker. A layout is each host's, as far as its threads go."""
+    if layout is None:
+        return {worker.address: max(1, worker.threads // threads) for worker in workers}
+    counts = dict.fromkeys((worker.address for worker in workers), 0)
+    for host in by_host(workers).values():
+        cards = list(dict.fromkeys(worker.card for worker in host if worker.card))[: layout.gpus]
+        groups = [[worker for worker in host if worker.card == card] for card in cards]
+        for group in groups if layout.gpus else [host]:
+            turns = range(max(worker.threads for worker in group))
+            slots = [worker.address for turn in turns for worker in group if turn < worker.threads]
+            counts |= Counter(slots[: layout.procs_per_gpu or layout.workers])
+    return counts
+
+
+def shortfalls(workers: Sequence[WorkerInfo], layout: Layout) -> Iterator[str]:
+    """Say where the workers can't give what the layout asks for."""
+    counts, hosts = models_at_once(workers, layout, layout.threads), by_host(workers)
+    totals = {name: sum(counts[worker.address] for worker in host) for name, host in hosts.items()}
+    if short := [f"{name} ({total})" for name, total in totals.items() if total < layout.workers]:
+        remedy = (
+            "A worker uses the first card in its CUDA_VISIBLE_DEVICES, so give each its own."
+            if layout.gpus
+            else "A worker trains at most one for each of its threads."
+        )
+        yield (
+            f"{layout.shape} is {plural(layout.workers, 'model')} at once on each host, and fewer "
+            f"fit on {listing(short)}. {remedy}"
+        )
+    if layout.env:
+        yield f"Workers that have already started can't be given {layout.settings}."

@@ -1,32 +1,44 @@
 """What runs in a worker of a user's cluster. It unpacks the search once, for all its batches."""
 
 import math
+import os
 import pickle
+import signal
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
 from itertools import groupby
+from multiprocessing.connection import Connection
 from pathlib import Path
+from threading import Lock
 from time import perf_counter
-from typing import Any
+from typing import Any, NoReturn, Self
 
+from msgspec import Struct
 from threadpoolctl import ThreadpoolController
 
-from throughput.machine.environment import ESTIMATOR_LIBRARIES, worker_variables
+from throughput.errors import Failure, ProcessError
+from throughput.local.children import Child, kill_descendants, serve
+from throughput.machine.environment import ESTIMATOR_LIBRARIES, thread_variables, worker_variables
 from throughput.records.experiment import CommandSpec
-from throughput.remote.worker_state import get_state, hold_state, variables_without_nannys
+from throughput.remote.worker_state import (
+    StateReleased,
+    get_state,
+    hold_state,
+    variables_before_nanny,
+)
 from throughput.search.backends import Batch, train_unless_cancelled
-from throughput.search.backends.command_process import CommandProcess
-from throughput.search.tasks import FitTask, Trainer
+from throughput.search.tasks import Cancelled, FitResult, FitTask, Trainer
+from throughput.units import duration
 from throughput.workloads.code_bundle import CodeBundle
 
+_POLL_SECONDS = 0.1
 
-@dataclass(frozen=True)
-class Payload:
+
+class Payload(Struct, frozen=True):
     """All that a worker needs. Dask sends the buffers without copying them, or looking inside."""
 
     code: CodeBundle | None
@@ -46,18 +58,18 @@ class Payload:
         return len(self.pickled) + sum(buffer.nbytes for buffer in self.buffers)
 
 
-def unpack(payload: Payload, lease: str, room_bytes: int, card: str | None) -> str:
+def unpack(payload: Payload, lease: str, memory_limit_bytes: int, card: str | None) -> str:
     """The first Dask task on each worker. Its own key is the lease."""
     from distributed import get_worker
 
-    env = worker_variables(variables_without_nannys(worker := get_worker()))
+    env = worker_variables(variables_before_nanny(worker := get_worker()))
     env |= {"CUDA_VISIBLE_DEVICES": card} if card else {}
-    hold_state(worker, lease, partial(_unpacked, payload, room_bytes, env)).result()
+    hold_state(worker, lease, partial(_unpacked, payload, memory_limit_bytes, env)).result()
     return lease
 
 
 def train_models(lease: str, pickled_tasks: bytes) -> Batch:
-    """Every other Dask task."""
+    """The Dask task that trains one batch."""
     # The state gets no name here, or a traceback would keep the data alive.
     batch: Batch = get_state(lease).train(pickle.loads(pickled_tasks))
     get_state(lease)  # This raises if it was released meanwhile, which stops the models.
@@ -69,13 +81,15 @@ def cancel(lease: str, task_id: int) -> None:
 
 
 def timed_out(lease: str) -> list[int]:
-    deadlines: dict[int, float] = get_state(lease).deadlines.copy()
-    return [task_id for task_id, deadline in deadlines.items() if deadline < perf_counter()]
+    state = get_state(lease)
+    late = [task_id for task_id, end in state.deadlines.copy().items() if end < perf_counter()]
+    state.reported_late.update(late)
+    return late
 
 
 @contextmanager
 def _unpacked(
-    payload: Payload, room_bytes: int, env: dict[str, str], folder: Path
+    payload: Payload, memory_limit_bytes: int, env: dict[str, str], folder: Path
 ) -> Iterator["_SearchState"]:
     with ExitStack() as stack:
         loader = None
@@ -89,7 +103,7 @@ def _unpacked(
         # The worker's threads share the arrays, so none may write to them.
         buffers = [memoryview(buffer).toreadonly() for buffer in payload.buffers]
         trainer = pickle.loads(payload.pickled, buffers=buffers)
-        trainer.loader, trainer.room_bytes = loader, room_bytes
+        trainer.loader, trainer.memory_limit_bytes = loader, memory_limit_bytes
         if loader and isinstance(loader.spec, CommandSpec):
             trainer = stack.enter_context(closing(CommandProcess(trainer, env, folder)))
         yield stack.enter_context(closing(_SearchState(trainer)))
@@ -99,7 +113,7 @@ class _SearchState:
     def __init__(self, trainer: Trainer) -> None:
         self._original, self._idle_copies = trainer, list[Trainer]()
         self._thread_limits, self._is_closed = _ThreadLimits(), False
-        self.cancelled: set[int] = set()
+        self.cancelled, self.reported_late = set[int](), set[int]()
         # When each task in progress times out, by its id.
         self.deadlines: dict[int, float] = {}
 
@@ -118,6 +132,8 @@ class _SearchState:
                     is_cancelled = partial(self._is_cancelled, task)
                     results.append(train_unless_cancelled(trainer, task, is_cancelled))
                     del self.deadlines[task.id]
+                    if task.id in self.reported_late:
+                        raise StateReleased  # The caller sends the rest of the batch elsewhere.
         self._idle_copies.append(trainer)
         return Batch(results, perf_counter() - start)
 
@@ -164,3 +180,78 @@ class _ThreadLimits:
         self._users -= 1
         if not self._users:
             self._undo.close()
+
+
+class CommandProcess(Trainer):
+    """Passes each task to `trainer` in a child process. Each copy has a process of its own.
+
+    A user's worker has no fork server to end a sweep's commands. Under this child they get their
+    variables with no change to the worker's, and end with their timeout, their task or the worker.
+    """
+
+    def __init__(self, trainer: Trainer, env: Mapping[str, str], folder: Path) -> None:
+        self._trainer, self._env, self._folder = trainer, env, folder
+        self._child: Child | None = None
+        self._lock, self._copies = Lock(), list[CommandProcess]()
+
+    def copy(self) -> Self:
+        self._copies.append(copy := type(self)(self._trainer, self._env, self._folder))
+        return copy
+
+    def train(self, task: FitTask, is_cancelled: Callable[[], bool]) -> list[FitResult]:
+        with self._lock:
+            try:
+                return self._train(task, is_cancelled)
+            except ProcessError as error:
+                self._end_child()
+                return task.failed(error.failure.after("the command's parent process"))
+
+    def close(self) -> None:
+        """End this one's process and its copies'. Their tasks must have been cancelled."""
+        for process in (self, *self._copies):
+            with process._lock:
+                process._end_child()
+
+    def _train(self, task: FitTask, is_cancelled: Callable[[], bool]) -> list[FitResult]:
+        if not self._child:
+            self._child = Child(__name__, self._env, self._folder / "commands.log")
+            self._child.send(self._trainer)
+        self._child.send(("train", (task,)))
+        while not self._child.has_answered(_POLL_SECONDS):
+            if is_cancelled():
+                self._end_child()
+                raise Cancelled
+        results: list[FitResult] = self._child.receive()
+        return results
+
+    def _end_child(self) -> None:
+        if self._child:
+            self._child.close()
+            self._child = None
+
+
+def main(connection: Connection) -> None:
+    serve(connection, _Runner(connection.recv()))
+
+
+class _Runner:
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        signal.signal(signal.SIGALRM, self._time_out)
+
+    def train(self, task: FitTask) -> list[FitResult]:
+        if task.threads:
+            os.environ |= thread_variables(task.threads)
+        signal.setitimer(signal.ITIMER_REAL, self._trainer.timeout_seconds)
+        try:
+            return self._trainer.train(task, lambda: False)
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            with suppress(ChildProcessError):
+                # This raises if the command left no process, and is far quicker than a search.
+                os.waitpid(-1, os.WNOHANG)
+                kill_descendants()
+
+    def _time_out(self, *_: object) -> NoReturn:
+        timeout = duration(self._trainer.timeout_seconds)
+        raise ProcessError(Failure.plain(f"it ran past its timeout of {timeout}"))

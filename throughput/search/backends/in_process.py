@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
-from time import perf_counter, thread_time
+from time import thread_time
 from typing import Any
 
 from throughput.machine.environment import BINDING_VARIABLES, OVERRULED_VARIABLES
@@ -22,7 +22,7 @@ from throughput.search.backends import (
     train_unless_cancelled,
 )
 from throughput.search.progress import Progress
-from throughput.search.tasks import FitTask, Trainer
+from throughput.search.tasks import FitResult, FitTask, Trainer
 from throughput.system import SYSTEM
 
 # More threads would wait for the GIL from the start, and each has a copy of the data.
@@ -41,9 +41,8 @@ class CallerBackend(Backend):
         return {"the caller": WorkerHandle(may_queue=False)}
 
     def submit(self, worker: str, tasks: Sequence[FitTask]) -> Future[Batch]:
-        start, future = perf_counter(), Future[Batch]()
-        results = [self._trainer.train(task, lambda: False) for task in tasks]
-        future.set_result(Batch(results, perf_counter() - start))
+        future = Future[Batch]()
+        future.set_result(Batch.of(self._trainer.train(task, lambda: False) for task in tasks))
         return future
 
     def cancel(self, worker: str, task: FitTask) -> None:
@@ -90,7 +89,7 @@ class ThreadBackend(Backend):
         scoring_lock = threading.Lock()
         for number, slot in enumerate(place(self._machine, self._layout)):
             name, trainer = f"throughput {number}", self._make_trainer(scoring_lock)
-            trainer.room_bytes = self._machine.available_bytes // self._layout.workers
+            trainer.memory_limit_bytes = self._machine.available_bytes // self._layout.workers
             thread = ThreadPoolExecutor(1, name, partial(SYSTEM.set_affinity, slot.cpus))
             self._stack.callback(thread.shutdown, cancel_futures=True)
             self._threads[name] = thread, trainer
@@ -121,17 +120,15 @@ class ThreadBackend(Backend):
         return waiting_share * progress.seconds_left > WORKERS_START_SECONDS + task_seconds / 2
 
     def _train(self, trainer: Trainer, tasks: Sequence[FitTask]) -> Batch:
-        start, cpu_start, results = perf_counter(), thread_time(), []
-        for task in tasks:
+        def train(task: FitTask) -> list[FitResult]:
             with enough_cpus(task.threads, self._machine.cpu_ids):
-                results.append(
-                    train_unless_cancelled(trainer, task, partial(self._is_cancelled, task))
-                )
-        seconds = perf_counter() - start
+                return train_unless_cancelled(trainer, task, partial(self._is_cancelled, task))
+
+        cpu_start, batch = thread_time(), Batch.of(map(train, tasks))
         with self._timings_lock:
-            self._wall_seconds += seconds
+            self._wall_seconds += batch.seconds
             self._cpu_seconds += thread_time() - cpu_start
-        return Batch(results, seconds)
+        return batch
 
     def _is_cancelled(self, task: FitTask) -> bool:
         return self._is_closing or task.id in self._cancelled

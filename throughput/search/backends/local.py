@@ -3,7 +3,7 @@
 import os
 from collections.abc import Collection, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from time import monotonic, thread_time
 
 import psutil
@@ -12,19 +12,13 @@ from msgspec.structs import replace
 from throughput.errors import Failure, InputError
 from throughput.local.dashboard import Listener
 from throughput.local.fork_server import BARE_WORKER_BYTES
-from throughput.local.supervisor import PoolPlan, Supervisor, start_supervisor, writing_scratch
+from throughput.local.supervisor import PoolPlan, Supervisor, writing_scratch
 from throughput.machine.resources import process_trees
 from throughput.records.layout import Layout
 from throughput.records.machine import Machine
 from throughput.remote.client import ClusterClient
-from throughput.search.backends import (
-    Backend,
-    Batch,
-    WorkerHandle,
-    is_dask_worker_loss,
-    local_worker,
-)
-from throughput.search.tasks import FitResult, FitTask, Trainer, pickled_for_workers
+from throughput.search.backends import Batch, DaskBackend, WorkerHandle, local_worker
+from throughput.search.tasks import FitResult, FitTask, Trainer
 from throughput.system import SYSTEM
 
 # A cancelled task has this long to stop by itself, which spares its worker's caches.
@@ -39,7 +33,7 @@ _MIN_INTERVAL_SECONDS, _MAX_CPU_SHARE = 0.2, 0.005
 
 def guess_layout(machine: Machine, tasks: int, data_bytes: int) -> Layout:
     """Take a worker for each CPU. With few tasks or little memory, the spare CPUs are threads."""
-    cpus = max(1, int(machine.usable_cpus))
+    cpus = machine.whole_cpus
     workers = max(1, min(cpus, tasks, machine.available_bytes // _guessed_bytes(data_bytes)))
     # Threads on sibling CPUs gain little, and lose much when they spin.
     return Layout(workers, max(1, int(machine.usable_cores) // workers))
@@ -57,7 +51,7 @@ def require_room(machine: Machine, layout: Layout) -> None:
         raise InputError(f"{layout} has more workers than this machine's memory can hold")
 
 
-class LocalBackend(Backend):
+class LocalBackend(DaskBackend):
     """Placed workers, which map the trainer's data from a shared folder. One that dies is replaced.
 
     If the layout `is_guess`, only as many workers get tasks as the memory has room for.
@@ -79,12 +73,11 @@ class LocalBackend(Backend):
             self._stack.callback(supervisor.close)
         self._limit = None
         if is_guess:
-            room_bytes = machine.available_bytes - trainer.data_bytes
+            memory_limit_bytes = machine.available_bytes - trainer.data_bytes
             self._limit = MemoryBudget(
-                room_bytes, _guessed_bytes(trainer.data_bytes), layout.workers
+                memory_limit_bytes, _guessed_bytes(trainer.data_bytes), layout.workers
             )
         # By each worker's address. Those of dead workers are kept, to ask what became of them.
-        self._names: dict[str, str] = {}
         self._pids: dict[str, int] = {}
         self._alive: set[str] = set()
         # For each cancelled task that may still be running: its worker, and when to kill that.
@@ -101,10 +94,10 @@ class LocalBackend(Backend):
     def start(self) -> None:
         plan = PoolPlan(self._trainer.preload(), self._layout)
         supervisor = self._early_supervisor or self._stack.enter_context(
-            start_supervisor(self._machine, self._dashboard, plan)
+            closing(Supervisor(self._machine, self._dashboard, plan))
         )
         self._supervisor, self.scratch = supervisor, supervisor.scratch
-        self._trainer.room_bytes = self._machine.available_bytes // self._layout.workers
+        self._trainer.memory_limit_bytes = self._machine.available_bytes // self._layout.workers
         with writing_scratch():
             local_worker.save_trainer(self.scratch, self._trainer, self._layout, self._machine)
         self._cluster = ClusterClient(supervisor.start_pool(self._layout))
@@ -115,10 +108,7 @@ class LocalBackend(Backend):
     def workers(self) -> dict[str, WorkerHandle]:
         present, client = self._cluster.threads().keys(), self._cluster.client
         if new := list(present - self._pids.keys()):
-            known = client.scheduler_info(n_workers=-1)["workers"]
-            self._names |= {address: facts["name"] for address, facts in known.items()}
-            pids = client.run(os.getpid, workers=new, on_error="ignore")
-            self._pids |= {address: pids[address] for address in pids.keys() & self._names.keys()}
+            self._pids |= client.run(os.getpid, workers=new, on_error="ignore")
         ready = [address for address in self._pids if address in present]
         self._alive, allowed = set(ready), len(ready)
         self._kill_for_cancelled_tasks()
@@ -131,10 +121,7 @@ class LocalBackend(Backend):
         }
 
     def submit(self, worker: str, tasks: Sequence[FitTask]) -> Future[Batch]:
-        executor = self._cluster.client.get_executor(pure=False, workers=[worker])
-        future: Future[Batch] = executor.submit(
-            local_worker.train, self.scratch, pickled_for_workers(tasks)
-        )
+        future = self._send(worker, local_worker.train, self.scratch, tasks)
         future.add_done_callback(self._count_batch)
         return future
 
@@ -143,14 +130,8 @@ class LocalBackend(Backend):
             local_worker.cancellation_file(self.scratch, task.id).touch()
         self._stopping[task.id] = worker, monotonic() + CANCEL_SECONDS
 
-    def is_worker_loss(self, worker: str, error: Exception) -> bool:
-        if is_loss := is_dask_worker_loss(error):
-            self._cluster.refresh_threads()  # This raises if it is the scheduler that has gone.
-            self._alive.discard(worker)
-        return is_loss
-
     def exit_reason(self, worker: str) -> Failure:
-        return self._supervisor.exit_reason(self._names[worker])
+        return self._supervisor.exit_reason(self._pids[worker])
 
     def saved_results(self, worker: str) -> dict[int, list[FitResult]]:
         return local_worker.read_journal(self.scratch, self._pids[worker]).finished
@@ -161,6 +142,9 @@ class LocalBackend(Backend):
             return []
         deadlines = local_worker.read_journal(self.scratch, self._pids[worker]).running
         return [task_id for task_id, deadline in deadlines.items() if monotonic() >= deadline]
+
+    def _forget(self, worker: str) -> None:
+        self._alive.discard(worker)
 
     def _count_batch(self, future: Future[Batch]) -> None:
         self._batches_ended += 1
@@ -179,13 +163,13 @@ class MemoryBudget:
     """How many workers may train at once, judging by the largest peak of memory of any."""
 
     def __init__(self, available_bytes: int, guessed_bytes: int, max_workers: int) -> None:
-        self._usable_bytes, self._most_workers = USABLE_MEMORY_SHARE * available_bytes, max_workers
+        self._usable_bytes, self._max_workers = USABLE_MEMORY_SHARE * available_bytes, max_workers
         self._guessed_bytes, self.peak_bytes = guessed_bytes, 0
         self.workers = self._first_workers = self._fitting(max(guessed_bytes, UNMEASURED_BYTES))
         self._is_measured, self._next_sample = False, 0.0
 
     def update(self, pids: Collection[int], finished: int) -> None:
-        """Sample the workers and their children if that is due. `finished` counts their tasks."""
+        """Sample the workers and their children if that is due. `finished` counts batches."""
         is_measured = finished >= self._first_workers
         if monotonic() >= self._next_sample or is_measured != self._is_measured:
             start, peaks = thread_time(), []
@@ -204,4 +188,4 @@ class MemoryBudget:
             self.workers = min(self._first_workers, self._fitting(2 * self.peak_bytes))
 
     def _fitting(self, worker_bytes: int) -> int:
-        return max(1, min(self._most_workers, int(self._usable_bytes // max(1, worker_bytes))))
+        return max(1, min(self._max_workers, int(self._usable_bytes // max(1, worker_bytes))))

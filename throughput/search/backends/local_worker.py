@@ -15,7 +15,7 @@ from pathlib import Path
 from time import monotonic, perf_counter
 from typing import NamedTuple
 
-from throughput.machine.environment import THREAD_COUNT_VARIABLES
+from throughput.machine.environment import THREAD_COUNT_VARIABLES, thread_variables
 from throughput.records.layout import Layout
 from throughput.records.machine import Machine
 from throughput.search.backends import Batch, enough_cpus, train_unless_cancelled
@@ -104,7 +104,7 @@ def _own_threads(threads: int, usual_threads: int, all_cpus: tuple[int, ...]) ->
     from threadpoolctl import threadpool_limits
 
     before = {name: os.environ[name] for name in THREAD_COUNT_VARIABLES}
-    os.environ |= dict.fromkeys(THREAD_COUNT_VARIABLES, str(threads))  # A command reads these.
+    os.environ |= thread_variables(threads)  # A command reads these.
     try:
         with enough_cpus(threads, all_cpus), threadpool_limits(threads):
             yield

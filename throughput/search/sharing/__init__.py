@@ -4,13 +4,14 @@ Each module of this package that has a `STRATEGY` is used, so a new one needs no
 Whatever a strategy does not know to be exact, it refuses, and that candidate gets a plain fit.
 """
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
+from msgspec import Struct
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin, is_classifier
 from sklearn.pipeline import Pipeline
 from sklearn.utils import _safe_indexing  # Public and documented, despite its name.
@@ -36,15 +37,20 @@ class SharingStrategy(ABC):
     that the user may lack, or may not have loaded.
     """
 
+    # The estimators that it is for: the public module that has them, and their names.
+    module: ClassVar[str]
+    classes: ClassVar[Collection[str]]
     name: ClassVar[str]
     # Whether its fits are safe and quick on threads of the caller.
     suits_threads: ClassVar[bool] = False
     # Its own parameters that a fit's time is in proportion to, with the value to assume for None.
     costly_params: ClassVar[Mapping[str, int]] = {}
 
-    @abstractmethod
     def is_for(self, estimator: Any) -> bool:
         """Whether this is one of its classes. A subclass is not, as it could change any step."""
+        name = type(estimator).__name__
+        is_own = type(estimator) is getattr(sys.modules.get(self.module), name, None)
+        return is_own and name in self.classes
 
     @abstractmethod
     def refusal(self, estimator: Any, settings: Mapping[str, Any]) -> str | None:
@@ -80,8 +86,7 @@ class TrainingData(NamedTuple):
     features: Callable[[np.ndarray], Any]
 
 
-@dataclass(frozen=True)
-class FitGroup:
+class FitGroup(Struct, frozen=True):
     """The candidates of one task, each as a final estimator that has its threads and device.
 
     With `numbers_classes`, the estimator is to be given each class's number from 0. `may_go_on`
@@ -184,7 +189,7 @@ def stand_in_for(
 
 
 class SharedFit(NamedTuple):
-    """A candidate that is ready to be scored, with its share of the time spent so far."""
+    """A candidate that is ready to be scored, with the time that its own fit would have taken."""
 
     candidate: int
     stand_in: StandIn

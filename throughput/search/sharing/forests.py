@@ -4,7 +4,6 @@ scikit-learn seeds each tree by its position, so a forest that is grown further 
 has the trees that a single fit would give it.
 """
 
-import sys
 import warnings
 from collections.abc import Hashable, Iterator, Mapping
 from numbers import Integral
@@ -13,14 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from throughput.search.sharing import (
-    FitGroup,
-    SharedFit,
-    SharingKeys,
-    SharingStrategy,
-    stand_in_for,
-    without,
-)
+from throughput.search import sharing
+from throughput.search.sharing import FitGroup, SharedFit, SharingKeys, SharingStrategy
 
 FORESTS = (
     *("ExtraTreesClassifier", "ExtraTreesRegressor"),
@@ -39,14 +32,9 @@ _FIRST_TREES = 8
 
 
 class ForestStrategy(SharingStrategy):
-    """It is not for threads, as scikit-learn resets the warning filters for each tree."""
+    """`suits_threads` stays False, as scikit-learn resets the warning filters for each tree."""
 
-    name = "forests"
-
-    def is_for(self, estimator: Any) -> bool:
-        kind = type(estimator)
-        is_own = kind is getattr(sys.modules.get("sklearn.ensemble"), kind.__name__, None)
-        return is_own and kind.__name__ in FORESTS
+    name, module, classes = "forests", "sklearn.ensemble", FORESTS
 
     def refusal(self, estimator: Any, settings: Mapping[str, Any]) -> str | None:
         unknown = settings.keys() - {*TREE_PARAMS, *_OFF_PARAMS, "n_estimators", "random_state"}
@@ -60,7 +48,7 @@ class ForestStrategy(SharingStrategy):
         return None
 
     def keys(self, searched: Mapping[str, Hashable]) -> SharingKeys:
-        return SharingKeys(fit=without(searched, {"n_estimators"}))
+        return SharingKeys(fit=sharing.without(searched, {"n_estimators"}))
 
     def fit(self, group: FitGroup) -> Iterator[SharedFit]:
         """Grow one forest to each candidate's size in turn, and have it scored at each."""
@@ -82,13 +70,13 @@ class ForestStrategy(SharingStrategy):
                 step = max(grown, _FIRST_TREES * max(1, forest.n_jobs or 1))
                 start, grown = perf_counter(), min(sizes[number], grown + step)
                 with warnings.catch_warnings():
-                    # That is for fits on different data.
+                    # scikit-learn warns in case the data changes between warm starts.
                     warnings.filterwarnings("ignore", "class_weight presets")
                     forest.set_params(n_estimators=grown, warm_start=True).fit(X, y, weights)
                 seconds += perf_counter() - start
             if not group.may_go_on(seconds):
                 return
-            yield SharedFit(number, stand_in_for(forest, classes, predict_rows), seconds)
+            yield SharedFit(number, sharing.stand_in_for(forest, classes, predict_rows), seconds)
 
 
 STRATEGY = ForestStrategy

@@ -5,6 +5,7 @@ import pkgutil
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from importlib import import_module
+from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,23 +53,26 @@ def settings_of(
 ) -> Iterator[tuple[Any, dict[str, Any]]]:
     """Yield a model with each candidate's steps, and all of the candidate's own deep parameters.
 
-    Making a model takes a millisecond. So candidates that set the same parameters to plain values
+    Making a model takes a millisecond. So candidates that set the same parameters to scalars
     share one, which also shows that those parameters exist.
     """
     known: dict[tuple[str, ...], tuple[Any, dict[str, Any]]] = {}
     for params in candidates:
-        is_plain = all(
-            isinstance(value, int | float | np.number | None)
-            or (isinstance(value, str) and value not in ("passthrough", "drop"))
-            for value in params.values()
-        )
-        if is_plain and (found := known.get(tuple(params))):
+        are_scalars = all(map(_is_scalar, params.values()))
+        if are_scalars and (found := known.get(tuple(params))):
             yield found[0], found[1] | dict(params)
             continue
         model = build(estimator, params)
         yield model, (settings := model.get_params())
-        if is_plain and None not in params.values():
+        if are_scalars and None not in params.values():
             known[tuple(params)] = model, settings
+
+
+def _is_scalar(value: Any) -> bool:
+    """Whether a parameter's value is a number, a word or None, and so not a Pipeline's step."""
+    if isinstance(value, str):
+        return value not in ("passthrough", "drop")
+    return isinstance(value, Real | np.bool_ | None)
 
 
 class _Group(NamedTuple):
@@ -79,7 +83,7 @@ class _Group(NamedTuple):
 
 
 class TaskPlanner:
-    """With a `refusal` for the whole search, nothing is shared.
+    """Groups a search's candidates into tasks. With a `refusal` for the search, none is shared.
 
     `refusals` counts, by their reason, the candidates that a strategy is for and could not take.
     """
@@ -152,15 +156,15 @@ class TaskPlanner:
         return _Group((common, keys.fit), Sharing(strategy.name, data_key))
 
     def _identity(self, value: Any) -> Hashable:
-        """Key a plain value by itself, and any other by its id: a grid reuses the same object."""
-        if isinstance(value, str | int | float | None):
+        """Key a scalar by itself, and any other by its id: a grid reuses the same object."""
+        if _is_scalar(value) or isinstance(value, str):
             return repr(value)
         self._values_by_id[id(value)] = value  # So that no later value can get the same id.
         return id(value)
 
     def _cost(self, settings: Params) -> float:
         factors = (
-            value if isinstance(value, int) and value > 0 else self._costly[name]
+            int(value) if isinstance(value, Integral) and int(value) > 0 else self._costly[name]
             for key, value in settings.items()
             if (name := own_name(key)) in self._costly
         )

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection
 from typing import NamedTuple
 
+from throughput.records.layout import Layout
 from throughput.search.tasks import FitResult, FitTask
 
 
@@ -19,6 +20,13 @@ class TaskSource(ABC):
 
     A search ends when its source has no task to give, and none that it gave is unfinished.
     """
+
+    # What the tasks that it gives out from now on are to have. None leaves a model's own threads.
+    threads: int | None = None
+    device = "cpu"
+
+    def set_layout(self, layout: Layout) -> None:
+        self.threads, self.device = layout.threads, layout.device
 
     @abstractmethod
     def ask(self) -> FitTask | None:

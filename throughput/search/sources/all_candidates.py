@@ -5,18 +5,15 @@ from typing import Self
 
 from msgspec.structs import replace
 
-from throughput.records.layout import Layout
 from throughput.search.sources import TaskSource, WorkLeft
 from throughput.search.tasks import FitResult, FitTask
 
 
 class AllCandidates(TaskSource):
-    """`tasks` may be a generator, so that a million of them are never in memory together."""
+    """Gives out fixed tasks. They may come from a generator, so that a million take no memory."""
 
     def __init__(self, tasks: Iterable[FitTask], total: WorkLeft) -> None:
         self._tasks, self._left = iter(tasks), total
-        self._threads: int | None = None
-        self._device = "cpu"
 
     @classmethod
     def longest_first(cls, tasks: Iterable[FitTask]) -> Self:
@@ -24,15 +21,11 @@ class AllCandidates(TaskSource):
         ordered = sorted(tasks, key=lambda task: -task.cost)
         return cls(ordered, WorkLeft(len(ordered), sum(task.cost for task in ordered)))
 
-    def train_at(self, layout: Layout) -> None:
-        """Give the remaining tasks a layout's threads and device."""
-        self._threads, self._device = layout.threads, layout.device
-
     def ask(self) -> FitTask | None:
         if (task := next(self._tasks, None)) is None:
             return None
         self._left = WorkLeft(self._left.tasks - 1, self._left.cost - task.cost)
-        return replace(task, threads=self._threads, device=self._device)
+        return replace(task, threads=self.threads, device=self.device)
 
     def tell(self, result: FitResult) -> None:
         """No result changes what is trained."""

@@ -11,9 +11,8 @@ from pathlib import Path
 from throughput.records.machine import GpuSet, Machine
 from throughput.stats import max_known, mean_known
 from throughput.system.base import CpuTimes, MemoryUse, Sensors, System, ThreadTimes
-from throughput.system.linux.cgroups import Quota, cpu_quota, throttled_seconds
-from throughput.system.linux.files import ROOT, read_int, read_table, read_text
-from throughput.system.linux.topology import read_machine
+from throughput.system.linux import kernel_files
+from throughput.system.linux.kernel_files import ROOT, read_int, read_table, read_text
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _CPU_SENSORS = ("coretemp", "k10temp", "zenpower", "cpu_thermal")
@@ -28,7 +27,7 @@ class Linux(System):
         self._root = root
 
     def read_machine(self, gpus: GpuSet) -> Machine:
-        return read_machine(self._root, _usable_cpus(), gpus)
+        return kernel_files.read_machine(self._root, _usable_cpus(), gpus)
 
     def kernel_id(self) -> str:
         return read_text("/proc/sys/kernel/random/boot_id") or super().kernel_id()
@@ -69,11 +68,11 @@ class Linux(System):
         return times
 
     def throttled_seconds(self) -> float | None:
-        return throttled_seconds(self._quota) if self._quota else None
+        return kernel_files.throttled_seconds(self._quota) if self._quota else None
 
     @cached_property
-    def _quota(self) -> Quota | None:
-        return cpu_quota(self._root)
+    def _quota(self) -> kernel_files.Quota | None:
+        return kernel_files.cpu_quota(self._root)
 
     def sensors(self, cpus: Collection[int]) -> Sensors:
         """Read cpufreq and hwmon. A VM has only a nominal clock speed, which is left out."""

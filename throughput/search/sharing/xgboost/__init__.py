@@ -33,18 +33,13 @@ OBJECTIVES = {
 
 
 class XgboostStrategy(SharingStrategy):
-    name = "xgboost"
+    name, module, classes = "xgboost", "xgboost", tuple(OBJECTIVES)
     suits_threads = True  # It boosts without the GIL.
     costly_params: ClassVar[Mapping[str, int]] = {"num_parallel_tree": 1}
 
     def __init__(self) -> None:
         library = sys.modules.get("xgboost")
         self._callers_verbosity = library.get_config()["verbosity"] if library else None
-
-    def is_for(self, estimator: Any) -> bool:
-        kind = type(estimator)
-        is_own = kind is getattr(sys.modules.get("xgboost"), kind.__name__, None)
-        return is_own and kind.__name__ in OBJECTIVES
 
     def refusal(self, estimator: Any, settings: Mapping[str, Any]) -> str | None:
         if unknown := settings.keys() - BOOSTER_PARAMS - MATRIX_PARAMS:

@@ -24,7 +24,7 @@ _FOR_SPARSE_DATA = {"sparse_threshold": 0.02}
 
 
 def fit_longest(group: FitGroup) -> Iterator[SharedFit]:
-    """Yield each candidate, shortest first. They divide the training time by their rounds."""
+    """Yield each candidate, shortest first. Each gets the time that its own rounds took."""
     rounds = {number: model.get_num_boosting_rounds() for number, model in group.estimators.items()}
     shortest_first = sorted(rounds, key=rounds.__getitem__)
     start, model = perf_counter(), group.estimators[shortest_first[-1]]

@@ -1,26 +1,89 @@
-"""Splits delimited text into columns, and refuses rows that are not data or are not whole."""
+"""Reads a user's text file, compressed or not, and splits delimited text into columns.
+
+Rows that are not data, or are not whole, are refused.
+"""
 
 import csv
 import io
+import json
+import lzma
 import re
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, islice, product
+from pathlib import Path
 from statistics import mode
+from typing import Any, BinaryIO
+from zipfile import BadZipFile, ZipFile
 
+from fsspec.compression import compr
+from fsspec.utils import infer_compression
 from msgspec.structs import replace
 
 from throughput.data.cells import decimal_mark, is_number
 from throughput.data.columns import RawTable
-from throughput.data.plain_text import MAX_LINE_CHARACTERS
+from throughput.data.dataset import require_memory
 from throughput.data.remedies import Setting, UnclearData
 from throughput.errors import InputError
 from throughput.records.experiment import DataSpec
+
+SAMPLE_REMEDY = "use a sample of its rows"
+# The typed columns, the matrix and its shuffled copy are all held for a moment.
+PEAK_BYTES_PER_CELL = 20
+MAX_LINE_CHARACTERS = 2**21
+_PIECE_CHARACTERS = 2**20
 
 MAX_COLUMNS = 20_000
 # In order of preference: decimal commas make "," look right in a file that uses ";".
 _SEPARATORS = "\t;|, "
 _SAMPLED_LINES, _MAX_TITLE_LINES, _BATCH_CELLS = 500, 100, 100_000
+
+
+def read_text(path: Path, spec: DataSpec, available_bytes: float) -> Iterator[str]:
+    """Yield the text after `skip_rows` lines. Stop as soon as it is sure to be too large."""
+    try:
+        with path.open("rb") as stored, _unpacked(stored, path.name) as content:
+            # This gives the encoding of a byte-order mark, and otherwise UTF-8.
+            text = io.TextIOWrapper(content, spec.encoding or json.detect_encoding(content.peek(4)))
+            for _ in range(spec.skip_rows):
+                text.readline(MAX_LINE_CHARACTERS)
+            held_bytes = 0
+            while piece := text.read(_PIECE_CHARACTERS):
+                piece += (rest_of_line := text.readline(MAX_LINE_CHARACTERS))
+                if "\0" in piece:
+                    raise UnicodeError("it holds NUL characters")
+                if len(rest_of_line) == MAX_LINE_CHARACTERS:
+                    raise InputError("a line is longer than 2 MB; check that this is a table")
+                held_bytes += len(piece) + PEAK_BYTES_PER_CELL * max(map(piece.count, ",;\t|\n"))
+                whole_bytes = held_bytes * path.stat().st_size / stored.tell()
+                require_memory("the file", whole_bytes, available_bytes, SAMPLE_REMEDY)
+                yield piece.removeprefix("\ufeff")
+    except UnicodeError as error:
+        western = Setting("encoding", "cp1252")
+        raise UnclearData(
+            f"this is not text in {spec.encoding or 'UTF-8'} ({error}); save it as CSV in UTF-8, "
+            f"or name its encoding, as in {western} for Western European Windows; if it is "
+            "compressed, its name must end in .gz, .bz2, .xz or .zip",
+            [western],
+        ) from None
+    except LookupError:
+        raise InputError(f'encoding: "{spec.encoding}" is not known; try "cp1252"') from None
+    except (OSError, EOFError, RuntimeError, lzma.LZMAError, zlib.error, BadZipFile) as error:
+        raise InputError(
+            f"the file can't be read to its end ({error}); check that it is whole, and that its "
+            "name says how it is compressed"
+        ) from None
+
+
+def _unpacked(stored: BinaryIO, name: str) -> Any:
+    if (compression := infer_compression(name)) != "zip":
+        return compr[compression](stored, mode="rb")
+    # fsspec would take an archive's first member in silence. macOS adds hidden ones.
+    members = [entry for entry in ZipFile(stored).namelist() if not re.search(r"/$|(^|/)\.", entry)]
+    if len(members) != 1:
+        raise InputError(f"the archive holds {len(members)} files; unpack it, and name one of them")
+    return compr["zip"](stored, mode="rb", filename=members[0])
 
 
 def read_delimited(
@@ -170,7 +233,7 @@ def _batches(
         batch.append(cells)
     label, *others = batch[-1] if batch else [""]
     is_total = re.fullmatch(r"(?i)\s*(grand )?(totals?|sum):?\s*", label)
-    is_remark = re.search(r"\w\s+\w|```", label) and others and not any(others) and not keep_empty
-    if (is_total or is_remark) and [row[0] for row in batch].count(label) == 1:
+    is_footer = re.search(r"\w\s+\w|```", label) and others and not any(others) and not keep_empty
+    if (is_total or is_footer) and [row[0] for row in batch].count(label) == 1:
         raise InputError(f'the last row, "{label[:60]}", looks like totals or a footer; delete it')
     yield batch or [[""] * width]

@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from string import Template
 from typing import Any
 
 import tomli_w
@@ -12,37 +13,6 @@ from throughput.errors import InputError, located
 from throughput.experiment.schema import data_spec
 from throughput.machine.resources import this_machine
 from throughput.records.run import DataSummary
-
-_TEMPLATE = """\
-{name}
-[data]
-{data}# drop = ["id"]
-
-# Put the parameters that you really train with here: the best layout depends on them.
-[workload]
-kind = "xgboost"           # or sklearn, function, command
-rounds = 50
-params = {{ max_depth = 6, eta = 0.1 }}
-
-# A block is the product of its lists. `cores` and `cpus` are those of the machine that runs it.
-[[grid]]                   # one thread a model
-workers = [1, "cores/2", "cores", "cpus", "2*cpus"]
-
-[[grid]]                   # one model at a time
-threads = ["cores"]
-
-[[grid]]                   # a mix
-workers = ["cores/2"]
-threads = [2]
-
-# [[grid]]
-# gpus = [1, "gpus"]
-# procs_per_gpu = [1, 4]
-
-[measure]
-repeats = 5
-seconds = 1.5              # the shortest trial
-"""
 
 
 def write_starter(file: Path | None, options: dict[str, Any], out: Path) -> DataSummary:
@@ -59,7 +29,8 @@ def write_starter(file: Path | None, options: dict[str, Any], out: Path) -> Data
         source = {"path": os.path.relpath(file.expanduser().absolute(), out.resolve().parent)}
     name = (file.name.partition(".")[0] if file else "flights")[:100] or "data"
     data = tomli_w.dumps(source | options | {"task": summary.task})
-    text = _TEMPLATE.format(name=tomli_w.dumps({"name": name}), data=data)
+    template = Template(Path(__file__).with_suffix(".toml").read_text("utf-8"))
+    text = template.substitute(name=tomli_w.dumps({"name": name}), data=data)
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         with out.open("x", encoding="utf-8") as written:

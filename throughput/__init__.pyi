@@ -1,0 +1,12 @@
+from .api.capacity import plan as plan
+from .api.experiments import grid as grid
+from .api.experiments import sweep as sweep
+from .api.experiments import tune as tune
+from .api.run import Run as Run
+from .api.run import Sweep as Sweep
+from .api.run import load as load
+from .api.search_cv import GridSearchCV as GridSearchCV
+from .api.search_cv import RandomizedSearchCV as RandomizedSearchCV
+from .api.workers import cluster as cluster
+from .errors import InputError as InputError
+from .records.layout import Layout as Layout

@@ -1,0 +1,228 @@
+"""`throughput.grid`, `throughput.tune` and `throughput.sweep`, which each run an experiment."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from throughput.api.run import Run, Sweep, load_measured
+from throughput.api.workers import usable_layout
+from throughput.benchmark import runs
+from throughput.errors import InputError
+from throughput.experiment.setup import ExperimentSetup, RunOptions, setup_of
+from throughput.machine.environment import environment_kept
+from throughput.records.layout import Layout
+from throughput.reporting.run_report import live_page, progress_page
+
+
+def grid(
+    experiment: Any,
+    X: Any = None,
+    y: Any = None,
+    *,
+    grid: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
+    measure: Mapping[str, Any] | None = None,
+    out: str | os.PathLike[str] | None = None,
+    resume: bool = False,
+    dry_run: bool = False,
+    label: str | None = None,
+    dashboard: str | None = None,
+    scheduler: Any = None,
+) -> Run:
+    """Measure every layout of an experiment, and store the run.
+
+    A layout is a number of workers, of threads for each model, and of GPUs.
+
+    Parameters
+    ----------
+    experiment : str, path, dict, estimator or callable
+        An experiment's TOML file, a dict of the same shape, an estimator with scikit-learn's
+        interface, or a function `fit(job)` that trains one model.
+    X : DataFrame, array or sparse matrix, optional
+        The features, in place of the experiment's `[data]`.
+    y : array-like, optional
+        The target, with one value for each row of `X`.
+    grid : dict or list of dict, optional
+        One `[[grid]]` block or several, in place of the experiment's.
+    measure : dict, optional
+        Keys of `[measure]`, over the experiment's.
+    out : str or path, optional
+        The run's folder. By default it is a new one under `reports/`.
+    resume : bool, default False
+        Finish the run in `out`, or this experiment's latest.
+    dry_run : bool, default False
+        Check everything and list the layouts, but measure nothing.
+    label : str, optional
+        A note to keep with the run.
+    dashboard : str, optional
+        "HOST:PORT", or "off". By default it is on loopback, at port 8787 or a free one.
+    scheduler : distributed.Client, str or path, optional
+        A Dask cluster to use in place of this machine: a client, an address or a scheduler file.
+
+    Returns
+    -------
+    Run
+        The figures of every layout.
+
+    Raises
+    ------
+    InputError
+        If the experiment, the data or the folder is not usable.
+
+    Examples
+    --------
+    >>> import throughput
+    >>> from sklearn.datasets import make_classification
+    >>> from sklearn.tree import DecisionTreeClassifier
+    >>> X, y = make_classification(500, random_state=0)
+    >>> model, quick = DecisionTreeClassifier(), {"repeats": 1, "seconds": 0.2}
+    >>> run = throughput.grid(model, X, y, grid={"workers": [1, 2]}, measure=quick)
+    >>> run.table["id"].tolist()
+    ['1x1', '2x1']
+    """
+    setup = setup_of(experiment, X, y, grid, measure, label=label)
+    run = measure_grid(setup, RunOptions(out, resume, dashboard, scheduler), dry_run)
+    run._write_reports()
+    return run
+
+
+def tune(
+    experiment: Any,
+    X: Any = None,
+    y: Any = None,
+    *,
+    budget: str | float = "2m",
+    out: str | os.PathLike[str] | None = None,
+    label: str | None = None,
+    dashboard: str | None = None,
+    scheduler: Any = None,
+) -> Run:
+    """Find the best layout within a time budget, and store the run.
+
+    Plausible layouts race, and the finalists are measured afresh. The experiment's `[[grid]]` is
+    not used.
+
+    Parameters
+    ----------
+    experiment : str, path, dict, estimator or callable
+        An experiment's TOML file, a dict of the same shape, an estimator with scikit-learn's
+        interface, or a function `fit(job)` that trains one model.
+    X : DataFrame, array or sparse matrix, optional
+        The features, in place of the experiment's `[data]`.
+    y : array-like, optional
+        The target, with one value for each row of `X`.
+    budget : str or float, default "2m"
+        How long it may take: seconds, or a duration such as "90s".
+    out : str or path, optional
+        The run's folder. By default it is a new one under `reports/`.
+    label : str, optional
+        A note to keep with the run.
+    dashboard : str, optional
+        "HOST:PORT", or "off". By default it is on loopback, at port 8787 or a free one.
+    scheduler : distributed.Client, str or path, optional
+        A Dask cluster to use in place of this machine: a client, an address or a scheduler file.
+
+    Returns
+    -------
+    Run
+        The figures of the finalists. Its `best` is the layout to use.
+
+    Raises
+    ------
+    InputError
+        If the experiment, the data or the folder is not usable.
+
+    Examples
+    --------
+    >>> import throughput
+    >>> from sklearn.datasets import make_classification
+    >>> from sklearn.tree import DecisionTreeClassifier
+    >>> X, y = make_classification(500, random_state=0)
+    >>> run = throughput.tune(DecisionTreeClassifier(), X, y, budget="5s")
+    >>> run.best.id in run.table["id"].tolist()
+    True
+    """
+    setup = setup_of(experiment, X, y, blocks={}, label=label).within_budget(budget)
+    run = measure_grid(setup, RunOptions(out, False, dashboard, scheduler))
+    run._write_reports()
+    return run
+
+
+def measure_grid(setup: ExperimentSetup, options: RunOptions, dry_run: bool = False) -> Run:
+    if dry_run and options.scheduler is not None:
+        raise InputError("a dry run checks this machine only; leave out the scheduler")
+    if dry_run:
+        return Run(runs.dry_run(setup))
+    if options.scheduler is None:
+        return load_measured(runs.run_grid(setup, options, live_page))
+    return load_measured(runs.run_on_cluster(setup, options))
+
+
+def sweep(
+    experiment: Any,
+    X: Any = None,
+    y: Any = None,
+    *,
+    sweep: Mapping[str, Any] | None = None,
+    layout: Layout | str | None = None,
+    out: str | os.PathLike[str] | None = None,
+    resume: bool = False,
+    dashboard: str | None = None,
+    scheduler: Any = None,
+) -> Sweep:
+    """Train the real models of an experiment's `[sweep]` section, and store them.
+
+    For an estimator that is a cross-validated search, whose best model is saved. For a function or
+    a command it is a model for each index.
+
+    Parameters
+    ----------
+    experiment : str, path, dict, estimator or callable
+        An experiment's TOML file, a dict of the same shape, an estimator with scikit-learn's
+        interface, or a function `fit(job)` that trains one model.
+    X : DataFrame, array or sparse matrix, optional
+        The features, in place of the experiment's `[data]`.
+    y : array-like, optional
+        The target, with one value for each row of `X`.
+    sweep : dict, optional
+        Keys of `[sweep]`, over the experiment's.
+    layout : Layout or str, optional
+        The layout to train at, such as a run's `best`. By default it is a worker for each CPU.
+    out : str or path, optional
+        The run's folder. By default it is a new one under `reports/`.
+    resume : bool, default False
+        Finish the run in `out`, or this experiment's latest.
+    dashboard : str, optional
+        "HOST:PORT", or "off". By default it is on loopback, at port 8787 or a free one.
+    scheduler : distributed.Client, str or path, optional
+        A Dask cluster to use in place of this machine: a client, an address or a scheduler file.
+
+    Returns
+    -------
+    Sweep
+        The ranked candidates, and the best model.
+
+    Raises
+    ------
+    InputError
+        If the experiment, the data or the folder is not usable.
+
+    Examples
+    --------
+    >>> import throughput
+    >>> from sklearn.datasets import make_classification
+    >>> from sklearn.tree import DecisionTreeClassifier
+    >>> X, y = make_classification(500, random_state=0)
+    >>> section = {"params": {"max_depth": [1, 3]}, "scoring": "roc_auc"}
+    >>> throughput.sweep(DecisionTreeClassifier(), X, y, sweep=section).best_params
+    {'max_depth': 3}
+    """
+    from throughput.search.sweep import run_sweep
+
+    setup = setup_of(experiment, X, y, blocks={}, sweep=sweep)
+    machine = setup.machine if scheduler is None else None
+    chosen = None if layout is None else usable_layout(layout, machine)
+    with environment_kept():
+        options = RunOptions(out, resume, dashboard, scheduler)
+        result = Sweep(*run_sweep(setup, chosen, options, progress_page))
+    result._write_table()
+    return result

@@ -1,0 +1,199 @@
+"""The commands that measure or train: `init`, `grid`, `tune`, `probe`, `sweep` and `predict`."""
+
+import atexit
+import gc
+import shlex
+import sys
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import click
+
+from throughput.cli.options import (
+    DEFAULT_EXPERIMENT,
+    PATH,
+    json_option,
+    label_option,
+    reading,
+    reading_options,
+    resume_option,
+    run_options,
+    scheduler_option,
+)
+from throughput.cli.output import DONE, FAILED, show, show_run, show_sweep, status_of, tell
+from throughput.errors import located
+
+
+@click.command()
+@click.argument("data", required=False, type=PATH)
+@click.option(
+    "--target", metavar="COLUMN", help="The column to predict: its name, or its number from 1."
+)
+@click.option(
+    "--out",
+    metavar="FILE",
+    type=PATH,
+    default=DEFAULT_EXPERIMENT,
+    show_default=True,
+    help="Where to write the experiment.",
+)
+@click.option("--task", metavar="binary|multiclass|regression", help="Inferred if left out.")
+@click.option("--drop", metavar="COLUMN", multiple=True, help="Leave a column out. Repeatable.")
+@click.option(
+    "--text", metavar="COLUMN", multiple=True, help="Keep a column as categories. Repeatable."
+)
+@reading_options
+def init(data: Path | None, out: Path, **options: Any) -> None:
+    """Write an experiment for your data, or for the bundled flights.
+
+    DATA is a CSV, TSV, Parquet or libsvm file. The options become the experiment's [data] keys.
+    """
+    from throughput.experiment.starter import write_starter
+    from throughput.reporting.context import columns_section
+    from throughput.reporting.document import Paragraph
+
+    with reading(options) as given:
+        summary = write_starter(data, given, out)
+    show(None, [*columns_section(summary), Paragraph(f"Wrote {out}. Measure it with:")], False)
+    click.echo(f"throughput grid {shlex.quote(str(out))}")
+
+
+@click.command()
+@resume_option
+@click.option(
+    "--dry-run", is_flag=True, help="Check everything and list the layouts; don't measure."
+)
+@label_option
+@run_options
+def grid(experiment: str, dry_run: bool, label: str | None, **options: Any) -> int:
+    """Measure every layout of an experiment, and name the best.
+
+    EXPERIMENT is a TOML file, by default the experiment.toml that `init` writes.
+    """
+    from throughput.experiment.setup import setup_of
+
+    return _measure(setup_of(experiment, label=label), dry_run, ["grid", experiment], **options)
+
+
+@click.command()
+@click.option("--budget", metavar="2m", default="2m", help="How long it may take.  [default: 2m]")
+@label_option
+@run_options
+def tune(experiment: str, budget: str, label: str | None, **options: Any) -> int:
+    """Find the best layout within a time budget, with no grid to write.
+
+    Plausible layouts race, and the finalists are measured afresh. The experiment's [[grid]] is
+    not used.
+    """
+    from throughput.experiment.setup import setup_of
+
+    setup = setup_of(experiment, blocks={}, label=label).within_budget(budget)
+    return _measure(setup, False, [], **options)
+
+
+def _measure(setup: Any, dry_run: bool, resumable: list[str], as_json: bool, **options: Any) -> int:
+    from throughput.api.experiments import measure_grid
+    from throughput.cli.progress import showing_progress
+
+    with showing_progress(as_json, resumable, **options) as shown:
+        run = measure_grid(setup, shown, dry_run)
+    show_run(run, as_json)
+    return status_of(run)
+
+
+@click.command()
+@click.option("--sizes", metavar="1MiB,64MiB", default="", help="Each process's working sets.")
+@click.option(
+    "--processes", metavar="1,2", default="", help="Process counts; cores and cpus work too."
+)
+@scheduler_option
+@json_option
+def probe(sizes: str, processes: str, scheduler: str | None, as_json: bool) -> int:
+    """Describe this machine, and measure its memory bandwidth.
+
+    By default the sizes run from inside the caches to far beyond them, and the counts from one
+    process to one for each CPU. On a cluster it does so for every host, and also measures
+    transfers between workers.
+    """
+    from throughput.benchmark.runs import probe_cluster, probe_here
+    from throughput.cli.progress import showing_progress
+    from throughput.reporting.probe_report import probe_report
+    from throughput.units import parse_bytes
+
+    with located("--sizes"):
+        size_list = [parse_bytes(text) for text in sizes.split(",") if text.strip()]
+    counts = [text for text in processes.split(",") if text.strip()]
+    with showing_progress(as_json) as shown:
+        run = partial(probe_cluster, scheduler) if scheduler else probe_here
+        result = run(size_list, counts, shown.observer)
+    show(result, probe_report(result), as_json)
+    return FAILED if result.lost_hosts else DONE
+
+
+@click.command()
+@click.option("--layout", metavar="ID", help="The layout to train at, such as 8x2.")
+@click.option("--from", "source", metavar="RUN", help="Train at this run's best layout.")
+@resume_option
+@run_options
+def sweep(
+    experiment: str, layout: str | None, source: str | None, as_json: bool, **options: Any
+) -> int:
+    """Train the real models of an experiment's [sweep] section.
+
+    That is a cross-validated search for xgboost and scikit-learn, or a number of different models
+    for a function or a command. With no layout it picks one.
+    """
+    if layout and source:
+        raise click.UsageError("Give --layout or --from, not both.")
+    from throughput.api.run import Sweep, load_measured
+    from throughput.api.workers import best_for_here, usable_layout
+    from throughput.cli.progress import showing_progress
+    from throughput.experiment.setup import setup_of
+    from throughput.reporting.run_report import progress_page
+    from throughput.search.sweep import run_sweep
+    from throughput.search.sweep_plan import require_same_work_as
+
+    setup, scheduler = setup_of(experiment, blocks={}), options["scheduler"]
+    if setup.loader.library_module:
+        # On its way out, Python would spend most of a second collecting the libraries' objects.
+        # A user's own must be collected, since one may hold a file that is yet to be flushed.
+        atexit.register(gc.freeze)
+    if source:
+        with located("--from"):
+            run = load_measured(source)
+            require_same_work_as(run._figures, setup)
+            layout = (run.best if scheduler else best_for_here(run, setup.machine)).id
+    chosen = usable_layout(layout, None if scheduler else setup.machine) if layout else None
+    command = ["sweep", experiment, *(["--layout", layout] if layout else [])]
+    with showing_progress(as_json, command, **options) as shown:
+        result = Sweep(*run_sweep(setup, chosen, shown, progress_page))
+    show_sweep(result, as_json)
+    return FAILED if any(row.status == "failed" for row in result._summary.candidates) else DONE
+
+
+@click.command()
+@click.argument("run", type=PATH)
+@click.argument("data", type=PATH)
+@click.option("--out", metavar="FILE", type=PATH, help="A new CSV file.  [default: stdout]")
+@reading_options
+@json_option
+def predict(run: Path, data: Path, out: Path | None, as_json: bool, **options: Any) -> None:
+    """Predict raw rows with the model that a sweep saved.
+
+    DATA is a CSV, TSV, Parquet or libsvm file, with the model's columns in any order. The result
+    has a row for each of its rows: the prediction, and the probability of each class.
+    """
+    from throughput.api.predicting import predict_file
+    from throughput.experiment.schema import data_spec
+    from throughput.reporting.sweep_report import unseen_levels
+    from throughput.units import plural
+
+    with reading(options) as given:
+        result = predict_file(run, data, data_spec(given), out, None if as_json else sys.stdout)
+    if as_json:
+        show(result, (), as_json)
+    if result.unseen:
+        tell(f"Warning: {unseen_levels(result.unseen)}")
+    if out:
+        tell(f"Wrote {plural(result.rows, 'prediction')} to {out}.")

@@ -1,0 +1,176 @@
+"""The commands that work from runs: `report`, `plan`, `import`, `compare` and `history`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from throughput.cli.options import PATH, json_option, label_option, reading, reading_options
+from throughput.cli.output import DONE, FAILED, SLOWER, UNPROVEN, show, show_run, show_sweep, tell
+from throughput.errors import InputError
+
+
+@click.command()
+@click.argument("run")
+@json_option
+def report(run: str, as_json: bool) -> None:
+    """Print a stored run again, and rewrite its report.html, report.md and layouts.csv."""
+    from throughput.api.run import Run, load
+
+    if isinstance(opened := load(run), Run):
+        show_run(opened, as_json)
+    else:
+        show_sweep(opened, as_json)
+
+
+@click.command()
+@click.argument("runs", metavar="RUN...", nargs=-1, required=True)
+@click.option("--models", metavar="N", type=int, required=True, help="How many there are to train.")
+@click.option("--deadline", metavar="2h", help="Use the fewest machines that finish in this time.")
+@click.option("--machines", metavar="N", type=int, help="Use this many machines.  [default: 1]")
+@click.option(
+    "--price",
+    metavar="RUN=PER_HOUR",
+    multiple=True,
+    help="The price of one such machine. Repeatable; with one run, the number alone will do.",
+)
+@click.option("--layout", metavar="ID", help="Use this layout, measured or between two that were.")
+@click.option("--variant", metavar="rows=10000", help="Which variant, if the runs have several.")
+@click.option("--out", metavar="DIR", type=PATH, help="Write the capacity report.")
+@json_option
+def plan(runs: tuple[str, ...], price: tuple[str, ...], as_json: bool, **options: Any) -> None:
+    """Plan the layout, time, machines and cost for a number of models.
+
+    Each RUN stands for a kind of machine. Several are ranked, best first.
+    """
+    from throughput.api import capacity
+
+    prices = {}
+    for text in price:
+        name, _, amount = text.rpartition("=")
+        try:
+            prices[name or (runs[0] if len(runs) == 1 else "")] = float(amount)
+        except ValueError:
+            raise InputError(f'--price: "{text}" is not like {runs[0]}=1.20') from None
+    planned = capacity.plan(runs, price=prices, **options)
+    show(planned._result, planned._document(), as_json)
+    if options["out"]:
+        tell(f"Report: {options['out'] / 'capacity.html'}")
+
+
+@click.command("import")
+@click.argument("table", type=PATH)
+@click.option("--out", metavar="RUN", type=PATH, required=True, help="The new run's folder.")
+@click.option(
+    "--cores", metavar="N", type=click.IntRange(1, 10**6), help="That machine's physical cores."
+)
+@click.option(
+    "--cpus",
+    metavar="N",
+    type=click.IntRange(1, 10**6),
+    help="Its logical CPUs, siblings included.",
+)
+@label_option
+@reading_options
+@json_option
+def import_table(
+    table: Path,
+    out: Path,
+    cores: int | None,
+    cpus: int | None,
+    label: str | None,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Make a run from a table measured elsewhere.
+
+    TABLE needs a column seconds_per_model, and may have workers, threads, gpus, procs_per_gpu and
+    models. Repeated rows are repeats.
+    """
+    from throughput.api import run as runs
+
+    with reading(options) as given:
+        run = runs.import_table(table, out, cores, cpus, label, **given)
+    show_run(run, as_json)
+
+
+@click.command()
+@click.argument("a", type=PATH)
+@click.argument("b", type=PATH)
+@click.option(
+    "--fail-if-slower",
+    metavar="5%",
+    help="Exit with status 3 if B is surely slower by more than this at any layout, and "
+    "with 4 if that is not ruled out.",
+)
+@click.option(
+    "--out",
+    metavar="DIR",
+    type=PATH,
+    help="Where two experiments' runs go, as a and b.  [default: new ones under reports/]",
+)
+@json_option
+def compare(a: Path, b: Path, fail_if_slower: str | None, out: Path | None, as_json: bool) -> int:
+    """Say what changed in speed from A to B, and in the environment.
+
+    A and B are two runs, or two experiment files. Files are measured first, in turn, which shows
+    far smaller changes than two separate runs can.
+    """
+    from throughput.analysis.comparison import USUAL_THRESHOLD, unproven
+    from throughput.api import changes
+    from throughput.cli.progress import showing_progress
+    from throughput.reporting.changes_report import comparison_report
+    from throughput.units import listing
+
+    is_gate = fail_if_slower is not None
+    threshold = changes.parse_threshold(fail_if_slower or "") if is_gate else USUAL_THRESHOLD
+    with showing_progress(as_json) as shown:
+        result = changes.compare(a, b, threshold, out, shown.observer)
+    show(result, comparison_report(result), as_json)
+    if is_gate and any(row.verdict == "slower" for row in result.layouts):
+        return SLOWER
+    # A gate must not pass for want of anything to look at.
+    failed = any({row.a, row.b} & {"failed", "timeout"} for row in result.unmatched)
+    measured = not a.is_dir()
+    if (is_gate or measured) and (failed or not result.layouts):
+        return FAILED
+    if is_gate and (doubtful := unproven(result)):
+        tell(f"A slowdown of over {fail_if_slower} is not ruled out at {listing(doubtful)}.")
+        return UNPROVEN
+    return DONE
+
+
+@click.command()
+@click.argument("folders", metavar="RUN...", nargs=-1, required=True, type=PATH)
+@click.option(
+    "--out",
+    metavar="DIR",
+    type=PATH,
+    help="Where the charts and history.csv go.  [default: a new folder under reports/]",
+)
+@json_option
+def history(folders: tuple[Path, ...], out: Path | None, as_json: bool) -> None:
+    """Find the steps and the drift in many runs.
+
+    The runs are taken in the order given, so list the oldest first. Numbered folders that a shell
+    has sorted as text are taken in the order of their numbers.
+    """
+    from throughput import store
+    from throughput.analysis.history import history_of, tracks_of
+    from throughput.api.changes import timed_runs
+    from throughput.reporting.changes_report import history_charts, history_report, history_rows
+    from throughput.reporting.files import require_unused, write_files
+    from throughput.reporting.redaction import shareable_history
+
+    if out:
+        require_unused(out, "history", "history.csv")
+    runs = timed_runs(folders)
+    if not (tracks := tracks_of(runs)):
+        raise InputError("no layout was timed in two of these runs, so there is nothing to follow")
+    result = history_of(runs, tracks)
+    show(result, history_report(result), as_json)
+    document = history_report(shareable_history(result), history_charts(runs, tracks))
+    table = ("history.csv", history_rows(runs, tracks))
+    first = store.REPORTS / "history"
+    out = out or (store.new_folder("history") if first.exists() else first)
+    tell(f"Report: {write_files(out, 'history', 'History', document, table)}")

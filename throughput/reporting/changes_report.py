@@ -1,0 +1,217 @@
+"""The reports of `compare` and `history`."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from throughput.analysis.comparison import Comparison, LayoutChange
+from throughput.analysis.history import History, Step, Track
+from throughput.analysis.timings import Difference, Timed
+from throughput.reporting.document import (
+    Block,
+    Bullets,
+    Facts,
+    Heading,
+    Paragraph,
+    Plot,
+    Point,
+    Series,
+    bulleted,
+    tabulate,
+)
+from throughput.units import bounded, figure, listing, plural, ratio_figure, span
+
+_SIGNS = {None: "", "a": "<", "b": ">"}
+
+MAX_CHARTS = 12
+
+
+def comparison_report(result: Comparison) -> Iterator[Block]:
+    method = "in pairs, interleaved" if result.interleaved else "at different times"
+    yield Facts({"A": result.a, "B": result.b, "Measured": method})
+    yield from bulleted("THE WORK ITSELF DIFFERS", described(result.work))
+    if result.layouts:
+        yield from (Heading("Layouts"), _layouts_table(result))
+    if phases := [(row, *phase) for row in result.layouts for phase in row.phases.items()]:
+        yield Heading("Phases of one model")
+        yield tabulate(
+            phases,
+            {
+                "layout": lambda row: row[0].title,
+                "phase": lambda row: row[1],
+                "A, seconds": lambda row: figure(row[2].a_seconds),
+                "B, seconds": lambda row: figure(row[2].b_seconds),
+                "B÷A": lambda row: ratio_figure(row[2].ratio),
+                "95% interval": lambda row: span(row[2].ratio_interval, ratio_figure),
+                "verdict": lambda row: row[2].verdict,
+            },
+            text=["phase", "verdict"],
+        )
+    yield from bulleted("Not compared", [f"{row.title}: {row.reason}." for row in result.unmatched])
+    yield from bulleted("Environment, the likeliest causes first", described(result.environment))
+    yield from bulleted("Warnings", result.warnings)
+    yield Paragraph(" ".join(_comparison_answer(result)), strong=True)
+
+
+def described(found: Sequence[Difference]) -> list[str]:
+    def value(fact: object) -> str:
+        if isinstance(fact, tuple | list):
+            return " ".join(map(str, fact))
+        return "none" if fact is None else str(fact)
+
+    return [f"{change.key}: {value(change.a)} → {value(change.b)}" for change in found]
+
+
+def _layouts_table(result: Comparison) -> Block:
+    return tabulate(
+        result.layouts,
+        {
+            "layout": lambda row: row.title,
+            "pairs" if result.interleaved else "repeats": lambda row: str(row.repeats),
+            "A, s/model": lambda row: bounded(figure(row.a_seconds), ">", row.bound == "a"),
+            "B, s/model": lambda row: bounded(figure(row.b_seconds), ">", row.bound == "b"),
+            "B÷A": _ratio,
+            "95% interval": lambda row: span(row.ratio_interval, ratio_figure),
+            "verdict": lambda row: row.verdict,
+        },
+        note=f"Slower and faster need the whole interval beyond {_percent(result)}, and same needs "
+        "it within that.",
+        text=["verdict"],
+    )
+
+
+def _comparison_answer(result: Comparison) -> Iterator[str]:
+    def judged(verdict: str) -> list[LayoutChange]:
+        return [row for row in result.layouts if row.verdict == verdict]
+
+    for verdict in ("slower", "faster"):
+        if rows := [f"{row.title} ({_ratio(row)}× the time)" for row in judged(verdict)]:
+            yield f"B is {verdict} at {listing(rows)}."
+    if rows := [row.title for row in judged("same")]:
+        yield f"The two are within {_percent(result)} at {listing(rows)}."
+    if rows := [row.title for row in judged("unclear")]:
+        yield f"It is unclear whether they are within {_percent(result)} at {listing(rows)}."
+    if not result.layouts:
+        yield "No layout was timed in both, so nothing was compared."
+    elif result.work:
+        yield "The work itself differs, so this is not a comparison of like with like."
+    elif result.environment and (judged("slower") or judged("faster")):
+        yield f"The first suspect is {described(result.environment)[0]}."
+
+
+def _ratio(row: LayoutChange) -> str:
+    return _SIGNS[row.bound] + ratio_figure(row.ratio)
+
+
+def _percent(result: Comparison) -> str:
+    return f"{100 * result.threshold:g}%"
+
+
+def history_report(result: History, charts: Sequence[Plot] = ()) -> Iterator[Block]:
+    """With charts it is for a file, where the answer comes first."""
+    answer = Paragraph(" ".join(_history_answer(result)), strong=True)
+    if charts:
+        yield answer
+        yield from charts
+    if result.steps:
+        yield Heading("Steps")
+        yield tabulate(
+            result.steps,
+            {
+                "layout": lambda step: step.title,
+                "first run": lambda step: step.run,
+                "label": lambda step: (step.label or "")[:40],
+                "time after÷before": lambda step: ratio_figure(step.ratio),
+                "95% interval": lambda step: span(step.ratio_interval, ratio_figure),
+            },
+            text=["first run", "label"],
+        )
+        changed = {_name(step): step.changes for step in result.steps if step.changes}
+        yield Bullets(
+            [f"At {name}, {listing(described(found))}." for name, found in changed.items()]
+        )
+    yield Heading("Drift from first to last")
+    yield tabulate(
+        result.drift,
+        {
+            "layout": lambda row: row.title,
+            "runs": lambda row: f"{row.runs:,}",
+            "drift": lambda row: ratio_figure(row.ratio),
+            "95% interval": lambda row: span(row.ratio_interval, ratio_figure),
+            "verdict": lambda row: row.verdict,
+            "with steps": lambda row: ratio_figure(row.total_ratio) if result.steps else None,
+        },
+        note="Drift is the gradual change in time, with the steps taken out.",
+        text=["verdict"],
+    )
+    yield from bulleted("Warnings", result.warnings)
+    if not charts:
+        yield answer
+
+
+def history_charts(runs: Sequence[Timed], tracks: Sequence[Track]) -> list[Plot]:
+    """Those with the largest change come first."""
+    moved = sorted(tracks, key=lambda track: -abs(track.course.fitted[-1] - track.course.fitted[0]))
+    return [_chart(runs, track) for track in moved[:MAX_CHARTS]]
+
+
+def history_rows(runs: Sequence[Timed], tracks: Sequence[Track]) -> list[dict[str, Any]]:
+    rows = [
+        {
+            "position": place + 1,
+            "run": runs[place].run,
+            "label": runs[place].label,
+            "id": track.id,
+            "variant": str(track.variant),
+            "seconds_per_model": track.seconds[index],
+            "fitted_seconds_per_model": math.exp(track.course.fitted[index]),
+            "step_ratio": track.course.steps[index].value if index in track.course.steps else None,
+        }
+        for track in tracks
+        for index, place in enumerate(track.places)
+    ]
+    return sorted(rows, key=lambda row: row["position"] or 0)
+
+
+def _chart(runs: Sequence[Timed], track: Track) -> Plot:
+    places, fitted = [place + 1 for place in track.places], list(map(math.exp, track.course.fitted))
+    series = [
+        Series("runs", list(map(Point, places, track.seconds)), "cloud"),
+        Series("fit", list(map(Point, places, fitted)), "fit"),
+    ]
+    if steps := [
+        Point(places[index], fitted[index], label=_short(runs[track.places[index]]))
+        for index in track.course.steps
+    ]:
+        series.append(Series("step", steps, "dots"))
+    return Plot(
+        f"Time at {track.title}",
+        "place in the history",
+        "seconds per model",
+        series,
+        from_zero=False,
+    )
+
+
+def _short(run: Timed) -> str:
+    return run.label[:16] if run.label else run.run[-16:]
+
+
+def _history_answer(result: History) -> Iterator[str]:
+    opening = f"In {plural(result.runs, 'run')}"
+    if largest := max(result.steps, key=lambda step: abs(math.log(step.ratio)), default=None):
+        layout = largest.title
+        places = list(dict.fromkeys(map(_name, result.steps)))
+        yield (
+            f"{opening}, the time stepped at {listing(places)}. The largest step is "
+            f"{largest.ratio - 1:+.1%}, for {layout} at {_name(largest)}."
+        )
+    else:
+        yield f"{opening}, no step stands out from the noise."
+    drifted = [row for row in result.drift if row.verdict in ("slower", "faster")]
+    amounts = [f"{row.ratio - 1:+.1%} at {row.title}" for row in drifted]
+    yield f"It drifted by {listing(amounts)}." if amounts else "No drift stands out."
+
+
+def _name(step: Step) -> str:
+    return step.label or step.run
