@@ -33,8 +33,8 @@ def test_a_sweep_is_refused_on_workers_whose_libraries_differ(monkeypatch):
         replace(worker(name), packages={"xgboost": version})
         for name, version in (("a1", "3.2.0"), ("b1", "3.4.0"))
     ]
-    monkeypatch.setattr(cluster, "worker_infos", lambda cluster: workers)
-    monkeypatch.setattr(cluster, "require_package_on_scheduler", lambda cluster: None)
+    monkeypatch.setattr(cluster.worker_info, "worker_infos", lambda cluster: workers)
+    monkeypatch.setattr(cluster.worker_info, "require_package_on_scheduler", lambda cluster: None)
     with pytest.raises(InputError, match=r"at b1 has xgboost 3\.4\.0, and the one at a1 has 3\.2"):
         cluster.checked_workers(None, None, print)
 

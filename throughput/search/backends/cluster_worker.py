@@ -71,8 +71,10 @@ def unpack(payload: Payload, lease: str, memory_limit_bytes: int, card: str | No
 def train_models(lease: str, pickled_tasks: bytes) -> Batch:
     """The Dask task that trains one batch."""
     # The state gets no name here, or a traceback would keep the data alive.
-    batch: Batch = get_state(lease).train(pickle.loads(pickled_tasks))
+    batch: Batch | None = get_state(lease).train(pickle.loads(pickled_tasks))
     get_state(lease)  # This raises if it was released meanwhile, which stops the models.
+    if batch is None:
+        raise StateReleased
     return batch
 
 
@@ -117,8 +119,11 @@ class _SearchState:
         # When each task in progress times out, by its id.
         self.deadlines: dict[int, float] = {}
 
-    def train(self, tasks: Sequence[FitTask]) -> Batch:
-        """A trainer keeps state, so each batch in progress has one to itself."""
+    def train(self, tasks: Sequence[FitTask]) -> Batch | None:
+        """Return None after a timeout, for which the caller has sent the rest of a batch elsewhere.
+
+        A trainer keeps state, so each batch in progress has one to itself.
+        """
         try:
             trainer = self._idle_copies.pop()
         except IndexError:
@@ -133,7 +138,7 @@ class _SearchState:
                     results.append(train_unless_cancelled(trainer, task, is_cancelled))
                     del self.deadlines[task.id]
                     if task.id in self.reported_late:
-                        raise StateReleased  # The caller sends the rest of the batch elsewhere.
+                        return None
         self._idle_copies.append(trainer)
         return Batch(results, perf_counter() - start)
 

@@ -93,6 +93,8 @@ class ThreadBackend(Backend):
             thread = ThreadPoolExecutor(1, name, partial(SYSTEM.set_affinity, slot.cpus))
             self._stack.callback(thread.shutdown, cancel_futures=True)
             self._threads[name] = thread, trainer
+            # A thread that Ctrl-C catches as it starts is never waited for, so none has a task yet.
+            thread.submit(int).result()
 
     def close(self) -> None:
         self._is_closing = True
