@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any
 
 import joblib
@@ -83,7 +84,7 @@ class DropInSearch:
             if self._needs_engine(tasks, "gpu" in devices):
                 scores = self._run_tasks(tasks, calls)
             else:
-                scores = self._run_plain(calls, seed, "gpu" in devices)
+                scores = self._run_plain(tasks, calls, seed, "gpu" in devices)
         if not self.refits and _seed_of_global_state() == seed:
             np.random.random()  # No refit will draw, and the next search must not repeat this one.
         return scores
@@ -101,13 +102,22 @@ class DropInSearch:
         is_shared = any(task.sharing for task in tasks)
         return is_shared and not (on_gpu or has_own_workers or self.has_callbacks)
 
-    def _run_plain(self, calls: Sequence[FitCall], seed: int, on_gpu: bool) -> list[dict[str, Any]]:
+    def _run_plain(
+        self, tasks: Sequence[FitTask], calls: Sequence[FitCall], seed: int, on_gpu: bool
+    ) -> list[dict[str, Any]]:
         """Use every CPU, unless the user has chosen otherwise or the fits need a card."""
         layout, is_configured = replace(self._guess(len(calls)), pin=False), joblib_is_configured()
         may_leave_process = self.n_jobs is not None or joblib_fits.can_be_sent(calls)
         if layout.workers > 1 and may_leave_process and not on_gpu and not is_configured:
             self.layout = layout
-            return joblib_fits.run_with_joblib(calls, None, layout, seed, self.pre_dispatch)
+            folds = len(self._trainer.folds.splits)
+            costs = {n * folds + task.fold: task.cost for task in tasks for n in task.candidates}
+            order = sorted(range(len(calls)), key=lambda number: -costs[number])
+            longest_first = [calls[number] for number in order]
+            scores = joblib_fits.run_with_joblib(
+                longest_first, None, layout, seed, self.pre_dispatch
+            )
+            return [own for _, own in sorted(zip(order, scores, strict=True), key=itemgetter(0))]
         has_room_for_only_one = layout.workers == 1 < len(calls)
         n_jobs = 1 if has_room_for_only_one and not is_configured else self.n_jobs
         self.layout = Layout(joblib.effective_n_jobs(n_jobs), pin=False)
