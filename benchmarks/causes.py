@@ -49,14 +49,19 @@ CASES = {
 def measure(workload, blocks):
     document = {"workload": workload, "grid": blocks, "measure": {"repeats": 3, "seconds": 0.5}}
     with TemporaryDirectory() as folder:
-        return throughput.grid(document, out=folder, dashboard="off").table.iloc[1:]
+        return throughput.grid(document, out=folder, dashboard="off")
 
 
 runs = int(sys.argv[1]) if sys.argv[1:] else 10
 for name in sys.argv[2:] or CASES:
     workload, beside, expected = CASES[name]
     with beside():
-        tables = [measure(workload, [block for block, _ in expected]) for _ in range(runs)]
+        made = [measure(workload, [block for block, _ in expected]) for _ in range(runs)]
+    tables = [run.table.iloc[1:] for run in made]
+    verdicts = [run._summary.answers.memory_bandwidth.verdict for run in made]
+    print(f"{name}, the answer on bandwidth: {dict(Counter(verdicts))}")
+    poor = [v for v, table in zip(verdicts, tables, strict=True) if table.efficiency.iloc[0] < 0.75]
+    print(f"  where its first layout was under 0.75: {dict(Counter(poor))}")
     for index, (_, limit) in enumerate(expected):
         rows = [table.iloc[index] for table in tables]
         efficiencies = sorted(row.efficiency for row in rows)

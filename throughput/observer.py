@@ -2,6 +2,20 @@
 
 import logging
 from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+# The caller keeps the first of these files of a supervisor's scratch folder up to date. The
+# supervisor serves it as the live page, and touches the second whenever it does.
+LIVE_PAGE, LAST_VIEW = "live.html", "live-viewed"
+
+
+class Status(NamedTuple):
+    """What the live page says of a command. `share` is how much of its work is done."""
+
+    stage: Literal["running", "finished", "failed", "interrupted"]
+    doing: str = ""
+    share: float = 0
+    seconds_left: float | None = None
 
 
 class Observer:
@@ -13,8 +27,11 @@ class Observer:
     def began(self, folder: Path) -> None:
         """From now on the run can be resumed."""
 
-    def progress(self, title: str, seconds_left: float) -> None:
-        """Show what is being done now, and the time that the whole command still needs."""
+    def progress(self, title: str, seconds_left: float | None, share: float | None = None) -> None:
+        """Show what is being done now. With no `share` of the work, that of the time is used."""
+
+    def provisional(self, summary: Any) -> None:
+        """Show a measurement's first table."""
 
     def warn(self, text: str) -> None:
         """Pass on a warning that should not wait for the final report."""

@@ -1,13 +1,17 @@
 """Gives each worker of a layout its CPUs and its GPU. A pure function of the machine."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from itertools import islice
 
 from msgspec import Struct, field
 
+from throughput.errors import InputError
 from throughput.records.layout import Layout, Slot
 from throughput.records.machine import Cpu, Gpu, Machine
+
+# What a forked worker holds before it trains, and so the estimate until one has been measured.
+BARE_WORKER_BYTES = 20_000_000
 
 
 class _Node(Struct):
@@ -107,3 +111,31 @@ def _nodes(machine: Machine, turn: int) -> list[_Node]:
         order = [core[rank] for rank in range(depth) for core in rotated if rank < len(core)]
         nodes.append(_Node(order, len(cores)))
     return nodes[node_turn:] + nodes[:node_turn]
+
+
+def as_one(slots: Sequence[Slot]) -> Slot:
+    """Return the slot of a program that starts these workers itself."""
+    cards = dict.fromkeys(slot.gpu for slot in slots if slot.gpu)
+    return Slot(
+        tuple(sorted({cpu for slot in slots for cpu in slot.cpus})), ",".join(cards) or None
+    )
+
+
+def on_other_cores(machine: Machine, taken: Sequence[Slot], threads: int) -> list[Slot]:
+    """Return a slot for each usable core that `threads` threads in the `taken` slots leave free."""
+    slots, core_of = (
+        place(machine, Layout(machine.whole_cores)),
+        {c.id: c.core for c in machine.cpus},
+    )
+    busy = {core_of[cpu] for slot in taken for cpu in slot.cpus}
+    # Where nothing is pinned, every slot has every CPU, and only their number matters.
+    free = [slot for slot in slots if core_of[slot.cpus[0]] not in busy] or list(slots)
+    return free[: max(0, machine.whole_cores - threads)]
+
+
+def require_room(machine: Machine, layout: Layout) -> None:
+    if layout.gpus > len(machine.gpus.cards):
+        why = f" ({machine.gpus.problem})" if machine.gpus.problem else ""
+        raise InputError(f"{layout} needs more GPUs than the {len(machine.gpus.cards)} here{why}")
+    if layout.workers * BARE_WORKER_BYTES > machine.available_bytes:
+        raise InputError(f"{layout} has more workers than this machine's memory can hold")

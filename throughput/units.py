@@ -54,9 +54,9 @@ def time_unit(seconds: float) -> tuple[float, str]:
     return 3600, "h"
 
 
-def duration(seconds: float) -> str:
+def duration(seconds: float, digits: int = 2) -> str:
     length, name = time_unit(seconds)
-    return f"{figure(seconds / length, 2)} {name}"
+    return f"{figure(seconds / length, digits)} {name}"
 
 
 def size(count_bytes: float) -> str:
@@ -132,3 +132,10 @@ def span(
 
 def bounded(text: str | None, sign: str, bound: bool) -> str | None:
     return text and (sign + text if bound else text)
+
+
+def parse_percent(value: str | float) -> float:
+    """Read a percentage such as "5%" as a share. Only 0 needs no sign."""
+    if not (found := re.fullmatch(r"\s*(?:(\d{1,4}(?:\.\d+)?|\.\d+)\s*%|0|0\.0)\s*", str(value))):
+        raise InputError(f'"{value}" is not a percentage; write one like 5%')
+    return float(found[1] or 0) / 100

@@ -10,6 +10,9 @@ from support.machines import machine
 from support.simulation import World, experiment_for, manifest_for, measure, simulate
 
 from throughput.analysis.summary import summarise
+from throughput.analysis.trial_log import TrialLog
+from throughput.benchmark.grid_policy import GridPolicy
+from throughput.benchmark.trial_loop import OpenRun, run_trials
 from throughput.records.trial import COPIES, CPU_LOAD, MEMORY_LOAD
 
 
@@ -19,7 +22,9 @@ def ids(trials):
 
 def test_layouts_are_shuffled_and_every_trial_lies_between_two_near_baselines():
     world = World(machine(8))
-    trials = measure(world, experiment_for(world, [{"workers": [8, 16, 24, 32, 40, 48]}]))
+    trials = measure(
+        world, experiment_for(world, [{"workers": [8, 16, 24, 32, 40, 48]}], precision=0)
+    )
     orders = {
         tuple(id for id in ids(t for t in trials if t.request.repeat == repeat) if id != "1x1")
         for repeat in range(5)
@@ -41,7 +46,7 @@ def test_the_baseline_visits_every_core():
 
 
 def test_a_clear_loser_gets_three_repeats():
-    _, rows = simulate(World(machine(8)), [{"workers": [2, 7, 8]}])
+    _, rows = simulate(World(machine(8)), [{"workers": [2, 7, 8]}], precision=0)
     assert {id: row.repeats for id, row in rows.items()} == {"1x1": 5, "2x1": 3, "7x1": 5, "8x1": 5}
 
 
@@ -76,7 +81,7 @@ def test_each_variant_has_its_own_baseline_and_best():
 
 def test_controls_run_only_where_a_loss_needs_them():
     world = World(machine(8), beside={COPIES: 1.6, MEMORY_LOAD: 1.6}, bandwidth_processes=4)
-    trials = measure(world, experiment_for(world, [{"workers": [2, 8, 16]}]))
+    trials = measure(world, experiment_for(world, [{"workers": [2, 8, 16]}], bandwidth=False))
     controls = Counter(
         (t.cell.layout.id, t.request.kind) for t in trials if t.request.kind != "layout"
     )
@@ -112,7 +117,7 @@ def test_a_run_that_stops_anywhere_resumes_to_the_same_table(stops, variants):
 
 def test_trials_are_not_paired_across_a_pause_in_which_the_machine_changed():
     world = World(machine(2))
-    experiment = experiment_for(world, [{"workers": 2}])
+    experiment = experiment_for(world, [{"workers": 2}], bandwidth=False)
     trials = measure(world, experiment, most=4)
     unfinished = summarise(manifest_for(world, experiment), trials, None)
     assert (unfinished.complete, unfinished.layouts[1].repeats) == (False, 2)
@@ -158,5 +163,44 @@ def test_one_stalled_trial_does_not_unseat_the_best_layout():
 
 def test_when_the_leader_fails_late_the_next_gets_all_its_repeats():
     world = World(machine(8), fails=("8x1",), fails_from=3)
-    summary, rows = simulate(world, [{"workers": [2, 4, 8]}])
+    summary, rows = simulate(world, [{"workers": [2, 4, 8]}], precision=0)
     assert (summary.complete, summary.best[0].id, rows["4x1"].repeats) == (True, "4x1", 5)
+
+
+def test_precise_layouts_stop_early_and_close_calls_get_their_repeats():
+    blocks = [{"workers": [2, 4, 6, 7, 8]}]
+    _, steady = simulate(World(machine(8), trial_noise=0.005), blocks)
+    assert {row.repeats for row in steady.values()} == {3}
+    counts = Counter()
+    for seed in range(10):
+        world = World(machine(8), timings={"7x1": 0.126}, trial_noise=0.06, seed=seed)
+        summary, rows = simulate(world, blocks)
+        assert summary.complete
+        assert sum(row.repeats for id, row in rows.items() if id != "1x1") <= 25
+        counts.update({id: row.repeats for id, row in rows.items()})
+    assert counts["7x1"] > 55
+    assert counts["8x1"] > 55
+    assert counts["2x1"] == 30
+
+
+@pytest.mark.parametrize("failed", ["1x1", "4x1"])
+@pytest.mark.parametrize("repeat", [0, 1, 2])
+def test_a_resume_measures_a_failed_layout_again_and_pairs_every_trial(failed, repeat):
+    world = World(machine(4), fails=(failed,), fails_from=repeat)
+    experiment = experiment_for(world, [{"workers": [2, 4]}])
+    trials = measure(world, experiment)
+    world.fails, world.seconds = (), 2  # The machine has changed meanwhile.
+    resumed = measure(world, experiment, trials, 1)
+    summary = summarise(manifest_for(world, experiment), resumed, None)
+    assert summary.complete
+    for row in summary.layouts:
+        assert (row.status, row.boost) == ("ok", pytest.approx(row.workers))
+
+
+def test_the_time_left_counts_the_controls_that_are_due():
+    world = World(machine(8), beside={COPIES: 1.6, MEMORY_LOAD: 1.6}, bandwidth_processes=4)
+    grid, log, ends = experiment_for(world, [{"workers": 8}], precision=0).grid, TrialLog(), []
+    policy = GridPolicy(grid, world.machine, log)
+    run_trials(policy, [OpenRun(world, log)], lambda _, left: ends.append((world.now, left)))
+    for now, left in ends[len(ends) // 3 : -3]:
+        assert 0.6 < left / (world.now - now) < 1.7

@@ -8,8 +8,6 @@ from support.machines import machine
 from support.races import BESTS, races, world_for
 from support.simulation import World, tune
 
-from throughput.reporting.run_report import answers
-
 
 @pytest.mark.parametrize("best", BESTS)
 def test_it_finds_the_best_in_a_tenth_of_a_grids_time(best):
@@ -26,7 +24,7 @@ def test_a_lighter_layout_that_ties_is_named_but_costs_at_most_3_percent():
         rows, (best,) = {row.id: row for row in summary.layouts if row.timed}, summary.best
         assert 1.03 * rows[best.id].boost >= max(row.boost for row in rows.values())
         lighter = any(rows[id].tie_break < rows[best.id].tie_break for id in best.ties)
-        assert ("asks least" in next(answers(summary))) == (bool(best.ties) and not lighter)
+        assert ("asks least" in summary.answers.layout.text) == (bool(best.ties) and not lighter)
         passed_over += lighter
     assert passed_over
 

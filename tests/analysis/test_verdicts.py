@@ -138,7 +138,7 @@ def test_the_step_onto_siblings_must_explain_half_of_the_loss():
 
 def test_a_small_loss_within_wide_noise_is_not_given_a_cause():
     world = World(machine(2), serial_share=0.25, trial_noise=0.25, seed=2)
-    row = simulate(world, [{"threads": 2}])[1]["1x2"]
+    row = simulate(world, [{"threads": 2}], precision=0, bandwidth=False)[1]["1x2"]
     assert 0.75 < row.efficiency < 0.85
     assert (row.limit, row.evidence[:9]) == ("unexplained", "too noisy")
 
@@ -191,7 +191,7 @@ def test_gpu_rows_have_both_boosts_and_energy_but_no_account():
     assert (row.account, row.telemetry.gpu_joules_per_model) == (None, pytest.approx(100))
     assert rows["16x1"].gpu_boost is None
     report = " ".join(render(run_report(summary)).split())
-    assert "has 0.50× the rate of the fastest CPU layout, 16x1." in report
+    assert "is 0.50 times as fast as the fastest CPU layout, 16x1." in report
 
 
 def warnings_of(world, change=lambda trial: trial, block=None):

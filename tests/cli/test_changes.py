@@ -13,6 +13,7 @@ import throughput
 from throughput.api import changes
 from throughput.observer import Observer
 from throughput.records.trial import COPIES
+from throughput.units import parse_percent
 
 
 def test_two_experiments_are_interleaved_and_gate_a_slowdown(tmp_path):
@@ -88,7 +89,6 @@ def test_history_orders_numbered_folders_by_number_and_overwrites_nothing(tmp_pa
 @pytest.mark.parametrize(
     ("a", "b", "message"),
     [
-        ("reports/example-xgb", "experiments/xgb.toml", "not one of each"),
         ("tests/fixtures/ml-perf.csv", "tests/fixtures/ml-perf.csv", "throughput import"),
         ("reports/example-xgb", "reports/none", "no such run or experiment"),
         ("reports/example-xgb", "tests/fixtures/format-1/sweep", "this is a sweep"),
@@ -101,9 +101,9 @@ def test_what_cannot_be_compared_is_refused(a, b, message):
 
 @pytest.mark.parametrize("text", ["5", "0.05", "-5%", "nan%", "5,5%", ""])
 def test_a_threshold_must_be_a_percentage(text):
-    assert changes.parse_threshold(" 2.5 % ") == 0.025
+    assert parse_percent(" 2.5 % ") == 0.025
     with pytest.raises(throughput.InputError, match="not a percentage"):
-        changes.parse_threshold(text)
+        parse_percent(text)
 
 
 def test_history_names_the_run_of_a_step_and_writes_a_chart_and_a_table(tmp_path):
@@ -123,3 +123,19 @@ def test_history_names_the_run_of_a_step_and_writes_a_chart_and_a_table(tmp_path
     assert (len(rows), rows[0]["label"]) == (16, f"'{labels[0]}")
     assert len(list(tmp_path.glob("h/charts/*.svg"))) == 2
     assert "<b>" not in (tmp_path / "h/history.html").read_text()
+
+
+def test_a_stored_baseline_is_compared_with_an_experiment_in_time_and_score(tmp_path):
+    (tmp_path / "job.py").write_text(
+        "import time\ndef fit(job): time.sleep(0.02); return job.params['auc']"
+    )
+    workload = {"kind": "function", "fit": "job.py:fit", "params": {"auc": 0.9}}
+    grid_json(tmp_path, experiment(workload, precision=0))
+    worse = write(tmp_path, experiment(workload | {"params": {"auc": 0.5}}))
+    done = cli("compare", "run", worse, "--out", "c", "--json", cwd=tmp_path)
+    result = json.loads(done.stdout)
+    (row,) = result["layouts"]
+    assert (row["a_score"], row["b_score"]) == pytest.approx((0.9, 0.5))
+    assert min(row["a_memory"], row["b_memory"]) > 10**6
+    assert any("The method differs. Only B" in warning for warning in result["warnings"])
+    assert "The score falls from 0.9 to 0.5" in (tmp_path / "c/report.html").read_text()

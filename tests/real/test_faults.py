@@ -25,6 +25,7 @@ from support.running import (
 )
 
 import throughput
+from throughput.errors import MeasurementError
 
 pytestmark = linux_only
 
@@ -65,7 +66,8 @@ def test_a_far_slower_layout_is_cut_short_and_a_huge_one_is_skipped(tmp_path, mo
     rows = rows_of(run)
     assert (rows["1x2"].status, rows["1x2"].bound) == ("ok", True)
     assert rows["1x2"].boost < 0.5
-    assert f"<{rows['1x2'].boost:.2f}" in str(run)
+    assert rows["1x2"].estimated_seconds_per_model >= 0.4
+    assert f"~{rows['1x2'].estimated_seconds_per_model:.3f}" in str(run)
     assert rows["4096x1"].status == "skipped"
     assert rows["4096x1"].reason.startswith("needs about")
 
@@ -229,3 +231,33 @@ def test_a_finished_run_is_never_overwritten(finished):
     with pytest.raises(throughput.InputError, match="a run is already here"):
         throughput.grid(document, out=folder / "run")
     assert json.loads(cli("report", folder / "run", "--json").stdout)["complete"]
+
+
+@pytest.mark.parametrize(("name", "count"), [("KILL", "kills"), ("STOP", "pauses")])
+def test_a_worker_that_is_killed_or_stopped_changes_no_figure(tmp_path, name, count):
+    document = experiment(function("nap_and_upset", signal=name), {"workers": 2}, seconds=0.5)
+    rows, _ = grid_json(tmp_path, document)
+    for id in ("1x1", "2x1"):
+        first, *_ = trials_of(tmp_path / "run", id)
+        assert (rows[id]["status"], getattr(first, count)) == ("ok", 1)
+        assert rows[id]["latency"]["max"] < 0.9
+
+
+def test_a_resume_measures_a_failed_baseline_again(tmp_path):
+    document = experiment(function("fail_if_told"), {"workers": 2})
+    (tmp_path / "fail").touch()
+    _, result = grid_json(tmp_path, document, status=1)
+    assert result["answers"]["layout"]["text"].startswith("Every layout that was tried failed")
+    (tmp_path / "fail").unlink()
+    rows, result = grid_json(tmp_path, document, "--resume")
+    assert (result["complete"], rows["1x1"]["status"], rows["2x1"]["boost"] > 1) == (
+        True,
+        "ok",
+        True,
+    )
+
+
+def test_a_tmpdir_with_no_room_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr("throughput.local.supervisor.MIN_SCRATCH_BYTES", 2**62)
+    with pytest.raises(MeasurementError, match="free; point TMPDIR at another"):
+        throughput.grid(experiment(function("nap")), out=tmp_path / "run", dashboard="off")

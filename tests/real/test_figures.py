@@ -4,9 +4,12 @@ import json
 import signal
 import sys
 import time
+from contextlib import closing
 
 import pytest
+from msgspec.structs import replace
 from support.running import (
+    MACHINE,
     eventually,
     experiment,
     function,
@@ -18,6 +21,10 @@ from support.running import (
 )
 
 import throughput
+from throughput.experiment.setup import setup_of
+from throughput.local.supervisor import Supervisor, TrialPlan
+from throughput.records.layout import Cell, Layout, Variant
+from throughput.records.trial import Cutoff
 
 pytestmark = linux_only
 
@@ -55,3 +62,27 @@ def test_a_command_whose_own_pool_is_confined_to_one_cpu_is_pointed_out(tmp_path
     run = throughput.grid(document, out=tmp_path, dashboard="off")
     (warning,) = [text for text in run._summary.warnings if "of its own" in text]
     assert ("jobs=2" in warning, "jobs=1" in warning, "{threads}" in warning) == (True, False, True)
+
+
+def test_a_real_grid_measures_bandwidth_and_estimates_what_it_cuts_short(tmp_path):
+    workload = {"kind": "xgboost", "rounds": 20}
+    data = {"synthetic": {"rows": 5000, "features": 20}}
+    document = experiment(workload, {"workers": 2}, data=data, bandwidth=True)
+    summary = throughput.grid(document, out=tmp_path, dashboard="off")._summary
+    assert [row.processes for row in summary.bandwidth][:2] == [1, 2]
+    assert all(row.total_bytes_per_second > 1e8 for row in summary.bandwidth)
+    assert "GB/s to one process" in summary.answers.memory_bandwidth.text
+    assert len(summary.beside_memory_load) == (MACHINE.whole_cores > 1)
+
+    request = replace(
+        trials_of(tmp_path)[0].request, cutoff=Cutoff(1e-3, 1e-3), models_per_worker=1
+    )
+    request = replace(request, cell=Cell(Layout(2, len(MACHINE.cpus))), slots=request.slots * 2)
+    setup = setup_of(document | {"workload": workload | {"rounds": 10**6}})
+    with closing(Supervisor(MACHINE)) as supervisor:
+        setup.read_data().save(path := supervisor.scratch / "data")
+        loader = replace(setup.loader, data=path)
+        supervisor.prepare(TrialPlan(loader, (request.cell.layout,), (Variant(),), 600))
+        trial = supervisor.run(request)
+    assert trial.status == "cut"
+    assert trial.estimated_seconds_per_model > trial.wall_seconds

@@ -11,7 +11,7 @@ from support.simulation import World, stored
 import throughput
 from throughput.records.trial import COPIES, MEMORY_LOAD
 from throughput.reporting.document import Paragraph
-from throughput.reporting.files import render_html, write_table
+from throughput.reporting.files import render_html, render_markdown, write_files
 
 HOSTILE = "<script>alert(1)</script> | [a](http://b) *c* $x^$ `d`\x1b[2J"
 
@@ -49,12 +49,16 @@ def test_users_text_stays_text(tmp_path):
 def test_a_command_in_a_sentence_is_set_as_code_and_the_rest_is_escaped():
     page = render_html("title", [Paragraph("Run `throughput grid` on <b> & `<i>`.")], {})
     assert "<p>Run <code>throughput grid</code> on &lt;b&gt; &amp; `&lt;i&gt;`.</p>" in page
+    blocks = [Paragraph('Run `tune`. Columns "`grid`" and `price` are text.')]
+    assert render_html("title", blocks, {}).count("<code>") == 1
+    assert 'Run `tune`. Columns "\\`grid\\`" and \\`price\\`' in render_markdown(
+        "title", blocks, {}
+    )
 
 
 def test_a_csv_holds_no_formula_but_keeps_negative_numbers(tmp_path):
-    write_table(
-        tmp_path, "t.csv", [{"a": "=1+1", "b": " @SUM(A1)", "c": "-x", "d": -1.5, "e": None}]
-    )
+    row = {"a": "=1+1", "b": " @SUM(A1)", "c": "-x", "d": -1.5, "e": None}
+    write_files(tmp_path, "page", "title", [], ("t.csv", [row]))
     assert list(csv.reader((tmp_path / "t.csv").open()))[1] == [
         "'=1+1",
         "' @SUM(A1)",
@@ -72,11 +76,17 @@ def test_a_report_puts_the_answer_first_and_leaves_out_what_has_no_data(tmp_path
     texts = [
         Page(run._write_reports().read_text().partition("<main>")[2]).text for run in (full, bare)
     ]
-    sections = ["Boost against workers", "Boost against threads", "GPUs\n", "Memory bandwidth\n"]
+    sections = [
+        "Boost against workers",
+        "Boost against threads",
+        "procs /GPU",
+        "What memory gives",
+        "Memory bandwidth\n",
+    ]
     for section in (*sections, "Rate against latency", "Oversubscription"):
         assert section in texts[0]
-    assert not any(section in texts[1] for section in sections[:2] + sections[3:])
-    assert all(text.split()[1:4] == ["The", "best", "layout"] for text in texts)
+    assert not any(section in texts[1] for section in sections)
+    assert all(text.split()[1:3] == ["Which", "layout"] for text in texts)
     assert not list(bare.path.glob("charts/*"))
 
 

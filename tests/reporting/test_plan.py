@@ -45,7 +45,7 @@ def test_an_impossible_deadline_gives_the_best_possible(study):
     capacity = throughput.plan(study, 100, deadline="1s")
     plan = capacity.plans[0]
     assert (plan.meets_deadline, plan.machines, plan.seconds) == (False, 100, pytest.approx(6.287))
-    assert str(capacity).startswith("No number of machines meets the deadline of 1.0 s. At best")
+    assert "No number of machines meets the deadline of 1.0 s. At best" in str(capacity)
 
 
 @settings(derandomize=True, max_examples=40, deadline=None)
@@ -150,3 +150,79 @@ def test_a_file_of_the_users_is_not_overwritten(study, tmp_path):
     with pytest.raises(throughput.InputError, match=r"plans\.csv"):
         throughput.plan(study, 10, out=tmp_path)
     assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("plans.csv", "mine")]
+
+
+def said(*arguments, **options):
+    return " ".join(str(throughput.plan(*arguments, **options)).split())
+
+
+def test_a_machine_that_was_not_measured_gets_a_bound_and_a_break_even(tmp_path):
+    run = stored(tmp_path, World(machine(4, siblings=2), sibling_gain=0.25), [{"workers": [4, 8]}])
+    machines = ["cores=64, price=3.2", {"gpus": 1, "price": 1.6}]
+    cores, card = throughput.plan(run, 8000, price=0.4, what_if=machines).what_if
+    # A core with both of its CPUs trains 1.25 models a second.
+    assert (cores.best_case_seconds, cores.best_case_cost) == pytest.approx((100, 3.2 / 36))
+    assert cores.break_even_seconds_per_model == pytest.approx(0.2 * 0.4 / 3.2)
+    assert (card.best_case_seconds, card.best_case_cost) == (None, None)
+    assert card.break_even_seconds_per_model == pytest.approx(0.05)
+    text = said(run, 8000, what_if=machines)
+    assert "At the very best, 64 cores would take 100 s" in text
+    assert "A best case is no forecast" in text
+    assert "throughput tune EXPERIMENT --budget 5m" in text
+    assert throughput.plan(run, 9, what_if=machines).what_if[0].break_even_seconds_per_model is None
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["64", "cpus=4", "price=3", "cores=1.5", "cores=-1", "cores=2,cores=3", "cores=2,price=nan"],
+)
+def test_a_machine_that_cannot_be_read_is_refused(study, text):
+    with pytest.raises(throughput.InputError, match=r"--what-if: .*cores=64,price=3\.06"):
+        throughput.plan(study, 10, what_if=[text])
+
+
+def test_a_plan_stays_within_its_limits(tmp_path):
+    world = World(machine(8), serial_share=0.1, worker_bytes=2 * 10**9)
+    blocks = [{"workers": 8}, {"workers": 4, "threads": 2}, {"workers": 2, "threads": 4}]
+    run = stored(tmp_path, world, blocks)
+    assert best(run, 1000).layout == "8x1"
+    assert best(run, 1000, max_memory="9GB").layout == "4x2"
+    assert best(run, 1000, max_latency="0.4s").layout == "2x4"
+    with pytest.raises(throughput.InputError, match=r"the quickest model takes 0\.3\d s"):
+        best(run, 1000, max_latency=0.1)
+
+
+def test_a_size_between_two_that_were_measured_is_a_forecast(tmp_path):
+    class Growing(World):
+        def run(self, request):
+            self.seconds = (1, 100)[request.cell.variant]
+            return super().run(request)
+
+    run = stored(tmp_path, Growing(machine(4)), [{"workers": 4, "rows": [1000, 100_000]}])
+    plan = best(run, 4000, variant="rows=20000")
+    assert (plan.layout, plan.measured, plan.variant.rows) == ("4x1", False, 20_000)
+    assert plan.seconds_per_model == pytest.approx(5)
+    with pytest.raises(throughput.InputError, match="measured sizes on both sides"):
+        best(run, 4000, variant="rows=200000")
+
+
+def test_a_plan_says_how_sure_it_is(tmp_path, study):
+    text = said(study, 5000, deadline="10m", price=3.06)
+    assert "At 3.06 an hour for each machine, that costs 1.88 in the same currency" in text
+    assert "Its certainty is unknown" in text
+    assert "a margin of 8% may not hold" in text
+
+    run = stored(tmp_path, World(machine(4)), [{"workers": 4}])
+    plan = best(run, 4000, deadline=260, price=1)
+    assert (plan.machines, plan.safe_machines) == (4, 5)
+    assert plan.cost_interval[0] < plan.cost < plan.cost_interval[1]
+    assert "met, but not safely. 5 machines would be safe" in said(run, 4000, deadline=260)
+    assert "deadline of 6.28 s. At best, 100 models take about 6.29 s" in said(
+        study, 100, deadline=6.28
+    )
+
+
+def test_one_price_is_for_every_run(tmp_path):
+    runs = [stored(tmp_path / str(n), World(machine(n)), [{"workers": n}]).path for n in (2, 4)]
+    done = cli("plan", *runs, "--models", 100, "--price", 0.4, "--json")
+    assert [plan["price_per_hour"] for plan in json.loads(done.stdout)["plans"]] == [0.4, 0.4]

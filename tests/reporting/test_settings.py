@@ -112,7 +112,7 @@ def test_slurm_starts_a_task_for_each_worker_of_every_node_on_whole_cores(tmp_pa
 def test_a_command_gets_a_script_and_no_advice_on_n_jobs(tmp_path):
     workload = CommandSpec(argv=("./train", "--pool", "{threads}"))
     code = snippets(tmp_path, "2x2", cpus=4, workload=workload)
-    assert list(code) == ["Shell", "Slurm"]
+    assert list(code) == ["throughput", "Shell", "Slurm"]
     command = ["sh", "-c", "echo {index} $OMP_NUM_THREADS"]
     output = subprocess.check_output(["bash", "-c", code["Shell"], "-", *command], text=True)
     assert sorted(output.splitlines()) == ["0 2", "1 2"]

@@ -164,3 +164,22 @@ def nap_by_host(job):
     """Take as long as the host's own NAP variable says."""
     time.sleep(float(os.environ["NAP"]))
     return float(job.y.sum())
+
+
+def nap_and_upset(job):
+    """Once for each layout, have this worker sent the signal that `signal` names, in mid-window."""
+    from distributed import get_worker
+
+    mark = Path(f"upset {get_worker().name.split()[0]}")
+    if not mark.exists() and job.index == 12:
+        mark.touch()
+        if job.params["signal"] == "STOP":
+            subprocess.Popen(["sh", "-c", f"sleep 1; kill -CONT {os.getpid()}"])
+        os.kill(os.getpid(), getattr(signal, f"SIG{job.params['signal']}"))
+    nap(job)
+
+
+def fail_if_told(job):
+    if Path("fail").exists():
+        raise ValueError("told to")
+    nap(job)

@@ -18,7 +18,7 @@ from throughput.machine.resources import this_machine
 
 ROOT = Path(__file__).parents[2]
 JOBS = Path(__file__).with_name("jobs.py")
-QUICK = {"repeats": 1, "seconds": 0.1, "models_per_worker": 1}
+QUICK = {"repeats": 1, "seconds": 0.1, "models_per_worker": 1, "bandwidth": False}
 
 MACHINE = this_machine()
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs affinity and /proc")

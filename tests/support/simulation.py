@@ -18,10 +18,12 @@ from throughput.benchmark.tune_policy import TunePolicy
 from throughput.experiment.read import resolve
 from throughput.experiment.setup import racing_experiment
 from throughput.observer import Observer
+from throughput.records.experiment import Limits
 from throughput.records.machine import Environment, Machine
 from throughput.records.run import FORMAT, Manifest
 from throughput.records.trial import (
     COPIES,
+    MEMORY_LOAD,
     GpuTelemetry,
     Memory,
     Model,
@@ -59,6 +61,11 @@ class World:
     trial_noise: float = 0.0
     drift: float = 0.0
     seed: int = 0
+    # Seconds per model by layout id, which replace those that the other fields give.
+    timings: dict = field(default_factory=dict)
+    # How many times as long a model takes on some CPUs.
+    slow_cpus: dict = field(default_factory=dict)
+    tells_progress: bool = False
     fails: tuple = ()
     fails_from: int = 0
     now: float = 0.0
@@ -81,6 +88,9 @@ class World:
 
     def _steady(self, layout, neighbours, workers):
         """Return one model's latency and CPU seconds, free of noise."""
+        if neighbours == COPIES and workers == layout.workers and layout.id in self.timings:
+            latency = self.timings[layout.id] * workers
+            return latency, latency * layout.threads
         if layout.gpus:
             return self.gpu_seconds * max(1, self.gpu_busy * layout.procs_per_gpu), self.gpu_seconds
         machine, threads = self.machine, min(layout.threads, len(self.machine.cpus))
@@ -103,9 +113,15 @@ class World:
         while self.now > self.spell_ends:
             self.contended = not self.contended
             self.spell_ends += self.random.expovariate(1 / self.spells[not self.contended])
+        per_process = 10**10 * min(1, self.bandwidth_processes / count if self.contended else 1)
+        load_latency = (
+            request.stream_bytes and request.stream_bytes * request.stream_passes / per_process
+        )
         if request.kind == "probe":
-            per_process = 10**10 * min(1, self.bandwidth_processes / count if self.contended else 1)
-            latency = cpu = request.stream_bytes * request.stream_passes / per_process
+            latency = cpu = load_latency
+        elif request.kind in ("loaded", "spare"):
+            neighbours = MEMORY_LOAD if request.kind == "loaded" else COPIES
+            latency, cpu = self._steady(layout, neighbours, count)
         else:
             neighbours = COPIES if request.kind in ("layout", "race") else request.kind
             latency, cpu = self._steady(layout, neighbours, 1 if count == 1 else layout.workers)
@@ -116,6 +132,12 @@ class World:
         cut = request.cutoff and latency / count > request.cutoff.seconds_per_model
         wall_seconds = 0.3 + (1 if request.usual_latency else 2) * latency + seconds
         self.now += wall_seconds
+        latencies = [
+            latency * self.slow_cpus.get(slot.cpus[0], 1)
+            if request.runs_model(index) or request.kind == "probe"
+            else load_latency
+            for index, slot in enumerate(request.slots)
+        ]
         return Trial(
             request,
             "cut" if cut else "ok",
@@ -125,7 +147,10 @@ class World:
             threads=min(layout.threads, len(self.machine.cpus)),
             workers=()
             if cut
-            else tuple(self._worker(request, index, latency, models) for index in range(count)),
+            else tuple(
+                self._worker(request, index, own, models) for index, own in enumerate(latencies)
+            ),
+            estimated_seconds_per_model=latency / count if cut and self.tells_progress else None,
             telemetry=self._telemetry(request, seconds, cpu / latency),
             memory=Memory(10**8 + count * self.worker_bytes, self.worker_bytes),
         )
@@ -175,13 +200,15 @@ def experiment_for(world, blocks, **measure):
 
 def measure(world, experiment, trials=(), invocation=0, most=None):
     """Run the real policy on the simulated machine, stopping after `most` further trials."""
-    log = TrialLog(trials)
+    log = TrialLog(trials, experiment.measure.baseline)
+    log.forget_failures()
+    new = []
     policy = GridPolicy(experiment.grid, world.machine, log, invocation)
     first_steps = SimpleNamespace(
         steps=lambda: islice(policy.steps(), most), title=policy.title, seconds_left=lambda: 1
     )
-    run_trials(first_steps, [OpenRun(world, log, invocation=invocation)], Observer().progress)
-    return log.trials
+    run_trials(first_steps, [OpenRun(world, log, new.append, invocation)], Observer().progress)
+    return [*trials, *new]
 
 
 def manifest_for(world, experiment, **software):
@@ -209,11 +236,15 @@ def stored(folder, world, blocks, label=None, **options):
     return throughput.load(folder)
 
 
-def tune(world, budget_seconds):
+def tune(world, budget_seconds, **limits):
     """Race on the simulated machine, and return the summary."""
     experiment = racing_experiment(experiment_for(world, [{}]), world.machine)
     log, deadline = TrialLog(), world.now + budget_seconds
-    policy = TunePolicy(experiment.grid, world.machine, log, lambda: deadline - world.now)
+    policy = TunePolicy(
+        experiment.grid, world.machine, log, lambda: deadline - world.now, None, Limits(**limits)
+    )
     run_trials(policy, [OpenRun(world, log)], Observer().progress)
-    manifest = replace(manifest_for(world, experiment), budget_seconds=budget_seconds)
+    manifest = replace(
+        manifest_for(world, experiment), budget_seconds=budget_seconds, limits=Limits(**limits)
+    )
     return summarise(manifest, log.trials, "simulated")

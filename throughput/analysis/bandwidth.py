@@ -1,14 +1,15 @@
 """Memory bandwidth: the probe's table, and what a layout's controls say of it."""
 
 from collections.abc import Sequence
-from statistics import median
+from statistics import geometric_mean, median
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from throughput.analysis.results import GOOD_EFFICIENCY, Controls
+from throughput.analysis.results import GOOD_EFFICIENCY, BesideLoad, Controls, ProbedBandwidth
 from throughput.analysis.trial_log import TrialLog
 from throughput.analysis.warnings import setup_warnings
-from throughput.records.layout import Cell
+from throughput.records.layout import Cell, Variant
 from throughput.records.machine import Environment, Machine
 from throughput.records.run import Transfer
 from throughput.records.trial import CONTROLS, COPIES, CPU_LOAD, MEMORY_LOAD, Kind, Trial
@@ -128,3 +129,41 @@ def _cost(trial: Trial) -> float | None:
     if not trial.telemetry or not trial.telemetry.worker_cpu_seconds:
         return None
     return trial.telemetry.worker_cpu_seconds[0] / trial.telemetry.seconds / trial.workers[0].rate
+
+
+def probed_bandwidth(log: TrialLog, baseline: Cell) -> tuple[ProbedBandwidth, ...]:
+    """Return the machine's bandwidth from one process to all."""
+    totals = {len(t.workers): bytes_per_second(t) for t in log.completed(baseline, "probe")}
+    return tuple(ProbedBandwidth(*pair) for pair in sorted(totals.items()))
+
+
+def beside_load(
+    log: TrialLog, baseline: Cell, variant: Variant, probed: Sequence[ProbedBandwidth]
+) -> BesideLoad | None:
+    if not (trials := log.completed(baseline, "loaded")):
+        return None
+    slowdowns = [found for trial in trials if (found := _slowdown(trial, log.completed(baseline)))]
+    if not slowdowns:
+        return None
+    result = BesideLoad(variant, len(trials[0].workers) - 1, geometric_mean(slowdowns))
+    spare = [
+        t for t in log.trials if t.request.kind == "spare" and t.cell.variant == baseline.variant
+    ]
+    beside_one = [t for t in spare if t.status == "ok"] or (trials if result.loads == 1 else [])
+    if not beside_one or not probed or probed[0].processes != 1:
+        return result
+    got = geometric_mean(
+        trial.request.stream_bytes * trial.request.stream_passes * trial.workers[-1].rate
+        for trial in beside_one
+    )
+    room = got / probed[0].total_bytes_per_second
+    return replace(result, room=room, room_models=len(beside_one[0].workers) - 1)
+
+
+def _slowdown(loaded: Trial, baselines: Sequence[Trial]) -> float | None:
+    """Compare a trial's models with the same ones in the baseline's trial just before it."""
+    earlier = [trial for trial in baselines if trial.timestamp <= loaded.timestamp]
+    workers = earlier[-1].workers if earlier else ()
+    alone = {model.index: model.seconds for worker in workers for model in worker.models}
+    both = [model for model in loaded.workers[0].models if model.index in alone]
+    return sum(m.seconds for m in both) / sum(alone[m.index] for m in both) if both else None

@@ -16,6 +16,10 @@ from throughput.stats import BETWEEN_RUN_DEVIATION, MIN_REPEATS_FOR_INTERVAL, In
 Verdict = Literal["slower", "faster", "same", "unclear"]
 
 USUAL_THRESHOLD = 0.05
+METHOD_CHANGED = (
+    "The method differs. {} stopped repeating a layout once it was precise. Each trial was timed "
+    "in the same way, so the times can be compared."
+)
 # Two runs differ by more than either can see. That is taken to be this many times the deviation
 # between their repeats, but never less than the least, or more than was seen on a shared VM.
 BETWEEN_OVER_WITHIN, MIN_BETWEEN_RUNS = 3, 0.015
@@ -39,6 +43,11 @@ class LayoutChange(Change, frozen=True):
     repeats: int
     bound: Literal["a", "b"] | None
     phases: dict[str, Change]
+    # Peaks of all the workers, and mean scores of the models that both runs trained.
+    a_memory: int | None = None
+    b_memory: int | None = None
+    a_score: float | None = None
+    b_score: float | None = None
 
     @property
     def title(self) -> str:
@@ -163,7 +172,16 @@ def _layout_change(a: Timing, b: Timing, spread: float | None, threshold: float)
         repeats=min(len(a.seconds), len(b.seconds)),
         bound="a" if a.bound else "b" if b.bound else None,
         phases=phases,
+        a_memory=a.peak_memory,
+        b_memory=b.peak_memory,
+        a_score=_mean_score(a, b),
+        b_score=_mean_score(b, a),
     )
+
+
+def _mean_score(own: Timing, other: Timing) -> float | None:
+    shared = own.scores.keys() & other.scores.keys() or own.scores.keys()
+    return fmean(own.scores[index] for index in shared) if shared else None
 
 
 def _unmatched(a: Timing | None, b: Timing | None) -> Unmatched:
@@ -188,6 +206,8 @@ def _warnings(a: Timed, b: Timed, layouts: list[LayoutChange], interleaved: bool
         yield "An imported table doesn't say what it timed. The work is taken to be the same."
     elif "workload.argv" in a.work | b.work:
         yield "The environment is this program's own. It can't see the libraries of a command."
+    if a.work and b.work and a.stops_early != b.stops_early:
+        yield METHOD_CHANGED.format(f"Only {'A' if a.stops_early else 'B'}")
     if any(row.repeats < MIN_REPEATS_FOR_INTERVAL and not row.bound for row in layouts):
         yield (
             f"With fewer than {MIN_REPEATS_FOR_INTERVAL} repeats there is no interval, "

@@ -59,7 +59,7 @@ def interpolate(counts: Sequence[float], seconds: Sequence[float], count: float)
 def scaling_of(summary: Summary) -> Iterator[Scaling]:
     for rows in summary.by_variant():
         for axis in AXES:
-            line = [r for r in line_through(rows, Layout(), axis) if (r.oversubscription or 0) <= 1]
+            line = [r for r in line_through(rows, Layout(), axis) if not r.is_oversubscribed]
             # Threads that were asked for and not had would flatten the curve.
             line = [row for row in line if row.demand == row.workers * row.threads]
             if len(line) >= MIN_POINTS_FOR_LAW:

@@ -13,7 +13,13 @@ from typing import NamedTuple
 import numpy as np
 from msgspec import Struct
 
-from throughput.analysis.comparison import Verdict, between_runs, spread_of, verdict_of
+from throughput.analysis.comparison import (
+    METHOD_CHANGED,
+    Verdict,
+    between_runs,
+    spread_of,
+    verdict_of,
+)
 from throughput.analysis.timings import (
     CODE,
     Difference,
@@ -56,6 +62,8 @@ class Drift(OfLayout, frozen=True):
     verdict: Verdict
     total_ratio: float
     runs: int
+    # Of `total_ratio`, allowing for the noise between runs.
+    total_verdict: Verdict
 
 
 class History(Struct, frozen=True):
@@ -65,6 +73,8 @@ class History(Struct, frozen=True):
     steps: tuple[Step, ...]
     drift: tuple[Drift, ...]
     warnings: tuple[str, ...]
+    # The layouts that failed, timed out or were cut short in the newest run.
+    newest_failures: tuple[str, ...] = ()
 
 
 class Course(NamedTuple):
@@ -82,6 +92,7 @@ class Track(OfLayout, frozen=True):
     places: list[int]
     seconds: list[float]
     course: Course
+    noise: float
 
 
 def tracks_of(runs: Sequence[Timed]) -> list[Track]:
@@ -104,12 +115,23 @@ def history_of(runs: Sequence[Timed], tracks: Sequence[Track]) -> History:
             steps.append((track.places[index], step))
         total = math.exp(course.fitted[-1] - course.fitted[0])
         verdict = verdict_of(course.drift.interval, MIN_STEP)
+        # Steps have been shown to be real, and so has a drift with a verdict.
+        is_shown = course.steps or verdict in ("slower", "faster")
+        error = 0 if is_shown else 1.96 * math.sqrt(2) * track.noise
+        overall = verdict_of(around(total, error), MIN_STEP)
+        if overall == "unclear" and verdict == "same":
+            overall = verdict
+        runs_timed = len(track.places)
         drift.append(
-            Drift(track.id, track.variant, *course.drift, verdict, total, len(track.places))
+            Drift(track.id, track.variant, *course.drift, verdict, total, runs_timed, overall)
         )
     steps.sort(key=lambda pair: pair[0])
     warnings = tuple(_warnings(runs, tracks))
-    return History(len(runs), tuple(step for _, step in steps), tuple(drift), warnings)
+    newest = runs[-1].layouts.values()
+    failures = tuple(
+        row.title for row in newest if row.status in ("failed", "timeout") or row.bound
+    )
+    return History(len(runs), tuple(step for _, step in steps), tuple(drift), warnings, failures)
 
 
 def name_of(run: Timed) -> str:
@@ -132,7 +154,7 @@ def _track(runs: Sequence[Timed], key: Key) -> Track | None:
     expected = between_runs(median(spreads)) if spreads else BETWEEN_RUN_DEVIATION / 2
     course = course_of(np.array(list(timings), float), np.log(seconds), expected)
     first = next(iter(timings.values()))
-    return Track(first.id, first.variant, list(timings), seconds, course)
+    return Track(first.id, first.variant, list(timings), seconds, course, expected)
 
 
 def _warnings(runs: Sequence[Timed], tracks: Sequence[Track]) -> Iterator[str]:
@@ -145,6 +167,8 @@ def _warnings(runs: Sequence[Timed], tracks: Sequence[Track]) -> Iterator[str]:
     if changed:
         what = listing(sorted(set().union(*changed.values())))
         yield f"The work itself changes at {listing(list(changed))}: {what}."
+    if len({run.stops_early for run in runs if run.work}) > 1:
+        yield METHOD_CHANGED.format(listing([name_of(run) for run in runs if run.stops_early]))
     if len(runs) < _FEW_RUNS and any(track.course.steps for track in tracks):
         yield "So few runs say little about the noise between runs. Confirm a step with `compare`."
     for track in tracks:

@@ -7,6 +7,7 @@ from pathlib import PurePath
 
 from msgspec.structs import replace
 
+from throughput.analysis.answers import with_answers
 from throughput.analysis.ranking import is_tie
 from throughput.analysis.results import GOOD_EFFICIENCY, Best, Latency, Limit, Row, Summary
 from throughput.records.layout import ONE_GPU, Layout
@@ -32,7 +33,7 @@ def summarise_imported(manifest: ImportedManifest, table: Sequence[Reported], ru
         rows += own
         marked = {layout for layout, group in groups.items() if group[0].best}
         best.append(_best(own, times, marked))
-    return Summary(
+    summary = Summary(
         format=manifest.format,
         run=run,
         name=PurePath(manifest.source).stem,
@@ -48,6 +49,7 @@ def summarise_imported(manifest: ImportedManifest, table: Sequence[Reported], ru
         warnings=(*manifest.notes, *_warnings(rows, manifest)),
         source=manifest.source,
     )
+    return with_answers(summary)
 
 
 def _row(group: Sequence[Reported], times: _Times, manifest: ImportedManifest) -> Row:
@@ -87,7 +89,7 @@ def _row(group: Sequence[Reported], times: _Times, manifest: ImportedManifest) -
 
 
 def _verdict(row: Row, manifest: ImportedManifest) -> tuple[Limit, str]:
-    if (row.oversubscription or 0) > 1:
+    if row.is_oversubscribed:
         return "oversubscription", f"it asks for {row.demand} threads on {manifest.cpus} CPUs"
     if row.efficiency is None:
         return "unexplained", "the table has no baseline to compare it with"

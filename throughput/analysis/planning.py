@@ -1,6 +1,7 @@
 """Capacity plans: the layout, time, machines, memory and cost for a number of models."""
 
 import math
+import re
 from bisect import bisect_left
 from collections.abc import Sequence
 from functools import cache
@@ -9,12 +10,14 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
+from throughput.analysis.answers import rows_in
 from throughput.analysis.curves import forecast
-from throughput.analysis.results import Row, Summary
+from throughput.analysis.results import Latency, Row, Summary
 from throughput.errors import InputError
+from throughput.records.experiment import Limits
 from throughput.records.layout import Layout, Variant
 from throughput.stats import BETWEEN_RUN_DEVIATION, Interval, around, half_width
-from throughput.units import listing
+from throughput.units import duration, known, listing, size
 
 # Times that differ by less than this are the same, for the purpose of choosing a layout.
 _SAME_TIME = 1.01
@@ -44,6 +47,24 @@ class Plan(Struct, frozen=True):
     shipping_seconds: float | None
     # The share of the layout's CPU time that other work took while it was measured.
     taken_share: float | None
+    price_per_hour: float | None = None
+    cost_interval: Interval | None = None
+    # The fewest machines whose whole interval meets the deadline, if that is known and any do.
+    safe_machines: int | None = None
+
+
+class WhatIf(Struct, frozen=True):
+    """One machine that was not measured. Its best case is a bound, and no forecast.
+
+    At `break_even_seconds_per_model` it would cost the same for each model as the best plan's.
+    """
+
+    cores: int | None
+    gpus: int | None
+    price: float | None
+    best_case_seconds: float | None = None
+    best_case_cost: float | None = None
+    break_even_seconds_per_model: float | None = None
 
 
 class Plans(Struct, frozen=True):
@@ -53,6 +74,9 @@ class Plans(Struct, frozen=True):
     deadline_seconds: float | None
     plans: tuple[Plan, ...]
     warnings: tuple[str, ...]
+    what_if: tuple[WhatIf, ...] = ()
+    # What to run on such a machine, to replace its best case by a measurement.
+    what_if_command: str | None = None
 
 
 class Planner(Struct, frozen=True):
@@ -73,7 +97,37 @@ class Planner(Struct, frozen=True):
             plans = map(self.on, sorted({round(1.02**step) for step in steps} | {self.models}))
             quickest = min(plans, key=lambda plan: plan.seconds)
         goal, counts = max(self.deadline_seconds, quickest.seconds), range(1, quickest.machines)
-        return self.on(1 + bisect_left(counts, True, key=lambda n: self.on(n).seconds <= goal))
+        plan = self.on(1 + bisect_left(counts, True, key=lambda n: self.on(n).seconds <= goal))
+
+        def is_safe(machines: int) -> bool:
+            interval = self.on(machines).seconds_interval
+            return interval is not None and interval[1] <= (self.deadline_seconds or 0)
+
+        if not is_safe(quickest.machines):
+            return plan
+        return replace(plan, safe_machines=1 + bisect_left(counts, True, key=is_safe))
+
+    def what_if(self, machine: WhatIf, plan: Plan) -> WhatIf:
+        """Scale the best rate of one core or one card that was measured here, with no loss."""
+        rates = []
+        for count, on_gpu in ((machine.cores, False), (machine.gpus, True)):
+            if count:
+                rows = [row for row in self.rows if bool(row.gpus) == on_gpu]
+                rates.append(count * max(map(self._rate_of_one, rows), default=0))
+        if machine.price and plan.price_per_hour:
+            seconds = plan.seconds_per_model * plan.price_per_hour / machine.price
+            machine = replace(machine, break_even_seconds_per_model=seconds)
+        if not all(rates):
+            return machine
+        seconds = self.models / sum(rates)  # Cores and cards could each train their own models.
+        cost = None if machine.price is None else machine.price * seconds / 3600
+        return replace(machine, best_case_seconds=seconds, best_case_cost=cost)
+
+    def _rate_of_one(self, row: Row) -> float:
+        """Return a row's models a second for each card, or each core, that it used."""
+        machine = self.summary.machine
+        cores = machine.usable_cores if machine else self.summary.cores or row.demand
+        return 1 / (row.seconds_per_model or math.inf) / (row.gpus or min(row.demand, cores))
 
     def on(self, machines: int) -> Plan:
         machines = min(machines, self.models)  # Any more would have nothing to do.
@@ -106,6 +160,8 @@ class Planner(Struct, frozen=True):
             meets_deadline=seconds <= self.deadline_seconds if self.deadline_seconds else None,
             shipping_seconds=shipping,
             taken_share=row.account.taken if row.account else None,
+            price_per_hour=price,
+            cost_interval=around(cost, half_width(interval)) if cost and interval else None,
         )
 
     def _choose(self, models: int) -> Row:
@@ -140,9 +196,23 @@ def ranked(plans: Sequence[Plan]) -> list[Plan]:
     return sorted(plans, key=order)
 
 
-def candidates(summary: Summary, variant: str | None, layout: Layout | None) -> list[Row]:
+def candidates(
+    summary: Summary, variant: str | None, layout: Layout | None, limits: Limits
+) -> list[Row]:
     """Return the rows to plan with: a variant's timed ones, or the one that was asked for."""
-    rows = _variant_rows(summary, variant)
+    rows = _of_layout(summary, _variant_rows(summary, variant), layout)
+    if allowed := [row for row in rows if row.is_within(limits)]:
+        return allowed
+    memory = min((row.peak_memory for row in rows if row.peak_memory), default=None)
+    latency = min((row.latency.mean for row in rows if row.latency), default=None)
+    raise InputError(
+        f"no layout is known to stay within {limits}; the least memory of any is "
+        f"{known(memory, size) or 'unknown'}, and the quickest model takes "
+        f"{known(latency, duration) or 'an unknown time'}"
+    )
+
+
+def _of_layout(summary: Summary, rows: list[Row], layout: Layout | None) -> list[Row]:
     if not (timed := [row for row in rows if row.timed]):
         raise InputError("no layout was measured in this run, so there is nothing to plan with")
     if layout is None:
@@ -169,22 +239,56 @@ def _variant_rows(summary: Summary, wanted: str | None) -> list[Row]:
     groups = {str(rows[0].variant) or "default": rows for rows in summary.by_variant()}
     exact = [rows for name, rows in groups.items() if terms(name) == terms(wanted or "")]
     matches = exact or [rows for name, rows in groups.items() if terms(name) >= terms(wanted or "")]
+    asked = re.search(r"(?:^|,)rows=([\d_]{1,15})(?:,|$)", ",".join(terms(wanted or "")))
+    if asked and not matches:
+        others = terms(wanted or "") - {f"rows={asked[1]}"}
+        alike = [rows for name, rows in groups.items() if terms(name) >= others]
+        if len({repr(rows[0].variant.params) for rows in alike}) == 1:
+            return _at_size(summary, alike, int(asked[1].replace("_", "") or 0))
     if len(matches) != 1:
         choices = listing([f'"{name}"' for name in groups], 12)
         raise InputError(f"--variant: choose one of this run's variants: {choices}")
     return matches[0]
 
 
+def _at_size(summary: Summary, variants: Sequence[list[Row]], wanted: int) -> list[Row]:
+    """Forecast each layout that was timed at the next smaller size and the next larger one."""
+    by_rows = {rows_in(summary, rows[0]): rows for rows in variants}
+    if wanted in by_rows:
+        return by_rows[wanted]
+    if not min(by_rows) < wanted < max(by_rows) or not min(by_rows):
+        sizes = listing([f"{count:,}" for count in sorted(by_rows)], 12)
+        raise InputError(
+            f"--variant: a forecast needs measured sizes on both sides of {wanted:,} rows, and "
+            f"this run has {sizes}"
+        )
+    low, high = max(n for n in by_rows if n < wanted), min(n for n in by_rows if n > wanted)
+    share, larger = math.log(wanted / low, high / low), {row.id: row for row in by_rows[high]}
+    rows = []
+    for below in by_rows[low]:
+        above = larger.get(below.id)
+        if above and above.timed and below.timed:
+            assert above.seconds_per_model and below.seconds_per_model
+            seconds = below.seconds_per_model ** (1 - share) * above.seconds_per_model**share
+            row = _between(above.layout, seconds, below, above)
+            rows.append(replace(row, variant=replace(above.variant, rows=wanted)))
+    return rows or [Row.of(Layout(), Variant(wanted), "planned")]
+
+
 def _between(layout: Layout, seconds: float, below: Row, above: Row) -> Row:
     """Make a row for a forecast. It has the wider neighbour's interval and the larger's memory."""
     intervals = [row.seconds_per_model_interval for row in (below, above)]
     widths = [half_width(interval) for interval in intervals if interval]
+    mean = seconds * layout.workers
+    spread = (above.latency.stdev or 0) / above.latency.mean if above.latency else 0
+    latency = Latency(mean, spread * mean)
     return Row.of(
         layout,
         above.variant,
         seconds_per_model=seconds,
         seconds_per_model_interval=around(seconds, max(widths)) if len(widths) == 2 else None,
-        latency=above.latency,
+        oversubscription=above.oversubscription,
+        latency=latency,
         startup_seconds=above.startup_seconds,
         peak_memory=above.peak_memory,
         account=above.account,

@@ -3,18 +3,18 @@
 The short trials of `tune`'s race only choose its finalists, and are never quoted as results.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from statistics import geometric_mean
 
 from msgspec.structs import replace
 
 from throughput.analysis.results import Best, Row
 from throughput.analysis.trial_log import TrialLog
+from throughput.records.experiment import Limits
 from throughput.records.layout import Cell
-from throughput.stats import MIN_REPEATS_FOR_INTERVAL, Interval, estimate
+from throughput.stats import Interval, estimate
 from throughput.units import figure
 
-LOSING_RATIO = 1.25
 # Noise can hide any difference, so a tie must also be close.
 TIE_RATIO = 1.15
 TIE_RATIO_WITHOUT_INTERVAL = 1.05
@@ -24,7 +24,7 @@ TUNED_RATIO = 1.03
 
 def best_of(log: TrialLog, rows: Mapping[Cell, Row], baseline: Cell, tuned: bool) -> Best | None:
     """Of the layouts that tie with the fastest, prefer the one that asks least of the machine."""
-    speeds = {cell: _speeds(log, cell, baseline) for cell, row in rows.items() if row.timed}
+    speeds = {cell: speeds_of(log, cell, baseline) for cell, row in rows.items() if row.timed}
     if not speeds:
         return None
     leader = max(speeds.values(), key=lambda own: geometric_mean(own.values()))
@@ -43,24 +43,7 @@ def is_tie(behind: float, interval: Interval | None) -> bool:
     return interval[0] <= 1 and behind <= TIE_RATIO
 
 
-def clear_losers(log: TrialLog, cells: Sequence[Cell]) -> set[Cell]:
-    """Return the cells that were far behind the leader in each of the first three repeats."""
-    first = range(MIN_REPEATS_FOR_INTERVAL)
-    timed = {cell: log.seconds(cell) for cell in cells}
-    times = {
-        c: [seconds[repeat] for repeat in first]
-        for c, seconds in timed.items()
-        if seconds.keys() >= set(first)
-    }
-    leader = min(times.values(), key=geometric_mean, default=[])
-    return {
-        cell
-        for cell, own in times.items()
-        if all(mine >= LOSING_RATIO * theirs for mine, theirs in zip(own, leader, strict=True))
-    }
-
-
-def _speeds(log: TrialLog, cell: Cell, baseline: Cell) -> dict[int, float]:
+def speeds_of(log: TrialLog, cell: Cell, baseline: Cell) -> dict[int, float]:
     """Boosts have the drift taken out. Without a baseline, plain rates must do."""
     return log.boosts(cell, baseline) or {repeat: 1 / s for repeat, s in log.seconds(cell).items()}
 
@@ -71,14 +54,18 @@ def _ties(own: Mapping[int, float], leader: Mapping[int, float]) -> bool:
     return is_tie(behind, estimate(ratios).interval if ratios else None)
 
 
-def race_times(log: TrialLog) -> dict[Cell, float]:
-    """Return the seconds per model of each cell that is still sound, fastest first."""
-    cells = dict.fromkeys(trial.cell for trial in log.trials if trial.request.kind == "race")
-    times = {
-        cell: geometric_mean(trial.seconds_per_model for trial in trials)
-        for cell in cells
-        if not (trials := log.of(cell, "race"))[-1].fatal and not log.fatal_trial(cell)
-    }
+def race_times(log: TrialLog, limits: Limits) -> dict[Cell, float]:
+    """Return the seconds per model of each cell that is sound and within limits, fastest first."""
+    times = {}
+    for cell in dict.fromkeys(trial.cell for trial in log.trials if trial.request.kind == "race"):
+        trials = log.of(cell, "race")
+        if not trials[-1].fatal and not log.fatal_trial(cell):
+            seconds = geometric_mean(trial.seconds_per_model for trial in trials)
+            memory = max(
+                (trial.memory.peak_bytes for trial in trials if trial.memory), default=None
+            )
+            if limits.allow(memory, seconds * cell.layout.workers):
+                times[cell] = seconds
     return dict(sorted(times.items(), key=lambda pair: pair[1]))
 
 
@@ -89,7 +76,7 @@ def raced_cells(log: TrialLog, baseline: Cell) -> tuple[Cell, ...]:
     )
 
 
-def with_race_result(row: Row, cell: Cell, log: TrialLog) -> Row:
+def with_race_result(row: Row, cell: Cell, log: TrialLog, limits: Limits) -> Row:
     """Say what became of a layout that was not measured afresh."""
     trials = log.of(cell, "race")
     if row.status != "planned" or not trials:
@@ -98,7 +85,8 @@ def with_race_result(row: Row, cell: Cell, log: TrialLog) -> Row:
         return replace(row, status=status, reason=trials[-1].reason, cause=trials[-1].cause)
     if not any(trial.request.kind == "layout" for trial in log.trials):
         return row  # The race was interrupted.
-    times = race_times(log)
+    if cell not in (times := race_times(log, limits)):
+        return replace(row, status="skipped", reason=f"it needs more than {limits}")
     leader = next(iter(times))
     time = f"{'over' if status == 'cut' else 'about'} {figure(times[cell], 2)} s a model"
     against = "" if cell == leader else f", against {figure(times[leader], 2)} for {leader.layout}"

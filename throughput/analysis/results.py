@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct, field
 
-from throughput.records.experiment import Measure, WorkloadSpec
+from throughput.records.experiment import Limits, Measure, WorkloadSpec
 from throughput.records.layout import Layout, OfLayout, Variant
 from throughput.records.machine import Environment, Machine
 from throughput.records.run import DataSummary, Transfer
@@ -131,6 +131,15 @@ class Row(Struct, frozen=True):
     evidence: str | None = None
     # Of a failure: the part of `reason` that can hold no secret of the user's.
     cause: str | None = None
+    # Of a row with a `bound`: what the part of its models that did finish points to.
+    estimated_seconds_per_model: float | None = None
+    estimated_boost: float | None = None
+    estimated_range: Interval | None = None
+    # Each worker's mean seconds a model, and its CPUs in the last trial.
+    worker_seconds: tuple[float, ...] = ()
+    worker_cpus: tuple[str, ...] = ()
+    # Whether the same worker was clearly the slowest in most trials.
+    has_slow_worker: bool = False
 
     @classmethod
     def of(cls, layout: Layout, variant: Variant, status: Status = "ok", **figures: Any) -> "Row":
@@ -156,10 +165,22 @@ class Row(Struct, frozen=True):
         return self.status == "ok" and not self.bound
 
     @property
+    def is_oversubscribed(self) -> bool:
+        return (self.oversubscription or 0) > 1
+
+    @property
+    def speed(self) -> float:
+        """Ranks a variant's rows. It is the boost, which has no drift in it, or else the rate."""
+        seconds = self.estimated_seconds_per_model or self.seconds_per_model
+        return self.estimated_boost or self.boost or (1 / seconds if seconds else 0)
+
+    def is_within(self, limits: Limits) -> bool:
+        return limits.allow(self.peak_memory, self.latency.mean if self.latency else None)
+
+    @property
     def tie_break(self) -> tuple[int, ...]:
         """Orders layouts that tie: the one that asks least of the machine comes first."""
-        crowded = (self.oversubscription or 0) > 1
-        return crowded, self.gpus, self.threads, self.workers, len(self.id)
+        return self.is_oversubscribed, self.gpus, self.threads, self.workers, len(self.id)
 
 
 class Best(OfLayout, frozen=True):
@@ -189,6 +210,48 @@ class Host(Struct, frozen=True):
     best: tuple[str, ...] = ()
     seconds_per_model: float | None = None
     slowness: float | None = None
+
+
+class ProbedBandwidth(Struct, frozen=True):
+    """What this many processes that stream memory get together."""
+
+    processes: int
+    total_bytes_per_second: float
+
+
+class BesideLoad(Struct, frozen=True):
+    """A variant's model beside a memory load on each of `loads` other cores.
+
+    `slowdown` is its time there ÷ its time alone. `room` is what one such load gets beside
+    `room_models` models, as a share of what it gets on the idle machine.
+    """
+
+    variant: Variant
+    loads: int
+    slowdown: float
+    room: float | None = None
+    room_models: int = 0
+
+
+Verdict = Literal["limits", "unclear", "not-measured", "does-not-limit"]
+
+
+class Answer(Struct, frozen=True):
+    """`command` uses the answer or, if there is none yet, would give one."""
+
+    text: str
+    command: str | None = None
+    verdict: Verdict | None = None
+
+
+class Answers(Struct, frozen=True):
+    """What a run says in plain words, of one `variant` or of all."""
+
+    layout: Answer
+    oversubscription: Answer
+    memory_bandwidth: Answer
+    data_size: Answer | None = None
+    variant: Variant | None = None
 
 
 class Summary(Struct, frozen=True):
@@ -224,6 +287,12 @@ class Summary(Struct, frozen=True):
     runs: tuple[str, ...] = ()
     # Why measuring stopped, on each host where it did.
     stopped_hosts: dict[str, str] = {}
+    experiment_file: str | None = None
+    limits: Limits = Limits()
+    bandwidth: tuple[ProbedBandwidth, ...] = ()
+    beside_memory_load: tuple[BesideLoad, ...] = ()
+    answers: Answers | None = None
+    variant_answers: tuple[Answers, ...] = ()
 
     def by_variant(self) -> list[list[Row]]:
         groups: dict[str, list[Row]] = {}

@@ -5,7 +5,7 @@ The account of CPU time is: allotted = useful + slowdown + throttled + taken + i
 
 from collections import defaultdict
 from collections.abc import Sequence
-from statistics import fmean, median, median_low, stdev
+from statistics import fmean, geometric_mean, median, median_low, stdev
 from typing import Any
 
 from msgspec.structs import astuple, replace
@@ -18,7 +18,9 @@ from throughput.records.layout import ONE_GPU, Cell
 from throughput.records.machine import Machine
 from throughput.records.trial import Model, Trial, per_second, pooled_gpu
 from throughput.stats import Interval, estimate, max_known, mean_known
+from throughput.units import ranges
 
+SLOW_WORKER_RATIO = 1.25
 _COUNTED = (
     "voluntary_switches",
     "involuntary_switches",
@@ -41,9 +43,9 @@ def row_of(log: TrialLog, cell: Cell, grid: Grid, machine: Machine) -> Row:
     if status != "ok":
         return replace(row, reason=ending.reason, cause=ending.cause) if ending else row
     row = _with_use(row, trials, machine)
-    row = _with_models(row, log.completed(cell))
+    row = _with_workers(_with_models(row, log.completed(cell)), log.completed(cell))
     baseline = grid.baseline(cell.variant)
-    row = _with_speed(row, log, cell, baseline)
+    row = _with_estimate(_with_speed(row, log, cell, baseline), log.counted(cell))
     return replace(
         row,
         efficiency=_efficiency(row, log, baseline, machine),
@@ -83,6 +85,41 @@ def _with_models(row: Row, trials: Sequence[Trial]) -> Row:
         phases={name: fmean(m.phases.get(name, 0) for m in models) for name in models[0].phases},
         score=_first_score(models),
         startup_seconds=median(_startup_seconds(trial, mean) for trial in trials),
+    )
+
+
+def _with_workers(row: Row, trials: Sequence[Trial]) -> Row:
+    if not trials or trials[0].request.models_per_run:
+        return row
+    by_worker = zip(*(trial.workers for trial in trials), strict=False)
+    seconds = tuple(sum(w.seconds for w in own) / sum(w.finished for w in own) for own in by_worker)
+    slowest = seconds.index(max(seconds))
+    # Models differ too, so one worker must be behind again and again.
+    behind = [
+        SLOW_WORKER_RATIO * trial.workers[slowest].rate < max(w.rate for w in trial.workers)
+        for trial in trials
+    ]
+    return replace(
+        row,
+        worker_seconds=seconds,
+        worker_cpus=tuple(ranges(slot.cpus) for slot in trials[-1].request.slots),
+        has_slow_worker=sum(behind) > 0.75 * len(trials) and not row.is_oversubscribed,
+    )
+
+
+def _with_estimate(row: Row, trials: Sequence[Trial]) -> Row:
+    """Move a bound by as much as the estimates of its cut trials lie beyond their cutoffs."""
+    if not row.bound or not row.seconds_per_model:
+        return row
+    if not all(trial.estimated_seconds_per_model for trial in trials if trial.status == "cut"):
+        return row
+    each_trial = [t.estimated_seconds_per_model or t.seconds_per_model for t in trials]
+    factor = geometric_mean(each_trial) / geometric_mean(t.seconds_per_model for t in trials)
+    return replace(
+        row,
+        estimated_seconds_per_model=row.seconds_per_model * factor,
+        estimated_boost=row.boost and row.boost / factor,
+        estimated_range=(min(each_trial), max(each_trial)),
     )
 
 

@@ -4,22 +4,25 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from throughput.analysis.ranking import best_of, clear_losers, raced_cells, with_race_result
+from throughput.analysis.answers import with_answers
+from throughput.analysis.bandwidth import beside_load, probed_bandwidth
+from throughput.analysis.ranking import best_of, raced_cells, with_race_result
+from throughput.analysis.repeats import repeats_left
 from throughput.analysis.results import Row, Summary
 from throughput.analysis.rows import row_of
 from throughput.analysis.trial_log import TrialLog
 from throughput.analysis.verdict import Case, findings, verdict
 from throughput.analysis.warnings import warnings
 from throughput.records.experiment import Grid
-from throughput.records.layout import ONE_GPU, Cell
+from throughput.records.layout import Cell
 from throughput.records.machine import Machine
 from throughput.records.run import Manifest
 from throughput.records.trial import Trial
-from throughput.stats import MIN_REPEATS_FOR_INTERVAL
 
 
 def summarise(manifest: Manifest, trials: Sequence[Trial], run: str | None) -> Summary:
-    grid, machine, log = manifest.experiment.grid, manifest.machine, TrialLog(trials)
+    grid, machine = manifest.experiment.grid, manifest.machine
+    log, limits = TrialLog(trials, grid.measure.baseline), manifest.limits
     if manifest.budget_seconds:
         grid = grid._replace(cells=raced_cells(log, grid.baseline(0)))
     rows: dict[Cell, Row] = {}
@@ -30,14 +33,20 @@ def summarise(manifest: Manifest, trials: Sequence[Trial], run: str | None) -> S
             limit, evidence = verdict(case)
             own[cell] = replace(case.row, limit=limit, evidence=evidence)
         if manifest.budget_seconds:
-            own = {cell: with_race_result(row, cell, log) for cell, row in own.items()}
+            own = {cell: with_race_result(row, cell, log, limits) for cell, row in own.items()}
         rows |= own
-        best.append(best_of(log, own, grid.baseline(variant), bool(manifest.budget_seconds)))
+        allowed = {cell: row for cell, row in own.items() if row.is_within(limits)}
+        best.append(best_of(log, allowed, grid.baseline(variant), bool(manifest.budget_seconds)))
     if manifest.budget_seconds:
         complete = all(row.status != "planned" for row in rows.values())
     else:
         complete = not any(repeats_left(log, grid).values())
-    return Summary(
+    probed = probed_bandwidth(log, grid.baseline(0))
+    loaded = (
+        beside_load(log, grid.baseline(number), variant, probed)
+        for number, variant in enumerate(grid.variants)
+    )
+    summary = Summary(
         format=manifest.format,
         run=run,
         name=manifest.experiment.name,
@@ -61,7 +70,12 @@ def summarise(manifest: Manifest, trials: Sequence[Trial], run: str | None) -> S
         environment=manifest.environment,
         host=manifest.host,
         transfer=manifest.transfer,
+        experiment_file=manifest.experiment_file,
+        limits=limits,
+        bandwidth=probed,
+        beside_memory_load=tuple(filter(None, loaded)),
     )
+    return with_answers(summary)
 
 
 def cases(
@@ -72,26 +86,3 @@ def cases(
     measured = {cell: row for cell, row in rows.items() if row.status == "ok"}
     baseline, others = rows[grid.baseline(variant)], list(measured.values())
     return rows, {cell: Case(row, baseline, others, machine) for cell, row in measured.items()}
-
-
-def repeats_due(log: TrialLog, grid: Grid, variant: int) -> dict[Cell, int]:
-    """Return how many repeats each of a variant's cells gets. The two references never lose."""
-    cells, repeats = grid.cells_of(variant), grid.measure.repeats
-    losers = clear_losers(log, cells) - {grid.baseline(variant), Cell(ONE_GPU, variant)}
-
-    def due(cell: Cell) -> int:
-        if log.fatal_trial(cell):
-            return 0
-        if [trial.status for trial in log.of(cell)[:2]] == ["cut", "cut"]:
-            return 2  # A bound has no interval to narrow.
-        return MIN_REPEATS_FOR_INTERVAL if cell in losers else repeats
-
-    return {cell: due(cell) for cell in cells}
-
-
-def repeats_left(log: TrialLog, grid: Grid) -> dict[Cell, int]:
-    return {
-        cell: max(0, due - len(log.repeats_done(cell)))
-        for variant in range(len(grid.variants))
-        for cell, due in repeats_due(log, grid, variant).items()
-    }

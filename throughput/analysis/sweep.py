@@ -1,19 +1,21 @@
 """A sweep's candidates, and their results in order of rank."""
 
+import heapq
 import math
 import random
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean, pstdev
 from typing import Any, Literal
 
 from msgspec import Struct
 
 from throughput.errors import InputError
-from throughput.records.experiment import EstimatorSpec, SweepSection
+from throughput.records.experiment import EstimatorSpec, Experiment, SweepSection
 from throughput.records.run import Fitted, Invocation, SweepManifest
 
 MAX_CANDIDATES = 1_000_000
+_LEADERS = 10
 
 
 class Candidates(Sequence[dict[str, Any]]):
@@ -98,7 +100,7 @@ def summarise_sweep(
 ) -> SweepSummary:
     experiment, data = manifest.about.experiment, manifest.about.data
     assert experiment.sweep
-    folds = experiment.sweep.folds if isinstance(experiment.workload, EstimatorSpec) else 1
+    folds = _folds(experiment)
     fits: dict[int, dict[int, Fitted]] = defaultdict(dict)
     for record in records:
         if isinstance(record, Fitted):
@@ -107,8 +109,7 @@ def summarise_sweep(
         _candidate(params, list(fits.get(number, {}).values()), folds)
         for number, params in enumerate(Candidates(experiment.sweep))
     ]
-    sign = 1 if experiment.sweep.direction == "minimize" else -1
-    rows.sort(key=lambda row: (row.status != "ok", row.score is None, sign * (row.score or 0)))
+    rows.sort(key=_order(experiment.sweep))
     best = rows[0] if rows and rows[0].score is not None else None
     last = next((record for record in reversed(records) if isinstance(record, Invocation)), None)
     return SweepSummary(
@@ -139,3 +140,44 @@ def _candidate(params: dict[str, Any], fits: Sequence[Fitted], folds: int) -> Ca
     if len(scores) < folds:
         return Candidate(params, "ok", seconds=seconds, result_file=fits[0].result_file)
     return Candidate(params, "ok", fmean(scores), pstdev(scores) if folds > 1 else None, seconds)
+
+
+class Leaderboard:
+    """The best candidates and the failures of a sweep so far, kept up to date model by model."""
+
+    def __init__(self, manifest: SweepManifest, run: str, records: Iterable[Fitted]) -> None:
+        self.experiment, self.run = manifest.about.experiment, run
+        assert self.experiment.sweep
+        self._candidates = Candidates(self.experiment.sweep)
+        self._folds, self._order = _folds(self.experiment), _order(self.experiment.sweep)
+        self._unfinished: dict[int, list[Fitted]] = defaultdict(list)
+        self.best: list[Candidate] = []
+        # By their cause: how many candidates failed, and the first of them.
+        self.failures: dict[str | None, tuple[int, Candidate]] = {}
+        self.fits, self.trained, self.failed = len(self._candidates) * self._folds, 0, 0
+        self.add(records)
+
+    def add(self, records: Iterable[Fitted]) -> None:
+        for record in records:
+            self.failed += bool(record.error)
+            self.trained += not record.error
+            self._unfinished[record.candidate].append(record)
+            if len(self._unfinished[record.candidate]) == self._folds:
+                fits = self._unfinished.pop(record.candidate)
+                row = _candidate(self._candidates[record.candidate], fits, self._folds)
+                if row.status == "failed":
+                    count, first = self.failures.get(row.cause, (0, row))
+                    self.failures[row.cause] = count + 1, first
+                elif row.score is not None:
+                    self.best.append(row)
+        self.best = heapq.nsmallest(_LEADERS, self.best, key=self._order)
+
+
+def _folds(experiment: Experiment) -> int:
+    is_search = isinstance(experiment.workload, EstimatorSpec)
+    return experiment.sweep.folds if experiment.sweep and is_search else 1
+
+
+def _order(section: SweepSection) -> Callable[[Candidate], tuple[bool, bool, float]]:
+    sign = 1 if section.direction == "minimize" else -1
+    return lambda row: (row.status != "ok", row.score is None, sign * (row.score or 0))

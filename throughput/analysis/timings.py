@@ -48,6 +48,9 @@ class Timing(OfLayout, frozen=True):
     bound: bool = False
     status: str = "ok"
     reason: str | None = None
+    peak_memory: int | None = None
+    # By the model's index.
+    scores: dict[int, float] = field(default_factory=dict)
 
 
 class Timed(Struct, frozen=True):
@@ -59,6 +62,8 @@ class Timed(Struct, frozen=True):
     environment: dict[str, Any]
     work: dict[str, Any] | None = None
     pairing: str | None = None
+    # Whether its layouts stopped repeating once they were precise.
+    stops_early: bool = False
 
 
 def key_of(variant: Variant, layout: Layout) -> Key:
@@ -68,7 +73,8 @@ def key_of(variant: Variant, layout: Layout) -> Key:
 
 
 def timed_run(manifest: Manifest, trials: Sequence[Trial], run: str) -> Timed:
-    experiment, log = manifest.experiment, TrialLog(trials)
+    experiment = manifest.experiment
+    log = TrialLog(trials, experiment.measure.baseline)
     cells = (
         raced_cells(log, experiment.grid.baseline(0))
         if manifest.budget_seconds
@@ -80,7 +86,10 @@ def timed_run(manifest: Manifest, trials: Sequence[Trial], run: str) -> Timed:
         layouts[key_of(variant, cell.layout)] = timing_of(log, cell, variant)
     work = work_of(experiment.workload, manifest.workload_fingerprint, manifest.data)
     environment = environment_of(manifest.machine, manifest.environment)
-    return Timed(run, manifest.label, layouts, environment, work, manifest.pairing)
+    stops_early = (
+        bool(experiment.measure.precision) and not manifest.pairing and not manifest.budget_seconds
+    )
+    return Timed(run, manifest.label, layouts, environment, work, manifest.pairing, stops_early)
 
 
 def timing_of(log: TrialLog, cell: Cell, variant: Variant) -> Timing:
@@ -92,7 +101,11 @@ def timing_of(log: TrialLog, cell: Cell, variant: Variant) -> Timing:
     names = {name: None for model in firsts for name in model.phases}
     phases = {name: log.by_repeat(cell, partial(_phase_seconds, name)) for name in names}
     bound = any(trial.status == "cut" for trial in trials)
-    return Timing(cell.layout.id, variant, log.seconds(cell), phases, bound)
+    memory = max((trial.memory.peak_bytes for trial in trials if trial.memory), default=None)
+    seconds, scores = log.seconds(cell), log.scores(cell)
+    return Timing(
+        cell.layout.id, variant, seconds, phases, bound, peak_memory=memory, scores=scores
+    )
 
 
 def timed_table(manifest: ImportedManifest, table: Sequence[Reported], run: str) -> Timed:

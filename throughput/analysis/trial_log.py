@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from itertools import chain
 from statistics import fmean, geometric_mean
 
-from throughput.records.layout import Cell
+from throughput.records.layout import Cell, Layout
 from throughput.records.trial import Kind, Trial
 
 # Models are uneven if their times' standard deviation is over this share of their mean.
@@ -14,7 +14,10 @@ UNEVEN_SPREAD = 0.5
 
 
 class TrialLog:
-    def __init__(self, trials: Iterable[Trial] = ()) -> None:
+    """With the `baseline` layout, it knows which trials a failed baseline left without a pair."""
+
+    def __init__(self, trials: Iterable[Trial] = (), baseline: Layout | None = None) -> None:
+        self._baseline = baseline
         self.trials: list[Trial] = []
         self._index: dict[tuple[Cell, Kind], list[Trial]] = defaultdict(list)
         self._uneven: dict[Cell, list[float]] = {}
@@ -22,9 +25,30 @@ class TrialLog:
             self.add(trial)
 
     def add(self, trial: Trial) -> None:
+        failed = self.fatal_trial(trial.cell) if trial.request.kind == "layout" else None
+        if failed and failed.invocation < trial.invocation:
+            self._forget(failed)
         self.trials.append(trial)
         self._uneven.pop(trial.cell, None)
         self._index[trial.cell, trial.request.kind].append(trial)
+
+    def forget_failures(self) -> None:
+        """Make the layouts that failed or timed out due again, as for a resumed run."""
+        for trial in list(self.trials):
+            if trial.status in ("failed", "timeout") and trial is self.fatal_trial(trial.cell):
+                self._forget(trial)
+
+    def _forget(self, failed: Trial) -> None:
+        """Drop a failure. If it was a baseline's, drop what was measured after it too."""
+        first = next(index for index, trial in enumerate(self.trials) if trial is failed)
+        later = self.trials[first + 1 :]
+        if failed.cell.layout == self._baseline:
+            later = [trial for trial in later if trial.cell.variant != failed.cell.variant]
+        self.trials[first:] = later
+        self._uneven.clear()
+        self._index.clear()
+        for trial in self.trials:
+            self._index[trial.cell, trial.request.kind].append(trial)
 
     def of(self, cell: Cell, kind: Kind = "layout") -> list[Trial]:
         return self._index.get((cell, kind), [])
@@ -79,6 +103,11 @@ class TrialLog:
         if boosts and self._needs_totals(baseline) and self.counted(cell) == self.completed(cell):
             return _centred(boosts, self._overall_seconds(baseline) / self._overall_seconds(cell))
         return boosts
+
+    def scores(self, cell: Cell) -> dict[int, float]:
+        """Return the score of each of a cell's models, by its index."""
+        workers = (worker for trial in self.completed(cell) for worker in trial.workers)
+        return {m.index: m.score for w in workers for m in w.models if m.score is not None}
 
     def uneven_latencies(self, cell: Cell) -> list[float]:
         """Return the seconds of a cell's models if they differ widely, and otherwise nothing."""

@@ -15,6 +15,8 @@ from throughput.units import bandwidth, figure, listing, plural
 # Under this efficiency, a loss is too large to put down to noise.
 POOR_EFFICIENCY = 0.75
 STALLED_CPUS = 0.8
+# Above this efficiency, an oversubscribed layout has gained more than its CPUs alone could give.
+OVERSUBSCRIBED_GAIN = 1.25
 SATURATED_GAIN, SATURATED_BUSY = 1.1, 0.9
 # The least waiting, as a share of the busy CPUs, and the least throttling, in CPUs, that count.
 NOTABLE_WAITING, NOTABLE_THROTTLING = 0.1, 0.02
@@ -124,7 +126,7 @@ def _gpu_saturated(case: Case) -> str | None:
         return None
     return (
         f"going from {last.procs_per_gpu} to {row.procs_per_gpu} processes on a GPU changed the "
-        f"rate by {gain - 1:+.0%}, and the GPU was {busy:.0%} busy"
+        f"rate by {gain - 1:+z.0%}, and the GPU was {busy:.0%} busy"
     )
 
 
@@ -140,7 +142,10 @@ def _cpu_quota(case: Case) -> str | None:
 
 def _oversubscription(case: Case) -> str | None:
     row, waiting = case.row, case.row.telemetry.waiting_threads
-    if (row.oversubscription or 0) <= 1:
+    if not row.is_oversubscribed:
+        return None
+    # Models that mostly wait gain from more workers than CPUs, though some then queue for one.
+    if not row.bound and (row.efficiency or 0) > OVERSUBSCRIBED_GAIN:
         return None
     crowd = f"{plural(row.demand, 'thread')} shared {plural(case.machine.usable_cpus, 'CPU')}"
     if waiting is None:
@@ -197,9 +202,12 @@ def _threading_overhead(case: Case) -> str | None:
     was_stalled = not row.account and row.busy_cpus is not None and row.busy_cpus < STALLED_CPUS
     if 1 - lone < case.loss / 2 or was_stalled:
         return None
-    evidence = f"one model on {row.effective_threads} threads is {lone:.0%} efficient"
+    alone = case.like(lambda other: other.workers == 1)
+    under = "under " if alone and alone[0].bound else ""
+    evidence = f"one model on {row.effective_threads} threads is {under}{lone:.0%} efficient"
     if row.workers > 1:
-        return f"{evidence}, against {row.efficiency:.0%} for this layout"
+        under = "under " if row.bound else ""
+        return f"{evidence}, against {under}{row.efficiency:.0%} for this layout"
     if not row.account:
         return evidence
     return (

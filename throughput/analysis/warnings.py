@@ -61,6 +61,12 @@ def warnings(manifest: Manifest, log: TrialLog, rows: Mapping[Cell, Row]) -> Ite
             f"The machine was paused during a trial at {listing(paused)}. Such a trial is dropped "
             "and measured again."
         )
+    if killed := [r.title for c, r in measured.items() if any(t.kills for t in log.of(c))]:
+        yield (
+            f"A worker was killed during a trial at {listing(killed)}, which was measured again. "
+            "If you did not do that, memory may have run out, and your own jobs may be killed too."
+        )
+    yield from _across_nodes(manifest.machine, log, measured)
     if stalled := [r.title for c, r in measured.items() if len(log.counted(c)) < len(log.of(c))]:
         yield (
             f"A trial stalled at {listing(stalled)}: it was cut short for being far slower than "
@@ -86,6 +92,22 @@ def _busy_machine(log: TrialLog, usable_cpus: float) -> Iterator[str]:
         )
 
 
+def _across_nodes(machine: Machine, log: TrialLog, rows: Mapping[Cell, Row]) -> Iterator[str]:
+    node_of = {cpu.id: cpu.node for cpu in machine.cpus}
+
+    def spans(cell: Cell) -> bool:
+        request = log.of(cell)[0].request
+        nodes = ({node_of.get(cpu) for cpu in slot.cpus} for slot in request.slots)
+        is_one_model = not request.models_per_run and cell.layout.threads > 1
+        return is_one_model and any(len(own) > 1 for own in nodes)
+
+    if spanning := [row.title for cell, row in rows.items() if spans(cell)]:
+        yield (
+            f"At {listing(spanning)} the threads of one model span NUMA nodes, so some of them "
+            "read memory that is far away. That may be a part of any loss there."
+        )
+
+
 def _confined(rows: Sequence[Row]) -> Iterator[str]:
     """Find work that starts more threads or processes than its layout gives it CPUs for."""
 
@@ -93,7 +115,7 @@ def _confined(rows: Sequence[Row]) -> Iterator[str]:
         load = row.telemetry
         others = (load.outside_cpus or 0) + (load.throttled_cpus or 0)
         waiting = (load.waiting_threads or 0) - others
-        return (row.oversubscription or 0) <= 1 and waiting > CONFINED_WAITING * row.workers
+        return not row.is_oversubscribed and waiting > CONFINED_WAITING * row.workers
 
     if confined := [row.title for row in rows if waits_for_itself(row)]:
         yield (
@@ -136,7 +158,7 @@ def _unsteady(log: TrialLog, rows: Mapping[Cell, Row]) -> Iterator[str]:
 def _is_erratic(row: Row) -> bool:
     """Oversubscribed threads always are, and their own table shows it."""
     low, high = row.seconds_per_model_range or (1, 1)
-    return high > ERRATIC_RATIO * low and not row.bound and (row.oversubscription or 0) <= 1
+    return high > ERRATIC_RATIO * low and not row.bound and not row.is_oversubscribed
 
 
 def _trend(trial: Trial) -> float | None:
@@ -164,6 +186,13 @@ def _baseline_warnings(row: Row, is_uneven: bool) -> Iterator[str]:
 def _too_good(rows: Sequence[Row], usable_cpus: float) -> Iterator[str]:
     def surely_above(row: Row) -> bool:
         low = row.boost_interval[0] if row.boost_interval else 0
+        # Models that wait leave their CPUs to others, so more workers than CPUs explain it.
+        if (
+            row.workers > usable_cpus
+            and row.busy_cpus is not None
+            and row.busy_cpus < usable_cpus * 0.8
+        ):
+            return False
         return low > usable_cpus or (row.boost or 0) > 1.1 * usable_cpus
 
     if above := [row for row in rows if not row.gpus and not row.bound and surely_above(row)]:
@@ -176,16 +205,7 @@ def _too_good(rows: Sequence[Row], usable_cpus: float) -> Iterator[str]:
 
 
 def _scores_differ(grid: Grid, log: TrialLog, rows: Mapping[Cell, Row]) -> Iterator[str]:
-    scores = {
-        cell: {
-            model.index: model.score
-            for trial in log.completed(cell)
-            for worker in trial.workers
-            for model in worker.models
-            if model.score is not None
-        }
-        for cell in rows
-    }
+    scores = {cell: log.scores(cell) for cell in rows}
     differing = []
     for cell, own in scores.items():
         baseline = grid.baseline(cell.variant)

@@ -2,15 +2,20 @@
 
 import math
 import os
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from numbers import Integral
 from pathlib import Path
+from typing import Any
 
-from throughput.analysis.planning import Plan, Planner, Plans, candidates, ranked
+from msgspec.structs import replace
+
+from throughput.analysis.planning import Plan, Planner, Plans, WhatIf, candidates, ranked
 from throughput.analysis.timings import differences, work_of
 from throughput.api.run import Run, load_measured
 from throughput.errors import InputError, located
-from throughput.experiment.read import parse_layout
+from throughput.experiment.read import parse_layout, parse_limits
+from throughput.records.experiment import Limits
 from throughput.records.layout import Layout
 from throughput.reporting import terminal
 from throughput.reporting.document import Block
@@ -29,6 +34,7 @@ class Capacity:
     def __init__(self, result: Plans, planners: Sequence[Planner]) -> None:
         self._result, self._planners = result, planners
         self.plans: tuple[Plan, ...] = result.plans
+        self.what_if: tuple[WhatIf, ...] = result.what_if
 
     def _document(self) -> Iterator[Block]:
         return plan_report(self._result, self._planners)
@@ -46,6 +52,9 @@ def plan(
     price: float | Mapping[str, float] | None = None,
     layout: Layout | str | None = None,
     variant: str | None = None,
+    max_memory: str | float | None = None,
+    max_latency: str | float | None = None,
+    what_if: Sequence[Mapping[str, float] | str] = (),
     out: str | os.PathLike[str] | None = None,
 ) -> Capacity:
     """Plan the layout, time, machines and cost for a number of models.
@@ -65,7 +74,14 @@ def plan(
     layout : Layout or str, optional
         The layout to use, measured or between two that were. By default, the quickest.
     variant : str, optional
-        Which variant to plan for, as in "rows=10000", if the runs have several.
+        Which variant to plan for, as in "rows=10000", if the runs have several. The rows may lie
+        between two sizes that were measured.
+    max_memory : str or float, optional
+        The most memory that a machine's workers may take: bytes, or a size such as "32GB".
+    max_latency : str or float, optional
+        The longest that one model may take: seconds, or a duration such as "30s".
+    what_if : list of dict or str, optional
+        Machines that were not measured, such as {"cores": 64, "price": 3.06}, or with "gpus".
     out : str or path, optional
         A folder for the capacity report.
 
@@ -73,7 +89,7 @@ def plan(
     -------
     Capacity
         Its `plans` has one for each run, best first, with the fields of the command's JSON.
-        Printing it shows the report.
+        Its `what_if` has the best case of each such machine. Printing it shows the report.
 
     Raises
     ------
@@ -100,6 +116,11 @@ def plan(
     with located("--layout"):
         chosen = None if layout is None else parse_layout(str(layout))
 
+    limits = parse_limits(max_memory, max_latency)
+    with located("--what-if"):
+        unmeasured = list(
+            map(_machine, [what_if] if isinstance(what_if, str | Mapping) else what_if)
+        )
     given = [runs] if isinstance(runs, Run | str | os.PathLike) else runs
     loaded = [run if isinstance(run, Run) else load_measured(run) for run in given]
     if not loaded or not all(run.path for run in loaded):
@@ -108,7 +129,7 @@ def plan(
     planners = []
     for run, per_hour in zip(loaded, _prices(loaded, price), strict=True):
         with located(run.path):
-            rows = candidates(run._figures, variant, chosen)
+            rows = candidates(run._figures, variant, chosen, limits)
         planners.append(Planner(run._figures, rows, int(models), per_hour, deadline_seconds))
     _require_same_work(planners)
 
@@ -117,6 +138,17 @@ def plan(
         for planner in planners
     ]
     result = Plans(int(models), deadline_seconds, tuple(ranked(plans)), tuple(_warnings(planners)))
+    if unmeasured:
+        best = result.plans[0]
+        summary = (planner := planners[plans.index(best)]).summary
+        # A best case may use any layout that was measured, and not only the one asked for.
+        planner = replace(planner, rows=candidates(summary, variant, None, Limits()))
+        tune = ["throughput", "tune", summary.experiment_file or "EXPERIMENT", "--budget", "5m"]
+        result = replace(
+            result,
+            what_if=tuple(planner.what_if(machine, best) for machine in unmeasured),
+            what_if_command=shlex.join([*tune, "--out", "reports/rented"]),
+        )
     if out is not None:
         from throughput.reporting.files import require_unused, write_files
 
@@ -126,24 +158,50 @@ def plan(
     return Capacity(result, planners)
 
 
+def _machine(given: Mapping[str, Any] | str) -> WhatIf:
+    """Read "cores=64,price=3.06", or a dict with the same keys."""
+    example = "write one like cores=64,price=3.06 or gpus=1,price=1.2"
+    if isinstance(given, str):
+        pairs = [part.partition("=")[::2] for part in given.lower().split(",") if part.strip()]
+    else:
+        pairs = list(given.items())
+    values: dict[str, float] = {}
+    for name, value in pairs:
+        if (key := name.strip()) not in ("cores", "gpus", "price") or key in values:
+            raise InputError(f'"{key}" is unknown or repeated; {example}')
+        try:
+            values[key] = number = float(value)
+        except (TypeError, ValueError):
+            raise InputError(f'{key}: "{value}" is not a number; {example}') from None
+        if not 0 <= number <= 10**6 or (key != "price" and not number.is_integer()):
+            raise InputError(f"{key}: {value} is not possible; {example}")
+    cores, gpus = (int(values[key]) if key in values else None for key in ("cores", "gpus"))
+    if not cores and not gpus:
+        raise InputError(f"give the machine's cores or gpus; {example}")
+    return WhatIf(cores, gpus, values.get("price"))
+
+
 def _prices(runs: Sequence[Run], price: float | Mapping[str, float] | None) -> list[float | None]:
     """Return each run's price. A run is named by any path to it, or by its folder's name."""
     folders = [run.path.resolve() for run in runs if run.path]
     if price is None:
         return [None] * len(runs)
-    named = price if isinstance(price, Mapping) else dict.fromkeys(map(str, folders), price)
-    prices = {}
+    named = price if isinstance(price, Mapping) else {"": price}
+    prices: dict[Path | None, float] = {}
     for name, per_hour in named.items():
+        if not 0 <= per_hour < math.inf:
+            raise InputError(f"--price: {per_hour} is not a price")
+        if name == "":  # It is for every run that has none of its own.
+            prices[None] = per_hour
+            continue
         matches = {folder for folder in folders if folder == Path(name).resolve()} or {
             folder for folder in folders if folder.name == str(name)
         }
         if len(matches) != 1:
             choices = listing([str(run.path) for run in runs])
             raise InputError(f'--price: "{name}" is not one of the runs, which are {choices}')
-        if not 0 <= per_hour < math.inf:
-            raise InputError(f"--price: {per_hour} is not a price")
         prices[matches.pop()] = per_hour
-    return [prices.get(folder) for folder in folders]
+    return [prices.get(folder, prices.get(None)) for folder in folders]
 
 
 def _require_same_work(planners: Sequence[Planner]) -> None:

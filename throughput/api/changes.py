@@ -6,7 +6,7 @@ from pathlib import Path
 
 from throughput import store
 from throughput.analysis import comparison
-from throughput.analysis.timings import Timed, timed_run, timed_table
+from throughput.analysis.timings import Timed, key_of, timed_run, timed_table
 from throughput.api.run import load_measured, possible_values
 from throughput.errors import InputError
 from throughput.observer import Observer
@@ -16,31 +16,42 @@ from throughput.units import listing, natural_order
 MAX_RUNS = 10_000
 
 
-def parse_threshold(text: str) -> float:
-    if not (found := re.fullmatch(r"\s*(\d{1,4}(?:\.\d+)?|\.\d+)\s*%\s*", text)):
-        raise InputError(f'--fail-if-slower: "{text}" is not a percentage; write one like 5%')
-    return float(found[1]) / 100
-
-
 def compare(
     a: Path, b: Path, threshold: float, out: Path | None, observer: Observer
 ) -> comparison.Comparison:
-    """Compare two runs, or two experiments once they have been measured."""
+    """Compare two runs. An experiment is measured first: two of them in turn."""
     if missing := next((path for path in (a, b) if not path.exists()), None):
         raise InputError(f"{missing}: there is no such run or experiment")
-    if a.is_dir() != b.is_dir():
-        raise InputError("give two runs or two experiment files, not one of each")
     tables = [path for path in (a, b) if path.suffix.lower() in (".csv", ".tsv") and path.is_file()]
     if tables:
         raise InputError(f"{tables[0]}: make a run of this table first, with `throughput import`")
-    if not a.is_dir():
+    if out:
+        from throughput.reporting.files import require_unused
+
+        require_unused(out, "report", "comparison.csv")
+    if not a.is_dir() and not b.is_dir():
         from throughput.benchmark.runs import run_pair
         from throughput.experiment.setup import setup_of
 
         a, b = run_pair([setup_of(a), setup_of(b)], threshold, out, observer)
-    elif out:
-        raise InputError("--out is for the runs that two experiment files make; leave it out")
+    elif not b.is_dir():
+        b = _measure_like(timed(a), b, out and out / "b", observer)
+    elif not a.is_dir():
+        a = _measure_like(timed(b), a, out and out / "a", observer)
     return comparison.compare(timed(a), timed(b), threshold)
+
+
+def _measure_like(stored: Timed, experiment: Path, out: Path | None, observer: Observer) -> Path:
+    """Measure an experiment as `grid` would, but with no trials of memory bandwidth."""
+    from throughput.benchmark.runs import run_grid
+    from throughput.experiment.setup import RunOptions, setup_of
+    from throughput.reporting.live import run_page
+
+    setup = setup_of(experiment, measure={"bandwidth": False})
+    grid = setup.experiment.grid
+    if not any(key_of(grid.variants[c.variant], c.layout) in stored.layouts for c in grid.cells):
+        raise InputError(f"{experiment} shares no layout with {stored.run}; use the same [[grid]]")
+    return run_grid(setup, RunOptions(out, dashboard="off", observer=observer), run_page)
 
 
 def timed_runs(folders: Sequence[Path]) -> list[Timed]:

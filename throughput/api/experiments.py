@@ -8,10 +8,11 @@ from throughput.api.run import Run, Sweep, load_measured
 from throughput.api.workers import usable_layout
 from throughput.benchmark import runs
 from throughput.errors import InputError
+from throughput.experiment.read import parse_limits
 from throughput.experiment.setup import ExperimentSetup, RunOptions, setup_of
 from throughput.machine.environment import environment_kept
 from throughput.records.layout import Layout
-from throughput.reporting.run_report import live_page, progress_page
+from throughput.reporting.live import run_page, sweep_page
 
 
 def grid(
@@ -91,6 +92,8 @@ def tune(
     y: Any = None,
     *,
     budget: str | float = "2m",
+    max_memory: str | float | None = None,
+    max_latency: str | float | None = None,
     out: str | os.PathLike[str] | None = None,
     label: str | None = None,
     dashboard: str | None = None,
@@ -112,6 +115,10 @@ def tune(
         The target, with one value for each row of `X`.
     budget : str or float, default "2m"
         How long it may take: seconds, or a duration such as "90s".
+    max_memory : str or float, optional
+        The most memory that the workers may take together: bytes, or a size such as "32GB".
+    max_latency : str or float, optional
+        The longest that one model may take: seconds, or a duration such as "30s".
     out : str or path, optional
         The run's folder. By default it is a new one under `reports/`.
     label : str, optional
@@ -141,7 +148,8 @@ def tune(
     >>> run.best.id in run.table["id"].tolist()
     True
     """
-    setup = setup_of(experiment, X, y, blocks={}, label=label).within_budget(budget)
+    limits = parse_limits(max_memory, max_latency)
+    setup = setup_of(experiment, X, y, blocks={}, label=label).within_budget(budget, limits)
     run = measure_grid(setup, RunOptions(out, False, dashboard, scheduler))
     run._write_reports()
     return run
@@ -153,7 +161,7 @@ def measure_grid(setup: ExperimentSetup, options: RunOptions, dry_run: bool = Fa
     if dry_run:
         return Run(runs.dry_run(setup))
     if options.scheduler is None:
-        return load_measured(runs.run_grid(setup, options, live_page))
+        return load_measured(runs.run_grid(setup, options, run_page))
     return load_measured(runs.run_on_cluster(setup, options))
 
 
@@ -223,6 +231,6 @@ def sweep(
     chosen = None if layout is None else usable_layout(layout, machine)
     with environment_kept():
         options = RunOptions(out, resume, dashboard, scheduler)
-        result = Sweep(*run_sweep(setup, chosen, options, progress_page))
-    result._write_table()
+        result = Sweep(*run_sweep(setup, chosen, options, sweep_page))
+    result._write_reports()
     return result

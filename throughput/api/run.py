@@ -22,9 +22,14 @@ from throughput.records.layout import Layout
 from throughput.records.run import FORMAT, ClusterManifest, ImportedManifest, SweepManifest, now
 from throughput.reporting import terminal
 from throughput.reporting.document import Block
-from throughput.reporting.redaction import shareable
+from throughput.reporting.redaction import shareable, shareable_sweep
 from throughput.reporting.run_report import dry_run_report, full_report, run_report, title_of
-from throughput.reporting.sweep_report import candidate_rows, sweep_report, unseen_levels
+from throughput.reporting.sweep_report import (
+    candidate_rows,
+    full_sweep_report,
+    sweep_report,
+    unseen_levels,
+)
 from throughput.reporting.tables import flat_rows
 from throughput.reporting.terminal import printable
 from throughput.units import listing
@@ -208,16 +213,15 @@ class Sweep:
                 )
             return SavedModel.open(self.path, self._manifest, file)
 
-    def _write_table(self) -> None:
-        from throughput.reporting.files import write_table
-        from throughput.reporting.redaction import shareable_reason
+    def _write_reports(self) -> Path:
+        """Return the page's path."""
+        from throughput.reporting.files import write_files
 
-        workload = self._manifest.about.experiment.workload
-        candidates = tuple(
-            replace(row, reason=shareable_reason(row, workload)) for row in self._summary.candidates
-        )
-        rows = list(candidate_rows(replace(self._summary, candidates=candidates)))
-        write_table(self.path, "candidates.csv", rows)
+        experiment = self._manifest.about.experiment
+        summary = shareable_sweep(self._summary, experiment.workload)
+        document = full_sweep_report(summary, experiment, self._manifest.about.data)
+        table = ("candidates.csv", list(candidate_rows(summary)))
+        return write_files(self.path, "report", summary.name, document, table)
 
     def __repr__(self) -> str:
         return terminal.render(sweep_report(self._summary))

@@ -7,14 +7,11 @@ from typing import TYPE_CHECKING
 
 from throughput.errors import InputError, located
 from throughput.experiment.read import parse_layout
-from throughput.local import dashboard as dashboards
-from throughput.local.fork_server import Preload
-from throughput.local.supervisor import PoolPlan, Supervisor
 from throughput.machine.environment import environment_kept
 from throughput.machine.resources import this_machine
+from throughput.placement import require_room
 from throughput.records.layout import Layout
 from throughput.records.machine import Machine
-from throughput.search.backends.local import require_room
 from throughput.units import plural
 
 if TYPE_CHECKING:
@@ -52,6 +49,10 @@ def cluster(layout: Layout | str, *, dashboard: str | None = "off") -> Iterator[
     """
     import dask
 
+    from throughput.local import dashboard as dashboards
+    from throughput.local.fork_server import Preload
+    from throughput.local.supervisor import PoolPlan, Supervisor
+
     machine = this_machine()
     chosen = usable_layout(layout, machine)
     with ExitStack() as stack:
@@ -61,9 +62,7 @@ def cluster(layout: Layout | str, *, dashboard: str | None = "off") -> Iterator[
             supervisor = stack.enter_context(closing(Supervisor(machine, listener, plan)))
             client = supervisor.start_pool(chosen)
         if listener:
-            dashboards.publish(
-                supervisor.scratch, '<meta http-equiv="refresh" content="0; url=status">'
-            )
+            listener.publish('<meta http-equiv="refresh" content="0; url=/status">')
             stack.enter_context(dask.config.set({"distributed.dashboard.link": listener.link}))
         yield client
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -10,9 +10,8 @@ from msgspec.structs import replace
 from throughput.analysis.comparison import judge
 from throughput.analysis.timings import key_of, timing_of
 from throughput.analysis.trial_log import TrialLog
-from throughput.benchmark.requests import layout_request, skip_reason
+from throughput.benchmark.requests import layout_request, skip_reason, slots_for
 from throughput.benchmark.trial_loop import Step
-from throughput.placement import place
 from throughput.records.experiment import Grid
 from throughput.records.layout import Cell
 from throughput.records.machine import Machine
@@ -74,10 +73,7 @@ class ComparePolicy(Struct):
             layout_request(side.grid.measure, self.machine, side.log, cell, repeat)
             for side, cell in zip(self.sides, pair, strict=True)
         ]
-        shared: dict[str, Any] = {
-            "first_index": min(request.first_index for request in requests),
-            "slots": place(self.machine, pair[0].layout, repeat // 2),
-        }
+        first_index = min(request.first_index for request in requests)
         for number in (0, 1) if repeat % 2 == 0 else (1, 0):
             (grid, log, gpu_problem), cell = self.sides[number], pair[number]
             if log.fatal_trial(cell):
@@ -89,7 +85,9 @@ class ComparePolicy(Struct):
                 yield Step.skip(cell, why, run=number)
                 continue
             # A trial that was cut short would give a bound, and no ratio.
-            yield Step(replace(requests[number], cutoff=None, **shared), run=number)
+            slots = slots_for(grid.measure, self.machine, cell.layout, repeat // 2)
+            request = replace(requests[number], cutoff=None, first_index=first_index, slots=slots)
+            yield Step(request, run=number)
 
     def _still_due(self, pairs: Sequence[tuple[Cell, Cell]]) -> list[tuple[Cell, Cell]]:
         """Return those that are unclear, with the baselines that their boosts are paired with."""

@@ -2,16 +2,18 @@
 
 import random
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import fmean
 
 from msgspec.structs import replace
 
+from throughput.analysis.repeats import max_repeats, repeats_due, repeats_left
 from throughput.analysis.results import GOOD_EFFICIENCY, Row
-from throughput.analysis.summary import cases, repeats_due, repeats_left
+from throughput.analysis.summary import cases
 from throughput.analysis.trial_log import TrialLog
 from throughput.analysis.verdict import POOR_EFFICIENCY, needs_controls
+from throughput.benchmark.bandwidth_trials import BandwidthTrials
 from throughput.benchmark.requests import control_requests, layout_request, skip_reason
 from throughput.benchmark.trial_loop import Step
 from throughput.records.experiment import Grid
@@ -21,7 +23,7 @@ from throughput.records.trial import CONTROLS, Request, Trial
 
 # On a shared machine, a baseline says little about a trial that is further from it than this.
 PAIRING_SECONDS = 12
-CONTROL_ROUNDS = 3
+CONTROL_ROUNDS, LOADED_ROUNDS = 3, 2
 
 
 @dataclass(frozen=True)
@@ -31,31 +33,47 @@ class GridPolicy:
     log: TrialLog
     invocation: int = 0
     gpu_problem: str | None = None
+    # As they were last worked out, for the estimate of the time left.
+    _due: dict[Cell, int] = field(default_factory=dict)
+    _needing_controls: set[Cell] = field(default_factory=set)
 
     def steps(self) -> Iterator[Step]:
-        repeats, variants = self.grid.measure.repeats, range(len(self.grid.variants))
-        for repeat in range(repeats):
+        variants = range(len(self.grid.variants))
+        for repeat in range(max_repeats(self.grid.measure)):
             for variant in variants:
+                if repeat >= max(self._update_due(variant).values()):
+                    continue
                 yield from self._repeat(variant, repeat)
                 # With one variant, the next repeat's first baseline closes this one.
-                if len(variants) > 1 or repeat == repeats - 1:
+                if len(variants) > 1 or max(self._update_due(variant).values()) <= repeat + 1:
                     yield from self._close(variant, repeat)
                 # On a shared VM, other tenants use memory bandwidth too, so a loss may last only
                 # seconds. Controls therefore follow straight after a repeat that shows one.
                 if not self._resumed_past(repeat):
-                    yield from self._controls(variant, repeat + 1, repeat, fresh=True)
+                    yield from self._controls(variant, repeat + 1, fresh=repeat)
+        yield from self._what_is_owed()
         # When a leader fails late, those that had lost to it are owed the repeats they missed.
         while any(repeats_left(self.log, self.grid).values()):
-            for variant in variants:
-                for repeat in range(repeats):
-                    yield from self._repeat(variant, repeat)
-                yield from self._close(variant, repeats - 1)
-        for variant in variants:
+            yield from self._what_is_owed()
+
+    def _what_is_owed(self) -> Iterator[Step]:
+        for variant in range(len(self.grid.variants)):
+            for repeat in range(max(self._update_due(variant).values())):
+                yield from self._repeat(variant, repeat)
+            yield from self._close(variant, self._last_repeat(variant))
+            if self.log.trials:
+                yield from self._bandwidth.after_baseline(variant)
+            while self._bandwidth.is_due(variant):
+                yield Step(self._request(self.grid.baseline(variant), self._last_repeat(variant)))
+                yield from self._bandwidth.after_baseline(variant)
             for rounds in range(1, CONTROL_ROUNDS + 1):
-                yield from self._controls(variant, rounds, repeats - 1)
+                yield from self._controls(variant, rounds)
 
     def title(self, step: Step) -> str:
         return step.title(self.grid)
+
+    def has_first_table(self) -> bool:
+        return all(self.log.of(cell) for cell in self.grid.cells_of(0))
 
     def likely_layouts(self) -> list[Layout]:
         """Return the layouts to get ready for, the first one first."""
@@ -63,12 +81,17 @@ class GridPolicy:
         return [cell.layout for cell in self.grid.cells if cell not in skipped]
 
     def seconds_left(self) -> float:
-        """Estimate the rest from the trials so far. Controls can't be foreseen."""
+        """Estimate the rest from the trials so far, with the controls that are known to be due."""
         log = self.log
         spent = [trial.wall_seconds for trial in log.trials if not trial.fatal]
         usual = fmean(spent) if spent else self.grid.measure.seconds + 1
-        left = repeats_left(log, self.grid) | {skip.cell: 0 for skip in self.known_skips}
-        total = usual  # The closing baseline.
+        due = dict.fromkeys(self.grid.cells, self.grid.measure.repeats) | self._due
+        due |= {skip.cell: 0 for skip in self.known_skips}
+        left = {cell: max(0, count - len(log.repeats_done(cell))) for cell, count in due.items()}
+        total = usual + self._bandwidth.seconds_left(usual)  # The first is the closing baseline.
+        for cell in self._needing_controls:
+            done = sum(len(log.of(cell, kind)) for kind in CONTROLS)
+            total += max(0, CONTROL_ROUNDS * len(CONTROLS) - done) * usual
         for cell, repeats in left.items():
             # Dividing by repeats, not trials, allows for the baseline's extra ones.
             done = len(log.repeats_done(cell))
@@ -81,7 +104,7 @@ class GridPolicy:
         return [skip.skipped_trial() for cell in self.grid.cells if (skip := self._skip(cell))]
 
     def _repeat(self, variant: int, repeat: int) -> Iterator[Step]:
-        baseline, due = self.grid.baseline(variant), repeats_due(self.log, self.grid, variant)
+        baseline, due = self.grid.baseline(variant), self._update_due(variant)
         order = [cell for cell in due if cell != baseline]
         random.Random(f"{variant} {repeat}").shuffle(order)
         if repeat == 0:  # The other GPU layouts' memory is estimated from this one's.
@@ -95,6 +118,21 @@ class GridPolicy:
             if cell != baseline and self._baseline_is_stale(baseline):
                 yield Step(self._request(baseline, repeat))
             yield Step(self._request(cell, repeat))
+            if cell == baseline and repeat:
+                yield from self._bandwidth.after_baseline(variant)
+                due = self._update_due(variant)  # The last repeat's trials now have both baselines.
+
+    def _update_due(self, variant: int) -> dict[Cell, int]:
+        self._due.update(due := repeats_due(self.log, self.grid, variant))
+        return due
+
+    def _last_repeat(self, variant: int) -> int:
+        return max(self.log.repeats_done(self.grid.baseline(variant)), default=0)
+
+    @property
+    def _bandwidth(self) -> BandwidthTrials:
+        rounds = max(1, min(LOADED_ROUNDS, self.grid.measure.repeats - 1))
+        return BandwidthTrials(self.grid, self.machine, self.log, rounds)
 
     def _close(self, variant: int, repeat: int) -> Iterator[Step]:
         """End on a baseline, so that every trial lies between two."""
@@ -106,16 +144,20 @@ class GridPolicy:
         ):
             yield Step(self._request(baseline, repeat))
 
-    def _controls(
-        self, variant: int, rounds: int, repeat: int, fresh: bool = False
-    ) -> Iterator[Step]:
+    def _controls(self, variant: int, rounds: int, fresh: int | None = None) -> Iterator[Step]:
         """Add a round for each cell that needs controls and has had fewer than `rounds`.
 
-        With `fresh`, the cell's loss must show in this very repeat.
+        With `fresh`, the cell's loss must show in the repeat of that number.
         """
+        if self.grid.measure.models_per_run:
+            return  # A program's own pool has no worker that could be given other neighbours.
         _, found = cases(self.log, self.grid, self.machine, variant)
-        for cell, case in found.items():
-            if not needs_controls(case) or (fresh and not self._lost_in(repeat, cell, case.row)):
+        needing = {cell: case for cell, case in found.items() if needs_controls(case)}
+        self._needing_controls.difference_update(found)
+        self._needing_controls.update(needing)
+        repeat = self._last_repeat(variant)
+        for cell, case in needing.items():
+            if fresh is not None and not self._lost_in(fresh, cell, case.row):
                 continue
             begun = {t.request.repeat for kind in CONTROLS for t in self.log.of(cell, kind)}
             done = case.row.controls.rounds if case.row.controls else 0
@@ -140,7 +182,11 @@ class GridPolicy:
     def _baseline_is_stale(self, baseline: Cell) -> bool:
         if self.log.fatal_trial(baseline):
             return False
-        since = [trial.wall_seconds for trial in self._since(baseline) if trial.wall_seconds]
+        since = [
+            trial.wall_seconds
+            for trial in self._since(baseline)
+            if trial.wall_seconds and trial.cell != baseline
+        ]
         resumed = self.log.of(baseline)[-1].invocation != self.invocation
         # With long models it would be due after every trial, and take half of the run.
         return resumed or (len(since) >= 2 and sum(since) >= PAIRING_SECONDS)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Protocol, TypeVar, cast
 from msgspec.structs import replace
 
 from throughput.errors import InputError, MeasurementError
-from throughput.local.dashboard import Listener
+from throughput.local.dashboard import Dashboard
 from throughput.local.inspection import Inspection, inspect_workload
 from throughput.local.supervisor import Supervisor, TrialPlan, scratch_folder, writing_scratch
 from throughput.machine.resources import this_machine
@@ -58,7 +58,7 @@ class LocalHost(Supervisor, Host):
     name = None
 
     def __init__(
-        self, stack: ExitStack, machine: Machine, dashboard: Listener | None = None
+        self, stack: ExitStack, machine: Machine, dashboard: Dashboard | None = None
     ) -> None:
         super().__init__(machine, dashboard)
         self._machine = machine

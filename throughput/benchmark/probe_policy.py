@@ -6,12 +6,12 @@ from itertools import product
 from msgspec.structs import replace
 
 from throughput.analysis.trial_log import TrialLog
+from throughput.benchmark.bandwidth_trials import PROBE_TIMEOUT_SECONDS, process_counts
 from throughput.benchmark.requests import PROBE_SECONDS, USABLE_MEMORY_SHARE, beyond_cache_bytes
 from throughput.benchmark.trial_loop import Step
 from throughput.errors import InputError, MeasurementError, located
 from throughput.experiment.read import resolve_count
-from throughput.local.fork_server import BARE_WORKER_BYTES
-from throughput.placement import place
+from throughput.placement import BARE_WORKER_BYTES, place
 from throughput.records.layout import Cell, Layout
 from throughput.records.machine import Machine
 from throughput.records.trial import Request
@@ -19,7 +19,6 @@ from throughput.units import binary_size, plural, size
 
 MIN_BYTES = 2**16
 MAX_POINTS = 1000
-TIMEOUT_SECONDS = 600
 
 
 class ProbePolicy:
@@ -34,7 +33,7 @@ class ProbePolicy:
     ) -> None:
         with located("--processes"):
             given = {resolve_count(count, machine) for count in counts}
-        processes = sorted(given) or _usual_counts(machine)
+        processes = sorted(given) or process_counts(machine)
         sizes = sorted(set(sizes)) or _usual_sizes(machine, max(processes))
         if sizes[0] < MIN_BYTES:
             raise InputError(
@@ -63,7 +62,9 @@ class ProbePolicy:
         for count, stream_bytes in self._points:
             layout = Layout(workers=count)
             slots = place(self._machine, layout)
-            request = Request("probe", Cell(layout), 0, slots, PROBE_SECONDS, 1, TIMEOUT_SECONDS)
+            request = Request(
+                "probe", Cell(layout), 0, slots, PROBE_SECONDS, 1, PROBE_TIMEOUT_SECONDS
+            )
             yield Step(replace(request, stream_bytes=stream_bytes))
             if (last := self._log.trials[-1]).fatal:
                 raise MeasurementError(f"the probe failed: {last.reason}")
@@ -74,12 +75,6 @@ class ProbePolicy:
     def seconds_left(self) -> float:
         trials = self._log.trials
         return (len(self._points) - len(trials)) * (trials[-1].wall_seconds if trials else 1)
-
-
-def _usual_counts(machine: Machine) -> list[int]:
-    cores, cpus = machine.whole_cores, machine.whole_cpus
-    doublings = (2**power for power in range(cores.bit_length()))
-    return sorted({*doublings, cores, cpus})
 
 
 def _usual_sizes(machine: Machine, processes: int) -> list[int]:

@@ -7,10 +7,9 @@ from statistics import fmean, median
 from msgspec.structs import replace
 
 from throughput.analysis.trial_log import TrialLog
-from throughput.local.fork_server import BARE_WORKER_BYTES
-from throughput.placement import place
+from throughput.placement import BARE_WORKER_BYTES, as_one, place
 from throughput.records.experiment import Measure
-from throughput.records.layout import ONE_GPU, Cell, Slot
+from throughput.records.layout import ONE_GPU, Cell, Layout, Slot
 from throughput.records.machine import Machine
 from throughput.records.trial import COPIES, CPU_LOAD, MEMORY_LOAD, Cutoff, Request, Trial
 from throughput.units import plural, size
@@ -38,21 +37,28 @@ def layout_request(
     if uneven:
         models = max(models, min(_UNEVEN_MODELS, int(_UNEVEN_SECONDS / fmean(uneven))))
     # A GPU is often far slower on small data, and that figure is just what is being asked for.
-    if cell != baseline and not cell.layout.gpus and (trials := log.completed(baseline)[-3:]):
+    may_cut = measure.cut_short and cell != baseline and not cell.layout.gpus
+    if may_cut and (trials := log.completed(baseline)[-3:]):
         usual = max([fmean(trial.seconds_per_model for trial in trials), *uneven])
         cutoff = cutoff_at(CUTOFF_RATIO * usual, trials)
     return Request(
         kind="layout",
         cell=cell,
         repeat=repeat,
-        slots=place(machine, cell.layout, turn),
-        seconds=measure.seconds,
+        slots=slots_for(measure, machine, cell.layout, turn),
+        seconds=0 if measure.models_per_run else measure.seconds,
         models_per_worker=models,
         timeout_seconds=measure.timeout_seconds,
         usual_latency=median(latencies) if latencies else None,
         cutoff=cutoff,
         first_index=_next_index(log.of(cell)[-1]) if log.of(cell) else 0,
+        models_per_run=measure.models_per_run,
     )
+
+
+def slots_for(measure: Measure, machine: Machine, layout: Layout, turn: int) -> tuple[Slot, ...]:
+    slots = place(machine, layout, turn)
+    return (as_one(slots),) if measure.models_per_run else slots
 
 
 def _next_index(last: Trial) -> int:

@@ -20,20 +20,21 @@ from throughput.analysis.hosts import probe_of_hosts
 from throughput.analysis.results import Summary
 from throughput.analysis.summary import summarise
 from throughput.analysis.trial_log import TrialLog
+from throughput.benchmark.bandwidth_trials import PROBE_TIMEOUT_SECONDS
 from throughput.benchmark.compare_policy import ComparePolicy, Side, shared_cells
 from throughput.benchmark.grid_policy import GridPolicy
 from throughput.benchmark.hosts import ClusterHosts, Host, LocalHost, RemoteHost
-from throughput.benchmark.probe_policy import TIMEOUT_SECONDS, ProbePolicy
+from throughput.benchmark.probe_policy import ProbePolicy
 from throughput.benchmark.setup import BenchmarkSetup
 from throughput.benchmark.trial_loop import OpenRun, run_trials
 from throughput.errors import InputError, located
 from throughput.experiment.resume import require_same_work
 from throughput.experiment.setup import ExperimentSetup, RunOptions
-from throughput.local.dashboard import listening, publish
+from throughput.local.dashboard import listening
 from throughput.local.inspection import inspect_here
 from throughput.local.supervisor import TrialPlan, writing_scratch
 from throughput.machine.resources import this_machine
-from throughput.observer import Observer
+from throughput.observer import Observer, Status
 from throughput.records.experiment import XgboostSpec
 from throughput.records.layout import Layout
 from throughput.records.run import FORMAT, ClusterManifest, ClusterWarning, Manifest, Transfer, now
@@ -44,9 +45,7 @@ from throughput.store import write_run
 from throughput.units import plural
 from throughput.workloads.loader import WorkloadLoader
 
-# From the run so far, the trial now running, the seconds spent and those left, to HTML.
-DrawPage = Callable[[Summary, str, float, float], str]
-
+DrawRun = Callable[[Summary, Status], str]
 # The share of a run's time that its live page may take. Only thousands of layouts reach it.
 _MAX_DRAWING_SHARE = 0.05
 
@@ -62,7 +61,7 @@ def dry_run(setup: ExperimentSetup) -> Summary:
     return summarise(manifest, policy.known_skips, run=None)
 
 
-def run_grid(setup: ExperimentSetup, options: RunOptions, draw_page: DrawPage) -> Path:
+def run_grid(setup: ExperimentSetup, options: RunOptions, draw_page: DrawRun) -> Path:
     """Measure what the run still lacks, and return its folder. With a budget, this is `tune`."""
     observer = options.observer
     with ExitStack() as stack:
@@ -76,18 +75,25 @@ def run_grid(setup: ExperimentSetup, options: RunOptions, draw_page: DrawPage) -
         benchmark.inspect(host)
         policy, run = benchmark.prepare(host, writer)
         observer.began(writer.folder)
-        drawing_seconds = 0.0
+        manifest, drawing_seconds, has_table = benchmark.manifests[host], 0.0, False
+
+        def summary() -> Summary:
+            return summarise(manifest, run.log.trials, str(writer.folder))
 
         def announce(title: str, seconds_left: float) -> None:
             """Draw the live page now, between two trials, and never during one."""
-            nonlocal drawing_seconds
-            observer.progress(title, seconds_left)
+            nonlocal drawing_seconds, has_table
+            if not has_table and (has_table := policy.has_first_table()):
+                observer.provisional(summary())
             spent, start = sum(trial.wall_seconds for trial in run.log.trials), monotonic()
+            share = spent / (spent + seconds_left)
+            observer.progress(title, seconds_left, share)
             if listener and drawing_seconds <= 1 + _MAX_DRAWING_SHARE * spent:
-                summary = summarise(benchmark.manifests[host], run.log.trials, str(writer.folder))
-                publish(host.scratch, draw_page(summary, title, spent, seconds_left))
+                listener.show(Status("running", f"Measuring {title}", share, seconds_left))
                 drawing_seconds += monotonic() - start
 
+        if listener:
+            listener.draw = lambda status: draw_page(summary(), status)
         run_trials(policy, [run], announce)
         return writer.folder
 
@@ -127,7 +133,7 @@ def probe_host(
     machine, log = host.machine(), TrialLog()
     policy = ProbePolicy(machine, log, sizes, counts)
     # The report names the BLAS and OpenMP builds that the usual workload would load.
-    usual = host.inspect(WorkloadLoader(XgboostSpec(), Path.cwd()), [], None, TIMEOUT_SECONDS)
+    usual = host.inspect(WorkloadLoader(XgboostSpec(), Path.cwd()), [], None, PROBE_TIMEOUT_SECONDS)
     host.prepare(TrialPlan(None, (Layout(),)))
     run_trials(policy, [OpenRun(host, log)], observer.progress)
     return summarise_probe(machine, usual.environment, log.trials, policy.notes)

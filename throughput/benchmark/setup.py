@@ -17,6 +17,7 @@ from throughput.experiment.setup import ExperimentSetup
 from throughput.local.inspection import Inspection
 from throughput.local.supervisor import TrialPlan, writing_scratch
 from throughput.machine.environment import environment_kept
+from throughput.records.experiment import Grid
 from throughput.records.run import Manifest
 from throughput.records.trial import Trial
 from throughput.store import RunWriter
@@ -70,16 +71,20 @@ class BenchmarkSetup:
     def prepare(self, host: Host, writer: RunWriter) -> tuple[GridPolicy | TunePolicy, OpenRun]:
         """Get a host ready to add to a run, which may be a resumed one."""
         manifest, inspection = self.manifests[host], self.inspections[host]
-        grid, log = manifest.experiment.grid, TrialLog(_earlier_trials(writer, manifest))
-        invocation = log.trials[-1].invocation + 1 if log.trials else 0
+        grid, trials = _grid_and_trials(writer, manifest)
+        log, invocation = TrialLog(trials, grid.measure.baseline), 0
+        if trials:
+            invocation = trials[-1].invocation + 1
+            log.forget_failures()
+        problem = inspection.gpu_problem
         policy: GridPolicy | TunePolicy
         if manifest.budget_seconds:
             end = self._started + manifest.budget_seconds - _REPORTING_SECONDS
             policy = TunePolicy(
-                grid, manifest.machine, log, lambda: end - monotonic(), inspection.gpu_problem
+                grid, manifest.machine, log, lambda: end - monotonic(), problem, manifest.limits
             )
         else:
-            policy = GridPolicy(grid, manifest.machine, log, invocation, inspection.gpu_problem)
+            policy = GridPolicy(grid, manifest.machine, log, invocation, problem)
         work = TrialPlan(
             replace(self._setup.loader, data=self._data_file),
             tuple(policy.likely_layouts()),
@@ -93,9 +98,10 @@ class BenchmarkSetup:
         return policy, OpenRun(host, log, writer.append, invocation)
 
 
-def _earlier_trials(writer: RunWriter, manifest: Manifest) -> list[Trial]:
+def _grid_and_trials(writer: RunWriter, manifest: Manifest) -> tuple[Grid, list[Trial]]:
+    """Return the grid and the trials so far. A resumed run keeps the grid that it began with."""
     if not (stored := writer.resume(Manifest)):
-        return []
+        return manifest.experiment.grid, []
     with located(writer.folder):
         require_same(stored[0], manifest)
-    return stored[1]
+    return stored[0].experiment.grid, stored[1]

@@ -8,7 +8,8 @@ from msgspec.structs import replace
 from throughput.analysis.trial_log import TrialLog
 from throughput.records.experiment import Grid
 from throughput.records.layout import Cell
-from throughput.records.trial import CONTROLS, Executor, Kind, Request, Trial
+from throughput.records.trial import CONTROLS, MEMORY_LOAD, Executor, Kind, Request, Trial
+from throughput.units import plural
 
 
 class Step(NamedTuple):
@@ -27,7 +28,10 @@ class Step(NamedTuple):
 
     def title(self, grid: Grid) -> str:
         title, kind = grid.title(self.request.cell), self.request.kind
-        return title if kind == "layout" else f"{title}: {CONTROLS.get(kind, kind)}"
+        if kind == "probe":
+            return f"memory bandwidth with {plural(len(self.request.slots), 'process')}"
+        words = CONTROLS | {"loaded": CONTROLS[MEMORY_LOAD], "spare": "the bandwidth left over"}
+        return title if kind == "layout" else f"{title}: {words.get(kind, kind)}"
 
     def skipped_trial(self) -> Trial:
         return Trial(self.request, "skipped", self.skip_reason)

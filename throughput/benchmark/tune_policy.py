@@ -9,11 +9,20 @@ from msgspec.structs import replace
 
 from throughput.analysis.ranking import race_times
 from throughput.analysis.trial_log import TrialLog
-from throughput.benchmark.requests import cutoff_at, layout_request, skip_reason, workers_that_fit
+from throughput.benchmark.bandwidth_trials import BandwidthTrials
+from throughput.benchmark.requests import (
+    CUTOFF_RATIO,
+    USABLE_MEMORY_SHARE,
+    cutoff_at,
+    layout_request,
+    skip_reason,
+    workers_that_fit,
+)
 from throughput.benchmark.trial_loop import Step
-from throughput.records.experiment import Grid
+from throughput.records.experiment import Grid, Limits
 from throughput.records.layout import ONE_GPU, Cell, Layout
 from throughput.records.machine import Machine
+from throughput.records.trial import Cutoff, Request
 from throughput.stats import MIN_REPEATS_FOR_INTERVAL
 
 RACE_SECONDS = 0.3
@@ -22,6 +31,8 @@ MARGIN = 1.3
 MAX_RACES, MAX_FINALISTS = 6, 3
 # Exploring stops at 60% of the budget. Racing stops at 55%, so a long exploration leaves it none.
 EXPLORING_SHARE, RACING_SHARE = 0.6, 0.55
+# Racing stops sooner by up to this share, to leave time for oversubscription and bandwidth.
+CAUSES_SHARE = 0.3
 
 
 class TunePolicy(Struct, frozen=True):
@@ -30,21 +41,26 @@ class TunePolicy(Struct, frozen=True):
     log: TrialLog
     time_left: Callable[[], float]
     gpu_problem: str | None = None
+    limits: Limits = Limits()
 
     def steps(self) -> Iterator[Step]:
         budget = self.time_left()
         yield from self._explore(reserve=(1 - EXPLORING_SHARE) * budget)
-        yield from self._race(reserve=(1 - RACING_SHARE) * budget)
+        for_causes = min(self._seconds_for_causes(), CAUSES_SHARE * budget)
+        yield from self._race(reserve=(1 - RACING_SHARE) * budget + for_causes)
         raced = None
         # A finalist that fails leaves the race, and the next fastest then takes its place.
-        while raced != race_times(self.log):
-            raced = race_times(self.log)
+        while raced != race_times(self.log, self.limits):
+            raced = race_times(self.log, self.limits)
             yield from self._finals()
             if any(self.log.counted(cell) for cell in raced if cell != self._baseline):
                 return
 
     def title(self, step: Step) -> str:
         return step.title(self.grid)
+
+    def has_first_table(self) -> bool:
+        return any(t.request.kind == "layout" and t.request.repeat for t in self.log.trials)
 
     def likely_layouts(self) -> list[Layout]:
         """Return the layouts to get ready for, the first one first."""
@@ -66,7 +82,7 @@ class TunePolicy(Struct, frozen=True):
             for line in list(lines):
                 if not self.log.of(cell := line[position], "race"):
                     # An answer needs one layout besides the baseline, whatever it costs.
-                    answered = len(race_times(self.log)) > 1
+                    answered = len(race_times(self.log, Limits())) > 1
                     if answered and self.time_left() - self._cost(cell) < reserve:
                         return
                     yield self._race_trial(cell)
@@ -77,7 +93,11 @@ class TunePolicy(Struct, frozen=True):
         """Return the ways to move away from a full machine, the likeliest winner of each first."""
         machine = self.machine
         cores, cpus = machine.whole_cores, max(1, math.ceil(machine.usable_cpus))
-        max_workers = min(cpus, workers_that_fit(self._baseline, machine, self.log))
+        room = min(
+            machine.available_bytes, (self.limits.memory_bytes or math.inf) / USABLE_MEMORY_SHARE
+        )
+        limited = replace(machine, available_bytes=int(room))
+        max_workers = min(cpus, workers_that_fit(self._baseline, limited, self.log))
         top = min(max_workers, cores)
         fewer = [round(top / 1.5**step) for step in range(12)]
         lines = [[Layout(workers) for workers in fewer if workers > 1], [Layout(max_workers)]]
@@ -100,7 +120,7 @@ class TunePolicy(Struct, frozen=True):
         return [list(dict.fromkeys(line)) for line in lines if line]
 
     def _is_past_its_peak(self, line: list[Cell], position: int) -> bool:
-        times = race_times(self.log)
+        times = race_times(self.log, self.limits)
         layout, following = line[position].layout, line[position + 1].layout
         if line[position] not in times:  # Fewer workers may yet fit, or work; more on a GPU won't.
             return bool(layout.gpus)
@@ -125,7 +145,7 @@ class TunePolicy(Struct, frozen=True):
             yield self._race_trial(cell)
 
     def _contenders(self) -> list[Cell]:
-        times = race_times(self.log)
+        times = race_times(self.log, self.limits)
         leader = min(times.values(), default=0)
         return [
             cell
@@ -138,7 +158,7 @@ class TunePolicy(Struct, frozen=True):
         """Take as many finalists as can have three repeats each, beside the baseline."""
         baseline = self._baseline
         finalists = [cell for cell in self._contenders() if cell != baseline][:MAX_FINALISTS]
-        references = [baseline] if baseline in race_times(self.log) else []
+        references = [baseline] if baseline in race_times(self.log, Limits()) else []
         while (
             finalists[1:]
             and MIN_REPEATS_FOR_INTERVAL * self._cost(*references, *finalists) > self.time_left()
@@ -152,20 +172,61 @@ class TunePolicy(Struct, frozen=True):
             order = [cell for cell in order if not self.log.fatal_trial(cell)]
             if repeat and self._cost(*order) > self.time_left():
                 break
+            # The repeats that give an interval come before the causes.
+            is_last = repeat + 1 >= min(MIN_REPEATS_FOR_INTERVAL, self.grid.measure.repeats)
+            spare_seconds = self.time_left() - self._cost(*order)
             for cell in order:
-                yield Step(layout_request(self.grid.measure, self.machine, self.log, cell, repeat))
+                yield Step(self._request(cell, repeat))
+                if cell == baseline and is_last and spare_seconds > self._bandwidth_seconds():
+                    yield from self._bandwidth.after_baseline(0)
+            if is_last:
+                yield from self._oversubscribe(finalists[0] if finalists else baseline)
         if finalists and self.log.seconds(baseline) and self._cost(baseline) < self.time_left():
             last = max(self.log.seconds(baseline))
-            yield Step(layout_request(self.grid.measure, self.machine, self.log, baseline, last))
+            yield Step(self._request(baseline, last))
+
+    def _oversubscribe(self, leader: Cell) -> Iterator[Step]:
+        """Let each of the leader's workers take every CPU, as most libraries do by default."""
+        cpus, timed = len(self.machine.cpus), self.log.completed(leader)
+        cell = Cell(Layout(max(2, leader.layout.workers), cpus))
+        baselines = self.log.completed(self._baseline)
+        if not timed or not baselines or leader.layout.gpus or cpus == 1:
+            return
+        if self.log.of(cell) or self.time_left() < self._oversubscribed_seconds():
+            return
+        if not skip_reason(cell, self._baseline, self.machine, self.log, None):
+            seconds = CUTOFF_RATIO * timed[-1].seconds_per_model
+            request = self._request(cell, 0)
+            yield Step(replace(request, cutoff=Cutoff(seconds, seconds)))
+
+    @property
+    def _bandwidth(self) -> BandwidthTrials:
+        return BandwidthTrials(self.grid, self.machine, self.log, rounds=1)
+
+    def _bandwidth_seconds(self) -> float:
+        return self._bandwidth.seconds_left(self._cost(self._baseline))
+
+    def _oversubscribed_seconds(self) -> float:
+        """It is cut short after a few of the baseline's latencies, and not before three seconds."""
+        return max(3.5, CUTOFF_RATIO * self._cost(self._baseline) / 2)
+
+    def _seconds_for_causes(self) -> float:
+        return self._bandwidth_seconds() + self._oversubscribed_seconds()
+
+    def _request(self, cell: Cell, repeat: int) -> Request:
+        return layout_request(self.grid.measure, self.machine, self.log, cell, repeat)
 
     def _race_trial(self, cell: Cell) -> Step:
         repeat = len(self.log.of(cell, "race"))
         if reason := skip_reason(cell, self._baseline, self.machine, self.log, self.gpu_problem):
             return Step.skip(cell, reason, "race")
-        request = layout_request(self.grid.measure, self.machine, self.log, cell, repeat)
+        request = self._request(cell, repeat)
         cutoff = None
-        if not cell.layout.gpus and (baselines := self.log.completed(self._baseline, "race")):
-            cutoff = cutoff_at(2 * min(race_times(self.log).values(), default=math.inf), baselines)
+        may_cut = self.grid.measure.cut_short and not cell.layout.gpus
+        if may_cut and (baselines := self.log.completed(self._baseline, "race")):
+            cutoff = cutoff_at(
+                2 * min(race_times(self.log, self.limits).values(), default=math.inf), baselines
+            )
         # Any first model is as fast as this "usual" one, so the warm-up is a single block.
         usual = request.timeout_seconds
         return Step(

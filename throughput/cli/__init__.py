@@ -17,7 +17,7 @@ from throughput.version import __version__
 
 _COMMANDS = (
     *(experiments.init, experiments.grid, experiments.tune, experiments.probe),
-    *(experiments.sweep, experiments.predict),
+    *(experiments.sweep, experiments.predict, experiments.run),
     *(reading.report, reading.plan, reading.import_table, reading.compare, reading.history),
 )
 

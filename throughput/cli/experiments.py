@@ -1,4 +1,4 @@
-"""The commands that measure or train: `init`, `grid`, `tune`, `probe`, `sweep` and `predict`."""
+"""The commands that measure or train: from `init`, `grid` and `tune` to `sweep` and `run`."""
 
 import atexit
 import gc
@@ -15,6 +15,7 @@ from throughput.cli.options import (
     PATH,
     json_option,
     label_option,
+    limit_options,
     reading,
     reading_options,
     resume_option,
@@ -64,20 +65,46 @@ def init(data: Path | None, out: Path, **options: Any) -> None:
 @click.option(
     "--dry-run", is_flag=True, help="Check everything and list the layouts; don't measure."
 )
+@click.option(
+    "--layout",
+    "layouts",
+    metavar="ID",
+    multiple=True,
+    help="Measure this, not [[grid]]. Repeatable.",
+)
+@click.option("--repeats", metavar="N", type=int, help="In place of repeats in [measure].")
 @label_option
 @run_options
-def grid(experiment: str, dry_run: bool, label: str | None, **options: Any) -> int:
+def grid(
+    experiment: str,
+    dry_run: bool,
+    layouts: tuple[str, ...],
+    repeats: int | None,
+    label: str | None,
+    **options: Any,
+) -> int:
     """Measure every layout of an experiment, and name the best.
 
     EXPERIMENT is a TOML file, by default the experiment.toml that `init` writes.
     """
+    from throughput.experiment.read import parse_layout
     from throughput.experiment.setup import setup_of
 
-    return _measure(setup_of(experiment, label=label), dry_run, ["grid", experiment], **options)
+    command, measure = ["grid", experiment], None
+    if repeats is not None:
+        command, measure = [*command, "--repeats", str(repeats)], {"repeats": repeats}
+    setup = setup_of(experiment, measure=measure, label=label)
+    if layouts:
+        command += (word for id in layouts for word in ("--layout", id))
+        with located("--layout"):
+            chosen = list(map(parse_layout, layouts))
+        setup = setup.at_layouts(chosen)
+    return _measure(setup, dry_run, command, **options)
 
 
 @click.command()
 @click.option("--budget", metavar="2m", default="2m", help="How long it may take.  [default: 2m]")
+@limit_options
 @label_option
 @run_options
 def tune(experiment: str, budget: str, label: str | None, **options: Any) -> int:
@@ -86,9 +113,11 @@ def tune(experiment: str, budget: str, label: str | None, **options: Any) -> int
     Plausible layouts race, and the finalists are measured afresh. The experiment's [[grid]] is
     not used.
     """
+    from throughput.experiment.read import parse_limits
     from throughput.experiment.setup import setup_of
 
-    setup = setup_of(experiment, blocks={}, label=label).within_budget(budget)
+    limits = parse_limits(options.pop("max_memory"), options.pop("max_latency"))
+    setup = setup_of(experiment, blocks={}, label=label).within_budget(budget, limits)
     return _measure(setup, False, [], **options)
 
 
@@ -150,7 +179,7 @@ def sweep(
     from throughput.api.workers import best_for_here, usable_layout
     from throughput.cli.progress import showing_progress
     from throughput.experiment.setup import setup_of
-    from throughput.reporting.run_report import progress_page
+    from throughput.reporting.live import sweep_page
     from throughput.search.sweep import run_sweep
     from throughput.search.sweep_plan import require_same_work_as
 
@@ -167,7 +196,7 @@ def sweep(
     chosen = usable_layout(layout, None if scheduler else setup.machine) if layout else None
     command = ["sweep", experiment, *(["--layout", layout] if layout else [])]
     with showing_progress(as_json, command, **options) as shown:
-        result = Sweep(*run_sweep(setup, chosen, shown, progress_page))
+        result = Sweep(*run_sweep(setup, chosen, shown, sweep_page))
     show_sweep(result, as_json)
     return FAILED if any(row.status == "failed" for row in result._summary.candidates) else DONE
 
@@ -197,3 +226,39 @@ def predict(run: Path, data: Path, out: Path | None, as_json: bool, **options: A
         tell(f"Warning: {unseen_levels(result.unseen)}")
     if out:
         tell(f"Wrote {plural(result.rows, 'prediction')} to {out}.")
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.option("--layout", metavar="ID", help="The layout to run at, such as 8x2.")
+@click.option("--from", "source", metavar="RUN", help="Run at this run's best layout.")
+@click.option(
+    "--models",
+    metavar="N",
+    type=click.IntRange(1, 10**9),
+    help="How many times to run it.  [default: once for each worker]",
+)
+@click.argument("argv", metavar="-- PROGRAM [ARGUMENT]...", nargs=-1, required=True)
+def run(layout: str | None, source: str | None, models: int | None, argv: tuple[str, ...]) -> int:
+    """Run your own program, unchanged, in a layout.
+
+    Each copy gets its worker's CPUs, thread variables and GPU. Its arguments may hold {index},
+    {threads} and {device}. With {workers} it starts its own pool, and gets the whole layout.
+    """
+    if bool(layout) == bool(source):
+        raise click.UsageError("Give either --layout or --from.")
+    from throughput.api.workers import best_for_here, usable_layout
+    from throughput.local.copies import run_copies
+    from throughput.machine.resources import this_machine
+    from throughput.units import duration, figure, plural
+
+    machine = this_machine()
+    if source:
+        from throughput.api.run import load_measured
+
+        with located("--from"):
+            layout = best_for_here(load_measured(source), machine).id
+    chosen = usable_layout(layout or "", machine)
+    runs, failures, seconds = run_copies(argv, machine, chosen, models, tell)
+    outcome = f"{failures:,} failed" if failures else f"{figure(seconds / runs)} s each"
+    tell(f"{plural(runs, 'run')} at {chosen} took {duration(seconds)}: {outcome}.")
+    return FAILED if failures else DONE

@@ -57,6 +57,12 @@ _READING_OPTIONS = (
 )
 
 
+_LIMIT_OPTIONS = (
+    click.option("--max-memory", metavar="32GB", help="The most that all workers may take."),
+    click.option("--max-latency", metavar="30s", help="The longest that one model may take."),
+)
+
+
 def _adding(options: Sequence[Callable[[Any], Any]], command: _Command) -> _Command:
     for option in reversed(options):
         command = option(command)
@@ -65,6 +71,7 @@ def _adding(options: Sequence[Callable[[Any], Any]], command: _Command) -> _Comm
 
 # What `grid`, `tune` and `sweep` all take.
 run_options = partial(_adding, _RUN_OPTIONS)
+limit_options = partial(_adding, _LIMIT_OPTIONS)
 # An option for each key of `[data]` that says how to read a file.
 reading_options = partial(_adding, _READING_OPTIONS)
 

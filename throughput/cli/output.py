@@ -35,7 +35,8 @@ def show_run(run: "Run", as_json: bool) -> None:
 def status_of(run: "Run") -> int:
     states = [row.status for kind in run._kinds for row in kind.layouts]
     states += [host.status for host in run._figures.hosts]
-    return FAILED if {"failed", "timeout"} & set(states) else DONE
+    is_beyond_limits = str(run._figures.limits) and not run._figures.best
+    return FAILED if {"failed", "timeout"} & set(states) or is_beyond_limits else DONE
 
 
 def tell(*lines: str) -> None:
@@ -49,4 +50,4 @@ def show_sweep(result: "Sweep", as_json: bool) -> None:
     from throughput.reporting.sweep_report import sweep_report
 
     show(result._summary, sweep_report(result._summary), as_json)
-    result._write_table()
+    tell(f"Report: {result._write_reports()}")

@@ -10,18 +10,18 @@ from typing import Any
 
 import click
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from throughput.cli.output import tell
 from throughput.errors import MeasurementError
 from throughput.experiment.setup import RunOptions
 from throughput.observer import Observer
-from throughput.reporting.terminal import printable
+from throughput.reporting.terminal import printable, render
 from throughput.units import duration
 
 
 class _Terminal(Observer):
-    """The bar is drawn only when there is news, since a thread for it would slow the trials.
+    """A progress bar, whose clock is redrawn only once a second so as not to slow the trials.
 
     It goes to stderr. Where that is not a terminal, each report gets a line.
     """
@@ -37,16 +37,25 @@ class _Terminal(Observer):
     def began(self, folder: Path) -> None:
         self.folder = folder
 
-    def progress(self, title: str, seconds_left: float) -> None:
+    def progress(self, title: str, seconds_left: float | None, share: float | None = None) -> None:
         self._start = self._start or monotonic()
-        spent = monotonic() - self._start
-        share = spent / (spent + seconds_left)
-        text = f"{share:4.0%}  about {duration(seconds_left)} left  {printable(title)}"
+        if share is None:
+            spent = monotonic() - self._start
+            share = spent / (spent + seconds_left) if seconds_left else 0
+        left = f"about {duration(seconds_left)} left  " if seconds_left else ""
+        text = f"{share:4.0%}  {left}{printable(title)}"
         if self._bar.console.is_interactive:
             self._bar.start()
             self._bar.update(self._task, completed=share, description=text, refresh=True)
         else:
             tell(text)
+
+    def provisional(self, summary: Any) -> None:
+        from throughput.reporting.run_report import provisional_report
+
+        if self._bar.console.is_interactive:
+            self._bar.stop()
+        tell(render(provisional_report(summary)))
 
     def warn(self, text: str) -> None:
         tell(f"Warning: {text}")
@@ -63,10 +72,11 @@ def showing_progress(
     # Dask would log a traceback for a lost connection, which is then reported in a sentence.
     for name in ("distributed.batched", "distributed.client", "tornado.application"):
         logging.getLogger(name).addFilter(lambda record: False)
-    columns = BarColumn(bar_width=24), TextColumn("{task.description}", markup=False)
+    text = TextColumn("{task.description}", markup=False)
+    columns = TimeElapsedColumn(), BarColumn(bar_width=20), text
     console = Console(stderr=True)
     bar = Progress(
-        *columns, console=console, auto_refresh=False, transient=True, redirect_stdout=False
+        *columns, console=console, refresh_per_second=1, transient=True, redirect_stdout=False
     )
     observer = _Terminal(bar, as_json)
     try:

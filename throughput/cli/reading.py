@@ -5,9 +5,16 @@ from typing import Any
 
 import click
 
-from throughput.cli.options import PATH, json_option, label_option, reading, reading_options
+from throughput.cli.options import (
+    PATH,
+    json_option,
+    label_option,
+    limit_options,
+    reading,
+    reading_options,
+)
 from throughput.cli.output import DONE, FAILED, SLOWER, UNPROVEN, show, show_run, show_sweep, tell
-from throughput.errors import InputError
+from throughput.errors import InputError, located
 
 
 @click.command()
@@ -32,10 +39,17 @@ def report(run: str, as_json: bool) -> None:
     "--price",
     metavar="RUN=PER_HOUR",
     multiple=True,
-    help="The price of one such machine. Repeatable; with one run, the number alone will do.",
+    help="The price of one such machine for an hour. Repeatable; a number alone is for all.",
 )
 @click.option("--layout", metavar="ID", help="Use this layout, measured or between two that were.")
-@click.option("--variant", metavar="rows=10000", help="Which variant, if the runs have several.")
+@click.option("--variant", metavar="rows=10000", help="Which variant; or rows between two sizes.")
+@limit_options
+@click.option(
+    "--what-if",
+    metavar="cores=64,price=3.06",
+    multiple=True,
+    help="Give the best case of a machine that was not measured; gpus=N works too. Repeatable.",
+)
 @click.option("--out", metavar="DIR", type=PATH, help="Write the capacity report.")
 @json_option
 def plan(runs: tuple[str, ...], price: tuple[str, ...], as_json: bool, **options: Any) -> None:
@@ -49,9 +63,9 @@ def plan(runs: tuple[str, ...], price: tuple[str, ...], as_json: bool, **options
     for text in price:
         name, _, amount = text.rpartition("=")
         try:
-            prices[name or (runs[0] if len(runs) == 1 else "")] = float(amount)
+            prices[name] = float(amount)
         except ValueError:
-            raise InputError(f'--price: "{text}" is not like {runs[0]}=1.20') from None
+            raise InputError(f'--price: "{text}" is not like 1.20 or {runs[0]}=1.20') from None
     planned = capacity.plan(runs, price=prices, **options)
     show(planned._result, planned._document(), as_json)
     if options["out"]:
@@ -107,31 +121,39 @@ def import_table(
     "--out",
     metavar="DIR",
     type=PATH,
-    help="Where two experiments' runs go, as a and b.  [default: new ones under reports/]",
+    help="Where report.html goes, and the experiments' runs as a and b.",
 )
 @json_option
 def compare(a: Path, b: Path, fail_if_slower: str | None, out: Path | None, as_json: bool) -> int:
     """Say what changed in speed from A to B, and in the environment.
 
-    A and B are two runs, or two experiment files. Files are measured first, in turn, which shows
-    far smaller changes than two separate runs can.
+    Each is a run or an experiment file, which is measured first. Two files are measured in turn,
+    which shows far smaller changes than two separate runs can.
     """
     from throughput.analysis.comparison import USUAL_THRESHOLD, unproven
     from throughput.api import changes
     from throughput.cli.progress import showing_progress
-    from throughput.reporting.changes_report import comparison_report
-    from throughput.units import listing
+    from throughput.reporting.changes_report import comparison_report, comparison_rows
+    from throughput.units import listing, parse_percent
 
     is_gate = fail_if_slower is not None
-    threshold = changes.parse_threshold(fail_if_slower or "") if is_gate else USUAL_THRESHOLD
+    with located("--fail-if-slower"):
+        threshold = parse_percent(fail_if_slower or "") if is_gate else USUAL_THRESHOLD
     with showing_progress(as_json) as shown:
         result = changes.compare(a, b, threshold, out, shown.observer)
     show(result, comparison_report(result), as_json)
+    if out:
+        from throughput.reporting.files import write_files
+        from throughput.reporting.redaction import shareable_comparison
+
+        document = comparison_report(shareable_comparison(result), full=True)
+        table = ("comparison.csv", comparison_rows(result))
+        tell(f"Report: {write_files(out, 'report', 'Comparison', document, table)}")
     if is_gate and any(row.verdict == "slower" for row in result.layouts):
         return SLOWER
     # A gate must not pass for want of anything to look at.
     failed = any({row.a, row.b} & {"failed", "timeout"} for row in result.unmatched)
-    measured = not a.is_dir()
+    measured = not (a.is_dir() and b.is_dir())
     if (is_gate or measured) and (failed or not result.layouts):
         return FAILED
     if is_gate and (doubtful := unproven(result)):

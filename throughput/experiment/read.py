@@ -14,13 +14,15 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from throughput.errors import InputError, located
 from throughput.experiment.schema import Block, MeasureSection, validate
-from throughput.records.experiment import Experiment, Measure
+from throughput.records.experiment import CommandSpec, Experiment, Limits, Measure
 from throughput.records.layout import ONE_GPU, Cell, Layout, Variant
 from throughput.records.machine import Machine
-from throughput.units import parse_seconds
+from throughput.units import parse_bytes, parse_percent, parse_seconds
+from throughput.workloads.placeholders import models_per_run
 
 MAX_FILE_BYTES = 2**20
 MAX_TRIAL_SECONDS = 86_400
@@ -103,6 +105,8 @@ def resolve(document: dict[str, Any], default_name: str, machine: Machine) -> Ex
     file = validate(document)
     measure = _resolve_measure(file.measure)
     variants, cells = expand(file.grid, measure.baseline, machine)
+    if isinstance(file.workload, CommandSpec):
+        measure = replace(measure, models_per_run=models_per_run(file.workload, variants))
     return Experiment(
         file.name or default_name, file.workload, file.data, measure, variants, cells, file.sweep
     )
@@ -117,7 +121,18 @@ def _resolve_measure(section: MeasureSection) -> Measure:
             raise InputError('the most for one model is "7d"; measure on fewer rows or rounds')
     with located("measure.baseline"):
         baseline = parse_layout(section.baseline)
-    return Measure(section.repeats, seconds, section.models_per_worker, timeout_seconds, baseline)
+    with located("measure.precision"):
+        precision = parse_percent(section.precision)
+    return Measure(
+        section.repeats,
+        seconds,
+        section.models_per_worker,
+        timeout_seconds,
+        baseline,
+        precision,
+        section.cut_short,
+        section.bandwidth,
+    )
 
 
 def resolve_count(count: int | str, machine: Machine, least: int = 1) -> int:
@@ -236,3 +251,18 @@ def _check_size(layouts: int, where: str) -> None:
             f"{where}: at least {min(layouts, 10**12):,} layouts, and the limit is "
             f"{MAX_LAYOUTS:,}; shorten the lists or split the experiment"
         )
+
+
+def block_of(layout: Layout, variant: Variant) -> dict[str, Any]:
+    """Return the `[[grid]]` block that stands for one layout of one variant."""
+    shape = {"workers": layout.workers, "threads": layout.threads, "gpus": layout.gpus}
+    params = {name: [value] for name, value in variant.params.items()}
+    rows = {"rows": variant.rows} if variant.rows else {}
+    return shape | rows | {"pin": layout.pin, "env": dict(layout.env), "params": params}
+
+
+def parse_limits(max_memory: str | float | None, max_latency: str | float | None) -> Limits:
+    with located("--max-memory"):
+        memory_bytes = None if max_memory is None else parse_bytes(max_memory)
+    with located("--max-latency"):
+        return Limits(memory_bytes, None if max_latency is None else parse_seconds(max_latency))

@@ -3,6 +3,7 @@
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from throughput.errors import InputError
 from throughput.machine.environment import HARNESS_PACKAGES, OVERRULED_VARIABLES
@@ -84,7 +85,8 @@ def _conditions(manifest: Manifest) -> dict[str, dict[str, Any]]:
         },
         "experiment": {
             "[data]": experiment.data,
-            "[measure]": experiment.measure,
+            # These two decide only which trials are made, and a run keeps those that it began with.
+            "[measure]": replace(experiment.measure, precision=0, bandwidth=False),
             "[[grid]]": (experiment.variants, experiment.cells),
             "the budget": manifest.budget_seconds,
         },

@@ -39,6 +39,9 @@ class MeasureSection(Section, frozen=True):
     models_per_worker: Annotated[int, Meta(ge=1, le=1_000_000)] = 2
     timeout: float | str = "30m"
     baseline: str = "1x1"
+    precision: str | float = "5%"
+    cut_short: bool = True
+    bandwidth: bool = True
 
 
 class ExperimentFile(Section, frozen=True):

@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from throughput.errors import InputError, describe, located
-from throughput.experiment.read import read_file, read_mapping, resolve
+from throughput.experiment.read import block_of, read_file, read_mapping, resolve
 from throughput.machine.environment import environment_kept
 from throughput.machine.resources import room_for_one_process, this_machine
 from throughput.observer import Logging, Observer
@@ -18,6 +18,7 @@ from throughput.records.experiment import (
     DataSpec,
     Experiment,
     FunctionSpec,
+    Limits,
     SklearnSpec,
     XgboostSpec,
 )
@@ -66,17 +67,26 @@ class ExperimentSetup(Struct, frozen=True):
     arrays: tuple[Any, Any] | None = None
     budget_seconds: float | None = None
     label: str | None = None
+    file: str | None = None
+    limits: Limits = Limits()
 
     @property
     def loader(self) -> WorkloadLoader:
         return WorkloadLoader(self.experiment.workload, self.folder, self.pickled)
 
-    def within_budget(self, budget: str | float) -> "ExperimentSetup":
+    def within_budget(self, budget: str | float, limits: Limits) -> "ExperimentSetup":
         """Return the set-up for `tune`."""
         with located("--budget"):
             seconds = parse_seconds(budget)
         experiment = racing_experiment(self.experiment, self.machine)
-        return replace(self, experiment=experiment, budget_seconds=seconds)
+        return replace(self, experiment=experiment, budget_seconds=seconds, limits=limits)
+
+    def at_layouts(self, layouts: Sequence[Layout]) -> "ExperimentSetup":
+        """Return the set-up that measures these layouts for each of the experiment's variants."""
+        blocks = [
+            block_of(layout, variant) for variant in self.experiment.variants for layout in layouts
+        ]
+        return replace(self, document=self.document | {"grid": blocks}).on(self.machine)
 
     def manifest(
         self, data: DataSummary | None, environment: Environment, fingerprint: str | None
@@ -92,6 +102,8 @@ class ExperimentSetup(Struct, frozen=True):
             data=data,
             workload_fingerprint=fingerprint or code_fingerprint(self.loader),
             budget_seconds=self.budget_seconds,
+            experiment_file=self.file and self.file.encode(errors="backslashreplace").decode(),
+            limits=self.limits,
         )
 
     def on(self, machine: Machine) -> "ExperimentSetup":
@@ -99,13 +111,15 @@ class ExperimentSetup(Struct, frozen=True):
         with located(self.source):
             experiment = resolve(self.document, self.experiment.name, machine)
         moved = replace(self, experiment=experiment, machine=machine)
-        return moved.within_budget(self.budget_seconds) if self.budget_seconds else moved
+        budget = self.budget_seconds
+        return moved.within_budget(budget, self.limits) if budget else moved
 
     def jobs(self) -> list[Job]:
         """Return a job for each distinct set of parameters, threads and device."""
         experiment = self.experiment
         kinds = {(c.variant, c.layout.threads, bool(c.layout.gpus)): None for c in experiment.cells}
-        params = [experiment.workload.params | variant.params for variant in experiment.variants]
+        pool = {"workers": 1} if experiment.measure.models_per_run else {}
+        params = [pool | experiment.workload.params | own.params for own in experiment.variants]
         return [
             Job(0, threads, "cuda" if gpu else "cpu", params[variant])
             for variant, threads, gpu in kinds
@@ -229,9 +243,9 @@ def setup_of(
                 document |= read_mapping({section: {**document.get(section, {}), **keys}})
         machine = this_machine()
         resolved = resolve(document, name, machine)
-    arrays = None if X is None else (X, y)
+    arrays, file = None if X is None else (X, y), source if is_file else None
     return ExperimentSetup(
-        resolved, machine, source, folder, document, pickled, arrays, label=label
+        resolved, machine, source, folder, document, pickled, arrays, label=label, file=file
     )
 
 

@@ -1,27 +1,68 @@
-"""Claims the dashboard's port, so that its link can be shown before the scheduler is up."""
+"""The caller's side of the dashboard: its port, and the live page that the supervisor serves."""
 
 import re
 import secrets
+import select
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from time import time
 
 from throughput.errors import InputError
+from throughput.observer import LAST_VIEW, LIVE_PAGE, Status
 from throughput.store import replacing
 
 LOOPBACK = "127.0.0.1"
 USUAL_PORT = 8787
-# The caller keeps this file of the scratch folder up to date, and the supervisor serves it.
-LIVE_PAGE = "live.html"
+# A page that is open asks for news every second.
+_WATCHED_SECONDS = 5
 
 
-class Listener(NamedTuple):
-    """The dashboard's socket. Only requests that carry the token are answered."""
+class Dashboard:
+    """The dashboard's socket. Only requests that carry the token are answered.
 
-    server: socket.socket
-    token: str
+    The caller binds it, so that the link can be shown before the scheduler is up, and so that it
+    can serve the last page itself when the supervisor has gone. `draw` makes the live page.
+    """
+
+    def __init__(self, server: socket.socket, token: str) -> None:
+        self.server, self.token = server, token
+        self.draw: Callable[[Status], str] | None = None
+        self._scratch: Path | None = None
+        self._page, self._viewed_at = "", 0.0
+
+    def show(self, status: Status) -> None:
+        if self.draw:
+            self.publish(self.draw(status))
+
+    def publish(self, page: str) -> None:
+        """Replace the page in one step, so that the supervisor never serves half of it."""
+        self._page = page
+        if self._scratch:
+            with replacing(self._scratch / LIVE_PAGE) as file:
+                file.write(page.encode())
+
+    @contextmanager
+    def served_from(self, scratch: Path) -> Iterator[None]:
+        """Keep the page in a supervisor's scratch folder, for as long as that is there."""
+        self._scratch = scratch
+        try:
+            if self._page:
+                self.publish(self._page)
+            yield
+        finally:
+            self._scratch = None
+            with suppress(OSError):
+                self._viewed_at = (scratch / LAST_VIEW).stat().st_mtime
+
+    def end(self, status: Status) -> None:
+        """Give a page that is open the outcome. If none is, this takes no time."""
+        is_waiting = bool(select.select([self.server], [], [], 0)[0])
+        if self.draw and (is_waiting or time() - self._viewed_at < _WATCHED_SECONDS):
+            from throughput.local.live_route import serve_last_page
+
+            serve_last_page(self.server, self.token, self.draw(status))
 
     @property
     def link(self) -> str:
@@ -33,13 +74,21 @@ class Listener(NamedTuple):
 
 
 @contextmanager
-def listening(address: str | None) -> Iterator[Listener | None]:
+def listening(address: str | None) -> Iterator[Dashboard | None]:
     """Listen on "HOST:PORT". With no host it is loopback, and "off" listens nowhere."""
     if is_off(address):
         yield None
         return
     with _bind(address) as server:
-        yield Listener(server, secrets.token_hex(16))
+        dashboard = Dashboard(server, secrets.token_hex(16))
+        try:
+            yield dashboard
+        except BaseException as error:
+            dashboard.end(
+                Status("interrupted" if isinstance(error, KeyboardInterrupt) else "failed")
+            )
+            raise
+        dashboard.end(Status("finished"))
 
 
 def _bind(address: str | None) -> socket.socket:
@@ -62,9 +111,3 @@ def _bind(address: str | None) -> socket.socket:
 
 def is_off(address: str | None) -> bool:
     return address is not None and address.strip().lower() == "off"
-
-
-def publish(scratch: Path, page: str) -> None:
-    """Replace the page in one step, so that the supervisor never serves half of it."""
-    with replacing(scratch / LIVE_PAGE) as file:
-        file.write(page.encode())

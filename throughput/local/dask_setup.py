@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from throughput.local.dashboard import LOOPBACK, Listener
+from throughput.local.dashboard import LOOPBACK, Dashboard
 
 if TYPE_CHECKING:
     from distributed import LocalCluster, Security
@@ -62,14 +62,14 @@ def configure_dask(further: dict[str, Any] | None = None) -> None:
 
 
 def start_scheduler(
-    scratch: Path, dashboard: Listener | None, settings: dict[str, Any], is_timed: bool
+    scratch: Path, dashboard: Dashboard | None, settings: dict[str, Any], is_timed: bool
 ) -> "LocalCluster":
     """Start the supervisor's private Dask scheduler.
 
     Where trials are timed, Dask's charts are loaded now, so that no trial includes that.
     """
     import dask
-    from distributed import LocalCluster
+    from distributed import LocalCluster, SchedulerPlugin
 
     from throughput.local.live_route import PagesOnDemand, TokenCheck
 
@@ -88,9 +88,17 @@ def start_scheduler(
     assert cluster.scheduler and cluster.loop
     server = cluster.scheduler.http_server
     cluster.loop.add_callback(server.stop)  # Dask has opened a port of its own.
+
+    class NoWorkerPages(SchedulerPlugin):
+        """Dask's pages would link to each worker's own dashboard, and these have none."""
+
+        def add_worker(self, scheduler: Any, worker: str) -> None:
+            scheduler.workers[worker].services.clear()
+
     if dashboard:  # The caller bound this one, so that it could print the link at once.
         pages = server.request_callback if is_timed else PagesOnDemand(cluster.scheduler)
         server.request_callback = TokenCheck(pages, dashboard.token)
+        cluster.scheduler.add_plugin(NoWorkerPages())
         dashboard.server.setblocking(False)
         cluster.loop.add_callback(server.add_sockets, [dashboard.server])
     return cluster

@@ -26,14 +26,12 @@ from throughput.local import worker
 from throughput.local.children import Child, exit_failure, follow_parent, kill_descendants, serve
 from throughput.local.dask_setup import configure_dask
 from throughput.local.worker import WorkerConfig
-from throughput.machine.environment import BINDING_VARIABLES, thread_variables
-from throughput.records.layout import Layout, Slot
+from throughput.machine.environment import BINDING_VARIABLES, layout_variables
+from throughput.records.layout import Layout
 from throughput.system import SYSTEM
 from throughput.workloads.base import Workload
 from throughput.workloads.loader import WorkloadLoader
 
-# What a forked worker holds before it trains, and so the estimate until one has been measured.
-BARE_WORKER_BYTES = 20_000_000
 MAX_FORK_SERVERS = 8
 
 # The variables that set a fork server apart, or None for the one that starts fresh processes.
@@ -62,7 +60,7 @@ class ForkServers:
         distinct = list({_key(layout): layout for layout in layouts}.values())[:MAX_FORK_SERVERS]
         for layout in distinct:
             may_fork = _key(layout) is not None
-            env = _variables(layout) if may_fork else os.environ
+            env = layout_variables(layout) if may_fork else os.environ
             server = Child(__name__, env, self._scratch / "fork-servers.log")
             server.send((self._preload, may_fork))
             self._starting[_key(layout)] = server
@@ -102,24 +100,18 @@ class ForkServers:
 
 def start_workers(server: Child, config: WorkerConfig, numbers: Iterable[int]) -> list[int]:
     """Have a fork server start the workers with these numbers, and return their process ids."""
-    envs = {number: _variables(config.layout, config.slots[number]) for number in numbers}
+    envs = {number: layout_variables(config.layout, config.slots[number]) for number in numbers}
     pids: list[int] = server.call("start_workers", config, envs)
     return pids
 
 
 class DeadWorker(NamedTuple):
-    """`failure` finishes the sentence "The worker ..."."""
+    """`failure` finishes the sentence "The worker ...". It `was_killed` if a signal ended it."""
 
     number: int
     pid: int
     failure: Failure
-
-
-def _variables(layout: Layout, slot: Slot | None = None) -> dict[str, str]:
-    """Return a worker's whole environment."""
-    threads = thread_variables(layout.threads)
-    gpu = {"CUDA_VISIBLE_DEVICES": slot.gpu} if slot and slot.gpu else {}
-    return dict(os.environ) | threads | dict(layout.env) | gpu
+    was_killed: bool
 
 
 def _key(layout: Layout) -> _Key:
@@ -160,10 +152,17 @@ class _ForkServer:
                 config, number = self._workers.pop(pid)
                 self._fresh.pop(pid, None)
                 failure = exit_failure(status, config.log(number))
-                dead.append(DeadWorker(number, pid, failure))
+                dead.append(DeadWorker(number, pid, failure, was_killed=status < 0))
         if dead:
             kill_descendants(spared=self._workers)
         return dead
+
+    def was_any_stopped(self) -> bool:
+        """Whether a worker has been stopped, as by SIGSTOP, since the last call."""
+        with suppress(ChildProcessError):
+            events = os.WSTOPPED | os.WCONTINUED | os.WNOHANG
+            return any(os.waitid(os.P_PID, pid, events) for pid in self._workers)
+        return False
 
     def stop_workers(self) -> None:
         kill_descendants()

@@ -3,22 +3,30 @@
 Dask imports this module for its `routes`.
 """
 
+import asyncio
 import secrets
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import dask
 from distributed.http.utils import RequestHandler
+from tornado.httpserver import HTTPServer
 from tornado.httputil import HTTPMessageDelegate, HTTPServerRequest
 from tornado.routing import Router
 from tornado.web import Application, ErrorHandler
 
-from throughput.local.dashboard import LIVE_PAGE
+from throughput.observer import LAST_VIEW, LIVE_PAGE
 
+# This is shown until the caller has drawn a page of its own.
 _STARTING = (
     '<!doctype html><meta http-equiv="refresh" content="1"><link rel="icon" href="data:,">'
+    '<meta name="color-scheme" content="light dark">'
     '<title>throughput</title><p style="font-family: system-ui">Starting the workers…'
 )
+_ROUTE = r"/throughput/?"
+_LAST_PAGE_SECONDS = 3
 
 
 class TokenCheck(Router):
@@ -50,7 +58,7 @@ class PagesOnDemand(Router):
         self, request: HTTPServerRequest, **options: Any
     ) -> HTTPMessageDelegate | None:
         pages: Application = self._scheduler.http_application
-        if not self._has_charts and request.path != "/throughput":
+        if not self._has_charts and not request.path.startswith("/throughput"):
             from distributed.dashboard.scheduler import connect
 
             connect(pages, self._scheduler.http_server, self._scheduler)
@@ -65,11 +73,40 @@ def _cookie_name(request: HTTPServerRequest) -> str:
 
 class _Page(RequestHandler):
     def get(self) -> None:
+        import dask
+
         page = Path(dask.config.get("temporary-directory"), LIVE_PAGE)
+        page.with_name(LAST_VIEW).touch()
         if token := self.get_query_argument("token", None):
             self.set_cookie(_cookie_name(self.request), token, httponly=True, samesite="Strict")
         self.set_header("Cache-Control", "no-store")
         self.write(page.read_bytes() if page.exists() else _STARTING)
 
 
-routes: list[tuple[Any, ...]] = [(r"/throughput/?", _Page, {})]
+routes: list[tuple[Any, ...]] = [(_ROUTE, _Page, {})]
+
+
+def serve_last_page(server: socket.socket, token: str, page: str) -> None:
+    """Serve a page from the caller until it has been fetched, for a few seconds at most."""
+
+    async def serve() -> None:
+        fetched = asyncio.Event()
+
+        class LastPage(RequestHandler):
+            async def get(self) -> None:
+                self.set_header("Cache-Control", "no-store")
+                await self.finish(page)
+                fetched.set()
+
+        pages = Application([(_ROUTE, LastPage)], log_function=lambda handler: None)
+        http = HTTPServer(TokenCheck(pages, token))
+        server.setblocking(False)
+        http.add_socket(server.dup())
+        with suppress(TimeoutError):
+            await asyncio.wait_for(fetched.wait(), _LAST_PAGE_SECONDS)
+        await asyncio.sleep(0.1)  # For any other request that was waiting.
+        http.stop()
+        await http.close_all_connections()
+
+    with ThreadPoolExecutor(1) as thread:  # A notebook's own thread already has a loop.
+        thread.submit(asyncio.run, serve()).result()

@@ -5,6 +5,7 @@ A supervisor either runs timed trials, or keeps a pool of workers alive for a cl
 
 import os
 import pickle
+import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
@@ -13,16 +14,20 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from throughput.errors import Failure, MeasurementError, ProcessError
 from throughput.local.children import Child
-from throughput.local.dashboard import Listener
+from throughput.local.dashboard import Dashboard
 from throughput.local.fork_server import Preload
 from throughput.machine.environment import thread_variables, worker_variables
 from throughput.records.layout import Layout, Variant
 from throughput.records.machine import Machine
 from throughput.records.trial import Request, Trial
+from throughput.units import size
 from throughput.workloads.loader import WorkloadLoader
 
 if TYPE_CHECKING:
     from distributed import Client
+
+# Keys and logs need this much, and a process that can't write its log can't say why it ended.
+MIN_SCRATCH_BYTES = 1_000_000
 
 
 class TrialPlan(NamedTuple):
@@ -54,7 +59,7 @@ class Supervisor:
     """
 
     def __init__(
-        self, machine: Machine, dashboard: Listener | None = None, pool: PoolPlan | None = None
+        self, machine: Machine, dashboard: Dashboard | None = None, pool: PoolPlan | None = None
     ) -> None:
         fds = [dashboard.server.fileno()] if dashboard else []
         with ExitStack() as stack, writing_scratch():
@@ -64,6 +69,8 @@ class Supervisor:
                 closing(Child(module, helper_variables(), log, fds))
             )
             self._process.send((machine, self.scratch, dashboard and (*fds, dashboard.token), pool))
+            if dashboard:  # This must end first, since the process removes the folder as it ends.
+                stack.enter_context(dashboard.served_from(self.scratch))
             self._stack = stack.pop_all()
         self._is_default_client = bool(pool and pool.for_user_tasks)
 
@@ -112,6 +119,10 @@ def scratch_folder() -> Iterator[Path]:
     with writing_scratch():
         folder = TemporaryDirectory(prefix="throughput-", ignore_cleanup_errors=True)
     with folder as name:
+        if (free_bytes := shutil.disk_usage(name).free) < MIN_SCRATCH_BYTES:
+            raise MeasurementError(
+                f"{Path(name).parent} has only {size(free_bytes)} free; point TMPDIR at another"
+            )
         yield Path(name)
 
 

@@ -16,11 +16,11 @@ from msgspec.structs import replace
 
 from throughput.errors import Failure, MeasurementError, ProcessError
 from throughput.local.children import exit_handlers, serve
-from throughput.local.dashboard import Listener
+from throughput.local.dashboard import Dashboard
 from throughput.local.dask_setup import start_scheduler
 from throughput.local.fork_server import ForkServers, Preload, start_workers
 from throughput.local.supervisor import PoolPlan, TrialPlan
-from throughput.local.trial import PauseDetector, RunningTrial
+from throughput.local.trial import PauseDetector, RunningTrial, WorkerKilled, WorkerPaused
 from throughput.local.trial_worker import TrialConfig
 from throughput.local.worker import WorkerConfig
 from throughput.machine.gpus import gpu_meters
@@ -32,7 +32,7 @@ from throughput.system import SYSTEM
 
 # A pause spoils a trial if it is longer than these seconds, and than this share of the trial.
 _PAUSE_SECONDS, _PAUSE_SHARE = 0.5, 0.02
-_MAX_ATTEMPTS = 5
+_MAX_PAUSES = 5
 _POOL_START_SECONDS = 600
 # Other people's code expects Dask's usual retries and balancing.
 _FOR_USER_TASKS = {"scheduler.allowed-failures": 3, "scheduler.work-stealing": True}
@@ -48,7 +48,7 @@ def main(connection: Connection) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
     dashboard = None
     if socket_and_token:
-        dashboard = Listener(socket.socket(fileno=socket_and_token[0]), socket_and_token[1])
+        dashboard = Dashboard(socket.socket(fileno=socket_and_token[0]), socket_and_token[1])
     supervisor = _Supervisor(connection, machine, scratch, dashboard, pool)
     serve(connection, supervisor, when_idle=supervisor.replace_dead_workers if pool else None)
 
@@ -61,7 +61,7 @@ class _Supervisor:
         caller: Connection,
         machine: Machine,
         scratch: Path,
-        dashboard: Listener | None,
+        dashboard: Dashboard | None,
         pool: PoolPlan | None,
     ) -> None:
         self._caller, self._machine, self._scratch = caller, machine, scratch
@@ -89,14 +89,31 @@ class _Supervisor:
         return self._fork_servers.import_seconds
 
     def run(self, request: Request) -> Trial:
-        """Run a trial, and run it again if the machine was paused meanwhile."""
-        for pauses in range(_MAX_ATTEMPTS):
+        """Run a trial. Run it again if it was paused, and once more if a process was killed."""
+        pauses = kills = 0
+        while pauses < _MAX_PAUSES:
             self._pauses.restart()
-            trial = self._attempt(request)
-            limit = max(_PAUSE_SECONDS, _PAUSE_SHARE * trial.wall_seconds)
-            if self._pauses.longest_seconds < limit:
-                return replace(trial, pauses=pauses)
-        raise OSError(f"the machine was paused in each of {_MAX_ATTEMPTS} attempts")
+            start, killed = monotonic(), None
+            try:
+                trial = self._attempt(request)
+            except WorkerPaused:
+                pauses += 1
+                continue
+            except ProcessError as error:
+                killed = error.failure
+                if not isinstance(error, WorkerKilled):
+                    killed = killed.after("the workers' parent process")
+                trial = Trial(
+                    request, "failed", killed.reason, timestamp=time(), cause=killed.cause
+                )
+            seconds = monotonic() - start
+            if self._pauses.longest_seconds >= max(_PAUSE_SECONDS, _PAUSE_SHARE * seconds):
+                pauses += 1
+            elif killed and not kills:
+                kills += 1
+            else:
+                return replace(trial, wall_seconds=seconds, pauses=pauses, kills=kills)
+        raise OSError(f"the machine was paused in each of {_MAX_PAUSES} attempts")
 
     def start_pool(self, layout: Layout) -> tuple[str, bytes]:
         """Return the scheduler's address and keys, once all of the workers have joined it."""
@@ -141,15 +158,18 @@ class _Supervisor:
             loader = self._work.loader
             variant = self._work.variants[request.cell.variant] if loader else Variant()
             params = (loader.spec.params if loader else {}) | variant.params
+            if request.models_per_run:
+                params["workers"] = layout.workers
             trial = TrialConfig(request, loader, params, variant.rows, folder / "counters")
         address = self._cluster.scheduler_address
         return WorkerConfig(layout, slots, address, self._keys, folder, trial)
 
     def _attempt(self, request: Request) -> Trial:
-        start, layout = monotonic(), request.cell.layout
+        layout = request.cell.layout
         config = self._worker_config(layout, request.slots, request)
+        cards = (uuid for slot in request.slots if slot.gpu for uuid in slot.gpu.split(","))
         try:
-            with gpu_meters(slot.gpu for slot in request.slots) as meters:
+            with gpu_meters(cards) as meters:
                 trial = RunningTrial(
                     config,
                     self._machine,
@@ -159,13 +179,10 @@ class _Supervisor:
                     meters,
                     self._check_caller,
                 ).run()
-        except ProcessError as error:
-            reason, cause = error.failure.after("the workers' parent process")
-            trial = Trial(request, "failed", reason, timestamp=time(), cause=cause)
         finally:
             self._fork_servers.stop_workers(layout)
             shutil.rmtree(config.folder, ignore_errors=True)
-        return replace(trial, threads=self._threads(trial), wall_seconds=monotonic() - start)
+        return replace(trial, threads=self._threads(trial))
 
     def _threads(self, trial: Trial) -> int | None:
         """Turn the threads seen working into the threads that a model had.
@@ -175,6 +192,8 @@ class _Supervisor:
         asked = trial.cell.layout.threads
         if trial.fatal:
             return None
+        if trial.request.models_per_run:  # A pool's threads can't be told apart by model.
+            return asked
         window = trial.telemetry
         if window and window.worker_cpu_seconds and trial.request.kind in ("layout", "race"):
             busy_cpus = max(window.worker_cpu_seconds) / window.seconds

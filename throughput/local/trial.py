@@ -11,7 +11,7 @@ from uuid import uuid4
 
 from msgspec.structs import replace
 
-from throughput.errors import Failure
+from throughput.errors import Failure, ProcessError
 from throughput.local.children import Child
 from throughput.local.fork_server import start_workers
 from throughput.local.telemetry import TelemetrySampler
@@ -34,6 +34,14 @@ _ONE_OFF_SECONDS = 15
 _MODELS_WHEN_QUEUED = 8
 _CHECK_SECONDS = 0.3
 _BEAT_SECONDS = 0.1
+
+
+class WorkerPaused(Exception):
+    """A worker was stopped by a signal, so its trial timed that."""
+
+
+class WorkerKilled(ProcessError):
+    """A signal ended a worker. That may be no fault of the layout's."""
 
 
 class _Stopped(Exception):
@@ -149,6 +157,8 @@ class RunningTrial:
         while not all(future.done() for future in self._futures):
             self._supervise(None, start, None)
             sleep(0.01)
+        self._next_check = 0
+        self._check_processes()
         return telemetry, middle, self._results()
 
     def _submit(self, stage: str, window: tuple[float, int] | None) -> None:
@@ -189,7 +199,10 @@ class RunningTrial:
         self._next_check = monotonic() + _CHECK_SECONDS
         self._check_caller()
         for dead in self._fork_server.call("dead_workers"):
-            raise _Stopped("failed", dead.failure.after("a worker"))
+            failure = dead.failure.after("a worker")
+            raise WorkerKilled(failure) if dead.was_killed else _Stopped("failed", failure)
+        if self._fork_server.call("was_any_stopped"):
+            raise WorkerPaused
 
     def _supervise(
         self, sampler: TelemetrySampler | None, start: float, limit: float | None
@@ -200,7 +213,8 @@ class RunningTrial:
         # A task that failed is done with its model still in flight.
         if any(busy_since[n] and self._futures[n].done() for n in self._numbers):
             self._results()
-        now, timeout = monotonic(), self._request.timeout_seconds
+        models_each = self._request.models_per_run or 1
+        now, timeout = monotonic(), self._request.timeout_seconds * models_each
         oldest = now - min(filter(None, busy_since), default=now)
         if oldest > timeout:
             raise _Stopped("timeout", f"a model ran past the timeout of {duration(timeout)}")
@@ -210,7 +224,7 @@ class RunningTrial:
         elapsed = now - start
         if limit and elapsed > max(3, 2 * self._request.seconds):
             # Even if every model in flight ended now, the rate would be no more than this.
-            max_models = sum(self._counters.finished) + len(self._numbers)
+            max_models = (sum(self._counters.finished) + len(self._numbers)) * models_each
             hanging = oldest > elapsed / 2 and timeout - oldest <= _WORTH_WAITING_SECONDS
             if elapsed / max_models > limit and not hanging:
                 raise _Stopped("cut")
@@ -221,7 +235,11 @@ class RunningTrial:
         if idle and not any(self._counters.finished):
             reason = f"it seems to hang: no model ended in {duration(telemetry.seconds)}, CPUs idle"
             return replace(trial, status="timeout", reason=reason)
-        return replace(trial, timestamp=time() - telemetry.seconds / 2, telemetry=telemetry)
+        trial = replace(trial, timestamp=time() - telemetry.seconds / 2, telemetry=telemetry)
+        if not all(rates := self._counters.rates.tolist()):
+            return trial
+        estimate = max(1 / sum(rates), trial.seconds_per_model)
+        return replace(trial, estimated_seconds_per_model=estimate)
 
 
 class PauseDetector:

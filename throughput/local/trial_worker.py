@@ -6,6 +6,7 @@ import os
 import resource
 import traceback
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import repeat
 from pathlib import Path
 from time import monotonic, perf_counter, sleep
@@ -13,15 +14,17 @@ from typing import Any, NamedTuple
 
 import locket
 from msgspec import Struct
+from msgspec.structs import replace
 
 from throughput.errors import Failure
 from throughput.records.trial import CPU_LOAD, Model, Request, WarmUp, WorkerRecord
 from throughput.system import SYSTEM
 from throughput.workloads import loads
-from throughput.workloads.base import Fit, Job, Outcome, Workload
+from throughput.workloads.base import Fit, Job, Outcome, Workload, report_progress
 from throughput.workloads.loader import WorkloadLoader
 
 _NEXT_INDEX, _CLOSED, _RELEASED, _HEADER_LENGTH = range(4)
+_COLUMNS = 4
 
 MAX_MODELS_KEPT = 1000
 # A worker whose models are shorter than this goes on until the supervisor has read its counters.
@@ -50,15 +53,15 @@ class SharedCounters:
         with path.open("r+b") as file:
             self._numbers = memoryview(mmap.mmap(file.fileno(), 0)).cast("d")
         self._lock = locket.lock_file(str(path.with_suffix(".lock")))
-        # For each worker: its models so far, when the one in flight began or else 0, and whether
-        # it has finished as many models as the window needs of it.
-        self.finished, self.busy_since, self._has_enough = (
-            self._numbers[_HEADER_LENGTH + column :: 3] for column in range(3)
+        # For each worker: its models so far, when the one in flight began or else 0, whether it has
+        # finished as many models as the window needs of it, and its models a second so far.
+        self.finished, self.busy_since, self._has_enough, self.rates = (
+            self._numbers[_HEADER_LENGTH + column :: _COLUMNS] for column in range(_COLUMNS)
         )
 
     @classmethod
     def create(cls, path: Path, workers: int) -> "SharedCounters":
-        path.write_bytes(bytes(8 * (_HEADER_LENGTH + 3 * workers)))
+        path.write_bytes(bytes(8 * (_HEADER_LENGTH + _COLUMNS * workers)))
         return cls(path)
 
     def reset(self, first_index: int) -> None:
@@ -157,17 +160,25 @@ def warm_up(run_model: Callable[[], float], request: Request, setup_seconds: flo
         previous = latency
 
 
+class _WindowOver(BaseException):
+    """Ends a model that is still in flight when the trial has all that it needs."""
+
+
 class TrialWorker:
     """One worker's state in a trial, kept between its two tasks."""
 
     def __init__(self, config: TrialConfig, number: int, workload: Workload | None) -> None:
         self._config, self._request, self._number = config, config.request, number
         self._workload, self._counters = workload, SharedCounters(config.counters)
+        self._is_pool = bool(self._request.models_per_run) and self._request.runs_model(number)
 
     def warm_up(self) -> WarmUp:
         counters, number = self._counters, self._number
         counters.busy_since[number] = start = monotonic()
-        self._fit = self._prepare()
+        self._fit, self._models_run, self._seconds_run = self._prepare(), 0, 0.0
+        if self._is_pool:  # Each run starts afresh, so there is nothing to warm up.
+            counters.busy_since[number], self._warm_up = 0.0, WarmUp(0, 0, 0, 0, None)
+            return self._warm_up
 
         def run_model() -> float:
             seconds, _ = self._run(int(counters.finished[number]))
@@ -183,22 +194,31 @@ class TrialWorker:
         is_model = request.runs_model(self._number)
         indices = self._indices() if is_model else repeat(0)
         max_kept = MAX_MODELS_KEPT // len(request.slots) + 10 if is_model else 0
+        if self._is_pool or not is_model:
+            min_models = 1
+        self._models_run, self._seconds_run = 0, 0.0
         sleep(max(0, start - monotonic()))
+
         before, begun = _usage(), monotonic()
         finished, last_finish, seconds = 0, begun, 0.0
-        while not counters.closed:
-            index, model_start = next(indices), monotonic()
-            seconds, outcome = self._run(index)
-            # A model that ends after the close ran partly beside idle workers, so it is left out.
-            if counters.count(self._number, min_models if is_model else 1, start + request.seconds):
-                finished, last_finish = finished + 1, monotonic()
-                if len(models) < max_kept:
-                    offset = model_start - start
-                    models.append(Model(index, offset, seconds, outcome.score, outcome.phases))
+        with suppress(_WindowOver):
+            while not counters.closed and not (self._is_pool and finished):
+                index, model_start = next(indices), monotonic()
+                seconds, outcome = self._run(index)
+                # A model that ends after the close ran partly beside idle workers. It is left out.
+                if counters.count(self._number, min_models, start + request.seconds):
+                    finished, last_finish = finished + 1, monotonic()
+                    if len(models) < max_kept:
+                        offset = model_start - start
+                        models.append(Model(index, offset, seconds, outcome.score, outcome.phases))
         usage = {name: count - before[name] for name, count in _usage().items()}
-        while not counters.released and (seconds < _SHORT_MODEL_SECONDS or not is_model):
-            self._run(next(indices))
-
+        if self._is_pool:  # The run stands for its models, each of which had one of its workers.
+            finished = request.models_per_run
+            models = [replace(models[0], seconds=seconds * request.cell.layout.workers / finished)]
+        elif seconds < _SHORT_MODEL_SECONDS or not is_model:
+            with suppress(_WindowOver):
+                while not counters.released:
+                    self._run(next(indices))
         record = WorkerRecord(
             cpus=SYSTEM.affinity(),
             gpu=os.environ.get("CUDA_VISIBLE_DEVICES") or None,
@@ -227,18 +247,35 @@ class TrialWorker:
         return self._workload.prepare(job, data)
 
     def _indices(self) -> Iterator[int]:
-        latency = self._warm_up.seconds / self._warm_up.models
-        count = max(1, int(_SECONDS_BETWEEN_LOCKS / latency))
+        warm_up = self._warm_up
+        rate = warm_up.models / warm_up.seconds if warm_up.models else 0
+        count = max(1, int(_SECONDS_BETWEEN_LOCKS * rate))
         while True:
             yield from self._counters.take_indices(count)
 
     def _run(self, index: int) -> tuple[float, Outcome]:
         self._counters.busy_since[self._number] = monotonic()
-        start = perf_counter()
+        report_progress.set(self._note_progress)
+        self._model_start = perf_counter()
         outcome = self._fit(index)
-        seconds = perf_counter() - start
+        seconds = perf_counter() - self._model_start
         self._counters.busy_since[self._number] = 0.0
+        self._models_run, self._seconds_run = self._models_run + 1, self._seconds_run + seconds
+        self._counters.rates[self._number] = self._models_run / self._seconds_run
         return seconds, outcome
+
+    def _note_progress(self, share: float) -> None:
+        """Count the model in flight for the part of its time that has passed."""
+        if self._counters.released:
+            self._counters.busy_since[self._number] = 0.0
+            raise _WindowOver
+        now = perf_counter()
+        if not share:
+            self._training_start = now
+            return
+        age, training = now - self._model_start, now - self._training_start
+        part = age / (age - training + training / share)
+        self._counters.rates[self._number] = (self._models_run + part) / (self._seconds_run + age)
 
 
 def run_stage(window: tuple[float, int] | None) -> WarmUp | Window | ModelError:

@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
 
+from throughput.records.layout import Layout, Slot
 from throughput.records.machine import Environment, ThreadPool
 from throughput.version import __version__
 
@@ -105,3 +106,10 @@ def environment_kept() -> Iterator[None]:
 
 def thread_variables(threads: int) -> dict[str, str]:
     return dict.fromkeys(THREAD_COUNT_VARIABLES, str(threads))
+
+
+def layout_variables(layout: Layout, slot: Slot | None = None) -> dict[str, str]:
+    """Return a worker's whole environment."""
+    threads = thread_variables(layout.threads)
+    gpu = {"CUDA_VISIBLE_DEVICES": slot.gpu} if slot and slot.gpu else {}
+    return worker_variables(os.environ) | threads | dict(layout.env) | gpu

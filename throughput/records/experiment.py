@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 from msgspec import Meta, Struct
 
 from throughput.records.layout import Cell, Layout, Variant
+from throughput.units import duration, size
 
 Task = Literal["binary", "multiclass", "regression"]
 Positive = Annotated[int, Meta(ge=1)]
@@ -63,6 +64,7 @@ class CommandSpec(Section, frozen=True, tag_field="kind", tag="command"):
     argv: Annotated[tuple[str | int | float, ...], Meta(min_length=1)]
     seconds_pattern: str | None = None
     params: dict[str, Any] = {}
+    models_per_run: Positive | None = None
 
 
 # The workloads that a sweep cross-validates.
@@ -91,13 +93,38 @@ class SweepSection(Section, frozen=True):
 
 
 class Measure(Struct, frozen=True):
-    """The `[measure]` table, with its durations and its baseline read."""
+    """The `[measure]` table, with its durations and its baseline read.
+
+    The defaults are how runs of format 1 were measured.
+    """
 
     repeats: int
     seconds: float
     models_per_worker: int
     timeout_seconds: float
     baseline: Layout
+    precision: float = 0
+    cut_short: bool = True
+    bandwidth: bool = False
+    # Set for a command that starts its own pool: the models that one run of it trains.
+    models_per_run: int = 0
+
+
+class Limits(Struct, frozen=True):
+    """What a layout may take at most: the memory of all its workers, and the time of one model."""
+
+    memory_bytes: int | None = None
+    latency_seconds: float | None = None
+
+    def allow(self, memory_bytes: float | None, latency_seconds: float | None) -> bool:
+        """A figure that is unknown is not known to be within its limit."""
+        pairs = (memory_bytes, self.memory_bytes), (latency_seconds, self.latency_seconds)
+        return all(not limit or (value is not None and value <= limit) for value, limit in pairs)
+
+    def __str__(self) -> str:
+        memory = self.memory_bytes and f"{size(self.memory_bytes)} of memory"
+        latency = self.latency_seconds and f"{duration(self.latency_seconds)} for one model"
+        return " and ".join(text for text in (memory, latency) if text)
 
 
 class Grid(NamedTuple):

@@ -135,7 +135,7 @@ class Cell(Struct, frozen=True):
 
 
 class Slot(Struct, frozen=True):
-    """Where one worker runs: its CPU ids, and the UUID of its GPU."""
+    """Where one worker runs: its CPU ids, and its GPU as CUDA_VISIBLE_DEVICES names it."""
 
     cpus: tuple[int, ...]
     gpu: str | None = None

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from throughput.records.experiment import Experiment, Task
+from throughput.records.experiment import Experiment, Limits, Task
 from throughput.records.layout import Layout, Variant
 from throughput.records.machine import Environment, Machine
 
@@ -80,6 +80,9 @@ class Manifest(Struct, frozen=True, tag_field="kind", tag="measured"):
     transfer: Transfer | None = None
     # Shared by the two runs that `compare` interleaved, whose repeats are therefore pairs.
     pairing: str | None = None
+    # The experiment's file as it was named, for the commands that a report suggests.
+    experiment_file: str | None = None
+    limits: Limits = Limits()
 
 
 def now() -> str:

@@ -12,9 +12,12 @@ from throughput.records.layout import Cell, Slot
 from throughput.stats import max_known, mean_known
 
 # `layout` measures a row of the table, and `race` only helps `tune` choose which rows to measure.
-# `probe` streams memory in every slot. The others are controls: one model runs in the first slot,
-# with the named neighbours in the rest.
-Kind = Literal["layout", "race", "alone", "twins", "spinners", "streamers", "probe"]
+# `probe` streams memory in every slot. `loaded` runs one model beside a memory load on every other
+# core, and `spare` runs models beside one such load in the last slot. The others are controls: one
+# model runs in the first slot, with the named neighbours in the rest.
+Kind = Literal[
+    "layout", "race", "probe", "loaded", "spare", "alone", "twins", "spinners", "streamers"
+]
 # The stored names of the controls with copies of the model, a CPU-only load and a memory load.
 COPIES: Final = "twins"
 CPU_LOAD: Final = "spinners"
@@ -107,6 +110,8 @@ class Request(Struct, frozen=True, omit_defaults=True):
     cutoff: Cutoff | None = None
     stream_bytes: int = 0
     first_index: int = 0
+    # Set for a command that starts its own pool. It has one slot, and runs once.
+    models_per_run: int = 0
 
     @property
     def stream_passes(self) -> int:
@@ -115,6 +120,8 @@ class Request(Struct, frozen=True, omit_defaults=True):
 
     def runs_model(self, worker: int) -> bool:
         """Whether this worker runs the workload, and not a load beside it."""
+        if self.kind == "spare":
+            return worker < len(self.slots) - 1
         return self.kind in ("layout", "race", COPIES) or (worker == 0 and self.kind != "probe")
 
 
@@ -162,7 +169,7 @@ class Trial(Struct, frozen=True, omit_defaults=True):
     `timestamp` is the Unix time of the middle of the window. `invocation` counts the commands that
     have written to the run, and `wall_seconds` is the whole cost, start-up and warm-up included.
     `threads` is how many threads one model really had. `pauses` counts the attempts at it during
-    which the machine was stopped or suspended.
+    which the machine was stopped or suspended, and `kills` those in which a worker was killed.
     """
 
     request: Request
@@ -179,6 +186,9 @@ class Trial(Struct, frozen=True, omit_defaults=True):
     pauses: int = 0
     # Of a failure: the part of `reason` that can hold no secret of the user's.
     cause: str | None = None
+    kills: int = 0
+    # Of a trial that was cut short: what the part that it did finish points to.
+    estimated_seconds_per_model: float | None = None
 
     @property
     def cell(self) -> Cell:

@@ -4,10 +4,14 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from msgspec.structs import asdict
+
 from throughput.analysis.comparison import Comparison, LayoutChange
 from throughput.analysis.history import History, Step, Track
 from throughput.analysis.timings import Difference, Timed
+from throughput.analysis.warnings import SCORE_TOLERANCE
 from throughput.reporting.document import (
+    Answered,
     Block,
     Bullets,
     Facts,
@@ -19,21 +23,32 @@ from throughput.reporting.document import (
     bulleted,
     tabulate,
 )
-from throughput.units import bounded, figure, listing, plural, ratio_figure, span
+from throughput.units import bounded, figure, known, listing, plural, ratio_figure, size, span
 
 _SIGNS = {None: "", "a": "<", "b": ">"}
 
-MAX_CHARTS = 12
+MAX_CHARTS, _MAX_RATIOS = 12, 6
+_NOTABLE_MEMORY_RATIO = 1.25
 
 
-def comparison_report(result: Comparison) -> Iterator[Block]:
+def comparison_report(result: Comparison, full: bool = False) -> Iterator[Block]:
+    """The full report is for a file, where the answer comes first."""
+    answer = " ".join(_comparison_answer(result))
+    if full:
+        verdicts = {row.verdict for row in result.layouts}
+        colour = "limits" if "slower" in verdicts else "unclear" if "unclear" in verdicts else None
+        yield Answered("Is B slower than A?", answer, verdict=colour)
     method = "in pairs, interleaved" if result.interleaved else "at different times"
     yield Facts({"A": result.a, "B": result.b, "Measured": method})
     yield from bulleted("THE WORK ITSELF DIFFERS", described(result.work))
     if result.layouts:
         yield from (Heading("Layouts"), _layouts_table(result))
+    if any(row.a_memory and row.b_memory for row in result.layouts):
+        yield from (Heading("Memory and score"), _memory_and_score_table(result.layouts))
+    if full and result.layouts:
+        yield _ratio_plot(result)
     if phases := [(row, *phase) for row in result.layouts for phase in row.phases.items()]:
-        yield Heading("Phases of one model")
+        yield Heading("Phases of one model", folded=True)
         yield tabulate(
             phases,
             {
@@ -50,7 +65,68 @@ def comparison_report(result: Comparison) -> Iterator[Block]:
     yield from bulleted("Not compared", [f"{row.title}: {row.reason}." for row in result.unmatched])
     yield from bulleted("Environment, the likeliest causes first", described(result.environment))
     yield from bulleted("Warnings", result.warnings)
-    yield Paragraph(" ".join(_comparison_answer(result)), strong=True)
+    if not full:
+        yield Paragraph(answer, strong=True)
+
+
+def comparison_rows(result: Comparison) -> list[dict[str, Any]]:
+    rows: list[dict[str, Any]] = [
+        asdict(row) | {"variant": str(row.variant)} for row in result.layouts
+    ]
+    for row in rows:
+        row["ratio_low"], row["ratio_high"] = row.pop("ratio_interval") or (None, None)
+        del row["phases"]
+    return rows
+
+
+def _memory_and_score_table(rows: Sequence[LayoutChange]) -> Block:
+    return tabulate(
+        rows,
+        {
+            "layout": lambda row: row.title,
+            "A, memory": lambda row: known(row.a_memory, size),
+            "B, memory": lambda row: known(row.b_memory, size),
+            "B÷A": lambda row: known(_memory_ratio(row), ratio_figure),
+            "A, score": lambda row: known(row.a_score, "{:.4g}".format),
+            "B, score": lambda row: known(row.b_score, "{:.4g}".format),
+        },
+    )
+
+
+def _memory_ratio(row: LayoutChange) -> float | None:
+    return row.b_memory / row.a_memory if row.a_memory and row.b_memory else None
+
+
+def _ratio_plot(result: Comparison) -> Plot:
+    rows = sorted(result.layouts, key=lambda row: -abs(math.log(row.ratio)))[:_MAX_RATIOS]
+    points = [Point(x, row.ratio, row.ratio_interval) for x, row in enumerate(rows)]
+    level = [Point(-0.5, 1), Point(len(rows) - 0.5, 1)]
+    return Plot(
+        "B's time ÷ A's",
+        "layout",
+        "above 1, B is slower",
+        [Series("with its 95% interval", points, "dots"), Series("no change", level, "guide")],
+        from_zero=False,
+        min_span=4 * result.threshold,
+        x_names=[row.title for row in rows],
+    )
+
+
+def _other_changes(rows: Sequence[LayoutChange]) -> Iterator[str]:
+    """Name the largest change of memory and of score, if either is more than noise."""
+    ratios = [(ratio, row) for row in rows if (ratio := _memory_ratio(row))]
+    ratio, row = max(ratios, key=lambda pair: abs(math.log(pair[0])), default=(1, None))
+    if row and not 1 / _NOTABLE_MEMORY_RATIO < ratio < _NOTABLE_MEMORY_RATIO:
+        yield f"B takes {ratio_figure(ratio)} times the memory at {row.title}."
+    scores = [
+        (r.a_score, r.b_score, r.title)
+        for r in rows
+        if r.a_score is not None and r.b_score is not None
+    ]
+    before, after, title = max(scores, key=lambda own: abs(own[1] - own[0]), default=(0, 0, ""))
+    if abs(after - before) > SCORE_TOLERANCE * max(1, abs(before)):
+        moves = "rises" if after > before else "falls"
+        yield f"The score {moves} from {before:.4g} to {after:.4g} at {title}."
 
 
 def described(found: Sequence[Difference]) -> list[str]:
@@ -91,6 +167,9 @@ def _comparison_answer(result: Comparison) -> Iterator[str]:
         yield f"The two are within {_percent(result)} at {listing(rows)}."
     if rows := [row.title for row in judged("unclear")]:
         yield f"It is unclear whether they are within {_percent(result)} at {listing(rows)}."
+    yield from _other_changes(result.layouts)
+    if failed := [row.title for row in result.unmatched if {row.a, row.b} & {"failed", "timeout"}]:
+        yield f"{listing(failed)} failed, and could not be compared."
     if not result.layouts:
         yield "No layout was timed in both, so nothing was compared."
     elif result.work:
@@ -140,6 +219,7 @@ def history_report(result: History, charts: Sequence[Plot] = ()) -> Iterator[Blo
             "95% interval": lambda row: span(row.ratio_interval, ratio_figure),
             "verdict": lambda row: row.verdict,
             "with steps": lambda row: ratio_figure(row.total_ratio) if result.steps else None,
+            "overall": lambda row: row.total_verdict if row.total_verdict != row.verdict else "",
         },
         note="Drift is the gradual change in time, with the steps taken out.",
         text=["verdict"],
@@ -190,6 +270,7 @@ def _chart(runs: Sequence[Timed], track: Track) -> Plot:
         "seconds per model",
         series,
         from_zero=False,
+        min_span=0.2,
     )
 
 
@@ -199,6 +280,14 @@ def _short(run: Timed) -> str:
 
 def _history_answer(result: History) -> Iterator[str]:
     opening = f"In {plural(result.runs, 'run')}"
+    if result.newest_failures:
+        yield f"The newest run failed or was cut short at {listing(result.newest_failures)}."
+    for verdict in ("slower", "faster"):
+        rows = [row for row in result.drift if row.total_verdict == verdict]
+        if changes := [
+            f"{row.title} ({ratio_figure(row.total_ratio)} times as long)" for row in rows
+        ]:
+            yield f"It has become {verdict} at {listing(changes)}."
     if largest := max(result.steps, key=lambda step: abs(math.log(step.ratio)), default=None):
         layout = largest.title
         places = list(dict.fromkeys(map(_name, result.steps)))

@@ -134,6 +134,8 @@ def method(summary: Summary) -> Bullets:
         else f"Layouts are shuffled within each of {plural(measure.repeats, 'repeat')}; one that "
         "clearly loses gets three."
     )
+    if measure.precision and not summary.budget_seconds:
+        order += " One that is precise enough stops early, and close calls get more."
     return Bullets(
         [
             f"Measured on {summary.created[:10]}, on Dask workers placed on their own CPUs where "

@@ -8,13 +8,27 @@ from typing import Literal, NamedTuple, TypeVar
 
 from msgspec import Struct
 
+from throughput.reporting.glossary import MEANINGS
+
 T = TypeVar("T")
 
 UNKNOWN = "–"
 
 
 class Heading(Struct, frozen=True):
+    """On a page, the blocks up to the next heading are `folded` away until they are asked for."""
+
     text: str
+    folded: bool = False
+
+
+class Answered(Struct, frozen=True):
+    """A question with its answer. `verdict` sets its colour, and `command` is to be typed."""
+
+    question: str
+    text: str
+    command: str | None = None
+    verdict: str | None = None
 
 
 class Paragraph(Struct, frozen=True):
@@ -46,6 +60,14 @@ class Table(Struct, frozen=True):
     marked_row: int | None = None
     # For a heat map: how strongly to colour a cell, from 0 to 1, by row and column.
     shades: Mapping[tuple[int, int], float] = {}
+    # This many columns at the start are named by the user, and so are not in the glossary.
+    own_columns: int = 0
+
+    @property
+    def legend(self) -> list[tuple[str, str]]:
+        """The meaning of each column that the glossary has."""
+        names = dict.fromkeys(self.headers[self.own_columns :])
+        return [(name, MEANINGS[name]) for name in names if name in MEANINGS]
 
 
 class Code(Struct, frozen=True):
@@ -56,7 +78,10 @@ class Code(Struct, frozen=True):
 
 
 class Progress(Struct, frozen=True):
+    """A bar, and a clock that counts from the Unix time `since`."""
+
     share: float
+    since: float
 
 
 class Point(NamedTuple):
@@ -76,6 +101,8 @@ class Series(Struct, frozen=True):
     points: Sequence[Point]
     style: Literal["line", "dots", "guide", "cloud", "fit"] = "line"
     curve: Sequence[Point] = ()
+    # Its place in the palette, where that must be the same in several charts.
+    colour: int | None = None
 
 
 class Plot(Struct, frozen=True):
@@ -88,6 +115,12 @@ class Plot(Struct, frozen=True):
     log_y: bool = False
     whole_x: bool = True
     from_zero: bool = True
+    # Without that, the axis spans at least this share of its values, so that noise looks flat.
+    min_span: float = 0
+    # Whether even a single series is named.
+    legend: bool = False
+    # For an axis of categories: the name of each, whose x is its position.
+    x_names: Sequence[str] = ()
 
 
 class Bars(Struct, frozen=True):
@@ -100,7 +133,7 @@ class Bars(Struct, frozen=True):
 
 
 Chart = Plot | Bars
-Block = Heading | Paragraph | Bullets | Facts | Table | Code | Progress | Plot | Bars
+Block = Heading | Answered | Paragraph | Bullets | Facts | Table | Code | Progress | Plot | Bars
 
 
 def tabulate(
@@ -127,6 +160,6 @@ def tabulate(
     )
 
 
-def bulleted(heading: str, items: Sequence[str]) -> tuple[Block, ...]:
+def bulleted(heading: str, items: Sequence[str], folded: bool = False) -> tuple[Block, ...]:
     """Return a list under its heading, or nothing if there are no items."""
-    return (Heading(heading), Bullets(items)) if items else ()
+    return (Heading(heading, folded), Bullets(items)) if items else ()

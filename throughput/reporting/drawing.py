@@ -1,6 +1,8 @@
 """Draws a chart as SVG."""
 
 import io
+import math
+import textwrap
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +10,6 @@ import matplotlib
 from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
-from matplotlib.backends.backend_svg import FigureCanvasSVG
 from matplotlib.figure import Figure
 
 from throughput.reporting.document import Bars, Chart, Plot, Point, Series
@@ -33,84 +34,96 @@ _STYLE: Any = {
     "xtick.color": _INK,
     "ytick.color": _INK,
 }
-_WIDTH_INCHES = 4.8
+_WIDTH_INCHES, _LEGEND_CHARACTERS = 4.8, 62
 
 
 def draw(chart: Chart) -> str:
     with matplotlib.rc_context():
         matplotlib.rcParams.update(matplotlib.rcParamsDefault.copy() | _STYLE | {"backend": "svg"})
         figure = _plot(chart) if isinstance(chart, Plot) else _bars(chart)
-        figure.text(
-            0.01, 1 - 0.22 / figure.get_figheight(), printable(chart.title), weight="bold", size=11
-        )
         text = io.StringIO()
         metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
-        FigureCanvasSVG(figure).print_svg(text, metadata=metadata)  # type: ignore[no-untyped-call]
+        figure.savefig(text, format="svg", metadata=metadata)
     return text.getvalue()
 
 
-def _frame(height: float, left: float, bottom: float) -> tuple[Figure, Axes]:
-    """Margins are in inches, and fixed, because working them out takes longer than drawing."""
-    figure = Figure((_WIDTH_INCHES, height))
-    box = (
-        left / _WIDTH_INCHES,
-        bottom / height,
-        0.96 - left / _WIDTH_INCHES,
-        1 - (bottom + 0.7) / height,
-    )
-    axes = figure.add_axes(box, axisbelow=True)
+def _frame(title: str, height: float) -> tuple[Figure, Axes]:
+    """The margins are worked out from the labels, so that none is cut off."""
+    figure = Figure((_WIDTH_INCHES, height), layout="constrained")
+    figure.suptitle(_wrapped(title, 52), x=0.01, ha="left", weight="bold", size=11)
+    axes = figure.add_subplot(axisbelow=True)
     axes.tick_params(which="both", length=0, pad=5)
     return figure, axes
 
 
+def _wrapped(text: str, width: int) -> str:
+    return textwrap.fill(printable(text), width, max_lines=4, placeholder="…")
+
+
 def _legend(figure: Figure, axes: Axes) -> None:
-    place = (0, 1 - 0.28 / figure.get_figheight())
+    """Put it below the chart, in as many columns as its longest name allows."""
+    handles, names = axes.get_legend_handles_labels()
+    longest = max(len(line) for name in names for line in name.splitlines() or [""])
+    columns = max(1, _LEGEND_CHARACTERS // (longest + 6))
     spacing: Any = {"columnspacing": 1.0, "handlelength": 1.3, "handletextpad": 0.4}
-    figure.legend(
-        *axes.get_legend_handles_labels(),
-        loc="upper left",
-        bbox_to_anchor=place,
-        ncols=5,
-        fontsize=9,
-        **spacing,
-    )
+    figure.legend(handles, names, loc="outside lower left", ncols=columns, fontsize=9, **spacing)
+    lines = sum(name.count("\n") + 1 for name in names)
+    figure.set_figheight(figure.get_figheight() + 0.2 * math.ceil(lines / columns))
 
 
 def _plot(plot: Plot) -> Figure:
-    figure, axes = _frame(3.5, left=0.7, bottom=0.55)
+    figure, axes = _frame(plot.title, 3.2)
     axes.set(xscale="log" if plot.log_x else "linear", yscale="log" if plot.log_y else "linear")
-    axes.set(xlabel=plot.x_label, ylabel=plot.y_label)
+    axes.set(xlabel=_wrapped(plot.x_label, 55), ylabel=_wrapped(plot.y_label, 36))
     axes.grid()
     for number, series in enumerate(plot.series):
-        _series(axes, series, _COLOURS[number % len(_COLOURS)])
+        _series(
+            axes,
+            series,
+            _COLOURS[(number if series.colour is None else series.colour) % len(_COLOURS)],
+        )
     axes.margins(x=0.05 if plot.whole_x else 0.12, y=0.1)
     if plot.from_zero and not plot.log_y:
         axes.set_ylim(0, 1.1 * axes.dataLim.y1 or 1)
-    if not plot.log_x and not plot.whole_x:
+    elif plot.min_span:
+        low, high = axes.get_ylim()
+        middle, half = (low + high) / 2, max(high - low, plot.min_span * abs(high)) / 2
+        axes.set_ylim(middle - half, middle + half)
+    if not plot.log_x and not plot.whole_x and plot.from_zero:
         axes.set_xlim(0, 1.15 * axes.dataLim.x1)
     _ticks(axes.xaxis, plot.log_x, plot.whole_x)
     _ticks(axes.yaxis, plot.log_y, whole=False)
-    labelled = [point for series in plot.series for point in series.points if point.label]
-    # A fitted line runs on from each of its steps, so there is more room before them.
-    _label_points(axes, labelled, before=any(series.style == "fit" for series in plot.series))
-    if len(plot.series) > 1:
+    if plot.x_names:
+        names = [
+            textwrap.fill(printable(name)[:40], 48 // len(plot.x_names)) for name in plot.x_names
+        ]
+        axes.set_xticks(range(len(names)), names)
+        axes.set_xlim(-0.5, len(names) - 0.5)
+    if len(plot.series) > 1 or plot.legend:
         _legend(figure, axes)
+    if labelled := [point for series in plot.series for point in series.points if point.label]:
+        figure.draw_without_rendering()  # Their places depend on the margins.
+        # A fitted line runs on from each of its steps, so there is more room before them.
+        _label_points(axes, labelled, before=any(series.style == "fit" for series in plot.series))
     return figure
 
 
 def _series(axes: Axes, series: Series, colour: str) -> None:
-    name, (x, y, *_) = printable(series.name)[:28], zip(*series.points, strict=True)
+    name, (x, y, *_) = (
+        _wrapped(series.name, _LEGEND_CHARACTERS - 6),
+        zip(*series.points, strict=True),
+    )
     if series.style == "guide":
-        axes.plot(x, y, "--", color=_GREY, linewidth=1.2, label=name, zorder=1.9)
+        axes.plot(x, y, "--", color=_GREY, linewidth=1.2, label=f" {name}", zorder=1.9)
         return
     if series.style == "cloud":
         size = 3 if len(x) > 100 else 6
         axes.plot(
-            x, y, "o", color=colour, markersize=size, alpha=0.5, markeredgewidth=0, label=name
+            x, y, "o", color=colour, markersize=size, alpha=0.5, markeredgewidth=0, label=f" {name}"
         )
         return
     if series.style == "fit":
-        axes.plot(x, y, color=_INK, linewidth=1.5, label=name)
+        axes.plot(x, y, color=_INK, linewidth=1.5, label=f" {name}")
         return
     if series.style == "line":
         line = series.curve or series.points
@@ -133,9 +146,7 @@ def _ticks(axis: Axis, log: bool, whole: bool) -> None:
 
 def _label_points(axes: Axes, points: Sequence[Point], before: bool) -> None:
     """Label the highest points first, on whichever side is free, and leave out what has no room."""
-    places: Any = (
-        axes.transData.transform([(point.x, point.y) for point in points]) if points else []
-    )
+    places = axes.transData.transform([(point.x, point.y) for point in points])
     taken = [(x - 4, x + 4, y) for x, y in places]
     for point, (x, y) in sorted(zip(points, places, strict=True), key=lambda pair: -pair[0].y):
         width = 7.5 * len(point.label)
@@ -154,17 +165,15 @@ def _label_points(axes: Axes, points: Sequence[Point], before: bool) -> None:
                     ha=side,
                     va="center",
                     size=8,
+                    in_layout=False,
                 )
                 taken.append((start, end, y))
                 break
 
 
 def _bars(bars: Bars) -> Figure:
-    names = [
-        name if len(name) <= 22 else f"{name[:10]}…{name[-11:]}"
-        for name in map(printable, bars.names)
-    ]
-    figure, axes = _frame(1.1 + 0.3 * len(names), 0.25 + 0.09 * max(map(len, names)), bottom=0.35)
+    names = [_wrapped(name, 24) for name in bars.names]
+    figure, axes = _frame(bars.title, 0.8 + sum(0.15 * (2 + name.count("\n")) for name in names))
     ends = [0.0] * len(names)
     for part, shares in bars.parts.items():
         # A part below zero is noise or a gain. The table gives it, and a bar can't.

@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,13 @@ from throughput.errors import InputError, MeasurementError
 from throughput.reporting import document
 from throughput.reporting.document import Bars, Block, Plot
 from throughput.reporting.terminal import printable
+
+# A user's own names stand in double quotes, and any backticks in those are just text.
+_OWN_COMMAND = re.compile(
+    r'"[^"]*"|`((?:throughput )?(?:grid|tune|sweep|report|plan|compare|import)(?: --[a-z]+)?)`'
+)
+_PAGE_COLOURS = {"#ffffff": "--paper", "#1f2933": "--ink", "#e8ebee": "--rule", "#0072b2": "--blue"}
+_CHART_COLOUR = re.compile(rf'(?<=[";] |=")((?:fill|stroke): )({"|".join(_PAGE_COLOURS)})(?=[";])')
 
 
 def require_unused(folder: Path, stem: str, table: str) -> None:
@@ -50,10 +57,6 @@ def write_files(
     return folder / f"{stem}.html"
 
 
-def write_table(folder: Path, name: str, rows: Sequence[Mapping[str, Any]]) -> None:
-    _write(folder, {name: _csv(rows)}, stale=name)
-
-
 def _write(folder: Path, contents: Mapping[str, str], stale: str) -> None:
     try:
         for path in folder.glob(stale):
@@ -84,21 +87,28 @@ def inert(value: Any) -> Any:
 
 
 def render_html(
-    title: str, blocks: Iterable[Block], charts: Mapping[int, str], live: bool = False
+    title: str, blocks: Iterable[Block], charts: Mapping[int, str], stage: str | None = None
 ) -> str:
-    """`charts` holds the SVG of each chart, by its position among the blocks."""
-    inline = {
-        index: Markup(re.sub(r' xmlns(:xlink)?="[^"]*"', "", svg[svg.index("<svg") :], count=2))
-        for index, svg in charts.items()
-    }
+    """`charts` holds the SVG of each chart, by its position. A live page has a `stage`."""
+    inline = {index: _inline(svg) for index, svg in charts.items()}
     named = [(type(block).__name__, block) for block in blocks]
-    return printable(_template().render(title=title, blocks=named, charts=inline, live=live))
+    return printable(_template().render(title=title, blocks=named, charts=inline, stage=stage))
 
 
-def _prose(text: str) -> Markup:
-    """Escape a sentence, and set the commands that it names as code."""
-    escaped = str(escape(text))  # As Markup, it would escape the tags that are put into it.
-    return Markup(re.sub(r"`([a-z][a-z .-]*)`", r"<code>\1</code>", escaped))
+def _inline(svg: str) -> Markup:
+    """Give a chart the page's own colours for paper and ink, so that it follows dark mode."""
+    svg = re.sub(r' xmlns(:xlink)?="[^"]*"', "", svg[svg.index("<svg") :], count=2)
+    return Markup(_CHART_COLOUR.sub(lambda found: f"{found[1]}var({_PAGE_COLOURS[found[2]]})", svg))
+
+
+def _prose(text: str, plain: Callable[[str], str], code: str) -> str:
+    """Escape a sentence with `plain`, and put this program's own commands in the form `code`."""
+    parts, end = [], 0
+    for found in _OWN_COMMAND.finditer(text):
+        if found[1]:
+            parts += [plain(text[end : found.start()]), code.format(found[1])]
+            end = found.end()
+    return "".join([*parts, plain(text[end:])])
 
 
 @cache
@@ -110,7 +120,7 @@ def _template() -> Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters["prose"] = _prose
+    environment.filters["prose"] = lambda text: Markup(_prose(text, escape, "<code>{}</code>"))
     return environment.get_template("page.html")
 
 
@@ -124,9 +134,12 @@ def _block(block: Block, chart_file: str | None) -> str:
         case document.Heading(text):
             return f"## {_text(text)}"
         case document.Paragraph(text, strong):
-            return f"**{_text(text)}**" if strong else _text(text)
+            return f"**{_sentence(text)}**" if strong else _sentence(text)
+        case document.Answered(question, text, command):
+            lines = [f"    {line}" for line in (command or "").splitlines()]
+            return "\n\n".join([f"**{_text(question)}** {_sentence(text)}", *lines])
         case document.Bullets(items):
-            return "\n".join(f"- {_text(item)}" for item in items)
+            return "\n".join(f"- {_sentence(item)}" for item in items)
         case document.Facts(pairs=pairs):
             return "\n".join(f"- **{name}:** {_text(value)}" for name, value in pairs)
         case document.Code(title, text):
@@ -134,7 +147,8 @@ def _block(block: Block, chart_file: str | None) -> str:
         case document.Table(headers, rows, note, text_columns):
             rule = [":--" if index in text_columns else "--:" for index in range(len(headers))]
             lines = [_row(headers), f"|{'|'.join(rule)}|", *map(_row, rows)]
-            return "\n".join([*lines, "", _text(note)]).strip()
+            legend = [f"- **{_text(name)}:** {_text(meaning)}" for name, meaning in block.legend]
+            return "\n\n".join(filter(None, ["\n".join(lines), _sentence(note), "\n".join(legend)]))
         case Plot() | Bars():
             return f"![{_text(block.title)}]({chart_file})\n\n{_text(block.caption)}".strip()
     return ""
@@ -144,7 +158,15 @@ def _row(cells: Sequence[str]) -> str:
     return f"| {' | '.join(map(_text, cells))} |"
 
 
+def _sentence(text: str) -> str:
+    return _prose(" ".join(text.split()), _escaped, "`{}`")
+
+
 def _text(text: str) -> str:
+    return _escaped(" ".join(text.split()))
+
+
+def _escaped(text: str) -> str:
     """Escape whatever could start markup, HTML or a link. An underscore inside a word can't."""
-    text = " ".join(text.split()).replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    text = text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
     return re.sub(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])|:(?=//)", r"\\\g<0>", text)

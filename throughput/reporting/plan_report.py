@@ -1,18 +1,21 @@
 """The capacity report."""
 
+import shlex
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from msgspec.structs import asdict
 
-from throughput.analysis.planning import Plan, Planner, Plans
+from throughput.analysis.answers import in_words
+from throughput.analysis.planning import Plan, Planner, Plans, WhatIf
+from throughput.analysis.results import Summary
 from throughput.records.layout import Layout
 from throughput.reporting.context import opening_facts
 from throughput.reporting.document import (
+    Answered,
     Block,
     Bullets,
     Heading,
-    Paragraph,
     Plot,
     Point,
     Series,
@@ -21,10 +24,10 @@ from throughput.reporting.document import (
     tabulate,
 )
 from throughput.reporting.redaction import shareable
-from throughput.reporting.run_report import in_words
-from throughput.reporting.settings import settings
+from throughput.reporting.run_report import QUESTIONS
+from throughput.reporting.settings import own_command, settings
 from throughput.stats import BETWEEN_RUN_DEVIATION
-from throughput.units import duration, figure, known, plural, size, time_unit
+from throughput.units import duration, figure, known, plural, size, span, time_unit
 
 _NOTABLE_TAKEN_SHARE = 0.1
 _METHOD = (
@@ -38,27 +41,53 @@ _METHOD = (
 
 
 def plan_report(result: Plans, planners: Sequence[Planner], full: bool = False) -> Iterator[Block]:
-    """The full report is for a file, and shows other numbers of machines too."""
+    """The full report is a page to send on. It adds the causes, and other numbers of machines."""
     best = result.plans[0]
-    yield Paragraph(_answer(result) + _interference(best), strong=True)
-    yield _plans_table(result.plans)
-    yield Bullets(result.warnings)
-    if full:
-        max_machines = min(result.models, max(8, 2 * max(plan.machines for plan in result.plans)))
-        counts = {round(max_machines ** (step / 7)) for step in range(8)} | {
-            p.machines for p in result.plans
-        }
-        curves = [[planner.on(count) for count in sorted(counts)] for planner in planners]
-        if len(counts) > 1:
-            yield Heading("Time and cost against machines")
-            yield from _plots(curves, result.deadline_seconds)
-            yield _plans_table(next(curve for curve in curves if curve[0].run == best.run), best)
-        yield Heading("What was measured")
-        yield from (opening_facts(shareable(planner.summary)) for planner in planners)
-        yield from bulleted("Method", _METHOD)
-    yield Heading(f"Settings for {best.layout}")
     summary = next(planner.summary for planner in planners if planner.summary.run == best.run)
-    yield from settings(best, result.models, summary)
+    yield Answered("What will it take?", _answer(result) + _interference(best))
+    yield Answered("How sure is that?", *_certainty(result, summary))
+    if result.what_if:
+        yield _should_we_rent(result)
+    yield from bulleted("Warnings", result.warnings)
+    yield from (Heading("The plan"), _plans_table(result.plans, result.deadline_seconds))
+    if result.what_if:
+        yield from (Heading("Machines that were not measured"), _what_if_table(result.what_if))
+    if full:
+        yield Heading("What limits the speed")
+        yield from _causes(summary, best)
+    yield Heading(f"Settings for {best.layout}")
+    if not full and summary.measure and summary.measure.models_per_run:
+        yield own_command(best, summary)  # It may hold secrets, so it is not for the page.
+    first, *others = settings(best, result.models, summary)
+    yield from (first, *others[:1])
+    if others[1:]:
+        yield from (Heading("Settings for other tools", folded=True), *others[1:])
+    if full:
+        yield from _other_counts(result, planners)
+        yield Heading("What was measured, and how", folded=True)
+        yield from (opening_facts(shareable(planner.summary)) for planner in planners)
+        yield Bullets(_METHOD)
+
+
+def _causes(summary: Summary, plan: Plan) -> Iterator[Block]:
+    own = (answers for answers in summary.variant_answers if answers.variant == plan.variant)
+    answers = next(own, summary.answers)
+    for name in ("oversubscription", "memory_bandwidth"):
+        answer = getattr(answers, name)
+        yield Answered(QUESTIONS[name], answer.text, answer.command, answer.verdict)
+
+
+def _other_counts(result: Plans, planners: Sequence[Planner]) -> Iterator[Block]:
+    best, deadline = result.plans[0], result.deadline_seconds
+    largest = min(result.models, max(8, 2 * max(plan.machines for plan in result.plans)))
+    counts = {round(largest ** (step / 7)) for step in range(8)}
+    counts |= {plan.machines for plan in result.plans} | {best.safe_machines or 1}
+    curves = [[planner.on(count) for count in sorted(counts)] for planner in planners]
+    if len(counts) > 1:
+        yield Heading("Time and cost with other numbers of machines", folded=True)
+        yield from _plots(curves, deadline)
+        own = next(curve for curve in curves if curve[0].run == best.run)
+        yield _plans_table(own, deadline, marked=best.machines)
 
 
 def plan_rows(result: Plans) -> list[dict[str, Any]]:
@@ -66,31 +95,128 @@ def plan_rows(result: Plans) -> list[dict[str, Any]]:
         asdict(plan) | {"variant": str(plan.variant)} for plan in result.plans
     ]
     for row in rows:
-        row["seconds_low"], row["seconds_high"] = row.pop("seconds_interval") or (None, None)
+        for name in ("seconds", "cost"):
+            row[f"{name}_low"], row[f"{name}_high"] = row.pop(f"{name}_interval") or (None, None)
     return rows
 
 
 def _answer(result: Plans) -> str:
     plan, deadline = result.plans[0], result.deadline_seconds
     kind = f" like {plan.run}" if len(result.plans) > 1 else ""
-    sentence = (
+    text = (
         f"{plural(result.models, 'model')} {'takes' if result.models == 1 else 'take'} about "
-        f"{duration(plan.seconds)} on {plural(plan.machines, 'machine')}{kind} at {plan.layout} "
-        f"({in_words(Layout.parse(plan.layout))})"
+        f"{_time(plan.seconds, deadline)} on {plural(plan.machines, 'machine')}{kind} at "
+        f"{plan.layout} ({in_words(Layout.parse(plan.layout))})."
     )
     if plan.cost is not None:
-        sentence += f", at a cost of {_money(plan.cost)}"
-    sentence += "." if plan.measured else ". That layout was not measured: this is a forecast."
+        text += f" At {_money(plan.price_per_hour or 0)} an hour for each machine, that costs "
+        text += f"{_money(plan.cost)} in the same currency."
     if not deadline:
-        return sentence
+        return text
+    due = f"the deadline of {_time(deadline, plan.seconds)}"
     if not plan.meets_deadline:
-        return (
-            f"No number of machines meets the deadline of {duration(deadline)}. At best, {sentence}"
+        return f"No number of machines meets {due}. At best, {text}"
+    return f"{text} That is {1 - plan.seconds / deadline:.0%} under {due}."
+
+
+def _time(seconds: float, beside: float | None) -> str:
+    """Write a duration with enough digits to tell it from the one that it stands beside."""
+    for digits in range(2, 7):
+        if not beside or beside == seconds or duration(seconds, digits) != duration(beside, digits):
+            break
+    return duration(seconds, digits)
+
+
+def _certainty(result: Plans, summary: Summary) -> tuple[str, str | None, str | None]:
+    """Return the text, a command that would make the plan surer, and a verdict for its colour."""
+    plan, deadline = result.plans[0], result.deadline_seconds
+    forecast = "" if plan.measured else "That layout or size was not measured: this is a forecast. "
+    if not plan.seconds_interval:
+        margin = (
+            f", so a margin of {1 - plan.seconds / deadline:.0%} may not hold"
+            if deadline and plan.meets_deadline
+            else ""
         )
-    sentence += f" That meets the deadline of {duration(deadline)}"
-    if plan.seconds_interval and plan.seconds_interval[1] > deadline:
-        return f"{sentence}, but not safely: it could take {duration(plan.seconds_interval[1])}."
-    return f"{sentence}."
+        text = (
+            f"{forecast}Its certainty is unknown. The time rests on fewer than three measurements, "
+            f"and runs on a shared machine often differ by {BETWEEN_RUN_DEVIATION:.0%}{margin}."
+        )
+        command = shlex.join(
+            [
+                "throughput",
+                "grid",
+                summary.experiment_file or "EXPERIMENT",
+                "--layout",
+                plan.layout,
+                "--repeats",
+                "5",
+            ]
+        )
+        return text, None if summary.source else command, "unclear"
+    low, high = plan.seconds_interval
+    text = f"{forecast}The time is very likely from {duration(low)} to {_time(high, deadline)}"
+    if plan.cost_interval:
+        text += f", and the cost from {' to '.join(map(_money, plan.cost_interval))}"
+    if not deadline or not plan.meets_deadline:
+        return f"{text}.", None, None
+    if high <= deadline:
+        return f"{text}. So the deadline is safely met.", None, "does-not-limit"
+    safe = (
+        f"{plural(plan.safe_machines, 'machine')} would be"
+        if plan.safe_machines
+        else "No number of machines is"
+    )
+    return f"{text}. So the deadline is met, but not safely. {safe} safe.", None, "unclear"
+
+
+def _should_we_rent(result: Plans) -> Block:
+    sentences = [sentence for machine in result.what_if for sentence in _what_if(machine, result)]
+    if not result.plans[0].price_per_hour:
+        sentences.append("Give --price for the measured machine, to see where they break even.")
+    sentences.append(
+        "A best case is no forecast: it takes each core or card to be as fast as here, with no "
+        "loss to memory or start-up. Real machines can be several times slower. To know, rent one "
+        "for five minutes, run this there, and give both runs to `plan`."
+    )
+    return Answered(
+        "Should you rent another machine?", " ".join(sentences), result.what_if_command, "unclear"
+    )
+
+
+def _what_if(machine: WhatIf, result: Plans) -> Iterator[str]:
+    name, seconds = _machine_name(machine), machine.best_case_seconds
+    if seconds is None:
+        yield f"Nothing like {name} was measured, so there is no best case for that."
+    else:
+        cost = (
+            "" if machine.best_case_cost is None else f" and cost {_money(machine.best_case_cost)}"
+        )
+        yield f"At the very best, {name} would take {duration(seconds)}{cost}."
+    if even := machine.break_even_seconds_per_model:
+        yield f"To be cheaper, it must take under {figure(even)} s a model."
+        if seconds and seconds / result.models > even:
+            yield "Even its best case does not, unless it is faster core for core."
+
+
+def _machine_name(machine: WhatIf) -> str:
+    parts = ((machine.cores, "core"), (machine.gpus, "GPU"))
+    return " and ".join(plural(count, noun) for count, noun in parts if count)
+
+
+def _what_if_table(machines: Sequence[WhatIf]) -> Table:
+    return tabulate(
+        machines,
+        {
+            "machine": _machine_name,
+            "price an hour": lambda row: known(row.price, _money),
+            "best case": lambda row: known(row.best_case_seconds, duration) or "unknown",
+            "best-case cost": lambda row: known(row.best_case_cost, _money),
+            "breaks even at": lambda row: known(
+                row.break_even_seconds_per_model, lambda s: f"{figure(s)} s/model"
+            ),
+        },
+        note="These are bounds. Count physical cores: a cloud's vCPU is often half of one.",
+    )
 
 
 def _interference(plan: Plan) -> str:
@@ -107,27 +233,35 @@ def _money(amount: float) -> str:
     return f"{amount:,.2f}" if amount >= 0.1 or not amount else figure(amount, 2)
 
 
-def _plans_table(plans: Sequence[Plan], marked: Plan | None = None) -> Table:
+def _plans_table(plans: Sequence[Plan], deadline: float | None, marked: int | None = None) -> Table:
+    def verdict(plan: Plan) -> str | None:
+        if not deadline or not plan.meets_deadline:
+            return "missed" if deadline else None
+        if not plan.seconds_interval:
+            return "unsure"
+        return "safe" if plan.seconds_interval[1] <= deadline else "likely"
+
     several = len({plan.run for plan in plans}) > 1
-    verdicts = {True: "met", False: "missed", None: None}
     return tabulate(
         plans,
         {
             "run": lambda plan: plan.run if several else None,
             "machines": lambda plan: f"{plan.machines:,}",
             "layout": lambda plan: plan.layout + ("" if plan.measured else " (forecast)"),
-            "time": lambda plan: duration(plan.seconds),
+            "time": lambda plan: _time(plan.seconds, deadline),
             "95% interval": lambda plan: (
                 " – ".join(map(duration, plan.seconds_interval or ())) or None
             ),
             "of it shipping": lambda plan: known(plan.shipping_seconds, duration),
             "memory of each": lambda plan: known(plan.memory, size),
+            "price an hour": lambda plan: known(plan.price_per_hour, _money),
             "cost": lambda plan: known(plan.cost, _money),
+            "cost, 95% interval": lambda plan: span(plan.cost_interval, _money),
             "per 1,000 models": lambda plan: known(plan.cost_per_1000_models, _money),
             "GPU kWh": lambda plan: known(plan.gpu_joules, lambda joules: figure(joules / 3.6e6)),
-            "deadline": lambda plan: verdicts[plan.meets_deadline],
+            "deadline": verdict,
         },
-        marked=next((plan for plan in plans if plan == marked), None),
+        marked=next((plan for plan in plans if plan.machines == marked), None),
     )
 
 
@@ -149,10 +283,20 @@ def _plots(curves: Sequence[Sequence[Plan]], deadline: float | None) -> Iterator
     is_wide = max_machines > 16
     yield Plot("Time against machines", "machines", f"time ({unit})", times, "", is_wide, is_wide)
     costs = [
-        Series(curve[0].run, [Point(plan.machines, plan.cost or 0) for plan in curve])
-        for curve in curves
+        Series(
+            curve[0].run, [Point(plan.machines, plan.cost or 0) for plan in curve], colour=number
+        )
+        for number, curve in enumerate(curves)
         if curve[0].cost
     ]
     if costs:
         caption = "More machines cost more only through start-up and part-empty last waves."
-        yield Plot("Cost against machines", "machines", "cost", costs, caption, log_x=is_wide)
+        yield Plot(
+            "Cost against machines",
+            "machines",
+            "cost",
+            costs,
+            caption,
+            log_x=is_wide,
+            legend=len(curves) > 1,
+        )

@@ -6,24 +6,32 @@ from itertools import pairwise
 
 from msgspec.structs import replace
 
+from throughput.analysis.answers import by_size, rows_in
 from throughput.analysis.curves import AXES, Axis, forecast, line_through
-from throughput.analysis.results import Row, Summary
+from throughput.analysis.results import BesideLoad, ProbedBandwidth, Row, Summary
 from throughput.records.layout import Layout
 from throughput.reporting.document import Bars, Plot, Point, Series
+from throughput.reporting.tables import slowdown_beside_copies
 from throughput.units import plural
 
-MAX_LINES, MAX_BARS = 3, 24
+MAX_LINES, MAX_BARS = 6, 24
 
 
 def boost_plots(summary: Summary, rows: Sequence[Row]) -> Iterator[Plot]:
     boosted = [row for row in rows if row.boost and not row.gpus]
+    best = summary.best_of(rows[0].variant)
     for axis in AXES:
         other = "threads" if axis == "workers" else "workers"
-        starts = [Layout(**{other: n}) for n in sorted({getattr(row, other) for row in boosted})]
+        # A line for each number on the other axis and each set of settings, the best's first.
+        starts = {
+            replace(row.layout, **{axis: 1}): None
+            for row in sorted(boosted, key=lambda r: r is not best)
+        }
         lines = [line for start in starts if len(line := line_through(boosted, start, axis)) > 1]
         if not lines:
             continue
-        series = [_boost_series(summary, line, axis, other) for line in lines[:MAX_LINES]]
+        shown = sorted(lines[:MAX_LINES], key=lambda line: getattr(line[0], other))
+        series = [_boost_series(summary, line, axis, other) for line in shown]
         if summary.baseline == Layout().id:
             largest = max(point.x for line in series for point in line.points)
             counts = sorted({1, min(largest, summary.cpus or largest), largest})
@@ -36,7 +44,8 @@ def boost_plots(summary: Summary, rows: Sequence[Row]) -> Iterator[Plot]:
             caption += " The curve is a forecast, with gaps where none can be made."
         wide = max(point.x for point in series[-1].points) > 8
         label = "workers" if axis == "workers" else "threads per model"
-        yield Plot(f"Boost against {axis}", label, "boost", series, caption, wide, wide)
+        speed = f"times as fast as {summary.baseline} (boost)"
+        yield Plot(f"Boost against {axis}", label, speed, series, caption, wide, wide)
 
 
 def _boost_series(summary: Summary, line: Sequence[Row], axis: Axis, other: str) -> Series:
@@ -53,6 +62,7 @@ def _boost_series(summary: Summary, line: Sequence[Row], axis: Axis, other: str)
         # Where no forecast may be made, the curve has a gap.
         curve += [low, *(between if len(between) == len(counts) else [Point(low.x, float("nan"))])]
     name = plural(getattr(line[0], other), other.removesuffix("s"))
+    name += f", {line[0].layout.settings}" if line[0].layout.settings else ""
     return Series(name, points, curve=[*curve, points[-1]] if len(curve) >= len(points) else ())
 
 
@@ -67,21 +77,57 @@ def account_bars(rows: Sequence[Row]) -> Iterator[Bars]:
         yield Bars("Share of each layout's CPU time", list(accounts), shown)
 
 
-def bandwidth_plot(rows: Sequence[Row]) -> Iterator[Plot]:
-    probes = {row.controls.processes: row.controls for row in rows if row.controls}
-    if probes:
-        totals = [Point(1, next(iter(probes.values())).one_process_bytes_per_second / 1e9)]
-        totals += [Point(n, probes[n].total_bytes_per_second / 1e9) for n in sorted(probes)]
-        shares = [Point(total.x, total.y / total.x) for total in totals]
-        series = [Series("in all", totals), Series("each process", shares)]
-        yield Plot("Memory bandwidth", "processes", "GB/s", series)
+def bandwidth_plots(
+    probed: Sequence[ProbedBandwidth], rows: Sequence[Row], loaded: BesideLoad | None
+) -> Iterator[Plot]:
+    if len(probed) > 1:
+        totals = [Point(row.processes, row.total_bytes_per_second / 1e9) for row in probed]
+        perfect = [Point(total.x, total.x * totals[0].y / totals[0].x) for total in totals]
+        series = [Series("in all", totals), Series("perfect scaling", perfect, "guide")]
+        if loaded and loaded.room:
+            left = Point(
+                loaded.room_models + 1, loaded.room * totals[0].y, label=f"{loaded.room:.0%}"
+            )
+            series.append(Series("left for one process beside the job", [left], "dots"))
+        caption = "Where the line leaves the dashes, memory can't keep up with more processes."
+        wide = probed[-1].processes > 8
+        yield Plot("What memory gives", "processes", "GB/s", series, caption, wide, wide)
+    copies = [Point(row.workers, found) for row in rows if (found := slowdown_beside_copies(row))]
+    series = [Series("beside its copies", [Point(1, 1), *copies])] if copies else []
+    if loaded:
+        series.append(
+            Series("beside a memory load", [Point(1, 1), Point(1 + loaded.loads, loaded.slowdown)])
+        )
+    if series:
+        caption = "The lines rise steeply for a job that depends on memory bandwidth."
+        yield Plot(
+            "How much a model slows", "busy CPUs", "time ÷ time alone", series, caption, legend=True
+        )
+
+
+def size_plot(summary: Summary) -> Plot:
+    """Show the layouts that are best at some size, and then the others, against the rows."""
+    sizes, lines = by_size(summary), defaultdict(list)
+    for row in (row for rows in sizes for row in rows if row.timed and row.boost):
+        lines[row.id].append(Point(rows_in(summary, row), row.boost or 0, row.boost_interval))
+    best = {chosen.id for chosen in summary.best}
+    shown = sorted(lines, key=lambda id: (id not in best, id == summary.baseline))[:MAX_LINES]
+    return Plot(
+        "Speed as the data grows",
+        "rows",
+        f"times as fast as {summary.baseline} (boost)",
+        [Series(id, lines[id]) for id in shown],
+        "Each line is a layout. The highest at each size is the fastest there.",
+        log_x=True,
+        legend=True,
+    )
 
 
 def rate_against_latency(rows: Sequence[Row]) -> Iterator[Plot]:
     by_device = defaultdict(list)
     for row in rows:
         if row.timed and row.latency and row.seconds_per_model:
-            point = Point(row.latency.mean, 60 / row.seconds_per_model, label=row.layout.shape)
+            point = Point(row.latency.mean, 60 / row.seconds_per_model, label=row.id)
             by_device["GPU" if row.gpus else "CPU"].append(point)
     series = [Series(name, own, "dots") for name, own in sorted(by_device.items())]
     if len(points := [point for own in by_device.values() for point in own]) < 2:

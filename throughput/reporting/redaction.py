@@ -10,10 +10,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from throughput.analysis.comparison import Comparison
 from throughput.analysis.history import History
 from throughput.analysis.hosts import stopped_warnings
 from throughput.analysis.results import Row, Summary
-from throughput.analysis.sweep import Candidate
+from throughput.analysis.sweep import Candidate, SweepSummary
 from throughput.analysis.timings import Difference
 from throughput.records.experiment import CommandSpec, SklearnSpec, WorkloadSpec, XgboostSpec
 
@@ -31,7 +32,7 @@ def shareable(summary: Summary) -> Summary:
     substitutes = dict(zip(stopped_warnings(stopped), vague, strict=True))
     return replace(
         summary,
-        workload=_shareable_workload(workload),
+        workload=shareable_workload(workload),
         layouts=tuple(layouts),
         warnings=tuple(substitutes.get(warning, warning) for warning in summary.warnings),
         stopped_hosts={},
@@ -45,17 +46,37 @@ def shareable_reason(row: Row | Candidate, workload: WorkloadSpec) -> str | None
     return f"{row.cause or 'It failed'}; `throughput report` shows its message"
 
 
-def shareable_history(history: History) -> History:
-    def hidden(change: Difference) -> Difference:
-        if change.key == "workload.argv" or change.key.startswith("workload.params."):
-            return replace(change, a=_unless_text(change.a), b=_unless_text(change.b))
-        return change
+def shareable_sweep(sweep: SweepSummary, workload: WorkloadSpec) -> SweepSummary:
+    rows = (replace(row, reason=shareable_reason(row, workload)) for row in sweep.candidates)
+    # Of the warnings, only the example of a fit's own can hold a message of the user's code.
+    warnings = [text.partition(", such as: ")[0] for text in sweep.warnings]
+    shown = sweep.warnings if _is_library(workload) else tuple(warnings)
+    return replace(sweep, candidates=tuple(rows), warnings=shown)
 
-    steps = (replace(step, changes=tuple(map(hidden, step.changes))) for step in history.steps)
+
+def shareable_history(history: History) -> History:
+    steps = (replace(step, changes=tuple(map(_hidden, step.changes))) for step in history.steps)
     return replace(history, steps=tuple(steps))
 
 
-def _shareable_workload(spec: WorkloadSpec) -> WorkloadSpec:
+def shareable_comparison(comparison: Comparison) -> Comparison:
+    """A layout's reason may hold a message of the user's code, so only its statuses are kept."""
+    unmatched = (
+        replace(row, reason=f"it is {row.a or 'absent'} in A, and {row.b or 'absent'} in B")
+        for row in comparison.unmatched
+    )
+    return replace(
+        comparison, work=tuple(map(_hidden, comparison.work)), unmatched=tuple(unmatched)
+    )
+
+
+def _hidden(change: Difference) -> Difference:
+    if change.key == "workload.argv" or change.key.startswith("workload.params."):
+        return replace(change, a=_unless_text(change.a), b=_unless_text(change.b))
+    return change
+
+
+def shareable_workload(spec: WorkloadSpec) -> WorkloadSpec:
     if _is_library(spec):
         return spec
     spec = replace(spec, params={name: _unless_text(value) for name, value in spec.params.items()})

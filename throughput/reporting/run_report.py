@@ -1,27 +1,35 @@
-"""The report of a run: short for a terminal, in full for a file, and live for the dashboard."""
+"""The report of a run: short for a terminal, and in full for a file."""
 
+import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from throughput.analysis.results import Row, Scaling, Summary
-from throughput.records.layout import Layout
+from msgspec.structs import replace
+
+from throughput.analysis.answers import best_sentence
+from throughput.analysis.results import Row, Summary
 from throughput.reporting import context, plots, tables
-from throughput.reporting.context import opening_facts
 from throughput.reporting.document import (
+    Answered,
     Block,
     Bullets,
+    Code,
     Heading,
     Paragraph,
-    Progress,
     bulleted,
     tabulate,
 )
-from throughput.reporting.redaction import shareable
 from throughput.reporting.tables import hosts_section
-from throughput.units import duration, figure, listing, plural, ratio_figure, span
+from throughput.units import duration, figure, listing, plural
 
 MAX_CHARTED_VARIANTS = 6
 POOR_FIT = 0.25
+QUESTIONS = {
+    "layout": "Which layout should you use?",
+    "oversubscription": "Do more threads than CPUs (oversubscription) hurt?",
+    "memory_bandwidth": "Does memory bandwidth limit this job?",
+    "data_size": "What changes as the data grows?",
+}
 
 
 def title_of(summary: Summary) -> str:
@@ -29,42 +37,74 @@ def title_of(summary: Summary) -> str:
 
 
 def run_report(summary: Summary) -> Iterator[Block]:
-    """The answer comes last, where a terminal leaves it in view."""
-    yield from (Heading(title_of(summary)), context.opening_facts(summary))
+    """The best layout is named again at the end, where a terminal leaves it in view."""
+    yield Heading(title_of(summary))
+    yield from answers_section(summary)
+    yield context.opening_facts(summary)
+    yield from _sizes_section(summary, charts=False)
     for rows in summary.by_variant():
-        best = summary.best_of(rows[0].variant)
-        yield from rates_section(rows, best)
-        yield from _matrix_section(rows, summary.scaling)
-        yield from _causes_section(rows, best, charts=False)
+        yield from rates_section(summary, rows)
+        yield from _causes_section(summary, rows, charts=False)
+        yield from _details_section(summary, rows, charts=False)
     yield from hosts_section(summary)
     yield from _findings_and_warnings(summary)
-    yield from _answer(summary)
+    if len(groups := summary.by_variant()) == 1 and (best := summary.best_of(groups[0][0].variant)):
+        yield Paragraph(best_sentence(summary, best), strong=True)
 
 
 def full_report(summary: Summary) -> Iterator[Block]:
-    yield from _answer(summary)
+    yield from answers_section(summary)
     yield context.opening_facts(summary)
-    yield from _findings_and_warnings(summary)
+    yield from bulleted("Warnings", _warnings(summary))
     yield from hosts_section(summary)
+    yield from _sizes_section(summary, charts=True)
     for number, rows in enumerate(summary.by_variant()):
-        best, charts = summary.best_of(rows[0].variant), number < MAX_CHARTED_VARIANTS
+        charts = number < MAX_CHARTED_VARIANTS
         measured = [row for row in rows if row.status == "ok"]
+        yield from rates_section(summary, rows)
+        yield from _settings_to_copy(measured)
         if charts and (curves := list(plots.boost_plots(summary, rows))):
             yield _heading("Scaling", rows)
             yield from curves
-        yield from rates_section(rows, best)
-        yield from _matrix_section(rows, summary.scaling)
-        yield from _causes_section(rows, best, charts)
+        yield from _causes_section(summary, rows, charts)
+        yield from _details_section(summary, rows, charts)
         if measured:
-            yield _heading("Latency", rows)
+            yield _heading("How long one model takes", rows, folded=True)
             yield from plots.rate_against_latency(measured) if charts else ()
         if any(row.latency and row.latency.max for row in measured):
             yield tables.latency_table(measured)
         if any(row.busy_cpus is not None for row in measured):
-            yield from (_heading("Telemetry", rows), tables.telemetry_table(measured))
+            yield from (_heading("Telemetry", rows, folded=True), tables.telemetry_table(measured))
+    yield from bulleted("Findings for each layout", summary.findings, folded=True)
     if summary.machine and summary.environment:
-        yield from (Heading("Machine"), context.machine_facts(summary.machine, summary.environment))
-    yield from (Heading("Method"), context.method(summary))
+        yield Heading("Machine", folded=True)
+        yield context.machine_facts(summary.machine, summary.environment)
+    yield from (Heading("Method", folded=True), context.method(summary))
+
+
+def provisional_report(summary: Summary) -> Iterator[Block]:
+    rows = summary.by_variant()[0]
+    yield _heading("So far, and provisional", rows)
+    if on_cpu := _on_cpu(rows):
+        yield replace(tables.layouts_table(on_cpu, None, summary.baseline), note="")
+    if on_gpu := [row for row in rows if row.status == "ok" and row.gpus]:
+        yield replace(tables.gpu_table(on_gpu, None), note="")
+
+
+def answers_section(summary: Summary) -> Iterator[Block]:
+    assert summary.answers
+    if not summary.complete:
+        remedy = "run `tune` again" if summary.budget_seconds else "`grid --resume` completes it"
+        yield Paragraph(f"This run is unfinished; {remedy}.", strong=True)
+    for name, question in QUESTIONS.items():
+        if answer := getattr(summary.answers, name):
+            has_failed = name == "layout" and not summary.best
+            verdict = "limits" if has_failed else answer.verdict
+            yield Answered(question, answer.text, answer.command, verdict)
+    if len(summary.runs) > 1:
+        yield Paragraph(
+            f"That is for hosts like {summary.host}. The others are in the table of hosts."
+        )
 
 
 def dry_run_report(summary: Summary) -> Iterator[Block]:
@@ -93,22 +133,59 @@ def dry_run_report(summary: Summary) -> Iterator[Block]:
     )
 
 
-def rates_section(rows: Sequence[Row], best: Row | None) -> Iterator[Block]:
-    on_gpu = [row for row in rows if row.status == "ok" and row.gpus]
+def rates_section(summary: Summary, rows: Sequence[Row]) -> Iterator[Block]:
+    on_gpu, best = (
+        [r for r in rows if r.status == "ok" and r.gpus],
+        summary.best_of(rows[0].variant),
+    )
     yield _heading("Layouts, as workers x threads", rows)
+    if summary.variant_answers and best:
+        yield Paragraph(best_sentence(summary, best))
     if on_cpu := _on_cpu(rows):
-        yield tables.layouts_table(on_cpu, best)
-    yield _not_measured(rows)
+        yield tables.layouts_table(on_cpu, best, summary.baseline)
     if on_gpu:
-        yield from (_heading("GPUs", rows), tables.gpu_table(on_gpu, best))
+        yield tables.gpu_table(on_gpu, best)
     if any(row.telemetry.gpus for row in on_gpu):
         yield tables.cards_table(on_gpu)
+    yield _not_measured(rows)
+    if uneven := [row for row in rows if row.has_slow_worker]:
+        widest = max(uneven, key=lambda row: row.workers)
+        yield from (_heading(f"The workers of {widest.id}", rows), tables.workers_table(widest))
 
 
-def _matrix_section(rows: Sequence[Row], laws: Sequence[Scaling]) -> Iterator[Block]:
-    if matrix := tables.boost_matrix(_on_cpu(rows)):
-        yield from (_heading("Boost", rows), matrix)
-    for law in laws:
+def _settings_to_copy(rows: Sequence[Row]) -> Iterator[Block]:
+    if options := [f"--layout {shlex.quote(row.id)}" for row in rows if row.layout.settings]:
+        yield Code("The layouts with settings, as options", "\n".join(options))
+
+
+def _sizes_section(summary: Summary, charts: bool) -> Iterator[Block]:
+    if summary.answers and summary.answers.data_size:
+        yield from (Heading("As the data grows"), tables.sizes_table(summary))
+        if charts and (plot := plots.size_plot(summary)).series:
+            yield plot
+
+
+def _causes_section(summary: Summary, rows: Sequence[Row], charts: bool) -> Iterator[Block]:
+    on_cpu, variant = _on_cpu(rows), rows[0].variant
+    if crowded := tables.oversubscription_table(on_cpu, summary.best_of(variant)):
+        yield from (_heading("Oversubscription", rows), crowded)
+    loaded = next((own for own in summary.beside_memory_load if own.variant == variant), None)
+    # The machine's own bandwidth is the same for every variant.
+    probed = summary.bandwidth if variant == summary.layouts[0].variant else ()
+    neighbours = tables.neighbours_table(on_cpu, loaded)
+    if probed or neighbours:
+        yield _heading("Memory bandwidth", rows)
+        yield from plots.bandwidth_plots(probed, on_cpu, loaded) if charts else ()
+        yield from filter(None, [tables.probed_table(probed) if probed else None, neighbours])
+
+
+def _details_section(summary: Summary, rows: Sequence[Row], charts: bool) -> Iterator[Block]:
+    on_cpu = _on_cpu(rows)
+    if controls := tables.controls_table(on_cpu):
+        yield from (_heading("Controls", rows, folded=True), controls)
+    if matrix := tables.boost_matrix(on_cpu):
+        yield from (_heading("Boost by workers and threads", rows, folded=True), matrix)
+    for law in summary.scaling:
         if law.variant == rows[0].variant:
             alpha, beta = (figure(v) if v > 1e-9 else "0" for v in (law.contention, law.coherency))
             fit = "is a poor summary" if law.worst_error > POOR_FIT else "sums the curve up"
@@ -116,47 +193,27 @@ def _matrix_section(rows: Sequence[Row], laws: Sequence[Scaling]) -> Iterator[Bl
                 f"Along {law.axis}, the Universal Scalability Law {fit}: contention α = {alpha} "
                 f"and coherency β = {beta}. Its worst error is {law.worst_error:.0%}."
             )
-
-
-def _causes_section(rows: Sequence[Row], best: Row | None, charts: bool) -> Iterator[Block]:
-    on_cpu = _on_cpu(rows)
     if any(row.busy_cpus is not None for row in on_cpu):
-        yield _heading("Where the CPU time went", rows)
+        yield _heading("Where the CPU time went", rows, folded=True)
         yield from plots.account_bars(on_cpu) if charts else ()
         yield tables.account_table(on_cpu)
-    if crowded := tables.oversubscription_table(on_cpu, best):
-        yield from (_heading("Oversubscription", rows), crowded)
-    if bandwidth := tables.bandwidth_table(on_cpu):
-        yield _heading("Memory bandwidth", rows)
-        yield from plots.bandwidth_plot(on_cpu) if charts else ()
-        yield bandwidth
+
+
+def _heading(text: str, rows: Sequence[Row], folded: bool = False) -> Heading:
+    return Heading(rows[0].variant.title(text), folded)
+
+
+def _warnings(summary: Summary) -> Sequence[str]:
+    return (*(summary.data.notes if summary.data else ()), *summary.warnings)
 
 
 def _findings_and_warnings(summary: Summary) -> Iterator[Block]:
     yield from bulleted("Findings", summary.findings)
-    yield from bulleted(
-        "Warnings", (*(summary.data.notes if summary.data else ()), *summary.warnings)
-    )
-
-
-def _answer(summary: Summary) -> Iterator[Block]:
-    sentences = list(answers(summary))
-    if len(summary.runs) > 1:
-        sentences.append(
-            f"That is for hosts like {summary.host}. The others are in the table of hosts."
-        )
-    if not summary.complete:
-        remedy = "run `tune` again" if summary.budget_seconds else "`grid --resume` completes it"
-        sentences.append(f"This run is unfinished; {remedy}.")
-    yield from (Paragraph(sentence, strong=True) for sentence in sentences)
+    yield from bulleted("Warnings", _warnings(summary))
 
 
 def _on_cpu(rows: Sequence[Row]) -> list[Row]:
     return [row for row in rows if row.status == "ok" and not row.gpus]
-
-
-def _heading(text: str, rows: Sequence[Row]) -> Heading:
-    return Heading(rows[0].variant.title(text))
 
 
 def _not_measured(rows: Sequence[Row]) -> Bullets:
@@ -168,72 +225,3 @@ def _not_measured(rows: Sequence[Row]) -> Bullets:
     return Bullets(
         [f"{verbs[status]} {listing(list(own), 8)}: {why}" for (status, why), own in ids.items()]
     )
-
-
-def answers(summary: Summary) -> Iterator[str]:
-    for rows in summary.by_variant():
-        if best := summary.best_of(rows[0].variant):
-            ties = next(found.ties for found in summary.best if found.variant == best.variant)
-            tied = [row for id in ties for row in rows if row.id == id]
-            yield _best(best, tied, summary.baseline) + _gpu_against_cpu(rows)
-
-
-def in_words(row: Row | Layout) -> str:
-    words = f"{plural(row.workers, 'worker')} with {plural(row.threads, 'thread')}"
-    words += " each" if row.workers > 1 else ""
-    return words + (f" on {plural(row.gpus, 'GPU')}" if row.gpus else "")
-
-
-def _best(best: Row, ties: Sequence[Row], baseline: str) -> str:
-    assert best.seconds_per_model
-    opening = f"For {best.variant}, the" if str(best.variant) else "The"
-    sentence = (
-        f"{opening} best layout is {best.id} ({in_words(best)}): "
-        f"{figure(best.seconds_per_model)} s a model"
-    )
-    if best.boost and best.id != baseline:
-        interval = span(best.boost_interval, ratio_figure)
-        sentence += f", a boost of {ratio_figure(best.boost)} over {baseline}"
-        sentence += f" (95% interval {interval})" if interval else ""
-    if ties:
-        sentence += f". It ties with {listing([row.id for row in ties])}"
-        if all(best.tie_break <= row.tie_break for row in ties):
-            sentence += ", and asks least of the machine"
-    return f"{sentence}."
-
-
-def _gpu_against_cpu(rows: Sequence[Row]) -> str:
-    def speed(row: Row) -> float:
-        return row.boost or 1 / (row.seconds_per_model or 1)
-
-    timed = [row for row in rows if row.timed]
-    gpu = max((row for row in timed if row.gpus), key=speed, default=None)
-    cpu = max((row for row in timed if not row.gpus), key=speed, default=None)
-    if not gpu or not cpu:
-        return ""
-    return (
-        f" The fastest GPU layout, {gpu.id}, has {ratio_figure(speed(gpu) / speed(cpu))}× the rate "
-        f"of the fastest CPU layout, {cpu.id}."
-    )
-
-
-def live_page(summary: Summary, running: str, seconds_spent: float, seconds_left: float) -> str:
-    summary = shareable(summary)
-    blocks: list[Block] = [opening_facts(summary)]
-    for rows in summary.by_variant():
-        if any(row.status != "planned" for row in rows):
-            blocks += rates_section(rows, summary.best_of(rows[0].variant))
-    return progress_page(
-        title_of(summary), f"Measuring {running}", seconds_spent, seconds_left, blocks
-    )
-
-
-def progress_page(
-    title: str, doing: str, seconds_spent: float, seconds_left: float, blocks: Sequence[Block] = ()
-) -> str:
-    from throughput.reporting.files import render_html
-
-    share = seconds_spent / (seconds_spent + seconds_left)
-    status = f"{doing}. {share:.0%} done, with about {duration(seconds_left)} left."
-    head: list[Block] = [Paragraph(status, strong=True), Progress(share)]
-    return render_html(title, [*head, *blocks], {}, live=True)

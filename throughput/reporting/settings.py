@@ -14,6 +14,7 @@ from throughput.records.experiment import CommandSpec
 from throughput.records.layout import Layout
 from throughput.reporting.document import Block, Code, Paragraph
 from throughput.units import plural
+from throughput.workloads.placeholders import filled
 
 _MARGIN = 1.25
 # Each reads its thread count from NAME_NUM_THREADS.
@@ -22,11 +23,20 @@ _LIBRARIES = ("OMP", "OPENBLAS", "MKL", "BLIS", "NUMEXPR", "RAYON")
 
 def settings(plan: Plan, models: int, summary: Summary) -> Iterator[Block]:
     layout, models_each = Layout.parse(plan.layout), math.ceil(models / plan.machines)
+    throughput_run = f"throughput run --layout {shlex.quote(layout.id)}"
+    if summary.measure and summary.measure.models_per_run:
+        yield Paragraph(
+            f"On each machine, run your program once, with {{workers}} = {layout.workers} and "
+            f"{{threads}} = {layout.threads}."
+        )
+        yield Code("With its CPUs and variables", f"{throughput_run} -- YOUR_COMMAND")
+        return
     if isinstance(summary.workload, CommandSpec):
         yield Paragraph(
             f"On each machine, run {plural(layout.workers, 'process')} at once, with {{threads}} = "
-            f"{layout.threads}. These scripts take your command as their arguments."
+            f"{layout.threads}. The two scripts take your command as their arguments."
         )
+        yield Code("throughput", f"{throughput_run} --models {models_each} -- YOUR_COMMAND")
         yield _code("Shell", layout, "\n".join(_shell_variables(layout)), models_each)
     else:
         yield from (Paragraph(_advice(layout)), _code("throughput", layout))
@@ -35,6 +45,17 @@ def settings(plan: Plan, models: int, summary: Summary) -> Iterator[Block]:
         yield _code("Dask", layout)
         yield _code("Ray", layout, plan.machines, *_shares_for_ray(layout, summary.cpus))
     yield Code("Slurm", "\n".join(_slurm(plan, layout, summary)))
+
+
+def own_command(plan: Plan, summary: Summary) -> Code:
+    """Return the command line of a program with its own pool, with the plan's numbers in it."""
+    assert isinstance(summary.workload, CommandSpec)
+    layout, spec = Layout.parse(plan.layout), summary.workload
+    values = {"workers": layout.workers, "threads": layout.threads, "device": layout.device}
+    argv = filled(
+        list(map(str, spec.argv)), values | {"index": 0} | spec.params | plan.variant.params
+    )
+    return Code("Your command", "\n".join([*_shell_variables(layout), shlex.join(argv)]))
 
 
 def _code(tool: str, *arguments: object) -> Code:

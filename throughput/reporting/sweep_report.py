@@ -1,48 +1,182 @@
 """The report of a sweep."""
 
+import math
+import shlex
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from typing import Any
 
-from throughput.analysis.sweep import Candidate, SweepSummary
-from throughput.reporting.document import Block, Bullets, Heading, Paragraph, tabulate
-from throughput.units import duration, known, listing, plural
+from msgspec.structs import replace
 
-MAX_SHOWN = 10
+from throughput.analysis.sweep import Candidate, SweepSummary
+from throughput.records.experiment import Experiment
+from throughput.records.run import DataSummary
+from throughput.reporting.context import describe_data, describe_workload
+from throughput.reporting.document import (
+    Answered,
+    Block,
+    Bullets,
+    Facts,
+    Heading,
+    Paragraph,
+    Plot,
+    Point,
+    Series,
+    Table,
+    bulleted,
+    tabulate,
+)
+from throughput.reporting.redaction import shareable_workload
+from throughput.units import duration, known, listing, natural_order, plural
+
+MAX_SHOWN, MAX_CHARTS = 10, 12
+_MAX_DOTS, _MAX_CATEGORIES = 500, 8
+_UNFINISHED = "This sweep is unfinished; `sweep --resume` completes it."
 
 
 def sweep_report(sweep: SweepSummary) -> Iterator[Block]:
+    yield Heading(sweep.name)
+    yield from _best_candidates(sweep)
+    yield Bullets([*_failures(sweep), *_notes(sweep)])
+    if sweep.seconds is not None:
+        yield Paragraph(_time_taken(sweep))
+    if sweep.best_params is not None:
+        saved = (
+            f" To use its model: throughput predict {sweep.run} DATA" if sweep.model_file else ""
+        )
+        yield Paragraph(best_sentence(sweep.best_score, sweep.best_params) + saved, strong=True)
+    if not sweep.complete:
+        yield Paragraph(_UNFINISHED, strong=True)
+
+
+def full_sweep_report(
+    sweep: SweepSummary, experiment: Experiment, data: DataSummary | None
+) -> Iterator[Block]:
+    failures = _by_cause(sweep)
+    failed, done = (
+        sum(count for count, _ in failures),
+        sum(r.status == "ok" for r in sweep.candidates),
+    )
+    if not sweep.complete:
+        yield Paragraph(_UNFINISHED, strong=True)
+    text = (
+        f"{done:,} of {plural(len(sweep.candidates), 'candidate')} finished, and none has a score."
+    )
+    if sweep.best_params is not None:
+        text = best_sentence(sweep.best_score, sweep.best_params)
+    if failed:
+        text += f" {failed:,} of {len(sweep.candidates):,} failed."
+    command = shlex.join(["throughput", "predict", sweep.run, "DATA"]) if sweep.model_file else None
+    yield Answered("Which candidate is best?", text, command, None if done else "limits")
+    scoring = experiment.sweep.scoring if experiment.sweep else None
+    yield Facts(
+        {
+            "Model": describe_workload(shareable_workload(experiment.workload)),
+            "Data": data and describe_data(data),
+            "Score": scoring and f"{scoring}, as the mean of {sweep.folds} folds; higher is better",
+            "Time": sweep.seconds is not None and _time_taken(sweep),
+            "Run": sweep.run,
+        }
+    )
+    yield from bulleted("Warnings", _notes(sweep))
+    if failures:
+        yield from (Heading("Failures"), failures_table(failures), Bullets(list(_failures(sweep))))
+    if done:
+        yield Heading("The best candidates")
+        yield from _best_candidates(sweep)
+    is_loss = bool(experiment.sweep and experiment.sweep.direction == "minimize")
+    if plots := list(islice(_score_plots(sweep.candidates, is_loss), MAX_CHARTS)):
+        yield Heading("Score against each parameter")
+        yield from plots
+
+
+def best_sentence(score: float | None, params: dict[str, Any]) -> str:
+    return f"The best score is {score:.6g}, with {_named(params)}."
+
+
+def candidates_table(rows: Sequence[Candidate], note: str = "") -> Table:
     def parameter(name: str) -> Callable[[Candidate], str]:
         return lambda row: str(row.params[name])[:30]
 
+    columns: dict[str, Callable[[Candidate], str | None]] = {
+        # The space keeps a parameter apart from a column of the same name.
+        **{f"{name} ": parameter(name) for name in rows[0].params},
+        "score": lambda row: known(row.score, "{:.6g}".format),
+        "stdev": lambda row: known(row.score_stdev, "{:.2g}".format),
+        "training": lambda row: duration(row.seconds),
+    }
+    table = tabulate(rows, columns, note, marked=rows[0] if rows[0].score is not None else None)
+    return replace(table, own_columns=len(rows[0].params))
+
+
+def failures_table(kinds: Sequence[tuple[int, Candidate]]) -> Table:
+    """Each kind is a number of candidates, and the first of them."""
+    columns: dict[str, Callable[[tuple[int, Candidate]], str | None]] = {
+        "cause": lambda kind: kind[1].cause or "unknown",
+        "candidates": lambda kind: f"{kind[0]:,}",
+        "example": lambda kind: _named(kind[1].params),
+    }
+    return tabulate(sorted(kinds, key=lambda kind: -kind[0])[:MAX_SHOWN], columns, text=["example"])
+
+
+def _best_candidates(sweep: SweepSummary) -> Iterator[Block]:
+    if done := list(islice((row for row in sweep.candidates if row.status == "ok"), MAX_SHOWN)):
+        note = f"The first {len(done)} of {len(sweep.candidates):,} in {sweep.run}/candidates.csv."
+        yield candidates_table(done, note)
+
+
+def _notes(sweep: SweepSummary) -> list[str]:
     done = [row for row in sweep.candidates if row.status == "ok"]
-    yield Heading(sweep.name)
-    if done:
-        yield tabulate(
-            done[:MAX_SHOWN],
-            {
-                **{f"{name} ": parameter(name) for name in done[0].params},
-                "score": lambda row: known(row.score, "{:.6g}".format),
-                "stdev": lambda row: known(row.score_stdev, "{:.2g}".format),
-                "training": lambda row: duration(row.seconds),
-            },
-            note=f"The first {min(len(done), MAX_SHOWN)} of {len(sweep.candidates):,} in "
-            f"{sweep.run}/candidates.csv.",
-            marked=done[0] if sweep.best_params is not None else None,
-        )
     unscored = sum(row.score is None for row in done) if sweep.best_params is not None else 0
     notes = [f"{unscored:,} gave no score, or NaN."] if unscored else []
     if kept := sum(row.result_file is not None for row in done):
         notes.append(f"What {plural(kept, 'model')} returned is in {sweep.run}/results.")
-    yield Bullets([*_failures(sweep), *notes, *sweep.warnings])
-    if sweep.seconds is not None:
-        yield Paragraph(_time_taken(sweep))
-    if sweep.best_params is not None:
-        saved = f" To use its model: throughput predict {sweep.run} DATA"
-        best = f"The best score is {sweep.best_score:.6g}, with {_named(sweep.best_params)}."
-        yield Paragraph(best + saved if sweep.model_file else best, strong=True)
-    if not sweep.complete:
-        yield Paragraph("This sweep is unfinished; `sweep --resume` completes it.", strong=True)
+    return [*notes, *sweep.warnings]
+
+
+def _score_plots(candidates: Sequence[Candidate], is_loss: bool) -> Iterator[Plot]:
+    """The candidates are best first. A model's index is no parameter, and gets no chart."""
+    scored = [row for row in candidates if row.score is not None]
+    for name in scored[0].params if scored else ():
+        best: dict[str, Candidate] = {}
+        for row in scored:
+            best.setdefault(str(row.params[name]), row)
+        if name == "index" or len(best) < 2:
+            continue
+        values = [row.params[name] for row in best.values()]
+        are_numbers = all(type(v) in (int, float) and math.isfinite(v) for v in values)
+        names = [] if are_numbers else sorted(list(best)[:_MAX_CATEGORIES], key=natural_order)
+        places = (
+            {str(value): value for value in values}
+            if are_numbers
+            else {text: x for x, text in enumerate(names)}
+        )
+
+        def points(
+            rows: Iterable[Candidate], name: str = name, places: Any = places
+        ) -> list[Point]:
+            pairs = ((places.get(str(row.params[name])), row.score or 0) for row in rows)
+            return sorted(Point(x, score) for x, score in pairs if x is not None)
+
+        series = [
+            Series("each candidate", points(scored[:: 1 + len(scored) // _MAX_DOTS]), "cloud"),
+            Series(
+                "the best at each value",
+                points(list(best.values())[:_MAX_DOTS]),
+                "line" if are_numbers else "dots",
+            ),
+        ]
+        yield Plot(
+            f"Score against {name}",
+            name,
+            "score (lower is better)" if is_loss else "score (higher is better)",
+            series,
+            log_x=are_numbers and min(values) > 0 and max(values) > 30 * min(values),
+            whole_x=all(type(value) is int for value in values),
+            from_zero=False,
+            x_names=names,
+        )
 
 
 def _time_taken(sweep: SweepSummary) -> str:
@@ -55,16 +189,21 @@ def _time_taken(sweep: SweepSummary) -> str:
     return text
 
 
-def _failures(sweep: SweepSummary) -> Iterator[str]:
-    """Yield the total, and then an example of each kind of failure."""
+def _by_cause(sweep: SweepSummary) -> list[tuple[int, Candidate]]:
+    """Return each kind of failure as a count and its first candidate, the commonest first."""
     kinds = defaultdict(list)
     for row in sweep.candidates:
         if row.reason:
             kinds[row.cause].append(row)
-    if len(kinds) > 1:
-        yield f"{sum(map(len, kinds.values())):,} of {len(sweep.candidates):,} failed in all."
-    for rows in sorted(kinds.values(), key=len, reverse=True)[:MAX_SHOWN]:
-        yield f"{len(rows):,} failed, such as {_named(rows[0].params)}: {rows[0].reason}"
+    return [(len(rows), rows[0]) for rows in sorted(kinds.values(), key=len, reverse=True)]
+
+
+def _failures(sweep: SweepSummary) -> Iterator[str]:
+    """Yield the total, and then an example of each kind of failure."""
+    if len(kinds := _by_cause(sweep)) > 1:
+        yield f"{sum(count for count, _ in kinds):,} of {len(sweep.candidates):,} failed in all."
+    for count, first in kinds[:MAX_SHOWN]:
+        yield f"{count:,} failed, such as {_named(first.params)}: {first.reason}"
 
 
 def unseen_levels(counts: Mapping[str, int]) -> str:

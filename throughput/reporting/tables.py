@@ -1,11 +1,13 @@
 """The tables of a run. Most are of one variant, and take that variant's measured rows."""
 
 from collections.abc import Callable, Iterator, Sequence
+from heapq import nlargest
 from typing import Any
 
 from msgspec.structs import asdict
 
-from throughput.analysis.results import Account, Latency, Row, Summary
+from throughput.analysis.answers import by_size, rows_in
+from throughput.analysis.results import Account, BesideLoad, Latency, ProbedBandwidth, Row, Summary
 from throughput.reporting.document import Block, Heading, Paragraph, Table, tabulate
 from throughput.stats import max_known, mean_known
 from throughput.units import (
@@ -22,25 +24,46 @@ from throughput.units import (
     times,
 )
 
+_MAX_WORKERS = 16
+# A model that mostly sleeps uses too little CPU time for a ratio of it to mean anything.
+_MIN_USEFUL_SHARE = 0.2
+_NOT_FLAT = ("telemetry", "controls", "cause", "worker_seconds", "worker_cpus", "has_slow_worker")
 Columns = dict[str, Callable[[Row], str | None]]
 
 
-def layouts_table(rows: Sequence[Row], best: Row | None) -> Table:
-    note = "s/model is the whole machine's rate; latency is one model's own time."
-    if any(row.oversubscription for row in rows):
-        note += " Load is threads ÷ usable CPUs: above 1 is oversubscription."
-    if any(row.bound for row in rows):
+def layouts_table(rows: Sequence[Row], best: Row | None, baseline: str) -> Table:
+    note = (
+        f"Boost is how many times as fast as {baseline}, from trials made close together; so it "
+        f"may differ from the ratio of two rows' {_unit(rows)[0]}, the whole machine's rate."
+    )
+    if any(row.estimated_seconds_per_model for row in rows):
+        note += (
+            " A row with ~ was cut short for being slow, and is estimated from what it finished."
+        )
+    if any(row.bound and not row.estimated_seconds_per_model for row in rows):
         note += " A row with > and < was cut short for being slow, so its figures are bounds."
     columns: Columns = {
-        **_speed_columns(rows),
         "boost": _boost,
         "95% interval ": lambda row: span(row.boost_interval, ratio_figure),
+        **_speed_columns(rows),
         "latency": _latency,
-        "effic.": lambda row: bounded(percent(row.efficiency), "<", row.bound),
+        "effic.": _efficiency,
         "load": _load,
         "memory": lambda row: known(row.peak_memory, size),
     }
-    return _by_layout(rows, columns, note.replace("s/model", _unit(rows)[0]), marked=best)
+    return _by_layout(rows, columns, note, marked=best)
+
+
+def _cut(row: Row, text: str | None, sign: str, estimate: str | None) -> str | None:
+    """Write a figure, its estimate, or its bound with a sign."""
+    return f"~{estimate}" if estimate else bounded(text, sign, row.bound)
+
+
+def _efficiency(row: Row) -> str | None:
+    estimate = None
+    if row.efficiency and row.boost and row.estimated_boost:
+        estimate = row.efficiency * row.estimated_boost / row.boost
+    return _cut(row, percent(row.efficiency), "<", percent(estimate))
 
 
 def _by_layout(rows: Sequence[Row], columns: Columns, note: str = "", **options: Any) -> Table:
@@ -57,9 +80,14 @@ def _unit(rows: Sequence[Row]) -> tuple[str, Callable[[float], str]]:
 def _speed_columns(rows: Sequence[Row]) -> Columns:
     header, write = _unit(rows)
     return {
-        "models": lambda row: known(row.models, "{:,}".format),
-        header: lambda row: bounded(known(row.seconds_per_model, write), ">", row.bound),
+        header: lambda row: _cut(
+            row,
+            known(row.seconds_per_model, write),
+            ">",
+            known(row.estimated_seconds_per_model, write),
+        ),
         "95% interval": lambda row: span(row.seconds_per_model_interval, write),
+        "models": lambda row: known(row.models, "{:,}".format),
     }
 
 
@@ -72,7 +100,7 @@ def _latency(row: Row) -> str | None:
 
 
 def _boost(row: Row) -> str | None:
-    return bounded(known(row.boost, ratio_figure), "<", row.bound)
+    return _cut(row, known(row.boost, ratio_figure), "<", known(row.estimated_boost, ratio_figure))
 
 
 def boost_matrix(rows: Sequence[Row]) -> Table | None:
@@ -87,6 +115,7 @@ def boost_matrix(rows: Sequence[Row]) -> Table | None:
     return Table(
         headers=["workers", *(plural(count, "thread") for count in threads)],
         rows=[[str(w), *(boosts.get((w, t)) or "·" for t in threads)] for w in workers],
+        note="The boost for each number of workers and of threads. A dot was not measured.",
         text_columns=(),
         shades={
             (workers.index(w), threads.index(t) + 1): (row.boost or 0) / top
@@ -141,75 +170,124 @@ def account_table(rows: Sequence[Row]) -> Table:
         **{part: share(part) for part in parts},
         "limit": lambda row: row.limit,
     }
-    note = (
-        "Shares of each layout's CPUs. Useful is the baseline's CPU time for the same models, "
-        "slowdown is what they took beyond that, and taken went to other processes."
-    )
+    note = "Useful, slowdown, taken and idle are shares of the time of each layout's CPUs."
     return _by_layout(rows, columns, note, text=["limit"])
 
 
 def oversubscription_table(rows: Sequence[Row], best: Row | None) -> Table | None:
     def cost(row: Row) -> str | None:
-        if not best or not best.seconds_per_model or not row.seconds_per_model:
-            return None
-        if row is best:
-            return "best"
-        paired = best.boost / row.boost if best.boost and row.boost else None
-        return bounded(
-            times(paired or row.seconds_per_model / best.seconds_per_model), ">", row.bound
-        )
+        if not best or row is best:
+            return "best" if best else None
+        ratio = times(best.speed / row.speed)
+        return _cut(row, ratio, ">", ratio if row.estimated_seconds_per_model else None)
 
-    crowded = [r for r in rows if (r.oversubscription or 0) > 1 or r.demand < r.workers * r.threads]
+    crowded = [r for r in rows if r.is_oversubscribed or r.demand < r.workers * r.threads]
     columns: Columns = {
         "threads asked": lambda row: f"{row.workers} × {row.threads}",
         "threads got": lambda row: known(row.effective_threads, f"{row.workers} × {{}}".format),
         "load": _load,
         "threads waiting": lambda row: known(row.telemetry.waiting_threads, "{:.1f}".format),
-        "s/model, each trial": lambda row: bounded(
-            span(row.seconds_per_model_range), ">", row.bound
+        "s/model, each trial": lambda row: _cut(
+            row, span(row.seconds_per_model_range), ">", span(row.estimated_range)
         ),
-        f"time vs {best.layout.shape if best else 'best'}": cost,
+        "time ÷ best": cost,
     }
     return _by_layout(crowded, columns) if crowded else None
 
 
-def bandwidth_table(rows: Sequence[Row]) -> Table | None:
-    """Show each worker count that has CPUs of its own, with the controls where they were run."""
+def probed_table(probed: Sequence[ProbedBandwidth]) -> Table:
+    one = probed[0].total_bytes_per_second / probed[0].processes
+    return tabulate(
+        probed,
+        {
+            "processes": lambda row: str(row.processes),
+            "GB/s in all": lambda row: figure(row.total_bytes_per_second / 1e9),
+            "GB/s a process": lambda row: figure(row.total_bytes_per_second / row.processes / 1e9),
+            "of perfect": lambda row: percent(row.total_bytes_per_second / row.processes / one),
+        },
+        note="What this machine's memory gives to processes that do nothing but stream it.",
+    )
 
+
+def neighbours_table(rows: Sequence[Row], loaded: BesideLoad | None) -> Table | None:
+    """Show how much one model slows beside each kind of neighbour that it was timed with."""
+    lines: list[tuple[str, float | None, float | None]] = []
+    for row in rows:
+        if slowdown := slowdown_beside_copies(row):
+            lines.append((f"its copies, at {row.id}", slowdown, None))
+    if loaded:
+        is_one_trial = loaded.room_models == loaded.loads == 1
+        name = f"a memory load on {plural(loaded.loads, 'core')}"
+        lines.append((name, loaded.slowdown, loaded.room if is_one_trial else None))
+        if loaded.room and not is_one_trial:
+            lines.append((f"its copies on {plural(loaded.room_models, 'core')}", None, loaded.room))
+    columns: dict[str, Callable[[Any], str | None]] = {
+        "beside": lambda line: line[0],
+        "model's time ÷ alone": lambda line: times(line[1]),
+        "bandwidth left": lambda line: percent(line[2]),
+    }
+    return tabulate(lines, columns) if lines else None
+
+
+def controls_table(rows: Sequence[Row]) -> Table | None:
     def control(field: str) -> Callable[[Row], str | None]:
-        return lambda row: times(getattr(row.controls, field, None))
+        return lambda row: times(getattr(row.controls, field))
 
-    def gigabytes(row: Row, share: int) -> str | None:
-        total = row.controls.total_bytes_per_second if row.controls else None
-        if row.demand == 1:  # Every probe measures one process too.
-            total = mean_known(r.controls.one_process_bytes_per_second for r in rows if r.controls)
-        return known(total, lambda value: figure(value / share / 1e9))
-
-    def slowdown(row: Row) -> str | None:
-        account = row.account
-        return times(1 + account.slowdown / account.useful) if account and account.useful else None
-
-    shown = [
-        row
-        for row in rows
-        if row.controls or (row.id == f"{row.workers}x1" and (row.oversubscription or 0) <= 1)
-    ]
-    if len(shown) < 2 or not any(slowdown(row) or row.controls for row in shown):
-        return None
     columns: Columns = {
-        "GB/s in all": lambda row: gigabytes(row, 1),
-        "GB/s a worker": lambda row: gigabytes(row, row.workers),
-        "model slowdown": slowdown,
         "beside its copies": control("beside_copies"),
         "beside CPU load": control("beside_cpu_load"),
         "beside memory load": control("beside_memory_load"),
     }
-    note = "Slowdown is one model's CPU time over the baseline's. "
-    if any(row.controls for row in shown):
-        note += "The controls give it beside each kind of neighbour, over its time alone."
-    else:
-        note += "No controls were run: `grid` runs them only to explain a clear loss."
-    return _by_layout(shown, columns, note)
+    note = "Where a loss had no other cause, one model was timed beside three kinds of neighbour."
+    controlled = [row for row in rows if row.controls]
+    return _by_layout(controlled, columns, note) if controlled else None
+
+
+def slowdown_beside_copies(row: Row) -> float | None:
+    """Return a model's CPU time ÷ the baseline's, for one-thread workers with CPUs of their own."""
+    account, is_plain = row.account, row.id == f"{row.workers}x1" and not row.is_oversubscribed
+    if not is_plain or row.workers == 1 or not account or account.useful < _MIN_USEFUL_SHARE:
+        return None
+    return 1 + account.slowdown / account.useful
+
+
+def workers_table(row: Row) -> Table:
+    """Of very many workers, show the slowest."""
+    seconds = row.worker_seconds
+    shown = sorted(nlargest(_MAX_WORKERS, range(row.workers), seconds.__getitem__))
+    columns: dict[str, Callable[[int], str | None]] = {
+        "worker": lambda number: str(number + 1),
+        "CPUs": lambda number: row.worker_cpus[number],
+        "s for a model": lambda number: figure(seconds[number]),
+        "÷ fastest": lambda number: times(seconds[number] / min(seconds)),
+    }
+    note = "One worker was behind in trial after trial. Look for a slower or a busier core."
+    return tabulate(shown, columns, note, marked=seconds.index(max(seconds)))
+
+
+def sizes_table(summary: Summary) -> Table:
+    answers = {repr(own.variant): own for own in summary.variant_answers}
+    loaded = {repr(own.variant): own.slowdown for own in summary.beside_memory_load}
+    words = {"limits": "a limit", "does-not-limit": "no limit", "not-measured": "not tested"}
+
+    def verdict(question: str) -> Callable[[Row], str | None]:
+        def show(row: Row) -> str:
+            found: str = getattr(answers[repr(row.variant)], question).verdict
+            return words.get(found, found)
+
+        return show
+
+    columns: Columns = {
+        "rows": lambda row: f"{rows_in(summary, row):,}",
+        "best layout": lambda row: row.id,
+        "boost": _boost,
+        "s/model": lambda row: known(row.seconds_per_model),
+        "oversubscription": verdict("oversubscription"),
+        "memory bandwidth": verdict("memory_bandwidth"),
+        "model's time ÷ alone": lambda row: times(loaded.get(repr(row.variant))),
+    }
+    bests = [best for rows in by_size(summary) if (best := summary.best_of(rows[0].variant))]
+    return tabulate(bests, columns, "The last column is beside a memory load on every other core.")
 
 
 def latency_table(rows: Sequence[Row]) -> Table:
@@ -275,7 +353,7 @@ def _flat(row: Row) -> dict[str, Any]:
             flat |= {f"{name}_{field}": getattr(value, field, None) for field in fields}
         elif name == "phases":
             flat |= {f"phase_{phase}": seconds for phase, seconds in value.items()}
-        elif name not in ("telemetry", "controls", "cause"):
+        elif name not in _NOT_FLAT:
             flat[name] = str(value) if name == "variant" else value
     return flat
 
@@ -305,5 +383,5 @@ def hosts_section(summary: Summary) -> Iterator[Block]:
     if several:
         yield Paragraph(
             f"There are {len(summary.runs)} kinds of host, whose runs are "
-            f"{listing(summary.runs, 20)}. `plan {summary.run}` ranks them."
+            f"{listing(summary.runs, 20)}. `plan` ranks them, when it is given {summary.run}."
         )

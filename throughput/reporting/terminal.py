@@ -9,7 +9,16 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from throughput.reporting.document import Block, Bullets, Code, Facts, Heading, Paragraph, Table
+from throughput.reporting.document import (
+    Answered,
+    Block,
+    Bullets,
+    Code,
+    Facts,
+    Heading,
+    Paragraph,
+    Table,
+)
 
 TEXT_WIDTH = 80
 # In a table that is too wide for the terminal, a longer name of a row goes on in the next line.
@@ -32,6 +41,8 @@ def _lines(block: Block, bold: Callable[[str], str]) -> Iterator[str]:
         case Heading(text):
             yield from map(bold, _wrap(text))
             yield "─" * min(cell_len(printable(text)), TEXT_WIDTH)
+        case Answered():
+            yield from _answer(block, bold)
         case Paragraph(text, strong):
             yield from map(bold if strong else str, _wrap(text))
         case Bullets(items):
@@ -46,6 +57,12 @@ def _lines(block: Block, bold: Callable[[str], str]) -> Iterator[str]:
             yield from (f"  {line}" for line in printable(text).splitlines())
         case Table():
             yield from _table(block, bold)
+
+
+def _answer(block: Answered, bold: Callable[[str], str]) -> Iterator[str]:
+    yield bold(block.question)
+    yield from _wrap(block.text, "  ", "  ")
+    yield from (f"    {line}" for line in printable(block.command or "").splitlines())
 
 
 def _wrap(text: str, first: str = "", rest: str = "") -> Iterator[str]:

@@ -95,6 +95,7 @@ class _Dispatcher:
                 self._fail_timed_out(worker, late)
         self._apply_cancellations()
         self._feed(self._workers)
+        self._progress.report()
 
     def _collect(self) -> None:
         """Take in every batch that has ended, and give those workers their next."""

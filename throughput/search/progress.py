@@ -23,7 +23,7 @@ class Progress:
         self.begin_backend()
 
     def report(self) -> None:
-        """This is called whenever results have been stored."""
+        """This is called whenever results have been stored, and ten times a second."""
 
     def begin_backend(self) -> None:
         """Start the timing afresh, since another backend's speed says little of this one's."""

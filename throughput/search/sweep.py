@@ -7,20 +7,21 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, redirect_stdout
+from functools import partial
 from time import monotonic
 from typing import Any
 
 from msgspec.structs import replace
 
 from throughput import store
-from throughput.analysis.sweep import SweepSummary, summarise_sweep
+from throughput.analysis.sweep import Leaderboard, SweepSummary, summarise_sweep
 from throughput.errors import located
 from throughput.experiment.resume import require_same_models
 from throughput.experiment.setup import ExperimentSetup, RunOptions
-from throughput.local.dashboard import listening, publish
+from throughput.local.dashboard import Dashboard, listening
 from throughput.local.fork_server import Preload
-from throughput.local.supervisor import PoolPlan, Supervisor
-from throughput.observer import Observer
+from throughput.local.supervisor import PoolPlan, Supervisor, writing_scratch
+from throughput.observer import Observer, Status
 from throughput.records.layout import Layout
 from throughput.records.run import FORMAT, Fitted, Invocation, SweepManifest
 from throughput.remote.client import connected
@@ -37,16 +38,15 @@ from throughput.units import plural
 OUTPUT, RETURNED = "output.log", "results"
 _MAX_WARNINGS = 5
 
-# From the sweep's name, what it is doing, the seconds spent and those left, to HTML.
-DrawPage = Callable[[str, str, float, float], str]
+DrawSweep = Callable[[Leaderboard, Status], str]
 
 
 def run_sweep(
-    setup: ExperimentSetup, layout: Layout | None, options: RunOptions, draw_page: DrawPage
+    setup: ExperimentSetup, layout: Layout | None, options: RunOptions, draw_page: DrawSweep
 ) -> tuple[SweepManifest, SweepSummary]:
     out, resume, dashboard, scheduler, observer = options
     machine, name = setup.machine, setup.experiment.name
-    progress = _Reporter(name, observer)
+    progress = _Reporter(observer)
     with ExitStack() as stack:
         writer = stack.enter_context(store.write_run(out, f"{name}-sweep", resume))
         listener = supervisor = cluster = None
@@ -70,21 +70,23 @@ def run_sweep(
             writer.begin(manifest)
         observer.began(writer.folder)
 
-        trained = (record for record in records if isinstance(record, Fitted) and not record.error)
+        trained = [record for record in records if isinstance(record, Fitted) and not record.error]
         source = plan.source({(record.candidate, record.fold) for record in trained})
-        tasks, results = source.remaining().tasks, _ResultStore(writer, plan.candidates)
+        progress.board = board = Leaderboard(manifest, str(writer.folder), trained)
+        tasks, results = source.remaining().tasks, _ResultStore(writer, plan.candidates, board)
+        if listener:
+            progress.dashboard, listener.draw = listener, partial(draw_page, board)
         backend: ClusterBackend | LocalBackend
         if cluster:
             backend = ClusterBackend(cluster, workers, layout, plan.trainer, tasks, progress.warn)
             progress.layout = backend.layout
         else:
             progress.layout = layout or guess_layout(machine, tasks, plan.trainer.data_bytes)
-            backend = local = LocalBackend(
+            backend = LocalBackend(
                 machine, progress.layout, plan.trainer, not layout, listener, supervisor
             )
-            if listener:
-                progress.show = lambda *state: publish(local.scratch, draw_page(*state))
         source.set_layout(progress.layout)
+        progress.report()
         run_search(source, backend, results.add, progress)
 
         if (used := backend.layout.workers) < progress.layout.workers:
@@ -149,13 +151,13 @@ class _Reporter(Progress):
     """Tells an observer how a sweep is going, ever less often, and of each warning once."""
 
     layout: Layout
+    board: Leaderboard
+    dashboard: Dashboard | None = None
 
-    def __init__(self, name: str, observer: Observer) -> None:
+    def __init__(self, observer: Observer) -> None:
         super().__init__()
-        self._name, self._observer, self._next_report = name, observer, 0.0
+        self._observer, self._next_report, self._reported = observer, 0.0, -1
         self.warnings: list[str] = []
-        # If there is a dashboard, this is given what `DrawPage` takes.
-        self.show: Callable[[str, str, float, float], None] | None = None
 
     def warn(self, text: str) -> None:
         if text not in self.warnings:
@@ -163,22 +165,29 @@ class _Reporter(Progress):
             self._observer.warn(text)
 
     def report(self) -> None:
-        spent = monotonic() - self.started
-        if not self.seconds_left or spent < self._next_report:
+        spent, board = monotonic() - self.started, self.board
+        done = board.trained + board.failed
+        if done == self._reported or (spent < self._next_report and done < board.fits):
             return
-        self._next_report = spent + max(1, min(30, spent / 50))
-        total = self.tasks_done + self.tasks_left
-        doing = f"{self.tasks_done:,} of {total:,} trained at {self.layout}"
-        self._observer.progress(doing, self.seconds_left)
-        if self.show:
-            self.show(self._name, doing, spent, self.seconds_left)
+        self._reported = done
+        if done:
+            self._next_report = spent + max(0.5, min(30, spent / 50))
+        failed = f", and {board.failed:,} failed" if board.failed else ""
+        doing = f"Training at {self.layout}: {board.trained:,} of {board.fits:,} fits done{failed}"
+        seconds_left = self.seconds_left if done < board.fits else None
+        self._observer.progress(doing, seconds_left, done / board.fits)
+        if self.dashboard:
+            with writing_scratch():
+                self.dashboard.show(Status("running", doing, done / board.fits, seconds_left))
 
 
 class _ResultStore:
     """Stores what comes back of a sweep's models: records, output, returned values and warnings."""
 
-    def __init__(self, writer: store.RunWriter, candidates: Sequence[dict[str, Any]]) -> None:
-        self._writer, self._candidates = writer, candidates
+    def __init__(
+        self, writer: store.RunWriter, candidates: Sequence[dict[str, Any]], board: Leaderboard
+    ) -> None:
+        self._writer, self._candidates, self._board = writer, candidates, board
         self._counts = Counter[str]()
         self._examples: dict[str, str] = {}
 
@@ -190,6 +199,7 @@ class _ResultStore:
                     log.writelines(map(self._entry, printed))
             records = list(map(self._record, results))
         self._writer.append(*records)
+        self._board.add(records)
         for result in results:
             messages = {
                 warning.category_name: warning.message for warning in reversed(result.warnings)

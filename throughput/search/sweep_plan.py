@@ -67,6 +67,8 @@ def plan_sweep(
         raise InputError("sweep.split: a function or a command makes its own folds; remove this")
     if not searched and experiment.data and experiment.data.weight is not None:
         raise InputError("data.weight: a function is given no weights; remove this")
+    if experiment.measure.models_per_run:
+        raise InputError("workload.argv: a sweep runs a command for each model; remove {workers}")
     if searched and section.direction == "minimize":
         raise InputError("sweep.direction: higher is better for every scorer; remove this")
 

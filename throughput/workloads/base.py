@@ -51,6 +51,9 @@ Fit = Callable[[int], Outcome]
 
 # Where a command puts what it printed, if its model is a real one and not only timed.
 kept_output: ContextVar[list[bytes] | None] = ContextVar("kept_output", default=None)
+# In a timed trial, a workload that can tell calls this with the share of its training that is
+# done, starting with 0. It may raise, to end a model whose time is no longer wanted.
+report_progress: ContextVar[Callable[[float], None] | None] = ContextVar("progress", default=None)
 
 
 class Workload(ABC):

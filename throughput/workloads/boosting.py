@@ -3,7 +3,7 @@
 import json
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +15,14 @@ from throughput.data.arrays import Form, reshape
 from throughput.data.dataset import Dataset
 from throughput.errors import InputError, ParameterError, describe, suggest
 from throughput.records.experiment import XgboostSpec
-from throughput.workloads.base import EstimatorWorkload, Fit, Job, Outcome, one_for_each_variant
+from throughput.workloads.base import (
+    EstimatorWorkload,
+    Fit,
+    Job,
+    Outcome,
+    one_for_each_variant,
+    report_progress,
+)
 from throughput.workloads.layout_params import THREAD_PARAMS, refuse_contradictions
 
 _OBJECTIVES = {
@@ -109,7 +116,9 @@ class Boosting(EstimatorWorkload):
                     else xgboost.DMatrix(train.X, train.y, **options)
                 )
             with outcome.phase("train"):
-                booster = xgboost.train(params | {"seed": first_seed + index}, matrix, rounds)
+                report, seeded = report_progress.get(), params | {"seed": first_seed + index}
+                callbacks = [_RoundCounter(report, rounds)] if report else None
+                booster = xgboost.train(seeded, matrix, rounds, callbacks=callbacks)
             if job.device == "cuda":
                 require_gpu(booster)
             with outcome.phase("predict"):
@@ -133,6 +142,15 @@ class Boosting(EstimatorWorkload):
                 known = {"eta", "rounds", *xgboost.sklearn.XGBRegressor().get_xgb_params()}
                 hint = "remove it" if unused[1] in known else suggest(unused[1], sorted(known))
                 raise ParameterError(unused[1], f"xgboost does not use this here; {hint}")
+
+
+class _RoundCounter(xgboost.callback.TrainingCallback):
+    def __init__(self, report: Callable[[float], None], rounds: int) -> None:
+        self._report, self._rounds = report, rounds
+
+    def before_iteration(self, model: Any, epoch: int, evals_log: Any) -> bool:
+        self._report(epoch / self._rounds)
+        return False
 
 
 def require_gpu(booster: xgboost.Booster) -> None:

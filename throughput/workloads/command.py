@@ -1,6 +1,5 @@
 """The `command` workload: a program in any language, run without a shell."""
 
-import json
 import re
 import shutil
 import subprocess
@@ -15,18 +14,16 @@ from throughput.errors import (
     ParameterError,
     ProcessError,
     describe_exit,
-    suggest,
     tail,
 )
 from throughput.records.experiment import CommandSpec
 from throughput.workloads.base import Fit, Job, Outcome, Workload, kept_output
+from throughput.workloads.placeholders import filled
 
 if TYPE_CHECKING:
     from throughput.data.arrays import Form
     from throughput.data.dataset import Dataset
 
-# Other braces are left alone, so JSON, R code and a shell's ${NAME} need no escaping.
-_PLACEHOLDER = re.compile(r"\{\{([A-Za-z_][\w.-]*)\}\}|(?<!\$)\{([A-Za-z_][\w.-]*)\}")
 _BUILT_IN = ("index", "threads", "device")
 
 
@@ -82,17 +79,5 @@ class Command(Workload):
         return outcome
 
     def _arguments(self, job: Job, index: int) -> list[str]:
-        values: dict[str, Any] = {"index": index, "threads": job.threads, "device": job.device}
-        values |= job.params
-
-        def fill(match: re.Match[str]) -> str:
-            if literal := match[1]:
-                return f"{{{literal}}}"
-            if (name := match[2]) not in values:
-                raise InputError(
-                    f"argv: {{{name}}} is not a placeholder; {suggest(name, values)} "
-                    f"(write {{{{{name}}}}} for the braces themselves)"
-                )
-            return values[name] if isinstance(values[name], str) else json.dumps(values[name])
-
-        return [_PLACEHOLDER.sub(fill, argument) for argument in self._argv]
+        built_in = {"index": index, "threads": job.threads, "device": job.device}
+        return filled(self._argv, built_in | job.params)

@@ -9,9 +9,8 @@ from time import monotonic, thread_time
 import psutil
 from msgspec.structs import replace
 
-from throughput.errors import Failure, InputError
-from throughput.local.dashboard import Listener
-from throughput.local.fork_server import BARE_WORKER_BYTES
+from throughput.errors import Failure
+from throughput.local.dashboard import Dashboard
 from throughput.local.supervisor import PoolPlan, Supervisor, writing_scratch
 from throughput.machine.resources import process_trees
 from throughput.records.layout import Layout
@@ -43,14 +42,6 @@ def _guessed_bytes(data_bytes: int) -> int:
     return _WORKER_BYTES + _DATA_COPIES * data_bytes
 
 
-def require_room(machine: Machine, layout: Layout) -> None:
-    if layout.gpus > len(machine.gpus.cards):
-        why = f" ({machine.gpus.problem})" if machine.gpus.problem else ""
-        raise InputError(f"{layout} needs more GPUs than the {len(machine.gpus.cards)} here{why}")
-    if layout.workers * BARE_WORKER_BYTES > machine.available_bytes:
-        raise InputError(f"{layout} has more workers than this machine's memory can hold")
-
-
 class LocalBackend(DaskBackend):
     """Placed workers, which map the trainer's data from a shared folder. One that dies is replaced.
 
@@ -64,7 +55,7 @@ class LocalBackend(DaskBackend):
         layout: Layout,
         trainer: Trainer,
         is_guess: bool = False,
-        dashboard: Listener | None = None,
+        dashboard: Dashboard | None = None,
         supervisor: Supervisor | None = None,
     ) -> None:
         self._machine, self._layout, self._trainer = machine, layout, trainer

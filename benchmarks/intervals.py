@@ -1,0 +1,42 @@
+"""How often 95% intervals hold the truth under the stopping rule. The machines are simulated.
+
+Usage: intervals.py [SEEDS]
+"""
+
+import sys
+from dataclasses import replace
+from statistics import fmean
+
+from common import HERE
+
+sys.path.append(str(HERE.parent / "tests"))
+from support.machines import machine
+from support.simulation import World, simulate
+
+GRIDS = {
+    2: [{"workers": [2, 4]}, {"threads": 2}],
+    36: [{"workers": [9, 18, 36, 72]}, {"threads": [9, 36]}, {"workers": 18, "threads": 2}],
+}
+
+for cores, blocks in GRIDS.items():
+    hardware = machine(cores, siblings=1 + (cores > 2))
+    for noise, drift in ((0.01, 0), (0.02, 0), (0.03, 0), (0.03, 0.15), (0.05, 0.15), (0.1, 0.15)):
+        boosts, seconds, times = [], [], []
+        for seed in range(int(sys.argv[1]) if sys.argv[1:] else 300):
+            options = {"trial_noise": noise, "jitter": noise, "drift": drift, "seed": seed}
+            world = World(hardware, serial_share=0.3, sibling_gain=0.25, **options)
+            fixed = replace(world)
+            for row in simulate(world, blocks, bandwidth=False)[0].layouts:
+                truth = world.true_seconds_per_model(row.layout)
+                low, high = row.seconds_per_model_interval
+                seconds.append(low <= truth * world.mean_drift() <= high)
+                if row.id != "1x1":
+                    boosts.append(row.boost_interval[0] <= 1 / truth <= row.boost_interval[1])
+            if seed < 50:
+                simulate(fixed, blocks, bandwidth=False, precision=0)
+                times.append(world.now / fixed.now)
+        print(
+            f"{cores} cores, {noise:.0%} noise, {drift:.0%} drift: boosts {fmean(boosts):.1%}, "
+            f"seconds {fmean(seconds):.1%}, in {fmean(times):.2f} of the time of precision = 0",
+            flush=True,
+        )

@@ -1,0 +1,136 @@
+"""The live page of real commands, in Chromium."""
+
+import signal
+from contextlib import contextmanager
+
+import psutil
+import pytest
+from support.browser import chromium, needs_chromium, new_page
+from support.running import eventually, experiment, function, started, write
+
+pytestmark = needs_chromium
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as opened:
+        yield opened
+
+
+@pytest.fixture
+def page(browser):
+    page = new_page(browser)
+    yield page
+    page.close()
+    assert page.errors == []
+
+
+@contextmanager
+def following(page, folder, verb, document, *options):
+    arguments = [verb, write(folder, document), "--out", "run", "--dashboard", "127.0.0.1:0"]
+    with started(folder, *arguments, *options) as command:
+        command.link = command.process.stdout.readline().split()[1]
+        page.goto(command.link)
+        yield command
+
+
+def gated(folder):
+    return function("wait_at_gate", gate=str(folder / "gate"))
+
+
+def test_a_grid_is_followed_through_a_dropped_connection_to_its_answer(tmp_path, page):
+    page.set_viewport_size({"width": 390, "height": 800})
+    with following(page, tmp_path, "grid", experiment(gated(tmp_path), {"workers": 2})) as command:
+        page.get_by_text("Measuring 1x1.").wait_for()
+        assert page.locator("table").count() == 0
+        clock = page.locator("#clock").inner_text()
+        eventually(lambda: page.locator("#clock").inner_text() != clock)
+
+        page.context.set_offline(True)
+        page.locator("#offline").wait_for()
+        (tmp_path / "gate").write_text("0")
+        page.context.set_offline(False)
+        page.get_by_text("Measuring 2x1.").wait_for()
+        page.locator("#offline").wait_for(state="hidden")
+
+        site = command.link.partition("/throughput")[0]
+        assert all(url == command.link for url in page.asked)
+        assert page.request.get(f"{site}/throughput/").ok  # By its cookie.
+        assert page.request.get(site + page.get_by_text("Dask's own").get_attribute("href")).ok
+        workers = eventually(
+            lambda: (
+                "2x1" in (text := page.request.get(f"{site}/info/main/workers.html").text())
+                and text
+            )
+        )
+        assert "proxy/" not in workers
+
+        (tmp_path / "gate").write_text("1")
+        page.get_by_text("Finished.").wait_for()
+        text = page.locator("main").inner_text()
+        assert str(tmp_path / "run/report.html") in text
+        assert "The best layout is 2x1" in text
+        assert command.process.wait(120) == 0
+        assert "So far, and provisional" in command.process.stderr.read()
+    assert not page.locator("#offline").is_visible()
+
+
+def test_a_table_stays_scrolled_and_a_tuning_ends_on_its_answer(tmp_path, page):
+    page.set_viewport_size({"width": 390, "height": 800})
+    document = experiment(function("nap"), repeats=4)
+    with following(page, tmp_path, "tune", document, "--budget", "14s") as command:
+        table = page.locator(".scroll").first
+        table.evaluate("table => { table.scrollLeft = 40; table.focus(); }")
+        before = table.inner_text()
+        eventually(lambda: table.inner_text() != before)
+        assert table.evaluate("t => [t.scrollLeft, t === document.activeElement]") == [40, True]
+        page.get_by_text("The best layout is").wait_for()
+        assert command.process.wait(120) == 0
+
+
+@pytest.mark.parametrize(
+    ("victim", "number", "words"),
+    [
+        ("command", signal.SIGINT, "Interrupted."),
+        ("supervisor", signal.SIGKILL, "The run failed."),
+        ("command", signal.SIGKILL, "There is no answer from the run."),
+    ],
+)
+def test_each_other_ending_is_told(tmp_path, page, victim, number, words):
+    with following(page, tmp_path, "grid", experiment(gated(tmp_path))) as command:
+        page.get_by_text("Measuring 1x1.").wait_for()
+        target = psutil.Process(command.process.pid)
+        (target if victim == "command" else target.children()[0]).send_signal(number)
+        page.get_by_text(words).wait_for()
+        was_killed = command.process.wait(60) == -9
+        assert was_killed or "--out run --resume" in page.locator("main").inner_text()
+
+
+def test_a_sweep_shows_its_best_and_its_failures_and_counts_resumed_work(tmp_path, page):
+    workload = function("store_model", faults={"0": "raise"}, seconds=0.3)
+    workload["setup"] = workload["fit"].replace("store_model", "count_setups")
+    document = {"workload": workload, "sweep": {"models": 10}}
+    (tmp_path / "hang").touch()
+    with following(page, tmp_path, "sweep", document, "--layout", "1x1") as command:
+        page.get_by_text("Training at 1x1").wait_for()
+        page.get_by_text("Which is best so far?").wait_for()
+        page.get_by_role("cell", name="ValueError").wait_for()
+        assert "no such store" not in page.content()
+        page.get_by_text("5 of 10 fits done, and 1 failed").wait_for()
+        page.get_by_text("60% done").wait_for()
+        charts = page.context.browser.new_page()
+        charts.goto(command.link.replace("/throughput", "/throughput/"))
+        charts.goto(command.link.partition("/throughput")[0] + "/status")
+        charts.locator("canvas").first.wait_for()
+        charts.close()
+        command.process.send_signal(signal.SIGINT)
+        page.get_by_text("Interrupted.").wait_for()
+        assert command.process.wait(60) == 130
+
+    (tmp_path / "hang").unlink()
+    with following(page, tmp_path, "sweep", document, "--layout", "1x1", "--resume") as command:
+        page.get_by_text("Finished.").wait_for()
+        assert "The best score is 9.5, with index=9" in page.locator("main").inner_text()
+        assert command.process.wait(60) == 1
+        assert command.process.stderr.readline().startswith(" 50%  Training at 1x1: 5 of 10")
+    assert "ValueError" in (tmp_path / "run/report.html").read_text()

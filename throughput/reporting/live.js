@@ -1,0 +1,51 @@
+// Keeps the live page up to date until the run has ended.
+const main = document.querySelector("main");
+const offline = document.getElementById("offline");
+
+// Change only what differs, so that a table stays scrolled and keeps the focus.
+function update(shown, fresh) {
+  if (shown.isEqualNode(fresh)) return;
+  if (shown.nodeName !== fresh.nodeName || shown.nodeType !== Node.ELEMENT_NODE) {
+    shown.replaceWith(fresh);
+    return;
+  }
+  for (const { name } of [...shown.attributes]) {
+    if (!fresh.hasAttribute(name)) shown.removeAttribute(name);
+  }
+  for (const { name, value } of fresh.attributes) shown.setAttribute(name, value);
+  const [before, after] = [[...shown.childNodes], [...fresh.childNodes]];
+  after.forEach((node, index) => (before[index] ? update(before[index], node) : shown.append(node)));
+  before.slice(after.length).forEach(node => node.remove());
+}
+
+function tick() {
+  const clock = document.getElementById("clock");
+  if (!clock) return;
+  const seconds = Math.max(0, Math.round(Date.now() / 1000 - clock.dataset.since));
+  clock.textContent = `This step has taken ${seconds} s so far.`;
+}
+
+async function follow() {
+  let failures = 0;
+  while (main.dataset.stage === "running") {
+    await new Promise(resolve => setTimeout(resolve, failures === 1 ? 100 : 700));
+    try {
+      const response = await fetch(location);
+      const page = new DOMParser().parseFromString(await response.text(), "text/html");
+      if (!response.ok) throw new Error(response.statusText);
+      // The page that says that the workers are starting has no <main>.
+      const fresh = page.querySelector("main");
+      if (fresh) update(main, fresh);
+      failures = 0;
+    } catch {
+      failures += 1;
+    }
+    // One request fails whenever the run hands the page from one process to another.
+    offline.hidden = failures < 2;
+    tick();
+  }
+}
+
+tick();
+setInterval(tick, 500);
+follow();

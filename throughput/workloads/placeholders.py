@@ -1,0 +1,53 @@
+"""The placeholders in a command's arguments, such as {index} and {workers}."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from throughput.errors import InputError, suggest
+from throughput.records.experiment import CommandSpec
+from throughput.records.layout import Variant
+
+# Other braces are left alone, so JSON, R code and a shell's ${NAME} need no escaping.
+_PLACEHOLDER = re.compile(r"\{\{([A-Za-z_][\w.-]*)\}\}|(?<!\$)\{([A-Za-z_][\w.-]*)\}")
+
+
+def filled(argv: Sequence[str], values: Mapping[str, Any]) -> list[str]:
+    """Put values in place of the placeholders."""
+
+    def fill(match: re.Match[str]) -> str:
+        if literal := match[1]:
+            return f"{{{literal}}}"
+        if (name := match[2]) not in values:
+            raise InputError(
+                f"argv: {{{name}}} is not a placeholder; {suggest(name, values)} "
+                f"(write {{{{{name}}}}} for the braces themselves)"
+            )
+        value = values[name]
+        return value if isinstance(value, str) else json.dumps(value)
+
+    return [_PLACEHOLDER.sub(fill, argument) for argument in argv]
+
+
+def names_workers(argv: Iterable[object]) -> bool:
+    """Whether a command has the placeholder {workers}."""
+    return any(found[2] == "workers" for word in argv for found in _PLACEHOLDER.finditer(str(word)))
+
+
+def models_per_run(spec: CommandSpec, variants: Iterable[Variant]) -> int:
+    """Return how many models one run trains if the command starts its own pool, and otherwise 0.
+
+    A parameter that the user has called `workers` is an ordinary one.
+    """
+    is_parameter = any(
+        "workers" in params for params in (spec.params, *(v.params for v in variants))
+    )
+    if names_workers(spec.argv) and not is_parameter:
+        return spec.models_per_run or 1
+    if spec.models_per_run:
+        raise InputError(
+            "workload.models_per_run: this is for a program that starts its own pool; give it the "
+            "pool's size as {workers} in argv, and no parameter of that name"
+        )
+    return 0
