@@ -11,7 +11,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from throughput.analysis.trial_log import TrialLog
-from throughput.benchmark.requests import CONTROL_SECONDS, PROBE_SECONDS, beyond_cache_bytes
+from throughput.benchmark.requests import PROBE_SECONDS, beyond_cache_bytes
 from throughput.benchmark.trial_loop import Step
 from throughput.placement import on_other_cores, place
 from throughput.records.experiment import Grid
@@ -21,6 +21,8 @@ from throughput.records.trial import Request, Trial
 
 # About what a probe takes, with its start and its warm-up.
 _PROBE_WALL_SECONDS = 0.8
+# The same models are compared, so a short window will do.
+_WINDOW_SECONDS = 0.5
 PROBE_TIMEOUT_SECONDS = 600
 
 
@@ -109,7 +111,7 @@ class BandwidthTrials(NamedTuple):
         worker = like.workers[0]
         return replace(
             like.request,
-            seconds=min(like.request.seconds, CONTROL_SECONDS),
+            seconds=min(like.request.seconds, _WINDOW_SECONDS),
             models_per_worker=1,
             usual_latency=worker.seconds / worker.finished,
             cutoff=None,

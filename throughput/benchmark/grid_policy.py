@@ -23,6 +23,7 @@ from throughput.records.trial import CONTROLS, Request, Trial
 
 # On a shared machine, a baseline says little about a trial that is further from it than this.
 PAIRING_SECONDS = 12
+FIRST_TABLE_SECONDS = 15
 CONTROL_ROUNDS, LOADED_ROUNDS = 3, 2
 
 
@@ -72,8 +73,12 @@ class GridPolicy:
     def title(self, step: Step) -> str:
         return step.title(self.grid)
 
-    def has_first_table(self) -> bool:
-        return all(self.log.of(cell) for cell in self.grid.cells_of(0))
+    def tables_due(self, seconds_spent: float) -> int:
+        """Count the provisional tables: a first one soon, and a second once it has every row."""
+        measured = [bool(self.log.of(cell)) for cell in self.grid.cells_of(0)]
+        if all(measured):
+            return 2
+        return int(sum(measured) > 1 and seconds_spent > FIRST_TABLE_SECONDS)
 
     def likely_layouts(self) -> list[Layout]:
         """Return the layouts to get ready for, the first one first."""

@@ -75,17 +75,19 @@ def run_grid(setup: ExperimentSetup, options: RunOptions, draw_page: DrawRun) ->
         benchmark.inspect(host)
         policy, run = benchmark.prepare(host, writer)
         observer.began(writer.folder)
-        manifest, drawing_seconds, has_table = benchmark.manifests[host], 0.0, False
+        manifest, drawing_seconds = benchmark.manifests[host], 0.0
+        tables_shown = 0
 
         def summary() -> Summary:
             return summarise(manifest, run.log.trials, str(writer.folder))
 
         def announce(title: str, seconds_left: float) -> None:
             """Draw the live page now, between two trials, and never during one."""
-            nonlocal drawing_seconds, has_table
-            if not has_table and (has_table := policy.has_first_table()):
-                observer.provisional(summary())
+            nonlocal drawing_seconds, tables_shown
             spent, start = sum(trial.wall_seconds for trial in run.log.trials), monotonic()
+            if tables_shown < (tables_due := policy.tables_due(spent)):
+                tables_shown = tables_due
+                observer.provisional(summary())
             share = spent / (spent + seconds_left)
             observer.progress(title, seconds_left, share)
             if listener and drawing_seconds <= 1 + _MAX_DRAWING_SHARE * spent:

@@ -59,8 +59,9 @@ class TunePolicy(Struct, frozen=True):
     def title(self, step: Step) -> str:
         return step.title(self.grid)
 
-    def has_first_table(self) -> bool:
-        return any(t.request.kind == "layout" and t.request.repeat for t in self.log.trials)
+    def tables_due(self, seconds_spent: float) -> int:
+        """There is one provisional table, once the finalists have all had a trial."""
+        return int(any(t.request.kind == "layout" and t.request.repeat for t in self.log.trials))
 
     def likely_layouts(self) -> list[Layout]:
         """Return the layouts to get ready for, the first one first."""
