@@ -6,6 +6,7 @@ from support.machines import machine
 from throughput.errors import InputError
 from throughput.experiment.read import resolve, resolve_count
 from throughput.experiment.schema import validate
+from throughput.experiment.setup import setup_of
 from throughput.records.experiment import Measure, XgboostSpec
 from throughput.records.layout import Layout
 
@@ -151,3 +152,13 @@ def test_a_mistake_is_refused_with_its_key_and_a_remedy(text, key, remedy):
         read(text)
     assert str(refusal.value).startswith(f"{key}: ")
     assert remedy in str(refusal.value)
+
+
+def test_named_layouts_replace_the_grid_and_keep_its_variants():
+    blocks = [{"workers": [2, 4], "rows": [100, 200], "params": {"sizes": [[1, 2]]}}]
+    setup = setup_of({"workload": {"kind": "xgboost"}, "grid": blocks})
+    layouts = [Layout.parse(id) for id in ("3x2,pin=false,A=b", "4x1@2gpu")]
+    experiment = setup.at_layouts(layouts).experiment
+    assert experiment.variants == setup.experiment.variants
+    ids = [cell.layout.id for cell in experiment.grid.cells_of(1)]
+    assert ids == ["1x1", "3x2,pin=false,A=b", "1x1@1gpu", "4x1@2gpu"]

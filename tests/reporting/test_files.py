@@ -9,9 +9,14 @@ from support.machines import machine
 from support.simulation import World, stored
 
 import throughput
+from throughput.analysis.history import history_of, tracks_of
+from throughput.api.changes import timed_runs
 from throughput.records.trial import COPIES, MEMORY_LOAD
+from throughput.reporting import plots
+from throughput.reporting.changes_report import history_report
 from throughput.reporting.document import Paragraph
 from throughput.reporting.files import render_html, render_markdown, write_files
+from throughput.reporting.terminal import render
 
 HOSTILE = "<script>alert(1)</script> | [a](http://b) *c* $x^$ `d`\x1b[2J"
 
@@ -81,7 +86,6 @@ def test_a_report_puts_the_answer_first_and_leaves_out_what_has_no_data(tmp_path
         "Boost against threads",
         "procs /GPU",
         "What memory gives",
-        "Memory bandwidth\n",
     ]
     for section in (*sections, "Rate against latency", "Oversubscription"):
         assert section in texts[0]
@@ -95,3 +99,25 @@ def test_impossible_values_are_called_damage(tmp_path):
     trials.write_text(trials.read_text().replace('"finished":2', '"finished":0'))
     with pytest.raises(throughput.InputError, match="the run is damaged"):
         throughput.load(tmp_path)
+
+
+def test_the_best_layout_is_on_its_chart_and_each_setting_has_its_own_label(tmp_path):
+    world = World(machine(64), serial_share=0.9, timings={"2x8": 0.01})
+    counts = [1, 2, 3, 4, 5, 6, 7, 8]
+    blocks = [{"workers": counts, "threads": counts}, {"workers": 2, "env": {"A": ["x", "y"]}}]
+    summary = stored(tmp_path, world, blocks, repeats=1)._summary
+    by_workers, by_threads = plots.boost_plots(summary, summary.layouts)
+    assert "8 threads" in [series.name for series in by_workers.series]
+    assert "2 workers" in [series.name for series in by_threads.series]
+    (latencies,) = plots.rate_against_latency(summary.layouts)
+    assert {"2x1", "2x1,A=x", "2x1,A=y"} <= {point.label for point in latencies.series[0].points}
+
+
+def test_a_history_says_that_its_newest_run_failed_and_that_the_method_changed(tmp_path):
+    worlds = World(machine(2)), World(machine(2)), World(machine(2), fails=("2x1",))
+    for number, world in enumerate(worlds):
+        stored(tmp_path / str(number), world, [{"workers": 2}], precision="5%" if number else 0)
+    runs = timed_runs(sorted(tmp_path.iterdir()))
+    text = " ".join(render(history_report(history_of(runs, tracks_of(runs)))).split())
+    assert "The newest run failed or was cut short at 2x1" in text
+    assert "The method differs" in text

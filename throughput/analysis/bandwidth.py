@@ -156,7 +156,7 @@ def beside_load(
         trial.request.stream_bytes * trial.request.stream_passes * trial.workers[-1].rate
         for trial in beside_one
     )
-    room = got / probed[0].total_bytes_per_second
+    room = min(1, got / probed[0].total_bytes_per_second)  # Any more than all of it is noise.
     return replace(result, room=room, room_models=len(beside_one[0].workers) - 1)
 
 

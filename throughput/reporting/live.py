@@ -27,21 +27,25 @@ def run_page(summary: Summary, status: Status) -> str:
     return _page(title_of(summary), [*blocks, opening_facts(summary)], status)
 
 
-def sweep_page(board: Leaderboard, status: Status) -> str:
-    blocks = list(_status(status, board.run, _resume(board.run)))
-    if board.best:
+def sweep_page(leaderboard: Leaderboard, status: Status) -> str:
+    blocks = list(_status(status, leaderboard.run, _resume(leaderboard.run)))
+    if leaderboard.best:
         question = "Which is best?" if status.stage == "finished" else "Which is best so far?"
         blocks += [
-            Answered(question, best_sentence(board.best[0].score, board.best[0].params)),
-            candidates_table(board.best),
+            Answered(
+                question, best_sentence(leaderboard.best[0].score, leaderboard.best[0].params)
+            ),
+            candidates_table(leaderboard.best),
         ]
-    if board.failures:
-        count = sum(count for count, _ in board.failures.values())
+    if leaderboard.failures:
+        count = sum(count for count, _ in leaderboard.failures.values())
         blocks.append(Heading(f"{plural(count, 'candidate')} failed"))
-        blocks.append(failures_table(list(board.failures.values())))
-    model = describe_workload(shareable_workload(board.experiment.workload))
+        blocks.append(failures_table(list(leaderboard.failures.values())))
+    model = describe_workload(shareable_workload(leaderboard.experiment.workload))
     return _page(
-        board.experiment.name, [*blocks, Facts({"Model": model, "Run": board.run})], status
+        leaderboard.experiment.name,
+        [*blocks, Facts({"Model": model, "Run": leaderboard.run})],
+        status,
     )
 
 

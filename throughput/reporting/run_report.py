@@ -128,7 +128,7 @@ def dry_run_report(summary: Summary) -> Iterator[Block]:
     assert summary.measure
     repeats, seconds = plural(summary.measure.repeats, "time"), duration(summary.measure.seconds)
     yield Paragraph(
-        f"Nothing was measured. A run would time {plural(len(planned), 'layout')}, each up to "
+        f"Nothing was measured. A run would time {plural(len(planned), 'layout')}, each about "
         f"{repeats} for at least {seconds}."
     )
 

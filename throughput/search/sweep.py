@@ -72,10 +72,13 @@ def run_sweep(
 
         trained = [record for record in records if isinstance(record, Fitted) and not record.error]
         source = plan.source({(record.candidate, record.fold) for record in trained})
-        progress.board = board = Leaderboard(manifest, str(writer.folder), trained)
-        tasks, results = source.remaining().tasks, _ResultStore(writer, plan.candidates, board)
+        progress.leaderboard = leaderboard = Leaderboard(manifest, str(writer.folder), trained)
+        tasks, results = (
+            source.remaining().tasks,
+            _ResultStore(writer, plan.candidates, leaderboard),
+        )
         if listener:
-            progress.dashboard, listener.draw = listener, partial(draw_page, board)
+            progress.dashboard, listener.draw = listener, partial(draw_page, leaderboard)
         backend: ClusterBackend | LocalBackend
         if cluster:
             backend = ClusterBackend(cluster, workers, layout, plan.trainer, tasks, progress.warn)
@@ -151,7 +154,7 @@ class _Reporter(Progress):
     """Tells an observer how a sweep is going, ever less often, and of each warning once."""
 
     layout: Layout
-    board: Leaderboard
+    leaderboard: Leaderboard
     dashboard: Dashboard | None = None
 
     def __init__(self, observer: Observer) -> None:
@@ -165,29 +168,33 @@ class _Reporter(Progress):
             self._observer.warn(text)
 
     def report(self) -> None:
-        spent, board = monotonic() - self.started, self.board
-        done = board.trained + board.failed
-        if done == self._reported or (spent < self._next_report and done < board.fits):
+        spent, fits = monotonic() - self.started, self.leaderboard.fits
+        trained, failed = self.leaderboard.trained, self.leaderboard.failed
+        done = trained + failed
+        if done == self._reported or (spent < self._next_report and done < fits):
             return
         self._reported = done
         if done:
             self._next_report = spent + max(0.5, min(30, spent / 50))
-        failed = f", and {board.failed:,} failed" if board.failed else ""
-        doing = f"Training at {self.layout}: {board.trained:,} of {board.fits:,} fits done{failed}"
-        seconds_left = self.seconds_left if done < board.fits else None
-        self._observer.progress(doing, seconds_left, done / board.fits)
+        doing = f"Training at {self.layout}: {trained:,} of {fits:,} fits done"
+        doing += f", and {failed:,} failed" if failed else ""
+        seconds_left = self.seconds_left if done < fits else None
+        self._observer.progress(doing, seconds_left, done / fits)
         if self.dashboard:
             with writing_scratch():
-                self.dashboard.show(Status("running", doing, done / board.fits, seconds_left))
+                self.dashboard.show(Status("running", doing, done / fits, seconds_left))
 
 
 class _ResultStore:
     """Stores what comes back of a sweep's models: records, output, returned values and warnings."""
 
     def __init__(
-        self, writer: store.RunWriter, candidates: Sequence[dict[str, Any]], board: Leaderboard
+        self,
+        writer: store.RunWriter,
+        candidates: Sequence[dict[str, Any]],
+        leaderboard: Leaderboard,
     ) -> None:
-        self._writer, self._candidates, self._board = writer, candidates, board
+        self._writer, self._candidates, self._leaderboard = writer, candidates, leaderboard
         self._counts = Counter[str]()
         self._examples: dict[str, str] = {}
 
@@ -199,7 +206,7 @@ class _ResultStore:
                     log.writelines(map(self._entry, printed))
             records = list(map(self._record, results))
         self._writer.append(*records)
-        self._board.add(records)
+        self._leaderboard.add(records)
         for result in results:
             messages = {
                 warning.category_name: warning.message for warning in reversed(result.warnings)
