@@ -1,6 +1,6 @@
 """How often 95% intervals hold the truth under the stopping rule. The machines are simulated.
 
-Usage: intervals.py [SEEDS]
+Usage: intervals.py [INTERVALS]
 """
 
 import sys
@@ -13,16 +13,19 @@ sys.path.append(str(HERE.parent / "tests"))
 from support.machines import machine
 from support.simulation import World, simulate
 
-GRIDS = {
-    2: [{"workers": [2, 4]}, {"threads": 2}],
-    36: [{"workers": [9, 18, 36, 72]}, {"threads": [9, 36]}, {"workers": 18, "threads": 2}],
-}
+GRIDS = [
+    (2, [{"workers": 2}]),
+    (2, [{"workers": [2, 4]}, {"threads": 2}]),
+    (36, [{"workers": [9, 18, 36, 72]}, {"threads": [9, 36]}, {"workers": 18, "threads": 2}]),
+]
 
-for cores, blocks in GRIDS.items():
+for cores, blocks in GRIDS:
     hardware = machine(cores, siblings=1 + (cores > 2))
-    for noise, drift in ((0.01, 0), (0.02, 0), (0.03, 0), (0.03, 0.15), (0.05, 0.15), (0.1, 0.15)):
+    for noise, drift in ((0.01, 0), (0.03, 0), (0.05, 0.15), (0.1, 0.15)):
         boosts, seconds, times = [], [], []
-        for seed in range(int(sys.argv[1]) if sys.argv[1:] else 300):
+        # Each grid gives about this many intervals.
+        while len(boosts) < (int(sys.argv[1]) if sys.argv[1:] else 1000):
+            seed = len(seconds)
             options = {"trial_noise": noise, "jitter": noise, "drift": drift, "seed": seed}
             world = World(hardware, serial_share=0.3, sibling_gain=0.25, **options)
             fixed = replace(world)
@@ -32,11 +35,12 @@ for cores, blocks in GRIDS.items():
                 seconds.append(low <= truth * world.mean_drift() <= high)
                 if row.id != "1x1":
                     boosts.append(row.boost_interval[0] <= 1 / truth <= row.boost_interval[1])
-            if seed < 50:
+            if len(times) < 20:
                 simulate(fixed, blocks, bandwidth=False, precision=0)
                 times.append(world.now / fixed.now)
         print(
-            f"{cores} cores, {noise:.0%} noise, {drift:.0%} drift: boosts {fmean(boosts):.1%}, "
-            f"seconds {fmean(seconds):.1%}, in {fmean(times):.2f} of the time of precision = 0",
+            f"{cores} cores, {len(blocks)} blocks, {noise:.0%} noise, {drift:.0%} drift: "
+            f"boosts {fmean(boosts):.1%}, seconds {fmean(seconds):.1%}, "
+            f"in {fmean(times):.2f} of the time of precision = 0",
             flush=True,
         )

@@ -7,15 +7,21 @@ import math
 from collections.abc import Mapping, Sequence
 from statistics import fmean, geometric_mean, median_high
 
+from msgspec.structs import replace
+
 from throughput.analysis.ranking import is_tie, speeds_of
+from throughput.analysis.results import Row
 from throughput.analysis.trial_log import TrialLog
 from throughput.records.experiment import Grid, Measure
 from throughput.records.layout import ONE_GPU, Cell
-from throughput.stats import MIN_REPEATS_FOR_INTERVAL, around, student
+from throughput.stats import MIN_REPEATS_FOR_INTERVAL, around, half_width, student
 
 LOSING_RATIO = 1.25
 # A layout that is not the fastest is settled at this multiple of `precision`.
 LOOSER_FOR_OTHERS = 2
+# A lone layout's boosts each share a baseline trial with the next. That correlates them by a sixth,
+# so that their mean is this much less certain than their spread suggests.
+SHARED_BASELINE_FACTOR = 1.15
 
 # The log of a figure, by repeat.
 _Logs = Mapping[int, float]
@@ -54,6 +60,30 @@ def repeats_due(log: TrialLog, grid: Grid, variant: int) -> dict[Cell, int]:
     return due
 
 
+def with_usual_noise(rows: Mapping[Cell, Row], baseline: Cell) -> dict[Cell, Row]:
+    """Widen each boost's interval to the noise of the median layout, if its own is less.
+
+    A layout stops when its repeats agree, and a few may agree by luck.
+    """
+
+    def reach(row: Row) -> float:
+        return student(row.repeats - 1) / math.sqrt(row.repeats)
+
+    noises = {
+        cell: half_width(row.boost_interval) / reach(row)
+        for cell, row in rows.items()
+        if row.boost_interval and cell != baseline
+    }
+    usual, widened = median_high(noises.values() or [0]), dict(rows)
+    if len(noises) == 1:
+        usual *= SHARED_BASELINE_FACTOR
+    for cell, noise in noises.items():
+        if noise < usual and (boost := rows[cell].boost):
+            interval = around(boost, usual * reach(rows[cell]))
+            widened[cell] = replace(rows[cell], boost_interval=interval)
+    return widened
+
+
 def _by_precision(
     log: TrialLog, measure: Measure, due: Mapping[Cell, int], baseline: Cell
 ) -> dict[Cell, int]:
@@ -71,7 +101,8 @@ def _by_precision(
         leader = max(so_far, key=lambda cell: fmean(so_far[cell].values()))
         # The baseline's boost is always 1, and its noise is a part of the others'.
         noises = {cell: _deviation(own) for cell, own in so_far.items() if cell != baseline}
-        noises = noises or {baseline: _deviation(_before(seconds[baseline], done))}
+        if len(noises) < 2 and baseline in seconds:
+            noises[baseline] = _deviation(_before(seconds[baseline], done))
         # A cell whose few repeats agree by luck must not stop with too narrow an interval.
         usual = median_high(noises.values())
         close = _close_calls(so_far, leader, usual, measure.precision)

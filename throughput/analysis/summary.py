@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from throughput.analysis.answers import with_answers
 from throughput.analysis.bandwidth import beside_load, probed_bandwidth
 from throughput.analysis.ranking import best_of, raced_cells, with_race_result
-from throughput.analysis.repeats import repeats_left
+from throughput.analysis.repeats import repeats_left, with_usual_noise
 from throughput.analysis.results import Row, Summary
 from throughput.analysis.rows import row_of
 from throughput.analysis.trial_log import TrialLog
@@ -83,6 +83,8 @@ def cases(
 ) -> tuple[dict[Cell, Row], dict[Cell, Case]]:
     """Return a variant's rows, and for each that was measured, the case for its verdict."""
     rows = {cell: row_of(log, cell, grid, machine) for cell in grid.cells_of(variant)}
+    if grid.measure.precision:
+        rows = with_usual_noise(rows, grid.baseline(variant))
     measured = {cell: row for cell, row in rows.items() if row.status == "ok"}
     baseline, others = rows[grid.baseline(variant)], list(measured.values())
     return rows, {cell: Case(row, baseline, others, machine) for cell, row in measured.items()}
