@@ -7,6 +7,7 @@ whatever the other commit needs too.
 
 import compileall
 import os
+import pickle
 import re
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from pathlib import Path
 from statistics import geometric_mean
 from tempfile import TemporaryDirectory
 
+import everyday
 from common import HERE, THROUGHPUT, ratio_in_pairs
 
 EXPERIMENTS = {"grid": "experiments/xgb.toml", "sweep": "experiments/sweep.toml"}
@@ -41,7 +43,9 @@ def measurer(name, folder, values):
         shorten_overhead(folder / "benchmarks/overhead.py")
         command = [sys.executable, "benchmarks/overhead.py"]
     else:
-        command = [sys.executable, "benchmarks/search.py", "--one", *name.split(":")]
+        case, contestant = name.split(":")
+        (data := folder / "data.pickle").write_bytes(pickle.dumps(everyday.data_for(case)))
+        command = [sys.executable, HERE / "search.py", "--one", case, contestant, data]
 
     def run():
         start, env = time.perf_counter(), os.environ | {"PYTHONPATH": str(folder)}

@@ -1,121 +1,122 @@
-"""Whole processes, start-up included: `throughput.GridSearchCV` against its peers.
+"""Whole processes, start-up and refit included: our search classes against their peers.
 
-Usage: search.py [PAIRS] [CASE[:PEER]...]. Each pair runs every contestant once, in turn. "ours" is
-the class as it comes, "workers" is the class given a layout, and "command" is `throughput sweep`.
+Usage: search.py [PAIRS] [NAME...]. A NAME is a case of everyday.py, or a contestant. By default
+they are the everyday suite, and "ours", "processes" and "serial". Each round runs every contestant
+once, in turn, and every score of every fold must equal scikit-learn's.
+
+    ours        the class as it comes        processes  scikit-learn's class with n_jobs=-1
+    workers     the class given a layout     serial     the same with n_jobs unset
+    dask-ml     dask-ml's class
 """
 
-import compileall
-import itertools
-import json
 import os
-import subprocess
+import pickle
 import sys
-import time
+from importlib import import_module
 from pathlib import Path
-from statistics import geometric_mean
-from tempfile import TemporaryDirectory
 
-ROOT = Path(__file__).parents[1]
-FLIGHTS = {"max_depth": [4, 6, 8]}
-CASES = {
-    "rounds": FLIGHTS | {"learning_rate": [0.05, 0.2], "n_estimators": [50, 100, 150, 200]},
-    "dense": {"max_depth": [3, 5], "subsample": [0.7, 1], "n_estimators": [60, 120, 180, 240]},
-    "no-rounds": FLIGHTS
-    | {"learning_rate": [0.05, 0.1, 0.2], "min_child_weight": [1, 10], "subsample": [0.8, 1]},
-    "forest": {"max_depth": [6, 10, 14], "min_samples_leaf": [1, 10, 50], "n_estimators": [30, 60]},
-    "one-thread": {"max_depth": [2, 3, 4], "learning_rate": [0.1, 0.3], "n_estimators": [30, 50]},
+import everyday
+
+CONTESTANTS = {
+    "ours": ("throughput", {}),
+    "workers": ("throughput", {"layout": f"{len(os.sched_getaffinity(0))}x1"}),
+    "dask-ml": ("dask_ml.model_selection", {}),
+    "processes": ("sklearn.model_selection", {"n_jobs": -1}),
+    "serial": ("sklearn.model_selection", {}),
 }
-ALL_PEERS = ("processes", "threads", "optuna")
-PEERS = dict.fromkeys(CASES, ("processes",)) | {"rounds": ALL_PEERS, "dense": ALL_PEERS}
-OURS = dict.fromkeys(CASES, ("ours",)) | {"rounds": ("ours", "workers", "command")}
+SCIKIT_LEARN = ("processes", "serial")
+# An `n_jobs` that is this much slower than the other in the first round is not run again.
+CLEARLY_SLOWER = 1.15
 
 
-def data_for(case):
-    if case == "dense":
-        from sklearn.datasets import make_classification
-
-        return make_classification(30_000, 40, n_informative=20, flip_y=0.1, random_state=0)
-    from throughput.data.encode import encode
-    from throughput.data.load import load_table
-    from throughput.records.experiment import DataSpec
-
-    flights = encode(load_table(DataSpec(), Path(), 2**40), DataSpec())
-    return flights.X, flights.y
-
-
-def search(case, contestant):
-    """Run one search with a refit, and return its best score."""
-    from sklearn.model_selection import GridSearchCV, cross_val_score
-
-    if case == "forest":
-        from sklearn.ensemble import RandomForestClassifier as Model
-    elif case == "one-thread":
-        from sklearn.ensemble import GradientBoostingClassifier as Model
-    else:
-        from xgboost import XGBClassifier as Model
-    (X, y), grid = data_for(case), CASES[case]
-    model, options = Model(random_state=0), {"cv": 3, "scoring": "roc_auc"}
-    if contestant == "optuna":
-        import optuna
-
-        def objective(trial):
-            params = {
-                name: trial.suggest_categorical(name, values) for name, values in grid.items()
-            }
-            one_thread = Model(random_state=0, n_jobs=1, **params)
-            return cross_val_score(one_thread, X, y, **options).mean()
-
-        optuna.logging.disable_default_handler()
-        study = optuna.create_study(direction="maximize")
-        for values in itertools.product(*grid.values()):
-            study.enqueue_trial(dict(zip(grid, values, strict=True)))
-        study.optimize(objective, n_trials=len(study.trials), n_jobs=-1)
-        model.set_params(**study.best_params).fit(X, y)
-        return study.best_value
-    if contestant in ("ours", "workers"):
-        from throughput import GridSearchCV
-    if contestant == "workers":
-        options["layout"] = f"{len(os.sched_getaffinity(0))}x1"
-    n_jobs = -1 if contestant == "processes" else None
-    return GridSearchCV(model, grid, n_jobs=n_jobs, **options).fit(X, y).best_score_
+def run_one(case, contestant, data_file):
+    module, options = CONTESTANTS[contestant]
+    X, y = pickle.loads(Path(data_file).read_bytes())
+    results = everyday.search_for(case, import_module(module), **options).fit(X, y).cv_results_
+    print(
+        [
+            float(score)
+            for key in sorted(results)
+            if key.startswith("split")
+            for score in results[key]
+        ]
+    )
 
 
-def best_score(case, contestant):
-    if contestant != "command":
-        return float(subprocess.check_output([sys.executable, __file__, "--one", case, contestant]))
+def timed(case, contestant, data_file):
+    """Return the seconds and the scores, or None for a dask-ml that fails."""
+    import json
+    import subprocess
+    import time
+
+    command, start = (
+        [sys.executable, __file__, "--one", case, contestant, data_file],
+        time.perf_counter(),
+    )
+    done = subprocess.run(command, capture_output=True, text=True)
+    seconds = time.perf_counter() - start
+    if done.returncode and contestant == "dask-ml":
+        print(f"{case}: dask-ml failed: {done.stderr.splitlines()[-1]}")
+        return None
+    assert not done.returncode, done.stderr
+    return seconds, json.loads(done.stdout.splitlines()[-1])
+
+
+def compare(case, names, pairs, data_file):
+    """Return the speed of each contestant, over that of scikit-learn at its best `n_jobs`."""
+    from statistics import geometric_mean
+
+    import numpy as np
+
+    data_file.write_bytes(pickle.dumps(everyday.data_for(case)))
+    seconds, scores = {name: [] for name in names}, {}
+    for pair in range(pairs):
+        for name in list(seconds)[:: (-1) ** pair]:
+            if outcome := timed(case, name, data_file):
+                seconds[name].append(outcome[0])
+                scores[name] = outcome[1]
+            else:
+                del seconds[name]
+        peers = {name: geometric_mean(seconds[name]) for name in SCIKIT_LEARN if name in seconds}
+        best = min(peers, key=peers.get)
+        for name in peers:
+            if peers[name] > CLEARLY_SLOWER * peers[best]:
+                del seconds[name]
+    speeds = {}
+    print(f"{case}: scikit-learn ({best}) took {peers[best]:.1f} s")
+    for name in (name for name in seconds if name not in SCIKIT_LEARN):
+        if name != "dask-ml":
+            np.testing.assert_allclose(scores[name], scores[best], rtol=0, atol=1e-9)
+        ratios = sorted(np.divide(seconds[best], seconds[name]))
+        speeds[name], spread = geometric_mean(ratios), f"{ratios[0]:.2f}–{ratios[-1]:.2f}"
+        print(f"  {name}: {speeds[name]:.2f}× its speed ({spread}, {pairs} pairs)", flush=True)
+    return speeds
+
+
+def main(pairs="3", *names):
+    import compileall
+    from statistics import geometric_mean
+    from tempfile import TemporaryDirectory
+
+    # Installing a package compiles it, as it did the peers, but an editable install does not.
+    compileall.compile_dir(Path(__file__).parents[1] / "throughput", quiet=1)
+    contestants = [name for name in names if name in CONTESTANTS] or ["ours", *SCIKIT_LEARN]
+    cases = [name for name in names if name not in CONTESTANTS]
     with TemporaryDirectory() as folder:
-        sweep = ["sweep", ROOT / "experiments/sweep.toml", "--json", "--out", Path(folder, "run")]
-        command = [sys.executable, "-m", "throughput", *sweep]
-        return json.loads(subprocess.check_output(command, stderr=subprocess.DEVNULL))["best_score"]
-
-
-def timed(case, contestant):
-    start = time.perf_counter()
-    score = best_score(case, contestant)
-    return time.perf_counter() - start, score
-
-
-def compare(case, pairs):
-    case, _, only = case.partition(":")
-    peers = [only] if only else PEERS[case]
-    names = [*OURS[case], *peers]
-    runs = [{name: timed(case, name) for name in names[:: (-1) ** pair]} for pair in range(pairs)]
-    # The command shuffles its folds, so its score is close to the others' and not equal.
-    scores = [score for run in runs for name, (_, score) in run.items() if name != "command"]
-    assert max(scores) - min(scores) < 1e-6, scores
-    for ours in OURS[case]:
-        print(f"{case}: {ours} took {geometric_mean(run[ours][0] for run in runs):.1f} s")
-        for peer in peers:
-            ratios = sorted(run[peer][0] / run[ours][0] for run in runs)
-            spread = f"{ratios[0]:.2f}–{ratios[-1]:.2f}, {pairs} pairs"
-            print(f"  {geometric_mean(ratios):.2f}× the speed of {peer} ({spread})", flush=True)
+        rows = [
+            compare(case, contestants, int(pairs), Path(folder, "data"))
+            for case in cases or [case.__name__ for case in everyday.SUITE]
+        ]
+    for name in contestants:
+        if speeds := [row[name] for row in rows if name in row]:
+            mean, least = geometric_mean(speeds), min(speeds)
+            print(
+                f"{name}: geometric mean {mean:.2f}× of {len(speeds)} searches, least {least:.2f}×"
+            )
 
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--one"]:
-        print(search(*sys.argv[2:]))
+        run_one(*sys.argv[2:])
     else:
-        # Installing a package compiles it, as it did the peers, but an editable install does not.
-        compileall.compile_dir(ROOT / "throughput", quiet=1)
-        for case in sys.argv[2:] or CASES:
-            compare(case, int(sys.argv[1]) if sys.argv[1:] else 3)
+        main(*sys.argv[1:])

@@ -258,6 +258,6 @@ def test_a_resume_measures_a_failed_baseline_again(tmp_path):
 
 
 def test_a_tmpdir_with_no_room_is_named(tmp_path, monkeypatch):
-    monkeypatch.setattr("throughput.local.supervisor.MIN_SCRATCH_BYTES", 2**62)
+    monkeypatch.setattr("throughput.local.scratch.MIN_SCRATCH_BYTES", 2**62)
     with pytest.raises(MeasurementError, match="free; point TMPDIR at another"):
         throughput.grid(experiment(function("nap")), out=tmp_path / "run", dashboard="off")

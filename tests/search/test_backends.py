@@ -10,6 +10,7 @@ import pytest
 from support.clusters import running_cluster
 from support.running import MACHINE, linux_only, two_cpus
 
+from throughput.local.warm_workers import close_idle
 from throughput.observer import Observer
 from throughput.records.layout import Layout
 from throughput.records.run import Fitted
@@ -17,6 +18,7 @@ from throughput.remote.client import ClusterClient
 from throughput.search.backends.cluster import ClusterBackend, checked_workers
 from throughput.search.backends.in_process import CallerBackend, ThreadBackend
 from throughput.search.backends.local import LocalBackend
+from throughput.search.backends.pool import PoolBackend
 from throughput.search.engine import run_search
 from throughput.search.progress import Progress
 from throughput.search.sources import TaskSource, WorkLeft
@@ -50,7 +52,7 @@ class Adaptive(TaskSource):
         self.tasks[number] = FitTask({number: {"fit": fit}}, **fields)
         self.waiting.append(self.tasks[number])
 
-    def ask(self):
+    def ask(self, after):
         return self.waiting.pop(0) if self.waiting else None
 
     def tell(self, result):
@@ -70,7 +72,7 @@ def cluster(tmp_path_factory):
         yield cluster
 
 
-@pytest.fixture(params=["caller", "threads", "local", "cluster"])
+@pytest.fixture(params=["caller", "threads", "local", "pool", "cluster"])
 def kind(request):
     return request.param
 
@@ -83,6 +85,8 @@ def values_of(kind, request):
         backend = CallerBackend(trainer)
     elif kind == "threads":
         backend = ThreadBackend(MACHINE, layout, lambda lock: trainer.copy())
+    elif kind == "pool":
+        backend = PoolBackend(MACHINE, layout, trainer)
     elif kind == "local":
         backend = LocalBackend(MACHINE, layout, trainer)
     else:
@@ -170,7 +174,7 @@ def test_a_running_task_is_stopped_and_its_worker_takes_the_next(
     assert (set(values_of(source)), (tmp_path / "stopped").exists()) == ({1, 2, 3}, True)
 
 
-@pytest.mark.parametrize("kind", ["local"])
+@pytest.mark.parametrize("kind", ["local", "pool"])
 def test_a_local_task_that_never_asks_is_stopped_with_its_worker(values_of, wait_for, tmp_path):
     def deaf(*_):
         (tmp_path / "part").write_text(str(os.getpid()))
@@ -210,7 +214,11 @@ def test_each_task_has_its_own_threads_and_device(kind, values_of):
     values = values_of(source)
     expected = [(1, "cpu", True), (2, "cuda", True), (1, "cuda", True)]
     assert [values[number][:3] for number in (1, 2, 3)] == expected
-    if kind in ("local", "cluster"):  # In the caller's process, only a model's parameters are set.
+    if kind in (
+        "local",
+        "pool",
+        "cluster",
+    ):  # In the caller's process, only a model's parameters are set.
         assert [values[number][3] for number in (1, 2, 3)] == [{1}, {2}, {1}]
 
 
@@ -225,8 +233,10 @@ def test_an_error_of_the_store_ends_the_search_and_what_is_running(kind, values_
     source = Adaptive()
     source.add(0, lambda *_: None)
     source.add(1, until_cancelled)
+    close_idle()
     before = set(psutil.Process().children())
     with pytest.raises(OSError, match="no space"):
         values_of(source, full_disk)
+    close_idle()
     assert set(psutil.Process().children()) == before
     assert not [thread for thread in threading.enumerate() if "throughput " in thread.name]

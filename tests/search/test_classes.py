@@ -44,7 +44,7 @@ def both(name, *arguments, data=(X, y), fit=None, layout=None, **options):
         elif key.startswith("param"):
             assert repr(ours.cv_results_[key]) == repr(expected)
     fitted = [{name for name in vars(search) if name.endswith("_")} for search in (ours, theirs)]
-    assert fitted[0] == fitted[1] | {"layout_"}
+    assert fitted[0] == fitted[1] | {"layout_", "sharing_"}
     for name in ("best_index_", "best_score_", "n_splits_", "multimetric_"):
         assert getattr(ours, name, None) == pytest.approx(getattr(theirs, name, None))
     return ours, theirs
@@ -52,7 +52,7 @@ def both(name, *arguments, data=(X, y), fit=None, layout=None, **options):
 
 @pytest.mark.parametrize("layout", [None, "2x1"], ids=["threads", "workers"])
 def test_xgboost_with_groups_weights_and_several_scorers(layout):
-    environment, children = dict(os.environ), psutil.Process().children()
+    environment = dict(os.environ)
     ours, theirs = both(
         "GridSearchCV",
         XGBClassifier(n_jobs=1),
@@ -64,8 +64,9 @@ def test_xgboost_with_groups_weights_and_several_scorers(layout):
         layout=layout,
         fit={"groups": GROUPS, "sample_weight": WEIGHTS},
     )
-    assert (dict(os.environ), psutil.Process().children()) == (environment, children)
+    assert dict(os.environ) == environment
     copy = pickle.loads(pickle.dumps(ours))
+    assert (copy.sharing_, copy.sharing_.trained) == (ours.sharing_, 6)
     assert np.array_equal(copy.predict_proba(X), theirs.predict_proba(X))
     assert (copy.score(X, y), copy.best_params_) == (theirs.score(X, y), theirs.best_params_)
     assert (is_classifier(copy), list(copy.classes_), copy.n_features_in_) == (True, [0, 1], 4)
@@ -136,7 +137,7 @@ def test_error_score_raise_gives_the_fits_own_exception():
     ],
 )
 def test_a_mistake_is_refused_before_any_worker_starts(options, message, monkeypatch):
-    monkeypatch.setattr("throughput.search.backends.local.Supervisor", None)
+    monkeypatch.setattr("throughput.search.backends.pool.WarmWorker", None)
     with pytest.raises(ValueError, match=message):
         throughput.GridSearchCV(Ridge(), **{"param_grid": {"alpha": [1]}} | options).fit(X, y)
 

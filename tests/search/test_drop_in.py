@@ -1,6 +1,9 @@
 """Errors, warnings, seeds and the device reach a search's fits and come back, on every route."""
 
 import os
+import re
+import subprocess
+import sys
 import threading
 import warnings
 
@@ -14,7 +17,7 @@ from sklearn import model_selection
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.compose import make_column_transformer
 from sklearn.datasets import make_classification
-from sklearn.ensemble import RandomForestClassifier
+from sklearn.ensemble import RandomForestClassifier, VotingClassifier
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import make_scorer
@@ -24,6 +27,7 @@ from support.running import two_cpus
 from xgboost import Booster, XGBClassifier
 
 import throughput
+from throughput.search.verbose import VerboseProgress
 
 X, y = make_classification(240, 8, n_informative=5, n_classes=3, random_state=0)
 ROUNDS = {"n_estimators": [2, 5]}
@@ -109,7 +113,7 @@ def test_with_nothing_to_share_the_fits_are_on_every_cpu_unless_the_user_says_ot
     def process(*_):
         return os.getpid()
 
-    assert os.getpid() not in seen_in_fits(constant(), process)
+    assert os.getpid() not in seen_in_fits(constant(), process, n_jobs=-1)
     assert seen_in_fits(constant(), process, n_jobs=1) == [os.getpid()] * 2
     with joblib.parallel_config("threading"):
         assert seen_in_fits(constant(), process) == [os.getpid()] * 2
@@ -215,3 +219,103 @@ def test_a_fit_that_kills_its_worker_gets_the_error_score():
     search = throughput.GridSearchCV(constant(), {"device": [None, "x"]}, layout="1x1", **options)
     assert "exited with status 1" in str(warned(search.set_params(error_score=-1))[0].message)
     assert search.cv_results_["mean_test_b"].tolist() == [2, -1]
+
+
+@routes
+def test_an_error_comes_back_with_its_cause_and_its_traceback(layout):
+    def fail(*_):
+        try:
+            return {}["key"]
+        except KeyError as error:
+            raise ArithmeticError("no score") from error
+
+    with pytest.raises(ArithmeticError, match="no score") as raised:
+        seen_in_fits(constant(), fail, error_score="raise", layout=layout)
+    assert (repr(raised.value.__cause__), raised.traceback[-1].name) == ("KeyError('key')", "fail")
+
+
+@routes
+def test_what_a_fit_prints_reaches_the_same_stream(layout, capsys):
+    def chatter(*_):
+        return print("out") or print("err", file=sys.stderr) or 0
+
+    seen_in_fits(constant(), chatter, layout=layout)
+    assert capsys.readouterr() == ("out\n" * 2, "err\n" * 2)
+
+
+@routes
+def test_a_subclass_may_ask_for_fits_several_times(layout):
+    def best(home, **options):
+        class Doubling(home.GridSearchCV):
+            def _run_search(self, evaluate):
+                first = evaluate([{"n_estimators": 2}, {"n_estimators": 3}])
+                leader = first["params"][first["rank_test_score"].argmin()]["n_estimators"]
+                evaluate([{"n_estimators": leader * 2}, {"n_estimators": leader * 4}])
+
+        return Doubling(RandomForestClassifier(random_state=0), {}, cv=2, **options).fit(X, y)
+
+    ours, theirs = best(throughput, layout=layout), best(model_selection)
+    assert list(ours.cv_results_["mean_test_score"]) == list(theirs.cv_results_["mean_test_score"])
+    assert (ours.sharing_.fits, ours.sharing_.trained) == (8, 4)
+
+
+def test_inside_another_parallel_loop_a_search_starts_no_workers():
+    def layout_of(search, *_):
+        return search.layout_.workers
+
+    search = throughput.GridSearchCV(XGBClassifier(n_jobs=1), ROUNDS, cv=2)
+    with joblib.parallel_config("threading"):
+        seen = model_selection.cross_val_score(search, X, y, cv=2, scoring=layout_of, n_jobs=2)
+    assert seen.tolist() == [1, 1]
+
+
+def test_two_unseeded_models_in_a_vote_are_not_twins():
+    vote = VotingClassifier([(name, RandomForestClassifier(2)) for name in "ab"])
+
+    def are_twins(model, *_):
+        return np.array_equal(*(forest.predict_proba(X) for forest in model.estimators_))
+
+    assert seen_in_fits(vote, are_twins) == [0, 0]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"layout": "2x1"}, {"n_jobs": 1, "scoring": lambda *_: 0.5}],
+    ids=["as it chooses", "workers", "joblib"],
+)
+@pytest.mark.parametrize("verbose", [1, 2, 3])
+def test_verbose_shows_a_bar_and_then_scikit_learns_line_for_each_fit(verbose, options, capsys):
+    def shown(home, **own):
+        search = home.GridSearchCV(
+            RandomForestClassifier(random_state=0), ROUNDS, cv=2, verbose=verbose, **own
+        )
+        best = search.fit(X, y).best_score_
+        output, errors = capsys.readouterr()
+        return sorted(re.sub(r"time=.*", "", output).splitlines()), errors.split("\r")[-1], best
+
+    lines, bar, best = shown(throughput, **options)
+    assert lines == shown(model_selection, scoring=options.get("scoring"))[0]
+    assert bar.strip().endswith(f"| 4/4 fits, best {best:.4g}")
+
+
+def test_the_bar_has_the_time_left_and_says_how_many_folds_its_best_is_of(capsys):
+    progress = VerboseProgress(1, [{}, {}], folds=3, metric="b")
+    progress.add(0, 0, {"test_scores": {"a": 1, "b": 0.25}, "fit_error": None}, with_line=True)
+    progress.seconds_left = 90
+    progress.close()
+    assert "1/6 fits, 90 s left, best 0.25 on 1 of 3 folds" in capsys.readouterr().err
+
+
+def test_mlflow_records_a_child_run_for_each_candidate(tmp_path):
+    code = (
+        "import mlflow, throughput\nfrom sklearn import datasets, ensemble\n"
+        "mlflow.sklearn.autolog(log_models=False, log_datasets=False)\n"
+        "model, grid = ensemble.RandomForestRegressor(), {'n_estimators': [1, 2, 3]}\n"
+        "throughput.GridSearchCV(model, grid, cv=2).fit(*datasets.load_diabetes(return_X_y=True))\n"
+        "runs = mlflow.search_runs(output_format='list')\n"
+        "print(sorted(run.data.params.get('n_estimators', 'parent') for run in runs))"
+    )
+    local = {"MLFLOW_TRACKING_URI": (tmp_path / "runs").as_uri(), "MLFLOW_ALLOW_FILE_STORE": "true"}
+    env = os.environ | local | {"MLFLOW_DISABLE_TELEMETRY": "true"}
+    output = subprocess.check_output([sys.executable, "-c", code], env=env, text=True)
+    assert output == "['1', '2', '3', 'parent']\n"

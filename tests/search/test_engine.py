@@ -3,6 +3,7 @@
 import random
 from collections import Counter
 from concurrent.futures import Future
+from itertools import pairwise
 
 import pytest
 
@@ -12,7 +13,7 @@ from throughput.search import engine
 from throughput.search.backends import Backend, Batch, WorkerHandle
 from throughput.search.progress import Progress
 from throughput.search.sources import TaskSource, WorkLeft
-from throughput.search.sources.all_candidates import AllCandidates
+from throughput.search.sources.longest_first import LongestFirst
 from throughput.search.tasks import FitResult, FitTask
 
 
@@ -72,7 +73,7 @@ class Fickle(TaskSource):
             self.waiting.append(FitTask({number: {} for number in numbers}))
             self.candidates += size
 
-    def ask(self):
+    def ask(self, after):
         task = self.waiting.pop(0) if self.waiting else None
         self.out |= dict.fromkeys(task.candidates if task else (), task)
         return task
@@ -114,7 +115,7 @@ def test_every_task_is_stored_once_and_only_the_deadly_fail_each_with_its_own_ca
     deadly = set(random.Random(seed).sample(range(80), seed % 5))
     size = 1 if seed % 2 else 4  # Candidates that share their rounds are one task.
     tasks = (FitTask({n: {} for n in range(first, first + size)}) for first in range(0, 80, size))
-    records = records_of(AllCandidates.longest_first(tasks), Scripted(seed, deadly))
+    records = records_of(LongestFirst(tasks), Scripted(seed, deadly))
     assert Counter(fit.candidate for fit in records) == Counter(range(80))
     assert causes_of(records) == {n: f"its worker was killed by {n}" for n in deadly}
 
@@ -132,4 +133,34 @@ def test_each_task_that_is_added_is_either_cancelled_or_stored_once_whoever_dies
 def test_a_backend_is_not_started_for_a_source_with_no_task():
     backend, calls = Scripted(0, ()), []
     backend.start, backend.close = (lambda: calls.append("start")), (lambda: calls.append("close"))
-    assert (records_of(AllCandidates.longest_first([]), backend), calls) == ([], ["close"])
+    assert (records_of(LongestFirst([]), backend), calls) == ([], ["close"])
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_workers_keep_to_what_they_have_cached_and_none_waits_while_a_task_is_left(seed):
+    draw = random.Random(seed)
+    workers, folds = draw.choice([2, 5, 64]), draw.randint(1, 6)
+    tasks = [
+        FitTask({n: {}}, n % folds, cost=draw.random(), affinity=n % folds) for n in range(240)
+    ]
+    source, taken = LongestFirst(tasks), [[None] for _ in range(workers)]
+    for _ in tasks:
+        own = min(taken, key=lambda own: sum(task.cost for task in own[1:]))
+        own.append(source.ask(own[-1]))
+    assert (source.ask(None), source.remaining().tasks) == (None, 0)
+    assert sorted(task.id for own in taken for task in own[1:]) == [task.id for task in tasks]
+    changes = sum(a.fold != b.fold for own in taken for a, b in pairwise(own[1:]))
+    assert changes <= folds + 3 * workers
+
+
+def test_only_the_last_tasks_get_spare_threads():
+    source = LongestFirst(FitTask({n: {}}, cost=n) for n in range(5))
+    source.last_tasks, source.spare_threads = 2, 3
+    given = [source.ask(None) for _ in range(5)]
+    assert [(task.cost, task.spare_threads) for task in given] == [
+        (4, 0),
+        (3, 0),
+        (2, 0),
+        (1, 3),
+        (0, 3),
+    ]

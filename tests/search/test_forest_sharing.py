@@ -10,16 +10,18 @@ import pandas as pd
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 from scipy import sparse
 from sklearn import ensemble, model_selection
-from sklearn.metrics import make_scorer
+from sklearn.metrics import check_scoring, make_scorer
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, TargetEncoder
 from support.sweeping import sklearn, swept, without_workers
 
 import throughput
+from throughput.search.cross_validation import Arrays, CrossValidation, Scoring
 from throughput.search.sharing import forests
-from throughput.search.sharing.planner import TaskPlanner, all_strategies
+from throughput.search.sharing.planner import SearchFacts, TaskPlanner, all_strategies
 
 RANDOM = np.random.default_rng(0)
 X = np.where(RANDOM.random((90, 4)) < 0.2, 0, RANDOM.normal(size=(90, 4)))
@@ -46,6 +48,7 @@ VALUES = {
     "class_weight": ["balanced", "balanced_subsample", {False: 1, True: 4}],
     "monotonic_cst": [[1, 0, 0, 0]],
     "n_jobs": [None, 1],
+    "random_state": [1, 2],
 }
 
 
@@ -150,7 +153,9 @@ def test_workers_that_the_user_gave_joblib_get_the_fits():
 def test_numpy_integers_from_a_sampler_share_and_cost_as_plain_ones():
     space = {"max_depth": np.arange(2, 4), "n_estimators": np.array([5, 10, 20])}
     candidates = dict(enumerate(model_selection.ParameterSampler(space, 6, random_state=0)))
-    planner = TaskPlanner(ensemble.RandomForestClassifier(), all_strategies(), None, False)
+    planner = TaskPlanner(
+        ensemble.RandomForestClassifier(), all_strategies(), SearchFacts((90,), {})
+    )
     tasks = planner.tasks(candidates, [0])
     assert sorted((len(task.candidates), task.cost) for task in tasks) == [(3, 40), (3, 60)]
 
@@ -187,3 +192,15 @@ def test_data_that_cannot_be_pickled_stays_in_the_caller():
         for module in (throughput, model_selection)
     )
     assert ours.best_score_ == theirs.best_score_
+
+
+def test_spare_threads_change_no_score():
+    forest = ensemble.RandomForestRegressor(random_state=0)
+    folds = Arrays(X, SIGNAL, [(np.arange(60), np.arange(60, 90))], {}, {})
+    trainer = CrossValidation(forest, folds, Scoring(check_scoring(forest), "raise", True))
+    (task,) = trainer.planner().tasks({0: {"n_estimators": 40}, 1: {"n_estimators": 90}}, [0])
+    alone, helped = (
+        [r.scores["test_scores"] for r in trainer.train(replace(task, spare_threads=n), bool)]
+        for n in (0, 3)
+    )
+    assert alone == helped

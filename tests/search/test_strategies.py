@@ -1,22 +1,20 @@
 """The contract of a sharing strategy. Every strategy passes these tests, on the real library."""
 
-import logging
 import pickle
 import re
 import subprocess
 import sys
 from pathlib import Path
-from unittest.mock import patch
 
 import numpy as np
 import pytest
-from sklearn import model_selection
 from sklearn.base import clone
 from sklearn.feature_selection import SelectKBest, f_regression
 from sklearn.metrics import check_scoring
 from sklearn.pipeline import Pipeline
+from sklearn.utils.validation import has_fit_parameter
+from support.sharing import shared
 from support.strategies import EXAMPLES
-from support.sweeping import without_workers
 
 import throughput
 from throughput.search.cross_validation import Arrays, CrossValidation, Scoring
@@ -33,19 +31,20 @@ each_example = pytest.mark.parametrize(
 )
 
 
-def scores_of(home, estimator, grid, y, fit_params=None, **options):
-    search = home.GridSearchCV(estimator, grid, cv=2, refit=False, return_train_score=True)
-    results = search.set_params(**options).fit(X, y, **(fit_params or {})).cv_results_
-    return {key: list(results[key]) for key in results if "_test_" in key or "_train_" in key}
+STRATEGIES = {strategy.name: strategy for strategy in all_strategies()}
+each_that_can_stop = pytest.mark.parametrize(
+    ("name", "role"),
+    [(name, role) for name in EXAMPLES for role in TARGETS if STRATEGIES[name].can_stop],
+)
 
 
-def assert_shared_exactly(estimator, grid, y, fit_params=None, **options):
-    """Return the tasks."""
-    with without_workers() as tasks, patch.object(logging.getLogger("throughput"), "debug") as log:
-        ours = scores_of(throughput, estimator, grid, y, fit_params, layout="1x1", **options)
-    assert not log.called, "it fell back on plain fits"
-    assert ours == scores_of(model_selection, estimator, grid, y, fit_params, **options)
-    return tasks
+def assert_shared(name, sharing, groups, size):
+    """Each group of candidates is one fit or, where a strategy saves none, builds its data once."""
+    strategy = STRATEGIES[name]
+    if strategy.saves:
+        assert (sharing.trained, sharing.saved) == (groups, {strategy.saves: groups * (size - 1)})
+    else:
+        assert sharing.reused[strategy.reuses] == groups * (size - 1)
 
 
 def one_task(estimator, y, candidates):
@@ -61,23 +60,31 @@ def test_every_strategy_has_examples():
 
 @each_example
 @pytest.mark.parametrize("weighted", [False, True])
-def test_scores_equal_scikit_learns_from_fewer_fits(name, role, weighted):
-    example, weights = EXAMPLES[name], {"sample_weight": 1 + np.arange(120) % 3} if weighted else {}
-    scoring = {"classifier": ["accuracy", "neg_log_loss"], "regressor": None}[role]
+def test_scores_equal_scikit_learns_from_less_work(name, role, weighted):
+    example, model = EXAMPLES[name], getattr(EXAMPLES[name], role)
+    is_weighted = weighted and has_fit_parameter(model, "sample_weight")
+    weights = {"sample_weight": 1 + np.arange(120) % 3} if is_weighted else {}
+    scoring = ["accuracy", "f1_macro"] if role == "classifier" and weighted else None
     grid = {example.shared: [5, 2, 9], example.other: [2, 3]}
-    tasks = assert_shared_exactly(
-        getattr(example, role), grid, TARGETS[role], weights, scoring=scoring
+    sharing = shared(
+        model, grid, X, TARGETS[role], weights, scoring=scoring, return_train_score=True
     )
-    assert [(task.sharing.strategy, len(task.candidates)) for task in tasks] == [(name, 3)] * 4
+    assert_shared(name, sharing, groups=4, size=3)
 
 
 @each_example
 def test_a_pipelines_other_steps_keep_candidates_apart(name, role):
     example = EXAMPLES[name]
     pipeline = Pipeline([("pick", SelectKBest(f_regression)), ("model", getattr(example, role))])
-    grid = {f"model__{example.shared}": [2, 5], "pick__k": [1, 3]}
-    tasks = assert_shared_exactly(pipeline, grid, TARGETS[role])
-    assert [len(task.candidates) for task in tasks] == [2] * 4
+    grid = {f"model__{example.shared}": [2, 5], "pick__k": [2, 3]}
+    assert_shared(name, shared(pipeline, grid, X, TARGETS[role]), groups=4, size=2)
+
+
+@each_example
+def test_an_invalid_value_fails_only_its_own_candidate(name, role):
+    example = EXAMPLES[name]
+    grid = {example.shared: [2, -1, 5, "3"], example.other: [2, -2.5]}
+    assert shared(getattr(example, role), grid, X, TARGETS[role], may_fail=True).fits == 16
 
 
 @pytest.mark.parametrize(
@@ -85,13 +92,12 @@ def test_a_pipelines_other_steps_keep_candidates_apart(name, role):
     [(name, params) for name, example in EXAMPLES.items() for params in example.refused],
     ids=lambda value: value if isinstance(value, str) else next(iter(value)),
 )
-def test_what_it_refuses_gets_plain_fits_and_a_reason_that_names_it(name, params, caplog):
+def test_what_it_refuses_gets_plain_fits_and_a_reason_that_names_it(name, params):
     example = EXAMPLES[name]
     estimator = clone(example.regressor).set_params(**params)
-    with caplog.at_level(logging.INFO, "throughput"):
-        tasks = assert_shared_exactly(estimator, {example.shared: [20, 25]}, SIGNAL)
-    assert [task.sharing for task in tasks] == [None] * 4
-    assert f"No work is shared for 2 candidates, because {next(iter(params))} " in caplog.text
+    sharing = shared(estimator, {example.shared: [20, 25]}, X, SIGNAL)
+    ((reason, count),) = sharing.not_saved.items()
+    assert (reason.split()[0], count, sharing.reused) == (next(iter(params)), 4, {})
 
 
 @each_example
@@ -99,25 +105,34 @@ def test_a_subclass_gets_plain_fits(name, role):
     example = EXAMPLES[name]
     estimator = clone(getattr(example, role))
     estimator.__class__ = type(type(estimator).__name__, (type(estimator),), {})
-    tasks = assert_shared_exactly(estimator, {example.shared: [2, 3]}, TARGETS[role])
-    assert [task.sharing for task in tasks] == [None] * 4
+    sharing = shared(estimator, {example.shared: [2, 3]}, X, TARGETS[role])
+    assert (sharing.trained, sharing.reused) == (4, {})
 
 
-@each_example
+@pytest.mark.parametrize("name", [name for name in EXAMPLES if not STRATEGIES[name].can_stop])
+def test_one_that_cannot_stop_midway_is_not_used_with_a_timeout(name):
+    example, folds = EXAMPLES[name], Arrays(X, SIGNAL, [(range(80), range(80, 120))], {}, {})
+    trainer = CrossValidation(example.regressor, folds, Scoring(None, "raise", True))
+    trainer.timeout_seconds = 1
+    tasks = trainer.planner().tasks({n: {example.shared: n} for n in (2, 3)}, [0])
+    assert [(task.sharing, task.reason) for task in tasks] == [(None, "a timeout is set")] * 2
+
+
+@each_that_can_stop
 def test_a_fit_can_be_cancelled_midway(name, role):
     example, answers = EXAMPLES[name], iter([False, False, True])
-    candidates = [{example.shared: count} for count in (10**6, 10**7)]
+    candidates = [{example.shared: count} for count in (10**5, 10**6)]
     trainer, task = one_task(getattr(example, role), TARGETS[role], candidates)
     with pytest.raises(Cancelled):
         trainer.train(task, answers.__next__)
 
 
-@each_example
+@each_that_can_stop
 def test_only_the_candidates_that_pass_the_timeout_fail(name, role):
     example = EXAMPLES[name]
-    candidates = [{example.shared: count} for count in (10**7, 2)]
+    candidates = [{example.shared: count} for count in (10**6, 2)]
     trainer, task = one_task(getattr(example, role), TARGETS[role], candidates)
-    trainer.timeout_seconds = 0.5
+    trainer.timeout_seconds = 0.3
     errors = [result.record.error for result in trainer.train(task, lambda: False)]
     assert errors == ["it ran past its timeout", None]
 

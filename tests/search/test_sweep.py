@@ -16,7 +16,7 @@ import throughput
 from throughput.analysis.sweep import Candidates
 from throughput.api.workers import best_for_here
 from throughput.experiment.setup import setup_of
-from throughput.local.fork_server import Preload
+from throughput.local.preload import Preload
 from throughput.local.supervisor import PoolPlan, Supervisor
 from throughput.records.experiment import (
     FunctionSpec,
@@ -25,7 +25,7 @@ from throughput.records.experiment import (
     XgboostSpec,
 )
 from throughput.records.layout import Layout
-from throughput.search.backends.local import guess_layout
+from throughput.search.backends.processes import guess_layout
 from throughput.search.sweep_plan import plan_sweep
 from throughput.workloads.loader import WorkloadLoader
 

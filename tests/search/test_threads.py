@@ -1,4 +1,4 @@
-"""A search that is only xgboost's own code begins on threads of the caller."""
+"""A search that is only xgboost's or LightGBM's own code begins on threads of the caller."""
 
 import gc
 import os
@@ -13,17 +13,19 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pandas as pd
 import pytest
+from lightgbm import LGBMClassifier
 from scipy import sparse
 from sklearn import model_selection
 from sklearn.exceptions import FitFailedWarning
 from sklearn.metrics import accuracy_score, make_scorer
 from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer, StandardScaler
 from support.running import two_cpus
 from xgboost import Booster, DMatrix, XGBClassifier, config_context
 
 import throughput
 from throughput.records.layout import Layout
-from throughput.search.backends import in_process, local
+from throughput.search.backends import in_process, pool
 from throughput.search.cross_validation import CrossValidation
 
 RANDOM = np.random.default_rng(0)
@@ -42,7 +44,7 @@ def no_workers(monkeypatch):
     def refuse(*_):
         raise WorkersStarted
 
-    monkeypatch.setattr(local, "Supervisor", refuse)
+    monkeypatch.setattr(pool.PoolBackend, "start", refuse)
     monkeypatch.setattr(in_process, "WORKERS_START_SECONDS", float("inf"))
 
 
@@ -112,7 +114,7 @@ def test_it_never_imports_dasks_scheduler():
     "change",
     [
         {"layout": "1x1"},
-        {"estimator": make_pipeline(MODEL), "param_grid": {}},
+        {"estimator": make_pipeline(FunctionTransformer(lambda X: X), MODEL), "param_grid": {}},
         {"scoring": {"own": make_scorer(accuracy_score)}},
         {"param_grid": {"booster": ["gbtree", "dart"]}},
         {"X": X.tolist()},
@@ -148,7 +150,7 @@ def test_threads_take_only_a_layout_that_they_can_keep(
 
 
 def test_threads_that_wait_hand_the_rest_to_workers_and_nothing_is_repeated(trained, monkeypatch):
-    sent, submit, update = [], local.LocalBackend.submit, Booster.update
+    sent, submit, update = [], pool.PoolBackend.submit, Booster.update
 
     def watched(backend, worker, tasks):
         sent.extend(task.id for task in tasks)
@@ -159,11 +161,11 @@ def test_threads_that_wait_hand_the_rest_to_workers_and_nothing_is_repeated(trai
         update(*arguments)
 
     expected = fold_scores(model_selection)
-    monkeypatch.setattr(local.LocalBackend, "submit", watched)
+    monkeypatch.setattr(pool.PoolBackend, "submit", watched)
     monkeypatch.setattr(Booster, "update", wait_and_update)
     monkeypatch.setattr(in_process, "WORKERS_START_SECONDS", 0.1)
     assert fold_scores(throughput, n_jobs=2) == expected
-    here = [task.id for task, _ in trained]
+    here = [task.id for task, _ in trained if task.id not in sent]
     assert 0 < len(here) < 8
     assert len(here) + len(sent) == len({*here, *sent}) == 8
 
@@ -208,3 +210,14 @@ def test_xgboost_is_as_quiet_on_the_threads_as_the_caller_has_set_it(no_workers,
     with config_context(verbosity=0), warnings.catch_warnings(action="error"):
         throughput.GridSearchCV(MODEL, unused, cv=2, refit=False).fit(X, np.arange(200) % 3)
     assert capfd.readouterr().err == ""
+
+
+def test_lightgbm_after_a_librarys_steps_is_exact_on_threads_and_keeps_its_logger(
+    no_workers, capsys
+):
+    model = make_pipeline(StandardScaler(), LGBMClassifier(n_jobs=1, colsample_bytree=0.5))
+    grid = {f"lgbmclassifier__{name}": values for name, values in GRID.items()}
+    ours = throughput.GridSearchCV(model, grid, scoring="neg_log_loss", refit=False).fit(X, y)
+    assert "[LightGBM] [Info]" in capsys.readouterr().out
+    theirs = model_selection.GridSearchCV(model, grid, scoring="neg_log_loss").fit(X, y)
+    assert list(ours.cv_results_["mean_test_score"]) == list(theirs.cv_results_["mean_test_score"])

@@ -123,15 +123,19 @@ def test_rounds_and_matrices_really_are_shared(task, form):
     estimator = kind(n_jobs=1, subsample=0.7, enable_categorical=form == "frame")
     grid = {"n_estimators": [2, 4, 6], "max_depth": [2, 3], "max_bin": [8, 64]}
     results, tasks, gave_up = ours(estimator, grid, FORMS[form], y)
-    assert (len(tasks), len({fit.sharing for fit in tasks}), gave_up) == (2 * 2 * 2, 2, False)
+    assert (len(tasks), len({fit.sharing.data_key for fit in tasks}), gave_up) == (
+        2 * 2 * 2,
+        2,
+        False,
+    )
     assert_same(results, estimator, grid, FORMS[form], y)
 
 
-def assert_shared(estimator, grid, X, y, matrices=1, **options):
+def assert_shared(estimator, grid, X, y, shares_a_matrix=False, **options):
     grid = grid | {"n_estimators": [2, 5]}
     results, tasks, gave_up = ours(estimator, grid, X, y, **options)
     assert ({len(fit.candidates) for fit in tasks}, gave_up) == ({2}, False)
-    assert len({fit.sharing for fit in tasks} - {None}) == matrices
+    assert (tasks[0].sharing.data_key is not None) == shares_a_matrix
     assert np.isfinite(results["mean_test_score"]).all()
     assert_same(results, estimator, grid, X, y, **options)
 
@@ -181,9 +185,9 @@ VALUES = {
 def test_each_parameter_on_the_allow_list_is_shared_exactly(name):
     has_categories = "_cat_" in name
     estimator = XGBClassifier(n_jobs=1, subsample=0.8, enable_categorical=has_categories)
-    matrices = len(VALUES[name]) if name in allow_list.MATRIX_PARAMS else 1
+    shares = name in allow_list.BOOSTER_PARAMS and name != "n_estimators" and len(VALUES[name]) > 1
     X, y = FORMS["frame" if has_categories else "dense"], TASKS["binary"][1]
-    assert_shared(estimator, {name: VALUES[name]}, X, y, matrices, scoring="neg_log_loss")
+    assert_shared(estimator, {name: VALUES[name]}, X, y, shares, scoring="neg_log_loss")
 
 
 @pytest.mark.parametrize("weighted", [False, True])

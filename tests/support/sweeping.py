@@ -22,8 +22,14 @@ def without_workers(memory_limit_bytes=10**10):
             trained.extend(tasks)
             return super().submit(worker, tasks)
 
+        def run(self, search):
+            search()
+
+        def in_caller(self, call):
+            call()
+
     with (
-        patch("throughput.search.drop_in.LocalBackend", InPlaceOfWorkers),
+        patch("throughput.search.drop_in.PoolBackend", InPlaceOfWorkers),
         patch("throughput.search.sweep.LocalBackend", InPlaceOfWorkers),
         patch.object(WorkloadLoader, "library_module", None),
     ):

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from throughput.analysis.sharing import SharingSummary, summarise_sharing
 from throughput.errors import InputError
 from throughput.records.experiment import EstimatorSpec, Experiment, SweepSection
 from throughput.records.run import Fitted, Invocation, SweepManifest
@@ -93,6 +94,7 @@ class SweepSummary(Struct, frozen=True):
     model_file: str | None
     warnings: tuple[str, ...]
     candidates: tuple[Candidate, ...]
+    sharing: SharingSummary | None = None
 
 
 def summarise_sweep(
@@ -112,6 +114,10 @@ def summarise_sweep(
     rows.sort(key=_order(experiment.sweep))
     best = rows[0] if rows and rows[0].score is not None else None
     last = next((record for record in reversed(records) if isinstance(record, Invocation)), None)
+    all_fits = [fit for own in fits.values() for fit in own.values()]
+    # Only a search records what it shares, and only since format 2.
+    scored = [fit for fit in all_fits if not fit.error]
+    is_recorded = scored and all(fit.saved_by or fit.not_saved for fit in scored)
     return SweepSummary(
         format=manifest.format,
         run=run,
@@ -127,6 +133,7 @@ def summarise_sweep(
         model_file=last.model_file if last else None,
         warnings=(*(data.notes if data else ()), *(last.warnings if last else ())),
         candidates=tuple(rows),
+        sharing=summarise_sharing(all_fits) if is_recorded else None,
     )
 
 

@@ -7,10 +7,12 @@ import numpy as np
 from sklearn import model_selection
 from sklearn.base import BaseEstimator
 
-from throughput.api.workers import usable_layout
-from throughput.machine.resources import this_machine
+from throughput.analysis.sharing import summarise_sharing
 from throughput.records.layout import Layout
+from throughput.records.machine import GpuSet
 from throughput.search.drop_in import DropInSearch
+from throughput.search.sklearn_internals import has_callbacks
+from throughput.system import SYSTEM
 
 
 class _OnPlacedWorkers:
@@ -23,6 +25,7 @@ class _OnPlacedWorkers:
     refit: Any
     scheduler: Any
     scoring: Any
+    verbose: int
 
     def __sklearn_clone__(self) -> Self:
         """A client can't be copied, so clones share it."""
@@ -56,8 +59,13 @@ class _OnPlacedWorkers:
         self
             The fitted search.
         """
-        machine, layout = this_machine(), None
-        if self.layout is not None:
+        if self.layout is None:  # Asking the driver for its cards would slow a small search.
+            machine, layout = SYSTEM.read_machine(GpuSet()), None
+        else:
+            from throughput.api.workers import usable_layout
+            from throughput.machine.resources import this_machine
+
+            machine = this_machine()
             layout = usable_layout(self.layout, machine if self.scheduler is None else None)
         search = DropInSearch(
             machine=machine,
@@ -67,12 +75,13 @@ class _OnPlacedWorkers:
             pre_dispatch=self.pre_dispatch,
             scoring=self.scoring,
             error_score=self.error_score,
-            refits=bool(self.refit),
-            has_callbacks=bool(getattr(self, "_skl_callbacks", None)),
+            refit=self.refit,
+            verbose=self.verbose,
+            has_callbacks=has_callbacks(self),
         )
         with search.taking_over_fits():
             super().fit(X, y, **params)  # type: ignore[misc]
-        self.layout_ = search.layout
+        self.layout_, self.sharing_ = search.layout_used, summarise_sharing(search.records)
         return self
 
 
@@ -80,7 +89,7 @@ class GridSearchCV(_OnPlacedWorkers, model_selection.GridSearchCV):  # type: ign
     """Cross-validate every combination of parameters, as scikit-learn's `GridSearchCV` does.
 
     The scores are the same. It uses the whole machine, and trains once what candidates have in
-    common, such as the first rounds of xgboost or the first trees of a forest.
+    common, such as a Pipeline's first steps or the first trees of a forest.
 
     Parameters
     ----------
@@ -97,7 +106,8 @@ class GridSearchCV(_OnPlacedWorkers, model_selection.GridSearchCV):  # type: ign
     cv : int, splitter or iterable, optional
         The folds. By default there are five.
     verbose : int, default 0
-        How much to print.
+        1 shows a progress bar, with the time left and the best score so far. 2 and above add a
+        line for each fit.
     pre_dispatch : int or str, default "2*n_jobs"
         How many fits are sent ahead, where the search runs on joblib's workers.
     error_score : "raise" or float, default nan
@@ -121,6 +131,9 @@ class GridSearchCV(_OnPlacedWorkers, model_selection.GridSearchCV):  # type: ign
         Its mean score over the folds.
     layout_ : Layout
         The layout that was used.
+    sharing_ : SharingSummary
+        How many fits were asked for and how many were trained, what was shared, and why the rest
+        was not. Print it to read that.
 
     Notes
     -----
@@ -178,7 +191,8 @@ class RandomizedSearchCV(_OnPlacedWorkers, model_selection.RandomizedSearchCV): 
     cv : int, splitter or iterable, optional
         The folds. By default there are five.
     verbose : int, default 0
-        How much to print.
+        1 shows a progress bar, with the time left and the best score so far. 2 and above add a
+        line for each fit.
     pre_dispatch : int or str, default "2*n_jobs"
         How many fits are sent ahead, where the search runs on joblib's workers.
     random_state : int or RandomState, optional
@@ -204,6 +218,9 @@ class RandomizedSearchCV(_OnPlacedWorkers, model_selection.RandomizedSearchCV): 
         Its mean score over the folds.
     layout_ : Layout
         The layout that was used.
+    sharing_ : SharingSummary
+        How many fits were asked for and how many were trained, what was shared, and why the rest
+        was not. Print it to read that.
 
     Notes
     -----

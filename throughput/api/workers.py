@@ -50,7 +50,7 @@ def cluster(layout: Layout | str, *, dashboard: str | None = "off") -> Iterator[
     import dask
 
     from throughput.local import dashboard as dashboards
-    from throughput.local.fork_server import Preload
+    from throughput.local.preload import Preload
     from throughput.local.supervisor import PoolPlan, Supervisor
 
     machine = this_machine()

@@ -13,7 +13,8 @@ from msgspec.structs import replace
 from throughput.errors import InputError, MeasurementError
 from throughput.local.dashboard import Dashboard
 from throughput.local.inspection import Inspection, inspect_workload
-from throughput.local.supervisor import Supervisor, TrialPlan, scratch_folder, writing_scratch
+from throughput.local.scratch import scratch_folder, writing_scratch
+from throughput.local.supervisor import Supervisor, TrialPlan
 from throughput.machine.resources import this_machine
 from throughput.observer import Observer
 from throughput.records.machine import Machine

@@ -32,7 +32,8 @@ from throughput.experiment.resume import require_same_work
 from throughput.experiment.setup import ExperimentSetup, RunOptions
 from throughput.local.dashboard import listening
 from throughput.local.inspection import inspect_here
-from throughput.local.supervisor import TrialPlan, writing_scratch
+from throughput.local.scratch import writing_scratch
+from throughput.local.supervisor import TrialPlan
 from throughput.machine.resources import this_machine
 from throughput.observer import Observer, Status
 from throughput.records.experiment import XgboostSpec

@@ -15,7 +15,8 @@ from throughput.errors import located
 from throughput.experiment.resume import require_same
 from throughput.experiment.setup import ExperimentSetup
 from throughput.local.inspection import Inspection
-from throughput.local.supervisor import TrialPlan, writing_scratch
+from throughput.local.scratch import writing_scratch
+from throughput.local.supervisor import TrialPlan
 from throughput.machine.environment import environment_kept
 from throughput.records.experiment import Grid
 from throughput.records.run import Manifest

@@ -50,7 +50,7 @@ class Child:
     def __init__(
         self, module: str, env: Mapping[str, str], log: Path, keep_fds: Collection[int] = ()
     ) -> None:
-        self._log = log
+        self.log = log
         self._connection, childs_end = Pipe()
         arguments = [module, str(childs_end.fileno()), str(os.getpid())]
         path = json.dumps([str(Path(entry).absolute()) for entry in sys.path])
@@ -88,13 +88,22 @@ class Child:
             return self._connection.recv_bytes()
         except (EOFError, OSError):
             self.close()
-            raise ProcessError(exit_failure(self._process.returncode, self._log)) from None
+            raise ProcessError(exit_failure(self._process.returncode, self.log)) from None
 
     def has_answered(self, timeout_seconds: float | None) -> bool:
+        while timeout_seconds is None and not self._connection.poll(1):
+            if self._process.poll() is not None:  # What it forked holds the connection open.
+                raise EOFError
         return self._connection.poll(timeout_seconds)
 
     def terminate(self) -> None:
         self._process.terminate()
+
+    def kill(self) -> None:
+        """End it at once, with its process group. Any thread may call this."""
+        if self._process.returncode is None:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.pid, signal.SIGKILL)
 
     def close(self) -> None:
         if self._connection.closed:

@@ -25,24 +25,17 @@ from throughput.errors import Failure, ProcessError
 from throughput.local import worker
 from throughput.local.children import Child, exit_failure, follow_parent, kill_descendants, serve
 from throughput.local.dask_setup import configure_dask
+from throughput.local.preload import Preload
 from throughput.local.worker import WorkerConfig
 from throughput.machine.environment import BINDING_VARIABLES, layout_variables
 from throughput.records.layout import Layout
 from throughput.system import SYSTEM
 from throughput.workloads.base import Workload
-from throughput.workloads.loader import WorkloadLoader
 
 MAX_FORK_SERVERS = 8
 
 # The variables that set a fork server apart, or None for the one that starts fresh processes.
 _Key = tuple[tuple[str, str], ...] | None
-
-
-class Preload(NamedTuple):
-    """What to import once, so that no worker has to."""
-
-    loader: WorkloadLoader | None = None
-    modules: tuple[str, ...] = ()
 
 
 class ForkServers:

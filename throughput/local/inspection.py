@@ -14,7 +14,8 @@ from msgspec.structs import replace
 from throughput.errors import InputError, ProcessError
 from throughput.experiment.setup import ExperimentSetup
 from throughput.local.children import Child, serve
-from throughput.local.supervisor import helper_variables, scratch_folder
+from throughput.local.scratch import scratch_folder
+from throughput.local.supervisor import helper_variables
 from throughput.machine.environment import loaded_thread_pools, read_environment, recorded_variables
 from throughput.records.machine import Environment
 from throughput.workloads.base import Job, Workload

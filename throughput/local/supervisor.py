@@ -5,29 +5,22 @@ A supervisor either runs timed trials, or keeps a pool of workers alive for a cl
 
 import os
 import pickle
-import shutil
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
-from pathlib import Path
-from tempfile import TemporaryDirectory
+from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from throughput.errors import Failure, MeasurementError, ProcessError
 from throughput.local.children import Child
 from throughput.local.dashboard import Dashboard
-from throughput.local.fork_server import Preload
+from throughput.local.preload import Preload
+from throughput.local.scratch import scratch_folder, writing_scratch
 from throughput.machine.environment import thread_variables, worker_variables
 from throughput.records.layout import Layout, Variant
 from throughput.records.machine import Machine
 from throughput.records.trial import Request, Trial
-from throughput.units import size
 from throughput.workloads.loader import WorkloadLoader
 
 if TYPE_CHECKING:
     from distributed import Client
-
-# Keys and logs need this much, and a process that can't write its log can't say why it ended.
-MIN_SCRATCH_BYTES = 1_000_000
 
 
 class TrialPlan(NamedTuple):
@@ -111,27 +104,6 @@ class Supervisor:
             raise MeasurementError(f"the scheduler's process {error}") from None
         except OSError as error:
             raise MeasurementError(f"the models could not be run: {error}") from None
-
-
-@contextmanager
-def scratch_folder() -> Iterator[Path]:
-    """Yield a private folder for the shared data and the logs."""
-    with writing_scratch():
-        folder = TemporaryDirectory(prefix="throughput-", ignore_cleanup_errors=True)
-    with folder as name:
-        if (free_bytes := shutil.disk_usage(name).free) < MIN_SCRATCH_BYTES:
-            raise MeasurementError(
-                f"{Path(name).parent} has only {size(free_bytes)} free; point TMPDIR at another"
-            )
-        yield Path(name)
-
-
-@contextmanager
-def writing_scratch() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise MeasurementError(f"{error}; if the disk is full, point TMPDIR at another") from None
 
 
 def helper_variables() -> dict[str, str]:

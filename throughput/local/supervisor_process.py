@@ -18,7 +18,8 @@ from throughput.errors import Failure, MeasurementError, ProcessError
 from throughput.local.children import exit_handlers, serve
 from throughput.local.dashboard import Dashboard
 from throughput.local.dask_setup import start_scheduler
-from throughput.local.fork_server import ForkServers, Preload, start_workers
+from throughput.local.fork_server import ForkServers, start_workers
+from throughput.local.preload import Preload
 from throughput.local.supervisor import PoolPlan, TrialPlan
 from throughput.local.trial import PauseDetector, RunningTrial, WorkerKilled, WorkerPaused
 from throughput.local.trial_worker import TrialConfig

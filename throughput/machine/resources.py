@@ -7,7 +7,6 @@ from typing import TypeVar
 
 import psutil
 
-from throughput.machine.gpus import find_gpus
 from throughput.records.machine import Machine
 from throughput.system import SYSTEM
 
@@ -15,6 +14,8 @@ T = TypeVar("T")
 
 
 def this_machine() -> Machine:
+    from throughput.machine.gpus import find_gpus  # NVML's bindings are slow to import.
+
     return SYSTEM.read_machine(find_gpus())
 
 

@@ -135,6 +135,11 @@ class Fitted(Struct, frozen=True, tag="Fitted", omit_defaults=True):
     result_file: str | None = None
     # The part of `error` that can hold no secret of the user's.
     cause: str | None = None
+    # In a search, either what answered in place of a fit of its own, or why nothing could.
+    saved_by: str | None = None
+    not_saved: str | None = None
+    # What it took from an earlier fit of the same fold.
+    reused: tuple[str, ...] = ()
 
 
 class Invocation(Struct, frozen=True, tag="Sitting"):

@@ -41,6 +41,8 @@ def sweep_report(sweep: SweepSummary) -> Iterator[Block]:
     yield Bullets([*_failures(sweep), *_notes(sweep)])
     if sweep.seconds is not None:
         yield Paragraph(_time_taken(sweep))
+    if sweep.sharing:
+        yield from (Paragraph(sweep.sharing.headline()), Bullets(sweep.sharing.details()))
     if sweep.best_params is not None:
         saved = (
             f" To use its model: throughput predict {sweep.run} DATA" if sweep.model_file else ""
@@ -85,6 +87,9 @@ def full_sweep_report(
     if done:
         yield Heading("The best candidates")
         yield from _best_candidates(sweep)
+    if sweep.sharing:
+        yield from (Heading("Shared work"), Paragraph(sweep.sharing.headline()))
+        yield Bullets(sweep.sharing.details())
     is_loss = bool(experiment.sweep and experiment.sweep.direction == "minimize")
     if plots := list(islice(_score_plots(sweep.candidates, is_loss), MAX_CHARTS)):
         yield Heading("Score against each parameter")

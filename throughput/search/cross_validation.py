@@ -5,33 +5,45 @@ import logging
 import math
 import pickle
 import random
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from time import perf_counter
-from typing import Any, NamedTuple, NoReturn, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import cloudpickle
 import joblib
 import numpy as np
 import sklearn
-import tblib
-
-# What scikit-learn's own searches call for each fit. CI runs it on the oldest and newest versions.
-from sklearn.model_selection._validation import _fit_and_score
+from msgspec.structs import replace
+from tblib import pickling_support
 
 from throughput.data.dataset import size_of
-from throughput.errors import Failure
-from throughput.local.fork_server import Preload
+from throughput.errors import Failure, describe
+from throughput.local.preload import Preload
 from throughput.machine.environment import ESTIMATOR_LIBRARIES
 from throughput.models.targets import NumberedClasses
 from throughput.records.run import Fitted
 from throughput.search.caught_warnings import CallersFilters, CaughtWarning
-from throughput.search.sharing import FitGroup, split_off_final
-from throughput.search.sharing.planner import TaskPlanner, all_strategies, build, refusal_for_data
+from throughput.search.sharing import NotShared, limits, split_off_final
+from throughput.search.sharing.planner import (
+    SearchFacts,
+    TaskPlanner,
+    all_strategies,
+    build,
+    is_plain,
+)
+from throughput.search.sharing.shared_fits import SharedFits
+from throughput.search.sharing.steps import FoldCache
+from throughput.search.sklearn_internals import fit_and_score, is_multimetric
 from throughput.search.tasks import TIMED_OUT, Cancelled, FitResult, FitTask, Fold, Sharing, Trainer
-from throughput.workloads.layout_params import own_name, parts_of, thread_settings
+from throughput.workloads.layout_params import THREAD_PARAMS, own_name, parts_of, thread_settings
 
-_MAX_CACHED_FOLDS = 32
+DUPLICATE = "the same model as another candidate"
+WITHIN_LIMIT = "the same model as one that never reached its limit"
+# Caches may take this share of a worker's memory. A cached fold holds about 3 times the data.
+_CACHE_SHARE, _FOLD_COPIES = 0.25, 3
+_SET_HERE = {*THREAD_PARAMS, "device", "random_state"}
 
 
 class Folds(Protocol):
@@ -43,6 +55,8 @@ class Folds(Protocol):
     def splits(self) -> Sequence[tuple[Any, Any]]: ...
     @property
     def fit_params(self) -> Mapping[str, Any]: ...
+    @property
+    def score_params(self) -> Mapping[str, Any]: ...
     @property
     def size_bytes(self) -> int: ...
 
@@ -81,7 +95,11 @@ class CrossValidation(Trainer):
     """Fits and scores an estimator's candidates on folds.
 
     `wrapper` goes round each model. Unseeded models get `seed` plus the number of their fold.
+    `callbacks` has, by candidate and fold, what scikit-learn gives a fit for its callbacks.
     """
+
+    # What is kept of the folds that are not in use, if the memory has room for that much.
+    max_cache_bytes = math.inf
 
     def __init__(
         self,
@@ -90,25 +108,37 @@ class CrossValidation(Trainer):
         scoring: Scoring,
         wrapper: type | None = None,
         seed: int = 0,
+        callbacks: Mapping[tuple[int, int], dict[str, Any]] | None = None,
     ) -> None:
         self.estimator, self.folds, self.data_bytes = estimator, folds, folds.size_bytes
         self.strategies = {strategy.name: strategy for strategy in all_strategies()}
         self._scoring, self._wrapper, self._seed = scoring, wrapper, seed
-        self._config = sklearn.get_config()
+        self._callbacks, self._config = callbacks or {}, sklearn.get_config()
         self._filters: CallersFilters | None = CallersFilters()
-        self._scoring_lock: AbstractContextManager[Any] = nullcontext()
-        self._cached_folds: dict[int, Fold] = {}
-        self._cached_by_strategies: dict[Hashable, Any] = {}
+        self._lock: AbstractContextManager[Any] = nullcontext()
+        self._forget()
 
-    def planner(self) -> TaskPlanner:
-        """Return what makes this trainer's tasks."""
-        refusal = refusal_for_data(self.folds.y, self.folds.fit_params)
-        if not self._scoring.needs_only_predictions:
+    def planner(self, memory_limit_bytes: float = math.inf) -> TaskPlanner:
+        """Return what makes this trainer's tasks, for workers that each have about this memory."""
+        folds, refusal = self.folds, None
+        if self._callbacks:
+            refusal = "callbacks follow each fit"
+        elif not self._scoring.needs_only_predictions:
             refusal = "a scorer is a custom callable, which may need the model itself"
         elif self._wrapper not in (None, NumberedClasses):
             refusal = "the target is shifted for each fit"
-        strategies = self.strategies.values()
-        return TaskPlanner(self.estimator, strategies, refusal, bool(self.folds.fit_params))
+        all_folds_bytes = _FOLD_COPIES * len(folds.splits) * self.data_bytes
+        facts = SearchFacts(
+            y_shape=_shape_of(folds.y),
+            fit_params=folds.fit_params,
+            has_score_params=bool(folds.score_params),
+            predicts_rows_again=self._scoring.return_train_score
+            or is_multimetric(self._scoring.scorer),
+            has_timeout=bool(self.timeout_seconds),
+            has_large_folds=all_folds_bytes > self._cache_bytes(memory_limit_bytes),
+            refusal=refusal,
+        )
+        return TaskPlanner(self.estimator, self.strategies.values(), facts)
 
     def preload(self) -> Preload:
         """Name the installed libraries that the estimator is made of."""
@@ -118,19 +148,19 @@ class CrossValidation(Trainer):
 
     def copy(self) -> Self:
         other = copy.copy(self)
-        other._cached_folds, other._cached_by_strategies = {}, {}
+        other._forget()
         return other
 
-    def in_caller(self, scoring_lock: AbstractContextManager[Any] | None = None) -> Self:
-        """Return a copy for this process, where the warnings need not be passed on.
+    def in_caller(self, lock: AbstractContextManager[Any] | None = None) -> Self:
+        """Return a copy for this process, where warnings and errors need not be passed on.
 
-        With a `scoring_lock`, it is one of several threads. It then has its own data, since pandas
+        With a `lock`, it is one of several threads. It then has its own data, since pandas
         and scipy may write to what they are given.
         """
         other = self.copy()
         other._filters = None
-        if scoring_lock:
-            other.folds, other._scoring_lock = pickle.loads(pickle.dumps(self.folds)), scoring_lock
+        if lock:
+            other.folds, other._lock = pickle.loads(pickle.dumps(self.folds)), lock
         return other
 
     def train(self, task: FitTask, is_cancelled: Callable[[], bool]) -> list[FitResult]:
@@ -139,120 +169,152 @@ class CrossValidation(Trainer):
                 stack.enter_context(strategy.around_fits(task.device))
             caught = stack.enter_context(self._filters.in_force()) if self._filters else []
             stack.enter_context(sklearn.config_context(**self._config))
-            # The task's threads are threads: an `n_jobs` of a step must not start processes.
-            stack.enter_context(joblib.parallel_config(backend="threading"))
-            first, *others = self._train(task, is_cancelled, caught)
+            if task.threads:  # They are threads: an `n_jobs` of a step must not start processes.
+                stack.enter_context(joblib.parallel_config(backend="threading"))
+            results = self._train(task, is_cancelled, caught)
+        first, *others = (results[number] for number in task.candidates)
         return [first._replace(warnings=tuple(caught)), *others]
+
+    def _forget(self) -> None:
+        self._cache = FoldCache()
+        # By a fold and a limit's key: the least limit that a fit did not reach, and its result.
+        self._within_limits: dict[tuple[int, int], tuple[int, FitResult]] = {}
+        self._usual_settings: dict[Hashable, dict[str, Any]] = {}
 
     def _train(
         self, task: FitTask, is_cancelled: Callable[[], bool], caught: list[CaughtWarning]
-    ) -> list[FitResult]:
-        if task.sharing:
+    ) -> dict[int, FitResult]:
+        shared, reason = task.sharing or Sharing(), task.reason
+        results = dict(self._known_from_limits(task))
+        wanted = [n for n in task.candidates if n not in results and n not in shared.duplicates]
+        # Where the strategy declines the data, the steps may still be shared.
+        strategies = [shared.strategy] if shared.strategy else []
+        for strategy in [*strategies, *([None] if shared.stages else [])] if wanted else ():
             try:
-                return self._train_together(task, task.sharing, is_cancelled)
-            except Exception:
-                logging.getLogger("throughput").debug("Work could not be shared.", exc_info=True)
+                results |= self._train_together(task, wanted, strategy, reason, is_cancelled)
+                break
+            except NotShared as refusal:
+                reason = str(refusal)
                 caught.clear()
-        results = []
-        for candidate in task.candidates:
-            if is_cancelled():
+            except Exception as error:
+                logging.getLogger("throughput").debug("Work could not be shared.", exc_info=True)
+                reason = f"the shared fit raised {type(error).__name__}"
+                caught.clear()
+                break
+        for number in sorted(
+            task.candidates.keys() - results.keys(), key=shared.duplicates.__contains__
+        ):
+            original = results.get(shared.duplicates.get(number, number))
+            if original and (_has_scores(original) or original.record.error == TIMED_OUT.reason):
+                results[number] = _as_result_of(number, original, DUPLICATE)
+            elif is_cancelled():
                 raise Cancelled
-            results.append(self._train_alone(task, candidate))
+            else:
+                results[number] = self._train_alone(task, number, reason)
         return results
 
-    def _train_alone(self, task: FitTask, candidate: int) -> FitResult:
-        start = perf_counter()
+    def _train_alone(self, task: FitTask, candidate: int, reason: str) -> FitResult:
+        start, options = perf_counter(), self._callbacks.get((candidate, task.fold), {})
         try:
             model = self._configured(task, candidate)
-            model = self._wrapper(model) if self._wrapper else model
-            scores = self._fit_and_score(model, self._fold(task.fold))
+            wrapped = self._wrapper(model) if self._wrapper else model
+            scores = self._fit_and_score(wrapped, self._fold(task.fold), **options)
         except BaseException as error:  # A model's `sys.exit` too.
             if isinstance(error, KeyboardInterrupt) and not self._filters:
                 raise  # In the caller it is the user's Ctrl-C.
-            failed = FitResult.failed(
-                candidate, task.fold, Failure.of(error), perf_counter() - start
-            )
-            return failed._replace(exception=_pickled_error(error))
-        return _result(candidate, task.fold, perf_counter() - start, scores)
+            seconds = perf_counter() - start
+            failed = FitResult.failed(candidate, task.fold, Failure.of(error), seconds)
+            return failed._replace(exception=_pickled_error(error) if self._filters else error)
+        result = _result(candidate, task.fold, perf_counter() - start, scores, not_saved=reason)
+        self._note_limit(task, result, split_off_final(model)[1])
+        return result
 
     def _train_together(
-        self, task: FitTask, sharing: Sharing, is_cancelled: Callable[[], bool]
-    ) -> list[FitResult]:
+        self,
+        task: FitTask,
+        candidates: Sequence[int],
+        strategy_name: str | None,
+        reason: str,
+        is_cancelled: Callable[[], bool],
+    ) -> dict[int, FitResult]:
         def may_go_on(seconds: float) -> bool:
             if is_cancelled():
                 raise Cancelled
             return seconds < (self.timeout_seconds or math.inf)
 
-        key = None if sharing.data_key is None else (sharing, task.fold, task.threads, task.device)
-        fold = self._fold(task.fold)
-        models = [
-            split_off_final(self._configured(task, candidate)) for candidate in task.candidates
-        ]
-        group = FitGroup(
-            estimators=dict(zip(task.candidates, (final for _, _, final in models), strict=True)),
-            earlier_steps=models[0][0],
-            fold=fold,
-            numbers_classes=self._wrapper is NumberedClasses,
-            may_go_on=may_go_on,
-            cached=lambda make: self._cached(key, make),
-        )
-        by_row_number, results = fold._replace(X=np.arange(len(fold.y))[:, None]), {}
-        for fit in self.strategies[sharing.strategy].fit(group):
+        fold, strategy = self._fold(task.fold), self.strategies.get(strategy_name or "")
+        models = {number: self._configured(task, number) for number in candidates}
+        fits = SharedFits(self._cache, self._cache_bytes(), task, fold, self._wrapper is not None)
+        results: dict[int, FitResult] = {}
+        for fit, stand_in in fits.of(
+            models, strategy, may_go_on, self.memory_limit_bytes, self._lock
+        ):
             start = perf_counter()
-            scores = self._fit_and_score(fit.stand_in, by_row_number)
-            if fit.stand_in.error:  # A plain fit may well be able to predict.
-                raise fit.stand_in.error
-            scores["fit_time"] = fit.fit_seconds
+            scores = self._fit_and_score(
+                stand_in, fold._replace(X=stand_in.data.row_numbers, fit_params={})
+            )
+            if stand_in.error:  # A plain fit may well be able to predict.
+                raise stand_in.error
+            scores["fit_time"] = fit.fit_seconds + stand_in.data.seconds
             scores["score_time"] += fit.predict_seconds
-            seconds = fit.fit_seconds + fit.predict_seconds + perf_counter() - start
-            results[fit.candidate] = _result(fit.candidate, task.fold, seconds, scores)
-        return [
-            results.get(candidate) or FitResult.failed(candidate, task.fold, TIMED_OUT)
-            for candidate in task.candidates
-        ]
+            seconds = scores["fit_time"] + fit.predict_seconds + perf_counter() - start
+            result = _result(fit.candidate, task.fold, seconds, scores, not_saved=reason)
+            results[fit.candidate] = result._replace(
+                record=replace(result.record, reused=fits.reused)
+            )
+            self._note_limit(task, result, fit.model)
+        if strategy:
+            for number in list(results)[:-1]:
+                results[number] = _as_result_of(number, results[number], strategy.saves)
+        return {n: results.get(n) or FitResult.failed(n, task.fold, TIMED_OUT) for n in candidates}
+
+    def _note_limit(self, task: FitTask, result: FitResult, fitted: Any) -> None:
+        limit = task.sharing and task.sharing.limits.get(result.record.candidate)
+        rule = limits.rule_for(fitted) if limit and _has_scores(result) else None
+        if limit and rule and (needed := rule.least_needed(fitted)) <= limit.value:
+            self._within_limits[task.fold, limit.key] = needed, result
+
+    def _known_from_limits(self, task: FitTask) -> Iterator[tuple[int, FitResult]]:
+        for number, limit in task.sharing.limits.items() if task.sharing else ():
+            known = self._within_limits.get((task.fold, limit.key))
+            if known and known[0] <= limit.value and number in task.candidates:
+                yield number, _as_result_of(number, known[1], WITHIN_LIMIT)
 
     def _configured(self, task: FitTask, candidate: int) -> Any:
         """Return a candidate with the task's threads and device, and a seed if it needs one."""
-        # Some estimators draw from a generator that is their seed whenever they are asked for their
-        # parameters. So the questions go to a second copy.
-        model, to_ask = (build(self.estimator, task.candidates[candidate]) for _ in range(2))
-        chosen: dict[str, Any] = thread_settings(to_ask, task.threads) if task.threads else {}
-        if task.device == "cuda":
-            chosen |= {key: "cuda" for key in to_ask.get_params() if own_name(key) == "device"}
-        seed = seed_for_fold(self._seed, task.fold, globally=self.owns_process)
-        for prefix, part in parts_of(to_ask).items():
-            # scikit-learn's own would draw from NumPy's generator, which threads share.
-            is_own = type(part).__module__.startswith("sklearn.")
-            if is_own and part.get_params(deep=False).get("random_state", 0) is None:
-                chosen[f"{prefix}random_state"] = seed
-        return model.set_params(**chosen)
-
-    def _cache_size(self) -> int:
-        """A cached fold holds up to 8 times the data, and the cache a quarter of the memory."""
-        return min(
-            max(1, self.memory_limit_bytes // (32 * max(1, self.data_bytes))), _MAX_CACHED_FOLDS
+        params = task.candidates[candidate]
+        # Asking a model for its parameters is slow, and the answer is the same for most.
+        is_usual = all(
+            is_plain(value) and value is not None and own_name(key) not in _SET_HERE
+            for key, value in params.items()
         )
+        key = tuple(params), task.fold, task.threads, task.device
+        if (chosen := self._usual_settings.get(key) if is_usual else None) is None:
+            # Some estimators draw from a generator that is their seed whenever they are asked for
+            # their parameters. So the questions go to a second copy.
+            seed = seed_for_fold(self._seed, task.fold, globally=False)
+            chosen = _settings_for(build(self.estimator, params), task, seed)
+            if is_usual:
+                self._usual_settings[key] = chosen
+        model = build(self.estimator, params)
+        seed_for_fold(self._seed, task.fold, globally=self.owns_process)
+        return model.set_params(**chosen) if chosen else model
+
+    def _cache_bytes(self, memory_limit_bytes: float | None = None) -> float:
+        limit_bytes = self.memory_limit_bytes if memory_limit_bytes is None else memory_limit_bytes
+        return min(self.max_cache_bytes, _CACHE_SHARE * limit_bytes)
 
     def _fold(self, number: int) -> Fold:
-        if number not in (cache := self._cached_folds):
-            if len(cache) >= self._cache_size():
-                cache.popitem()  # Folds come round in turn, so the newest is needed last.
-            cache[number] = self.folds.fold(number)
-        return cache[number]
+        own_bytes = 0 if isinstance(self.folds, Arrays) else self.data_bytes
+        fold: Fold = self._cache.get(
+            (number,), lambda: self.folds.fold(number), lambda _: own_bytes, self._cache_bytes()
+        )
+        return fold
 
-    def _cached(self, key: Hashable, make: Callable[[], Any]) -> Any:
-        if key is None:
-            return make()
-        cache = self._cached_by_strategies
-        if key not in cache and len(cache) >= self._cache_size():
-            del cache[next(iter(cache))]
-        cache[key] = cache.pop(key) if key in cache else make()  # It is now the most recently used.
-        return cache[key]
-
-    def _fit_and_score(self, model: Any, fold: Fold) -> dict[str, Any]:
+    def _fit_and_score(self, model: Any, fold: Fold, **options: Any) -> dict[str, Any]:
         scorer, error_score, _, return_train_score = self._scoring
-        with self._scoring_lock:
-            scores: dict[str, Any] = _fit_and_score(
+        with self._lock:
+            scores: dict[str, Any] = fit_and_score(
                 model,
                 fold.X,
                 fold.y,
@@ -267,6 +329,7 @@ class CrossValidation(Trainer):
                 return_n_test_samples=True,
                 return_times=True,
                 error_score=error_score,
+                **options,
             )
         return scores
 
@@ -280,23 +343,52 @@ def seed_for_fold(search_seed: int, fold: int, globally: bool) -> int:
     return seed
 
 
-def raise_pickled(exception: bytes) -> NoReturn:
-    """Raise a fit's exception again, with the traceback that it had."""
-    error, traceback = pickle.loads(exception)
-    raise error.with_traceback(traceback.as_traceback())
+def _settings_for(model: Any, task: FitTask, seed: int) -> dict[str, Any]:
+    chosen: dict[str, Any] = thread_settings(model, task.threads) if task.threads else {}
+    if task.device == "cuda":
+        chosen |= {key: "cuda" for key in model.get_params() if own_name(key) == "device"}
+    seen = Counter[type]()
+    for prefix, part in parts_of(model).items():
+        # scikit-learn's own would draw from NumPy's generator, which threads share.
+        is_own = type(part).__module__.startswith("sklearn.")
+        if is_own and part.get_params(deep=False).get("random_state", 0) is None:
+            # Two of a kind, as in a vote of forests, must not be twins.
+            chosen[f"{prefix}random_state"] = (seed + seen[type(part)] * 1_000_003) % 2**32
+            seen[type(part)] += 1
+    return chosen
 
 
-def _pickled_error(error: BaseException) -> bytes | None:
-    """Pickle an exception with its traceback, unless it could not be read back."""
+def _shape_of(y: Any) -> tuple[int, ...]:
+    with suppress(Exception):  # It may be ragged, or of any type that the estimator takes.
+        return tuple(np.shape(y))
+    return ()
+
+
+def _pickled_error(error: BaseException) -> bytes:
+    """Pickle an exception with its traceback and causes or, failing that, a description of it."""
     with suppress(Exception):
-        pickled = bytes(cloudpickle.dumps((error, tblib.Traceback(error.__traceback__))))
-        pickle.loads(pickled)
+        pickling_support.install(error)
+        pickle.loads(pickled := bytes(cloudpickle.dumps(error)))
         return pickled
-    return None
+    return pickle.dumps(RuntimeError(f"a fit failed: {describe(error)}"))
 
 
-def _result(candidate: int, fold: int, seconds: float, scores: dict[str, Any]) -> FitResult:
+def _result(
+    candidate: int, fold: int, seconds: float, scores: dict[str, Any], not_saved: str
+) -> FitResult:
     stored = {name: scores[name] for name in ("fit_time", "score_time")}
     if isinstance(score := scores["test_scores"], int | float):
         stored["test_score"] = score if math.isfinite(score) else None
-    return FitResult(Fitted(candidate, fold, seconds, stored), scores=scores)
+    reason = None if scores["fit_error"] else not_saved
+    return FitResult(Fitted(candidate, fold, seconds, stored, not_saved=reason), scores=scores)
+
+
+def _has_scores(result: FitResult) -> bool:
+    return result.scores is not None and not result.scores["fit_error"]
+
+
+def _as_result_of(candidate: int, result: FitResult, saved_by: str) -> FitResult:
+    record = replace(
+        result.record, candidate=candidate, saved_by=saved_by, not_saved=None, reused=()
+    )
+    return FitResult(record, copy.deepcopy(result.scores))

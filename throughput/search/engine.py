@@ -60,24 +60,27 @@ class _Dispatcher:
         self._retries: deque[FitTask] = deque()
         self._losses: Counter[int] = Counter()
         self._parts: dict[int, list[FitTask]] = {}
+        self._last_sent: dict[str, FitTask] = {}
         self._handing_over = False
 
     def has_work(self) -> bool:
         if not self._open:
-            self._held = self._ask(1)
+            self._held = self._ask(1, None)
         return bool(self._open)
 
     def run(self) -> None:
         self._progress.begin_backend()
-        next_poll = 0.0
+        began = next_poll = monotonic()
         try:
             while self.has_work():
                 try:
                     if monotonic() >= next_poll:
                         self._poll()
-                        next_poll = monotonic() + _POLL_SECONDS
+                        # At first it is more often, since warm workers are ready in a moment.
+                        pause = min(max(0.005, (monotonic() - began) / 10), _POLL_SECONDS)
+                        next_poll = monotonic() + pause
                     else:
-                        self._collect()
+                        self._collect(max(0, next_poll - monotonic()))
                 finally:
                     self._flush()
         finally:
@@ -97,11 +100,11 @@ class _Dispatcher:
         self._feed(self._workers)
         self._progress.report()
 
-    def _collect(self) -> None:
+    def _collect(self, timeout_seconds: float) -> None:
         """Take in every batch that has ended, and give those workers their next."""
         ended = []
         with suppress(Empty):
-            ended.append(self._ended.get(timeout=_POLL_SECONDS))
+            ended.append(self._ended.get(timeout=timeout_seconds))
             while True:
                 ended.append(self._ended.get_nowait())
         for worker, future in ended:
@@ -141,13 +144,17 @@ class _Dispatcher:
         # A task that was lost twice has a worker to itself, to show whether it is the cause.
         if not handle or any(self._losses[tasks[0].id] > 1 for tasks in batches.values()):
             return False
-        if tasks := self._new_batch(handle, len(batches)) or self._retry(handle, len(batches)):
+        new = self._new_batch(handle, len(batches), self._last_sent.get(worker))
+        if tasks := new or self._retry(handle, len(batches)):
+            self._last_sent[worker] = tasks[-1]
             self._open |= dict.fromkeys((task.id for task in tasks), worker)
             batches[future := self._backend.submit(worker, tasks)] = tasks
             future.add_done_callback(lambda done: self._ended.put((worker, done)))
         return bool(tasks)
 
-    def _new_batch(self, handle: WorkerHandle, batches_held: int) -> list[FitTask]:
+    def _new_batch(
+        self, handle: WorkerHandle, batches_held: int, after: FitTask | None
+    ) -> list[FitTask]:
         if not handle.capacity:
             return []
         # Near the end nothing is queued ahead, and batches shrink, so that all finish together.
@@ -162,13 +169,14 @@ class _Dispatcher:
             return held
         size = int(BATCH_SECONDS / seconds) if seconds else 1
         # The mean of the first few is a poor guide, so a batch has no more than have been timed.
-        return self._ask(max(1, min(size, fair_size, self._progress.timed_tasks, MAX_BATCH_TASKS)))
+        count = max(1, min(size, fair_size, self._progress.timed_tasks, MAX_BATCH_TASKS))
+        return self._ask(count, after)
 
-    def _ask(self, count: int) -> list[FitTask]:
+    def _ask(self, count: int, after: FitTask | None) -> list[FitTask]:
         tasks: list[FitTask] = []
-        while len(tasks) < count and not self._handing_over and (task := self._source.ask()):
-            self._add(task)
-            tasks.append(task)
+        while len(tasks) < count and not self._handing_over and (after := self._source.ask(after)):
+            self._add(after)
+            tasks.append(after)
         return tasks
 
     def _retry(self, handle: WorkerHandle, batches_held: int) -> list[FitTask]:

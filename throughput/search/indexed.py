@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from throughput.analysis.sweep import Candidates
 from throughput.errors import Failure, describe
-from throughput.local.fork_server import Preload
+from throughput.local.preload import Preload
 from throughput.records.run import Fitted
 from throughput.search.sources import WorkLeft
-from throughput.search.sources.all_candidates import AllCandidates
+from throughput.search.sources.in_order import InOrder
 from throughput.search.tasks import FitResult, FitTask, Trainer
 from throughput.workloads.base import Fit, Job, kept_output
 from throughput.workloads.loader import WorkloadLoader
@@ -60,11 +60,11 @@ class IndexedModels(Trainer):
         return self._prepared[1]
 
 
-def indexed_source(candidates: Candidates, done: Collection[int] = ()) -> AllCandidates:
+def indexed_source(candidates: Candidates, done: Collection[int] = ()) -> InOrder:
     numbers = (number for number in _spread_order(candidates) if number not in done)
     left = len(candidates) - len(done)
     tasks = (FitTask({number: candidates[number]}) for number in numbers)
-    return AllCandidates(tasks, WorkLeft(left, cost=left))
+    return InOrder(tasks, WorkLeft(left, cost=left))
 
 
 def _spread_order(candidates: Candidates) -> Iterator[int]:

@@ -1,23 +1,22 @@
 """Takes over the fits of scikit-learn's own `fit`, through joblib's interface for backends.
 
 scikit-learn then checks the arguments, routes the metadata, draws the candidates and the folds,
-ranks the results and refits the best. Fits that can share nothing are handed back to joblib.
+ranks the results and refits the best. Fits that must run as scikit-learn would run them are handed
+back to joblib.
 """
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
 import cloudpickle
 import joblib
 from joblib.parallel import LokyBackend, ParallelBackendBase, get_active_backend
 
-from throughput.records.layout import Layout
 from throughput.search import caught_warnings
-from throughput.search.caught_warnings import LAYOUT_WARNING, CallersFilters, CaughtWarning
+from throughput.search.caught_warnings import CallersFilters, CaughtWarning
 from throughput.search.cross_validation import seed_for_fold
-from throughput.workloads.layout_params import thread_settings
 
 _USUAL_DATA = ("builtins", "numpy", "pandas", "polars", "pyarrow", "scipy")
 
@@ -94,43 +93,33 @@ def can_be_sent(calls: Sequence[FitCall]) -> bool:
     with suppress(Exception):
         estimator, *data = calls[0].arguments
         unusual = [part for part in data if not type(part).__module__.startswith(_USUAL_DATA)]
-        code = estimator, unusual, options["scorer"], options["fit_params"], parameters
+        metadata = options["fit_params"], options["score_params"]
+        code = estimator, unusual, options["scorer"], metadata, parameters
         return bool(cloudpickle.dumps(code, 5, lambda buffer: None))
     return False
 
 
 def run_with_joblib(
-    calls: Sequence[FitCall],
-    n_jobs: int | None,
-    layout: Layout | None,
-    seed: int,
-    pre_dispatch: Any,
-) -> list[dict[str, Any]]:
-    """With a `layout`, use its workers and threads. Otherwise do just what `n_jobs` says."""
-    threads = layout.threads if layout else None
-    limit = (
-        joblib.parallel_config("loky", inner_max_num_threads=threads) if layout else nullcontext()
-    )
-    with limit:
-        parallel = joblib.Parallel(layout.workers if layout else n_jobs, pre_dispatch=pre_dispatch)
+    calls: Sequence[FitCall], n_jobs: int | None, seed: int, pre_dispatch: Any
+) -> Iterator[dict[str, Any]]:
+    """Do just what `n_jobs` and joblib's configuration say, and yield the scores in order."""
+    form = "generator" if get_active_backend()[0].supports_return_generator else "list"
+    parallel = joblib.Parallel(n_jobs, pre_dispatch=pre_dispatch, return_as=form)
     caller, filters = os.getpid(), CallersFilters()
-    answers = parallel(joblib.delayed(_fit)(call, caller, filters, seed, threads) for call in calls)
-    for _, caught in answers:
+    for scores, caught in parallel(
+        joblib.delayed(_fit)(call, caller, filters, seed) for call in calls
+    ):
         caught_warnings.show(caught)
-    return [scores for scores, _ in answers]
+        yield scores
 
 
 def _fit(
-    call: FitCall, caller: int, filters: CallersFilters, seed: int, threads: int | None
+    call: FitCall, caller: int, filters: CallersFilters, seed: int
 ) -> tuple[dict[str, Any], list[CaughtWarning]]:
     """Make one call. In another process, seed it and catch its warnings for the caller."""
-    function, (estimator, X, y), options = call
+    function, arguments, options = call
     if os.getpid() == caller:
-        return function(estimator, X, y, **options), []
+        return function(*arguments, **options), []
     seed_for_fold(seed, options["split_progress"][0], globally=True)
-    if threads:
-        estimator.set_params(**thread_settings(estimator, threads))
     with filters.in_force() as caught:
-        scores = function(estimator, X, y, **options)
-    # scikit-learn's call puts the caller's own filters back, which let this one through.
-    return scores, [warning for warning in caught if not warning.message.startswith(LAYOUT_WARNING)]
+        return function(*arguments, **options), caught

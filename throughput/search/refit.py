@@ -29,7 +29,7 @@ def _only_a_forest_takes_threads(model: Any) -> bool:
 
     Elsewhere `n_jobs` may change the order of a sum, or of the draws from one generator.
     """
-    _, _, final = split_off_final(model)
+    _, final = split_off_final(model)
     return ForestStrategy().is_for(final) and all(
         part is final or type(part).__name__ == "ColumnTransformer" or not hasattr(part, "n_jobs")
         for part in parts_of(model).values()

@@ -19,15 +19,17 @@ from throughput.errors import located
 from throughput.experiment.resume import require_same_models
 from throughput.experiment.setup import ExperimentSetup, RunOptions
 from throughput.local.dashboard import Dashboard, listening
-from throughput.local.fork_server import Preload
-from throughput.local.supervisor import PoolPlan, Supervisor, writing_scratch
+from throughput.local.preload import Preload
+from throughput.local.scratch import writing_scratch
+from throughput.local.supervisor import PoolPlan, Supervisor
 from throughput.observer import Observer, Status
 from throughput.records.layout import Layout
 from throughput.records.run import FORMAT, Fitted, Invocation, SweepManifest
 from throughput.remote.client import connected
 from throughput.remote.worker_info import by_host
 from throughput.search.backends.cluster import ClusterBackend, checked_workers
-from throughput.search.backends.local import LocalBackend, guess_layout
+from throughput.search.backends.local import LocalBackend
+from throughput.search.backends.processes import guess_layout
 from throughput.search.caught_warnings import LAYOUT_WARNING
 from throughput.search.engine import run_search
 from throughput.search.progress import Progress

@@ -26,7 +26,7 @@ from throughput.records.layout import Cell, Layout, Variant
 from throughput.records.run import Manifest
 from throughput.search.indexed import IndexedModels, indexed_source
 from throughput.search.sources import TaskSource
-from throughput.search.sources.all_candidates import AllCandidates
+from throughput.search.sources.longest_first import LongestFirst
 from throughput.search.tasks import Trainer
 from throughput.units import listing
 from throughput.workloads.base import EstimatorWorkload, Job
@@ -149,10 +149,10 @@ def _search(
     if layout.gpus and workload.gpu_problem and (trains_here or isinstance(spec, SklearnSpec)):
         raise InputError(f"--layout: {layout} can't be used, because {workload.gpu_problem}")
 
-    def source(done: Collection[tuple[int, int]]) -> AllCandidates:
+    def source(done: Collection[tuple[int, int]]) -> LongestFirst:
         by_number = dict(enumerate(map(workload.estimator_params, candidates)))
-        tasks = search.trainer.planner().tasks(by_number, range(section.folds), done)
-        return AllCandidates.longest_first(tasks)
+        planner = search.trainer.planner(machine.available_bytes / machine.whole_cpus)
+        return LongestFirst(planner.tasks(by_number, range(section.folds), done))
 
     def refit(params: dict[str, Any], folder: Path) -> str:
         own_code = partial(pickled_with_code, files=CodeBundle.of(setup.loader, math.inf).files)

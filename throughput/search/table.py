@@ -68,6 +68,10 @@ class TableFolds(Struct):
     def fit_params(self) -> dict[str, Any]:
         return {} if self.weights is None else {self.weights_key: self.weights}
 
+    @property
+    def score_params(self) -> dict[str, Any]:
+        return {} if self.weights is None else {"sample_weight": self.weights}
+
 
 class TableSearch:
     """Making one checks all that can be checked before a real model is trained."""

@@ -3,32 +3,54 @@
 import copy
 import pickle
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
+from io import BytesIO
 from itertools import count
-from typing import Any, NamedTuple, Self
+from typing import IO, TYPE_CHECKING, Any, NamedTuple, Self
 
 from msgspec import Struct, field
 from msgspec.structs import replace
 
 from throughput.errors import Failure, InputError, describe
-from throughput.local.fork_server import Preload
+from throughput.local.preload import Preload
 from throughput.records.run import Fitted
 from throughput.search.caught_warnings import CaughtWarning
-from throughput.workloads.loader import WorkloadLoader
+
+if TYPE_CHECKING:
+    from throughput.workloads.loader import WorkloadLoader
 
 TIMED_OUT = Failure.plain("it ran past its timeout")
+NOTHING_IN_COMMON = "no other fit could answer for them"
 
 _task_ids = count()
 
 
-class Sharing(NamedTuple):
-    """The strategy that trains a task's candidates as one.
+class Stage(NamedTuple):
+    """A Pipeline's steps before `end`. Candidates with equal keys agree in all of those steps."""
 
-    Tasks with the same `data_key` and fold can reuse what the strategy has built from that fold.
+    end: int
+    key: int
+
+
+class Limit(NamedTuple):
+    """A candidate's limit, such as on depth. Candidates with equal keys differ in nothing else."""
+
+    key: int
+    value: float
+
+
+class Sharing(Struct, frozen=True):
+    """What a task shares between its candidates, and with other tasks of the same fold.
+
+    The `strategy` trains the candidates as one, and can reuse what it built for an equal
+    `data_key`. `duplicates` maps a candidate to another of the task's that is the same model.
     """
 
-    strategy: str
+    strategy: str | None = None
     data_key: int | None = None
+    stages: tuple[Stage, ...] = ()
+    duplicates: Mapping[int, int] = {}
+    limits: Mapping[int, Limit] = {}
 
 
 class Fold(NamedTuple):
@@ -46,12 +68,13 @@ class FitResult(NamedTuple):
     """All that comes back of one candidate on one fold. Only the `record` is stored as it is."""
 
     record: Fitted
-    # What scikit-learn's `_fit_and_score` returned or, pickled with its traceback, raised.
+    # What scikit-learn's `_fit_and_score` returned or raised. A worker pickles the exception.
     scores: dict[str, Any] | None = None
-    exception: bytes | None = None
+    exception: BaseException | bytes | None = None
     # What was warned of and printed while its task was trained.
     warnings: tuple[CaughtWarning, ...] = ()
     output: bytes = b""
+    error_output: bytes = b""
     # What a function returned, pickled, unless that was only a score.
     returned: bytes | None = None
 
@@ -65,6 +88,7 @@ class FitTask(Struct, frozen=True):
 
     `candidates` has the parameters of each, by the number that its result is to have. With
     `threads` None, the model keeps its own settings. `cost` is a guess at the time, in any unit.
+    Tasks with the same `affinity` do best on one worker. `reason` says why no more is shared.
     """
 
     candidates: Mapping[int, Mapping[str, Any]]
@@ -73,16 +97,30 @@ class FitTask(Struct, frozen=True):
     device: str = "cpu"
     cost: float = 1
     sharing: Sharing | None = None
+    affinity: Hashable | None = None
+    reason: str = NOTHING_IN_COMMON
+    # CPUs that are likely to be idle, for a fit whose model does not depend on its threads.
+    spare_threads: int = 0
     id: int = field(default_factory=_task_ids.__next__)
 
     def failed(self, failure: Failure) -> list[FitResult]:
         return [FitResult.failed(candidate, self.fold, failure) for candidate in self.candidates]
 
+    @property
+    def shares_work(self) -> bool:
+        """Whether it has work in common with another candidate, in this task or in another."""
+        shared = self.sharing or Sharing()
+        has_keys = shared.data_key is not None or shared.stages or shared.limits
+        return len(self.candidates) > 1 or bool(has_keys)
+
     def split(self) -> "list[FitTask]":
         """Return a new task for each candidate."""
         cost = self.cost / len(self.candidates)
+        sharing = self.sharing and replace(self.sharing, duplicates={})
         return [
-            replace(self, candidates={number: params}, cost=cost, id=next(_task_ids))
+            replace(
+                self, candidates={number: params}, cost=cost, sharing=sharing, id=next(_task_ids)
+            )
             for number, params in self.candidates.items()
         ]
 
@@ -96,7 +134,7 @@ class Trainer(ABC):
 
     data_bytes = 0
     # The workload, if the search comes from an experiment. Its code goes to a cluster's workers.
-    loader: WorkloadLoader | None = None
+    loader: "WorkloadLoader | None" = None
     # The memory that it may count on.
     memory_limit_bytes = 0
     # For one model, or 0 for none.
@@ -120,24 +158,36 @@ class Trainer(ABC):
 
         A shared fit watches its own timeout, and may then give each candidate a plain fit.
         """
-        return self.timeout_seconds * (1 + len(task.candidates) if task.sharing else 1)
+        is_shared = task.sharing and task.sharing.strategy
+        return self.timeout_seconds * (1 + len(task.candidates) if is_shared else 1)
 
     def copy(self) -> Self:
         """Return a trainer for another thread, with the same data and a state of its own."""
         return copy.copy(self)
 
-    def pickled(self) -> tuple[bytes, list[pickle.PickleBuffer]]:
-        """Pickle code by value, which reaches what a notebook defined, and leave arrays apart."""
+    def dump(self, file: IO[bytes]) -> list[pickle.PickleBuffer]:
+        """Pickle it to a file, and return its arrays, which are left apart."""
         buffers: list[pickle.PickleBuffer] = []
-        return pickled_for_workers(self, buffers.append), buffers
+        dump_for_workers(self, file, buffers.append)
+        return buffers
 
 
-def pickled_for_workers(
-    value: object, take_buffer: Callable[[pickle.PickleBuffer], None] | None = None
-) -> bytes:
+def dump_for_workers(
+    value: object,
+    file: IO[bytes],
+    take_buffer: Callable[[pickle.PickleBuffer], None] | None = None,
+) -> None:
+    """Pickle code by value, which reaches what a notebook has defined."""
     import cloudpickle
 
     try:
-        return bytes(cloudpickle.dumps(value, 5, take_buffer))
-    except (pickle.PicklingError, TypeError) as error:
+        cloudpickle.dump(value, file, 5, take_buffer)
+    except OSError:
+        raise
+    except Exception as error:
         raise InputError(f"the search can't be sent to workers: {describe(error)}") from error
+
+
+def pickled_for_workers(value: object) -> bytes:
+    dump_for_workers(value, file := BytesIO())
+    return file.getvalue()

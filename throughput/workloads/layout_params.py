@@ -8,6 +8,7 @@ from throughput.workloads.base import Job
 
 THREAD_PARAMS = ("n_jobs", "nthread", "nthreads", "num_thread", "num_threads", "thread_count")
 DEVICE_PARAMS = ("device", "device_type", "gpu_id")
+_KNOWN_LIBRARIES = ("builtins", "lightgbm", "numpy", "sklearn", "xgboost")
 
 
 def own_name(key: str) -> str:
@@ -34,6 +35,14 @@ def devices_in(settings: Mapping[str, Any]) -> Iterator[str]:
         name = str(value).lower() if own_name(key) in ("device", "device_type", "task_type") else ""
         if name.startswith(("cuda", "gpu", "cpu")):
             yield "cpu" if name.startswith("cpu") else "gpu"
+
+
+def is_library_code(value: Any) -> bool:
+    """Whether an estimator, or a parameter's value, is plain data or a known library's code."""
+    if not callable(value) and not hasattr(value, "get_params") and not hasattr(value, "fit"):
+        return True
+    module = getattr(value, "__module__", None) or type(value).__module__
+    return module.partition(".")[0] in _KNOWN_LIBRARIES and ".tests." not in module
 
 
 def parts_of(model: Any) -> dict[str, Any]:

@@ -1,18 +1,21 @@
 """Backends, which run a search's tasks. There is a module for each kind."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, Future
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from functools import lru_cache
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from throughput.errors import Failure
-from throughput.remote.client import ClusterClient
-from throughput.remote.worker_state import StateReleased
 from throughput.search.progress import Progress
 from throughput.search.tasks import Cancelled, FitResult, FitTask, Trainer, pickled_for_workers
 from throughput.system import SYSTEM
+
+if TYPE_CHECKING:
+    from throughput.remote.client import ClusterClient
 
 
 class Batch(NamedTuple):
@@ -86,10 +89,12 @@ class Backend(ABC):
 class DaskBackend(Backend):
     """A backend whose workers are Dask's. They are named by their addresses."""
 
-    _cluster: ClusterClient
+    _cluster: "ClusterClient"
 
     def is_worker_loss(self, worker: str, error: Exception) -> bool:
-        from distributed import KilledWorker  # A search on threads never imports Dask.
+        from distributed import KilledWorker  # The search classes rarely need Dask.
+
+        from throughput.remote.worker_state import StateReleased
 
         # Dask cancels a task whose data went with the worker.
         if is_loss := isinstance(error, KilledWorker | StateReleased | CancelledError):
@@ -135,3 +140,17 @@ def enough_cpus(threads: int | None, all_cpus: Collection[int]) -> Iterator[None
         yield
     finally:
         SYSTEM.set_affinity(own)
+
+
+def thread_limits(threads: int) -> AbstractContextManager[Any]:
+    """Hold this process's BLAS, and this thread's OpenMP, to a number of threads."""
+    limits: AbstractContextManager[Any] = _thread_pools(len(sys.modules)).limit(limits=threads)
+    return limits
+
+
+@lru_cache(maxsize=1)
+def _thread_pools(modules_imported: int) -> Any:
+    """Finding the libraries takes 20 ms, so it is repeated only after further imports."""
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController()

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from importlib import import_module
+from io import BytesIO
 from itertools import groupby
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -49,7 +50,8 @@ class Payload(Struct, frozen=True):
     def of(cls, trainer: Trainer) -> "Payload":
         import numpy as np
 
-        pickled, buffers = trainer.pickled()
+        buffers = trainer.dump(file := BytesIO())
+        pickled = file.getvalue()
         arrays = [np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers]
         return cls(CodeBundle.of(trainer.loader) if trainer.loader else None, pickled, arrays)
 

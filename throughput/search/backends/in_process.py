@@ -19,6 +19,7 @@ from throughput.search.backends import (
     Batch,
     WorkerHandle,
     enough_cpus,
+    thread_limits,
     train_unless_cancelled,
 )
 from throughput.search.progress import Progress
@@ -66,7 +67,7 @@ class ThreadBackend(Backend):
 
     Scoring does hold the GIL. So the threads measure how long they wait, and hand the search over
     when workers would be quicker. `make_trainer` makes each thread's own trainer, and is given a
-    lock for that to hold while it scores.
+    lock for that to hold while it runs scikit-learn's own code.
     """
 
     def __init__(
@@ -84,11 +85,13 @@ class ThreadBackend(Backend):
 
     def start(self) -> None:
         # Libraries change the warning filters and put them back, and on several threads one may
-        # put back another's. So the threads take turns at scoring, and the end resets the filters.
+        # put back another's. So the threads take turns at scikit-learn's code, and the end resets
+        # the filters.
         self._stack.enter_context(warnings.catch_warnings())
-        scoring_lock = threading.Lock()
+        self._stack.enter_context(thread_limits(self._layout.threads))
+        lock = threading.Lock()
         for number, slot in enumerate(place(self._machine, self._layout)):
-            name, trainer = f"throughput {number}", self._make_trainer(scoring_lock)
+            name, trainer = f"throughput {number}", self._make_trainer(lock)
             trainer.memory_limit_bytes = self._machine.available_bytes // self._layout.workers
             thread = ThreadPoolExecutor(1, name, partial(SYSTEM.set_affinity, slot.cpus))
             self._stack.callback(thread.shutdown, cancel_futures=True)

@@ -16,9 +16,8 @@ from time import monotonic, perf_counter
 from typing import NamedTuple
 
 from throughput.machine.environment import THREAD_COUNT_VARIABLES, thread_variables
-from throughput.records.layout import Layout
 from throughput.records.machine import Machine
-from throughput.search.backends import Batch, enough_cpus, train_unless_cancelled
+from throughput.search.backends import Batch, enough_cpus, thread_limits, train_unless_cancelled
 from throughput.search.tasks import FitResult, FitTask, Trainer
 
 _ALIGNMENT = 64
@@ -38,18 +37,17 @@ class Journal(NamedTuple):
     running: dict[int, float]
 
 
-def save_trainer(folder: Path, trainer: Trainer, layout: Layout, machine: Machine) -> None:
+def save_trainer(folder: Path, trainer: Trainer, threads: int, machine: Machine) -> None:
     """Write the trainer for workers to load, with its arrays in a file that they can map."""
-    pickled, buffers = trainer.pickled()
+    with (folder / "trainer").open("wb") as file:
+        buffers = trainer.dump(file)
     spans = []
     with (folder / "arrays").open("wb") as file:
         for buffer in buffers:
             spans.append((file.tell(), file.write(buffer.raw())))
             file.write(bytes(-file.tell() % _ALIGNMENT))
         file.write(b"\0")  # An empty file can't be mapped.
-    (folder / "trainer").write_bytes(
-        pickle.dumps((pickled, spans, layout.threads, machine.cpu_ids))
-    )
+    (folder / "contents").write_bytes(pickle.dumps((spans, threads, machine.cpu_ids)))
 
 
 def cancellation_file(folder: Path, task_id: int) -> Path:
@@ -70,10 +68,10 @@ def read_journal(folder: Path, pid: int) -> Journal:
 
 
 def train(folder: Path, pickled_tasks: bytes) -> Batch:
-    """The Dask task."""
-    trainer, usual_threads, all_cpus = _load(folder)
+    """Train a batch of tasks."""
+    trainer, usual_threads, all_cpus = load_trainer(folder)
     tasks: list[FitTask] = pickle.loads(pickled_tasks)
-    results, start, log_size = [], perf_counter(), _log_size()
+    results, start, output = [], perf_counter(), _Output()
     with _journal_file(folder, os.getpid(), next(_journal_turns)).open("wb", 0) as journal:
         for task in tasks:
             seconds = trainer.seconds_allowed(task)
@@ -86,10 +84,9 @@ def train(folder: Path, pickled_tasks: bytes) -> Batch:
                     own = train_unless_cancelled(trainer, task, is_cancelled)
             finally:
                 signal.setitimer(signal.ITIMER_REAL, 0)
-            printed_from, log_size = log_size, _log_size()
-            if own and log_size > printed_from:
-                printed = os.pread(1, log_size - printed_from, printed_from)
-                own[0] = own[0]._replace(output=own[0].output + printed)
+            printed, errors = output.take()
+            if own and (printed or errors):
+                own[0] = own[0]._replace(output=own[0].output + printed, error_output=errors)
             pickle.dump(own, journal)
             results.append(own)
     return Batch(results, perf_counter() - start)
@@ -101,12 +98,10 @@ def _own_threads(threads: int, usual_threads: int, all_cpus: tuple[int, ...]) ->
     if threads == usual_threads:
         yield
         return
-    from threadpoolctl import threadpool_limits
-
     before = {name: os.environ[name] for name in THREAD_COUNT_VARIABLES}
     os.environ |= thread_variables(threads)  # A command reads these.
     try:
-        with enough_cpus(threads, all_cpus), threadpool_limits(threads):
+        with enough_cpus(threads, all_cpus), thread_limits(threads):
             yield
     finally:
         os.environ |= before
@@ -116,20 +111,35 @@ def _journal_file(folder: Path, pid: int, turn: int) -> Path:
     return folder / f"journal-{pid}-{turn}"
 
 
-def _log_size() -> int:
-    """Return the size of the worker's output, once Python and C have flushed what they hold."""
-    sys.stdout.flush()
-    _C_LIBRARY.fflush(None)
-    return os.fstat(1).st_size
+class _Output:
+    """Reads back what this process has written to its logs. Its two streams may share one."""
+
+    def __init__(self) -> None:
+        self._sizes = dict.fromkeys([1] if os.path.sameopenfile(1, 2) else [1, 2], 0)
+        self._measure()
+
+    def take(self) -> tuple[bytes, bytes]:
+        """Return what is new on standard output, and on standard error."""
+        before = dict(self._sizes)
+        self._measure()
+        new = {fd: os.pread(fd, self._sizes[fd] - size, size) for fd, size in before.items()}
+        return new[1], new.get(2, b"")
+
+    def _measure(self) -> None:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        _C_LIBRARY.fflush(None)
+        self._sizes = {fd: os.fstat(fd).st_size for fd in self._sizes}
 
 
 @lru_cache(maxsize=1)
-def _load(folder: Path) -> tuple[Trainer, int, tuple[int, ...]]:
-    """Return the trainer, the layout's threads, and all of the machine's CPUs."""
-    pickled, spans, threads, all_cpus = pickle.loads((folder / "trainer").read_bytes())
+def load_trainer(folder: Path) -> tuple[Trainer, int, tuple[int, ...]]:
+    """Return the trainer, the threads that workers begin with, and the machine's CPUs."""
+    spans, threads, all_cpus = pickle.loads((folder / "contents").read_bytes())
     with (folder / "arrays").open("rb") as file:
         # The pages are shared, and no model can change what the next one sees.
         mapped = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-    trainer = pickle.loads(pickled, buffers=[mapped[start:][:length] for start, length in spans])
+    with (folder / "trainer").open("rb") as file:
+        trainer = pickle.load(file, buffers=[mapped[start:][:length] for start, length in spans])
     trainer.owns_process = True
     return trainer, threads, all_cpus

@@ -6,14 +6,25 @@ has the trees that a single fit would give it.
 
 import warnings
 from collections.abc import Hashable, Iterator, Mapping
-from numbers import Integral
 from time import perf_counter
 from typing import Any
 
+import joblib
 import numpy as np
+from sklearn.base import is_classifier
+from sklearn.utils import check_array
 
 from throughput.search import sharing
-from throughput.search.sharing import FitGroup, SharedFit, SharingKeys, SharingStrategy
+from throughput.search.sharing import (
+    FitGroup,
+    Part,
+    Settings,
+    SharedFit,
+    SharingKeys,
+    SharingStrategy,
+)
+from throughput.search.sharing.steps import FoldData
+from throughput.search.sklearn_internals import trees_made_quickly
 
 FORESTS = (
     *("ExtraTreesClassifier", "ExtraTreesRegressor"),
@@ -23,60 +34,80 @@ FORESTS = (
 TREE_PARAMS = {
     *("criterion", "max_depth", "max_features", "max_leaf_nodes", "ccp_alpha", "monotonic_cst"),
     *("min_samples_split", "min_samples_leaf", "min_weight_fraction_leaf", "min_impurity_decrease"),
-    *("bootstrap", "max_samples", "class_weight", "warm_start", "n_jobs"),
+    *("bootstrap", "max_samples", "class_weight", "warm_start", "n_jobs", "random_state"),
 }
 # These must be off: they describe the whole forest, and would be repeated at each step.
 _OFF_PARAMS = ("oob_score", "verbose")
 # The first step has this many trees for each thread, so that few threads wait for the last tree.
-_FIRST_TREES = 8
+_FIRST_TREES = 16
 
 
 class ForestStrategy(SharingStrategy):
     """`suits_threads` stays False, as scikit-learn resets the warning filters for each tree."""
 
     name, module, classes = "forests", "sklearn.ensemble", FORESTS
+    saves, helps_alone = "the first trees of a larger forest", True
 
-    def refusal(self, estimator: Any, settings: Mapping[str, Any]) -> str | None:
-        unknown = settings.keys() - {*TREE_PARAMS, *_OFF_PARAMS, "n_estimators", "random_state"}
-        if others := unknown | {name for name in _OFF_PARAMS if settings.get(name)}:
-            return f"{min(others)} is set"
-        if not isinstance(settings.get("random_state", 0), Integral):
-            return "random_state is not a whole number"
-        trees = settings.get("n_estimators")
-        if not isinstance(trees, Integral) or int(trees) < 1:
-            return "n_estimators is not a whole number above zero"
-        return None
+    def refusal(self, estimator: Any, settings: Settings) -> str | None:
+        return sharing.usual_refusal(settings, TREE_PARAMS, "n_estimators", _OFF_PARAMS)
 
-    def keys(self, searched: Mapping[str, Hashable]) -> SharingKeys:
-        return SharingKeys(fit=sharing.without(searched, {"n_estimators"}))
+    def keys(self, settings: Mapping[str, Hashable]) -> SharingKeys:
+        return SharingKeys(fit=sharing.without(settings, {"n_estimators"}))
 
     def fit(self, group: FitGroup) -> Iterator[SharedFit]:
         """Grow one forest to each candidate's size in turn, and have it scored at each."""
-        sizes = {number: model.n_estimators for number, model in group.estimators.items()}
-        forest, start = next(iter(group.estimators.values())), perf_counter()
-        X, y, weights, classes, features = group.training_data()
-        test_rows, seconds = np.asarray(group.fold.test), perf_counter() - start
-        test = features(test_rows)
-
-        def predict_rows(method: str, rows: np.ndarray) -> Any:
-            return getattr(forest, method)(
-                test if np.array_equal(rows, test_rows) else features(rows)
-            )
-
-        grown = 0
-        for number in sorted(sizes, key=sizes.__getitem__):
-            while grown < sizes[number] and group.may_go_on(seconds):
+        candidates, data = group.in_order_of("n_estimators"), group.data
+        sizes, forest = [model.n_estimators for _, model in candidates], candidates[-1][1]
+        threads = joblib.effective_n_jobs(forest.n_jobs) + group.spare_threads
+        forest.set_params(warm_start=True, n_jobs=threads)
+        votes, grown, seconds = _Votes(forest, data), 0, 0.0
+        for (number, _), size in zip(candidates, sizes, strict=True):
+            while grown < size and group.may_go_on(seconds):
                 # It doubles, so that a timeout or a cancellation is seen after few extra calls.
-                step = max(grown, _FIRST_TREES * max(1, forest.n_jobs or 1))
-                start, grown = perf_counter(), min(sizes[number], grown + step)
-                with warnings.catch_warnings():
+                start, grown = perf_counter(), min(size, grown + max(grown, _FIRST_TREES * threads))
+                forest.n_estimators = grown
+                with warnings.catch_warnings(), trees_made_quickly(forest):
                     # scikit-learn warns in case the data changes between warm starts.
                     warnings.filterwarnings("ignore", "class_weight presets")
-                    forest.set_params(n_estimators=grown, warm_start=True).fit(X, y, weights)
+                    forest.fit(data.X, data.y, data.weights)
                 seconds += perf_counter() - start
             if not group.may_go_on(seconds):
                 return
-            yield SharedFit(number, sharing.stand_in_for(forest, classes, predict_rows), seconds)
+            yield SharedFit(number, votes.predict, seconds, votes.seconds, forest)
 
 
-STRATEGY = ForestStrategy
+class _Votes:
+    """A growing forest's predictions, to which each tree is added once.
+
+    The trees are added in their order, as by one thread. Another order would round differently.
+    """
+
+    def __init__(self, forest: Any, data: FoldData) -> None:
+        self._forest, self._data, self.seconds = forest, data, 0.0
+        self._sums: dict[Part, tuple[int, Any]] = {}
+
+    def predict(self, method: str, part: Part) -> Any:
+        mean = self._mean(part)
+        if method == "predict" and is_classifier(self._forest):
+            return self._forest.classes_.take(mean.argmax(axis=1))
+        return np.log(mean) if method == "predict_log_proba" else mean
+
+    def _mean(self, part: Part) -> Any:
+        forest, (counted, total), start = self._forest, self._sums.get(part, (0, 0)), perf_counter()
+        if trees := forest.estimators_[counted:]:
+            X = check_array(
+                self._data.features(part), "csr", dtype=np.float32, ensure_all_finite=False
+            )
+            method = "predict_proba" if is_classifier(forest) else "predict"
+            parallel = joblib.Parallel(forest.n_jobs, require="sharedmem", return_as="generator")
+            for predicted in parallel(
+                joblib.delayed(getattr(tree, method))(X, check_input=tree is trees[0])
+                for tree in trees
+            ):
+                total = total + predicted
+            self._sums[part] = len(forest.estimators_), total
+            self.seconds += perf_counter() - start if part == "test" else 0
+        return total / len(forest.estimators_)
+
+
+STRATEGIES = [ForestStrategy]

@@ -1,11 +1,11 @@
-"""Makes tasks of candidates, and groups those that a sharing strategy can train as one."""
+"""Makes tasks of candidates, and works out what they can share."""
 
 import math
 import pkgutil
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from importlib import import_module
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,34 +13,26 @@ import sklearn
 from sklearn.base import clone
 
 from throughput.search import sharing
-from throughput.search.sharing import SharingStrategy, split_off_final
-from throughput.search.tasks import FitTask, Sharing
-from throughput.workloads.layout_params import own_name
+from throughput.search.sharing import SharingStrategy, is_count, limits, split_off_final
+from throughput.search.sharing.duplicates import effective_settings
+from throughput.search.sharing.steps import is_told_not_to_copy
+from throughput.search.sklearn_internals import has_callbacks
+from throughput.search.tasks import NOTHING_IN_COMMON, FitTask, Limit, Sharing, Stage
+from throughput.workloads.layout_params import devices_in, is_library_code, own_name
 
 Params = Mapping[str, Any]
 
 # Parameters that a fit's time is roughly in proportion to, with the value to assume for None.
 _COSTLY_PARAMS = {"n_estimators": 100, "max_iter": 100, "max_depth": 8}
+# scikit-learn's trees have no limit by default, and then grow about this deep.
+_UNLIMITED_DEPTH = 25
+_AS_GIVEN = object()
 
 
 def all_strategies() -> list[SharingStrategy]:
     names = (module.name for module in pkgutil.iter_modules(sharing.__path__))
     modules = (import_module(f"{sharing.__name__}.{name}") for name in names)
-    return [module.STRATEGY() for module in modules if hasattr(module, "STRATEGY")]
-
-
-def refusal_for_data(y: Any, fit_params: Params) -> str | None:
-    """Say why no strategy can share work on this data. A plain fit knows what to do with it."""
-    weights = fit_params.get("sample_weight")
-    if y is None or np.ndim(y) != 1:
-        return "the target is not a single column"
-    if sklearn.get_config()["enable_metadata_routing"]:
-        return "metadata routing is on"
-    if others := fit_params.keys() - {"sample_weight"}:
-        return f"the fit is given {min(others)}"
-    if weights is not None and np.shape(weights) != np.shape(y):
-        return "the weights are not one for each row"
-    return None
+    return [strategy() for module in modules for strategy in getattr(module, "STRATEGIES", ())]
 
 
 def build(estimator: Any, params: Params) -> Any:
@@ -48,61 +40,86 @@ def build(estimator: Any, params: Params) -> Any:
     return clone(estimator).set_params(**clone(params, safe=False))
 
 
-def settings_of(
+def _settings_of(
     estimator: Any, candidates: Iterable[Params]
 ) -> Iterator[tuple[Any, dict[str, Any]]]:
-    """Yield a model with each candidate's steps, and all of the candidate's own deep parameters.
+    """Yield a model with each candidate's steps, and the candidate's own deep parameters.
 
-    Making a model takes a millisecond. So candidates that set the same parameters to scalars
-    share one, which also shows that those parameters exist.
+    Making a model takes a millisecond. So candidates that set the same parameters to plain values
+    share one, which also shows that those parameters exist. Most parameters that are None are left
+    out, since going through them would take longer than all the rest.
     """
     known: dict[tuple[str, ...], tuple[Any, dict[str, Any]]] = {}
     for params in candidates:
-        are_scalars = all(map(_is_scalar, params.values()))
-        if are_scalars and (found := known.get(tuple(params))):
+        are_plain = all(map(is_plain, params.values()))
+        if are_plain and (found := known.get(tuple(params))):
             yield found[0], found[1] | dict(params)
             continue
         model = build(estimator, params)
-        yield model, (settings := model.get_params())
-        if are_scalars and None not in params.values():
+        settings = {
+            key: value
+            for key, value in model.get_params().items()
+            if value is not None or own_name(key) in _COSTLY_PARAMS
+        }
+        yield model, settings
+        if are_plain and None not in params.values():
             known[tuple(params)] = model, settings
 
 
-def _is_scalar(value: Any) -> bool:
-    """Whether a parameter's value is a number, a word or None, and so not a Pipeline's step."""
+def is_plain(value: Any) -> bool:
+    """Whether a value is a number, a word, None or a tuple of those, and so not a step."""
     if isinstance(value, str):
         return value not in ("passthrough", "drop")
-    return isinstance(value, Real | np.bool_ | None)
+    if type(value) is tuple:
+        return all(map(is_plain, value))
+    return value is None or isinstance(value, float | int | Real | np.bool_)
 
 
-class _Group(NamedTuple):
-    """Candidates with equal groups are trained as one."""
+class SearchFacts(NamedTuple):
+    """What decides, for a whole search, which work can be shared. With a `refusal`, none can.
 
-    key: Hashable
-    sharing: Sharing | None = None
+    With `has_large_folds`, a worker can't keep all the folds, and so should stay on one. A search
+    `predicts_rows_again` if it has several metrics, or scores the training rows.
+    """
+
+    y_shape: tuple[int, ...]
+    fit_params: Params
+    has_score_params: bool = False
+    predicts_rows_again: bool = False
+    has_timeout: bool = False
+    has_large_folds: bool = False
+    refusal: str | None = None
+
+
+class _Plan(NamedTuple):
+    """One candidate. Those with an equal `model` are duplicates, and an equal `fit` one task."""
+
+    cost: float
+    reason: str | None
+    model: int
+    fit: int
+    strategy: SharingStrategy | None = None
+    data_key: int | None = None
+    stages: tuple[Stage, ...] = ()
+    limit: Limit | None = None
 
 
 class TaskPlanner:
-    """Groups a search's candidates into tasks. With a `refusal` for the search, none is shared.
+    """Groups a search's candidates into tasks.
 
-    `refusals` counts, by their reason, the candidates that a strategy is for and could not take.
+    It also notes what it has seen of the candidates: their distinct `models`, the `devices` that
+    they name, and whether they `are_library_code`, with none of the user's own.
     """
 
     def __init__(
-        self,
-        estimator: Any,
-        strategies: Collection[SharingStrategy],
-        refusal: str | None,
-        has_fit_params: bool,
+        self, estimator: Any, strategies: Collection[SharingStrategy], facts: SearchFacts
     ) -> None:
-        self._estimator, self._strategies = estimator, strategies
-        self._refusal, self._has_fit_params = refusal, has_fit_params
-        self._costly = dict(_COSTLY_PARAMS)
-        for strategy in strategies:
-            self._costly |= strategy.costly_params
-        self._data_keys: dict[Hashable, int] = {}
+        self._estimator, self._strategies, self._facts = estimator, strategies, facts
+        self._numbers: dict[Hashable, int] = {}
         self._values_by_id: dict[int, Any] = {}
-        self.refusals = Counter[str]()
+        self.models: dict[int, Any] = {}
+        self.devices: set[str] = set()
+        self.are_library_code = True
 
     def tasks(
         self,
@@ -111,61 +128,175 @@ class TaskPlanner:
         done: Collection[tuple[int, int]] = (),
     ) -> list[FitTask]:
         """Return tasks for these candidates and folds, less the pairs that are `done`."""
-        groups, costs = defaultdict(list), {}
-        described = settings_of(self._estimator, candidates.values())
-        for (number, params), (model, settings) in zip(candidates.items(), described, strict=True):
-            groups[self._group(model, settings, params) or _Group(number)].append(number)
-            costs[number] = self._cost(settings)
+        described = _settings_of(self._estimator, candidates.values())
+        plans = {
+            number: self._plan(number, params, model, settings)
+            for (number, params), (model, settings) in zip(
+                candidates.items(), described, strict=True
+            )
+        }
+        groups, originals = defaultdict(list), dict[int, _Plan]()
+        for number, plan in plans.items():
+            plans[number] = originals.setdefault(plan.model, plan)
+            groups[plans[number].fit].append(number)
+        # How many groups have each key, since one that a single group has is of no use.
+        uses = Counter(
+            key for numbers in groups.values() for key in _keys([plans[n] for n in numbers])
+        )
         tasks = []
-        for (_, shared), numbers in groups.items():
+        for numbers in groups.values():
             for fold in folds:
-                if left := {n: candidates[n] for n in numbers if (n, fold) not in done}:
-                    is_alone = len(left) == 1 and shared and shared.data_key is None
-                    cost = max(costs[number] for number in left)
-                    tasks.append(
-                        FitTask(left, fold, cost=cost, sharing=None if is_alone else shared)
-                    )
+                if left := {n: plans[n] for n in numbers if (n, fold) not in done}:
+                    tasks.append(self._task({n: candidates[n] for n in left}, fold, left, uses))
         return tasks
 
-    def _group(self, model: Any, settings: Params, params: Params) -> _Group | None:
-        _, prefix, final = split_off_final(model)
-        if not (strategy := next((s for s in self._strategies if s.is_for(final)), None)):
-            return None
-        own_settings = {
+    def _task(
+        self, params: dict[int, Params], fold: int, plans: dict[int, _Plan], uses: Counter[int]
+    ) -> FitTask:
+        first, originals = next(iter(plans.values())), dict[int, int]()
+        duplicates = {
+            number: original
+            for number, plan in plans.items()
+            if (original := originals.setdefault(plan.model, number)) != number
+        }
+        own_limits = {n: p.limit for n, p in plans.items() if p.limit and uses[p.limit.key] > 1}
+        shares_data = first.data_key is not None and uses[first.data_key] > 1
+        shares_steps = bool(first.stages) and uses[first.stages[0].key] > 1
+        strategy = first.strategy
+        if strategy and not (shares_data or len(originals) > 1 or strategy.helps_alone):
+            strategy = None
+        shared = Sharing(
+            strategy=strategy.name if strategy else None,
+            data_key=first.data_key if shares_data else None,
+            stages=first.stages if strategy or shares_steps else (),
+            duplicates=duplicates,
+            limits=own_limits,
+        )
+        affinity: Hashable | None = None
+        if shares_steps:
+            affinity = fold, first.stages[0].key
+        elif self._facts.has_large_folds:
+            affinity = fold
+        elif strategy and strategy.has_costly_data:
+            affinity = fold, first.data_key
+        elif own_limits:
+            affinity = fold, min(limit.key for limit in own_limits.values())
+        return FitTask(
+            params,
+            fold,
+            cost=max(plan.cost for plan in plans.values()),
+            sharing=None if shared == Sharing() else shared,
+            affinity=affinity,
+            reason=first.reason or NOTHING_IN_COMMON,
+        )
+
+    def _plan(self, number: int, params: Params, model: Any, settings: Params) -> _Plan:
+        self.models[id(model)] = model
+        self.devices.update(devices_in(settings))
+        prefix, final = split_off_final(model)
+        parts = [model, *(value for value in settings.values() if not is_plain(value))]
+        self.are_library_code &= all(map(is_library_code, parts))
+        strategy = next((known for known in self._strategies if known.is_for(final)), None)
+        own = {
             key.removeprefix(prefix): value
             for key, value in settings.items()
             if value is not None and key.startswith(prefix)
         }
-        refusal = self._refusal or strategy.refusal(final, own_settings)
-        if prefix and self._has_fit_params:
-            refusal = refusal or "a Pipeline is given fit parameters"
-        if refusal:
-            self.refusals[refusal] += 1
-            return None
+        cost = _cost(settings, final) * (strategy.relative_cost(own) if strategy else 1)
+        if reason := self._refusal(model, settings, parts):
+            alone = self._number("alone", number)
+            return _Plan(cost, reason, alone, alone)
 
-        searched, of_other_steps = {}, set()
-        for key, value in params.items():
-            if key.startswith(prefix):
-                searched[key.removeprefix(prefix)] = self._identity(value)
-            else:
-                of_other_steps.add((key, self._identity(value)))
-        keys, common = strategy.keys(searched), (strategy.name, frozenset(of_other_steps))
-        data_key = None
-        if keys.data is not None:
-            data_key = self._data_keys.setdefault((common, keys.data), len(self._data_keys))
-        return _Group((common, keys.fit), Sharing(strategy.name, data_key))
+        stages = self._stages(model, params) if prefix else ()
+        # The model has copies of the values. One that is not searched is the same in every model.
+        keyed = {
+            name: self._identity(value if is_plain(value) else params.get(prefix + name, _AS_GIVEN))
+            for name, value in effective_settings(final, own).items()
+        }
+        others = {key: self._identity(params[key]) for key in params if not key.startswith(prefix)}
+        common = id(type(final)), frozenset(others.items())
+        is_known = is_library_code(final) and all(map(is_library_code, own.values()))
+        same = self._number("model", common, frozenset(keyed.items()) if is_known else number)
+        plan = _Plan(cost, None, same, same, stages=stages)
+        if (rule := limits.rule_for(final)) and (value := limits.limit_in(own, rule)):
+            key = self._number("limit", common, sharing.without(keyed, {rule.param}))
+            plan = plan._replace(limit=Limit(key, value))
+        if not strategy:
+            return plan._replace(reason=f"no part of one {type(final).__name__} can serve another")
+        if reason := self._refusal_of(strategy, prefix) or strategy.refusal(final, own):
+            return plan._replace(reason=reason)
+        keys = strategy.keys(keyed)
+        data_key = None if keys.data is None else self._number("data", common, keys.data)
+        fit = self._number("fit", common, keys.fit)
+        return plan._replace(fit=fit, strategy=strategy, data_key=data_key)
+
+    def _refusal(self, model: Any, settings: Params, parts: Collection[Any]) -> str | None:
+        """Say why a candidate can share nothing at all."""
+        facts, (prefix, final) = self._facts, split_off_final(model)
+        if facts.refusal:
+            return facts.refusal
+        if any(map(has_callbacks, parts)):
+            return "callbacks follow each fit"
+        if prefix and not hasattr(final, "fit"):
+            return "the Pipeline has no final estimator"
+        if facts.predicts_rows_again and is_told_not_to_copy(settings):
+            return "a step may write on rows that are predicted again"
+        has_metadata = facts.fit_params or facts.has_score_params
+        is_routed = has_metadata and sklearn.get_config()["enable_metadata_routing"]
+        if prefix and (is_routed or model.transform_input is not None):
+            return "metadata is routed through a Pipeline"
+        return None
+
+    def _refusal_of(self, strategy: SharingStrategy, prefix: str) -> str | None:
+        """Say why a strategy can't take this data. A plain fit knows what to do with it."""
+        shape, fit_params = self._facts.y_shape, self._facts.fit_params
+        if len(shape) != 1:
+            return "the target is not a single column"
+        own = {k.removeprefix(prefix): v for k, v in fit_params.items() if k.startswith(prefix)}
+        if others := own.keys() - {"sample_weight"}:
+            return f"the fit is given {min(others)}"
+        if own.get("sample_weight") is not None and np.shape(own["sample_weight"]) != shape:
+            return "the weights are not one for each row"
+        if self._facts.has_timeout and not strategy.can_stop:
+            return "a timeout is set"
+        return None
+
+    def _stages(self, pipeline: Any, params: Params) -> tuple[Stage, ...]:
+        """Cut a Pipeline before each step that is searched, and before its last."""
+        places = {name: place for place, (name, _) in enumerate(pipeline.steps)}
+        searched = {key: places.get(key.partition("__")[0], 0) for key in params}
+        stages = []
+        for end in sorted({*searched.values(), len(places) - 1} - {0}):
+            before = ((key, self._identity(params[key])) for key in params if searched[key] < end)
+            stages.append(Stage(end, self._number("stage", end, frozenset(before))))
+        return tuple(stages)
+
+    def _number(self, *key: Hashable) -> int:
+        return self._numbers.setdefault(key, len(self._numbers))
 
     def _identity(self, value: Any) -> Hashable:
-        """Key a scalar by itself, and any other by its id: a grid reuses the same object."""
-        if _is_scalar(value) or isinstance(value, str):
+        """Key a plain value by itself, and any other by its id: a grid reuses the same object."""
+        if isinstance(value, np.integer | np.float64 | np.str_):
+            value = value.item()
+        if is_plain(value) or isinstance(value, str):
             return repr(value)
         self._values_by_id[id(value)] = value  # So that no later value can get the same id.
         return id(value)
 
-    def _cost(self, settings: Params) -> float:
-        factors = (
-            int(value) if isinstance(value, Integral) and int(value) > 0 else self._costly[name]
-            for key, value in settings.items()
-            if (name := own_name(key)) in self._costly
-        )
-        return float(math.prod(factors))
+
+def _keys(plans: Collection[_Plan]) -> set[int]:
+    keys = {stage.key for plan in plans for stage in plan.stages}
+    keys |= {plan.data_key for plan in plans if plan.data_key is not None}
+    return keys | {plan.limit.key for plan in plans if plan.limit}
+
+
+def _cost(settings: Params, final: Any) -> float:
+    unset = _COSTLY_PARAMS
+    if type(final).__module__.startswith("sklearn."):
+        unset = unset | {"max_depth": _UNLIMITED_DEPTH}
+    factors = (
+        int(value) if is_count(value) else unset[name]
+        for key, value in settings.items()
+        if (name := own_name(key)) in unset
+    )
+    return float(math.prod(factors))

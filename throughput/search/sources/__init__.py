@@ -29,8 +29,11 @@ class TaskSource(ABC):
         self.threads, self.device = layout.threads, layout.device
 
     @abstractmethod
-    def ask(self) -> FitTask | None:
-        """Return the next task, or None if there is none until more results are in."""
+    def ask(self, after: FitTask | None) -> FitTask | None:
+        """Return the next task, or None if there is none until more results are in.
+
+        `after` is the last task of the worker that will get it, and so says what that has cached.
+        """
 
     @abstractmethod
     def tell(self, result: FitResult) -> None:

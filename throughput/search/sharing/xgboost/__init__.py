@@ -6,10 +6,10 @@ This module has the allow-list, and `rounds` does the training.
 import sys
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from numbers import Integral
-from typing import Any, ClassVar
+from typing import Any
 
-from throughput.search.sharing import FitGroup, SharedFit, SharingKeys, SharingStrategy, without
+from throughput.search import sharing
+from throughput.search.sharing import FitGroup, Settings, SharedFit, SharingKeys, SharingStrategy
 
 # These change the trees, but not the matrix, and not what the first n of more rounds are.
 BOOSTER_PARAMS = {
@@ -35,32 +35,31 @@ OBJECTIVES = {
 class XgboostStrategy(SharingStrategy):
     name, module, classes = "xgboost", "xgboost", tuple(OBJECTIVES)
     suits_threads = True  # It boosts without the GIL.
-    costly_params: ClassVar[Mapping[str, int]] = {"num_parallel_tree": 1}
+    saves, reuses = "the first rounds of a longer model", "a fold's binned data"
+    helps_alone = True
 
     def __init__(self) -> None:
         library = sys.modules.get("xgboost")
         self._callers_verbosity = library.get_config()["verbosity"] if library else None
 
-    def refusal(self, estimator: Any, settings: Mapping[str, Any]) -> str | None:
-        if unknown := settings.keys() - BOOSTER_PARAMS - MATRIX_PARAMS:
-            return f"{min(unknown)} is set"
-        if functions := [name for name, value in settings.items() if callable(value)]:
-            return f"{functions[0]} is a function"
-        allowed_values = {
-            "objective": OBJECTIVES[type(estimator).__name__],
-            "booster": ("gbtree", None),
-            "tree_method": ("hist", "auto", None),
-        }
-        for name, allowed in allowed_values.items():
-            if settings.get(name) not in allowed:
-                return f"{name} is {settings.get(name)}"
-        rounds = settings.get("n_estimators", 1)
-        if not isinstance(rounds, Integral) or int(rounds) < 1:
-            return "n_estimators is not a whole number above zero"
-        return None
+    def refusal(self, estimator: Any, settings: Settings) -> str | None:
+        allowed, with_rounds = BOOSTER_PARAMS | MATRIX_PARAMS, {"n_estimators": 100, **settings}
+        return sharing.usual_refusal(with_rounds, allowed, "n_estimators") or (
+            sharing.refusal_of_values(
+                settings,
+                objective=OBJECTIVES[type(estimator).__name__],
+                booster=("gbtree", None),
+                tree_method=("hist", "auto", None),
+            )
+        )
 
-    def keys(self, searched: Mapping[str, Hashable]) -> SharingKeys:
-        return SharingKeys(without(searched, {"n_estimators"}), without(searched, BOOSTER_PARAMS))
+    def keys(self, settings: Mapping[str, Hashable]) -> SharingKeys:
+        fit = sharing.without(settings, {"n_estimators"})
+        return SharingKeys(fit, data=sharing.without(settings, BOOSTER_PARAMS))
+
+    def relative_cost(self, settings: Settings) -> float:
+        trees = settings.get("num_parallel_tree")
+        return float(settings["num_parallel_tree"]) if sharing.is_count(trees) else 1
 
     def fit(self, group: FitGroup) -> Iterator[SharedFit]:
         from throughput.search.sharing.xgboost.rounds import fit_longest
@@ -75,4 +74,4 @@ class XgboostStrategy(SharingStrategy):
         return configured(self._callers_verbosity, device)
 
 
-STRATEGY = XgboostStrategy
+STRATEGIES = [XgboostStrategy]

@@ -14,7 +14,8 @@ import xgboost
 from scipy import sparse
 from sklearn.base import is_classifier
 
-from throughput.search.sharing import FitGroup, SharedFit, stand_in_for
+from throughput.search.sharing import FitGroup, Part, SharedFit
+from throughput.search.sharing.steps import FoldData
 from throughput.workloads.boosting import require_gpu
 
 # xgboost splits rows much faster on a column that it stores densely, which by default is one that
@@ -28,35 +29,31 @@ def fit_longest(group: FitGroup) -> Iterator[SharedFit]:
     rounds = {number: model.get_num_boosting_rounds() for number, model in group.estimators.items()}
     shortest_first = sorted(rounds, key=rounds.__getitem__)
     start, model = perf_counter(), group.estimators[shortest_first[-1]]
-    fold: _FoldMatrices = group.cached(partial(_FoldMatrices, group, model))
-    params = model.get_xgb_params() | fold.params
-    classes = fold.classes
+    data = group.data
+    matrix, params = group.cached(partial(_training_matrix, data, model), data.size_bytes / 2)
+    params = model.get_xgb_params() | params
     if is_classifier(model):
-        params |= _class_params(classes, params["objective"], group.numbers_classes)
-        classes = classes if group.numbers_classes else np.arange(len(classes))
+        params |= _class_params(data.classes, params["objective"], data.numbers_classes)
 
     # `xgboost.train` would add an empty evaluation to each round, and a copy of the model.
-    booster, trained = xgboost.Booster(params, [fold.train]), 0
+    booster, trained = xgboost.Booster(params, [matrix]), 0
     while trained < rounds[shortest_first[-1]] and group.may_go_on(perf_counter() - start):
-        booster.update(fold.train, trained)
+        booster.update(matrix, trained)
         trained += 1
     seconds = perf_counter() - start
 
-    prefixes = _Prefixes(booster, fold, model.missing, trained)
+    prefixes = _Prefixes(booster, data, model.missing, trained)
     for number in shortest_first:
         if rounds[number] > trained:
             return
         start, predict = perf_counter(), partial(prefixes.predict, rounds[number])
-        predict(fold.test_rows)  # Now, since other threads must wait during the scoring.
+        predict("test")  # Now, since other threads must wait during the scoring.
         answer = (
-            partial(_as_classifier, predict, classes)
+            partial(_as_classifier, predict, data)
             if is_classifier(model)
             else partial(_as_regressor, predict)
         )
-        stand_in = stand_in_for(model, classes, answer)
-        yield SharedFit(
-            number, stand_in, seconds * rounds[number] / trained, perf_counter() - start
-        )
+        yield SharedFit(number, answer, seconds * rounds[number] / trained, perf_counter() - start)
 
 
 @contextmanager
@@ -87,58 +84,44 @@ def _class_params(classes: np.ndarray, objective: str, are_numbered: bool) -> di
     return {}
 
 
-def _as_regressor(
-    predict: Callable[[np.ndarray], np.ndarray], method: str, rows: np.ndarray
-) -> np.ndarray:
-    return predict(rows)
+def _as_regressor(predict: Callable[[Part], np.ndarray], method: str, part: Part) -> np.ndarray:
+    return predict(part).copy()
 
 
 def _as_classifier(
-    predict: Callable[[np.ndarray], np.ndarray], classes: np.ndarray, method: str, rows: np.ndarray
+    predict: Callable[[Part], np.ndarray], data: FoldData, method: str, part: Part
 ) -> np.ndarray:
-    predicted = predict(rows)
+    predicted = predict(part).copy()
     if method == "predict_proba":
         return predicted if predicted.ndim == 2 else np.vstack((1.0 - predicted, predicted)).T
     numbers = predicted.argmax(axis=1) if predicted.ndim == 2 else (predicted > 0.5).astype(int)
-    return np.asarray(classes[numbers])
+    return np.asarray(data.classes[numbers] if data.numbers_classes else numbers)
 
 
-class _FoldMatrices:
-    """One fold as xgboost takes it. Its quantiles are those of the training rows alone."""
-
-    def __init__(self, group: FitGroup, model: Any) -> None:
-        X, y, weights, self.classes, self._features = group.training_data()
-        options = {"missing": model.missing, "enable_categorical": model.enable_categorical}
-        options |= {"weight": weights, "nthread": model.n_jobs}
-        self.params: dict[str, float] = {}
-        if sparse.issparse(X) and model.device in (None, "cpu"):
-            self.train, self.params = xgboost.DMatrix(X, y, **options), _FOR_SPARSE_DATA
-        else:
-            self.train = xgboost.QuantileDMatrix(X, y, max_bin=model.max_bin, **options)
-        self.test_rows = np.asarray(group.fold.test)
-        self.test = self.features(self.test_rows)
-
-    def features(self, rows: np.ndarray) -> Any:
-        X = self._features(rows)
-        # This is the only sparse type that xgboost predicts from in place.
-        return sparse.csr_matrix(X) if sparse.issparse(X) else X
+def _training_matrix(data: FoldData, model: Any) -> tuple[xgboost.DMatrix, dict[str, float]]:
+    """Return a fold's training rows as xgboost takes them, and the parameters that go with that."""
+    options = {"missing": model.missing, "enable_categorical": model.enable_categorical}
+    options |= {"weight": data.weights, "nthread": model.n_jobs}
+    if sparse.issparse(data.X) and model.device in (None, "cpu"):
+        return xgboost.DMatrix(data.X, data.y, **options), _FOR_SPARSE_DATA
+    return xgboost.QuantileDMatrix(data.X, data.y, max_bin=model.max_bin, **options), {}
 
 
 class _Prefixes:
     """Predicts by ever longer prefixes, each of which adds only its own trees to the margins."""
 
     def __init__(
-        self, booster: xgboost.Booster, fold: _FoldMatrices, missing: float, longest: int
+        self, booster: xgboost.Booster, data: FoldData, missing: float, longest: int
     ) -> None:
-        self._booster, self._fold, self._missing, self._longest = booster, fold, missing, longest
+        self._booster, self._data, self._missing, self._longest = booster, data, missing, longest
         # The test rows' margins after some rounds, and their latest predictions by the rounds.
         self._margins: np.ndarray | None = None
         self._rounds_in_margins = 0
         self._latest: dict[int, np.ndarray] = {}
 
-    def predict(self, rounds: int, rows: np.ndarray) -> np.ndarray:
-        if not np.array_equal(rows, self._fold.test_rows):
-            return self._predict(self._fold.features(rows), iteration_range=(0, rounds))
+    def predict(self, rounds: int, part: Part) -> np.ndarray:
+        if part == "train":
+            return self._predict(part, iteration_range=(0, rounds))
         if rounds not in self._latest:
             # A call gives margins or predictions, so one round is kept back for the second call.
             if self._rounds_in_margins < rounds - 1 and rounds < self._longest:
@@ -148,8 +131,11 @@ class _Prefixes:
         return self._latest[rounds]
 
     def _go_on_to(self, rounds: int, kind: str) -> np.ndarray:
-        span, X = (self._rounds_in_margins, rounds), self._fold.test
-        return self._predict(X, iteration_range=span, predict_type=kind, base_margin=self._margins)
+        span, margins = (self._rounds_in_margins, rounds), self._margins
+        return self._predict("test", iteration_range=span, predict_type=kind, base_margin=margins)
 
-    def _predict(self, X: Any, **options: Any) -> np.ndarray:
+    def _predict(self, part: Part, **options: Any) -> np.ndarray:
+        X = self._data.features(part)
+        # This is the only sparse type that xgboost predicts from in place.
+        X = sparse.csr_matrix(X) if sparse.issparse(X) else X
         return np.asarray(self._booster.inplace_predict(X, missing=self._missing, **options))

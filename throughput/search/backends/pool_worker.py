@@ -1,0 +1,61 @@
+"""What runs in a worker of the search classes, which serves one search after another."""
+
+import gc
+import os
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+from importlib import import_module, invalidate_caches
+from multiprocessing.connection import Connection
+from pathlib import Path
+from time import time
+
+from throughput.local.children import serve
+from throughput.search.backends import Batch, local_worker
+
+
+def main(connection: Connection) -> None:
+    serve(connection, _Worker())
+
+
+class _Worker:
+    def __init__(self) -> None:
+        self._started, self._folder = time(), Path.cwd()
+        self._environment: dict[str, str] = {}
+
+    def preload(self, modules: Iterable[str]) -> None:
+        gc.disable()  # Libraries leave little garbage, and looking for it slows their import.
+        for module in modules:
+            import_module(module)
+        gc.freeze()
+        gc.enable()
+
+    def is_up_to_date(self) -> bool:
+        """Whether no module that it has imported has been edited or upgraded since it began."""
+        invalidate_caches()
+        for module in list(sys.modules.values()):
+            with suppress(AttributeError, KeyError, TypeError, OSError):
+                # Not `module.__file__`, which would wake a module that is loaded lazily.
+                status = os.stat(object.__getattribute__(module, "__dict__")["__file__"])  # noqa: PTH116
+                if status.st_ctime > self._started:
+                    return False
+        return True
+
+    def load(self, folder: Path, output: Path, errors: Path) -> None:
+        for fd, log in ((1, output), (2, errors)):
+            with log.open("a+b") as file:
+                os.dup2(file.fileno(), fd)
+        self._environment = dict(os.environ)
+        local_worker.load_trainer(folder)
+
+    def train(self, folder: Path, pickled_tasks: bytes) -> Batch:
+        return local_worker.train(folder, pickled_tasks)
+
+    def unload(self) -> None:
+        """Free a search's data, and undo what its code is most likely to have changed."""
+        local_worker.load_trainer.cache_clear()
+        gc.collect()
+        os.chdir(self._folder)
+        if self._environment:
+            os.environ.clear()
+            os.environ |= self._environment

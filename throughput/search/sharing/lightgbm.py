@@ -1,0 +1,157 @@
+"""LightGBM: candidates that differ only in rounds share a booster, and most share a fold's bins.
+
+The steps are those of `LGBMModel.fit` and `predict`.
+"""
+
+import sys
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache, partial
+from time import perf_counter
+from typing import Any
+
+import joblib
+import numpy as np
+from sklearn.base import is_classifier
+from sklearn.utils import assert_all_finite, check_array
+from sklearn.utils.class_weight import compute_sample_weight
+from sklearn.utils.multiclass import check_classification_targets
+
+from throughput.search import sharing
+from throughput.search.sharing import (
+    FitGroup,
+    NotShared,
+    Part,
+    Settings,
+    SharedFit,
+    SharingKeys,
+    SharingStrategy,
+)
+from throughput.search.sharing.steps import FoldData
+
+OBJECTIVES = {
+    "LGBMClassifier": (None, "binary", "multiclass"),
+    "LGBMRegressor": (
+        *(None, "regression", "regression_l1", "huber", "quantile"),
+        *("poisson", "gamma", "tweedie"),
+    ),
+}
+LIGHTGBM = tuple(OBJECTIVES)
+BAGGING_ALIASES = {"bagging_fraction", "bagging_freq"}
+# These change the trees, but not the bins, and not what the first n of more rounds are.
+BOOSTER_PARAMS = BAGGING_ALIASES | {
+    *("n_estimators", "learning_rate", "num_leaves", "max_depth", "boosting_type", "objective"),
+    *("min_split_gain", "min_child_weight", "reg_alpha", "reg_lambda", "lambda_l1", "lambda_l2"),
+    *("subsample", "subsample_freq", "colsample_bytree", "feature_fraction"),
+    *("is_unbalance", "scale_pos_weight", "alpha", "metric"),
+    *("n_jobs", "verbose", "verbosity", "importance_type"),
+}
+# These change the binned data too. A leaf's least size decides which features are dropped from it.
+DATASET_PARAMS = {
+    *("max_bin", "subsample_for_bin", "min_child_samples", "min_data_in_leaf", "random_state"),
+    *("class_weight", "force_col_wise", "force_row_wise", "deterministic"),
+}
+
+
+class LightgbmStrategy(SharingStrategy):
+    name, module, classes = "lightgbm", "lightgbm", LIGHTGBM
+    saves, reuses = "the first rounds of a longer model", "a fold's binned data"
+    helps_alone = suits_threads = True  # It boosts without the GIL.
+
+    def refusal(self, estimator: Any, settings: Settings) -> str | None:
+        allowed, objectives = BOOSTER_PARAMS | DATASET_PARAMS, OBJECTIVES[type(estimator).__name__]
+        return sharing.usual_refusal(settings, allowed, "n_estimators") or (
+            sharing.refusal_of_values(settings, boosting_type=["gbdt"], objective=objectives)
+        )
+
+    def keys(self, settings: Mapping[str, Hashable]) -> SharingKeys:
+        fit = sharing.without(settings, {"n_estimators"})
+        return SharingKeys(fit, data=sharing.without(settings, BOOSTER_PARAMS))
+
+    def relative_cost(self, settings: Settings) -> float:
+        leaves = settings.get("num_leaves")
+        return float(settings["num_leaves"]) ** 0.5 if sharing.is_count(leaves) else 1
+
+    def fit(self, group: FitGroup) -> Iterator[SharedFit]:
+        """Score each candidate on the way: a round may add no tree, so rounds can't be cut off."""
+        from lightgbm import Booster
+
+        candidates, data, start = group.in_order_of("n_estimators"), group.data, perf_counter()
+        model = candidates[-1][1]
+        params = _booster_params(model, data)
+        binned = group.cached(partial(_binned, model, data, params), data.size_bytes / 2)
+        booster, trained, seconds = Booster(params, binned), 0, 0.0
+        for number, candidate in candidates:
+            while trained < candidate.n_estimators:
+                if not group.may_go_on(seconds + perf_counter() - start):
+                    return
+                booster.update()
+                trained += 1
+            seconds += perf_counter() - start
+
+            @cache
+            def outputs(part: Part, raw_score: bool = False) -> Any:
+                X = _checked(data.features(part))
+                return booster.predict(X, raw_score=raw_score, num_threads=params["n_jobs"])
+
+            yield SharedFit(number, partial(_answer, model, data, outputs), seconds)
+            start = perf_counter()
+
+    def around_fits(self, device: str) -> AbstractContextManager[None]:
+        if basic := sys.modules.get("lightgbm.basic"):
+            # On a thread that did not import LightGBM, its messages would bypass its logger.
+            basic._LIB.LGBM_RegisterLogCallback(basic._LIB.callback)
+        return nullcontext()
+
+
+def _booster_params(model: Any, data: FoldData) -> dict[str, Any]:
+    only_for_python = ("n_estimators", "class_weight", "importance_type")
+    params = {key: value for key, value in model.get_params().items() if key not in only_for_python}
+    classes = len(data.classes) if is_classifier(model) else 0
+    usual = {0: "regression", 2: "binary"}.get(classes, "multiclass")
+    if classes == 1 or (classes and model.objective not in (None, usual)):
+        raise NotShared("the objective does not suit the number of classes")
+    if classes > 2:
+        params["num_class"] = classes
+    params["objective"] = model.objective or usual
+    # Nothing is evaluated during the fit, but LightGBM checks the labels against a metric.
+    params.setdefault("metric", params["objective"])
+    threads = model.n_jobs or joblib.cpu_count(only_physical_cores=True)
+    params["n_jobs"] = threads if threads > 0 else max(1, joblib.cpu_count() + 1 + threads)
+    return params
+
+
+def _binned(model: Any, data: FoldData, params: dict[str, Any]) -> Any:
+    from lightgbm import Dataset
+
+    y, weights = np.asarray(data.y), data.weights
+    assert_all_finite(y)
+    if weights is not None:
+        weights = check_array(weights, ensure_2d=False)
+    if model.class_weight is not None:
+        weights = compute_sample_weight(model.class_weight, y) * (1 if weights is None else weights)
+    if is_classifier(model):
+        check_classification_targets(y)
+        y = np.searchsorted(data.classes, y)
+    return Dataset(_checked(data.X), y, weight=weights, params=params).construct()
+
+
+def _checked(X: Any) -> Any:
+    if hasattr(X, "iloc"):
+        return X
+    if hasattr(X, "columns"):
+        raise NotShared("the data frame is not from pandas")
+    return check_array(X, accept_sparse=True, ensure_all_finite=False, ensure_min_samples=2)
+
+
+def _answer(model: Any, data: FoldData, outputs: Any, method: str, part: Part) -> Any:
+    if not is_classifier(model):
+        return outputs(part).copy()
+    if method == "decision_function":
+        return outputs(part, raw_score=True).copy()
+    chances = outputs(part)
+    chances = chances.copy() if chances.ndim == 2 else np.vstack((1.0 - chances, chances)).T
+    return chances if method == "predict_proba" else data.classes[chances.argmax(axis=1)]
+
+
+STRATEGIES = [LightgbmStrategy]

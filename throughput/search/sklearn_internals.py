@@ -1,0 +1,67 @@
+"""The private names of scikit-learn that searches use. CI runs its oldest and newest versions."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from sklearn.model_selection._validation import _fit_and_score
+from sklearn.utils.validation import _check_method_params, _num_samples
+
+# What scikit-learn's own searches call for each fit.
+fit_and_score = _fit_and_score
+# Takes X, some parameters and row numbers, and cuts down each parameter that has a value a row.
+params_of_rows = _check_method_params
+count_rows = _num_samples
+
+
+def has_callbacks(estimator: Any) -> bool:
+    return bool(getattr(estimator, "_skl_callbacks", None))
+
+
+def is_from_make_scorer(scorer: Any) -> bool:
+    return type(scorer).__name__ == "_Scorer"
+
+
+def is_multimetric(scorer: Any) -> bool:
+    return type(scorer).__name__ == "_MultimetricScorer"
+
+
+@contextmanager
+def trees_made_quickly(forest: Any) -> Iterator[None]:
+    """Have a forest make its unfitted trees as copies of the first, with the same seeds as ever.
+
+    Its own way inspects each tree's parameters five times, which is a fifth of a small tree's time.
+    """
+    make_own, first = forest._make_estimator, list[Any]()
+
+    def make(append: bool, random_state: np.random.RandomState) -> Any:
+        if first:
+            tree = copy.copy(first[0])
+            tree.random_state = random_state.randint(np.iinfo(np.int32).max)
+            return tree
+        first.append(make_own(append=append, random_state=random_state))
+        return copy.copy(first[0])
+
+    forest._make_estimator = make
+    try:
+        yield
+    finally:
+        del forest._make_estimator  # The cycle would keep the trees in memory.
+
+
+def deepest_histogram_tree(model: Any) -> int:
+    return int(max(tree.get_max_depth() for trees in model._predictors for tree in trees))
+
+
+def restore_kernel(svm: Any, X: Any, kernel: str, gamma: float) -> None:
+    """Turn an SVM that was fitted on the kernel matrix of X into one that was fitted on X."""
+    svm.kernel, svm._gamma, svm._sparse = kernel, gamma, sparse.issparse(X)
+    svm.support_vectors_, svm.shape_fit_, svm.n_features_in_ = X[svm.support_], X.shape, X.shape[1]
+    if svm._sparse:
+        # libsvm reads the stored values in order, so the zeros must be among them.
+        coefficients = sparse.csr_matrix(np.ones(svm._dual_coef_.shape))
+        coefficients.data = svm._dual_coef_.ravel()
+        svm._dual_coef_ = coefficients
