@@ -66,9 +66,8 @@ else:
     from common import ratio_in_pairs
 
     for case in ("array", "strings"):
-        sides = (
+        ours, theirs = (
             partial(peak_bytes, case, name) for name in ("throughput", "sklearn.model_selection")
         )
-        print(
-            f"{case}: ÷ scikit-learn's: {ratio_in_pairs(*sides, int(sys.argv[1]) if sys.argv[1:] else 3)}"
-        )
+        ratio = ratio_in_pairs(ours, theirs, int(sys.argv[1]) if sys.argv[1:] else 3)
+        print(f"{case}: ÷ scikit-learn's: {ratio}")

@@ -29,7 +29,7 @@ START = """
 import sys, time, importlib, everyday
 from sklearn.dummy import DummyRegressor
 model = everyday.CASES[sys.argv[1]]().estimator
-home, score = importlib.import_module(sys.argv[2]), lambda *_: model and time.time()
+home, score = importlib.import_module(sys.argv[2]), lambda *_: (model, time.time())[1]
 search = home.GridSearchCV(DummyRegressor(), {}, scoring=score, cv=2, n_jobs=2, refit=False)
 start = time.time()
 print(search.fit([[0], [1]], [0, 1]).best_score_ - start)
@@ -66,7 +66,7 @@ def planned(case, X, y):
 
 
 def our_durations(trainer, tasks):
-    """Return each task's seconds with an empty cache and with a full one, by its first candidate."""
+    """Return each task's seconds with an empty cache and a full one, by its first candidate."""
 
     def seconds(own_trainer, task):
         start = time.perf_counter()
@@ -81,9 +81,12 @@ def our_durations(trainer, tasks):
     )
     source.threads = 1
     while task := source.ask(task):
-        cold = seconds(trainer.in_caller(), task)
-        can_reuse = task.sharing and (task.sharing.stages or task.sharing.data_key is not None)
-        durations[min(task.candidates)] = cold, seconds(warm, task) if can_reuse else cold
+        after_others = seconds(warm, task)
+        can_reuse = task.sharing and (
+            cache_key(task) != (task.fold, (), None) or task.sharing.limits
+        )
+        cold = seconds(trainer.in_caller(), task) if can_reuse else after_others
+        durations[min(task.candidates)] = cold, after_others
     return durations
 
 
@@ -110,7 +113,8 @@ def our_schedule(tasks, durations, cpus, planning, start):
     ]
     while task := source.ask(free[0][2]):
         now, worker, last = free[0]
-        now += durations[min(task.candidates)][cache_key(task) == cache_key(last)]
+        is_warm = cache_key(task) == cache_key(last) and last and task.affinity == last.affinity
+        now += durations[min(task.candidates)][bool(is_warm)]
         heapq.heapreplace(free, (now, worker, task))
         end = max(end, now)
     return end
