@@ -7,7 +7,7 @@ UV := $(BIN)/python -m uv
 # The newest xgboost needs Python 3.12 or later. uv fetches one that is missing.
 NEWEST_PYTHON ?= 3.13
 # Shared work and the saved files rest on details of xgboost and scikit-learn that may change.
-VERSION_TESTS := $(addprefix tests/search/test_,$(addsuffix .py,strategies forest_sharing xgboost_sharing classes drop_in table_sweeps predict))
+VERSION_TESTS := $(addprefix tests/search/test_,$(addsuffix .py,strategies forest_sharing xgboost_sharing boosting_sharing distance_sharing step_sharing same_models classes drop_in table_sweeps predict))
 
 .PHONY: grid test test-versions lint
 

@@ -6,7 +6,7 @@ once, in turn, and every score of every fold must equal scikit-learn's.
 
     ours        the class as it comes        processes  scikit-learn's class with n_jobs=-1
     workers     the class given a layout     serial     the same with n_jobs unset
-    dask-ml     dask-ml's class
+    dask-ml     dask-ml's class, which runs in the first round only
 """
 
 import os
@@ -72,6 +72,8 @@ def compare(case, names, pairs, data_file):
     seconds, scores = {name: [] for name in names}, {}
     for pair in range(pairs):
         for name in list(seconds)[:: (-1) ** pair]:
+            if name == "dask-ml" and pair:
+                continue
             if outcome := timed(case, name, data_file):
                 seconds[name].append(outcome[0])
                 scores[name] = outcome[1]
@@ -87,9 +89,11 @@ def compare(case, names, pairs, data_file):
     for name in (name for name in seconds if name not in SCIKIT_LEARN):
         if name != "dask-ml":
             np.testing.assert_allclose(scores[name], scores[best], rtol=0, atol=1e-9)
-        ratios = sorted(np.divide(seconds[best], seconds[name]))
+        ratios = sorted(np.divide(seconds[best][: len(seconds[name])], seconds[name]))
         speeds[name], spread = geometric_mean(ratios), f"{ratios[0]:.2f}–{ratios[-1]:.2f}"
-        print(f"  {name}: {speeds[name]:.2f}× its speed ({spread}, {pairs} pairs)", flush=True)
+        print(
+            f"  {name}: {speeds[name]:.2f}× its speed ({spread}, {len(ratios)} pairs)", flush=True
+        )
     return speeds
 
 

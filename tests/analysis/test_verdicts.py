@@ -80,7 +80,7 @@ def test_threads_are_not_blamed_for_a_trial_that_hardly_ran(outside_cpus, limit)
 
 
 def limits_in_spells(beside):
-    """Return the verdicts of those runs that a wall which comes and goes made poor."""
+    """Return the verdicts of those runs that a bandwidth limit which comes and goes made poor."""
     causes = {"beside": beside, "bandwidth_processes": 1.4, "spells": (10, 10)}
     worlds = [World(machine(2), 0.02, trial_noise=0.03, seed=seed, **causes) for seed in range(200)]
     rows = [simulate(world, [{"workers": 2}], repeats=3, seconds=0.5)[1]["2x1"] for world in worlds]
@@ -112,14 +112,14 @@ def test_a_cause_that_comes_and_goes_is_named(limit, beside):
         (0, "unexplained", "the efficiency is 67%, but the loss did not recur in the controls"),
     ],
 )
-def test_controls_that_the_wall_missed_are_told_apart(rounds, limit, evidence):
-    wall, calm = World(machine(2), beside=STREAMING, bandwidth_processes=1.4), World(machine(2))
-    experiment = experiment_for(wall, [{"workers": 2}])
+def test_controls_that_the_limit_missed_are_told_apart(rounds, limit, evidence):
+    limited, calm = World(machine(2), beside=STREAMING, bandwidth_processes=1.4), World(machine(2))
+    experiment = experiment_for(limited, [{"workers": 2}])
     trials = [
         t if t.request.kind == "layout" or t.request.repeat < rounds else calm.run(t.request)
-        for t in measure(wall, experiment)
+        for t in measure(limited, experiment)
     ]
-    row = summarise(manifest_for(wall, experiment), trials, None).layouts[1]
+    row = summarise(manifest_for(limited, experiment), trials, None).layouts[1]
     assert row.limit == limit
     assert row.evidence.startswith(evidence)
 

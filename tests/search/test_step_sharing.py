@@ -203,6 +203,20 @@ def test_a_step_that_draws_without_a_seed_is_fitted_for_each_candidate():
     assert "draws random numbers without a seed" in repr(search.sharing_)
 
 
+@pytest.mark.parametrize(
+    "options", [{"return_train_score": True}, {"scoring": ["accuracy", "roc_auc"]}], ids=str
+)
+def test_a_step_that_changes_rows_which_are_predicted_again_is_not_shared(options):
+    def shift_in_place(X):
+        X[:, 0] = X[:, 0] * 3 + 1
+        return X
+
+    model = pipeline(FunctionTransformer(shift_in_place), final=LogisticRegression())
+    assert "when it is called again" in repr(
+        shared(model, {"model__C": [1, 2]}, *table(0), **options)
+    )
+
+
 def test_a_kernel_as_the_data_and_a_pipeline_of_another_class_get_plain_fits():
     of_kernel = pipeline(KernelPCA(2, kernel="precomputed", random_state=0))
     assert shared(of_kernel, ALPHAS, X @ X.T, y).reused == {}

@@ -7,11 +7,14 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from sklearn.base import clone
+from sklearn.dummy import DummyRegressor
 from sklearn.feature_selection import SelectKBest, f_regression
 from sklearn.metrics import check_scoring
 from sklearn.pipeline import Pipeline
+from sklearn.preprocessing import FunctionTransformer
 from sklearn.utils.validation import has_fit_parameter
 from support.sharing import shared
 from support.strategies import EXAMPLES
@@ -149,3 +152,25 @@ def test_only_its_strategy_knows_of_xgboost():
     folder = Path(throughput.__file__).parent / "search"
     naming = [path for path in folder.rglob("*.py") if re.search("(?i)xgb", path.read_text())]
     assert {path.parent for path in naming} == {folder / "sharing/xgboost"}
+
+
+@each_example
+def test_a_test_fold_may_have_one_row(name, role):
+    example, y = EXAMPLES[name], TARGETS[role] if role == "regressor" else (SIGNAL > 0).astype(int)
+    options = {"cv": [(np.arange(1, 120), [0])], "scoring": "neg_mean_absolute_error"}
+    assert_shared(
+        name, shared(getattr(example, role), {example.shared: [2, 4]}, X, y, **options), 1, 2
+    )
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+@pytest.mark.parametrize("trap", ["columns", "weights"])
+def test_what_an_estimator_would_refuse_is_not_scored(name, trap):
+    def by_first_value(frame):
+        return frame[frame.iloc[0].sort_values().index] if trap == "columns" else frame
+
+    steps = [("sort", FunctionTransformer(by_first_value)), ("model", EXAMPLES[name].regressor)]
+    grid = [{f"model__{EXAMPLES[name].shared}": [2, 4]}, {"model": [DummyRegressor()]}]
+    weights = {"model__sample_weight": 1 + np.arange(120) % 3} if trap == "weights" else {}
+    frame = pd.DataFrame(X, columns=list("abcd"))
+    assert shared(Pipeline(steps), grid, frame, SIGNAL, weights, may_fail=True).fits == 6

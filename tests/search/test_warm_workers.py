@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import logging
 import os
 import random
 import resource
@@ -63,6 +64,17 @@ def assert_the_next_search_works():
         search = throughput.GridSearchCV(MODEL, GRID, n_jobs=n_jobs).fit(X, y)
         assert search.cv_results_["mean_test_score"].tolist() == EXPECTED.tolist()
     assert scores(lambda *_: 1, n_jobs=2) == [1, 1]
+
+
+def slow_until_alone(probe):
+    """Keep a search going until its workers have started, and been refused."""
+
+    def score(*given):
+        logs = [getattr(handler, "records", []) for handler in logging.getLogger().handlers]
+        time.sleep(0 if any(logs) else 0.05)
+        return probe(*given)
+
+    return score
 
 
 def until(condition):
@@ -196,6 +208,25 @@ def test_code_that_a_worker_cannot_import_is_trained_by_the_caller_if_it_may(mon
     assert scores(module.probe, 200) == [3] * 200
     with pytest.raises(MeasurementError, match="No module named 'only_here'"):
         scores(module.probe, n_jobs=2)
+
+
+def test_a_value_that_only_the_caller_has_reaches_every_fit(tmp_path, monkeypatch, caplog):
+    code = "OPTIONS = {'value': 1}\ndef probe(*_):\n    return OPTIONS['value']\n"
+    (tmp_path / "configured.py").write_text(code)
+    monkeypatch.syspath_prepend(tmp_path)
+    module = importlib.import_module("configured")
+    module.OPTIONS["value"] = 5
+    assert scores(slow_until_alone(module.probe), 200) == [5] * 200
+    assert "configured.OPTIONS has been set since its import" in caplog.text
+
+
+def test_a_searched_value_that_a_worker_cannot_import_is_found_at_its_start(monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "plugin", module := type(sys)("plugin"))
+    exec("from sklearn.linear_model import Ridge\nclass Own(Ridge):\n    pass", vars(module))
+    grid = {"ridge": [module.Own()], "ridge__alpha": list(range(1, 41))}
+    search = throughput.GridSearchCV(MODEL, grid, scoring=slow_until_alone(lambda *_: 3))
+    assert search.fit(X, y).cv_results_["mean_test_score"].tolist() == [3] * 40
+    assert "No module named 'plugin'" in caplog.text
 
 
 # It may land in a finalizer, where Python can only print it.

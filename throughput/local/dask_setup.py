@@ -1,6 +1,8 @@
 """Dask inside this package's own processes. The caller's configuration is never touched."""
 
 import logging
+from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -51,6 +53,12 @@ _ROUTES = [
     "distributed.http.health",
     "distributed.http.statics",
 ]
+
+
+def import_distributed() -> None:
+    """Import it on another thread, out of Ctrl-C's reach. Half imported, it would stay broken."""
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(import_module, "distributed").result()
 
 
 def configure_dask(further: dict[str, Any] | None = None) -> None:

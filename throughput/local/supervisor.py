@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 from throughput.errors import Failure, MeasurementError, ProcessError
 from throughput.local.children import Child
 from throughput.local.dashboard import Dashboard
+from throughput.local.dask_setup import import_distributed
 from throughput.local.preload import Preload
 from throughput.local.scratch import scratch_folder, writing_scratch
 from throughput.machine.environment import thread_variables, worker_variables
@@ -77,7 +78,8 @@ class Supervisor:
     def start_pool(self, layout: Layout) -> "Client":
         """Start a layout's workers, and connect to them. A worker that dies is replaced."""
         self._process.send(("start_pool", (layout,)))
-        from distributed import Client  # While the workers start.
+        import_distributed()  # While the workers start.
+        from distributed import Client
 
         address, keys = self._answer()
         client = Client(

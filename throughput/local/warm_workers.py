@@ -127,7 +127,7 @@ def take_idle(specs: Sequence[WorkerSpec]) -> list[WarmWorker | None]:
 
 
 def keep(workers: Iterable[WarmWorker]) -> None:
-    """Keep workers for another search, until none has ended for `IDLE_SECONDS`."""
+    """Keep workers until `IDLE_SECONDS` have passed since the latest search."""
     global _timer
     with _lock:
         for worker in workers:
@@ -149,7 +149,7 @@ def close_all(workers: Iterable[WarmWorker]) -> None:
     wait([worker.close() for worker in workers], timeout=5)
 
 
-def _forget_the_parents() -> None:
+def _reset_after_fork() -> None:
     global _lock, _timer
     _lock, _timer = threading.Lock(), None
     _idle.clear()
@@ -158,4 +158,4 @@ def _forget_the_parents() -> None:
 
 atexit.register(lambda: close_all(list(_open)))
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_the_parents)
+    os.register_at_fork(after_in_child=_reset_after_fork)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from throughput.errors import InputError, MeasurementError, describe
 from throughput.local.dashboard import is_off
+from throughput.local.dask_setup import import_distributed
 from throughput.observer import Observer
 from throughput.remote.worker_state import release_state
 from throughput.units import plural
@@ -148,6 +149,7 @@ def connected(scheduler: Any, dashboard: str | None, observer: Observer) -> Iter
 @contextmanager
 def _client_of(scheduler: Any) -> Iterator["Client"]:
     """Connect to an address or through a scheduler file, or borrow a client and leave it open."""
+    import_distributed()
     from distributed import Client
 
     if isinstance(scheduler, Client):

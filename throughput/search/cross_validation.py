@@ -8,6 +8,7 @@ import random
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple, Protocol, Self
 
@@ -25,7 +26,7 @@ from throughput.machine.environment import ESTIMATOR_LIBRARIES
 from throughput.models.targets import NumberedClasses
 from throughput.records.run import Fitted
 from throughput.search.caught_warnings import CallersFilters, CaughtWarning
-from throughput.search.sharing import NotShared, limits, split_off_final
+from throughput.search.sharing import limits, split_off_final
 from throughput.search.sharing.planner import (
     SearchFacts,
     TaskPlanner,
@@ -34,8 +35,8 @@ from throughput.search.sharing.planner import (
     is_plain,
 )
 from throughput.search.sharing.shared_fits import SharedFits
-from throughput.search.sharing.steps import FoldCache
-from throughput.search.sklearn_internals import fit_and_score, is_multimetric
+from throughput.search.sharing.steps import FoldCache, FoldData, NotShared
+from throughput.search.sklearn_internals import fit_and_score, is_multimetric, raising
 from throughput.search.tasks import TIMED_OUT, Cancelled, FitResult, FitTask, Fold, Sharing, Trainer
 from throughput.workloads.layout_params import THREAD_PARAMS, own_name, parts_of, thread_settings
 
@@ -90,6 +91,11 @@ class Scoring(NamedTuple):
     needs_only_predictions: bool
     return_train_score: bool = False
 
+    @property
+    def predicts_rows_again(self) -> bool:
+        """Whether a Pipeline's steps may be given the very same rows more than once."""
+        return self.return_train_score or is_multimetric(self.scorer)
+
 
 class CrossValidation(Trainer):
     """Fits and scores an estimator's candidates on folds.
@@ -100,6 +106,8 @@ class CrossValidation(Trainer):
 
     # What is kept of the folds that are not in use, if the memory has room for that much.
     max_cache_bytes = math.inf
+    # Candidates' values that are objects, so that a worker which can't load them fails at once.
+    searched_objects: Sequence[Any] = ()
 
     def __init__(
         self,
@@ -132,8 +140,7 @@ class CrossValidation(Trainer):
             y_shape=_shape_of(folds.y),
             fit_params=folds.fit_params,
             has_score_params=bool(folds.score_params),
-            predicts_rows_again=self._scoring.return_train_score
-            or is_multimetric(self._scoring.scorer),
+            predicts_rows_again=self._scoring.predicts_rows_again,
             has_timeout=bool(self.timeout_seconds),
             has_large_folds=all_folds_bytes > self._cache_bytes(memory_limit_bytes),
             refusal=refusal,
@@ -218,7 +225,7 @@ class CrossValidation(Trainer):
         try:
             model = self._configured(task, candidate)
             wrapped = self._wrapper(model) if self._wrapper else model
-            scores = self._fit_and_score(wrapped, self._fold(task.fold), **options)
+            scores = self._fit_and_score(wrapped, self._fold(task.fold), self._scoring, **options)
         except BaseException as error:  # A model's `sys.exit` too.
             if isinstance(error, KeyboardInterrupt) and not self._filters:
                 raise  # In the caller it is the user's Ctrl-C.
@@ -244,17 +251,17 @@ class CrossValidation(Trainer):
 
         fold, strategy = self._fold(task.fold), self.strategies.get(strategy_name or "")
         models = {number: self._configured(task, number) for number in candidates}
-        fits = SharedFits(self._cache, self._cache_bytes(), task, fold, self._wrapper is not None)
+        rows = partial(FoldData, fold, self._wrapper is not None, self._scoring.predicts_rows_again)
+        fits = SharedFits(self._cache, self._cache_bytes(), task, rows)
+        # A plain fit may well be able to score, and otherwise gives scikit-learn's own warning.
+        strict = self._scoring._replace(scorer=raising(self._scoring.scorer), error_score="raise")
         results: dict[int, FitResult] = {}
         for fit, stand_in in fits.of(
             models, strategy, may_go_on, self.memory_limit_bytes, self._lock
         ):
             start = perf_counter()
-            scores = self._fit_and_score(
-                stand_in, fold._replace(X=stand_in.data.row_numbers, fit_params={})
-            )
-            if stand_in.error:  # A plain fit may well be able to predict.
-                raise stand_in.error
+            by_row_number = fold._replace(X=stand_in.data.row_numbers, fit_params={})
+            scores = self._fit_and_score(stand_in, by_row_number, strict)
             scores["fit_time"] = fit.fit_seconds + stand_in.data.seconds
             scores["score_time"] += fit.predict_seconds
             seconds = scores["fit_time"] + fit.predict_seconds + perf_counter() - start
@@ -311,8 +318,10 @@ class CrossValidation(Trainer):
         )
         return fold
 
-    def _fit_and_score(self, model: Any, fold: Fold, **options: Any) -> dict[str, Any]:
-        scorer, error_score, _, return_train_score = self._scoring
+    def _fit_and_score(
+        self, model: Any, fold: Fold, scoring: Scoring, **options: Any
+    ) -> dict[str, Any]:
+        scorer, error_score, _, return_train_score = scoring
         with self._lock:
             scores: dict[str, Any] = fit_and_score(
                 model,
@@ -352,7 +361,7 @@ def _settings_for(model: Any, task: FitTask, seed: int) -> dict[str, Any]:
         # scikit-learn's own would draw from NumPy's generator, which threads share.
         is_own = type(part).__module__.startswith("sklearn.")
         if is_own and part.get_params(deep=False).get("random_state", 0) is None:
-            # Two of a kind, as in a vote of forests, must not be twins.
+            # Two of a kind, as in a vote of forests, must not be the same model.
             chosen[f"{prefix}random_state"] = (seed + seen[type(part)] * 1_000_003) % 2**32
             seen[type(part)] += 1
     return chosen

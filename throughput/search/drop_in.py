@@ -30,8 +30,10 @@ from throughput.search.backends.processes import guess_layout
 from throughput.search.cross_validation import Arrays, CrossValidation, Scoring
 from throughput.search.engine import run_search
 from throughput.search.joblib_fits import FitCall, joblib_is_configured
+from throughput.search.module_state import own_modules_state
 from throughput.search.progress import Progress
 from throughput.search.refit import refitting
+from throughput.search.sharing.planner import is_plain
 from throughput.search.sklearn_internals import is_from_make_scorer
 from throughput.search.sources import WorkLeft
 from throughput.search.sources.longest_first import LongestFirst
@@ -79,6 +81,8 @@ class DropInSearch:
         candidates = [call.options["parameters"] for call in calls[::folds]]
         planner = trainer.planner(machine.available_bytes / machine.whole_cpus)
         tasks = planner.tasks(dict(enumerate(candidates)), range(folds))
+        values = (value for params in candidates for value in params.values())
+        trainer.searched_objects = [value for value in values if not is_plain(value)]
         self._models += planner.models.values()
         if self.layout and (contrary := planner.devices & {"cpu" if self.layout.gpus else "gpu"}):
             raise InputError(
@@ -192,7 +196,8 @@ class DropInSearch:
         may_train = not given and (self.n_jobs is None or is_known_code)
         is_main = threading.current_thread() is threading.main_thread()
         callers_trainer = trainer.in_caller() if may_train and is_main else None
-        pool = PoolBackend(machine, layout, trainer, not given, callers_trainer)
+        state = own_modules_state() if callers_trainer and not is_known_code else {}
+        pool = PoolBackend(machine, layout, trainer, not given, callers_trainer, state)
         results.in_caller = pool.in_caller
         pool.run(partial(run_on, pool))
         self.layout_used = pool.layout

@@ -29,6 +29,15 @@ def is_multimetric(scorer: Any) -> bool:
     return type(scorer).__name__ == "_MultimetricScorer"
 
 
+def raising(scorer: Any) -> Any:
+    """Return a scorer that raises a metric's error, and does not turn it into a warning."""
+    if not is_multimetric(scorer):
+        return scorer
+    strict = copy.copy(scorer)
+    strict._raise_exc = True
+    return strict
+
+
 @contextmanager
 def trees_made_quickly(forest: Any) -> Iterator[None]:
     """Have a forest make its unfitted trees as copies of the first, with the same seeds as ever.

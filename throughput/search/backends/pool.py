@@ -16,12 +16,12 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import count
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
-from throughput.errors import Failure, InputError, MeasurementError, ProcessError, describe
+from throughput.errors import Failure, InputError, MeasurementError, ProcessError
 from throughput.local import warm_workers
 from throughput.local.scratch import scratch_folder, writing_scratch
 from throughput.local.warm_workers import SerialExecutor, WarmWorker, WorkerSpec
@@ -38,6 +38,7 @@ from throughput.search.backends import (
 )
 from throughput.search.backends.processes import ProcessBackend
 from throughput.search.caught_warnings import LAYOUT_WARNING
+from throughput.search.module_state import ModuleState
 from throughput.search.tasks import Cancelled, FitTask, Trainer, pickled_for_workers
 
 CALLER = "the caller"
@@ -50,17 +51,19 @@ _SWITCH_SECONDS = 0.0005
 
 
 class _Member(NamedTuple):
-    """A worker of this search. `step` checks that it is up to date, or else loads the trainer."""
+    """A worker of this search, with the answers that it must give before it is ready."""
 
     worker: WarmWorker
     slot: int
-    step: Future[Any]
+    is_up_to_date: Future[bool]
+    loaded: Future[None] | None = None
 
 
 class PoolBackend(ProcessBackend):
     """With a `callers_trainer`, the thread that calls `run` trains too.
 
-    It then trains everything if no worker can be had, as scikit-learn would have.
+    It then trains everything if no worker can be had, as scikit-learn would have. A worker is
+    refused if its modules are not as `callers_state` describes them.
     """
 
     def __init__(
@@ -70,9 +73,10 @@ class PoolBackend(ProcessBackend):
         trainer: Trainer,
         is_guess: bool = False,
         callers_trainer: Trainer | None = None,
+        callers_state: ModuleState | None = None,
     ) -> None:
         super().__init__(machine, layout, trainer, is_guess)
-        self._specs = _specs(machine, layout, is_guess)
+        self._is_guess, self._callers_state = is_guess, callers_state or {}
         self._threads = 1 if is_guess else layout.threads
         self._callers_trainer, self._caller = callers_trainer, SerialExecutor()
         self._members: dict[str, _Member] = {}
@@ -80,7 +84,7 @@ class PoolBackend(ProcessBackend):
         self._batches: dict[str, set[Future[Batch]]] = {CALLER: set()}
         self._endings: dict[str, Failure] = {}
         self._cancelled: set[int] = set()
-        self._is_ending = self._is_alone = False
+        self._is_ending = self._is_alone = self._has_successor = False
 
     def run(self, search: Callable[[], None]) -> None:
         """Call `search`, which runs the engine on this backend, on another thread.
@@ -111,13 +115,14 @@ class PoolBackend(ProcessBackend):
         if self._callers_trainer and self._layout.workers == 1:
             self._is_alone = True
             return
-        # The caller has the last slot.
-        idle = warm_workers.take_idle(self._specs[:-1] if self._callers_trainer else self._specs)
         try:
-            with ExitStack() as unused, writing_scratch():
-                unused.callback(warm_workers.keep, [worker for worker in idle if worker])
+            with writing_scratch():
+                self._specs = _specs(self._machine, self._layout, self._is_guess)
                 self.scratch = self._stack.enter_context(scratch_folder())
-                unused.pop_all()
+            # The caller has the last slot.
+            idle = warm_workers.take_idle(
+                self._specs[:-1] if self._callers_trainer else self._specs
+            )
             for slot, worker in enumerate(idle):
                 self._add(slot, worker)
             with writing_scratch():
@@ -138,23 +143,10 @@ class PoolBackend(ProcessBackend):
         if self._is_ending:
             raise Cancelled
         for name, member in list(self._members.items()):
-            if name in self._members and name not in self._pids and member.step.done():
-                self._take_next_step(name, member)
+            if name in self._members and name not in self._pids:
+                self._prepare(name, member)
         ready = [name for name in self._members if name in self._pids]
-        if not self._callers_trainer:
-            return self._handles(ready)
-        last = len(self._specs) - 1
-        relief = next((name for name, found in self._members.items() if found.slot == last), None)
-        is_due = (monotonic() - self._began) * self._layout.workers > CALLERS_CPU_SECONDS
-        if not relief and is_due and not self._is_alone:
-            self._add(last, *warm_workers.take_idle(self._specs[last:]))
-        if relief not in ready:
-            return self._handles([CALLER, *ready])
-        if not self._batches[CALLER]:
-            return self._handles(ready) | {CALLER: WorkerHandle(capacity=0)}
-        others = self._handles([CALLER, *(name for name in ready if name != relief)])
-        self._alive.add(relief)
-        return others | dict.fromkeys([CALLER, relief], WorkerHandle(capacity=0))
+        return self._handles_with_caller(ready) if self._callers_trainer else self._handles(ready)
 
     def submit(self, worker: str, tasks: Sequence[FitTask]) -> Future[Batch]:
         if worker == CALLER:
@@ -185,6 +177,22 @@ class PoolBackend(ProcessBackend):
 
     def timed_out(self, worker: str) -> list[int]:
         return [] if worker == CALLER else super().timed_out(worker)
+
+    def _handles_with_caller(self, ready: list[str]) -> dict[str, WorkerHandle]:
+        """The worker of the last slot is the caller's successor, and waits for its last batch."""
+        last, no_tasks = self._layout.workers - 1, WorkerHandle(capacity=0)
+        is_due = (monotonic() - self._began) * self._layout.workers > CALLERS_CPU_SECONDS
+        if is_due and not self._has_successor and not self._is_alone:
+            self._has_successor = True
+            self._add(last, *warm_workers.take_idle(self._specs[last:]))
+        successor = next((name for name in ready if self._members[name].slot == last), None)
+        if not successor:
+            return self._handles([CALLER, *ready])
+        waiting = [CALLER, successor] if self._is_training(CALLER) else [CALLER]
+        return self._handles(ready) | dict.fromkeys(waiting, no_tasks)
+
+    def _is_training(self, name: str) -> bool:
+        return not all(future.done() for future in list(self._batches.get(name, ())))
 
     @contextmanager
     def _like_a_worker(self) -> Iterator[None]:
@@ -220,21 +228,26 @@ class PoolBackend(ProcessBackend):
         worker.call("preload", self._trainer.preload().modules)
         self._members[name] = _Member(worker, slot, worker.call("is_up_to_date"))
 
-    def _take_next_step(self, name: str, member: _Member) -> None:
-        error = member.step.exception()
-        if not member.worker.is_new and (error or member.step.result() is False):
+    def _prepare(self, name: str, member: _Member) -> None:
+        """Take a worker one step nearer to ready, if it has answered."""
+        if not (answer := member.loaded or member.is_up_to_date).done():
+            return
+        error = answer.exception()
+        if not member.worker.is_new and (error or not member.is_up_to_date.result()):
             self._replace(name)
         elif error:
-            self._go_on_alone(MeasurementError(f"a worker could not start: {describe(error)}"))
-        elif member.step.result() is None:
+            self._go_on_alone(MeasurementError(f"a worker could not start: {error}"))
+        elif member.loaded:
             self._pids[name] = member.worker.pid
         else:
-            output, errors = (self.scratch / f"{name}.{kind}" for kind in ("output", "errors"))
-            step = member.worker.call("load", self.scratch, output, errors, log=errors)
-            self._members[name] = member._replace(step=step)
+            logs = [self.scratch / f"{name}.{kind}" for kind in ("output", "errors")]
+            loaded = member.worker.call(
+                "load", self.scratch, *logs, self._callers_state, log=logs[1]
+            )
+            self._members[name] = member._replace(loaded=loaded)
 
     def _replace(self, name: str) -> None:
-        worker, slot, _ = self._members.pop(name)
+        worker, slot, *_ = self._members.pop(name)
         worker.close()
         if not self._is_alone:
             self._add(slot, None)
@@ -249,7 +262,7 @@ class PoolBackend(ProcessBackend):
     def _release(self) -> None:
         """End the workers that are still training or hold a card, and keep the others warm."""
         members, self._members = self._members, {}
-        ended = {name for name in members if self._batches.get(name) or self._layout.gpus}
+        ended = {name for name in members if self._is_training(name) or self._layout.gpus}
         kept = [member.worker for name, member in members.items() if name not in ended]
         for worker in kept:
             worker.call("unload")

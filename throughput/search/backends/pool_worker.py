@@ -2,7 +2,6 @@
 
 import gc
 import os
-import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from importlib import import_module, invalidate_caches
@@ -10,8 +9,10 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from time import time
 
+from throughput.errors import MeasurementError
 from throughput.local.children import serve
 from throughput.search.backends import Batch, local_worker
+from throughput.search.module_state import ModuleState, first_difference, imported_files
 
 
 def main(connection: Connection) -> None:
@@ -33,20 +34,22 @@ class _Worker:
     def is_up_to_date(self) -> bool:
         """Whether no module that it has imported has been edited or upgraded since it began."""
         invalidate_caches()
-        for module in list(sys.modules.values()):
-            with suppress(AttributeError, KeyError, TypeError, OSError):
-                # Not `module.__file__`, which would wake a module that is loaded lazily.
-                status = os.stat(object.__getattribute__(module, "__dict__")["__file__"])  # noqa: PTH116
-                if status.st_ctime > self._started:
+        for _, file, _ in imported_files():
+            with suppress(OSError):
+                if Path(file).stat().st_ctime > self._started:
                     return False
         return True
 
-    def load(self, folder: Path, output: Path, errors: Path) -> None:
+    def load(self, folder: Path, output: Path, errors: Path, callers: ModuleState) -> None:
         for fd, log in ((1, output), (2, errors)):
             with log.open("a+b") as file:
                 os.dup2(file.fileno(), fd)
         self._environment = dict(os.environ)
         local_worker.load_trainer(folder)
+        if name := first_difference(callers):
+            raise MeasurementError(
+                f"{name} has been set since its import; if no fit reads it, set n_jobs=-1"
+            )
 
     def train(self, folder: Path, pickled_tasks: bytes) -> Batch:
         return local_worker.train(folder, pickled_tasks)

@@ -13,24 +13,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from msgspec import Struct
 from sklearn.pipeline import Pipeline
 
-if TYPE_CHECKING:
-    from throughput.search.sharing.steps import FoldData
+from throughput.search.sharing.steps import FoldData, Part
 
 # A candidate's parameters that are not None.
 Settings = Mapping[str, Any]
-# The rows of a fold that are being scored.
-Part = Literal["train", "test"]
 # Takes the name of a method, such as "predict_proba", and returns what that would for those rows.
 Predict = Callable[[str, Part], Any]
-
-
-class NotShared(Exception):
-    """The data has shown that some work can't be shared. The message says why."""
 
 
 class SharingKeys(NamedTuple):
@@ -52,7 +45,7 @@ class FitGroup(Struct, frozen=True):
     """
 
     estimators: Mapping[int, Any]
-    data: "FoldData"
+    data: FoldData
     may_go_on: Callable[[float], bool]
     cached: Callable[[Callable[[], Any], float], Any]
     memory_limit_bytes: int

@@ -15,15 +15,8 @@ from sklearn.base import is_classifier
 from sklearn.utils import check_array
 
 from throughput.search import sharing
-from throughput.search.sharing import (
-    FitGroup,
-    Part,
-    Settings,
-    SharedFit,
-    SharingKeys,
-    SharingStrategy,
-)
-from throughput.search.sharing.steps import FoldData
+from throughput.search.sharing import FitGroup, Settings, SharedFit, SharingKeys, SharingStrategy
+from throughput.search.sharing.steps import FoldData, Part
 from throughput.search.sklearn_internals import trees_made_quickly
 
 FORESTS = (

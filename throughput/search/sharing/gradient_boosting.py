@@ -12,15 +12,8 @@ from typing import Any
 import numpy as np
 
 from throughput.search import sharing
-from throughput.search.sharing import (
-    FitGroup,
-    Part,
-    Settings,
-    SharedFit,
-    SharingKeys,
-    SharingStrategy,
-)
-from throughput.search.sharing.steps import FoldData
+from throughput.search.sharing import FitGroup, Settings, SharedFit, SharingKeys, SharingStrategy
+from throughput.search.sharing.steps import FoldData, Part
 
 GRADIENT_BOOSTING = ("GradientBoostingClassifier", "GradientBoostingRegressor")
 HISTOGRAM_BOOSTING = ("HistGradientBoostingClassifier", "HistGradientBoostingRegressor")
@@ -106,7 +99,8 @@ class _Stages:
             self._staged[method, part] = staged, None, 0
         (staged, latest, reached), start = self._staged[method, part], perf_counter()
         if rounds > reached:
-            latest = next(islice(staged, rounds - reached - 1, None))
+            # The class of a single row comes as a scalar.
+            latest = np.atleast_1d(next(islice(staged, rounds - reached - 1, None)))
             self._staged[method, part] = staged, latest, rounds
         self.seconds += perf_counter() - start if part == "test" else 0
         # A staged decision keeps a single column, and is overwritten by the next stage.

@@ -13,21 +13,13 @@ from typing import Any
 import joblib
 import numpy as np
 from sklearn.base import is_classifier
-from sklearn.utils import assert_all_finite, check_array
+from sklearn.utils import check_array
 from sklearn.utils.class_weight import compute_sample_weight
 from sklearn.utils.multiclass import check_classification_targets
 
 from throughput.search import sharing
-from throughput.search.sharing import (
-    FitGroup,
-    NotShared,
-    Part,
-    Settings,
-    SharedFit,
-    SharingKeys,
-    SharingStrategy,
-)
-from throughput.search.sharing.steps import FoldData
+from throughput.search.sharing import FitGroup, Settings, SharedFit, SharingKeys, SharingStrategy
+from throughput.search.sharing.steps import FoldData, NotShared, Part
 
 OBJECTIVES = {
     "LGBMClassifier": (None, "binary", "multiclass"),
@@ -125,7 +117,7 @@ def _binned(model: Any, data: FoldData, params: dict[str, Any]) -> Any:
     from lightgbm import Dataset
 
     y, weights = np.asarray(data.y), data.weights
-    assert_all_finite(y)
+    check_array(y, ensure_2d=False, dtype=None, ensure_min_samples=2)
     if weights is not None:
         weights = check_array(weights, ensure_2d=False)
     if model.class_weight is not None:
@@ -141,7 +133,7 @@ def _checked(X: Any) -> Any:
         return X
     if hasattr(X, "columns"):
         raise NotShared("the data frame is not from pandas")
-    return check_array(X, accept_sparse=True, ensure_all_finite=False, ensure_min_samples=2)
+    return check_array(X, accept_sparse=True, ensure_all_finite=False)
 
 
 def _answer(model: Any, data: FoldData, outputs: Any, method: str, part: Part) -> Any:

@@ -17,16 +17,8 @@ from sklearn.base import is_classifier
 from sklearn.utils import _safe_indexing  # Public and documented, despite its name.
 
 from throughput.search import sharing
-from throughput.search.sharing import (
-    FitGroup,
-    NotShared,
-    Part,
-    Settings,
-    SharedFit,
-    SharingKeys,
-    SharingStrategy,
-)
-from throughput.search.sharing.steps import FoldData
+from throughput.search.sharing import FitGroup, Settings, SharedFit, SharingKeys, SharingStrategy
+from throughput.search.sharing.steps import FoldData, NotShared, Part
 
 NEIGHBOURS = ("KNeighborsClassifier", "KNeighborsRegressor")
 QUERY_PARAMS = {"algorithm", "leaf_size", "metric", "p", "n_jobs"}

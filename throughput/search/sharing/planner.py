@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import sklearn
 from sklearn.base import clone
+from sklearn.utils.validation import has_fit_parameter
 
 from throughput.search import sharing
 from throughput.search.sharing import SharingStrategy, is_count, limits, split_off_final
@@ -26,6 +27,7 @@ Params = Mapping[str, Any]
 _COSTLY_PARAMS = {"n_estimators": 100, "max_iter": 100, "max_depth": 8}
 # scikit-learn's trees have no limit by default, and then grow about this deep.
 _UNLIMITED_DEPTH = 25
+# Stands for a value that is not searched, and so is the estimator's own.
 _AS_GIVEN = object()
 
 
@@ -92,12 +94,12 @@ class SearchFacts(NamedTuple):
 
 
 class _Plan(NamedTuple):
-    """One candidate. Those with an equal `model` are duplicates, and an equal `fit` one task."""
+    """One candidate. Those with equal model keys are duplicates, and equal fit keys one task."""
 
     cost: float
     reason: str | None
-    model: int
-    fit: int
+    model_key: int
+    fit_key: int
     strategy: SharingStrategy | None = None
     data_key: int | None = None
     stages: tuple[Stage, ...] = ()
@@ -137,8 +139,8 @@ class TaskPlanner:
         }
         groups, originals = defaultdict(list), dict[int, _Plan]()
         for number, plan in plans.items():
-            plans[number] = originals.setdefault(plan.model, plan)
-            groups[plans[number].fit].append(number)
+            plans[number] = originals.setdefault(plan.model_key, plan)
+            groups[plans[number].fit_key].append(number)
         # How many groups have each key, since one that a single group has is of no use.
         uses = Counter(
             key for numbers in groups.values() for key in _keys([plans[n] for n in numbers])
@@ -157,7 +159,7 @@ class TaskPlanner:
         duplicates = {
             number: original
             for number, plan in plans.items()
-            if (original := originals.setdefault(plan.model, number)) != number
+            if (original := originals.setdefault(plan.model_key, number)) != number
         }
         own_limits = {n: p.limit for n, p in plans.items() if p.limit and uses[p.limit.key] > 1}
         shares_data = first.data_key is not None and uses[first.data_key] > 1
@@ -223,12 +225,12 @@ class TaskPlanner:
             plan = plan._replace(limit=Limit(key, value))
         if not strategy:
             return plan._replace(reason=f"no part of one {type(final).__name__} can serve another")
-        if reason := self._refusal_of(strategy, prefix) or strategy.refusal(final, own):
+        if reason := self._refusal_of(strategy, prefix, final) or strategy.refusal(final, own):
             return plan._replace(reason=reason)
         keys = strategy.keys(keyed)
         data_key = None if keys.data is None else self._number("data", common, keys.data)
         fit = self._number("fit", common, keys.fit)
-        return plan._replace(fit=fit, strategy=strategy, data_key=data_key)
+        return plan._replace(fit_key=fit, strategy=strategy, data_key=data_key)
 
     def _refusal(self, model: Any, settings: Params, parts: Collection[Any]) -> str | None:
         """Say why a candidate can share nothing at all."""
@@ -239,6 +241,8 @@ class TaskPlanner:
             return "callbacks follow each fit"
         if prefix and not hasattr(final, "fit"):
             return "the Pipeline has no final estimator"
+        if prefix and len(dict(model.steps)) < len(model.steps):
+            return "two steps have the same name"
         if facts.predicts_rows_again and is_told_not_to_copy(settings):
             return "a step may write on rows that are predicted again"
         has_metadata = facts.fit_params or facts.has_score_params
@@ -247,13 +251,14 @@ class TaskPlanner:
             return "metadata is routed through a Pipeline"
         return None
 
-    def _refusal_of(self, strategy: SharingStrategy, prefix: str) -> str | None:
+    def _refusal_of(self, strategy: SharingStrategy, prefix: str, final: Any) -> str | None:
         """Say why a strategy can't take this data. A plain fit knows what to do with it."""
         shape, fit_params = self._facts.y_shape, self._facts.fit_params
         if len(shape) != 1:
             return "the target is not a single column"
         own = {k.removeprefix(prefix): v for k, v in fit_params.items() if k.startswith(prefix)}
-        if others := own.keys() - {"sample_weight"}:
+        takes_weights = own and has_fit_parameter(final, "sample_weight")
+        if others := own.keys() - ({"sample_weight"} if takes_weights else set()):
             return f"the fit is given {min(others)}"
         if own.get("sample_weight") is not None and np.shape(own["sample_weight"]) != shape:
             return "the weights are not one for each row"

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager
-from functools import partial
 from operator import attrgetter
 from time import perf_counter
 from typing import Any
@@ -10,32 +9,21 @@ from typing import Any
 from sklearn.utils import get_tags
 
 from throughput.models.targets import NumberedClasses
-from throughput.search.sharing import (
-    FitGroup,
-    NotShared,
-    Part,
-    SharedFit,
-    SharingStrategy,
-    split_off_final,
-)
+from throughput.search.sharing import FitGroup, SharedFit, SharingStrategy, split_off_final
 from throughput.search.sharing.stand_in import StandIn, stand_in_for
-from throughput.search.sharing.steps import FoldCache, FoldData
-from throughput.search.tasks import FitTask, Fold, Sharing
+from throughput.search.sharing.steps import FoldCache, FoldData, NotShared, Part
+from throughput.search.tasks import FitTask, Sharing
 
 FIRST_STEPS = "a Pipeline's fitted first steps"
 
 
 class SharedFits:
-    """`reused` names what the task has found in the cache.
-
-    With `numbers_classes`, the final estimator is to be given each class's number from 0.
-    """
+    """`reused` names what the task has found in the cache. `rows` makes the fold's raw data."""
 
     def __init__(
-        self, cache: FoldCache, cache_bytes: float, task: FitTask, fold: Fold, numbers_classes: bool
+        self, cache: FoldCache, cache_bytes: float, task: FitTask, rows: Callable[[], FoldData]
     ) -> None:
-        self._cache, self._cache_bytes, self._task = cache, cache_bytes, task
-        self._fold, self._numbers_classes = fold, numbers_classes
+        self._cache, self._cache_bytes, self._task, self._rows = cache, cache_bytes, task, rows
         self._sharing = task.sharing or Sharing()
         self._path: tuple[Hashable, ...] = (task.fold,)
         self.reused: tuple[str, ...] = ()
@@ -60,7 +48,7 @@ class SharedFits:
             for number, final in finals.items():
                 may_go_on(0)
                 fit = _own_fit(
-                    number, NumberedClasses(final) if self._numbers_classes else final, data
+                    number, NumberedClasses(final) if data.encodes_labels else final, data
                 )
                 stand_in = stand_in_for(fit.model, fit.predict, data)
                 stand_in.has_own_fit = True
@@ -80,10 +68,7 @@ class SharedFits:
 
     def _data_for(self, model: Any) -> FoldData:
         """Return what the model's final estimator is given."""
-        rows, size_of = (
-            partial(FoldData, self._fold, self._numbers_classes),
-            attrgetter("size_bytes"),
-        )
+        rows, size_of = self._rows, attrgetter("size_bytes")
         prefix, _ = split_off_final(model)
         data: FoldData | None = None
         start = 0

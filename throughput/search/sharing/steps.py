@@ -5,36 +5,44 @@ import math
 import random
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, reduce
 from time import perf_counter
-from typing import Any, Self
+from typing import Any, Literal, Self
 
+import joblib
 import numpy as np
 from sklearn.pipeline import Pipeline
 from sklearn.utils import _safe_indexing  # Public and documented, despite its name.
 
 from throughput.data.dataset import size_of
-from throughput.search.sharing import NotShared, Part, Settings
 from throughput.search.sklearn_internals import count_rows, params_of_rows
 from throughput.search.tasks import Fold
 from throughput.workloads.layout_params import is_library_code, own_name
 
+# The rows of a fold that are being scored.
+Part = Literal["train", "test"]
+
 _MAX_ENTRIES = 128
+
+
+class NotShared(Exception):
+    """The data has shown that some work can't be shared. The message says why."""
 
 
 class FoldData:
     """What the next step of a Pipeline is given of one fold. It belongs to many candidates.
 
-    `X`, `y` and `fit_params` are of the training rows. With `numbers_classes`, `y` has each
-    class's number from 0. `seconds` is the time that the steps so far took to fit.
+    `X`, `y` and `fit_params` are of the training rows. `y` is the `labels` or, with
+    `encodes_labels`, each label's place among the classes. `seconds` is the time that the steps so
+    far took to fit.
     """
 
-    def __init__(self, fold: Fold, numbers_classes: bool) -> None:
+    def __init__(self, fold: Fold, encodes_labels: bool, predicts_rows_again: bool) -> None:
         self.X, self.seconds = _safe_indexing(fold.X, fold.train), 0.0
         self.labels: Any = None if fold.y is None else _safe_indexing(fold.y, fold.train)
         self.y: Any = self.labels
-        self.numbers_classes = numbers_classes
-        if numbers_classes:
+        self.encodes_labels, self._predicts_rows_again = encodes_labels, predicts_rows_again
+        if encodes_labels:
             self.y = np.searchsorted(self.classes, np.asarray(self.y))
         self.fit_params = params_of_rows(fold.X, dict(fold.fit_params), fold.train)
         self.row_numbers = np.arange(count_rows(fold.X))[:, None]
@@ -70,11 +78,23 @@ class FoldData:
                 X = _own_copy(self._steps, self._before.features(part))
             else:
                 X = _safe_indexing(self._fold.X, getattr(self._fold, part))
-            with _no_global_draws():
-                for step in self._steps:
-                    X = step.transform(X)
-            self._features[part] = X
+            self._features[part] = self._transformed(X)
         return self._features[part]
+
+    def _transformed(self, X: Any) -> Any:
+        def transform() -> Any:
+            with _no_global_draws():
+                return reduce(lambda rows, step: step.transform(rows), self._steps, X)
+
+        features = transform()
+        # scikit-learn would call the steps again, on rows that they may have written on.
+        may_differ = self._predicts_rows_again and not all(map(_leaves_input_alone, self._steps))
+        if may_differ and joblib.hash(features) != joblib.hash(transform()):
+            raise NotShared("a step of the Pipeline gives other values when it is called again")
+        # A strategy may predict without the estimator's own check of the columns.
+        if _columns_of(features) != _columns_of(self.X):
+            raise NotShared("the training rows and the test rows have different columns")
+        return features
 
     def features_for(self, estimator: Any, part: Part) -> Any:
         return _own_copy([estimator], self.features(part))
@@ -112,6 +132,10 @@ class FoldData:
         return data
 
 
+def _columns_of(X: Any) -> tuple[object, ...]:
+    return tuple(getattr(X, "columns", ())), tuple(getattr(X, "shape", ())[1:])
+
+
 def _params_of(params: Mapping[str, Any], steps: list[str]) -> dict[str, Any]:
     return {key: value for key, value in params.items() if key.partition("__")[0] in steps}
 
@@ -132,7 +156,7 @@ def _leaves_input_alone(estimator: Any) -> bool:
     return all(map(is_library_code, settings.values())) and not is_told_not_to_copy(settings)
 
 
-def is_told_not_to_copy(settings: Settings) -> bool:
+def is_told_not_to_copy(settings: Mapping[str, Any]) -> bool:
     return any(
         value is False and own_name(key).startswith("copy") for key, value in settings.items()
     )

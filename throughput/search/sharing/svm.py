@@ -21,18 +21,11 @@ from scipy import sparse
 from scipy.linalg.blas import ddot
 from sklearn.utils import check_array
 from sklearn.utils.extmath import safe_sparse_dot
+from sklearn.utils.validation import validate_data
 
 from throughput.search import sharing
-from throughput.search.sharing import (
-    FitGroup,
-    NotShared,
-    Part,
-    Settings,
-    SharedFit,
-    SharingKeys,
-    SharingStrategy,
-)
-from throughput.search.sharing.steps import FoldData
+from throughput.search.sharing import FitGroup, Settings, SharedFit, SharingKeys, SharingStrategy
+from throughput.search.sharing.steps import FoldData, NotShared, Part
 from throughput.search.sklearn_internals import restore_kernel
 
 # These change neither the kernel nor how it is used.
@@ -91,6 +84,7 @@ def _as_libsvm_takes(X: Any) -> Any:
 
 
 def _kernel_if_worthwhile(model: Any, data: FoldData) -> "Kernel":
+    validate_data(sklearn.clone(model), data.X, skip_check_array=True)  # For the columns' names.
     X, y = _as_libsvm_takes(data.X), np.asarray(data.y)
     if len(y) >= _MIN_SAMPLED_ROWS:
         rows = np.random.default_rng(0).permutation(len(y))[: len(y) // 10]

@@ -16,7 +16,7 @@ class LongestFirst(TaskSource):
     they share. When no queue is left to begin, a worker takes the later half of the longest.
     """
 
-    # So many of the last tasks may each use so many CPUs more, which others are about to leave.
+    # Each of the `last_tasks` gets `spare_threads`, since other workers are about to fall idle.
     last_tasks = spare_threads = 0
 
     def __init__(self, tasks: Iterable[FitTask]) -> None:

@@ -14,8 +14,8 @@ import xgboost
 from scipy import sparse
 from sklearn.base import is_classifier
 
-from throughput.search.sharing import FitGroup, Part, SharedFit
-from throughput.search.sharing.steps import FoldData
+from throughput.search.sharing import FitGroup, SharedFit
+from throughput.search.sharing.steps import FoldData, Part
 from throughput.workloads.boosting import require_gpu
 
 # xgboost splits rows much faster on a column that it stores densely, which by default is one that
@@ -33,7 +33,7 @@ def fit_longest(group: FitGroup) -> Iterator[SharedFit]:
     matrix, params = group.cached(partial(_training_matrix, data, model), data.size_bytes / 2)
     params = model.get_xgb_params() | params
     if is_classifier(model):
-        params |= _class_params(data.classes, params["objective"], data.numbers_classes)
+        params |= _class_params(data.classes, params["objective"], data.encodes_labels)
 
     # `xgboost.train` would add an empty evaluation to each round, and a copy of the model.
     booster, trained = xgboost.Booster(params, [matrix]), 0
@@ -95,7 +95,7 @@ def _as_classifier(
     if method == "predict_proba":
         return predicted if predicted.ndim == 2 else np.vstack((1.0 - predicted, predicted)).T
     numbers = predicted.argmax(axis=1) if predicted.ndim == 2 else (predicted > 0.5).astype(int)
-    return np.asarray(data.classes[numbers] if data.numbers_classes else numbers)
+    return np.asarray(data.classes[numbers] if data.encodes_labels else numbers)
 
 
 def _training_matrix(data: FoldData, model: Any) -> tuple[xgboost.DMatrix, dict[str, float]]:
