@@ -124,6 +124,12 @@ def test_each_objective_of_lightgbm_is_shared_exactly(objective):
     assert shared(model, {"n_estimators": [2, 9]}, X, np.exp(y / 4)).trained == 2
 
 
+@pytest.mark.parametrize("task", sorted(SCORINGS))
+def test_lightgbms_trees_are_added_up_across_several_calls(task):
+    model, grid = model_of("LightGBM", task, num_leaves=4), {"n_estimators": [7, 21, 66]}
+    assert shared(model, grid, *table(0, task=task), scoring=SCORINGS[task][1]).trained == 2
+
+
 def test_lightgbms_bins_are_kept_apart_by_all_that_binning_reads():
     X, y = table(0, rows=400)
     X[:, 3] = np.where(np.arange(400) % 12, 0, y == "a")  # Too rare for large leaves.

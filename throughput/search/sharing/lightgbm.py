@@ -6,12 +6,13 @@ The steps are those of `LGBMModel.fit` and `predict`.
 import sys
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache, partial
+from functools import partial
 from time import perf_counter
 from typing import Any
 
 import joblib
 import numpy as np
+from scipy.special import expit, softmax
 from sklearn.base import is_classifier
 from sklearn.utils import check_array
 from sklearn.utils.class_weight import compute_sample_weight
@@ -28,6 +29,8 @@ OBJECTIVES = {
         *("poisson", "gamma", "tweedie"),
     ),
 }
+_OBJECTIVES_OF_LOGARITHMS = ("poisson", "gamma", "tweedie")
+_TREES_AT_ONCE = 20
 LIGHTGBM = tuple(OBJECTIVES)
 BAGGING_ALIASES = {"bagging_fraction", "bagging_freq"}
 # These change the trees, but not the bins, and not what the first n of more rounds are.
@@ -73,6 +76,7 @@ class LightgbmStrategy(SharingStrategy):
         params = _booster_params(model, data)
         binned = group.cached(partial(_binned, model, data, params), data.size_bytes / 2)
         booster, trained, seconds = Booster(params, binned), 0, 0.0
+        outputs = _Outputs(booster, params, data)
         for number, candidate in candidates:
             while trained < candidate.n_estimators:
                 if not group.may_go_on(seconds + perf_counter() - start):
@@ -80,13 +84,10 @@ class LightgbmStrategy(SharingStrategy):
                 booster.update()
                 trained += 1
             seconds += perf_counter() - start
-
-            @cache
-            def outputs(part: Part, raw_score: bool = False) -> Any:
-                X = _checked(data.features(part))
-                return booster.predict(X, raw_score=raw_score, num_threads=params["n_jobs"])
-
-            yield SharedFit(number, partial(_answer, model, data, outputs), seconds)
+            outputs.raw_scores("test")  # Now, since other threads must wait during the scoring.
+            yield SharedFit(
+                number, partial(_answer, model, data, outputs), seconds, outputs.seconds
+            )
             start = perf_counter()
 
     def around_fits(self, device: str) -> AbstractContextManager[None]:
@@ -136,13 +137,51 @@ def _checked(X: Any) -> Any:
     return check_array(X, accept_sparse=True, ensure_all_finite=False)
 
 
-def _answer(model: Any, data: FoldData, outputs: Any, method: str, part: Part) -> Any:
-    if not is_classifier(model):
-        return outputs(part).copy()
+class _Outputs:
+    """A growing booster's outputs, to which each tree is added once, in LightGBM's own order.
+
+    LightGBM takes each row through all its trees. Taking all rows through a few trees at a time is
+    twice as quick.
+    """
+
+    def __init__(self, booster: Any, params: dict[str, Any], data: FoldData) -> None:
+        self._booster, self._params, self._data, self.seconds = booster, params, data, 0.0
+        # For each part: the rounds that have been added, and a sum for each row and class.
+        self._sums: dict[Part, tuple[int, np.ndarray]] = {}
+
+    def raw_scores(self, part: Part) -> np.ndarray:
+        booster, X, start = self._booster, _checked(self._data.features(part)), perf_counter()
+        columns, rounds = booster.num_model_per_iteration(), booster.current_iteration()
+        added, sums = self._sums.get(part) or (0, np.zeros((X.shape[0], columns)))
+        # Each call reads every row anew, so wide rows are taken through more trees.
+        step = max(1, max(_TREES_AT_ONCE, X.shape[1]) // columns)
+        for first in range(added, rounds, step):
+            span = {"start_iteration": first, "num_iteration": step}
+            leaves = booster.predict(X, pred_leaf=True, num_threads=self._params["n_jobs"], **span)
+            for tree, own in enumerate(leaves.reshape(len(sums), -1).T, first * columns):
+                values = [booster.get_leaf_output(tree, leaf) for leaf in range(own.max() + 1)]
+                sums[:, tree % columns] += np.array(values)[own]
+        self._sums[part] = rounds, sums
+        self.seconds += perf_counter() - start if part == "test" else 0
+        return sums.flatten() if columns == 1 else sums.copy()
+
+    def values(self, part: Part) -> np.ndarray:
+        """Return probabilities, or a regression's predictions."""
+        objective, raw = self._params["objective"], self.raw_scores(part)
+        if objective == "binary":
+            return np.asarray(expit(raw))
+        if objective == "multiclass":
+            return np.asarray(softmax(raw, axis=1))
+        return np.exp(raw) if objective in _OBJECTIVES_OF_LOGARITHMS else raw
+
+
+def _answer(model: Any, data: FoldData, outputs: _Outputs, method: str, part: Part) -> Any:
     if method == "decision_function":
-        return outputs(part, raw_score=True).copy()
-    chances = outputs(part)
-    chances = chances.copy() if chances.ndim == 2 else np.vstack((1.0 - chances, chances)).T
+        return outputs.raw_scores(part)
+    values = outputs.values(part)
+    if not is_classifier(model):
+        return values
+    chances = values if values.ndim == 2 else np.vstack((1.0 - values, values)).T
     return chances if method == "predict_proba" else data.classes[chances.argmax(axis=1)]
 
 
