@@ -43,6 +43,8 @@ def test_every_k_and_weighting_is_exact_whatever_ties(
 ):
     X, y = table(seed, 700, columns, task, levels)
     X = np.tile(X[:140] / 7, (5, 1)) if seed % 3 == 0 else X  # Equal rows, with other targets.
+    # scikit-learn 1.6 itself fails on text labels, for some metrics.
+    y = y if task == "regression" else 5 * np.unique(y, return_inverse=True)[1]
     kind = KNeighborsRegressor if task == "regression" else KNeighborsClassifier
     method = "predict" if task == "regression" else "predict_proba"
     scoring = {"bits": make_scorer(fingerprint, response_method=method)}

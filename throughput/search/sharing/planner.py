@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import sklearn
 from sklearn.base import clone
+from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import has_fit_parameter
 
 from throughput.search import sharing
@@ -27,6 +28,7 @@ Params = Mapping[str, Any]
 _COSTLY_PARAMS = {"n_estimators": 100, "max_iter": 100, "max_depth": 8}
 # scikit-learn's trees have no limit by default, and then grow about this deep.
 _UNLIMITED_DEPTH = 25
+_USUAL_TRANSFORM_INPUT = Pipeline([]).transform_input
 # Stands for a value that is not searched, and so is the estimator's own.
 _AS_GIVEN = object()
 
@@ -247,7 +249,7 @@ class TaskPlanner:
             return "a step may write on rows that are predicted again"
         has_metadata = facts.fit_params or facts.has_score_params
         is_routed = has_metadata and sklearn.get_config()["enable_metadata_routing"]
-        if prefix and (is_routed or model.transform_input is not None):
+        if prefix and (is_routed or model.transform_input != _USUAL_TRANSFORM_INPUT):
             return "metadata is routed through a Pipeline"
         return None
 
