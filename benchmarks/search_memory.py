@@ -1,7 +1,8 @@
 """A search's peak memory on 500 MB of data, against scikit-learn's class with n_jobs=-1.
 
-Usage: search_memory.py [PAIRS]. The peak is of the sum over all processes of their proportional set
-sizes, which counts a shared page once. The data is synthetic, and the refit is included.
+Usage: search_memory.py [PAIRS] [array|strings], with 3 pairs or more. The peak is of the sum over
+all processes of their proportional set sizes, which counts a shared page once. The data is
+synthetic, and the refit is included.
 """
 
 import subprocess
@@ -65,7 +66,7 @@ if sys.argv[1:2] == ["--one"]:
 else:
     from common import ratio_in_pairs
 
-    for case in ("array", "strings"):
+    for case in sys.argv[2:] or ("array", "strings"):
         ours, theirs = (
             partial(peak_bytes, case, name) for name in ("throughput", "sklearn.model_selection")
         )
