@@ -39,6 +39,28 @@ def sweep(document, folder, scheduler, layout=None):
     )._summary
 
 
+def test_ctrl_c_while_dask_is_imported_leaves_the_next_search_working(cluster):
+    code = f"""
+import os, signal, sys, numpy, throughput
+from sklearn.dummy import DummyRegressor
+
+class Interrupting:
+    def find_spec(self, name, *_):
+        if name == "distributed.worker":
+            os.kill(os.getpid(), signal.SIGINT)
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+sys.meta_path.insert(0, Interrupting())
+address = {cluster.client.scheduler.address!r}
+search = throughput.GridSearchCV(DummyRegressor(), {{}}, scheduler=address)
+try:
+    search.fit(numpy.eye(10), range(10))
+except KeyboardInterrupt:
+    print(search.fit(numpy.eye(10), range(10)).n_splits_)
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True, timeout=120) == "5\n"
+
+
 def test_a_search_class_gets_scikit_learns_scores_and_sends_the_data_once(cluster):
     X, y = make_classification(4000, random_state=0)
     grid = {"max_depth": [1, 2, 3], "n_estimators": [2, 5]}
@@ -249,25 +271,3 @@ def test_a_lost_scheduler_leaves_a_resumable_sweep(cluster, tmp_path):
     )
     assert [row.score for row in resumed._summary.candidates] == list(range(29, -1, -1))
     assert records.read_text().count("Fitted") == 30
-
-
-def test_ctrl_c_while_dask_is_imported_leaves_the_next_search_working(cluster):
-    code = f"""
-import os, signal, sys, numpy, throughput
-from sklearn.dummy import DummyRegressor
-
-class Interrupting:
-    def find_spec(self, name, *_):
-        if name == "distributed.worker":
-            os.kill(os.getpid(), signal.SIGINT)
-
-signal.signal(signal.SIGINT, signal.default_int_handler)
-sys.meta_path.insert(0, Interrupting())
-address = {cluster.client.scheduler.address!r}
-search = throughput.GridSearchCV(DummyRegressor(), {{}}, scheduler=address)
-try:
-    search.fit(numpy.eye(10), range(10))
-except KeyboardInterrupt:
-    print(search.fit(numpy.eye(10), range(10)).n_splits_)
-"""
-    assert subprocess.check_output([sys.executable, "-c", code], text=True, timeout=120) == "5\n"
