@@ -144,7 +144,8 @@ class DropInSearch:
     def _run_with_joblib(
         self, calls: Sequence[FitCall], seed: int, reason: str, results: "_Results"
     ) -> None:
-        n_jobs = self.n_jobs if joblib_fits.can_be_sent(calls) or joblib_is_configured() else 1
+        needs_no_check = self.n_jobs in (None, 1) or joblib_is_configured()
+        n_jobs = self.n_jobs if needs_no_check or joblib_fits.can_be_sent(calls) else 1
         self.layout_used = Layout(joblib.effective_n_jobs(n_jobs), pin=False)
         results.progress.set_capacity(self.layout_used.workers)
         folds = calls[0].options["split_progress"][1]

@@ -78,10 +78,11 @@ class PoolBackend(ProcessBackend):
         super().__init__(machine, layout, trainer, is_guess)
         self._is_guess, self._callers_state = is_guess, callers_state or {}
         self._threads = 1 if is_guess else layout.threads
+        self._modules = trainer.preload().modules
         self._callers_trainer, self._caller = callers_trainer, SerialExecutor()
         self._members: dict[str, _Member] = {}
         self._names, self._stack = (f"worker-{number}" for number in count()), ExitStack()
-        self._batches: dict[str, set[Future[Batch]]] = {CALLER: set()}
+        self._batches: dict[str, set[Future[Batch]]] = {}
         self._endings: dict[str, Failure] = {}
         self._cancelled: set[int] = set()
         self._is_ending = self._is_alone = self._has_successor = False
@@ -225,7 +226,7 @@ class PoolBackend(ProcessBackend):
     def _add(self, slot: int, warm: WarmWorker | None) -> None:
         name = next(self._names)
         worker = warm or WarmWorker(self._specs[slot], self.scratch / f"{name}.errors")
-        worker.call("preload", self._trainer.preload().modules)
+        worker.call("preload", self._modules)
         self._members[name] = _Member(worker, slot, worker.call("is_up_to_date"))
 
     def _prepare(self, name: str, member: _Member) -> None:
