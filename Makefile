@@ -7,9 +7,9 @@ UV := $(BIN)/python -m uv
 # The newest xgboost needs Python 3.12 or later. uv fetches one that is missing.
 NEWEST_PYTHON ?= 3.13
 # Shared work and the saved files rest on details of xgboost and scikit-learn that may change.
-VERSION_TESTS := $(addprefix tests/search/test_,$(addsuffix .py,strategies forest_sharing xgboost_sharing boosting_sharing distance_sharing step_sharing same_models classes drop_in table_sweeps predict))
+VERSION_TESTS := $(addprefix tests/search/test_,$(addsuffix .py,strategies forest_sharing xgboost_sharing boosting_sharing distance_sharing step_sharing same_models classes drop_in table_sweeps predict)) tests/test_private_names.py
 
-.PHONY: grid test test-versions lint
+.PHONY: grid test test-versions test-windows test-slurm lint
 
 grid: $(VENV)/installed
 	@$(BIN)/python -m throughput grid experiments/xgb.toml
@@ -26,10 +26,19 @@ test-versions: $(VENV)/installed-dev
 	$(UV) pip install --quiet --python $(VENV)-newest --editable ".[test]"
 	$(VENV)-newest/bin/python -m pytest --numprocesses 2 --dist loadfile $(VERSION_TESTS) tests/data
 
+# These two need root on Debian 12. They install Wine and Slurm if those are missing.
+test-windows: $(VENV)/installed-dev
+	PATH="$(abspath $(BIN)):$$PATH" tests/testbeds/wine.sh .venv-wine setup --editable . pytest
+	$(BIN)/python -m pytest tests/testbeds/test_wine.py
+
+test-slurm: $(VENV)/installed-dev
+	CPUS=8 tests/testbeds/slurm.sh "$$(mktemp -d)" $(BIN)/python -m pytest tests/testbeds/test_slurm.py
+
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(BIN)/mypy --platform linux --exclude system/windows
+	$(BIN)/mypy --platform win32 --exclude 'system/(linux|posix)' --cache-dir .mypy_cache/win32
 	$(BIN)/lint-imports
 
 $(BIN)/python:

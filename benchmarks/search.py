@@ -9,17 +9,17 @@ once, in turn, and every score of every fold must equal scikit-learn's.
     dask-ml     dask-ml's class, which runs in the first round only
 """
 
-import os
 import pickle
 import sys
 from importlib import import_module
 from pathlib import Path
 
 import everyday
+import joblib
 
 CONTESTANTS = {
     "ours": ("throughput", {}),
-    "workers": ("throughput", {"layout": f"{len(os.sched_getaffinity(0))}x1"}),
+    "workers": ("throughput", {"layout": f"{joblib.cpu_count()}x1"}),
     "dask-ml": ("dask_ml.model_selection", {}),
     "processes": ("sklearn.model_selection", {"n_jobs": -1}),
     "serial": ("sklearn.model_selection", {}),

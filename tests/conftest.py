@@ -1,8 +1,11 @@
 """The order of the tests, and what lets them share warm workers."""
 
 import os
+import sys
 
 import pytest
+
+collect_ignore = [] if sys.platform == "win32" else ["windows"]
 
 # These start processes. With the quick folders last, two test workers finish together.
 SLOW_FOLDERS = {"api", "cli", "real", "remote", "reporting", "search", "workloads"}

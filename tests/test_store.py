@@ -153,7 +153,20 @@ def test_a_writer_in_another_process_is_refused(tmp_path):
     assert b"another command is writing this run" in done.stderr
 
 
-def test_a_file_system_without_locks_is_refused(tmp_path, monkeypatch):
+def test_a_file_system_without_flock_still_has_one_writer(tmp_path, monkeypatch):
+    def flock(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    with write_run(tmp_path, "xgb", resume=False) as writer:
+        writer.begin(MANIFEST)
+        with pytest.raises(InputError, match="another command"), write_run(tmp_path, "xgb", True):
+            pass
+    with write_run(tmp_path, "xgb", resume=True) as writer:
+        assert writer.begun
+
+
+def test_a_file_system_whose_locks_fail_is_refused(tmp_path, monkeypatch):
     def flock(*_):
         raise OSError(errno.ENOLCK, "No locks available")
 

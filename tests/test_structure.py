@@ -32,8 +32,10 @@ def test_no_modules_import_each_other():
     assert len(list(TopologicalSorter(graph).static_order())) == len(SOURCES)
 
 
-def test_what_is_particular_to_linux_is_in_one_package():
-    particular = re.compile(r"""sched_[gs]etaffinity|prctl|sys\.platform|["']/?(proc|sys)/""")
+def test_what_is_particular_to_a_system_is_in_one_package():
+    particular = re.compile(
+        r"""sched_[gs]etaffinity|prctl|import ctypes|os\.name|sys\.platform|["']/?(proc|sys)/"""
+    )
     found = {name for name, source in SOURCES.items() if particular.search(source)}
     assert {name.split(".")[1] for name in found} == {"system"}
 

@@ -7,7 +7,17 @@ from contextlib import contextmanager
 from difflib import get_close_matches
 from typing import IO, NamedTuple
 
-_SIGNAL_HINTS = {"SIGKILL": "perhaps for lack of memory", "SIGALRM": "it ran past its timeout"}
+_SIGNAL_HINTS = {"SIGKILL": "perhaps for lack of memory"}
+# On Windows, a process that crashes exits with the code of its exception. Those begin here.
+_FIRST_EXCEPTION_CODE = 0xC0000000
+_EXCEPTION_NAMES = {
+    0xC0000005: "an access violation",
+    0xC0000017: "a lack of memory",
+    0xC00000FD: "a stack overflow",
+    0xC0000135: "a missing DLL",
+    0xC000013A: "Ctrl-C",
+    0xC0000409: "an abort",
+}
 
 
 class InputError(ValueError):
@@ -106,8 +116,15 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {message}" if message else type(error).__name__
 
 
+def is_abnormal_exit(status: int) -> bool:
+    """Whether a signal or a crash ended a process, and not its own choice."""
+    return status < 0 or status >= _FIRST_EXCEPTION_CODE
+
+
 def describe_exit(status: int) -> str:
     """Finish the sentence "The process ...", given a status in the form that `subprocess` uses."""
+    if status >= _FIRST_EXCEPTION_CODE:
+        return f"was ended by {_EXCEPTION_NAMES.get(status, 'an exception')} (0x{status:X})"
     if status >= 0:
         return f"exited with status {status}"
     name = next((known.name for known in signal.Signals if known == -status), f"signal {-status}")

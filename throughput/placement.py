@@ -1,7 +1,7 @@
 """Gives each worker of a layout its CPUs and its GPU. A pure function of the machine."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import islice
 
 from msgspec import Struct, field
@@ -14,8 +14,8 @@ from throughput.records.machine import Cpu, Gpu, Machine
 BARE_WORKER_BYTES = 20_000_000
 
 
-class _Node(Struct):
-    """A NUMA node: its CPUs in the order to fill them, and who has been promised how many."""
+class _Group(Struct):
+    """CPUs of one speed, NUMA node or L3 cache, and how many of them each worker is promised."""
 
     cpus: list[Cpu]
     cores: int
@@ -61,56 +61,79 @@ def is_pinned(machine: Machine, layout: Layout) -> bool:
 def _share_out(
     machine: Machine, layout: Layout, near: list[tuple[int, ...]], turn: int
 ) -> list[tuple[int, ...]]:
-    nodes = _nodes(machine, turn)
-    # No more siblings than the cores leave necessary, so every core is used before any sibling.
+    """Fill the fast cores before the slow, and spread over NUMA nodes and then over L3 caches."""
+    node_of = {cpu.id: cpu.node for cpu in machine.cpus}
+    cache_of = {cpu: number for number, group in enumerate(machine.l3_groups) for cpu in group}
+    kinds = _groups(machine.cpus, dict.fromkeys(machine.slow_cpus, 1))
     siblings_allowed = max(0, layout.workers * layout.threads - machine.cores)
-    for worker, near_cpus in enumerate(near):
+    for worker in range(layout.workers):
         needed = layout.threads
-        while needed:
-            node = _choose(nodes, needed, siblings_allowed, set(near_cpus))
-            count = min(needed, node.room(siblings_allowed))
-            siblings_allowed -= node.promise(worker, count)
-            needed -= count
+        for kind in kinds:
+            if count := min(needed, kind.room(siblings_allowed)):
+                siblings_allowed -= kind.promise(worker, count)
+                needed -= count
 
     slots: list[list[int]] = [[] for _ in near]
-    for node in nodes:
-        # Siblings are dealt out together, so that a core is shared within a model, not between two.
-        in_use = iter(sorted(node.cpus[: node.taken], key=lambda cpu: (cpu.core, cpu.id)))
-        for worker, count in node.shares.items():
-            slots[worker] += (cpu.id for cpu in islice(in_use, count))
+    for kind in kinds:
+        nodes, node_turn = _spread(kind, node_of, near, turn)
+        for node in nodes:
+            caches, cache_turn = _spread(node, cache_of, near, node_turn)
+            for cache in caches:
+                in_use = iter(_cpus_in_use(cache, cache_turn))
+                for worker, count in cache.shares.items():
+                    slots[worker] += islice(in_use, count)
     return [tuple(sorted(slot)) for slot in slots]
 
 
-def _choose(nodes: list[_Node], needed: int, siblings_allowed: int, near: Collection[int]) -> _Node:
-    """Prefer a node that holds the whole worker, then one near its GPU, then the emptiest."""
+def _groups(cpus: Sequence[Cpu], group_of: Mapping[int, int]) -> list[_Group]:
+    members = defaultdict(list)
+    for cpu in cpus:
+        members[group_of.get(cpu.id, 0)].append(cpu)
+    return [_Group(own, len({cpu.core for cpu in own})) for _, own in sorted(members.items())]
+
+
+def _spread(
+    whole: _Group, group_of: Mapping[int, int], near: list[tuple[int, ...]], turn: int
+) -> tuple[list[_Group], int]:
+    """Split a group, and share its promises among the parts. Return those, and the turn in each.
+
+    Successive turns begin in every part before they come back to one for its next core.
+    """
+    parts = _groups(whole.cpus, group_of)
+    inner_turn, first = divmod(turn, len(parts))
+    parts = parts[first:] + parts[:first]
+    # No more siblings than the cores leave necessary, so every core is used before any sibling.
+    siblings_allowed = max(0, whole.taken - whole.cores)
+    for worker, needed in whole.shares.items():
+        while needed:
+            part = _choose(parts, needed, siblings_allowed, set(near[worker]))
+            count = min(needed, part.room(siblings_allowed))
+            siblings_allowed -= part.promise(worker, count)
+            needed -= count
+    return parts, inner_turn
+
+
+def _choose(parts: list[_Group], needed: int, siblings: int, near: Collection[int]) -> _Group:
+    """Prefer a part that holds the whole worker, then one near its GPU, then the emptiest."""
     return min(
-        (node for node in nodes if node.room(siblings_allowed)),
-        key=lambda node: (
-            max(0, needed - node.room(siblings_allowed)),
-            not any(cpu.id in near for cpu in node.cpus) if near else False,
-            node.taken / node.cores,
+        (part for part in parts if part.room(siblings)),
+        key=lambda part: (
+            max(0, needed - part.room(siblings)),
+            not any(cpu.id in near for cpu in part.cpus) if near else False,
+            part.taken / part.cores,
         ),
     )
 
 
-def _nodes(machine: Machine, turn: int) -> list[_Node]:
+def _cpus_in_use(group: _Group, turn: int) -> list[int]:
     by_core = defaultdict(list)
-    for cpu in machine.cpus:
+    for cpu in group.cpus:
         by_core[cpu.core].append(cpu)
-    by_node = defaultdict(list)
-    for siblings in by_core.values():
-        by_node[siblings[0].node].append(siblings)
-
-    # Successive turns visit every node before they come back to one for its next core.
-    core_turn, node_turn = divmod(turn, len(by_node))
-    nodes = []
-    for cores in by_node.values():
-        first = core_turn % len(cores)
-        rotated = cores[first:] + cores[:first]
-        depth = max(map(len, cores))
-        order = [core[rank] for rank in range(depth) for core in rotated if rank < len(core)]
-        nodes.append(_Node(order, len(cores)))
-    return nodes[node_turn:] + nodes[:node_turn]
+    cores, first = list(by_core.values()), turn % group.cores
+    ranks, rotated = range(max(map(len, cores))), cores[first:] + cores[:first]
+    order = [core[rank] for rank in ranks for core in rotated if rank < len(core)]
+    # Siblings are dealt out together, so that a core is shared within a model, not between two.
+    return [cpu.id for cpu in sorted(order[: group.taken], key=lambda cpu: (cpu.core, cpu.id))]
 
 
 def as_one(slots: Sequence[Slot]) -> Slot:

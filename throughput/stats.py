@@ -67,3 +67,8 @@ def mean_known(values: Iterable[float | None]) -> float | None:
 def max_known(values: Iterable[float | None]) -> float | None:
     """Return the largest of the values that could be read, or None if none could."""
     return max((value for value in values if value is not None), default=None)
+
+
+def sum_known(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return sum(known) if known else None

@@ -9,7 +9,6 @@ from itertools import count
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar, cast
 
-import locket
 import msgspec
 from msgspec.structs import replace
 
@@ -169,12 +168,11 @@ def write_run(out: str | os.PathLike[str] | None, name: str, resume: bool) -> It
         try:
             made = folder is None or not folder.exists()
             folder = folder or new_folder(name)
-            folder.mkdir(parents=True, exist_ok=True)
+            folder.mkdir(0o700, parents=True, exist_ok=True)
             _check_contents(folder, resume)
             # A run can hold secrets and the user's data. Some file systems have no modes to set.
             with suppress(PermissionError):
                 folder.chmod(0o700)
-            (folder / _LOCK).touch(mode=0o600)
             stack.enter_context(_locked(folder))
             _check_contents(folder, resume)  # The lock's last holder may just have begun a run.
             file = stack.enter_context(open_private(folder / TRIALS, "ab", buffering=0))
@@ -188,8 +186,12 @@ def write_run(out: str | os.PathLike[str] | None, name: str, resume: bool) -> It
         finally:
             if not writer.begun:
                 with suppress(OSError):
-                    for own_file in (_UNFINISHED, TRIALS, _LOCK):
+                    file.close()  # Windows can't remove a file that is open.
+                    for own_file in (_UNFINISHED, TRIALS):
                         (folder / own_file).unlink(missing_ok=True)
+                    with suppress(PermissionError):  # There, the lock removes its own file.
+                        (folder / _LOCK).unlink(missing_ok=True)
+                    stack.close()
                     if made:
                         folder.rmdir()
 
@@ -228,10 +230,13 @@ def latest_run(name: str) -> Path:
 
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    lock = locket.lock_file(str(folder.resolve() / _LOCK), timeout=0)
+    import filelock  # Reading a run needs no lock, and this is slow to import.
+
+    # Where a file system has no `flock`, as Lustre may not, the file's presence is the lock.
+    lock = filelock.FileLock(folder.resolve() / _LOCK, timeout=0, mode=0o600, thread_local=False)
     try:
         lock.acquire()
-    except locket.LockError:
+    except filelock.Timeout:
         raise InputError(
             f"{folder}: another command is writing this run; wait for it, or choose another --out"
         ) from None
@@ -266,7 +271,7 @@ def new_folder(name: str) -> Path:
     numbers = count(max(_numbers(name), default=0) + 1)
     while True:
         with suppress(FileExistsError):  # Another command took the number first.
-            (folder := REPORTS / f"{_stem(name)}-{next(numbers)}").mkdir()
+            (folder := REPORTS / f"{_stem(name)}-{next(numbers)}").mkdir(0o700)
             return folder
 
 

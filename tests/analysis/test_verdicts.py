@@ -20,6 +20,7 @@ CACHED = {COPIES: 1.5, CPU_LOAD: 1.15, MEMORY_LOAD: 1.2}
 # Measured on two cores with 16 MiB of L3: copying 256 MiB, and adding arrays of 11 MiB in all.
 COPYING = {COPIES: 1.75, CPU_LOAD: 1.02, MEMORY_LOAD: 1.44}
 EVICTED = {COPIES: 2.99, CPU_LOAD: 1.02, MEMORY_LOAD: 2.67}
+SLOW_CPUS = dict.fromkeys((4, 5, 6, 7), 2.0)
 PLANTED = [
     ("none", "8x1", machine(8), {}),
     ("none", "8x1", machine(8), {"beside": {MEMORY_LOAD: 1.3}, "bandwidth_processes": 2}),
@@ -33,6 +34,13 @@ PLANTED = [
     ("threading-overhead", "2x4", machine(8), {"serial_share": 0.3}),
     ("waiting", "8x1", machine(8), {"locked_share": 0.5}),
     ("hyperthreading", "16x1", machine(8, siblings=2), {"sibling_gain": 0.2}),
+    ("slow-cores", "8x1", machine(8, slow_cpus=(4, 5, 6, 7)), {"slow_cpus": SLOW_CPUS}),
+    (
+        "memory-bandwidth",
+        "8x1",
+        machine(8, slow_cpus=(7,)),
+        {"beside": STREAMING, "bandwidth_processes": 4},
+    ),
     ("shared-cache", "8x1", machine(8), {"beside": CACHED, "bandwidth_processes": 2}),
     ("memory-bandwidth", "8x1", machine(8), {"beside": STREAMING, "bandwidth_processes": 4}),
     ("memory-bandwidth", "4x2", machine(8), {"beside": STREAMING, "bandwidth_processes": 4}),

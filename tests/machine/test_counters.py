@@ -40,5 +40,5 @@ def test_what_cannot_be_read_is_unknown(tmp_path, monkeypatch):
     monkeypatch.setattr(psutil, "disk_io_counters", unreadable)
     monkeypatch.setattr(psutil, "net_io_counters", unreadable)
     assert traffic_bytes() == {}
-    for system in (Linux(tmp_path), System()):
-        assert (system.cpu_times(), system.sensors([0])) == ({}, (None, None))
+    assert (Linux(tmp_path).cpu_times(), Linux(tmp_path).sensors([0])) == ({}, (None, None))
+    assert {times.steal_seconds for times in System().cpu_times().values()} == {None}

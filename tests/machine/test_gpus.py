@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 from support.fake_nvml import ERRORS, Card, card_uuid, install
 
-from throughput.machine.gpus import find_gpus
+from throughput.machine.gpus import find_gpus, gpu_meters
 from throughput.records.machine import Gpu, GpuSet
 
 
@@ -26,7 +26,13 @@ def uuids():
 
 def with_mig(monkeypatch):
     first, second = (Card(card_uuid(n, "MIG"), "1g.5gb", 5 * 10**9) for n in range(2))
-    install(monkeypatch, [Card(card_uuid(0), instances=[first, None, second]), Card(card_uuid(1))])
+    install(
+        monkeypatch,
+        [
+            Card(card_uuid(0), instances=[first, None, second]),
+            Card(card_uuid(1), total_bytes=10**10),
+        ],
+    )
     return [first.uuid, second.uuid, card_uuid(1)]
 
 
@@ -170,3 +176,27 @@ def test_any_error_from_another_call_loses_only_its_field(monkeypatch, call):
     expected = replace(find_gpus().cards[0], **OPTIONAL[call])
     for driver.errors[call] in ERRORS:
         assert find_gpus().cards == (expected,)
+
+
+def test_a_name_that_is_not_text_is_unknown(monkeypatch):
+    install(monkeypatch)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetName", lambda card: b"\xf8".decode())
+    assert [card.name for card in find_gpus().cards] == [None]
+
+
+def test_the_displays_card_and_a_small_one_come_last(monkeypatch):
+    cards = [Card("GPU-small", total_bytes=4 * 10**9), Card("GPU-display", has_display=True)]
+    install(monkeypatch, [*cards, Card("GPU-free", total_bytes=16 * 10**9 - 10**8)])
+    assert uuids() == ["GPU-free", "GPU-display", "GPU-small"]
+
+
+def test_mps_is_known_by_its_pipe(monkeypatch, tmp_path):
+    install(monkeypatch)
+    monkeypatch.setenv("CUDA_MPS_PIPE_DIRECTORY", str(tmp_path))
+    (tmp_path / "control").touch()
+    assert find_gpus().mps
+
+
+def test_the_callers_own_context_is_not_someone_elses_work(monkeypatch):
+    with gpu_meters(install(monkeypatch, processes=3).uuids, caller=2) as (meter,):
+        assert meter.result().processes_before == 2

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 
-from throughput.machine.resources import cpu_seconds, process_trees
 from throughput.system import SYSTEM
 
 MIB = 2**20
@@ -30,12 +29,12 @@ def worker():
 
 def test_a_family_holds_a_workers_descendants(worker):
     pid, child, _ = worker
-    assert process_trees(os.getpid(), [pid]) == {pid: [pid, child]}
+    assert SYSTEM.process_trees(os.getpid(), [pid]) == {pid: [pid, child]}
 
 
 def test_cpu_time_agrees_with_the_workers_own_clock(worker):
     pid, child, seconds = worker
-    assert cpu_seconds([pid, child]) == pytest.approx(seconds, abs=0.1)
+    assert SYSTEM.cpu_seconds([pid, child]) == pytest.approx(seconds, abs=0.1)
 
 
 @pytest.mark.skipif(not Path("/proc/self/schedstat").exists(), reason="no schedstat")
@@ -53,7 +52,7 @@ def test_a_footprint_counts_memory_given_back_since_the_peak(worker):
 def test_a_process_that_has_ended_reads_as_unknown():
     with subprocess.Popen(["true"]) as ended:
         pass
-    assert process_trees(ended.pid, [1]) == {1: [1]}
-    assert cpu_seconds([ended.pid]) is None
+    assert SYSTEM.process_trees(os.getpid(), [ended.pid]) == {ended.pid: [ended.pid]}
+    assert SYSTEM.cpu_seconds([ended.pid]) is None
     assert SYSTEM.thread_times(ended.pid) == {}
     assert SYSTEM.memory_use(ended.pid) is None

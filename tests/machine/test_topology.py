@@ -44,7 +44,7 @@ def test_an_os_without_affinity_or_proc_says_what_it_cannot_see(monkeypatch):
     assert (len(host.cpus), host.cores, host.can_pin) == (8, 4, False)
     assert host.memory_bytes == psutil.virtual_memory().total
     assert "not pinned" in host.limitations[0]
-    assert "no /proc" in host.limitations[-1]
+    assert "no /proc" in " ".join(host.limitations)
 
 
 @needs_affinity

@@ -1,10 +1,15 @@
 """GPU layouts on real processes: behind a double of NVML, and on a card if there is one."""
 
 import json
+import os
+import subprocess
+import sys
 from collections import Counter
 
 import pytest
 import xgboost
+from sklearn.datasets import make_classification
+from sklearn.model_selection import GridSearchCV
 from support import fake_nvml
 from support.running import MACHINE, experiment, function, linux_only, rows_of, trials_of
 
@@ -66,10 +71,15 @@ def test_a_gpu_that_xgboost_cannot_use_fails_its_layout(tmp_path, monkeypatch):
 @needs_cuda_build
 @pytest.mark.skipif(bool(MACHINE.gpus.cards), reason="this process could use the card")
 @pytest.mark.filterwarnings("ignore:.*GPU:UserWarning")
-def test_xgboosts_estimator_may_not_fall_back_to_the_cpu_either():
-    workload = {"kind": "sklearn", "estimator": "xgboost.XGBClassifier"}
+@pytest.mark.parametrize("wrapper", ["", "OneVsRestClassifier", "CalibratedClassifierCV"])
+def test_xgboosts_estimator_may_not_fall_back_to_the_cpu_either(tmp_path, wrapper):
+    (tmp_path / "job.py").write_text(
+        "from sklearn.calibration import *\nfrom sklearn.multiclass import *\nimport xgboost\n"
+        f"def make(): return {wrapper}(xgboost.XGBClassifier(n_estimators=2))"
+    )
+    workload = {"kind": "sklearn", "estimator": f"{tmp_path}/job.py:make"}
     setup = setup_of(experiment(workload, data=SMALL))
-    job = Job(0, 1, "cuda", {"n_estimators": 2})
+    job = Job(0, 1, "cuda", {})
     with pytest.raises(RuntimeError, match="fell back to the CPU"):
         setup.loader.load().prepare(job, setup.read_data())(0)
 
@@ -86,7 +96,52 @@ def test_a_cpu_only_xgboost_says_so(monkeypatch):
     from throughput.workloads.boosting import Boosting
 
     monkeypatch.setattr(xgboost, "build_info", lambda: {"USE_CUDA": False})
-    assert Boosting(XgboostSpec()).gpu_problem == "this xgboost was built without CUDA"
+    assert Boosting(XgboostSpec()).gpu_problem() == "this xgboost was built without CUDA"
+
+
+@needs_cuda_build
+def test_a_sweeps_caller_does_not_start_cuda_before_its_workers(tmp_path):
+    """The loader logs each process's search for the driver's library, which CUDA's start makes."""
+    document = {"data": SMALL, "workload": XGBOOST, "sweep": {"params": {"max_depth": [2]}}}
+    code = f"""
+import os, sys, pathlib, xgboost
+from throughput.experiment.setup import setup_of
+from throughput.records.layout import Layout
+from throughput.search.sweep_plan import plan_sweep
+
+def has_started():
+    return "libcuda.so" in pathlib.Path(f"loader.{{os.getpid()}}").read_text()
+
+plan_sweep(setup_of({document}), Layout(gpus=1)).source([])
+print(has_started(), xgboost.DMatrix([[0]]) and has_started())
+"""
+    env = os.environ | {"LD_DEBUG": "libs", "LD_DEBUG_OUTPUT": "loader"}
+    printed = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=env)
+    assert printed.split() == [b"False", b"True"]
+
+
+@pytest.mark.gpu
+@needs_card
+@pytest.mark.parametrize("layout", [None, "1x1@1gpu"])
+def test_a_search_on_the_card_scores_as_scikit_learns_does(layout):
+    X, y = make_classification(5000, random_state=0)
+    model, grid = (
+        xgboost.XGBClassifier(device="cuda"),
+        {"n_estimators": [5, 10], "max_depth": [2, 4]},
+    )
+    ours = throughput.GridSearchCV(model, grid, scoring="roc_auc", cv=2, layout=layout).fit(X, y)
+    theirs = GridSearchCV(model, grid, scoring="roc_auc", cv=2).fit(X, y)
+    expected = pytest.approx(theirs.cv_results_["mean_test_score"], abs=1e-6)
+    assert ours.cv_results_["mean_test_score"] == expected
+
+
+@pytest.mark.gpu
+@needs_card
+def test_a_sweep_on_the_card_saves_its_model(tmp_path):
+    document = {"data": SMALL, "workload": XGBOOST, "sweep": {"params": {"max_depth": [2, 4]}}}
+    sweep = throughput.sweep(document, layout="1x1@1gpu", out=tmp_path / "run", dashboard="off")
+    assert [row.status for row in sweep._summary.candidates] == ["ok", "ok"]
+    assert (sweep.path / "model.joblib").exists()
 
 
 @pytest.mark.gpu

@@ -7,9 +7,14 @@ from support.machines import machine
 from throughput import InputError
 from throughput.records.layout import Layout
 from throughput.remote.transfers import pairs_of
-from throughput.remote.worker_info import WorkerInfo
-from throughput.search.backends import cluster
-from throughput.search.backends.cluster import models_at_once, shortfalls, threads_for
+from throughput.remote.worker_info import WorkerInfo, by_host
+from throughput.search.backends import cluster_start
+from throughput.search.backends.cluster_layout import (
+    models_at_once,
+    one_for_each_card,
+    shortfalls,
+    threads_for,
+)
 
 
 def worker(name, threads=1, cards=()):
@@ -33,10 +38,12 @@ def test_a_sweep_is_refused_on_workers_whose_libraries_differ(monkeypatch):
         replace(worker(name), packages={"xgboost": version})
         for name, version in (("a1", "3.2.0"), ("b1", "3.4.0"))
     ]
-    monkeypatch.setattr(cluster.worker_info, "worker_infos", lambda cluster: workers)
-    monkeypatch.setattr(cluster.worker_info, "require_package_on_scheduler", lambda cluster: None)
+    monkeypatch.setattr(cluster_start.worker_info, "worker_infos", lambda cluster: workers)
+    monkeypatch.setattr(
+        cluster_start.worker_info, "require_package_on_scheduler", lambda cluster: None
+    )
     with pytest.raises(InputError, match=r"at b1 has xgboost 3\.4\.0, and the one at a1 has 3\.2"):
-        cluster.checked_workers(None, None, print)
+        cluster_start.checked_workers(None, None, print)
 
 
 def test_gpu_workers_train_on_their_own_first_card():
@@ -66,3 +73,16 @@ def test_spare_threads_go_to_the_models(tasks, threads):
 def test_pairs_cross_hosts_where_there_are_several(names, pairs):
     found = pairs_of([worker(name) for name in names.split()])
     assert " ".join(a.address + b.address for a, b in found) == pairs
+
+
+def test_each_job_on_a_node_counts_as_a_host():
+    workers = [replace(worker(f"a{n}", 8), job=str(n)) for n in range(4)]
+    workers.append(replace(worker("b1", 8), job="9"))
+    assert list(by_host(workers)) == ["a job 0", "a job 1", "a job 2", "a job 3", "b"]
+    assert list(models_at_once(workers, Layout(8), 1).values()) == [8] * 5
+
+
+def test_a_gpu_estimator_gets_one_model_on_each_card():
+    workers = [worker(f"a{n}", 4, cards=(n // 2,)) for n in range(4)] + [worker("b1", 4, (0,))]
+    counts = models_at_once(workers, one_for_each_card(workers), 1)
+    assert list(counts.values()) == [1, 0, 1, 0, 1]

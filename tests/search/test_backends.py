@@ -15,7 +15,8 @@ from throughput.observer import Observer
 from throughput.records.layout import Layout
 from throughput.records.run import Fitted
 from throughput.remote.client import ClusterClient
-from throughput.search.backends.cluster import ClusterBackend, checked_workers
+from throughput.search.backends.cluster import ClusterBackend
+from throughput.search.backends.cluster_start import checked_workers
 from throughput.search.backends.in_process import CallerBackend, ThreadBackend
 from throughput.search.backends.local import LocalBackend
 from throughput.search.backends.pool import PoolBackend

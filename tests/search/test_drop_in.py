@@ -23,6 +23,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import make_scorer
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
+from support import fake_nvml
 from support.running import two_cpus
 from xgboost import Booster, XGBClassifier
 
@@ -72,6 +73,44 @@ def test_an_estimator_for_the_gpu_sees_the_cards_and_is_never_moved_to_cpus(monk
     assert seen_in_fits(constant(device="cuda"), card) == [7, 7]
     with pytest.raises(throughput.InputError, match="2x1 contradicts the estimator's own device"):
         throughput.GridSearchCV(XGBClassifier(device="cuda"), ROUNDS, layout="2x1").fit(X, y)
+
+
+@two_cpus
+def test_a_gpu_estimator_has_a_worker_for_each_card(monkeypatch):
+    uuids = fake_nvml.install(monkeypatch, cards=2).uuids
+
+    def card(*_):
+        return uuids.index(os.environ["CUDA_VISIBLE_DEVICES"])
+
+    search = throughput.GridSearchCV(constant(device="cuda"), {}, cv=2, scoring=card).fit(X, y)
+    assert (search.layout_.workers, search.layout_.gpus) == (2, 2)
+    assert search.best_score_ in (0, 0.5, 1)
+
+
+@pytest.mark.parametrize(("cards", "device"), [(1, "cuda"), (2, "cuda:1")])
+def test_one_card_trains_one_model_at_a_time_whatever_n_jobs_says(monkeypatch, cards, device):
+    fake_nvml.install(monkeypatch, cards)
+    pids = seen_in_fits(constant(device=device), lambda *_: os.getpid(), n_jobs=2)
+    assert pids == [os.getpid()] * 2
+
+
+@two_cpus
+def test_a_forest_refitted_on_idle_cpus_leaves_the_warning_filters_alone(monkeypatch):
+    fit = RandomForestClassifier.fit
+
+    def fit_as_crossing_threads_do(forest, X, *arguments):
+        if len(X) == len(y):
+            warnings.resetwarnings()
+            warnings.warn("`sklearn.utils.parallel.delayed` should be used with ...", stacklevel=1)
+            warnings.warn("the refit's own", stacklevel=1)
+        return fit(forest, X, *arguments)
+
+    monkeypatch.setattr(RandomForestClassifier, "fit", fit_as_crossing_threads_do)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        before = list(warnings.filters)
+        throughput.GridSearchCV(RandomForestClassifier(), ROUNDS, cv=2).fit(X, y)
+        assert warnings.filters == before
+    assert [str(warning.message) for warning in caught] == ["the refit's own"]
 
 
 def test_xgboost_on_a_gpu_is_fitted_by_scikit_learn_with_its_own_device(monkeypatch):

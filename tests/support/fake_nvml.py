@@ -3,6 +3,7 @@
 import ctypes
 import uuid
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 
 import pynvml
 
@@ -32,6 +33,7 @@ class Card:
     memory_megahertz: int = 5000
     throttle_bits: int = 0
     lost: bool = False
+    has_display: bool = False
 
 
 @dataclass
@@ -119,12 +121,15 @@ def _affinity(card, words):
 _DEVICE_CALLS = {
     "nvmlDeviceGetUUID": lambda card: card.uuid,
     "nvmlDeviceGetName": lambda card: card.name,
+    "nvmlDeviceGetDisplayActive": lambda card: int(card.has_display),
     "nvmlDeviceGetComputeMode": lambda card: card.mode,
     "nvmlDeviceGetCpuAffinity": _affinity,
     "nvmlDeviceGetMigMode": lambda card: [int(card.instances is not None)] * 2,
     "nvmlDeviceGetMaxMigDeviceCount": lambda card: len(card.instances or ()),
     "nvmlDeviceGetMigDeviceHandleByIndex": lambda card, at: _reachable(card.instances[at]),
-    "nvmlDeviceGetComputeRunningProcesses": lambda card: [object()] * card.processes,
+    "nvmlDeviceGetComputeRunningProcesses": lambda card: [
+        SimpleNamespace(pid=pid) for pid in range(1, card.processes + 1)
+    ],
     "nvmlDeviceGetMemoryInfo": lambda card: pynvml.c_nvmlMemory_t(
         total=card.total_bytes, free=card.total_bytes - card.used_bytes, used=card.used_bytes
     ),

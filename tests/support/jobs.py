@@ -1,7 +1,6 @@
 """Models for the `function` workload that do one thing each."""
 
 import ctypes
-import fcntl
 import json
 import os
 import signal
@@ -9,6 +8,9 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+
+import locket
+import psutil
 
 COMPILED = []
 
@@ -34,7 +36,7 @@ def note(job):
     import numpy as np
 
     seen = {
-        "cpus": sorted(os.sched_getaffinity(0)),
+        "cpus": psutil.Process().cpu_affinity(),
         "threads": job.threads,
         "device": job.device,
         "env": dict(os.environ),
@@ -148,8 +150,7 @@ def count_setups(job):
 
 
 def take_turns(job):
-    with Path(job.params["lock"]).open("w") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
+    with locket.lock_file(job.params["lock"]):
         time.sleep(0.1)
     time.sleep(0.002)  # So that the lock goes round.
 

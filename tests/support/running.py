@@ -38,7 +38,7 @@ def experiment(workload, *blocks, data=None, **measure):
 
 
 def write(folder, document):
-    (folder / "e.toml").write_text(tomli_w.dumps(document))
+    (folder / "e.toml").write_text(tomli_w.dumps(document), "utf-8")
     return "e.toml"
 
 
@@ -58,7 +58,7 @@ def cli(*arguments, cwd=None, env=None, before=()):
         cwd=cwd,
         env=os.environ | (env or {}),
         capture_output=True,
-        text=True,
+        encoding="utf-8",
         timeout=300,
         check=False,
     )

@@ -1,7 +1,6 @@
 """A run's answers in plain words: the layout to use, and the two limits that it looks for."""
 
 import math
-import shlex
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import get_args
@@ -21,6 +20,7 @@ from throughput.analysis.verdict import NEIGHBOUR_MARGIN, ONE_ROUND_MARGIN, POOR
 from throughput.records.experiment import CommandSpec
 from throughput.records.layout import Layout
 from throughput.stats import BETWEEN_RUN_DEVIATION, Interval, around, half_width
+from throughput.system import SYSTEM
 from throughput.units import bandwidth, figure, listing, plural, ratio_figure, span
 
 # Oversubscription hurts if it surely costs more than the first. It is harmless if it costs less
@@ -34,6 +34,7 @@ _OTHER_CAUSES = {
     "shared-cache": "they push each other out of the cache",
     "waiting": "they wait, as for a lock or a disk",
     "cpu-quota": "of the CPU quota",
+    "slow-cores": "some are on slower cores",
     "hyperthreading": "they share cores",
 }
 
@@ -99,7 +100,7 @@ def _layout(summary: Summary, rows: Sequence[Row]) -> Answer:
                 f"In your own code, that is n_jobs={best.workers} for the search or the loop, and "
                 f"n_jobs={best.threads} for each model."
             )
-    command = f"throughput run --layout {shlex.quote(best.id)} -- {program}"
+    command = f"throughput run --layout {SYSTEM.quoted(best.id)} -- {program}"
     return Answer(" ".join(sentences), command)
 
 
@@ -309,7 +310,9 @@ def _grid_command(
     options = [word for layout in dict.fromkeys(layouts) for word in ("--layout", layout.id)]
     if repeats and summary.measure:
         options += ["--repeats", str(max(repeats, 2 * summary.measure.repeats))]
-    return shlex.join(["throughput", "grid", summary.experiment_file or "EXPERIMENT", *options])
+    return SYSTEM.command_line(
+        ["throughput", "grid", summary.experiment_file or "EXPERIMENT", *options]
+    )
 
 
 def _layouts_of_all(summary: Summary, per_variant: Sequence[Answers]) -> Answer:

@@ -22,6 +22,7 @@ Limit = Literal[
     "interference",
     "threading-overhead",
     "waiting",
+    "slow-cores",
     "hyperthreading",
     "shared-cache",
     "memory-bandwidth",

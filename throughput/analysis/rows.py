@@ -234,12 +234,13 @@ def _account(log: TrialLog, trial: Trial, baseline: Cell) -> Account | None:
     throttled = window.throttled_seconds or 0.0
 
     taken = None
-    if window.other_seconds is not None and window.steal_seconds is not None:
+    if window.other_seconds is not None:
         # Another process takes a CPU from us only while one of our threads is waiting for it.
         waited = window.other_seconds
         if window.wait_seconds is not None:
             waited = window.wait_seconds - throttled
-        taken = window.steal_seconds * allotted / cpus + max(0, min(window.other_seconds, waited))
+        stolen = (window.steal_seconds or 0) * allotted / cpus
+        taken = stolen + max(0, min(window.other_seconds, waited))
 
     whole = allotted * window.seconds
     return Account(

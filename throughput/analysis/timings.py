@@ -1,5 +1,6 @@
 """A run as `compare` and `history` see it: its times by repeat, its work and its environment."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
@@ -156,7 +157,7 @@ def work_of(
     # The code's fingerprint says what is in a file, so its folder doesn't matter.
     for key in ("fit", "setup", "estimator"):
         if spec.get(key):
-            spec[key] = spec[key].rpartition("/")[2]
+            spec[key] = re.split(r"[/\\]", spec[key])[-1]
     return (
         {f"workload.{key}": value for key, value in spec.items()}
         | {f"workload.params.{key}": value for key, value in params.items()}
@@ -174,6 +175,7 @@ def environment_of(machine: Machine, environment: Environment) -> dict[str, Any]
         | {name: value for name, value in variables if name not in OVERRULED_VARIABLES}
         | {
             "Python": environment.python,
+            "BLAS library": _joined(pool.file for pool in blas),
             "BLAS version": _joined(f"{pool.library} {pool.version}" for pool in blas),
             "BLAS kernel": _joined(pool.kernel for pool in blas),
             "BLAS threading": _joined(pool.threading for pool in blas),

@@ -4,10 +4,12 @@ The rules are tried in order, and the first that fits decides.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from statistics import fmean
 
 from msgspec import Struct
 
 from throughput.analysis.results import GOOD_EFFICIENCY, Controls, Limit, Row
+from throughput.placement import is_pinned, place
 from throughput.records.machine import Machine
 from throughput.stats import mean_known
 from throughput.units import bandwidth, figure, listing, plural
@@ -33,6 +35,7 @@ _ADVICE: dict[Limit, tuple[str, str]] = {
     "interference": ("Other work got in the way", "Measure again when the machine is quiet."),
     "threading-overhead": ("Threads scale poorly", "Use fewer threads a model, and more workers."),
     "waiting": ("Workers wait", "Look for a lock, a disk or a network that they share."),
+    "slow-cores": ("Some cores are slower", "They still add to the rate, but count them for less."),
     "hyperthreading": ("Sibling CPUs add little", "Plan capacity by cores, not by CPUs."),
     "shared-cache": (
         "Models push each other out of the cache",
@@ -225,6 +228,22 @@ def _waiting(case: Case) -> str | None:
     )
 
 
+def _slow_cores(case: Case) -> str | None:
+    row, machine = case.row, case.machine
+    if not machine.slow_cpus or row.gpus or not is_pinned(machine, row.layout):
+        return None
+    on_fast: list[float] = []
+    on_slow: list[float] = []
+    for slot, seconds in zip(place(machine, row.layout), row.worker_seconds or (), strict=False):
+        (on_fast if set(slot.cpus).isdisjoint(machine.slow_cpus) else on_slow).append(seconds)
+    if not on_fast or not on_slow:
+        return None
+    ratio = fmean(on_slow) / fmean(on_fast)
+    if len(on_slow) / row.workers * (1 - 1 / ratio) < case.loss / 2:
+        return None
+    return f"{plural(len(on_slow), 'worker')} on slower cores took {ratio:.2f}× as long as the rest"
+
+
 def _hyperthreading(case: Case) -> str | None:
     row, cores = case.row, case.machine.cores
     if row.gpus or row.efficiency is None or not cores < min(row.demand, case.machine.usable_cpus):
@@ -314,6 +333,7 @@ _RULES: tuple[tuple[Limit, Callable[[Case], str | None]], ...] = (
     ("unexplained", _too_noisy),
     ("threading-overhead", _threading_overhead),
     ("waiting", _waiting),
+    ("slow-cores", _slow_cores),
     ("hyperthreading", _hyperthreading),
     ("shared-cache", _shared_cache),
     ("memory-bandwidth", _memory_bandwidth),

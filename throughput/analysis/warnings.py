@@ -46,7 +46,7 @@ def warnings(manifest: Manifest, log: TrialLog, rows: Mapping[Cell, Row]) -> Ite
         )
     if not measured:
         return
-    yield from _busy_machine(log, manifest.machine.usable_cpus)
+    yield from _of_cpu_time(log, manifest.machine.usable_cpus)
     yield from _confined(list(measured.values()))
     baselines = [grid.baseline(variant) for variant in range(len(grid.variants))]
     uneven = {cell.variant: found for cell in baselines if (found := log.uneven_latencies(cell))}
@@ -82,8 +82,10 @@ def warnings(manifest: Manifest, log: TrialLog, rows: Mapping[Cell, Row]) -> Ite
         yield f"With fewer than {MIN_REPEATS_FOR_INTERVAL} repeats there are no intervals."
 
 
-def _busy_machine(log: TrialLog, usable_cpus: float) -> Iterator[str]:
+def _of_cpu_time(log: TrialLog, usable_cpus: float) -> Iterator[str]:
     windows = [trial.telemetry for trial in log.trials if trial.telemetry]
+    if all(window.cpu_seconds is None for window in windows):
+        yield "The workers' CPU time could not be read, so few causes of a loss can be named."
     load = sum(per_second(windows, field) or 0 for field in ("outside_seconds", "steal_seconds"))
     if load > max(BUSY_CPUS, BUSY_SHARE * usable_cpus):
         yield (

@@ -2,7 +2,6 @@
 
 import math
 import os
-import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from numbers import Integral
 from pathlib import Path
@@ -21,6 +20,7 @@ from throughput.reporting import terminal
 from throughput.reporting.document import Block
 from throughput.reporting.plan_report import plan_report, plan_rows
 from throughput.reporting.redaction import shareable
+from throughput.system import SYSTEM
 from throughput.units import listing, parse_seconds, plural
 
 MAX_MODELS = 10**12
@@ -147,7 +147,7 @@ def plan(
         result = replace(
             result,
             what_if=tuple(planner.what_if(machine, best) for machine in unmeasured),
-            what_if_command=shlex.join([*tune, "--out", "reports/rented"]),
+            what_if_command=SYSTEM.command_line([*tune, "--out", "reports/rented"]),
         )
     if out is not None:
         from throughput.reporting.files import require_unused, write_files

@@ -5,8 +5,9 @@ import os
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from io import TextIOWrapper
 from pathlib import Path
-from tempfile import NamedTemporaryFile
+from tempfile import TemporaryDirectory
 from typing import IO, Any
 
 from msgspec import Struct
@@ -15,6 +16,7 @@ from throughput.api.run import Sweep, load
 from throughput.errors import InputError, MeasurementError
 from throughput.records.experiment import DataSpec
 from throughput.reporting.files import inert
+from throughput.store import open_private
 
 
 class Predicted(Struct):
@@ -66,12 +68,11 @@ def _opened(out: Path | None, stream: IO[str] | None) -> Iterator[IO[str] | None
         raise InputError(f"{out} is already there; remove it, or choose another --out")
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
-        with NamedTemporaryFile("w", encoding="utf-8", dir=out.parent, delete=False) as draft:
-            try:
+        with TemporaryDirectory(dir=out.parent) as folder:
+            with TextIOWrapper(
+                open_private(Path(folder, "draft"), "wb"), "utf-8", newline=""
+            ) as draft:
                 yield draft
-                draft.flush()
-                Path(draft.name).rename(out)
-            finally:
-                Path(draft.name).unlink(missing_ok=True)
+            Path(folder, "draft").rename(out)
     except OSError as error:
         raise MeasurementError(f"can't write {out}: {error.strerror}") from None

@@ -139,7 +139,7 @@ class ClusterHosts:
         self, stack: ExitStack, cluster: ClusterClient, workers: Sequence[WorkerInfo]
     ) -> None:
         self._cluster, self._workers = cluster, by_host(workers)
-        self._hosts = [RemoteHost(cluster, own) for own in self._workers.values()]
+        self._hosts = [RemoteHost(cluster, name, own) for name, own in self._workers.items()]
         self._threads = ThreadPoolExecutor(len(self._hosts), "throughput")
         self.problems: dict[str, str] = {}
         self.scratch = stack.enter_context(scratch_folder())

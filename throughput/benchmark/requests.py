@@ -28,7 +28,7 @@ def layout_request(
     measure: Measure, machine: Machine, log: TrialLog, cell: Cell, repeat: int
 ) -> Request:
     baseline = Cell(measure.baseline, cell.variant)
-    # Cores differ in speed and in the interrupts that they serve, so the baseline uses them all.
+    # Even fast cores differ in speed and in their interrupts, so the baseline takes turns on them.
     turn = len(log.of(cell)) if cell == baseline else 0
     earlier = log.completed_or_raced(cell)
     latencies = [worker.seconds / worker.finished for trial in earlier for worker in trial.workers]
@@ -118,6 +118,9 @@ def _per_thread(slots: list[Slot], threads: int) -> tuple[Slot, ...]:
 def skip_reason(
     cell: Cell, baseline: Cell, machine: Machine, log: TrialLog, gpu_problem: str | None
 ) -> str | None:
+    demand = cell.layout.workers * cell.layout.threads
+    if not machine.enforces_quota and demand > machine.usable_cpus and cell != baseline:
+        return f"would take other jobs' CPUs, as this one has only {machine.usable_cpus:g}"
     one_gpu = Cell(ONE_GPU, cell.variant)
     if cell.layout.gpus and (reason := _gpu_skip_reason(cell, one_gpu, machine, log, gpu_problem)):
         return reason

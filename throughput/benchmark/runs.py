@@ -41,7 +41,7 @@ from throughput.records.layout import Layout
 from throughput.records.run import FORMAT, ClusterManifest, ClusterWarning, Manifest, Transfer, now
 from throughput.remote.client import ClusterClient, WorkerLost, connected
 from throughput.remote.transfers import MESSAGE_BYTES, Messages, all_transfers, pairs_of
-from throughput.remote.worker_info import WorkerInfo, by_host, worker_infos
+from throughput.remote.worker_info import WorkerInfo, by_host, workers_to_measure
 from throughput.store import write_run
 from throughput.units import plural
 from throughput.workloads.loader import WorkloadLoader
@@ -147,7 +147,7 @@ def run_on_cluster(setup: ExperimentSetup, options: RunOptions) -> Path:
     name, observer = setup.experiment.name, options.observer
     with ExitStack() as stack:
         cluster = stack.enter_context(connected(options.scheduler, options.dashboard, observer))
-        workers = worker_infos(cluster)
+        workers = workers_to_measure(cluster)
         writer = stack.enter_context(store.write_run(options.out, name, options.resume))
         earlier, benchmark = _earlier_host(writer), BenchmarkSetup(setup)
         hosts = ClusterHosts(stack, cluster, workers)
@@ -184,7 +184,7 @@ def probe_cluster(
     """Probe every host side by side, and then the transfers between the workers."""
     transfers: list[Transfer] = []
     with connected(scheduler, "off", observer) as cluster, ExitStack() as stack:
-        hosts = ClusterHosts(stack, cluster, workers := worker_infos(cluster))
+        hosts = ClusterHosts(stack, cluster, workers := workers_to_measure(cluster))
         warnings = hosts.warn(observer)
         title = f"memory bandwidth on {plural(len(by_host(workers)), 'host')}"
         observer.progress(title, _USUAL_PROBE_SECONDS)
@@ -192,7 +192,8 @@ def probe_cluster(
         found = hosts.on_each(lambda host: probe_host(host, sizes, counts, Observer()))
         probes = {str(host.name): probe for host, probe in found.items()}
         stack.close()
-        if not (pairs := pairs_of([worker for worker in workers if worker.host in probes])):
+        probed = [worker for name in probes for worker in by_host(workers)[name]]
+        if not (pairs := pairs_of(probed)):
             warnings.append("With one worker, there are no transfers to measure.")
         try:
             transfers += all_transfers(cluster, pairs, observer.progress)

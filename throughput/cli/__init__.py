@@ -6,7 +6,8 @@ Each command imports what it needs when it runs, so that `--help` answers at onc
 import gc
 import signal
 import sys
-from typing import NoReturn
+from io import TextIOWrapper
+from typing import NoReturn, cast
 
 import click
 
@@ -33,6 +34,8 @@ def main() -> NoReturn:
     # A shell starts background jobs with SIGINT ignored, so both are set.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _interrupt)
+    for stream in (sys.stdout, sys.stderr):  # Windows would give a pipe an encoding without "≤".
+        cast(TextIOWrapper, stream).reconfigure(encoding="utf-8", errors=stream.errors)
     try:
         sys.exit(commands.main(prog_name="throughput", standalone_mode=False))
     except click.ClickException as error:

@@ -2,7 +2,6 @@
 
 import atexit
 import gc
-import shlex
 import sys
 from functools import partial
 from pathlib import Path
@@ -57,7 +56,9 @@ def init(data: Path | None, out: Path, **options: Any) -> None:
     with reading(options) as given:
         summary = write_starter(data, given, out)
     show(None, [*columns_section(summary), Paragraph(f"Wrote {out}. Measure it with:")], False)
-    click.echo(f"throughput grid {shlex.quote(str(out))}")
+    from throughput.system import SYSTEM
+
+    click.echo(f"throughput grid {SYSTEM.quoted(str(out))}")
 
 
 @click.command()

@@ -1,6 +1,5 @@
 """The arguments and options that several commands share."""
 
-import shlex
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -103,6 +102,8 @@ def _as_options(setting: Setting) -> str:
 
 def _for_shell(text: str) -> str:
     """A control character can't be shown, so it is written as bash and zsh escape it."""
+    from throughput.system import SYSTEM
+
     if text.isprintable():
-        return shlex.quote(text)
+        return SYSTEM.quoted(text)
     return "$'" + "".join(f"\\x{byte:02x}" for byte in text.encode(errors="replace")) + "'"

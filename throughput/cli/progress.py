@@ -1,7 +1,6 @@
 """What the terminal shows while a command measures or trains, and how to go on if it stops."""
 
 import logging
-import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +16,7 @@ from throughput.errors import MeasurementError
 from throughput.experiment.setup import RunOptions
 from throughput.observer import Observer
 from throughput.reporting.terminal import printable, render
+from throughput.system import SYSTEM
 from throughput.units import duration
 
 
@@ -85,7 +85,9 @@ def showing_progress(
         if observer.folder and resumable:
             flags = ["--scheduler", options["scheduler"]] if options["scheduler"] else []
             command = ["throughput", *resumable, *flags, "--out", str(observer.folder)]
-            error.add_note(f"Finished work is kept. Go on with: {shlex.join(command)} --resume")
+            error.add_note(
+                f"Finished work is kept. Go on with: {SYSTEM.command_line(command)} --resume"
+            )
         raise
     finally:
         if console.is_interactive:

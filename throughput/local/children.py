@@ -1,7 +1,7 @@
 """Starts this package's own processes, calls their methods, and makes sure that they end.
 
-Every child is told of its parent's death, and adopts its own orphaned descendants. So whichever
-process of the chain caller > supervisor > fork server > worker is killed, all below it end.
+Whichever process of the chain caller > supervisor > fork server > worker is killed, all below it
+end. `system.processes` has each operating system's means to that.
 """
 
 import json
@@ -13,11 +13,11 @@ import sys
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from importlib import import_module
-from multiprocessing.connection import Connection, Pipe
+from io import TextIOWrapper
+from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, NoReturn
-
-import psutil
+from socket import socket
+from typing import IO, Any, NoReturn, cast
 
 from throughput.errors import (
     Failure,
@@ -27,7 +27,8 @@ from throughput.errors import (
     describe_exit,
     tail,
 )
-from throughput.system import SYSTEM
+from throughput.system import PROCESSES, SYSTEM
+from throughput.system.processes import GRACE_SECONDS
 
 # `-c` leaves the user's main script alone, so that it needs no `__main__` guard. The import path
 # goes as an argument because PYTHONPATH would leak into a `command` workload's own interpreter.
@@ -44,27 +45,31 @@ exit_handlers: list[Callable[[], object]] = []
 class Child:
     """A process that runs `main(connection)` of a module, with its output in a log.
 
-    If the process ends too soon, a ProcessError finishes the sentence "The process ...".
+    If the process ends too soon, a ProcessError finishes the sentence "The process ...". With
+    `cpus`, it is pinned before it imports the module. One that `tidies_up` has `exit_handlers`.
     """
 
     def __init__(
-        self, module: str, env: Mapping[str, str], log: Path, keep_fds: Collection[int] = ()
+        self,
+        module: str,
+        env: Mapping[str, str],
+        log: Path,
+        cpus: Collection[int] = (),
+        tidies_up: bool = False,
     ) -> None:
         self.log = log
-        self._connection, childs_end = Pipe()
-        arguments = [module, str(childs_end.fileno()), str(os.getpid())]
         path = json.dumps([str(Path(entry).absolute()) for entry in sys.path])
-        with childs_end, log.open("a+b") as output:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _BOOT, path, *arguments],
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                env=env,
-                pass_fds=(childs_end.fileno(), *keep_fds),
-                start_new_session=True,  # Ctrl-C reaches the caller alone, which then cleans up.
+        arguments = ["-P", "-c", _BOOT, path, module, str(os.getpid()), json.dumps(list(cpus))]
+        with log.open("a+b") as output:
+            self._group, self._connection = PROCESSES.start_python(
+                arguments, env, output, tidies_up
             )
+        self._process = self._group.leader
         self.pid = self._process.pid
+
+    @property
+    def exit_status(self) -> int | None:
+        return self._process.poll()
 
     def call(self, method: str, *arguments: Any) -> Any:
         """Call a method of the object that the child has given to `serve`."""
@@ -80,6 +85,10 @@ class Child:
     def send_bytes(self, message: bytes) -> None:
         with suppress(OSError):  # Receiving says what became of the process.
             self._connection.send_bytes(message)
+
+    def send_socket(self, server: socket) -> None:
+        with suppress(OSError):
+            PROCESSES.send_socket(self._connection, server, self.pid)
 
     def receive_bytes(self, timeout_seconds: float | None = None) -> bytes:
         try:
@@ -97,13 +106,11 @@ class Child:
         return self._connection.poll(timeout_seconds)
 
     def terminate(self) -> None:
-        self._process.terminate()
+        self._group.terminate()
 
     def kill(self) -> None:
         """End it at once, with its process group. Any thread may call this."""
-        if self._process.returncode is None:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self.pid, signal.SIGKILL)
+        self._group.kill()
 
     def close(self) -> None:
         if self._connection.closed:
@@ -111,11 +118,9 @@ class Child:
         self._connection.close()
         self.terminate()
         with suppress(subprocess.TimeoutExpired):
-            self._process.wait(5)
+            self._process.wait(GRACE_SECONDS)
         # This is for a child that hangs, and for what one that was killed has left running.
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.pid, signal.SIGKILL)
-        self._process.wait()
+        self._group.close()
 
 
 def answer_from(message: bytes) -> Any:
@@ -148,50 +153,43 @@ def serve(
         connection.send(answer)
 
 
-def boot(module: str, fd: str, parent: str) -> NoReturn:
+def boot(module: str, parent: str, cpus: str, connection: str) -> NoReturn:
     """The first thing that a child runs."""
     del sys.argv[1:]  # A user's module may parse these when it is imported.
     signal.signal(signal.SIGTERM, lambda *_: end())
-    follow_parent(int(parent), signal.SIGTERM)
-    os.set_inheritable(int(fd), False)
+    PROCESSES.follow_parent(int(parent))
+    if own_cpus := json.loads(cpus):
+        SYSTEM.set_affinity(own_cpus)
+    for stream in (sys.stdout, sys.stderr):  # The parent decodes the log, whatever the locale.
+        cast(TextIOWrapper, stream).reconfigure(
+            encoding="utf-8", errors="backslashreplace", newline="\n"
+        )
+    # This name keeps the connection open, so the parent sees its end only when the status is set.
+    to_parent = PROCESSES.parents_connection(connection)
     try:
-        import_module(module).main(Connection(int(fd)))
+        import_module(module).main(to_parent)
     except (EOFError, ConnectionError):
         pass  # The parent has gone.
     except BaseException:
         sys.excepthook(*sys.exc_info())
+        exit_handlers.clear()  # The parent reads the log, and then tidies up itself.
         end(1)
     end()
 
 
-def follow_parent(parent: int, signal_number: int) -> None:
-    """Get a signal when the parent dies, or now if it already has."""
-    SYSTEM.follow_parent(signal_number)
-    if os.getppid() != parent:
-        os.kill(os.getpid(), signal_number)
+def send_output_to(output: IO[bytes], errors: IO[bytes]) -> None:
+    """Redirect all that this process prints, from Python or from C."""
+    os.dup2(output.fileno(), 1)
+    os.dup2(errors.fileno(), 2)
 
 
 def end(status: int = 0) -> NoReturn:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     try:
-        kill_descendants()
+        PROCESSES.kill_descendants()
+        with Path(os.devnull).open("wb") as nowhere:  # Windows can't remove a log that is open.
+            send_output_to(nowhere, nowhere)
         for handler in exit_handlers:
             handler()
     finally:
         os._exit(status)
-
-
-def kill_descendants(spared: Collection[int] = ()) -> None:
-    """Kill and reap everything below this process, except `spared` children and their own."""
-    me = psutil.Process()
-    # Each pass hands the next generation to this process, with anything forked meanwhile.
-    while children := [child for child in me.children() if child.pid not in spared]:
-        for child in children:
-            with suppress(psutil.Error):
-                # Where orphans are not adopted, this is the last moment to find them.
-                orphans = [] if SYSTEM.adopts_orphans else child.children(recursive=True)
-                for process in (child, *orphans):
-                    process.kill()
-        for child in children:
-            with suppress(ChildProcessError):
-                os.waitpid(child.pid, 0)

@@ -1,25 +1,20 @@
 """Runs copies of a user's program in a layout, with no Dask: what `throughput run` does."""
 
-import os
 import shutil
-import signal
 import subprocess
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from time import monotonic
 from typing import NamedTuple
 
 from throughput.errors import InputError, describe_exit
-from throughput.local.children import follow_parent, kill_descendants
 from throughput.machine.environment import layout_variables
 from throughput.placement import as_one, place
 from throughput.records.layout import Layout, Slot
 from throughput.records.machine import Machine
-from throughput.system import SYSTEM
+from throughput.system import PROCESSES
+from throughput.system.processes import GRACE_SECONDS, ProcessGroup
 from throughput.workloads.placeholders import filled, names_workers
-
-# After Ctrl-C, the copies have this long to end by themselves.
-_GRACE_SECONDS = 5
 
 
 class Ran(NamedTuple):
@@ -42,50 +37,40 @@ def run_copies(
     values = {"workers": layout.workers, "threads": layout.threads, "device": layout.device}
     if not shutil.which(program := filled(argv, values | {"index": 0})[0]):
         raise InputError(f'"{program}" is not a program that can be run; there is no shell')
-    # From now on the copies' orphans become this process's children, so that none is left behind.
-    SYSTEM.follow_parent(0)
-    running: dict[int, tuple[int, Slot, subprocess.Popen[bytes]]] = {}
+    running: dict[ProcessGroup, tuple[int, Slot]] = {}
     start, started, failures = monotonic(), 0, 0
     try:
         while running or started < count:
             while free and started < count:
                 slot = free.pop()
-                process = _start(filled(argv, values | {"index": started}), layout, slot)
-                running[process.pid] = started, slot, process
+                copy = _start(filled(argv, values | {"index": started}), layout, slot)
+                running[copy] = started, slot
                 started += 1
-            pid, status = os.wait()
-            if pid in running:
-                index, slot, process = running.pop(pid)
-                process.returncode = os.waitstatus_to_exitcode(status)
-                free.append(slot)
-                if process.returncode:
-                    failures += 1
-                    tell(f"Run {index} {describe_exit(process.returncode)}.")
+            index, slot = running.pop(copy := PROCESSES.wait_for_any(running))
+            copy.close()
+            free.append(slot)
+            if status := copy.leader.returncode:
+                failures += 1
+                tell(f"Run {index} {describe_exit(status)}.")
         return Ran(count, failures, monotonic() - start)
     finally:
         if running:
-            _stop([process for _, _, process in running.values()])
+            _stop(running)
 
 
-def _start(argv: list[str], layout: Layout, slot: Slot) -> "subprocess.Popen[bytes]":
-    parent = os.getpid()
-
-    def settle() -> None:
-        SYSTEM.set_affinity(slot.cpus)
-        follow_parent(parent, signal.SIGKILL)
-
+def _start(argv: list[str], layout: Layout, slot: Slot) -> ProcessGroup:
     try:
-        env = layout_variables(layout, slot)
-        return subprocess.Popen(argv, stdin=subprocess.DEVNULL, env=env, preexec_fn=settle)
+        return PROCESSES.start_program(argv, layout_variables(layout, slot), slot.cpus)
     except OSError as error:
         raise InputError(f"{argv[0]} could not be started: {error.strerror}") from None
 
 
-def _stop(processes: Sequence["subprocess.Popen[bytes]"]) -> None:
-    deadline = monotonic() + _GRACE_SECONDS
-    for process in processes:
-        process.terminate()
-    for process in processes:
+def _stop(copies: Collection[ProcessGroup]) -> None:
+    """Give the copies a few seconds to end by themselves."""
+    deadline = monotonic() + GRACE_SECONDS
+    for copy in copies:
+        copy.terminate()
+    for copy in copies:
         with suppress(subprocess.TimeoutExpired):
-            process.wait(max(0, deadline - monotonic()))
-    kill_descendants()
+            copy.leader.wait(max(0, deadline - monotonic()))
+    PROCESSES.kill_descendants()

@@ -40,7 +40,8 @@ class Dashboard:
         """Replace the page in one step, so that the supervisor never serves half of it."""
         self._page = page
         if self._scratch:
-            with replacing(self._scratch / LIVE_PAGE) as file:
+            # Windows refuses while the supervisor is reading the last one, and more will follow.
+            with suppress(PermissionError), replacing(self._scratch / LIVE_PAGE) as file:
                 file.write(page.encode())
 
     @contextmanager

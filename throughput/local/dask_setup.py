@@ -6,6 +6,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from throughput.local import dask_internals
 from throughput.local.dashboard import LOOPBACK, Dashboard
 
 if TYPE_CHECKING:
@@ -94,14 +95,14 @@ def start_scheduler(
         silence_logs=logging.ERROR,
     )
     assert cluster.scheduler and cluster.loop
-    server = cluster.scheduler.http_server
+    server = dask_internals.http_server(cluster.scheduler)
     cluster.loop.add_callback(server.stop)  # Dask has opened a port of its own.
 
     class NoWorkerPages(SchedulerPlugin):
         """Dask's pages would link to each worker's own dashboard, and these have none."""
 
         def add_worker(self, scheduler: Any, worker: str) -> None:
-            scheduler.workers[worker].services.clear()
+            dask_internals.forget_services(scheduler, worker)
 
     if dashboard:  # The caller bound this one, so that it could print the link at once.
         pages = server.request_callback if is_timed else PagesOnDemand(cluster.scheduler)

@@ -9,27 +9,23 @@ a fork server for each set of variables that workers need.
 
 import gc
 import os
-import signal
 import sys
 from collections.abc import Iterable
-from contextlib import suppress
 from importlib import import_module
 from multiprocessing.connection import Connection
 from pathlib import Path
 from time import process_time
 from typing import NamedTuple
 
-import psutil
-
-from throughput.errors import Failure, ProcessError
+from throughput.errors import Failure, ProcessError, is_abnormal_exit
 from throughput.local import worker
-from throughput.local.children import Child, exit_failure, follow_parent, kill_descendants, serve
+from throughput.local.children import Child, exit_failure, send_output_to, serve
 from throughput.local.dask_setup import configure_dask
 from throughput.local.preload import Preload
 from throughput.local.worker import WorkerConfig
 from throughput.machine.environment import BINDING_VARIABLES, layout_variables
 from throughput.records.layout import Layout
-from throughput.system import SYSTEM
+from throughput.system import PROCESSES
 from throughput.workloads.base import Workload
 
 MAX_FORK_SERVERS = 8
@@ -88,7 +84,7 @@ class ForkServers:
                 server.call("stop_workers")
             except ProcessError:
                 del self._ready[_key(layout)]
-        kill_descendants(spared=[server.pid for server in self._ready.values()])
+        PROCESSES.kill_descendants(spared=[server.pid for server in self._ready.values()])
 
 
 def start_workers(server: Child, config: WorkerConfig, numbers: Iterable[int]) -> list[int]:
@@ -99,7 +95,7 @@ def start_workers(server: Child, config: WorkerConfig, numbers: Iterable[int]) -
 
 
 class DeadWorker(NamedTuple):
-    """`failure` finishes the sentence "The worker ...". It `was_killed` if a signal ended it."""
+    """`failure` finishes the sentence "The worker ...". It `was_killed` if it did not exit."""
 
     number: int
     pid: int
@@ -110,7 +106,7 @@ class DeadWorker(NamedTuple):
 def _key(layout: Layout) -> _Key:
     """Fresh processes are for CUDA, which does not survive a fork, and for OpenMP's binding."""
     binds = any(name in BINDING_VARIABLES for name, _ in layout.env)
-    if layout.gpus or binds or not SYSTEM.can_fork:
+    if layout.gpus or binds or not PROCESSES.can_fork:
         return None
     return (("threads", str(layout.threads)), *layout.env)
 
@@ -125,7 +121,7 @@ class _ForkServer:
     def __init__(self, connection: Connection, preload: Preload, may_fork: bool) -> None:
         self._connection = connection
         self._workload = _load(preload) if may_fork else None
-        self._forks = may_fork and _is_safe_to_fork()
+        self._forks = may_fork and PROCESSES.is_safe_to_fork()
         self._workers: dict[int, tuple[WorkerConfig, int]] = {}
         self._fresh: dict[int, Child] = {}
 
@@ -139,26 +135,27 @@ class _ForkServer:
 
     def dead_workers(self) -> list[DeadWorker]:
         """Return those that have died since the last call, and kill what they have left."""
-        dead = []
-        for pid, status in _reap().items():
-            if pid in self._workers:
+        dead, statuses = [], {pid: child.exit_status for pid, child in self._fresh.items()}
+        for pid, status in (statuses | PROCESSES.reap()).items():
+            if pid in self._workers and status is not None:
                 config, number = self._workers.pop(pid)
-                self._fresh.pop(pid, None)
+                if child := self._fresh.pop(pid, None):
+                    child.close()
                 failure = exit_failure(status, config.log(number))
-                dead.append(DeadWorker(number, pid, failure, was_killed=status < 0))
+                dead.append(DeadWorker(number, pid, failure, is_abnormal_exit(status)))
         if dead:
-            kill_descendants(spared=self._workers)
+            PROCESSES.kill_descendants(spared=self._workers)
         return dead
 
     def was_any_stopped(self) -> bool:
-        """Whether a worker has been stopped, as by SIGSTOP, since the last call."""
-        with suppress(ChildProcessError):
-            events = os.WSTOPPED | os.WCONTINUED | os.WNOHANG
-            return any(os.waitid(os.P_PID, pid, events) for pid in self._workers)
-        return False
+        return PROCESSES.was_a_child_stopped()
 
     def stop_workers(self) -> None:
-        kill_descendants()
+        for child in self._fresh.values():
+            child.kill()
+        for child in self._fresh.values():
+            child.close()
+        PROCESSES.kill_descendants()
         self._workers, self._fresh = {}, {}
 
     def _spawn(self, config: WorkerConfig, number: int, env: dict[str, str]) -> int:
@@ -168,18 +165,13 @@ class _ForkServer:
         return child.pid
 
     def _fork(self, config: WorkerConfig, number: int) -> int:
-        parent = os.getpid()
         sys.stdout.flush()
-        if pid := os.fork():
+        if pid := PROCESSES.fork():
             return pid
         try:
             self._connection.close()
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-            os.setsid()  # A model that signals its process group must not reach the other workers.
-            follow_parent(parent, signal.SIGKILL)
             with config.log(number).open("a+b") as log:
-                os.dup2(log.fileno(), 1)
-                os.dup2(log.fileno(), 2)
+                send_output_to(log, log)
             worker.run_worker(config, number, self._workload)
         except BaseException:
             sys.excepthook(*sys.exc_info())
@@ -201,20 +193,3 @@ def _load(preload: Preload) -> Workload | None:
         import_module("throughput.data.dataset").Dataset.open(loader.data)
     gc.freeze()  # Or each worker's collector would write to, and so copy, every object's page.
     return workload
-
-
-def _is_safe_to_fork() -> bool:
-    """Whether importing the workload left no thread or process that a fork would lack."""
-    if not (pid := os.fork()):  # OpenBLAS stops its own threads at the first fork.
-        os._exit(0)
-    os.waitpid(pid, 0)
-    return not psutil.Process().children() and not SYSTEM.has_other_threads()
-
-
-def _reap() -> dict[int, int]:
-    """Return the exit status of each child that has ended since the last call."""
-    ended = {}
-    with suppress(ChildProcessError):
-        while (child := os.waitpid(-1, os.WNOHANG))[0]:
-            ended[child[0]] = os.waitstatus_to_exitcode(child[1])
-    return ended

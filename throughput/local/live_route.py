@@ -11,12 +11,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from distributed.http.utils import RequestHandler
 from tornado.httpserver import HTTPServer
 from tornado.httputil import HTTPMessageDelegate, HTTPServerRequest
 from tornado.routing import Router
-from tornado.web import Application, ErrorHandler
+from tornado.web import Application, ErrorHandler, RequestHandler
 
+from throughput.local import dask_internals
 from throughput.observer import LAST_VIEW, LIVE_PAGE
 
 # This is shown until the caller has drawn a page of its own.
@@ -57,11 +57,9 @@ class PagesOnDemand(Router):
     def find_handler(
         self, request: HTTPServerRequest, **options: Any
     ) -> HTTPMessageDelegate | None:
-        pages: Application = self._scheduler.http_application
+        pages: Application = dask_internals.http_pages(self._scheduler)
         if not self._has_charts and not request.path.startswith("/throughput"):
-            from distributed.dashboard.scheduler import connect
-
-            connect(pages, self._scheduler.http_server, self._scheduler)
+            dask_internals.add_charts(self._scheduler)
             self._has_charts = True
         return pages.find_handler(request, **options)
 
@@ -72,6 +70,9 @@ def _cookie_name(request: HTTPServerRequest) -> str:
 
 
 class _Page(RequestHandler):
+    def initialize(self, **from_dask: Any) -> None:
+        """Dask gives each route its scheduler, which this one does not need."""
+
     def get(self) -> None:
         import dask
 

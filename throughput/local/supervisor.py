@@ -55,15 +55,16 @@ class Supervisor:
     def __init__(
         self, machine: Machine, dashboard: Dashboard | None = None, pool: PoolPlan | None = None
     ) -> None:
-        fds = [dashboard.server.fileno()] if dashboard else []
         with ExitStack() as stack, writing_scratch():
             self.scratch = stack.enter_context(scratch_folder())
             module, log = "throughput.local.supervisor_process", self.scratch / "supervisor.log"
             self._process = stack.enter_context(
-                closing(Child(module, helper_variables(), log, fds))
+                closing(Child(module, helper_variables(), log, tidies_up=True))
             )
-            self._process.send((machine, self.scratch, dashboard and (*fds, dashboard.token), pool))
-            if dashboard:  # This must end first, since the process removes the folder as it ends.
+            self._process.send((machine, self.scratch, dashboard and dashboard.token, pool))
+            if dashboard:
+                self._process.send_socket(dashboard.server)
+                # This must end first, since the process removes the folder as it ends.
                 stack.enter_context(dashboard.served_from(self.scratch))
             self._stack = stack.pop_all()
         self._is_default_client = bool(pool and pool.for_user_tasks)

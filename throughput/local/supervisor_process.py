@@ -1,10 +1,9 @@
 """The supervisor process. It owns the Dask scheduler, the dashboard and the fork servers."""
 
 import gc
+import os
 import pickle
-import resource
 import shutil
-import socket
 from collections.abc import Iterable
 from contextlib import suppress
 from itertools import count
@@ -15,6 +14,7 @@ from time import monotonic, sleep, time
 from msgspec.structs import replace
 
 from throughput.errors import Failure, MeasurementError, ProcessError
+from throughput.local import dask_internals
 from throughput.local.children import exit_handlers, serve
 from throughput.local.dashboard import Dashboard
 from throughput.local.dask_setup import start_scheduler
@@ -29,7 +29,7 @@ from throughput.placement import place
 from throughput.records.layout import Layout, Slot, Variant
 from throughput.records.machine import Machine
 from throughput.records.trial import Request, Trial
-from throughput.system import SYSTEM
+from throughput.system import PROCESSES, SYSTEM
 
 # A pause spoils a trial if it is longer than these seconds, and than this share of the trial.
 _PAUSE_SECONDS, _PAUSE_SHARE = 0.5, 0.02
@@ -41,15 +41,11 @@ _FOR_USER_TASKS = {"scheduler.allowed-failures": 3, "scheduler.work-stealing": T
 
 def main(connection: Connection) -> None:
     gc.set_threshold(100_000)  # Looking for garbage takes a tenth of the time of large imports.
-    machine, scratch, socket_and_token, pool = connection.recv()
+    machine, scratch, token, pool = connection.recv()
     exit_handlers.append(lambda: shutil.rmtree(scratch, ignore_errors=True))
     SYSTEM.set_affinity(machine.cpu_ids)  # OpenMP may have narrowed the calling thread's mask.
-    with suppress(ValueError, OSError):  # Each worker takes a few sockets.
-        max_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
-    dashboard = None
-    if socket_and_token:
-        dashboard = Dashboard(socket.socket(fileno=socket_and_token[0]), socket_and_token[1])
+    PROCESSES.allow_many_sockets()  # Each worker takes a few.
+    dashboard = Dashboard(PROCESSES.receive_socket(connection), token) if token else None
     supervisor = _Supervisor(connection, machine, scratch, dashboard, pool)
     serve(connection, supervisor, when_idle=supervisor.replace_dead_workers if pool else None)
 
@@ -122,7 +118,7 @@ class _Supervisor:
         try:
             self._start_pool_workers(layout, range(layout.workers))
             deadline = monotonic() + _POOL_START_SECONDS
-            while len(self._scheduler.running) < layout.workers:
+            while dask_internals.count_running(self._scheduler) < layout.workers:
                 dead = self._fork_servers.get(layout).call("dead_workers")
                 if dead or monotonic() > deadline:
                     problem = dead[0].failure.reason if dead else "never joined"
@@ -170,7 +166,7 @@ class _Supervisor:
         config = self._worker_config(layout, request.slots, request)
         cards = (uuid for slot in request.slots if slot.gpu for uuid in slot.gpu.split(","))
         try:
-            with gpu_meters(cards) as meters:
+            with gpu_meters(cards, caller=os.getppid()) as meters:
                 trial = RunningTrial(
                     config,
                     self._machine,

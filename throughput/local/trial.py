@@ -5,13 +5,14 @@ import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
 from threading import Thread
-from time import monotonic, sleep, time
+from time import perf_counter, sleep, time
 from typing import TYPE_CHECKING, Any, Literal
 from uuid import uuid4
 
 from msgspec.structs import replace
 
 from throughput.errors import Failure, ProcessError
+from throughput.local import dask_internals
 from throughput.local.children import Child
 from throughput.local.fork_server import start_workers
 from throughput.local.telemetry import TelemetrySampler
@@ -97,30 +98,30 @@ class RunningTrial:
         return replace(trial, threads=sampler.active_threads or None, memory=sampler.memory())
 
     def _launch(self) -> float:
-        start = monotonic()
+        start = perf_counter()
         self._pids = start_workers(self._fork_server, self._config, self._numbers)
         names = [self._config.name(number) for number in self._numbers]
         limit = max(self._request.timeout_seconds, 120 + len(names))
-        while not all(name in self._scheduler.aliases for name in names):
+        while not all(dask_internals.has_joined(self._scheduler, name) for name in names):
             self._check_processes()
-            if monotonic() - start > limit:
+            if perf_counter() - start > limit:
                 raise _Stopped("timeout", f"the workers did not start in {duration(limit)}")
             sleep(0.01)
-        return monotonic() - start
+        return perf_counter() - start
 
     def _warm_up(self, sampler: TelemetrySampler) -> int:
         """Return the fewest models that each worker must then finish."""
-        start, cutoff = monotonic(), self._request.cutoff
+        start, cutoff = perf_counter(), self._request.cutoff
         layout = self._request.cell.layout
         crowded = layout.workers * layout.threads > self._machine.usable_cpus
         grace = 0 if crowded and layout.threads > 1 else _ONE_OFF_SECONDS
         self._submit("warm up", None)
         while not all(done := [future.done() for future in self._futures]):
             # A worker that lags when others have settled is no sign of the layout's rate.
-            may_cut = monotonic() - start > grace and not any(done)
+            may_cut = perf_counter() - start > grace and not any(done)
             limit = cutoff.warm_up_seconds_per_model if cutoff and may_cut else None
             self._supervise(sampler, start, limit)
-            sleep(min(0.2, 0.01 + (monotonic() - start) / 50))
+            sleep(min(0.2, 0.01 + (perf_counter() - start) / 50))
         warm_ups = self._results()
         queued = self._request.kind in ("layout", "race") and self._queued(warm_ups, sampler)
         return max(self._request.models_per_worker, _MODELS_WHEN_QUEUED if queued else 1)
@@ -141,15 +142,15 @@ class RunningTrial:
         self, sampler: TelemetrySampler, min_models: int
     ) -> tuple[Telemetry, float, list[Window]]:
         self._counters.reset(self._request.first_index)
-        start = monotonic() + 0.05 + 0.01 * len(self._numbers)  # Time for every task to arrive.
+        start = perf_counter() + 0.05 + 0.01 * len(self._numbers)  # Time for every task to arrive.
         self._submit("train", (start, min_models))
-        sleep(max(0, start - monotonic()))
+        sleep(max(0, start - perf_counter()))
         sampler.begin()
         cutoff, earliest_close = self._request.cutoff, start + self._request.seconds
         while not self._counters.closed:
             self._supervise(sampler, start, cutoff.seconds_per_model if cutoff else None)
             # Look seldom while the window can't yet close, and then every 1% of its length.
-            now = monotonic()
+            now = perf_counter()
             sleep(min(0.2, max(earliest_close - now, (now - start) / 100, 0.005)))
         telemetry = sampler.telemetry()
         middle = time() - telemetry.seconds / 2
@@ -194,9 +195,9 @@ class RunningTrial:
 
     def _check_processes(self) -> None:
         # A round trip to the fork server costs the workers time.
-        if monotonic() < self._next_check:
+        if perf_counter() < self._next_check:
             return
-        self._next_check = monotonic() + _CHECK_SECONDS
+        self._next_check = perf_counter() + _CHECK_SECONDS
         self._check_caller()
         for dead in self._fork_server.call("dead_workers"):
             failure = dead.failure.after("a worker")
@@ -214,7 +215,7 @@ class RunningTrial:
         if any(busy_since[n] and self._futures[n].done() for n in self._numbers):
             self._results()
         models_each = self._request.models_per_run or 1
-        now, timeout = monotonic(), self._request.timeout_seconds * models_each
+        now, timeout = perf_counter(), self._request.timeout_seconds * models_each
         oldest = now - min(filter(None, busy_since), default=now)
         if oldest > timeout:
             raise _Stopped("timeout", f"a model ran past the timeout of {duration(timeout)}")

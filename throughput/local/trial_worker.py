@@ -1,15 +1,17 @@
 """A worker's part in a trial: its warm-up, its timed window, and the counters that it shares."""
 
 import errno
+import math
 import mmap
 import os
-import resource
+import site
+import sysconfig
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import repeat
 from pathlib import Path
-from time import monotonic, perf_counter, sleep
+from time import perf_counter, sleep
 from typing import Any, NamedTuple
 
 import locket
@@ -17,6 +19,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from throughput.errors import Failure
+from throughput.local import dask_internals
 from throughput.records.trial import CPU_LOAD, Model, Request, WarmUp, WorkerRecord
 from throughput.system import SYSTEM
 from throughput.workloads import loads
@@ -31,12 +34,8 @@ MAX_MODELS_KEPT = 1000
 _SHORT_MODEL_SECONDS = 0.05
 # A worker takes enough model indices at a time to last this long, so that the lock costs little.
 _SECONDS_BETWEEN_LOCKS = 0.02
-_USAGE = {
-    "voluntary_switches": "ru_nvcsw",
-    "involuntary_switches": "ru_nivcsw",
-    "minor_faults": "ru_minflt",
-    "major_faults": "ru_majflt",
-}
+# On Windows the lock can only be polled, and its usual 50 ms would show in the timings.
+_LOCK_RETRY_SECONDS = 0.0001
 
 
 class SharedCounters:
@@ -44,7 +43,7 @@ class SharedCounters:
 
     Workers take their model indices and close the window here, with no message to anyone: a round
     trip through the scheduler for each model costs a quarter of a 20 ms model's time. Times are on
-    the monotonic clock, which all processes of a machine share.
+    `perf_counter`, which all processes of a machine share. `monotonic` may tick in 16 ms steps.
 
     Only the next index needs a lock. Every other number has one writer, or is only ever set to 1.
     """
@@ -52,7 +51,9 @@ class SharedCounters:
     def __init__(self, path: Path) -> None:
         with path.open("r+b") as file:
             self._numbers = memoryview(mmap.mmap(file.fileno(), 0)).cast("d")
-        self._lock = locket.lock_file(str(path.with_suffix(".lock")))
+        self._lock = locket.lock_file(
+            str(path.with_suffix(".lock")), timeout=math.inf, retry_period=_LOCK_RETRY_SECONDS
+        )
         # For each worker: its models so far, when the one in flight began or else 0, whether it has
         # finished as many models as the window needs of it, and its models a second so far.
         self.finished, self.busy_since, self._has_enough, self.rates = (
@@ -82,7 +83,7 @@ class SharedCounters:
             return False
         self.finished[worker] += 1
         self._has_enough[worker] = self.finished[worker] >= min_models
-        if monotonic() >= earliest_close and all(self._has_enough):
+        if perf_counter() >= earliest_close and all(self._has_enough):
             self._numbers[_CLOSED] = 1.0
         return True
 
@@ -174,7 +175,7 @@ class TrialWorker:
 
     def warm_up(self) -> WarmUp:
         counters, number = self._counters, self._number
-        counters.busy_since[number] = start = monotonic()
+        counters.busy_since[number] = start = perf_counter()
         self._fit, self._models_run, self._seconds_run = self._prepare(), 0, 0.0
         if self._is_pool:  # Each run starts afresh, so there is nothing to warm up.
             counters.busy_since[number], self._warm_up = 0.0, WarmUp(0, 0, 0, 0, None)
@@ -185,7 +186,7 @@ class TrialWorker:
             counters.finished[number] += 1
             return seconds
 
-        self._warm_up = warm_up(run_model, self._request, setup_seconds=monotonic() - start)
+        self._warm_up = warm_up(run_model, self._request, setup_seconds=perf_counter() - start)
         return self._warm_up
 
     def measure(self, start: float, min_models: int) -> Window:
@@ -197,21 +198,21 @@ class TrialWorker:
         if self._is_pool or not is_model:
             min_models = 1
         self._models_run, self._seconds_run = 0, 0.0
-        sleep(max(0, start - monotonic()))
+        sleep(max(0, start - perf_counter()))
 
-        before, begun = _usage(), monotonic()
+        before, begun = SYSTEM.own_usage(), perf_counter()
         finished, last_finish, seconds = 0, begun, 0.0
         with suppress(_WindowOver):
             while not counters.closed and not (self._is_pool and finished):
-                index, model_start = next(indices), monotonic()
+                index, model_start = next(indices), perf_counter()
                 seconds, outcome = self._run(index)
                 # A model that ends after the close ran partly beside idle workers. It is left out.
                 if counters.count(self._number, min_models, start + request.seconds):
-                    finished, last_finish = finished + 1, monotonic()
+                    finished, last_finish = finished + 1, perf_counter()
                     if len(models) < max_kept:
                         offset = model_start - start
                         models.append(Model(index, offset, seconds, outcome.score, outcome.phases))
-        usage = {name: count - before[name] for name, count in _usage().items()}
+        usage = {name: count - before[name] for name, count in SYSTEM.own_usage().items()}
         if self._is_pool:  # The run stands for its models, each of which had one of its workers.
             finished = request.models_per_run
             models = [replace(models[0], seconds=seconds * request.cell.layout.workers / finished)]
@@ -219,9 +220,10 @@ class TrialWorker:
             with suppress(_WindowOver):
                 while not counters.released:
                     self._run(next(indices))
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         record = WorkerRecord(
             cpus=SYSTEM.affinity(),
-            gpu=os.environ.get("CUDA_VISIBLE_DEVICES") or None,
+            gpu=visible if visible and visible != SYSTEM.no_gpus else None,
             warm_up=self._warm_up,
             finished=finished,
             seconds=last_finish - begun,
@@ -254,7 +256,7 @@ class TrialWorker:
             yield from self._counters.take_indices(count)
 
     def _run(self, index: int) -> tuple[float, Outcome]:
-        self._counters.busy_since[self._number] = monotonic()
+        self._counters.busy_since[self._number] = perf_counter()
         report_progress.set(self._note_progress)
         self._model_start = perf_counter()
         outcome = self._fit(index)
@@ -282,7 +284,7 @@ def run_stage(window: tuple[float, int] | None) -> WarmUp | Window | ModelError:
     """The Dask task: warm up or, given a start time and the fewest models to finish, measure."""
     from distributed import get_worker
 
-    worker: TrialWorker = get_worker().extensions["trial"]
+    worker: TrialWorker = dask_internals.extensions(get_worker())["trial"]
     try:
         return worker.measure(*window) if window else worker.warm_up()
     except BaseException as error:  # A model's `sys.exit` too.
@@ -292,16 +294,11 @@ def run_stage(window: tuple[float, int] | None) -> WarmUp | Window | ModelError:
 
 def _place_of(error: BaseException) -> str:
     """Name the last line of the user's own code that an exception came through."""
-    package = str(Path(__file__).parents[1])
+    libraries = (sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+    not_theirs = (str(Path(__file__).parents[1]), *libraries, site.getusersitepackages(), "<")
     frames = [
         frame
         for frame in traceback.extract_tb(error.__traceback__)
-        if not frame.filename.startswith((package, "<")) and "/lib/python" not in frame.filename
+        if not frame.filename.startswith(not_theirs)
     ]
     return f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
-
-
-def _usage() -> dict[str, int]:
-    """Count for all threads, and for the children that have been waited for."""
-    both = [resource.getrusage(who) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)]
-    return {name: sum(getattr(usage, field) for usage in both) for name, field in _USAGE.items()}

@@ -10,12 +10,12 @@ import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple, Self
 
 from throughput.local.children import Child
-from throughput.system import SYSTEM
 
 # As long as joblib keeps its own.
 IDLE_SECONDS = 300.0
@@ -40,7 +40,7 @@ class SerialExecutor:
         self._calls.put(None)
 
     def serve(self) -> None:
-        while item := self._calls.get():
+        while item := self._next():
             future, call = item
             if future.set_running_or_notify_cancel():
                 try:
@@ -48,6 +48,11 @@ class SerialExecutor:
                 except self._catching as error:
                     future.set_exception(error)
             del item, future, call  # An idle thread must not keep a search's data alive.
+
+    def _next(self) -> tuple[Future[Any], Callable[[], Any]] | None:
+        while True:
+            with suppress(Empty):  # On Windows, Ctrl-C does not end a wait.
+                return self._calls.get(timeout=0.25)
 
 
 class WorkerSpec(NamedTuple):
@@ -73,7 +78,8 @@ class WarmWorker:
     def __init__(self, spec: WorkerSpec, log: Path) -> None:
         self.spec, self.is_new = spec, True
         self._calls = SerialExecutor()
-        self._child: Future[Child] = self._calls.submit(lambda: self._start(log))
+        start = partial(Child, spec.module, dict(spec.env), log, spec.cpus)
+        self._child: Future[Child] = self._calls.submit(start)
         threading.Thread(target=self._calls.serve, name="throughput-worker", daemon=True).start()
         _open.add(self)
 
@@ -100,10 +106,6 @@ class WarmWorker:
         gone = self._calls.submit(lambda: self._child.result().close())
         self._calls.stop()
         return gone
-
-    def _start(self, log: Path) -> Child:
-        SYSTEM.set_affinity(self.spec.cpus)  # The process inherits this thread's.
-        return Child(self.spec.module, dict(self.spec.env), log)
 
 
 _lock = threading.Lock()

@@ -12,14 +12,13 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from throughput.local import dask_internals
 from throughput.local.dashboard import LOOPBACK
 from throughput.local.dask_setup import configure_dask
 from throughput.local.trial_worker import TrialConfig, TrialWorker
 from throughput.records.layout import Layout, Slot
 from throughput.system import SYSTEM
 from throughput.workloads.base import Workload
-
-_HEARTBEAT_MILLISECONDS = 5000
 
 
 class WorkerConfig(Struct, frozen=True):
@@ -65,7 +64,6 @@ def run_worker(config: WorkerConfig, number: int, workload: Workload | None) -> 
 
 async def _join(config: WorkerConfig, number: int, workload: Workload | None) -> None:
     from distributed import Worker
-    from tornado.ioloop import PeriodicCallback
 
     worker = Worker(
         config.scheduler,
@@ -80,10 +78,8 @@ async def _join(config: WorkerConfig, number: int, workload: Workload | None) ->
         local_directory=str(config.folder / str(number)),
     )
     if config.trial:
-        worker.extensions["trial"] = TrialWorker(config.trial, number, workload)
+        dask_internals.extensions(worker)["trial"] = TrialWorker(config.trial, number, workload)
     await worker
-    worker.http_server.stop()
-    # The scheduler asks for two heartbeats a second, which cost a small machine 1% of its time.
-    worker.periodic_callbacks["heartbeat"].stop()
-    PeriodicCallback(worker.heartbeat, _HEARTBEAT_MILLISECONDS).start()
+    dask_internals.http_server(worker).stop()
+    dask_internals.slow_heartbeat(worker)
     await worker.finished()

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from throughput.records.layout import Layout, Slot
 from throughput.records.machine import Environment, ThreadPool
+from throughput.system import SYSTEM
 from throughput.version import __version__
 
 # Each of these sets how many threads a library starts. Workers get them from the layout.
@@ -46,7 +47,7 @@ _PACKAGES = ("dask", "distributed", "numpy", "pandas", "scikit-learn", "scipy", 
 def worker_variables(inherited: Mapping[str, str]) -> dict[str, str]:
     """Return the environment that workers start from: no thread limits, no binding, no GPU."""
     kept = {name: value for name, value in inherited.items() if name not in OVERRULED_VARIABLES}
-    return kept | {"CUDA_VISIBLE_DEVICES": ""}
+    return kept | {"CUDA_VISIBLE_DEVICES": SYSTEM.no_gpus}
 
 
 def read_environment(packages: Iterable[str], pools: Iterable[ThreadPool]) -> Environment:

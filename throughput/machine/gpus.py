@@ -7,6 +7,7 @@ failures only mean "unknown".
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
@@ -44,10 +45,11 @@ class _Card(NamedTuple):
     name: str | None
     devices: list[Gpu]
     problem: str | None = None
+    has_display: bool = False
 
 
 def find_gpus() -> GpuSet:
-    """List the usable GPUs in the order of CUDA_VISIBLE_DEVICES, or say why there are none."""
+    """List the usable GPUs in the order in which to take them, or say why there are none."""
     try:
         with session():
             cards = [_read_card(index) for index in range(pynvml.nvmlDeviceGetCount())]
@@ -84,7 +86,8 @@ def _read_card(index: int) -> _Card:
     )
     exclusive = mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS
     devices = [device for own in handles if (device := _read_device(own, near, exclusive))]
-    return _Card(uuid, name, devices, None if devices else f"GPU {index} has no MIG instance")
+    problem = None if devices else f"GPU {index} has no MIG instance"
+    return _Card(uuid, name, devices, problem, bool(ask("nvmlDeviceGetDisplayActive", handle)))
 
 
 def _read_device(handle: object, near_cpus: tuple[int, ...], exclusive: bool) -> Gpu | None:
@@ -104,8 +107,8 @@ def _read_device(handle: object, near_cpus: tuple[int, ...], exclusive: bool) ->
 
 def _select(cards: list[_Card], visible: str | None) -> tuple[list[_Card], str | None]:
     """Follow CUDA's rule: the list ends at the first entry that names no single device."""
-    if visible is None:
-        return cards, None
+    if visible is None:  # NVML's order is that of the slots, and may begin with the display's card.
+        return sorted(cards, key=_rank), None
     # CUDA numbers unlike cards fastest first, an order that NVML doesn't know.
     numbers_agree = (
         len({card.name for card in cards if card.name}) <= 1
@@ -136,7 +139,17 @@ def _select(cards: list[_Card], visible: str | None) -> tuple[list[_Card], str |
     return chosen, f'CUDA_VISIBLE_DEVICES is "{visible}"' if hidden else None
 
 
+def _rank(card: _Card) -> tuple[int, bool]:
+    """Put the most memory first, and then the cards that have no display to draw."""
+    # A display takes a little of its card's memory, so the size is rounded.
+    return -round(sum(device.memory_bytes or 0 for device in card.devices) / 2e9), card.has_display
+
+
 def _mps_is_running() -> bool:
+    """A container can't see the host's processes, but must be given the daemon's pipe to use it."""
+    folder = os.environ.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps")
+    if os.path.exists(Path(folder, "control")):  # noqa: PTH110 (it may be forbidden)
+        return True
     names = (process.info["name"] or "" for process in psutil.process_iter(["name"]))
     return any(name.startswith("nvidia-cuda-mps") for name in names)
 
@@ -157,26 +170,30 @@ def ask(function: str, *arguments: object) -> Any:
     try:
         return getattr(pynvml, function)(*arguments)
     # The mismatch, which is no NVMLError, comes of bindings that are newer than the driver.
-    except (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError, AttributeError):
+    # Under WSL, some drivers give a card a name that is not text.
+    except (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError, AttributeError, UnicodeDecodeError):
         return None
 
 
-def count_processes(handle: object) -> int | None:
-    """Count the processes computing on a card. Their ids are the host's, useless in a container."""
+def count_processes(handle: object, but: int | None = None) -> int | None:
+    """Count the processes computing on a card. In a container, `but` can't be told from them."""
     processes = ask("nvmlDeviceGetComputeRunningProcesses", handle)
-    return None if processes is None else len(processes)
+    return None if processes is None else sum(process.pid != but for process in processes)
 
 
 class GpuMeter:
-    """One card. Create it before the workers start, to see what was there without them."""
+    """One card. Create it before the workers start, to see what was there without them.
 
-    def __init__(self, uuid: str, handle: object) -> None:
+    The process `caller` waits for the trial, so its own CUDA context is no competing work.
+    """
+
+    def __init__(self, uuid: str, handle: object, caller: int | None) -> None:
         self._uuid, self._handle = uuid, handle
         self._samples = [
             GpuTelemetry(
                 uuid,
                 memory_before_bytes=self._used_bytes(),
-                processes_before=None if handle is None else count_processes(handle),
+                processes_before=None if handle is None else count_processes(handle, caller),
             )
         ]
 
@@ -227,11 +244,11 @@ def _scaled(reading: int | None, factor: float) -> float | None:
 
 
 @contextmanager
-def gpu_meters(uuids: Iterable[str | None]) -> Iterator[list[GpuMeter]]:
+def gpu_meters(uuids: Iterable[str | None], caller: int | None = None) -> Iterator[list[GpuMeter]]:
     """Yield a meter for each card named. NVML is not touched if there is none."""
     cards = [uuid for uuid in dict.fromkeys(uuids) if uuid]
     with ExitStack() as stack:
         if cards:
             with suppress(pynvml.NVMLError):  # Every reading then fails, and is None.
                 stack.enter_context(session())
-        yield [GpuMeter(uuid, ask("nvmlDeviceGetHandleByUUID", uuid)) for uuid in cards]
+        yield [GpuMeter(uuid, ask("nvmlDeviceGetHandleByUUID", uuid), caller) for uuid in cards]

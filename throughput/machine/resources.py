@@ -1,8 +1,7 @@
-"""What this machine has, and how much of it processes use. Any may end while it is being read."""
+"""What this machine has, and the traffic on its disks and its network."""
 
-import resource
-from collections.abc import Callable, Collection
-from contextlib import suppress
+import re
+from collections.abc import Callable
 from typing import TypeVar
 
 import psutil
@@ -11,6 +10,7 @@ from throughput.records.machine import Machine
 from throughput.system import SYSTEM
 
 T = TypeVar("T")
+_LOOPBACK = re.compile("lo0?|Loopback Pseudo-Interface .*")
 
 
 def this_machine() -> Machine:
@@ -21,32 +21,8 @@ def this_machine() -> Machine:
 
 def room_for_one_process(machine: Machine) -> int:
     """Return the bytes that this process may still take, within any `ulimit -v`."""
-    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
-    if limit == resource.RLIM_INFINITY:
-        return machine.available_bytes
-    return max(0, min(machine.available_bytes, limit - psutil.Process().memory_info().vms))
-
-
-def process_trees(ancestor: int, roots: Collection[int]) -> dict[int, list[int]]:
-    """Map each of `roots`, which are children of `ancestor`, to itself and its descendants."""
-    trees = {root: [root] for root in roots}
-    root_of = {root: root for root in roots}
-    with suppress(psutil.Error, OSError):
-        for process in psutil.Process(ancestor).children(recursive=True):  # Parents come first.
-            with suppress(psutil.Error):
-                if process.pid not in root_of and (root := root_of.get(process.ppid())):
-                    root_of[process.pid] = root
-                    trees[root].append(process.pid)
-    return trees
-
-
-def cpu_seconds(tree: Collection[int]) -> float | None:
-    """Return the CPU time of these processes and of the children that they have waited for."""
-    times = []
-    for pid in tree:
-        with suppress(psutil.Error, OSError):
-            times.append(sum(psutil.Process(pid).cpu_times()[:4]))
-    return sum(times) if times else None
+    left = SYSTEM.address_space_left()
+    return machine.available_bytes if left is None else min(machine.available_bytes, left)
 
 
 def traffic_bytes() -> dict[str, int]:
@@ -55,7 +31,7 @@ def traffic_bytes() -> dict[str, int]:
     if disk := _if_readable(psutil.disk_io_counters):
         totals |= {"disk_read": disk.read_bytes, "disk_write": disk.write_bytes}
     if interfaces := _if_readable(lambda: psutil.net_io_counters(pernic=True)):
-        outward = [counters for name, counters in interfaces.items() if name not in ("lo", "lo0")]
+        outward = [own for name, own in interfaces.items() if not _LOOPBACK.fullmatch(name)]
         totals["network_received"] = sum(counters.bytes_recv for counters in outward)
         totals["network_sent"] = sum(counters.bytes_sent for counters in outward)
     return totals

@@ -51,11 +51,9 @@ def library_of(model: Any) -> str:
 
 def rounds_to_32_bits(model: Any) -> bool:
     """Whether an estimator, or one inside it, holds its features as 32-bit floats."""
-    trees = ("sklearn.tree.", "sklearn.ensemble._forest", "sklearn.ensemble._gb", "xgboost.")
-    wrappers = ("sklearn.ensemble._bagging", "sklearn.ensemble._weight_boosting")
     return any(
-        kind.__module__.startswith(trees)
-        or (kind.__module__ in wrappers and getattr(part, "estimator", None) is None)
+        kind.__module__.startswith(("sklearn.tree.", "xgboost."))
+        or (kind.__module__.startswith("sklearn.ensemble.") and _is_made_of_trees(part, kind))
         for part in parts_of(model).values()
         for kind in type(part).__mro__
     )
@@ -185,3 +183,13 @@ def _is_about_columns(params: Mapping[str, Any], dense: Encoding) -> bool:
             if isinstance(value, Mapping) or count <= len(dense.columns):
                 return True
     return False
+
+
+def _is_made_of_trees(ensemble: Any, kind: type) -> bool:
+    """Bagging and AdaBoost take trees unless they are given another estimator."""
+    name = kind.__name__
+    if name.startswith(("AdaBoost", "Bagging")):
+        return ensemble.estimator is None
+    return name.startswith(
+        ("ExtraTrees", "GradientBoosting", "IsolationForest", "RandomForest", "RandomTrees")
+    )

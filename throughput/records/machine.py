@@ -1,6 +1,9 @@
 """The part of a machine that this process may use, and the software on it."""
 
+from collections.abc import Mapping
+
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 
 class Cpu(Struct, frozen=True):
@@ -55,6 +58,12 @@ class Machine(Struct, frozen=True):
     can_pin: bool = True
     # What could not be read of it, or done on it.
     limitations: tuple[str, ...] = field(default=(), name="blind_spots")
+    # On a chip with two kinds of core, the CPUs of the slower kind.
+    slow_cpus: tuple[int, ...] = ()
+    # The CPUs of each L3 cache, if there are several.
+    l3_groups: tuple[tuple[int, ...], ...] = ()
+    # A batch system may allocate some CPUs, and trust the job to take no more.
+    enforces_quota: bool = True
 
     @property
     def cpu_ids(self) -> tuple[int, ...]:
@@ -80,6 +89,17 @@ class Machine(Struct, frozen=True):
     @property
     def whole_cores(self) -> int:
         return max(1, int(self.usable_cores))
+
+
+def with_caches(machine: Machine, levels: Mapping[int, Mapping[tuple[int, ...], int]]) -> Machine:
+    """Give a machine the caches that its CPUs reach. `levels` has their sizes, by their CPUs."""
+    usable, caches, l3_groups = set(machine.cpu_ids), [], []
+    for level, sizes in sorted(levels.items()):
+        if reached := [cpus for cpus in sizes if usable.intersection(cpus)]:
+            caches.append(Cache(level, max(sizes[cpus] for cpus in reached), len(reached)))
+        if level == 3 and len(reached) > 1:
+            l3_groups = [tuple(sorted(usable.intersection(cpus))) for cpus in reached]
+    return replace(machine, caches=tuple(caches), l3_groups=tuple(sorted(l3_groups)))
 
 
 class ThreadPool(Struct, frozen=True):

@@ -27,9 +27,9 @@ from throughput.system import SYSTEM
 class Agent:
     """The caller's end. The process has all the CPUs and cards that a host's workers have."""
 
-    def __init__(self, cluster: ClusterClient, workers: Sequence[WorkerInfo]) -> None:
+    def __init__(self, cluster: ClusterClient, name: str, workers: Sequence[WorkerInfo]) -> None:
         self._cluster, self._workers, self._address = cluster, workers, workers[0].address
-        self.name = workers[0].host
+        self.name = name
         self._lease: Any = None
         self._wanted = True
 
@@ -74,7 +74,8 @@ async def _relay(lease: str, message: bytes) -> bytes:
 
 @contextmanager
 def _process(env: dict[str, str], folder: Path) -> Iterator[Callable[[bytes], bytes]]:
-    child, asking = Child(__name__, env | {"TMPDIR": str(folder)}, folder / "agent.log"), Lock()
+    env, asking = env | {"TMPDIR": str(folder)}, Lock()
+    child = Child(__name__, env, folder / "agent.log", tidies_up=True)
 
     def ask(message: bytes) -> bytes:
         try:

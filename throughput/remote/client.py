@@ -12,9 +12,11 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from throughput.errors import InputError, MeasurementError, describe
+from throughput.local import dask_internals
 from throughput.local.dashboard import is_off
 from throughput.local.dask_setup import import_distributed
 from throughput.observer import Observer
+from throughput.remote.demand import Demand
 from throughput.remote.worker_state import release_state
 from throughput.units import plural
 
@@ -42,7 +44,7 @@ class ClusterClient:
     """A Dask client whose calls give up when the scheduler or a worker goes. It is thread-safe."""
 
     def __init__(self, client: "Client") -> None:
-        self.client = client
+        self.client, self.demand = client, Demand(client, self.run_in_loop)
         self._threads, self._refreshed_at = dict[str, int](), -_REFRESH_SECONDS
 
     def threads(self) -> dict[str, int]:
@@ -143,7 +145,11 @@ def connected(scheduler: Any, dashboard: str | None, observer: Observer) -> Iter
     with _client_of(scheduler) as client:
         if dashboard is None and client.dashboard_link:
             observer.dashboard(client.dashboard_link)
-        yield ClusterClient(client)
+        cluster = ClusterClient(client)
+        try:
+            yield cluster
+        finally:
+            cluster.demand.withdraw()
 
 
 @contextmanager
@@ -192,7 +198,11 @@ def _connect(address: str) -> "Client":
         if address.startswith("tls://") and not security.tls_client_cert:
             raise InputError(f"--scheduler: {address} needs a certificate; set {_TLS_KEYS}")
         with ThreadPoolExecutor(1) as thread:  # A notebook's own thread already has a loop.
-            found = thread.submit(asyncio.run, _server_type(address, security)).result()
+            # A client would wait for ever on a port that accepts and says nothing.
+            asking = dask_internals.server_type(address, security, CONNECT_SECONDS)
+            found = thread.submit(
+                asyncio.run, asyncio.wait_for(asking, CONNECT_SECONDS + 1)
+            ).result()
             if found != "Scheduler":
                 raise InputError(f"--scheduler: {address} is a {found}; give its scheduler")
         return Client(
@@ -213,13 +223,3 @@ def _connect(address: str) -> "Client":
         cause = describe(error.__cause__ or error).rpartition(">: ")[2]
         cause = "no answer" if cause in ("TimeoutError", "CancelledError") else cause
         raise InputError(f"--scheduler: can't reach {address} ({cause}); {remedy}") from None
-
-
-async def _server_type(address: str, security: Any) -> str:
-    """Ask what is there. A client would wait for ever on a port that accepts and says nothing."""
-    from distributed.core import rpc
-
-    keys = security.get_connection_args("client")
-    async with rpc(address, timeout=CONNECT_SECONDS, connection_args=keys) as server:
-        identity = await asyncio.wait_for(server.identity(), CONNECT_SECONDS + 1)
-    return str(identity["type"])

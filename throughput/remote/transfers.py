@@ -1,15 +1,17 @@
 """Times Dask's own way of moving data between workers, with its TLS and its serialisation."""
 
 import os
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from itertools import chain, zip_longest
 from time import perf_counter
 from typing import Any
 
+from throughput.local import dask_internals
 from throughput.records.run import Transfer
 from throughput.remote.client import ClusterClient
-from throughput.remote.worker_info import WorkerInfo, by_host
+from throughput.remote.worker_info import WorkerInfo
 
 MESSAGE_BYTES = (2**12, 2**18, 2**24)
 MAX_PAIRS = 16
@@ -20,7 +22,9 @@ Pair = tuple[WorkerInfo, WorkerInfo]
 
 def pairs_of(workers: Sequence[WorkerInfo]) -> list[Pair]:
     """Pair workers across hosts, or within the host if there is only one. None is used twice."""
-    hosts = by_host(workers)
+    hosts: dict[str, list[WorkerInfo]] = defaultdict(list)
+    for worker in sorted(workers, key=lambda worker: worker.address):
+        hosts[worker.host].append(worker)  # Jobs on one node are no further apart than its workers.
     dealt = [worker for worker in chain(*zip_longest(*hosts.values())) if worker]
     pairs = zip(dealt[::2], dealt[1::2], strict=False)
     return [(a, b) for a, b in pairs if a.host != b.host or len(hosts) == 1][:MAX_PAIRS]
@@ -73,12 +77,10 @@ class Messages:
 
 async def _pull(sender: str, key: str, seconds: float, dask_worker: Any) -> float:
     """Fetch a key again and again, and return the messages a second."""
-    from distributed.worker import get_data_from_worker
-
     start, messages = perf_counter(), 0
     while not messages or perf_counter() - start < seconds:
-        answer = await get_data_from_worker(dask_worker.rpc, [key], sender, who=dask_worker.address)
-        if answer["status"] == "OK" and not answer["data"]:
+        keys = await dask_internals.fetch(dask_worker, sender, key)
+        if keys is not None and not keys:
             raise ConnectionError("the message is no longer there")
-        messages += answer["status"] == "OK"
+        messages += keys is not None
     return messages / (perf_counter() - start)

@@ -1,8 +1,9 @@
 """What each of a cluster's workers was given, and whether it can run this package."""
 
 import asyncio
+import os
 import pkgutil
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from functools import partial
@@ -11,6 +12,7 @@ from typing import Any
 from msgspec import Struct
 
 from throughput.errors import InputError, describe
+from throughput.local import dask_internals
 from throughput.machine.environment import read_environment
 from throughput.machine.resources import this_machine
 from throughput.records.machine import Machine
@@ -20,6 +22,7 @@ from throughput.units import listing
 from throughput.version import __version__
 
 _INFO_SECONDS = 15
+_JOB_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID")
 _TRAINING_PACKAGES = ("scikit-learn", "xgboost")
 # The standard library resolves this, so a worker can be asked whatever it has installed.
 _VERSION = "throughput:__version__"
@@ -27,7 +30,10 @@ _REMEDY = f"install model-throughput {__version__} there, as it is here"
 
 
 class WorkerInfo(Struct, frozen=True):
-    """`machine` is the worker's own share of its host, and `kernel_id` tells machines apart."""
+    """`machine` is the worker's own share of its host, and `kernel_id` tells machines apart.
+
+    `job` is the id of the batch job that it is in, if any.
+    """
 
     address: str
     host: str
@@ -36,6 +42,7 @@ class WorkerInfo(Struct, frozen=True):
     machine: Machine
     packages: dict[str, str]
     kernel_id: str
+    job: str = ""
 
     @property
     def card(self) -> str | None:
@@ -60,11 +67,8 @@ def request_info(cluster: ClusterClient, address: str) -> Future[WorkerInfo | st
 
 
 def worker_infos(cluster: ClusterClient) -> list[WorkerInfo]:
-    """Return every worker, or refuse a cluster that has none or any that can't take part."""
-    if not (addresses := sorted(cluster.threads())):
-        raise InputError(
-            "--scheduler: the cluster has no workers; start some, or wait until its jobs do"
-        )
+    """Return every worker, or refuse a cluster that has any that can't take part."""
+    addresses = sorted(cluster.refresh_threads())
     requests = {address: request_info(cluster, address) for address in addresses}
     wait(requests.values(), _INFO_SECONDS + len(requests) / 10)
     workers, unfit = [], defaultdict(list)
@@ -72,11 +76,19 @@ def worker_infos(cluster: ClusterClient) -> list[WorkerInfo]:
         found = "gave no answer; is it stuck?" if answer.cancel() else answer.result()
         if isinstance(found, WorkerInfo):
             workers.append(found)
-        else:
+        elif address in cluster.refresh_threads():  # An adaptive cluster may have just retired it.
             unfit[found].append(address)
     for problem, (first, *rest) in unfit.items():
         likewise = f" The same goes for {listing(rest)}." if rest else ""
         raise InputError(f"--scheduler: the worker at {first} {problem}.{likewise}")
+    return workers
+
+
+def workers_to_measure(cluster: ClusterClient) -> list[WorkerInfo]:
+    if not (workers := worker_infos(cluster)):
+        raise InputError(
+            "--scheduler: the cluster has no workers; start some, or wait until its jobs do"
+        )
     return workers
 
 
@@ -88,10 +100,15 @@ def require_package_on_scheduler(cluster: ClusterClient) -> None:
 
 
 def by_host(workers: Iterable[WorkerInfo]) -> dict[str, list[WorkerInfo]]:
-    hosts = defaultdict(list)
+    """Group workers by their address. Each batch job has CPUs of its own, and counts as a host."""
+    groups = defaultdict(list)
     for worker in sorted(workers, key=lambda worker: worker.address):
-        hosts[worker.host].append(worker)
-    return dict(hosts)
+        groups[worker.host, worker.job].append(worker)
+    jobs = Counter(host for host, _ in groups)
+    return {
+        f"{host} job {job}" if job and jobs[host] > 1 else host: own
+        for (host, job), own in groups.items()
+    }
 
 
 def other_training_library(worker: WorkerInfo, first: WorkerInfo) -> str | None:
@@ -124,11 +141,12 @@ async def _read_info(dask_worker: Any) -> WorkerInfo:
         return WorkerInfo(
             address=dask_worker.address,
             host=dask_worker.address.partition("://")[2].rpartition(":")[0].strip("[]") or "local",
-            threads=dask_worker.state.nthreads,
-            memory_bytes=dask_worker.memory_manager.memory_limit or machine.available_bytes,
+            threads=dask_internals.thread_count(dask_worker),
+            memory_bytes=dask_internals.memory_limit_bytes(dask_worker) or machine.available_bytes,
             machine=machine,
             packages=read_environment((), ()).packages,
             kernel_id=SYSTEM.kernel_id(),
+            job=next(filter(None, map(os.environ.get, _JOB_VARIABLES)), ""),
         )
 
     return await asyncio.to_thread(read)

@@ -15,8 +15,8 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from throughput.errors import MeasurementError
+from throughput.local import dask_internals
 
-_GIVEN_UP = ("released", "cancelled", "forgotten", "error")
 _states: dict[str, Any] = {}
 _release_requests: dict[str, threading.Event] = {}
 
@@ -41,7 +41,7 @@ def hold_state(
                 opening(Path(folder)) as _states[lease],
             ):
                 entered.set_result(None)
-                while not release_requested.wait(0.2) and _is_held(worker, lease):
+                while not release_requested.wait(0.2) and dask_internals.holds_key(worker, lease):
                     pass
                 del _states[lease]
         except BaseException as error:
@@ -75,9 +75,3 @@ def variables_before_nanny(worker: Any) -> dict[str, str]:
 
     from_nanny = dask.config.get("distributed.nanny.pre-spawn-environ") if worker.nanny else {}
     return {name: value for name, value in os.environ.items() if name not in from_nanny}
-
-
-def _is_held(worker: Any, lease: str) -> bool:
-    task = worker.state.tasks.get(lease)
-    closing = worker.status.name in ("closing", "closed")
-    return task is not None and task.state not in _GIVEN_UP and not closing

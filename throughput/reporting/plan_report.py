@@ -1,6 +1,5 @@
 """The capacity report."""
 
-import shlex
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -27,6 +26,7 @@ from throughput.reporting.redaction import shareable
 from throughput.reporting.run_report import QUESTIONS
 from throughput.reporting.settings import own_command, settings
 from throughput.stats import BETWEEN_RUN_DEVIATION
+from throughput.system import SYSTEM
 from throughput.units import duration, figure, known, plural, size, span, time_unit
 
 _NOTABLE_TAKEN_SHARE = 0.1
@@ -141,7 +141,7 @@ def _certainty(result: Plans, summary: Summary) -> tuple[str, str | None, str | 
             f"{forecast}Its certainty is unknown. The time rests on fewer than three measurements, "
             f"and runs on a shared machine often differ by {BETWEEN_RUN_DEVIATION:.0%}{margin}."
         )
-        command = shlex.join(
+        command = SYSTEM.command_line(
             [
                 "throughput",
                 "grid",

@@ -5,7 +5,7 @@ prints or puts in an error. The terminal and the run's raw files keep them all.
 """
 
 import re
-from pathlib import PurePath
+from pathlib import PureWindowsPath
 from typing import Any
 
 from msgspec.structs import replace
@@ -81,7 +81,8 @@ def shareable_workload(spec: WorkloadSpec) -> WorkloadSpec:
         return spec
     spec = replace(spec, params={name: _unless_text(value) for name, value in spec.params.items()})
     if isinstance(spec, CommandSpec):
-        program = PurePath(str(spec.argv[0])).name
+        # A run may be from another system, and a Windows path takes both kinds of slash.
+        program = PureWindowsPath(str(spec.argv[0])).name
         return replace(spec, argv=(program, HIDDEN) if spec.argv[1:] else (program,))
     return spec
 

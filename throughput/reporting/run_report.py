@@ -1,6 +1,5 @@
 """The report of a run: short for a terminal, and in full for a file."""
 
-import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -20,6 +19,7 @@ from throughput.reporting.document import (
     tabulate,
 )
 from throughput.reporting.tables import hosts_section
+from throughput.system import SYSTEM
 from throughput.units import duration, figure, listing, plural
 
 MAX_CHARTED_VARIANTS = 6
@@ -154,7 +154,7 @@ def rates_section(summary: Summary, rows: Sequence[Row]) -> Iterator[Block]:
 
 
 def _settings_to_copy(rows: Sequence[Row]) -> Iterator[Block]:
-    if options := [f"--layout {shlex.quote(row.id)}" for row in rows if row.layout.settings]:
+    if options := [f"--layout {SYSTEM.quoted(row.id)}" for row in rows if row.layout.settings]:
         yield Code("The layouts with settings, as options", "\n".join(options))
 
 

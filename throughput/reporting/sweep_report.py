@@ -1,7 +1,6 @@
 """The report of a sweep."""
 
 import math
-import shlex
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
@@ -28,6 +27,7 @@ from throughput.reporting.document import (
     tabulate,
 )
 from throughput.reporting.redaction import shareable_workload
+from throughput.system import SYSTEM
 from throughput.units import duration, known, listing, natural_order, plural
 
 MAX_SHOWN, MAX_CHARTS = 10, 12
@@ -69,7 +69,11 @@ def full_sweep_report(
         text = best_sentence(sweep.best_score, sweep.best_params)
     if failed:
         text += f" {failed:,} of {len(sweep.candidates):,} failed."
-    command = shlex.join(["throughput", "predict", sweep.run, "DATA"]) if sweep.model_file else None
+    command = (
+        SYSTEM.command_line(["throughput", "predict", sweep.run, "DATA"])
+        if sweep.model_file
+        else None
+    )
     yield Answered("Which candidate is best?", text, command, None if done else "limits")
     scoring = experiment.sweep.scoring if experiment.sweep else None
     yield Facts(

@@ -11,6 +11,7 @@ import cloudpickle
 
 # scikit-learn warns of some `n_jobs` that the layout has set, and the user has not.
 LAYOUT_WARNING = "'n_jobs' has no effect"
+_OF_EMPTY_FILTERS = "`sklearn.utils.parallel.delayed` should be used with"
 
 
 class CaughtWarning(NamedTuple):
@@ -93,3 +94,20 @@ def _load(pickled: bytes) -> Any:
     with suppress(Exception):
         return pickle.loads(pickled)
     return None
+
+
+@contextmanager
+def filters_kept_from_threads() -> Iterator[None]:
+    """Guard the warning filters while scikit-learn runs on threads that the user did not ask for.
+
+    Each of its threads empties the process's filters and puts them back. They may cross, and it
+    then leaves the filters empty and warns of that.
+    """
+    caught: list[warnings.WarningMessage] = []
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            yield
+    finally:
+        for own in caught:
+            if not str(own.message).startswith(_OF_EMPTY_FILTERS):
+                warnings.warn_explicit(own.message, own.category, own.filename, own.lineno)

@@ -355,7 +355,11 @@ def seed_for_fold(search_seed: int, fold: int, globally: bool) -> int:
 def _settings_for(model: Any, task: FitTask, seed: int) -> dict[str, Any]:
     chosen: dict[str, Any] = thread_settings(model, task.threads) if task.threads else {}
     if task.device == "cuda":
-        chosen |= {key: "cuda" for key in model.get_params() if own_name(key) == "device"}
+        # LightGBM's "gpu" is OpenCL, which is not the same model. Each worker has only one card.
+        settings = model.get_params().items()
+        chosen |= {
+            key: "cuda" for key, own in settings if own_name(key) == "device" and own != "gpu"
+        }
     seen = Counter[type]()
     for prefix, part in parts_of(model).items():
         # scikit-learn's own would draw from NumPy's generator, which threads share.

@@ -3,13 +3,12 @@
 import logging
 import multiprocessing
 import pickle
-import sys
 import threading
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import joblib
@@ -22,23 +21,24 @@ from throughput.machine.environment import environment_kept
 from throughput.records.layout import Layout
 from throughput.records.machine import Machine
 from throughput.records.run import Fitted
-from throughput.search import caught_warnings, joblib_fits
+from throughput.search import joblib_fits
 from throughput.search.backends import Backend
 from throughput.search.backends.in_process import CallerBackend, ThreadBackend, threads_can_take
 from throughput.search.backends.pool import PoolBackend
 from throughput.search.backends.processes import guess_layout
 from throughput.search.cross_validation import Arrays, CrossValidation, Scoring
 from throughput.search.engine import run_search
-from throughput.search.joblib_fits import FitCall, joblib_is_configured
+from throughput.search.joblib_fits import joblib_is_configured
 from throughput.search.module_state import own_modules_state
-from throughput.search.progress import Progress
 from throughput.search.refit import refitting
-from throughput.search.sharing.planner import is_plain
-from throughput.search.sklearn_internals import is_from_make_scorer
+from throughput.search.results import SearchResults
+from throughput.search.sharing.planner import TaskPlanner, is_plain
+from throughput.search.sklearn_internals import FitCall, is_from_make_scorer
 from throughput.search.sources import WorkLeft
 from throughput.search.sources.longest_first import LongestFirst
 from throughput.search.tasks import FitResult, FitTask
 from throughput.search.verbose import VerboseProgress
+from throughput.system import SYSTEM
 from throughput.units import plural
 from throughput.workloads.layout_params import is_library_code
 
@@ -76,9 +76,9 @@ class DropInSearch:
     def _run(self, calls: Sequence[FitCall]) -> list[dict[str, Any]]:
         """Run the collected fits, and return their scores in their order: by candidate and fold."""
         seed, machine = _seed_of_global_state(), self.machine
-        trainer = _trainer_for(calls, self.scoring, seed, self.has_callbacks)
+        trainer = _trainer_for(calls, self.scoring, self.error_score, seed, self.has_callbacks)
         folds = len(trainer.folds.splits)
-        candidates = [call.options["parameters"] for call in calls[::folds]]
+        candidates = [call.candidate for call in calls[::folds]]
         planner = trainer.planner(machine.available_bytes / machine.whole_cpus)
         tasks = planner.tasks(dict(enumerate(candidates)), range(folds))
         values = (value for params in candidates for value in params.values())
@@ -94,14 +94,18 @@ class DropInSearch:
             if self.verbose:
                 shown = VerboseProgress(self.verbose, candidates, folds, self.refit)
                 stack.callback(shown.close)
-            results = _Results(shown, self.error_score)
-            must_stay = self._must_stay(calls)
-            if reason := self._reason_for_joblib(tasks, "gpu" in planner.devices, must_stay):
-                self._run_with_joblib(calls, seed, reason, results)
+            results = SearchResults(shown, self.error_score)
+            must_stay, on_gpu = self._must_stay(calls), "gpu" in planner.devices
+            if on_gpu and not must_stay and not self._has_own_workers:
+                self.layout = self._worker_for_each_card(calls[0], planner, len(tasks))
+            if self.scheduler is not None:
+                self._run_on_cluster(trainer, tasks, results, on_gpu)
+            elif reason := self._reason_for_joblib(tasks, on_gpu, must_stay):
+                self._run_with_joblib(calls, seed, reason, results, on_gpu)
             else:
                 is_known = planner.are_library_code and not self.has_callbacks
                 is_known = is_known and _is_library_call(calls[0], self.scoring)
-                self._run_tasks(trainer, tasks, results, must_stay, is_known)
+                self._run_here(trainer, tasks, results, must_stay, is_known)
         self.records += results.records()
         for reason, count in summarise_sharing(results.records()).not_saved.items():
             message = "%s trained, because %s."
@@ -130,25 +134,43 @@ class DropInSearch:
             or not joblib_fits.can_be_sent(calls)
         )
 
+    def _worker_for_each_card(
+        self, call: FitCall, planner: TaskPlanner, tasks: int
+    ) -> Layout | None:
+        """Return None where this process can do as well, by training one model at a time."""
+        from throughput.machine.gpus import find_gpus
+
+        is_on_a_card = any(hasattr(data, "__cuda_array_interface__") for data in call.arguments)
+        if planner.devices != {"gpu"} or planner.name_a_card or is_on_a_card:
+            return None
+        self.machine = machine = replace(self.machine, gpus=find_gpus())
+        cpus = (
+            machine.whole_cores if self._has_whole_machine else joblib.effective_n_jobs(self.n_jobs)
+        )
+        cards = min(len(machine.gpus.cards), cpus, tasks)
+        return Layout(cards, cpus // cards, cards, pin=False) if cards > 1 else None
+
     def _reason_for_joblib(self, tasks: Sequence[FitTask], on_gpu: bool, must_stay: bool) -> str:
         """Say why the fits are made just as scikit-learn would make them, if they are."""
         if self._has_own_workers:
             return ""
-        if on_gpu:
-            return "the estimator has a GPU, and the search has no layout"
         # The user may have given joblib a cluster, or a part of this machine.
         if joblib_is_configured() and joblib.effective_n_jobs(self.n_jobs) > 1:
             return "they ran on the backend that joblib was given"
+        if on_gpu:
+            return "the estimator has a GPU, and the search has no layout"
         return tasks[0].reason if must_stay and not any(task.shares_work for task in tasks) else ""
 
     def _run_with_joblib(
-        self, calls: Sequence[FitCall], seed: int, reason: str, results: "_Results"
+        self, calls: Sequence[FitCall], seed: int, reason: str, results: SearchResults, on_gpu: bool
     ) -> None:
-        needs_no_check = self.n_jobs in (None, 1) or joblib_is_configured()
-        n_jobs = self.n_jobs if needs_no_check or joblib_fits.can_be_sent(calls) else 1
+        n_jobs = self.n_jobs
+        if n_jobs not in (None, 1) and not joblib_is_configured():
+            # Processes would all take the same card, and each a share of its memory.
+            n_jobs = 1 if on_gpu or not joblib_fits.can_be_sent(calls) else n_jobs
         self.layout_used = Layout(joblib.effective_n_jobs(n_jobs), pin=False)
         results.progress.set_capacity(self.layout_used.workers)
-        folds = calls[0].options["split_progress"][1]
+        folds = calls[0].fold_and_folds[1]
         for number, scores in enumerate(
             joblib_fits.run_with_joblib(calls, n_jobs, seed, self.pre_dispatch)
         ):
@@ -158,11 +180,11 @@ class DropInSearch:
             results.add([FitResult(record, scores)], with_lines=False)
             results.progress.report()
 
-    def _run_tasks(
+    def _run_here(
         self,
         trainer: CrossValidation,
         tasks: Sequence[FitTask],
-        results: "_Results",
+        results: SearchResults,
         must_stay: bool,
         is_known_code: bool,
     ) -> None:
@@ -171,9 +193,6 @@ class DropInSearch:
         def run_on(backend: Backend) -> None:
             run_search(source, backend, results.add, results.progress)
 
-        if self.scheduler is not None:
-            self._run_on_cluster(trainer, source, run_on)
-            return
         if must_stay:  # The fits also keep their own threads.
             self.layout_used, trainer.memory_limit_bytes = (
                 Layout(pin=False),
@@ -185,7 +204,7 @@ class DropInSearch:
         self.layout_used = layout = given or self._guess(len(tasks), trainer.data_bytes)
         source.set_layout(layout)
         if not given and is_known_code and _suits_threads(trainer, layout, tasks):
-            placed = replace(layout, pin=self._has_whole_machine)
+            placed = replace(layout, pin=self._has_whole_machine and SYSTEM.pins_threads)
             run_on(ThreadBackend(machine, placed, trainer.in_caller))
             if not source.remaining().tasks:
                 self.layout_used = placed
@@ -204,19 +223,27 @@ class DropInSearch:
         self.layout_used = pool.layout
 
     def _run_on_cluster(
-        self, trainer: CrossValidation, source: LongestFirst, run_on: Callable[[Backend], None]
+        self,
+        trainer: CrossValidation,
+        tasks: Sequence[FitTask],
+        results: SearchResults,
+        on_gpu: bool,
     ) -> None:
         from throughput.observer import Logging
         from throughput.remote.client import connected
-        from throughput.search.backends.cluster import ClusterBackend, checked_workers
+        from throughput.search.backends.cluster import ClusterBackend
+        from throughput.search.backends.cluster_layout import one_for_each_card
+        from throughput.search.backends.cluster_start import first_workers
 
-        given, tasks = self.layout, source.remaining().tasks
-        with connected(self.scheduler, "off", observer := Logging()) as cluster:
-            workers = checked_workers(cluster, given, observer.warn)
-            backend = ClusterBackend(cluster, workers, given, trainer, tasks, observer.warn)
-            self.layout_used = backend.layout
+        given, source, warn = self.layout, LongestFirst(tasks), cache(Logging().warn)
+        with connected(self.scheduler, "off", Logging()) as cluster:
+            workers = first_workers(cluster, given, len(tasks), warn)
+            if on_gpu and not given:
+                given = one_for_each_card(workers)
+            backend = ClusterBackend(cluster, workers, given, trainer, len(tasks), warn)
             source.set_layout(backend.layout)
-            run_on(backend)
+            run_search(source, backend, results.add, results.progress)
+            self.layout_used = backend.layout
 
     @property
     def _has_whole_machine(self) -> bool:
@@ -231,72 +258,26 @@ class DropInSearch:
         return replace(guess_layout(machine, tasks, data_bytes), pin=False)
 
 
-class _Results:
-    """Collects fits' results, and gives the caller their output, warnings and errors."""
-
-    def __init__(self, shown: VerboseProgress | None, error_score: Any) -> None:
-        self._shown, self._error_score, self.progress = shown, error_score, shown or Progress()
-        self._results: list[FitResult] = []
-        # Makes a call on the caller's own thread, where a fit may have the warnings redirected.
-        self.in_caller: Callable[[Callable[[], object]], object] = lambda call: call()
-
-    def add(self, results: Iterable[FitResult], with_lines: bool = True) -> None:
-        for result in results:
-            self._results.append(result)
-            for stream, text in ((sys.stdout, result.output), (sys.stderr, result.error_output)):
-                if text:
-                    print(text.decode(errors="replace"), end="", file=stream)
-            if result.warnings:
-                self.in_caller(partial(caught_warnings.show, result.warnings))
-            if error := result.exception:
-                raise pickle.loads(error) if isinstance(error, bytes) else error
-            if result.record.error and self._error_score == "raise":
-                raise RuntimeError(f"a fit failed: {result.record.error}")
-            if self._shown:
-                scores = result.scores or self._scores_of_lost(result)
-                self._shown.add(result.record.candidate, result.record.fold, scores, with_lines)
-
-    def records(self) -> list[Fitted]:
-        return [result.record for result in self._results]
-
-    def scores(self) -> list[dict[str, Any]]:
-        ordered = sorted(self._results, key=lambda own: (own.record.candidate, own.record.fold))
-        return [result.scores or self._scores_of_lost(result) for result in ordered]
-
-    def _scores_of_lost(self, lost: FitResult) -> dict[str, Any]:
-        """Describe a fit whose worker died as scikit-learn describes one that raised."""
-        like = next((own.scores for own in self._results if own.scores), {"test_scores": None})
-        scores: dict[str, Any] = {"fit_error": lost.record.error, "fit_time": 0, "score_time": 0}
-        for key in like.keys() & {"test_scores", "train_scores"}:
-            names = like[key] if isinstance(like[key], dict) else None
-            scores[key] = dict.fromkeys(names, self._error_score) if names else self._error_score
-        return like | scores
-
-
 def _trainer_for(
-    calls: Sequence[FitCall], scoring: Any, seed: int, has_callbacks: bool
+    calls: Sequence[FitCall], scoring: Any, error_score: Any, seed: int, has_callbacks: bool
 ) -> CrossValidation:
-    (estimator, X, y), options = calls[0].arguments, calls[0].options
-    folds = options["split_progress"][1]
-    splits = [(call.options["train"], call.options["test"]) for call in calls[:folds]]
+    first = calls[0]
+    estimator, X, y = first.arguments
+    folds = first.fold_and_folds[1]
+    splits = [call.split for call in calls[:folds]]
     # Only scikit-learn's own scorers are known to want nothing of a model but its predictions.
     needs_only_predictions = all(
         isinstance(scorer, str | None) or is_from_make_scorer(scorer)
         for scorer in _scorers(scoring)
     )
     callbacks = {
-        divmod(number, folds): {name: call.options[name] for name in ("caller", "callback_ctx")}
+        divmod(number, folds): call.callback_options
         for number, call in enumerate(calls if has_callbacks else ())
     }
     trainer = CrossValidation(
         estimator,
-        Arrays(X, y, splits, options["fit_params"], options["score_params"]),
-        Scoring(
-            options["scorer"],
-            options["error_score"],
-            needs_only_predictions,
-            options["return_train_score"],
-        ),
+        Arrays(X, y, splits, *first.metadata),
+        Scoring(first.scorer, error_score, needs_only_predictions, first.scores_training_rows),
         seed=seed,
         callbacks=callbacks,
     )
@@ -308,7 +289,7 @@ def _is_library_call(call: FitCall, scoring: Any) -> bool:
     """Whether the scorers are given by name, and no function of the user's is given to the fits."""
     return all(isinstance(scorer, str | None) for scorer in _scorers(scoring)) and all(
         is_library_code(value) and not isinstance(value, list | tuple | dict)
-        for value in call.options["fit_params"].values()
+        for value in call.metadata[0].values()
     )
 
 

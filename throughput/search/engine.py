@@ -98,6 +98,8 @@ class _Dispatcher:
                 self._fail_timed_out(worker, late)
         self._apply_cancellations()
         self._feed(self._workers)
+        waiting = self._source.remaining().tasks + len(self._retries) + len(self._held)
+        self._backend.show_demand(waiting, self._progress.seconds_per_task)
         self._progress.report()
 
     def _collect(self, timeout_seconds: float) -> None:

@@ -8,7 +8,7 @@ back to joblib.
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 import cloudpickle
 import joblib
@@ -17,16 +17,9 @@ from joblib.parallel import LokyBackend, ParallelBackendBase, get_active_backend
 from throughput.search import caught_warnings
 from throughput.search.caught_warnings import CallersFilters, CaughtWarning
 from throughput.search.cross_validation import seed_for_fold
+from throughput.search.sklearn_internals import FitCall
 
 _USUAL_DATA = ("builtins", "numpy", "pandas", "polars", "pyarrow", "scipy")
-
-
-class FitCall(NamedTuple):
-    """One call of scikit-learn's `_fit_and_score`, whose arguments are the estimator, X and y."""
-
-    function: Callable[..., dict[str, Any]]
-    arguments: tuple[Any, Any, Any]
-    options: dict[str, Any]
 
 
 RunFits = Callable[[Sequence[FitCall]], list[dict[str, Any]]]
@@ -88,13 +81,11 @@ def joblib_is_configured() -> bool:
 
 def can_be_sent(calls: Sequence[FitCall]) -> bool:
     """Whether a search can go to other processes. Arrays, frames and lists are taken to."""
-    options = calls[0].options
-    parameters = [call.options["parameters"] for call in calls]
+    parameters = [call.candidate for call in calls]
     with suppress(Exception):
         estimator, *data = calls[0].arguments
         unusual = [part for part in data if not type(part).__module__.startswith(_USUAL_DATA)]
-        metadata = options["fit_params"], options["score_params"]
-        code = estimator, unusual, options["scorer"], metadata, parameters
+        code = estimator, unusual, calls[0].scorer, calls[0].metadata, parameters
         return bool(cloudpickle.dumps(code, 5, lambda buffer: None))
     return False
 
@@ -120,6 +111,6 @@ def _fit(
     function, arguments, options = call
     if os.getpid() == caller:
         return function(*arguments, **options), []
-    seed_for_fold(seed, options["split_progress"][0], globally=True)
+    seed_for_fold(seed, call.fold_and_folds[0], globally=True)
     with filters.in_force() as caught:
         return function(*arguments, **options), caught

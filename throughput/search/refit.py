@@ -4,24 +4,27 @@ The estimator is fitted as the user gave it. It is lent the search's CPUs only w
 to leave the model the same.
 """
 
-from collections.abc import Iterable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import joblib
 
+from throughput.search.caught_warnings import filters_kept_from_threads
 from throughput.search.joblib_fits import joblib_is_configured
 from throughput.search.sharing import split_off_final
 from throughput.search.sharing.forests import ForestStrategy
 from throughput.workloads.layout_params import parts_of
 
 
-def refitting(models: Iterable[Any], cpus: int) -> AbstractContextManager[Any]:
-    """Return the context in which to fit the best candidate, whose steps are as in `models`."""
+@contextmanager
+def refitting(models: Iterable[Any], cpus: int) -> Iterator[None]:
+    """The context in which to fit the best candidate, whose steps are as in `models`."""
     if cpus > 1 and not joblib_is_configured() and all(map(_only_a_forest_takes_threads, models)):
-        context: AbstractContextManager[Any] = joblib.parallel_config("threading", n_jobs=cpus)
-        return context
-    return nullcontext()
+        with joblib.parallel_config("threading", n_jobs=cpus), filters_kept_from_threads():
+            yield
+    else:
+        yield
 
 
 def _only_a_forest_takes_threads(model: Any) -> bool:

@@ -1,9 +1,12 @@
-"""The private names of scikit-learn that searches use. CI runs its oldest and newest versions."""
+"""The private names of scikit-learn that searches use.
+
+Each has a test, which CI runs on scikit-learn's oldest and newest versions.
+"""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -15,6 +18,44 @@ fit_and_score = _fit_and_score
 # Takes X, some parameters and row numbers, and cuts down each parameter that has a value a row.
 params_of_rows = _check_method_params
 count_rows = _num_samples
+
+
+class FitCall(NamedTuple):
+    """One call of `_fit_and_score`, whose arguments are the estimator, X and y."""
+
+    function: Callable[..., dict[str, Any]]
+    arguments: tuple[Any, Any, Any]
+    options: dict[str, Any]
+
+    @property
+    def candidate(self) -> dict[str, Any]:
+        return dict(self.options["parameters"])
+
+    @property
+    def fold_and_folds(self) -> tuple[int, int]:
+        fold, folds = self.options["split_progress"]
+        return fold, folds
+
+    @property
+    def split(self) -> tuple[Any, Any]:
+        return self.options["train"], self.options["test"]
+
+    @property
+    def metadata(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """What is routed to the fit, and to the scorer."""
+        return self.options["fit_params"], self.options["score_params"]
+
+    @property
+    def scorer(self) -> Any:
+        return self.options["scorer"]
+
+    @property
+    def scores_training_rows(self) -> bool:
+        return bool(self.options["return_train_score"])
+
+    @property
+    def callback_options(self) -> dict[str, Any]:
+        return {name: self.options[name] for name in ("caller", "callback_ctx")}
 
 
 def has_callbacks(estimator: Any) -> bool:

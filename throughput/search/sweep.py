@@ -1,6 +1,5 @@
 """A sweep: check the experiment, train what its run still lacks, and refit the best candidate."""
 
-import ctypes
 import os
 import sys
 import warnings
@@ -26,8 +25,8 @@ from throughput.observer import Observer, Status
 from throughput.records.layout import Layout
 from throughput.records.run import FORMAT, Fitted, Invocation, SweepManifest
 from throughput.remote.client import connected
-from throughput.remote.worker_info import by_host
-from throughput.search.backends.cluster import ClusterBackend, checked_workers
+from throughput.search.backends.cluster import ClusterBackend
+from throughput.search.backends.cluster_start import checked_workers, first_workers
 from throughput.search.backends.local import LocalBackend
 from throughput.search.backends.processes import guess_layout
 from throughput.search.caught_warnings import LAYOUT_WARNING
@@ -35,6 +34,7 @@ from throughput.search.engine import run_search
 from throughput.search.progress import Progress
 from throughput.search.sweep_plan import SweepPlan, plan_sweep
 from throughput.search.tasks import FitResult
+from throughput.system import PROCESSES
 from throughput.units import plural
 
 OUTPUT, RETURNED = "output.log", "results"
@@ -54,7 +54,7 @@ def run_sweep(
         listener = supervisor = cluster = None
         if scheduler is not None:
             cluster = stack.enter_context(connected(scheduler, dashboard, observer))
-            workers = checked_workers(cluster, layout, progress.warn)
+            checked_workers(cluster, layout, progress.warn)  # Before the data is read.
         else:
             listener = stack.enter_context(listening(dashboard))
             if module := setup.loader.library_module:
@@ -83,6 +83,7 @@ def run_sweep(
             progress.dashboard, listener.draw = listener, partial(draw_page, leaderboard)
         backend: ClusterBackend | LocalBackend
         if cluster:
+            workers = first_workers(cluster, layout, tasks, progress.warn) if tasks else []
             backend = ClusterBackend(cluster, workers, layout, plan.trainer, tasks, progress.warn)
             progress.layout = backend.layout
         else:
@@ -103,7 +104,7 @@ def run_sweep(
             seconds=monotonic() - progress.started,
             forecast_seconds=progress.first_forecast_seconds,
             warnings=(*progress.warnings, *results.warnings()),
-            hosts=len(by_host(workers)) if cluster else 1,
+            hosts=max(1, backend.hosts) if isinstance(backend, ClusterBackend) else 1,
         )
         return manifest, _finish(writer, manifest, plan, invocation, trained_any=bool(tasks))
 
@@ -137,7 +138,7 @@ def _stdout_kept_clean() -> Iterator[None]:
             warnings.filterwarnings("ignore", LAYOUT_WARNING)
             yield
     finally:
-        ctypes.CDLL(None).fflush(None)
+        PROCESSES.flush_c_output()
         os.dup2(saved, 1)
         os.close(saved)
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Collection
 from functools import partial
+from operator import methodcaller
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +15,7 @@ from throughput.analysis.sweep import Candidates
 from throughput.analysis.timings import differences, work_of
 from throughput.errors import InputError, MeasurementError, describe, located
 from throughput.experiment.setup import ExperimentSetup
-from throughput.local.inspection import inspect_here, inspection_of
+from throughput.local.inspection import check_apart, inspect_here, loaded_environment
 from throughput.records.experiment import (
     DataSpec,
     EstimatorSpec,
@@ -142,12 +143,27 @@ def _search(
         workload = setup.loader.load()
     assert isinstance(workload, EstimatorWorkload)
     job, data = Job(0, layout.threads, layout.device, spec.params), setup.experiment.data
+
+    def run_check(check: Callable[[EstimatorWorkload], Any]) -> Any:
+        """A fit here would open a CUDA context, and keep a worker off an exclusive card."""
+        timeout = setup.experiment.measure.timeout_seconds
+        return check_apart(setup.loader, timeout, check) if layout.gpus else check(workload)
+
     search = TableSearch(
-        workload, table, data or DataSpec(), section, job, machine.available_bytes, setup.arrays
+        workload,
+        table,
+        data or DataSpec(),
+        section,
+        job,
+        machine.available_bytes,
+        setup.arrays,
+        run_check,
     )
     # A cluster may have a build of the library for GPUs where this machine has not.
-    if layout.gpus and workload.gpu_problem and (trains_here or isinstance(spec, SklearnSpec)):
-        raise InputError(f"--layout: {layout} can't be used, because {workload.gpu_problem}")
+    if layout.gpus and (trains_here or isinstance(spec, SklearnSpec)):
+        ask = methodcaller("gpu_problem")
+        if problem := ask(workload) if isinstance(spec, SklearnSpec) else run_check(ask):
+            raise InputError(f"--layout: {layout} can't be used, because {problem}")
 
     def source(done: Collection[tuple[int, int]]) -> LongestFirst:
         by_number = dict(enumerate(map(workload.estimator_params, candidates)))
@@ -163,9 +179,7 @@ def _search(
             raise MeasurementError(f"the best model was not saved: {describe(error)}") from error
 
     return SweepPlan(
-        manifest=setup.manifest(
-            search.summary, inspection_of(workload, []).environment, workload.fingerprint
-        ),
+        manifest=setup.manifest(search.summary, loaded_environment(), workload.fingerprint),
         candidates=candidates,
         trainer=search.trainer,
         source=source,

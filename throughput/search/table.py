@@ -1,8 +1,7 @@
 """A sweep's search over the user's table: the task, the folds, the encoding and the final model."""
 
-import random
-import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import joblib
@@ -16,11 +15,11 @@ from sklearn.utils import _safe_indexing  # Public and documented, despite its n
 
 from throughput.analysis.sweep import Candidates
 from throughput.data.columns import Values
-from throughput.data.dataset import Dataset, fingerprint, rows_with_gaps
+from throughput.data.dataset import fingerprint
 from throughput.data.encode import read_target, summarise_columns
 from throughput.data.remedies import Setting
 from throughput.data.table import Table
-from throughput.errors import InputError, ParameterError, describe, located
+from throughput.errors import InputError, located
 from throughput.models.encoder import Encoder, unique_names
 from throughput.models.libraries import encoded_bytes, encoders_for, last_step, wrapper_for
 from throughput.models.targets import NumberedClasses
@@ -29,14 +28,19 @@ from throughput.records.run import DataSummary
 from throughput.search import evaluation
 from throughput.search.cross_validation import CrossValidation, Scoring
 from throughput.search.refit import refitting
+from throughput.search.small_fits import (
+    SmallFits,
+    check_candidates,
+    job_with,
+    sample_rows,
+    some_candidates,
+)
 from throughput.search.tasks import Fold
 from throughput.units import listing
 from throughput.workloads.base import EstimatorWorkload, Job
-from throughput.workloads.layout_params import own_name, thread_settings
 
-_SAMPLE_ROWS, _CHECKED_CANDIDATES = 300, 8
-# A trial fit needs to show only whether the estimator takes the data, so these are cut to 2.
-_LENGTHS = ("n_estimators", "max_iter", "iterations")
+# Calls a function with the workload, in this process or in one that has loaded it too.
+RunCheck = Callable[[Callable[[EstimatorWorkload], Any]], Any]
 
 
 class TableFolds(Struct):
@@ -84,15 +88,16 @@ class TableSearch:
         section: SweepSection,
         job: Job,
         available_bytes: int,
-        arrays: tuple[Any, Any] | None = None,
+        arrays: tuple[Any, Any] | None,
+        run_check: RunCheck,
     ) -> None:
         """`job` has the fixed parameters, and the layout's threads and device.
 
-        `arrays` are X and y, if they were given in Python.
+        `arrays` are X and y, if they were given in Python. `run_check` runs the small fits.
         """
         self._workload, candidates = workload, Candidates(section)
         _refuse_ids(table)
-        _check_candidates(candidates, lambda params: workload.check_params([_with(job, params)]))
+        check_candidates(candidates, lambda params: workload.check_params([job_with(job, params)]))
         task = _task(workload, job.params, candidates, table.target, data, section)
         has_classes = task != "regression"
         self._y = evaluation.own_labels(table.target) if has_classes else table.target.array
@@ -125,7 +130,19 @@ class TableSearch:
         self._folds = folds = TableFolds(
             X, y, _weights(table), f"{prefix}sample_weight", splits, encoders[0], 0
         )
-        self._choose_encoder(encoders, candidates, job, task, given)
+        rows = sample_rows(X, y, has_classes)
+        small_fits = SmallFits(
+            self._estimator,
+            self._wrapper,
+            candidates,
+            job,
+            task,
+            X=_safe_indexing(X, rows),
+            given=None if given is None else given.iloc[rows],
+            y=y[rows],
+            fit_params={key: weights[rows] for key, weights in folds.fit_params.items()},
+        )
+        folds.encoder = encoders[run_check(partial(small_fits.choose_encoder, encoders))]
         if folds.encoder.like is not None:
             folds.X = given
         folds.size_bytes = encoded_bytes(table, folds.encoder.template)
@@ -142,106 +159,14 @@ class TableSearch:
 
     def refit(self, params: dict[str, Any], cpus: int) -> tuple[Pipeline, Any]:
         """Return a candidate's Pipeline, fitted on all rows, and the features that it was given."""
-        model, encoder = self._model(params), clone(self._folds.encoder)
+        model = clone(self._estimator).set_params(**self._workload.estimator_params(params))
+        wrapped = self._wrapper(model) if self._wrapper else model
+        encoder = clone(self._folds.encoder)
         X = encoder.fit_transform(self._folds.X)
         # Another process might be unable to import the experiment's own classes.
         with refitting([model], cpus), joblib.parallel_config(backend="threading"):
-            (wrapped := self._wrapped(model)).fit(X, self._y, **self._folds.fit_params)
+            wrapped.fit(X, self._y, **self._folds.fit_params)
         return Pipeline([("encoder", encoder), ("model", wrapped)]), X
-
-    def _model(self, params: dict[str, Any]) -> Any:
-        return clone(self._estimator).set_params(**self._workload.estimator_params(params))
-
-    def _wrapped(self, model: Any) -> Any:
-        return self._wrapper(model) if self._wrapper else model
-
-    def _choose_encoder(
-        self,
-        encoders: Sequence[Encoder],
-        candidates: Sequence[dict[str, Any]],
-        job: Job,
-        task: Task,
-        given: Any,
-    ) -> None:
-        """Take the first form of the data that most candidates can be fitted on.
-
-        Estimators' tags are unreliable for Pipelines and other libraries, so small fits are tried.
-        """
-        folds = self._folds
-        rows = _sample_rows(folds.X, folds.y, task != "regression")
-        X, y = _safe_indexing(folds.X, rows), folds.y[rows]
-        if self._workload.takes_every_form:
-            sample = _timing_sample(clone(folds.encoder).fit_transform(X), y, task)
-            _check_candidates(
-                candidates, lambda params: self._workload.check([_with(job, params)], sample)
-            )
-            return
-        fit_params = {key: weights[rows] for key, weights in folds.fit_params.items()}
-        # Candidates differ in whether they take gaps or a sparse matrix, and otherwise one will do.
-        is_one_enough = not any(encoder.fill or encoder.template.sparse for encoder in encoders)
-        tried = _some_candidates(candidates)
-        errors: dict[Encoder, list[Exception]] = {}
-        for encoder in encoders:
-            part = X if encoder.like is None else given.iloc[rows]
-            features, errors[encoder] = clone(encoder).fit_transform(part), []
-            for params in tried:
-                if error := self._try_fit(params, features, y, fit_params):
-                    errors[encoder].append(error)
-                elif is_one_enough:
-                    errors[encoder] = []
-                    break
-            if not errors[encoder]:
-                break
-        folds.encoder = min(errors, key=lambda encoder: len(errors[encoder]))
-        if len(errors[folds.encoder]) == len(tried):
-            # The sample may be to blame, so the real fits get the plainest form to fail on.
-            one_hot = [encoder for encoder in encoders if encoder.template.categorical == "one-hot"]
-            folds.encoder = one_hot[-1] if one_hot else encoders[0]
-            # scikit-learn's InvalidParameterError is a TypeError, as is an unknown sample_weight.
-            if all(isinstance(error, TypeError) for error in errors[folds.encoder]):
-                problem = describe(errors[folds.encoder][0])
-                key = "data.weight" if "sample_weight" in problem else "workload.params"
-                raise InputError(f"{key}: {problem}")
-
-    def _try_fit(
-        self, params: dict[str, Any], X: Any, y: np.ndarray, fit_params: dict[str, Any]
-    ) -> Exception | None:
-        try:
-            model = self._model(params)
-            settings = model.get_params().items()
-            long = [k for k, v in settings if own_name(k) in _LENGTHS and type(v) is int and v > 2]
-            model.set_params(**dict.fromkeys(long, 2), **thread_settings(model, 1))
-            with warnings.catch_warnings(action="ignore"):
-                self._wrapped(model).fit(X.copy(), y, **fit_params)
-        except Exception as error:
-            return error
-        return None
-
-
-def _some_candidates(candidates: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-    count = min(len(candidates), _CHECKED_CANDIDATES)
-    return [candidates[n] for n in random.Random(0).sample(range(len(candidates)), count)]
-
-
-def _check_candidates(
-    candidates: Sequence[dict[str, Any]], check: Callable[[dict[str, Any]], object]
-) -> None:
-    """Refuse a sweep only if a fair sample of it can't work: one bad value fails one candidate."""
-    refusals = []
-    for params in _some_candidates(candidates):
-        try:
-            check(params)
-        except InputError as error:
-            refusals.append(error)
-        else:
-            return
-    refusal = refusals[0]
-    is_swept = isinstance(refusal, ParameterError) and refusal.name in candidates[0]
-    raise InputError(f"{'sweep' if is_swept else 'workload'}.{refusal}")
-
-
-def _with(job: Job, params: dict[str, Any]) -> Job:
-    return Job(0, job.threads, job.device, job.params | params)
 
 
 def _refuse_ids(table: Table) -> None:
@@ -268,7 +193,7 @@ def _task(
     with located("workload"):
         needs = {
             workload.needs_classes(fixed | params)
-            for params in deciding or _some_candidates(candidates)[:1]
+            for params in deciding or some_candidates(candidates)[:1]
         }
     if len(needs) > 1:
         names = " and ".join(workload.task_params)
@@ -318,23 +243,6 @@ def _given_frame(table: Table, arrays: tuple[Any, Any] | None) -> Any:
         y = frame.rename(columns=str)[table.target.name] if arrays[1] is None else arrays[1]
         features = features[np.ravel(pd.notna(y))]
     return features if features.shape == (len(table.target.array), len(table.features)) else None
-
-
-def _sample_rows(X: Any, y: np.ndarray, has_classes: bool) -> np.ndarray:
-    """Take a few rows, with one of each class and one with a gap in each column that has any."""
-    parts = [np.random.default_rng(0).permutation(len(y))[:_SAMPLE_ROWS]]
-    if has_classes:
-        parts.append(np.unique(y, return_index=True)[1])
-    parts.append(rows_with_gaps(X)[:_SAMPLE_ROWS])
-    return np.unique(np.concatenate(parts))
-
-
-def _timing_sample(X: Any, y: np.ndarray, task: Task) -> Dataset:
-    """Return rows in the form in which a workload checks its parameters."""
-    classes, numbers = np.unique(y, return_inverse=True)
-    count = None if task == "regression" else len(classes)
-    summary = DataSummary(X.shape[0], X.shape[1], task, count, "", 0)
-    return Dataset(X, y if task == "regression" else numbers, summary)
 
 
 def _summary(

@@ -1,8 +1,26 @@
-"""The operating system, behind one interface. The rest of the package uses only `SYSTEM`."""
+"""The operating system: `SYSTEM` reads the machine, and `PROCESSES` starts and ends processes.
+
+No other package has code for a particular system.
+"""
 
 import sys
 
 from throughput.system.base import System
-from throughput.system.linux import Linux
+from throughput.system.processes import Processes
 
-SYSTEM: System = Linux() if sys.platform == "linux" else System()
+SYSTEM: System
+PROCESSES: Processes
+if sys.platform == "win32":
+    from throughput.system.windows import Windows
+    from throughput.system.windows.processes import WindowsProcesses
+
+    SYSTEM, PROCESSES = Windows(), WindowsProcesses()
+elif sys.platform == "linux":
+    from throughput.system.linux import Linux
+    from throughput.system.linux.processes import LinuxProcesses
+
+    SYSTEM, PROCESSES = Linux(), LinuxProcesses()
+else:
+    from throughput.system.posix import Posix, PosixProcesses
+
+    SYSTEM, PROCESSES = Posix(), PosixProcesses()

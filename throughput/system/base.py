@@ -1,7 +1,9 @@
-"""What the package asks of an operating system, with the answers that hold on any of them."""
+"""What the package reads from an operating system, with the answers that psutil has on any."""
 
 import platform
-from collections.abc import Collection
+import shlex
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import psutil
@@ -10,12 +12,13 @@ from throughput.records.machine import Cpu, GpuSet, Machine
 
 NO_AFFINITY = "This OS has no CPU affinity, so workers were not pinned."
 NO_TOPOLOGY = "The CPU topology is not readable, so only the core count is known."
-NO_COUNTERS = "There is no /proc, so quotas, thread use, waiting and outside load are unknown."
+NO_COUNTERS = "There is no /proc, so quotas, thread use, waiting and stolen time are unknown."
+SHARED_PAGES = "Memory that workers share is counted once for each, so their total is too high."
 
 
 class CpuTimes(NamedTuple):
     idle_seconds: float
-    steal_seconds: float
+    steal_seconds: float | None = None
 
 
 class ThreadTimes(NamedTuple):
@@ -26,7 +29,7 @@ class ThreadTimes(NamedTuple):
 
 
 class MemoryUse(NamedTuple):
-    """A process's peak memory: its fair share of all its pages, and those that are its alone."""
+    """A process's memory: its fair share of all its pages, and those that are its alone."""
 
     share_bytes: int
     private_bytes: int
@@ -40,12 +43,19 @@ class Sensors(NamedTuple):
 
 
 class System:
-    """A subclass overrides what its OS can do better. What can't be read is None, or empty."""
+    """A subclass overrides what its OS can do better. What can't be read is None, or empty.
 
-    # Whether a process that has imported a training library can fork workers.
-    can_fork = False
-    # Whether `follow_parent` also makes a process the parent of its orphaned descendants.
-    adopts_orphans = False
+    Any process may end while it is being read.
+    """
+
+    # Whether each thread has an affinity of its own, which the threads that it starts inherit.
+    pins_threads = False
+    # Whether `memory_use` is a process's peak. If not, it is the present use, and must be sampled.
+    knows_peak_memory = False
+    # Whether `cpu_seconds` includes the children that have ended.
+    counts_ended_children = False
+    # The value of CUDA_VISIBLE_DEVICES that hides every card.
+    no_gpus = ""
 
     def read_machine(self, gpus: GpuSet) -> Machine:
         """Describe the hardware that this process may use."""
@@ -58,7 +68,7 @@ class System:
             available_bytes=memory.available,
             gpus=gpus,
             can_pin=False,
-            limitations=(NO_AFFINITY, NO_TOPOLOGY, NO_COUNTERS),
+            limitations=(NO_AFFINITY, NO_TOPOLOGY, NO_COUNTERS, SHARED_PAGES),
         )
 
     def kernel_id(self) -> str:
@@ -70,18 +80,11 @@ class System:
         return None
 
     def set_affinity(self, cpus: Collection[int]) -> None:
-        """Keep the calling thread, and the threads that it starts from now on, to these CPUs."""
-
-    def follow_parent(self, signal_number: int) -> None:
-        """Have this process sent a signal when its parent dies."""
-
-    def has_other_threads(self) -> bool:
-        """Whether this process has a thread that a forked child would miss."""
-        return True
+        """Keep the calling thread to these CPUs or, without `pins_threads`, the whole process."""
 
     def cpu_times(self) -> dict[int, CpuTimes]:
         """Return each CPU's totals so far, by its id."""
-        return {}
+        return {cpu: CpuTimes(own.idle) for cpu, own in enumerate(psutil.cpu_times(percpu=True))}
 
     def throttled_seconds(self) -> float | None:
         """Return how long a CPU quota has held this process's group back, over all its CPUs."""
@@ -90,9 +93,48 @@ class System:
     def sensors(self, cpus: Collection[int]) -> Sensors:
         return Sensors()
 
+    def process_trees(self, ancestor: int, roots: Collection[int]) -> dict[int, list[int]]:
+        """Map each of `roots`, which are children of `ancestor`, to itself and its descendants."""
+        trees = {root: [root] for root in roots}
+        root_of = {root: root for root in roots}
+        with suppress(psutil.Error, OSError):
+            for process in psutil.Process(ancestor).children(recursive=True):  # Parents come first.
+                with suppress(psutil.Error):
+                    if process.pid not in root_of and (root := root_of.get(process.ppid())):
+                        root_of[process.pid] = root
+                        trees[root].append(process.pid)
+        return trees
+
+    def cpu_seconds(self, tree: Sequence[int]) -> float | None:
+        """Return the CPU time of one of `process_trees`."""
+        times = []
+        for pid in tree:
+            with suppress(psutil.Error, OSError):
+                times.append(sum(psutil.Process(pid).cpu_times()[:4]))
+        return sum(times) if times else None
+
     def thread_times(self, pid: int) -> dict[int, ThreadTimes]:
         """Return the totals of each live thread of a process, by the thread's id."""
         return {}
 
     def memory_use(self, pid: int) -> MemoryUse | None:
+        try:
+            resident_bytes = psutil.Process(pid).memory_info().rss
+        except (psutil.Error, OSError):
+            return None
+        return MemoryUse(resident_bytes, resident_bytes)
+
+    def own_usage(self) -> dict[str, int]:
+        """Return this process's context switches and page faults, by their names in `Telemetry`."""
+        return {}
+
+    def address_space_left(self) -> int | None:
+        """Return the bytes that this process may still map, if there is a limit on those."""
         return None
+
+    def quoted(self, word: str) -> str:
+        """Return an argument as a user would type it in this system's shell."""
+        return shlex.quote(word)
+
+    def command_line(self, words: Iterable[str]) -> str:
+        return " ".join(map(self.quoted, words))

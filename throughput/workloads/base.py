@@ -61,10 +61,12 @@ class Workload(ABC):
 
     # Of a model given in Python, which has no files, so that a resumed run never mixes two.
     fingerprint: str | None = None
-    # Why this workload can't use a GPU, if it can't.
-    gpu_problem: str | None = None
     # Whether every thread that it has does some work, so that seeing one means that it had one.
     uses_all_threads = False
+
+    def gpu_problem(self) -> str | None:
+        """Say why it can't use a GPU, if it can't. Asking may start CUDA in this process."""
+        return None
 
     def check(self, jobs: Sequence[Job], sample: "Dataset | None") -> "list[Form]":
         """Refuse what can't work, and return the conversions that the data needs.

@@ -48,8 +48,10 @@ class Boosting(EstimatorWorkload):
 
     def __init__(self, spec: XgboostSpec) -> None:
         self._rounds, self._params = spec.rounds, spec.params
-        if not xgboost.build_info().get("USE_CUDA"):
-            self.gpu_problem = "this xgboost was built without CUDA"
+
+    def gpu_problem(self) -> str | None:
+        has_cuda = xgboost.build_info().get("USE_CUDA")
+        return None if has_cuda else "this xgboost was built without CUDA"
 
     def needs_classes(self, params: dict[str, Any]) -> bool | None:
         objective = params.get("objective")
@@ -101,9 +103,11 @@ class Boosting(EstimatorWorkload):
         rounds = params.pop("rounds", self._rounds)
         first_seed = params.pop("random_state", params.get("seed", 0))
         options: dict[str, Any] = {"nthread": job.threads, "enable_categorical": True}
-        quantised = params.get("booster") != "gblinear" and (
+        is_binned = params.get("booster") != "gblinear" and (
             params.get("tree_method", "auto") in ("auto", "hist")
         )
+        # A QuantileDMatrix of host data is binned on the CPU. A DMatrix leaves that to the card.
+        quantised = is_binned and job.device == "cpu"
 
         def fit(index: int) -> Outcome:
             outcome = Outcome()

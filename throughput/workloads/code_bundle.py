@@ -18,6 +18,7 @@ from msgspec.structs import replace
 from throughput.errors import InputError
 from throughput.records.experiment import CommandSpec, WorkloadSpec
 from throughput.units import size
+from throughput.workloads.command import names_a_file
 from throughput.workloads.loader import WorkloadLoader
 from throughput.workloads.user_code import fingerprint_of, forget_file, source_file
 
@@ -71,7 +72,7 @@ class CodeBundle(Struct):
 
     def _take_command(self, spec: CommandSpec, folder: Path) -> None:
         for index, argument in enumerate(map(str, spec.argv)):
-            own_program = index == 0 and "/" in argument and not argument.startswith("/")
+            own_program = index == 0 and names_a_file(argument) and not Path(argument).is_absolute()
             is_code = own_program or argument.lower().endswith(_SCRIPTS)
             if is_code and os.path.isfile(folder / argument):  # noqa: PTH113 (it takes any length)
                 self.arguments[argument] = path = _plain(folder / argument)
@@ -86,8 +87,9 @@ class CodeBundle(Struct):
             if source := source_file(name, folder):
                 self._take(path := _plain(source), path.parent)
                 self.homes.append(path.parent)
-                relative = f"{os.path.relpath(path, folder)}:{name.rpartition(':')[2]}"
-                spec = replace(spec, **{key: relative})
+                # On Windows, no relative path leads to another drive.
+                file = os.path.relpath(path, folder) if path.drive == folder.drive else path
+                spec = replace(spec, **{key: f"{file}:{name.rpartition(':')[2]}"})
             else:
                 self._take_module(name.strip().replace(":", ".").partition(".")[0], folder)
                 self.homes.append(folder)
@@ -172,4 +174,4 @@ def _plain(path: Path) -> Path:
 
 
 def _under(root: Path, path: Path) -> Path:
-    return root / path.relative_to(path.anchor)
+    return path if root == _IN_PLACE else root / path.relative_to(path.anchor)

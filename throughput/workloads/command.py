@@ -27,6 +27,11 @@ if TYPE_CHECKING:
 _BUILT_IN = ("index", "threads", "device")
 
 
+def names_a_file(program: str) -> bool:
+    """Whether a program is given by its path, and is not to be looked for in the PATH."""
+    return Path(program).name != program
+
+
 class Command(Workload):
     def __init__(self, spec: CommandSpec, folder: Path) -> None:
         self._argv, self._folder = [str(argument) for argument in spec.argv], folder
@@ -42,7 +47,7 @@ class Command(Workload):
             if reserved := next((key for key in _BUILT_IN if key in job.params), None):
                 raise ParameterError(reserved, "the layout sets this; remove it")
             program = self._arguments(job, 0)[0]
-            if not shutil.which(self._folder / program if "/" in program else program):
+            if not self._find(program):
                 raise InputError(
                     f'argv: "{program}" is not a program that can be run; there is no shell, so '
                     'give each argument on its own, as in ["python", "train.py"]'
@@ -65,7 +70,9 @@ class Command(Workload):
 
     def _run(self, argv: list[str], out: IO[bytes], err: IO[bytes]) -> Outcome:
         streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err}
-        if status := subprocess.call(argv, cwd=self._folder, **streams):
+        if status := subprocess.call(
+            [self._find(argv[0]) or argv[0], *argv[1:]], cwd=self._folder, **streams
+        ):
             cause = f"{argv[0]} {describe_exit(status)}"
             raise ProcessError(Failure.with_output(cause, tail(err) or tail(out)))
         outcome = Outcome()
@@ -77,6 +84,10 @@ class Command(Workload):
                 problem = f"seconds_pattern matches {'no number' if found else 'nothing'}"
                 raise ProcessError(Failure.with_output(problem, tail(out))) from None
         return outcome
+
+    def _find(self, program: str) -> str | None:
+        """Windows itself would look beside the real python.exe, and not in this folder."""
+        return shutil.which(self._folder.absolute() / program if names_a_file(program) else program)
 
     def _arguments(self, job: Job, index: int) -> list[str]:
         built_in = {"index": index, "threads": job.threads, "device": job.device}

@@ -3,7 +3,7 @@
 import inspect
 import pickle
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -36,8 +36,12 @@ class Estimator(EstimatorWorkload):
         with located("estimator"):
             self._source = pickle.loads(pickled) if pickled else find(spec.estimator, folder)
         self._name, self._params = spec.estimator, spec.params
+        self._gpu_problem: str | None = None
         if pickled:
             self.fingerprint = fingerprint_of_object(self._source)
+
+    def gpu_problem(self) -> str | None:
+        return self._gpu_problem
 
     def needs_classes(self, params: dict[str, Any]) -> bool | None:
         model = self.build(params)
@@ -68,9 +72,9 @@ class Estimator(EstimatorWorkload):
             }
             layout_params.refuse_contradictions(chosen | job.params, job)
         if not any(own_name(key) == "device" for own in settings.values() for key in own):
-            self.gpu_problem = f"{self._name} has no device parameter"
+            self._gpu_problem = f"{self._name} has no device parameter"
         elif any(map(_has_chosen_cpu, models.values())):
-            self.gpu_problem = f'{self._name} has device="cpu", and a GPU gives another model'
+            self._gpu_problem = f'{self._name} has device="cpu", and a GPU gives another model'
 
     def check(self, jobs: Sequence[Job], sample: Dataset | None) -> list[Form]:
         assert sample
@@ -175,8 +179,23 @@ def _has_chosen_cpu(model: Any) -> bool:
 
 def _require_gpu(model: Any) -> None:
     """Check every fitted xgboost model inside an estimator."""
-    for part in (model, *model.get_params().values()):
+    for part in _estimators_in(model, set()):
         if hasattr(part, "get_booster") and part.__sklearn_is_fitted__():
             from throughput.workloads.boosting import require_gpu
 
             require_gpu(part.get_booster())
+
+
+def _estimators_in(value: Any, seen: set[int]) -> Iterator[Any]:
+    """Look through attributes, since a wrapper fits clones and leaves its parameters unfitted."""
+    if id(value) in seen or isinstance(value, type):
+        return
+    seen.add(id(value))
+    inner: Iterable[Any] = ()
+    if isinstance(value, list | tuple | dict):
+        inner = value.values() if isinstance(value, dict) else value
+    elif any(hasattr(type(value), method) for method in ("fit", "predict_proba")):
+        yield value
+        inner = getattr(value, "__dict__", {}).values()
+    for part in inner:
+        yield from _estimators_in(part, seen)

@@ -37,6 +37,15 @@ def devices_in(settings: Mapping[str, Any]) -> Iterator[str]:
             yield "cpu" if name.startswith("cpu") else "gpu"
 
 
+def names_a_card(settings: Mapping[str, Any]) -> bool:
+    """Whether an estimator's deep parameters choose one GPU among several, as "cuda:1" does."""
+    return any(
+        ":" in str(value) if own_name(key) == "device" else value not in (None, -1)
+        for key, value in settings.items()
+        if own_name(key) in ("device", "devices", "gpu_device_id", "gpu_id")
+    )
+
+
 def is_library_code(value: Any) -> bool:
     """Whether an estimator, or a parameter's value, is plain data or a known library's code."""
     if not callable(value) and not hasattr(value, "get_params") and not hasattr(value, "fit"):

@@ -65,6 +65,9 @@ class Backend(ABC):
     def cancel(self, worker: str, task: FitTask) -> None:
         """Keep a submitted task from starting, and stop it where that can be done."""
 
+    def show_demand(self, tasks: int, seconds_each: float | None) -> None:  # noqa: B027
+        """Hear of the tasks that no worker has yet. It is called as often as `workers`."""
+
     def should_hand_over(self, progress: Progress) -> bool:
         """Whether to take no new tasks, because another backend would finish them sooner."""
         return False

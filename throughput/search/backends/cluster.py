@@ -1,11 +1,11 @@
-"""The workers of a user's Dask cluster as a backend, and how a layout falls on them."""
+"""The workers of a user's Dask cluster as a backend."""
 
+import math
 import sys
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from functools import cache, partial
+from functools import partial
 from time import monotonic
 from typing import Any
 from uuid import uuid4
@@ -13,20 +13,24 @@ from uuid import uuid4
 from msgspec import Struct, field
 
 from throughput.errors import Failure, InputError, MeasurementError, describe
+from throughput.local import dask_internals
 from throughput.records.layout import Layout
 from throughput.remote import worker_info
 from throughput.remote.client import ClusterClient, WorkerLost
 from throughput.remote.worker_info import WorkerInfo, by_host, request_info
 from throughput.search.backends import Batch, DaskBackend, WorkerHandle, cluster_worker
+from throughput.search.backends.cluster_layout import layout_on, models_at_once
+from throughput.search.backends.cluster_start import WAITING
 from throughput.search.tasks import FitTask, Trainer
-from throughput.units import duration, listing, plural
+from throughput.units import duration
 
-# How long a search waits for a new worker when it has none left.
+# How long a search waits if it has workers, but all of them are paused, stuck or unfit.
 MAX_WAIT_SECONDS = 120
 # A worker that Dask has paused for this long gives up its models.
 PAUSE_SECONDS = 10.0
 # How often each worker may be lost while it unpacks, before any has managed to.
 _MAX_LOSSES = 3
+_DEMAND_SECONDS = 1.0
 _LARGE_BYTES, _NEIGHBOUR_SECONDS = 50_000_000, 60
 
 
@@ -48,7 +52,8 @@ class ClusterBackend(DaskBackend):
 
     The data goes to one worker. Each of the others fetches it, once, from any that has it.
     `workers` are those that were there at the start. `layout` is what the fullest host runs, for a
-    search of this many `tasks`.
+    search of this many `tasks`, and `hosts` is the most that there have been at once. `warn`
+    must pass each text on only once.
     """
 
     def __init__(
@@ -61,9 +66,11 @@ class ClusterBackend(DaskBackend):
         warn: Callable[[str], None],
     ) -> None:
         self._cluster, self._given, self._trainer = cluster, given, trainer
-        self._warn = cache(warn)  # Each text only once, though the workers are polled often.
+        self._warn = warn
         self.layout = layout_on(workers, given, tasks)
-        self._first, self._infos = workers[0], {worker.address: worker for worker in workers}
+        self.hosts = len(by_host(workers))
+        self._first_workers = workers
+        self._infos = {worker.address: worker for worker in workers}
         self._info_requests: dict[str, Future[WorkerInfo | str]] = {}
         self._capacities = models_at_once(workers, given, self.layout.threads)
         self._workers: dict[str, _Worker] = {}
@@ -75,9 +82,11 @@ class ClusterBackend(DaskBackend):
     def start(self) -> None:
         self._payload = cluster_worker.Payload.of(self._trainer)
         self._had_workers_at = monotonic()
+        self._demand_due = monotonic() + _DEMAND_SECONDS
 
     def close(self) -> None:
         """Free everything now, since a borrowed client may stay open for days."""
+        self._cluster.demand.withdraw()
         self._cluster.end_leases([(address, own.lease) for address, own in self._workers.items()])
         if self._payload_future is not None:
             self._payload_future.release()
@@ -111,6 +120,14 @@ class ClusterBackend(DaskBackend):
         if own := self._workers.get(worker):
             self._cluster.run_on_worker(worker, cluster_worker.cancel, own.lease.key, task.id)
 
+    def show_demand(self, tasks: int, seconds_each: float | None) -> None:
+        if monotonic() >= self._demand_due:
+            # A layout may leave some of a worker's threads unused, and Dask counts in threads.
+            threads = sum(info.threads for info in self._infos.values())
+            threads_each = max(1, threads / max(1, sum(self._capacities.values())))
+            self._cluster.demand.show(math.ceil(tasks * threads_each), seconds_each)
+            self._demand_due = monotonic() + _DEMAND_SECONDS
+
     def exit_reason(self, worker: str) -> Failure:
         return Failure.plain(f"at {worker} died, left or was paused; see that worker's log")
 
@@ -126,7 +143,7 @@ class ClusterBackend(DaskBackend):
                 continue
             if isinstance(answer := self._info_requests.pop(address).result(), str):
                 self._leave_out(address, answer)
-            elif problem := worker_info.other_training_library(answer, self._first):
+            elif problem := worker_info.other_training_library(answer, self._first_workers[0]):
                 self._leave_out(address, problem)
             else:
                 self._infos[address] = answer
@@ -136,6 +153,7 @@ class ClusterBackend(DaskBackend):
         if self._capacities.keys() != self._infos.keys():
             infos = list(self._infos.values())
             self._capacities = models_at_once(infos, self._given, self.layout.threads)
+            self.hosts = max(self.hosts, len(by_host(infos)))
 
     def _follow_unpacking(self) -> None:
         for address, worker in list(self._workers.items()):
@@ -149,8 +167,8 @@ class ClusterBackend(DaskBackend):
 
     def _follow_pauses(self) -> None:
         if monotonic() > self._pause_check_due:
-            scheduler: Any = self._cluster.client.scheduler
-            self._unpaused = set(self._cluster.ask_scheduler(scheduler.ncores_running))
+            asking = partial(dask_internals.unpaused_workers, self._cluster.client)
+            self._unpaused = self._cluster.ask_scheduler(asking)
             for address in self._unpaused & self._workers.keys():
                 self._workers[address].running_at = monotonic()
             self._pause_check_due = monotonic() + PAUSE_SECONDS / 10
@@ -233,82 +251,12 @@ class ClusterBackend(DaskBackend):
             raise MeasurementError(
                 "workers keep dying as they load the data; give them more memory"
             )
-        if has_workers:
+        is_empty = not self._cluster.threads()
+        if has_workers or is_empty:
             self._had_workers_at = monotonic()
+        if is_empty:
+            self._warn(WAITING)
         elif (waited := monotonic() - self._had_workers_at) > MAX_WAIT_SECONDS:
             raise MeasurementError(f"no worker has been free to train for {duration(waited)}")
         elif waited > 5:
             self._warn(f"No worker is free. A sweep waits {duration(MAX_WAIT_SECONDS)} for one.")
-
-
-def checked_workers(
-    cluster: ClusterClient, layout: Layout | None, warn: Callable[[str], None]
-) -> list[WorkerInfo]:
-    """Return the cluster's workers, or refuse a cluster that can't run a search."""
-    workers = worker_info.worker_infos(cluster)
-    worker_info.require_package_on_scheduler(cluster)
-    for worker in workers:
-        if problem := worker_info.other_training_library(worker, workers[0]):
-            raise InputError(
-                f"--scheduler: the worker at {worker.address} {problem}, so their models "
-                "would differ; install the same on all"
-            )
-    if layout and layout.gpus and not any(worker.card for worker in workers):
-        why = workers[0].machine.gpus.problem
-        raise InputError(f"{layout} needs a GPU, and no worker has one ({why})")
-    for warning in (*cluster.other_work(), *worker_info.unlike_libraries(workers)):
-        warn(warning)
-    for warning in shortfalls(workers, layout) if layout else ():
-        warn(warning)
-    return workers
-
-
-def layout_on(workers: Sequence[WorkerInfo], given: Layout | None, tasks: int) -> Layout:
-    """Return what the fullest host will run."""
-    if given and given.gpus:
-        return given
-    threads = given.threads if given else threads_for(workers, tasks)
-    counts, hosts = models_at_once(workers, given, threads), by_host(workers).values()
-    return Layout(max(sum(counts[worker.address] for worker in host) for host in hosts), threads)
-
-
-def threads_for(workers: Sequence[WorkerInfo], tasks: int) -> int:
-    """One thread a model, unless there are too few tasks to give each of Dask's threads one."""
-    spare = sum(worker.threads for worker in workers) // max(1, tasks)
-    max_threads = min(min(worker.threads, int(worker.machine.usable_cores)) for worker in workers)
-    return max(1, min(spare, max_threads))
-
-
-def models_at_once(
-    workers: Sequence[WorkerInfo], layout: Layout | None, threads: int
-) -> dict[str, int]:
-    """Return the count for each worker. A layout is each host's, as far as its threads go."""
-    if layout is None:
-        return {worker.address: max(1, worker.threads // threads) for worker in workers}
-    counts = dict.fromkeys((worker.address for worker in workers), 0)
-    for host in by_host(workers).values():
-        cards = list(dict.fromkeys(worker.card for worker in host if worker.card))[: layout.gpus]
-        groups = [[worker for worker in host if worker.card == card] for card in cards]
-        for group in groups if layout.gpus else [host]:
-            turns = range(max(worker.threads for worker in group))
-            slots = [worker.address for turn in turns for worker in group if turn < worker.threads]
-            counts |= Counter(slots[: layout.procs_per_gpu or layout.workers])
-    return counts
-
-
-def shortfalls(workers: Sequence[WorkerInfo], layout: Layout) -> Iterator[str]:
-    """Say where the workers can't give what the layout asks for."""
-    counts, hosts = models_at_once(workers, layout, layout.threads), by_host(workers)
-    totals = {name: sum(counts[worker.address] for worker in host) for name, host in hosts.items()}
-    if short := [f"{name} ({total})" for name, total in totals.items() if total < layout.workers]:
-        remedy = (
-            "A worker uses the first card in its CUDA_VISIBLE_DEVICES, so give each its own."
-            if layout.gpus
-            else "A worker trains at most one for each of its threads."
-        )
-        yield (
-            f"{layout.shape} is {plural(layout.workers, 'model')} at once on each host, and fewer "
-            f"fit on {listing(short)}. {remedy}"
-        )
-    if layout.env:
-        yield f"Workers that have already started can't be given {layout.settings}."

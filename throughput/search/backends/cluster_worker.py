@@ -3,7 +3,6 @@
 import math
 import os
 import pickle
-import signal
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,15 +13,15 @@ from io import BytesIO
 from itertools import groupby
 from multiprocessing.connection import Connection
 from pathlib import Path
-from threading import Lock
+from threading import TIMEOUT_MAX, Lock, Timer
 from time import perf_counter
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 from msgspec import Struct
 from threadpoolctl import ThreadpoolController
 
 from throughput.errors import Failure, ProcessError
-from throughput.local.children import Child, kill_descendants, serve
+from throughput.local.children import Child, serve
 from throughput.machine.environment import ESTIMATOR_LIBRARIES, thread_variables, worker_variables
 from throughput.records.experiment import CommandSpec
 from throughput.remote.worker_state import (
@@ -33,6 +32,7 @@ from throughput.remote.worker_state import (
 )
 from throughput.search.backends import Batch, train_unless_cancelled
 from throughput.search.tasks import Cancelled, FitResult, FitTask, Trainer
+from throughput.system import PROCESSES
 from throughput.units import duration
 from throughput.workloads.code_bundle import CodeBundle
 
@@ -244,21 +244,20 @@ def main(connection: Connection) -> None:
 class _Runner:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
-        signal.signal(signal.SIGALRM, self._time_out)
 
     def train(self, task: FitTask) -> list[FitResult]:
         if task.threads:
             os.environ |= thread_variables(task.threads)
-        signal.setitimer(signal.ITIMER_REAL, self._trainer.timeout_seconds)
+        timeout, start = self._trainer.timeout_seconds, perf_counter()
+        timer = Timer(timeout or TIMEOUT_MAX, PROCESSES.kill_descendants)
+        timer.start()
         try:
-            return self._trainer.train(task, lambda: False)
+            results = self._trainer.train(task, lambda: False)
         finally:
-            signal.setitimer(signal.ITIMER_REAL, 0)
-            with suppress(ChildProcessError):
-                # This raises if the command left no process, and is far quicker than a search.
-                os.waitpid(-1, os.WNOHANG)
-                kill_descendants()
-
-    def _time_out(self, *_: object) -> NoReturn:
-        timeout = duration(self._trainer.timeout_seconds)
-        raise ProcessError(Failure.plain(f"it ran past its timeout of {timeout}"))
+            timer.cancel()
+            timer.join()
+            PROCESSES.kill_descendants()
+        if not timeout or perf_counter() - start < timeout:
+            return results
+        failed = task.failed(Failure.plain(f"it ran past its timeout of {duration(timeout)}"))
+        return [late._replace(output=own.output) for late, own in zip(failed, results, strict=True)]

@@ -1,11 +1,10 @@
 """What runs in a local worker, and the files through which it and the caller share their state."""
 
-import ctypes
+import faulthandler
 import math
 import mmap
 import os
 import pickle
-import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -19,12 +18,12 @@ from throughput.machine.environment import THREAD_COUNT_VARIABLES, thread_variab
 from throughput.records.machine import Machine
 from throughput.search.backends import Batch, enough_cpus, thread_limits, train_unless_cancelled
 from throughput.search.tasks import FitResult, FitTask, Trainer
+from throughput.system import PROCESSES
 
 _ALIGNMENT = 64
 # The last batch's results may still be on their way, so two journal files are used in turn.
 _JOURNALS = (0, 1)
 _journal_turns = cycle(_JOURNALS)
-_C_LIBRARY = ctypes.CDLL(None)
 
 
 class Journal(NamedTuple):
@@ -76,20 +75,27 @@ def train(folder: Path, pickled_tasks: bytes) -> Batch:
         for task in tasks:
             seconds = trainer.seconds_allowed(task)
             pickle.dump((task.id, monotonic() + (seconds or math.inf)), journal)
-            # SIGALRM ends the worker at the timeout, even if the model holds the GIL.
-            signal.setitimer(signal.ITIMER_REAL, seconds)
-            try:
-                with _own_threads(task.threads or usual_threads, usual_threads, all_cpus):
-                    is_cancelled = cancellation_file(folder, task.id).exists
-                    own = train_unless_cancelled(trainer, task, is_cancelled)
-            finally:
-                signal.setitimer(signal.ITIMER_REAL, 0)
+            threads = task.threads or usual_threads
+            with _exit_after(seconds), _own_threads(threads, usual_threads, all_cpus):
+                is_cancelled = cancellation_file(folder, task.id).exists
+                own = train_unless_cancelled(trainer, task, is_cancelled)
             printed, errors = output.take()
             if own and (printed or errors):
                 own[0] = own[0]._replace(output=own[0].output + printed, error_output=errors)
             pickle.dump(own, journal)
             results.append(own)
     return Batch(results, perf_counter() - start)
+
+
+@contextmanager
+def _exit_after(seconds: float) -> Iterator[None]:
+    """End the worker at a timeout, unless that is 0. This works even if the model holds the GIL."""
+    if seconds:
+        faulthandler.dump_traceback_later(seconds, exit=True, file=2)
+    try:
+        yield
+    finally:
+        faulthandler.cancel_dump_traceback_later()
 
 
 @contextmanager
@@ -122,13 +128,16 @@ class _Output:
         """Return what is new on standard output, and on standard error."""
         before = dict(self._sizes)
         self._measure()
-        new = {fd: os.pread(fd, self._sizes[fd] - size, size) for fd, size in before.items()}
+        new = {}
+        for fd, size in before.items():
+            os.lseek(fd, size, os.SEEK_SET)
+            new[fd] = os.read(fd, self._sizes[fd] - size)
         return new[1], new.get(2, b"")
 
     def _measure(self) -> None:
         sys.stdout.flush()
         sys.stderr.flush()
-        _C_LIBRARY.fflush(None)
+        PROCESSES.flush_c_output()
         self._sizes = {fd: os.fstat(fd).st_size for fd in self._sizes}
 
 

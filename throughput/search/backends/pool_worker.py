@@ -10,7 +10,7 @@ from pathlib import Path
 from time import time
 
 from throughput.errors import MeasurementError
-from throughput.local.children import serve
+from throughput.local.children import send_output_to, serve
 from throughput.search.backends import Batch, local_worker
 from throughput.search.module_state import ModuleState, first_difference, imported_files
 
@@ -36,14 +36,14 @@ class _Worker:
         invalidate_caches()
         for _, file, _ in imported_files():
             with suppress(OSError):
-                if Path(file).stat().st_ctime > self._started:
+                status = Path(file).stat()  # On Windows, ctime is when the file was made.
+                if max(status.st_ctime, status.st_mtime) > self._started:
                     return False
         return True
 
     def load(self, folder: Path, output: Path, errors: Path, callers: ModuleState) -> None:
-        for fd, log in ((1, output), (2, errors)):
-            with log.open("a+b") as file:
-                os.dup2(file.fileno(), fd)
+        with output.open("a+b") as output_file, errors.open("a+b") as errors_file:
+            send_output_to(output_file, errors_file)
         self._environment = dict(os.environ)
         local_worker.load_trainer(folder)
         if name := first_difference(callers):

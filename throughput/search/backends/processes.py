@@ -11,7 +11,6 @@ import psutil
 from msgspec.structs import replace
 
 from throughput.local.scratch import writing_scratch
-from throughput.machine.resources import process_trees
 from throughput.records.layout import Layout
 from throughput.records.machine import Machine
 from throughput.search.backends import Backend, Batch, WorkerHandle, local_worker
@@ -54,7 +53,7 @@ class MemoryBudget:
         is_measured = finished >= self._first_workers
         if monotonic() >= self._next_sample or is_measured != self._is_measured:
             start, peaks = thread_time(), []
-            for tree in process_trees(os.getpid(), pids).values() if pids else ():
+            for tree in SYSTEM.process_trees(os.getpid(), pids).values() if pids else ():
                 uses = filter(None, map(SYSTEM.memory_use, tree))
                 peaks.append(sum(use.private_bytes for use in uses))
             self.note(max(peaks, default=0), is_measured)

@@ -15,6 +15,7 @@ from sklearn.base import is_classifier
 from sklearn.utils import check_array
 
 from throughput.search import sharing
+from throughput.search.caught_warnings import filters_kept_from_threads
 from throughput.search.sharing import FitGroup, Settings, SharedFit, SharingKeys, SharingStrategy
 from throughput.search.sharing.steps import FoldData, Part
 from throughput.search.sklearn_internals import trees_made_quickly
@@ -59,7 +60,7 @@ class ForestStrategy(SharingStrategy):
                 # It doubles, so that a timeout or a cancellation is seen after few extra calls.
                 start, grown = perf_counter(), min(size, grown + max(grown, _FIRST_TREES * threads))
                 forest.n_estimators = grown
-                with warnings.catch_warnings(), trees_made_quickly(forest):
+                with filters_kept_from_threads(), trees_made_quickly(forest):
                     # scikit-learn warns in case the data changes between warm starts.
                     warnings.filterwarnings("ignore", "class_weight presets")
                     forest.fit(data.X, data.y, data.weights)

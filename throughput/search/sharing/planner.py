@@ -20,7 +20,7 @@ from throughput.search.sharing.duplicates import effective_settings
 from throughput.search.sharing.steps import is_told_not_to_copy
 from throughput.search.sklearn_internals import has_callbacks
 from throughput.search.tasks import NOTHING_IN_COMMON, FitTask, Limit, Sharing, Stage
-from throughput.workloads.layout_params import devices_in, is_library_code, own_name
+from throughput.workloads.layout_params import devices_in, is_library_code, names_a_card, own_name
 
 Params = Mapping[str, Any]
 
@@ -123,6 +123,7 @@ class TaskPlanner:
         self._values_by_id: dict[int, Any] = {}
         self.models: dict[int, Any] = {}
         self.devices: set[str] = set()
+        self.name_a_card = False
         self.are_library_code = True
 
     def tasks(
@@ -197,6 +198,8 @@ class TaskPlanner:
     def _plan(self, number: int, params: Params, model: Any, settings: Params) -> _Plan:
         self.models[id(model)] = model
         self.devices.update(devices_in(settings))
+        if "gpu" in self.devices:
+            self.name_a_card |= names_a_card(settings)
         prefix, final = split_off_final(model)
         parts = [model, *(value for value in settings.values() if not is_plain(value))]
         self.are_library_code &= all(map(is_library_code, parts))

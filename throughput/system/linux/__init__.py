@@ -1,33 +1,38 @@
-"""Linux: affinity, `prctl`, and the counters in /proc and /sys."""
+"""Linux: affinity, and the counters in /proc and /sys."""
 
 import ctypes
 import os
+import random
 import re
 from collections.abc import Collection
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
+import psutil
+
 from throughput.records.machine import GpuSet, Machine
 from throughput.stats import max_known, mean_known
-from throughput.system.base import CpuTimes, MemoryUse, Sensors, System, ThreadTimes
-from throughput.system.linux import kernel_files
+from throughput.system.base import CpuTimes, MemoryUse, Sensors, ThreadTimes
+from throughput.system.linux import kernel_files, slurm
 from throughput.system.linux.kernel_files import ROOT, read_int, read_table, read_text
+from throughput.system.posix import Posix
 
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_CLOCKS_READ = 2
 _CPU_SENSORS = ("coretemp", "k10temp", "zenpower", "cpu_thermal")
 
 
-class Linux(System):
+class Linux(Posix):
     """`root` holds the /proc and /sys that describe the machine. Tests give recorded ones."""
 
-    can_fork = adopts_orphans = True
+    pins_threads = knows_peak_memory = counts_ended_children = True
 
     def __init__(self, root: Path = ROOT) -> None:
         self._root = root
 
     def read_machine(self, gpus: GpuSet) -> Machine:
-        return kernel_files.read_machine(self._root, _usable_cpus(), gpus)
+        machine = kernel_files.read_machine(self._root, _usable_cpus(), gpus)
+        return slurm.within_allocation(machine, os.environ, psutil.Process().memory_info().rss)
 
     def kernel_id(self) -> str:
         return read_text("/proc/sys/kernel/random/boot_id") or super().kernel_id()
@@ -37,16 +42,6 @@ class Linux(System):
 
     def set_affinity(self, cpus: Collection[int]) -> None:
         os.sched_setaffinity(0, cpus)
-
-    def follow_parent(self, signal_number: int) -> None:
-        libc = ctypes.CDLL(None)
-        libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-        libc.prctl(_PR_SET_PDEATHSIG, int(signal_number), 0, 0, 0)
-
-    def has_other_threads(self) -> bool:
-        names = [read_text(path) for path in Path("/proc/self/task").glob("*/comm")]
-        # Arrow's allocator keeps a thread, and handles forks by itself.
-        return sum(name != "jemalloc_bg_thd" for name in names) != 1
 
     def cpu_times(self) -> dict[int, CpuTimes]:
         """Read idle and stolen time. psutil lists CPUs by position, which fails if one is offline.
@@ -76,6 +71,8 @@ class Linux(System):
 
     def sensors(self, cpus: Collection[int]) -> Sensors:
         """Read cpufreq and hwmon. A VM has only a nominal clock speed, which is left out."""
+        # Before Linux 5.19 or so, the kernel waits 10 ms for each CPU's speed.
+        cpus = random.sample(sorted(cpus), min(len(cpus), _CLOCKS_READ))
         folder = self._root / "sys/devices/system/cpu"
         kilohertz = mean_known(
             read_int(folder / f"cpu{cpu}/cpufreq/scaling_cur_freq") for cpu in cpus
@@ -87,12 +84,22 @@ class Linux(System):
         )
         return Sensors(kilohertz and kilohertz * 1e3, millidegrees and millidegrees / 1e3)
 
+    def process_trees(self, ancestor: int, roots: Collection[int]) -> dict[int, list[int]]:
+        """Read each process's own list of children, where psutil would read every process."""
+        if not Path("/proc/thread-self/children").exists():  # A kernel can be built without it.
+            return super().process_trees(ancestor, roots)
+        trees = {root: [root] for root in roots}
+        for tree in trees.values():
+            for pid in tree:  # It grows as it is walked.
+                for thread in _threads_of(pid):
+                    tree += map(int, read_text(f"/proc/{pid}/task/{thread}/children").split())
+        return trees
+
     def thread_times(self, pid: int) -> dict[int, ThreadTimes]:
         times = {}
-        with suppress(OSError):
-            for thread in os.listdir(f"/proc/{pid}/task"):  # noqa: PTH208
-                if fields := read_text(f"/proc/{pid}/task/{thread}/schedstat").split():
-                    times[int(thread)] = ThreadTimes(int(fields[0]) / 1e9, int(fields[1]) / 1e9)
+        for thread in _threads_of(pid):
+            if fields := read_text(f"/proc/{pid}/task/{thread}/schedstat").split():
+                times[int(thread)] = ThreadTimes(int(fields[0]) / 1e9, int(fields[1]) / 1e9)
         return times
 
     def memory_use(self, pid: int) -> MemoryUse | None:
@@ -104,6 +111,13 @@ class Linux(System):
         # The mapped data is private only until a second worker reads it. It is clean, or on tmpfs.
         private = pages["Private_Dirty"] - pages.get("Pss_Shmem", 0)
         return MemoryUse(pages["Pss"] + released, max(private, 0) + released)
+
+
+def _threads_of(pid: int) -> list[str]:
+    try:
+        return os.listdir(f"/proc/{pid}/task")  # noqa: PTH208
+    except OSError:
+        return []
 
 
 def _usable_cpus() -> set[int]:

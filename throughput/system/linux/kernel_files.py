@@ -13,12 +13,14 @@ from typing import NamedTuple
 
 import psutil
 
-from throughput.records.machine import Cache, Cpu, GpuSet, Machine
+from throughput.records.machine import Cpu, GpuSet, Machine, with_caches
 from throughput.system.base import NO_COUNTERS, NO_TOPOLOGY
 
 ROOT = Path("/")
 
 _VECTOR_FLAGS = ("sse4_2", "avx", "avx2", "avx512f", "asimd", "sve")
+# A chip's favoured cores are up to a tenth quicker than their neighbours, and are not another kind.
+_SLOW_SHARE = 0.85
 
 
 def read_text(path: Path | str) -> str:
@@ -76,17 +78,18 @@ def read_machine(root: Path, mask: Collection[int], gpus: GpuSet) -> Machine:
         limitations.append(NO_TOPOLOGY)
     if not cpuinfo:
         limitations.append(NO_COUNTERS)
-    return Machine(
+    machine = Machine(
         model=_field(cpuinfo, "model name") or platform.processor() or platform.machine(),
         cpus=cpus or tuple(Cpu(cpu, core=cpu) for cpu in ids),
         memory_bytes=min(limit.limit_bytes for limit in limits),
         available_bytes=min(limit.available_bytes for limit in limits),
         quota_cpus=quota.cpus if quota and quota.cpus < len(ids) else None,
-        caches=_read_caches(system, ids),
+        slow_cpus=_read_slow_cpus(root, ids),
         vector_flags=tuple(flag for flag in _VECTOR_FLAGS if flag in flags),
         gpus=gpus,
         limitations=tuple(limitations),
     )
+    return with_caches(machine, _read_caches(system, ids))
 
 
 def _field(cpuinfo: str, name: str) -> str | None:
@@ -118,16 +121,25 @@ def _read_cpus(system: Path, ids: list[int]) -> tuple[Cpu, ...] | None:
     return tuple(cpus)
 
 
-def _read_caches(system: Path, ids: list[int]) -> tuple[Cache, ...]:
-    levels: dict[int, dict[str, int]] = defaultdict(dict)
+def _read_slow_cpus(root: Path, ids: list[int]) -> tuple[int, ...]:
+    """Intel lists its efficient cores. Arm gives each core's capacity, and AMD its top speed."""
+    if efficient := set(read_cpu_list(root / "sys/devices/cpu_atom/cpus")):
+        return () if efficient.issuperset(ids) else tuple(sorted(efficient.intersection(ids)))
+    for name in ("cpu_capacity", "cpufreq/cpuinfo_max_freq"):
+        speeds = [read_int(root / f"sys/devices/system/cpu/cpu{cpu}/{name}") or 0 for cpu in ids]
+        if 0 < min(speeds) < (limit := _SLOW_SHARE * max(speeds)):
+            return tuple(cpu for cpu, speed in zip(ids, speeds, strict=True) if speed < limit)
+    return ()
+
+
+def _read_caches(system: Path, ids: list[int]) -> dict[int, dict[tuple[int, ...], int]]:
+    levels: dict[int, dict[tuple[int, ...], int]] = defaultdict(dict)
     for cpu in ids:
         for folder in system.glob(f"cpu/cpu{cpu}/cache/index*"):
             level, kib = read_int(folder / "level"), read_text(folder / "size").removesuffix("K")
             if level and kib.isdigit() and read_text(folder / "type") != "Instruction":
-                levels[level][read_text(folder / "shared_cpu_list")] = int(kib) * 1024
-    return tuple(
-        Cache(level, max(sizes.values()), len(sizes)) for level, sizes in sorted(levels.items())
-    )
+                levels[level][tuple(read_cpu_list(folder / "shared_cpu_list"))] = int(kib) * 1024
+    return levels
 
 
 def cpu_quota(root: Path = ROOT) -> Quota | None:

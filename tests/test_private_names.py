@@ -1,0 +1,167 @@
+"""Each private name of scikit-learn and of Dask that the package uses, on the real libraries."""
+
+import asyncio
+import inspect
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from distributed import Client, LocalCluster, Security
+from scipy import sparse
+from sklearn import model_selection
+from sklearn.datasets import make_classification
+from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassifier
+from sklearn.metrics import check_scoring, make_scorer
+from sklearn.metrics.pairwise import rbf_kernel
+from sklearn.svm import SVC
+from sklearn.tree import DecisionTreeClassifier
+from support.running import eventually
+
+import throughput
+from throughput.local import dask_internals
+from throughput.remote.client import ClusterClient
+from throughput.search import joblib_fits, sklearn_internals
+
+X, y = make_classification(60, 5, random_state=0)
+
+
+@pytest.mark.parametrize("module", [sklearn_internals, dask_internals])
+def test_each_name_has_a_test_here(module):
+    names = re.findall(
+        r"(?m)^(?:(?:async )?def |class )?([a-zA-Z]\w+)(?:\(| =)", inspect.getsource(module)
+    )
+    here, short = Path(__file__).read_text(), module.__name__.rpartition(".")[2]
+    assert names
+    assert [name for name in names if f"{short}.{name}" not in here] == []
+
+
+def test_no_other_module_imports_a_private_name():
+    private = re.compile(
+        r"from (sklearn[\w.]*\._|sklearn\S* import .*\b_(?!safe_indexing)|distributed\.)"
+    )
+    sources = Path(throughput.__file__).parent.rglob("*.py")
+    users = {path.stem for path in sources if private.search(path.read_text())}
+    assert users == {"sklearn_internals", "dask_internals"}
+
+
+def test_what_a_search_passes_to_each_fit():
+    seen = []
+
+    def run(calls):
+        seen.extend(calls)
+        return [call.function(*call.arguments, **call.options) for call in calls]
+
+    search = model_selection.GridSearchCV(DecisionTreeClassifier(), {"max_depth": [1, 2]}, cv=3)
+    with joblib_fits.fits_run_by(run, lambda stack: None):
+        search.fit(X, y, sample_weight=np.ones(60))
+    call = seen[4]
+    assert isinstance(call, sklearn_internals.FitCall)
+    assert call.function.__wrapped__ is sklearn_internals.fit_and_score
+    assert (call.candidate, call.fold_and_folds) == ({"max_depth": 2}, (1, 3))
+    assert [len(rows) for rows in call.split] == [40, 20]
+    assert (list(call.metadata[0]), call.scores_training_rows) == (["sample_weight"], False)
+    assert call.scorer(search.best_estimator_, X, y) == search.score(X, y)
+    assert not sklearn_internals.has_callbacks(search)
+    if hasattr(search, "set_callbacks"):
+        from sklearn.callback import ProgressBar
+
+        assert sklearn_internals.has_callbacks(search.set_callbacks(ProgressBar()))
+        assert call.callback_options["caller"] is search
+
+
+def test_rows_are_counted_and_taken_from_parameters():
+    assert sklearn_internals.count_rows(sparse.csr_matrix(X)) == 60
+    taken = sklearn_internals.params_of_rows(X, {"weights": np.arange(60), "flag": 1}, [3, 5])
+    assert (list(taken["weights"]), taken["flag"]) == ([3, 5], 1)
+
+
+def test_kinds_of_scorer():
+    own = make_scorer(lambda truth, predicted: 1 / 0)
+    model = DecisionTreeClassifier().fit(X, y)
+    several = check_scoring(model, {"own": own}, raise_exc=False)
+    assert [sklearn_internals.is_from_make_scorer(it) for it in (own, several)] == [True, False]
+    assert [sklearn_internals.is_multimetric(it) for it in (own, several)] == [False, True]
+    with pytest.raises(ZeroDivisionError):
+        sklearn_internals.raising(several)(model, X, y)
+    assert "ZeroDivisionError" in several(model, X, y)["own"]
+
+
+def test_trees_that_are_made_quickly_are_the_same():
+    quick, usual = (RandomForestClassifier(5, random_state=0) for _ in range(2))
+    with sklearn_internals.trees_made_quickly(quick):
+        quick.fit(X, y)
+    assert np.array_equal(quick.predict_proba(X), usual.fit(X, y).predict_proba(X))
+
+
+def test_the_depth_of_histogram_trees():
+    model = HistGradientBoostingClassifier(max_iter=2, max_depth=2, min_samples_leaf=2).fit(X, y)
+    assert sklearn_internals.deepest_histogram_tree(model) == 2
+
+
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_matrix])
+def test_an_svm_gets_its_kernel_back(form):
+    svm = SVC(kernel="precomputed").fit(rbf_kernel(X, gamma=0.3), y)
+    sklearn_internals.restore_kernel(svm, form(X), "rbf", 0.3)
+    expected = SVC(gamma=0.3).fit(X, y).decision_function(X)
+    np.testing.assert_allclose(svm.decision_function(form(X)), expected, atol=1e-6)
+
+
+@pytest.fixture(scope="module")
+def client():
+    """The scheduler and the workers are in this process, where the tests can reach them."""
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "protocol": "tcp"}
+    options |= {"scheduler_kwargs": {"dashboard": False}, "memory_limit": "20GB"}
+    with (
+        LocalCluster(n_workers=2, threads_per_worker=3, processes=False, **options) as cluster,
+        Client(cluster, set_as_default=False) as client,
+    ):
+        yield client
+
+
+def test_what_is_read_of_a_scheduler(client):
+    scheduler, addresses = client.cluster.scheduler, set(client.nthreads())
+    assert [dask_internals.has_joined(scheduler, name) for name in (1, "none")] == [True, False]
+    assert dask_internals.count_running(scheduler) == 2
+    assert client.sync(dask_internals.unpaused_workers, client) == addresses
+    assert asyncio.run(dask_internals.server_type(scheduler.address, Security(), 5)) == "Scheduler"
+
+
+def test_a_schedulers_pages(client):
+    scheduler, (address, _) = client.cluster.scheduler, client.nthreads()
+    assert dask_internals.http_server(scheduler).request_callback is dask_internals.http_pages(
+        scheduler
+    )
+    client.run_on_scheduler(lambda dask_scheduler: dask_internals.add_charts(dask_scheduler))
+    assert len(dask_internals.http_pages(scheduler).applications) == 1
+    dask_internals.forget_services(scheduler, address)
+    assert client.scheduler_info()["workers"][address]["services"] == {}
+
+
+def test_what_is_read_of_a_worker(client):
+    first, second = client.cluster.workers.values()
+    assert dask_internals.thread_count(first) == 3
+    assert 0 < dask_internals.memory_limit_bytes(first) <= 20 * 10**9
+    assert dask_internals.extensions(first) is dask_internals.extensions(first)
+    (placed,) = client.scatter(["text"], workers=[first.address])
+    assert [dask_internals.holds_key(own, placed.key) for own in (first, second)] == [True, False]
+    assert list(client.sync(dask_internals.fetch, second, first.address, placed.key)) == [
+        placed.key
+    ]
+    placed.release()
+    eventually(lambda: not dask_internals.holds_key(first, placed.key))
+
+    client.run(lambda dask_worker: dask_internals.slow_heartbeat(dask_worker))
+    assert not first.periodic_callbacks["heartbeat"].is_running()
+
+
+def test_waiting_tasks_raise_an_adaptive_clusters_target(client):
+    """`Demand` needs `dask_internals.set_task_seconds`, or each would count as 0.5 s."""
+
+    def target():
+        return client.sync(client.scheduler.adaptive_target, target_duration="10m")
+
+    demand = ClusterClient(client).demand
+    eventually(lambda: demand.show(60, seconds_each=300) or target() == 10)
+    demand.withdraw()
+    eventually(lambda: target() == 0)

@@ -1,0 +1,60 @@
+"""Windows's Python under Wine: the Windows tests, and runs that go from each system to the other.
+
+`make test-windows` builds that Python and runs these.
+"""
+
+import json
+import subprocess
+
+import pytest
+from support import portable
+from support.running import ROOT
+
+
+def under_wine(*arguments, cwd=ROOT):
+    command = [ROOT / "tests/testbeds/wine.sh", ROOT / ".venv-wine", "python", *arguments]
+    done = subprocess.run(command, cwd=cwd, capture_output=True, errors="replace", timeout=900)
+    assert done.returncode == 0, done.stdout
+    return done.stdout
+
+
+def test_the_windows_tests():
+    assert " passed" in under_wine("-m", "pytest", "-q", "--tb=short", "tests/windows")
+
+
+def figures(seen):
+    """Leave out the commands to type, which each system quotes in its own way."""
+    return {
+        "layouts": seen["run"]["layouts"],
+        "machine": seen["run"]["machine"],
+        "candidates": seen["sweep"]["candidates"],
+        "plan": (seen["plan"]["layout"], seen["plan"]["seconds"]),
+        "predictions": seen["predictions"],
+    }
+
+
+def test_each_system_opens_the_others_runs_and_compare_names_their_differences(tmp_path):
+    linux, windows = tmp_path / "linux", tmp_path / "windows"
+    portable.make_runs(linux)
+    code = f"""
+import json, pathlib, sys
+sys.path.insert(0, {str(ROOT / "tests")!r})
+from support import portable
+portable.make_runs(pathlib.Path("windows"))
+pathlib.Path("on-windows.json").write_text(json.dumps(portable.opened("linux")))
+"""
+    (tmp_path / "exchange.py").write_text(code)
+    under_wine("exchange.py", cwd=tmp_path)
+
+    at_home = {own: json.loads((own / "seen.json").read_text()) for own in (linux, windows)}
+    on_windows = json.loads((tmp_path / "on-windows.json").read_text())
+    assert figures(on_windows) == figures(at_home[linux])
+    assert figures(portable.opened(windows)) == figures(at_home[windows])
+    scores = (seen["sweep"]["best_score"] for seen in at_home.values())
+    assert next(scores) == pytest.approx(next(scores), abs=0.01)
+
+    changes = portable.printed(tmp_path, "compare", "linux/run", "windows/run")["environment"]
+    after = {change["key"]: change["b"] for change in changes}
+    assert after["OS"].startswith("Windows")
+    assert "vcomp" in after["OpenMP runtime"].lower()
+    assert ".dll" in after["BLAS library"]

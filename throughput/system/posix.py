@@ -1,0 +1,97 @@
+"""What Linux and macOS have in common. macOS has nothing else."""
+
+import ctypes
+import os
+import resource
+import signal
+import subprocess
+import sys
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from multiprocessing.connection import Connection, Pipe
+from multiprocessing.reduction import recv_handle, send_handle
+from socket import socket
+from typing import IO
+
+import psutil
+
+from throughput.system.base import System
+from throughput.system.processes import Processes, ProcessGroup
+
+C_LIBRARY = ctypes.CDLL(None)
+_USAGE = {
+    "voluntary_switches": "ru_nvcsw",
+    "involuntary_switches": "ru_nivcsw",
+    "minor_faults": "ru_minflt",
+    "major_faults": "ru_majflt",
+}
+
+
+class Posix(System):
+    def own_usage(self) -> dict[str, int]:
+        """Count for all threads, and for the children that have been waited for."""
+        both = [resource.getrusage(who) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)]
+        return {name: sum(getattr(own, field) for own in both) for name, field in _USAGE.items()}
+
+    def address_space_left(self) -> int | None:
+        limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+        if limit == resource.RLIM_INFINITY:
+            return None
+        return max(0, limit - psutil.Process().memory_info().vms)
+
+
+class _Session(ProcessGroup):
+    """A leader that was given a session, and so a process group, of its own."""
+
+    def kill(self) -> None:
+        if self.leader.returncode is None:  # Otherwise its id may be another's by now.
+            self._kill_group()
+
+    def close(self) -> None:
+        self._kill_group()
+        self.leader.wait()
+
+    def _kill_group(self) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.leader.pid, signal.SIGKILL)
+
+
+class PosixProcesses(Processes):
+    def start_python(
+        self, arguments: Sequence[str], env: Mapping[str, str], output: IO[bytes], tidies_up: bool
+    ) -> tuple[ProcessGroup, Connection]:
+        connection, childs_end = Pipe()
+        with childs_end:
+            leader = subprocess.Popen(
+                [sys.executable, *arguments, str(childs_end.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                env=env,
+                pass_fds=[childs_end.fileno()],
+                start_new_session=True,
+            )
+        return _Session(leader), connection
+
+    def parents_connection(self, argument: str) -> Connection:
+        os.set_inheritable(int(argument), False)
+        return Connection(int(argument))
+
+    def start_program(
+        self, argv: Sequence[str], env: Mapping[str, str], cpus: Collection[int]
+    ) -> ProcessGroup:
+        return ProcessGroup(subprocess.Popen(argv, stdin=subprocess.DEVNULL, env=env))
+
+    def send_socket(self, connection: Connection, server: socket, pid: int) -> None:
+        send_handle(connection, server.fileno(), pid)
+
+    def receive_socket(self, connection: Connection) -> socket:
+        return socket(fileno=recv_handle(connection))
+
+    def flush_c_output(self) -> None:
+        C_LIBRARY.fflush(None)
+
+    def allow_many_sockets(self) -> None:
+        with suppress(ValueError, OSError):
+            max_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))

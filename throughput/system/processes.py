@@ -1,0 +1,123 @@
+"""How the package starts processes, and makes sure that they end, on any operating system."""
+
+import signal
+import subprocess
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from socket import socket
+from time import sleep
+from typing import IO
+
+import psutil
+
+GRACE_SECONDS = 5
+_POLL_SECONDS = 0.002
+
+
+class ProcessGroup:
+    """A process that has been started, with those that it starts in its turn."""
+
+    def __init__(self, leader: "subprocess.Popen[bytes]") -> None:
+        self.leader = leader
+
+    def terminate(self) -> None:
+        """Ask the leader to end."""
+        self.leader.terminate()
+
+    def kill(self) -> None:
+        """End the group at once. Any thread may call this."""
+        self.leader.kill()
+
+    def close(self) -> None:
+        """Kill what is left of the group, and wait until it has gone."""
+        self.kill()
+        self.leader.wait()
+
+
+class Processes(ABC):
+    """The methods that are not abstract suit any system, and a subclass may do better."""
+
+    # Whether a process that has imported a training library can fork workers.
+    can_fork = False
+
+    @abstractmethod
+    def start_python(
+        self, arguments: Sequence[str], env: Mapping[str, str], output: IO[bytes], tidies_up: bool
+    ) -> tuple[ProcessGroup, Connection]:
+        """Start this interpreter out of Ctrl-C's reach, and return a connection to it.
+
+        It is given one more argument, for `parents_connection`. If this process dies, a child
+        that `tidies_up` is left to end by itself, through `follow_parent`.
+        """
+
+    @abstractmethod
+    def parents_connection(self, argument: str) -> Connection:
+        """Return the child's end of the connection that `start_python` made."""
+
+    @abstractmethod
+    def start_program(
+        self, argv: Sequence[str], env: Mapping[str, str], cpus: Collection[int]
+    ) -> ProcessGroup:
+        """Start a user's program on some CPUs. It shares this process's terminal."""
+
+    @abstractmethod
+    def send_socket(self, connection: Connection, server: socket, pid: int) -> None:
+        """Give a copy of a socket to the process at the other end, which has this id."""
+
+    @abstractmethod
+    def receive_socket(self, connection: Connection) -> socket: ...
+
+    @abstractmethod
+    def flush_c_output(self) -> None:
+        """Write out what C libraries have printed."""
+
+    def allow_many_sockets(self) -> None:  # noqa: B027 (it is optional)
+        """Raise this process's limit on open files as far as it may."""
+
+    def follow_parent(self, parent: int) -> None:
+        """Have this process get SIGTERM when its parent dies, or now if that has."""
+
+        def watch() -> None:
+            with suppress(psutil.NoSuchProcess):
+                psutil.Process(parent).wait()
+            signal.raise_signal(signal.SIGTERM)
+
+        threading.Thread(target=watch, name="parent", daemon=True).start()
+
+    def kill_descendants(self, spared: Collection[int] = ()) -> None:
+        """Kill everything below this process, except `spared` children and their own."""
+        doomed = []
+        for child in psutil.Process().children():
+            with suppress(psutil.Error):
+                doomed += [] if child.pid in spared else [child, *child.children(recursive=True)]
+        for process in doomed:
+            with suppress(psutil.Error):
+                process.kill()
+        psutil.wait_procs(doomed, GRACE_SECONDS)
+
+    def wait_for_any(self, groups: Collection[ProcessGroup]) -> ProcessGroup:
+        """Return a group whose leader has ended."""
+        while True:
+            for group in groups:
+                if group.leader.poll() is not None:
+                    return group
+            sleep(_POLL_SECONDS)
+
+    def reap(self) -> dict[int, int]:
+        """Return the status of each forked or adopted child that has ended, by its id."""
+        return {}
+
+    def was_a_child_stopped(self) -> bool:
+        """Whether a child has been stopped, as by SIGSTOP, since the last call."""
+        return False
+
+    def is_safe_to_fork(self) -> bool:
+        """Whether this process has no thread or child that a fork would lack."""
+        return False
+
+    def fork(self) -> int:
+        """As `os.fork`, but the child has a process group of its own, and dies with its parent."""
+        raise NotImplementedError

@@ -1,0 +1,75 @@
+"""Windows: affinity through psutil, and the counters of processes and of their Job Objects."""
+
+from collections.abc import Collection, Sequence
+from contextlib import closing
+from functools import cached_property
+
+import mslex
+import psutil
+import pywintypes
+import win32api
+import win32con
+import win32process
+from msgspec.structs import replace
+
+from throughput.records.machine import GpuSet, Machine
+from throughput.system.base import NO_TOPOLOGY, SHARED_PAGES, MemoryUse, System
+from throughput.system.windows import topology
+from throughput.system.windows.processes import accounts_of
+
+_NO_COUNTERS = "On Windows, thread use, waiting, context switches and stolen time are unknown."
+_GROUPS = "Windows has split these CPUs into processor groups, so workers were not pinned."
+_PROCESSOR_KEY = r"HARDWARE\DESCRIPTION\System\CentralProcessor\0"
+
+
+class Windows(System):
+    knows_peak_memory = counts_ended_children = True
+    # To Windows, a variable that is empty is one that is not set.
+    no_gpus = "-1"
+
+    def read_machine(self, gpus: GpuSet) -> Machine:
+        machine = replace(super().read_machine(gpus), model=_processor_name())
+        if not (mask := self.affinity()):
+            return replace(machine, limitations=(_GROUPS, NO_TOPOLOGY, _NO_COUNTERS, SHARED_PAGES))
+        machine = topology.with_topology(machine, topology.read_records(), mask)
+        return replace(machine, can_pin=True, limitations=(_NO_COUNTERS, SHARED_PAGES))
+
+    def affinity(self) -> tuple[int, ...] | None:
+        return tuple(psutil.Process().cpu_affinity()) if self._has_one_group else None
+
+    def set_affinity(self, cpus: Collection[int]) -> None:
+        if self._has_one_group:
+            psutil.Process().cpu_affinity(list(cpus))
+
+    @cached_property
+    def _has_one_group(self) -> bool:
+        return topology.has_one_group()
+
+    def cpu_seconds(self, tree: Sequence[int]) -> float | None:
+        """A process forgets the children that have ended, and only its job remembers them."""
+        accounts = accounts_of(tree[0])
+        if accounts and accounts.processes > len(tree):
+            return accounts.cpu_seconds or None
+        return super().cpu_seconds(tree)
+
+    def memory_use(self, pid: int) -> MemoryUse | None:
+        access = win32con.PROCESS_QUERY_INFORMATION | win32con.PROCESS_VM_READ
+        try:
+            with closing(win32api.OpenProcess(access, False, pid)) as process:
+                counters = win32process.GetProcessMemoryInfo(process)
+        except pywintypes.error:
+            return None
+        # The first includes the shared data, and the second private pages that were never touched.
+        resident_bytes, committed_bytes = (
+            counters["PeakWorkingSetSize"],
+            counters["PeakPagefileUsage"],
+        )
+        return MemoryUse(resident_bytes, min(resident_bytes, committed_bytes))
+
+    def quoted(self, word: str) -> str:
+        return str(mslex.quote(word))
+
+
+def _processor_name() -> str:
+    with closing(win32api.RegOpenKey(win32con.HKEY_LOCAL_MACHINE, _PROCESSOR_KEY)) as key:
+        return str(win32api.RegQueryValueEx(key, "ProcessorNameString")[0]).strip()
