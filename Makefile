@@ -6,6 +6,8 @@ PIP ?= $(BIN)/python -m pip
 UV := $(BIN)/python -m uv
 # The newest xgboost needs Python 3.12 or later. uv fetches one that is missing.
 NEWEST_PYTHON ?= 3.13
+# Not in the checkout, since Wine's folder has a link to the root of the file system.
+export WINE_FOLDER ?= $(HOME)/.cache/throughput-wine
 # Shared work and the saved files rest on details of xgboost and scikit-learn that may change.
 VERSION_TESTS := $(addprefix tests/search/test_,$(addsuffix .py,strategies forest_sharing xgboost_sharing boosting_sharing distance_sharing step_sharing same_models classes drop_in table_sweeps predict)) tests/test_private_names.py
 
@@ -28,7 +30,7 @@ test-versions: $(VENV)/installed-dev
 
 # These two need root on Debian 12. They install Wine and Slurm if those are missing.
 test-windows: $(VENV)/installed-dev
-	PATH="$(abspath $(BIN)):$$PATH" tests/testbeds/wine.sh .venv-wine setup --editable . pytest
+	PATH="$(abspath $(BIN)):$$PATH" tests/testbeds/wine.sh $(WINE_FOLDER) setup --editable . pytest
 	$(BIN)/python -m pytest tests/testbeds/test_wine.py
 
 test-slurm: $(VENV)/installed-dev

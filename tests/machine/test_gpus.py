@@ -83,7 +83,7 @@ def test_indices_of_unlike_cards_are_trusted_only_in_bus_order(monkeypatch):
 def test_mig_instances_stand_in_for_their_card(monkeypatch):
     devices = with_mig(monkeypatch)
     assert uuids() == devices
-    assert [card.memory_bytes // 10**9 for card in find_gpus().cards] == [5, 5, 16]
+    assert [card.memory_bytes // 10**9 for card in find_gpus().cards] == [5, 5, 10]
 
 
 def test_mig_instances_are_selected_by_uuid(monkeypatch):
@@ -144,6 +144,7 @@ OPTIONAL = {
     "nvmlDeviceGetCpuAffinity": {"near_cpus": ()},
     "nvmlDeviceGetComputeRunningProcesses": {"other_processes": None},
     "nvmlDeviceGetComputeMode": {},
+    "nvmlDeviceGetDisplayActive": {},
     "nvmlSystemGetDriverVersion": {},
     "nvmlShutdown": {},
 }

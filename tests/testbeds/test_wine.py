@@ -4,6 +4,7 @@
 """
 
 import json
+import os
 import subprocess
 
 import pytest
@@ -12,7 +13,7 @@ from support.running import ROOT
 
 
 def under_wine(*arguments, cwd=ROOT):
-    command = [ROOT / "tests/testbeds/wine.sh", ROOT / ".venv-wine", "python", *arguments]
+    command = [ROOT / "tests/testbeds/wine.sh", os.environ["WINE_FOLDER"], "python", *arguments]
     done = subprocess.run(command, cwd=cwd, capture_output=True, errors="replace", timeout=900)
     assert done.returncode == 0, done.stdout
     return done.stdout

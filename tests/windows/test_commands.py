@@ -29,7 +29,7 @@ def test_init_then_tune(tmp_path):
     write_table(tmp_path)
     assert cli("init", "train.csv", "--target", "label", cwd=tmp_path).returncode == 0
     result = printed(tmp_path, "tune", "--budget", "40s", "--dashboard", "off", "--out", "run")
-    assert result["best"] in {row["id"] for row in result["layouts"] if row["status"] == "ok"}
+    assert result["best"][0]["id"] in ("1x1", "1x2", "2x1")
     assert result["data"]["rows"] == 400
     text = cli("report", "run", cwd=tmp_path).stdout
     assert "Which layout should you use?" in text
@@ -146,11 +146,11 @@ def test_killing_the_caller_leaves_no_process(tmp_path, arguments):
     write(tmp_path, experiment({"kind": "function", "fit": "job.py:fit"}))
     before, env = pythons(), os.environ | {"TMPDIR": str(scratch)}
     with subprocess.Popen(
-        [sys.executable, *arguments], cwd=tmp_path, env=env, stderr=subprocess.PIPE
+        [sys.executable, *arguments], cwd=tmp_path, env=env, stdout=subprocess.PIPE
     ) as launcher:
         eventually((tmp_path / "hanging").exists, 120)
         if "grid" in arguments:
-            links = (re.search(rb"http://\S+", line) for line in launcher.stderr)
+            links = (re.search(rb"http://\S+", line) for line in launcher.stdout)
             with urlopen(next(filter(None, links))[0].decode()) as page:
                 assert b"throughput" in page.read()
         assert len(pythons() - before) > 2

@@ -53,8 +53,9 @@ def _lines(block: Block, bold: Callable[[str], str]) -> Iterator[str]:
             for name, value in pairs:
                 yield from _wrap(value, name.ljust(indent), " " * indent)
         case Code(title, text):
-            yield bold(title)
-            yield from (f"  {line}" for line in printable(text).splitlines())
+            yield bold(f"{title}:")
+            # Indented, a script would lose its #! and #SBATCH lines, and Python would not run.
+            yield from printable(text).splitlines()
         case Table():
             yield from _table(block, bold)
 

@@ -1,6 +1,9 @@
 """What Slurm has allocated to this process. Not every cluster holds its jobs to that."""
 
+import re
+import subprocess
 from collections.abc import Mapping
+from functools import cache
 
 from msgspec.structs import replace
 
@@ -14,18 +17,37 @@ def within_allocation(machine: Machine, env: Mapping[str, str], used_bytes: int)
     if "SLURMD_NODENAME" not in env or not (node_cpus := _number(env, "SLURM_CPUS_ON_NODE")):
         return machine
     tasks = len(env.get("SLURM_GTIDS", "0").split(","))
-    # Where Slurm does bind a task, that may be to whole cores, and so to more CPUs than it asked.
-    cpus = max(1, node_cpus // tasks)
-    if cpus < min(machine.cores, machine.usable_cpus):
+    # Where Slurm does bind a job, that may be to whole cores, and so to more CPUs than it asked.
+    if node_cpus < min(machine.cores, machine.usable_cpus):
+        cpus = max(1, node_cpus // tasks)
         note = f"Slurm allocated {plural(cpus, 'CPU')} but named none, so workers were not pinned."
         limitations = (*machine.limitations, note)
         machine = replace(machine, quota_cpus=cpus, enforces_quota=False, limitations=limitations)
 
+    if not env.keys() & {"SLURM_MEM_PER_NODE", "SLURM_MEM_PER_CPU"} and "SLURM_JOB_ID" in env:
+        env = _memory_variables(env["SLURM_JOB_ID"])
     mebibytes = _number(env, "SLURM_MEM_PER_NODE") or node_cpus * _number(env, "SLURM_MEM_PER_CPU")
-    if 0 < (limit_bytes := mebibytes * 2**20 // tasks) < machine.memory_bytes:
+    if 0 < mebibytes * 2**20 < machine.memory_bytes:
+        limit_bytes = mebibytes * 2**20 // tasks
         available_bytes = min(machine.available_bytes, max(0, limit_bytes - used_bytes))
         machine = replace(machine, memory_bytes=limit_bytes, available_bytes=available_bytes)
     return machine
+
+
+@cache
+def _memory_variables(job: str) -> dict[str, str]:
+    """Ask for what `sbatch` would have exported, since `srun` alone may not."""
+    try:
+        shown = subprocess.run(["scontrol", "show", "job", job], capture_output=True, timeout=5)
+    except (OSError, subprocess.TimeoutExpired):
+        return {}
+    found = re.findall(
+        r"MinMemory(Node|CPU)=([\d.]+)([MGT])", shown.stdout.decode(errors="replace")
+    )
+    return {
+        f"SLURM_MEM_PER_{per.upper()}": str(round(float(number) * 1024 ** "MGT".index(unit)))
+        for per, number, unit in found
+    }
 
 
 def _number(env: Mapping[str, str], name: str) -> int:
