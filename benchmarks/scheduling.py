@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 from common import MACHINE, ratio_in_pairs
 
-from throughput.analysis.sweep import Candidates
+from throughput.analysis.candidates import Candidates
 from throughput.records.experiment import FunctionSpec, SweepSection
 from throughput.records.layout import Layout
 from throughput.search.backends.local import LocalBackend

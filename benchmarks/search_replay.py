@@ -19,7 +19,7 @@ from sklearn import model_selection
 from sklearn.base import is_classifier
 
 import throughput
-from throughput.search import drop_in
+from throughput.search import routing
 from throughput.search.backends import thread_limits
 from throughput.search.sources.longest_first import LongestFirst
 
@@ -54,11 +54,11 @@ def planned(case, X, y):
     class Planned(Exception):
         pass
 
-    def stop(search, trainer, tasks, *_):
-        raise Planned(trainer, tasks, time.perf_counter() - start)
+    def stop(_, work):
+        raise Planned(work.trainer, work.tasks, time.perf_counter() - start)
 
     search, start = everyday.search_for(case, throughput), time.perf_counter()
-    with patch.object(drop_in.DropInSearch, "_run_tasks", stop):
+    with patch.object(routing.Routing, "run", stop):
         try:
             search.fit(X, y)
         except Planned as plan:

@@ -52,7 +52,9 @@ def test_what_a_search_passes_to_each_fit():
         seen.extend(calls)
         return [call.function(*call.arguments, **call.options) for call in calls]
 
-    search = model_selection.GridSearchCV(DecisionTreeClassifier(), {"max_depth": [1, 2]}, cv=3)
+    search = model_selection.GridSearchCV(
+        DecisionTreeClassifier(random_state=0), {"max_depth": [1, 2]}, cv=3
+    )
     with joblib_fits.fits_run_by(run, lambda stack: None):
         search.fit(X, y, sample_weight=np.ones(60))
     call = seen[4]
@@ -62,6 +64,8 @@ def test_what_a_search_passes_to_each_fit():
     assert [len(rows) for rows in call.split] == [40, 20]
     assert (list(call.metadata[0]), call.scores_training_rows) == (["sample_weight"], False)
     assert call.scorer(search.best_estimator_, X, y) == search.score(X, y)
+    results = sklearn_internals.cv_results(search, [call.candidate], 3, run(seen[3:]))
+    assert results["mean_test_score"][0] == search.cv_results_["mean_test_score"][1]
     assert not sklearn_internals.has_callbacks(search)
     if hasattr(search, "set_callbacks"):
         from sklearn.callback import ProgressBar

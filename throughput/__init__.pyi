@@ -2,6 +2,7 @@ from .api.capacity import plan as plan
 from .api.experiments import grid as grid
 from .api.experiments import sweep as sweep
 from .api.experiments import tune as tune
+from .api.optimize import optimize as optimize
 from .api.run import Run as Run
 from .api.run import Sweep as Sweep
 from .api.run import load as load

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
+from functools import partial, reduce
 from itertools import count
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar, cast
@@ -16,14 +16,15 @@ from throughput.errors import InputError, MeasurementError
 from throughput.records.experiment import CommandSpec
 from throughput.records.run import (
     FORMAT,
+    Changed,
     ClusterManifest,
     ClusterWarning,
     Fitted,
     ImportedManifest,
-    Invocation,
     Manifest,
     Reported,
     SweepManifest,
+    SweepRecord,
 )
 from throughput.records.trial import Trial
 
@@ -37,7 +38,7 @@ M = TypeVar("M", bound=AnyManifest)
 _RECORDS: dict[type, Any] = {
     Manifest: Trial,
     ImportedManifest: Reported,
-    SweepManifest: Fitted | Invocation,
+    SweepManifest: SweepRecord,
     ClusterManifest: ClusterWarning,
 }
 
@@ -96,7 +97,20 @@ def read_any_run(folder: Path) -> tuple[AnyManifest, list[Any]]:
         raise InputError(f"{folder}: the run is damaged ({where}: {error})") from None
     if manifest.format == 1:
         trials = [_from_format_1(record, manifest) for record in trials]
+    if isinstance(manifest, SweepManifest):
+        manifest = reduce(changed_by, (own for own in trials if isinstance(own, Changed)), manifest)
     return manifest, trials
+
+
+def changed_by(manifest: SweepManifest, change: Changed) -> SweepManifest:
+    """Return a sweep's manifest as a resume has left it."""
+    experiment = manifest.about.experiment
+    if experiment.sweep and experiment.sweep != change.sweep:
+        narrower = (*experiment.narrower_sweeps, experiment.sweep)
+        experiment = replace(experiment, sweep=change.sweep, narrower_sweeps=narrower)
+    fingerprint = change.workload_fingerprint
+    about = replace(manifest.about, experiment=experiment, workload_fingerprint=fingerprint)
+    return replace(manifest, about=about)
 
 
 def _from_format_1(record: Any, manifest: AnyManifest) -> Any:

@@ -112,7 +112,7 @@ from throughput.search.sweep_plan import plan_sweep
 def has_started():
     return "libcuda.so" in pathlib.Path(f"loader.{{os.getpid()}}").read_text()
 
-plan_sweep(setup_of({document}), Layout(gpus=1)).source([])
+plan_sweep(setup_of({document}), Layout(gpus=1)).source([], 1)
 print(has_started(), xgboost.DMatrix([[0]]) and has_started())
 """
     env = os.environ | {"LD_DEBUG": "libs", "LD_DEBUG_OUTPUT": "loader"}

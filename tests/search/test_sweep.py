@@ -13,7 +13,7 @@ from support.running import JOBS, MACHINE, cli, eventually, function, linux_only
 from support.simulation import World, stored
 
 import throughput
-from throughput.analysis.sweep import Candidates
+from throughput.analysis.candidates import Candidates
 from throughput.api.workers import best_for_here
 from throughput.experiment.setup import setup_of
 from throughput.local.preload import Preload

@@ -7,7 +7,7 @@ from sklearn import model_selection
 
 import throughput
 from throughput.api import search_cv
-from throughput.search.drop_in import DropInSearch
+from throughput.search.routing import Routing
 
 
 def pytest_addoption(parser):
@@ -19,7 +19,7 @@ def pytest_configure(config):
     model_selection.RandomizedSearchCV = throughput.RandomizedSearchCV
     if layout := config.getoption("--layout"):
         forced = {"layout": throughput.Layout.parse(layout)}
-        search_cv.DropInSearch = lambda **fields: DropInSearch(**fields | forced)
+        search_cv.Routing = lambda **fields: Routing(**fields | forced)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -29,7 +29,7 @@ def without_workers(memory_limit_bytes=10**10):
             call()
 
     with (
-        patch("throughput.search.drop_in.PoolBackend", InPlaceOfWorkers),
+        patch("throughput.search.routing.PoolBackend", InPlaceOfWorkers),
         patch("throughput.search.sweep.LocalBackend", InPlaceOfWorkers),
         patch.object(WorkloadLoader, "library_module", None),
     ):

@@ -1,73 +1,28 @@
-"""A sweep's candidates, and their results in order of rank."""
+"""A sweep's results, in order of rank."""
 
 import heapq
-import math
-import random
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from statistics import fmean, pstdev
 from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from throughput.analysis.candidates import candidates_of
 from throughput.analysis.sharing import SharingSummary, summarise_sharing
-from throughput.errors import InputError
 from throughput.records.experiment import EstimatorSpec, Experiment, SweepSection
-from throughput.records.run import Fitted, Invocation, SweepManifest
+from throughput.records.run import Changed, Fitted, Invocation, SweepManifest, SweepRecord
+from throughput.units import plural
 
-MAX_CANDIDATES = 1_000_000
 _LEADERS = 10
-
-
-class Candidates(Sequence[dict[str, Any]]):
-    """Each combination of `params`, the last key changing fastest, for each of `models` indices.
-
-    This order must never change, since a run stores only each candidate's number.
-    """
-
-    def __init__(self, section: SweepSection) -> None:
-        self._axes, self.models = section.params, section.models or 1
-        self._numbered = section.models is not None
-        total = math.prod(map(len, section.params.values()))
-        chosen = min(total, section.samples or total)
-        if chosen * self.models > MAX_CANDIDATES:
-            raise InputError(
-                f"sweep: {chosen * self.models:,} candidates, and the limit is "
-                f"{MAX_CANDIDATES:,}; set samples, or split the sweep"
-            )
-        self._combinations: Sequence[int] = range(chosen)
-        if chosen < total:
-            # Only `random()` is promised to give the same numbers in every Python version.
-            draw, drawn = random.Random(0).random, set[int]()
-            while len(drawn) < chosen:
-                parts = [int(draw() * len(values)) for values in section.params.values()]
-                drawn.add(self._number(parts))
-            self._combinations = sorted(drawn)
-
-    def __len__(self) -> int:
-        return len(self._combinations) * self.models
-
-    def __getitem__(self, candidate: Any) -> Any:
-        position, index = divmod(candidate, self.models)
-        number, values = self._combinations[position], {}
-        for name, choices in reversed(self._axes.items()):
-            number, place = divmod(number, len(choices))
-            values[name] = choices[place]
-        params = dict(reversed(values.items()))
-        return {"index": index} | params if self._numbered else params
-
-    def _number(self, places: Sequence[int]) -> int:
-        number = 0
-        for place, choices in zip(places, self._axes.values(), strict=True):
-            number = number * len(choices) + place
-        return number
 
 
 class Candidate(Struct, frozen=True):
     """`score` is the mean over the folds. `result_file` has what a function returned."""
 
     params: dict[str, Any]
-    status: Literal["ok", "failed", "planned"]
+    status: Literal["ok", "failed", "planned", "pruned"]
     score: float | None = None
     score_stdev: float | None = None
     seconds: float = 0
@@ -75,6 +30,8 @@ class Candidate(Struct, frozen=True):
     result_file: str | None = None
     # The part of `reason` that can hold no secret of the user's.
     cause: str | None = None
+    # The mean of the rounds at which its folds stopped early.
+    rounds: int | None = None
 
 
 class SweepSummary(Struct, frozen=True):
@@ -98,7 +55,7 @@ class SweepSummary(Struct, frozen=True):
 
 
 def summarise_sweep(
-    manifest: SweepManifest, records: Sequence[Fitted | Invocation], run: str
+    manifest: SweepManifest, records: Sequence[SweepRecord], run: str
 ) -> SweepSummary:
     experiment, data = manifest.about.experiment, manifest.about.data
     assert experiment.sweep
@@ -109,8 +66,10 @@ def summarise_sweep(
             fits[record.candidate][record.fold] = record  # A retry replaces a failure.
     rows = [
         _candidate(params, list(fits.get(number, {}).values()), folds)
-        for number, params in enumerate(Candidates(experiment.sweep))
+        for number, params in enumerate(candidates_of(experiment))
     ]
+    if records and isinstance(records[-1], Invocation) and records[-1].has_pruned:
+        rows = [replace(row, status="pruned") if row.status == "planned" else row for row in rows]
     rows.sort(key=_order(experiment.sweep))
     best = rows[0] if rows and rows[0].score is not None else None
     last = next((record for record in reversed(records) if isinstance(record, Invocation)), None)
@@ -131,10 +90,24 @@ def summarise_sweep(
         best_params=best.params if best else None,
         best_score=best.score if best else None,
         model_file=last.model_file if last else None,
-        warnings=(*(data.notes if data else ()), *(last.warnings if last else ())),
+        warnings=(
+            *(data.notes if data else ()),
+            *(last.warnings if last else ()),
+            *_of_code(records),
+        ),
         candidates=tuple(rows),
         sharing=summarise_sharing(all_fits) if is_recorded else None,
     )
+
+
+def _of_code(records: Sequence[SweepRecord]) -> Iterator[str]:
+    trained = before_change = 0
+    for record in records:
+        trained += isinstance(record, Fitted) and not record.error
+        if isinstance(record, Changed) and record.is_other_code:
+            before_change = trained
+    if before_change:
+        yield f"The code was changed on a resume, after {plural(before_change, 'fit')}."
 
 
 def _candidate(params: dict[str, Any], fits: Sequence[Fitted], folds: int) -> Candidate:
@@ -146,7 +119,9 @@ def _candidate(params: dict[str, Any], fits: Sequence[Fitted], folds: int) -> Ca
     scores = [score for fit in fits if (score := fit.results.get("test_score")) is not None]
     if len(scores) < folds:
         return Candidate(params, "ok", seconds=seconds, result_file=fits[0].result_file)
-    return Candidate(params, "ok", fmean(scores), pstdev(scores) if folds > 1 else None, seconds)
+    stops = [rounds for fit in fits if (rounds := fit.results.get("rounds"))]
+    stdev, rounds = pstdev(scores) if folds > 1 else None, round(fmean(stops)) if stops else None
+    return Candidate(params, "ok", fmean(scores), stdev, seconds, rounds=rounds)
 
 
 class Leaderboard:
@@ -155,7 +130,7 @@ class Leaderboard:
     def __init__(self, manifest: SweepManifest, run: str, records: Iterable[Fitted]) -> None:
         self.experiment, self.run = manifest.about.experiment, run
         assert self.experiment.sweep
-        self._candidates = Candidates(self.experiment.sweep)
+        self._candidates = candidates_of(self.experiment)
         self._folds, self._order = _folds(self.experiment), _order(self.experiment.sweep)
         self._unfinished: dict[int, list[Fitted]] = defaultdict(list)
         self.best: list[Candidate] = []

@@ -176,6 +176,7 @@ def sweep(
     resume: bool = False,
     dashboard: str | None = None,
     scheduler: Any = None,
+    accept_code_change: bool = False,
 ) -> Sweep:
     """Train the real models of an experiment's `[sweep]` section, and store them.
 
@@ -203,6 +204,8 @@ def sweep(
         "HOST:PORT", or "off". By default it is on loopback, at port 8787 or a free one.
     scheduler : distributed.Client, str or path, optional
         A Dask cluster to use in place of this machine: a client, an address or a scheduler file.
+    accept_code_change : bool, default False
+        With `resume`, keep the finished models although the workload's code has changed.
 
     Returns
     -------
@@ -231,6 +234,6 @@ def sweep(
     chosen = None if layout is None else usable_layout(layout, machine)
     with environment_kept():
         options = RunOptions(out, resume, dashboard, scheduler)
-        result = Sweep(*run_sweep(setup, chosen, options, sweep_page))
+        result = Sweep(*run_sweep(setup, chosen, options, sweep_page, accept_code_change))
     result._write_reports()
     return result

@@ -1,6 +1,10 @@
 """`throughput.GridSearchCV` and `throughput.RandomizedSearchCV`."""
 
+import math
+import os
 from collections.abc import Mapping
+from numbers import Integral
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -8,11 +12,14 @@ from sklearn import model_selection
 from sklearn.base import BaseEstimator
 
 from throughput.analysis.sharing import summarise_sharing
+from throughput.errors import InputError, located
 from throughput.records.layout import Layout
 from throughput.records.machine import GpuSet
-from throughput.search.drop_in import DropInSearch
-from throughput.search.sklearn_internals import has_callbacks
+from throughput.search.drop_in import DropInSearch, Savings
+from throughput.search.routing import Routing
+from throughput.search.sklearn_internals import cv_results, has_callbacks
 from throughput.system import SYSTEM
+from throughput.units import parse_seconds
 
 
 class _OnPlacedWorkers:
@@ -26,6 +33,12 @@ class _OnPlacedWorkers:
     scheduler: Any
     scoring: Any
     verbose: int
+    cv_results_: dict[str, Any]
+    # A search that was pickled before these existed has none of them.
+    prune: bool = False
+    time_budget: str | float | None = None
+    cache: str | os.PathLike[str] | None = None
+    early_stopping_rounds: int | None = None
 
     def __sklearn_clone__(self) -> Self:
         """A client can't be copied, so clones share it."""
@@ -67,22 +80,63 @@ class _OnPlacedWorkers:
 
             machine = this_machine()
             layout = usable_layout(self.layout, machine if self.scheduler is None else None)
-        search = DropInSearch(
+        routing = Routing(
             machine=machine,
             layout=layout,
             scheduler=self.scheduler,
             n_jobs=self.n_jobs,
             pre_dispatch=self.pre_dispatch,
             scoring=self.scoring,
-            error_score=self.error_score,
-            refit=self.refit,
-            verbose=self.verbose,
             has_callbacks=has_callbacks(self),
         )
-        with search.taking_over_fits():
-            super().fit(X, y, **params)  # type: ignore[misc]
-        self.layout_, self.sharing_ = search.layout_used, summarise_sharing(search.records)
+        search = DropInSearch(
+            routing, self._savings(), self.scoring, self.error_score, self.refit, self.verbose
+        )
+        vars(self).pop("partial_results_", None)
+        try:
+            with search.taking_over_fits():
+                super().fit(X, y, **params)  # type: ignore[misc]
+        except KeyboardInterrupt:
+            self.partial_results_ = self._finished_part(search)
+            raise
+        self.layout_, self.sharing_ = routing.layout_used, summarise_sharing(search.records)
+        self._add_columns(search)
         return self
+
+    def _savings(self) -> Savings:
+        rounds = self.early_stopping_rounds
+        if not isinstance(self.prune, bool | np.bool_):
+            raise InputError(f"prune: {self.prune!r} is not True or False")
+        if rounds is not None and (not isinstance(rounds, Integral) or rounds < 1):
+            raise InputError(f"early_stopping_rounds: {rounds!r} is not a whole number above zero")
+        if not isinstance(self.cache, str | os.PathLike | None) or self.cache == "":
+            raise InputError(f"cache: {self.cache!r} is not a folder's path")
+        has_several_metrics = isinstance(self.scoring, list | tuple | set | dict)
+        if self.prune and has_several_metrics and not isinstance(self.refit, str):
+            raise InputError("prune: of several metrics, name the one to follow with refit")
+        with located("time_budget"):
+            seconds = None if self.time_budget is None else parse_seconds(self.time_budget)
+        folder = None if self.cache is None else Path(self.cache).expanduser().absolute()
+        return Savings(bool(self.prune), seconds, folder, rounds and int(rounds))
+
+    def _add_columns(self, search: DropInSearch) -> None:
+        columns, parts = self.cv_results_, search.results
+        if self.prune:
+            columns["pruned"] = np.concatenate(
+                [np.isin(range(len(part.candidates)), part.unfinished()) for part in parts]
+            )
+        if self.early_stopping_rounds:
+            columns["params"] = [params for part in parts for params in part.candidates]
+            rounds = [own or math.nan for part in parts for own in part.mean_rounds()]
+            columns["mean_rounds"] = np.array(rounds)
+
+    def _finished_part(self, search: DropInSearch) -> dict[str, Any]:
+        candidates, scores, folds = [], list[dict[str, Any]](), 0
+        for part in search.results:
+            finished = sorted(set(range(len(part.candidates))) - set(part.unfinished()))
+            candidates += [part.candidates[number] for number in finished]
+            scores, folds = scores + part.scores(finished), part.folds
+        return cv_results(self, candidates, folds, scores) if candidates else {"params": []}
 
 
 class GridSearchCV(_OnPlacedWorkers, model_selection.GridSearchCV):  # type: ignore[misc]
@@ -118,6 +172,17 @@ class GridSearchCV(_OnPlacedWorkers, model_selection.GridSearchCV):  # type: ign
         The workers, threads and GPUs to train on, as in "8x2". By default one is chosen.
     scheduler : distributed.Client, str or path, optional
         A Dask cluster to train on: a client, an address or a scheduler file.
+    prune : bool, default False
+        Whether to drop candidates that are losing, which may miss the best. They get a NaN mean,
+        and are True in `cv_results_["pruned"]`. The other rows are those of the full search.
+    time_budget : str or float, optional
+        The time to end in, refit included, as "10m" or in seconds. Candidates that were not
+        finished get a NaN mean.
+    cache : str or path, optional
+        A folder that keeps each fit's scores, so that a later search trains only what is missing.
+    early_stopping_rounds : int, optional
+        Stops each boosted fit when a part of its training rows has not gained for so many rounds.
+        The refit, and `best_params_`, get the mean of the rounds at which the folds stopped.
 
     Attributes
     ----------
@@ -134,6 +199,8 @@ class GridSearchCV(_OnPlacedWorkers, model_selection.GridSearchCV):  # type: ign
     sharing_ : SharingSummary
         How many fits were asked for and how many were trained, what was shared, and why the rest
         was not. Print it to read that.
+    partial_results_ : dict of ndarray
+        Only after Ctrl-C: the `cv_results_` of the candidates that had finished.
 
     Notes
     -----
@@ -165,6 +232,10 @@ class GridSearchCV(_OnPlacedWorkers, model_selection.GridSearchCV):  # type: ign
         return_train_score: bool = False,
         layout: Layout | str | None = None,
         scheduler: Any = None,
+        prune: bool = False,
+        time_budget: str | float | None = None,
+        cache: str | os.PathLike[str] | None = None,
+        early_stopping_rounds: int | None = None,
     ) -> None:
         _keep_arguments(self, locals())
 
@@ -205,6 +276,17 @@ class RandomizedSearchCV(_OnPlacedWorkers, model_selection.RandomizedSearchCV): 
         The workers, threads and GPUs to train on, as in "8x2". By default one is chosen.
     scheduler : distributed.Client, str or path, optional
         A Dask cluster to train on: a client, an address or a scheduler file.
+    prune : bool, default False
+        Whether to drop candidates that are losing, which may miss the best. They get a NaN mean,
+        and are True in `cv_results_["pruned"]`. The other rows are those of the full search.
+    time_budget : str or float, optional
+        The time to end in, refit included, as "10m" or in seconds. Candidates that were not
+        finished get a NaN mean.
+    cache : str or path, optional
+        A folder that keeps each fit's scores, so that a later search trains only what is missing.
+    early_stopping_rounds : int, optional
+        Stops each boosted fit when a part of its training rows has not gained for so many rounds.
+        The refit, and `best_params_`, get the mean of the rounds at which the folds stopped.
 
     Attributes
     ----------
@@ -221,6 +303,8 @@ class RandomizedSearchCV(_OnPlacedWorkers, model_selection.RandomizedSearchCV): 
     sharing_ : SharingSummary
         How many fits were asked for and how many were trained, what was shared, and why the rest
         was not. Print it to read that.
+    partial_results_ : dict of ndarray
+        Only after Ctrl-C: the `cv_results_` of the candidates that had finished.
 
     Notes
     -----
@@ -256,6 +340,10 @@ class RandomizedSearchCV(_OnPlacedWorkers, model_selection.RandomizedSearchCV): 
         return_train_score: bool = False,
         layout: Layout | str | None = None,
         scheduler: Any = None,
+        prune: bool = False,
+        time_budget: str | float | None = None,
+        cache: str | os.PathLike[str] | None = None,
+        early_stopping_rounds: int | None = None,
     ) -> None:
         _keep_arguments(self, locals())
 

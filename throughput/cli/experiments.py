@@ -165,9 +165,19 @@ def probe(sizes: str, processes: str, scheduler: str | None, as_json: bool) -> i
 @click.option("--layout", metavar="ID", help="The layout to train at, such as 8x2.")
 @click.option("--from", "source", metavar="RUN", help="Train at this run's best layout.")
 @resume_option
+@click.option(
+    "--accept-code-change",
+    is_flag=True,
+    help="With --resume, keep the finished models although the workload's code has changed.",
+)
 @run_options
 def sweep(
-    experiment: str, layout: str | None, source: str | None, as_json: bool, **options: Any
+    experiment: str,
+    layout: str | None,
+    source: str | None,
+    accept_code_change: bool,
+    as_json: bool,
+    **options: Any,
 ) -> int:
     """Train the real models of an experiment's [sweep] section.
 
@@ -197,7 +207,7 @@ def sweep(
     chosen = usable_layout(layout, None if scheduler else setup.machine) if layout else None
     command = ["sweep", experiment, *(["--layout", layout] if layout else [])]
     with showing_progress(as_json, command, **options) as shown:
-        result = Sweep(*run_sweep(setup, chosen, shown, sweep_page))
+        result = Sweep(*run_sweep(setup, chosen, shown, sweep_page, accept_code_change))
     show_sweep(result, as_json)
     return FAILED if any(row.status == "failed" for row in result._summary.candidates) else DONE
 

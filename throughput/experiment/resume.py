@@ -1,13 +1,14 @@
 """Refuses to add trials to a run that was measured under other conditions."""
 
+import math
 from typing import Any
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from throughput.errors import InputError
 from throughput.machine.environment import HARNESS_PACKAGES, OVERRULED_VARIABLES
-from throughput.records.experiment import DataSpec, EstimatorSpec
+from throughput.records.experiment import DataSpec, EstimatorSpec, Range, SweepSection
 from throughput.records.run import Manifest, SweepManifest
 
 
@@ -21,7 +22,7 @@ def require_same_work(stored: Manifest, current: Manifest) -> None:
     _require_equal(_work(stored), _work(current))
 
 
-def require_same_models(stored: SweepManifest, current: SweepManifest) -> None:
+def require_same_models(stored: SweepManifest, current: SweepManifest, any_code: bool) -> None:
     """For a sweep, whose scores must all come from the same libraries and kind of device."""
     is_search = isinstance(stored.about.experiment.workload, EstimatorSpec)
     if stored.format == 1 and is_search:
@@ -36,15 +37,50 @@ def require_same_models(stored: SweepManifest, current: SweepManifest) -> None:
     def conditions(manifest: Manifest) -> dict[str, dict[str, Any]]:
         packages, data = manifest.environment.packages, manifest.experiment.data or DataSpec()
         return {
-            # As text, because the order of its keys numbers the candidates.
-            "experiment": {"[sweep]": msgspec.json.encode(manifest.experiment.sweep)},
+            "experiment": {"[sweep]": _how_judged(manifest.experiment.sweep)},
             "software": {name: packages[name] for name in in_both - {*HARNESS_PACKAGES}},
             "layout": {"the device": "GPU" if manifest.experiment.cells[0].layout.gpus else "CPU"},
             "data": {"categorical": data.categorical, "positive": data.positive},
         }
 
-    require_same_work(stored.about, current.about)
+    fingerprint = stored.about.workload_fingerprint
+    require_same_work(stored.about, replace(current.about, workload_fingerprint=fingerprint))
+    if fingerprint != current.about.workload_fingerprint and not any_code:
+        raise InputError(
+            "can't resume, because the workload's code has changed; to keep the finished models "
+            "all the same, add --accept-code-change, or start a new run with another --out"
+        )
     _require_equal(conditions(stored.about), conditions(current.about))
+
+
+def require_wider(stored: SweepSection, current: SweepSection) -> None:
+    """A candidate that was taken out would still be ranked, and might still win."""
+    is_wider = (
+        stored.params.keys() == current.params.keys()
+        and all(_includes(current.params[name], values) for name, values in stored.params.items())
+        and (current.samples or math.inf) >= (stored.samples or math.inf)
+        and (current.models or 0) >= (stored.models or 0)
+        and bool(current.models) == bool(stored.models)
+    )
+    if not is_wider:
+        raise InputError(
+            "can't resume, because the experiment has changed ([sweep] may gain values, samples or "
+            "models, and nothing else); change it back, or start a new run with another --out"
+        )
+
+
+def _includes(wider: list[Any] | Range, values: list[Any] | Range) -> bool:
+    if isinstance(wider, list) and isinstance(values, list):
+        return set(map(msgspec.json.encode, values)) <= set(map(msgspec.json.encode, wider))
+    if isinstance(wider, list) or isinstance(values, list):
+        return False
+    pairs = zip(astuple(wider), astuple(values), strict=True)
+    return all(outer and outer[0] <= own[0] and own[1] <= outer[1] for outer, own in pairs if own)
+
+
+def _how_judged(section: SweepSection | None) -> SweepSection | None:
+    """Leave out what says only which candidates are trained."""
+    return section and replace(section, params={}, samples=None, models=None, prune=False)
 
 
 def _require_equal(*conditions: dict[str, dict[str, Any]]) -> None:

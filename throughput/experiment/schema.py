@@ -1,5 +1,6 @@
 """The shape of an experiment file, and messages that name the key when a file departs from it."""
 
+import math
 import re
 from typing import Annotated, Any, get_args
 
@@ -69,6 +70,7 @@ _LISTS = {
     "grid": (("workers", "threads", "gpus", "procs_per_gpu", "pin", "rows"), ("env", "params")),
     "sweep": ((), ("params",)),
 }
+_RANGE_KEYS = {"int", "log", "uniform"}
 _PHRASES = {
     " of length >= 1": " that is not empty",
     " of length <= ": " no longer than ",
@@ -127,11 +129,30 @@ def _with_lists(section: Any, where: str, lists: tuple[str, ...], axes: tuple[st
     section = {key: _listed(value) if key in lists else value for key, value in section.items()}
     for key in axes:
         if isinstance(table := section.get(key), dict):
-            section[key] = {name: _listed(values) for name, values in table.items()}
+            section[key] = {
+                name: _range(values, f"sweep.params.{name}")
+                if where == "sweep" and isinstance(values, dict) and values.keys() & _RANGE_KEYS
+                else _listed(values)
+                for name, values in table.items()
+            }
             # msgspec could check this, but would not say which key of the table it meant.
             if empty := [name for name, values in section[key].items() if not values]:
                 raise InputError(f"{where}.{key}.{empty[0]}: expected a list that is not empty")
     return section
+
+
+def _range(table: dict[str, Any], where: str) -> dict[str, Any]:
+    (kind, ends), *others = table.items()
+    kinds = (int,) if kind == "int" else (int, float)
+    is_pair = isinstance(ends, list | tuple) and len(ends) == 2
+    if others or not is_pair or not all(type(end) in kinds and math.isfinite(end) for end in ends):
+        raise InputError(
+            f"{where}: write a range as {{ uniform = [0.6, 1] }}, {{ log = [0.01, 0.3] }} or "
+            "{ int = [3, 9] }"
+        )
+    if ends[0] >= ends[1] or (kind == "log" and ends[0] <= 0):
+        raise InputError(f"{where}: put the lower end first, and for log keep it above zero")
+    return table
 
 
 def _explain(message: str, document: dict[str, Any]) -> str:

@@ -55,6 +55,12 @@ class SerialExecutor:
                 return self._calls.get(timeout=0.25)
 
 
+class Question(NamedTuple):
+    """What a worker sends in the middle of a call. It then waits for the answer."""
+
+    pickled: bytes
+
+
 class WorkerSpec(NamedTuple):
     """All that a process takes from the moment of its start."""
 
@@ -87,14 +93,22 @@ class WarmWorker:
     def pid(self) -> int:
         return self._child.result().pid
 
-    def call(self, method: str, *arguments: Any, log: Path | None = None) -> Future[Any]:
+    def call(
+        self,
+        method: str,
+        *arguments: Any,
+        log: Path | None = None,
+        answer: Callable[[bytes], bytes] | None = None,
+    ) -> Future[Any]:
         """Queue a call of a method in the process. `log` is where its errors go from then on."""
 
         def call_and_wait() -> Any:
             child = self._child.result()
             child.log = log or child.log
             child.send((method, arguments))
-            return child.receive()
+            while isinstance(message := child.receive(), Question) and answer:
+                child.send_bytes(answer(message.pickled))
+            return message
 
         return self._calls.submit(call_and_wait)
 

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, NamedTuple
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from throughput.records.layout import Cell, Layout, Variant
 from throughput.units import duration, size
@@ -82,14 +82,24 @@ class Split(Section, frozen=True, omit_defaults=True):
     groups: str | int | None = None
 
 
+class Range(Section, frozen=True, omit_defaults=True):
+    """The two ends of a parameter's values, under one of the three ways to draw from them."""
+
+    log: tuple[float, float] | None = None
+    uniform: tuple[float, float] | None = None
+    whole: tuple[int, int] | None = field(default=None, name="int")
+
+
 class SweepSection(Section, frozen=True):
     folds: Annotated[int, Meta(ge=2, le=1000)] = 3
     scoring: str | None = None
-    params: Axes = {}
+    params: Annotated[dict[str, list[Any] | Range], Meta(max_length=100)] = {}
     samples: Positive | None = None
     models: Positive | None = None
     split: Split | Literal["file-order"] | None = None
     direction: Literal["maximize", "minimize"] = "maximize"
+    prune: bool = False
+    early_stopping_rounds: Positive | None = None
 
 
 class Measure(Struct, frozen=True):
@@ -154,6 +164,8 @@ class Experiment(Struct, frozen=True):
     variants: tuple[Variant, ...]
     cells: tuple[Cell, ...]
     sweep: SweepSection | None = None
+    # What `sweep` was before each time that a resume widened it, the oldest first.
+    narrower_sweeps: tuple[SweepSection, ...] = ()
 
     @property
     def grid(self) -> Grid:

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from throughput.records.experiment import Experiment, Limits, Task
+from throughput.records.experiment import Experiment, Limits, SweepSection, Task
 from throughput.records.layout import Layout, Variant
 from throughput.records.machine import Environment, Machine
 
@@ -142,6 +142,21 @@ class Fitted(Struct, frozen=True, tag="Fitted", omit_defaults=True):
     reused: tuple[str, ...] = ()
 
 
+class Screened(Struct, frozen=True, tag="Screened"):
+    """The score of a candidate's screen, which is kept only so that a resume need not repeat it."""
+
+    candidate: int
+    score: float | None
+
+
+class Changed(Struct, frozen=True, tag="Changed"):
+    """A resume with a wider `[sweep]`, or with other code than the fits before it had."""
+
+    sweep: SweepSection
+    workload_fingerprint: str | None
+    is_other_code: bool = False
+
+
 class Invocation(Struct, frozen=True, tag="Sitting"):
     """The end of one command's work on a sweep, and what it had forecast after a tenth of it."""
 
@@ -151,3 +166,8 @@ class Invocation(Struct, frozen=True, tag="Sitting"):
     model_file: str | None = None
     warnings: tuple[str, ...] = ()
     hosts: int = 1
+    # Whether it pruned every candidate that lacks a fold.
+    has_pruned: bool = False
+
+
+SweepRecord = Fitted | Screened | Changed | Invocation

@@ -113,6 +113,7 @@ def candidates_table(rows: Sequence[Candidate], note: str = "") -> Table:
         **{f"{name} ": parameter(name) for name in rows[0].params},
         "score": lambda row: known(row.score, "{:.6g}".format),
         "stdev": lambda row: known(row.score_stdev, "{:.2g}".format),
+        **({"stopped at": lambda row: known(row.rounds, str)} if rows[0].rounds else {}),
         "training": lambda row: duration(row.seconds),
     }
     table = tabulate(rows, columns, note, marked=rows[0] if rows[0].score is not None else None)
@@ -139,6 +140,8 @@ def _notes(sweep: SweepSummary) -> list[str]:
     done = [row for row in sweep.candidates if row.status == "ok"]
     unscored = sum(row.score is None for row in done) if sweep.best_params is not None else 0
     notes = [f"{unscored:,} gave no score, or NaN."] if unscored else []
+    if pruned := sum(row.status == "pruned" for row in sweep.candidates):
+        notes.append(f"{pruned:,} of {len(sweep.candidates):,} were pruned, and have no score.")
     if kept := sum(row.result_file is not None for row in done):
         notes.append(f"What {plural(kept, 'model')} returned is in {sweep.run}/results.")
     return [*notes, *sweep.warnings]
@@ -230,6 +233,7 @@ def candidate_rows(sweep: SweepSummary) -> Iterator[dict[str, Any]]:
             "status": row.status,
             "seconds": row.seconds,
             "reason": row.reason,
+            **({"stopped_at_round": row.rounds} if row.rounds else {}),
             **({"result_file": row.result_file} if row.result_file else {}),
         }
 

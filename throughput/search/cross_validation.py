@@ -12,20 +12,20 @@ from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple, Protocol, Self
 
-import cloudpickle
 import joblib
 import numpy as np
 import sklearn
 from msgspec.structs import replace
-from tblib import pickling_support
 
 from throughput.data.dataset import size_of
-from throughput.errors import Failure, describe
+from throughput.errors import Failure
 from throughput.local.preload import Preload
 from throughput.machine.environment import ESTIMATOR_LIBRARIES
 from throughput.models.targets import NumberedClasses
 from throughput.records.run import Fitted
 from throughput.search.caught_warnings import CallersFilters, CaughtWarning
+from throughput.search.early_stopping import rounds_of, stopping_early
+from throughput.search.screens import thinned
 from throughput.search.sharing import limits, split_off_final
 from throughput.search.sharing.planner import (
     SearchFacts,
@@ -37,13 +37,23 @@ from throughput.search.sharing.planner import (
 from throughput.search.sharing.shared_fits import SharedFits
 from throughput.search.sharing.steps import FoldCache, FoldData, NotShared
 from throughput.search.sklearn_internals import fit_and_score, is_multimetric, raising
-from throughput.search.tasks import TIMED_OUT, Cancelled, FitResult, FitTask, Fold, Sharing, Trainer
+from throughput.search.tasks import (
+    TIMED_OUT,
+    Cancelled,
+    FitResult,
+    FitTask,
+    Fold,
+    Sharing,
+    Trainer,
+    pickled_error,
+)
 from throughput.workloads.layout_params import THREAD_PARAMS, own_name, parts_of, thread_settings
 
 DUPLICATE = "the same model as another candidate"
 WITHIN_LIMIT = "the same model as one that never reached its limit"
 # Caches may take this share of a worker's memory. A cached fold holds about 3 times the data.
 _CACHE_SHARE, _FOLD_COPIES = 0.25, 3
+_STORED = ("fit_time", "score_time", "rounds")
 _SET_HERE = {*THREAD_PARAMS, "device", "random_state"}
 
 
@@ -108,6 +118,8 @@ class CrossValidation(Trainer):
     max_cache_bytes = math.inf
     # Candidates' values that are objects, so that a worker which can't load them fails at once.
     searched_objects: Sequence[Any] = ()
+    # The rounds with no gain after which a boosted fit stops, if it is to.
+    early_stopping_rounds: int | None = None
 
     def __init__(
         self,
@@ -144,6 +156,7 @@ class CrossValidation(Trainer):
             has_timeout=bool(self.timeout_seconds),
             has_large_folds=all_folds_bytes > self._cache_bytes(memory_limit_bytes),
             refusal=refusal,
+            stops_early=bool(self.early_stopping_rounds),
         )
         return TaskPlanner(self.estimator, self.strategies.values(), facts)
 
@@ -231,7 +244,8 @@ class CrossValidation(Trainer):
                 raise  # In the caller it is the user's Ctrl-C.
             seconds = perf_counter() - start
             failed = FitResult.failed(candidate, task.fold, Failure.of(error), seconds)
-            return failed._replace(exception=_pickled_error(error) if self._filters else error)
+            return failed._replace(exception=pickled_error(error) if self._filters else error)
+        self._note_rounds(scores, wrapped)
         result = _result(candidate, task.fold, perf_counter() - start, scores, not_saved=reason)
         self._note_limit(task, result, split_off_final(model)[1])
         return result
@@ -264,6 +278,7 @@ class CrossValidation(Trainer):
             scores = self._fit_and_score(stand_in, by_row_number, strict)
             scores["fit_time"] = fit.fit_seconds + stand_in.data.seconds
             scores["score_time"] += fit.predict_seconds
+            self._note_rounds(scores, fit.model)
             seconds = scores["fit_time"] + fit.predict_seconds + perf_counter() - start
             result = _result(fit.candidate, task.fold, seconds, scores, not_saved=reason)
             results[fit.candidate] = result._replace(
@@ -274,6 +289,10 @@ class CrossValidation(Trainer):
             for number in list(results)[:-1]:
                 results[number] = _as_result_of(number, results[number], strategy.saves)
         return {n: results.get(n) or FitResult.failed(n, task.fold, TIMED_OUT) for n in candidates}
+
+    def _note_rounds(self, scores: dict[str, Any], fitted: Any) -> None:
+        if self.early_stopping_rounds and fitted is not None and (rounds := rounds_of(fitted)):
+            scores["rounds"] = rounds
 
     def _note_limit(self, task: FitTask, result: FitResult, fitted: Any) -> None:
         limit = task.sharing and task.sharing.limits.get(result.record.candidate)
@@ -305,7 +324,9 @@ class CrossValidation(Trainer):
                 self._usual_settings[key] = chosen
         model = build(self.estimator, params)
         seed_for_fold(self._seed, task.fold, globally=self.owns_process)
-        return model.set_params(**chosen) if chosen else model
+        model = model.set_params(**chosen) if chosen else model
+        patience = self.early_stopping_rounds
+        return stopping_early(model, patience) if patience else model
 
     def _cache_bytes(self, memory_limit_bytes: float | None = None) -> float:
         limit_bytes = self.memory_limit_bytes if memory_limit_bytes is None else memory_limit_bytes
@@ -313,9 +334,13 @@ class CrossValidation(Trainer):
 
     def _fold(self, number: int) -> Fold:
         own_bytes = 0 if isinstance(self.folds, Arrays) else self.data_bytes
-        fold: Fold = self._cache.get(
-            (number,), lambda: self.folds.fold(number), lambda _: own_bytes, self._cache_bytes()
-        )
+        skipped, real = divmod(number, len(self.folds.splits))
+
+        def make() -> Fold:
+            fold = self.folds.fold(real)
+            return thinned(fold, skipped + 1) if skipped else fold
+
+        fold: Fold = self._cache.get((number,), make, lambda _: own_bytes, self._cache_bytes())
         return fold
 
     def _fit_and_score(
@@ -377,19 +402,10 @@ def _shape_of(y: Any) -> tuple[int, ...]:
     return ()
 
 
-def _pickled_error(error: BaseException) -> bytes:
-    """Pickle an exception with its traceback and causes or, failing that, a description of it."""
-    with suppress(Exception):
-        pickling_support.install(error)
-        pickle.loads(pickled := bytes(cloudpickle.dumps(error)))
-        return pickled
-    return pickle.dumps(RuntimeError(f"a fit failed: {describe(error)}"))
-
-
 def _result(
     candidate: int, fold: int, seconds: float, scores: dict[str, Any], not_saved: str
 ) -> FitResult:
-    stored = {name: scores[name] for name in ("fit_time", "score_time")}
+    stored = {name: value for name, value in scores.items() if name in _STORED}
     if isinstance(score := scores["test_scores"], int | float):
         stored["test_score"] = score if math.isfinite(score) else None
     reason = None if scores["fit_error"] else not_saved

@@ -49,7 +49,8 @@ class _Dispatcher:
         self._workers: dict[str, WorkerHandle] = {}
         self._capacity = 0
         self._batches: dict[str, dict[Future[Batch], list[FitTask]]] = defaultdict(dict)
-        self._ended: SimpleQueue[tuple[str, Future[Batch]]] = SimpleQueue()
+        self._ended: SimpleQueue[tuple[str, Future[Batch]] | None] = SimpleQueue()
+        source.wake_with(lambda: self._ended.put(None))
         self._unstored: list[FitResult] = []
         # The tasks that are neither finished nor cancelled, by id, with the worker that has each.
         self._open: dict[int, str | None] = {}
@@ -66,6 +67,7 @@ class _Dispatcher:
     def has_work(self) -> bool:
         if not self._open:
             self._held = self._ask(1, None)
+            self._ended.put(None)  # Or that task would wait for the next poll.
         return bool(self._open)
 
     def run(self) -> None:
@@ -104,11 +106,12 @@ class _Dispatcher:
 
     def _collect(self, timeout_seconds: float) -> None:
         """Take in every batch that has ended, and give those workers their next."""
-        ended = []
+        events = []
         with suppress(Empty):
-            ended.append(self._ended.get(timeout=timeout_seconds))
+            events.append(self._ended.get(timeout=timeout_seconds))
             while True:
-                ended.append(self._ended.get_nowait())
+                events.append(self._ended.get_nowait())
+        ended = [event for event in events if event]
         for worker, future in ended:
             if future not in self._batches[worker]:
                 continue
@@ -122,7 +125,7 @@ class _Dispatcher:
                 self._lose(worker)
             else:
                 self._finish(self._batches[worker].pop(future), results, seconds)
-        if ended:
+        if events:
             self._handing_over |= self._backend.should_hand_over(self._progress)
             # A result may have let the source give out tasks for the idle workers too.
             idle = (worker for worker in self._workers if not self._batches[worker])
@@ -250,6 +253,9 @@ class _Dispatcher:
 
     def _retry_or_fail(self, worker: str, lost: list[FitTask]) -> None:
         """Fail a task that was alone on a worker when it died, unless that was its first time."""
+        if once_only := [task for task in lost if not task.is_repeatable]:
+            self._fail(once_only, self._backend.exit_reason(worker).after("its worker"))
+        lost = [task for task in lost if task.is_repeatable]
         self._losses.update(task.id for task in lost)
         if len(lost) == 1 and (tries := self._losses[lost[0].id]) > 1:
             times = "twice" if tries == 2 else f"{tries} times"

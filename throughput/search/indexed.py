@@ -6,7 +6,7 @@ from itertools import count
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
-from throughput.analysis.sweep import Candidates
+from throughput.analysis.candidates import Candidates
 from throughput.errors import Failure, describe
 from throughput.local.preload import Preload
 from throughput.records.run import Fitted

@@ -29,7 +29,8 @@ class FitCall(NamedTuple):
 
     @property
     def candidate(self) -> dict[str, Any]:
-        return dict(self.options["parameters"])
+        params: dict[str, Any] = self.options["parameters"]
+        return params
 
     @property
     def fold_and_folds(self) -> tuple[int, int]:
@@ -56,6 +57,13 @@ class FitCall(NamedTuple):
     @property
     def callback_options(self) -> dict[str, Any]:
         return {name: self.options[name] for name in ("caller", "callback_ctx")}
+
+
+def cv_results(
+    search: Any, candidates: list[dict[str, Any]], folds: int, scores: list[dict[str, Any]]
+) -> dict[str, Any]:
+    """Return the `cv_results_` of some candidates, from what each of their fits returned."""
+    return dict(search._format_results(candidates, folds, scores))
 
 
 def has_callbacks(estimator: Any) -> bool:

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from throughput import store
 from throughput.analysis.sweep import Leaderboard, SweepSummary, summarise_sweep
 from throughput.errors import located
-from throughput.experiment.resume import require_same_models
+from throughput.experiment.resume import require_same_models, require_wider
 from throughput.experiment.setup import ExperimentSetup, RunOptions
 from throughput.local.dashboard import Dashboard, listening
 from throughput.local.preload import Preload
@@ -23,7 +23,15 @@ from throughput.local.scratch import writing_scratch
 from throughput.local.supervisor import PoolPlan, Supervisor
 from throughput.observer import Observer, Status
 from throughput.records.layout import Layout
-from throughput.records.run import FORMAT, Fitted, Invocation, SweepManifest
+from throughput.records.run import (
+    FORMAT,
+    Changed,
+    Fitted,
+    Invocation,
+    Screened,
+    SweepManifest,
+    SweepRecord,
+)
 from throughput.remote.client import connected
 from throughput.search.backends.cluster import ClusterBackend
 from throughput.search.backends.cluster_start import checked_workers, first_workers
@@ -32,7 +40,7 @@ from throughput.search.backends.processes import guess_layout
 from throughput.search.caught_warnings import LAYOUT_WARNING
 from throughput.search.engine import run_search
 from throughput.search.progress import Progress
-from throughput.search.sweep_plan import SweepPlan, plan_sweep
+from throughput.search.sweep_plan import SweepPlan, plan_sweep, trained_fits
 from throughput.search.tasks import FitResult
 from throughput.system import PROCESSES
 from throughput.units import plural
@@ -44,11 +52,15 @@ DrawSweep = Callable[[Leaderboard, Status], str]
 
 
 def run_sweep(
-    setup: ExperimentSetup, layout: Layout | None, options: RunOptions, draw_page: DrawSweep
+    setup: ExperimentSetup,
+    layout: Layout | None,
+    options: RunOptions,
+    draw_page: DrawSweep,
+    accept_code_change: bool = False,
 ) -> tuple[SweepManifest, SweepSummary]:
     out, resume, dashboard, scheduler, observer = options
     machine, name = setup.machine, setup.experiment.name
-    progress = _Reporter(observer)
+    progress = _Reporter(observer, bool(setup.experiment.sweep and setup.experiment.sweep.prune))
     with ExitStack() as stack:
         writer = stack.enter_context(store.write_run(out, f"{name}-sweep", resume))
         listener = supervisor = cluster = None
@@ -63,18 +75,17 @@ def run_sweep(
                     Preload(modules=("throughput.search.table", module)), layout or Layout()
                 )
                 supervisor = stack.enter_context(closing(Supervisor(machine, listener, pool)))
-        with located(setup.source), _stdout_kept_clean():
-            plan = plan_sweep(setup, layout, trains_here=not cluster)
-        manifest, records = _manifest_and_records(writer, SweepManifest(FORMAT, plan.manifest))
+        plan, manifest, records = _planned(writer, setup, layout, not cluster, accept_code_change)
         if listener:
             observer.dashboard(listener.link)
         if not writer.begun:
             writer.begin(manifest)
         observer.began(writer.folder)
 
-        trained = [record for record in records if isinstance(record, Fitted) and not record.error]
-        source = plan.source({(record.candidate, record.fold) for record in trained})
-        progress.leaderboard = leaderboard = Leaderboard(manifest, str(writer.folder), trained)
+        source = plan.source(records, layout.workers if layout else machine.whole_cpus)
+        leaderboard = progress.leaderboard = Leaderboard(
+            manifest, str(writer.folder), trained_fits(records)
+        )
         tasks, results = (
             source.remaining().tasks,
             _ResultStore(writer, plan.candidates, leaderboard),
@@ -106,6 +117,7 @@ def run_sweep(
             warnings=(*progress.warnings, *results.warnings()),
             hosts=max(1, backend.hosts) if isinstance(backend, ClusterBackend) else 1,
         )
+        invocation = replace(invocation, has_pruned=progress.prunes)
         return manifest, _finish(writer, manifest, plan, invocation, trained_any=bool(tasks))
 
 
@@ -119,7 +131,8 @@ def _finish(
     """Refit the best, unless an earlier command has and nothing has changed."""
     records = store.read_any_run(writer.folder)[1]
     if trained_any or not isinstance(records[-1], Invocation):
-        if plan.refit and (best := summarise_sweep(manifest, records, "").best_params) is not None:
+        best = summarise_sweep(manifest, records, "").candidates[0]
+        if plan.refit and best.score is not None:
             with _stdout_kept_clean():
                 invocation = replace(invocation, model_file=plan.refit(best, writer.folder))
         writer.append(invocation)
@@ -143,14 +156,36 @@ def _stdout_kept_clean() -> Iterator[None]:
         os.close(saved)
 
 
-def _manifest_and_records(
-    writer: store.RunWriter, new: SweepManifest
-) -> tuple[SweepManifest, list[Any]]:
-    """A sweep may go on at another layout or on another machine, but only with the same models."""
-    if stored := writer.resume(SweepManifest):
+def _planned(
+    writer: store.RunWriter,
+    setup: ExperimentSetup,
+    layout: Layout | None,
+    trains_here: bool,
+    accept_code_change: bool,
+) -> tuple[SweepPlan, SweepManifest, list[SweepRecord]]:
+    """A sweep may go on at another layout or on another machine, and with more candidates."""
+    stored, section = writer.resume(SweepManifest), setup.experiment.sweep
+    if stored and section and (before := stored[0].about.experiment.sweep):
         with located(writer.folder):
-            require_same_models(stored[0], new)
-    return stored or (new, [])
+            require_wider(before, section)
+        # The stored sections number the candidates, even if only the order of the keys differs.
+        widened = store.changed_by(stored[0], Changed(section, None)).about.experiment
+        experiment = replace(
+            setup.experiment, sweep=widened.sweep, narrower_sweeps=widened.narrower_sweeps
+        )
+        setup = replace(setup, experiment=experiment)
+    with located(setup.source), _stdout_kept_clean():
+        plan = plan_sweep(setup, layout, trains_here)
+    new = SweepManifest(FORMAT, plan.manifest)
+    if not stored or not section:
+        return plan, new, []
+    (manifest, records), code = stored, plan.manifest.workload_fingerprint
+    with located(writer.folder):
+        require_same_models(manifest, new, accept_code_change)
+    change = Changed(section, code, is_other_code=code != manifest.about.workload_fingerprint)
+    if change.is_other_code or section != manifest.about.experiment.sweep:
+        writer.append(change)
+    return plan, store.changed_by(manifest, change), records
 
 
 class _Reporter(Progress):
@@ -160,8 +195,9 @@ class _Reporter(Progress):
     leaderboard: Leaderboard
     dashboard: Dashboard | None = None
 
-    def __init__(self, observer: Observer) -> None:
+    def __init__(self, observer: Observer, prunes: bool) -> None:
         super().__init__()
+        self.prunes = prunes
         self._observer, self._next_report, self._reported = observer, 0.0, -1
         self.warnings: list[str] = []
 
@@ -180,8 +216,9 @@ class _Reporter(Progress):
         if done:
             self._next_report = spent + max(0.5, min(30, spent / 50))
         doing = f"Training at {self.layout}: {trained:,} of {fits:,} fits done"
+        doing += ", though pruning will skip most" if self.prunes and done < fits else ""
         doing += f", and {failed:,} failed" if failed else ""
-        seconds_left = self.seconds_left if done < fits else None
+        seconds_left = self.seconds_left if done < fits and not self.prunes else None
         self._observer.progress(doing, seconds_left, done / fits)
         if self.dashboard:
             with writing_scratch():
@@ -203,12 +240,19 @@ class _ResultStore:
 
     def add(self, results: list[FitResult]) -> None:
         """The records go last, so that a model counts as done only when all of it is on disk."""
+        count = len(self._candidates)
+        screens = [
+            Screened(own.record.candidate - count, own.record.results.get("test_score"))
+            for own in results
+            if own.record.candidate >= count
+        ]
+        results = [result for result in results if result.record.candidate < count]
         with self._writer.writing():
             if printed := [result for result in results if result.output]:
                 with store.open_private(self._writer.folder / OUTPUT, "ab") as log:
                     log.writelines(map(self._entry, printed))
             records = list(map(self._record, results))
-        self._writer.append(*records)
+        self._writer.append(*records, *screens)
         self._leaderboard.add(records)
         for result in results:
             messages = {

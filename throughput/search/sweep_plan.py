@@ -1,7 +1,7 @@
 """Turns an experiment's `[sweep]` into tasks and their trainer, once it has been checked."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Sequence
 from functools import partial
 from operator import methodcaller
 from pathlib import Path
@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 from msgspec import Struct
 from msgspec.structs import replace
 
+from throughput.analysis.candidates import Candidates, candidates_of
 from throughput.analysis.results import Summary
-from throughput.analysis.sweep import Candidates
+from throughput.analysis.sweep import Candidate
 from throughput.analysis.timings import differences, work_of
 from throughput.errors import InputError, MeasurementError, describe, located
 from throughput.experiment.setup import ExperimentSetup
@@ -19,16 +20,17 @@ from throughput.local.inspection import check_apart, inspect_here, loaded_enviro
 from throughput.records.experiment import (
     DataSpec,
     EstimatorSpec,
+    Experiment,
     FunctionSpec,
     SklearnSpec,
     SweepSection,
 )
 from throughput.records.layout import Cell, Layout, Variant
-from throughput.records.run import Manifest
+from throughput.records.run import Fitted, Manifest, Screened, SweepRecord
 from throughput.search.indexed import IndexedModels, indexed_source
 from throughput.search.sources import TaskSource
 from throughput.search.sources.longest_first import LongestFirst
-from throughput.search.tasks import Trainer
+from throughput.search.tasks import FitResult, Trainer
 from throughput.units import listing
 from throughput.workloads.base import EstimatorWorkload, Job
 from throughput.workloads.code_bundle import CodeBundle, code_fingerprint
@@ -39,16 +41,16 @@ if TYPE_CHECKING:
 
 
 class SweepPlan(Struct, frozen=True):
-    """All that a sweep trains. `source` takes the pairs of candidate and fold that are done.
+    """All that a sweep trains. `source` takes its run's records, and the number of workers.
 
-    `refit` takes the best parameters and the run's folder, and returns the saved model's file name.
+    `refit` takes the best candidate and the run's folder, and returns the saved model's file name.
     """
 
     manifest: Manifest
     candidates: Candidates
     trainer: Trainer
-    source: Callable[[Collection[tuple[int, int]]], TaskSource]
-    refit: Callable[[dict[str, Any], Path], str] | None = None
+    source: Callable[[Sequence[SweepRecord], int], TaskSource]
+    refit: Callable[[Candidate, Path], str] | None = None
 
 
 def plan_sweep(
@@ -57,23 +59,8 @@ def plan_sweep(
     experiment = setup.experiment
     section = experiment.sweep or SweepSection()
     searched = isinstance(experiment.workload, EstimatorSpec)
-    if searched and section.models:
-        raise InputError("sweep.models: this is for function and command workloads; use params")
-    if not section.params and not section.models:
-        example = "params = { max_depth = [4, 6] }" if searched else "models = 5000"
-        raise InputError(f"sweep: there is nothing to sweep; add a [sweep] section with {example}")
-    if not searched and (section.scoring or "index" in section.params):
-        raise InputError("sweep: a function gives its own score and has its own index; remove them")
-    if not searched and section.split:
-        raise InputError("sweep.split: a function or a command makes its own folds; remove this")
-    if not searched and experiment.data and experiment.data.weight is not None:
-        raise InputError("data.weight: a function is given no weights; remove this")
-    if experiment.measure.models_per_run:
-        raise InputError("workload.argv: a sweep runs a command for each model; remove {workers}")
-    if searched and section.direction == "minimize":
-        raise InputError("sweep.direction: higher is better for every scorer; remove this")
-
-    candidates, layout = Candidates(section), layout or Layout()
+    _require_fit_for(experiment, section)
+    candidates, layout = candidates_of(experiment), layout or Layout()
     # The manifest records the layout and, for a function, the parameters that it is checked with.
     first_params = {name: value for name, value in candidates[0].items() if name != "index"}
     variant = Variant(params={} if searched else first_params)
@@ -90,6 +77,34 @@ def plan_sweep(
     return plan
 
 
+def _require_fit_for(experiment: Experiment, section: SweepSection) -> None:
+    searched = isinstance(experiment.workload, EstimatorSpec)
+    if not section.params and not section.models:
+        example = "params = { max_depth = [4, 6] }" if searched else "models = 5000"
+        raise InputError(f"sweep: there is nothing to sweep; add a [sweep] section with {example}")
+    if experiment.measure.models_per_run:
+        raise InputError("workload.argv: a sweep runs a command for each model; remove {workers}")
+    if searched and section.models:
+        raise InputError("sweep.models: this is for function and command workloads; use params")
+    if searched and section.direction == "minimize":
+        raise InputError("sweep.direction: higher is better for every scorer; remove this")
+    if searched:
+        return
+    if section.scoring or "index" in section.params:
+        raise InputError("sweep: a function gives its own score and has its own index; remove them")
+    if section.split:
+        raise InputError("sweep.split: a function or a command makes its own folds; remove this")
+    if section.prune or section.early_stopping_rounds:
+        raise InputError("sweep: prune and early_stopping_rounds are for estimators; remove them")
+    if experiment.data and experiment.data.weight is not None:
+        raise InputError("data.weight: a function is given no weights; remove this")
+
+
+def trained_fits(records: Sequence[SweepRecord]) -> list[Fitted]:
+    """A fit that failed is tried again."""
+    return [record for record in records if isinstance(record, Fitted) and not record.error]
+
+
 def _indexed(setup: ExperimentSetup, candidates: Candidates) -> SweepPlan:
     data, inspection = inspect_here(setup, _function_data(setup))
     return SweepPlan(
@@ -98,7 +113,9 @@ def _indexed(setup: ExperimentSetup, candidates: Candidates) -> SweepPlan:
         ),
         candidates=candidates,
         trainer=IndexedModels(setup.loader, data),
-        source=lambda done: indexed_source(candidates, {candidate for candidate, _ in done}),
+        source=lambda records, _: indexed_source(
+            candidates, {fit.candidate for fit in trained_fits(records)}
+        ),
     )
 
 
@@ -135,6 +152,9 @@ def _search(
 ) -> SweepPlan:
     from throughput.models.saved import save_model
     from throughput.search.evaluation import split_column
+    from throughput.search.screens import screens_for, typical_fold
+    from throughput.search.sources.race import InStages, race
+    from throughput.search.sources.scoreboard import Scoreboard
     from throughput.search.table import TableSearch
 
     spec, machine = setup.experiment.workload, setup.machine
@@ -153,7 +173,8 @@ def _search(
         workload,
         table,
         data or DataSpec(),
-        section,
+        # The encoding is chosen by trying some candidates, and must not change with a wider grid.
+        (*setup.experiment.narrower_sweeps, section)[0],
         job,
         machine.available_bytes,
         setup.arrays,
@@ -165,15 +186,29 @@ def _search(
         if problem := ask(workload) if isinstance(spec, SklearnSpec) else run_check(ask):
             raise InputError(f"--layout: {layout} can't be used, because {problem}")
 
-    def source(done: Collection[tuple[int, int]]) -> LongestFirst:
-        by_number = dict(enumerate(map(workload.estimator_params, candidates)))
+    def source(records: Sequence[SweepRecord], workers: int) -> TaskSource:
+        all_params = list(map(workload.estimator_params, candidates))
         planner = search.trainer.planner(machine.available_bytes / machine.whole_cpus)
-        return LongestFirst(planner.tasks(by_number, range(section.folds), done))
+        fits, splits = trained_fits(records), search.trainer.folds.splits
+        if not section.prune:
+            done = {(fit.candidate, fit.fold) for fit in fits}
+            return LongestFirst(
+                planner.tasks(dict(enumerate(all_params)), range(len(splits)), done)
+            )
+        screens = screens_for(search.trainer.estimator, all_params, splits)
+        board = Scoreboard(planner.tasks, all_params, len(splits), typical_fold(splits), screens)
+        for fit in fits:
+            board.note(FitResult(fit))
+        screened = (record for record in records if isinstance(record, Screened))
+        board.screen_scores = {
+            own.candidate: own.score for own in screened if own.score is not None
+        }
+        return InStages(board, race(board, workers))
 
-    def refit(params: dict[str, Any], folder: Path) -> str:
+    def refit(best: Candidate, folder: Path) -> str:
         own_code = partial(pickled_with_code, files=CodeBundle.of(setup.loader, math.inf).files)
         try:
-            pipeline, features = search.refit(params, machine.whole_cores)
+            pipeline, features = search.refit(best.params, best.rounds, machine.whole_cores)
             return save_model(pipeline, features, folder, own_code)
         except Exception as error:
             raise MeasurementError(f"the best model was not saved: {describe(error)}") from error

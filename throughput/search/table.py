@@ -13,7 +13,7 @@ from sklearn.metrics import check_scoring
 from sklearn.pipeline import Pipeline
 from sklearn.utils import _safe_indexing  # Public and documented, despite its name.
 
-from throughput.analysis.sweep import Candidates
+from throughput.analysis.candidates import Candidates
 from throughput.data.columns import Values
 from throughput.data.dataset import fingerprint
 from throughput.data.encode import read_target, summarise_columns
@@ -27,7 +27,9 @@ from throughput.records.experiment import DataSpec, SweepSection, Task
 from throughput.records.run import DataSummary
 from throughput.search import evaluation
 from throughput.search.cross_validation import CrossValidation, Scoring
+from throughput.search.early_stopping import NO_BOOSTING, params_for_rounds, rounds_param
 from throughput.search.refit import refitting
+from throughput.search.sharing import split_off_final
 from throughput.search.small_fits import (
     SmallFits,
     check_candidates,
@@ -156,10 +158,15 @@ class TableSearch:
             Scoring(scorer, error_score="raise", needs_only_predictions=True),
             wrapper=self._wrapper,
         )
+        self.trainer.early_stopping_rounds = section.early_stopping_rounds
+        if section.early_stopping_rounds and not rounds_param(split_off_final(self._estimator)[1]):
+            raise InputError(f"sweep.{NO_BOOSTING}")
 
-    def refit(self, params: dict[str, Any], cpus: int) -> tuple[Pipeline, Any]:
+    def refit(self, params: dict[str, Any], rounds: int | None, cpus: int) -> tuple[Pipeline, Any]:
         """Return a candidate's Pipeline, fitted on all rows, and the features that it was given."""
         model = clone(self._estimator).set_params(**self._workload.estimator_params(params))
+        if rounds:
+            model.set_params(**params_for_rounds(model, rounds))
         wrapped = self._wrapper(model) if self._wrapper else model
         encoder = clone(self._folds.encoder)
         X = encoder.fit_transform(self._folds.X)
@@ -189,7 +196,7 @@ def _task(
 ) -> Task:
     """The estimator or the objective decides, then `task`, the scorer, and last the values."""
     swept = (name for name in workload.task_params if name in section.params)
-    deciding = [{name: value} for name in swept for value in section.params[name]]
+    deciding = [{name: value} for name in swept for value in _listed(section, name)]
     with located("workload"):
         needs = {
             workload.needs_classes(fixed | params)
@@ -208,6 +215,12 @@ def _task(
     with located("data"):
         _, task, _ = read_target(target, task)
     return task
+
+
+def _listed(section: SweepSection, name: str) -> list[Any]:
+    if not isinstance(values := section.params[name], list):
+        raise InputError(f"sweep.params.{name}: this is no number, so give a list of values")
+    return values
 
 
 def _own_score(estimator: Any) -> Any:

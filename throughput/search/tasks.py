@@ -1,9 +1,12 @@
 """What a search is made of: a task, its results, and the trainer that runs it."""
 
 import copy
+import math
 import pickle
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping
+from contextlib import suppress
+from contextvars import ContextVar
 from io import BytesIO
 from itertools import count
 from typing import IO, TYPE_CHECKING, Any, NamedTuple, Self
@@ -23,6 +26,8 @@ TIMED_OUT = Failure.plain("it ran past its timeout")
 NOTHING_IN_COMMON = "no other fit could answer for them"
 
 _task_ids = count()
+# During a task: sends the worker's question to the caller's `Trainer.answer`, and returns that.
+ask_caller: ContextVar[Callable[[bytes], bytes]] = ContextVar("ask_caller")
 
 
 class Stage(NamedTuple):
@@ -78,6 +83,15 @@ class FitResult(NamedTuple):
     # What a function returned, pickled, unless that was only a score.
     returned: bytes | None = None
 
+    def score(self, metric: Any = None) -> float:
+        """Return the test score, or NaN if it has none. Of several, it is `metric` or the first."""
+        score = self.scores["test_scores"] if self.scores else self.record.results.get("test_score")
+        if isinstance(score, dict):
+            score = score[metric] if metric in list(score) else next(iter(score.values()))
+        has_failed = self.record.error or (self.scores and self.scores["fit_error"])
+        is_number = score is not None and not has_failed and math.isfinite(score)
+        return float(score or 0) if is_number else math.nan
+
     @classmethod
     def failed(cls, candidate: int, fold: int, failure: Failure, seconds: float = 0) -> "FitResult":
         return cls(Fitted(candidate, fold, seconds, error=failure.reason, cause=failure.cause))
@@ -101,6 +115,8 @@ class FitTask(Struct, frozen=True):
     reason: str = NOTHING_IN_COMMON
     # CPUs that are likely to be idle, for a fit whose model does not depend on its threads.
     spare_threads: int = 0
+    # Whether it may be tried again if its worker dies.
+    is_repeatable: bool = True
     id: int = field(default_factory=_task_ids.__next__)
 
     def failed(self, failure: Failure) -> list[FitResult]:
@@ -139,6 +155,8 @@ class Trainer(ABC):
     memory_limit_bytes = 0
     # For one model, or 0 for none.
     timeout_seconds = 0.0
+    # Whether its tasks use `ask_caller`.
+    asks_caller = False
     # Whether nothing else runs in its process, so that it may seed the global generators.
     owns_process = False
 
@@ -148,6 +166,10 @@ class Trainer(ABC):
 
         Wherever it can, it asks `is_cancelled`, and raises `Cancelled` if the answer is yes.
         """
+
+    def answer(self, question: bytes) -> bytes:
+        """In the caller, answer what a task has asked. Any thread may call this."""
+        raise NotImplementedError
 
     def preload(self) -> Preload:
         """Name what a fork server should import for it."""
@@ -191,3 +213,15 @@ def dump_for_workers(
 def pickled_for_workers(value: object) -> bytes:
     dump_for_workers(value, file := BytesIO())
     return file.getvalue()
+
+
+def pickled_error(error: BaseException) -> bytes:
+    """Pickle an exception with its traceback and causes or, failing that, a description of it."""
+    import cloudpickle
+    from tblib import pickling_support
+
+    with suppress(Exception):
+        pickling_support.install(error)
+        pickle.loads(pickled := bytes(cloudpickle.dumps(error)))
+        return pickled
+    return pickle.dumps(RuntimeError(f"a fit failed: {describe(error)}"))

@@ -1,5 +1,6 @@
 """The workers of a user's Dask cluster as a backend."""
 
+import asyncio
 import math
 import sys
 from collections.abc import Callable, Sequence
@@ -161,9 +162,19 @@ class ClusterBackend(DaskBackend):
                 error = describe(worker.lease.exception())
                 self._leave_out(address, f"could not load the sweep: {error}")
             elif worker.lease.status == "finished":
+                if self._trainer.asks_caller and not worker.ready:
+                    self._cluster.run_in_loop(partial(self._answer_questions, address, worker))
                 worker.ready = self._any_has_unpacked = True
             elif worker.ready or worker.lease.status == "cancelled":
                 self._forget(address)  # What it had, or was to fetch, went with some worker.
+
+    async def _answer_questions(self, address: str, worker: _Worker) -> None:
+        """This ends with an error when the worker goes, or is told to free the search."""
+        run: Any = partial(self._cluster.client.run, workers=[address])
+        while True:
+            if asked := (await run(cluster_worker.next_question, worker.lease.key))[address]:
+                answer = await asyncio.to_thread(self._trainer.answer, asked[1])
+                await run(cluster_worker.give_answer, worker.lease.key, asked[0], answer)
 
     def _follow_pauses(self) -> None:
         if monotonic() > self._pause_check_due:

@@ -1,18 +1,20 @@
 """What runs in a worker of a user's cluster. It unpacks the search once, for all its batches."""
 
+import asyncio
 import math
 import os
 import pickle
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from importlib import import_module
 from io import BytesIO
-from itertools import groupby
+from itertools import count, groupby
 from multiprocessing.connection import Connection
 from pathlib import Path
+from queue import Empty, SimpleQueue
 from threading import TIMEOUT_MAX, Lock, Timer
 from time import perf_counter
 from typing import Any, Self
@@ -31,7 +33,7 @@ from throughput.remote.worker_state import (
     variables_before_nanny,
 )
 from throughput.search.backends import Batch, train_unless_cancelled
-from throughput.search.tasks import Cancelled, FitResult, FitTask, Trainer
+from throughput.search.tasks import Cancelled, FitResult, FitTask, Trainer, ask_caller
 from throughput.system import PROCESSES
 from throughput.units import duration
 from throughput.workloads.code_bundle import CodeBundle
@@ -84,6 +86,18 @@ def cancel(lease: str, task_id: int) -> None:
     get_state(lease).cancelled.add(task_id)
 
 
+async def next_question(lease: str) -> tuple[int, bytes] | None:
+    """Wait a little for what a task asks of the caller, and return it with its number."""
+    with suppress(Empty):
+        questions: SimpleQueue[tuple[int, bytes]] = get_state(lease).questions
+        return await asyncio.to_thread(questions.get, timeout=1)
+    return None
+
+
+def give_answer(lease: str, number: int, answer: bytes) -> None:
+    get_state(lease).answers.pop(number).set_result(answer)
+
+
 def timed_out(lease: str) -> list[int]:
     state = get_state(lease)
     late = [task_id for task_id, end in state.deadlines.copy().items() if end < perf_counter()]
@@ -120,6 +134,9 @@ class _SearchState:
         self.cancelled, self.reported_late = set[int](), set[int]()
         # When each task in progress times out, by its id.
         self.deadlines: dict[int, float] = {}
+        self.questions: SimpleQueue[tuple[int, bytes]] = SimpleQueue()
+        self.answers: dict[int, Future[bytes]] = {}
+        self._question_numbers = count()
 
     def train(self, tasks: Sequence[FitTask]) -> Batch | None:
         """Return None after a timeout, for which the caller has sent the rest of a batch elsewhere.
@@ -131,6 +148,7 @@ class _SearchState:
         except IndexError:
             trainer = self._original.copy()
         results, start = [], perf_counter()
+        ask_caller.set(self._ask_caller)
         for threads, same_threads in groupby(tasks, key=lambda task: task.threads):
             with self._thread_limits.in_force(threads):
                 for task in same_threads:
@@ -146,6 +164,14 @@ class _SearchState:
 
     def close(self) -> None:
         self._is_closed = True
+
+    def _ask_caller(self, question: bytes) -> bytes:
+        answer = self.answers[number := next(self._question_numbers)] = Future[bytes]()
+        self.questions.put((number, question))
+        while not self._is_closed:
+            with suppress(TimeoutError):
+                return answer.result(_POLL_SECONDS)
+        raise Cancelled
 
     def _is_cancelled(self, task: FitTask) -> bool:
         return self._is_closed or task.id in self.cancelled

@@ -154,7 +154,8 @@ class PoolBackend(ProcessBackend):
             future = self._caller.submit(partial(self._train_here, tasks))
         else:
             member = self._members[worker]
-            future = member.worker.call("train", self.scratch, pickled_for_workers(tasks))
+            pickled, answer = pickled_for_workers(tasks), self._trainer.answer
+            future = member.worker.call("train", self.scratch, pickled, answer=answer)
         (batches := self._batches.setdefault(worker, set())).add(future)
         future.add_done_callback(batches.discard)
         return self._counted(future)

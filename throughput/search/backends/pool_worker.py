@@ -11,11 +11,18 @@ from time import time
 
 from throughput.errors import MeasurementError
 from throughput.local.children import send_output_to, serve
+from throughput.local.warm_workers import Question
 from throughput.search.backends import Batch, local_worker
 from throughput.search.module_state import ModuleState, first_difference, imported_files
+from throughput.search.tasks import ask_caller
 
 
 def main(connection: Connection) -> None:
+    def ask(question: bytes) -> bytes:
+        connection.send(Question(question))
+        return connection.recv_bytes()
+
+    ask_caller.set(ask)
     serve(connection, _Worker())
 
 

@@ -33,7 +33,7 @@ HISTOGRAM_PARAMS = _COMMON_PARAMS | {
 
 class GradientBoostingStrategy(SharingStrategy):
     name, module, classes = "gradient boosting", "sklearn.ensemble", GRADIENT_BOOSTING
-    saves = "the first rounds of a longer model"
+    saves, is_boosting = "the first rounds of a longer model", True
 
     def refusal(self, estimator: Any, settings: Settings) -> str | None:
         return sharing.usual_refusal(settings, GRADIENT_PARAMS, "n_estimators", ["verbose"])
@@ -58,7 +58,7 @@ class GradientBoostingStrategy(SharingStrategy):
 
 class HistogramBoostingStrategy(SharingStrategy):
     name, module, classes = "histogram boosting", "sklearn.ensemble", HISTOGRAM_BOOSTING
-    saves, can_stop = GradientBoostingStrategy.saves, False
+    saves, is_boosting, can_stop = GradientBoostingStrategy.saves, True, False
 
     def refusal(self, estimator: Any, settings: Settings) -> str | None:
         return sharing.usual_refusal(settings, HISTOGRAM_PARAMS, "max_iter", ["verbose"])

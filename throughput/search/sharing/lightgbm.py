@@ -52,6 +52,7 @@ class LightgbmStrategy(SharingStrategy):
     name, module, classes = "lightgbm", "lightgbm", LIGHTGBM
     saves, reuses = "the first rounds of a longer model", "a fold's binned data"
     helps_alone = suits_threads = True  # It boosts without the GIL.
+    is_boosting = True
 
     def refusal(self, estimator: Any, settings: Settings) -> str | None:
         allowed, objectives = BOOSTER_PARAMS | DATASET_PARAMS, OBJECTIVES[type(estimator).__name__]

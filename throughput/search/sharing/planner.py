@@ -44,7 +44,7 @@ def build(estimator: Any, params: Params) -> Any:
     return clone(estimator).set_params(**clone(params, safe=False))
 
 
-def _settings_of(
+def settings_of(
     estimator: Any, candidates: Iterable[Params]
 ) -> Iterator[tuple[Any, dict[str, Any]]]:
     """Yield a model with each candidate's steps, and the candidate's own deep parameters.
@@ -93,6 +93,7 @@ class SearchFacts(NamedTuple):
     has_timeout: bool = False
     has_large_folds: bool = False
     refusal: str | None = None
+    stops_early: bool = False
 
 
 class _Plan(NamedTuple):
@@ -133,7 +134,7 @@ class TaskPlanner:
         done: Collection[tuple[int, int]] = (),
     ) -> list[FitTask]:
         """Return tasks for these candidates and folds, less the pairs that are `done`."""
-        described = _settings_of(self._estimator, candidates.values())
+        described = settings_of(self._estimator, candidates.values())
         plans = {
             number: self._plan(number, params, model, settings)
             for (number, params), (model, settings) in zip(
@@ -259,6 +260,8 @@ class TaskPlanner:
     def _refusal_of(self, strategy: SharingStrategy, prefix: str, final: Any) -> str | None:
         """Say why a strategy can't take this data. A plain fit knows what to do with it."""
         shape, fit_params = self._facts.y_shape, self._facts.fit_params
+        if self._facts.stops_early and strategy.is_boosting:
+            return "each fit stops early by itself"
         if len(shape) != 1:
             return "the target is not a single column"
         own = {k.removeprefix(prefix): v for k, v in fit_params.items() if k.startswith(prefix)}

@@ -1,7 +1,7 @@
 """Task sources, which decide what a search trains next. There is a module for each kind."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from throughput.records.layout import Layout
@@ -24,6 +24,9 @@ class TaskSource(ABC):
     # What the tasks that it gives out from now on are to have. None leaves a model's own threads.
     threads: int | None = None
     device = "cpu"
+
+    def wake_with(self, wake: Callable[[], None]) -> None:  # noqa: B027 (it is optional)
+        """Take what to call, from any thread, when a task has come that no result led to."""
 
     def set_layout(self, layout: Layout) -> None:
         self.threads, self.device = layout.threads, layout.device

@@ -36,7 +36,7 @@ class XgboostStrategy(SharingStrategy):
     name, module, classes = "xgboost", "xgboost", tuple(OBJECTIVES)
     suits_threads = True  # It boosts without the GIL.
     saves, reuses = "the first rounds of a longer model", "a fold's binned data"
-    helps_alone = True
+    helps_alone = is_boosting = True
 
     def __init__(self) -> None:
         library = sys.modules.get("xgboost")

@@ -1,0 +1,242 @@
+"""Pruning and time budgets: the sources on tables of scores, and the classes on real fits."""
+
+import math
+import random
+import time
+import warnings
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from lightgbm import LGBMClassifier
+from scipy.stats import loguniform, randint
+from sklearn import model_selection
+from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.datasets import make_classification
+from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassifier
+from sklearn.exceptions import FitFailedWarning
+from sklearn.pipeline import Pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.svm import SVC
+from sklearn.tree import DecisionTreeClassifier
+from support.running import two_cpus
+from support.sharing import seeded
+from xgboost import XGBClassifier
+
+import throughput
+from throughput.records.layout import Layout
+from throughput.records.run import Fitted
+from throughput.search.screens import Screens, screens_for, typical_fold
+from throughput.search.sources.on_time import OnTime
+from throughput.search.sources.race import InStages, race
+from throughput.search.sources.scoreboard import Scoreboard
+from throughput.search.tasks import FitResult, FitTask
+
+X, y = make_classification(400, 10, n_informative=6, random_state=0)
+
+
+class Table:
+    """A search whose scores are known. Each fit takes as many seconds as its cost."""
+
+    def __init__(self, scores, screens=None, costs=None):
+        self.scores, self.screens, self.now = np.asarray(scores, float), screens, 0.0
+        self.count, folds = self.scores.shape
+        self.costs = np.ones(self.count) if costs is None else costs
+        screening = None if screens is None else Screens([{}] * self.count, 0)
+        self.board = Scoreboard(self.plan, [{}] * self.count, folds, 0, screening)
+
+    def plan(self, candidates, folds, done):
+        pairs = ((n, fold) for n in candidates for fold in folds if (n, fold) not in done)
+        return [FitTask({n: {}}, fold, cost=self.cost_of(n)) for n, fold in pairs]
+
+    def cost_of(self, number):
+        return self.costs[number % self.count] / (1 if number < self.count else 4)
+
+    def run(self, source, workers=1, seed=0):
+        """Return the pairs that were trained. Results come back in an order that `seed` sets."""
+        running, trained, order = [], [], random.Random(seed)
+        source.set_layout(Layout(workers))
+        while True:
+            while len(running) < workers and (task := source.ask(None)):
+                running.append(task)
+            if not running:
+                return trained
+            task = running.pop(order.randrange(len(running)))
+            (n,), self.now = task.candidates, self.now + task.cost / workers
+            score = self.scores[n, task.fold] if n < self.count else self.screens[n - self.count]
+            results = {"test_score": None if math.isnan(score) else score, "fit_time": task.cost}
+            source.tell(FitResult(Fitted(n, task.fold, task.cost, results)))
+            trained.append((n, task.fold))
+            cancelled = source.cancelled()
+            running = [task for task in running if task not in cancelled]
+
+    def raced(self, workers=1, seed=0):
+        return self.run(InStages(self.board, race(self.board, workers)), workers, seed)
+
+    def finished(self):
+        return [n for n in range(self.count) if self.board.is_finished(n)]
+
+
+@st.composite
+def tables(draw):
+    random = np.random.default_rng(draw(st.integers(0, 10**6)))
+    count, folds = draw(st.integers(1, 70)), draw(st.integers(1, 6))
+    levels = random.normal(size=(count, 1)) * draw(st.sampled_from([0, 1]))
+    scores = levels + random.normal(size=(count, folds)) * draw(st.sampled_from([0, 0.1, 1]))
+    scores[random.random(scores.shape) < draw(st.sampled_from([0, 0.05, 0.5]))] = math.nan
+    screens = scores[:, 0] + random.normal(size=count) if draw(st.booleans()) else None
+    return scores, screens
+
+
+@seeded(100)
+@given(tables(), st.sampled_from([1, 2, 8, 64]))
+def test_a_race_does_not_depend_on_timing_repeats_nothing_and_has_a_winner(table, workers):
+    first, second = Table(*table), Table(*table)
+    trained = first.raced(workers, seed=1)
+    assert sorted(trained) == sorted(set(second.raced(workers, seed=2)))
+    could_win = not np.isnan(first.scores).any(axis=1).all()
+    assert any(not first.board.has_failed(n) for n in first.finished()) == could_win
+    assert all(n in first.finished() for n in range(first.count) if first.board.has_failed(n))
+
+
+def test_a_clear_leader_costs_little_and_a_screen_that_misleads_widens_the_field():
+    levels = -np.arange(64.0)
+    scores = levels[:, None] + np.random.default_rng(0).normal(size=(64, 5)) / 100
+    clear = Table(scores, screens=levels)
+    assert len(clear.raced()) == 64 + 6 * 2 + 3
+    assert clear.finished() == [0]
+
+    misleading = levels / 100
+    misleading[:9] = misleading[8::-1].copy()  # The best comes ninth, outside the field of six.
+    misled = Table(scores, screens=misleading)
+    misled.raced()
+    assert 0 in misled.finished()
+
+
+@seeded(100)
+@given(tables(), st.booleans(), st.sampled_from([1, 4]), st.floats(0.1, 2))
+def test_a_budget_is_kept_and_one_that_is_ample_trains_everything(table, prunes, workers, share):
+    scores, screens = np.nan_to_num(table[0]), table[1] if prunes else None
+    costs = np.random.default_rng(0).uniform(1, 3, len(scores))
+    own, folds = Table(scores, screens, costs), scores.shape[1]
+    budget = 6 * folds + 20 + share * folds * costs.sum() / workers
+    stages = race(own.board, workers) if prunes else None
+    trained = own.run(OnTime(own.board, stages, budget, 1.5, lambda: own.now), workers)
+    best = max(own.finished(), key=own.board.mean)
+    assert len(trained) == len(set(trained))
+    assert own.now + 1.5 * costs[best] <= budget + 3 / workers
+    if share > 1.2 and not prunes:
+        assert len(own.finished()) == len(scores)
+
+
+def test_a_short_budget_tries_the_cheap_first_and_finishes_the_best_of_those():
+    scores = np.tile(np.arange(40.0)[:, None], 5)
+    own = Table(scores, costs=np.where(np.arange(40) < 20, 1, 30))
+    own.run(OnTime(own.board, None, 39, 1, lambda: own.now))
+    assert own.finished() == [16, 17, 18, 19]
+
+
+def test_a_budget_that_is_too_short_still_gives_one_candidate():
+    own = Table(np.ones((9, 3)))
+    own.run(OnTime(own.board, None, 0.1, 1, lambda: own.now))
+    assert len(own.finished()) == 1
+
+
+def test_each_kind_of_estimator_has_its_screen():
+    def screen(model, params=None, rows=100):
+        screens = screens_for(model, [params or {}], [(range(rows), range(10))] * 3)
+        return screens and (screens.candidates[0], screens.fold)
+
+    assert screen(XGBClassifier()) == ({"n_estimators": 25, "learning_rate": 0.5}, 0)
+    boosted = Pipeline([("scale", StandardScaler()), ("h", HistGradientBoostingClassifier())])
+    assert screen(boosted, {"h__max_iter": 400}) == (
+        {"h__max_iter": 100, "h__learning_rate": 0.4},
+        0,
+    )
+    assert screen(LGBMClassifier(boosting_type="dart")) is None
+    assert screen(RandomForestClassifier(500)) == ({"n_estimators": 30}, 0)
+    assert (screen(SVC()), screen(SVC(), rows=5000)) == (None, ({"C": 2}, 3))
+    assert screen(DecisionTreeClassifier(), rows=10**5) == ({}, 9)
+    assert typical_fold(list(model_selection.TimeSeriesSplit(5).split(X))) == 2
+
+
+RATES = {"learning_rate": loguniform(0.01, 0.3), "n_estimators": randint(20, 60)}
+SEARCHES = {
+    "xgboost": (XGBClassifier(max_depth=2), RATES, None),
+    "xgboost on workers": (XGBClassifier(max_depth=2), RATES, "2x1"),
+    "lightgbm": (LGBMClassifier(verbose=-1, num_leaves=4, n_jobs=1), RATES, None),
+    "svm on half the rows": (
+        Pipeline([("scale", StandardScaler()), ("svm", SVC())]),
+        {"svm__C": loguniform(0.01, 100), "svm__gamma": loguniform(0.001, 1)},
+        None,
+    ),
+    "tree": (DecisionTreeClassifier(random_state=0), {"min_samples_leaf": randint(1, 90)}, None),
+}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", SEARCHES)
+def test_pruned_rows_rank_last_and_every_score_is_the_full_searchs(name, monkeypatch):
+    monkeypatch.setattr("throughput.search.screens.MIN_ROWS_FOR_SVM", 100)
+    model, space, layout = SEARCHES[name]
+    options = {"n_iter": 16, "cv": 4, "random_state": 0, "refit": "auc"}
+    options["scoring"] = {"accuracy": "accuracy", "auc": "roc_auc"}
+    full = model_selection.RandomizedSearchCV(model, space, **options).fit(X, y)
+    search = throughput.RandomizedSearchCV(model, space, prune=True, layout=layout, **options)
+    ours, theirs = search.fit(X, y).cv_results_, full.cv_results_
+    pruned = ours["pruned"]
+    assert 10 <= pruned.sum() < 16
+    assert np.array_equal(np.isnan(ours["mean_test_auc"]), pruned)
+    assert ours["rank_test_auc"][pruned].min() > ours["rank_test_auc"][~pruned].max()
+    for key in (key for key in theirs if key.startswith("split")):
+        known = ~np.isnan(ours[key])
+        np.testing.assert_allclose(ours[key][known], theirs[key][known], atol=1e-9)
+    assert search.best_score_ > full.best_score_ - 0.01
+    assert search.sharing_.fits == 64
+
+
+def test_a_candidate_that_fails_is_reported_as_failed_and_not_as_pruned():
+    grid = {"max_depth": [-5, 1, 2, 3], "learning_rate": [0.1, 0.2, 0.3]}
+    search = throughput.GridSearchCV(XGBClassifier(n_estimators=20), grid, cv=3, prune=True)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        results = search.fit(X, y).cv_results_
+    assert not results["pruned"][results["param_max_depth"] == -5].any()
+    (failures,) = (str(own.message) for own in caught if own.category is FitFailedWarning)
+    assert "9 fits failed" in failures
+
+
+@two_cpus
+def test_a_budget_stops_fits_that_would_run_for_ever():
+    class Slow(RegressorMixin, BaseEstimator):
+        def __init__(self, seconds=0):
+            self.seconds = seconds
+
+        def fit(self, X, y):
+            time.sleep(self.seconds)
+            return self
+
+        def predict(self, X):
+            return np.zeros(len(X))
+
+    search = throughput.GridSearchCV(Slow(), {"seconds": [0, 1000]}, cv=2, time_budget="3s")
+    assert search.fit(X, y).best_params_ == {"seconds": 0}
+    assert list(search.cv_results_["rank_test_score"]) == [1, 2]
+    assert search.sharing_.saved == {"the time ran out": 2}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"prune": "yes"}, "prune: 'yes' is not True or False"),
+        ({"prune": True, "scoring": ["accuracy", "f1"], "refit": False}, "name the one to follow"),
+        ({"time_budget": "soon"}, "time_budget: "),
+        ({"time_budget": 0}, "above zero"),
+        ({"cache": True}, "is not a folder's path"),
+        ({"early_stopping_rounds": 0.5}, "not a whole number"),
+        ({"early_stopping_rounds": 5}, "this is for xgboost, LightGBM"),
+    ],
+)
+def test_bad_arguments_are_refused(options, message):
+    with pytest.raises(throughput.InputError, match=message):
+        throughput.GridSearchCV(DecisionTreeClassifier(), {}, **options).fit(X, y)

@@ -1,0 +1,161 @@
+"""The source of a search that has a time budget.
+
+For at most half of the time it compares the candidates, the cheapest first. It then gives them
+all their folds, the most promising first, for as long as that leaves time for the refit.
+"""
+
+import math
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection
+from time import monotonic
+
+from msgspec.structs import replace
+
+from throughput.records.layout import Layout
+from throughput.search.sources import TaskSource, WorkLeft
+from throughput.search.sources.race import Stages
+from throughput.search.sources.scoreboard import Scoreboard
+from throughput.search.tasks import FitResult, FitTask
+
+# Stopping the workers and ranking the results take about this share of a short budget.
+_CLOSING_SHARE, _MAX_CLOSING_SECONDS = 0.02, 2
+
+
+class OnTime(TaskSource):
+    """`end` is a time on the clock. A refit takes `refit_factor` times as long as a fold's fit.
+
+    With a `race`, that is how it compares, and the search is over if the race ends in time. It goes
+    on past its end until some candidate has a score.
+    """
+
+    def __init__(
+        self,
+        board: Scoreboard,
+        race: Stages | None,
+        end: float,
+        refit_factor: float,
+        clock: Callable[[], float] = monotonic,
+    ) -> None:
+        self._board, self._race, self._refit_factor, self._clock = board, race, refit_factor, clock
+        seconds = end - clock()
+        self._end = end - min(_CLOSING_SHARE * seconds, _MAX_CLOSING_SECONDS)
+        self._halfway, self._workers = end - seconds / 2, 1
+        self._queue: deque[FitTask] = deque()
+        # Once it has stopped comparing: the missing tasks of each candidate, or of several that
+        # share their fits. The most promising are last.
+        self._unfinished: list[list[FitTask]] | None = None
+        self._running: dict[tuple[int, int], FitTask] = {}
+        self._timed_seconds = self._timed_cost = 0.0
+        self._best: int | None = None
+        self._is_over = self._has_new_rival = False
+        for number in range(board.count):
+            self._note_if_best(number)
+        if race:
+            self._queue_next_stage()
+        else:
+            self._enqueue(board.tasks(range(board.count), [board.first_fold]))
+        if not race and not self._queue:
+            self._stop_comparing()
+
+    def set_layout(self, layout: Layout) -> None:
+        super().set_layout(layout)
+        self._workers = layout.workers
+
+    def ask(self, after: FitTask | None) -> FitTask | None:
+        if self._is_over:
+            return None
+        has_compared_all = not self._queue and not self._race
+        is_late = self._clock() > self._halfway and (self._queue or self._running)
+        if self._unfinished is None and (has_compared_all or is_late):
+            self._stop_comparing()
+        if not self._queue and self._unfinished:
+            self._queue.extend(self._next_that_fits(self._unfinished))
+        if not self._queue:
+            return None
+        task = replace(self._queue.popleft(), threads=self.threads, device=self.device)
+        self._running |= {(number, task.fold): task for number in task.candidates}
+        return task
+
+    def tell(self, result: FitResult) -> None:
+        record = result.record
+        self._board.note(result)
+        task = self._running.pop((record.candidate, record.fold))
+        if not record.saved_by:
+            self._timed_seconds += record.seconds
+            self._timed_cost += task.cost
+        if record.candidate < self._board.count:
+            self._has_new_rival |= len(self._board.scores[record.candidate]) == 1
+            self._note_if_best(record.candidate)
+        if self._race and self._unfinished is None and not self._queue and not self._running:
+            self._queue_next_stage()
+
+    def cancelled(self) -> Collection[FitTask]:
+        if self._best is None or self._clock() + self._refit_seconds() < self._end:
+            return ()
+        running, self._running, self._is_over = self._running, {}, True
+        return list({task.id: task for task in running.values()}.values())
+
+    def remaining(self) -> WorkLeft:
+        if self._is_over:
+            return WorkLeft(0, 0)
+        tasks = [*self._queue, *(task for own in self._unfinished or () for task in own)]
+        return WorkLeft(len(tasks), sum(task.cost for task in tasks))
+
+    def _enqueue(self, tasks: list[FitTask]) -> None:
+        self._queue = deque(sorted(tasks, key=lambda task: task.cost))
+
+    def _queue_next_stage(self) -> None:
+        self._enqueue(next(filter(None, self._race or ()), []))
+
+    def _stop_comparing(self) -> None:
+        board, together = self._board, defaultdict(list)
+        for task in board.tasks(range(board.count), range(board.folds), begun=self._running):
+            together[max(task.candidates)].append(task)
+        self._queue.clear()
+        self._unfinished, self._has_new_rival = list(together.values()), True
+
+    def _next_that_fits(self, unfinished: list[list[FitTask]]) -> list[FitTask]:
+        if self._has_new_rival:
+            unfinished.sort(key=self._promise)
+            self._has_new_rival = False
+        seconds_left = self._end - self._clock()
+        for place in reversed(range(len(unfinished))):
+            fit_seconds = self._seconds_of(unfinished[place][-1])
+            turns = math.ceil(len(unfinished[place]) / self._workers)
+            refit_seconds = max(self._refit_seconds(), self._refit_factor * fit_seconds)
+            if turns * fit_seconds + refit_seconds < seconds_left:
+                return unfinished.pop(place)
+        if self._best is not None:
+            unfinished.clear()
+        elif not self._running:
+            quickest = min(unfinished, key=lambda own: len(own) * self._seconds_of(own[-1]))
+            unfinished.remove(quickest)
+            return quickest
+        return []
+
+    def _promise(self, tasks: list[FitTask]) -> tuple[float, ...]:
+        """Those that have come furthest in a race lead, then the best scores, then the cheapest."""
+        board = self._board
+
+        def of_one(number: int) -> tuple[float, ...]:
+            screened = board.screen_scores.get(number, math.nan)
+            if board.has_failed(number):
+                return (-1,)
+            screened = -math.inf if math.isnan(screened) else screened
+            return len(board.scores[number]), board.mean(number), screened, -tasks[0].cost
+
+        return max(map(of_one, tasks[0].candidates))
+
+    def _seconds_of(self, task: FitTask) -> float:
+        known = [self._board.fit_seconds.get(number, 0) for number in task.candidates]
+        if all(known) or not self._timed_cost:
+            return max(known)
+        return task.cost * self._timed_seconds / self._timed_cost
+
+    def _refit_seconds(self) -> float:
+        return 0 if self._best is None else self._refit_factor * self._board.fit_seconds[self._best]
+
+    def _note_if_best(self, number: int) -> None:
+        to_beat = -math.inf if self._best is None else self._board.mean(self._best)
+        if self._board.is_finished(number) and self._board.mean(number) > to_beat:
+            self._best = number
