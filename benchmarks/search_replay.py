@@ -58,7 +58,7 @@ def planned(case, X, y):
         raise Planned(trainer, tasks, time.perf_counter() - start)
 
     search, start = everyday.search_for(case, throughput), time.perf_counter()
-    with patch.object(drop_in.DropInSearch, "_run_tasks", stop):
+    with patch.object(drop_in.DropInSearch, "_run_here", stop):
         try:
             search.fit(X, y)
         except Planned as plan:

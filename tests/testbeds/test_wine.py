@@ -29,7 +29,7 @@ def figures(seen):
         "layouts": seen["run"]["layouts"],
         "machine": seen["run"]["machine"],
         "candidates": seen["sweep"]["candidates"],
-        "plan": (seen["plan"]["layout"], seen["plan"]["seconds"]),
+        "plan": [(plan["layout"], plan["seconds"]) for plan in seen["plan"]["plans"]],
         "predictions": seen["predictions"],
     }
 
