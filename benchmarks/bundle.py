@@ -27,7 +27,7 @@ def name_of(requirement):
     return re.sub(r"[-_.]+", "-", re.match(r"[\w.-]+", requirement)[0]).lower()
 
 
-def make(folder, python, processor, has):
+def make(folder, python, processor, has, require):
     """`has` is a file of the packages that the machine has, with a name first on each line."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
     wanted = [line for line in project["dependencies"] if not UNUSED.fullmatch(name_of(line))]
@@ -36,7 +36,9 @@ def make(folder, python, processor, has):
     resolve = [sys.executable, "-m", "uv", "pip", "compile", "-", "--quiet", "--no-header"]
     resolve += ["--no-annotate", "--python-version", python, "--only-binary", ":all:"]
     resolve += ["--python-platform", f"{processor}-manylinux_2_{NEWEST_GLIBC}"]
-    pins = subprocess.check_output(resolve, input="\n".join(wanted + TEST_PACKAGES), text=True)
+    pins = subprocess.check_output(
+        resolve, input="\n".join(wanted + TEST_PACKAGES + require), text=True
+    )
     missing = [
         pin
         for pin in pins.split()
@@ -73,6 +75,7 @@ if __name__ == "__main__":
     making.add_argument("--python", default="{}.{}".format(*sys.version_info), help="the machine's")
     making.add_argument("--processor", default=platform.machine(), help="x86_64 or aarch64")
     making.add_argument("--has", type=Path, metavar="FILE", help="its `pip freeze`, to leave out")
+    making.add_argument("--require", action="append", default=[], help='such as "xgboost<3.5"')
     installing.set_defaults(step=install)
     installing.add_argument("folder", type=Path)
     installing.add_argument("environment", type=Path)

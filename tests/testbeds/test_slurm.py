@@ -117,5 +117,7 @@ def test_the_script_that_plan_prints_runs_unedited(tmp_path):
     script = re.search(r"(?ms)^#!/bin/bash\n#SBATCH.*?^srun .*?$", plan)[0]
     (tmp_path / "job.sh").write_text(script + "\n")
     task = ["sh", "-c", 'echo "$SLURM_PROCID of $SLURM_NTASKS on $OMP_NUM_THREADS"']
-    subprocess.run(["sbatch", "--wait", "-o", "out", "-e", "errors", "job.sh", *task], cwd=tmp_path, check=True)
+    subprocess.run(
+        ["sbatch", "--wait", "-o", "out", "-e", "errors", "job.sh", *task], cwd=tmp_path, check=True
+    )
     assert sorted((tmp_path / "out").read_text().splitlines()) == ["0 of 2 on 1", "1 of 2 on 1"]
