@@ -1,7 +1,7 @@
 """How near to its `time_budget` a search ends, and what a search with a full `cache` still costs.
 
-Usage: budget_and_cache.py [SEARCH...], with searches of random_searches.py. Each `fit` is timed in a
-process of its own, and so includes its workers' start.
+Usage: budget_and_cache.py [SEARCH...], with searches of random_searches.py. Each `fit` is timed in
+a process of its own, and so includes its workers' start.
 """
 
 import json

@@ -12,9 +12,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.io
 import sklearn
 from scipy import sparse
 from sklearn.datasets import make_classification
+from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.linear_model import Ridge
 from sklearn.metrics import f1_score, make_scorer
 from sklearn.model_selection import KFold
@@ -132,7 +134,15 @@ def is_wrapped(number):
 
 
 @pytest.mark.parametrize(
-    "value", [reads_a_variable, imports_as_it_runs, is_wrapped, threading.Lock()]
+    "value",
+    [
+        CountVectorizer(input="filename"),
+        lambda: scipy.io.loadmat("x"),
+        reads_a_variable,
+        imports_as_it_runs,
+        is_wrapped,
+        threading.Lock(),
+    ],
 )
 def test_what_cannot_be_seen_into_has_no_key(value):
     with pytest.raises(Unkeyable):
@@ -143,14 +153,14 @@ def test_a_search_with_no_key_is_trained_again_and_says_why(tmp_path, caplog):
     model = make_pipeline(FunctionTransformer(reads_a_variable), Ridge())
     searches = [search(tmp_path, model, {"ridge__alpha": [1]}) for _ in range(2)]
     assert [own.sharing_.trained for own in searches] == [2, 2]
-    assert "not cached, because reads_a_variable uses environ" in caplog.text
+    assert "not cached, because reads_a_variable uses os" in caplog.text
 
 
 def test_a_script_finds_the_fits_of_its_last_run(tmp_path):
     code = """
 import throughput
 from sklearn import datasets, linear_model, pipeline, preprocessing
-def squared(X): return {"b": X, "a": X ** 2}[min({"a", "b"})]
+def squared(X): return X ** 2 if "a" in {"a", "b", "c", "d", "e"} else X
 model = pipeline.make_pipeline(preprocessing.FunctionTransformer(squared), linear_model.Ridge())
 search = throughput.GridSearchCV(model, {"ridge__alpha": [1, 2]}, n_jobs=1, cache="fits")
 print(search.fit(*datasets.load_diabetes(return_X_y=True, as_frame=True)).sharing_.trained)
@@ -203,3 +213,16 @@ def test_the_first_format_is_read_whole():
     found = read_scores(file.parent)
     assert found == {line["fit"]: line["scores"] for line in lines}
     assert [sorted(own["test_scores"]) for own in found.values()] == [["accuracy", "f1"]] * 4
+
+
+def test_the_order_of_a_dict_counts():
+    assert key_of({"low": 0, "high": 1}) != key_of({"high": 1, "low": 0})
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("error_score", [np.nan, -1])
+def test_a_scorers_failure_is_not_kept(tmp_path, monkeypatch, error_score):
+    with monkeypatch.context() as patch:
+        patch.setattr(DecisionTreeClassifier, "predict", lambda *_: 1 / 0)
+        search(tmp_path, error_score=error_score)
+    assert search(tmp_path, error_score=error_score).best_score_ > 0.5

@@ -75,3 +75,19 @@ def test_a_sweep_saves_a_model_of_the_rounds_at_which_it_stopped(tmp_path):
     sweep = sweeping.swept(tmp_path, frame, workload, params, early_stopping_rounds=5)
     saved = joblib.load(sweep.path / "model.joblib")[-1].estimator_
     assert saved.get_booster().num_boosted_rounds() == sweep.table["stopped_at_round"][0] < 100
+
+
+@pytest.mark.filterwarnings("ignore:Found `num_iterations`")
+def test_the_refit_has_its_rounds_under_any_name_and_a_scorer_sees_the_model():
+    def first_importance(model, *_):
+        return model.feature_importances_[0]
+
+    options = {"cv": 2, "scoring": first_importance, "early_stopping_rounds": 3, "n_jobs": 1}
+    model = LGBMClassifier(num_iterations=200, verbose=-1)
+    search = throughput.GridSearchCV(model, {}, **options).fit(X, y)
+    assert search.best_estimator_.booster_.num_trees() == search.best_params_["n_estimators"] < 200
+    assert search.best_score_ >= 0
+
+
+def test_several_labels_a_row():
+    assert EarlyStopped(XGBClassifier(), 3).fit(X, np.c_[y, 1 - y]).predict(X).shape == (400, 2)

@@ -106,18 +106,19 @@ def test_ctrl_c_ends_the_trial_and_the_next_study_works():
     caller = os.getpid()
 
     def hang(trial):
-        os.kill(caller, signal.SIGINT)
+        if trial.number == 1:
+            os.kill(caller, signal.SIGINT)
         time.sleep(1000)
 
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.raises(KeyboardInterrupt):
-        throughput.optimize(study := new_study(), hang, n_trials=3, layout="1x1")
+        throughput.optimize(study := new_study(), hang, n_trials=2, layout="2x1")
     signal.signal(signal.SIGINT, before)
     throughput.optimize(study, lambda trial: 1, n_trials=1, layout="1x1")
-    assert [trial.state for trial in study.trials] == [FAIL, COMPLETE]
+    assert [trial.state for trial in study.trials] == [FAIL, FAIL, COMPLETE]
 
 
 def test_an_objective_that_cannot_be_sent_is_refused():
     lock = threading.Lock()
     with pytest.raises(throughput.InputError, match="can't be sent to workers"):
-        throughput.optimize(new_study(), lambda trial: lock.locked(), n_trials=4)
+        throughput.optimize(new_study(), lambda trial: lock.locked(), catch=Exception)

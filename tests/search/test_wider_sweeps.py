@@ -124,3 +124,21 @@ def test_a_change_of_code_is_accepted_on_request_and_recorded(tmp_path):
     assert (len(trained), sorted(fixed.table["score"])) == (2, [0.25, 1 / 3, 0.5, 1])
     assert "The code was changed on a resume, after 2 fits." in repr(throughput.load(fixed.path))
     assert sweep(tmp_path, workload, models=4)[1] == []
+
+
+def test_values_that_json_would_change_survive_a_resume(tmp_path):
+    def resumed(weights):
+        section = {"params": {"class_weight": weights, "C": [1.0, math.inf]}}
+        document = {
+            "workload": sweeping.sklearn("linear_model.LogisticRegression"),
+            "sweep": section,
+        }
+        with sweeping.without_workers() as trained:
+            options = {"out": tmp_path, "resume": True, "dashboard": "off", "layout": "1x1"}
+            return throughput.sweep(document, X, y, **options), len(trained)
+
+    first = [{0: 1, 1: 5}]
+    assert [resumed(first)[1] for _ in range(2)] == [6, 0]
+    widened, trained = resumed([{0: 1, 1: 50}, *first])
+    assert (trained, len(widened.table)) == (6, 4)
+    assert (widened.best_params["class_weight"], len(widened.predict(X))) == (first[0], 300)

@@ -5,6 +5,8 @@ import random
 from collections.abc import Sequence
 from typing import Any
 
+import msgspec
+
 from throughput.errors import InputError
 from throughput.records.experiment import Experiment, Range, SweepSection
 
@@ -91,8 +93,8 @@ class _Widened(Candidates):
         return dict(self._all[candidate])
 
 
-def _identity(params: dict[str, Any]) -> str:
-    return repr(sorted(params.items()))
+def _identity(params: dict[str, Any]) -> bytes:
+    return msgspec.json.encode(sorted(params.items()))
 
 
 def _drawn(name: str, values: list[Any] | Range, sample: int) -> Any:

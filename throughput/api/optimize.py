@@ -1,9 +1,9 @@
 """`throughput.optimize`."""
 
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import cache
-from threading import Thread
 from typing import Any
 
 from throughput.api.workers import usable_layout
@@ -87,17 +87,9 @@ def optimize(
         else:
             backend, chosen, workers = _on_cluster(stack, scheduler, given, trainer, trials)
         source.set_layout(chosen)
-
-        def run_engine() -> None:
-            try:
-                run_search(source, backend, lambda results: None, Progress())
-            except BaseException as error:
-                source.end(error)
-
-        (engine := Thread(target=run_engine, name="throughput-search", daemon=True)).start()
-        stack.callback(engine.join)
-        stack.callback(source.end)
-        study.optimize(
+        # The engine has this thread, so that Ctrl-C need not wait for Optuna's trials to end.
+        loop = stack.enter_context(ThreadPoolExecutor(1, "throughput-study")).submit(
+            study.optimize,
             source.run,
             n_trials,
             timeout,
@@ -106,6 +98,13 @@ def optimize(
             callbacks=callbacks,
             show_progress_bar=show_progress_bar,
         )
+        loop.add_done_callback(lambda _: source.end())
+        try:
+            run_search(source, backend, lambda results: None, Progress())
+        except BaseException as error:
+            source.end(error)
+            raise
+        loop.result()
 
 
 def _on_cluster(

@@ -34,6 +34,8 @@ class _OnPlacedWorkers:
     scoring: Any
     verbose: int
     cv_results_: dict[str, Any]
+    best_index_: int
+    best_estimator_: Any
     # A search that was pickled before these existed has none of them.
     prune: bool = False
     time_budget: str | float | None = None
@@ -101,6 +103,12 @@ class _OnPlacedWorkers:
             raise
         self.layout_, self.sharing_ = routing.layout_used, summarise_sharing(search.records)
         self._add_columns(search)
+        if callable(self.refit) and _is_unfinished(search)[self.best_index_]:
+            del self.best_estimator_
+            raise InputError(
+                "refit: it chose a candidate that was not finished, and so has a NaN mean; leave "
+                "those out, as np.nanargmax does"
+            )
         return self
 
     def _savings(self) -> Savings:
@@ -122,9 +130,7 @@ class _OnPlacedWorkers:
     def _add_columns(self, search: DropInSearch) -> None:
         columns, parts = self.cv_results_, search.results
         if self.prune:
-            columns["pruned"] = np.concatenate(
-                [np.isin(range(len(part.candidates)), part.unfinished()) for part in parts]
-            )
+            columns["pruned"] = _is_unfinished(search)
         if self.early_stopping_rounds:
             columns["params"] = [params for part in parts for params in part.candidates]
             rounds = [own or math.nan for part in parts for own in part.mean_rounds()]
@@ -346,6 +352,11 @@ class RandomizedSearchCV(_OnPlacedWorkers, model_selection.RandomizedSearchCV): 
         early_stopping_rounds: int | None = None,
     ) -> None:
         _keep_arguments(self, locals())
+
+
+def _is_unfinished(search: DropInSearch) -> np.ndarray:
+    parts = search.results
+    return np.concatenate([np.isin(range(len(own.candidates)), own.unfinished()) for own in parts])
 
 
 def _keep_arguments(search: object, arguments: Mapping[str, Any]) -> None:

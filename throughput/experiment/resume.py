@@ -8,7 +8,7 @@ from msgspec.structs import astuple, replace
 
 from throughput.errors import InputError
 from throughput.machine.environment import HARNESS_PACKAGES, OVERRULED_VARIABLES
-from throughput.records.experiment import DataSpec, EstimatorSpec, Range, SweepSection
+from throughput.records.experiment import DataSpec, EstimatorSpec, Experiment, Range, SweepSection
 from throughput.records.run import Manifest, SweepManifest
 
 
@@ -67,6 +67,28 @@ def require_wider(stored: SweepSection, current: SweepSection) -> None:
             "can't resume, because the experiment has changed ([sweep] may gain values, samples or "
             "models, and nothing else); change it back, or start a new run with another --out"
         )
+
+
+def as_stored(section: SweepSection) -> SweepSection:
+    return msgspec.json.decode(msgspec.json.encode(section), type=SweepSection)
+
+
+def with_values_of(given: SweepSection, stored: Experiment) -> Experiment:
+    """Give a stored sweep its values back as they were given. JSON has no tuple and no infinity."""
+
+    def restored(name: str, values: list[Any] | Range) -> list[Any] | Range:
+        if not isinstance(values, list) or not isinstance(own := given.params[name], list):
+            return values
+        if msgspec.json.encode(values) == msgspec.json.encode(own):
+            return own
+        by_text = {msgspec.json.encode(value): value for value in reversed(own)}
+        return [by_text[msgspec.json.encode(value)] for value in values]
+
+    *narrower, last = (
+        replace(own, params={name: restored(name, values) for name, values in own.params.items()})
+        for own in (*stored.narrower_sweeps, stored.sweep or given)
+    )
+    return replace(stored, sweep=last, narrower_sweeps=tuple(narrower))
 
 
 def _includes(wider: list[Any] | Range, values: list[Any] | Range) -> bool:

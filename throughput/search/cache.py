@@ -8,6 +8,7 @@ Each search that trains anything appends to a file of its own, so no lock is nee
 
 import json
 import logging
+import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -48,13 +49,18 @@ class FitCache:
     """
 
     def __init__(
-        self, folder: Path, common: Any, splits: Sequence[tuple[Any, Any]], defaults: Params
+        self,
+        folder: Path,
+        common: Any,
+        splits: Sequence[tuple[Any, Any]],
+        defaults: Params,
+        error_score: Any,
     ) -> None:
         self._defaults, self._fold_keys = defaults, list(map(key_of, splits))
         self._keys: dict[tuple[int, int], str] = {}
         self._own_file: Path | None = None
         self._scores: dict[str, dict[str, Any]] = {}
-        self._has_warned = False
+        self._error_score, self._has_warned = error_score, False
         try:
             folder.mkdir(0o700, parents=True, exist_ok=True)
             own = folder / FORMAT_FOLDER / key_of(common)
@@ -70,7 +76,9 @@ class FitCache:
         results = []
         for number, params in candidates.items() if self._own_file else ():
             try:
-                key = key_of({k: v for k, v in params.items() if not self._is_default(k, params)})
+                key = key_of(
+                    [(k, params[k]) for k in sorted(params) if not self._is_default(k, params)]
+                )
             except Unkeyable as doubt:
                 self._warn(f"Some candidates are not cached, because {doubt}.")
                 continue
@@ -84,11 +92,11 @@ class FitCache:
         return results
 
     def keep(self, results: Iterable[FitResult]) -> None:
-        """A fit that failed is not kept, since it may have failed for want of memory."""
+        """A fit or a scorer that failed is not kept, since it may have been short of memory."""
         lines = [
             json.dumps({"fit": key, "scores": result.scores}, default=lambda number: number.item())
             for result in results
-            if result.scores and not result.scores["fit_error"]
+            if result.scores and self._is_sound(result.scores)
             if (key := self._keys.get((result.record.candidate, result.record.fold)))
         ]
         if lines and self._own_file:
@@ -101,6 +109,16 @@ class FitCache:
     def stop_keeping(self, reason: str) -> None:
         self._own_file = None
         self._warn(f"This search is not cached, because {reason}.")
+
+    def _is_sound(self, scores: Mapping[str, Any]) -> bool:
+        """All that shows of a scorer's failure is that it gave the `error_score`."""
+        parts = (scores[key] for key in ("test_scores", "train_scores") if key in scores)
+        values = [
+            v for part in parts for v in (part.values() if isinstance(part, dict) else [part])
+        ]
+        return not scores["fit_error"] and not any(
+            math.isnan(value) or value == self._error_score for value in values
+        )
 
     def _is_default(self, name: str, params: Params) -> bool:
         value, default = params[name], self._defaults.get(name, self)

@@ -11,7 +11,7 @@ import site
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from importlib.util import find_spec
+from importlib import import_module
 from logging import Logger
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
@@ -20,6 +20,7 @@ from typing import Any
 import numpy as np
 from joblib.hashing import NumpyHasher
 from scipy import sparse
+from sklearn.base import BaseEstimator
 
 from throughput.errors import describe
 from throughput.version import __version__
@@ -27,10 +28,18 @@ from throughput.workloads.hashing import contents_of, global_names
 
 # These use no other library that could change a score, beyond the first three.
 _KNOWN_LIBRARIES = ("numpy", "scipy", "sklearn", "lightgbm", "pandas", "xgboost")
-# With any of these names, the user's code can reach what no hash of it would show.
+# The user's code may use these, which only compute. Any other library might read a file or a clock.
+_ONLY_COMPUTE = {
+    *_KNOWN_LIBRARIES,
+    *("abc", "bisect", "builtins", "catboost", "collections", "copy", "dataclasses", "datetime"),
+    *("enum", "functools", "heapq", "imblearn", "itertools", "joblib", "logging", "math"),
+    *("numbers", "operator", "polars", "random", "re", "statistics", "string", "throughput"),
+    *("typing", "unicodedata", "warnings"),
+}
+# Even through those, these names reach what no hash would show.
 _REACHES_OUTSIDE = re.compile(
-    r"open|environ|getenv|eval|exec|globals|import_module|__import__|memmap|from_?file|genfromtxt"
-    r"|load(_.*|txt)?|read(_.*|lines?)?|from_pretrained|connect|urlopen|system|popen|subprocess"
+    r"open|eval|exec|globals|__import__|memmap|from_?file|genfromtxt|mmread|now|today"
+    r"|(fetch|load|read|scan)(_.*|lines?|mat|txt)?"
 )
 
 
@@ -53,7 +62,7 @@ def key_of(value: Any) -> str:
 def _versions(libraries: set[str]) -> list[object]:
     versions: list[object] = [sys.version, __version__]
     for name in sorted(libraries.intersection(_KNOWN_LIBRARIES).union(_KNOWN_LIBRARIES[:3])):
-        versions.append((name, sys.modules[name].__version__))
+        versions.append((name, import_module(name).__version__))
     if libraries - {*_KNOWN_LIBRARIES, *sys.stdlib_module_names, "joblib", "throughput"}:
         # There is no telling what another library uses, so every installed version counts.
         for folder in sys.path:
@@ -92,6 +101,12 @@ class _Hasher(NumpyHasher):  # type: ignore[misc]
         elif sparse.issparse(value):  # Its attributes note what has been worked out about it.
             rows = value.tocsr()
             value = type(value), rows.shape, rows.data, rows.indices, rows.indptr
+        elif isinstance(value, dict):  # joblib would sort it, and code may depend on its order.
+            value = type(value), getattr(value, "default_factory", None), list(value.items())
+        elif isinstance(value, frozenset):  # Its order differs from process to process.
+            value = frozenset, set(value)
+        elif isinstance(value, BaseEstimator) and vars(value).get("input") in ("file", "filename"):
+            raise Unkeyable(f"{type(value).__name__} reads files")
         elif isinstance(value, Logger):
             value = value.name
         elif isinstance(value, CodeType):
@@ -131,22 +146,29 @@ class _Hasher(NumpyHasher):  # type: ignore[misc]
             return [source, {k: v for k, v in vars(value).items() if not k.startswith("__")}]
         if isinstance(value, type):
             return [source, *contents_of(value)]
-        names = sorted(filter(_REACHES_OUTSIDE.fullmatch, global_names(value.__code__)))
-        if names and not _is_installed(value.__module__):
-            raise Unkeyable(f"{value.__qualname__} uses {names[0]}, and may read what has changed")
-        return [source, vars(value), *contents_of(value), *self._imported_by(value.__code__)]
+        if not _is_installed(value.__module__):
+            self._require_only_computing(value)
+        return [source, vars(value), *contents_of(value)]
 
-    def _imported_by(self, code: CodeType) -> Iterator[Any]:
-        """Yield the modules that a function imports when it is called."""
-        for instruction in dis.get_instructions(code):
-            if isinstance(instruction.argval, CodeType):
-                yield from self._imported_by(instruction.argval)
-            elif instruction.opname == "IMPORT_NAME":
-                top = instruction.argval.partition(".")[0]
-                spec = find_spec(top) if top else None
-                origin = spec and spec.origin
-                if not origin or not (top in sys.stdlib_module_names or _is_installed_file(origin)):
-                    raise Unkeyable(f"{code.co_qualname} imports a module of yours as it runs")
-                # It may not be loaded, so its version is not asked of it.
-                self.libraries.add(top if top in sys.stdlib_module_names else "another")
-                yield instruction.argval
+    def _require_only_computing(self, function: FunctionType) -> None:
+        names = sorted(global_names(function.__code__))
+        doubtful = list(filter(_REACHES_OUTSIDE.fullmatch, names))
+        for used in (function.__globals__[name] for name in names if name in function.__globals__):
+            module = (
+                used.__name__ if isinstance(used, ModuleType) else getattr(used, "__module__", "")
+            )
+            if _is_installed(module) and module.partition(".")[0] not in _ONLY_COMPUTE:
+                doubtful.append(module)
+        # What it imports only as it runs is not there to be hashed, so it must be a library.
+        imported = set(_imported_by(function.__code__))
+        self.libraries |= imported
+        if doubtful := doubtful + sorted(imported - _ONLY_COMPUTE):
+            raise Unkeyable(f"{function.__qualname__} uses {doubtful[0]}, which may have changed")
+
+
+def _imported_by(code: CodeType) -> Iterator[str]:
+    for instruction in dis.get_instructions(code):
+        if isinstance(instruction.argval, CodeType):
+            yield from _imported_by(instruction.argval)
+        elif instruction.opname == "IMPORT_NAME":
+            yield instruction.argval.partition(".")[0] or "its own package"

@@ -165,12 +165,12 @@ class DropInSearch:
         common = {
             "arguments": call.arguments,
             "metadata": call.metadata,
-            "scoring": (call.scorer, self.error_score, call.scores_training_rows),
+            "scoring": (call.scorer, call.scores_training_rows),
             "configuration": sklearn.get_config(),
             "early stopping": self.savings.early_stopping_rounds,
             "on a GPU": bool(layout and layout.gpus),
         }
-        return FitCache(folder, common, splits, call.arguments[0].get_params())
+        return FitCache(folder, common, splits, call.arguments[0].get_params(), self.error_score)
 
     def _source_that_saves(self, board: Scoreboard, splits: Sequence[Any]) -> TaskSource:
         stages = race(board, self.routing.likely_workers)

@@ -16,6 +16,11 @@ from throughput.search.sklearn_internals import count_rows, params_of_rows
 
 HELD_OUT_SHARE = 0.15
 NO_BOOSTING = "early_stopping_rounds: this is for xgboost, LightGBM and scikit-learn's boosting"
+# LightGBM's other names for `n_estimators`, which overrule it.
+ROUNDS_ALIASES = (
+    *("n_iter", "nrounds", "num_boost_round", "num_iteration", "num_iterations"),
+    *("num_round", "num_rounds", "num_tree", "num_trees"),
+)
 _XGBOOST = ("XGBClassifier", "XGBRegressor")
 # What makes each library stop by its own rule, and the value that keeps it from that.
 _OWN_STOPPING = {"early_stopping": False, "early_stopping_rounds": None, "n_iter_no_change": None}
@@ -54,7 +59,8 @@ def params_for_rounds(model: Any, rounds: int) -> dict[str, Any]:
     # Histogram boosting has a switch, and needs its patience to stay a number.
     switches = ["early_stopping"] if name == "max_iter" else _OWN_STOPPING
     off = {prefix + key: _OWN_STOPPING[key] for key in switches if own.get(key)}
-    return {f"{prefix}{name}": rounds} | off
+    names = [name, *(alias for alias in ROUNDS_ALIASES if alias in own)]
+    return {f"{prefix}{key}": rounds for key in names} | off
 
 
 def _estimator_has(method: str) -> Callable[[Any], bool]:
@@ -83,7 +89,9 @@ class EarlyStopped(BaseEstimator):  # type: ignore[misc]
             self.rounds_ = int(model.n_iter_ if is_histogram else model.n_estimators_)
             return self
 
-        kept, held_out = _split(count_rows(X), y if is_classifier(model) else None)
+        kept, held_out = _split(
+            count_rows(X), y if is_classifier(model) and np.ndim(y) == 1 else None
+        )
         X_kept, y_kept, X_out, y_out = (
             _safe_indexing(data, rows) for rows in (kept, held_out) for data in (X, y)
         )
@@ -107,9 +115,11 @@ class EarlyStopped(BaseEstimator):  # type: ignore[misc]
             self.rounds_ = int(model.best_iteration_ or model.n_estimators)
         return self
 
-    @property
-    def classes_(self) -> Any:
-        return self.estimator_.classes_
+    def __getattr__(self, name: str) -> Any:
+        """A scorer may read what the estimator has learned, such as `classes_`."""
+        if "estimator_" not in vars(self) or name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.estimator_, name)
 
     def predict(self, X: Any) -> Any:
         return self.estimator_.predict(X)
@@ -128,7 +138,7 @@ class EarlyStopped(BaseEstimator):  # type: ignore[misc]
 
 def _split(rows: int, labels: Any) -> tuple[np.ndarray, np.ndarray]:
     """Hold out a share of each class, rounded down, so that training keeps even the rarest."""
-    classes = np.zeros(rows) if labels is None else np.asarray(labels).ravel()
+    classes = np.zeros(rows) if labels is None else np.asarray(labels)
     is_held_out, random = np.zeros(rows, bool), np.random.default_rng(0)
     for label in np.unique(classes):
         own = np.flatnonzero(classes == label)

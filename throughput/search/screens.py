@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from sklearn.utils import _safe_indexing  # Public and documented, despite its name.
 
-from throughput.search.early_stopping import rounds_param
+from throughput.search.early_stopping import ROUNDS_ALIASES, rounds_param
 from throughput.search.sharing import is_count, is_one_of, split_off_final
 from throughput.search.sharing.forests import ForestStrategy
 from throughput.search.sharing.planner import settings_of
@@ -22,7 +22,7 @@ MIN_TREES = 30
 # An SVM's time grows with the square of its rows. Other estimators need many rows to spare some.
 MIN_ROWS_FOR_SVM, MIN_ROWS_FOR_OTHERS = 2_000, 50_000
 _XGBOOST_DEFAULTS = {"n_estimators": 100, "learning_rate": 0.3}
-_ALIASES = {"eta", "shrinkage_rate", "num_iterations", "num_boost_round", "num_round", "num_trees"}
+_ALIASES = {"eta", "shrinkage_rate", *ROUNDS_ALIASES}
 
 
 class Screens(NamedTuple):

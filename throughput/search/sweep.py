@@ -15,7 +15,12 @@ from msgspec.structs import replace
 from throughput import store
 from throughput.analysis.sweep import Leaderboard, SweepSummary, summarise_sweep
 from throughput.errors import located
-from throughput.experiment.resume import require_same_models, require_wider
+from throughput.experiment.resume import (
+    as_stored,
+    require_same_models,
+    require_wider,
+    with_values_of,
+)
 from throughput.experiment.setup import ExperimentSetup, RunOptions
 from throughput.local.dashboard import Dashboard, listening
 from throughput.local.preload import Preload
@@ -169,7 +174,8 @@ def _planned(
         with located(writer.folder):
             require_wider(before, section)
         # The stored sections number the candidates, even if only the order of the keys differs.
-        widened = store.changed_by(stored[0], Changed(section, None)).about.experiment
+        widened = store.changed_by(stored[0], Changed(as_stored(section), None)).about.experiment
+        widened = with_values_of(section, widened)
         experiment = replace(
             setup.experiment, sweep=widened.sweep, narrower_sweeps=widened.narrower_sweeps
         )
@@ -182,10 +188,14 @@ def _planned(
     (manifest, records), code = stored, plan.manifest.workload_fingerprint
     with located(writer.folder):
         require_same_models(manifest, new, accept_code_change)
-    change = Changed(section, code, is_other_code=code != manifest.about.workload_fingerprint)
-    if change.is_other_code or section != manifest.about.experiment.sweep:
+    change = Changed(
+        as_stored(section), code, is_other_code=code != manifest.about.workload_fingerprint
+    )
+    if change.is_other_code or change.sweep != manifest.about.experiment.sweep:
         writer.append(change)
-    return plan, store.changed_by(manifest, change), records
+    manifest = store.changed_by(manifest, change)
+    about = replace(manifest.about, experiment=with_values_of(section, manifest.about.experiment))
+    return plan, replace(manifest, about=about), records
 
 
 class _Reporter(Progress):

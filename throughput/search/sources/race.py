@@ -23,7 +23,7 @@ STAYS_WITHIN = 1.0
 # So that a field of equals does not take all the folds, at most this share stays after each.
 MAX_SHARE_STAYING = 0.6
 # One that was left out joins if this many of the screens' deviations would make it the leader.
-JOINS_WITHIN = 1.0
+JOINS_WITHIN = 2.0
 
 
 def race(board: Scoreboard, workers: int) -> Stages:

@@ -3,10 +3,10 @@
 import pickle
 import sys
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
-from queue import Empty, SimpleQueue
+from queue import SimpleQueue
 from threading import Condition
 from typing import Any
 
@@ -39,23 +39,20 @@ class Trials(TaskSource):
     def run(self, trial: Any) -> Any:
         """The objective as Optuna sees it. The trial's own thread makes the calls on it."""
         with self._changed:
-            if self._ending:
-                raise self._ending
             inbox = self._inboxes[trial.number] = SimpleQueue[_Message]()
-            self._waiting.append(FitTask({trial.number: {}}, is_repeatable=False))
+            if self._ending:
+                inbox.put(self._ending)
+            else:
+                self._waiting.append(FitTask({trial.number: {}}, is_repeatable=False))
             self._changed.notify()
         self._wake()
-        while True:
-            with suppress(Empty):  # On Windows, Ctrl-C does not end a wait.
-                message = inbox.get(timeout=0.25)
-                if isinstance(message, FitResult | BaseException):
-                    break
-                request, answer = message
-                try:
-                    answer.set_result(request.answered_by(trial))
-                finally:
-                    answer.cancel()
+        while not isinstance(message := inbox.get(), FitResult | BaseException):
+            request, answer = message
+            answer.set_result(request.answered_by(trial))
         del self._inboxes[trial.number]
+        if isinstance(message, BaseException):
+            trial.study.stop()  # Optuna may have been told to catch every error.
+            raise message
         return _outcome(message)
 
     def take_request(self, request: Request) -> bytes:
@@ -81,7 +78,8 @@ class Trials(TaskSource):
     def ask(self, after: FitTask | None) -> FitTask | None:
         with self._changed:
             # With nothing running, the engine would take None for the end of the study.
-            self._changed.wait_for(lambda: self._waiting or self._running or self._ending)
+            while not (self._waiting or self._running or self._ending):
+                self._changed.wait(0.25)  # On Windows, Ctrl-C does not end a wait.
             if not self._waiting:
                 return None
             task = replace(self._waiting.popleft(), threads=self.threads, device=self.device)
@@ -92,17 +90,12 @@ class Trials(TaskSource):
         del self._running[result.record.candidate]
         self._inboxes[result.record.candidate].put(result)
 
-    def cancelled(self) -> Collection[FitTask]:
-        return list(self._running.values()) if self._ending else ()
-
     def remaining(self) -> WorkLeft:
         """Trials are never batched, since each waits for the sampler. So none is counted."""
         return WorkLeft(0, 0)
 
 
-def _outcome(result: FitResult | BaseException) -> Any:
-    if isinstance(result, BaseException):
-        raise result
+def _outcome(result: FitResult) -> Any:
     for stream, text in ((sys.stdout, result.output), (sys.stderr, result.error_output)):
         print(text.decode(errors="replace"), end="", file=stream)
     caught_warnings.show(result.warnings)
