@@ -141,9 +141,9 @@ def summary(machine, outcomes):
 
 
 def write_archive(folder, archive, text):
-    """Paths of this machine are taken out of the summary and the logs."""
+    """Paths of this machine are taken out of the pages and the logs."""
     (folder / "README.md").write_text(text, "utf-8")
-    for file in (folder / "README.md", *folder.glob("*.log")):
+    for file in (own for own in folder.rglob("*") if own.suffix in (".html", ".log", ".md")):
         content = file.read_bytes()
         for path in (folder, sys.prefix, ROOT, sys.base_prefix):
             content = content.replace(os.fsencode(path) + os.sep.encode(), b"")

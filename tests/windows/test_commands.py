@@ -107,6 +107,12 @@ def test_the_classes_score_as_scikit_learns_do(name, model, options, layout):
     assert ours.best_params_ == theirs.best_params_
 
 
+def test_a_pruned_search_is_found_in_its_cache(tmp_path):
+    grid = {"learning_rate": [0.05, 0.1, 0.2], "max_depth": [1, 2, 3]}
+    search = throughput.GridSearchCV(XGBClassifier(), grid, cv=2, prune=True, cache=tmp_path)
+    assert search.fit(X, y).sharing_.trained > 0 == search.fit(X, y).sharing_.trained
+
+
 HANG = """
 import os, subprocess, sys, time
 def fit(*_):
