@@ -9,15 +9,16 @@ NEWEST_PYTHON ?= 3.13
 # Not in the checkout, since Wine's folder has a link to the root of the file system.
 export WINE_FOLDER ?= $(HOME)/.cache/throughput-wine
 # Shared work and the saved files rest on details of xgboost and scikit-learn that may change.
-VERSION_TESTS := $(addprefix tests/search/test_,$(addsuffix .py,strategies forest_sharing xgboost_sharing boosting_sharing distance_sharing step_sharing same_models classes drop_in table_sweeps predict)) tests/test_private_names.py
+VERSION_TESTS := $(addprefix tests/search/test_,$(addsuffix .py,strategies forest_sharing xgboost_sharing boosting_sharing distance_sharing step_sharing same_models classes drop_in table_sweeps predict early_stopping cache)) tests/test_private_names.py
 
 .PHONY: grid test test-versions test-windows test-slurm lint
 
 grid: $(VENV)/installed
 	@$(BIN)/python -m throughput grid experiments/xgb.toml
 
+# Tests often wait for a process, so three at a time keep two cores busy.
 test: $(VENV)/installed-dev
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m "not alone"
+	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder -m "not alone"
 	$(BIN)/python -m pytest -m alone
 
 test-versions: $(VENV)/installed-dev

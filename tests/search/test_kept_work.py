@@ -122,7 +122,7 @@ def test_100_000_candidates_are_planned_without_making_a_model_for_each():
         setup_of({"data": SMALL, "workload": xgboost()}, sweep={"params": params}), None
     )
     with patch.object(planner, "build", wraps=planner.build) as build:
-        assert (plan.source(()).remaining().tasks, build.call_count) == (30_000, 1)
+        assert (plan.source((), 1).remaining().tasks, build.call_count) == (30_000, 1)
 
 
 def test_a_sweep_is_not_resumed_under_another_library_or_on_another_device(tmp_path):

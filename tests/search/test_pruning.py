@@ -234,7 +234,7 @@ def test_a_budget_stops_fits_that_would_run_for_ever():
         ({"time_budget": 0}, "above zero"),
         ({"cache": True}, "is not a folder's path"),
         ({"early_stopping_rounds": 0.5}, "not a whole number"),
-        ({"early_stopping_rounds": 5}, "this is for xgboost, LightGBM"),
+        ({"early_stopping_rounds": 5}, "this is for boosted models"),
     ],
 )
 def test_bad_arguments_are_refused(options, message):

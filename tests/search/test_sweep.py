@@ -74,7 +74,7 @@ def test_a_killed_sweep_leaves_no_process_and_repeats_no_model(tmp_path):
     (tmp_path / "started").unlink()
 
     changed = cli(
-        "sweep", write(tmp_path, stores(13, seconds=0.15)), *OPTIONS, "--resume", cwd=tmp_path
+        "sweep", write(tmp_path, stores(11, seconds=0.15)), *OPTIONS, "--resume", cwd=tmp_path
     )
     assert (changed.returncode, "[sweep]" in changed.stderr) == (2, True)
     result = sweep(tmp_path, document, "--resume")

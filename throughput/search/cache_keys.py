@@ -23,16 +23,17 @@ from scipy import sparse
 from sklearn.base import BaseEstimator
 
 from throughput.errors import describe
+from throughput.machine.environment import ESTIMATOR_LIBRARIES
 from throughput.version import __version__
 from throughput.workloads.hashing import contents_of, global_names
 
 # These use no other library that could change a score, beyond the first three.
-_KNOWN_LIBRARIES = ("numpy", "scipy", "sklearn", "lightgbm", "pandas", "xgboost")
+_KNOWN_LIBRARIES = ("numpy", "scipy", "sklearn", "pandas", *ESTIMATOR_LIBRARIES)
 # The user's code may use these, which only compute. Any other library might read a file or a clock.
 _ONLY_COMPUTE = {
     *_KNOWN_LIBRARIES,
-    *("abc", "bisect", "builtins", "catboost", "collections", "copy", "dataclasses", "datetime"),
-    *("enum", "functools", "heapq", "imblearn", "itertools", "joblib", "logging", "math"),
+    *("abc", "bisect", "builtins", "collections", "copy", "dataclasses", "datetime"),
+    *("enum", "functools", "heapq", "itertools", "joblib", "logging", "math"),
     *("numbers", "operator", "polars", "random", "re", "statistics", "string", "throughput"),
     *("typing", "unicodedata", "warnings"),
 }

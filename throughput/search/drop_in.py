@@ -21,13 +21,13 @@ from throughput.records.run import Fitted
 from throughput.search import joblib_fits
 from throughput.search.cache import FitCache
 from throughput.search.cross_validation import Arrays, CrossValidation, Scoring
-from throughput.search.early_stopping import NO_BOOSTING, params_for_rounds, rounds_param
+from throughput.search.early_stopping import NO_BOOSTING, params_for_rounds
 from throughput.search.refit import refitting
 from throughput.search.results import SearchResults
 from throughput.search.routing import Routing, Work, scorers_in
 from throughput.search.screens import screens_for, typical_fold
 from throughput.search.sharing import split_off_final
-from throughput.search.sharing.planner import build, is_plain
+from throughput.search.sharing.planner import boosting_of, build, is_plain
 from throughput.search.sklearn_internals import FitCall, is_from_make_scorer
 from throughput.search.sources import TaskSource
 from throughput.search.sources.longest_first import LongestFirst
@@ -95,6 +95,7 @@ class DropInSearch:
             results = SearchResults(candidates, folds, shown, self.error_score)
             self.results.append(results)
             self.routing.run(work := self._planned(calls, seed, results))
+            results.progress.seconds_left = None  # Some fits may have been left untrained.
         results.close(PRUNED if self.savings.prune else OUT_OF_TIME)
         for reason, count in summarise_sharing(results.records()).not_saved.items():
             message = "%s trained, because %s."
@@ -136,7 +137,7 @@ class DropInSearch:
         tasks = planner.tasks(dict(enumerate(candidates)), range(len(splits)), done)
         self._models += planner.models.values()
         finals = (split_off_final(model)[1] for model in planner.models.values())
-        if savings.early_stopping_rounds and not any(map(rounds_param, finals)):
+        if savings.early_stopping_rounds and not any(map(boosting_of, finals)):
             raise InputError(NO_BOOSTING)
 
         source: TaskSource = LongestFirst(tasks)

@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from sklearn.utils import _safe_indexing  # Public and documented, despite its name.
 
-from throughput.search.early_stopping import ROUNDS_ALIASES, rounds_param
 from throughput.search.sharing import is_count, is_one_of, split_off_final
 from throughput.search.sharing.forests import ForestStrategy
-from throughput.search.sharing.planner import settings_of
+from throughput.search.sharing.planner import boosting_of, settings_of
 from throughput.search.tasks import Fold
 
 Params = Mapping[str, Any]
@@ -21,8 +20,6 @@ SPEED_UP, MAX_RATE, MIN_ROUNDS = 4, 0.5, 10
 MIN_TREES = 30
 # An SVM's time grows with the square of its rows. Other estimators need many rows to spare some.
 MIN_ROWS_FOR_SVM, MIN_ROWS_FOR_OTHERS = 2_000, 50_000
-_XGBOOST_DEFAULTS = {"n_estimators": 100, "learning_rate": 0.3}
-_ALIASES = {"eta", "shrinkage_rate", *ROUNDS_ALIASES}
 
 
 class Screens(NamedTuple):
@@ -75,13 +72,12 @@ def thinned(fold: Fold, step: int) -> Fold:
 
 
 def _fewer_rounds(final: Any, own: Params) -> Params | None:
-    name = rounds_param(final)
-    own = _XGBOOST_DEFAULTS | {key: value for key, value in own.items() if value is not None}
-    kinds = {own.get("booster", "gbtree"), own.get("boosting_type", "gbdt")}
-    if not name or own.keys() & _ALIASES or kinds != {"gbtree", "gbdt"}:
+    own = {name: value for name, value in own.items() if value is not None}
+    if not (boosting := boosting_of(final)) or not boosting.can_trade_rounds_for_rate(own):
         return None
-    rounds, rate = own[name], own["learning_rate"]
-    if not is_count(rounds) or not isinstance(rate, Real):
+    name, own = boosting.rounds_params[0], {**boosting.defaults, **own}
+    rounds, rate = own.get(name), own.get("learning_rate")
+    if rounds is None or not is_count(rounds) or not isinstance(rate, Real):
         return {}  # It fails just as its candidate will.
     fewer = min(rounds, max(MIN_ROUNDS, round(rounds / SPEED_UP)))
     higher = min(MAX_RATE, float(rate) * int(rounds) / fewer)

@@ -27,9 +27,10 @@ from throughput.records.experiment import DataSpec, SweepSection, Task
 from throughput.records.run import DataSummary
 from throughput.search import evaluation
 from throughput.search.cross_validation import CrossValidation, Scoring
-from throughput.search.early_stopping import NO_BOOSTING, params_for_rounds, rounds_param
+from throughput.search.early_stopping import NO_BOOSTING, params_for_rounds
 from throughput.search.refit import refitting
 from throughput.search.sharing import split_off_final
+from throughput.search.sharing.planner import boosting_of
 from throughput.search.small_fits import (
     SmallFits,
     check_candidates,
@@ -159,7 +160,7 @@ class TableSearch:
             wrapper=self._wrapper,
         )
         self.trainer.early_stopping_rounds = section.early_stopping_rounds
-        if section.early_stopping_rounds and not rounds_param(split_off_final(self._estimator)[1]):
+        if section.early_stopping_rounds and not boosting_of(split_off_final(self._estimator)[1]):
             raise InputError(f"sweep.{NO_BOOSTING}")
 
     def refit(self, params: dict[str, Any], rounds: int | None, cpus: int) -> tuple[Pipeline, Any]:

@@ -66,7 +66,6 @@ class VerboseProgress(Progress):
         self._bar.update(0)
 
     def close(self) -> None:
-        self.seconds_left = None
         self.report()
         self._bar.close()
 

@@ -148,9 +148,8 @@ class _SearchState:
         except IndexError:
             trainer = self._original.copy()
         results, start = [], perf_counter()
-        ask_caller.set(self._ask_caller)
         for threads, same_threads in groupby(tasks, key=lambda task: task.threads):
-            with self._thread_limits.in_force(threads):
+            with self._thread_limits.in_force(threads), self._reaching_caller():
                 for task in same_threads:
                     seconds = trainer.seconds_allowed(task) or math.inf
                     self.deadlines[task.id] = perf_counter() + seconds
@@ -164,6 +163,14 @@ class _SearchState:
 
     def close(self) -> None:
         self._is_closed = True
+
+    @contextmanager
+    def _reaching_caller(self) -> Iterator[None]:
+        token = ask_caller.set(self._ask_caller)
+        try:
+            yield
+        finally:
+            ask_caller.reset(token)  # Or Dask's copy of the context would keep the data alive.
 
     def _ask_caller(self, question: bytes) -> bytes:
         answer = self.answers[number := next(self._question_numbers)] = Future[bytes]()

@@ -90,8 +90,6 @@ class SharingStrategy(ABC):
     helps_alone: ClassVar[bool] = False
     # Whether it asks `may_go_on` during a fit, and so can hold each candidate to a timeout.
     can_stop: ClassVar[bool] = True
-    # Whether its estimators are those that early stopping applies to.
-    is_boosting: ClassVar[bool] = False
     # Whether its fits are safe and quick on threads of the caller.
     suits_threads: ClassVar[bool] = False
 

@@ -7,12 +7,13 @@ from collections.abc import Hashable, Iterator, Mapping
 from functools import partial
 from itertools import islice
 from time import perf_counter
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from throughput.search import sharing
-from throughput.search.sharing import FitGroup, Settings, SharedFit, SharingKeys, SharingStrategy
+from throughput.search.sharing import FitGroup, Settings, SharedFit, SharingKeys
+from throughput.search.sharing.boosting import HELD_OUT_SHARE, BoostingStrategy, Rows
 from throughput.search.sharing.steps import FoldData, Part
 
 GRADIENT_BOOSTING = ("GradientBoostingClassifier", "GradientBoostingRegressor")
@@ -31,9 +32,10 @@ HISTOGRAM_PARAMS = _COMMON_PARAMS | {
 }
 
 
-class GradientBoostingStrategy(SharingStrategy):
+class GradientBoostingStrategy(BoostingStrategy):
     name, module, classes = "gradient boosting", "sklearn.ensemble", GRADIENT_BOOSTING
-    saves, is_boosting = "the first rounds of a longer model", True
+    saves = "the first rounds of a longer model"
+    own_stopping: ClassVar = {"n_iter_no_change": None}
 
     def refusal(self, estimator: Any, settings: Settings) -> str | None:
         return sharing.usual_refusal(settings, GRADIENT_PARAMS, "n_estimators", ["verbose"])
@@ -55,10 +57,15 @@ class GradientBoostingStrategy(SharingStrategy):
         rounds = {n: m.n_estimators for n, m in candidates if m.n_estimators <= rounds_in_time}
         return _first_stages(longest, longest.n_estimators_, rounds, data, perf_counter() - start)
 
+    def fit_until_no_gain(self, model: Any, rows: Rows, patience: int) -> int:
+        model.set_params(n_iter_no_change=patience, validation_fraction=HELD_OUT_SHARE)
+        return int(model.fit(rows.X, rows.y, **rows.params).n_estimators_)
 
-class HistogramBoostingStrategy(SharingStrategy):
+
+class HistogramBoostingStrategy(BoostingStrategy):
     name, module, classes = "histogram boosting", "sklearn.ensemble", HISTOGRAM_BOOSTING
-    saves, is_boosting, can_stop = GradientBoostingStrategy.saves, True, False
+    saves, can_stop, rounds_params = GradientBoostingStrategy.saves, False, ("max_iter",)
+    own_stopping: ClassVar = {"early_stopping": False}
 
     def refusal(self, estimator: Any, settings: Settings) -> str | None:
         return sharing.usual_refusal(settings, HISTOGRAM_PARAMS, "max_iter", ["verbose"])
@@ -71,6 +78,10 @@ class HistogramBoostingStrategy(SharingStrategy):
         longest = candidates[-1][1].fit(data.X, data.y, data.weights)
         rounds = {number: model.max_iter for number, model in candidates}
         return _first_stages(longest, longest.n_iter_, rounds, data, perf_counter() - start)
+
+    def fit_until_no_gain(self, model: Any, rows: Rows, patience: int) -> int:
+        model.set_params(n_iter_no_change=patience, validation_fraction=HELD_OUT_SHARE)
+        return int(model.set_params(early_stopping=True).fit(rows.X, rows.y, **rows.params).n_iter_)
 
 
 def _first_stages(

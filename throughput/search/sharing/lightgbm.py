@@ -7,8 +7,9 @@ import sys
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from inspect import signature
 from time import perf_counter
-from typing import Any
+from typing import Any, ClassVar
 
 import joblib
 import numpy as np
@@ -19,7 +20,8 @@ from sklearn.utils.class_weight import compute_sample_weight
 from sklearn.utils.multiclass import check_classification_targets
 
 from throughput.search import sharing
-from throughput.search.sharing import FitGroup, Settings, SharedFit, SharingKeys, SharingStrategy
+from throughput.search.sharing import FitGroup, Settings, SharedFit, SharingKeys
+from throughput.search.sharing.boosting import BoostingStrategy, Rows, hold_out
 from throughput.search.sharing.steps import FoldData, NotShared, Part
 
 OBJECTIVES = {
@@ -48,11 +50,15 @@ DATASET_PARAMS = {
 }
 
 
-class LightgbmStrategy(SharingStrategy):
+class LightgbmStrategy(BoostingStrategy):
     name, module, classes = "lightgbm", "lightgbm", LIGHTGBM
     saves, reuses = "the first rounds of a longer model", "a fold's binned data"
     helps_alone = suits_threads = True  # It boosts without the GIL.
-    is_boosting = True
+    rounds_params = (
+        *("n_estimators", "n_iter", "nrounds", "num_boost_round", "num_iteration"),
+        *("num_iterations", "num_round", "num_rounds", "num_tree", "num_trees"),
+    )
+    own_stopping: ClassVar = {"early_stopping_round": None, "early_stopping_rounds": None}
 
     def refusal(self, estimator: Any, settings: Settings) -> str | None:
         allowed, objectives = BOOSTER_PARAMS | DATASET_PARAMS, OBJECTIVES[type(estimator).__name__]
@@ -90,6 +96,25 @@ class LightgbmStrategy(SharingStrategy):
                 number, partial(_answer, model, data, outputs), seconds, outputs.seconds
             )
             start = perf_counter()
+
+    def can_trade_rounds_for_rate(self, settings: Settings) -> bool:
+        aliases = {"boosting", "eta", "shrinkage_rate", *self.rounds_params[1:]}
+        return settings["boosting_type"] == "gbdt" and not settings.keys() & aliases
+
+    def fit_until_no_gain(self, model: Any, rows: Rows, patience: int) -> int:
+        from lightgbm import early_stopping
+
+        kept, held_out = hold_out(model, rows)
+        callbacks = [*kept.params.get("callbacks", ()), early_stopping(patience, verbose=False)]
+        options = kept.params | {"callbacks": callbacks}
+        if (weights := held_out.params.get("sample_weight")) is not None:
+            options["eval_sample_weight"] = [weights]
+        if "eval_X" in signature(model.fit).parameters:  # From 4.7, it warns of an `eval_set`.
+            options |= {"eval_X": held_out.X, "eval_y": held_out.y}
+        else:
+            options["eval_set"] = [(held_out.X, held_out.y)]
+        model.fit(kept.X, kept.y, **options)
+        return int(model.best_iteration_ or model.n_estimators)
 
     def around_fits(self, device: str) -> AbstractContextManager[None]:
         if basic := sys.modules.get("lightgbm.basic"):

@@ -4,6 +4,7 @@ import math
 import pkgutil
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from functools import cache
 from importlib import import_module
 from numbers import Real
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from sklearn.utils.validation import has_fit_parameter
 
 from throughput.search import sharing
 from throughput.search.sharing import SharingStrategy, is_count, limits, split_off_final
+from throughput.search.sharing.boosting import BoostingStrategy
 from throughput.search.sharing.duplicates import effective_settings
 from throughput.search.sharing.steps import is_told_not_to_copy
 from throughput.search.sklearn_internals import has_callbacks
@@ -37,6 +39,16 @@ def all_strategies() -> list[SharingStrategy]:
     names = (module.name for module in pkgutil.iter_modules(sharing.__path__))
     modules = (import_module(f"{sharing.__name__}.{name}") for name in names)
     return [strategy() for module in modules for strategy in getattr(module, "STRATEGIES", ())]
+
+
+def boosting_of(estimator: Any) -> BoostingStrategy | None:
+    """Return the strategy of an estimator that is known to be boosted."""
+    return next((own for own in _boosting_strategies() if own.is_for(estimator)), None)
+
+
+@cache
+def _boosting_strategies() -> list[BoostingStrategy]:
+    return [own for own in all_strategies() if isinstance(own, BoostingStrategy)]
 
 
 def build(estimator: Any, params: Params) -> Any:
@@ -260,7 +272,7 @@ class TaskPlanner:
     def _refusal_of(self, strategy: SharingStrategy, prefix: str, final: Any) -> str | None:
         """Say why a strategy can't take this data. A plain fit knows what to do with it."""
         shape, fit_params = self._facts.y_shape, self._facts.fit_params
-        if self._facts.stops_early and strategy.is_boosting:
+        if self._facts.stops_early and isinstance(strategy, BoostingStrategy):
             return "each fit stops early by itself"
         if len(shape) != 1:
             return "the target is not a single column"

@@ -6,10 +6,11 @@ This module has the allow-list, and `rounds` does the training.
 import sys
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, ClassVar
 
 from throughput.search import sharing
-from throughput.search.sharing import FitGroup, Settings, SharedFit, SharingKeys, SharingStrategy
+from throughput.search.sharing import FitGroup, Settings, SharedFit, SharingKeys
+from throughput.search.sharing.boosting import BoostingStrategy, Rows, hold_out
 
 # These change the trees, but not the matrix, and not what the first n of more rounds are.
 BOOSTER_PARAMS = {
@@ -32,18 +33,20 @@ OBJECTIVES = {
 }
 
 
-class XgboostStrategy(SharingStrategy):
+class XgboostStrategy(BoostingStrategy):
     name, module, classes = "xgboost", "xgboost", tuple(OBJECTIVES)
     suits_threads = True  # It boosts without the GIL.
     saves, reuses = "the first rounds of a longer model", "a fold's binned data"
-    helps_alone = is_boosting = True
+    helps_alone = True
+    defaults: ClassVar = {"n_estimators": 100, "learning_rate": 0.3}
+    own_stopping: ClassVar = {"early_stopping_rounds": None}
 
     def __init__(self) -> None:
         library = sys.modules.get("xgboost")
         self._callers_verbosity = library.get_config()["verbosity"] if library else None
 
     def refusal(self, estimator: Any, settings: Settings) -> str | None:
-        allowed, with_rounds = BOOSTER_PARAMS | MATRIX_PARAMS, {"n_estimators": 100, **settings}
+        allowed, with_rounds = BOOSTER_PARAMS | MATRIX_PARAMS, {**self.defaults, **settings}
         return sharing.usual_refusal(with_rounds, allowed, "n_estimators") or (
             sharing.refusal_of_values(
                 settings,
@@ -65,6 +68,17 @@ class XgboostStrategy(SharingStrategy):
         from throughput.search.sharing.xgboost.rounds import fit_longest
 
         return fit_longest(group)
+
+    def can_trade_rounds_for_rate(self, settings: Settings) -> bool:
+        return settings.get("booster", "gbtree") == "gbtree" and "eta" not in settings
+
+    def fit_until_no_gain(self, model: Any, rows: Rows, patience: int) -> int:
+        kept, held_out = hold_out(model, rows)
+        options = {"verbose": False} | kept.params | {"eval_set": [(held_out.X, held_out.y)]}
+        if (weights := held_out.params.get("sample_weight")) is not None:
+            options["sample_weight_eval_set"] = [weights]
+        model.set_params(early_stopping_rounds=patience).fit(kept.X, kept.y, **options)
+        return int(model.best_iteration) + 1
 
     def around_fits(self, device: str) -> AbstractContextManager[None]:
         if self._callers_verbosity is None or "xgboost" not in sys.modules:
