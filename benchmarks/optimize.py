@@ -26,7 +26,7 @@ def holding_the_gil():
             trial.report(score := model.score(X[1400:], y[1400:]), epoch)
         return score
 
-    return objective, 130
+    return objective, 55
 
 
 def xgboost():
@@ -41,7 +41,7 @@ def xgboost():
         model = XGBClassifier(n_estimators=200, max_depth=depth, learning_rate=rate, n_jobs=1)
         return cross_val_score(model, X, y, cv=3, scoring="roc_auc").mean()
 
-    return objective, 100
+    return objective, 75
 
 
 OBJECTIVES = {own.__name__: own for own in (holding_the_gil, xgboost)}

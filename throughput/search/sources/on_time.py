@@ -19,6 +19,7 @@ from throughput.search.tasks import FitResult, FitTask
 
 # Stopping the workers and ranking the results take about this share of a short budget.
 _CLOSING_SHARE, _MAX_CLOSING_SECONDS = 0.02, 2
+_FIRST_SHARE = 0.7
 
 
 class OnTime(TaskSource):
@@ -46,6 +47,8 @@ class OnTime(TaskSource):
         self._unfinished: list[list[FitTask]] | None = None
         self._running: dict[tuple[int, int], FitTask] = {}
         self._timed_seconds = self._timed_cost = 0.0
+        # Of each candidate's latest fit or screen, which is a far better guide than all of theirs.
+        self._seconds_per_cost: dict[int, float] = {}
         self._best: int | None = None
         self._is_over = self._has_new_rival = False
         for number in range(board.count):
@@ -83,6 +86,7 @@ class OnTime(TaskSource):
         if not record.saved_by:
             self._timed_seconds += record.seconds
             self._timed_cost += task.cost
+        self._seconds_per_cost[record.candidate % self._board.count] = record.seconds / task.cost
         if record.candidate < self._board.count:
             self._has_new_rival |= len(self._board.scores[record.candidate]) == 1
             self._note_if_best(record.candidate)
@@ -99,7 +103,13 @@ class OnTime(TaskSource):
         if self._is_over:
             return WorkLeft(0, 0)
         tasks = [*self._queue, *(task for own in self._unfinished or () for task in own)]
-        return WorkLeft(len(tasks), sum(task.cost for task in tasks))
+        cost = sum(task.cost for task in tasks)
+        if not self._timed_seconds or not cost:
+            return WorkLeft(len(tasks), cost)
+        # Only what fits in the time counts, or the search would move to workers for no gain.
+        worker_seconds = max(0, self._end - self._clock()) * self._workers
+        share = min(1, worker_seconds * self._timed_cost / self._timed_seconds / cost)
+        return WorkLeft(max(1, round(share * len(tasks))), share * cost)
 
     def _enqueue(self, tasks: list[FitTask]) -> None:
         self._queue = deque(sorted(tasks, key=lambda task: task.cost))
@@ -119,6 +129,8 @@ class OnTime(TaskSource):
             unfinished.sort(key=self._promise)
             self._has_new_rival = False
         seconds_left = self._end - self._clock()
+        if self._best is None:  # The first can't be stopped at the end, so it needs a margin.
+            seconds_left *= _FIRST_SHARE
         for place in reversed(range(len(unfinished))):
             fit_seconds = self._seconds_of(unfinished[place][-1])
             turns = math.ceil(len(unfinished[place]) / self._workers)
@@ -150,7 +162,8 @@ class OnTime(TaskSource):
         known = [self._board.fit_seconds.get(number, 0) for number in task.candidates]
         if all(known) or not self._timed_cost:
             return max(known)
-        return task.cost * self._timed_seconds / self._timed_cost
+        usual = self._timed_seconds / self._timed_cost
+        return task.cost * max(self._seconds_per_cost.get(n, usual) for n in task.candidates)
 
     def _refit_seconds(self) -> float:
         return 0 if self._best is None else self._refit_factor * self._board.fit_seconds[self._best]
