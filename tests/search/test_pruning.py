@@ -144,8 +144,8 @@ def test_a_budget_that_is_too_short_still_gives_one_candidate():
 
 
 def test_each_kind_of_estimator_has_its_screen():
-    def screen(model, params=None, rows=100):
-        screens = screens_for(model, [params or {}], [(range(rows), range(10))] * 3)
+    def screen(model, params=None):
+        screens = screens_for(model, [params or {}], [(range(100), range(10))] * 3)
         return screens and (screens.candidates[0], screens.fold)
 
     assert screen(XGBClassifier()) == ({"n_estimators": 25, "learning_rate": 0.5}, 0)
@@ -156,8 +156,7 @@ def test_each_kind_of_estimator_has_its_screen():
     )
     assert screen(LGBMClassifier(boosting_type="dart")) is None
     assert screen(RandomForestClassifier(500)) == ({"n_estimators": 30}, 0)
-    assert (screen(SVC()), screen(SVC(), rows=5000)) == (None, ({"C": 2}, 3))
-    assert screen(DecisionTreeClassifier(), rows=10**5) == ({}, 9)
+    assert screen(SVC()) is None
     assert typical_fold(list(model_selection.TimeSeriesSplit(5).split(X))) == 2
 
 
@@ -166,7 +165,7 @@ SEARCHES = {
     "xgboost": (XGBClassifier(max_depth=2), RATES, None),
     "xgboost on workers": (XGBClassifier(max_depth=2), RATES, "2x1"),
     "lightgbm": (LGBMClassifier(verbose=-1, num_leaves=4, n_jobs=1), RATES, None),
-    "svm on half the rows": (
+    "svm": (
         Pipeline([("scale", StandardScaler()), ("svm", SVC())]),
         {"svm__C": loguniform(0.01, 100), "svm__gamma": loguniform(0.001, 1)},
         None,
@@ -177,8 +176,7 @@ SEARCHES = {
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("name", SEARCHES)
-def test_pruned_rows_rank_last_and_every_score_is_the_full_searchs(name, monkeypatch):
-    monkeypatch.setattr("throughput.search.screens.MIN_ROWS_FOR_SVM", 100)
+def test_pruned_rows_rank_last_and_every_score_is_the_full_searchs(name):
     model, space, layout = SEARCHES[name]
     options = {"n_iter": 16, "cv": 4, "random_state": 0, "refit": "auc"}
     options["scoring"] = {"accuracy": "accuracy", "auc": "roc_auc"}

@@ -83,8 +83,7 @@ class FitCache:
                 self._warn(f"Some candidates are not cached, because {doubt}.")
                 continue
             for fold in folds:
-                thinning, real = divmod(fold, len(self._fold_keys))
-                self._keys[number, fold] = fit = f"{key}-{self._fold_keys[real]}-{thinning}"
+                self._keys[number, fold] = fit = f"{key}-{self._fold_keys[fold]}"
                 if scores := self._scores.get(fit):
                     seconds = {"fit_time": scores["fit_time"]}
                     record = Fitted(number, fold, 0, seconds, saved_by=FROM_CACHE)

@@ -25,7 +25,6 @@ from throughput.models.targets import NumberedClasses
 from throughput.records.run import Fitted
 from throughput.search.caught_warnings import CallersFilters, CaughtWarning
 from throughput.search.early_stopping import rounds_of, stopping_early
-from throughput.search.screens import thinned
 from throughput.search.sharing import limits, split_off_final
 from throughput.search.sharing.planner import (
     SearchFacts,
@@ -334,13 +333,9 @@ class CrossValidation(Trainer):
 
     def _fold(self, number: int) -> Fold:
         own_bytes = 0 if isinstance(self.folds, Arrays) else self.data_bytes
-        skipped, real = divmod(number, len(self.folds.splits))
-
-        def make() -> Fold:
-            fold = self.folds.fold(real)
-            return thinned(fold, skipped + 1) if skipped else fold
-
-        fold: Fold = self._cache.get((number,), make, lambda _: own_bytes, self._cache_bytes())
+        fold: Fold = self._cache.get(
+            (number,), lambda: self.folds.fold(number), lambda _: own_bytes, self._cache_bytes()
+        )
         return fold
 
     def _fit_and_score(
