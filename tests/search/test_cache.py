@@ -184,6 +184,7 @@ def test_two_searches_share_a_folder_and_a_torn_line_costs_one_fit(tmp_path):
 def test_ctrl_c_leaves_the_finished_candidates_and_their_fits(tmp_path, monkeypatch):
     fit, fits = DecisionTreeClassifier.fit, []
 
+    @functools.wraps(fit)
     def fit_until_interrupted(*arguments, **options):
         if len(fits) == 5:
             raise KeyboardInterrupt
@@ -222,7 +223,8 @@ def test_the_order_of_a_dict_counts():
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("error_score", [np.nan, -1])
 def test_a_scorers_failure_is_not_kept(tmp_path, monkeypatch, error_score):
+    failing = functools.wraps(DecisionTreeClassifier.predict)(lambda *_: 1 / 0)
     with monkeypatch.context() as patch:
-        patch.setattr(DecisionTreeClassifier, "predict", lambda *_: 1 / 0)
+        patch.setattr(DecisionTreeClassifier, "predict", failing)
         search(tmp_path, error_score=error_score)
     assert search(tmp_path, error_score=error_score).best_score_ > 0.5

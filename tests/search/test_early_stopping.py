@@ -29,7 +29,8 @@ MODELS = {
 EACH = [(name, model) for name, models in MODELS.items() for model in models]
 
 
-@pytest.mark.filterwarnings("error")
+# LightGBM 4.6 makes scikit-learn 1.6 give this warning at every prediction.
+@pytest.mark.filterwarnings("error", "ignore:X does not have valid feature names")
 @pytest.mark.parametrize("in_pipeline", [False, True])
 @pytest.mark.parametrize(("name", "model"), EACH, ids=lambda value: type(value).__name__)
 def test_each_fit_stops_and_the_refit_has_their_mean_rounds(name, model, in_pipeline):
