@@ -3,6 +3,7 @@ from .api.experiments import grid as grid
 from .api.experiments import sweep as sweep
 from .api.experiments import tune as tune
 from .api.optimize import optimize as optimize
+from .api.per_group import PerGroup as PerGroup
 from .api.run import Run as Run
 from .api.run import Sweep as Sweep
 from .api.run import load as load

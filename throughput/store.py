@@ -30,6 +30,7 @@ from throughput.records.trial import Trial
 
 MANIFEST = "manifest.json"
 TRIALS = "trials.jsonl"
+MODELS = "models.bin"
 REPORTS = Path("reports")
 _UNFINISHED, _LOCK = f"{MANIFEST}.part", ".lock"
 

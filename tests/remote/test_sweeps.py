@@ -15,8 +15,10 @@ from sklearn import model_selection
 from sklearn.base import clone
 from sklearn.datasets import make_classification
 from support.clusters import running_cluster
+from support.groups import FEATURES, by_loop, stores
 from support.running import eventually, function, linux_only, started, two_cpus, write
-from xgboost import XGBClassifier
+from support.sweeping import swept, xgboost
+from xgboost import XGBClassifier, XGBRegressor
 
 import throughput
 from throughput.experiment.setup import setup_of
@@ -271,3 +273,20 @@ def test_a_lost_scheduler_leaves_a_resumable_sweep(cluster, tmp_path):
     )
     assert [row.score for row in resumed._summary.candidates] == list(range(29, -1, -1))
     assert records.read_text().count("Fitted") == 30
+
+
+def test_a_model_for_each_group_is_the_same_as_on_one_machine(cluster, tmp_path):
+    frame, estimator = stores(), XGBRegressor(n_estimators=5)
+    X, params = frame[["store", *FEATURES]], {"max_depth": [1, 3]}
+    here = swept(tmp_path, frame, xgboost(), params, by="store")
+    document = {
+        "data": {"path": str(tmp_path / "train.csv"), "target": "y"},
+        "workload": xgboost(),
+        "sweep": {"by": "store", "params": params},
+    }
+    with cluster.undisturbed():
+        model = throughput.PerGroup(estimator, "store", scheduler=cluster.client).fit(X, frame["y"])
+        there = throughput.load(sweep(document, tmp_path, cluster.address).run)
+    assert list(model.predict(X)) == list(by_loop(estimator, frame))
+    assert list(there.predict(frame)) == list(here.predict(frame))
+    assert there.table.drop(columns="seconds").equals(here.table.drop(columns="seconds"))

@@ -184,3 +184,20 @@ def fail_if_told(job):
     if Path("fail").exists():
         raise ValueError("told to")
     nap(job)
+
+
+def group_model(job):
+    """Note each start, and return a model that is large enough for a kill to cut its write."""
+    with Path("started").open("a") as file:
+        file.write(f"{job.group}\n")
+    Path(f"worker-{os.getpid()}").touch()
+    nap(job)
+    return job.frame["y"].sum(), bytes(300_000)
+
+
+LEAKED = []
+
+
+def leak(job):
+    LEAKED.append(bytearray(b"x") * 20_000_000)
+    return os.getpid()

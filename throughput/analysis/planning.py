@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from throughput.analysis.answers import rows_in
 from throughput.analysis.curves import forecast
 from throughput.analysis.results import Latency, Row, Summary
+from throughput.analysis.sweep_timing import SweepTiming
 from throughput.errors import InputError
 from throughput.records.experiment import Limits
 from throughput.records.layout import Layout, Variant
@@ -183,7 +184,8 @@ class Planner(Struct, frozen=True):
         spread = (row.latency.stdev or 0) / row.latency.mean if row.latency else 0
         latency = row.workers * (row.seconds_per_model or 0)
         startup = (self.summary.startup_seconds or 0) + (row.startup_seconds or 0)
-        return startup + latency * latencies_needed(models, row.workers, spread)
+        longest = self.summary.longest_seconds if isinstance(self.summary, SweepTiming) else 0
+        return startup + max(longest, latency * latencies_needed(models, row.workers, spread))
 
 
 def ranked(plans: Sequence[Plan]) -> list[Plan]:

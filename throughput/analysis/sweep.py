@@ -10,9 +10,25 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from throughput.analysis.candidates import candidates_of
+from throughput.analysis.groups import (
+    Group,
+    GroupsSummary,
+    numbers_to_train,
+    summarise_groups,
+)
 from throughput.analysis.sharing import SharingSummary, summarise_sharing
 from throughput.records.experiment import EstimatorSpec, Experiment, SweepSection
-from throughput.records.run import Changed, Fitted, Invocation, SweepManifest, SweepRecord
+from throughput.records.run import (
+    ALL_ROWS,
+    Changed,
+    Fitted,
+    GroupFitted,
+    Groups,
+    Invocation,
+    SweepManifest,
+    SweepRecord,
+    latest_fits,
+)
 from throughput.units import plural
 
 _LEADERS = 10
@@ -52,6 +68,15 @@ class SweepSummary(Struct, frozen=True):
     warnings: tuple[str, ...]
     candidates: tuple[Candidate, ...]
     sharing: SharingSummary | None = None
+    # A sweep with `by` has these, and no `candidates`.
+    groups: tuple[Group, ...] = ()
+    by: GroupsSummary | None = None
+
+    @property
+    def has_failures(self) -> bool:
+        all_rows = [self.by.all_rows] if self.by and self.by.all_rows else []
+        rows: list[Candidate | Group] = [*self.candidates, *self.groups, *all_rows]
+        return any(row.status == "failed" for row in rows)
 
 
 def summarise_sweep(
@@ -59,14 +84,14 @@ def summarise_sweep(
 ) -> SweepSummary:
     experiment, data = manifest.about.experiment, manifest.about.data
     assert experiment.sweep
-    folds = _folds(experiment)
+    folds, is_by_groups = _folds(experiment), bool(experiment.sweep.key_columns)
     fits: dict[int, dict[int, Fitted]] = defaultdict(dict)
     for record in records:
         if isinstance(record, Fitted):
             fits[record.candidate][record.fold] = record  # A retry replaces a failure.
     rows = [
         _candidate(params, list(fits.get(number, {}).values()), folds)
-        for number, params in enumerate(candidates_of(experiment))
+        for number, params in enumerate(() if is_by_groups else candidates_of(experiment))
     ]
     if records and isinstance(records[-1], Invocation) and records[-1].has_pruned:
         rows = [replace(row, status="pruned") if row.status == "planned" else row for row in rows]
@@ -77,11 +102,15 @@ def summarise_sweep(
     # Only a search records what it shares, and only since format 2.
     scored = [fit for fit in all_fits if not fit.error]
     is_recorded = scored and all(fit.saved_by or fit.not_saved for fit in scored)
+    groups, by = summarise_groups(experiment.sweep, _is_search(experiment), records) or ([], None)
+    all_rows = [by.all_rows] if by and by.all_rows else []
+    everything: list[Candidate | Group] = [*rows, *groups, *all_rows]
+    is_complete = all(row.status != "planned" for row in everything)
     return SweepSummary(
         format=manifest.format,
         run=run,
         name=experiment.name,
-        complete=all(row.status != "planned" for row in rows),
+        complete=is_complete and bool(rows or groups),
         layout=last.layout if last else None,
         hosts=last.hosts if last else None,
         seconds=last.seconds if last else None,
@@ -97,13 +126,15 @@ def summarise_sweep(
         ),
         candidates=tuple(rows),
         sharing=summarise_sharing(all_fits) if is_recorded else None,
+        groups=tuple(groups),
+        by=by,
     )
 
 
 def _of_code(records: Sequence[SweepRecord]) -> Iterator[str]:
     trained = before_change = 0
     for record in records:
-        trained += isinstance(record, Fitted) and not record.error
+        trained += isinstance(record, Fitted | GroupFitted) and not record.error
         if isinstance(record, Changed) and record.is_other_code:
             before_change = trained
     if before_change:
@@ -127,6 +158,8 @@ def _candidate(params: dict[str, Any], fits: Sequence[Fitted], folds: int) -> Ca
 class Leaderboard:
     """The best candidates and the failures of a sweep so far, kept up to date model by model."""
 
+    unit, noun = "fits", "candidate"
+
     def __init__(self, manifest: SweepManifest, run: str, records: Iterable[Fitted]) -> None:
         self.experiment, self.run = manifest.about.experiment, run
         assert self.experiment.sweep
@@ -148,16 +181,49 @@ class Leaderboard:
                 fits = self._unfinished.pop(record.candidate)
                 row = _candidate(self._candidates[record.candidate], fits, self._folds)
                 if row.status == "failed":
-                    count, first = self.failures.get(row.cause, (0, row))
-                    self.failures[row.cause] = count + 1, first
+                    self._note_failure(row)
                 elif row.score is not None:
                     self.best.append(row)
         self.best = heapq.nsmallest(_LEADERS, self.best, key=self._order)
 
+    def _note_failure(self, row: Candidate) -> None:
+        count, first = self.failures.get(row.cause, (0, row))
+        self.failures[row.cause] = count + 1, first
+
+
+class GroupBoard(Leaderboard):
+    """Groups are no rivals, so it has no `best`. A failure has its key in the place of `params`."""
+
+    unit, noun = "models", "group"
+
+    def __init__(
+        self, manifest: SweepManifest, run: str, groups: Groups, records: Iterable[SweepRecord]
+    ) -> None:
+        super().__init__(manifest, run, ())
+        assert self.experiment.sweep
+        wanted = numbers_to_train(groups.rows, self.experiment.sweep, _is_search(self.experiment))
+        self._groups, self.fits = groups, len(wanted)
+        self.trained = sum(not fit.error for fit in latest_fits(records).values())
+
+    def key(self, group: int) -> dict[str, Any]:
+        if group == ALL_ROWS:
+            return {"rows": "all"}
+        return dict(zip(self._groups.columns, self._groups.keys[group], strict=True))
+
+    def add_groups(self, records: Iterable[GroupFitted]) -> None:
+        for record in records:
+            self.failed += bool(record.error)
+            self.trained += not record.error
+            if record.error:
+                self._note_failure(Candidate(self.key(record.group), "failed", cause=record.cause))
+
+
+def _is_search(experiment: Experiment) -> bool:
+    return isinstance(experiment.workload, EstimatorSpec)
+
 
 def _folds(experiment: Experiment) -> int:
-    is_search = isinstance(experiment.workload, EstimatorSpec)
-    return experiment.sweep.folds if experiment.sweep and is_search else 1
+    return experiment.sweep.folds if experiment.sweep and _is_search(experiment) else 1
 
 
 def _order(section: SweepSection) -> Callable[[Candidate], tuple[bool, bool, float]]:

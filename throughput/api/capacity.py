@@ -9,9 +9,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from throughput import store
 from throughput.analysis.planning import Plan, Planner, Plans, WhatIf, candidates, ranked
+from throughput.analysis.sweep_timing import SweepTiming, timing_of
 from throughput.analysis.timings import differences, work_of
-from throughput.api.run import Run, load_measured
+from throughput.api.run import Run, Sweep, load
 from throughput.errors import InputError, located
 from throughput.experiment.read import parse_layout, parse_limits
 from throughput.records.experiment import Limits
@@ -25,7 +27,7 @@ from throughput.units import listing, parse_seconds, plural
 
 MAX_MODELS = 10**12
 
-RunLike = Run | str | os.PathLike[str]
+RunLike = Run | Sweep | str | os.PathLike[str]
 
 
 class Capacity:
@@ -61,8 +63,9 @@ def plan(
 
     Parameters
     ----------
-    runs : Run, str, path, or a list of them
-        A run or its folder, or several that timed the same work. Each stands for a kind of machine.
+    runs : Run, Sweep, str, path, or a list of them
+        A run, a finished sweep, or the folder of one. Of several that did the same work, each
+        stands for a kind of machine.
     models : int
         How many models there are to train.
     deadline : str or float, optional
@@ -121,8 +124,8 @@ def plan(
         unmeasured = list(
             map(_machine, [what_if] if isinstance(what_if, str | Mapping) else what_if)
         )
-    given = [runs] if isinstance(runs, Run | str | os.PathLike) else runs
-    loaded = [run if isinstance(run, Run) else load_measured(run) for run in given]
+    given = [runs] if isinstance(runs, Run | Sweep | str | os.PathLike) else runs
+    loaded = list(map(_as_run, given))
     if not loaded or not all(run.path for run in loaded):
         raise InputError("a plan needs a stored run; a dry run has measured nothing")
     loaded = [Run(kind) for run in loaded for kind in run._kinds]
@@ -156,6 +159,13 @@ def plan(
         title, table = f"Capacity for {plural(models, 'model')}", ("plans.csv", plan_rows(result))
         write_files(Path(out), "capacity", title, plan_report(result, planners, full=True), table)
     return Capacity(result, planners)
+
+
+def _as_run(given: RunLike) -> Run:
+    if isinstance(run := given if isinstance(given, Run | Sweep) else load(given), Run):
+        return run
+    with located(run.path):
+        return Run(timing_of(run._manifest, store.read_any_run(run.path)[1], str(run.path)))
 
 
 def _machine(given: Mapping[str, Any] | str) -> WhatIf:
@@ -218,6 +228,9 @@ def _require_same_work(planners: Sequence[Planner]) -> None:
         unlike = [change.key for change in differences(*works)]
         if str(first.rows[0].variant) != str(other.rows[0].variant):
             unlike.append("the variant")
+        sections = [run.section if isinstance(run, SweepTiming) else None for run in runs]
+        if sections[0] != sections[1]:
+            unlike.append("the sweep")
         if unlike:
             raise InputError(
                 f"{names} timed different work (they differ in {listing(unlike)}), so they "
@@ -234,6 +247,11 @@ def _warnings(planners: Sequence[Planner]) -> Iterator[str]:
     for summary in summaries:
         if summary.transfer and summary.data and not summary.transfer.between_hosts:
             yield f"{summary.run} timed transfers within one host, so shipping may take longer."
+        if isinstance(summary, SweepTiming):
+            yield (
+                f"In {summary.run}, a model is {summary.unit}. Yours are taken to be like its "
+                f"{summary.models:,} on average, and memory was not measured."
+            )
         if not summary.complete:
             yield f"{summary.run} is unfinished, so a better layout may not have been measured yet."
         if not summary.source:

@@ -3,14 +3,12 @@
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from functools import cache
 from typing import Any
 
 from throughput.api.workers import usable_layout
 from throughput.errors import InputError
 from throughput.machine.environment import environment_kept
 from throughput.machine.resources import this_machine
-from throughput.observer import Logging
 from throughput.records.layout import Layout
 from throughput.search.backends import Backend
 from throughput.search.backends.pool import PoolBackend
@@ -85,7 +83,10 @@ def optimize(
             chosen = given or Layout(guess_layout(machine, trials, 0).workers)
             backend, workers = PoolBackend(machine, chosen, trainer, not given), chosen.workers
         else:
-            backend, chosen, workers = _on_cluster(stack, scheduler, given, trainer, trials)
+            from throughput.search.backends.cluster import on_cluster
+
+            backend = cluster = stack.enter_context(on_cluster(scheduler, given, trainer, trials))
+            chosen, workers = cluster.layout, cluster.models_at_once
         source.set_layout(chosen)
         # The engine has this thread, so that Ctrl-C need not wait for Optuna's trials to end.
         loop = stack.enter_context(ThreadPoolExecutor(1, "throughput-study")).submit(
@@ -105,22 +106,3 @@ def optimize(
             source.end(error)
             raise
         loop.result()
-
-
-def _on_cluster(
-    stack: ExitStack, scheduler: Any, given: Layout | None, trainer: Objective, trials: int
-) -> tuple[Backend, Layout, int]:
-    """Return the backend, its layout, and how many trials its workers can run at once."""
-    from throughput.remote.client import connected
-    from throughput.search.backends.cluster import ClusterBackend
-    from throughput.search.backends.cluster_layout import models_at_once
-    from throughput.search.backends.cluster_start import first_workers
-
-    cluster, warn = (
-        stack.enter_context(connected(scheduler, "off", Logging())),
-        cache(Logging().warn),
-    )
-    workers = first_workers(cluster, given, trials, warn)
-    backend = ClusterBackend(cluster, workers, given, trainer, trials, warn)
-    at_once = sum(models_at_once(workers, given, backend.layout.threads).values())
-    return backend, backend.layout, at_once

@@ -28,6 +28,8 @@ class Predicted(Struct):
     rows: int = 0
     unseen: dict[str, int] = {}
     predictions: list[dict[str, Any]] | None = None
+    # With a model for each group: how many rows took the model of all rows, by the reason.
+    fallback_rows: dict[str, int] = {}
 
 
 def predict_file(
@@ -38,13 +40,17 @@ def predict_file(
         raise InputError(f"{run}: this run timed layouts and saved no model; give a sweep's")
     model = sweep._model
     columns = ["prediction", *(f"probability_{label}" for label in model.classes)]
+    columns += ["fallback_reason"] if sweep._summary.by else []
     result = Predicted(
         str(run), str(out) if out else None, columns, predictions=None if out or stream else []
     )
-    unseen = Counter[str]()
+    unseen, fallback_rows = Counter[str](), Counter[str]()
     with _opened(out, stream) as file:
-        for labels, probabilities, new_levels in model.predict_file(data, reading):
+        for labels, probabilities, new_levels, reasons in model.predict_file(data, reading):
             values = [labels.tolist(), *(() if probabilities is None else probabilities.T.tolist())]
+            if reasons is not None:
+                values.append(reasons.tolist())
+                fallback_rows.update(filter(None, values[-1]))
             rows = zip(*values, strict=True)
             if file:
                 writer = csv.writer(file, lineterminator="\n")
@@ -54,7 +60,7 @@ def predict_file(
                 result.predictions += (dict(zip(columns, row, strict=True)) for row in rows)
             result.rows += len(labels)
             unseen += new_levels
-    result.unseen = dict(unseen)
+    result.unseen, result.fallback_rows = dict(unseen), dict(fallback_rows)
     return result
 
 

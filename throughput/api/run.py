@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from msgspec.structs import replace
 
@@ -18,10 +18,17 @@ from throughput.analysis.results import Summary
 from throughput.analysis.summary import summarise
 from throughput.analysis.sweep import SweepSummary, summarise_sweep
 from throughput.errors import InputError, describe, located
+from throughput.records.experiment import DataSpec
 from throughput.records.layout import Layout
 from throughput.records.run import FORMAT, ClusterManifest, ImportedManifest, SweepManifest, now
 from throughput.reporting import terminal
 from throughput.reporting.document import Block
+from throughput.reporting.group_report import (
+    fallback_rows,
+    full_group_report,
+    group_report,
+    group_rows,
+)
 from throughput.reporting.redaction import shareable, shareable_sweep
 from throughput.reporting.run_report import dry_run_report, full_report, run_report, title_of
 from throughput.reporting.sweep_report import (
@@ -38,7 +45,9 @@ if TYPE_CHECKING:
     import numpy as np
     from pandas import DataFrame
 
+    from throughput.models.group_models import GroupModels
     from throughput.models.saved import Predictions, SavedModel
+    from throughput.models.saved_groups import Header, SavedGroups
 
 
 class Run:
@@ -126,9 +135,11 @@ class Sweep:
     Attributes
     ----------
     table : DataFrame
-        A row for each candidate, best first.
+        A row for each candidate, best first. With `by`, a row for each group.
     best_params : dict or None
-        The best candidate's parameters, or None if none has a score.
+        The best candidate's parameters, or None if none has a score or there are groups.
+    models : mapping
+        With `by`, each group's model or what its function returned, loaded when it is asked for.
     path : Path
         The sweep's folder.
 
@@ -153,13 +164,18 @@ class Sweep:
 
     @property
     def table(self) -> "DataFrame":
-        """A row for each candidate, best first."""
+        """A row for each candidate, best first. With `by`, a row for each group."""
         from pandas import DataFrame
 
-        return DataFrame(candidate_rows(self._summary))
+        return DataFrame((group_rows if self._summary.by else candidate_rows)(self._summary))
+
+    @property
+    def models(self) -> Mapping[Any, Any]:
+        """With `by`, each group's model by its key, which is a tuple if `by` is a list."""
+        return self._groups[1].models
 
     def predict(self, frame: Any) -> "np.ndarray":
-        """Predict raw rows with the best model.
+        """Predict raw rows with the best model or, with `by`, each with its group's.
 
         Parameters
         ----------
@@ -195,17 +211,51 @@ class Sweep:
             raise InputError(f"{self.path}: this model gives no probabilities")
         return probabilities
 
+    def fallback_reasons(self, frame: Any) -> "np.ndarray":
+        """With `by`, say which rows the model of all rows predicts, and why.
+
+        Parameters
+        ----------
+        frame : DataFrame
+            Rows with the columns of `by`.
+
+        Returns
+        -------
+        ndarray of shape (rows,)
+            "small", "failed" or "unseen", or None for a row whose group has a model.
+        """
+        models, saved = self._groups[1], cast("SavedGroups", self._model)
+        return models.fallback_reasons(saved.partition(frame))
+
     def _predictions(self, frame: Any) -> "Predictions":
         predictions = self._model.predict(frame)
         if predictions.unseen:
             warnings.warn(unseen_levels(predictions.unseen), stacklevel=3)
+        reasons = predictions.fallback_reasons
+        if reasons is not None and (new := int((reasons == "unseen").sum())):
+            warnings.warn(fallback_rows({"unseen": new}), stacklevel=3)
         return predictions
+
+    @cached_property
+    def _groups(self) -> "tuple[Header, GroupModels]":
+        from throughput.models.saved_groups import open_groups
+
+        with located(self.path):
+            return open_groups(self.path, self._manifest, store.read_any_run(self.path)[1])
 
     @cached_property
     def _model(self) -> "SavedModel":
         from throughput.models.saved import SavedModel
 
+        if self._summary.by and self._summary.complete:
+            from throughput.models.saved_groups import SavedGroups
+
+            (header, models), spec = self._groups, self._manifest.about.experiment.data
+            with located(self.path):
+                return SavedGroups.of(header, models, spec or DataSpec())
         with located(self.path):
+            if self._summary.by:
+                raise InputError("some groups have no model yet; finish the sweep with --resume")
             if not (file := self._summary.model_file):
                 raise InputError(
                     "this sweep has no model: only a finished search of xgboost or scikit-learn "
@@ -219,18 +269,27 @@ class Sweep:
 
         experiment = self._manifest.about.experiment
         summary = shareable_sweep(self._summary, experiment.workload)
-        document = full_sweep_report(summary, experiment, self._manifest.about.data)
-        table = ("candidates.csv", list(candidate_rows(summary)))
+        if summary.by:
+            document = full_group_report(summary, experiment, self._manifest.about.data)
+            table = ("groups.csv", list(group_rows(summary)))
+        else:
+            document = full_sweep_report(summary, experiment, self._manifest.about.data)
+            table = ("candidates.csv", list(candidate_rows(summary)))
         return write_files(self.path, "report", summary.name, document, table)
 
+    def _document(self) -> Iterator[Block]:
+        if not self._summary.by or not (section := self._manifest.about.experiment.sweep):
+            return sweep_report(self._summary)
+        return group_report(self._summary, is_loss=section.direction == "minimize")
+
     def __repr__(self) -> str:
-        return terminal.render(sweep_report(self._summary))
+        return terminal.render(self._document())
 
 
 def load_measured(path: str | os.PathLike[str]) -> Run:
     """Open a run that timed layouts."""
     if not isinstance(run := load(path), Run):
-        raise InputError(f"{path}: this is a sweep, which has no layouts; see its candidates.csv")
+        raise InputError(f"{path}: this is a sweep, which has no layouts; see its report")
     return run
 
 

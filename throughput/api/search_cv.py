@@ -9,28 +9,24 @@ from typing import Any, Self
 
 import numpy as np
 from sklearn import model_selection
-from sklearn.base import BaseEstimator
 
 from throughput.analysis.sharing import summarise_sharing
+from throughput.api.estimators import ChoosesWorkers
 from throughput.errors import InputError, located
 from throughput.records.layout import Layout
-from throughput.records.machine import GpuSet
 from throughput.search.drop_in import DropInSearch, Savings
 from throughput.search.routing import Routing
 from throughput.search.sklearn_internals import cv_results, has_callbacks
-from throughput.system import SYSTEM
 from throughput.units import parse_seconds
 
 
-class _OnPlacedWorkers:
+class _OnPlacedWorkers(ChoosesWorkers):
     """Decides where a search's fits run. Everything else is scikit-learn's own."""
 
     error_score: Any
-    layout: Layout | str | None
     n_jobs: int | None
     pre_dispatch: Any
     refit: Any
-    scheduler: Any
     scoring: Any
     verbose: int
     cv_results_: dict[str, Any]
@@ -41,21 +37,6 @@ class _OnPlacedWorkers:
     time_budget: str | float | None = None
     cache: str | os.PathLike[str] | None = None
     early_stopping_rounds: int | None = None
-
-    def __sklearn_clone__(self) -> Self:
-        """A client can't be copied, so clones share it."""
-        plain = object.__new__(type(self))
-        vars(plain).update(vars(self), scheduler=None)
-        copy: Self = BaseEstimator.__sklearn_clone__(plain)
-        copy.scheduler = self.scheduler
-        return copy
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A client can't be pickled, so its address stands in for it."""
-        state: dict[str, Any] = dict(BaseEstimator.__getstate__(self))
-        if hasattr(self.scheduler, "submit"):
-            state["scheduler"] = getattr(self.scheduler.scheduler, "address", None)
-        return state
 
     def fit(self, X: Any, y: Any = None, **params: Any) -> Self:
         """Cross-validate every candidate, and refit the best.
@@ -74,14 +55,7 @@ class _OnPlacedWorkers:
         self
             The fitted search.
         """
-        if self.layout is None:  # Asking the driver for its cards would slow a small search.
-            machine, layout = SYSTEM.read_machine(GpuSet()), None
-        else:
-            from throughput.api.workers import usable_layout
-            from throughput.machine.resources import this_machine
-
-            machine = this_machine()
-            layout = usable_layout(self.layout, machine if self.scheduler is None else None)
+        machine, layout = self._machine_and_layout()
         routing = Routing(
             machine=machine,
             layout=layout,

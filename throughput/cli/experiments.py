@@ -164,6 +164,12 @@ def probe(sizes: str, processes: str, scheduler: str | None, as_json: bool) -> i
 @click.command()
 @click.option("--layout", metavar="ID", help="The layout to train at, such as 8x2.")
 @click.option("--from", "source", metavar="RUN", help="Train at this run's best layout.")
+@click.option(
+    "--params-from",
+    metavar="RUN",
+    type=PATH,
+    help="With by, give each group the parameters that it chose in this sweep.",
+)
 @resume_option
 @click.option(
     "--accept-code-change",
@@ -175,6 +181,7 @@ def sweep(
     experiment: str,
     layout: str | None,
     source: str | None,
+    params_from: Path | None,
     accept_code_change: bool,
     as_json: bool,
     **options: Any,
@@ -182,7 +189,8 @@ def sweep(
     """Train the real models of an experiment's [sweep] section.
 
     That is a cross-validated search for xgboost and scikit-learn, or a number of different models
-    for a function or a command. With no layout it picks one.
+    for a function or a command. With by, it is a model for each group of rows. With no layout it
+    picks one.
     """
     if layout and source:
         raise click.UsageError("Give --layout or --from, not both.")
@@ -194,7 +202,8 @@ def sweep(
     from throughput.search.sweep import run_sweep
     from throughput.search.sweep_plan import require_same_work_as
 
-    setup, scheduler = setup_of(experiment, blocks={}), options["scheduler"]
+    section = {"params_from": str(params_from.resolve())} if params_from else None
+    setup, scheduler = setup_of(experiment, blocks={}, sweep=section), options["scheduler"]
     if setup.loader.library_module:
         # On its way out, Python would spend most of a second collecting the libraries' objects.
         # A user's own must be collected, since one may hold a file that is yet to be flushed.
@@ -206,10 +215,11 @@ def sweep(
             layout = (run.best if scheduler else best_for_here(run, setup.machine)).id
     chosen = usable_layout(layout, None if scheduler else setup.machine) if layout else None
     command = ["sweep", experiment, *(["--layout", layout] if layout else [])]
+    command += ["--params-from", str(params_from)] if params_from else []
     with showing_progress(as_json, command, **options) as shown:
         result = Sweep(*run_sweep(setup, chosen, shown, sweep_page, accept_code_change))
     show_sweep(result, as_json)
-    return FAILED if any(row.status == "failed" for row in result._summary.candidates) else DONE
+    return FAILED if result._summary.has_failures else DONE
 
 
 @click.command()
@@ -226,6 +236,7 @@ def predict(run: Path, data: Path, out: Path | None, as_json: bool, **options: A
     """
     from throughput.api.predicting import predict_file
     from throughput.experiment.schema import data_spec
+    from throughput.reporting.group_report import fallback_rows
     from throughput.reporting.sweep_report import unseen_levels
     from throughput.units import plural
 
@@ -235,6 +246,8 @@ def predict(run: Path, data: Path, out: Path | None, as_json: bool, **options: A
         show(result, (), as_json)
     if result.unseen:
         tell(f"Warning: {unseen_levels(result.unseen)}")
+    if result.fallback_rows:
+        tell(fallback_rows(result.fallback_rows))
     if out:
         tell(f"Wrote {plural(result.rows, 'prediction')} to {out}.")
 

@@ -47,7 +47,5 @@ def tell(*lines: str) -> None:
 
 
 def show_sweep(result: "Sweep", as_json: bool) -> None:
-    from throughput.reporting.sweep_report import sweep_report
-
-    show(result._summary, sweep_report(result._summary), as_json)
+    show(result._summary, result._document(), as_json)
     tell(f"Report: {result._write_reports()}")

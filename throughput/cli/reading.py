@@ -55,7 +55,7 @@ def report(run: str, as_json: bool) -> None:
 def plan(runs: tuple[str, ...], price: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Plan the layout, time, machines and cost for a number of models.
 
-    Each RUN stands for a kind of machine. Several are ranked, best first.
+    Each RUN, which may be a finished sweep, stands for a kind of machine. Several are ranked, best first.
     """
     from throughput.api import capacity
 

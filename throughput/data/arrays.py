@@ -1,5 +1,6 @@
 """Data that is in memory, as a DataFrame or a matrix, and its other forms that estimators need."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -8,10 +9,10 @@ from msgspec.structs import replace
 from scipy import sparse
 
 from throughput.data.cells import type_of
-from throughput.data.columns import RawTable, Values
+from throughput.data.columns import RawTable, Values, find_column
 from throughput.data.dataset import Dataset, fingerprint, require_memory, size_of
 from throughput.data.encode import encode, read_target
-from throughput.data.table import Table, read_table, typed_column
+from throughput.data.table import KeyedFrame, Table, find_keys, read_table, typed_column
 from throughput.errors import InputError
 from throughput.records.experiment import DataSpec
 from throughput.records.run import Column, DataSummary
@@ -43,9 +44,12 @@ def from_arrays(X: Any, y: Any, spec: DataSpec) -> Dataset:
     return Dataset(X, y, summary)
 
 
-def table_of(X: Any, y: Any, spec: DataSpec, split_by: str | int | None = None) -> Table:
+def table_of(
+    X: Any, y: Any, spec: DataSpec, split_by: str | int | None = None, by: Sequence[str | int] = ()
+) -> Table:
     """Type in-memory data as if it had been read from a file. A frame may hold its own target."""
     X, y = _checked(X, y)
+    keys = _keys_of(X, by) if by else []
     if (y is None and spec.target is None) or (y is not None and y.ndim != 1):
         raise InputError("this workload needs y, with one label for each row")
     if X.ndim != 2:
@@ -56,16 +60,35 @@ def table_of(X: Any, y: Any, spec: DataSpec, split_by: str | int | None = None) 
         return Table([], _labels(y, spec), matrix=X).labelled()
     raw = RawTable.of_frame(pd.DataFrame(X), spec)
     text = [n for n, column in enumerate(raw.columns, start=1) if column.dtype == "category"]
+    text = [number for number in text if number - 1 not in keys]
     if y is not None:
         raw.names.append("y")
         raw.columns.append(pd.Series(y))
         spec = replace(spec, target=len(raw.names))
         text += [len(raw.names)] if _labels(y, spec).type == "categorical" else []
     try:
-        return read_table(raw._replace(spec=replace(spec, text=(*spec.text, *text))), split_by)
+        return read_table(raw._replace(spec=replace(spec, text=(*spec.text, *text))), split_by, by)
     except InputError as error:
         error.add_note('In a DataFrame, convert a column with astype(float) or astype("category").')
         raise
+
+
+def frame_of(X: Any, y: Any, spec: DataSpec, by: Sequence[str | int]) -> KeyedFrame:
+    """Keep a DataFrame's columns just as they are. It may hold its own target."""
+    X, values = _checked(X, y)
+    keys, names = X.columns[_keys_of(X, by)].tolist(), list(map(str, X))
+    dropped = X.columns[[find_column(names, name, "drop") for name in spec.drop]]
+    keyed = KeyedFrame(X.drop(columns=dropped.difference(keys, sort=False)), keys)
+    if y is not None or spec.target is None:
+        return keyed._replace(y=y if hasattr(y, "iloc") else values)
+    target = X.columns[find_column(names, spec.target, "target")]
+    return keyed._replace(target=target, y=X[target])
+
+
+def _keys_of(X: Any, by: Sequence[str | int]) -> list[int]:
+    if not isinstance(X, pd.DataFrame):
+        raise InputError("sweep.by: this needs named columns; give X as a DataFrame")
+    return find_keys(list(map(str, X)), by, None)
 
 
 def _labels(y: np.ndarray, spec: DataSpec) -> Values:

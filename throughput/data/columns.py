@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -87,3 +87,14 @@ def find_column(names: Sequence[str], wanted: str | int, key: str) -> int:
         numbers = " and ".join(str(index + 1) for index in matches)
         raise InputError(f'{key}: columns {numbers} are all called "{text}"; give its number')
     return matches[0]
+
+
+def unique_names(names: Iterable[str]) -> list[str]:
+    """Number the names that recur, as pandas does: a, a.1, a.2."""
+    unique: dict[str, None] = {}
+    for name in names:
+        numbered, number = name, 0
+        while numbered in unique:
+            numbered = f"{name}.{(number := number + 1)}"
+        unique[numbered] = None
+    return list(unique)

@@ -3,10 +3,11 @@
 import io
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -16,10 +17,12 @@ from scipy import sparse
 
 from throughput.data.columns import RawTable, Values, folded
 from throughput.data.dataset import require_memory
-from throughput.data.table import LARGEST, Table, read_table
+from throughput.data.table import LARGEST, KeyedFrame, Table, read_frame, read_table
 from throughput.data.text import read_delimited, read_text
 from throughput.errors import InputError, located
 from throughput.records.experiment import DataSpec, Synthetic, Task
+
+T = TypeVar("T")
 
 _SOURCES = ("builtin", "path", "synthetic")
 _ANY_KEYS = {"task", "categorical", "positive"}
@@ -38,9 +41,32 @@ MAX_FEATURES = 50_000_000
 
 
 def load_table(
-    spec: DataSpec, folder: Path, available_bytes: int, split_by: str | int | None = None
+    spec: DataSpec,
+    folder: Path,
+    available_bytes: int,
+    split_by: str | int | None = None,
+    by: Sequence[str | int] = (),
 ) -> Table:
     """Read the data, with paths relative to `folder`. With no source named, it is the flights."""
+    return _load(spec, folder, available_bytes, by, partial(read_table, split_by=split_by, by=by))
+
+
+def load_frame(
+    spec: DataSpec, folder: Path, available_bytes: int, by: Sequence[str | int]
+) -> KeyedFrame:
+    keyed = _load(spec, folder, available_bytes, by, partial(read_frame, by=by))
+    assert isinstance(keyed, KeyedFrame)
+    return keyed
+
+
+def _load(
+    spec: DataSpec,
+    folder: Path,
+    available_bytes: int,
+    by: Sequence[str | int],
+    read: Callable[[RawTable], T],
+) -> T | Table:
+    """Data with named columns goes through `read`, and a matrix becomes a table."""
     source, *others = [key for key in _SOURCES if getattr(spec, key) is not None] or ["builtin"]
     if others:
         raise InputError(f"data: {source} and {others[0]} are both set; keep one of them")
@@ -48,15 +74,23 @@ def load_table(
         _check_keys(spec, source)
         with located(f"data.{source}"):
             if spec.synthetic:
+                _refuse_keys(by)
                 return _synthetic(spec.synthetic, spec.task or "binary", available_bytes)
-            return read_table(_flights(spec), split_by)
+            return read(_flights(spec))
     with located(spec.path):
-        path, target = folder / Path(spec.path).expanduser(), folded(str(spec.target))
+        path = folder / Path(spec.path).expanduser()
+        known = {folded(str(name)) for name in (spec.target, *by)}
         _check_keys(spec, kind := format_of(path, spec))
         if kind == "libsvm":
+            _refuse_keys(by)
             return read_libsvm(read_text(path, spec, available_bytes))
-        batches = read_batches(path, spec, lambda name: folded(name) == target, available_bytes)
-        return read_table(joined(batches), split_by)
+        batches = read_batches(path, spec, lambda name: folded(name) in known, available_bytes)
+        return read(joined(batches))
+
+
+def _refuse_keys(by: Sequence[str | int]) -> None:
+    if by:
+        raise InputError("sweep.by: this data has no named columns to group by")
 
 
 def format_of(path: Path, spec: DataSpec) -> Literal["Parquet", "libsvm", "delimited"]:

@@ -1,8 +1,9 @@
 """A typed table: the features, the target and any weights, picked by name from raw columns."""
 
 import re
+from collections.abc import Hashable, Sequence
 from itertools import takewhile
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -10,7 +11,8 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from throughput.data.cells import Kind, read_column
-from throughput.data.columns import RawTable, Values, find_column
+from throughput.data.columns import RawTable, Values, find_column, unique_names
+from throughput.data.groups import as_series, key_column
 from throughput.data.remedies import Setting, UnclearData, combined
 from throughput.errors import InputError, suggest
 from throughput.records.experiment import DataSpec
@@ -26,12 +28,14 @@ class Table(Struct, frozen=True):
     """Data that comes as a `matrix` has no `features`. A libsvm file's count from `first_index`.
 
     `split_by` is the column that a sweep's folds follow. `ids` are features that look like ids.
+    `keys` are the columns of a sweep's `by`, which are no features.
     """
 
     features: list[Values]
     target: Values
     weights: Values | None = None
     split_by: Values | None = None
+    keys: list[Values] = []
     matrix: Any = None
     first_index: int | None = None
     file_columns: int = 0
@@ -50,13 +54,25 @@ class Table(Struct, frozen=True):
             target=self.target.where(keep),
             weights=self.weights and self.weights.where(keep),
             split_by=self.split_by and self.split_by.where(keep),
+            keys=[column.where(keep) for column in self.keys],
             matrix=None if self.matrix is None else self.matrix[keep],
             dropped_rows=dropped,
             notes=(*self.notes, f"Dropped {plural(dropped, 'row')} with no target."),
         )
 
 
-def read_table(raw: RawTable, split_by: str | int | None = None) -> Table:
+class KeyedFrame(NamedTuple):
+    """The rows for a function with `by`, and the labels of the columns that are keys and target."""
+
+    frame: Any
+    keys: list[Hashable]
+    target: Hashable | None = None
+    y: Any = None
+
+
+def read_table(
+    raw: RawTable, split_by: str | int | None = None, by: Sequence[str | int] = ()
+) -> Table:
     names, spec = raw.names, raw.spec
     if len(names) == 1:
         raise InputError(
@@ -74,7 +90,9 @@ def read_table(raw: RawTable, split_by: str | int | None = None) -> Table:
     kept = {*find("keep", *spec.keep), *split}
     if target in dropped | {*weight}:
         raise InputError(f'"{names[target]}" is the target; take it out of drop or weight')
-    others = [n for n in range(len(names)) if n not in dropped and n not in (target, *weight)]
+    keys = _key_columns(raw, by, target)
+    apart = {*dropped, target, *weight, *keys}
+    others = [n for n in range(len(names)) if n not in apart]
     levels = len(list(takewhile(_UNNAMED.fullmatch, names)))
     indexes = [n for n in others if n not in kept and (n < levels or _INDEX.fullmatch(names[n]))]
     kinds: dict[int, Kind] = dict.fromkeys({*others, *split} - {*indexes})
@@ -85,15 +103,61 @@ def read_table(raw: RawTable, split_by: str | int | None = None) -> Table:
 
     # A separator at the end of every line makes a column with no name and no values.
     features = [n for n in others if n in columns and (names[n] or not columns[n].missing.all())]
+    if keys and not features:
+        raise InputError("sweep.by: the models don't see these columns, and there are no others")
     return Table(
         [columns[number] for number in features],
         columns[target],
         weights=columns[weight[0]] if weight else None,
         split_by=columns[split[0]] if split else None,
+        keys=list(keys.values()),
         file_columns=len(names),
         ids=[columns[n].name for n in features if n not in kept and _looks_like_id(columns[n])],
         notes=tuple(f"Column {n + 1} is a saved index, so it is left out." for n in indexes),
     ).labelled()
+
+
+def read_frame(raw: RawTable, by: Sequence[str | int]) -> KeyedFrame:
+    """Type every column that is not dropped, as a user's own code expects it."""
+    names, spec = raw.names, raw.spec
+    target = None if spec.target is None else find_column(names, spec.target, "target")
+    keys, dropped = (
+        _key_columns(raw, by, target),
+        {find_column(names, n, "drop") for n in spec.drop},
+    )
+    kinds: dict[int, Kind] = dict.fromkeys(set(range(len(names))) - (dropped - {target}) - {*keys})
+    text = (find_column(names, name, "text") for name in spec.text)
+    kinds |= {number: "categorical" for number in text if number in kinds}
+    columns = dict(sorted((read_columns(raw, kinds) | keys).items()))
+    labels = dict(zip(columns, unique_names(own.name for own in columns.values()), strict=True))
+    frame = pd.DataFrame({labels[number]: as_series(own) for number, own in columns.items()})
+    keyed = KeyedFrame(frame, [labels[number] for number in keys])
+    return (
+        keyed if target is None else keyed._replace(target=labels[target], y=frame[labels[target]])
+    )
+
+
+def _key_columns(raw: RawTable, by: Sequence[str | int], target: int | None) -> dict[int, Values]:
+    numbers = find_keys(raw.names, by, target)
+    text = {find_column(raw.names, name, "text") for name in raw.spec.text} if by else ()
+    columns = {}
+    for number in numbers:
+        name, cells = raw.names[number] or str(number + 1), raw.columns[number]
+        columns[number] = (
+            read_column(name, cells, raw.spec, "categorical")
+            if number in text
+            else key_column(name, cells, raw.spec)
+        )
+    return columns
+
+
+def find_keys(names: Sequence[str], by: Sequence[str | int], target: int | None) -> list[int]:
+    numbers = [find_column(names, name, "sweep.by") for name in by]
+    if target in numbers:
+        raise InputError(f'sweep.by: "{names[target or 0]}" is the target; take it out')
+    if len(set(numbers)) < len(numbers):
+        raise InputError("sweep.by: a column is named twice; name each once")
+    return numbers
 
 
 def read_columns(raw: RawTable, kinds: dict[int, Kind]) -> dict[int, Values]:

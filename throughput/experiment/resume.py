@@ -55,6 +55,11 @@ def require_same_models(stored: SweepManifest, current: SweepManifest, any_code:
 
 def require_wider(stored: SweepSection, current: SweepSection) -> None:
     """A candidate that was taken out would still be ranked, and might still win."""
+    if stored.key_columns and replace(as_stored(current), prune=stored.prune) != stored:
+        raise InputError(
+            "can't resume, because the experiment has changed (with by, [sweep] must stay as it "
+            "was); change it back, or start a new run with another --out"
+        )
     is_wider = (
         stored.params.keys() == current.params.keys()
         and all(_includes(current.params[name], values) for name, values in stored.params.items())

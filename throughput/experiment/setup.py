@@ -33,7 +33,7 @@ from throughput.workloads.loader import WorkloadLoader
 if TYPE_CHECKING:
     from throughput.data.arrays import Form
     from throughput.data.dataset import Dataset
-    from throughput.data.table import Table
+    from throughput.data.table import KeyedFrame, Table
 
 # The shortest trial of one of `tune`'s finalists.
 FINAL_SECONDS = 0.6
@@ -166,17 +166,29 @@ class ExperimentSetup(Struct, frozen=True):
             )
         return data
 
-    def read_table(self, split_by: str | int | None = None) -> "Table":
-        """Return the typed columns. `split_by` names one that a sweep's folds follow."""
+    def read_frame(self, by: Sequence[str | int]) -> "KeyedFrame":
+        """Return the raw rows for a function that is called for each group."""
+        from throughput.data.arrays import frame_of
+        from throughput.data.load import load_frame
+
+        spec = self.experiment.data or DataSpec()
+        if self.arrays is None:
+            return load_frame(spec, self.folder, room_for_one_process(self.machine), by)
+        return frame_of(*self._given_arrays(spec), spec, by)
+
+    def read_table(
+        self, split_by: str | int | None = None, by: Sequence[str | int] = ()
+    ) -> "Table":
+        """Return the typed columns. A sweep's folds follow `split_by`, and its groups `by`."""
         from throughput.data.arrays import table_of
         from throughput.data.dataset import require_memory
         from throughput.data.load import load_table
 
         spec, room_bytes = self.experiment.data or DataSpec(), room_for_one_process(self.machine)
         if self.arrays is None:
-            table = load_table(spec, self.folder, room_bytes, split_by)
+            table = load_table(spec, self.folder, room_bytes, split_by, by)
         else:
-            table = table_of(*self._given_arrays(spec), spec, split_by)
+            table = table_of(*self._given_arrays(spec), spec, split_by, by)
         if table.matrix is not None and isinstance(self.experiment.workload, XgboostSpec):
             width = table.matrix.shape[1]
             what, remedy = f"data: a width of {width:,} features", "number them without gaps"

@@ -35,6 +35,8 @@ from throughput.system import PROCESSES, SYSTEM
 _PAUSE_SECONDS, _PAUSE_SHARE = 0.5, 0.02
 _MAX_PAUSES = 5
 _POOL_START_SECONDS = 600
+# For each worker. One that is killed by chance is replaced, and one that can't start is reported.
+_MAX_DEATHS_AT_START = 3
 # Other people's code expects Dask's usual retries and balancing.
 _FOR_USER_TASKS = {"scheduler.allowed-failures": 3, "scheduler.work-stealing": True}
 
@@ -117,16 +119,16 @@ class _Supervisor:
         self._fork_servers.close_unused(kept=layout)
         try:
             self._start_pool_workers(layout, range(layout.workers))
-            deadline = monotonic() + _POOL_START_SECONDS
+            deadline, self._pool_layout = monotonic() + _POOL_START_SECONDS, layout
             while dask_internals.count_running(self._scheduler) < layout.workers:
-                dead = self._fork_servers.get(layout).call("dead_workers")
-                if dead or monotonic() > deadline:
-                    problem = dead[0].failure.reason if dead else "never joined"
+                self.replace_dead_workers()
+                deaths = list(self._exit_reasons.values())
+                if len(deaths) > _MAX_DEATHS_AT_START * layout.workers or monotonic() > deadline:
+                    problem = deaths[-1].reason if deaths else "never joined"
                     raise MeasurementError(f"the workers could not start: one {problem}")
                 sleep(0.01)
         except ProcessError as error:
             raise MeasurementError(f"the workers could not start: their parent {error}") from None
-        self._pool_layout = layout
         return self._cluster.scheduler_address, self._keys
 
     def exit_reason(self, pid: int) -> Failure:

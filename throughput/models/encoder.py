@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -13,7 +13,7 @@ from scipy import sparse
 from sklearn.base import BaseEstimator, TransformerMixin
 
 from throughput.data.cells import MISSING, is_number
-from throughput.data.columns import RawTable, Values, folded
+from throughput.data.columns import RawTable, Values, folded, unique_names
 from throughput.data.encode import one_hot_matrix
 from throughput.data.table import typed_column
 from throughput.errors import InputError
@@ -36,7 +36,7 @@ class EncodedColumn(Struct, frozen=True):
 
 
 class Encoding(Struct, frozen=True):
-    """The content of `encoding.json`, whose keys docs/models.md describes.
+    """The content of `encoding.json`, whose keys docs/reference/saved-models.md describes.
 
     Data that came as a matrix has no `columns`. The defaults are those of format 1.
     """
@@ -98,7 +98,9 @@ class Encoder(TransformerMixin, BaseEstimator):  # type: ignore[misc]
                     levels=list(values.levels),
                     offset=offset_for(values.array) if self.shift and not values.levels else 0,
                 )
-                for column, values in zip(encoding.columns, _read(X, encoding), strict=True)
+                for column, values in zip(
+                    encoding.columns, read_as_trained(X, encoding), strict=True
+                )
             ]
             names = _feature_names(columns, encoding.categorical, self.forbidden)
             encoding = replace(encoding, columns=columns, features=names, width=len(names))
@@ -126,7 +128,7 @@ def encode(X: Any, encoding: Encoding, like: Any = None) -> tuple[Any, Counter[s
     if like is not None:
         return _frame_like(like, X, encoding), unseen
     columns = []
-    for column, values in zip(encoding.columns, _read(X, encoding), strict=True):
+    for column, values in zip(encoding.columns, read_as_trained(X, encoding), strict=True):
         if column.type == "categorical":
             recoded, unseen[column.name] = _recoded(values, column.levels)
             values = values if encoding.categorical == "plain" else recoded
@@ -151,18 +153,7 @@ def offset_for(values: np.ndarray) -> float:
     return float(distinct[0]) if is_merged else 0
 
 
-def unique_names(names: Iterable[str]) -> list[str]:
-    """Number the names that recur, as pandas does: a, a.1, a.2."""
-    unique: dict[str, None] = {}
-    for name in names:
-        numbered, number = name, 0
-        while numbered in unique:
-            numbered = f"{name}.{(number := number + 1)}"
-        unique[numbered] = None
-    return list(unique)
-
-
-def _read(X: Any, encoding: Encoding) -> list[Values]:
+def read_as_trained(X: Any, encoding: Encoding) -> list[Values]:
     """Read each of the model's columns as the type that it had in training."""
     raw = _as_raw(X)
     spec = replace(raw.spec, missing=(*raw.spec.missing, *encoding.missing))
@@ -275,7 +266,7 @@ def _plain_frame(columns: Sequence[Values], encoding: Encoding) -> Any:
 def _frame_like(like: Any, X: Any, encoding: Encoding) -> Any:
     """Pass a frame's columns on as they are. A file's get the categories of training."""
     if isinstance(X, RawTable):
-        frame = _plain_frame(_read(X, encoding), encoding).set_axis(like.columns, axis=1)
+        frame = _plain_frame(read_as_trained(X, encoding), encoding).set_axis(like.columns, axis=1)
     else:
         frame = pd.concat(_find(_as_raw(X), encoding), axis=1).set_axis(like.columns, axis=1)
     for label, dtype in like.dtypes.items():

@@ -10,12 +10,12 @@ from scipy import sparse
 from sklearn.compose import ColumnTransformer
 from sklearn.pipeline import Pipeline
 
-from throughput.data.columns import Values
+from throughput.data.columns import Values, unique_names
 from throughput.data.dataset import require_memory, size_of
 from throughput.data.encode import width_of
 from throughput.data.table import Table
 from throughput.errors import InputError
-from throughput.models.encoder import EncodedColumn, Encoder, Encoding, offset_for, unique_names
+from throughput.models.encoder import EncodedColumn, Encoder, Encoding, offset_for
 from throughput.models.targets import NumberedClasses, ShiftedTarget
 from throughput.records.experiment import DataSpec
 from throughput.workloads.layout_params import own_name, parts_of
@@ -127,7 +127,7 @@ def encoded_bytes(table: Table, encoding: Encoding) -> int:
 
 def _dense_encoding(table: Table, data: DataSpec, estimator: Any) -> Encoding:
     names = unique_names(column.name for column in table.features)
-    columns = list(map(_encoded_column, names, table.features))
+    columns = list(map(encoded_column, names, table.features))
     is_xgboost = library_of(estimator) == "xgboost"  # It takes only 32-bit floats.
     is_32_bit = is_xgboost or (not columns and table.matrix.dtype == np.float32)
     return Encoding(
@@ -140,7 +140,7 @@ def _dense_encoding(table: Table, data: DataSpec, estimator: Any) -> Encoding:
     )
 
 
-def _encoded_column(name: str, column: Values) -> EncodedColumn:
+def encoded_column(name: str, column: Values) -> EncodedColumn:
     words = [column.spellings.get(value, "") for value in (0, 1)]
     is_worded = column.type == "boolean" and not {*map(str.lower, words)} <= {"false", "true", ""}
     return EncodedColumn(

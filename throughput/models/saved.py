@@ -112,11 +112,15 @@ def _send_zero_with_missing(tree: dict[str, Any], is_indicator: np.ndarray) -> N
 
 
 class Predictions(NamedTuple):
-    """`probabilities` has a column for each class. `unseen` counts new levels by column."""
+    """`probabilities` has a column for each class. `unseen` counts new levels by column.
+
+    With a model for each group, `fallback_reasons` says why a row took the model of all rows.
+    """
 
     labels: np.ndarray
     probabilities: np.ndarray | None
     unseen: Counter[str]
+    fallback_reasons: np.ndarray | None = None
 
 
 class SavedModel(Struct, frozen=True):
@@ -151,6 +155,10 @@ class SavedModel(Struct, frozen=True):
         has_classes = hasattr(self.estimator, "predict_proba")
         return np.asarray(getattr(self.estimator, "classes_", [])).tolist() if has_classes else []
 
+    @property
+    def column_names(self) -> list[str]:
+        return [column.name for column in self.encoding.columns]
+
     def predict(self, X: Any) -> Predictions:
         if not hasattr(self.estimator, "predict"):
             raise InputError(f"a {type(self.estimator).__name__} makes no predictions")
@@ -160,7 +168,7 @@ class SavedModel(Struct, frozen=True):
 
     def predict_file(self, path: Path, reading: DataSpec) -> Iterator[Predictions]:
         """The options in `reading` overrule those that the training data was read with."""
-        trained, names = self.spec, {folded(column.name) for column in self.encoding.columns}
+        trained, names = self.spec, set(map(folded, self.column_names))
         kept: dict[str, Any] = {"header": trained.header, "encoding": trained.encoding}
         kept |= {"thousands": "_" if trained.thousands == "_" else None}
         if trained.header is False:

@@ -100,6 +100,16 @@ class SweepSection(Section, frozen=True):
     direction: Literal["maximize", "minimize"] = "maximize"
     prune: bool = False
     early_stopping_rounds: Positive | None = None
+    by: str | int | Annotated[tuple[str | int, ...], Meta(min_length=1)] | None = None
+    min_rows: Positive = 1
+    fallback: bool = True
+    params_from: str | None = None
+
+    @property
+    def key_columns(self) -> tuple[str | int, ...]:
+        if self.by is None:
+            return ()
+        return self.by if isinstance(self.by, tuple) else (self.by,)
 
 
 class Measure(Struct, frozen=True):

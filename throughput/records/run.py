@@ -1,7 +1,8 @@
 """The manifest and the records of each kind of run: measured, on a cluster, imported or swept."""
 
+from collections.abc import Iterable
 from datetime import UTC, datetime
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
@@ -149,6 +150,57 @@ class Screened(Struct, frozen=True, tag="Screened"):
     score: float | None
 
 
+class Span(Struct, frozen=True, array_like=True):
+    """Where a pickle lies in a file of models, and its CRC-32."""
+
+    start: int
+    length: int
+    checksum: int
+
+
+class Groups(Struct, frozen=True, tag="Groups"):
+    """The groups of a sweep with `by`, which are numbered in this order.
+
+    A key has a value for each of `columns`. `header` is what their models have in common.
+    """
+
+    columns: tuple[str, ...]
+    keys: list[list[Any]]
+    rows: list[int]
+    header: Span
+
+
+# The number of the one model that is trained on the rows of every group.
+ALL_ROWS = -1
+
+
+class GroupFitted(Struct, frozen=True, tag="GroupFitted", omit_defaults=True):
+    """One group's search, and its model. `score` is that of the chosen `params`.
+
+    A fold's score in `held_out` is that of the candidate which the other folds would choose, so no
+    luck in the choice flatters it. The model of all rows has those for each group, in `by_group`.
+    """
+
+    group: int
+    seconds: float = 0
+    model: Span | None = None
+    params: dict[str, Any] = {}
+    # The same, pickled, where JSON would change a value.
+    exact_params: bytes | None = None
+    rounds: int | None = None
+    score: float | None = None
+    held_out: tuple[float | None, ...] = ()
+    by_group: tuple[list[float | None], ...] = ()
+    # Why it has no score, or that some candidates failed.
+    note: str | None = None
+    # Of its candidates on its folds: how many there are, and how many needed a fit of their own.
+    fits: int = 0
+    trained: int = 0
+    error: str | None = None
+    cause: str | None = None
+    traceback: str | None = None
+
+
 class Changed(Struct, frozen=True, tag="Changed"):
     """A resume with a wider `[sweep]`, or with other code than the fits before it had."""
 
@@ -168,6 +220,17 @@ class Invocation(Struct, frozen=True, tag="Sitting"):
     hosts: int = 1
     # Whether it pruned every candidate that lacks a fold.
     has_pruned: bool = False
+    # If it trained the whole sweep on one machine: the time for which workers were ready, summed.
+    worker_seconds: float | None = None
 
 
-SweepRecord = Fitted | Screened | Changed | Invocation
+SweepRecord = Fitted | Screened | Groups | GroupFitted | Changed | Invocation
+
+
+def groups_in(records: Iterable[SweepRecord]) -> Groups | None:
+    return next((record for record in records if isinstance(record, Groups)), None)
+
+
+def latest_fits(records: Iterable[SweepRecord]) -> dict[int, GroupFitted]:
+    """A retry replaces a failure."""
+    return {record.group: record for record in records if isinstance(record, GroupFitted)}

@@ -39,8 +39,8 @@ def sweep_page(leaderboard: Leaderboard, status: Status) -> str:
         ]
     if leaderboard.failures:
         count = sum(count for count, _ in leaderboard.failures.values())
-        blocks.append(Heading(f"{plural(count, 'candidate')} failed"))
-        blocks.append(failures_table(list(leaderboard.failures.values())))
+        blocks.append(Heading(f"{plural(count, leaderboard.noun)} failed"))
+        blocks.append(failures_table(list(leaderboard.failures.values()), leaderboard.noun))
     model = describe_workload(shareable_workload(leaderboard.experiment.workload))
     return _page(
         leaderboard.experiment.name,

@@ -52,7 +52,7 @@ def plan_report(result: Plans, planners: Sequence[Planner], full: bool = False) 
     yield from (Heading("The plan"), _plans_table(result.plans, result.deadline_seconds))
     if result.what_if:
         yield from (Heading("Machines that were not measured"), _what_if_table(result.what_if))
-    if full:
+    if full and summary.answers:
         yield Heading("What limits the speed")
         yield from _causes(summary, best)
     yield Heading(f"Settings for {best.layout}")
@@ -152,7 +152,7 @@ def _certainty(result: Plans, summary: Summary) -> tuple[str, str | None, str | 
                 "5",
             ]
         )
-        return text, None if summary.source else command, "unclear"
+        return text, command if summary.measure else None, "unclear"
     low, high = plan.seconds_interval
     text = f"{forecast}The time is very likely from {duration(low)} to {_time(high, deadline)}"
     if plan.cost_interval:

@@ -11,6 +11,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from throughput.analysis.comparison import Comparison
+from throughput.analysis.groups import Group
 from throughput.analysis.history import History
 from throughput.analysis.hosts import stopped_warnings
 from throughput.analysis.results import Row, Summary
@@ -39,7 +40,7 @@ def shareable(summary: Summary) -> Summary:
     )
 
 
-def shareable_reason(row: Row | Candidate, workload: WorkloadSpec) -> str | None:
+def shareable_reason(row: Row | Candidate | Group, workload: WorkloadSpec) -> str | None:
     """Of a failure in the user's code, keep how its process ended, or its exception's type."""
     if row.status != "failed" or row.cause == row.reason or _is_library(workload):
         return row.reason
@@ -51,7 +52,19 @@ def shareable_sweep(sweep: SweepSummary, workload: WorkloadSpec) -> SweepSummary
     # Of the warnings, only the example of a fit's own can hold a message of the user's code.
     warnings = [text.partition(", such as: ")[0] for text in sweep.warnings]
     shown = sweep.warnings if _is_library(workload) else tuple(warnings)
-    return replace(sweep, candidates=tuple(rows), warnings=shown)
+    groups = tuple(_shareable_group(group, workload) for group in sweep.groups)
+    by = sweep.by
+    if by and by.all_rows:
+        by = replace(by, all_rows=_shareable_group(by.all_rows, workload))
+    return replace(sweep, candidates=tuple(rows), warnings=shown, groups=groups, by=by)
+
+
+def _shareable_group(group: Group, workload: WorkloadSpec) -> Group:
+    """A traceback holds lines of code, and the paths of the machine that it ran on."""
+    if not group.error:
+        return group
+    reason = shareable_reason(group, workload)
+    return replace(group, error=reason, reason=reason)
 
 
 def shareable_history(history: History) -> History:

@@ -31,8 +31,8 @@ from throughput.system import SYSTEM
 from throughput.units import duration, known, listing, natural_order, plural
 
 MAX_SHOWN, MAX_CHARTS = 10, 12
-_MAX_DOTS, _MAX_CATEGORIES = 500, 8
-_UNFINISHED = "This sweep is unfinished; `sweep --resume` completes it."
+MAX_DOTS, _MAX_CATEGORIES = 500, 8
+UNFINISHED = "This sweep is unfinished; `sweep --resume` completes it."
 
 
 def sweep_report(sweep: SweepSummary) -> Iterator[Block]:
@@ -49,7 +49,7 @@ def sweep_report(sweep: SweepSummary) -> Iterator[Block]:
         )
         yield Paragraph(best_sentence(sweep.best_score, sweep.best_params) + saved, strong=True)
     if not sweep.complete:
-        yield Paragraph(_UNFINISHED, strong=True)
+        yield Paragraph(UNFINISHED, strong=True)
 
 
 def full_sweep_report(
@@ -61,7 +61,7 @@ def full_sweep_report(
         sum(r.status == "ok" for r in sweep.candidates),
     )
     if not sweep.complete:
-        yield Paragraph(_UNFINISHED, strong=True)
+        yield Paragraph(UNFINISHED, strong=True)
     text = (
         f"{done:,} of {plural(len(sweep.candidates), 'candidate')} finished, and none has a score."
     )
@@ -101,7 +101,7 @@ def full_sweep_report(
 
 
 def best_sentence(score: float | None, params: dict[str, Any]) -> str:
-    return f"The best score is {score:.6g}, with {_named(params)}."
+    return f"The best score is {score:.6g}, with {named(params)}."
 
 
 def candidates_table(rows: Sequence[Candidate], note: str = "") -> Table:
@@ -120,12 +120,12 @@ def candidates_table(rows: Sequence[Candidate], note: str = "") -> Table:
     return replace(table, own_columns=len(rows[0].params))
 
 
-def failures_table(kinds: Sequence[tuple[int, Candidate]]) -> Table:
+def failures_table(kinds: Sequence[tuple[int, Candidate]], noun: str = "candidate") -> Table:
     """Each kind is a number of candidates, and the first of them."""
     columns: dict[str, Callable[[tuple[int, Candidate]], str | None]] = {
         "cause": lambda kind: kind[1].cause or "unknown",
-        "candidates": lambda kind: f"{kind[0]:,}",
-        "example": lambda kind: _named(kind[1].params),
+        f"{noun}s": lambda kind: f"{kind[0]:,}",
+        "example": lambda kind: named(kind[1].params),
     }
     return tabulate(sorted(kinds, key=lambda kind: -kind[0])[:MAX_SHOWN], columns, text=["example"])
 
@@ -172,10 +172,10 @@ def _score_plots(candidates: Sequence[Candidate], is_loss: bool) -> Iterator[Plo
             return sorted(Point(x, score) for x, score in pairs if x is not None)
 
         series = [
-            Series("each candidate", points(scored[:: 1 + len(scored) // _MAX_DOTS]), "cloud"),
+            Series("each candidate", points(scored[:: 1 + len(scored) // MAX_DOTS]), "cloud"),
             Series(
                 "the best at each value",
-                points(list(best.values())[:_MAX_DOTS]),
+                points(list(best.values())[:MAX_DOTS]),
                 "line" if are_numbers else "dots",
             ),
         ]
@@ -215,7 +215,7 @@ def _failures(sweep: SweepSummary) -> Iterator[str]:
     if len(kinds := _by_cause(sweep)) > 1:
         yield f"{sum(count for count, _ in kinds):,} of {len(sweep.candidates):,} failed in all."
     for count, first in kinds[:MAX_SHOWN]:
-        yield f"{count:,} failed, such as {_named(first.params)}: {first.reason}"
+        yield f"{count:,} failed, such as {named(first.params)}: {first.reason}"
 
 
 def unseen_levels(counts: Mapping[str, int]) -> str:
@@ -238,5 +238,5 @@ def candidate_rows(sweep: SweepSummary) -> Iterator[dict[str, Any]]:
         }
 
 
-def _named(params: dict[str, Any]) -> str:
+def named(params: dict[str, Any]) -> str:
     return ", ".join(f"{name}={value}" for name, value in params.items()) or "the given parameters"

@@ -5,6 +5,7 @@ tied to one worker, so Dask neither moves its data nor retries it. The engine it
 tasks of a worker that dies, after the new ones. Each task's results are stored once.
 """
 
+import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
@@ -61,6 +62,8 @@ class _Dispatcher:
         self._retries: deque[FitTask] = deque()
         self._losses: Counter[int] = Counter()
         self._parts: dict[int, list[FitTask]] = {}
+        # The workers that each open task keeps idle once it is sent, by its id, if it keeps any.
+        self._borrowed: dict[int, int] = {}
         self._last_sent: dict[str, FitTask] = {}
         self._handing_over = False
 
@@ -149,13 +152,19 @@ class _Dispatcher:
         # A task that was lost twice has a worker to itself, to show whether it is the cause.
         if not handle or any(self._losses[tasks[0].id] > 1 for tasks in batches.values()):
             return False
+        if not batches and self._idle_workers_are_lent():
+            return False
         new = self._new_batch(handle, len(batches), self._last_sent.get(worker))
         if tasks := new or self._retry(handle, len(batches)):
             self._last_sent[worker] = tasks[-1]
             self._open |= dict.fromkeys((task.id for task in tasks), worker)
-            batches[future := self._backend.submit(worker, tasks)] = tasks
+            batches[future := self._backend.submit(worker, self._source.with_data(tasks))] = tasks
             future.add_done_callback(lambda done: self._ended.put((worker, done)))
         return bool(tasks)
+
+    def _idle_workers_are_lent(self) -> bool:
+        lent = sum(count for task_id, count in self._borrowed.items() if self._open[task_id])
+        return bool(lent) and lent + sum(map(bool, self._batches.values())) >= self._capacity
 
     def _new_batch(
         self, handle: WorkerHandle, batches_held: int, after: FitTask | None
@@ -178,10 +187,14 @@ class _Dispatcher:
         return self._ask(count, after)
 
     def _ask(self, count: int, after: FitTask | None) -> list[FitTask]:
+        """A task that costs as much as two batches ends its own, so that such tasks spread."""
         tasks: list[FitTask] = []
+        max_cost = 2 * count * (self._progress.cost_per_task or math.inf)
         while len(tasks) < count and not self._handing_over and (after := self._source.ask(after)):
             self._add(after)
             tasks.append(after)
+            if after.cost > max_cost:
+                break
         return tasks
 
     def _retry(self, handle: WorkerHandle, batches_held: int) -> list[FitTask]:
@@ -195,10 +208,13 @@ class _Dispatcher:
     def _add(self, task: FitTask) -> None:
         self._open[task.id] = None
         self._open_cost += task.cost
+        if task.borrowed_workers:
+            self._borrowed[task.id] = task.borrowed_workers
 
     def _remove(self, task: FitTask) -> str | None:
         """Return the worker that had the task."""
         self._open_cost -= task.cost
+        self._borrowed.pop(task.id, None)
         return self._open.pop(task.id)
 
     def _finish(
@@ -246,7 +262,7 @@ class _Dispatcher:
         is_explained = any(task.id in late or task.id not in self._open for task in lost)
         self._fail([task for task in lost if task.id in late], TIMED_OUT)
         lost = [task for task in lost if task.id in self._open]
-        if is_explained:
+        if is_explained or self._backend.was_renewed(worker):
             self._retries += lost
         else:
             self._retry_or_fail(worker, lost)

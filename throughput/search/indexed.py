@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Iterator
+from functools import cached_property
 from itertools import count
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
@@ -13,7 +14,7 @@ from throughput.records.run import Fitted
 from throughput.search.sources import WorkLeft
 from throughput.search.sources.in_order import InOrder
 from throughput.search.tasks import FitResult, FitTask, Trainer
-from throughput.workloads.base import Fit, Job, kept_output
+from throughput.workloads.base import Fit, Job, Workload, kept_output
 from throughput.workloads.loader import WorkloadLoader
 from throughput.workloads.user_code import pickled_with_code
 
@@ -29,7 +30,7 @@ class IndexedModels(Trainer):
     def __init__(self, loader: WorkloadLoader, data: "Dataset | None" = None) -> None:
         self.loader, self.data = loader, data
         self.data_bytes = data.summary.size_bytes if data else 0
-        # The last job's text and its `fit`, so that the user's `setup` is not run for each model.
+        # The last job's text and its `fit`, since most models have the same job as the one before.
         self._prepared: tuple[str, Fit] | None = None
 
     def preload(self) -> Preload:
@@ -55,9 +56,14 @@ class IndexedModels(Trainer):
     def _fit_for(self, params: dict[str, Any], threads: int, device: str) -> Fit:
         key = repr((params, threads, device))
         if not self._prepared or self._prepared[0] != key:
+            self._prepared = None  # This frees a state that is to be replaced.
             job = Job(0, threads, device, self.loader.spec.params | params)
-            self._prepared = key, self.loader.load().prepare(job, self.data)
+            self._prepared = key, self._workload.prepare(job, self.data)
         return self._prepared[1]
+
+    @cached_property
+    def _workload(self) -> Workload:
+        return self.loader.load()
 
 
 def indexed_source(candidates: Candidates, done: Collection[int] = ()) -> InOrder:
@@ -70,7 +76,7 @@ def indexed_source(candidates: Candidates, done: Collection[int] = ()) -> InOrde
 def _spread_order(candidates: Candidates) -> Iterator[int]:
     """Spread the first models over all indices, so that they forecast well even if sizes trend.
 
-    The combinations of parameters stay together, since each needs its own set-up.
+    The combinations of parameters stay together, since each may need its own set-up.
     """
     models = candidates.models
     # A step near the golden section visits the indices most evenly, and a coprime one visits all.

@@ -36,6 +36,15 @@ class Progress:
     def seconds_per_task(self) -> float | None:
         return self._timed_seconds / self.timed_tasks if self.timed_tasks else None
 
+    @property
+    def cost_per_task(self) -> float | None:
+        return self._timed_cost / self.timed_tasks if self.timed_tasks else None
+
+    @property
+    def worker_seconds(self) -> float:
+        """The time for which this backend's workers have been ready, summed."""
+        return self._capacity_seconds
+
     def set_capacity(self, models_at_once: int) -> None:
         now = monotonic()
         self._capacity_seconds += self._capacity * (now - self._capacity_since)

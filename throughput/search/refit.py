@@ -20,14 +20,14 @@ from throughput.workloads.layout_params import parts_of
 @contextmanager
 def refitting(models: Iterable[Any], cpus: int) -> Iterator[None]:
     """The context in which to fit the best candidate, whose steps are as in `models`."""
-    if cpus > 1 and not joblib_is_configured() and all(map(_only_a_forest_takes_threads, models)):
+    if cpus > 1 and not joblib_is_configured() and all(map(only_a_forest_takes_threads, models)):
         with joblib.parallel_config("threading", n_jobs=cpus), filters_kept_from_threads():
             yield
     else:
         yield
 
 
-def _only_a_forest_takes_threads(model: Any) -> bool:
+def only_a_forest_takes_threads(model: Any) -> bool:
     """A forest seeds every tree before it grows any, and grows them on threads.
 
     Elsewhere `n_jobs` may change the order of a sum, or of the draws from one generator.

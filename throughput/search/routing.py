@@ -4,7 +4,7 @@ import multiprocessing
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import joblib
@@ -202,21 +202,12 @@ class Routing:
         self.layout_used = pool.layout
 
     def _run_on_cluster(self, work: Work, on_gpu: bool) -> None:
-        from throughput.observer import Logging
-        from throughput.remote.client import connected
-        from throughput.remote.worker_info import unlike_libraries
-        from throughput.search.backends.cluster import ClusterBackend
-        from throughput.search.backends.cluster_layout import one_for_each_card
-        from throughput.search.backends.cluster_start import first_workers
+        from throughput.search.backends.cluster import on_cluster
 
-        given, tasks, warn = self.layout, len(work.tasks), cache(Logging().warn)
-        with connected(self.scheduler, "off", Logging()) as cluster:
-            workers = first_workers(cluster, given, tasks, warn)
-            if any(unlike_libraries(workers)):
+        tasks = len(work.tasks)
+        with on_cluster(self.scheduler, self.layout, work.trainer, tasks, on_gpu) as backend:
+            if backend.has_unlike_libraries:
                 work.on_unlike_workers("the cluster's libraries are not the same as this process's")
-            if on_gpu and not given:
-                given = one_for_each_card(workers)
-            backend = ClusterBackend(cluster, workers, given, work.trainer, tasks, warn)
             work.source.set_layout(backend.layout)
             _run_on(backend, work)
             self.layout_used = backend.layout

@@ -3,12 +3,10 @@
 import os
 import sys
 import warnings
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, redirect_stdout
 from functools import partial
 from time import monotonic
-from typing import Any
 
 from msgspec.structs import replace
 
@@ -27,13 +25,12 @@ from throughput.local.preload import Preload
 from throughput.local.scratch import writing_scratch
 from throughput.local.supervisor import PoolPlan, Supervisor
 from throughput.observer import Observer, Status
+from throughput.records.experiment import SweepSection
 from throughput.records.layout import Layout
 from throughput.records.run import (
     FORMAT,
     Changed,
-    Fitted,
     Invocation,
-    Screened,
     SweepManifest,
     SweepRecord,
 )
@@ -45,13 +42,9 @@ from throughput.search.backends.processes import guess_layout
 from throughput.search.caught_warnings import LAYOUT_WARNING
 from throughput.search.engine import run_search
 from throughput.search.progress import Progress
-from throughput.search.sweep_plan import SweepPlan, plan_sweep, trained_fits
-from throughput.search.tasks import FitResult
+from throughput.search.sweep_plan import SweepPlan, plan_sweep
+from throughput.search.sweep_results import CandidateStore, ResultStore
 from throughput.system import PROCESSES
-from throughput.units import plural
-
-OUTPUT, RETURNED = "output.log", "results"
-_MAX_WARNINGS = 5
 
 DrawSweep = Callable[[Leaderboard, Status], str]
 
@@ -65,7 +58,8 @@ def run_sweep(
 ) -> tuple[SweepManifest, SweepSummary]:
     out, resume, dashboard, scheduler, observer = options
     machine, name = setup.machine, setup.experiment.name
-    progress = _Reporter(observer, bool(setup.experiment.sweep and setup.experiment.sweep.prune))
+    section = setup.experiment.sweep or SweepSection()
+    progress = _Reporter(observer, prunes=section.prune and not section.key_columns)
     with ExitStack() as stack:
         writer = stack.enter_context(store.write_run(out, f"{name}-sweep", resume))
         listener = supervisor = cluster = None
@@ -76,9 +70,9 @@ def run_sweep(
             listener = stack.enter_context(listening(dashboard))
             if module := setup.loader.library_module:
                 # The workers import their libraries while this process imports its own.
-                pool = PoolPlan(
-                    Preload(modules=("throughput.search.table", module)), layout or Layout()
-                )
+                trainer = "groups.searches" if section.key_columns else "table"
+                modules = f"throughput.search.{trainer}", module
+                pool = PoolPlan(Preload(modules=modules), layout or Layout())
                 supervisor = stack.enter_context(closing(Supervisor(machine, listener, pool)))
         plan, manifest, records = _planned(writer, setup, layout, not cluster, accept_code_change)
         if listener:
@@ -88,15 +82,16 @@ def run_sweep(
         observer.began(writer.folder)
 
         source = plan.source(records, layout.workers if layout else machine.whole_cpus)
-        leaderboard = progress.leaderboard = Leaderboard(
-            manifest, str(writer.folder), trained_fits(records)
-        )
-        tasks, results = (
-            source.remaining().tasks,
-            _ResultStore(writer, plan.candidates, leaderboard),
-        )
+        results: ResultStore
+        if plan.groups:
+            from throughput.search.groups.results import GroupStore
+
+            results = GroupStore(writer, manifest, records, plan.groups)
+        else:
+            results = CandidateStore(writer, manifest, records, plan.candidates)
+        tasks, progress.leaderboard = source.remaining().tasks, results.leaderboard
         if listener:
-            progress.dashboard, listener.draw = listener, partial(draw_page, leaderboard)
+            progress.dashboard, listener.draw = listener, partial(draw_page, results.leaderboard)
         backend: ClusterBackend | LocalBackend
         if cluster:
             workers = first_workers(cluster, layout, tasks, progress.warn) if tasks else []
@@ -107,6 +102,7 @@ def run_sweep(
             backend = LocalBackend(
                 machine, progress.layout, plan.trainer, not layout, listener, supervisor
             )
+            source.lendable_cpus = 0 if layout else machine.whole_cores
         source.set_layout(progress.layout)
         progress.report()
         run_search(source, backend, results.add, progress)
@@ -121,8 +117,9 @@ def run_sweep(
             forecast_seconds=progress.first_forecast_seconds,
             warnings=(*progress.warnings, *results.warnings()),
             hosts=max(1, backend.hosts) if isinstance(backend, ClusterBackend) else 1,
+            has_pruned=progress.prunes,
+            worker_seconds=None if records or cluster else progress.worker_seconds,
         )
-        invocation = replace(invocation, has_pruned=progress.prunes)
         return manifest, _finish(writer, manifest, plan, invocation, trained_any=bool(tasks))
 
 
@@ -136,8 +133,10 @@ def _finish(
     """Refit the best, unless an earlier command has and nothing has changed."""
     records = store.read_any_run(writer.folder)[1]
     if trained_any or not isinstance(records[-1], Invocation):
-        best = summarise_sweep(manifest, records, "").candidates[0]
-        if plan.refit and best.score is not None:
+        best = summarise_sweep(manifest, records, "").candidates[0] if plan.refit else None
+        if plan.groups and plan.groups.header.encoder:
+            invocation = replace(invocation, model_file=store.MODELS)
+        elif plan.refit and best and best.score is not None:
             with _stdout_kept_clean():
                 invocation = replace(invocation, model_file=plan.refit(best, writer.folder))
         writer.append(invocation)
@@ -225,7 +224,7 @@ class _Reporter(Progress):
         self._reported = done
         if done:
             self._next_report = spent + max(0.5, min(30, spent / 50))
-        doing = f"Training at {self.layout}: {trained:,} of {fits:,} fits done"
+        doing = f"Training at {self.layout}: {trained:,} of {fits:,} {self.leaderboard.unit} done"
         doing += ", though pruning will skip most" if self.prunes and done < fits else ""
         doing += f", and {failed:,} failed" if failed else ""
         seconds_left = self.seconds_left if done < fits and not self.prunes else None
@@ -233,59 +232,3 @@ class _Reporter(Progress):
         if self.dashboard:
             with writing_scratch():
                 self.dashboard.show(Status("running", doing, done / fits, seconds_left))
-
-
-class _ResultStore:
-    """Stores what comes back of a sweep's models: records, output, returned values and warnings."""
-
-    def __init__(
-        self,
-        writer: store.RunWriter,
-        candidates: Sequence[dict[str, Any]],
-        leaderboard: Leaderboard,
-    ) -> None:
-        self._writer, self._candidates, self._leaderboard = writer, candidates, leaderboard
-        self._counts = Counter[str]()
-        self._examples: dict[str, str] = {}
-
-    def add(self, results: list[FitResult]) -> None:
-        """The records go last, so that a model counts as done only when all of it is on disk."""
-        count = len(self._candidates)
-        screens = [
-            Screened(own.record.candidate - count, own.record.results.get("test_score"))
-            for own in results
-            if own.record.candidate >= count
-        ]
-        results = [result for result in results if result.record.candidate < count]
-        with self._writer.writing():
-            if printed := [result for result in results if result.output]:
-                with store.open_private(self._writer.folder / OUTPUT, "ab") as log:
-                    log.writelines(map(self._entry, printed))
-            records = list(map(self._record, results))
-        self._writer.append(*records, *screens)
-        self._leaderboard.add(records)
-        for result in results:
-            messages = {
-                warning.category_name: warning.message for warning in reversed(result.warnings)
-            }
-            self._counts.update(messages.keys())
-            self._examples = messages | self._examples
-
-    def warnings(self) -> Iterator[str]:
-        for name, count in self._counts.most_common(_MAX_WARNINGS):
-            example = " ".join(self._examples[name].split())[:300]
-            yield f"{plural(count, 'fit')} gave a {name}, such as: {example}"
-
-    def _entry(self, result: FitResult) -> bytes:
-        params = self._candidates[result.record.candidate]
-        title = ", ".join(f"{name}={value}" for name, value in params.items())
-        return f"==> {title} <==\n".encode() + result.output.removesuffix(b"\n") + b"\n"
-
-    def _record(self, result: FitResult) -> Fitted:
-        if result.returned is None:
-            return result.record
-        name = f"{RETURNED}/{result.record.candidate}.joblib"
-        (self._writer.folder / RETURNED).mkdir(mode=0o700, exist_ok=True)
-        with store.open_private(self._writer.folder / name, "wb") as file:
-            file.write(result.returned)
-        return replace(result.record, result_file=name)

@@ -18,6 +18,7 @@ from throughput.errors import InputError, MeasurementError, describe, located
 from throughput.experiment.setup import ExperimentSetup
 from throughput.local.inspection import check_apart, inspect_here, loaded_environment
 from throughput.records.experiment import (
+    CommandSpec,
     DataSpec,
     EstimatorSpec,
     Experiment,
@@ -38,6 +39,7 @@ from throughput.workloads.user_code import pickled_with_code
 
 if TYPE_CHECKING:
     from throughput.data.dataset import Dataset
+    from throughput.search.groups.plan import GroupPlan
 
 
 class SweepPlan(Struct, frozen=True):
@@ -51,6 +53,7 @@ class SweepPlan(Struct, frozen=True):
     trainer: Trainer
     source: Callable[[Sequence[SweepRecord], int], TaskSource]
     refit: Callable[[Candidate, Path], str] | None = None
+    groups: "GroupPlan | None" = None
 
 
 def plan_sweep(
@@ -69,6 +72,8 @@ def plan_sweep(
     )
     if searched:
         plan = _search(setup, section, candidates, layout, trains_here)
+    elif section.key_columns:
+        plan = _function_by_groups(setup, section, candidates)
     else:
         plan = _indexed(setup, candidates)
     plan.trainer.loader = setup.loader
@@ -79,7 +84,8 @@ def plan_sweep(
 
 def _require_fit_for(experiment: Experiment, section: SweepSection) -> None:
     searched = isinstance(experiment.workload, EstimatorSpec)
-    if not section.params and not section.models:
+    _require_fit_for_groups(experiment, section)
+    if not section.params and not section.models and not section.key_columns:
         example = "params = { max_depth = [4, 6] }" if searched else "models = 5000"
         raise InputError(f"sweep: there is nothing to sweep; add a [sweep] section with {example}")
     if experiment.measure.models_per_run:
@@ -100,6 +106,18 @@ def _require_fit_for(experiment: Experiment, section: SweepSection) -> None:
         raise InputError("data.weight: a function is given no weights; remove this")
 
 
+def _require_fit_for_groups(experiment: Experiment, section: SweepSection) -> None:
+    if not section.key_columns:
+        if section.min_rows > 1 or not section.fallback or section.params_from is not None:
+            raise InputError(
+                'sweep: min_rows, fallback and params_from need groups, as in by = "store"'
+            )
+    elif isinstance(experiment.workload, CommandSpec):
+        raise InputError("sweep.by: a command reads its own files; give it the group in params")
+    elif section.models:
+        raise InputError("sweep.models: with by there is one for each group; remove this")
+
+
 def trained_fits(records: Sequence[SweepRecord]) -> list[Fitted]:
     """A fit that failed is tried again."""
     return [record for record in records if isinstance(record, Fitted) and not record.error]
@@ -117,6 +135,19 @@ def _indexed(setup: ExperimentSetup, candidates: Candidates) -> SweepPlan:
             candidates, {fit.candidate for fit in trained_fits(records)}
         ),
     )
+
+
+def _function_by_groups(
+    setup: ExperimentSetup, section: SweepSection, candidates: Candidates
+) -> SweepPlan:
+    from throughput.search.groups.plan import plan_functions
+
+    groups = plan_functions(
+        setup.read_frame(section.key_columns), section, candidates, setup.folder
+    )
+    _, inspection = inspect_here(setup, None)
+    manifest = setup.manifest(groups.data, inspection.environment, inspection.fingerprint)
+    return SweepPlan(manifest, candidates, groups.trainer, groups.source, groups=groups)
 
 
 def _function_data(setup: ExperimentSetup) -> "Dataset | None":
@@ -158,7 +189,7 @@ def _search(
     from throughput.search.table import TableSearch
 
     spec, machine = setup.experiment.workload, setup.machine
-    table = setup.read_table(split_column(section))
+    table = setup.read_table(split_column(section), section.key_columns)
     with located("workload", "."):
         workload = setup.loader.load()
     assert isinstance(workload, EstimatorWorkload)
@@ -185,6 +216,13 @@ def _search(
         ask = methodcaller("gpu_problem")
         if problem := ask(workload) if isinstance(spec, SklearnSpec) else run_check(ask):
             raise InputError(f"--layout: {layout} can't be used, because {problem}")
+
+    if table.keys:
+        from throughput.search.groups.plan import plan_searches
+
+        groups = plan_searches(search, table, workload, section, candidates, setup.folder)
+        manifest = setup.manifest(groups.data, loaded_environment(), workload.fingerprint)
+        return SweepPlan(manifest, candidates, groups.trainer, groups.source, groups=groups)
 
     def source(records: Sequence[SweepRecord], workers: int) -> TaskSource:
         all_params = list(map(workload.estimator_params, candidates))

@@ -14,13 +14,12 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils import _safe_indexing  # Public and documented, despite its name.
 
 from throughput.analysis.candidates import Candidates
-from throughput.data.columns import Values
+from throughput.data.columns import Values, unique_names
 from throughput.data.dataset import fingerprint
 from throughput.data.encode import read_target, summarise_columns
 from throughput.data.remedies import Setting
 from throughput.data.table import Table
 from throughput.errors import InputError, located
-from throughput.models.encoder import Encoder, unique_names
 from throughput.models.libraries import encoded_bytes, encoders_for, last_step, wrapper_for
 from throughput.models.targets import NumberedClasses
 from throughput.records.experiment import DataSpec, SweepSection, Task
@@ -54,7 +53,7 @@ class TableFolds(Struct):
     weights: np.ndarray | None
     weights_key: str
     splits: Sequence[evaluation.Rows]
-    encoder: Encoder
+    encoder: Any
     size_bytes: int
 
     def fold(self, number: int) -> Fold:
@@ -103,14 +102,14 @@ class TableSearch:
         check_candidates(candidates, lambda params: workload.check_params([job_with(job, params)]))
         task = _task(workload, job.params, candidates, table.target, data, section)
         has_classes = task != "regression"
-        self._y = evaluation.own_labels(table.target) if has_classes else table.target.array
-        classes = np.unique(self._y).tolist() if has_classes else []
-        self._estimator = workload.estimator(candidates[0], len(classes))
-        prefix, final = last_step(self._estimator)
-        self._wrapper = wrapper_for(final, self._y, has_classes)
+        self.labels = evaluation.own_labels(table.target) if has_classes else table.target.array
+        classes = np.unique(self.labels).tolist() if has_classes else []
+        self.estimator = workload.estimator(candidates[0], len(classes))
+        prefix, final = last_step(self.estimator)
+        self.wrapper = wrapper_for(final, self.labels, has_classes)
         # Scoring text labels takes several times as long, and this estimator never sees them.
-        coded = self._wrapper is NumberedClasses and self._y.dtype.kind == "U"
-        y = self._y
+        coded = self.wrapper is NumberedClasses and self.labels.dtype.kind == "U"
+        y = self.labels
         if coded:  # Narrow integers are quicker again.
             y = np.searchsorted(classes, y).astype(np.min_scalar_type(-len(classes)))
 
@@ -121,22 +120,25 @@ class TableSearch:
             )
         if section.scoring:
             evaluation.check_scorer(section.scoring, scorer, y, task)
-        splits = evaluation.make_splits(section, y, has_classes, table.split_by)
+        # With `by`, each group has its own folds.
+        splits = (
+            [] if table.keys else evaluation.make_splits(section, y, has_classes, table.split_by)
+        )
         if has_classes:
             evaluation.check_classes(scorer, y, classes, splits)
 
         X = _typed_frame(table.features) if table.matrix is None else table.matrix
         given, first = _given_frame(table, arrays), workload.estimator_params(candidates[0])
-        encoders = encoders_for(table, data, self._estimator, first, given, available_bytes)
+        encoders = encoders_for(table, data, self.estimator, first, given, available_bytes)
         if len(classes) == 2:
             evaluation.check_weighted_class(final.get_params() | first, classes, data.positive)
-        self._folds = folds = TableFolds(
+        self.folds = folds = TableFolds(
             X, y, _weights(table), f"{prefix}sample_weight", splits, encoders[0], 0
         )
         rows = sample_rows(X, y, has_classes)
         small_fits = SmallFits(
-            self._estimator,
-            self._wrapper,
+            self.estimator,
+            self.wrapper,
             candidates,
             job,
             task,
@@ -149,31 +151,32 @@ class TableSearch:
         if folds.encoder.like is not None:
             folds.X = given
         folds.size_bytes = encoded_bytes(table, folds.encoder.template)
-        self.summary = _summary(table, folds, task, len(classes), self._y)
+        self.summary = _summary(table, folds, task, len(classes), self.labels)
         if not section.scoring:
             with located("sweep.scoring"):
-                scorer = _own_score(self._estimator)
+                scorer = _own_score(self.estimator)
+        self.scorer = scorer
         self.trainer = CrossValidation(
-            self._estimator,
+            self.estimator,
             folds,
             Scoring(scorer, error_score="raise", needs_only_predictions=True),
-            wrapper=self._wrapper,
+            wrapper=self.wrapper,
         )
         self.trainer.early_stopping_rounds = section.early_stopping_rounds
-        if section.early_stopping_rounds and not boosting_of(split_off_final(self._estimator)[1]):
+        if section.early_stopping_rounds and not boosting_of(split_off_final(self.estimator)[1]):
             raise InputError(f"sweep.{NO_BOOSTING}")
 
     def refit(self, params: dict[str, Any], rounds: int | None, cpus: int) -> tuple[Pipeline, Any]:
         """Return a candidate's Pipeline, fitted on all rows, and the features that it was given."""
-        model = clone(self._estimator).set_params(**self._workload.estimator_params(params))
+        model = clone(self.estimator).set_params(**self._workload.estimator_params(params))
         if rounds:
             model.set_params(**params_for_rounds(model, rounds))
-        wrapped = self._wrapper(model) if self._wrapper else model
-        encoder = clone(self._folds.encoder)
-        X = encoder.fit_transform(self._folds.X)
+        wrapped = self.wrapper(model) if self.wrapper else model
+        encoder = clone(self.folds.encoder)
+        X = encoder.fit_transform(self.folds.X)
         # Another process might be unable to import the experiment's own classes.
         with refitting([model], cpus), joblib.parallel_config(backend="threading"):
-            wrapped.fit(X, self._y, **self._folds.fit_params)
+            wrapped.fit(X, self.labels, **self.folds.fit_params)
         return Pipeline([("encoder", encoder), ("model", wrapped)]), X
 
 

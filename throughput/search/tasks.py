@@ -82,6 +82,8 @@ class FitResult(NamedTuple):
     error_output: bytes = b""
     # What a function returned, pickled, unless that was only a score.
     returned: bytes | None = None
+    # Whatever else its trainer has to tell its source.
+    details: Any = None
 
     def score(self, metric: Any = None) -> float:
         """Return the test score, or NaN if it has none. Of several, it is `metric` or the first."""
@@ -115,6 +117,10 @@ class FitTask(Struct, frozen=True):
     reason: str = NOTHING_IN_COMMON
     # CPUs that are likely to be idle, for a fit whose model does not depend on its threads.
     spare_threads: int = 0
+    # The workers that are to stay idle while it runs, since it has their CPUs.
+    borrowed_workers: int = 0
+    # With a model for each group, the group takes the candidate's place, and this is its work.
+    group: Any = None
     # Whether it may be tried again if its worker dies.
     is_repeatable: bool = True
     id: int = field(default_factory=_task_ids.__next__)

@@ -1,4 +1,4 @@
-"""What the search classes show with `verbose`: a progress bar, and a line for each fit."""
+"""What the classes show with `verbose`: a progress bar, and a line for each fit."""
 
 import math
 import sys
@@ -13,33 +13,52 @@ from joblib.logger import short_format_time
 from throughput.search.progress import Progress
 from throughput.units import duration
 
-_BAR = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} fits{desc}"
+_BAR = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} {unit}{desc}"
 
 
-class VerboseProgress(Progress):
-    """The bar goes to standard error, and is redrawn in place in a terminal and in a notebook.
+class Bar(Progress):
+    """It goes to standard error, and is redrawn in place in a terminal and in a notebook."""
 
-    Of several metrics, it follows `metric`, or else the first.
-    """
-
-    def __init__(
-        self, level: int, candidates: Sequence[Mapping[str, Any]], folds: int, metric: Any
-    ) -> None:
+    def __init__(self, total: int, unit: str) -> None:
         super().__init__()
         from tqdm import tqdm
 
-        self._level, self._candidates, self._folds, self._metric = level, candidates, folds, metric
-        self._scores: dict[int, list[float]] = defaultdict(list)
-        # The most folds that any candidate has finished, and the best mean of so many.
-        self._best = 0, -math.inf
         is_redrawn = sys.stderr.isatty() or "ipykernel" in sys.modules
         self._bar = tqdm(
-            total=len(candidates) * folds,
+            total=total,
+            unit=unit,
             bar_format=_BAR,
             mininterval=0.2 if is_redrawn else 30,  # A log keeps every drawing.
             miniters=0,
             maxinterval=math.inf,
         )
+
+    def report(self) -> None:
+        self._draw(self.tasks_done)
+
+    def close(self) -> None:
+        self.report()
+        self._bar.close()
+
+    def _draw(self, done: int, text: str = "") -> None:
+        if self.seconds_left is not None and done < self._bar.total:
+            text = f", {duration(self.seconds_left)} left{text}"
+        self._bar.n = done
+        self._bar.set_description_str(text, refresh=False)
+        self._bar.update(0)
+
+
+class VerboseProgress(Bar):
+    """Of several metrics, it follows `metric`, or else the first."""
+
+    def __init__(
+        self, level: int, candidates: Sequence[Mapping[str, Any]], folds: int, metric: Any
+    ) -> None:
+        super().__init__(len(candidates) * folds, "fits")
+        self._level, self._candidates, self._folds, self._metric = level, candidates, folds, metric
+        self._scores: dict[int, list[float]] = defaultdict(list)
+        # The most folds that any candidate has finished, and the best mean of so many.
+        self._best = 0, -math.inf
 
     def add(self, candidate: int, fold: int, scores: Mapping[str, Any], with_line: bool) -> None:
         """Take what scikit-learn's `_fit_and_score` returned for one fit."""
@@ -57,17 +76,10 @@ class VerboseProgress(Progress):
 
     def report(self) -> None:
         (folds, best), text = self._best, ""
-        if self.seconds_left is not None and self._bar.n < self._bar.total:
-            text += f", {duration(self.seconds_left)} left"
         if folds:
             text += f", best {best:.4g}"
             text += f" on {folds} of {self._folds} folds" if folds < self._folds else ""
-        self._bar.set_description_str(text, refresh=False)
-        self._bar.update(0)
-
-    def close(self) -> None:
-        self.report()
-        self._bar.close()
+        self._draw(self._bar.n, text)
 
     def _line(self, candidate: int, fold: int, scores: Mapping[str, Any]) -> str:
         """Write what scikit-learn would. Its own line would have only the time of the scoring."""

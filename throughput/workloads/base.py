@@ -16,7 +16,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Job:
-    """What a user's `fit` and `setup` receive. `device` is "cpu" or "cuda"."""
+    """What a user's `fit` and `setup` receive. `device` is "cpu" or "cuda".
+
+    In a sweep with `by`, `group` is the key and `frame` has that group's raw rows.
+    """
 
     index: int
     threads: int
@@ -25,6 +28,8 @@ class Job:
     state: Any = None
     X: Any = None
     y: Any = None
+    group: Any = None
+    frame: Any = None
 
 
 @dataclass

@@ -80,6 +80,10 @@ class Backend(ABC):
         """Finish the sentence "The worker ...", of one that has gone."""
         return Failure.plain("died")
 
+    def was_renewed(self, worker: str) -> bool:
+        """Whether one that has gone ended itself between tasks, to free what they had leaked."""
+        return False
+
     def saved_results(self, worker: str) -> Mapping[int, list[FitResult]]:
         """Return, by task id, the results that a worker had not sent back when it died."""
         return {}

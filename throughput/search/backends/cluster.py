@@ -3,10 +3,10 @@
 import asyncio
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
-from functools import partial
+from contextlib import contextmanager, suppress
+from functools import cache, partial
 from time import monotonic
 from typing import Any
 from uuid import uuid4
@@ -15,13 +15,14 @@ from msgspec import Struct, field
 
 from throughput.errors import Failure, InputError, MeasurementError, describe
 from throughput.local import dask_internals
+from throughput.observer import Logging
 from throughput.records.layout import Layout
 from throughput.remote import worker_info
-from throughput.remote.client import ClusterClient, WorkerLost
+from throughput.remote.client import ClusterClient, WorkerLost, connected
 from throughput.remote.worker_info import WorkerInfo, by_host, request_info
 from throughput.search.backends import Batch, DaskBackend, WorkerHandle, cluster_worker
-from throughput.search.backends.cluster_layout import layout_on, models_at_once
-from throughput.search.backends.cluster_start import WAITING
+from throughput.search.backends.cluster_layout import layout_on, models_at_once, one_for_each_card
+from throughput.search.backends.cluster_start import WAITING, first_workers
 from throughput.search.tasks import FitTask, Trainer
 from throughput.units import duration
 
@@ -80,6 +81,14 @@ class ClusterBackend(DaskBackend):
         self._payload_future: Any = None
         self._lost_unpacking, self._any_has_unpacked = 0, False
 
+    @property
+    def models_at_once(self) -> int:
+        return sum(self._capacities.values())
+
+    @property
+    def has_unlike_libraries(self) -> bool:
+        return any(worker_info.unlike_libraries(self._first_workers))
+
     def start(self) -> None:
         self._payload = cluster_worker.Payload.of(self._trainer)
         self._had_workers_at = monotonic()
@@ -125,7 +134,7 @@ class ClusterBackend(DaskBackend):
         if monotonic() >= self._demand_due:
             # A layout may leave some of a worker's threads unused, and Dask counts in threads.
             threads = sum(info.threads for info in self._infos.values())
-            threads_each = max(1, threads / max(1, sum(self._capacities.values())))
+            threads_each = max(1, threads / max(1, self.models_at_once))
             self._cluster.demand.show(math.ceil(tasks * threads_each), seconds_each)
             self._demand_due = monotonic() + _DEMAND_SECONDS
 
@@ -271,3 +280,16 @@ class ClusterBackend(DaskBackend):
             raise MeasurementError(f"no worker has been free to train for {duration(waited)}")
         elif waited > 5:
             self._warn(f"No worker is free. A sweep waits {duration(MAX_WAIT_SECONDS)} for one.")
+
+
+@contextmanager
+def on_cluster(
+    scheduler: Any, given: Layout | None, trainer: Trainer, tasks: int, on_gpu: bool = False
+) -> Iterator[ClusterBackend]:
+    """Connect for a call in Python, which has no dashboard and logs its warnings."""
+    warn = cache(Logging().warn)
+    with connected(scheduler, "off", Logging()) as cluster:
+        workers = first_workers(cluster, given, tasks, warn)
+        if on_gpu and not given:
+            given = one_for_each_card(workers)
+        yield ClusterBackend(cluster, workers, given, trainer, tasks, warn)

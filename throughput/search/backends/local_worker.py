@@ -17,6 +17,7 @@ from typing import NamedTuple
 from throughput.machine.environment import THREAD_COUNT_VARIABLES, thread_variables
 from throughput.records.machine import Machine
 from throughput.search.backends import Batch, enough_cpus, thread_limits, train_unless_cancelled
+from throughput.search.backends.leaks import LeakWatch
 from throughput.search.tasks import FitResult, FitTask, Trainer
 from throughput.system import PROCESSES
 
@@ -53,6 +54,10 @@ def cancellation_file(folder: Path, task_id: int) -> Path:
     return folder / f"cancelled-{task_id}"
 
 
+def renewal_file(folder: Path, pid: int) -> Path:
+    return folder / f"renewed-{pid}"
+
+
 def read_journal(folder: Path, pid: int) -> Journal:
     journal = Journal({}, {})
     for turn in _JOURNALS:
@@ -70,9 +75,13 @@ def train(folder: Path, pickled_tasks: bytes) -> Batch:
     """Train a batch of tasks."""
     trainer, usual_threads, all_cpus = load_trainer(folder)
     tasks: list[FitTask] = pickle.loads(pickled_tasks)
+    leaks = _leaks_of(folder)
     results, start, output = [], perf_counter(), _Output()
     with _journal_file(folder, os.getpid(), next(_journal_turns)).open("wb", 0) as journal:
         for task in tasks:
+            if leaks.have_taken_half():
+                renewal_file(folder, os.getpid()).touch()
+                os._exit(0)
             seconds = trainer.seconds_allowed(task)
             pickle.dump((task.id, monotonic() + (seconds or math.inf)), journal)
             threads = task.threads or usual_threads
@@ -84,6 +93,7 @@ def train(folder: Path, pickled_tasks: bytes) -> Batch:
                 own[0] = own[0]._replace(output=own[0].output + printed, error_output=errors)
             pickle.dump(own, journal)
             results.append(own)
+            leaks.note_task()
     return Batch(results, perf_counter() - start)
 
 
@@ -139,6 +149,11 @@ class _Output:
         sys.stderr.flush()
         PROCESSES.flush_c_output()
         self._sizes = {fd: os.fstat(fd).st_size for fd in self._sizes}
+
+
+@lru_cache(maxsize=1)
+def _leaks_of(folder: Path) -> LeakWatch:
+    return LeakWatch(load_trainer(folder)[0].memory_limit_bytes)
 
 
 @lru_cache(maxsize=1)

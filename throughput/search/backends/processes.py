@@ -107,6 +107,9 @@ class ProcessBackend(Backend):
             local_worker.cancellation_file(self.scratch, task.id).touch()
         self._stopping[task.id] = worker, monotonic() + CANCEL_SECONDS
 
+    def was_renewed(self, worker: str) -> bool:
+        return local_worker.renewal_file(self.scratch, self._pids[worker]).exists()
+
     def saved_results(self, worker: str) -> dict[int, list[FitResult]]:
         return local_worker.read_journal(self.scratch, self._pids[worker]).finished
 

@@ -1,7 +1,7 @@
 """Task sources, which decide what a search trains next. There is a module for each kind."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from throughput.records.layout import Layout
@@ -24,6 +24,8 @@ class TaskSource(ABC):
     # What the tasks that it gives out from now on are to have. None leaves a model's own threads.
     threads: int | None = None
     device = "cpu"
+    # The CPUs among which it may give one task the threads of several workers.
+    lendable_cpus = 0
 
     def wake_with(self, wake: Callable[[], None]) -> None:  # noqa: B027 (it is optional)
         """Take what to call, from any thread, when a task has come that no result led to."""
@@ -37,6 +39,10 @@ class TaskSource(ABC):
 
         `after` is the last task of the worker that will get it, and so says what that has cached.
         """
+
+    def with_data(self, tasks: Sequence[FitTask]) -> Sequence[FitTask]:
+        """Return a batch as it is to be sent. Data that is added only now is not held for long."""
+        return tasks
 
     @abstractmethod
     def tell(self, result: FitResult) -> None:

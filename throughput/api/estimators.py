@@ -1,0 +1,40 @@
+"""What the search classes and `PerGroup` have in common."""
+
+from typing import Any, Self
+
+from sklearn.base import BaseEstimator
+
+from throughput.records.layout import Layout
+from throughput.records.machine import GpuSet, Machine
+from throughput.system import SYSTEM
+
+
+class ChoosesWorkers:
+    """An estimator that takes a `layout` and a `scheduler`."""
+
+    layout: Layout | str | None
+    scheduler: Any
+
+    def __sklearn_clone__(self) -> Self:
+        """A client can't be copied, so clones share it."""
+        plain = object.__new__(type(self))
+        vars(plain).update(vars(self), scheduler=None)
+        copy: Self = BaseEstimator.__sklearn_clone__(plain)
+        copy.scheduler = self.scheduler
+        return copy
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A client can't be pickled, so its address stands in for it."""
+        state: dict[str, Any] = dict(BaseEstimator.__getstate__(self))
+        if hasattr(self.scheduler, "submit"):
+            state["scheduler"] = getattr(self.scheduler.scheduler, "address", None)
+        return state
+
+    def _machine_and_layout(self) -> tuple[Machine, Layout | None]:
+        if self.layout is None:  # Asking the driver for its cards would slow a small fit.
+            return SYSTEM.read_machine(GpuSet()), None
+        from throughput.api.workers import usable_layout
+        from throughput.machine.resources import this_machine
+
+        machine = this_machine()
+        return machine, usable_layout(self.layout, machine if self.scheduler is None else None)

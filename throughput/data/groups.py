@@ -1,0 +1,131 @@
+"""Divides rows into groups by the values of some columns, and reads such columns from a file."""
+
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import pandas as pd
+
+from throughput.data.cells import MISSING, read_column, type_of
+from throughput.data.columns import Values
+from throughput.data.remedies import UnclearData
+from throughput.errors import InputError
+from throughput.records.experiment import DataSpec
+from throughput.records.run import ALL_ROWS
+
+# A group's value in each of the columns, with None for a missing one.
+Key = tuple[Any, ...]
+# Frames, arrays and sparse matrices that all have the same rows, by name.
+Rows = Mapping[str, Any]
+
+# With a leading zero or more digits, it is a code that a float would change.
+_PLAIN_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,14})(\.(0|[0-9]{0,14}[1-9]))?")
+
+
+class Partition(NamedTuple):
+    """Group n has the rows `order[bounds[n]:bounds[n + 1]]`, which keep their own order."""
+
+    keys: list[Key]
+    order: np.ndarray
+    bounds: np.ndarray
+
+    @classmethod
+    def by(cls, columns: Sequence[Any]) -> Self:
+        """Group as pandas does with `dropna=False`: sorted by key, with missing values last."""
+        numbers, factorized = np.zeros(len(columns[0]), np.int64), list(map(_factorized, columns))
+        for codes, values in factorized:
+            numbers = pd.factorize(numbers * len(values) + codes, sort=True)[0]
+        order = np.argsort(numbers, kind="stable")
+        bounds = np.concatenate([[0], np.bincount(numbers).cumsum()])
+        first_rows = order[bounds[:-1]]
+        parts = (
+            [values[code] for code in codes[first_rows].tolist()] for codes, values in factorized
+        )
+        return cls(list(zip(*parts, strict=True)), order, bounds)
+
+    @property
+    def sizes(self) -> list[int]:
+        return list(np.diff(self.bounds).tolist())
+
+    def rows_of(self, group: int) -> np.ndarray:
+        if group == ALL_ROWS:
+            return np.arange(len(self.order))
+        return self.order[self.bounds[group] : self.bounds[group + 1]]
+
+    def group_of_each_row(self) -> np.ndarray:
+        groups = np.empty(len(self.order), np.int32)
+        groups[self.order] = np.repeat(np.arange(len(self.keys)), self.sizes)
+        return groups
+
+
+def _factorized(column: Any) -> tuple[np.ndarray, list[Any]]:
+    """Return each row's position among the distinct values, of which the last is None."""
+    try:
+        codes, values = column.factorize(sort=True)
+    except TypeError:
+        try:  # Text and dates, say, have no order between them.
+            codes, values = column.factorize()
+        except TypeError as error:
+            raise InputError(f'by: column "{column.name}" can\'t be a key ({error})') from None
+    return np.where(codes < 0, len(values), codes), [*values.tolist(), None]
+
+
+def take(value: Any, rows: np.ndarray | slice) -> Any:
+    """Copy some rows, so that a model which writes on its data harms no other."""
+    part = value.iloc[rows] if hasattr(value, "iloc") else value[rows]
+    return part.copy() if isinstance(rows, slice) else part
+
+
+def take_all(data: Rows, rows: np.ndarray | slice) -> Rows:
+    return {name: take(value, rows) for name, value in data.items()}
+
+
+def key_column(name: str, cells: Any, spec: DataSpec) -> Values:
+    """Type a column of keys. Unlike a feature it is never refused: in doubt, it is text."""
+    if not isinstance(cells, list) and cells.dtype != "category":
+        is_text = type_of(cells) == "categorical"
+        column = None if is_text else read_column(name, cells, spec, None)
+        if column and not (np.abs(column.array) > 2**53).any():
+            return column
+        return read_column(name, cells, spec, "categorical")
+    text = read_column(name, cells, spec, "categorical")
+    words = [level for level in text.levels if level.lower() not in MISSING]
+    with suppress(UnclearData):
+        typed = read_column(name, cells, spec, None)
+        are_plain = typed.type == "number" and all(
+            _PLAIN_NUMBER.fullmatch(word.replace(typed.decimal or ".", ".")) for word in words
+        )
+        distinct = len(np.unique(typed.array[~typed.missing]))
+        if words and (are_plain or typed.type == "date") and distinct == len(words):
+            return typed
+    return text
+
+
+def as_series(column: Values) -> Any:
+    """Return a column as a user's code expects it: text, whole numbers, floats, truths or dates."""
+    values: Any = column.for_pandas()
+    if column.type == "categorical":
+        values = np.array([*column.levels, np.nan], object)[column.array]
+    elif column.spellings and not {*map(str.lower, column.spellings.values())} <= {"false", "true"}:
+        values = pd.Series(values).map(column.spellings)
+    elif column.type == "boolean":
+        values = pd.Series(values).map({0: False, 1: True})
+    elif column.type == "number" and (values % 1 == 0).all() and (np.abs(values) <= 2**53).all():
+        values = values.astype(np.int64)
+    return pd.Series(values, name=column.name)
+
+
+def as_stored(key: Key) -> list[Any]:
+    """Return a key as JSON can hold it."""
+
+    def stored(value: Any) -> Any:
+        if isinstance(value, pd.Timestamp):
+            return value.isoformat(" ").removesuffix(" 00:00:00")
+        if isinstance(value, float) and value.is_integer():
+            return int(value)
+        is_plain = isinstance(value, int | float | None) and value not in (np.inf, -np.inf)
+        return value if is_plain else str(value).encode(errors="backslashreplace").decode()
+
+    return list(map(stored, key))

@@ -1,0 +1,125 @@
+"""Many pickled models in one file that is only appended to, and a mapping that loads them.
+
+A model counts only once a record of its `Span` has been written elsewhere, after its bytes. So a
+crash leaves at worst some bytes that nothing refers to.
+"""
+
+import mmap
+import os
+import pickle
+import weakref
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from io import BytesIO
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import IO, Any
+
+import numpy as np
+import pandas as pd
+
+from throughput.data.groups import Key
+from throughput.errors import InputError
+from throughput.records.run import Span
+from throughput.store import open_private
+
+
+class ModelFile:
+    """With no path, it is a temporary file that lasts as long as this object."""
+
+    def __init__(self, path: Path | None = None) -> None:
+        self._path = path
+        if not path:
+            self._temporary = TemporaryFile(buffering=0)  # noqa: SIM115
+            weakref.finalize(self, self._temporary.close)
+
+    def append(self, models: Sequence[bytes | memoryview]) -> list[Span]:
+        """In a file with a path, the models are on the disk when this returns."""
+        with self._opened("ab") as file:
+            spans, start = [], file.seek(0, os.SEEK_END)
+            for model in models:
+                spans.append(Span(start, len(model), zlib.crc32(model)))
+                start += file.write(model)
+            if self._path:
+                file.flush()
+                os.fsync(file.fileno())
+        return spans
+
+    def read(self, span: Span) -> bytes:
+        try:
+            # A plain read would move a position that a forked process shares.
+            with (
+                self._opened("rb") as file,
+                mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content,
+            ):
+                model = content[span.start : span.start + span.length]
+        except (OSError, ValueError) as error:
+            raise InputError(f"{self._path}: its models can't be read ({error})") from None
+        if len(model) != span.length or zlib.crc32(model) != span.checksum:
+            raise InputError(f"{self._path}: the model at byte {span.start:,} is damaged")
+        return model
+
+    def _opened(self, mode: str) -> IO[bytes]:
+        if self._path:
+            return open_private(self._path, mode)
+        return open(self._temporary.fileno(), mode, closefd=False)
+
+
+class StoredModels(Mapping[Any, Any]):
+    """Each group's model, by its key. A model is loaded anew each time that it is asked for.
+
+    Keys are tuples, or with `has_plain_keys` the one value of each. A pickle holds every model.
+    """
+
+    def __init__(self, has_plain_keys: bool) -> None:
+        self._has_plain_keys = has_plain_keys
+        # The key None is that of the model of all rows.
+        self._places: dict[Key | None, tuple[ModelFile, Span]] = {}
+
+    def add(self, key: Key | None, file: ModelFile, span: Span) -> None:
+        self._places[key] = file, span
+
+    def has(self, key: Key | None) -> bool:
+        return key in self._places
+
+    def load(self, key: Key | None) -> Any:
+        file, span = self._places[key]
+        return pickle.loads(file.read(span))
+
+    def __getitem__(self, key: Any) -> Any:
+        if key not in self:
+            raise KeyError(key)
+        return self.load(self._as_tuple(key))
+
+    def __contains__(self, key: object) -> bool:
+        return self.has(self._as_tuple(key))
+
+    def __iter__(self) -> Iterator[Any]:
+        return (key[0] if self._has_plain_keys else key for key in self._places if key)
+
+    def __len__(self) -> int:
+        return len(self._places) - self.has(None)
+
+    def __repr__(self) -> str:
+        return f"<{len(self):,} models, each loaded when it is asked for>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """joblib writes an array without copying it, which it would not do with bytes."""
+        content = BytesIO()
+        lengths = [content.write(file.read(span)) for file, span in self._places.values()]
+        return {
+            "has_plain_keys": self._has_plain_keys,
+            "keys": list(self._places),
+            "lengths": np.array(lengths, np.int64),
+            "content": np.frombuffer(content.getbuffer(), np.uint8),
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        file, ends = ModelFile(), state["lengths"].cumsum()
+        spans = file.append([part.data for part in np.split(state["content"], ends)[:-1]])
+        self._has_plain_keys = state["has_plain_keys"]
+        self._places = {key: (file, span) for key, span in zip(state["keys"], spans, strict=True)}
+
+    def _as_tuple(self, key: Any) -> Key:
+        parts = key if isinstance(key, tuple) and not self._has_plain_keys else (key,)
+        return tuple(None if pd.isna(part) is True else part for part in parts)

@@ -1,0 +1,111 @@
+"""The saved models of a sweep by groups, and predictions of raw rows with them."""
+
+import pickle
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from msgspec.structs import replace
+
+from throughput.data.cells import MISSING
+from throughput.data.groups import Key, Partition, as_series
+from throughput.errors import InputError, describe
+from throughput.models.encoder import EncodedColumn, Encoder, Encoding, encode, read_as_trained
+from throughput.models.group_models import GroupModels
+from throughput.models.model_file import ModelFile, StoredModels
+from throughput.models.saved import Predictions, SavedModel
+from throughput.records.experiment import DataSpec
+from throughput.records.run import ALL_ROWS, SweepManifest, SweepRecord, groups_in, latest_fits
+from throughput.store import MODELS
+
+
+class Header(NamedTuple):
+    """The first pickle of the file: what all groups have in common. A function has only `keys`.
+
+    `key_encoding` has the columns of `by`, and how they were written.
+    """
+
+    keys: list[Key]
+    key_encoding: Encoding | None = None
+    encoder: Encoder | None = None
+    classes: np.ndarray | None = None
+    has_probabilities: bool = False
+
+
+def open_groups(
+    folder: Path, manifest: SweepManifest, records: Sequence[SweepRecord]
+) -> tuple[Header, GroupModels]:
+    section, file = manifest.about.experiment.sweep, ModelFile(folder / MODELS)
+    if not section or not (groups := groups_in(records)):
+        raise InputError("this sweep has no model for any group")
+    content = file.read(groups.header)
+    try:
+        header: Header = pickle.loads(content)
+    except Exception as error:  # Unpickling can raise anything.
+        raise InputError(f"its models can't be loaded: {describe(error)}") from error
+    models = StoredModels(has_plain_keys=not isinstance(section.by, tuple))
+    without_model = dict.fromkeys(header.keys, "small")
+    for group, fit in sorted(latest_fits(records).items()):
+        key = None if group == ALL_ROWS else header.keys[group]
+        if fit.model:
+            models.add(key, file, fit.model)
+        elif key:
+            without_model[key] = "failed"
+    return header, GroupModels(models, without_model, header.classes)
+
+
+class SavedGroups(SavedModel, frozen=True, kw_only=True):
+    """Its `estimator` is a `GroupModels`."""
+
+    header: Header
+
+    @classmethod
+    def of(cls, header: Header, models: GroupModels, spec: DataSpec) -> "SavedGroups":
+        if not header.encoder:
+            raise InputError(
+                "only the function knows how to use what it returned; take that from "
+                "throughput.load(RUN).models"
+            )
+        return cls(header.encoder.encoding_, models, spec, header.encoder.like, header=header)
+
+    @property
+    def classes(self) -> list[Any]:
+        classes = self.header.classes
+        return (
+            list(classes.tolist()) if classes is not None and self.header.has_probabilities else []
+        )
+
+    @property
+    def column_names(self) -> list[str]:
+        keys = self.header.key_encoding.columns if self.header.key_encoding else ()
+        return [column.name for column in (*self.encoding.columns, *keys)]
+
+    def partition(self, X: Any) -> Partition:
+        assert self.header.key_encoding
+        encoding = self.header.key_encoding
+        return Partition.by([_keys_in(X, encoding, column) for column in encoding.columns])
+
+    def predict(self, X: Any) -> Predictions:
+        partition, (features, unseen) = self.partition(X), encode(X, self.encoding, self.like)
+        methods = ["predict", "predict_proba"] if self.classes else ["predict"]
+        labels, *probabilities = self.estimator.answers(methods, features, partition)
+        reasons = self.estimator.fallback_reasons(partition)
+        return Predictions(labels, probabilities[0] if probabilities else None, unseen, reasons)
+
+
+def _keys_in(X: Any, encoding: Encoding, column: EncodedColumn) -> Any:
+    """Text among keys that were numbers is only a new key."""
+    try:
+        (values,) = read_as_trained(X, replace(encoding, columns=[column]))
+    except InputError:
+        if column.type != "number":
+            raise
+        as_text = replace(column, type="categorical")
+        (values,) = read_as_trained(X, replace(encoding, columns=[as_text]))
+        texts = as_series(values).astype(object)
+        texts[texts.str.lower().isin(MISSING)] = None
+        numbers = pd.to_numeric(texts.str.replace(column.decimal or ".", "."), errors="coerce")
+        return texts.where(numbers.isna(), numbers)
+    return as_series(values if column.type == "categorical" else replace(values, spellings={}))
