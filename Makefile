@@ -3,6 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP ?= $(BIN)/python -m pip
 
+# With this set, each of the hundreds of processes that the tests start would compile its imports.
+unexport PYTHONDONTWRITEBYTECODE
+
 UV := $(BIN)/python -m uv
 # The newest xgboost needs Python 3.12 or later. uv fetches one that is missing.
 NEWEST_PYTHON ?= 3.13
@@ -11,7 +14,7 @@ export WINE_FOLDER ?= $(HOME)/.cache/throughput-wine
 # Shared work and the saved files rest on details of xgboost and scikit-learn that may change.
 VERSION_TESTS := $(addprefix tests/search/test_,$(addsuffix .py,strategies forest_sharing xgboost_sharing boosting_sharing distance_sharing step_sharing same_models classes drop_in table_sweeps predict early_stopping cache)) tests/test_private_names.py
 
-.PHONY: grid test test-versions test-windows test-slurm lint
+.PHONY: grid test test-manual test-versions test-windows test-slurm lint
 
 grid: $(VENV)/installed
 	@$(BIN)/python -m throughput grid experiments/xgb.toml
@@ -20,6 +23,9 @@ grid: $(VENV)/installed
 test: $(VENV)/installed-dev
 	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder -m "not alone"
 	$(BIN)/python -m pytest -m alone
+
+test-manual: $(VENV)/installed-dev
+	$(BIN)/python -m pytest --numprocesses 2 tests/manual
 
 test-versions: $(VENV)/installed-dev
 	$(UV) venv --quiet --clear --python $(BIN)/python $(VENV)-lowest

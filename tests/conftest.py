@@ -1,7 +1,10 @@
-"""The order of the tests, and what lets them share warm workers."""
+"""The order of the tests, and what keeps them quick."""
 
+import gc
 import os
 import sys
+from importlib import import_module
+from unittest.mock import patch
 
 import pytest
 
@@ -9,6 +12,21 @@ collect_ignore = [] if sys.platform == "win32" else ["windows"]
 
 # These start processes. With the quick folders last, two test workers finish together.
 SLOW_FOLDERS = {"api", "cli", "real", "remote", "reporting", "search", "workloads"}
+
+
+def pytest_configure(config):
+    """An OpenMP thread that spins while it waits takes a CPU from the tests beside it.
+
+    The runtimes read this as they load, so the processes that tests start are not affected.
+    """
+    if hasattr(config, "workerinput"):
+        with patch.dict(os.environ, OMP_WAIT_POLICY="passive"):
+            for name in ("sklearn", "xgboost", "lightgbm"):
+                import_module(name)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection would go through all the libraries' objects.
 
 
 def pytest_collection_modifyitems(items):

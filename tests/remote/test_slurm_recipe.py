@@ -28,7 +28,9 @@ STAND_INS = {
 @linux_only
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
 def test_the_script_makes_a_cluster_that_needs_its_keys(tmp_path):
-    script = re.search(r"(?s)```sh\n(#!/bin/bash.*?)```", (ROOT / "docs/clusters.md").read_text())
+    script = re.search(
+        r"(?s)```sh\n(#!/bin/bash.*?)```", (ROOT / "docs/guides/clusters-and-slurm.md").read_text()
+    )
     for name, code in STAND_INS.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{code}\n")
         (tmp_path / name).chmod(0o700)

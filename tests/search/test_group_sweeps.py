@@ -131,6 +131,8 @@ def test_a_later_sweep_takes_each_groups_parameters(tmp_path):
     assert later.models["s6"].alpha == first._summary.by.all_rows.params["alpha"]
     with pytest.raises(InputError, match="has other groups, by store"):
         by_store(tmp_path, by="a", params_from=str(first.path))
+    with pytest.raises(InputError, match="another kind of model"):
+        by_store(tmp_path, xgboost(), params_from=str(first.path))
 
 
 def test_predict_names_the_rows_that_took_the_model_of_all_rows(tmp_path):
@@ -217,6 +219,7 @@ def test_a_plan_from_a_sweep_gives_its_time_for_its_own_models(tmp_path):
         ({"by": "y"}, "target"),
         ({"by": ["store", "store"]}, "named twice"),
         ({"min_rows": 401}, "the largest group has only 400"),
+        ({"split": {"groups": "store"}}, "no rows to test on"),
         ({"models": 3}, "with by there is one for each group"),
         ({"params_from": "nowhere"}, "sweep.params_from"),
     ],
@@ -224,3 +227,26 @@ def test_a_plan_from_a_sweep_gives_its_time_for_its_own_models(tmp_path):
 def test_bad_input_is_refused(tmp_path, section, message):
     with pytest.raises(InputError, match=message):
         by_store(tmp_path, **section)
+
+
+def test_a_code_is_not_the_group_of_the_number_that_it_looks_like(tmp_path):
+    sweep = by_store(tmp_path, frame=FRAME.assign(store=np.where(FRAME.index % 2, 7, 1.1)))
+    for keys in (["7", "7.0", "1.1", "007", "1.10"], ["7", "7.0", "1.1", "007", "x", None]):
+        reasons = sweep.fallback_reasons(pd.DataFrame({"store": keys}))
+        assert list(reasons) == [None] * 3 + ["unseen"] * (len(keys) - 3)
+    assert list(sweep.fallback_reasons(pd.DataFrame({"store": [7, 1.1, np.nan]}))) == [
+        None,
+        None,
+        "unseen",
+    ]
+    assert list(sweep.fallback_reasons(pd.DataFrame({"store": [np.nan]}))) == ["unseen"]
+
+
+def test_groups_that_lack_classes_count_in_the_comparison(tmp_path):
+    logistic, number = sklearn("linear_model.LogisticRegression"), FRAME["store"].str[1].astype(int)
+    one_each = by_store(tmp_path, logistic, frame=FRAME.assign(y=number % 2), scoring="accuracy")
+    assert one_each.table["score"].tolist() == [1] * 6
+    assert (one_each._summary.by.comparison.verdict, one_each.table["note"].any()) == ("better", 0)
+    two_each = FRAME.assign(y=(number + (FRAME["a"] > 0)) % 3)
+    sweep = by_store(tmp_path, logistic, frame=two_each, scoring="neg_log_loss")
+    assert (sweep._summary.by.comparison.better, sweep.table["gain"].min() > 0.1) == (6, True)

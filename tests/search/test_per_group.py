@@ -11,12 +11,14 @@ import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from lightgbm import LGBMClassifier
 from sklearn.base import BaseEstimator, RegressorMixin, clone
 from sklearn.compose import make_column_transformer
 from sklearn.ensemble import RandomForestRegressor
 from sklearn.exceptions import FitFailedWarning
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.model_selection import GridSearchCV, cross_val_score
+from sklearn.neighbors import KNeighborsRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
 from support.groups import FEATURES, by_loop, stores
@@ -95,7 +97,7 @@ def test_small_failed_and_unseen_groups_take_the_model_of_all_rows():
     own = Y[X["store"] == sizes.index[1]].mean()
     assert predictions == pytest.approx([Y.mean()] * 3 + [own])
     assert "bad store" in model.results_.set_index("store").loc[sizes.index[-1], "error"]
-    with pytest.raises(InputError, match="no model of all rows, and none for 1 group.*'new'"):
+    with pytest.raises(InputError, match=r"no model of all rows, and none for 1 group.*'new'"):
         fitted(Ridge(), fallback=False).predict(new)
 
 
@@ -106,12 +108,21 @@ def test_a_crash_fails_one_group_and_not_the_caller():
     assert model.results_.query("status == 'failed'")["rows"].tolist() == [rows]
 
 
-@pytest.mark.parametrize("estimator", [LogisticRegression(), XGBClassifier(n_estimators=3)])
+@pytest.mark.parametrize(
+    "estimator",
+    [
+        LogisticRegression(),
+        XGBClassifier(n_estimators=3),
+        XGBClassifier(n_estimators=3, objective="multi:softprob"),
+        LGBMClassifier(n_estimators=3, objective="multiclass", verbose=-1),
+        GridSearchCV(XGBClassifier(n_estimators=3), {"max_depth": [1]}, cv=2),
+    ],
+)
 def test_a_group_that_lacks_classes_gives_a_probability_for_each(estimator):
     labels = np.array(["high", "low", "middle"])[np.arange(len(X)) % 3]
     labels[(X["store"] == "s0") & (labels == "low")] = "middle"
     labels[X["store"] == "s1"] = "low"
-    model = fitted(estimator, y=labels)
+    model = fitted(estimator, y=pd.DataFrame({"y": labels}))
     probabilities = pd.DataFrame(model.predict_proba(X), X.index, model.classes_)
     assert probabilities.sum(axis=1).to_numpy() == pytest.approx(1, abs=1e-6)
     assert (probabilities[X["store"] == "s0"]["low"] == 0).all()
@@ -201,6 +212,7 @@ def test_it_is_an_estimator_to_scikit_learn():
         ({"by": []}, "give a column's name"),
         ({"X": X.to_numpy()}, "give a pandas DataFrame"),
         ({"y": Y[1:]}, "but y has the shape"),
+        ({"fit_params": {"sample_weight": [1, 2]}}, "but sample_weight has 2"),
         ({"min_rows": 0}, "not a whole number above zero"),
         ({"X": X.assign(a="text")}, "7 models failed"),
     ],
@@ -208,3 +220,25 @@ def test_it_is_an_estimator_to_scikit_learn():
 def test_bad_input_is_refused(arguments, message):
     with pytest.raises(throughput.InputError, match=message):
         fitted(Ridge(), **arguments)
+
+
+def test_early_stopping_is_the_same_whatever_the_classes_are_called():
+    def rounds(first):
+        estimator = XGBClassifier(n_estimators=8, early_stopping_rounds=2)
+        y, own = (X["a"] > 0) + first, {"verbose": False}
+        model = fitted(estimator, y=y, fit_params=own | {"eval_set": [(X[FEATURES], y)]})
+        return getattr(model.models_["s0"], "estimator_", model.models_["s0"]).best_iteration
+
+    assert rounds(0) == rounds(1) == 7
+
+
+def test_a_group_with_too_few_neighbours_fails_in_fit_and_not_in_predict():
+    with pytest.warns(FitFailedWarning, match="1 model failed: 's1'"):
+        assert len(fitted(KNeighborsRegressor(31)).predict(X)) == len(X)
+
+
+def test_keys_of_another_type_are_not_taken_for_new_groups():
+    model = fitted(Ridge(), X.assign(store=X.index % 2))
+    assert list(model.fallback_reasons(X.head(2).assign(store=[1.0, np.nan]))) == [None, "unseen"]
+    with pytest.raises(InputError, match="held numbers in training, but holds str values"):
+        model.predict(X.assign(store="1"))

@@ -88,7 +88,7 @@ def summarise_groups(
         pairs = {fold: (own[fold], others[fold] or 0.0) for fold in own.keys() & others.keys()}
         if pairs:
             score, other = map(fmean, zip(*pairs.values(), strict=True))
-            row = replace(row, all_rows_score=other, gain=score - other)
+            row = replace(row, all_rows_score=other, gain=_gain(score, other))
             compared.append((row, pairs))
         elif others:
             row = replace(row, all_rows_score=fmean(score or 0 for score in others.values()))
@@ -101,6 +101,11 @@ def summarise_groups(
         fits=sum(fit.fits for fit in fits.values()),
         trained=sum(fit.trained for fit in fits.values()),
     )
+
+
+def _gain(own: float, other: float) -> float:
+    """A difference in the last digits is only rounding."""
+    return 0.0 if math.isclose(own, other, rel_tol=1e-12) else own - other
 
 
 def _with_fit(row: Group, fit: GroupFitted | None) -> Group:
@@ -124,7 +129,7 @@ def _comparison(compared: Sequence[tuple[Group, _Pairs]], folds: int) -> Against
     by_fold = defaultdict(list)
     for row, pairs in compared:
         for fold, (own, other) in pairs.items():
-            by_fold[fold].append((own - other, row.rows))
+            by_fold[fold].append((_gain(own, other), row.rows))
     fold_gains = [fmean(*zip(*own, strict=True)) for own in by_fold.values()]
     gain, interval = fmean(gains, weights), None
     verdict: Literal["better", "worse", "unclear"] = "unclear"

@@ -1,8 +1,7 @@
 """A sweep's results, in order of rank."""
 
-import heapq
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from statistics import fmean, pstdev
 from typing import Any, Literal
 
@@ -13,25 +12,19 @@ from throughput.analysis.candidates import candidates_of
 from throughput.analysis.groups import (
     Group,
     GroupsSummary,
-    numbers_to_train,
     summarise_groups,
 )
 from throughput.analysis.sharing import SharingSummary, summarise_sharing
 from throughput.records.experiment import EstimatorSpec, Experiment, SweepSection
 from throughput.records.run import (
-    ALL_ROWS,
     Changed,
     Fitted,
     GroupFitted,
-    Groups,
     Invocation,
     SweepManifest,
     SweepRecord,
-    latest_fits,
 )
 from throughput.units import plural
-
-_LEADERS = 10
 
 
 class Candidate(Struct, frozen=True):
@@ -84,25 +77,25 @@ def summarise_sweep(
 ) -> SweepSummary:
     experiment, data = manifest.about.experiment, manifest.about.data
     assert experiment.sweep
-    folds, is_by_groups = _folds(experiment), bool(experiment.sweep.key_columns)
+    folds, is_by_groups = folds_of(experiment), bool(experiment.sweep.key_columns)
     fits: dict[int, dict[int, Fitted]] = defaultdict(dict)
     for record in records:
         if isinstance(record, Fitted):
             fits[record.candidate][record.fold] = record  # A retry replaces a failure.
     rows = [
-        _candidate(params, list(fits.get(number, {}).values()), folds)
+        candidate_row(params, list(fits.get(number, {}).values()), folds)
         for number, params in enumerate(() if is_by_groups else candidates_of(experiment))
     ]
     if records and isinstance(records[-1], Invocation) and records[-1].has_pruned:
         rows = [replace(row, status="pruned") if row.status == "planned" else row for row in rows]
-    rows.sort(key=_order(experiment.sweep))
+    rows.sort(key=best_first(experiment.sweep))
     best = rows[0] if rows and rows[0].score is not None else None
     last = next((record for record in reversed(records) if isinstance(record, Invocation)), None)
     all_fits = [fit for own in fits.values() for fit in own.values()]
     # Only a search records what it shares, and only since format 2.
     scored = [fit for fit in all_fits if not fit.error]
     is_recorded = scored and all(fit.saved_by or fit.not_saved for fit in scored)
-    groups, by = summarise_groups(experiment.sweep, _is_search(experiment), records) or ([], None)
+    groups, by = summarise_groups(experiment.sweep, is_search(experiment), records) or ([], None)
     all_rows = [by.all_rows] if by and by.all_rows else []
     everything: list[Candidate | Group] = [*rows, *groups, *all_rows]
     is_complete = all(row.status != "planned" for row in everything)
@@ -141,7 +134,7 @@ def _of_code(records: Sequence[SweepRecord]) -> Iterator[str]:
         yield f"The code was changed on a resume, after {plural(before_change, 'fit')}."
 
 
-def _candidate(params: dict[str, Any], fits: Sequence[Fitted], folds: int) -> Candidate:
+def candidate_row(params: dict[str, Any], fits: Sequence[Fitted], folds: int) -> Candidate:
     seconds = sum(fit.seconds for fit in fits)
     if len(fits) < folds:
         return Candidate(params, "planned", seconds=seconds)
@@ -155,77 +148,14 @@ def _candidate(params: dict[str, Any], fits: Sequence[Fitted], folds: int) -> Ca
     return Candidate(params, "ok", fmean(scores), stdev, seconds, rounds=rounds)
 
 
-class Leaderboard:
-    """The best candidates and the failures of a sweep so far, kept up to date model by model."""
-
-    unit, noun = "fits", "candidate"
-
-    def __init__(self, manifest: SweepManifest, run: str, records: Iterable[Fitted]) -> None:
-        self.experiment, self.run = manifest.about.experiment, run
-        assert self.experiment.sweep
-        self._candidates = candidates_of(self.experiment)
-        self._folds, self._order = _folds(self.experiment), _order(self.experiment.sweep)
-        self._unfinished: dict[int, list[Fitted]] = defaultdict(list)
-        self.best: list[Candidate] = []
-        # By their cause: how many candidates failed, and the first of them.
-        self.failures: dict[str | None, tuple[int, Candidate]] = {}
-        self.fits, self.trained, self.failed = len(self._candidates) * self._folds, 0, 0
-        self.add(records)
-
-    def add(self, records: Iterable[Fitted]) -> None:
-        for record in records:
-            self.failed += bool(record.error)
-            self.trained += not record.error
-            self._unfinished[record.candidate].append(record)
-            if len(self._unfinished[record.candidate]) == self._folds:
-                fits = self._unfinished.pop(record.candidate)
-                row = _candidate(self._candidates[record.candidate], fits, self._folds)
-                if row.status == "failed":
-                    self._note_failure(row)
-                elif row.score is not None:
-                    self.best.append(row)
-        self.best = heapq.nsmallest(_LEADERS, self.best, key=self._order)
-
-    def _note_failure(self, row: Candidate) -> None:
-        count, first = self.failures.get(row.cause, (0, row))
-        self.failures[row.cause] = count + 1, first
-
-
-class GroupBoard(Leaderboard):
-    """Groups are no rivals, so it has no `best`. A failure has its key in the place of `params`."""
-
-    unit, noun = "models", "group"
-
-    def __init__(
-        self, manifest: SweepManifest, run: str, groups: Groups, records: Iterable[SweepRecord]
-    ) -> None:
-        super().__init__(manifest, run, ())
-        assert self.experiment.sweep
-        wanted = numbers_to_train(groups.rows, self.experiment.sweep, _is_search(self.experiment))
-        self._groups, self.fits = groups, len(wanted)
-        self.trained = sum(not fit.error for fit in latest_fits(records).values())
-
-    def key(self, group: int) -> dict[str, Any]:
-        if group == ALL_ROWS:
-            return {"rows": "all"}
-        return dict(zip(self._groups.columns, self._groups.keys[group], strict=True))
-
-    def add_groups(self, records: Iterable[GroupFitted]) -> None:
-        for record in records:
-            self.failed += bool(record.error)
-            self.trained += not record.error
-            if record.error:
-                self._note_failure(Candidate(self.key(record.group), "failed", cause=record.cause))
-
-
-def _is_search(experiment: Experiment) -> bool:
+def is_search(experiment: Experiment) -> bool:
     return isinstance(experiment.workload, EstimatorSpec)
 
 
-def _folds(experiment: Experiment) -> int:
-    return experiment.sweep.folds if experiment.sweep and _is_search(experiment) else 1
+def folds_of(experiment: Experiment) -> int:
+    return experiment.sweep.folds if experiment.sweep and is_search(experiment) else 1
 
 
-def _order(section: SweepSection) -> Callable[[Candidate], tuple[bool, bool, float]]:
+def best_first(section: SweepSection) -> Callable[[Candidate], tuple[bool, bool, float]]:
     sign = 1 if section.direction == "minimize" else -1
     return lambda row: (row.status != "ok", row.score is None, sign * (row.score or 0))

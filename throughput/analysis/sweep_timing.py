@@ -65,7 +65,7 @@ def timing_of(manifest: SweepManifest, records: Sequence[SweepRecord], run: str)
         created=about.created,
         complete=True,
         baseline=layout.id,
-        cores=about.machine.usable_cores,
+        cores=about.machine.cores,
         cpus=len(about.machine.cpus),
         best=(Best(layout.id, Variant(), ()),),
         layouts=(row,),

@@ -1,19 +1,23 @@
 """What the search classes and `PerGroup` have in common."""
 
+import os
+from pathlib import Path
 from typing import Any, Self
 
 from sklearn.base import BaseEstimator
 
+from throughput.errors import InputError
 from throughput.records.layout import Layout
 from throughput.records.machine import GpuSet, Machine
 from throughput.system import SYSTEM
 
 
 class ChoosesWorkers:
-    """An estimator that takes a `layout` and a `scheduler`."""
+    """An estimator that takes a `layout`, a `scheduler` and a `cache`."""
 
     layout: Layout | str | None
     scheduler: Any
+    cache: str | os.PathLike[str] | None
 
     def __sklearn_clone__(self) -> Self:
         """A client can't be copied, so clones share it."""
@@ -29,6 +33,11 @@ class ChoosesWorkers:
         if hasattr(self.scheduler, "submit"):
             state["scheduler"] = getattr(self.scheduler.scheduler, "address", None)
         return state
+
+    def _cache_folder(self) -> Path | None:
+        if not isinstance(self.cache, str | os.PathLike | None) or self.cache == "":
+            raise InputError(f"cache: {self.cache!r} is not a folder's path")
+        return None if self.cache is None else Path(self.cache).expanduser().absolute()
 
     def _machine_and_layout(self) -> tuple[Machine, Layout | None]:
         if self.layout is None:  # Asking the driver for its cards would slow a small fit.

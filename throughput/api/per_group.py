@@ -4,7 +4,6 @@ import os
 import warnings
 from collections.abc import Hashable
 from numbers import Integral
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -120,11 +119,16 @@ class PerGroup(ChoosesWorkers, MetaEstimatorMixin, BaseEstimator):  # type: igno
         """
         if not isinstance(self.min_rows, Integral) or self.min_rows < 1:
             raise InputError(f"min_rows: {self.min_rows!r} is not a whole number above zero")
-        if not isinstance(self.cache, str | os.PathLike | None) or self.cache == "":
-            raise InputError(f"cache: {self.cache!r} is not a folder's path")
         partition, features = self._partition(X), X.drop(columns=self._columns)
         if y is not None and not _is_for_each_row(y, X):
             raise InputError(f"X has {len(X):,} rows, but y has the shape {np.shape(y)}")
+        if (weights := params.get("sample_weight")) is not None and np.size(weights) not in (
+            1,
+            len(X),
+        ):
+            raise InputError(f"X has {len(X):,} rows, but sample_weight has {np.size(weights):,}")
+        if is_classifier(self.estimator) and np.shape(y)[1:] == (1,):
+            y = np.ravel(y)
         by_row = {name: own for name, own in params.items() if _is_for_each_row(own, X)}
         others = {name: own for name, own in params.items() if name not in by_row}
         by_row |= {"X": features} | ({} if y is None else {"y": y})
@@ -137,11 +141,10 @@ class PerGroup(ChoosesWorkers, MetaEstimatorMixin, BaseEstimator):  # type: igno
         groups += [ALL_ROWS] if self.fallback else []
         if not groups:
             raise InputError(f"min_rows: no group has {self.min_rows:,} rows")
-        cache = None if self.cache is None else Path(self.cache).expanduser().absolute()
         with environment_kept():
             where = Where(*self._machine_and_layout(), self.scheduler)
-            fits = GroupFits(clone(self.estimator), others, partition, data, cache)
-            fits.train(groups, where, self.verbose)
+            fits = GroupFits(clone(self.estimator), others, partition, data, where)
+            fits.train(groups, self._cache_folder(), self.verbose)
         if failures := [fits.records[group] for group in groups if fits.records[group].error]:
             message = _failure_message(failures, partition)
             if not fits.places:
@@ -196,7 +199,7 @@ class PerGroup(ChoosesWorkers, MetaEstimatorMixin, BaseEstimator):  # type: igno
             "small", "failed" or "unseen", or None for a row whose group has a model.
         """
         check_is_fitted(self)
-        return self._groups.fallback_reasons(self._partition(X))
+        return self._groups.fallback_reasons(self._partition_as_trained(X))
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the accuracy of a classifier, or else R², over all rows."""
@@ -225,11 +228,23 @@ class PerGroup(ChoosesWorkers, MetaEstimatorMixin, BaseEstimator):  # type: igno
             raise InputError("X has no rows")
         return Partition.by([X[name] for name in self._columns])
 
+    def _partition_as_trained(self, X: Any) -> Partition:
+        """Keys of another type would all pass for new groups."""
+        partition = self._partition(X)
+        for name, before, now in zip(self._columns, self._key_kinds, partition.kinds, strict=True):
+            if before and now and not before & now:
+                raise InputError(
+                    f'column "{name}" held {listing(sorted(before))} in training, but holds '
+                    f"{listing(sorted(now))} here; convert it"
+                )
+        return partition
+
     def _keep(self, X: Any, partition: Partition, fits: GroupFits, classes: Any) -> None:
         """Set the fitted attributes."""
         self.models_ = StoredModels(has_plain_keys=not isinstance(self.by, list | tuple))
         for group, place in sorted(fits.places.items()):
             self.models_.add(None if group == ALL_ROWS else partition.keys[group], *place)
+        self._key_kinds = partition.kinds
         records = [fits.records.get(group) for group in range(len(partition.keys))]
         statuses = ["small" if not own else "failed" if own.error else "ok" for own in records]
         pairs = zip(partition.keys, statuses, strict=True)
@@ -254,7 +269,7 @@ class PerGroup(ChoosesWorkers, MetaEstimatorMixin, BaseEstimator):  # type: igno
 
     def _answers(self, method: str, X: Any) -> np.ndarray:
         check_is_fitted(self)
-        partition = self._partition(X)
+        partition = self._partition_as_trained(X)
         names = [name for name in self.feature_names_in_ if name not in self._columns]
         _require_columns(X, names)
         (answers,) = self._groups.answers([method], X[names], partition)

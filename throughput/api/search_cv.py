@@ -4,7 +4,6 @@ import math
 import os
 from collections.abc import Mapping
 from numbers import Integral
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -91,15 +90,12 @@ class _OnPlacedWorkers(ChoosesWorkers):
             raise InputError(f"prune: {self.prune!r} is not True or False")
         if rounds is not None and (not isinstance(rounds, Integral) or rounds < 1):
             raise InputError(f"early_stopping_rounds: {rounds!r} is not a whole number above zero")
-        if not isinstance(self.cache, str | os.PathLike | None) or self.cache == "":
-            raise InputError(f"cache: {self.cache!r} is not a folder's path")
         has_several_metrics = isinstance(self.scoring, list | tuple | set | dict)
         if self.prune and has_several_metrics and not isinstance(self.refit, str):
             raise InputError("prune: of several metrics, name the one to follow with refit")
         with located("time_budget"):
             seconds = None if self.time_budget is None else parse_seconds(self.time_budget)
-        folder = None if self.cache is None else Path(self.cache).expanduser().absolute()
-        return Savings(bool(self.prune), seconds, folder, rounds and int(rounds))
+        return Savings(bool(self.prune), seconds, self._cache_folder(), rounds and int(rounds))
 
     def _add_columns(self, search: DropInSearch) -> None:
         columns, parts = self.cv_results_, search.results

@@ -68,7 +68,7 @@ def cluster(layout: Layout | str, *, dashboard: str | None = "off") -> Iterator[
 
 
 def usable_layout(layout: Layout | str, machine: Machine | None) -> Layout:
-    """There is no one machine on a user's cluster."""
+    """Parse a layout, and check that `machine` has room for it. For a cluster, that is None."""
     with located("layout"):
         chosen = parse_layout(str(layout))
         if machine:

@@ -48,6 +48,10 @@ def init(data: Path | None, out: Path, **options: Any) -> None:
     """Write an experiment for your data, or for the bundled flights.
 
     DATA is a CSV, TSV, Parquet or libsvm file. The options become the experiment's [data] keys.
+
+    \b
+    Example:
+      throughput init train.csv --target label --drop id
     """
     from throughput.experiment.starter import write_starter
     from throughput.reporting.context import columns_section
@@ -87,6 +91,11 @@ def grid(
     """Measure every layout of an experiment, and name the best.
 
     EXPERIMENT is a TOML file, by default the experiment.toml that `init` writes.
+
+    \b
+    Examples:
+      throughput grid experiment.toml --out reports/first
+      throughput grid --layout 8x1 --layout 4x2 --repeats 10
     """
     from throughput.experiment.read import parse_layout
     from throughput.experiment.setup import setup_of
@@ -113,6 +122,10 @@ def tune(experiment: str, budget: str, label: str | None, **options: Any) -> int
 
     Plausible layouts race, and the finalists are measured afresh. The experiment's [[grid]] is
     not used.
+
+    \b
+    Example:
+      throughput tune experiment.toml --budget 1m --max-memory 32GB
     """
     from throughput.experiment.read import parse_limits
     from throughput.experiment.setup import setup_of
@@ -145,6 +158,10 @@ def probe(sizes: str, processes: str, scheduler: str | None, as_json: bool) -> i
     By default the sizes run from inside the caches to far beyond them, and the counts from one
     process to one for each CPU. On a cluster it does so for every host, and also measures
     transfers between workers.
+
+    \b
+    Example:
+      throughput probe --sizes 1MiB,256MiB --processes 1,2
     """
     from throughput.benchmark.runs import probe_cluster, probe_here
     from throughput.cli.progress import showing_progress
@@ -191,6 +208,11 @@ def sweep(
     That is a cross-validated search for xgboost and scikit-learn, or a number of different models
     for a function or a command. With by, it is a model for each group of rows. With no layout it
     picks one.
+
+    \b
+    Examples:
+      throughput sweep experiment.toml --out reports/search
+      throughput sweep experiment.toml --from reports/first --resume
     """
     if layout and source:
         raise click.UsageError("Give --layout or --from, not both.")
@@ -233,6 +255,10 @@ def predict(run: Path, data: Path, out: Path | None, as_json: bool, **options: A
 
     DATA is a CSV, TSV, Parquet or libsvm file, with the model's columns in any order. The result
     has a row for each of its rows: the prediction, and the probability of each class.
+
+    \b
+    Example:
+      throughput predict reports/search new.csv --out predictions.csv
     """
     from throughput.api.predicting import predict_file
     from throughput.experiment.schema import data_spec
@@ -267,6 +293,10 @@ def run(layout: str | None, source: str | None, models: int | None, argv: tuple[
 
     Each copy gets its worker's CPUs, thread variables and GPU. Its arguments may hold {index},
     {threads} and {device}. With {workers} it starts its own pool, and gets the whole layout.
+
+    \b
+    Example:
+      throughput run --layout 8x2 --models 500 -- python train.py {index}
     """
     if bool(layout) == bool(source):
         raise click.UsageError("Give either --layout or --from.")

@@ -21,7 +21,12 @@ from throughput.errors import InputError, located
 @click.argument("run")
 @json_option
 def report(run: str, as_json: bool) -> None:
-    """Print a stored run again, and rewrite its report.html, report.md and layouts.csv."""
+    """Print a stored run again, and rewrite its report.html, report.md and layouts.csv.
+
+    \b
+    Example:
+      throughput report reports/first --json
+    """
     from throughput.api.run import Run, load
 
     if isinstance(opened := load(run), Run):
@@ -55,7 +60,12 @@ def report(run: str, as_json: bool) -> None:
 def plan(runs: tuple[str, ...], price: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Plan the layout, time, machines and cost for a number of models.
 
-    Each RUN, which may be a finished sweep, stands for a kind of machine. Several are ranked, best first.
+    Each RUN, which may be a finished sweep, stands for a kind of machine. Several are ranked,
+    best first.
+
+    \b
+    Example:
+      throughput plan reports/first --models 5000 --deadline 2h --price 3.06
     """
     from throughput.api import capacity
 
@@ -100,6 +110,10 @@ def import_table(
 
     TABLE needs a column seconds_per_model, and may have workers, threads, gpus, procs_per_gpu and
     models. Repeated rows are repeats.
+
+    \b
+    Example:
+      throughput import timings.csv --cores 36 --cpus 72 --out reports/study
     """
     from throughput.api import run as runs
 
@@ -129,6 +143,10 @@ def compare(a: Path, b: Path, fail_if_slower: str | None, out: Path | None, as_j
 
     Each is a run or an experiment file, which is measured first. Two files are measured in turn,
     which shows far smaller changes than two separate runs can.
+
+    \b
+    Example:
+      throughput compare old.toml new.toml --fail-if-slower 5%
     """
     from throughput.analysis.comparison import USUAL_THRESHOLD, unproven
     from throughput.api import changes
@@ -176,6 +194,10 @@ def history(folders: tuple[Path, ...], out: Path | None, as_json: bool) -> None:
 
     The runs are taken in the order given, so list the oldest first. Numbered folders that a shell
     has sorted as text are taken in the order of their numbers.
+
+    \b
+    Example:
+      throughput history runs/1 runs/2 runs/3 --out history
     """
     from throughput import store
     from throughput.analysis.history import history_of, tracks_of

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from numbers import Number
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -48,6 +49,15 @@ class Partition(NamedTuple):
     @property
     def sizes(self) -> list[int]:
         return list(np.diff(self.bounds).tolist())
+
+    @property
+    def kinds(self) -> list[set[str]]:
+        """For each column, the kinds of its keys. Keys of different kinds are never equal."""
+        types = ({*map(type, column)} - {type(None)} for column in zip(*self.keys, strict=True))
+        return [
+            {"numbers" if issubclass(kind, Number) else f"{kind.__name__} values" for kind in own}
+            for own in types
+        ]
 
     def rows_of(self, group: int) -> np.ndarray:
         if group == ALL_ROWS:

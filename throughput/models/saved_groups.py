@@ -20,6 +20,8 @@ from throughput.records.experiment import DataSpec
 from throughput.records.run import ALL_ROWS, SweepManifest, SweepRecord, groups_in, latest_fits
 from throughput.store import MODELS
 
+_CODE = r"-?0[0-9].*|.*\.[0-9]*[1-9]0+"
+
 
 class Header(NamedTuple):
     """The first pickle of the file: what all groups have in common. A function has only `keys`.
@@ -96,16 +98,20 @@ class SavedGroups(SavedModel, frozen=True, kw_only=True):
 
 
 def _keys_in(X: Any, encoding: Encoding, column: EncodedColumn) -> Any:
-    """Text among keys that were numbers is only a new key."""
+    """Where the keys were numbers, other text is only a new key. So is a code, such as 007."""
+
+    def read(as_type: Any) -> Any:
+        (values,) = read_as_trained(X, replace(encoding, columns=[replace(column, type=as_type)]))
+        return as_series(values if as_type == "categorical" else replace(values, spellings={}))
+
+    if column.type != "number":
+        return read(column.type)
+    texts = read("categorical").astype(object)
+    texts[texts.str.lower().isin(MISSING)] = None
+    with_points = texts.str.replace(column.decimal or ".", ".")
     try:
-        (values,) = read_as_trained(X, replace(encoding, columns=[column]))
+        numbers = read("number")
     except InputError:
-        if column.type != "number":
-            raise
-        as_text = replace(column, type="categorical")
-        (values,) = read_as_trained(X, replace(encoding, columns=[as_text]))
-        texts = as_series(values).astype(object)
-        texts[texts.str.lower().isin(MISSING)] = None
-        numbers = pd.to_numeric(texts.str.replace(column.decimal or ".", "."), errors="coerce")
-        return texts.where(numbers.isna(), numbers)
-    return as_series(values if column.type == "categorical" else replace(values, spellings={}))
+        numbers = pd.to_numeric(with_points, errors="coerce")
+    is_text = with_points.str.fullmatch(_CODE, na=False) | (numbers.isna() & texts.notna())
+    return texts.where(is_text, numbers) if is_text.any() else numbers

@@ -14,8 +14,16 @@ class NumberedClasses(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
     def fit(self, X: Any, y: Any, **params: Any) -> Self:
         self.classes_, numbers = np.unique(y, return_inverse=True)
+        for name in params:
+            if name.endswith("eval_set") and params[name]:
+                params[name] = [self._numbered(*pair) for pair in params[name]]
         self.estimator_ = clone(self.estimator).fit(X, numbers, **params)
         return self
+
+    def _numbered(self, X: Any, y: Any) -> tuple[Any, np.ndarray]:
+        """Leave out the rows of classes that the training rows lack."""
+        is_known = np.isin(y := np.ravel(y), self.classes_)
+        return X[is_known], np.searchsorted(self.classes_, y[is_known])
 
     def predict(self, X: Any) -> np.ndarray:
         numbers = np.asarray(self.estimator_.predict(X))

@@ -121,9 +121,9 @@ def _answer(sweep: SweepSummary) -> Iterator[Block]:
         return
     command = SYSTEM.command_line(["throughput", "predict", sweep.run, "DATA"])
     if not (found := sweep.by.comparison):
-        why = (
-            "No group has both scores" if sweep.by.all_rows else "With fallback = false it has none"
-        )
+        why = "No group has both scores, as when the metric needs classes that each one lacks"
+        if not sweep.by.all_rows:
+            why = "With fallback = false there is no such model"
         yield Answered(_QUESTION, f"That is not known. {why}.", command, "not-measured")
         return
     opening = {"better": "Yes.", "worse": "No.", "unclear": "That is unclear."}[found.verdict]

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from time import time
 
+from throughput.analysis.leaderboard import Leaderboard
 from throughput.analysis.results import Summary
-from throughput.analysis.sweep import Leaderboard
 from throughput.observer import Status
 from throughput.reporting.context import describe_workload, opening_facts
 from throughput.reporting.document import Answered, Block, Facts, Heading, Progress

@@ -110,7 +110,7 @@ class FitCache:
         self._warn(f"This search is not cached, because {reason}.")
 
     def _is_sound(self, scores: Mapping[str, Any]) -> bool:
-        """All that shows of a scorer's failure is that it gave the `error_score`."""
+        """Whether nothing failed. A scorer's failure shows only as the `error_score`."""
         parts = (scores[key] for key in ("test_scores", "train_scores") if key in scores)
         values = [
             v for part in parts for v in (part.values() if isinstance(part, dict) else [part])

@@ -20,7 +20,6 @@ from msgspec.structs import replace
 from throughput.data.dataset import size_of
 from throughput.errors import Failure
 from throughput.local.preload import Preload
-from throughput.machine.environment import ESTIMATOR_LIBRARIES
 from throughput.models.targets import NumberedClasses
 from throughput.records.run import Fitted
 from throughput.search.caught_warnings import CallersFilters, CaughtWarning
@@ -46,7 +45,14 @@ from throughput.search.tasks import (
     Trainer,
     pickled_error,
 )
-from throughput.workloads.layout_params import THREAD_PARAMS, own_name, parts_of, thread_settings
+from throughput.workloads.layout_params import (
+    THREAD_PARAMS,
+    device_keys,
+    library_modules,
+    own_name,
+    parts_of,
+    thread_settings,
+)
 
 DUPLICATE = "the same model as another candidate"
 WITHIN_LIMIT = "the same model as one that never reached its limit"
@@ -161,9 +167,8 @@ class CrossValidation(Trainer):
 
     def preload(self) -> Preload:
         """Name the installed libraries that the estimator is made of."""
-        modules = {type(part).__module__ for part in parts_of(self.estimator).values()}
-        known = {name for name in modules if name.partition(".")[0] in ESTIMATOR_LIBRARIES}
-        return Preload(modules=(__name__, type(self.folds).__module__, *sorted(known)))
+        own = __name__, type(self.folds).__module__
+        return Preload(modules=(*own, *library_modules(self.estimator)))
 
     def copy(self) -> Self:
         other = copy.copy(self)
@@ -375,11 +380,7 @@ def seed_for_fold(search_seed: int, fold: int, globally: bool) -> int:
 def _settings_for(model: Any, task: FitTask, seed: int) -> dict[str, Any]:
     chosen: dict[str, Any] = thread_settings(model, task.threads) if task.threads else {}
     if task.device == "cuda":
-        # LightGBM's "gpu" is OpenCL, which is not the same model. Each worker has only one card.
-        settings = model.get_params().items()
-        chosen |= {
-            key: "cuda" for key, own in settings if own_name(key) == "device" and own != "gpu"
-        }
+        chosen |= dict.fromkeys(device_keys(model.get_params()), "cuda")  # A worker has one card.
     seen = Counter[type]()
     for prefix, part in parts_of(model).items():
         # scikit-learn's own would draw from NumPy's generator, which threads share.

@@ -156,7 +156,7 @@ class DropInSearch:
             tasks,
             source,
             results,
-            is_plain=savings == Savings(),
+            suits_joblib=savings == Savings(),
             must_be_stoppable=bool(savings.budget_seconds),
             on_unlike_workers=results.cache.stop_keeping if results.cache else lambda _: None,
         )

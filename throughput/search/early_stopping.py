@@ -11,7 +11,10 @@ from throughput.search.sharing import split_off_final
 from throughput.search.sharing.boosting import Rows
 from throughput.search.sharing.planner import boosting_of
 
-NO_BOOSTING = "early_stopping_rounds: this is for boosted models only; remove it"
+NO_BOOSTING = (
+    "early_stopping_rounds: this is for boosted models, alone or as the last step of a plain "
+    "Pipeline; remove it"
+)
 
 
 def stopping_early(model: Any, patience: int) -> Any:

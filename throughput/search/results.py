@@ -2,7 +2,6 @@
 
 import math
 import pickle
-import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from statistics import fmean
@@ -46,9 +45,7 @@ class SearchResults:
             if record.candidate >= len(self.candidates):
                 continue
             self._results[record.candidate, record.fold] = result
-            for stream, text in ((sys.stdout, result.output), (sys.stderr, result.error_output)):
-                if text:
-                    print(text.decode(errors="replace"), end="", file=stream)
+            result.print_output()
             if result.warnings:
                 self.in_caller(partial(caught_warnings.show, result.warnings))
             if error := result.exception:

@@ -19,7 +19,7 @@ from throughput.search import joblib_fits
 from throughput.search.backends import Backend
 from throughput.search.backends.in_process import CallerBackend, ThreadBackend, threads_can_take
 from throughput.search.backends.pool import PoolBackend
-from throughput.search.backends.processes import guess_layout
+from throughput.search.backends.processes import guess_layout, worker_for_each_card
 from throughput.search.cross_validation import CrossValidation
 from throughput.search.engine import run_search
 from throughput.search.joblib_fits import joblib_is_configured
@@ -31,7 +31,10 @@ from throughput.search.sources import TaskSource, WorkLeft
 from throughput.search.sources.longest_first import LongestFirst
 from throughput.search.tasks import FitResult, FitTask
 from throughput.system import SYSTEM
-from throughput.workloads.layout_params import is_library_code
+from throughput.workloads.layout_params import (
+    are_library_values,
+    require_layout_for,
+)
 
 _MAX_SPARE_THREADS = 3
 # A cluster's size changes, so what must not depend on timing takes it to be this.
@@ -52,7 +55,7 @@ class Work(NamedTuple):
     tasks: Sequence[FitTask]
     source: TaskSource
     results: SearchResults
-    is_plain: bool
+    suits_joblib: bool
     must_be_stoppable: bool
     on_unlike_workers: Callable[[str], None]
 
@@ -81,11 +84,7 @@ class Routing:
 
     def run(self, work: Work) -> None:
         devices = work.planner.devices
-        if self.layout and (contrary := devices & {"cpu" if self.layout.gpus else "gpu"}):
-            raise InputError(
-                f"layout: {self.layout} contradicts the estimator's own device, which is a "
-                f"{contrary.pop().upper()}; change one of them, or leave the layout out"
-            )
+        require_layout_for(devices, self.layout)
         if not work.source.remaining().tasks:
             self.layout_used = self.layout or self._guess(len(work.calls), work.trainer.data_bytes)
             return
@@ -135,8 +134,7 @@ class Routing:
         cpus = (
             machine.whole_cores if self._has_whole_machine else joblib.effective_n_jobs(self.n_jobs)
         )
-        cards = min(len(machine.gpus.cards), cpus, tasks)
-        return Layout(cards, cpus // cards, cards, pin=False) if cards > 1 else None
+        return worker_for_each_card(machine, cpus, tasks)
 
     def _reason_for_joblib(self, work: Work, on_gpu: bool, must_stay: bool) -> str:
         """Say why the fits are made just as scikit-learn would make them, if they are."""
@@ -144,7 +142,7 @@ class Routing:
             return ""
         # The user may have given joblib a cluster, or a part of this machine.
         is_joblibs = joblib_is_configured() and joblib.effective_n_jobs(self.n_jobs) > 1
-        if not work.is_plain:
+        if not work.suits_joblib:
             if is_joblibs and not get_active_backend()[0].nesting_level:
                 raise InputError(
                     "prune, cache, time_budget and early_stopping_rounds can't run on a backend of "
@@ -227,10 +225,8 @@ def _run_on(backend: Backend, work: Work) -> None:
 
 def _is_library_call(call: FitCall, scoring: Any) -> bool:
     """Whether the scorers are given by name, and no function of the user's is given to the fits."""
-    return all(isinstance(scorer, str | None) for scorer in scorers_in(scoring)) and all(
-        is_library_code(value) and not isinstance(value, list | tuple | dict)
-        for value in call.metadata[0].values()
-    )
+    are_named = all(isinstance(scorer, str | None) for scorer in scorers_in(scoring))
+    return are_named and are_library_values(call.metadata[0])
 
 
 def _suits_threads(trainer: CrossValidation, layout: Layout, tasks: Sequence[FitTask]) -> bool:

@@ -11,7 +11,8 @@ from time import monotonic
 from msgspec.structs import replace
 
 from throughput import store
-from throughput.analysis.sweep import Leaderboard, SweepSummary, summarise_sweep
+from throughput.analysis.leaderboard import Leaderboard
+from throughput.analysis.sweep import SweepSummary, summarise_sweep
 from throughput.errors import located
 from throughput.experiment.resume import (
     as_stored,

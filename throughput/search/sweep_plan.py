@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec import Struct
 from msgspec.structs import replace
 
+from throughput import store
 from throughput.analysis.candidates import Candidates, candidates_of
 from throughput.analysis.results import Summary
 from throughput.analysis.sweep import Candidate
@@ -27,7 +28,7 @@ from throughput.records.experiment import (
     SweepSection,
 )
 from throughput.records.layout import Cell, Layout, Variant
-from throughput.records.run import Fitted, Manifest, Screened, SweepRecord
+from throughput.records.run import Fitted, Manifest, Screened, SweepManifest, SweepRecord
 from throughput.search.indexed import IndexedModels, indexed_source
 from throughput.search.sources import TaskSource
 from throughput.search.sources.longest_first import LongestFirst
@@ -70,6 +71,8 @@ def plan_sweep(
     setup = replace(
         setup, experiment=replace(experiment, variants=(variant,), cells=(Cell(layout),))
     )
+    if section.params_from is not None:
+        _require_same_estimator(setup, section.params_from)
     if searched:
         plan = _search(setup, section, candidates, layout, trains_here)
     elif section.key_columns:
@@ -118,8 +121,17 @@ def _require_fit_for_groups(experiment: Experiment, section: SweepSection) -> No
         raise InputError("sweep.models: with by there is one for each group; remove this")
 
 
+def _require_same_estimator(setup: ExperimentSetup, params_from: str) -> None:
+    with located("sweep.params_from"):
+        earlier, _ = store.read_any_run(folder := setup.folder / Path(params_from).expanduser())
+        if isinstance(earlier, SweepManifest):
+            specs = earlier.about.experiment.workload, setup.experiment.workload
+            if len({(type(spec), getattr(spec, "estimator", None)) for spec in specs}) > 1:
+                raise InputError(f"{folder} chose parameters for another kind of model")
+
+
 def trained_fits(records: Sequence[SweepRecord]) -> list[Fitted]:
-    """A fit that failed is tried again."""
+    """Return the fits that succeeded. A resume trains the others again."""
     return [record for record in records if isinstance(record, Fitted) and not record.error]
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from throughput import store
-from throughput.analysis.sweep import Leaderboard
+from throughput.analysis.leaderboard import Leaderboard
 from throughput.records.run import Fitted, Screened, SweepManifest, SweepRecord
 from throughput.search.sweep_plan import trained_fits
 from throughput.search.tasks import FitResult

@@ -3,6 +3,7 @@
 import copy
 import math
 import pickle
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
@@ -69,6 +70,13 @@ class Fold(NamedTuple):
     score_params: Mapping[str, Any]
 
 
+def of_metric(score: Any, metric: Any) -> Any:
+    """Of a score for each of several metrics, return that of `metric`, or else the first."""
+    if not isinstance(score, dict):
+        return score
+    return score[metric] if metric in list(score) else next(iter(score.values()))
+
+
 class FitResult(NamedTuple):
     """All that comes back of one candidate on one fold. Only the `record` is stored as it is."""
 
@@ -87,12 +95,16 @@ class FitResult(NamedTuple):
 
     def score(self, metric: Any = None) -> float:
         """Return the test score, or NaN if it has none. Of several, it is `metric` or the first."""
-        score = self.scores["test_scores"] if self.scores else self.record.results.get("test_score")
-        if isinstance(score, dict):
-            score = score[metric] if metric in list(score) else next(iter(score.values()))
+        given = self.scores["test_scores"] if self.scores else self.record.results.get("test_score")
+        score = of_metric(given, metric)
         has_failed = self.record.error or (self.scores and self.scores["fit_error"])
         is_number = score is not None and not has_failed and math.isfinite(score)
         return float(score or 0) if is_number else math.nan
+
+    def print_output(self) -> None:
+        for stream, text in ((sys.stdout, self.output), (sys.stderr, self.error_output)):
+            if text:
+                print(text.decode(errors="replace"), end="", file=stream)
 
     @classmethod
     def failed(cls, candidate: int, fold: int, failure: Failure, seconds: float = 0) -> "FitResult":
@@ -120,6 +132,7 @@ class FitTask(Struct, frozen=True):
     # The workers that are to stay idle while it runs, since it has their CPUs.
     borrowed_workers: int = 0
     # With a model for each group, the group takes the candidate's place, and this is its work.
+    # `fold` is then 0 for the group's model, or numbers the parts of a divided search from 1.
     group: Any = None
     # Whether it may be tried again if its worker dies.
     is_repeatable: bool = True

@@ -11,6 +11,7 @@ from typing import Any
 from joblib.logger import short_format_time
 
 from throughput.search.progress import Progress
+from throughput.search.tasks import of_metric
 from throughput.units import duration
 
 _BAR = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} {unit}{desc}"
@@ -62,11 +63,7 @@ class VerboseProgress(Bar):
 
     def add(self, candidate: int, fold: int, scores: Mapping[str, Any], with_line: bool) -> None:
         """Take what scikit-learn's `_fit_and_score` returned for one fit."""
-        score = scores["test_scores"]
-        if isinstance(score, dict):
-            score = (
-                score[self._metric] if self._metric in list(score) else next(iter(score.values()))
-            )
+        score = of_metric(scores["test_scores"], self._metric)
         if isinstance(score, Real) and not scores["fit_error"] and not math.isnan(score):
             (own := self._scores[candidate]).append(float(score))
             self._best = max(self._best, (len(own), fmean(own)))

@@ -1,9 +1,11 @@
 """The parameters that belong to the layout, under the names that libraries give them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from typing import Any
 
-from throughput.errors import ParameterError
+from throughput.errors import InputError, ParameterError
+from throughput.machine.environment import ESTIMATOR_LIBRARIES
+from throughput.records.layout import Layout
 from throughput.workloads.base import Job
 
 THREAD_PARAMS = ("n_jobs", "nthread", "nthreads", "num_thread", "num_threads", "thread_count")
@@ -37,6 +39,19 @@ def devices_in(settings: Mapping[str, Any]) -> Iterator[str]:
             yield "cpu" if name.startswith("cpu") else "gpu"
 
 
+def device_keys(settings: Mapping[str, Any]) -> list[str]:
+    """Name the parameters to set to "cuda". LightGBM's "gpu" is OpenCL, which is another model."""
+    return [key for key, value in settings.items() if own_name(key) == "device" and value != "gpu"]
+
+
+def require_layout_for(devices: Set[str], layout: Layout | None) -> None:
+    if layout and (contrary := "cpu" if layout.gpus else "gpu") in devices:
+        raise InputError(
+            f"layout: {layout} contradicts the estimator's own device, which is a "
+            f"{contrary.upper()}; change one of them, or leave the layout out"
+        )
+
+
 def names_a_card(settings: Mapping[str, Any]) -> bool:
     """Whether an estimator's deep parameters choose one GPU among several, as "cuda:1" does."""
     return any(
@@ -52,6 +67,20 @@ def is_library_code(value: Any) -> bool:
         return True
     module = getattr(value, "__module__", None) or type(value).__module__
     return module.partition(".")[0] in _KNOWN_LIBRARIES and ".tests." not in module
+
+
+def are_library_values(params: Mapping[str, Any]) -> bool:
+    """Whether parameters of `fit` surely hold no code of the user's, as a list of callbacks may."""
+    return all(
+        is_library_code(value) and not isinstance(value, list | tuple | dict)
+        for value in params.values()
+    )
+
+
+def library_modules(model: Any) -> list[str]:
+    """Name the modules of known libraries that a model's parts are from."""
+    modules = {type(part).__module__ for part in parts_of(model).values()}
+    return sorted(name for name in modules if name.partition(".")[0] in ESTIMATOR_LIBRARIES)
 
 
 def parts_of(model: Any) -> dict[str, Any]:

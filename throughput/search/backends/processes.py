@@ -35,6 +35,12 @@ def guess_layout(machine: Machine, tasks: int, data_bytes: int) -> Layout:
     return Layout(workers, max(1, int(machine.usable_cores) // workers))
 
 
+def worker_for_each_card(machine: Machine, cpus: int, tasks: int) -> Layout | None:
+    """Return None if only one card would be used, which needs no worker."""
+    cards = min(len(machine.gpus.cards), cpus, tasks)
+    return Layout(cards, cpus // cards, cards, pin=False) if cards > 1 else None
+
+
 def _guessed_bytes(data_bytes: int) -> int:
     return _WORKER_BYTES + _DATA_COPIES * data_bytes
 

@@ -54,11 +54,15 @@ def read_entries(folder: Path) -> dict[str, Found]:
     return found
 
 
+def warn_not_cached(reason: str) -> None:
+    logging.getLogger("throughput").warning("No new model is cached, because %s.", reason)
+
+
 class ModelCache:
     """A model is found again by its group's rows, so a change to one group trains only that one."""
 
     def __init__(self, folder: Path, partition: Partition, row_hashes: np.ndarray) -> None:
-        self._partition, self._row_hashes = partition, row_hashes
+        self.folder, self._partition, self._row_hashes = folder, partition, row_hashes
         self._found, self._index = read_entries(folder), folder / f"{uuid4().hex}.jsonl"
         self.file = ModelFile(self._index.with_suffix(".bin"))
 
@@ -73,9 +77,8 @@ class ModelCache:
                 (name, type(data[name]), list(map(_described, own.items())))
                 for name, own in frames.items()
             ]
-            (own := folder / FORMAT_FOLDER / key_of((common, shapes))).parent.parent.mkdir(
-                0o700, parents=True, exist_ok=True
-            )
+            own = folder / FORMAT_FOLDER / key_of((common, shapes))
+            folder.mkdir(0o700, parents=True, exist_ok=True)
             own.mkdir(parents=True, exist_ok=True)
             index = [data["X"].index.to_frame()] if with_index else []
             hashes = np.column_stack(list(map(_hashed_rows, [*frames.values(), *index])))
@@ -83,7 +86,7 @@ class ModelCache:
         except OSError as error:
             raise InputError(f"cache: can't use {folder} ({error.strerror})") from None
         except Unkeyable as doubt:
-            logging.getLogger("throughput").warning("No model is cached, because %s.", doubt)
+            warn_not_cached(str(doubt))
             return None
 
     def find(self, group: int) -> Found | None:

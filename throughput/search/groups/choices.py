@@ -25,7 +25,7 @@ class Choice(NamedTuple):
 
 
 def with_choice(record: GroupFitted, choice: Choice) -> GroupFitted:
-    """JSON has no tuple and no infinity."""
+    """Record the parameters as JSON, and as a pickle too if JSON would change them."""
     stored = msgspec.json.decode(msgspec.json.encode(choice.params))
     exact = None if stored == choice.params else pickle.dumps(choice.params)
     return replace(record, params=stored, exact_params=exact)
@@ -56,5 +56,5 @@ def earlier_choices(
 
 
 def _identity(key: Sequence[Any]) -> Hashable:
-    """One new key that is text makes text of a column that was numbers."""
+    """Compare keys as text, since one new text key turns a column of numbers into text."""
     return tuple(None if part is None else str(part) for part in key)

@@ -12,7 +12,6 @@ from sklearn.dummy import DummyClassifier
 
 from throughput.data.groups import Rows
 from throughput.local.preload import Preload
-from throughput.machine.environment import ESTIMATOR_LIBRARIES
 from throughput.models.libraries import last_step, library_of
 from throughput.models.targets import NumberedClasses
 from throughput.records.run import ALL_ROWS
@@ -23,7 +22,10 @@ from throughput.search.refit import only_a_forest_takes_threads
 from throughput.search.sharing.planner import boosting_of
 from throughput.search.tasks import FitTask
 from throughput.workloads.layout_params import (
+    are_library_values,
+    device_keys,
     is_library_code,
+    library_modules,
     own_name,
     parts_of,
     thread_settings,
@@ -66,23 +68,33 @@ class ModelFitter:
         }
         self._own_settings = {key: given.get(key) for key in settings}
         if task.device == "cuda":
-            devices = [key for key in given if own_name(key) == "device" and given[key] != "gpu"]
+            devices = device_keys(given)
             settings |= dict.fromkeys(devices, "cuda")
             self._own_settings |= {key: given[key] or "cpu" for key in devices}
         self._template = clone(estimator).set_params(**settings)
         self._has_classes = is_classifier(estimator)
-        self._needs_numbers = self._has_classes and library_of(last_step(estimator)[1]) == "xgboost"
+        self._prefix, final = last_step(estimator)
+        searched = last_step(getattr(final, "estimator", final))[1]
+        self._needs_numbers = "xgboost" in (library_of(final), library_of(searched))
+        self._is_multiclass = str(given.get(f"{self._prefix}objective")).startswith("multi")
+        self._neighbours = given.get(f"{self._prefix}n_neighbors") or 0
 
     def fit(self, X: Any, y: Any, params: Mapping[str, Any]) -> Any:
-        wrapper = self._wrapper
+        wrapper, template = self._wrapper, self._template
         if self._has_classes and np.ndim(y) == 1:
             classes = np.unique(y)
             if len(classes) == 1:  # Most classifiers refuse this.
                 return DummyClassifier().fit(X, y)
-            if self._needs_numbers and not np.array_equal(classes, range(len(classes))):
+            # A multiclass objective must be told of two classes, and xgboost then predicts oddly.
+            if must_be_told := self._is_multiclass and len(classes) == 2:
+                template = clone(template).set_params(**{f"{self._prefix}num_class": 2})
+            are_numbered = np.array_equal(classes, range(len(classes)))
+            if self._needs_numbers and (must_be_told or not are_numbered):
                 wrapper = NumberedClasses
-        model = wrapper(self._template) if wrapper else clone(self._template)
+        model = wrapper(template) if wrapper else clone(template)
         model.fit(*((X,) if y is None else (X, y)), **params)
+        if X.shape[0] < self._neighbours and hasattr(model, "predict"):
+            model.predict(X[:1])  # Only this would show that there are too few rows.
         if self._own_settings:
             with suppress(Exception):  # CatBoost refuses once it is fitted.
                 (model.estimator_ if wrapper else model).set_params(**self._own_settings)
@@ -110,8 +122,7 @@ def takes_threads(estimator: Any, group: int) -> bool:
 
 
 def libraries_of(estimator: Any, *modules: str) -> Preload:
-    own = {type(part).__module__ for part in parts_of(estimator).values()}
-    known = sorted(name for name in own if name.partition(".")[0] in ESTIMATOR_LIBRARIES)
+    known = library_modules(estimator)
     return Preload(modules=(*modules, "throughput.search.groups.source", *known))
 
 
@@ -121,10 +132,7 @@ class PlainFits(EstimatorTrainer):
     def __init__(self, estimator: Any, fit_params: Mapping[str, Any]) -> None:
         super().__init__()
         self._estimator, self._fit_params = estimator, fit_params
-        self.is_known_code = is_known_code(estimator) and all(
-            is_library_code(value) and not isinstance(value, list | tuple | dict)
-            for value in fit_params.values()
-        )
+        self.is_known_code = is_known_code(estimator) and are_library_values(fit_params)
         self._fitters: dict[tuple[int | None, str], ModelFitter] = {}
 
     def preload(self) -> Preload:

@@ -53,13 +53,13 @@ def _roles(splits: list[evaluation.Rows], rows: int) -> np.ndarray:
     return roles
 
 
-def usable_splits(rows: Rows, has_classes: bool) -> dict[int, evaluation.Rows]:
+def usable_splits(rows: Rows) -> dict[int, evaluation.Rows]:
     """Return, by their numbers, the folds in which these rows have something to learn and test."""
-    y, time = rows["y"], rows.get("time")
-    order = np.arange(len(y)) if time is None else np.argsort(time, kind="stable")
+    time = rows.get("time")
+    order = np.arange(len(rows["y"])) if time is None else np.argsort(time, kind="stable")
     splits = {}
     for fold, roles in enumerate(rows["roles"][order].T):
         train, test = order[roles == _TRAIN], order[roles == _TEST]
-        if len(train) and len(test) and not (has_classes and (y[train] == y[train[0]]).all()):
+        if len(train) and len(test):
             splits[fold] = train, test
     return splits

@@ -1,7 +1,6 @@
 """Trains the models of `PerGroup` that are not cached, and picks where to do so."""
 
 import multiprocessing
-import sys
 import threading
 from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack, closing
@@ -14,7 +13,7 @@ import sklearn
 from msgspec.structs import replace
 
 from throughput.data.groups import Partition, Rows
-from throughput.errors import InputError, MeasurementError
+from throughput.errors import MeasurementError
 from throughput.models.model_file import ModelFile
 from throughput.records.layout import Layout
 from throughput.records.machine import Machine
@@ -22,9 +21,9 @@ from throughput.records.run import GroupFitted, Span
 from throughput.search import caught_warnings
 from throughput.search.backends.in_process import CallerBackend
 from throughput.search.backends.pool import PoolBackend
-from throughput.search.backends.processes import guess_layout
+from throughput.search.backends.processes import guess_layout, worker_for_each_card
 from throughput.search.engine import run_search
-from throughput.search.groups.cache import ModelCache
+from throughput.search.groups.cache import ModelCache, warn_not_cached
 from throughput.search.groups.estimators import PlainFits, takes_threads
 from throughput.search.groups.source import LargestFirst
 from throughput.search.groups.trainer import group_record
@@ -32,7 +31,7 @@ from throughput.search.joblib_fits import joblib_is_configured
 from throughput.search.progress import Progress
 from throughput.search.tasks import FitResult
 from throughput.search.verbose import Bar
-from throughput.workloads.layout_params import devices_in, names_a_card
+from throughput.workloads.layout_params import devices_in, names_a_card, require_layout_for
 
 
 class Where(NamedTuple):
@@ -52,46 +51,58 @@ class GroupFits:
         fit_params: Mapping[str, Any],
         partition: Partition,
         data: Rows,
-        cache: Path | None,
+        where: Where,
     ) -> None:
         """The parameters of `fit` that have a value for each row are in `data`."""
-        self._estimator, self._partition, self._data = estimator, partition, data
+        self._estimator, self._fit_params, self._where = estimator, dict(fit_params), where
+        self._partition, self._data = partition, data
         self._trainer = PlainFits(estimator, fit_params)
-        common = estimator, dict(fit_params), sklearn.get_config()
-        # Only the user's own code might read the index, which a new row moves for all after it.
-        with_index = not self._trainer.is_known_code
-        self._cache = cache and ModelCache.open(cache, common, partition, data, with_index)
-        self._file = self._cache.file if self._cache else ModelFile()
-        self._folder = cache if self._cache else gettempdir()
         self._in_caller: Callable[[Callable[[], object]], object] = lambda call: call()
+        self._use_cache(None)
         self.records: dict[int, GroupFitted] = {}
         self.places: dict[int, tuple[ModelFile, Span]] = {}
 
-    def train(self, groups: Collection[int], where: Where, verbose: int) -> None:
-        for group in groups if self._cache else ():
-            if self._cache and (found := self._cache.find(group)):
-                self.records[group] = GroupFitted(group, found.entry.seconds)
-                self.places[group] = found.file, found.entry.span
+    def train(self, groups: Collection[int], cache: Path | None, verbose: int) -> None:
+        if cache:
+            self._take_cached(cache, groups)
         if not (missing := [group for group in groups if group not in self.records]):
             return
         lends = partial(takes_threads, self._estimator)
-        source = LargestFirst(self._partition, self._data, missing, 1, takes_threads=lends)
+        source = LargestFirst(self._partition, self._data, missing, takes_threads=lends)
         with ExitStack() as stack:
             progress = Progress()
             if verbose:
                 progress = stack.enter_context(closing(Bar(len(missing), "models")))
-            self._run(source, where, progress)
+            self._run(source, progress)
 
-    def _run(self, source: LargestFirst, where: Where, progress: Progress) -> None:
-        (machine, layout, scheduler), trainer = where, self._trainer
+    def _take_cached(self, folder: Path, groups: Collection[int]) -> None:
+        on_gpu = bool(self._where.layout and self._where.layout.gpus)
+        common = self._estimator, self._fit_params, sklearn.get_config(), on_gpu
+        # Only the user's own code might read the index, which a new row moves for all after it.
+        with_index = not self._trainer.is_known_code
+        if cache := ModelCache.open(folder, common, self._partition, self._data, with_index):
+            self._use_cache(cache)
+            for group in groups:
+                if found := cache.find(group):
+                    self.records[group] = GroupFitted(group, found.entry.seconds)
+                    self.places[group] = found.file, found.entry.span
+
+    def _use_cache(self, cache: ModelCache | None) -> None:
+        """Choose where new models go."""
+        self._cache, self._file = cache, cache.file if cache else ModelFile()
+
+    def _run(self, source: LargestFirst, progress: Progress) -> None:
+        (machine, layout, scheduler), trainer = self._where, self._trainer
         tasks, settings = source.remaining().tasks, self._estimator.get_params()
         devices = set(devices_in(settings))
-        if layout and devices & {"cpu" if layout.gpus else "gpu"}:
-            raise InputError(f"layout: {layout} contradicts the estimator's own device")
+        require_layout_for(devices, layout)
         if scheduler is not None:
             from throughput.search.backends.cluster import on_cluster
 
             with on_cluster(scheduler, layout, trainer, tasks, "gpu" in devices) as cluster:
+                if self._cache and cluster.has_unlike_libraries:
+                    warn_not_cached("the cluster's libraries are not the same as this process's")
+                    self._use_cache(None)
                 source.set_layout(cluster.layout)
                 return run_search(source, cluster, self._store, progress)
 
@@ -101,9 +112,9 @@ class GroupFits:
             from throughput.machine.gpus import find_gpus
 
             machine = replace(machine, gpus=find_gpus())
-            cards = min(len(machine.gpus.cards), machine.whole_cores, tasks)
-            if not (stays := cards < 2 or names_a_card(settings)):
-                layout = Layout(cards, machine.whole_cores // cards, cards, pin=False)
+            if not names_a_card(settings):
+                layout = worker_for_each_card(machine, machine.whole_cores, tasks)
+            stays = not layout
         if stays and not layout:
             return run_search(source, CallerBackend(trainer.in_caller()), self._store, progress)
 
@@ -126,16 +137,13 @@ class GroupFits:
             if self._cache:
                 self._cache.note(groups, spans, [result.record.seconds for result in trained])
         except OSError as error:
-            raise MeasurementError(
-                f"can't save models in {self._folder}: {error.strerror}"
-            ) from None
+            folder = self._cache.folder if self._cache else gettempdir()
+            raise MeasurementError(f"can't save models in {folder}: {error.strerror}") from None
         self.places |= {
             group: (self._file, span) for group, span in zip(groups, spans, strict=True)
         }
         for result in results:
             self.records[result.record.candidate] = group_record(result)
-            for stream, text in ((sys.stdout, result.output), (sys.stderr, result.error_output)):
-                if text:
-                    print(text.decode(errors="replace"), end="", file=stream)
+            result.print_output()
             if result.warnings:
                 self._in_caller(partial(caught_warnings.show, result.warnings))

@@ -17,7 +17,7 @@ from throughput.models.saved_groups import Header
 from throughput.records.experiment import SweepSection
 from throughput.records.run import ALL_ROWS, DataSummary, SweepRecord, latest_fits
 from throughput.search.groups.choices import Choice, earlier_choices
-from throughput.search.groups.source import LargestFirst, Stages
+from throughput.search.groups.source import GroupStages, LargestFirst
 from throughput.search.groups.trainer import GroupTrainer
 from throughput.workloads.base import EstimatorWorkload
 
@@ -51,7 +51,12 @@ def plan_searches(
     from throughput.models.libraries import encoded_column
     from throughput.search.groups.estimators import is_known_code, takes_threads
     from throughput.search.groups.folds import fold_roles
-    from throughput.search.groups.searches import GroupSearch, GroupSearches, Settings, Whole
+    from throughput.search.groups.searches import (
+        GroupSearch,
+        GroupSearchTrainer,
+        SearchSettings,
+        Whole,
+    )
 
     def choice_of(params: dict[str, Any], rounds: int | None = None) -> Choice:
         stops_again = section.early_stopping_rounds
@@ -59,6 +64,9 @@ def plan_searches(
 
     folds, has_classes = search.folds, search.summary.task != "regression"
     keys = list(map(as_series, table.keys))
+    keeps_together = getattr(section.split, "groups", None) is not None
+    if keeps_together and table.split_by and any(key.name == table.split_by.name for key in keys):
+        raise InputError("sweep.split: a group would have no rows to test on; name another column")
     partition, columns = Partition.by(keys), tuple(column.name for column in table.keys)
     choice_for = _choices(section, folder, columns, partition, choice_of)
     encoder = clone(folds.encoder).set_params(fill=False)
@@ -73,11 +81,12 @@ def plan_searches(
     if table.split_by and getattr(section.split, "time", None) is not None:
         data["time"] = table.split_by.array
     classes = np.unique(search.labels) if has_classes else None
-    settings = Settings(
+    settings = SearchSettings(
         estimator=search.estimator,
         for_two_classes=workload.estimator(candidates[0], 2) if has_classes else None,
         wrapper=search.wrapper,
         scorer=search.scorer,
+        is_log_loss=section.scoring == "neg_log_loss",
         has_classes=has_classes,
         labels=None if folds.y is search.labels else classes,
         weights_key=folds.weights_key,
@@ -87,7 +96,7 @@ def plan_searches(
         early_stopping_rounds=section.early_stopping_rounds,
     )
 
-    def stages(group: int, max_parts: int) -> Stages:
+    def stages(group: int, max_parts: int) -> GroupStages:
         rows: Rows = data if group == ALL_ROWS else take_all(data, partition.rows_of(group))
         return GroupSearch(settings, group, rows).stages(choice_for(group), max_parts)
 
@@ -114,7 +123,7 @@ def plan_searches(
     header = Header(partition.keys, key_encoding, encoder, classes, has_probabilities)
     own_data = fingerprint(np.array([search.summary.fingerprint]), *keys)
     summary = replace(search.summary, fingerprint=own_data)
-    trainer = GroupSearches(settings, is_known_code(search.estimator))
+    trainer = GroupSearchTrainer(settings, is_known_code(search.estimator))
     return GroupPlan(header, columns, partition.sizes, summary, trainer, source)
 
 

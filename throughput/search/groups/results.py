@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from throughput import store
-from throughput.analysis.sweep import GroupBoard
+from throughput.analysis.leaderboard import GroupBoard
 from throughput.data.groups import as_stored
 from throughput.errors import InputError
 from throughput.models.model_file import ModelFile

@@ -15,7 +15,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from msgspec.structs import replace
 from sklearn.base import clone
+from sklearn.dummy import DummyClassifier
 from sklearn.impute import SimpleImputer
+from sklearn.metrics import log_loss
 from sklearn.pipeline import Pipeline
 
 from throughput.data.dataset import size_of
@@ -28,7 +30,7 @@ from throughput.search.early_stopping import params_for_rounds
 from throughput.search.groups.choices import Choice, with_choice
 from throughput.search.groups.estimators import EstimatorTrainer, ModelFitter, libraries_of
 from throughput.search.groups.folds import usable_splits
-from throughput.search.groups.source import Stages
+from throughput.search.groups.source import GroupStages
 from throughput.search.groups.trainer import Trained
 from throughput.search.screens import screens_for, typical_fold
 from throughput.search.sharing.planner import build
@@ -40,7 +42,7 @@ from throughput.search.tasks import FitResult, FitTask
 from throughput.units import plural
 
 
-class Settings(NamedTuple):
+class SearchSettings(NamedTuple):
     """What all the groups' searches have in common.
 
     With `labels`, the target holds each class's position among those. With `fill`, a missing
@@ -52,6 +54,7 @@ class Settings(NamedTuple):
     for_two_classes: Any
     wrapper: type | None
     scorer: Any
+    is_log_loss: bool
     has_classes: bool
     labels: np.ndarray | None
     weights_key: str
@@ -83,10 +86,10 @@ class _Refit(NamedTuple):
     params: Mapping[str, Any]
 
 
-class GroupSearches(EstimatorTrainer):
+class GroupSearchTrainer(EstimatorTrainer):
     """A group's rows are "X", "y", "roles", "group" and, if there are any, "weights" and "time"."""
 
-    def __init__(self, settings: Settings, is_known_code: bool) -> None:
+    def __init__(self, settings: SearchSettings, is_known_code: bool) -> None:
         super().__init__()
         self.settings, self.is_known_code = settings, is_known_code
 
@@ -94,7 +97,7 @@ class GroupSearches(EstimatorTrainer):
         return libraries_of(self.settings.estimator, __name__)
 
     def seconds_allowed(self, task: FitTask) -> float:
-        """The timeout is for one fit."""
+        """Allow the timeout once for each fit that the group's search may make."""
         folds: int = task.group.batch_rows["roles"].shape[1]
         return self.timeout_seconds * (1 + folds * (1 + len(self.settings.candidates)))
 
@@ -118,11 +121,17 @@ class GroupSearches(EstimatorTrainer):
 class GroupSearch:
     """One group's candidates on its folds. Its own folds are numbered from 0, with none skipped."""
 
-    def __init__(self, settings: Settings, group: int, rows: Rows) -> None:
+    def __init__(self, settings: SearchSettings, group: int, rows: Rows) -> None:
         self._settings, self._group, self._rows = settings, group, rows
         has_two = settings.has_classes and len(np.unique(rows["y"])) == 2
         self._estimator = settings.for_two_classes if has_two else settings.estimator
-        by_fold = usable_splits(rows, settings.has_classes)
+        by_fold, y = usable_splits(rows), rows["y"]
+        # Whatever the candidate, a model that has seen only one class always predicts that.
+        self._with_one_class = {
+            fold: by_fold.pop(fold)
+            for fold, (train, _) in list(by_fold.items())
+            if settings.has_classes and (y[train] == y[train[0]]).all()
+        }
         self._fold_numbers, self._splits = list(by_fold), list(by_fold.values())
         self._filler = SimpleImputer(keep_empty_features=True) if settings.fill else None
 
@@ -141,7 +150,7 @@ class GroupSearch:
         validation.early_stopping_rounds = settings.early_stopping_rounds
         return validation.in_caller()
 
-    def stages(self, given: Choice | None, max_parts: int) -> Stages:
+    def stages(self, given: Choice | None, max_parts: int) -> GroupStages:
         """Search, score the model of all rows on each group, and return the work of the refit."""
         choices = [given] if given else self._settings.candidates
         candidates = [self._with_rounds(own.estimator_params, own.rounds) for own in choices]
@@ -171,14 +180,16 @@ class GroupSearch:
 
         best = outcome.best_without(None)
         rounds = outcome.rounds(best) or choices[best].rounds
+        constant = self._constant_scores()
+        scores = [*outcome.scores_of(best, None), *constant.values()]
         record = GroupFitted(
             self._group,
             seconds,
             rounds=rounds,
-            score=outcome.mean(best, None),
-            held_out=self._by_fold_number(outcome.held_out(), None),
-            by_group=self._by_fold_number(by_group, []),
-            note=outcome.note(self._rows["roles"].shape[1]),
+            score=fmean(scores) if scores else None,
+            held_out=_in_order(self._renumbered(outcome.held_out()) | constant, None),
+            by_group=_in_order(self._renumbered(by_group), []),
+            note=outcome.note(len(scores), self._rows["roles"].shape[1]),
             fits=len(choices) * len(self._splits),
             trained=sum(not fit.saved_by for fit in fits if fit.candidate < len(choices)),
         )
@@ -213,6 +224,13 @@ class GroupSearch:
                 board.note(FitResult(fit))
             noted = len(fits)
 
+    def _constant_scores(self) -> dict[int, float]:
+        scores, y = {}, self._rows["y"]
+        for fold, (train, test) in self._with_one_class.items():
+            with warnings.catch_warnings(action="ignore"):
+                scores[fold] = self._score(DummyClassifier().fit(train, y[train]), test)
+        return {fold: score for fold, score in scores.items() if score is not None}
+
     def _score_each_group(self, work: _ScoreEachGroup, task: FitTask) -> Any:
         (train, test), groups = self._splits[work.fold], self._rows["group"]
         model = self._fitted(work.params, task, train, self._rows["y"])
@@ -229,6 +247,8 @@ class GroupSearch:
         params = {} if weights is None else {"sample_weight": weights[rows]}
         with suppress(ValueError, ZeroDivisionError):
             X, y = take(self._rows["X"], rows), self._rows["y"][rows]
+            if self._settings.is_log_loss:  # Its scorer needs every class to be among the rows.
+                return -float(log_loss(y, model.predict_proba(X), labels=model.classes_, **params))
             if math.isfinite(score := self._settings.scorer(model, X, y, **params)):
                 return float(score)
         return None
@@ -248,10 +268,13 @@ class GroupSearch:
             return params
         return {**params, **params_for_rounds(build(self._estimator, params), rounds)}
 
-    def _by_fold_number(self, values: Mapping[int, Any], missing: Any) -> tuple[Any, ...]:
+    def _renumbered(self, values: Mapping[int, Any]) -> dict[int, Any]:
         """Number the folds as the whole sweep does."""
-        numbered = {self._fold_numbers[fold]: value for fold, value in values.items()}
-        return tuple(numbered.get(fold, missing) for fold in range(max(numbered, default=-1) + 1))
+        return {self._fold_numbers[fold]: value for fold, value in values.items()}
+
+
+def _in_order(by_fold: Mapping[int, Any], missing: Any) -> tuple[Any, ...]:
+    return tuple(by_fold.get(fold, missing) for fold in range(max(by_fold, default=-1) + 1))
 
 
 class _Outcome:
@@ -267,15 +290,14 @@ class _Outcome:
         self._scores = {n: own for n, own in scores.items() if own and len(own) == len(self._folds)}
         self._errors = {fit.candidate: fit for fit in self._fits if fit.error}
 
-    def mean(self, number: int, without: int | None) -> float | None:
+    def scores_of(self, number: int, without: int | None) -> list[float]:
         own = self._scores.get(number, {})
-        scores = [own[fold] for fold in sorted(own) if fold != without]
-        return fmean(scores) if scores else None
+        return [own[fold] for fold in sorted(own) if fold != without]
 
     def best_without(self, fold: int | None) -> int:
         """Return the first of the best on the other folds or, with no scores, one that can fit."""
         if self._scores:
-            return max(self._scores, key=lambda number: self.mean(number, fold) or 0)
+            return max(self._scores, key=lambda number: fmean(self.scores_of(number, fold) or [0]))
         return next((number for number in range(self._count) if number not in self._errors), 0)
 
     def held_out(self) -> dict[int, float]:
@@ -286,16 +308,16 @@ class _Outcome:
         own = (fit.results.get("rounds") for fit in self._fits if fit.candidate == number)
         return round(fmean(stops)) if (stops := list(filter(None, own))) else None
 
-    def note(self, folds: int) -> str | None:
-        """It names no message of an error, which could hold a secret."""
+    def note(self, scored: int, folds: int) -> str | None:
+        """Say why scores are missing. It leaves out errors' messages, which could hold secrets."""
         first = next(iter(self._errors.values()), None)
         why = f"a fit or its score raised {first.cause}" if first else "too few rows or classes"
-        if not self._scores:
-            return f"it has no score ({why})" + (
+        if not scored:
+            return f"there is no score ({why})" + (
                 ", so no choice was made" if self._count > 1 else ""
             )
-        if len(self._folds) < folds:
-            return f"only {len(self._folds)} of {folds} folds have a score ({why})"
+        if scored < folds:
+            return f"only {scored} of {folds} folds have a score ({why})"
         failed = plural(len(self._errors), "candidate")
         return f"{failed} failed, as with {first.cause}" if first else None
 

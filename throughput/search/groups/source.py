@@ -15,7 +15,7 @@ from throughput.search.tasks import FitResult, FitTask
 
 # Work that is divided among workers. It yields the parts of each stage, is sent their results in
 # the same order, and returns the work of the task that makes the model.
-Stages = Generator[Sequence[Any], list[FitResult], Any]
+GroupStages = Generator[Sequence[Any], list[FitResult], Any]
 
 # Starting a fit takes about as long as fitting this many rows.
 _FIXED_COST_ROWS = 1000
@@ -37,7 +37,7 @@ class GroupWork(NamedTuple):
 
 
 def is_part(result: FitResult) -> bool:
-    """Whether it is of a stage before a group's model. Parts have their place + 1 as their fold."""
+    """Whether it is one part of a divided group's search, and not the group's model."""
     return result.record.fold > 0
 
 
@@ -54,9 +54,9 @@ class LargestFirst(TaskSource):
         partition: Partition,
         data: Rows,
         groups: Collection[int],
-        workers: int,
+        workers: int = 1,
         work: Callable[[int], Any] = lambda group: None,
-        stages: Callable[[int, int], Stages] | None = None,
+        stages: Callable[[int, int], GroupStages] | None = None,
         takes_threads: Callable[[int], bool] = lambda group: False,
     ) -> None:
         """`stages` takes a group, and the most parts that one of its stages should have."""
@@ -67,7 +67,7 @@ class LargestFirst(TaskSource):
         self._total_cost = self._whole_cost = sum(self._costs[group] for group in groups)
         self._whole = deque(sorted(groups, key=lambda group: -self._costs[group]))
         self._ready: deque[FitTask] = deque()
-        self._divided: dict[int, tuple[Stages, list[FitResult], int]] = {}
+        self._divided: dict[int, tuple[GroupStages, list[FitResult], int]] = {}
         while stages and self._whole:
             group = self._whole[0]
             parts = round(2 * workers * self._share(group))
@@ -118,7 +118,7 @@ class LargestFirst(TaskSource):
     def _share(self, group: int) -> float:
         return self._costs[group] / self._total_cost
 
-    def _begin_stage(self, group: int, stages: Stages, results: Any) -> None:
+    def _begin_stage(self, group: int, stages: GroupStages, results: Any) -> None:
         cost = self._costs[group] / 2
         try:
             parts = stages.send(results)

@@ -31,7 +31,7 @@ class Trained(NamedTuple):
 
 
 def group_record(result: FitResult) -> GroupFitted:
-    """A task whose worker died has no record of its own making."""
+    """Return a group's record. If its worker died, one is made from the failure."""
     fit, details = result.record, result.details or GroupFitted(result.record.candidate)
     return replace(details, seconds=details.seconds + fit.seconds, error=fit.error, cause=fit.cause)
 

@@ -159,7 +159,10 @@ def refusal_of_values(settings: Settings, **allowed: Collection[Any]) -> str | N
 
 
 def split_off_final(model: Any) -> tuple[str, Any]:
-    """Return the prefix of the parameters of a Pipeline's last step, and that step."""
+    """Return the prefix of the parameters of a Pipeline's last step, and that step.
+
+    Unlike `last_step`, it opens only one Pipeline, and no subclass, which could change any step.
+    """
     if type(model) is not Pipeline or not model.steps:
         return "", model
     name, final = model.steps[-1]

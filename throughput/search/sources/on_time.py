@@ -19,6 +19,7 @@ from throughput.search.tasks import FitResult, FitTask
 
 # Stopping the workers and ranking the results take about this share of a short budget.
 _CLOSING_SHARE, _MAX_CLOSING_SECONDS = 0.02, 2
+# Until a candidate is finished, only this share of the time left is planned for.
 _FIRST_SHARE = 0.7
 
 

@@ -1,7 +1,6 @@
 """The source of an Optuna study. `study.optimize` itself runs in the caller, and fills it."""
 
 import pickle
-import sys
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -96,8 +95,7 @@ class Trials(TaskSource):
 
 
 def _outcome(result: FitResult) -> Any:
-    for stream, text in ((sys.stdout, result.output), (sys.stderr, result.error_output)):
-        print(text.decode(errors="replace"), end="", file=stream)
+    result.print_output()
     caught_warnings.show(result.warnings)
     if isinstance(result.exception, bytes):
         raise pickle.loads(result.exception)
