@@ -5,7 +5,7 @@ Usage: groups.py [PAIRS] [unequal|linear|function|predict|scale ...], with 3 pai
 Each side is a whole process that reads a CSV file, trains and saves its models. Memory is the peak
 of the sum of its processes' proportional set sizes, in runs of their own since reading it is slow.
 The peer's models have one thread each. `PerGroup` also trains a model of all rows, which the peer
-does not, so it is measured with and without that.
+does not.
 """
 
 import subprocess
@@ -18,13 +18,14 @@ from tempfile import TemporaryDirectory, mkdtemp
 
 FUNCTION_SWEEP = """
 data = { path = "linear.csv", target = "y" }
-workload = { kind = "function", fit = "%s:fit_ridge" }
+workload = { kind = "function", fit = "job.py:fit" }
 sweep = { by = "key" }
 """
-
-
-def fit_ridge(job):
-    return estimator_for("linear").fit(job.X, job.y)
+FUNCTION = """
+from sklearn.linear_model import Ridge
+def fit(job):
+    return Ridge().fit(job.X, job.y)
+"""
 
 
 def estimator_for(case):
@@ -47,8 +48,8 @@ def write_data(case, groups=5000):
     if case == "unequal":
         (path,) = Path(throughput.__file__).with_name("data").glob("flights.csv*")
         frame = pd.read_csv(path).rename(columns={"dest": "key", "delayed": "y"})
-        frame = frame.drop(columns=["carrier", "origin"])
-        frame["y"] = pd.factorize(frame["y"], sort=True)[0]
+        for name in frame.select_dtypes(exclude="number").columns.drop("key"):
+            frame[name] = pd.factorize(frame[name], sort=True)[0]
         frame = frame[frame.groupby("key")["y"].transform("nunique") == 2]
     else:
         random = np.random.default_rng(0)
@@ -81,10 +82,19 @@ def one_side(side, case):
         joblib.dump(predictions.to_numpy(), "peer.predictions")
     elif side == "ours-predict":
         joblib.dump(joblib.load("ours.joblib").predict(X), "ours.predictions")
+    elif side.endswith("-models"):
+        import throughput
+
+        class Padded(type(estimator)):
+            def fit(self, X, y):
+                self.padding_ = bytes(100_000 if side == "large-models" else 0)
+                return self
+
+        throughput.PerGroup(Padded(), "key").fit(X, frame["y"])
     else:
         import throughput
 
-        model = throughput.PerGroup(estimator, "key", fallback=side == "ours").fit(X, frame["y"])
+        model = throughput.PerGroup(estimator, "key").fit(X, frame["y"])
         joblib.dump(model, "ours.joblib")
 
 
@@ -127,16 +137,17 @@ def compare(measure, side, peer, case, pairs):
 
 def training(case, pairs):
     write_data(case)
-    for side in ("without-fallback", "ours"):
-        compare(speed, side, "peer", case, pairs)
+    compare(speed, "ours", "peer", case, pairs)
     compare(peak_bytes, "ours", "peer", case, 3)
 
 
 def function(pairs):
     write_data("linear")
-    Path("function.toml").write_text(FUNCTION_SWEEP % Path(__file__).as_posix())
+    Path("function.toml").write_text(FUNCTION_SWEEP)
+    Path("job.py").write_text(FUNCTION)
     compare(speed, "sweep", "peer", "linear", pairs)
-    compare(peak_bytes, "sweep", "peer", "linear", 3)
+    for side in ("sweep", "peer"):
+        peak_bytes(side, "linear")
 
 
 def predict(pairs):
@@ -152,11 +163,13 @@ def predict(pairs):
 
 
 def scale(_):
-    """The memory is the caller's alone."""
+    """The memory is the caller's alone, with models of about 1 kB and of 100 kB."""
     for groups in (10_000, 100_000):
         write_data("linear", groups)
         speed("ours", "linear")
-        peak_bytes("ours", "linear", with_workers=False)
+    write_data("linear", 10_000)
+    for side in ("small-models", "large-models"):
+        peak_bytes(side, "linear", with_workers=False)
 
 
 if sys.argv[1:2] == ["--one"]:

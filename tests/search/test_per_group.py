@@ -16,11 +16,19 @@ from sklearn.base import BaseEstimator, RegressorMixin, clone
 from sklearn.compose import make_column_transformer
 from sklearn.ensemble import RandomForestRegressor
 from sklearn.exceptions import FitFailedWarning
-from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.linear_model import (
+    Lasso,
+    LinearRegression,
+    LogisticRegression,
+    Ridge,
+    RidgeCV,
+    SGDRegressor,
+)
 from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.neighbors import KNeighborsRegressor
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import OneHotEncoder
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
+from sklearn.tree import DecisionTreeRegressor
 from support.groups import FEATURES, by_loop, stores
 from support.sharing import seeded
 from xgboost import XGBClassifier, XGBRegressor
@@ -242,3 +250,28 @@ def test_keys_of_another_type_are_not_taken_for_new_groups():
     assert list(model.fallback_reasons(X.head(2).assign(store=[1.0, np.nan]))) == [None, "unseen"]
     with pytest.raises(InputError, match="held numbers in training, but holds str values"):
         model.predict(X.assign(store="1"))
+
+
+@pytest.mark.parametrize(
+    "estimator",
+    [
+        LinearRegression(),
+        Lasso(0.01),
+        RidgeCV(),
+        SGDRegressor(random_state=0),
+        DecisionTreeRegressor(random_state=0),
+        XGBRegressor(n_estimators=3),
+        XGBRegressor(n_estimators=3, booster="gblinear", n_jobs=1),
+        make_pipeline(StandardScaler(), Ridge()),
+        make_pipeline(StandardScaler().set_output(transform="pandas"), Ridge()),
+    ],
+    ids=str,
+)
+@pytest.mark.filterwarnings("error")
+def test_a_model_that_is_given_arrays_is_the_one_that_a_frame_gives(estimator):
+    thirds = FRAME["a"] / 3
+    for a, b in [(thirds, FRAME["b"]), (thirds.astype("float32"), FRAME.index % 7)]:
+        frame = FRAME.assign(a=a, b=b)
+        model = fitted(estimator, frame.drop(columns="y"))
+        assert np.array_equal(model.predict(frame), by_loop(estimator, frame))
+        assert list(model.models_["s0"].feature_names_in_) == FEATURES

@@ -11,16 +11,23 @@ import pytest
 from support import portable
 from support.running import ROOT
 
+ON_TWO_CPUS = "workers_are_pinned or each_copy_a_cpu"
 
-def under_wine(*arguments, cwd=ROOT):
+
+def under_wine(*arguments, cwd=ROOT, on_one_cpu=True):
+    """Wine asks its server about every file. On a VM, that takes twice as long from another CPU."""
     command = [ROOT / "tests/testbeds/wine.sh", os.environ["WINE_FOLDER"], "python", *arguments]
+    if on_one_cpu:
+        command = ["taskset", "--cpu-list", str(min(os.sched_getaffinity(0))), *command]
     done = subprocess.run(command, cwd=cwd, capture_output=True, errors="replace", timeout=900)
     assert done.returncode == 0, done.stdout
     return done.stdout
 
 
 def test_the_windows_tests():
-    assert " passed" in under_wine("-m", "pytest", "-q", "--tb=short", "tests/windows")
+    arguments = "-m", "pytest", "-q", "--tb=short", "tests/windows", "-k"
+    assert " passed" in under_wine(*arguments, f"not ({ON_TWO_CPUS})")
+    assert " passed" in under_wine(*arguments, ON_TWO_CPUS, on_one_cpu=False)
 
 
 def figures(seen):

@@ -4,7 +4,7 @@ import os
 import warnings
 from collections.abc import Hashable
 from numbers import Integral
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
@@ -24,8 +24,10 @@ from throughput.models.group_models import UNSEEN, GroupModels, key_text
 from throughput.models.model_file import StoredModels
 from throughput.records.layout import Layout
 from throughput.records.run import ALL_ROWS, GroupFitted
-from throughput.search.groups.per_group import GroupFits, Where
 from throughput.units import listing, plural
+
+if TYPE_CHECKING:
+    from throughput.search.groups.per_group import GroupFits
 
 _RESULTS = ("rows", "seconds", "status", "error")
 
@@ -117,6 +119,8 @@ class PerGroup(ChoosesWorkers, MetaEstimatorMixin, BaseEstimator):  # type: igno
         self
             The fitted estimator.
         """
+        from throughput.search.groups.per_group import GroupFits, Where  # Prediction needs neither.
+
         if not isinstance(self.min_rows, Integral) or self.min_rows < 1:
             raise InputError(f"min_rows: {self.min_rows!r} is not a whole number above zero")
         partition, features = self._partition(X), X.drop(columns=self._columns)
@@ -239,7 +243,7 @@ class PerGroup(ChoosesWorkers, MetaEstimatorMixin, BaseEstimator):  # type: igno
                 )
         return partition
 
-    def _keep(self, X: Any, partition: Partition, fits: GroupFits, classes: Any) -> None:
+    def _keep(self, X: Any, partition: Partition, fits: "GroupFits", classes: Any) -> None:
         """Set the fitted attributes."""
         self.models_ = StoredModels(has_plain_keys=not isinstance(self.by, list | tuple))
         for group, place in sorted(fits.places.items()):

@@ -1,6 +1,7 @@
 """Sends each row to its group's model, or to the model of all rows."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from throughput.data.groups import Key, Partition, take
 from throughput.errors import InputError
 from throughput.models.model_file import StoredModels
+from throughput.models.plain_arrays import in_frame_order, is_plain_frame, ready_for_array
 from throughput.units import listing, plural
 
 UNSEEN = "unseen"
@@ -41,22 +43,29 @@ class GroupModels(NamedTuple):
                 f"there is no model of all rows, and none for {plural(len(lacking), 'group')} of "
                 f"these rows: {listing([key_text(key) for key in lacking])}"
             )
-        # One reordering, and then slices, is several times quicker than picking each group's rows.
-        ordered, bounds = take(X, partition.order), partition.bounds.tolist()
-        rows, parts = [], []
-        for group in np.flatnonzero(has_model).tolist():
-            own = take(ordered, slice(bounds[group], bounds[group + 1]))
-            parts.append(self._answers_of(partition.keys[group], methods, own))
-            rows.append(partition.rows_of(group))
+        rows: dict[Key | None, np.ndarray] = {
+            partition.keys[group]: partition.rows_of(group)
+            for group in np.flatnonzero(has_model).tolist()
+        }
         if len(other_rows):
-            parts.append(self._answers_of(None, methods, take(X, other_rows)))
-            rows.append(other_rows)
-        places = np.argsort(np.concatenate(rows), kind="stable")
+            rows[None] = other_rows
+        get_array = cache(X.to_numpy) if is_plain_frame(X) else None
+
+        def input_for(model: Any, own: np.ndarray) -> Any:
+            if get_array and ready_for_array(model):
+                return in_frame_order(get_array()[own])
+            return take(X, own)
+
+        parts = [self._answers_of(key, methods, partial(input_for, own=rows[key])) for key in rows]
+        places = np.empty(len(partition.order), np.intp)
+        places[np.concatenate(list(rows.values()))] = np.arange(len(places))
         return [np.concatenate(answers)[places] for answers in zip(*parts, strict=True)]
 
-    def _answers_of(self, key: Key | None, methods: Sequence[str], X: Any) -> list[np.ndarray]:
+    def _answers_of(
+        self, key: Key | None, methods: Sequence[str], input_for: Callable[[Any], Any]
+    ) -> list[np.ndarray]:
         try:
-            model = self.models.load(key)
+            X = input_for(model := self.models.load(key))
             answers = {method: np.asarray(getattr(model, method)(X)) for method in methods}
         except Exception as error:
             error.add_note(f"This was the model of {key_text(key) if key else 'all rows'}.")

@@ -7,6 +7,7 @@ import sys
 import threading
 from collections.abc import Collection, Iterable
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -54,14 +55,9 @@ def pickled_with_code(value: Any, files: Collection[Path] = ()) -> bytes:
     """
     import cloudpickle
 
-    loaded = list(sys.modules.values()) if files else []
-    modules = {
-        module for module in loaded if Path(getattr(module, "__file__", None) or "") in files
-    }
-    modules |= {module for module in _imported.values() if module.__name__ in sys.modules}
-    modules = set(
-        {module.__name__: module for module in modules}.values()
-    )  # It goes by their names.
+    own = [sys.modules[name] for name in _loaded_from(frozenset(files), tuple(sys.modules))]
+    own += (module for module in _imported.values() if module.__name__ in sys.modules)
+    modules = {module.__name__: module for module in own}.values()  # It goes by their names.
     with _pickling:
         try:
             for module in modules:
@@ -72,6 +68,13 @@ def pickled_with_code(value: Any, files: Collection[Path] = ()) -> bytes:
             for module in modules:
                 cloudpickle.unregister_pickle_by_value(module)
     return bytes(cloudpickle.dumps(value))
+
+
+@lru_cache(maxsize=1)
+def _loaded_from(files: frozenset[Path], modules: tuple[str, ...]) -> list[str]:
+    """Return the names of the modules of these files. That takes longer than a small model does."""
+    paths = {name: getattr(sys.modules.get(name), "__file__", None) for name in modules}
+    return [name for name, path in paths.items() if path and Path(path) in files]
 
 
 def forget_file(path: Path) -> None:

@@ -13,6 +13,7 @@ from sklearn.dummy import DummyClassifier
 from throughput.data.groups import Rows
 from throughput.local.preload import Preload
 from throughput.models.libraries import last_step, library_of
+from throughput.models.plain_arrays import in_frame_order, name_features
 from throughput.models.targets import NumberedClasses
 from throughput.records.run import ALL_ROWS
 from throughput.search.backends import thread_limits
@@ -127,10 +128,16 @@ def libraries_of(estimator: Any, *modules: str) -> Preload:
 
 
 class PlainFits(EstimatorTrainer):
-    """Fits an estimator on the rows "X" and "y". Any others are parameters of its `fit`."""
+    """Fits an estimator on the rows "X" and "y". Any others are parameters of its `fit`.
 
-    def __init__(self, estimator: Any, fit_params: Mapping[str, Any]) -> None:
+    With `feature_names`, "X" is an array that stands for a DataFrame with those columns.
+    """
+
+    def __init__(
+        self, estimator: Any, fit_params: Mapping[str, Any], feature_names: np.ndarray | None
+    ) -> None:
         super().__init__()
+        self._feature_names = feature_names
         self._estimator, self._fit_params = estimator, fit_params
         self.is_known_code = is_known_code(estimator) and are_library_values(fit_params)
         self._fitters: dict[tuple[int | None, str], ModelFitter] = {}
@@ -143,5 +150,8 @@ class PlainFits(EstimatorTrainer):
             self._fitters[placed] = ModelFitter(self._estimator, task)
         rows: Rows = task.group.rows()
         params = {name: value for name, value in rows.items() if name not in ("X", "y")}
-        model = self._fitters[placed].fit(rows["X"], rows.get("y"), {**self._fit_params, **params})
+        X = rows["X"] if self._feature_names is None else in_frame_order(rows["X"])
+        model = self._fitters[placed].fit(X, rows.get("y"), {**self._fit_params, **params})
+        if self._feature_names is not None:
+            name_features(model, self._feature_names)
         return Trained(None, self.pickled(model))

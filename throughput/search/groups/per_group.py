@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from throughput.data.groups import Partition, Rows
 from throughput.errors import MeasurementError
 from throughput.models.model_file import ModelFile
+from throughput.models.plain_arrays import as_plain_arrays
 from throughput.records.layout import Layout
 from throughput.records.machine import Machine
 from throughput.records.run import GroupFitted, Span
@@ -56,7 +57,9 @@ class GroupFits:
         """The parameters of `fit` that have a value for each row are in `data`."""
         self._estimator, self._fit_params, self._where = estimator, dict(fit_params), where
         self._partition, self._data = partition, data
-        self._trainer = PlainFits(estimator, fit_params)
+        arrays = as_plain_arrays(estimator, data)
+        names = data["X"].columns.to_numpy(object) if arrays else None
+        self._sent, self._trainer = arrays or data, PlainFits(estimator, fit_params, names)
         self._in_caller: Callable[[Callable[[], object]], object] = lambda call: call()
         self._use_cache(None)
         self.records: dict[int, GroupFitted] = {}
@@ -68,7 +71,7 @@ class GroupFits:
         if not (missing := [group for group in groups if group not in self.records]):
             return
         lends = partial(takes_threads, self._estimator)
-        source = LargestFirst(self._partition, self._data, missing, takes_threads=lends)
+        source = LargestFirst(self._partition, self._sent, missing, takes_threads=lends)
         with ExitStack() as stack:
             progress = Progress()
             if verbose:
