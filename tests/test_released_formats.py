@@ -1,4 +1,4 @@
-"""What 0.1.0 stored opens whole: each output that it gave for a fixture is still given."""
+"""What a release stored opens whole: each output that it gave for a fixture is still given."""
 
 import csv
 import io
@@ -9,6 +9,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from click.testing import CliRunner
 
@@ -77,3 +78,12 @@ def test_pickled_searches_open_whole_and_predict():
             "attributes": sorted(vars(search)),
         }
         assert list(differences(expected, found)) == []
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+def test_format_2_gives_all_that_it_gave(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(STORED.with_name("format-2"), tmp_path / "runs"))
+    outputs, model = json.loads(Path("outputs.json").read_text()), Path("per_group.pickle")
+    predictions = pickle.loads(model.read_bytes()).predict(pd.read_csv("train.csv")).tolist()
+    found = {command: output_of(command) for command in outputs.keys() - {model.name}}
+    assert list(differences(outputs, found | {model.name: predictions})) == []

@@ -33,7 +33,9 @@ def reader(tmp_path, monkeypatch):
         shutil.copytree(ROOT / name, tmp_path / "checkout" / name)
     for name in ("Makefile", "pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, "checkout")
-    monkeypatch.setenv("PIP", f"{sys.executable} -m uv pip --directory {tmp_path / 'checkout'}")
+    # uv is quicker than pip. Unless it is told where, it installs into the tests' own environment.
+    monkeypatch.setenv("PIP", f"{sys.executable} -m uv pip")
+    monkeypatch.setenv("UV_PYTHON", str(tmp_path / "checkout/.venv/bin/python"))
     (programs := tmp_path / "bin").mkdir()
     (programs / "throughput").write_text(f'#!/bin/sh\nexec {sys.executable} {SHRINK} "$@"\n')
     (programs / "throughput").chmod(0o700)

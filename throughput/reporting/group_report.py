@@ -49,8 +49,8 @@ _METHOD = (
 def group_report(sweep: SweepSummary, is_loss: bool) -> Iterator[Block]:
     yield from (Heading(sweep.name), Paragraph(_counts(sweep)))
     if scored := _worst_first(sweep.groups, is_loss):
-        note = f"The {len(scored[:MAX_SHOWN])} worst of those in {sweep.run}/groups.csv."
-        yield _groups_table(sweep, scored[:MAX_SHOWN], note if sweep.folds > 1 else "")
+        note = f"The worst scores are first. {sweep.run}/groups.csv has every group."
+        yield _groups_table(sweep, scored[:MAX_SHOWN], note)
     yield Bullets([*_failures(sweep), *_notes(sweep)])
     for first, *_ in _by_cause(sweep)[:_MAX_TRACEBACKS]:
         if first.error != first.reason:

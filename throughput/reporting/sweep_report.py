@@ -132,7 +132,7 @@ def failures_table(kinds: Sequence[tuple[int, Candidate]], noun: str = "candidat
 
 def _best_candidates(sweep: SweepSummary) -> Iterator[Block]:
     if done := list(islice((row for row in sweep.candidates if row.status == "ok"), MAX_SHOWN)):
-        note = f"The first {len(done)} of {len(sweep.candidates):,} in {sweep.run}/candidates.csv."
+        note = f"{sweep.run}/candidates.csv has all {len(sweep.candidates):,}, best first."
         yield candidates_table(done, note)
 
 
