@@ -81,6 +81,23 @@ def test_a_search_class_gets_scikit_learns_scores_and_sends_the_data_once(cluste
     assert sum(entry["total"] >= X.nbytes for log in logs.values() for entry in log) == 1
 
 
+def test_a_model_for_each_group_is_the_same_as_on_one_machine(cluster, tmp_path):
+    frame, estimator = stores(), XGBRegressor(n_estimators=5)
+    X, params = frame[["store", *FEATURES]], {"max_depth": [1, 3]}
+    here = swept(tmp_path, frame, xgboost(), params, by="store")
+    document = {
+        "data": {"path": str(tmp_path / "train.csv"), "target": "y"},
+        "workload": xgboost(),
+        "sweep": {"by": "store", "params": params},
+    }
+    with cluster.undisturbed():
+        model = throughput.PerGroup(estimator, "store", scheduler=cluster.client).fit(X, frame["y"])
+        there = throughput.load(sweep(document, tmp_path, cluster.address).run)
+    assert list(model.predict(X)) == list(by_loop(estimator, frame))
+    assert list(there.predict(frame)) == list(here.predict(frame))
+    assert there.table.drop(columns="seconds").equals(here.table.drop(columns="seconds"))
+
+
 @two_cpus
 def test_code_travels_and_threads_hold_under_a_nanny(cluster, tmp_path, monkeypatch):
     (home := tmp_path / "home").mkdir()
@@ -273,20 +290,3 @@ def test_a_lost_scheduler_leaves_a_resumable_sweep(cluster, tmp_path):
     )
     assert [row.score for row in resumed._summary.candidates] == list(range(29, -1, -1))
     assert records.read_text().count("Fitted") == 30
-
-
-def test_a_model_for_each_group_is_the_same_as_on_one_machine(cluster, tmp_path):
-    frame, estimator = stores(), XGBRegressor(n_estimators=5)
-    X, params = frame[["store", *FEATURES]], {"max_depth": [1, 3]}
-    here = swept(tmp_path, frame, xgboost(), params, by="store")
-    document = {
-        "data": {"path": str(tmp_path / "train.csv"), "target": "y"},
-        "workload": xgboost(),
-        "sweep": {"by": "store", "params": params},
-    }
-    with cluster.undisturbed():
-        model = throughput.PerGroup(estimator, "store", scheduler=cluster.client).fit(X, frame["y"])
-        there = throughput.load(sweep(document, tmp_path, cluster.address).run)
-    assert list(model.predict(X)) == list(by_loop(estimator, frame))
-    assert list(there.predict(frame)) == list(here.predict(frame))
-    assert there.table.drop(columns="seconds").equals(here.table.drop(columns="seconds"))

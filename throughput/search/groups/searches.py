@@ -24,11 +24,12 @@ from throughput.data.dataset import size_of
 from throughput.data.groups import Rows, take
 from throughput.errors import Failure
 from throughput.local.preload import Preload
+from throughput.models.fitter import ModelFitter
 from throughput.records.run import ALL_ROWS, Fitted, GroupFitted
 from throughput.search.cross_validation import Arrays, CrossValidation, Folds, Scoring
 from throughput.search.early_stopping import params_for_rounds
 from throughput.search.groups.choices import Choice, with_choice
-from throughput.search.groups.estimators import EstimatorTrainer, ModelFitter, libraries_of
+from throughput.search.groups.estimators import EstimatorTrainer, libraries_of
 from throughput.search.groups.folds import usable_splits
 from throughput.search.groups.source import GroupStages
 from throughput.search.groups.trainer import Trained
@@ -50,7 +51,7 @@ class SearchSettings(NamedTuple):
     """
 
     estimator: Any
-    # xgboost must be told when a multiclass objective has only two.
+    # A multiclass objective must be told when there are only two.
     for_two_classes: Any
     wrapper: type | None
     scorer: Any
@@ -256,7 +257,8 @@ class GroupSearch:
     def _fitted(self, params: Mapping[str, Any], task: FitTask, rows: np.ndarray, y: Any) -> Any:
         X, weights = take(self._rows["X"], rows), self._rows.get("weights")
         fit_params = {} if weights is None else {self._settings.weights_key: weights[rows]}
-        fitter = ModelFitter(build(self._estimator, params), task, self._settings.wrapper)
+        estimator = build(self._estimator, params)
+        fitter = ModelFitter(estimator, task.threads, task.device, self._settings.wrapper)
         if not self._filler:
             return fitter.fit(X, y[rows], fit_params)
         filler = clone(self._filler)
