@@ -15,11 +15,11 @@ SLOW_FOLDERS = {"api", "cli", "real", "remote", "reporting", "search", "workload
 
 
 def pytest_configure(config):
-    """An OpenMP thread that spins while it waits takes a CPU from the tests beside it.
-
-    The runtimes read this as they load, so the processes that tests start are not affected.
-    """
+    """A thread that spins while it waits takes a CPU from the tests beside it."""
+    gc.set_threshold(50_000)
     if hasattr(config, "workerinput"):
+        os.environ["OPENBLAS_THREAD_TIMEOUT"] = "4"  # Or each import of it spins for 0.1 s.
+        # OpenMP reads this as it loads, so the processes that tests start are not affected.
         with patch.dict(os.environ, OMP_WAIT_POLICY="passive"):
             for name in ("sklearn", "xgboost", "lightgbm"):
                 import_module(name)

@@ -71,8 +71,10 @@ def seen_with(folder, tool, id, env=None, **options):
 
 
 @two_cpus
-@pytest.mark.alone
-@pytest.mark.parametrize(("workers", "threads"), [(1, 1), (1, 2), (2, 1)])
+@pytest.mark.parametrize(
+    ("workers", "threads"),
+    [(1, 1), *(pytest.param(*both, marks=pytest.mark.alone) for both in [(1, 2), (2, 1)])],
+)
 @pytest.mark.parametrize("tool", ["joblib", "Dask", "Optuna"])
 def test_the_threads_that_work_are_those_of_the_layout(tmp_path, tool, workers, threads):
     seen = seen_with(tmp_path, tool, f"{workers}x{threads}")

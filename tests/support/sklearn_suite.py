@@ -1,5 +1,6 @@
 """A pytest plugin that puts our classes in the place of scikit-learn's, for its own tests."""
 
+import gc
 import os
 
 import pytest
@@ -15,6 +16,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    gc.set_threshold(50_000)
     model_selection.GridSearchCV = throughput.GridSearchCV
     model_selection.RandomizedSearchCV = throughput.RandomizedSearchCV
     if layout := config.getoption("--layout"):

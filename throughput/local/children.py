@@ -4,14 +4,15 @@ Whichever process of the chain caller > supervisor > fork server > worker is kil
 end. `system.processes` has each operating system's means to that.
 """
 
+import gc
 import json
 import os
 import pickle
 import signal
 import subprocess
 import sys
-from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from io import TextIOWrapper
 from multiprocessing.connection import Connection
@@ -167,7 +168,9 @@ def boot(module: str, parent: str, cpus: str, connection: str) -> NoReturn:
     # This name keeps the connection open, so the parent sees its end only when the status is set.
     to_parent = PROCESSES.parents_connection(connection)
     try:
-        import_module(module).main(to_parent)
+        with importing_libraries():
+            main = import_module(module).main
+        main(to_parent)
     except (EOFError, ConnectionError):
         pass  # The parent has gone.
     except BaseException:
@@ -175,6 +178,17 @@ def boot(module: str, parent: str, cpus: str, connection: str) -> NoReturn:
         exit_handlers.clear()  # The parent reads the log, and then tidies up itself.
         end(1)
     end()
+
+
+@contextmanager
+def importing_libraries() -> Iterator[None]:
+    """Pause the garbage collector, which would take a fifth of an import and find next to none."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()  # What they made lasts as long as the process, so it need never be looked at.
+        gc.enable()
 
 
 def send_output_to(output: IO[bytes], errors: IO[bytes]) -> None:

@@ -19,7 +19,13 @@ from typing import NamedTuple
 
 from throughput.errors import Failure, ProcessError, is_abnormal_exit
 from throughput.local import worker
-from throughput.local.children import Child, exit_failure, send_output_to, serve
+from throughput.local.children import (
+    Child,
+    exit_failure,
+    importing_libraries,
+    send_output_to,
+    serve,
+)
 from throughput.local.dask_setup import configure_dask
 from throughput.local.preload import Preload
 from throughput.local.worker import WorkerConfig
@@ -180,12 +186,10 @@ class _ForkServer:
 
 
 def _load(preload: Preload) -> Workload | None:
-    gc.disable()  # Libraries leave little garbage, and looking for it slows their import.
-    configure_dask()
-    for module in ("numpy.random", *preload.modules):
-        import_module(module)
-    gc.freeze()
-    gc.enable()
+    with importing_libraries():
+        configure_dask()
+        for module in ("numpy.random", *preload.modules):
+            import_module(module)
     loader = preload.loader
     workload = loader.load() if loader else None
     if loader and loader.data:

@@ -4,6 +4,7 @@ So the caller need not import the user's code, nor open a CUDA context that woul
 workers off an exclusive card.
 """
 
+import gc
 import pickle
 import sys
 from collections.abc import Callable, Sequence
@@ -96,6 +97,7 @@ def _in_child(loader: WorkloadLoader, check: bytes, timeout_seconds: float, scra
 
 
 def main(connection: Connection) -> None:
+    gc.set_threshold(100_000)  # Looking for garbage takes a tenth of the time of large imports.
     serve(connection, sys.modules[__name__])
 
 

@@ -14,7 +14,7 @@ from throughput.workloads.layout_params import device_keys, own_name, parts_of, 
 
 
 class ModelFitter:
-    """Fits copies of an estimator with other threads and another device, and then gives them their own.
+    """Fits copies of an estimator with other threads and another device, then restores their own.
 
     A saved model thus predicts as if the user had fitted it.
     """

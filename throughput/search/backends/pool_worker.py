@@ -10,7 +10,7 @@ from pathlib import Path
 from time import time
 
 from throughput.errors import MeasurementError
-from throughput.local.children import send_output_to, serve
+from throughput.local.children import importing_libraries, send_output_to, serve
 from throughput.local.warm_workers import Question
 from throughput.search.backends import Batch, local_worker
 from throughput.search.module_state import ModuleState, first_difference, imported_files
@@ -32,11 +32,9 @@ class _Worker:
         self._environment: dict[str, str] = {}
 
     def preload(self, modules: Iterable[str]) -> None:
-        gc.disable()  # Libraries leave little garbage, and looking for it slows their import.
-        for module in modules:
-            import_module(module)
-        gc.freeze()
-        gc.enable()
+        with importing_libraries():
+            for module in modules:
+                import_module(module)
 
     def is_up_to_date(self) -> bool:
         """Whether no module that it has imported has been edited or upgraded since it began."""
