@@ -1,7 +1,8 @@
 """Whole processes: `prune=True` against the full search, and against other ways to save time.
 
-Usage: pruning.py [PAIRS] [NAME...]. A NAME is a search of random_searches.py, or a contestant. By
-default they are the boosted searches, and "ours". Pair number n draws its candidates with seed n.
+Usage: pruning.py [SEEDS] [NAME...]. SEEDS is like 0,1,2: each draws the candidates of one pair. A
+NAME is a search of random_searches.py, or a contestant. By default they are the boosted searches,
+and "ours".
 
 A pick's loss is how far its mean score over the folds is below the full search's best. A pick that
 was not among the candidates, as FLAML's are not, is cross-validated afterwards.
@@ -153,16 +154,16 @@ def compare(name, contestants, seed):
         else:
             scores = list(fold_scores(model, pick, options, X, y))
         loss = np.nanmax(results["mean_test_score"]) - fmean(scores)
-        print(f"  {contestant}: {full_seconds / seconds:.1f}×, loss {loss:.4f}", flush=True)
-        error = np.std(scores, ddof=1) / len(scores) ** 0.5
-        yield contestant, (full_seconds / seconds, loss, loss <= error)
+        speed, error = full_seconds / seconds, np.std(scores, ddof=1) / len(scores) ** 0.5
+        print(f"  {contestant}: {speed:.2f}×, loss {loss:.5f}, error {error:.5f}", flush=True)
+        yield contestant, (speed, loss, loss <= error)
 
 
-def main(pairs="1", *names):
+def main(seeds="0", *names):
     contestants, rows = [name for name in names if name in CONTESTANTS], {}
     for name in [name for name in names if name not in CONTESTANTS] or BOOSTED:
         try:
-            for seed in range(int(pairs)):
+            for seed in map(int, seeds.split(",")):
                 for contestant, row in compare(name, contestants, seed):
                     rows.setdefault(contestant, []).append(row)
         except FileNotFoundError as missing:
