@@ -37,7 +37,10 @@ def fit(job):
     boost = lambda: HistGradientBoostingRegressor(max_iter=20).fit(rows, rows[:, 0])
     seen = {"worker": threading.get_native_id(), "card": os.getenv("CUDA_VISIBLE_DEVICES")}
     seen["limits"] = sorted({pool["num_threads"] for pool in threadpoolctl.threadpool_info()})
-    seen["working"] = [working(lambda: X @ X), working(boost)]
+    if os.getenv("ONLY_THE_CARD"):
+        time.sleep(0.6)  # Long enough for the other worker to take the other job.
+    else:
+        seen["working"] = [working(lambda: X @ X), working(boost)]
     with open(f"seen-{job}.json", "w") as file:
         json.dump(seen, file)
     return 0
@@ -86,7 +89,8 @@ def test_the_threads_that_work_are_those_of_the_layout(tmp_path, tool, workers, 
 
 
 def test_dask_gives_each_worker_its_card(tmp_path):
-    seen = seen_with(tmp_path, "Dask", "2x1@2gpu", {"CUDA_VISIBLE_DEVICES": "5,3"}, gpus=2)
+    env = {"CUDA_VISIBLE_DEVICES": "5,3", "ONLY_THE_CARD": "yes"}
+    seen = seen_with(tmp_path, "Dask", "2x1@2gpu", env, gpus=2)
     assert sorted(model["card"] for model in seen) == ["3", "5"]
 
 
