@@ -3,18 +3,16 @@
 import doctest
 import inspect
 import shutil
-from pathlib import Path
 
 import pytest
+from support.running import ROOT
 
 import throughput
-
-REPOSITORY = Path(__file__).parents[2]
 
 
 @pytest.mark.parametrize("name", throughput.__all__)
 def test_the_example_runs(name, tmp_path, monkeypatch):
-    shutil.copytree(REPOSITORY / "reports/example-ml-perf", tmp_path / "reports/example-ml-perf")
+    shutil.copytree(ROOT / "reports/example-ml-perf", tmp_path / "reports/example-ml-perf")
     monkeypatch.chdir(tmp_path)
     text = inspect.getdoc(getattr(throughput, name))
     example = doctest.DocTestParser().get_doctest(text, {}, name, None, 0)

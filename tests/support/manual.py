@@ -33,10 +33,10 @@ def blocks_of(text):
 class Reader:
     """Works in the current folder. Its Python blocks share their variables, as in a notebook."""
 
-    def __init__(self, programs, statuses=(0,)):
+    def __init__(self, programs):
         folders = [*programs, Path(sys.executable).parent, os.environ["PATH"]]
         self._env = os.environ | {"PATH": os.pathsep.join(map(str, folders))}
-        self._statuses, self._variables, self._groups = statuses, {"__name__": "__main__"}, []
+        self._variables, self._groups = {"__name__": "__main__"}, []
 
     def run(self, block):
         """Return what it printed on stdout."""
@@ -55,7 +55,7 @@ class Reader:
             self._groups.append(shell.pid)
             status = shell.wait(600)
             output.seek(0), errors.seek(0)
-            assert status in self._statuses, f"{block.code}\nended with {status}: {errors.read()}"
+            assert status == 0, f"{block.code}\nended with {status}: {errors.read()}"
             return output.read()
 
     def close(self):

@@ -6,9 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from throughput.analysis.candidates import candidates_of
-from throughput.analysis.groups import (
-    numbers_to_train,
-)
+from throughput.analysis.groups import numbers_to_train
 from throughput.analysis.sweep import Candidate, best_first, candidate_row, folds_of, is_search
 from throughput.records.run import (
     ALL_ROWS,

@@ -126,10 +126,8 @@ class PerGroup(ChoosesWorkers, MetaEstimatorMixin, BaseEstimator):  # type: igno
         partition, features = self._partition(X), X.drop(columns=self._columns)
         if y is not None and not _is_for_each_row(y, X):
             raise InputError(f"X has {len(X):,} rows, but y has the shape {np.shape(y)}")
-        if (weights := params.get("sample_weight")) is not None and np.size(weights) not in (
-            1,
-            len(X),
-        ):
+        weights = params.get("sample_weight")
+        if weights is not None and np.size(weights) not in (1, len(X)):
             raise InputError(f"X has {len(X):,} rows, but sample_weight has {np.size(weights):,}")
         if is_classifier(self.estimator) and np.shape(y)[1:] == (1,):
             y = np.ravel(y)

@@ -31,10 +31,7 @@ from throughput.search.sources import TaskSource, WorkLeft
 from throughput.search.sources.longest_first import LongestFirst
 from throughput.search.tasks import FitResult, FitTask
 from throughput.system import SYSTEM
-from throughput.workloads.layout_params import (
-    are_library_values,
-    require_layout_for,
-)
+from throughput.workloads.layout_params import are_library_values, require_layout_for
 
 _MAX_SPARE_THREADS = 3
 # A cluster's size changes, so what must not depend on timing takes it to be this.

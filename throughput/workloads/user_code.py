@@ -55,7 +55,8 @@ def pickled_with_code(value: Any, files: Collection[Path] = ()) -> bytes:
     """
     import cloudpickle
 
-    own = [sys.modules[name] for name in _loaded_from(frozenset(files), tuple(sys.modules))]
+    names = _loaded_from(frozenset(files), tuple(sys.modules)) if files else []
+    own = [sys.modules[name] for name in names]
     own += (module for module in _imported.values() if module.__name__ in sys.modules)
     modules = {module.__name__: module for module in own}.values()  # It goes by their names.
     with _pickling:
