@@ -3,6 +3,8 @@
 import asyncio
 import inspect
 import re
+import socket
+import ssl
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +19,7 @@ from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.svm import SVC
 from sklearn.tree import DecisionTreeClassifier
 from support.running import eventually
+from tornado.iostream import SSLIOStream
 
 import throughput
 from throughput.local import dask_internals
@@ -157,6 +160,15 @@ def test_what_is_read_of_a_worker(client):
 
     client.run(lambda dask_worker: dask_internals.slow_heartbeat(dask_worker))
     assert not first.periodic_callbacks["heartbeat"].is_running()
+
+
+def test_a_tls_connection_finds_the_certificates_loaded(monkeypatch):
+    async def open_and_close():
+        SSLIOStream(socket.socket()).close()
+
+    dask_internals.load_certificates()
+    monkeypatch.setattr(ssl.SSLContext, "load_default_certs", lambda *_: pytest.fail("loaded"))
+    asyncio.run(open_and_close())
 
 
 def test_waiting_tasks_raise_an_adaptive_clusters_target(client):

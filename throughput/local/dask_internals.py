@@ -53,6 +53,15 @@ def slow_heartbeat(worker: Any) -> None:
     PeriodicCallback(worker.heartbeat, _HEARTBEAT_MILLISECONDS).start()
 
 
+def load_certificates() -> None:
+    """Have Tornado read the system's certificates now, and not at the first TLS connection."""
+    from tornado import netutil
+
+    # Before version 6.6, Tornado does so as it is imported.
+    if callable(load := getattr(netutil, "_client_ssl_defaults", None)):
+        load()
+
+
 def extensions(worker: Any) -> dict[str, Any]:
     """Return where a worker keeps objects from one task to the next."""
     kept: dict[str, Any] = worker.extensions

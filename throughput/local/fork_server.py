@@ -18,7 +18,7 @@ from time import process_time
 from typing import NamedTuple
 
 from throughput.errors import Failure, ProcessError, is_abnormal_exit
-from throughput.local import worker
+from throughput.local import dask_internals, worker
 from throughput.local.children import (
     Child,
     exit_failure,
@@ -188,6 +188,7 @@ class _ForkServer:
 def _load(preload: Preload) -> Workload | None:
     with importing_libraries():
         configure_dask()
+        dask_internals.load_certificates()  # Or each worker would take 30 ms to do so.
         for module in ("numpy.random", *preload.modules):
             import_module(module)
     loader = preload.loader

@@ -41,7 +41,8 @@ class _Worker:
         invalidate_caches()
         for _, file, _ in imported_files():
             with suppress(OSError):
-                status = Path(file).stat()  # On Windows, ctime is when the file was made.
+                status = os.stat(file)  # noqa: PTH116 (a Path for each of thousands is slow)
+                # On Windows, ctime is when the file was made.
                 if max(status.st_ctime, status.st_mtime) > self._started:
                     return False
         return True

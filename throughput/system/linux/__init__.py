@@ -3,7 +3,6 @@
 import ctypes
 import os
 import random
-import re
 from collections.abc import Collection
 from contextlib import suppress
 from functools import cached_property
@@ -139,7 +138,9 @@ def _openmp_places() -> set[int]:
     xgboost would otherwise take the machine for a single CPU.
     """
     cpus: set[int] = set()
-    for path in set(re.findall(r"/.*/libgomp[^/\s]*$", read_text("/proc/self/maps"), re.MULTILINE)):
+    mappings = read_text("/proc/self/maps").splitlines()
+    files = {line.split(maxsplit=5)[-1] for line in mappings if "/libgomp" in line}
+    for path in (file for file in files if Path(file).name.startswith("libgomp")):
         with suppress(OSError, AttributeError):  # A build from before GCC 6 can't tell.
             openmp = ctypes.CDLL(path)
             for place in range(openmp.omp_get_num_places()):
