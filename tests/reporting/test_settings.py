@@ -19,7 +19,7 @@ from throughput.reporting.settings import settings
 
 # A model that counts the threads which do work while it runs, in OpenMP and then in BLAS.
 MODEL = """
-import json, os, threading, time
+import json, threading, time
 import numpy, psutil, threadpoolctl
 from sklearn.ensemble import HistGradientBoostingRegressor
 
@@ -35,15 +35,20 @@ def working(work):
 def fit(job):
     rows = X.reshape(-1, 10)
     boost = lambda: HistGradientBoostingRegressor(max_iter=20).fit(rows, rows[:, 0])
-    seen = {"worker": threading.get_native_id(), "card": os.getenv("CUDA_VISIBLE_DEVICES")}
+    seen = {"worker": threading.get_native_id()}
     seen["limits"] = sorted({pool["num_threads"] for pool in threadpoolctl.threadpool_info()})
-    if os.getenv("ONLY_THE_CARD"):
-        time.sleep(0.6)  # Long enough for the other worker to take the other job.
-    else:
-        seen["working"] = [working(lambda: X @ X), working(boost)]
+    seen["working"] = [working(lambda: X @ X), working(boost)]
     with open(f"seen-{job}.json", "w") as file:
         json.dump(seen, file)
     return 0
+"""
+CARD_MODEL = """
+import json, os, time
+
+def fit(job):
+    time.sleep(0.6)  # Long enough for the other worker to take the other job.
+    with open(f"seen-{job}.json", "w") as file:
+        json.dump({"card": os.getenv("CUDA_VISIBLE_DEVICES")}, file)
 """
 BEFORE = {
     "joblib": "",
@@ -64,8 +69,8 @@ def snippets(folder, id, cpus=2, siblings=1, gpus=0, machines=1, workload=None):
     return {b.title: b.text for b in settings(plan, models, summary) if isinstance(b, Code)}
 
 
-def seen_with(folder, tool, id, env=None, **options):
-    (folder / "model.py").write_text(MODEL)
+def seen_with(folder, tool, id, env=None, model=MODEL, **options):
+    (folder / "model.py").write_text(model)
     head = f"from model import fit\njobs = range({Layout.parse(id).workers})\n{BEFORE[tool]}"
     (folder / "train.py").write_text(head + snippets(folder, id, **options)[tool])
     env = os.environ | (env or {})
@@ -89,8 +94,8 @@ def test_the_threads_that_work_are_those_of_the_layout(tmp_path, tool, workers, 
 
 
 def test_dask_gives_each_worker_its_card(tmp_path):
-    env = {"CUDA_VISIBLE_DEVICES": "5,3", "ONLY_THE_CARD": "yes"}
-    seen = seen_with(tmp_path, "Dask", "2x1@2gpu", env, gpus=2)
+    env = {"CUDA_VISIBLE_DEVICES": "5,3"}
+    seen = seen_with(tmp_path, "Dask", "2x1@2gpu", env, CARD_MODEL, gpus=2)
     assert sorted(model["card"] for model in seen) == ["3", "5"]
 
 

@@ -32,7 +32,12 @@ from throughput.search.verbose import VerboseProgress
 
 X, y = make_classification(240, 8, n_informative=5, n_classes=3, random_state=0)
 ROUNDS = {"n_estimators": [2, 5]}
-routes = pytest.mark.parametrize("layout", [None, "2x1"], ids=["as it chooses", "workers"])
+
+
+@pytest.fixture(scope="module", params=[None, "2x1"], ids=["as it chooses", "workers"])
+def layout(request):
+    """With this scope, pytest runs one layout's tests together, and their workers stay warm."""
+    return request.param
 
 
 def constant(**params):
@@ -125,7 +130,6 @@ def test_xgboost_on_a_gpu_is_fitted_by_scikit_learn_with_its_own_device(monkeypa
     assert devices == ["cuda"] * 4
 
 
-@routes
 def test_the_global_seed_makes_an_unseeded_search_repeat(layout):
     def scores(seed):
         np.random.seed(seed)
@@ -160,14 +164,12 @@ def test_with_nothing_to_share_the_fits_are_on_every_cpu_unless_the_user_says_ot
     assert seen_in_fits(constant(), lambda *_: unpicklable and os.getpid()) == [os.getpid()] * 2
 
 
-@routes
 def test_a_scorers_error_is_named(layout):
     options = {"cv": 2, "scoring": "f1", "error_score": 0, "layout": layout}
     caught = warned(throughput.GridSearchCV(XGBClassifier(), ROUNDS, **options))
     assert sum("Target is multiclass" in str(warning.message) for warning in caught) == 4
 
 
-@routes
 def test_a_fits_warnings_are_shown_or_raised_as_the_filters_say(layout):
     options = {"cv": 3, "refit": False, "layout": layout}
     search = throughput.GridSearchCV(LogisticRegression(), {"max_iter": [1, 2]}, **options)
@@ -179,7 +181,6 @@ def test_a_fits_warnings_are_shown_or_raised_as_the_filters_say(layout):
         search.set_params(error_score="raise").fit(X, y)
 
 
-@routes
 def test_xgboosts_own_warnings_come_back(layout, capfd):
     search = throughput.GridSearchCV(XGBClassifier(scale_pos_weight=2), ROUNDS, layout=layout)
     caught = warned(search.set_params(refit=False, cv=2))
@@ -220,7 +221,6 @@ def test_a_scorer_that_takes_no_weights_is_warned_of_as_in_scikit_learn():
     ]
 
 
-@routes
 def test_routed_groups_and_a_scripts_own_function_reach_the_fits(layout):
     with sklearn.config_context(enable_metadata_routing=True):
         scorer = make_scorer(lambda a, b, groups=None: len(groups)).set_score_request(groups=True)
@@ -230,15 +230,15 @@ def test_routed_groups_and_a_scripts_own_function_reach_the_fits(layout):
     assert search.best_score_ == 120
 
 
-@pytest.mark.parametrize("layout", [None, "1x2"])
-def test_spare_threads_start_no_processes(layout):
+@pytest.mark.parametrize("given", [None, "1x2"])
+def test_spare_threads_start_no_processes(given):
     columns = make_column_transformer((StandardScaler(), [0]), (StandardScaler(), [1]))
     model, caller = make_pipeline(columns, constant()), os.getpid()
 
     def children(*_):
         return 0 if os.getpid() == caller else len(psutil.Process().children())
 
-    assert seen_in_fits(model, children, layout=layout) == [0, 0]
+    assert seen_in_fits(model, children, layout=given) == [0, 0]
 
 
 @two_cpus
@@ -260,7 +260,6 @@ def test_a_fit_that_kills_its_worker_gets_the_error_score():
     assert search.cv_results_["mean_test_b"].tolist() == [2, -1]
 
 
-@routes
 def test_an_error_comes_back_with_its_cause_and_its_traceback(layout):
     def fail(*_):
         try:
@@ -273,7 +272,6 @@ def test_an_error_comes_back_with_its_cause_and_its_traceback(layout):
     assert (repr(raised.value.__cause__), raised.traceback[-1].name) == ("KeyError('key')", "fail")
 
 
-@routes
 def test_what_a_fit_prints_reaches_the_same_stream(layout, capsys):
     def chatter(*_):
         return print("out") or print("err", file=sys.stderr) or 0
@@ -282,7 +280,6 @@ def test_what_a_fit_prints_reaches_the_same_stream(layout, capsys):
     assert capsys.readouterr() == ("out\n" * 2, "err\n" * 2)
 
 
-@routes
 def test_a_subclass_may_ask_for_fits_several_times(layout):
     def best(home, **options):
         class Doubling(home.GridSearchCV):
@@ -317,12 +314,12 @@ def test_two_unseeded_models_in_a_vote_are_not_twins():
     assert seen_in_fits(vote, are_twins) == [0, 0]
 
 
+@pytest.mark.parametrize("verbose", [1, 2, 3])
 @pytest.mark.parametrize(
     "options",
     [{}, {"layout": "2x1"}, {"n_jobs": 1, "scoring": lambda *_: 0.5}],
     ids=["as it chooses", "workers", "joblib"],
 )
-@pytest.mark.parametrize("verbose", [1, 2, 3])
 def test_verbose_shows_a_bar_and_then_scikit_learns_line_for_each_fit(verbose, options, capsys):
     def shown(home, **own):
         search = home.GridSearchCV(
