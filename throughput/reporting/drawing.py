@@ -48,12 +48,19 @@ def draw(chart: Chart) -> str:
 
 
 def _frame(title: str, height: float) -> tuple[Figure, Axes]:
-    """The margins are worked out from the labels, so that none is cut off."""
     figure = Figure((_WIDTH_INCHES, height), layout="constrained")
     figure.suptitle(_wrapped(title, 52), x=0.01, ha="left", weight="bold", size=11)
     axes = figure.add_subplot(axisbelow=True)
     axes.tick_params(which="both", length=0, pad=5)
     return figure, axes
+
+
+def _fix_margins(figure: Figure) -> None:
+    """Work them out from the labels, so that none is cut off. Saving would do that twice more."""
+    engine = figure.get_layout_engine()
+    assert engine
+    engine.execute(figure)
+    figure.set_layout_engine(None)
 
 
 def _wrapped(text: str, width: int) -> str:
@@ -101,8 +108,8 @@ def _plot(plot: Plot) -> Figure:
         axes.set_xlim(-0.5, len(names) - 0.5)
     if len(plot.series) > 1 or plot.legend:
         _legend(figure, axes)
+    _fix_margins(figure)
     if labelled := [point for series in plot.series for point in series.points if point.label]:
-        figure.draw_without_rendering()  # Their places depend on the margins.
         # A fitted line runs on from each of its steps, so there is more room before them.
         _label_points(axes, labelled, before=any(series.style == "fit" for series in plot.series))
     return figure
@@ -185,4 +192,5 @@ def _bars(bars: Bars) -> Figure:
     axes.set(xlim=(0, max(ends)), ylim=(len(names) - 0.5, -0.5))
     axes.xaxis.set_major_formatter("{x:.0f}%")
     _legend(figure, axes)
+    _fix_margins(figure)
     return figure
