@@ -19,10 +19,10 @@ VERSION_TESTS := $(addprefix tests/search/test_,$(addsuffix .py,strategies fores
 grid: $(VENV)/installed
 	@$(BIN)/python -m throughput grid experiments/xgb.toml
 
-# Tests often wait for a process, so three at a time keep two cores busy.
+# Tests often wait for a process, so four at a time keep two cores busy.
 test: $(VENV)/installed-dev
-	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder -m "not alone"
-	$(BIN)/python -m pytest -m alone
+	$(BIN)/python -m pytest --numprocesses 4 --dist loadfile --no-loadscope-reorder -m "not alone"
+	$(BIN)/python -m pytest -m alone $$(grep -rl --include='*.py' mark.alone tests)
 
 test-manual: $(VENV)/installed-dev
 	$(BIN)/python -m pytest --numprocesses 2 tests/manual

@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 from support.machines import machine
-from support.running import cli
+from support.running import cli_here
 from support.simulation import World, experiment_for, manifest_for, measure
 
 import throughput
@@ -45,7 +45,7 @@ def test_each_kind_gets_its_middle_sound_host_and_a_plan(tmp_path):
     ]
     with pytest.raises(throughput.InputError, match="each kind of host"):
         _ = run.best
-    assert "There are 2 kinds of host" in cli("report", tmp_path).stdout
+    assert "There are 2 kinds of host" in cli_here("report", tmp_path).stdout
     assert (tmp_path / "hosts/big/report.html").exists()
 
 

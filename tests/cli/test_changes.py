@@ -6,7 +6,7 @@ import platform
 
 import pytest
 from support.machines import machine
-from support.running import MACHINE, ROOT, cli, experiment, function, grid_json, write
+from support.running import MACHINE, ROOT, cli, cli_here, experiment, function, grid_json, write
 from support.simulation import World, stored
 
 import throughput
@@ -28,7 +28,7 @@ def test_two_experiments_are_interleaved_and_gate_a_slowdown(tmp_path):
     assert result["work"] == [{"key": "workload.params.seconds", "a": 0.05, "b": 0.15}]
     assert throughput.load(tmp_path / "out/b").best.id == "1x1"
 
-    again = cli("compare", "out/b", "out/a", "--fail-if-slower", "5%", cwd=tmp_path)
+    again = cli_here("compare", "out/b", "out/a", "--fail-if-slower", "5%", cwd=tmp_path)
     assert again.returncode == 0
     for words in ("in pairs, interleaved", "THE WORK ITSELF DIFFERS", "B is faster at 1x1"):
         assert words in again.stdout
@@ -43,7 +43,9 @@ def test_another_blas_kernel_leads_the_differences(tmp_path):
     for kernel in ("Haswell", "Nehalem"):
         (tmp_path / kernel).mkdir()
         grid_json(tmp_path / kernel, document, env={"OPENBLAS_CORETYPE": kernel})
-    result = json.loads(cli("compare", "Haswell/run", "Nehalem/run", "--json", cwd=tmp_path).stdout)
+    result = json.loads(
+        cli_here("compare", "Haswell/run", "Nehalem/run", "--json", cwd=tmp_path).stdout
+    )
     assert result["environment"][0] == {"key": "BLAS kernel", "a": "Haswell", "b": "Nehalem"}
     assert result["work"] == []
 
@@ -51,7 +53,7 @@ def test_another_blas_kernel_leads_the_differences(tmp_path):
 def test_a_gate_does_not_pass_a_layout_that_failed(tmp_path):
     stored(tmp_path / "a", World(machine(2)), [{"workers": 2}])
     stored(tmp_path / "b", World(machine(2), fails=("2x1",)), [{"workers": 2}])
-    assert cli("compare", "a", "b", "--fail-if-slower", "5%", cwd=tmp_path).returncode == 1
+    assert cli_here("compare", "a", "b", "--fail-if-slower", "5%", cwd=tmp_path).returncode == 1
 
 
 @pytest.mark.parametrize(
@@ -62,7 +64,7 @@ def test_a_gate_passes_only_what_is_shown_to_be_no_slower(tmp_path, seconds, rep
     a.trial_noise = b.trial_noise = 0.25
     stored(tmp_path / "a", a, [{"workers": 2}], repeats=repeats)
     stored(tmp_path / "b", b, [{"workers": 2}], repeats=repeats)
-    done = cli("compare", "a", "b", "--fail-if-slower", "5%", cwd=tmp_path)
+    done = cli_here("compare", "a", "b", "--fail-if-slower", "5%", cwd=tmp_path)
     assert done.returncode == status
     assert ("is not ruled out at" in done.stderr) == (status == 4)
 
@@ -70,7 +72,7 @@ def test_a_gate_passes_only_what_is_shown_to_be_no_slower(tmp_path, seconds, rep
 def test_a_gate_does_not_pass_without_a_layout_of_the_baseline(tmp_path):
     stored(tmp_path / "a", World(machine(2), seconds=5), [{"workers": 2}])
     stored(tmp_path / "b", World(machine(2)), [{}])
-    done = cli("compare", "a", "b", "--fail-if-slower", "5%", cwd=tmp_path)
+    done = cli_here("compare", "a", "b", "--fail-if-slower", "5%", cwd=tmp_path)
     assert (done.returncode, "not ruled out at 2x1" in done.stderr) == (4, True)
 
 
@@ -80,10 +82,13 @@ def test_history_orders_numbered_folders_by_number_and_overwrites_nothing(tmp_pa
         stored(tmp_path / f"xgb-{index + 1}", world, [{}], repeats=3)
     as_the_shell_sorts = sorted(path.name for path in tmp_path.iterdir())
     for _ in range(2):
-        done = cli("history", *as_the_shell_sorts, "--json", cwd=tmp_path)
+        done = cli_here("history", *as_the_shell_sorts, "--json", cwd=tmp_path)
         assert [step["run"] for step in json.loads(done.stdout)["steps"]] == ["xgb-16"]
     first, _ = tmp_path.glob("reports/*/history.csv")
-    assert cli("history", *as_the_shell_sorts, "--out", first.parent, cwd=tmp_path).returncode == 2
+    assert (
+        cli_here("history", *as_the_shell_sorts, "--out", first.parent, cwd=tmp_path).returncode
+        == 2
+    )
 
 
 @pytest.mark.parametrize(
@@ -132,7 +137,7 @@ def test_a_stored_baseline_is_compared_with_an_experiment_in_time_and_score(tmp_
     workload = {"kind": "function", "fit": "job.py:fit", "params": {"auc": 0.9}}
     grid_json(tmp_path, experiment(workload, precision=0))
     worse = write(tmp_path, experiment(workload | {"params": {"auc": 0.5}}))
-    done = cli("compare", "run", worse, "--out", "c", "--json", cwd=tmp_path)
+    done = cli_here("compare", "run", worse, "--out", "c", "--json", cwd=tmp_path)
     result = json.loads(done.stdout)
     (row,) = result["layouts"]
     assert (row["a_score"], row["b_score"]) == pytest.approx((0.9, 0.5))

@@ -6,7 +6,7 @@ import sys
 import tomllib
 
 import pytest
-from support.running import ROOT, cli, experiment, grid_json, write
+from support.running import ROOT, cli, cli_here, experiment, grid_json, write
 
 import throughput
 
@@ -55,7 +55,7 @@ def test_from_a_file_to_a_table_in_two_commands(tmp_path):
     low, high = rows["2x1"]["boost_interval"]
     assert low < rows["2x1"]["boost"] < high
 
-    assert json.loads(cli("report", "run", "--json", cwd=folder / "sub").stdout) == result
+    assert json.loads(cli_here("report", "run", "--json", cwd=folder / "sub").stdout) == result
     report, imported = with_imports("report", "run", cwd=folder / "sub")
     assert not imported & {"dask", "xgboost", "sklearn"}
     assert f"The best layout is {result['best'][0]['id']}" in report
@@ -65,11 +65,11 @@ def test_from_a_file_to_a_table_in_two_commands(tmp_path):
 
 def test_init_never_overwrites_and_names_its_own_options(tmp_path):
     (tmp_path / "d.csv").write_text("".join(f"{n},{n % 2}\n" for n in range(50)))
-    done = cli("init", "d.csv", "--target", "2", cwd=tmp_path)
+    done = cli_here("init", "d.csv", "--target", "2", cwd=tmp_path)
     assert (done.returncode, "--no-header" in done.stderr) == (2, True)
-    assert cli("init", "d.csv", "--target", "2", "--no-header", cwd=tmp_path).returncode == 0
+    assert cli_here("init", "d.csv", "--target", "2", "--no-header", cwd=tmp_path).returncode == 0
     written = (tmp_path / "experiment.toml").read_text()
-    done = cli("init", cwd=tmp_path)
+    done = cli_here("init", cwd=tmp_path)
     assert (done.returncode, (tmp_path / "experiment.toml").read_text()) == (2, written)
 
 

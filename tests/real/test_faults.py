@@ -13,6 +13,7 @@ import psutil
 import pytest
 from support.running import (
     cli,
+    cli_here,
     eventually,
     experiment,
     function,
@@ -230,7 +231,7 @@ def test_a_finished_run_is_never_overwritten(finished):
     folder, document = finished
     with pytest.raises(throughput.InputError, match="a run is already here"):
         throughput.grid(document, out=folder / "run")
-    assert json.loads(cli("report", folder / "run", "--json").stdout)["complete"]
+    assert json.loads(cli_here("report", folder / "run", "--json").stdout)["complete"]
 
 
 @pytest.mark.parametrize(("name", "count"), [("KILL", "kills"), ("STOP", "pauses")])

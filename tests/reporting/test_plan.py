@@ -11,7 +11,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from support.machines import machine
-from support.running import cli
+from support.running import cli, cli_here
 from support.simulation import World, stored
 
 import throughput
@@ -224,5 +224,5 @@ def test_a_plan_says_how_sure_it_is(tmp_path, study):
 
 def test_one_price_is_for_every_run(tmp_path):
     runs = [stored(tmp_path / str(n), World(machine(n)), [{"workers": n}]).path for n in (2, 4)]
-    done = cli("plan", *runs, "--models", 100, "--price", 0.4, "--json")
+    done = cli_here("plan", *runs, "--models", 100, "--price", 0.4, "--json")
     assert [plan["price_per_hour"] for plan in json.loads(done.stdout)["plans"]] == [0.4, 0.4]

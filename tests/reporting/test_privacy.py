@@ -3,7 +3,7 @@
 import os
 
 import pytest
-from support.running import cli, experiment, function, grid_json, linux_only, write
+from support.running import cli, cli_here, experiment, function, grid_json, linux_only, write
 
 pytestmark = linux_only
 SECRETS = ("hunter2", "token-4711", "key-0815")
@@ -28,8 +28,8 @@ def test_a_commands_arguments_parameters_and_output_stay_out(tmp_path):
     document = experiment(workload, {"threads": [1, 2], "params": {"city": ["Oslo"]}})
     rows, _ = grid_json(tmp_path, document, status=1, env={"API_KEY": "key-0815"})
     assert "key-0815" in rows["1x2"]["reason"]  # Its owner needs that to mend it.
-    assert cli("plan", "run", "--models", 9, "--out", "plan", cwd=tmp_path).returncode == 0
-    assert cli("history", "run", "run", "--out", "history", cwd=tmp_path).returncode in (0, 2)
+    assert cli_here("plan", "run", "--models", 9, "--out", "plan", cwd=tmp_path).returncode == 0
+    assert cli_here("history", "run", "run", "--out", "history", cwd=tmp_path).returncode in (0, 2)
 
     files = sent_on(tmp_path)
     assert {"report.html", "capacity.html", "layouts.csv"} <= files.keys()

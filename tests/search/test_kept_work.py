@@ -13,7 +13,7 @@ import pytest
 from msgspec.structs import replace
 from scipy import sparse
 from support.machines import machine
-from support.running import MACHINE, QUICK, cli, function, linux_only, two_cpus, write
+from support.running import MACHINE, QUICK, cli, cli_here, function, linux_only, two_cpus, write
 from support.simulation import World, stored
 from support.sweeping import swept, without_workers, xgboost
 
@@ -211,9 +211,9 @@ def test_plan_and_history_overwrite_nothing(tmp_path):
         throughput.plan(runs[0], 10, out=tmp_path)
     assert ((tmp_path / "plans.csv").read_text(), list(tmp_path.glob("capacity*"))) == ("mine", [])
     for _ in range(2):
-        assert cli("history", *runs, cwd=tmp_path).returncode == 0
+        assert cli_here("history", *runs, cwd=tmp_path).returncode == 0
     assert len(list(tmp_path.glob("reports/*/history.html"))) == 2
-    assert cli("history", *runs, "--out", "reports/history", cwd=tmp_path).returncode == 2
+    assert cli_here("history", *runs, "--out", "reports/history", cwd=tmp_path).returncode == 2
 
 
 @pytest.mark.parametrize(("peak_bytes", "workers"), [(300e6, 42), (100e6, 64), (9e9, 1)])

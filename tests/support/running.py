@@ -6,14 +6,17 @@ import subprocess
 import sys
 import time
 import uuid
-from contextlib import contextmanager, suppress
+from contextlib import chdir, contextmanager, suppress
 from pathlib import Path
+from unittest.mock import patch
 
 import psutil
 import pytest
 import tomli_w
+from click.testing import CliRunner
 
 from throughput import store
+from throughput.cli import main
 from throughput.machine.resources import this_machine
 
 ROOT = Path(__file__).parents[2]
@@ -62,6 +65,21 @@ def cli(*arguments, cwd=None, env=None, before=()):
         timeout=300,
         check=False,
     )
+
+
+def cli_here(*arguments, cwd="."):
+    """Run a command as `cli` does, but in this process, which has the libraries already."""
+    argv = ["throughput", *map(str, arguments)]
+    with (
+        chdir(cwd),
+        patch.object(sys, "argv", argv),
+        patch("signal.signal"),
+        CliRunner().isolation() as (output, errors, _),
+    ):
+        with pytest.raises(SystemExit) as ending:
+            main()
+        texts = output.getvalue().decode(), errors.getvalue().decode()
+    return subprocess.CompletedProcess(argv, ending.value.code or 0, *texts)
 
 
 def grid_json(folder, document, *options, status=0, **keywords):
