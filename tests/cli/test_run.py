@@ -2,8 +2,10 @@
 
 import json
 import signal
+import subprocess
 import sys
 
+import psutil
 import pytest
 from support.running import cli, eventually, experiment, grid_json, started, two_cpus
 
@@ -19,6 +21,27 @@ with open("runs", "a") as file:
     print(*sys.argv[1:], file=file)
 with ThreadPoolExecutor(int(sys.argv[1])) as pool:
     list(pool.map(time.sleep, [0.2] * 8))
+"""
+SIGNAL_AT_THE_START = """
+import signal
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+from throughput.cli import main
+from throughput.local import copies
+
+def interrupt(*_):
+    signal.raise_signal(signal.SIGTERM)
+
+class Finalized:
+    __del__ = interrupt
+
+def start(*arguments, start=copies._start):
+    copy = start(*arguments)
+    signal.sigwait([signal.SIGUSR1])
+    MOMENT
+    return copy
+
+copies._start = start
+main()
 """
 
 
@@ -77,6 +100,16 @@ def test_a_signal_leaves_no_copy_running(tmp_path, number, script):
         command.process.send_signal(number)
         assert command.process.wait(30) in (130, -9)
         eventually(lambda: not command.family(), 10)
+
+
+@pytest.mark.parametrize("moment", ["interrupt()", "Finalized()"])
+def test_a_signal_as_the_first_copy_starts_stops_the_command_and_all_that_it_started(moment):
+    command = [sys.executable, "-c", SIGNAL_AT_THE_START.replace("MOMENT", moment)]
+    script = "sleep 100 > /dev/null 2>&1 & echo $!; kill -USR1 $PPID; wait"
+    command += ["run", "--layout", "1x1", "--", "sh", "-c", script]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert (done.returncode, done.stderr.strip()) == (130, "Interrupted.")
+    assert not psutil.pid_exists(int(done.stdout))
 
 
 def test_a_pool_is_measured_planned_and_run(tmp_path):

@@ -73,7 +73,7 @@ def cli_here(*arguments, cwd="."):
     with (
         chdir(cwd),
         patch.object(sys, "argv", argv),
-        patch("signal.signal"),
+        patch("throughput.cli.handle_interrupts"),
         CliRunner().isolation() as (output, errors, _),
     ):
         with pytest.raises(SystemExit) as ending:

@@ -4,7 +4,6 @@ Each command imports what it needs when it runs, so that `--help` answers at onc
 """
 
 import gc
-import signal
 import sys
 from io import TextIOWrapper
 from typing import NoReturn, cast
@@ -12,6 +11,7 @@ from typing import NoReturn, cast
 import click
 
 from throughput.cli import experiments, reading
+from throughput.cli.interrupts import handle_interrupts
 from throughput.cli.output import BAD_INPUT, FAILED, INTERRUPTED, tell
 from throughput.errors import InputError, MeasurementError
 from throughput.version import __version__
@@ -31,9 +31,7 @@ def commands() -> None:
 
 def main() -> NoReturn:
     gc.set_threshold(100_000)  # Looking for garbage takes a tenth of the time of large imports.
-    # A shell starts background jobs with SIGINT ignored, so both are set.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, _interrupt)
+    handle_interrupts()
     for stream in (sys.stdout, sys.stderr):  # Windows would give a pipe an encoding without "≤".
         cast(TextIOWrapper, stream).reconfigure(encoding="utf-8", errors=stream.errors)
     try:
@@ -47,10 +45,3 @@ def main() -> NoReturn:
     except (click.Abort, KeyboardInterrupt) as error:
         tell("Interrupted.", *getattr(error.__cause__ or error, "__notes__", ()))
         sys.exit(INTERRUPTED)
-
-
-def _interrupt(*_: object) -> NoReturn:
-    """Unwind once. A second signal must not cut the clean-up short."""
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)
-    raise KeyboardInterrupt

@@ -53,9 +53,9 @@ def run_copies(
                 failures += 1
                 tell(f"Run {index} {describe_exit(status)}.")
         return Ran(count, failures, monotonic() - start)
-    finally:
-        if running:
-            _stop(running)
+    except BaseException:
+        _stop(running)  # Even if it is empty: a copy may have started and not yet be in it.
+        raise
 
 
 def _start(argv: list[str], layout: Layout, slot: Slot) -> ProcessGroup:
