@@ -27,6 +27,7 @@ from throughput.units import duration, plural, size
 ROOT = Path(__file__).resolve().parents[1]
 THROUGHPUT = ["-m", "throughput"]
 SEARCHES = ["neighbours", "xgboost_pipeline", "random_forest", "small_tree"]
+GPU_TESTS = ["tests/real/test_gpus.py", "tests/real/test_on_a_card.py"]
 # For a part to stop in, and for its report.
 CLOSING_SECONDS = 6
 
@@ -46,9 +47,7 @@ def grid(experiment, repeats):
 
 
 PARTS = [
-    Part(
-        "gpu-tests", 70, ["-m", "pytest", "-q", "-m", "gpu", "tests/real/test_gpus.py"], False, True
-    ),
+    Part("gpu-tests", 70, ["-m", "pytest", "-q", "-m", "gpu", *GPU_TESTS], needs_gpu=True),
     Part("gpu-matrix", 25, ["benchmarks/gpu_matrix.py"], needs_gpu=True),
     Part("tune", 40, [*THROUGHPUT, "tune", "experiments/xgb.toml", "--budget", "30s"], True),
     Part("main-grid", 140, grid("xgb", 3), makes_a_run=True),

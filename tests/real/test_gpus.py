@@ -8,8 +8,6 @@ from collections import Counter
 
 import pytest
 import xgboost
-from sklearn.datasets import make_classification
-from sklearn.model_selection import GridSearchCV
 from support import fake_nvml
 from support.running import MACHINE, experiment, function, linux_only, rows_of, trials_of
 
@@ -118,30 +116,6 @@ print(has_started(), xgboost.DMatrix([[0]]) and has_started())
     env = os.environ | {"LD_DEBUG": "libs", "LD_DEBUG_OUTPUT": "loader"}
     printed = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=env)
     assert printed.split() == [b"False", b"True"]
-
-
-@pytest.mark.gpu
-@needs_card
-@pytest.mark.parametrize("layout", [None, "1x1@1gpu"])
-def test_a_search_on_the_card_scores_as_scikit_learns_does(layout):
-    X, y = make_classification(5000, random_state=0)
-    model, grid = (
-        xgboost.XGBClassifier(device="cuda"),
-        {"n_estimators": [5, 10], "max_depth": [2, 4]},
-    )
-    ours = throughput.GridSearchCV(model, grid, scoring="roc_auc", cv=2, layout=layout).fit(X, y)
-    theirs = GridSearchCV(model, grid, scoring="roc_auc", cv=2).fit(X, y)
-    expected = pytest.approx(theirs.cv_results_["mean_test_score"], abs=1e-6)
-    assert ours.cv_results_["mean_test_score"] == expected
-
-
-@pytest.mark.gpu
-@needs_card
-def test_a_sweep_on_the_card_saves_its_model(tmp_path):
-    document = {"data": SMALL, "workload": XGBOOST, "sweep": {"params": {"max_depth": [2, 4]}}}
-    sweep = throughput.sweep(document, layout="1x1@1gpu", out=tmp_path / "run", dashboard="off")
-    assert [row.status for row in sweep._summary.candidates] == ["ok", "ok"]
-    assert (sweep.path / "model.joblib").exists()
 
 
 @pytest.mark.gpu
