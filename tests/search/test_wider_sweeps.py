@@ -75,6 +75,7 @@ def test_a_pruned_sweep_has_the_full_sweeps_scores_and_a_resume_trains_nothing(t
     kept = pruned.table[pruned.table["status"] == "ok"]
     assert set(pruned.table["status"]) == {"ok", "pruned"}
     assert pruned.table["score"].notna().sum() == len(kept) < 6
+    assert list(pruned.table["seconds"].notna()) == list(pruned.table["status"] == "ok")
     assert pruned._summary.complete
     assert "of 20 were pruned" in repr(throughput.load(pruned.path))
     assert sweep(tmp_path, prune=True, **section)[1] == []

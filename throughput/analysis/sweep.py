@@ -6,7 +6,6 @@ from statistics import fmean, pstdev
 from typing import Any, Literal
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from throughput.analysis.candidates import candidates_of
 from throughput.analysis.groups import (
@@ -34,7 +33,8 @@ class Candidate(Struct, frozen=True):
     status: Literal["ok", "failed", "planned", "pruned"]
     score: float | None = None
     score_stdev: float | None = None
-    seconds: float = 0
+    # Unknown for a pruned candidate, whose unfinished fits are not recorded.
+    seconds: float | None = None
     reason: str | None = None
     result_file: str | None = None
     # The part of `reason` that can hold no secret of the user's.
@@ -87,7 +87,7 @@ def summarise_sweep(
         for number, params in enumerate(() if is_by_groups else candidates_of(experiment))
     ]
     if records and isinstance(records[-1], Invocation) and records[-1].has_pruned:
-        rows = [replace(row, status="pruned") if row.status == "planned" else row for row in rows]
+        rows = [Candidate(row.params, "pruned") if row.status == "planned" else row for row in rows]
     rows.sort(key=best_first(experiment.sweep))
     best = rows[0] if rows and rows[0].score is not None else None
     last = next((record for record in reversed(records) if isinstance(record, Invocation)), None)

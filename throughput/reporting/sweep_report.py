@@ -114,7 +114,7 @@ def candidates_table(rows: Sequence[Candidate], note: str = "") -> Table:
         "score": lambda row: known(row.score, "{:.6g}".format),
         "stdev": lambda row: known(row.score_stdev, "{:.2g}".format),
         **({"stopped at": lambda row: known(row.rounds, str)} if rows[0].rounds else {}),
-        "training": lambda row: duration(row.seconds),
+        "training": lambda row: known(row.seconds, duration),
     }
     table = tabulate(rows, columns, note, marked=rows[0] if rows[0].score is not None else None)
     return replace(table, own_columns=len(rows[0].params))
