@@ -71,6 +71,30 @@ class Table:
             cancelled = source.cancelled()
             running = [task for task in running if task not in cancelled]
 
+    def run_by_the_clock(self, source, ready_at, seconds):
+        """Run until the source is done. Each worker joins at its own time, and fits take `seconds`.
+
+        That is a table, by candidate and fold, that the source does not know.
+        """
+        source.set_layout(Layout(len(ready_at)))
+        held, running = source.ask(None), {}  # As the engine does, to see if there is any work.
+        while held or running:
+            assert self.now < 1000, "it waits for a fit that never ends"
+            for worker, (task, end) in list(running.items()):
+                if end <= self.now:
+                    (n,) = task.candidates
+                    score, took = self.scores[n, task.fold], seconds[n][task.fold]
+                    results = {"test_score": None if math.isnan(score) else score, "fit_time": took}
+                    source.tell(FitResult(Fitted(n, task.fold, took, results)))
+                    del running[worker]
+            cancelled = source.cancelled()
+            running = {worker: own for worker, own in running.items() if own[0] not in cancelled}
+            for worker in (w for w, at in enumerate(ready_at) if at <= self.now):
+                if worker not in running and (task := held or source.ask(None)):
+                    (n,), held = task.candidates, None
+                    running[worker] = task, self.now + seconds[n][task.fold]
+            self.now += 0.25
+
     def raced(self, workers=1, seed=0):
         return self.run(InStages(self.board, race(self.board, workers)), workers, seed)
 
@@ -143,6 +167,35 @@ def test_a_budget_that_is_too_short_still_gives_one_candidate():
     assert len(own.finished()) == 1
 
 
+@seeded(200)
+@given(
+    st.lists(st.sampled_from([1, math.inf]), min_size=1, max_size=8),
+    st.lists(st.integers(0, 40), min_size=1, max_size=4),
+    st.integers(2, 5),
+    st.booleans(),
+)
+def test_endless_fits_do_not_hold_up_a_quick_candidate(others, ready_at, folds, prunes):
+    own, budget = Table(np.ones((1 + len(others), folds))), 30
+    source = OnTime(own.board, race(own.board, 1) if prunes else None, budget, 1, lambda: own.now)
+    own.run_by_the_clock(source, ready_at, [[seconds] * folds for seconds in [1, *others]])
+    assert own.finished()
+    assert own.now <= max(budget, min(ready_at) + folds + 1) + 1
+
+
+def test_a_spare_worker_finishes_another_candidate_if_a_later_fold_never_ends():
+    own = Table(np.ones((2, 2)))
+    source = OnTime(own.board, None, 3, 1, lambda: own.now)
+    own.run_by_the_clock(source, [0, 0], [[1, math.inf], [1.25, 1.25]])
+    assert own.finished() == [1]
+
+
+def test_a_stopped_candidate_has_another_turn_if_the_quick_one_fails():
+    own = Table([[1, math.nan], [1, 1]])
+    own.run_by_the_clock(OnTime(own.board, None, 10, 1, lambda: own.now), [0], [[1, 1], [20, 20]])
+    assert own.board.mean(1) == 1
+    assert own.board.is_finished(1)
+
+
 def test_each_kind_of_estimator_has_its_screen():
     def screen(model, params=None):
         screens = screens_for(model, [params or {}], [(range(100), range(10))] * 3)
@@ -205,7 +258,8 @@ def test_a_candidate_that_fails_is_reported_as_failed_and_not_as_pruned():
 
 
 @two_cpus
-def test_a_budget_stops_fits_that_would_run_for_ever():
+@pytest.mark.parametrize("layout", [None, "1x1"])
+def test_a_budget_stops_fits_that_would_run_for_ever(layout):
     class Slow(RegressorMixin, BaseEstimator):
         def __init__(self, seconds=0):
             self.seconds = seconds
@@ -217,7 +271,8 @@ def test_a_budget_stops_fits_that_would_run_for_ever():
         def predict(self, X):
             return np.zeros(len(X))
 
-    search = throughput.GridSearchCV(Slow(), {"seconds": [0, 1000]}, cv=2, time_budget="3s")
+    grid = {"seconds": [0, 100]}
+    search = throughput.GridSearchCV(Slow(), grid, cv=2, time_budget="3s", layout=layout)
     assert search.fit(X, y).best_params_ == {"seconds": 0}
     assert list(search.cv_results_["rank_test_score"]) == [1, 2]
     assert search.sharing_.saved == {"the time ran out": 2}

@@ -27,7 +27,8 @@ class OnTime(TaskSource):
     """`end` is a time on the clock. A refit takes `refit_factor` times as long as a fold's fit.
 
     With a `race`, that is how it compares, and the search is over if the race ends in time. It goes
-    on past its end until some candidate has a score.
+    on past its end until some candidate has a score. So that this is soon, it stops the fits of
+    unknown length when there is only just time to finish a candidate that has been timed.
     """
 
     def __init__(
@@ -50,8 +51,13 @@ class OnTime(TaskSource):
         self._timed_seconds = self._timed_cost = 0.0
         # Of each candidate's latest fit or screen, which is a far better guide than all of theirs.
         self._seconds_per_cost: dict[int, float] = {}
+        # The unfinished candidates with a fit or a screen that has ended, and none that has failed.
+        self._timed: set[int] = set()
+        self._shortest_fit_seconds = math.inf
         self._best: int | None = None
         self._is_over = self._has_new_rival = False
+        for number, fit_seconds in board.fit_seconds.items():
+            self._note_time(number, fit_seconds)
         for number in range(board.count):
             self._note_if_best(number)
         if race:
@@ -88,6 +94,7 @@ class OnTime(TaskSource):
             self._timed_seconds += record.seconds
             self._timed_cost += task.cost
         self._seconds_per_cost[record.candidate % self._board.count] = record.seconds / task.cost
+        self._note_time(record.candidate % self._board.count, record.seconds)
         if record.candidate < self._board.count:
             self._has_new_rival |= len(self._board.scores[record.candidate]) == 1
             self._note_if_best(record.candidate)
@@ -95,7 +102,9 @@ class OnTime(TaskSource):
             self._queue_next_stage()
 
     def cancelled(self) -> Collection[FitTask]:
-        if self._best is None or self._clock() + self._refit_seconds() < self._end:
+        if self._best is None:
+            return self._stop_untimed() if self._is_last_chance() else ()
+        if self._clock() + self._refit_seconds() < self._end:
             return ()
         running, self._running, self._is_over = self._running, {}, True
         return list({task.id: task for task in running.values()}.values())
@@ -119,11 +128,37 @@ class OnTime(TaskSource):
         self._enqueue(next(filter(None, self._race or ()), []))
 
     def _stop_comparing(self) -> None:
-        board, together = self._board, defaultdict(list)
-        for task in board.tasks(range(board.count), range(board.folds), begun=self._running):
-            together[max(task.candidates)].append(task)
         self._queue.clear()
+        self._plan_unfinished()
+
+    def _plan_unfinished(self) -> None:
+        board, together = self._board, defaultdict(list)
+        queued = {(number, task.fold) for task in self._queue for number in task.candidates}
+        begun = queued.union(self._running)
+        for task in board.tasks(range(board.count), range(board.folds), begun):
+            together[max(task.candidates)].append(task)
         self._unfinished, self._has_new_rival = list(together.values()), True
+
+    def _is_last_chance(self) -> bool:
+        """Whether no candidate is finished, and even the quickest would need all the time left."""
+        if self._best is not None or not self._timed:
+            return False
+        turns = math.ceil(self._board.folds / self._workers)
+        needed_seconds = (turns + self._refit_factor) * self._shortest_fit_seconds
+        return self._clock() > max(self._halfway, self._end - needed_seconds)
+
+    def _stop_untimed(self) -> list[FitTask]:
+        """Take back the tasks that may never end, since they could hold every worker."""
+        untimed = {task.id: task for task in self._running.values() if not self._is_timed(task)}
+        if untimed:
+            self._running = {fit: t for fit, t in self._running.items() if t.id not in untimed}
+            was_comparing = self._unfinished is None
+            self._queue = deque(() if was_comparing else filter(self._is_timed, self._queue))
+            self._plan_unfinished()
+        return list(untimed.values())
+
+    def _is_timed(self, task: FitTask) -> bool:
+        return any(number % self._board.count in self._timed for number in task.candidates)
 
     def _next_that_fits(self, unfinished: list[list[FitTask]]) -> list[FitTask]:
         if self._has_new_rival:
@@ -132,7 +167,9 @@ class OnTime(TaskSource):
         seconds_left = self._end - self._clock()
         if self._best is None:  # The first can't be stopped at the end, so it needs a margin.
             seconds_left *= _FIRST_SHARE
-        for place in reversed(range(len(unfinished))):
+        only_timed = self._is_last_chance()
+        places = [p for p, own in enumerate(unfinished) if not only_timed or self._is_timed(own[0])]
+        for place in reversed(places):
             fit_seconds = self._seconds_of(unfinished[place][-1])
             turns = math.ceil(len(unfinished[place]) / self._workers)
             refit_seconds = max(self._refit_seconds(), self._refit_factor * fit_seconds)
@@ -140,10 +177,9 @@ class OnTime(TaskSource):
                 return unfinished.pop(place)
         if self._best is not None:
             unfinished.clear()
-        elif not self._running:
-            quickest = min(unfinished, key=lambda own: len(own) * self._seconds_of(own[-1]))
-            unfinished.remove(quickest)
-            return quickest
+        elif places and (not self._running or seconds_left < 0):
+            seconds = {p: len(unfinished[p]) * self._seconds_of(unfinished[p][-1]) for p in places}
+            return unfinished.pop(min(reversed(places), key=seconds.__getitem__))
         return []
 
     def _promise(self, tasks: list[FitTask]) -> tuple[float, ...]:
@@ -168,6 +204,15 @@ class OnTime(TaskSource):
 
     def _refit_seconds(self) -> float:
         return 0 if self._best is None else self._refit_factor * self._board.fit_seconds[self._best]
+
+    def _note_time(self, number: int, seconds: float) -> None:
+        board = self._board
+        has_failed = board.has_failed(number) or math.isnan(board.screen_scores.get(number, 0))
+        if has_failed or board.is_finished(number):
+            self._timed.discard(number)
+        else:
+            self._timed.add(number)
+            self._shortest_fit_seconds = min(self._shortest_fit_seconds, seconds)
 
     def _note_if_best(self, number: int) -> None:
         to_beat = -math.inf if self._best is None else self._board.mean(self._best)
