@@ -81,10 +81,8 @@ def test_a_table_stays_scrolled_and_a_tuning_ends_on_its_answer(tmp_path, page):
     with following(page, tmp_path, "tune", document, "--budget", "14s") as command:
         table = page.locator(".scroll").first
         table.evaluate("table => { table.scrollLeft = 40; table.focus(); }")
-        before = table.inner_text()
-        eventually(lambda: table.inner_text() != before)
-        assert table.evaluate("t => [t.scrollLeft, t === document.activeElement]") == [40, True]
         page.get_by_text("The best layout is").wait_for()
+        assert table.evaluate("t => [t.scrollLeft, t === document.activeElement]") == [40, True]
         assert command.process.wait(120) == 0
 
 

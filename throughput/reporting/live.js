@@ -2,7 +2,7 @@
 const main = document.querySelector("main");
 const offline = document.getElementById("offline");
 
-// Change only what differs, so that a table stays scrolled and keeps the focus.
+// Change only what differs, so that selected text stays selected.
 function update(shown, fresh) {
   if (shown.isEqualNode(fresh)) return;
   if (shown.nodeName !== fresh.nodeName || shown.nodeType !== Node.ELEMENT_NODE) {
@@ -16,6 +16,18 @@ function update(shown, fresh) {
   const [before, after] = [[...shown.childNodes], [...fresh.childNodes]];
   after.forEach((node, index) => (before[index] ? update(before[index], node) : shown.append(node)));
   before.slice(after.length).forEach(node => node.remove());
+}
+
+// A table is made anew if the blocks above it change in number, as they do when the run ends.
+function updateKeepingTables(fresh) {
+  const tables = () => [...main.querySelectorAll(".scroll")];
+  const offsets = tables().map(table => table.scrollLeft);
+  const focused = tables().indexOf(document.activeElement);
+  update(main, fresh);
+  tables().forEach((table, index) => {
+    if (index in offsets && table.scrollLeft !== offsets[index]) table.scrollLeft = offsets[index];
+    if (index === focused) table.focus({ preventScroll: true });
+  });
 }
 
 function tick() {
@@ -35,7 +47,7 @@ async function follow() {
       if (!response.ok) throw new Error(response.statusText);
       // The page that says that the workers are starting has no <main>.
       const fresh = page.querySelector("main");
-      if (fresh) update(main, fresh);
+      if (fresh) updateKeepingTables(fresh);
       failures = 0;
     } catch {
       failures += 1;
