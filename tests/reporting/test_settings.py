@@ -17,7 +17,8 @@ from throughput.records.layout import Layout
 from throughput.reporting.document import Code
 from throughput.reporting.settings import settings
 
-# A model that counts the threads which do work while it runs, in OpenMP and then in BLAS.
+# A model that counts the threads which do work while it runs, in BLAS and then in OpenMP. Python's
+# other threads are left out: they are another worker of Optuna's, or Dask's event loop.
 MODEL = """
 import json, threading, time
 import numpy, psutil, threadpoolctl
@@ -30,7 +31,9 @@ def working(work):
     end = time.thread_time() + 0.3
     while time.thread_time() < end:
         work()
-    return [t.id for t in psutil.Process().threads() if t.user_time - before.get(t.id, 0) > 0.12]
+    busy = {t.id for t in psutil.Process().threads() if t.user_time - before.get(t.id, 0) > 0.12}
+    others = set(threading.enumerate()) - {threading.current_thread()}
+    return len(busy - {thread.native_id for thread in others})
 
 def fit(job):
     rows = X.reshape(-1, 10)
@@ -43,12 +46,13 @@ def fit(job):
     return 0
 """
 CARD_MODEL = """
-import json, os, time
+import glob, json, os, time
 
 def fit(job):
-    time.sleep(0.6)  # Long enough for the other worker to take the other job.
     with open(f"seen-{job}.json", "w") as file:
         json.dump({"card": os.getenv("CUDA_VISIBLE_DEVICES")}, file)
+    while len(glob.glob("seen-*.json")) < 2:  # So that the other worker takes the other job.
+        time.sleep(0.05)
 """
 BEFORE = {
     "joblib": "",
@@ -88,9 +92,7 @@ def test_the_threads_that_work_are_those_of_the_layout(tmp_path, tool, workers, 
     seen = seen_with(tmp_path, tool, f"{workers}x{threads}")
     assert len({model["worker"] for model in seen}) == workers
     assert [model["limits"] for model in seen] == [[threads]] * workers
-    # Optuna's workers share a process, so each sees the other at work too.
-    most = workers * threads if tool == "Optuna" else threads
-    assert all(threads <= len(ids) <= most for model in seen for ids in model["working"])
+    assert [model["working"] for model in seen] == [[threads, threads]] * workers
 
 
 def test_dask_gives_each_worker_its_card(tmp_path):

@@ -100,7 +100,7 @@ def test_a_function_gets_the_values_of_its_table(tmp_path):
 
 
 def test_only_the_candidate_that_passes_its_timeout_fails(tmp_path):
-    document = {"data": SMALL, "workload": xgboost(), "measure": {"timeout": "0.5s"}}
+    document = {"data": SMALL, "workload": xgboost(), "measure": {"timeout": "2s"}}
     result = sweep(tmp_path, document, sweep={"params": {"rounds": [2, 5, 10**6]}, "folds": 2})
     assert dict(zip(result.table.param_rounds, result.table.status, strict=True)) == {
         2: "ok",

@@ -1,5 +1,6 @@
 """The contract of a sharing strategy. Every strategy passes these tests, on the real library."""
 
+import itertools
 import pickle
 import re
 import subprocess
@@ -131,11 +132,15 @@ def test_a_fit_can_be_cancelled_midway(name, role):
 
 
 @each_that_can_stop
-def test_only_the_candidates_that_pass_the_timeout_fail(name, role):
+def test_only_the_candidates_that_pass_the_timeout_fail(name, role, monkeypatch):
+    # Each look at the clock takes a second, however busy the machine is.
+    clock = itertools.count()
+    for module in ("forests", "gradient_boosting", "lightgbm", "xgboost.rounds"):
+        monkeypatch.setattr(f"throughput.search.sharing.{module}.perf_counter", clock.__next__)
     example = EXAMPLES[name]
     candidates = [{example.shared: count} for count in (10**6, 2)]
     trainer, task = one_task(getattr(example, role), TARGETS[role], candidates)
-    trainer.timeout_seconds = 0.3
+    trainer.timeout_seconds = 5
     errors = [result.record.error for result in trainer.train(task, lambda: False)]
     assert errors == ["it ran past its timeout", None]
 
