@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import textwrap
+import time
 
 import numpy as np
 import pandas as pd
@@ -12,6 +13,8 @@ from sklearn.naive_bayes import GaussianNB
 from support.running import QUICK, experiment, function, linux_only, rows_of, trials_of
 
 import throughput
+from throughput.benchmark.runs import run_grid
+from throughput.experiment.setup import RunOptions, setup_of
 from throughput.records.machine import GpuSet
 from throughput.system.base import System
 
@@ -113,6 +116,19 @@ def test_without_affinity_or_proc_it_runs_and_says_so(tmp_path, monkeypatch):
     )
     assert rows_of(run)["2x1"].boost > 1
     assert "workers were not pinned" in " ".join(run._summary.warnings)
+
+
+def test_a_page_that_was_held_up_once_still_names_each_later_trial(tmp_path):
+    shown = []
+
+    def draw(summary, status):
+        time.sleep(0 if shown else 1.5)
+        shown.append(status.doing)
+        return status.doing
+
+    setup = setup_of(experiment(function("nap"), {"workers": 2}))
+    run_grid(setup, RunOptions(tmp_path / "run", dashboard="127.0.0.1:0"), draw)
+    assert shown[:2] == ["Measuring 1x1", "Measuring 2x1"]
 
 
 def test_workers_behind_one_lock_are_no_faster_than_one(tmp_path):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 from functools import partial
 from pathlib import Path
-from time import monotonic
+from time import monotonic, thread_time
 from typing import Any
 from uuid import uuid4
 
@@ -85,7 +85,8 @@ def run_grid(setup: ExperimentSetup, options: RunOptions, draw_page: DrawRun) ->
         def announce(title: str, seconds_left: float) -> None:
             """Draw the live page now, between two trials, and never during one."""
             nonlocal drawing_seconds, tables_shown
-            spent, start = sum(trial.wall_seconds for trial in run.log.trials), monotonic()
+            spent = sum(trial.wall_seconds for trial in run.log.trials)
+            start = thread_time()  # One wait for a busy CPU or a slow disk must not stop the page.
             if tables_shown < (tables_due := policy.tables_due(spent)):
                 tables_shown = tables_due
                 observer.provisional(summary())
@@ -93,7 +94,7 @@ def run_grid(setup: ExperimentSetup, options: RunOptions, draw_page: DrawRun) ->
             observer.progress(title, seconds_left, share)
             if listener and drawing_seconds <= 1 + _MAX_DRAWING_SHARE * spent:
                 listener.show(Status("running", f"Measuring {title}", share, seconds_left))
-                drawing_seconds += monotonic() - start
+                drawing_seconds += thread_time() - start
 
         if listener:
             listener.draw = lambda status: draw_page(summary(), status)
