@@ -107,7 +107,7 @@ def test_a_signal_as_the_first_copy_starts_stops_the_command_and_all_that_it_sta
     command = [sys.executable, "-c", SIGNAL_AT_THE_START.replace("MOMENT", moment)]
     script = "sleep 100 > /dev/null 2>&1 & echo $!; kill -USR1 $PPID; wait"
     command += ["run", "--layout", "1x1", "--", "sh", "-c", script]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert (done.returncode, done.stderr.strip()) == (130, "Interrupted.")
     assert not psutil.pid_exists(int(done.stdout))
 

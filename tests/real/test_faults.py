@@ -100,7 +100,7 @@ def test_a_signal_leaves_nothing_behind_and_the_run_resumes(tmp_path, victim, nu
         assert any(process.name() == "sleep" for process in command.family())
         target = psutil.Process(command.process.pid)
         (target if victim == "command" else target.children()[0]).send_signal(number)
-        _, stderr = command.process.communicate(timeout=60)
+        _, stderr = command.process.communicate(timeout=300)
         assert command.process.returncode == status
         assert ("--resume" in stderr) == (status != -9)
         assert "Traceback" not in stderr

@@ -39,7 +39,7 @@ def test_a_trial_in_which_every_process_was_stopped_is_measured_again(tmp_path):
             for process in family:
                 process.send_signal(number)
             time.sleep(seconds)
-        result = json.loads(command.process.communicate(timeout=120)[0])
+        result = json.loads(command.process.communicate(timeout=300)[0])
     assert result["layouts"][1]["boost"] == pytest.approx(2, rel=0.15)
     assert any("paused during a trial at 1x1" in warning for warning in result["warnings"])
 

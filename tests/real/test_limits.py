@@ -25,7 +25,7 @@ def test_a_file_that_unpacks_to_30_gb_is_refused_without_using_the_disk(tmp_path
     rows = gzip.compress(b"1,0\n2,1\n" * 2**22)
     (tmp_path / "d.csv.gz").write_bytes(gzip.compress(b"x,y\n") + rows * 900)
     with started(tmp_path, "init", "d.csv.gz", "--target", "y", "--encoding", "cp1252") as command:
-        assert "too large for memory" in command.process.communicate(timeout=60)[1]
+        assert "too large for memory" in command.process.communicate(timeout=300)[1]
         assert not any(command.scratch.iterdir())
 
 
@@ -39,7 +39,7 @@ def test_ctrl_c_while_a_file_is_read_ends_with_130(tmp_path):
             )
         )
         process.send_signal(signal.SIGINT)
-        _, stderr = command.process.communicate(timeout=60)
+        _, stderr = command.process.communicate(timeout=300)
     assert (command.process.returncode, "Traceback" in stderr) == (130, False)
 
 

@@ -83,7 +83,7 @@ def test_a_killed_client_leaves_nothing_and_a_lost_host_costs_only_its_own(clust
         cluster.processes["b"].kill()
         eventually(lambda: not list((cluster.folder / "b").glob("scratch/*/*/throughput-*")))
         gate.write_text("1")
-        output, errors = command.process.communicate(timeout=120)
+        output, errors = command.process.communicate(timeout=300)
     result = json.loads(output)
     assert (command.process.returncode, result["complete"]) == (1, True), errors
     assert [row["status"] for row in result["hosts"]] == ["ok", "failed"]

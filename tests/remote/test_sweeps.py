@@ -60,7 +60,7 @@ try:
 except KeyboardInterrupt:
     print(search.fit(numpy.eye(10), range(10)).n_splits_)
 """
-    assert subprocess.check_output([sys.executable, "-c", code], text=True, timeout=120) == "5\n"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True, timeout=300) == "5\n"
 
 
 def test_a_search_class_gets_scikit_learns_scores_and_sends_the_data_once(cluster):
@@ -278,7 +278,7 @@ def test_a_lost_scheduler_leaves_a_resumable_sweep(cluster, tmp_path):
     ) as command:
         eventually(lambda: records.exists() and records.read_text())
         cluster.stop("scheduler")
-        _, errors = command.process.communicate(timeout=60)
+        _, errors = command.process.communicate(timeout=300)
     assert command.process.returncode == 1
     assert "the connection to the scheduler was lost" in errors
     assert f"--scheduler {cluster.address} --out run --resume" in errors

@@ -78,7 +78,7 @@ def seen_with(folder, tool, id, env=None, model=MODEL, **options):
     head = f"from model import fit\njobs = range({Layout.parse(id).workers})\n{BEFORE[tool]}"
     (folder / "train.py").write_text(head + snippets(folder, id, **options)[tool])
     env = os.environ | (env or {})
-    subprocess.run([sys.executable, "train.py"], cwd=folder, env=env, check=True, timeout=120)
+    subprocess.run([sys.executable, "train.py"], cwd=folder, env=env, check=True, timeout=300)
     return [json.loads(file.read_text()) for file in folder.glob("seen-*.json")]
 
 

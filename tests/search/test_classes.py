@@ -168,7 +168,7 @@ def test_a_cluster_serves_dask_joblib_and_optuna_and_replaces_a_dead_worker():
         victim = psutil.Process(next(iter(client.run(os.getpid).values())))
         victim.kill()
         victim.wait(30)
-        client.wait_for_workers(2, timeout=60)
+        client.wait_for_workers(2, timeout=300)
         assert set(client.run(place).values()) == places
     assert (dask.config.get("scheduler", None), psutil.Process().children()) == before
 

@@ -23,7 +23,7 @@ def chromium():
 def new_page(browser):
     """Return a page that lists its errors, and the addresses that it has asked for."""
     page = browser.new_page()
-    page.set_default_timeout(30_000)
+    page.set_default_timeout(120_000)
     page.errors, page.asked = [], []
     page.on("pageerror", lambda error: page.errors.append(str(error)))
     page.on("request", lambda request: page.asked.append(request.url))

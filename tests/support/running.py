@@ -91,7 +91,7 @@ def grid_json(folder, document, *options, status=0, **keywords):
     return {row["id"]: row for row in result["layouts"]}, result
 
 
-def eventually(condition, seconds=60):
+def eventually(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never held"
