@@ -1,10 +1,13 @@
 """Sweeps whose processes are killed or leak, on real workers."""
 
+import asyncio
 import json
+import os
 import random
 import time
 from contextlib import suppress
 
+import distributed
 import psutil
 import pytest
 from support.groups import stores
@@ -91,3 +94,26 @@ def test_workers_that_leak_are_renewed_before_their_memory_runs_out(tmp_path):
     done = cli("sweep", write(tmp_path, document), *OPTIONS, cwd=tmp_path, before=limit)
     assert done.returncode == 0, done.stderr + done.stdout[:1000]
     assert len({row["score"] for row in json.loads(done.stdout)["candidates"]}) > 2
+
+
+def test_a_worker_that_dies_as_its_results_arrive_costs_nothing(tmp_path, monkeypatch):
+    gather, killed = distributed.Client._gather, []
+
+    async def gather_and_kill(client, futures, *arguments, **options):
+        results = await gather(client, futures, *arguments, **options)
+        if not killed:
+            (pid,) = (await client.run(os.getpid)).values()
+            killed.append(psutil.Process(pid).kill())
+            while futures[0].status == "finished":
+                await asyncio.sleep(0.01)
+        return results
+
+    monkeypatch.setattr(distributed.Client, "_gather", gather_and_kill)
+    # Otherwise the death could be noticed first, by the look at the workers twice a second.
+    monkeypatch.setattr("throughput.remote.client._REFRESH_SECONDS", 1000)
+    monkeypatch.chdir(tmp_path)
+    workload = function("store_model") | {"setup": f"{JOBS}:count_setups"}
+    document = {"workload": workload, "sweep": {"models": 1}}
+    table = throughput.sweep(document, layout="1x1", dashboard="off").table
+    assert (len(killed), table.status.tolist()) == (1, ["ok"])
+    assert (tmp_path / "started").read_text().split() == ["0"]

@@ -103,9 +103,10 @@ class DaskBackend(Backend):
 
         from throughput.remote.worker_state import StateReleased
 
+        # Dask's executor gives an unrelated error if a worker dies as its result arrives.
+        has_left = worker not in self._cluster.refresh_threads()  # It raises with no scheduler.
         # Dask cancels a task whose data went with the worker.
-        if is_loss := isinstance(error, KilledWorker | StateReleased | CancelledError):
-            self._cluster.refresh_threads()  # This raises if it is the scheduler that has gone.
+        if is_loss := has_left or isinstance(error, KilledWorker | StateReleased | CancelledError):
             self._forget(worker)
         return is_loss
 
