@@ -45,7 +45,7 @@ def test_a_trial_in_which_every_process_was_stopped_is_measured_again(tmp_path):
 
 
 def test_repeats_see_new_models_so_a_plan_includes_the_rare_slow_ones(tmp_path):
-    document = experiment(function("nap_longer_now_and_then"), repeats=12)
+    document = experiment(function("nap_longer_now_and_then"), repeats=12, models_per_worker=7)
     run = throughput.grid(document, out=tmp_path, dashboard="off")
     firsts = [trial.request.first_index for trial in trials_of(tmp_path)]
     assert firsts == sorted(set(firsts))
