@@ -34,6 +34,7 @@ FAULTS = {
     "raise": ("failed", "ValueError: no such column (jobs.py, line"),
     "segfault": ("failed", "a worker was killed by SIGSEGV"),
     "kill": ("failed", "a worker was killed by SIGKILL (perhaps for lack of memory)"),
+    "die when done": ("failed", "a worker was killed by SIGKILL"),
     "exit": ("failed", "SystemExit: 3"),
     "quit": ("failed", "a worker exited with status 7; its output ends: last words"),
     "hang": ("timeout", "a model ran past the timeout of 1.0 s"),

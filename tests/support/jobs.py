@@ -55,6 +55,10 @@ def misbehave(job):
         ctypes.string_at(0)
     if fault == "kill":
         os.kill(os.getpid(), signal.SIGKILL)
+    if fault == "die when done":
+        from distributed import get_worker
+
+        get_worker().handlers["get_data"] = lambda **_: os.kill(os.getpid(), signal.SIGKILL)
     if fault == "exit":
         sys.exit(3)
     if fault == "quit":

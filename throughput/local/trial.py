@@ -179,7 +179,7 @@ class RunningTrial:
         from distributed import KilledWorker
 
         try:
-            results = [future.result() for future in self._futures if future.done()]
+            results = [self._fetched(future) for future in self._futures if future.done()]
         except (KilledWorker, CancelledError):
             # Dask sees a closed socket before the fork server sees the status.
             for _ in range(100):
@@ -192,6 +192,18 @@ class RunningTrial:
                     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
                 raise _Stopped("failed", result.failure)
         return results
+
+    def _fetched(self, future: "Future[Any]") -> Any:
+        """Dask would wait for ever for a result whose worker has died since its task ended."""
+        seconds = 1
+        while True:
+            try:
+                return future.result(seconds)
+            except TimeoutError:
+                if future.status == "error":  # It is the task's own.
+                    raise
+            self._check_processes()
+            seconds *= 2  # Each try starts the transfer again.
 
     def _check_processes(self) -> None:
         # A round trip to the fork server costs the workers time.
