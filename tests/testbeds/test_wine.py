@@ -19,7 +19,7 @@ def under_wine(*arguments, cwd=ROOT, on_one_cpu=True):
     command = [ROOT / "tests/testbeds/wine.sh", os.environ["WINE_FOLDER"], "python", *arguments]
     if on_one_cpu:
         command = ["taskset", "--cpu-list", str(min(os.sched_getaffinity(0))), *command]
-    done = subprocess.run(command, cwd=cwd, capture_output=True, errors="replace", timeout=900)
+    done = subprocess.run(command, cwd=cwd, capture_output=True, errors="replace", timeout=1800)
     assert done.returncode == 0, done.stdout
     return done.stdout
 
