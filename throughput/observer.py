@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 # The caller keeps the first of these files of a supervisor's scratch folder up to date. The
-# supervisor serves it as the live page, and touches the second whenever it does.
+# supervisor serves it as the live page, touches the second whenever it does, and removes that
+# when the page is closed.
 LIVE_PAGE, LAST_VIEW = "live.html", "live-viewed"
 
 

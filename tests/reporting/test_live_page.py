@@ -1,12 +1,15 @@
 """The live page of real commands, in Chromium."""
 
 import signal
+import time
 from contextlib import contextmanager
 
 import psutil
 import pytest
 from support.browser import chromium, needs_chromium, new_page
 from support.running import eventually, experiment, function, started, write
+
+from throughput.observer import LAST_VIEW
 
 pytestmark = needs_chromium
 
@@ -31,7 +34,12 @@ def following(page, folder, verb, document, *options):
     with started(folder, *arguments, *options) as command:
         command.link = command.process.stdout.readline().split()[1]
         page.goto(command.link)
-        yield command
+        try:
+            yield command
+        except Exception as error:  # A timeout alone does not say which side went wrong.
+            error.add_note(f"The command's exit status: {command.process.poll()}")
+            error.add_note(f"The page: {page.inner_text('body')}")
+            raise
 
 
 def gated(folder):
@@ -54,7 +62,7 @@ def test_a_grid_is_followed_through_a_dropped_connection_to_its_answer(tmp_path,
         page.locator("#offline").wait_for(state="hidden")
 
         site = command.link.partition("/throughput")[0]
-        assert all(url == command.link for url in page.asked)
+        assert all(url.startswith(command.link) for url in page.asked)
         assert page.request.get(f"{site}/throughput/").ok  # By its cookie.
         assert page.request.get(site + page.get_by_text("Dask's own").get_attribute("href")).ok
         workers = eventually(
@@ -104,6 +112,30 @@ def test_each_other_ending_is_told(tmp_path, page, victim, number, words):
         assert was_killed or "--out run --resume" in page.locator("main").inner_text()
 
 
+def test_the_ending_waits_for_a_page_that_is_busy_and_not_for_one_that_is_closed(tmp_path, page):
+    with following(page, tmp_path, "grid", experiment(gated(tmp_path))) as command:
+        page.get_by_text("Measuring 1x1.").wait_for()
+
+        def is_forgotten_once_closed():
+            page.goto(command.link)
+            time.sleep(0.3)
+            page.goto("about:blank")
+            time.sleep(0.3)
+            return not any(command.scratch.glob(f"*/{LAST_VIEW}"))
+
+        eventually(is_forgotten_once_closed)  # A page that is closed between two requests is not.
+
+        page.goto(command.link)
+        debugger = page.context.new_cdp_session(page)
+        debugger.send("Debugger.enable")
+        debugger.send("Debugger.pause")
+        command.process.send_signal(signal.SIGINT)
+        eventually(lambda: not any(command.scratch.iterdir()))
+        time.sleep(4)
+        debugger.detach()
+        page.get_by_text("Interrupted.").wait_for()
+
+
 def test_a_sweep_shows_its_best_and_its_failures_and_counts_resumed_work(tmp_path, page):
     workload = function("store_model", faults={"0": "raise"}, seconds=0.3)
     workload["setup"] = workload["fit"].replace("store_model", "count_setups")
@@ -116,7 +148,7 @@ def test_a_sweep_shows_its_best_and_its_failures_and_counts_resumed_work(tmp_pat
         assert "no such store" not in page.content()
         page.get_by_text("5 of 10 fits done, and 1 failed").wait_for()
         page.get_by_text("60% done").wait_for()
-        charts = page.context.browser.new_page()
+        charts = new_page(page.context.browser)
         charts.goto(command.link.replace("/throughput", "/throughput/"))
         charts.goto(command.link.partition("/throughput")[0] + "/status")
         charts.locator("canvas").first.wait_for()

@@ -15,8 +15,10 @@ from throughput.store import replacing
 
 LOOPBACK = "127.0.0.1"
 USUAL_PORT = 8787
-# A page that is open asks for news every second.
-_WATCHED_SECONDS = 5
+# A page that is open asks for news every second, but a busy machine may hold its browser up.
+_OPEN_PAGE_SECONDS = 10
+# A request that is already waiting may be for something other than the live page.
+_WAITING_REQUEST_SECONDS = 3
 
 
 class Dashboard:
@@ -30,7 +32,7 @@ class Dashboard:
         self.server, self.token = server, token
         self.draw: Callable[[Status], str] | None = None
         self._scratch: Path | None = None
-        self._page, self._viewed_at = "", 0.0
+        self._page, self._is_page_open = "", False
 
     def show(self, status: Status) -> None:
         if self.draw:
@@ -53,17 +55,20 @@ class Dashboard:
                 self.publish(self._page)
             yield
         finally:
-            self._scratch = None
+            # This is settled now, since the supervisor may take long to end.
+            self._scratch, self._is_page_open = None, False
             with suppress(OSError):
-                self._viewed_at = (scratch / LAST_VIEW).stat().st_mtime
+                unseen_seconds = time() - (scratch / LAST_VIEW).stat().st_mtime
+                self._is_page_open = unseen_seconds < _OPEN_PAGE_SECONDS
 
     def end(self, status: Status) -> None:
         """Give a page that is open the outcome. If none is, this takes no time."""
         is_waiting = bool(select.select([self.server], [], [], 0)[0])
-        if self.draw and (is_waiting or time() - self._viewed_at < _WATCHED_SECONDS):
+        if self.draw and (self._is_page_open or is_waiting):
             from throughput.local.live_route import serve_last_page
 
-            serve_last_page(self.server, self.token, self.draw(status))
+            seconds = _OPEN_PAGE_SECONDS if self._is_page_open else _WAITING_REQUEST_SECONDS
+            serve_last_page(self.server, self.token, self.draw(status), seconds)
 
     @property
     def link(self) -> str:

@@ -26,7 +26,7 @@ _STARTING = (
     '<title>throughput</title><p style="font-family: system-ui">Starting the workers…'
 )
 _ROUTE = r"/throughput/?"
-_LAST_PAGE_SECONDS = 3
+_REFRESH_SECONDS = 0.7
 
 
 class TokenCheck(Router):
@@ -70,25 +70,38 @@ def _cookie_name(request: HTTPServerRequest) -> str:
 
 
 class _Page(RequestHandler):
+    """The live page. One that is open asks again at once, with `wait`, and is answered late.
+
+    So it nearly always has a request here, and each side notices at once when the other has gone.
+    """
+
     def initialize(self, **from_dask: Any) -> None:
         """Dask gives each route its scheduler, which this one does not need."""
-
-    def get(self) -> None:
         import dask
 
-        page = Path(dask.config.get("temporary-directory"), LIVE_PAGE)
-        page.with_name(LAST_VIEW).touch()
+        self._scratch = Path(dask.config.get("temporary-directory"))
+
+    async def get(self) -> None:
+        (self._scratch / LAST_VIEW).touch()
+        if "wait" in self.request.query_arguments:
+            await asyncio.sleep(_REFRESH_SECONDS)
         if token := self.get_query_argument("token", None):
             self.set_cookie(_cookie_name(self.request), token, httponly=True, samesite="Strict")
         self.set_header("Cache-Control", "no-store")
+        page = self._scratch / LIVE_PAGE
         self.write(page.read_bytes() if page.exists() else _STARTING)
+
+    def on_connection_close(self) -> None:
+        super().on_connection_close()
+        with suppress(OSError):
+            (self._scratch / LAST_VIEW).unlink()
 
 
 routes: list[tuple[Any, ...]] = [(_ROUTE, _Page, {})]
 
 
-def serve_last_page(server: socket.socket, token: str, page: str) -> None:
-    """Serve a page from the caller until it has been fetched, for a few seconds at most."""
+def serve_last_page(server: socket.socket, token: str, page: str, seconds: float) -> None:
+    """Serve a page from the caller until it has been fetched, for these seconds at most."""
 
     async def serve() -> None:
         fetched = asyncio.Event()
@@ -104,7 +117,7 @@ def serve_last_page(server: socket.socket, token: str, page: str) -> None:
         server.setblocking(False)
         http.add_socket(server.dup())
         with suppress(TimeoutError):
-            await asyncio.wait_for(fetched.wait(), _LAST_PAGE_SECONDS)
+            await asyncio.wait_for(fetched.wait(), seconds)
         await asyncio.sleep(0.1)  # For any other request that was waiting.
         http.stop()
         await http.close_all_connections()

@@ -37,17 +37,23 @@ function tick() {
   clock.textContent = `This step has taken ${seconds} s so far.`;
 }
 
+const pause = () => new Promise(resolve => setTimeout(resolve, 700));
+
 async function follow() {
+  // This has the run take its time over each answer, which sets the pace of the loop.
+  const news = new URL(location);
+  news.searchParams.set("wait", "");
   let failures = 0;
   while (main.dataset.stage === "running") {
-    await new Promise(resolve => setTimeout(resolve, failures === 1 ? 100 : 700));
+    if (failures > 1) await pause();
     try {
-      const response = await fetch(location);
+      const response = await fetch(news, { cache: "no-store" });
       const page = new DOMParser().parseFromString(await response.text(), "text/html");
       if (!response.ok) throw new Error(response.statusText);
-      // The page that says that the workers are starting has no <main>.
+      // The page that says that the workers are starting has no <main>, nor may another program's.
       const fresh = page.querySelector("main");
       if (fresh) updateKeepingTables(fresh);
+      else await pause();
       failures = 0;
     } catch {
       failures += 1;
