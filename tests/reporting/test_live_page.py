@@ -62,7 +62,7 @@ def test_a_grid_is_followed_through_a_dropped_connection_to_its_answer(tmp_path,
         page.locator("#offline").wait_for(state="hidden")
 
         site = command.link.partition("/throughput")[0]
-        assert all(url.startswith(command.link) for url in page.asked)
+        assert set(page.asked) == {command.link, f"{command.link}&wait="}
         assert page.request.get(f"{site}/throughput/").ok  # By its cookie.
         assert page.request.get(site + page.get_by_text("Dask's own").get_attribute("href")).ok
         workers = eventually(
@@ -123,7 +123,8 @@ def test_the_ending_waits_for_a_page_that_is_busy_and_not_for_one_that_is_closed
             time.sleep(0.3)
             return not any(command.scratch.glob(f"*/{LAST_VIEW}"))
 
-        eventually(is_forgotten_once_closed)  # A page that is closed between two requests is not.
+        # The supervisor misses a close that falls between two requests, so this may take retries.
+        eventually(is_forgotten_once_closed)
 
         page.goto(command.link)
         debugger = page.context.new_cdp_session(page)

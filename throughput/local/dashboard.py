@@ -55,7 +55,7 @@ class Dashboard:
                 self.publish(self._page)
             yield
         finally:
-            # This is settled now, since the supervisor may take long to end.
+            # Decide this now: after a slow shutdown, an open page's last view would look old.
             self._scratch, self._is_page_open = None, False
             with suppress(OSError):
                 unseen_seconds = time() - (scratch / LAST_VIEW).stat().st_mtime

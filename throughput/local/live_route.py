@@ -70,9 +70,10 @@ def _cookie_name(request: HTTPServerRequest) -> str:
 
 
 class _Page(RequestHandler):
-    """The live page. One that is open asks again at once, with `wait`, and is answered late.
+    """Serves the live page, after a delay if the query has `wait`.
 
-    So it nearly always has a request here, and each side notices at once when the other has gone.
+    An open page polls with `wait` and no pause. So it nearly always has a request in progress,
+    and the browser and the supervisor each notice at once when the other has gone.
     """
 
     def initialize(self, **from_dask: Any) -> None:

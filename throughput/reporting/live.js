@@ -40,7 +40,7 @@ function tick() {
 const pause = () => new Promise(resolve => setTimeout(resolve, 700));
 
 async function follow() {
-  // This has the run take its time over each answer, which sets the pace of the loop.
+  // With `wait`, the server delays each answer, so the loop needs no pause of its own.
   const news = new URL(location);
   news.searchParams.set("wait", "");
   let failures = 0;
@@ -50,7 +50,8 @@ async function follow() {
       const response = await fetch(news, { cache: "no-store" });
       const page = new DOMParser().parseFromString(await response.text(), "text/html");
       if (!response.ok) throw new Error(response.statusText);
-      // The page that says that the workers are starting has no <main>, nor may another program's.
+      // The page that says that the workers are starting has no <main>. Another program that
+      // has taken over the port may also answer without one, and at once.
       const fresh = page.querySelector("main");
       if (fresh) updateKeepingTables(fresh);
       else await pause();
