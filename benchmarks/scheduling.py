@@ -15,10 +15,10 @@ from common import MACHINE, ratio_in_pairs
 from throughput.analysis.candidates import Candidates
 from throughput.records.experiment import FunctionSpec, SweepSection
 from throughput.records.layout import Layout
-from throughput.search.backends.local import LocalBackend
-from throughput.search.engine import run_search
-from throughput.search.indexed import IndexedModels, indexed_source
-from throughput.search.progress import Progress
+from throughput.search.engine.backends.local import LocalBackend
+from throughput.search.engine.dispatcher import run_search
+from throughput.search.callers.sweeps.indexed import IndexedModels, indexed_source
+from throughput.search.engine.progress import Progress
 from throughput.workloads.loader import WorkloadLoader
 
 

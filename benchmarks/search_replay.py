@@ -20,8 +20,8 @@ from sklearn.base import is_classifier
 
 import throughput
 from throughput.search import routing
-from throughput.search.backends import thread_limits
-from throughput.search.sources.longest_first import LongestFirst
+from throughput.search.engine.backends import thread_limits
+from throughput.search.engine.sources.longest_first import LongestFirst
 
 MACHINES, START_REPEATS = (16, 64), 3
 # Prints the time from the call of `fit` until a new worker is ready to train the search's model.

@@ -6,8 +6,6 @@ import sys
 from importlib import import_module
 from unittest.mock import patch
 
-import pytest
-
 collect_ignore = [] if sys.platform == "win32" else ["windows"]
 
 # These start processes. With the quick folders last, two test workers finish together.
@@ -31,9 +29,3 @@ def pytest_collection_finish():
 
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.parent.name not in SLOW_FOLDERS)
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_pyfunc_call():
-    """Warm workers serve only the environment that they began in, and each test changes this."""
-    os.environ["PYTEST_CURRENT_TEST"] = "a test"

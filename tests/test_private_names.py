@@ -1,4 +1,4 @@
-"""Each private name of scikit-learn and of Dask that the package uses, on the real libraries."""
+"""Each private name of scikit-learn, Dask and Optuna that the package uses, on the real libraries."""
 
 import asyncio
 import inspect
@@ -8,12 +8,13 @@ import ssl
 from pathlib import Path
 
 import numpy as np
+import optuna
 import pytest
 from distributed import Client, LocalCluster, Security
 from scipy import sparse
 from sklearn import model_selection
 from sklearn.datasets import make_classification
-from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassifier
+from sklearn.ensemble import RandomForestClassifier
 from sklearn.metrics import check_scoring, make_scorer
 from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.svm import SVC
@@ -24,12 +25,14 @@ from tornado.iostream import SSLIOStream
 import throughput
 from throughput.local import dask_internals
 from throughput.remote.client import ClusterClient
-from throughput.search import joblib_fits, sklearn_internals
+from throughput.search.callers.classes import joblib_fits
+from throughput.search.callers.studies import optuna_internals
+from throughput.search.training import sklearn_internals
 
 X, y = make_classification(60, 5, random_state=0)
 
 
-@pytest.mark.parametrize("module", [sklearn_internals, dask_internals])
+@pytest.mark.parametrize("module", [sklearn_internals, dask_internals, optuna_internals])
 def test_each_name_has_a_test_here(module):
     names = re.findall(
         r"(?m)^(?:(?:async )?def |class )?([a-zA-Z]\w+)(?:\(| =)", inspect.getsource(module)
@@ -52,6 +55,7 @@ def test_what_a_search_passes_to_each_fit():
     seen = []
 
     def run(calls):
+        calls = list(calls)
         seen.extend(calls)
         return [call.function(*call.arguments, **call.options) for call in calls]
 
@@ -101,9 +105,36 @@ def test_trees_that_are_made_quickly_are_the_same():
     assert np.array_equal(quick.predict_proba(X), usual.fit(X, y).predict_proba(X))
 
 
-def test_the_depth_of_histogram_trees():
-    model = HistGradientBoostingClassifier(max_iter=2, max_depth=2, min_samples_leaf=2).fit(X, y)
-    assert sklearn_internals.deepest_histogram_tree(model) == 2
+def test_a_trial_that_has_run_is_finished_by_optunas_own_loop():
+    study, told = optuna.create_study(), []
+    optuna_internals.enter_loop(study)
+    trial = optuna_internals.begin_trial(study)
+    with optuna_internals.heartbeat(study, trial):
+        study.stop()
+    optuna_internals.finish_trial(study, trial, lambda: 3, callbacks=[lambda _, t: told.append(t)])
+    assert ([own.value for own in told], len(study.trials)) == ([3], 1)
+    assert (optuna_internals.is_stopped(study), "ask" in vars(study)) == (True, False)
+    with pytest.raises(RuntimeError, match="Nested"):
+        study.optimize(lambda _: 0, 1)
+    optuna_internals.leave_loop(study)
+    study.optimize(lambda _: 0, 1)
+    bar = optuna_internals.ProgressBar(False, 2, None)
+    bar.update(1.0, study)
+    bar.close()
+
+
+@pytest.mark.parametrize("sampler", ["RandomSampler", "TPESampler", "NSGAIISampler"])
+def test_a_trials_own_generators_make_its_draws_independent_of_the_others(sampler):
+    def draws(order):
+        study = optuna.create_study(sampler=getattr(optuna.samplers, sampler)(seed=0))
+        trials = [(study.ask(), optuna_internals.OwnGenerators(study.sampler)) for _ in order]
+        for trial, generators in (trials[number] for number in order):
+            with generators.in_use():
+                trial.suggest_float("x", 0, 1)
+        return [trial.params["x"] for trial, _ in trials]
+
+    assert draws([0, 1, 2]) == draws([2, 0, 1])
+    assert len(set(draws([0, 1, 2]))) == 3
 
 
 @pytest.mark.parametrize("form", [np.asarray, sparse.csr_matrix])

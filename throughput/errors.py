@@ -44,6 +44,10 @@ class ParameterError(InputError):
         return InputError, self.args
 
 
+class NeedsCaller(InputError):
+    """Workers would not give what the caller's own process gives. The message names the cause."""
+
+
 class MeasurementError(RuntimeError):
     """The measurement itself broke down, through no fault of a model. The run can be resumed."""
 

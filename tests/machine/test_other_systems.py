@@ -9,7 +9,7 @@ from support.machines import machine
 from support.running import eventually
 
 from throughput.errors import describe_exit
-from throughput.search.backends import processes
+from throughput.search.engine.backends import memory
 from throughput.system.linux.slurm import within_allocation
 from throughput.system.posix import Posix
 
@@ -40,12 +40,12 @@ def test_a_task_that_is_bound_to_a_whole_core_keeps_both_of_its_cpus():
 
 
 def test_the_memory_guard_works_without_proc(monkeypatch):
-    monkeypatch.setattr(processes, "SYSTEM", Posix())
+    monkeypatch.setattr(memory, "SYSTEM", Posix())
     code = "held = b'x' * 300_000_000; print(flush=True); input()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", code], **pipes) as worker:
         worker.stdout.readline()
-        budget = processes.MemoryBudget(10**9, guessed_bytes=10**7, max_workers=16)
+        budget = memory.MemoryBudget(10**9, guessed_bytes=10**7, max_workers=16)
         budget.update([worker.pid], finished=16)
         worker.kill()
     assert budget.workers == 2

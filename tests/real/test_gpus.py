@@ -105,7 +105,7 @@ def test_a_sweeps_caller_does_not_start_cuda_before_its_workers(tmp_path):
 import os, sys, pathlib, xgboost
 from throughput.experiment.setup import setup_of
 from throughput.records.layout import Layout
-from throughput.search.sweep_plan import plan_sweep
+from throughput.search.callers.sweeps.plan import plan_sweep
 
 def has_started():
     return "libcuda.so" in pathlib.Path(f"loader.{{os.getpid()}}").read_text()

@@ -8,8 +8,8 @@ from throughput import InputError
 from throughput.records.layout import Layout
 from throughput.remote.transfers import pairs_of
 from throughput.remote.worker_info import WorkerInfo, by_host
-from throughput.search.backends import cluster_start
-from throughput.search.backends.cluster_layout import (
+from throughput.search.engine.backends import cluster_start
+from throughput.search.engine.backends.cluster_layout import (
     models_at_once,
     one_for_each_card,
     shortfalls,

@@ -23,7 +23,7 @@ from xgboost import XGBClassifier, XGBRegressor
 import throughput
 from throughput.experiment.setup import setup_of
 from throughput.records.layout import Layout
-from throughput.search.backends.cluster_worker import Payload
+from throughput.search.engine.backends.cluster_worker import Payload
 
 pytestmark = linux_only
 
@@ -178,7 +178,7 @@ def test_a_paused_worker_gives_up_its_models_and_a_stuck_one_comes_back(
         dask_worker.memory_manager.memory_pause_fraction = False
         dask_worker.status = type(dask_worker.status)[name]
 
-    monkeypatch.setattr("throughput.search.backends.cluster.PAUSE_SECONDS", 1)
+    monkeypatch.setattr("throughput.search.engine.backends.cluster.PAUSE_SECONDS", 1)
     (tmp_path / "job.py").write_text(
         "import time\ndef fit(job):\n    time.sleep(2.5 * (not job.index))"
     )

@@ -1,7 +1,6 @@
-"""The contract of a backend. Every backend passes these tests, on real threads and processes."""
+"""The contract of a backend. Every backend passes these tests, on real processes."""
 
 import os
-import threading
 import time
 from contextlib import nullcontext
 
@@ -10,20 +9,22 @@ import pytest
 from support.clusters import running_cluster
 from support.running import MACHINE, linux_only, two_cpus
 
-from throughput.local.warm_workers import close_idle
 from throughput.observer import Observer
 from throughput.records.layout import Layout
 from throughput.records.run import Fitted
 from throughput.remote.client import ClusterClient
-from throughput.search.backends.cluster import ClusterBackend
-from throughput.search.backends.cluster_start import checked_workers
-from throughput.search.backends.in_process import CallerBackend, ThreadBackend
-from throughput.search.backends.local import LocalBackend
-from throughput.search.backends.pool import PoolBackend
-from throughput.search.engine import run_search
-from throughput.search.progress import Progress
-from throughput.search.sources import TaskSource, WorkLeft
-from throughput.search.tasks import Cancelled, FitResult, FitTask, Trainer
+from throughput.search.engine.backends.caller import CallerBackend
+from throughput.search.engine.backends.cluster import ClusterBackend
+from throughput.search.engine.backends.cluster_start import checked_workers
+from throughput.search.engine.backends.local import LocalBackend
+from throughput.search.engine.backends.pool import PoolBackend
+from throughput.search.engine.backends.worker_process import close_warm
+from throughput.search.engine.choice import Choice
+from throughput.search.engine.dispatcher import Dispatcher
+from throughput.search.engine.progress import Progress
+from throughput.search.engine.sources import TaskSource, WorkLeft
+from throughput.search.engine.tasks import Cancelled, FitResult, FitTask, Trainer
+from throughput.state.settings import Settings
 
 pytestmark = linux_only
 
@@ -40,7 +41,9 @@ def calling_trainer():
                 for number, params in task.candidates.items()
             ]
 
-    return Calling()
+    trainer = Calling()
+    trainer.settings = Settings()
+    return trainer
 
 
 class Adaptive(TaskSource):
@@ -73,7 +76,7 @@ def cluster(tmp_path_factory):
         yield cluster
 
 
-@pytest.fixture(params=["caller", "threads", "local", "pool", "cluster"])
+@pytest.fixture(params=["caller", "forked", "fresh", "local", "cluster", "cluster's children"])
 def kind(request):
     return request.param
 
@@ -84,14 +87,13 @@ def values_of(kind, request):
     layout, trainer, leaving_no_trace = Layout(2), calling_trainer(), nullcontext()
     if kind == "caller":
         backend = CallerBackend(trainer)
-    elif kind == "threads":
-        backend = ThreadBackend(MACHINE, layout, lambda lock: trainer.copy())
-    elif kind == "pool":
-        backend = PoolBackend(MACHINE, layout, trainer)
+    elif kind in ("forked", "fresh"):
+        backend = PoolBackend(MACHINE, Choice(kind, layout), trainer)
     elif kind == "local":
         backend = LocalBackend(MACHINE, layout, trainer)
     else:
         cluster, warn = request.getfixturevalue("cluster"), Observer().warn
+        trainer.needs_own_process = kind != "cluster"
         client, leaving_no_trace = ClusterClient(cluster.client), cluster.undisturbed()
         backend = ClusterBackend(
             client, checked_workers(client, None, warn), None, trainer, 2, warn
@@ -100,7 +102,9 @@ def values_of(kind, request):
     def search(source, store=lambda results: None):
         stored = []
         with leaving_no_trace:
-            run_search(source, backend, lambda new: (stored.extend(new), store(new)), Progress())
+            Dispatcher(source, lambda new: (stored.extend(new), store(new)), Progress()).run(
+                backend
+            )
         assert len(stored) == len({result.record.candidate for result in stored})
         return {result.record.candidate: result.scores["value"] for result in stored}
 
@@ -175,7 +179,7 @@ def test_a_running_task_is_stopped_and_its_worker_takes_the_next(
     assert (set(values_of(source)), (tmp_path / "stopped").exists()) == ({1, 2, 3}, True)
 
 
-@pytest.mark.parametrize("kind", ["local", "pool"])
+@pytest.mark.parametrize("kind", ["local", "forked", "fresh"])
 def test_a_local_task_that_never_asks_is_stopped_with_its_worker(values_of, wait_for, tmp_path):
     def deaf(*_):
         (tmp_path / "part").write_text(str(os.getpid()))
@@ -198,29 +202,26 @@ def test_a_local_task_that_never_asks_is_stopped_with_its_worker(values_of, wait
 
 
 @two_cpus
-def test_each_task_has_its_own_threads_and_device(kind, values_of):
+def test_a_task_that_borrows_a_worker_has_its_threads_and_cpus(kind, values_of):
     def seen(task, is_cancelled):
+        import numpy  # noqa: F401
         from threadpoolctl import threadpool_info
 
         pools = {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"}
-        return task.threads, task.device, len(os.sched_getaffinity(0)) >= task.threads, pools
+        return task.threads, task.device, len(os.sched_getaffinity(0)) >= (task.threads or 1), pools
 
     def one_at_a_time(source, candidate, value):
         if candidate < 3:
-            threads = [1, 2, 1][candidate]
-            source.add(candidate + 1, seen, threads=threads, device="cuda" if candidate else "cpu")
+            source.add(candidate + 1, seen, borrowed_workers=[0, 1, 0][candidate])
 
     source = Adaptive(one_at_a_time)
     source.add(0, lambda *_: None)
     values = values_of(source)
-    expected = [(1, "cpu", True), (2, "cuda", True), (1, "cuda", True)]
-    assert [values[number][:3] for number in (1, 2, 3)] == expected
-    if kind in (
-        "local",
-        "pool",
-        "cluster",
-    ):  # In the caller's process, only a model's parameters are set.
-        assert [values[number][3] for number in (1, 2, 3)] == [{1}, {2}, {1}]
+    if kind == "caller":  # A model keeps its own threads there.
+        assert [values[number][:2] for number in (1, 2, 3)] == [(None, "cpu")] * 3
+    else:
+        expected = [(threads, "cpu", True, {threads}) for threads in (1, 2, 1)]
+        assert [values[number] for number in (1, 2, 3)] == expected
 
 
 def test_an_error_of_the_store_ends_the_search_and_what_is_running(kind, values_of):
@@ -234,10 +235,9 @@ def test_an_error_of_the_store_ends_the_search_and_what_is_running(kind, values_
     source = Adaptive()
     source.add(0, lambda *_: None)
     source.add(1, until_cancelled)
-    close_idle()
+    close_warm()
     before = set(psutil.Process().children())
     with pytest.raises(OSError, match="no space"):
         values_of(source, full_disk)
-    close_idle()
+    close_warm()
     assert set(psutil.Process().children()) == before
-    assert not [thread for thread in threading.enumerate() if "throughput " in thread.name]

@@ -10,8 +10,8 @@ from scipy import sparse
 from sklearn import ensemble
 from support.sharing import SCORINGS, seeded, shared, table
 
-from throughput.search.backends import thread_limits
-from throughput.search.sharing import gradient_boosting, lightgbm
+from throughput.search.engine.backends import thread_limits
+from throughput.search.training.sharing import gradient_boosting, lightgbm
 
 ROUNDS = "the first rounds of a longer model"
 # A parameter that is added to an allow-list fails a test until it has values here.

@@ -27,8 +27,8 @@ from support.running import ROOT
 from xgboost import XGBClassifier
 
 import throughput
-from throughput.search.cache import read_scores
-from throughput.search.cache_keys import Unkeyable, key_of
+from throughput.search.cache.keys import Unkeyable, key_of
+from throughput.search.cache.scores import read_scores
 
 X, y = make_classification(200, 6, random_state=0)
 TREE, LEAVES = DecisionTreeClassifier(random_state=0), {"min_samples_leaf": [1, 5, 20]}

@@ -50,7 +50,7 @@ def both(name, *arguments, data=(X, y), fit=None, layout=None, **options):
     return ours, theirs
 
 
-@pytest.mark.parametrize("layout", [None, "2x1"], ids=["threads", "workers"])
+@pytest.mark.parametrize("layout", [None, "2x1"], ids=["as it chooses", "with a layout"])
 def test_xgboost_with_groups_weights_and_several_scorers(layout):
     environment = dict(os.environ)
     ours, theirs = both(
@@ -137,7 +137,7 @@ def test_error_score_raise_gives_the_fits_own_exception():
     ],
 )
 def test_a_mistake_is_refused_before_any_worker_starts(options, message, monkeypatch):
-    monkeypatch.setattr("throughput.search.backends.pool.WarmWorker", None)
+    monkeypatch.setattr("throughput.search.engine.backends.pool.WorkerProcess", None)
     with pytest.raises(ValueError, match=message):
         throughput.GridSearchCV(Ridge(), **{"param_grid": {"alpha": [1]}} | options).fit(X, y)
 

@@ -11,7 +11,7 @@ from sklearn.metrics import make_scorer
 from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
 from support.sharing import SCORINGS, seeded, shared, table
 
-from throughput.search.sharing.svm import Kernel
+from throughput.search.training.sharing.svm import Kernel
 
 FORMS = {
     "dense": np.array,
@@ -87,7 +87,7 @@ def test_values_that_a_matrix_product_rounds_the_other_way_are_worked_out_again(
     name, form, monkeypatch
 ):
     """The rows are far from the origin, or nearly orthogonal, so that the sums lose many digits."""
-    monkeypatch.setattr("throughput.search.sharing.svm._MAX_REPEATS_A_ROW", 150)
+    monkeypatch.setattr("throughput.search.training.sharing.svm._MAX_REPEATS_A_ROW", 150)
     random = np.random.default_rng(0)
     X = random.normal(size=(150, 40))
     X = X + 60 if name == "rbf" else np.linalg.qr(X.T)[0] + X[:40] / 1e8

@@ -25,18 +25,17 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from support import fake_nvml
 from support.running import two_cpus
-from xgboost import Booster, XGBClassifier
+from xgboost import XGBClassifier
 
 import throughput
-from throughput.search.verbose import VerboseProgress
+from throughput.search.callers.verbose import VerboseProgress
 
 X, y = make_classification(240, 8, n_informative=5, n_classes=3, random_state=0)
 ROUNDS = {"n_estimators": [2, 5]}
 
 
-@pytest.fixture(scope="module", params=[None, "2x1"], ids=["as it chooses", "workers"])
+@pytest.fixture(params=[None, "2x1"], ids=["as it chooses", "workers"])
 def layout(request):
-    """With this scope, pytest runs one layout's tests together, and their workers stay warm."""
     return request.param
 
 
@@ -186,20 +185,6 @@ def test_xgboosts_own_warnings_come_back(layout, capfd):
     caught = warned(search.set_params(refit=False, cv=2))
     assert any("scale_pos_weight" in str(warning.message) for warning in caught)
     assert capfd.readouterr().err == ""
-
-
-def test_another_threads_warnings_are_not_lost_while_threads_train(monkeypatch):
-    sent, update = [], Booster.update
-
-    def update_and_warn(*arguments):
-        sent.append(thread := threading.Thread(target=warnings.warn, args=["from elsewhere"]))
-        thread.start()
-        thread.join()
-        update(*arguments)
-
-    monkeypatch.setattr(Booster, "update", update_and_warn)
-    caught = warned(throughput.GridSearchCV(XGBClassifier(), {"n_estimators": [40]}, refit=False))
-    assert [str(warning.message) for warning in caught].count("from elsewhere") == len(sent) == 200
 
 
 def test_weights_of_the_wrong_length_are_an_error():

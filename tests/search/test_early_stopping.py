@@ -15,7 +15,7 @@ from support import sweeping
 from xgboost import XGBClassifier
 
 import throughput
-from throughput.search.early_stopping import EarlyStopped
+from throughput.search.training.early_stopping import EarlyStopped
 
 X, y = make_classification(400, 8, flip_y=0.3, random_state=0)
 MODELS = {

@@ -1,4 +1,4 @@
-"""`run_search`, on a scripted backend whose workers die and join."""
+"""The dispatcher, on a scripted backend whose workers die and join."""
 
 import random
 from collections import Counter
@@ -7,14 +7,15 @@ from itertools import pairwise
 
 import pytest
 
-from throughput.errors import Failure
+from throughput.errors import Failure, NeedsCaller
+from throughput.records.layout import Layout
 from throughput.records.run import Fitted
-from throughput.search import engine
-from throughput.search.backends import Backend, Batch, WorkerHandle
-from throughput.search.progress import Progress
-from throughput.search.sources import TaskSource, WorkLeft
-from throughput.search.sources.longest_first import LongestFirst
-from throughput.search.tasks import FitResult, FitTask
+from throughput.search.engine import dispatcher
+from throughput.search.engine.backends import Backend, Batch, WorkerHandle
+from throughput.search.engine.progress import Progress
+from throughput.search.engine.sources import TaskSource, WorkLeft
+from throughput.search.engine.sources.longest_first import LongestFirst
+from throughput.search.engine.tasks import FitResult, FitTask
 
 
 class Scripted(Backend):
@@ -97,12 +98,12 @@ class Fickle(TaskSource):
 
 @pytest.fixture(autouse=True)
 def quick_polls(monkeypatch):
-    monkeypatch.setattr(engine, "_POLL_SECONDS", 0.0005)
+    monkeypatch.setattr(dispatcher, "_POLL_SECONDS", 0.0005)
 
 
 def records_of(source, backend):
     stored = []
-    engine.run_search(source, backend, stored.extend, Progress())
+    dispatcher.Dispatcher(source, stored.extend, Progress()).run(backend)
     return [result.record for result in stored]
 
 
@@ -153,14 +154,44 @@ def test_workers_keep_to_what_they_have_cached_and_none_waits_while_a_task_is_le
     assert changes <= folds + 3 * workers
 
 
-def test_only_the_last_tasks_get_spare_threads():
-    source = LongestFirst(FitTask({n: {}}, cost=n) for n in range(5))
-    source.last_tasks, source.spare_threads = 2, 3
-    given = [source.ask(None) for _ in range(5)]
-    assert [(task.cost, task.spare_threads) for task in given] == [
-        (4, 0),
-        (3, 0),
-        (2, 0),
-        (1, 3),
-        (0, 3),
-    ]
+class AtOnce(Backend):
+    """One of two workers, which ends each batch at once, or refuses any with a candidate."""
+
+    layout = Layout(2)
+
+    def __init__(self, refused=None):
+        self.sent, self.refused = [], refused
+
+    def workers(self):
+        return {"one": WorkerHandle(may_queue=False, threads=4, device="cuda", spare_threads=3)}
+
+    def submit(self, worker, tasks):
+        self.sent += tasks
+        future = Future()
+        if any(self.refused in task.candidates for task in tasks):
+            future.set_exception(NeedsCaller("it is refused"))
+        else:
+            results = [[FitResult(Fitted(*task.candidates, 0, 1))] for task in tasks]
+            future.set_result(Batch(results, len(tasks)))
+        return future
+
+    def cancel(self, worker, task):
+        pass
+
+
+def test_a_task_gets_its_workers_threads_and_device_and_only_the_last_get_spare_threads():
+    records_of(LongestFirst(FitTask({n: {}}, cost=n) for n in range(5)), backend := AtOnce())
+    assert {(task.threads, task.device) for task in backend.sent} == {(4, "cuda")}
+    spare = [(task.cost, task.spare_threads) for task in backend.sent]
+    assert spare == [(4, 0), (3, 0), (2, 0), (1, 3), (0, 3)]
+
+
+def test_another_backend_goes_on_from_a_refused_task_and_repeats_no_other():
+    stored, second = [], AtOnce()
+    source = LongestFirst(FitTask({n: {}}, cost=9 - n) for n in range(6))
+    search = dispatcher.Dispatcher(source, stored.extend, Progress())
+    with pytest.raises(NeedsCaller, match="it is refused"):
+        search.run(AtOnce(refused=2))
+    search.run(second)
+    assert [min(task.candidates) for task in second.sent] == [2, 3, 4, 5]
+    assert [result.record.candidate for result in stored] == list(range(6))

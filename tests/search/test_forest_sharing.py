@@ -19,9 +19,9 @@ from sklearn.preprocessing import FunctionTransformer, TargetEncoder
 from support.sweeping import sklearn, swept, without_workers
 
 import throughput
-from throughput.search.cross_validation import Arrays, CrossValidation, Scoring
-from throughput.search.sharing import forests
-from throughput.search.sharing.planner import SearchFacts, TaskPlanner, all_strategies
+from throughput.search.training.cross_validation import Arrays, CrossValidation, Scoring
+from throughput.search.training.sharing import forests
+from throughput.search.training.sharing.planner import SearchFacts, TaskPlanner, all_strategies
 
 RANDOM = np.random.default_rng(0)
 X = np.where(RANDOM.random((90, 4)) < 0.2, 0, RANDOM.normal(size=(90, 4)))

@@ -22,9 +22,9 @@ from throughput.analysis.sweep import Candidate
 from throughput.experiment.setup import setup_of
 from throughput.reporting import terminal
 from throughput.reporting.sweep_report import sweep_report
-from throughput.search.backends.processes import MemoryBudget
-from throughput.search.sharing import planner
-from throughput.search.sweep_plan import plan_sweep, require_same_work_as
+from throughput.search.callers.sweeps.plan import plan_sweep, require_same_work_as
+from throughput.search.engine.backends.memory import MemoryBudget
+from throughput.search.training.sharing import planner
 from throughput.workloads.hashing import fingerprint_of_object
 
 STORED = Path(__file__).parents[1] / "fixtures/format-1"

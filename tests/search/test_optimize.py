@@ -1,13 +1,23 @@
 """`throughput.optimize` against `study.optimize`, on real workers."""
 
 import os
+import random
 import signal
+import subprocess
+import sys
 import threading
 import time
 
+import numpy as np
 import optuna
+import pandas as pd
 import psutil
 import pytest
+import xgboost
+from optuna.artifacts import FileSystemArtifactStore, get_all_artifact_meta, upload_artifact
+from scipy import sparse
+from sklearn.linear_model import Ridge
+from sklearn.model_selection import cross_val_score
 from support.clusters import running_cluster
 from support.running import linux_only, two_cpus
 
@@ -118,7 +128,181 @@ def test_ctrl_c_ends_the_trial_and_the_next_study_works():
     assert [trial.state for trial in study.trials] == [FAIL, FAIL, COMPLETE]
 
 
-def test_an_objective_that_cannot_be_sent_is_refused():
+@linux_only
+def test_an_objective_that_cannot_be_sent_uses_up_no_trial(tmp_path):
+    matrix = xgboost.DMatrix(np.eye(2))
+    study = new_study()
+    study.enqueue_trial({"x": 1})
+    with pytest.raises(throughput.InputError, match="matrix holds a DMatrix"):
+        throughput.optimize(study, lambda _: matrix.num_row(), scheduler=tmp_path / "none.json")
+    assert [trial.state.name for trial in study.trials] == ["WAITING"]
+    throughput.optimize(study, lambda _: matrix.num_row(), 3)
+    assert [trial.value for trial in study.trials] == [2] * 3
+
+
+def test_an_objective_with_a_lock_runs_in_the_caller_and_says_why(caplog):
     lock = threading.Lock()
-    with pytest.raises(throughput.InputError, match="can't be sent to workers"):
-        throughput.optimize(new_study(), lambda trial: lock.locked(), catch=Exception)
+    throughput.optimize(study := new_study(), lambda _: lock and os.getpid(), 2)
+    assert [trial.value for trial in study.trials] == [os.getpid()] * 2
+    assert "because lock can't be shared with another process" in caplog.text
+
+
+WRITES = {
+    "models": "models[trial.number] = x",
+    "best": "best = min(best, x)",
+    "history": "history['x'].append(x)",
+    "predictions": "predictions[trial.number] = x",
+    "frame": "frame.loc[trial.number, 'x'] = x",
+    "generator": "x += generator.random()",
+    "counter": "x += next(counter)",
+    "Record.last": "Record.last = x",
+    "objective": "objective.last = x",
+}
+
+
+@pytest.mark.parametrize("name", WRITES)
+def test_what_an_objective_writes_in_a_global_is_kept(name, caplog):
+    def run(optimize):
+        script = {"__name__": "__main__"}
+        exec(
+            "import itertools, numpy, pandas\n"
+            "models, best, history, predictions = {}, 9, {'x': []}, numpy.zeros(6)\n"
+            "frame, counter = pandas.DataFrame({'x': predictions}), itertools.count()\n"
+            "generator, Record = numpy.random.default_rng(0), type('Record', (), {})\n"
+            "def objective(trial):\n"
+            "    global best\n"
+            "    x = trial.suggest_float('x', 0, 1)\n"
+            f"    {WRITES[name]}\n"
+            "    return x",
+            script,
+        )
+        study = new_study()
+        for number in range(6):
+            study.enqueue_trial({"x": (6 - number) / 10})
+        optimize(study, script["objective"], 6)
+        kept = "models, best, history, list(predictions), list(frame.x), vars(objective)"
+        return history(study), eval(f"{kept}, getattr(Record, 'last', None)", script)
+
+    assert run(throughput.optimize) == run(optuna.Study.optimize)
+    assert f"{name} is written to" in caplog.text
+
+
+def test_data_that_an_objective_only_reads_leaves_it_on_workers():
+    frame = pd.DataFrame({"a": [1.0, 2, 3, 4] * 10, "b": pd.Categorical(list("xyxy") * 10)})
+    frame["c"] = frame.a
+    matrix = sparse.csr_matrix((np.ones(4), [1, 0, 1, 0], [0, 2, 4]))
+    template = Ridge()
+
+    def objective(trial):
+        model = xgboost.XGBRegressor(n_estimators=2, enable_categorical=True)
+        cross_val_score(model, frame, frame.a, cv=2)
+        cross_val_score(template, frame[["a", "c"]].to_numpy(), frame.a, cv=2)
+        matrix.sort_indices()
+        return os.getpid()
+
+    throughput.optimize(study := new_study(), objective, 2, layout="1x1")
+    assert os.getpid() not in [trial.value for trial in study.trials]
+
+
+def test_an_objective_that_reads_the_global_study_or_what_a_callback_sets_sees_it(caplog):
+    study, told = new_study(), []
+    throughput.optimize(study, lambda _: len(study.trials), 3)
+    assert [trial.value for trial in study.trials] == [1, 2, 3]
+    assert "use trial.study" in caplog.text
+    other, callbacks = new_study(), [lambda _, trial: told.append(trial.number)]
+    throughput.optimize(other, lambda _: len(told), 3, layout="1x1", callbacks=callbacks)
+    assert [trial.value for trial in other.trials] == [0, 1, 2]
+
+
+def test_one_worker_draws_from_the_global_generators_as_optunas_loop_does():
+    def draws(optimize, **options):
+        np.random.seed(0)
+        random.seed(0)
+        optimize(study := new_study(), lambda _: np.random.random() + random.random(), 3, **options)
+        return history(study), np.random.random()
+
+    assert draws(throughput.optimize, layout="1x1") == draws(optuna.Study.optimize)
+
+
+def test_a_seeded_samplers_random_trials_repeat_on_several_workers():
+    def objective(trial):
+        for name in "abc":
+            time.sleep(random.SystemRandom().random() / 100)
+            trial.suggest_float(name, 0, 1)
+        return np.random.random()
+
+    def trials():
+        np.random.seed(0)
+        throughput.optimize(study := new_study(), objective, 8, layout="2x1")
+        return history(study)
+
+    first = trials()
+    assert first == trials()
+    assert len({value for _, _, value, *_ in first}) == 8
+
+
+@pytest.mark.parametrize("storage", ["sqlite:///:memory:", "sqlite:///{}/study.db"])
+def test_each_enqueued_trial_runs_once_and_its_artifact_is_recorded(storage, tmp_path):
+    (tmp_path / "model.txt").write_text("a model")
+    store = FileSystemArtifactStore(tmp_path)
+
+    def objective(trial):
+        file = str(tmp_path / "model.txt")
+        upload_artifact(artifact_store=store, file_path=file, study_or_trial=trial)
+        return trial.suggest_int("x", 0, 50)
+
+    study = new_study(storage.format(tmp_path))
+    for x in range(6):
+        study.enqueue_trial({"x": x})
+    throughput.optimize(study, objective, 6, layout="2x1")
+    assert [trial.value for trial in study.trials] == list(range(6))
+    artifacts = [get_all_artifact_meta(trial, storage=study._storage) for trial in study.trials]
+    assert list(map(len, artifacts)) == [1] * 6
+
+
+def test_an_attribute_may_hold_the_trial_and_a_scripts_error_can_be_caught():
+    class Holder:
+        def __init__(self, trial):
+            self.trial = trial
+
+    class OwnError(Exception):
+        pass
+
+    def objective(trial):
+        trial.set_user_attr("holder", Holder(trial))
+        raise OwnError
+
+    throughput.optimize(study := new_study(), objective, 1, layout="1x1", catch=OwnError)
+    holder = study.trials[0].user_attrs["holder"]
+    assert (type(holder), type(holder.trial)) == (Holder, optuna.Trial)
+
+
+def test_the_error_of_the_last_trial_is_raised_and_a_sampler_may_stop_the_study():
+    with pytest.raises(ZeroDivisionError):
+        throughput.optimize(new_study(), lambda trial: 1 / (trial.number - 3), 4, layout="2x1")
+    study = optuna.create_study(sampler=optuna.samplers.GridSampler({"x": [1, 2, 3]}))
+    throughput.optimize(study, lambda trial: trial.suggest_int("x", 1, 3), layout="1x1")
+    assert sorted(trial.value for trial in study.trials) == [1, 2, 3]
+
+
+def test_mlflow_keeps_a_nested_runs_parent_and_makes_no_run_for_a_group(tmp_path):
+    code = """
+import mlflow, optuna, pandas, throughput
+from sklearn.linear_model import Ridge
+
+def objective(trial):
+    with mlflow.start_run(nested=True, run_name="trial"):
+        return 0
+
+with mlflow.start_run(run_name="study") as parent:
+    throughput.optimize(optuna.create_study(), objective, 2, layout="1x1")
+mlflow.sklearn.autolog(log_models=False, log_datasets=False)
+throughput.PerGroup(Ridge(), "k").fit(pandas.DataFrame({"k": [0, 1], "x": [1, 2]}), [1, 2])
+parents = {None: None, parent.info.run_id: "study"}
+runs = mlflow.search_runs(output_format="list")
+print(sorted((r.info.run_name, parents[r.data.tags.get("mlflow.parentRunId")]) for r in runs))
+"""
+    local = {"MLFLOW_TRACKING_URI": (tmp_path / "runs").as_uri(), "MLFLOW_ALLOW_FILE_STORE": "true"}
+    env = os.environ | local | {"MLFLOW_DISABLE_TELEMETRY": "true"}
+    output = subprocess.check_output([sys.executable, "-c", code], env=env, text=True)
+    assert output == "[('study', None), ('trial', 'study'), ('trial', 'study')]\n"

@@ -36,7 +36,7 @@ from xgboost import XGBClassifier, XGBRegressor
 import throughput
 from throughput import InputError, PerGroup
 from throughput.data.groups import Partition
-from throughput.search.groups.source import LargestFirst
+from throughput.search.callers.groups.source import LargestFirst
 
 FRAME = stores()
 X, Y = FRAME[["store", *FEATURES]], FRAME["y"]

@@ -27,11 +27,12 @@ from xgboost import XGBClassifier
 import throughput
 from throughput.records.layout import Layout
 from throughput.records.run import Fitted
-from throughput.search.screens import Screens, screens_for, typical_fold
-from throughput.search.sources.on_time import OnTime
-from throughput.search.sources.race import InStages, race
-from throughput.search.sources.scoreboard import Scoreboard
-from throughput.search.tasks import FitResult, FitTask
+from throughput.search.engine.sources.in_stages import InStages
+from throughput.search.engine.sources.on_time import OnTime
+from throughput.search.engine.sources.race import race
+from throughput.search.engine.sources.scoreboard import Scoreboard, Screens
+from throughput.search.engine.tasks import FitResult, FitTask
+from throughput.search.training.screens import screens_for, typical_fold
 
 X, y = make_classification(400, 10, n_informative=6, random_state=0)
 
@@ -54,9 +55,9 @@ class Table:
         return self.costs[number % self.count] / (1 if number < self.count else 4)
 
     def run(self, source, workers=1, seed=0):
-        """Return the pairs that were trained. Results come back in an order that `seed` sets."""
+        """Return the pairs that were stored. Results come back in an order that `seed` sets."""
         running, trained, order = [], [], random.Random(seed)
-        source.set_layout(Layout(workers))
+        source.layout = Layout(workers)
         while True:
             while len(running) < workers and (task := source.ask(None)):
                 running.append(task)
@@ -66,8 +67,8 @@ class Table:
             (n,), self.now = task.candidates, self.now + task.cost / workers
             score = self.scores[n, task.fold] if n < self.count else self.screens[n - self.count]
             results = {"test_score": None if math.isnan(score) else score, "fit_time": task.cost}
-            source.tell(FitResult(Fitted(n, task.fold, task.cost, results)))
-            trained.append((n, task.fold))
+            stored = source.take(FitResult(Fitted(n, task.fold, task.cost, results)))
+            trained += [(own.record.candidate, own.record.fold) for own in stored]
             cancelled = source.cancelled()
             running = [task for task in running if task not in cancelled]
 
@@ -76,7 +77,7 @@ class Table:
 
         That is a table, by candidate and fold, that the source does not know.
         """
-        source.set_layout(Layout(len(ready_at)))
+        source.layout = Layout(len(ready_at))
         held, running = source.ask(None), {}  # As the engine does, to see if there is any work.
         while held or running:
             assert self.now < 1000, "it waits for a fit that never ends"
@@ -85,7 +86,7 @@ class Table:
                     (n,) = task.candidates
                     score, took = self.scores[n, task.fold], seconds[n][task.fold]
                     results = {"test_score": None if math.isnan(score) else score, "fit_time": took}
-                    source.tell(FitResult(Fitted(n, task.fold, took, results)))
+                    source.take(FitResult(Fitted(n, task.fold, took, results)))
                     del running[worker]
             cancelled = source.cancelled()
             running = {worker: own for worker, own in running.items() if own[0] not in cancelled}
@@ -122,6 +123,30 @@ def test_a_race_does_not_depend_on_timing_repeats_nothing_and_has_a_winner(table
     could_win = not np.isnan(first.scores).any(axis=1).all()
     assert any(not first.board.has_failed(n) for n in first.finished()) == could_win
     assert all(n in first.finished() for n in range(first.count) if first.board.has_failed(n))
+
+
+@seeded(100)
+@given(tables(), st.sampled_from([2, 8, 64]))
+def test_training_ahead_stores_just_what_waiting_at_each_stage_would(table, workers):
+    ahead, waiting = Table(*table), Table(*table)
+    one_at_a_time = waiting.run(InStages(waiting.board, race(waiting.board, workers)))
+    assert sorted(ahead.raced(workers)) == sorted(one_at_a_time)
+
+
+def test_workers_train_ahead_while_a_stage_waits_for_its_slowest_fit():
+    levels = -np.arange(64.0)
+    table = Table(np.tile(levels[:, None], 5), screens=levels)
+    source = InStages(table.board, race(table.board, 8))
+    source.layout = Layout(8)
+    screens = sorted((source.ask(None) for _ in range(64)), key=lambda task: min(task.candidates))
+    for task in screens[:-1]:
+        (n,) = task.candidates
+        source.take(FitResult(Fitted(n, 0, 1, {"test_score": levels[n - 64]})))
+    ahead = [source.ask(None) for _ in range(7)]
+    assert [(*task.candidates, task.fold) for task in ahead] == [
+        *((n, 1) for n in range(6)),
+        (0, 2),
+    ]
 
 
 def test_a_clear_leader_costs_little_and_a_screen_that_misleads_widens_the_field():

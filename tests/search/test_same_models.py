@@ -1,19 +1,17 @@
-"""Duplicates, parameters without effect, and limits that were never reached."""
+"""Duplicates, and parameters without effect."""
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from lightgbm import LGBMRegressor
 from sklearn import ensemble, linear_model
 from sklearn.neighbors import KNeighborsRegressor
 from sklearn.neural_network import MLPRegressor
 from sklearn.pipeline import Pipeline
-from sklearn.svm import SVR, LinearSVR
+from sklearn.svm import SVR
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor, ExtraTreeRegressor
-from support.sharing import seeded, shared, table
+from support.sharing import shared, table
 
-from throughput.search.cross_validation import DUPLICATE, WITHIN_LIMIT
+from throughput.search.training.cross_validation import DUPLICATE
 
 X, y = table(0, task="regression")
 TREE = DecisionTreeRegressor(random_state=0, max_features=2)
@@ -109,52 +107,3 @@ def test_the_users_own_estimator_is_trained_for_each_repeat():
         """It might draw from a generator of its own."""
 
     assert shared(Noisy(), {"alpha": [1, 1]}, X, y).trained == 4
-
-
-@seeded(25)
-@given(
-    model=st.sampled_from(
-        [
-            TREE,
-            ExtraTreeRegressor(),
-            DecisionTreeRegressor(max_features=2, max_leaf_nodes=9),
-            ensemble.RandomForestRegressor(3, max_features=2),
-            ensemble.GradientBoostingRegressor(n_estimators=3, max_features=2),
-            ensemble.HistGradientBoostingRegressor(max_iter=3, max_features=0.5),
-        ]
-    ),
-    depths=st.lists(st.integers(2, 9), min_size=3, max_size=5, unique=True),
-    leaf=st.integers(2, 8),
-    seed=st.integers(0, 99),
-)
-def test_a_tree_that_stays_within_a_depth_answers_for_it(model, depths, leaf, seed):
-    grid = {"max_depth": [*depths, 40, None], "min_samples_leaf": [leaf], "random_state": [seed]}
-    assert shared(model, grid, *table(seed, task="regression")).saved[WITHIN_LIMIT] >= 2
-
-
-def test_a_pruned_tree_does_not_show_how_deep_it_grew():
-    grid = {"max_depth": [*range(2, 9), None], "ccp_alpha": [0.15]}
-    assert shared(TREE, grid, X, y).saved == {}
-
-
-@pytest.mark.parametrize(
-    "model",
-    [
-        *(
-            linear_model.LogisticRegression(solver=name)
-            for name in ("lbfgs", "liblinear", "saga", "newton-cg")
-        ),
-        linear_model.Lasso(0.01, selection="random"),
-        linear_model.SGDRegressor(),
-        LinearSVR(C=0.05),
-        MLPRegressor(hidden_layer_sizes=(3,), tol=0.1, n_iter_no_change=2),
-    ],
-    ids=repr,
-)
-def test_a_solver_that_converged_answers_for_every_max_iter_above_that(model):
-    is_classifier = isinstance(model, linear_model.LogisticRegression)
-    data = table(0) if is_classifier else (X, y)
-    needed = int(np.max(model.set_params(random_state=0).fit(data[0][60:], data[1][60:]).n_iter_))
-    grid = {"max_iter": [*range(max(1, needed - 2), needed + 4), 4000, 5000]}
-    scoring = "neg_log_loss" if is_classifier else None
-    assert shared(model, grid, *data, scoring=scoring).saved[WITHIN_LIMIT] >= 2

@@ -24,12 +24,12 @@ ON_WORKERS = AS_THEY_CHOOSE | {
     [([], AS_THEY_CHOOSE), (["--layout=2x1"], ON_WORKERS)],
     ids=["as they choose", "on workers"],
 )
-def test_only_the_listed_tests_fail(options, known, tmp_path):
+def test_just_the_listed_tests_fail(options, known, tmp_path):
     plugin = ["-p", "support.sklearn_suite", *options, "-k", "not Halving", "-q", "--tb=line"]
     suite = ["--pyargs", "sklearn.model_selection.tests.test_search", "--disable-warnings"]
     path = os.pathsep.join([str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")])
     env = os.environ | {"PYTHONPATH": path}
     command = [sys.executable, "-m", "pytest", *plugin, *suite]
     output = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True).stdout
-    assert set(re.findall(r"(?m)^(?:FAILED|ERROR) \S*::(\w+)", output)) <= known.keys(), output
+    assert set(re.findall(r"(?m)^(?:FAILED|ERROR) \S*::(\w+)", output)) == known.keys(), output
     assert int(re.search(r"(\d+) passed", output)[1]) > 100, output

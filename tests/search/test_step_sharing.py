@@ -32,7 +32,7 @@ from support.sweeping import sklearn as workload
 from support.sweeping import swept
 
 import throughput
-from throughput.search.sharing.shared_fits import FIRST_STEPS
+from throughput.search.training.sharing.shared_fits import FIRST_STEPS
 
 X, y = table(0, task="regression")
 ALPHAS = {"model__alpha": [0.1, 10, 1000]}

@@ -21,9 +21,9 @@ from support.sharing import shared
 from support.strategies import EXAMPLES
 
 import throughput
-from throughput.search.cross_validation import Arrays, CrossValidation, Scoring
-from throughput.search.sharing.planner import all_strategies
-from throughput.search.tasks import Cancelled
+from throughput.search.engine.tasks import Cancelled
+from throughput.search.training.cross_validation import Arrays, CrossValidation, Scoring
+from throughput.search.training.sharing.planner import all_strategies
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(120, 4))
@@ -136,7 +136,9 @@ def test_only_the_candidates_that_pass_the_timeout_fail(name, role, monkeypatch)
     # Each look at the clock takes a second, however busy the machine is.
     clock = itertools.count()
     for module in ("forests", "gradient_boosting", "lightgbm", "xgboost.rounds"):
-        monkeypatch.setattr(f"throughput.search.sharing.{module}.perf_counter", clock.__next__)
+        monkeypatch.setattr(
+            f"throughput.search.training.sharing.{module}.perf_counter", clock.__next__
+        )
     example = EXAMPLES[name]
     candidates = [{example.shared: count} for count in (10**6, 2)]
     trainer, task = one_task(getattr(example, role), TARGETS[role], candidates)
@@ -147,7 +149,7 @@ def test_only_the_candidates_that_pass_the_timeout_fail(name, role, monkeypatch)
 
 def test_no_strategy_imports_a_library_before_it_is_needed():
     code = (
-        "import sys\nfrom throughput.search.sharing.planner import all_strategies\n"
+        "import sys\nfrom throughput.search.training.sharing.planner import all_strategies\n"
         "all_strategies()\nprint({'xgboost', 'lightgbm', 'sklearn.ensemble'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

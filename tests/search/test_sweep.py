@@ -25,8 +25,8 @@ from throughput.records.experiment import (
     XgboostSpec,
 )
 from throughput.records.layout import Layout
-from throughput.search.backends.processes import guess_layout
-from throughput.search.sweep_plan import plan_sweep
+from throughput.search.callers.sweeps.plan import plan_sweep
+from throughput.search.engine.choice import Needs, guess_layout
 from throughput.workloads.loader import WorkloadLoader
 
 OPTIONS = ["--out", "run", "--dashboard", "off", "--json"]
@@ -143,7 +143,7 @@ def test_the_order_of_candidates_never_changes():
     [(1000, 0, "32x1"), (4, 0, "4x4"), (1, 0, "1x16"), (1000, 6 * 10**9, "8x2")],
 )
 def test_the_first_guess_fills_the_machine_within_its_memory(tasks, data_bytes, id):
-    assert guess_layout(machine(16, siblings=2), tasks, data_bytes).id == id
+    assert guess_layout(machine(16, siblings=2), Needs(tasks, data_bytes, is_sweep=True)).id == id
 
 
 def test_an_estimator_without_a_seed_gets_one():

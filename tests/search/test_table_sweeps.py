@@ -32,7 +32,7 @@ import throughput
 from throughput import InputError
 from throughput.data.columns import Values
 from throughput.records.experiment import DataSpec, Split, SweepSection
-from throughput.search.evaluation import make_splits
+from throughput.search.callers.sweeps.evaluation import make_splits
 
 RANDOM = np.random.default_rng(0)
 x = RANDOM.normal(size=600)

@@ -21,7 +21,7 @@ from xgboost import Booster, XGBClassifier, XGBRegressor
 from xgboost.callback import LearningRateScheduler
 
 import throughput
-from throughput.search.sharing import xgboost as allow_list
+from throughput.search.training.sharing import xgboost as allow_list
 
 RANDOM = np.random.default_rng(0)
 FEATURES = np.where(RANDOM.random((240, 5)) < 0.1, 0, RANDOM.normal(size=(240, 5)))

@@ -8,7 +8,7 @@ from sklearn import model_selection
 from support.sweeping import without_workers
 
 import throughput
-from throughput.search.backends import thread_limits
+from throughput.search.engine.backends import thread_limits
 
 
 def seeded(examples):

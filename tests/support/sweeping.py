@@ -4,7 +4,7 @@ from contextlib import contextmanager
 from unittest.mock import patch
 
 import throughput
-from throughput.search.backends.in_process import CallerBackend
+from throughput.search.engine.backends.caller import CallerBackend
 from throughput.workloads.loader import WorkloadLoader
 
 
@@ -14,23 +14,18 @@ def without_workers(memory_limit_bytes=10**10):
     trained = []
 
     class InPlaceOfWorkers(CallerBackend):
-        def __init__(self, machine, layout, trainer, *_, **__):
-            super().__init__(trainer)
-            self.layout, trainer.memory_limit_bytes = layout, memory_limit_bytes
+        def __init__(self, choice, work, *_):
+            work.trainer.memory_limit_bytes = memory_limit_bytes
+            super().__init__(work.trainer, choice.layout)
+            self.layout = choice.layout or self.layout
 
         def submit(self, worker, tasks):
             trained.extend(tasks)
             return super().submit(worker, tasks)
 
-        def run(self, search):
-            search()
-
-        def in_caller(self, call):
-            call()
-
     with (
-        patch("throughput.search.routing.PoolBackend", InPlaceOfWorkers),
-        patch("throughput.search.sweep.LocalBackend", InPlaceOfWorkers),
+        patch("throughput.search.engine.driver._backend", InPlaceOfWorkers),
+        patch("throughput.search.engine.driver.fork_hazard", lambda references: None),
         patch.object(WorkloadLoader, "library_module", None),
     ):
         yield trained

@@ -15,7 +15,7 @@ from distributed import Client
 from support.running import cli, eventually, experiment, function, write
 
 import throughput
-from throughput.search.backends.cluster_start import WAITING
+from throughput.search.engine.backends.cluster_start import WAITING
 
 THROUGHPUT = [sys.executable, "-m", "throughput"]
 SLOW_TREE = """

@@ -13,9 +13,9 @@ from support.running import eventually
 
 from throughput.errors import InputError
 from throughput.records.experiment import CommandSpec, FunctionSpec
-from throughput.search.backends.cluster_worker import CommandProcess
-from throughput.search.indexed import IndexedModels
-from throughput.search.tasks import FitTask
+from throughput.search.callers.sweeps.indexed import IndexedModels
+from throughput.search.engine.backends.cluster_worker import CommandProcess
+from throughput.search.engine.tasks import FitTask
 from throughput.workloads import code_bundle
 from throughput.workloads.base import Job
 from throughput.workloads.code_bundle import CodeBundle
@@ -93,9 +93,9 @@ def test_a_command_gets_its_script_threads_and_card_and_keeps_its_output(tmp_pat
 WORKER = """
 import os, pathlib, sys
 from throughput.records.experiment import CommandSpec
-from throughput.search.backends.cluster_worker import CommandProcess
-from throughput.search.indexed import IndexedModels
-from throughput.search.tasks import FitTask
+from throughput.search.engine.backends.cluster_worker import CommandProcess
+from throughput.search.callers.sweeps.indexed import IndexedModels
+from throughput.search.engine.tasks import FitTask
 from throughput.workloads.loader import WorkloadLoader
 
 spec, here = CommandSpec(("sh", "-c", sys.argv[1])), pathlib.Path()

@@ -8,8 +8,6 @@ from sklearn.base import BaseEstimator
 
 from throughput.errors import InputError
 from throughput.records.layout import Layout
-from throughput.records.machine import GpuSet, Machine
-from throughput.system import SYSTEM
 
 
 class ChoosesWorkers:
@@ -38,12 +36,3 @@ class ChoosesWorkers:
         if not isinstance(self.cache, str | os.PathLike | None) or self.cache == "":
             raise InputError(f"cache: {self.cache!r} is not a folder's path")
         return None if self.cache is None else Path(self.cache).expanduser().absolute()
-
-    def _machine_and_layout(self) -> tuple[Machine, Layout | None]:
-        if self.layout is None:  # Asking the driver for its cards would slow a small fit.
-            return SYSTEM.read_machine(GpuSet()), None
-        from throughput.api.workers import usable_layout
-        from throughput.machine.resources import this_machine
-
-        machine = this_machine()
-        return machine, usable_layout(self.layout, machine if self.scheduler is None else None)

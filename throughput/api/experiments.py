@@ -227,7 +227,7 @@ def sweep(
     >>> throughput.sweep(DecisionTreeClassifier(), X, y, sweep=section).best_params
     {'max_depth': 3}
     """
-    from throughput.search.sweep import run_sweep
+    from throughput.search.callers.sweeps.run import run_sweep
 
     setup = setup_of(experiment, X, y, blocks={}, sweep=sweep)
     machine = setup.machine if scheduler is None else None

@@ -1,25 +1,12 @@
 """`throughput.optimize`."""
 
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import closing
 from typing import Any
 
-from throughput.api.workers import usable_layout
+from throughput.api.workers import machine_and_layout
 from throughput.errors import InputError
-from throughput.machine.environment import environment_kept
-from throughput.machine.resources import this_machine
 from throughput.records.layout import Layout
-from throughput.search.backends import Backend
-from throughput.search.backends.pool import PoolBackend
-from throughput.search.backends.processes import guess_layout
-from throughput.search.engine import run_search
-from throughput.search.objective import Objective
-from throughput.search.progress import Progress
-from throughput.search.sources.trials import Trials, WorkerDied
-
-# With no number of trials, a layout is chosen as if for this many.
-_MANY_TRIALS = 10_000
 
 
 def optimize(
@@ -44,8 +31,8 @@ def optimize(
     study : optuna.Study
         The study to add trials to.
     objective : callable
-        Takes a trial and returns its value or values. It is sent to the workers with the data that
-        it refers to, whose arrays they can only read.
+        Takes a trial and returns its value or values. It sees your modules and their values as
+        they are. One that writes to a global variable runs in this process, with a warning.
     n_trials : int, optional
         How many trials to run.
     timeout : float, optional
@@ -72,37 +59,12 @@ def optimize(
     """
     if not hasattr(study, "optimize") or not callable(objective):
         raise InputError("optimize: give a study from optuna.create_study, and then its objective")
-    machine, source = this_machine(), Trials()
-    given = (
-        None if layout is None else usable_layout(layout, machine if scheduler is None else None)
-    )
-    trainer, trials = Objective(objective, source.take_request), n_trials or _MANY_TRIALS
-    with environment_kept(), ExitStack() as stack:
-        backend: Backend
-        if scheduler is None:
-            chosen = given or Layout(guess_layout(machine, trials, 0).workers)
-            backend, workers = PoolBackend(machine, chosen, trainer, not given), chosen.workers
-        else:
-            from throughput.search.backends.cluster import on_cluster
+    from throughput.search.callers.studies.trials import Limits, Trials  # It imports Optuna.
+    from throughput.search.engine import driver
 
-            backend = cluster = stack.enter_context(on_cluster(scheduler, given, trainer, trials))
-            chosen, workers = cluster.layout, cluster.models_at_once
-        source.set_layout(chosen)
-        # The engine has this thread, so that Ctrl-C need not wait for Optuna's trials to end.
-        loop = stack.enter_context(ThreadPoolExecutor(1, "throughput-study")).submit(
-            study.optimize,
-            source.run,
-            n_trials,
-            timeout,
-            n_jobs=workers,
-            catch=(WorkerDied, *([catch] if isinstance(catch, type) else catch)),
-            callbacks=callbacks,
-            show_progress_bar=show_progress_bar,
-        )
-        loop.add_done_callback(lambda _: source.end())
-        try:
-            run_search(source, backend, lambda results: None, Progress())
-        except BaseException as error:
-            source.end(error)
-            raise
-        loop.result()
+    where = driver.Where(*machine_and_layout(layout, scheduler), scheduler)
+    caught = (catch,) if isinstance(catch, type) else tuple(catch)
+    limits = Limits(n_trials, timeout)
+    with closing(Trials(study, objective, limits, caught, callbacks, show_progress_bar)) as trials:
+        driver.train(trials.work(), where)
+    trials.raise_any_error()

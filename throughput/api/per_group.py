@@ -16,6 +16,7 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
 from throughput.api.estimators import ChoosesWorkers
+from throughput.api.workers import machine_and_layout
 from throughput.data.columns import unique_names
 from throughput.data.groups import Partition
 from throughput.errors import InputError, suggest
@@ -27,7 +28,7 @@ from throughput.records.run import ALL_ROWS, GroupFitted
 from throughput.units import listing, plural
 
 if TYPE_CHECKING:
-    from throughput.search.groups.per_group import GroupFits
+    from throughput.search.callers.groups.per_group import GroupFits
 
 _RESULTS = ("rows", "seconds", "status", "error")
 
@@ -119,7 +120,9 @@ class PerGroup(ChoosesWorkers, MetaEstimatorMixin, BaseEstimator):  # type: igno
         self
             The fitted estimator.
         """
-        from throughput.search.groups.per_group import GroupFits, Where  # Prediction needs neither.
+        # Prediction needs neither of these.
+        from throughput.search.callers.groups.per_group import GroupFits
+        from throughput.search.engine.driver import Where
 
         if not isinstance(self.min_rows, Integral) or self.min_rows < 1:
             raise InputError(f"min_rows: {self.min_rows!r} is not a whole number above zero")
@@ -144,7 +147,7 @@ class PerGroup(ChoosesWorkers, MetaEstimatorMixin, BaseEstimator):  # type: igno
         if not groups:
             raise InputError(f"min_rows: no group has {self.min_rows:,} rows")
         with environment_kept():
-            where = Where(*self._machine_and_layout(), self.scheduler)
+            where = Where(*machine_and_layout(self.layout, self.scheduler), self.scheduler)
             fits = GroupFits(clone(self.estimator), others, partition, data, where)
             fits.train(groups, self._cache_folder(), self.verbose)
         if failures := [fits.records[group] for group in groups if fits.records[group].error]:

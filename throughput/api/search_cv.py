@@ -11,11 +11,12 @@ from sklearn import model_selection
 
 from throughput.analysis.sharing import summarise_sharing
 from throughput.api.estimators import ChoosesWorkers
+from throughput.api.workers import machine_and_layout
 from throughput.errors import InputError, located
 from throughput.records.layout import Layout
-from throughput.search.drop_in import DropInSearch, Savings
-from throughput.search.routing import Routing
-from throughput.search.sklearn_internals import cv_results, has_callbacks
+from throughput.search.callers.classes.drop_in import DropInSearch, Savings
+from throughput.search.engine.driver import Where
+from throughput.search.training.sklearn_internals import cv_results
 from throughput.units import parse_seconds
 
 
@@ -31,6 +32,7 @@ class _OnPlacedWorkers(ChoosesWorkers):
     cv_results_: dict[str, Any]
     best_index_: int
     best_estimator_: Any
+    best_params_: dict[str, Any]
     # A search that was pickled before these existed has none of them.
     prune: bool = False
     time_budget: str | float | None = None
@@ -54,19 +56,9 @@ class _OnPlacedWorkers(ChoosesWorkers):
         self
             The fitted search.
         """
-        machine, layout = self._machine_and_layout()
-        routing = Routing(
-            machine=machine,
-            layout=layout,
-            scheduler=self.scheduler,
-            n_jobs=self.n_jobs,
-            pre_dispatch=self.pre_dispatch,
-            scoring=self.scoring,
-            has_callbacks=has_callbacks(self),
-        )
-        search = DropInSearch(
-            routing, self._savings(), self.scoring, self.error_score, self.refit, self.verbose
-        )
+        machine, layout = machine_and_layout(self.layout, self.scheduler)
+        where = Where(machine, layout, self.scheduler, self.n_jobs)
+        search = DropInSearch(self, where, self._savings())
         vars(self).pop("partial_results_", None)
         try:
             with search.taking_over_fits():
@@ -74,7 +66,9 @@ class _OnPlacedWorkers(ChoosesWorkers):
         except KeyboardInterrupt:
             self.partial_results_ = self._finished_part(search)
             raise
-        self.layout_, self.sharing_ = routing.layout_used, summarise_sharing(search.records)
+        self.layout_, self.sharing_ = search.layout_used, summarise_sharing(search.records)
+        if search.early_refit:
+            self.refit_time_ = search.early_refit.record.seconds
         self._add_columns(search)
         if callable(self.refit) and _is_unfinished(search)[self.best_index_]:
             del self.best_estimator_
@@ -83,6 +77,20 @@ class _OnPlacedWorkers(ChoosesWorkers):
                 "those out, as np.nanargmax does"
             )
         return self
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """scikit-learn sets `best_estimator_` just before it fits that."""
+        if name == "best_estimator_" and (search := DropInSearch.of(self)):
+            search.before_best_is_fitted(value, self.best_params_)
+        super().__setattr__(name, value)
+
+    def _run_search(self, evaluate_candidates: Any, *, callback_ctx: Any = None) -> None:
+        """Pass the candidates on as a list, unless a subclass may yet change them."""
+        search = DropInSearch.of(self)
+        if search and type(self)._run_search is _OnPlacedWorkers._run_search:
+            evaluate_candidates = search.noting_candidates(evaluate_candidates)
+        options = {} if callback_ctx is None else {"callback_ctx": callback_ctx}
+        super()._run_search(evaluate_candidates, **options)  # type: ignore[misc]
 
     def _savings(self) -> Savings:
         rounds = self.early_stopping_rounds

@@ -3,15 +3,15 @@
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from throughput.errors import InputError, located
-from throughput.experiment.read import parse_layout
 from throughput.machine.environment import environment_kept
 from throughput.machine.resources import this_machine
 from throughput.placement import require_room
 from throughput.records.layout import Layout
-from throughput.records.machine import Machine
+from throughput.records.machine import GpuSet, Machine
+from throughput.system import SYSTEM
 from throughput.units import plural
 
 if TYPE_CHECKING:
@@ -69,11 +69,23 @@ def cluster(layout: Layout | str, *, dashboard: str | None = "off") -> Iterator[
 
 def usable_layout(layout: Layout | str, machine: Machine | None) -> Layout:
     """Parse a layout, and check that `machine` has room for it. For a cluster, that is None."""
+    from throughput.experiment.read import parse_layout  # A search with no layout needs none of it.
+
     with located("layout"):
         chosen = parse_layout(str(layout))
         if machine:
             require_room(machine, chosen)
     return chosen
+
+
+def machine_and_layout(
+    layout: Layout | str | None, scheduler: Any
+) -> tuple[Machine, Layout | None]:
+    """Return this machine, and a search's `layout` once it has been checked."""
+    if layout is None:  # Asking the driver for its cards would slow a small fit.
+        return SYSTEM.read_machine(GpuSet()), None
+    machine = this_machine()
+    return machine, usable_layout(layout, machine if scheduler is None else None)
 
 
 def best_for_here(run: "Run", machine: Machine) -> Layout:

@@ -3,7 +3,6 @@
 Each command imports what it needs when it runs, so that `--help` answers at once.
 """
 
-import gc
 import sys
 from io import TextIOWrapper
 from typing import NoReturn, cast
@@ -14,6 +13,7 @@ from throughput.cli import experiments, reading
 from throughput.cli.interrupts import handle_interrupts
 from throughput.cli.output import BAD_INPUT, FAILED, INTERRUPTED, tell
 from throughput.errors import InputError, MeasurementError
+from throughput.system.processes import collect_garbage_rarely
 from throughput.version import __version__
 
 _COMMANDS = (
@@ -30,7 +30,7 @@ def commands() -> None:
 
 
 def main() -> NoReturn:
-    gc.set_threshold(100_000)  # Looking for garbage takes a tenth of the time of large imports.
+    collect_garbage_rarely()
     handle_interrupts()
     for stream in (sys.stdout, sys.stderr):  # Windows would give a pipe an encoding without "≤".
         cast(TextIOWrapper, stream).reconfigure(encoding="utf-8", errors=stream.errors)

@@ -221,8 +221,8 @@ def sweep(
     from throughput.cli.progress import showing_progress
     from throughput.experiment.setup import setup_of
     from throughput.reporting.live import sweep_page
-    from throughput.search.sweep import run_sweep
-    from throughput.search.sweep_plan import require_same_work_as
+    from throughput.search.callers.sweeps.plan import require_same_work_as
+    from throughput.search.callers.sweeps.run import run_sweep
 
     section = {"params_from": str(params_from.resolve())} if params_from else None
     setup, scheduler = setup_of(experiment, blocks={}, sweep=section), options["scheduler"]

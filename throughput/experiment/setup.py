@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from throughput.errors import InputError, describe, located
+from throughput.errors import InputError, located
 from throughput.experiment.read import block_of, read_file, read_mapping, resolve
 from throughput.machine.environment import environment_kept
 from throughput.machine.resources import room_for_one_process, this_machine
@@ -262,8 +262,8 @@ def setup_of(
 
 
 def _from_object(model: Any) -> tuple[str, dict[str, Any], bytes]:
-    """Pickle by value, which reaches functions and classes that were defined in a notebook."""
-    import cloudpickle
+    """Return a model's name, its experiment, and its pickle for workers."""
+    from throughput.state.snapshot import dumps_with_state
 
     name = getattr(model, "__name__", type(model).__name__)
     if isinstance(model, type):
@@ -275,6 +275,6 @@ def _from_object(model: Any) -> tuple[str, dict[str, Any], bytes]:
     else:
         raise InputError(f"expected a file, a dict, an estimator or a callable, not a {name}")
     try:
-        return name, {"workload": workload}, cloudpickle.dumps(model)
-    except Exception as error:
-        raise InputError(f"{name} can't be sent to the workers: {describe(error)}") from None
+        return name, {"workload": workload}, dumps_with_state(model, name)
+    except InputError as error:
+        raise InputError(f"{name} can't be sent to the workers: {error}") from None

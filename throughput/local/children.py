@@ -29,7 +29,7 @@ from throughput.errors import (
     tail,
 )
 from throughput.system import PROCESSES, SYSTEM
-from throughput.system.processes import GRACE_SECONDS
+from throughput.system.processes import GRACE_SECONDS, ProcessGroup
 
 # `-c` leaves the user's main script alone, so that it needs no `__main__` guard. The import path
 # goes as an argument because PYTHONPATH would leak into a `command` workload's own interpreter.
@@ -59,12 +59,8 @@ class Child:
         tidies_up: bool = False,
     ) -> None:
         self.log = log
-        path = json.dumps([str(Path(entry).absolute()) for entry in sys.path])
-        arguments = ["-P", "-c", _BOOT, path, module, str(os.getpid()), json.dumps(list(cpus))]
         with log.open("a+b") as output:
-            self._group, self._connection = PROCESSES.start_python(
-                arguments, env, output, tidies_up
-            )
+            self._group, self._connection = start_module(module, env, output, cpus, tidies_up)
         self._process = self._group.leader
         self.pid = self._process.pid
 
@@ -122,6 +118,19 @@ class Child:
             self._process.wait(GRACE_SECONDS)
         # This is for a child that hangs, and for what one that was killed has left running.
         self._group.close()
+
+
+def start_module(
+    module: str,
+    env: Mapping[str, str],
+    output: IO[bytes],
+    cpus: Collection[int],
+    tidies_up: bool = False,
+) -> tuple[ProcessGroup, Connection]:
+    """Start a fresh process that runs `main(connection)` of a module."""
+    path = json.dumps([str(Path(entry).absolute()) for entry in sys.path])
+    arguments = ["-P", "-c", _BOOT, path, module, str(os.getpid()), json.dumps(list(cpus))]
+    return PROCESSES.start_python(arguments, env, output, tidies_up)
 
 
 def answer_from(message: bytes) -> Any:

@@ -4,7 +4,6 @@ So the caller need not import the user's code, nor open a CUDA context that woul
 workers off an exclusive card.
 """
 
-import gc
 import pickle
 import sys
 from collections.abc import Callable, Sequence
@@ -25,6 +24,7 @@ from throughput.local.scratch import scratch_folder
 from throughput.local.supervisor import helper_variables
 from throughput.machine.environment import loaded_thread_pools, read_environment, recorded_variables
 from throughput.records.machine import Environment
+from throughput.system.processes import collect_garbage_rarely
 from throughput.workloads.base import Job, Workload
 from throughput.workloads.loader import WorkloadLoader
 
@@ -97,7 +97,7 @@ def _in_child(loader: WorkloadLoader, check: bytes, timeout_seconds: float, scra
 
 
 def main(connection: Connection) -> None:
-    gc.set_threshold(100_000)  # Looking for garbage takes a tenth of the time of large imports.
+    collect_garbage_rarely()
     serve(connection, sys.modules[__name__])
 
 

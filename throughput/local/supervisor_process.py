@@ -1,6 +1,5 @@
 """The supervisor process. It owns the Dask scheduler, the dashboard and the fork servers."""
 
-import gc
 import os
 import pickle
 import shutil
@@ -30,6 +29,7 @@ from throughput.records.layout import Layout, Slot, Variant
 from throughput.records.machine import Machine
 from throughput.records.trial import Request, Trial
 from throughput.system import PROCESSES, SYSTEM
+from throughput.system.processes import collect_garbage_rarely
 
 # A pause spoils a trial if it is longer than these seconds, and than this share of the trial.
 _PAUSE_SECONDS, _PAUSE_SHARE = 0.5, 0.02
@@ -42,7 +42,7 @@ _FOR_USER_TASKS = {"scheduler.allowed-failures": 3, "scheduler.work-stealing": T
 
 
 def main(connection: Connection) -> None:
-    gc.set_threshold(100_000)  # Looking for garbage takes a tenth of the time of large imports.
+    collect_garbage_rarely()
     machine, scratch, token, pool = connection.recv()
     exit_handlers.append(lambda: shutil.rmtree(scratch, ignore_errors=True))
     SYSTEM.set_affinity(machine.cpu_ids)  # OpenMP may have narrowed the calling thread's mask.

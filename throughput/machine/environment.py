@@ -50,6 +50,14 @@ def worker_variables(inherited: Mapping[str, str]) -> dict[str, str]:
     return kept | {"CUDA_VISIBLE_DEVICES": SYSTEM.no_gpus}
 
 
+def with_callers_gpus(env: Mapping[str, str]) -> dict[str, str]:
+    """Return a worker's environment, but with the cards that this process sees."""
+    others = {name: value for name, value in env.items() if name != "CUDA_VISIBLE_DEVICES"}
+    return others | {
+        name: os.environ[name] for name in os.environ.keys() & {"CUDA_VISIBLE_DEVICES"}
+    }
+
+
 def read_environment(packages: Iterable[str], pools: Iterable[ThreadPool]) -> Environment:
     """Describe this interpreter, with the further packages and the pools that a workload loads."""
     versions = {"model-throughput": __version__}

@@ -1,5 +1,7 @@
-"""Trains real models: one engine, `run_search`, for both the search classes and `sweep`.
+"""Trains real models.
 
-The engine takes tasks from a source (`sources/`) and runs them on a backend (`backends/`). One
-task may answer for several candidates, where a strategy in `sharing/` knows that to be exact.
+- `engine/` runs tasks. Its driver chooses a backend, and feeds it from a source.
+- `training/` is what a task of an estimator does, and the work that tasks can share.
+- `cache/` keeps scores and models from one search to the next.
+- `callers/` are what users ask for: the search classes, groups, Optuna studies and sweeps.
 """

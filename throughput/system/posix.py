@@ -40,7 +40,7 @@ class Posix(System):
         return max(0, limit - psutil.Process().memory_info().vms)
 
 
-class _Session(ProcessGroup):
+class Session(ProcessGroup):
     """A leader that was given a session, and so a process group, of its own."""
 
     def kill(self) -> None:
@@ -57,6 +57,8 @@ class _Session(ProcessGroup):
 
 
 class PosixProcesses(Processes):
+    _session = Session
+
     def start_python(
         self, arguments: Sequence[str], env: Mapping[str, str], output: IO[bytes], tidies_up: bool
     ) -> tuple[ProcessGroup, Connection]:
@@ -71,7 +73,7 @@ class PosixProcesses(Processes):
                 pass_fds=[childs_end.fileno()],
                 start_new_session=True,
             )
-        return _Session(leader), connection
+        return self._session(leader), connection
 
     def parents_connection(self, argument: str) -> Connection:
         os.set_inheritable(int(argument), False)
@@ -87,6 +89,12 @@ class PosixProcesses(Processes):
 
     def receive_socket(self, connection: Connection) -> socket:
         return socket(fileno=recv_handle(connection))
+
+    def send_file(self, connection: Connection, file: IO[bytes], pid: int) -> None:
+        send_handle(connection, file.fileno(), pid)
+
+    def receive_file(self, connection: Connection) -> IO[bytes]:
+        return os.fdopen(recv_handle(connection), "r+b", buffering=0)
 
     def flush_c_output(self) -> None:
         C_LIBRARY.fflush(None)

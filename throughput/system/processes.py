@@ -1,20 +1,26 @@
 """How the package starts processes, and makes sure that they end, on any operating system."""
 
+import gc
 import signal
 import subprocess
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from socket import socket
 from time import sleep
-from typing import IO
+from typing import IO, NoReturn
 
 import psutil
 
 GRACE_SECONDS = 5
 _POLL_SECONDS = 0.002
+
+
+def collect_garbage_rarely() -> None:
+    """For a process of our own. Looking for garbage takes a tenth of the time of large imports."""
+    gc.set_threshold(100_000)
 
 
 class ProcessGroup:
@@ -30,6 +36,9 @@ class ProcessGroup:
     def kill(self) -> None:
         """End the group at once. Any thread may call this."""
         self.leader.kill()
+
+    def end_with_this_process(self) -> None:
+        """Have the group killed when this process dies, even if its leader is busy."""
 
     def close(self) -> None:
         """Kill what is left of the group, and wait until it has gone."""
@@ -69,6 +78,13 @@ class Processes(ABC):
 
     @abstractmethod
     def receive_socket(self, connection: Connection) -> socket: ...
+
+    @abstractmethod
+    def send_file(self, connection: Connection, file: IO[bytes], pid: int) -> None:
+        """As `send_socket`, for an open file. It need have no name."""
+
+    @abstractmethod
+    def receive_file(self, connection: Connection) -> IO[bytes]: ...
 
     @abstractmethod
     def flush_c_output(self) -> None:
@@ -120,4 +136,24 @@ class Processes(ABC):
 
     def fork(self) -> int:
         """As `os.fork`, but the child has a process group of its own, and dies with its parent."""
+        raise NotImplementedError
+
+    def fork_group(self, run: Callable[[], NoReturn]) -> ProcessGroup:
+        """Fork a process that calls `run`, out of Ctrl-C's reach."""
+        raise NotImplementedError
+
+    def native_threads(self) -> list[str]:
+        """Name the threads of this process that are not Python's."""
+        return []
+
+    def lasting_native_thread(self, harmless: tuple[str, ...]) -> str | None:
+        """Name a native thread that a fork doesn't stop, unless its name begins as `harmless`."""
+        return None
+
+    def has_connections(self) -> bool:
+        """Whether this process has a socket open, or a named file that it both reads and writes."""
+        return False
+
+    def detach_files(self, kept: Collection[int]) -> None:
+        """After a fork, stop sharing the parent's connections and its positions in files."""
         raise NotImplementedError

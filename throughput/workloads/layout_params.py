@@ -10,7 +10,6 @@ from throughput.workloads.base import Job
 
 THREAD_PARAMS = ("n_jobs", "nthread", "nthreads", "num_thread", "num_threads", "thread_count")
 DEVICE_PARAMS = ("device", "device_type", "gpu_id")
-_KNOWN_LIBRARIES = ("builtins", "lightgbm", "numpy", "sklearn", "xgboost")
 
 
 def own_name(key: str) -> str:
@@ -58,22 +57,6 @@ def names_a_card(settings: Mapping[str, Any]) -> bool:
         ":" in str(value) if own_name(key) == "device" else value not in (None, -1)
         for key, value in settings.items()
         if own_name(key) in ("device", "devices", "gpu_device_id", "gpu_id")
-    )
-
-
-def is_library_code(value: Any) -> bool:
-    """Whether an estimator, or a parameter's value, is plain data or a known library's code."""
-    if not callable(value) and not hasattr(value, "get_params") and not hasattr(value, "fit"):
-        return True
-    module = getattr(value, "__module__", None) or type(value).__module__
-    return module.partition(".")[0] in _KNOWN_LIBRARIES and ".tests." not in module
-
-
-def are_library_values(params: Mapping[str, Any]) -> bool:
-    """Whether parameters of `fit` surely hold no code of the user's, as a list of callbacks may."""
-    return all(
-        is_library_code(value) and not isinstance(value, list | tuple | dict)
-        for value in params.values()
     )
 
 

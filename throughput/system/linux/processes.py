@@ -1,23 +1,88 @@
 """Processes on Linux, where one is told of its parent's death and can adopt its own orphans."""
 
+import fcntl
+import math
 import os
 import signal
+import stat
 import subprocess
-from collections.abc import Collection, Mapping, Sequence
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
+from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
+from time import monotonic, sleep
+from typing import NoReturn, cast
 
 import psutil
 
 from throughput.system.linux.kernel_files import read_text
-from throughput.system.posix import C_LIBRARY, PosixProcesses
+from throughput.system.posix import C_LIBRARY, PosixProcesses, Session
 from throughput.system.processes import ProcessGroup
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
+class _LinuxSession(Session):
+    _lifeline: tuple[Connection, ...] = ()
+
+    def end_with_this_process(self) -> None:
+        """Hold both ends of a pipe. When either closes, the kernel kills the group."""
+        self._lifeline = Pipe(duplex=False)
+        for end in self._lifeline:
+            fcntl.fcntl(end, fcntl.F_SETOWN, -self.leader.pid)
+            fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
+
+    def kill(self) -> None:
+        self.leader.kill()  # A process that has only just been forked has no group yet.
+        super().kill()
+
+    def close(self) -> None:
+        self.leader.kill()
+        super().close()
+        for end in self._lifeline:
+            end.close()
+
+
+class _Forked:
+    """The part of `subprocess.Popen` that a process group needs, for a forked process."""
+
+    def __init__(self, pid: int) -> None:
+        self.pid = pid
+        self.returncode: int | None = None
+
+    def poll(self) -> int | None:
+        return self._reap(os.WNOHANG)
+
+    def wait(self, timeout: float = math.inf) -> int | None:
+        deadline = monotonic() + timeout
+        while timeout < math.inf and self.poll() is None:
+            if monotonic() > deadline:
+                raise subprocess.TimeoutExpired("a forked process", timeout)
+            sleep(0.001)
+        return self._reap(0)
+
+    def kill(self) -> None:
+        if self.poll() is None:
+            os.kill(self.pid, signal.SIGKILL)
+
+    def _reap(self, options: int) -> int | None:
+        if self.returncode is None:
+            try:
+                pid, status = os.waitpid(self.pid, options)
+            except ChildProcessError:  # The program reaps its own children, or ignores them.
+                self.returncode = 0
+            else:
+                self.returncode = os.waitstatus_to_exitcode(status) if pid else None
+        return self.returncode
+
+
 class LinuxProcesses(PosixProcesses):
     can_fork = True
+    _session = _LinuxSession
 
     def start_program(
         self, argv: Sequence[str], env: Mapping[str, str], cpus: Collection[int]
@@ -70,12 +135,9 @@ class LinuxProcesses(PosixProcesses):
         return False
 
     def is_safe_to_fork(self) -> bool:
-        if not (pid := os.fork()):  # OpenBLAS stops its own threads at the first fork.
-            os._exit(0)
-        os.waitpid(pid, 0)
-        names = [read_text(path) for path in Path("/proc/self/task").glob("*/comm")]
         # Arrow's allocator keeps a thread, and handles forks by itself.
-        return not _has_children() and sum(name != "jemalloc_bg_thd" for name in names) == 1
+        has_threads = threading.active_count() > 1 or self.lasting_native_thread(("jemalloc_bg",))
+        return not has_threads and not _has_children()
 
     def fork(self) -> int:
         parent = os.getpid()
@@ -84,6 +146,81 @@ class LinuxProcesses(PosixProcesses):
             os.setsid()  # A model that signals its process group must not reach the other workers.
             _signal_at_death_of(parent, signal.SIGKILL)
         return pid
+
+    def fork_group(self, run: Callable[[], NoReturn]) -> ProcessGroup:
+        parent = os.getpid()
+        try:
+            # Python warns of any other thread. The caller has found those to be harmless.
+            with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+                pid = os.fork()
+            if not pid:
+                os.setsid()
+                signal.signal(signal.SIGTERM, signal.SIG_DFL)
+                run()
+        finally:
+            if os.getpid() != parent:  # No error may take the child back into the parent's code.
+                os._exit(1)
+        return _LinuxSession(cast("subprocess.Popen[bytes]", _Forked(pid)))
+
+    def native_threads(self) -> list[str]:
+        pythons = {str(thread.native_id) for thread in threading.enumerate()}
+        tasks = (task for task in Path("/proc/self/task").iterdir() if task.name not in pythons)
+        names = [name for task in tasks if (name := read_text(task / "comm"))]
+        # A thread that runs Python but was not started by `threading` has no known id.
+        unlisted = len(sys._current_frames()) - len(pythons)
+        for _ in range(unlisted):
+            with suppress(ValueError):
+                names.remove(read_text(Path("/proc/self/comm")) or "")
+        return names
+
+    def lasting_native_thread(self, harmless: tuple[str, ...]) -> str | None:
+        def find() -> str | None:
+            return next((n for n in self.native_threads() if not n.startswith(harmless)), None)
+
+        if not find():
+            return None
+        self.fork_group(lambda: os._exit(0)).close()  # OpenBLAS stops its own threads at a fork.
+        return find()
+
+    def has_connections(self) -> bool:
+        if any(own.laddr or own.raddr for own in psutil.Process().net_connections("all")):
+            return True
+        return any(
+            stat.S_ISREG(status.st_mode) and status.st_nlink and flags & os.O_RDWR
+            for _, status, flags in _open_files()
+        )
+
+    def detach_files(self, kept: Collection[int]) -> None:
+        """A file that is only written to stays shared, so that the lines of a log all arrive."""
+        files = [file for file in _open_files() if file[0] not in kept]
+        with Path(os.devnull).open("r+b") as nothing:
+            os.dup2(nothing.fileno(), 0)
+            for descriptor, status, flags in files:
+                if stat.S_ISSOCK(status.st_mode) or stat.S_ISFIFO(status.st_mode):
+                    # Its number stays taken, or the object that holds it might reach another file.
+                    os.dup2(nothing.fileno(), descriptor, inheritable=False)
+                elif stat.S_ISREG(status.st_mode) and not flags & os.O_WRONLY:
+                    _open_anew(descriptor, flags, otherwise=nothing.fileno())
+
+
+def _open_files() -> Iterator[tuple[int, os.stat_result, int]]:
+    """Yield each descriptor beyond the three standard ones, with its status and its flags."""
+    for descriptor in map(int, os.listdir("/proc/self/fd")):  # noqa: PTH208
+        with suppress(OSError):  # It has been closed, as the listing's own has.
+            if descriptor > 2:
+                yield descriptor, os.fstat(descriptor), fcntl.fcntl(descriptor, fcntl.F_GETFL)
+
+
+def _open_anew(descriptor: int, flags: int, otherwise: int) -> None:
+    try:
+        own = os.open(f"/proc/self/fd/{descriptor}", flags & (os.O_ACCMODE | os.O_APPEND))
+    except OSError:
+        os.dup2(otherwise, descriptor, inheritable=False)
+        return
+    with suppress(OSError):  # Some files of the kernel have no position.
+        os.lseek(own, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
+    os.dup2(own, descriptor, inheritable=False)
+    os.close(own)
 
 
 def _adopt_orphans() -> None:

@@ -1,6 +1,7 @@
 """Processes on Windows. Each is put in a Job Object, which ends it and all that it has started."""
 
 import ctypes
+import msvcrt
 import os
 import shutil
 import subprocess
@@ -8,6 +9,7 @@ import sys
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import closing, suppress
 from multiprocessing.connection import Connection, Pipe, PipeConnection
+from multiprocessing.reduction import recv_handle, send_handle
 from socket import fromshare, socket
 from time import monotonic, sleep
 from typing import IO, NamedTuple, cast
@@ -147,6 +149,13 @@ class WindowsProcesses(Processes):
 
     def receive_socket(self, connection: Connection) -> socket:
         return fromshare(connection.recv())
+
+    def send_file(self, connection: Connection, file: IO[bytes], pid: int) -> None:
+        send_handle(connection, msvcrt.get_osfhandle(file.fileno()), pid)
+
+    def receive_file(self, connection: Connection) -> IO[bytes]:
+        descriptor = msvcrt.open_osfhandle(recv_handle(connection), os.O_RDWR | os.O_BINARY)
+        return os.fdopen(descriptor, "r+b", buffering=0)
 
     def flush_c_output(self) -> None:
         _C_LIBRARY.fflush(None)

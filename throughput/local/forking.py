@@ -1,0 +1,155 @@
+"""Forks the caller, so that a worker has its modules, values and data as they are.
+
+A forked process has only the thread that forked it. It hangs if it waits for any other, or for a
+lock that another held. So `fork_hazard` must find nothing before each fork.
+"""
+
+import gc
+import logging
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from functools import lru_cache
+from multiprocessing.connection import Connection, Pipe
+from types import FrameType
+from typing import IO, Any, NoReturn
+
+from throughput.local.children import send_output_to
+from throughput.machine.environment import OVERRULED_VARIABLES, THREAD_COUNT_VARIABLES
+from throughput.state.libraries import package_of
+from throughput.state.references import References
+from throughput.system import PROCESSES
+from throughput.system.processes import ProcessGroup
+
+# These packages' threads serve a notebook, a progress bar or a test runner, and never a fit.
+_HELPER_PACKAGES = {"IPython", "debugpy", "execnet", "ipykernel", "pydevd", "tqdm"}
+# A thread whose innermost call is one of these is waiting, and is inside no library.
+_WAITING_CALLS = {
+    ("concurrent.futures.thread", "_worker"),
+    ("selectors", "select"),
+    ("threading", "_wait_for_tstate_lock"),
+    ("threading", "join"),
+    ("threading", "wait"),
+}
+# Arrow's allocator handles a fork by itself, and ZeroMQ's threads serve only a notebook.
+_HARMLESS_NATIVE_THREADS = ("jemalloc_bg_thd", "ZMQbg/")
+# These installed packages keep no connection of their own.
+_WITHOUT_CONNECTIONS = {"catboost", "imblearn", "optuna", "polars", "pyarrow", "tqdm"}
+_OMP_PAUSE_HARD = 2
+
+# The caller's streams, which a worker must never flush by letting go of them.
+_callers_streams: list[Any] = []
+
+
+def fork_hazard(references: References) -> str | None:
+    """Say why a process that is forked now could hang or do harm, as it runs this code.
+
+    Known libraries use no thread but OpenMP's and OpenBLAS's, which are stopped for a fork, and
+    Arrow's, which it starts anew. Any other code might use any thread that the caller has.
+    """
+    if not PROCESSES.can_fork:
+        return "this system can't fork"
+    if binding := (os.environ.keys() & OVERRULED_VARIABLES) - set(THREAD_COUNT_VARIABLES):
+        return f"{min(binding)} is set"
+    if thread := _python_thread_in_the_way(references.is_library_code):
+        return f"the thread {thread} is running"
+    if any(name.startswith("cuda") for name in PROCESSES.native_threads()):
+        return "CUDA is in use"
+    has_stopped_openmp = _stop_openmp_threads()
+    may_use_any = not references.is_library_code or not has_stopped_openmp
+    if may_use_any and (thread := PROCESSES.lasting_native_thread(_HARMLESS_NATIVE_THREADS)):
+        return f"a library has a thread of its own ({thread})"
+    if (others := references.packages - _WITHOUT_CONNECTIONS) and PROCESSES.has_connections():
+        return f"{min(others)} may have a connection open"
+    return None
+
+
+def fork_worker(
+    serve: Callable[[Connection], None], log: IO[bytes], kept: list[IO[bytes]]
+) -> tuple[ProcessGroup, Connection]:
+    """Fork a process that calls `serve`. Of the caller's open files it shares only the `kept`."""
+    connection, workers_end = Pipe()
+
+    def run() -> NoReturn:
+        gc.freeze()  # Or the collector would write to, and so copy, every object's page.
+        sys.settrace(None)
+        signal.set_wakeup_fd(-1)
+        PROCESSES.detach_files([workers_end.fileno(), *(file.fileno() for file in kept)])
+        send_output_to(log, log)
+        _open_own_streams()
+        try:
+            serve(workers_end)
+        except (EOFError, ConnectionError):
+            pass  # The caller has gone.
+        except BaseException:
+            sys.__excepthook__(*sys.exc_info())
+            os._exit(1)
+        os._exit(0)
+
+    PROCESSES.flush_c_output()  # Or each worker would print it again.
+    with workers_end:
+        return PROCESSES.fork_group(run), connection
+
+
+def thread_pools() -> Any:
+    """Return a controller of the BLAS and OpenMP libraries that this process has loaded."""
+    return _thread_pools(len(sys.modules))
+
+
+@lru_cache(maxsize=1)
+def _thread_pools(modules_imported: int) -> Any:
+    """Finding the libraries takes 20 ms, so it is repeated only after further imports."""
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController()
+
+
+def _stop_openmp_threads() -> bool:
+    """Stop GNU OpenMP's threads, and return whether all could be. Other builds handle a fork."""
+    libraries = [own.dynlib for own in thread_pools().select(prefix="libgomp").lib_controllers]
+    return all(
+        hasattr(library, "omp_pause_resource_all")
+        and library.omp_pause_resource_all(_OMP_PAUSE_HARD) == 0
+        for library in libraries
+    )
+
+
+def _python_thread_in_the_way(may_wait: bool) -> str | None:
+    """Name another thread that is not a helper's or, with `may_wait`, is not waiting either."""
+    threads = {thread.ident: thread for thread in threading.enumerate()}
+    for ident, frame in sys._current_frames().items():
+        thread = threads.get(ident)
+        if ident == threading.get_ident() or _is_helper(thread, frame):
+            continue
+        call = (frame.f_globals.get("__name__"), frame.f_code.co_name)
+        if not may_wait or call not in _WAITING_CALLS:
+            return repr(thread.name if thread else ident)
+    return None
+
+
+def _is_helper(thread: threading.Thread | None, frame: FrameType | None) -> bool:
+    """A thread belongs to the package of its class, or else of the function that it began in."""
+    if thread is threading.main_thread():
+        return False  # In a notebook it runs the user's cells.
+    package = package_of(type(thread).__module__)
+    if package not in _HELPER_PACKAGES:
+        while frame:
+            if (module := frame.f_globals.get("__name__")) != "threading":
+                package = package_of(module)
+            frame = frame.f_back
+    return package in _HELPER_PACKAGES
+
+
+def _open_own_streams() -> None:
+    """Replace the caller's streams, which may lead to a notebook or hold text of its own."""
+    _callers_streams.extend([sys.stdout, sys.stderr])
+    options: dict[str, Any] = {"encoding": "utf-8", "errors": "backslashreplace", "closefd": False}
+    sys.stdout = open(1, "w", **options)  # noqa: SIM115
+    sys.stderr = open(2, "w", buffering=1, **options)  # noqa: SIM115
+    replaced = dict(zip(map(id, _callers_streams[-2:]), (sys.stdout, sys.stderr), strict=True))
+    for logger in (logging.root, *logging.root.manager.loggerDict.values()):
+        for handler in getattr(logger, "handlers", ()):
+            if stream := replaced.get(id(vars(handler).get("stream"))):
+                handler.stream = stream

@@ -1,0 +1,122 @@
+"""The cache of `PerGroup`: each group's model.
+
+groups-1/KEY/RANDOM.bin      the models; KEY is of all that the groups have in common
+groups-1/KEY/RANDOM.jsonl    a line for each: the hash of its rows, its span and its seconds
+"""
+
+import hashlib
+import pickle
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+import pandas as pd
+from msgspec import Struct
+
+from throughput.data.groups import Partition, Rows
+from throughput.errors import InputError
+from throughput.models.model_file import ModelFile
+from throughput.records.run import Span
+from throughput.search.cache.folder import CacheFolder
+from throughput.search.cache.keys import Unkeyable
+
+FORMAT_FOLDER = "groups-1"
+
+
+class Entry(Struct, frozen=True):
+    rows: str
+    span: Span
+    seconds: float
+
+
+class Found(NamedTuple):
+    file: ModelFile
+    entry: Entry
+
+
+def read_entries(lines: Iterable[tuple[Path, bytes]]) -> dict[str, Found]:
+    found = {}
+    decoder = msgspec.json.Decoder(Entry)
+    file_beside = cache(lambda index: ModelFile(index.with_suffix(".bin")))
+    for index, line in lines:
+        with suppress(msgspec.DecodeError, UnicodeDecodeError):  # A crash may have cut it off.
+            entry = decoder.decode(line)
+            found[entry.rows] = Found(file_beside(index), entry)
+    return found
+
+
+class ModelCache:
+    """A model is found again by its group's rows, so a change to one group trains only that one.
+
+    `common` is all else that the models depend on.
+    """
+
+    def __init__(
+        self, folder: Path, common: Any, partition: Partition, data: Rows, with_index: bool
+    ) -> None:
+        self._partition = partition
+
+        def hash_rows_and_describe() -> Any:
+            frames = {name: _as_frame(value) for name, value in data.items()}
+            index = [data["X"].index.to_frame()] if with_index else []
+            self._row_hashes = np.column_stack(list(map(_hashed_rows, [*frames.values(), *index])))
+            shapes = [
+                (name, type(data[name]), list(map(_described, own.items())))
+                for name, own in frames.items()
+            ]
+            return common, shapes
+
+        warning = "No new model is cached"
+        self.folder = CacheFolder(folder, FORMAT_FOLDER, hash_rows_and_describe, warning)
+        self._found = read_entries(self.folder.lines())
+
+    def new_file(self) -> ModelFile:
+        """Return where new models go, which is a temporary file if they are not to be kept."""
+        index = self.folder.own_file
+        return ModelFile(index and index.with_suffix(".bin"))
+
+    def find(self, group: int) -> Found | None:
+        """A model that is damaged is trained again."""
+        if self._found and (found := self._found.get(self._hash(group))):
+            with suppress(InputError):
+                found.file.read(found.entry.span)
+                return found
+        return None
+
+    def note(self, groups: Sequence[int], spans: Sequence[Span], seconds: Sequence[float]) -> None:
+        """Record models that have been appended to `new_file`."""
+        if self.folder.own_file:
+            entries = list(map(Entry, map(self._hash, groups), spans, seconds))
+            self.folder.append(msgspec.json.Encoder().encode_lines(entries))
+
+    def _hash(self, group: int) -> str:
+        rows = self._row_hashes[self._partition.rows_of(group)]
+        return hashlib.sha256(rows.tobytes()).hexdigest()[:32]
+
+
+def _as_frame(value: Any) -> Any:
+    return pd.DataFrame(value if hasattr(value, "iloc") else value.reshape(len(value), -1))
+
+
+def _described(item: tuple[Any, Any]) -> Any:
+    name, dtype = item[0], item[1].dtype
+    levels = (dtype.categories.tolist(), dtype.ordered) if dtype == "category" else None
+    return name, str(dtype), levels
+
+
+def _hashed_rows(frame: Any) -> np.ndarray:
+    """pandas would hash an object by its text, which 1 and "1" share, and long arrays may too."""
+    columns = []
+    for _, column in frame.items():
+        if column.dtype == object and pd.api.types.infer_dtype(column, skipna=False) != "string":
+            try:
+                column = column.map(lambda cell: hashlib.sha256(pickle.dumps(cell)).hexdigest())
+            except Exception:
+                raise Unkeyable(f'column "{column.name}" can\'t be pickled') from None
+        columns.append(column.array)
+    hashable = pd.DataFrame(dict(enumerate(columns)), index=range(len(frame)))
+    return np.asarray(pd.util.hash_pandas_object(hashable, index=False, categorize=False))

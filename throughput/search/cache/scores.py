@@ -1,0 +1,107 @@
+"""The cache of the search classes: a line for each fit, with its scores.
+
+format-1/KEY/RANDOM.jsonl     {"fit": KEY, "scores": ...}, by the fit's parameters and fold
+"""
+
+import json
+import math
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from throughput.records.run import Fitted
+from throughput.search.cache.folder import CacheFolder
+from throughput.search.cache.keys import Unkeyable, key_of
+from throughput.search.engine.tasks import FitResult
+from throughput.search.training.sharing.planner import is_plain
+
+FORMAT_FOLDER = "format-1"
+FROM_CACHE = "a fit of an earlier search, from the cache"
+
+Params = Mapping[str, Any]
+
+
+def read_scores(lines: Iterable[tuple[Path, bytes]]) -> dict[str, dict[str, Any]]:
+    found = {}
+    for _, line in lines:
+        with suppress(ValueError, TypeError, KeyError):  # A crash may have cut it off.
+            entry = json.loads(line)
+            found[entry["fit"]] = dict(entry["scores"])
+    return found
+
+
+class FitCache:
+    """The fits of one search. `common` is all that their scores depend on, bar those below.
+
+    `splits` has each fold's rows. `defaults` are the estimator's own parameters, since a candidate
+    that sets one to that value is the same as one that does not.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        common: Any,
+        splits: Sequence[tuple[Any, Any]],
+        defaults: Params,
+        error_score: Any,
+    ) -> None:
+        self._defaults = defaults
+        self._error_score = error_score
+        self._fold_keys = list(map(key_of, splits))
+        self._keys: dict[tuple[int, int], str] = {}
+        self.folder = CacheFolder(
+            folder, FORMAT_FOLDER, lambda: common, "This search is not cached"
+        )
+        self._scores = read_scores(self.folder.lines())
+
+    def find(self, candidates: Mapping[int, Params], folds: Collection[int]) -> list[FitResult]:
+        """Return the results that it has of these. It can then keep those of the others."""
+        results = []
+        for number, params in candidates.items() if self.folder.own_file else ():
+            try:
+                key = key_of(
+                    [(k, params[k]) for k in sorted(params) if not self._is_default(k, params)]
+                )
+            except Unkeyable as doubt:
+                self.folder.warn(f"Some candidates are not cached, because {doubt}.")
+                continue
+            for fold in folds:
+                self._keys[number, fold] = fit = f"{key}-{self._fold_keys[fold]}"
+                if scores := self._scores.get(fit):
+                    seconds = {"fit_time": scores["fit_time"]}
+                    record = Fitted(number, fold, 0, seconds, saved_by=FROM_CACHE)
+                    results.append(FitResult(record, dict(scores)))
+        return results
+
+    def keep(self, results: Iterable[FitResult]) -> None:
+        """A fit or a scorer that failed is not kept, since it may have been short of memory."""
+        lines = [
+            json.dumps({"fit": key, "scores": result.scores}, default=lambda number: number.item())
+            for result in results
+            if result.scores and self._is_sound(result.scores)
+            if (key := self._keys.get((result.record.candidate, result.record.fold)))
+        ]
+        try:
+            self.folder.append("".join(f"{line}\n" for line in lines).encode())
+        except OSError as error:
+            self.folder.stop_keeping(f"its folder can't be written to ({error.strerror})")
+
+    def _is_sound(self, scores: Mapping[str, Any]) -> bool:
+        """Whether nothing failed. A scorer's failure shows only as the `error_score`."""
+        parts = (scores[key] for key in ("test_scores", "train_scores") if key in scores)
+        values = [
+            v for part in parts for v in (part.values() if isinstance(part, dict) else [part])
+        ]
+        return not scores["fit_error"] and not any(
+            math.isnan(value) or value == self._error_score for value in values
+        )
+
+    def _is_default(self, name: str, params: Params) -> bool:
+        value, default = params[name], self._defaults.get(name, self)
+        value = value.item() if isinstance(value, np.generic) else value
+        # Where a step is replaced, the estimator's own parameters say nothing of the new one's.
+        is_simple = all(map(is_plain, params.values()))
+        return is_simple and type(value) is type(default) and repr(value) == repr(default)

@@ -1,0 +1,1 @@
+"""What users ask for. Each caller makes a trainer and a source, and gives them to the driver."""

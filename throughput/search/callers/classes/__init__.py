@@ -1,0 +1,1 @@
+"""`GridSearchCV` and `RandomizedSearchCV`, which take over the fits of scikit-learn's own."""

@@ -1,0 +1,98 @@
+"""The trainers of groups whose model is an estimator."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import joblib
+import numpy as np
+
+from throughput.data.groups import Rows
+from throughput.local.preload import Preload
+from throughput.models.fitter import ModelFitter
+from throughput.models.libraries import last_step
+from throughput.models.plain_arrays import in_frame_order, name_features
+from throughput.records.run import ALL_ROWS
+from throughput.search.callers.groups.trainer import GroupTrainer, Trained
+from throughput.search.engine.backends import thread_limits
+from throughput.search.engine.tasks import FitTask
+from throughput.search.training.refit import only_a_forest_takes_threads
+from throughput.search.training.sharing.planner import boosting_of
+from throughput.state.caught_warnings import filters_kept_from_threads
+from throughput.state.settings import without_autologging
+from throughput.workloads.layout_params import (
+    library_modules,
+)
+
+
+class EstimatorTrainer(GroupTrainer):
+    """Keeps a model to its task's threads."""
+
+    @contextmanager
+    def _around(self, task: FitTask) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(without_autologging())
+            # They are threads: an `n_jobs` of a step must not start processes.
+            stack.enter_context(joblib.parallel_config(backend="threading"))
+            if task.borrowed_workers:
+                stack.enter_context(thread_limits(task.threads or 1))
+                stack.enter_context(filters_kept_from_threads())
+            yield
+
+
+def takes_threads(estimator: Any, group: int) -> bool:
+    """A group gets more threads only if its model stays the same, which a forest does.
+
+    The model of all rows is like a search's refit, so it may also be a boosted one.
+    """
+    is_boosted = group == ALL_ROWS and boosting_of(last_step(estimator)[1])
+    return bool(is_boosted) or only_a_forest_takes_threads(estimator)
+
+
+def libraries_of(estimator: Any, *modules: str) -> Preload:
+    known = library_modules(estimator)
+    return Preload(modules=(*modules, "throughput.search.callers.groups.source", *known))
+
+
+class PlainFits(EstimatorTrainer):
+    """Fits an estimator on the rows "X" and "y". Any others are parameters of its `fit`.
+
+    With `feature_names`, "X" is an array that stands for a DataFrame with those columns.
+    `some_rows` show what kinds of object the data holds.
+    """
+
+    needs_own_process = True
+
+    def __init__(
+        self,
+        estimator: Any,
+        fit_params: Mapping[str, Any],
+        feature_names: np.ndarray | None,
+        some_rows: Rows,
+    ) -> None:
+        self._feature_names = feature_names
+        self._estimator = estimator
+        self._fit_params = fit_params
+        self._some_rows = some_rows
+        self._fitters: dict[tuple[int | None, str], ModelFitter] = {}
+
+    def roots(self) -> dict[str, Any]:
+        return {
+            "the estimator": self._estimator,
+            "a parameter of fit": self._fit_params,
+            "the data": self._some_rows,
+        }
+
+    def preload(self) -> Preload:
+        return libraries_of(self._estimator, __name__)
+
+    def train_group(self, task: FitTask, is_cancelled: Callable[[], bool]) -> Trained:
+        if (placed := (task.threads, task.device)) not in self._fitters:
+            self._fitters[placed] = ModelFitter(self._estimator, *placed)
+        rows: Rows = task.work.rows()
+        params = {name: value for name, value in rows.items() if name not in ("X", "y")}
+        X = rows["X"] if self._feature_names is None else in_frame_order(rows["X"])
+        model = self._fitters[placed].fit(X, rows.get("y"), {**self._fit_params, **params})
+        if self._feature_names is not None:
+            name_features(model, self._feature_names)
+        return Trained(None, self.pickled(model))

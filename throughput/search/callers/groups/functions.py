@@ -1,0 +1,79 @@
+"""The trainer of a sweep by groups, for a function."""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import cached_property
+from typing import Any
+
+from msgspec.structs import replace
+
+from throughput.local.preload import Preload
+from throughput.records.run import GroupFitted
+from throughput.search.callers.groups.choices import Choice, with_choice
+from throughput.search.callers.groups.trainer import GroupTrainer, Trained
+from throughput.search.engine.tasks import FitTask
+from throughput.workloads.base import Job, Outcome
+from throughput.workloads.function import Function
+from throughput.workloads.loader import WorkloadLoader
+
+
+class GroupFunctions(GroupTrainer):
+    """Calls the function for each of a group's candidates. Its rows are "frame", and maybe "y".
+
+    A task's work is the group's only candidate, if it has been given one.
+    """
+
+    loader: WorkloadLoader
+
+    def __init__(
+        self,
+        candidates: Sequence[Choice],
+        not_features: list[Hashable],
+        has_plain_keys: bool,
+        lower_is_better: bool,
+    ) -> None:
+        self._candidates, self._not_features = candidates, not_features
+        self._has_plain_keys, self._sign = has_plain_keys, -1 if lower_is_better else 1
+
+    def preload(self) -> Preload:
+        return Preload(self.loader, (__name__, "throughput.search.callers.groups.source"))
+
+    def seconds_allowed(self, task: FitTask) -> float:
+        return self.timeout_seconds * len(self._candidates)
+
+    def train_group(self, task: FitTask, is_cancelled: Callable[[], bool]) -> Trained:
+        (group,), choices = (
+            task.candidates,
+            [task.work.step] if task.work.step else self._candidates,
+        )
+        outcomes = [(choice, self._call(task, choice.params)) for choice in choices]
+        record = GroupFitted(group)
+        scored = [(choice, own.score) for choice, own in outcomes if own.score is not None]
+        if scored:
+            best, score = max(scored, key=lambda pair: self._sign * pair[1])
+            record = with_choice(replace(record, score=score), best)
+        returned = [(c.params, own.returned) for c, own in outcomes if own.returned is not None]
+        if not returned:
+            return Trained(record)
+        if len(choices) == 1:
+            return Trained(with_choice(record, choices[0]), self.pickled(returned[0][1]))
+        return Trained(record, self.pickled(returned))  # With no score, none of them is the best.
+
+    @cached_property
+    def _function(self) -> Function:
+        function = self.loader.load()
+        assert isinstance(function, Function)
+        return function
+
+    def _call(self, task: FitTask, params: dict[str, Any]) -> Outcome:
+        (group,), key = task.candidates, task.work.key
+        job = Job(0, task.threads or 1, task.device, self.loader.spec.params | params)
+        # Each call has its own copy, so that it can't change what the next one sees.
+        rows = task.work.copied_rows()
+        return self._function.call(
+            self._function.set_up(job),
+            index=group,
+            group=key[0] if self._has_plain_keys else key,
+            frame=rows["frame"],
+            X=rows["frame"].drop(columns=self._not_features),
+            y=rows.get("y"),
+        )

@@ -1,0 +1,69 @@
+"""Stores the results of a sweep by groups, whose models all go into one file."""
+
+import pickle
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from throughput import store
+from throughput.analysis.leaderboard import GroupBoard
+from throughput.data.groups import as_stored
+from throughput.errors import InputError
+from throughput.models.model_file import ModelFile
+from throughput.models.saved_groups import Header
+from throughput.records.run import Groups, SweepManifest, SweepRecord, groups_in
+from throughput.search.callers.groups.plan import GroupPlan
+from throughput.search.callers.groups.source import is_part
+from throughput.search.callers.groups.trainer import group_record
+from throughput.search.callers.sweeps.results import ResultStore
+from throughput.search.engine.tasks import FitResult
+
+
+class GroupStore(ResultStore):
+    """Making one records the groups, unless the run has them already."""
+
+    leaderboard: GroupBoard
+
+    def __init__(
+        self,
+        writer: store.RunWriter,
+        manifest: SweepManifest,
+        records: Sequence[SweepRecord],
+        plan: GroupPlan,
+    ) -> None:
+        self._file = ModelFile(writer.folder / store.MODELS)
+        if groups := groups_in(records):
+            _require_same_features(pickle.loads(self._file.read(groups.header)), plan.header)
+        else:
+            with writer.writing():
+                (span,) = self._file.append([pickle.dumps(plan.header)])
+            groups = Groups(plan.columns, list(map(as_stored, plan.header.keys)), plan.sizes, span)
+            writer.append(groups)
+        super().__init__(writer, GroupBoard(manifest, str(writer.folder), groups, records))
+
+    def add(self, results: list[FitResult]) -> None:
+        self._keep_output(results)
+        results = [result for result in results if not is_part(result)]
+        if not results:
+            return
+        with self._writer.writing():
+            spans = iter(self._file.append([own.returned for own in results if own.returned]))
+        records = [
+            replace(group_record(own), model=next(spans) if own.returned else None)
+            for own in results
+        ]
+        self._writer.append(*records)
+        self.leaderboard.add_groups(records)
+
+    def _title(self, number: int) -> str:
+        return ", ".join(f"{name}={value}" for name, value in self.leaderboard.key(number).items())
+
+
+def _require_same_features(stored: Header, current: Header) -> None:
+    """A change of code may have led to another encoding, and one encoder serves all models."""
+    before, now = (own.encoder and own.encoder.encoding_ for own in (stored, current))
+    if before != now:
+        raise InputError(
+            "can't resume, because the estimator now takes its features in another form than the "
+            "finished models did; start a new run with another --out"
+        )

@@ -1,0 +1,1 @@
+"""`sweep`: a search from an experiment, whose results go to a run folder."""

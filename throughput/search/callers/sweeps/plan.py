@@ -1,0 +1,292 @@
+"""Turns an experiment's `[sweep]` into tasks and their trainer, once it has been checked."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from operator import methodcaller
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from throughput import store
+from throughput.analysis.candidates import Candidates, candidates_of
+from throughput.analysis.results import Summary
+from throughput.analysis.sweep import Candidate
+from throughput.analysis.timings import differences, work_of
+from throughput.errors import InputError, MeasurementError, describe, located
+from throughput.experiment.setup import ExperimentSetup
+from throughput.local.inspection import check_apart, inspect_here, loaded_environment
+from throughput.records.experiment import (
+    CommandSpec,
+    DataSpec,
+    EstimatorSpec,
+    Experiment,
+    FunctionSpec,
+    SklearnSpec,
+    SweepSection,
+)
+from throughput.records.layout import Cell, Layout, Variant
+from throughput.records.run import Fitted, Manifest, Screened, SweepManifest, SweepRecord
+from throughput.search.callers.sweeps.indexed import IndexedModels, indexed_source
+from throughput.search.engine.sources import TaskSource
+from throughput.search.engine.tasks import FitResult, Trainer
+from throughput.units import listing
+from throughput.workloads.base import EstimatorWorkload, Job
+from throughput.workloads.code_bundle import CodeBundle, code_fingerprint
+from throughput.workloads.user_code import pickled_with_code
+
+if TYPE_CHECKING:
+    from throughput.data.dataset import Dataset
+    from throughput.search.callers.groups.plan import GroupPlan
+
+
+class SweepPlan(Struct, frozen=True):
+    """All that a sweep trains. `source` takes its run's records, and the number of workers.
+
+    `refit` takes the best candidate and the run's folder, and returns the saved model's file name.
+    """
+
+    manifest: Manifest
+    candidates: Candidates
+    trainer: Trainer
+    source: Callable[[Sequence[SweepRecord], int], TaskSource]
+    refit: Callable[[Candidate, Path], str] | None = None
+    groups: "GroupPlan | None" = None
+
+
+def plan_sweep(
+    setup: ExperimentSetup, layout: Layout | None, trains_here: bool = True
+) -> SweepPlan:
+    experiment = setup.experiment
+    section = experiment.sweep or SweepSection()
+    searched = isinstance(experiment.workload, EstimatorSpec)
+    _require_fit_for(experiment, section)
+    candidates, layout = candidates_of(experiment), layout or Layout()
+    # The manifest records the layout and, for a function, the parameters that it is checked with.
+    first_params = {name: value for name, value in candidates[0].items() if name != "index"}
+    variant = Variant(params={} if searched else first_params)
+    setup = replace(
+        setup, experiment=replace(experiment, variants=(variant,), cells=(Cell(layout),))
+    )
+    if section.params_from is not None:
+        _require_same_estimator(setup, section.params_from)
+    if searched:
+        plan = _search(setup, section, candidates, layout, trains_here)
+    elif section.key_columns:
+        plan = _function_by_groups(setup, section, candidates)
+    else:
+        plan = _indexed(setup, candidates)
+    plan.trainer.loader = setup.loader
+    if "timeout" in setup.document.get("measure", {}):  # The default is for timed models only.
+        plan.trainer.timeout_seconds = experiment.measure.timeout_seconds
+    return plan
+
+
+def _require_fit_for(experiment: Experiment, section: SweepSection) -> None:
+    searched = isinstance(experiment.workload, EstimatorSpec)
+    _require_fit_for_groups(experiment, section)
+    if not section.params and not section.models and not section.key_columns:
+        example = "params = { max_depth = [4, 6] }" if searched else "models = 5000"
+        raise InputError(f"sweep: there is nothing to sweep; add a [sweep] section with {example}")
+    if experiment.measure.models_per_run:
+        raise InputError("workload.argv: a sweep runs a command for each model; remove {workers}")
+    if searched and section.models:
+        raise InputError("sweep.models: this is for function and command workloads; use params")
+    if searched and section.direction == "minimize":
+        raise InputError("sweep.direction: higher is better for every scorer; remove this")
+    if searched:
+        return
+    if section.scoring or "index" in section.params:
+        raise InputError("sweep: a function gives its own score and has its own index; remove them")
+    if section.split:
+        raise InputError("sweep.split: a function or a command makes its own folds; remove this")
+    if section.prune or section.early_stopping_rounds:
+        raise InputError("sweep: prune and early_stopping_rounds are for estimators; remove them")
+    if experiment.data and experiment.data.weight is not None:
+        raise InputError("data.weight: a function is given no weights; remove this")
+
+
+def _require_fit_for_groups(experiment: Experiment, section: SweepSection) -> None:
+    if not section.key_columns:
+        if section.min_rows > 1 or not section.fallback or section.params_from is not None:
+            raise InputError(
+                'sweep: min_rows, fallback and params_from need groups, as in by = "store"'
+            )
+    elif isinstance(experiment.workload, CommandSpec):
+        raise InputError("sweep.by: a command reads its own files; give it the group in params")
+    elif section.models:
+        raise InputError("sweep.models: with by there is one for each group; remove this")
+
+
+def _require_same_estimator(setup: ExperimentSetup, params_from: str) -> None:
+    with located("sweep.params_from"):
+        earlier, _ = store.read_any_run(folder := setup.folder / Path(params_from).expanduser())
+        if isinstance(earlier, SweepManifest):
+            specs = earlier.about.experiment.workload, setup.experiment.workload
+            if len({(type(spec), getattr(spec, "estimator", None)) for spec in specs}) > 1:
+                raise InputError(f"{folder} chose parameters for another kind of model")
+
+
+def trained_fits(records: Sequence[SweepRecord]) -> list[Fitted]:
+    """Return the fits that succeeded. A resume trains the others again."""
+    return [record for record in records if isinstance(record, Fitted) and not record.error]
+
+
+def _indexed(setup: ExperimentSetup, candidates: Candidates) -> SweepPlan:
+    data, inspection = inspect_here(setup, _function_data(setup))
+    return SweepPlan(
+        manifest=setup.manifest(
+            data.summary if data else None, inspection.environment, inspection.fingerprint
+        ),
+        candidates=candidates,
+        trainer=IndexedModels(setup.loader, data),
+        source=lambda records, _: indexed_source(
+            candidates, {fit.candidate for fit in trained_fits(records)}
+        ),
+    )
+
+
+def _function_by_groups(
+    setup: ExperimentSetup, section: SweepSection, candidates: Candidates
+) -> SweepPlan:
+    from throughput.search.callers.groups.plan import plan_functions
+
+    groups = plan_functions(
+        setup.read_frame(section.key_columns), section, candidates, setup.folder
+    )
+    _, inspection = inspect_here(setup, None)
+    manifest = setup.manifest(groups.data, inspection.environment, inspection.fingerprint)
+    return SweepPlan(manifest, candidates, groups.trainer, groups.source, groups=groups)
+
+
+def _function_data(setup: ExperimentSetup) -> "Dataset | None":
+    """Return the matrix that a measurement would give, but with no value rounded or renumbered."""
+    spec = setup.experiment.data
+    if not spec or setup.arrays or not isinstance(setup.experiment.workload, FunctionSpec):
+        return setup.read_data()
+    import numpy as np
+
+    from throughput.data.encode import encode
+    from throughput.models.encoder import offset_for
+
+    table = setup.read_table()
+    is_merged = any(
+        offset_for(column.array) for column in (*table.features, table.target) if not column.levels
+    )
+    dtype = np.float64 if is_merged else np.float32
+    with located(spec.path or "data"):
+        data = encode(table, spec, dtype)
+        # Only `task` can say that several numbers are classes, and may be numbered from 0.
+        are_numbers = data.class_values is not None and data.summary.task == "multiclass"
+        if are_numbers and not spec.task and not np.array_equal(data.y, table.target.array):
+            return encode(table, replace(spec, task="regression"), dtype)
+    return data
+
+
+def _search(
+    setup: ExperimentSetup,
+    section: SweepSection,
+    candidates: Candidates,
+    layout: Layout,
+    trains_here: bool,
+) -> SweepPlan:
+    from throughput.models.saved import save_model
+    from throughput.search.callers.candidates import every_fit, objects_in, scoreboard_for
+    from throughput.search.callers.sweeps.evaluation import split_column
+    from throughput.search.callers.sweeps.table import TableSearch
+    from throughput.search.engine.sources.in_stages import InStages
+    from throughput.search.engine.sources.race import race
+
+    spec, machine = setup.experiment.workload, setup.machine
+    table = setup.read_table(split_column(section), section.key_columns)
+    with located("workload", "."):
+        workload = setup.loader.load()
+    assert isinstance(workload, EstimatorWorkload)
+    job, data = Job(0, layout.threads, layout.device, spec.params), setup.experiment.data
+
+    def run_check(check: Callable[[EstimatorWorkload], Any]) -> Any:
+        """A fit here would open a CUDA context, and keep a worker off an exclusive card."""
+        timeout = setup.experiment.measure.timeout_seconds
+        return check_apart(setup.loader, timeout, check) if layout.gpus else check(workload)
+
+    search = TableSearch(
+        workload,
+        table,
+        data or DataSpec(),
+        # The encoding is chosen by trying some candidates, and must not change with a wider grid.
+        (*setup.experiment.narrower_sweeps, section)[0],
+        job,
+        machine.available_bytes,
+        setup.arrays,
+        run_check,
+    )
+    # A cluster may have a build of the library for GPUs where this machine has not.
+    if layout.gpus and (trains_here or isinstance(spec, SklearnSpec)):
+        ask = methodcaller("gpu_problem")
+        if problem := ask(workload) if isinstance(spec, SklearnSpec) else run_check(ask):
+            raise InputError(f"--layout: {layout} can't be used, because {problem}")
+
+    if table.keys:
+        from throughput.search.callers.groups.plan import plan_searches
+
+        groups = plan_searches(search, table, workload, section, candidates, setup.folder)
+        manifest = setup.manifest(groups.data, loaded_environment(), workload.fingerprint)
+        return SweepPlan(manifest, candidates, groups.trainer, groups.source, groups=groups)
+
+    def source(records: Sequence[SweepRecord], workers: int) -> TaskSource:
+        all_params = list(map(workload.estimator_params, candidates))
+        search.trainer.searched_objects = objects_in(all_params)
+        planner = search.trainer.planner(machine.available_bytes / machine.whole_cpus)
+        known = [FitResult(fit) for fit in trained_fits(records)]
+        if not section.prune:
+            return every_fit(search.trainer, planner, all_params, known)
+        board = scoreboard_for(search.trainer, planner, all_params, prune=True)
+        for result in known:
+            board.note(result)
+        screened = (record for record in records if isinstance(record, Screened))
+        board.screen_scores = {
+            own.candidate: own.score for own in screened if own.score is not None
+        }
+        return InStages(board, race(board, workers))
+
+    def refit(best: Candidate, folder: Path) -> str:
+        own_code = partial(pickled_with_code, files=CodeBundle.of(setup.loader, math.inf).files)
+        try:
+            pipeline, features = search.refit(best.params, best.rounds, machine.whole_cores)
+            return save_model(pipeline, features, folder, own_code)
+        except Exception as error:
+            raise MeasurementError(f"the best model was not saved: {describe(error)}") from error
+
+    return SweepPlan(
+        manifest=setup.manifest(search.summary, loaded_environment(), workload.fingerprint),
+        candidates=candidates,
+        trainer=search.trainer,
+        source=source,
+        refit=refit,
+    )
+
+
+def require_same_work_as(timed: Summary, setup: ExperimentSetup) -> None:
+    """Refuse to take a layout from a run that timed other work. What is swept may differ."""
+    experiment = setup.experiment
+    if not timed.workload:
+        return  # An imported table doesn't say what it timed.
+    data = setup.read_data()
+    is_other = data and timed.data and timed.data.fingerprint != data.summary.fingerprint
+    if data and is_other and experiment.data and experiment.data.categorical == "native":
+        from throughput.data.arrays import reshape  # The estimator may have needed this form.
+
+        data = reshape(data, "encoded", setup.machine.available_bytes)
+    own = work_of(
+        experiment.workload, code_fingerprint(setup.loader), data.summary if data else None
+    )
+    swept = experiment.sweep.params if experiment.sweep else {}
+    free = {f"workload.{prefix}{name}" for name in swept for prefix in ("", "params.")}
+    theirs = work_of(timed.workload, timed.workload_fingerprint, timed.data)
+    if unlike := [change.key for change in differences(theirs, own) if change.key not in free]:
+        raise InputError(
+            f"{timed.run} timed other work (it differs in {listing(unlike)}); tune this "
+            "experiment, or name a layout with --layout"
+        )

@@ -1,0 +1,230 @@
+"""A sweep: check the experiment, train what its run still lacks, and refit the best candidate."""
+
+import os
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, redirect_stdout
+from functools import partial
+from time import monotonic
+
+from msgspec.structs import replace
+
+from throughput import store
+from throughput.analysis.leaderboard import Leaderboard
+from throughput.analysis.sweep import SweepSummary, summarise_sweep
+from throughput.errors import located
+from throughput.experiment.resume import (
+    as_stored,
+    require_same_models,
+    require_wider,
+    with_values_of,
+)
+from throughput.experiment.setup import ExperimentSetup, RunOptions
+from throughput.local.dashboard import Dashboard, listening
+from throughput.local.preload import Preload
+from throughput.local.scratch import writing_scratch
+from throughput.local.supervisor import PoolPlan, Supervisor
+from throughput.observer import Observer, Status
+from throughput.records.experiment import EstimatorSpec, SweepSection
+from throughput.records.layout import Layout
+from throughput.records.run import (
+    FORMAT,
+    Changed,
+    Invocation,
+    SweepManifest,
+    SweepRecord,
+)
+from throughput.remote.client import connected
+from throughput.search.callers.sweeps.plan import SweepPlan, plan_sweep
+from throughput.search.callers.sweeps.results import CandidateStore, ResultStore
+from throughput.search.engine import driver
+from throughput.search.engine.backends.cluster_start import checked_workers
+from throughput.search.engine.choice import Needs
+from throughput.search.engine.driver import Where, Work
+from throughput.search.engine.progress import Progress
+from throughput.state.caught_warnings import LAYOUT_WARNING
+from throughput.system import PROCESSES
+
+DrawSweep = Callable[[Leaderboard, Status], str]
+
+
+def run_sweep(
+    setup: ExperimentSetup,
+    layout: Layout | None,
+    options: RunOptions,
+    draw_page: DrawSweep,
+    accept_code_change: bool = False,
+) -> tuple[SweepManifest, SweepSummary]:
+    out, resume, dashboard, scheduler, observer = options
+    machine, name = setup.machine, setup.experiment.name
+    section = setup.experiment.sweep or SweepSection()
+    progress = _Reporter(observer, prunes=section.prune and not section.key_columns)
+    with ExitStack() as stack:
+        writer = stack.enter_context(store.write_run(out, f"{name}-sweep", resume))
+        listener = supervisor = cluster = None
+        if scheduler is not None:
+            cluster = stack.enter_context(connected(scheduler, dashboard, observer))
+            checked_workers(cluster, layout, progress.warn)  # Before the data is read.
+        else:
+            listener = stack.enter_context(listening(dashboard))
+            if listener and (module := setup.loader.library_module):
+                # The workers import their libraries while this process imports its own.
+                trainer = "groups.searches" if section.key_columns else "sweeps.table"
+                modules = f"throughput.search.callers.{trainer}", module
+                pool = PoolPlan(Preload(modules=modules), layout or Layout())
+                supervisor = stack.enter_context(closing(Supervisor(machine, listener, pool)))
+        plan, manifest, records = _planned(writer, setup, layout, not cluster, accept_code_change)
+        if listener:
+            observer.dashboard(listener.link)
+        if not writer.begun:
+            writer.begin(manifest)
+        observer.began(writer.folder)
+
+        source = plan.source(records, layout.workers if layout else machine.whole_cpus)
+        results: ResultStore
+        if plan.groups:
+            from throughput.search.callers.groups.results import GroupStore
+
+            results = GroupStore(writer, manifest, records, plan.groups)
+        else:
+            results = CandidateStore(writer, manifest, records, plan.candidates)
+        tasks, progress.leaderboard = source.remaining().tasks, results.leaderboard
+        if listener:
+            progress.dashboard, listener.draw = listener, partial(draw_page, results.leaderboard)
+        # Dask's fork servers end whatever a function or a command starts, and stop a late model.
+        is_estimator = isinstance(setup.experiment.workload, EstimatorSpec)
+        needs_dask = bool(listener or not is_estimator or plan.trainer.timeout_seconds)
+        needs = Needs(is_sweep=True, needs_dask=needs_dask)
+        work = Work(plan.trainer, source, results.add, progress, needs=needs, warn=progress.warn)
+        where = Where(machine, layout, scheduler, None, cluster, listener, supervisor)
+        outcome = driver.train(work, where)
+
+        if (used := outcome.layout.workers) < outcome.planned.workers:
+            progress.warn(
+                f"The memory had room for only {used} of {outcome.planned.workers} workers."
+            )
+        invocation = Invocation(
+            layout=outcome.layout.id,
+            seconds=monotonic() - progress.started,
+            forecast_seconds=progress.first_forecast_seconds,
+            warnings=(*progress.warnings, *results.warnings()),
+            hosts=outcome.hosts,
+            has_pruned=progress.prunes,
+            worker_seconds=None if records or cluster else progress.worker_seconds,
+        )
+        return manifest, _finish(writer, manifest, plan, invocation, trained_any=bool(tasks))
+
+
+def _finish(
+    writer: store.RunWriter,
+    manifest: SweepManifest,
+    plan: SweepPlan,
+    invocation: Invocation,
+    trained_any: bool,
+) -> SweepSummary:
+    """Refit the best, unless an earlier command has and nothing has changed."""
+    records = store.read_any_run(writer.folder)[1]
+    if trained_any or not isinstance(records[-1], Invocation):
+        best = summarise_sweep(manifest, records, "").candidates[0] if plan.refit else None
+        if plan.groups and plan.groups.header.encoder:
+            invocation = replace(invocation, model_file=store.MODELS)
+        elif plan.refit and best and best.score is not None:
+            with _stdout_kept_clean():
+                invocation = replace(invocation, model_file=plan.refit(best, writer.folder))
+        writer.append(invocation)
+        records.append(invocation)
+    return summarise_sweep(manifest, records, str(writer.folder))
+
+
+@contextmanager
+def _stdout_kept_clean() -> Iterator[None]:
+    """Send what a library prints in this process, from Python or from C, to stderr."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", LAYOUT_WARNING)
+            yield
+    finally:
+        PROCESSES.flush_c_output()
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
+def _planned(
+    writer: store.RunWriter,
+    setup: ExperimentSetup,
+    layout: Layout | None,
+    trains_here: bool,
+    accept_code_change: bool,
+) -> tuple[SweepPlan, SweepManifest, list[SweepRecord]]:
+    """A sweep may go on at another layout or on another machine, and with more candidates."""
+    stored, section = writer.resume(SweepManifest), setup.experiment.sweep
+    if stored and section and (before := stored[0].about.experiment.sweep):
+        with located(writer.folder):
+            require_wider(before, section)
+        # The stored sections number the candidates, even if only the order of the keys differs.
+        widened = store.changed_by(stored[0], Changed(as_stored(section), None)).about.experiment
+        widened = with_values_of(section, widened)
+        experiment = replace(
+            setup.experiment, sweep=widened.sweep, narrower_sweeps=widened.narrower_sweeps
+        )
+        setup = replace(setup, experiment=experiment)
+    with located(setup.source), _stdout_kept_clean():
+        plan = plan_sweep(setup, layout, trains_here)
+    new = SweepManifest(FORMAT, plan.manifest)
+    if not stored or not section:
+        return plan, new, []
+    (manifest, records), code = stored, plan.manifest.workload_fingerprint
+    with located(writer.folder):
+        require_same_models(manifest, new, accept_code_change)
+    change = Changed(
+        as_stored(section), code, is_other_code=code != manifest.about.workload_fingerprint
+    )
+    if change.is_other_code or change.sweep != manifest.about.experiment.sweep:
+        writer.append(change)
+    manifest = store.changed_by(manifest, change)
+    about = replace(manifest.about, experiment=with_values_of(section, manifest.about.experiment))
+    return plan, replace(manifest, about=about), records
+
+
+class _Reporter(Progress):
+    """Tells an observer how a sweep is going, ever less often, and of each warning once."""
+
+    leaderboard: Leaderboard
+    dashboard: Dashboard | None = None
+
+    def __init__(self, observer: Observer, prunes: bool) -> None:
+        super().__init__()
+        self.prunes = prunes
+        self._observer, self._next_report, self._reported = observer, 0.0, -1
+        self.warnings: list[str] = []
+
+    def begin_backend(self, layout: Layout) -> None:
+        super().begin_backend(layout)
+        self.report()
+
+    def warn(self, text: str) -> None:
+        if text not in self.warnings:
+            self.warnings.append(text)
+            self._observer.warn(text)
+
+    def report(self) -> None:
+        spent, fits = monotonic() - self.started, self.leaderboard.fits
+        trained, failed = self.leaderboard.trained, self.leaderboard.failed
+        done = trained + failed
+        if done == self._reported or (spent < self._next_report and done < fits):
+            return
+        self._reported = done
+        if done:
+            self._next_report = spent + max(0.5, min(30, spent / 50))
+        doing = f"Training at {self.layout}: {trained:,} of {fits:,} {self.leaderboard.unit} done"
+        doing += ", though pruning will skip most" if self.prunes and done < fits else ""
+        doing += f", and {failed:,} failed" if failed else ""
+        seconds_left = self.seconds_left if done < fits and not self.prunes else None
+        self._observer.progress(doing, seconds_left, done / fits)
+        if self.dashboard:
+            with writing_scratch():
+                self.dashboard.show(Status("running", doing, done / fits, seconds_left))

@@ -1,0 +1,83 @@
+"""The calling thread itself as a backend."""
+
+import threading
+import warnings
+from collections.abc import Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack
+from time import monotonic
+
+from msgspec.structs import replace
+
+from throughput.records.layout import Layout
+from throughput.search.engine.backends import Backend, Batch, WorkerHandle, thread_limits
+from throughput.search.engine.progress import Progress
+from throughput.search.engine.tasks import FitTask, Trainer
+from throughput.state import seeds
+from throughput.state.caught_warnings import LAYOUT_WARNING
+
+# About what fresh workers take to start, and then to build what the caller already has.
+WORKERS_START_SECONDS = 3.0
+
+
+class CallerBackend(Backend):
+    """With a `layout`, it trains as one of its workers would. Otherwise models keep their threads.
+
+    With `seeds_fits`, it seeds the global generators for each fit as a worker does, and afterwards
+    puts them back. With `until_slow`, it hands over once fresh workers would be quicker.
+    """
+
+    is_caller = True
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        layout: Layout | None = None,
+        seeds_fits: bool = False,
+        until_slow: bool = False,
+    ) -> None:
+        self.layout = replace(layout, workers=1) if layout else Layout(pin=False)
+        self._threads = layout.threads if layout else None
+        self._trainer = trainer.copy()
+        # Other threads draw from the same generators, and only the main one may take them over.
+        is_main = threading.current_thread() is threading.main_thread()
+        self._trainer.owns_process = seeds_fits and is_main
+        self._until_slow = until_slow
+        self._began = monotonic()
+        self._submitted: list[tuple[Future[Batch], Sequence[FitTask]]] = []
+        self._stack = ExitStack()
+
+    def start(self) -> None:
+        if self._trainer.owns_process:
+            self._stack.enter_context(seeds.global_state_kept())
+        if self._threads:
+            self._stack.enter_context(thread_limits(self._threads))
+            self._stack.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", LAYOUT_WARNING)
+
+    def close(self) -> None:
+        self._trainer = self._trainer.copy()  # This frees its caches before a refit.
+        self._stack.close()
+
+    def workers(self) -> dict[str, WorkerHandle]:
+        return {"the caller": WorkerHandle(may_queue=False, threads=self._threads)}
+
+    def submit(self, worker: str, tasks: Sequence[FitTask]) -> Future[Batch]:
+        future = Future[Batch]()
+        self._submitted.append((future, tasks))
+        return future
+
+    def wait(self, seconds: float) -> bool:
+        if not self._submitted:
+            return True  # So that it is given its next batch at once.
+        future, tasks = self._submitted.pop()
+        future.set_result(Batch.of(self._trainer.run(task, lambda: False) for task in tasks))
+        return super().wait(0)
+
+    def cancel(self, worker: str, task: FitTask) -> None:
+        """Nothing can happen while it trains."""
+
+    def should_hand_over(self, progress: Progress) -> bool:
+        if not self._until_slow or not progress.seconds_left:
+            return False
+        return monotonic() - self._began + progress.seconds_left > WORKERS_START_SECONDS

@@ -1,0 +1,340 @@
+"""What runs in a worker of a user's cluster. It unpacks the search once, for all its batches."""
+
+import asyncio
+import math
+import os
+import pickle
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
+from importlib import import_module
+from itertools import count, groupby
+from multiprocessing.connection import Connection
+from pathlib import Path
+from queue import Empty, SimpleQueue
+from threading import TIMEOUT_MAX, Lock, Timer
+from time import perf_counter
+from typing import Any, Self
+
+from msgspec import Struct
+from threadpoolctl import ThreadpoolController
+
+from throughput.errors import Failure, ProcessError
+from throughput.local.children import Child, serve
+from throughput.machine.environment import (
+    ESTIMATOR_LIBRARIES,
+    thread_variables,
+    with_callers_gpus,
+    worker_variables,
+)
+from throughput.records.experiment import CommandSpec
+from throughput.remote.worker_state import (
+    StateReleased,
+    get_state,
+    hold_state,
+    variables_before_nanny,
+)
+from throughput.search.engine.backends import Batch
+from throughput.search.engine.backends.cluster_children import Children
+from throughput.search.engine.tasks import Cancelled, FitResult, FitTask, Trainer
+from throughput.state.references import References
+from throughput.state.snapshot import Snapshot
+from throughput.system import PROCESSES
+from throughput.units import duration
+from throughput.workloads.code_bundle import CodeBundle
+
+_POLL_SECONDS = 0.1
+
+
+class Payload(Struct, frozen=True):
+    """All that a worker needs. Dask sends the buffers without copying them, or looking inside.
+
+    With `in_children`, the trainer is loaded only by child processes of the worker.
+    """
+
+    code: CodeBundle | None
+    pickled: bytes
+    buffers: list[Any]
+    in_children: bool
+
+    @classmethod
+    def of(cls, trainer: Trainer) -> "Payload":
+        import numpy as np
+
+        loader = trainer.loader
+        is_from_files = bool(loader and not loader.pickled)
+        # Such files are sent themselves, and may be in another place there.
+        references = References({}) if is_from_files else trainer.references
+        wants_children = trainer.needs_own_process or not references.is_library_code
+        in_children = wants_children and not is_from_files and not trainer.timeout_seconds
+        snapshot = Snapshot.of(trainer, references)
+        arrays = [np.frombuffer(buffer, np.uint8) for buffer in snapshot.buffers]
+        code = CodeBundle.of(loader) if loader else None
+        return cls(code, snapshot.pickled, arrays, in_children)
+
+    def __sizeof__(self) -> int:
+        """Dask decides by this what to spill, and how many transfers to run at once."""
+        return len(self.pickled) + sum(buffer.nbytes for buffer in self.buffers)
+
+
+def unpack(payload: Payload, lease: str, memory_limit_bytes: int, card: str | None) -> str:
+    """The first Dask task on each worker. Its own key is the lease."""
+    from distributed import get_worker
+
+    env = worker_variables(variables_before_nanny(worker := get_worker()))
+    env |= {"CUDA_VISIBLE_DEVICES": card} if card else {}
+    if payload.in_children and not card:  # The user's own code may use the worker's cards.
+        env = with_callers_gpus(env)
+    hold_state(worker, lease, partial(_unpacked, payload, memory_limit_bytes, env)).result()
+    return lease
+
+
+def train_models(lease: str, pickled_tasks: bytes) -> Batch:
+    """The Dask task that trains one batch."""
+    # The state gets no name here, or a traceback would keep the data alive.
+    batch: Batch | None = get_state(lease).train(pickled_tasks)
+    get_state(lease)  # This raises if it was released meanwhile, which stops the models.
+    if batch is None:
+        raise StateReleased
+    return batch
+
+
+def cancel(lease: str, task_id: int) -> None:
+    get_state(lease).cancelled.add(task_id)
+
+
+async def next_question(lease: str) -> tuple[int, bytes] | None:
+    """Wait a little for what a task asks of the caller, and return it with its number."""
+    with suppress(Empty):
+        questions: SimpleQueue[tuple[int, bytes]] = get_state(lease).questions
+        return await asyncio.to_thread(questions.get, timeout=1)
+    return None
+
+
+def give_answer(lease: str, number: int, answer: bytes) -> None:
+    get_state(lease).answers.pop(number).set_result(answer)
+
+
+def timed_out(lease: str) -> list[int]:
+    state = get_state(lease)
+    late = [task_id for task_id, end in state.deadlines.copy().items() if end < perf_counter()]
+    state.reported_late.update(late)
+    return late
+
+
+@contextmanager
+def _unpacked(
+    payload: Payload, memory_limit_bytes: int, env: dict[str, str], folder: Path
+) -> Iterator["_SearchState"]:
+    # The worker's threads share the arrays, so none may write to them.
+    buffers = [memoryview(buffer).toreadonly() for buffer in payload.buffers]
+    snapshot = Snapshot(payload.pickled, buffers)
+    with ExitStack() as stack:
+        if payload.in_children:
+            children = stack.enter_context(closing(Children(snapshot, env, str(folder))))
+            yield stack.enter_context(closing(_InChildren(children)))
+            return
+        loader = None
+        if payload.code:
+            loader = stack.enter_context(payload.code.unpacked(folder))
+            loader.load()
+            # Only a library that is loaded can be given threads, so none is left to a model.
+            for name in payload.code.imports.keys() & {"numpy", "scipy", *ESTIMATOR_LIBRARIES}:
+                with suppress(ImportError):
+                    import_module(name)
+        trainer = snapshot.restore()
+        trainer.loader = loader
+        trainer.memory_limit_bytes = memory_limit_bytes
+        trainer.in_worker = True
+        if loader and isinstance(loader.spec, CommandSpec):
+            trainer = stack.enter_context(closing(CommandProcess(trainer, env, folder)))
+        yield stack.enter_context(closing(_OnThreads(trainer)))
+
+
+class _SearchState(ABC):
+    """What a worker's threads share of one search."""
+
+    def __init__(self) -> None:
+        self.cancelled: set[int] = set()
+        self.reported_late: set[int] = set()
+        # When each task in progress times out, by its id.
+        self.deadlines: dict[int, float] = {}
+        self.questions: SimpleQueue[tuple[int, bytes]] = SimpleQueue()
+        self.answers: dict[int, Future[bytes]] = {}
+        self._question_numbers = count()
+        self._is_closed = False
+
+    @abstractmethod
+    def train(self, pickled_tasks: bytes) -> Batch | None:
+        """Return None for a batch that the caller must take to be lost."""
+
+    def close(self) -> None:
+        self._is_closed = True
+
+
+class _InChildren(_SearchState):
+    def __init__(self, children: Children) -> None:
+        super().__init__()
+        self._children = children
+
+    def train(self, pickled_tasks: bytes) -> Batch | None:
+        with suppress(ProcessError, OSError, Cancelled):
+            return self._children.train(pickled_tasks, self.cancelled, self._ask_caller)
+        return None
+
+    def _ask_caller(self, question: bytes) -> bytes:
+        number = next(self._question_numbers)
+        answer = self.answers[number] = Future[bytes]()
+        self.questions.put((number, question))
+        while not self._is_closed:
+            with suppress(TimeoutError):
+                return answer.result(_POLL_SECONDS)
+        raise Cancelled
+
+
+class _OnThreads(_SearchState):
+    """A trainer keeps state, so each batch in progress has a copy to itself."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        super().__init__()
+        self._original = trainer
+        self._idle_copies: list[Trainer] = []
+        self._thread_limits = _ThreadLimits()
+
+    def train(self, pickled_tasks: bytes) -> Batch | None:
+        try:
+            trainer = self._idle_copies.pop()
+        except IndexError:
+            trainer = self._original.copy()
+        tasks: list[FitTask] = pickle.loads(pickled_tasks)
+        results = []
+        start = perf_counter()
+        for threads, same_threads in groupby(tasks, key=lambda task: task.threads):
+            with self._thread_limits.in_force(threads):
+                for task in same_threads:
+                    seconds = trainer.seconds_allowed(task) or math.inf
+                    self.deadlines[task.id] = perf_counter() + seconds
+                    results.append(trainer.run(task, partial(self._is_cancelled, task)))
+                    del self.deadlines[task.id]
+                    if task.id in self.reported_late:
+                        return None  # The caller has sent the rest of the batch elsewhere.
+        self._idle_copies.append(trainer)
+        return Batch(results, perf_counter() - start)
+
+    def _is_cancelled(self, task: FitTask) -> bool:
+        return self._is_closed or task.id in self.cancelled
+
+
+class _ThreadLimits:
+    """Overrules the thread counts that a worker started with, such as a Nanny's OMP_NUM_THREADS=1.
+
+    OpenMP's count belongs to a thread, so each task sets its own. OpenBLAS's belongs to the
+    process: it is that of the latest task, and holds until the last one in progress ends. A single
+    thread of ours sets it and puts it back, because threadpoolctl ignores a second.
+    """
+
+    def __init__(self) -> None:
+        self._users, self._undo = 0, ExitStack()
+        self._own_thread = ThreadPoolExecutor(1, "throughput")
+        self._modules_seen = 0
+        self._pools: Any = None
+
+    @contextmanager
+    def in_force(self, count: int | None) -> Iterator[None]:
+        pools = self._own_thread.submit(self._enter, count).result()
+        try:
+            with pools.limit(limits=count):
+                yield
+        finally:
+            self._own_thread.submit(self._leave).result()
+
+    def _enter(self, count: int | None) -> Any:
+        # Finding the libraries takes milliseconds, so it is done only after an import.
+        if imported := (self._modules_seen != len(sys.modules)):
+            self._modules_seen, self._pools = len(sys.modules), ThreadpoolController()
+        if imported or not self._users:
+            self._undo.enter_context(self._pools.limit(limits=count))
+        self._users += 1
+        return self._pools
+
+    def _leave(self) -> None:
+        self._users -= 1
+        if not self._users:
+            self._undo.close()
+
+
+class CommandProcess(Trainer):
+    """Passes each task to `trainer` in a child process. Each copy has a process of its own.
+
+    A user's worker has no fork server to end a sweep's commands. Under this child they get their
+    variables with no change to the worker's, and end with their timeout, their task or the worker.
+    """
+
+    def __init__(self, trainer: Trainer, env: Mapping[str, str], folder: Path) -> None:
+        self._trainer, self._env, self._folder = trainer, env, folder
+        self._child: Child | None = None
+        self._lock, self._copies = Lock(), list[CommandProcess]()
+
+    def copy(self) -> Self:
+        self._copies.append(copy := type(self)(self._trainer, self._env, self._folder))
+        return copy
+
+    def train(self, task: FitTask, is_cancelled: Callable[[], bool]) -> list[FitResult]:
+        with self._lock:
+            try:
+                return self._train(task, is_cancelled)
+            except ProcessError as error:
+                self._end_child()
+                return task.failed(error.failure.after("the command's parent process"))
+
+    def close(self) -> None:
+        """End this one's process and its copies'. Their tasks must have been cancelled."""
+        for process in (self, *self._copies):
+            with process._lock:
+                process._end_child()
+
+    def _train(self, task: FitTask, is_cancelled: Callable[[], bool]) -> list[FitResult]:
+        if not self._child:
+            self._child = Child(__name__, self._env, self._folder / "commands.log")
+            self._child.send(self._trainer)
+        self._child.send(("train", (task,)))
+        while not self._child.has_answered(_POLL_SECONDS):
+            if is_cancelled():
+                self._end_child()
+                raise Cancelled
+        results: list[FitResult] = self._child.receive()
+        return results
+
+    def _end_child(self) -> None:
+        if self._child:
+            self._child.close()
+            self._child = None
+
+
+def main(connection: Connection) -> None:
+    serve(connection, _Runner(connection.recv()))
+
+
+class _Runner:
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+
+    def train(self, task: FitTask) -> list[FitResult]:
+        if task.threads:
+            os.environ |= thread_variables(task.threads)
+        timeout, start = self._trainer.timeout_seconds, perf_counter()
+        timer = Timer(timeout or TIMEOUT_MAX, PROCESSES.kill_descendants)
+        timer.start()
+        try:
+            results = self._trainer.train(task, lambda: False)
+        finally:
+            timer.cancel()
+            timer.join()
+            PROCESSES.kill_descendants()
+        if not timeout or perf_counter() - start < timeout:
+            return results
+        failed = task.failed(Failure.plain(f"it ran past its timeout of {duration(timeout)}"))
+        return [late._replace(output=own.output) for late, own in zip(failed, results, strict=True)]

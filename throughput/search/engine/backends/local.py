@@ -1,0 +1,79 @@
+"""A private Dask cluster on this machine as a backend. A sweep has it, with its dashboard."""
+
+import os
+from collections.abc import Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack, closing
+
+from throughput.errors import Failure
+from throughput.local.dashboard import Dashboard
+from throughput.local.scratch import writing_scratch
+from throughput.local.supervisor import PoolPlan, Supervisor
+from throughput.records.layout import Layout
+from throughput.records.machine import Machine
+from throughput.remote.client import ClusterClient
+from throughput.search.engine.backends import Batch, DaskBackend, WorkerHandle, local_worker
+from throughput.search.engine.backends.processes import ProcessBackend
+from throughput.search.engine.backends.worker_loop import Journal
+from throughput.search.engine.tasks import FitTask, Trainer
+from throughput.state.snapshot import Snapshot
+
+
+class LocalBackend(ProcessBackend, DaskBackend):
+    """Placed workers, of which one that dies is replaced.
+
+    `supervisor` is one that was started early, to do its imports while the caller did its own.
+    """
+
+    def __init__(
+        self,
+        machine: Machine,
+        layout: Layout,
+        trainer: Trainer,
+        is_guess: bool = False,
+        dashboard: Dashboard | None = None,
+        supervisor: Supervisor | None = None,
+    ) -> None:
+        super().__init__(machine, layout, trainer, is_guess)
+        self._dashboard = dashboard
+        self._early_supervisor = supervisor
+        self._stack = ExitStack()
+        if supervisor:
+            self._stack.callback(supervisor.close)
+
+    def start(self) -> None:
+        plan = PoolPlan(self._trainer.preload(), self._planned)
+        supervisor = self._early_supervisor or self._stack.enter_context(
+            closing(Supervisor(self._machine, self._dashboard, plan))
+        )
+        self._supervisor, self.scratch = supervisor, supervisor.scratch
+        for_loop = (self._trainer, self._planned.threads, self._machine.cpu_ids)
+        with writing_scratch(), (self.scratch / local_worker.SNAPSHOT).open("wb") as file:
+            Snapshot.of(for_loop, self._trainer.references).write(file)
+        self._cluster = ClusterClient(supervisor.start_pool(self._planned))
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def workers(self) -> dict[str, WorkerHandle]:
+        present, client = self._cluster.threads().keys(), self._cluster.client
+        if new := list(present - self._pids.keys()):
+            self._pids |= client.run(os.getpid, workers=new, on_error="ignore")
+        ready = [address for address in self._pids if address in present]
+        return self._handles(ready, WorkerHandle())
+
+    def submit(self, worker: str, tasks: Sequence[FitTask]) -> Future[Batch]:
+        return self._counted(self._send(worker, local_worker.train, self.scratch, tasks))
+
+    def exit_reason(self, worker: str) -> Failure:
+        return self._supervisor.exit_reason(self._pids[worker])
+
+    def _journal(self, worker: str) -> Journal:
+        return local_worker.read_journal(self.scratch, self._pids[worker])
+
+    def _ask_to_stop(self, worker: str, task: FitTask) -> None:
+        with writing_scratch():
+            local_worker.cancellation_file(self.scratch, task.id).touch()
+
+    def _forget(self, worker: str) -> None:
+        self._alive.discard(worker)

@@ -1,0 +1,208 @@
+"""Worker processes of the caller's own: forked from it where that is safe, and otherwise fresh.
+
+It starts no thread, since a thread could make the next fork unsafe. The dispatcher calls `wait`,
+which starts the workers and reads their messages.
+"""
+
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack
+from functools import cached_property
+from itertools import count
+from multiprocessing.connection import wait
+from tempfile import TemporaryFile
+from typing import IO
+
+from throughput.errors import Failure, NeedsCaller, ProcessError
+from throughput.local.forking import fork_hazard
+from throughput.machine.environment import layout_variables, with_callers_gpus
+from throughput.placement import place
+from throughput.records.machine import Machine
+from throughput.search.engine.backends import Batch, WorkerHandle, thread_limits, worker_process
+from throughput.search.engine.backends.pool_worker import Assignment
+from throughput.search.engine.backends.processes import ProcessBackend
+from throughput.search.engine.backends.worker_loop import Journal
+from throughput.search.engine.backends.worker_process import WorkerProcess
+from throughput.search.engine.choice import Choice
+from throughput.search.engine.tasks import FitTask, Trainer
+from throughput.state import pickling
+from throughput.state.snapshot import Snapshot
+
+# About what it costs to fork a worker and to end it.
+_FORK_SECONDS = 0.02
+
+
+class PoolBackend(ProcessBackend):
+    """If no worker can be had, it raises `NeedsCaller`."""
+
+    def __init__(self, machine: Machine, choice: Choice, trainer: Trainer) -> None:
+        assert choice.layout
+        super().__init__(machine, choice.layout, trainer, choice.is_guess)
+        self._choice = choice
+        self._references = trainer.references
+        self._names = (f"worker-{number}" for number in count())
+        # By name: every worker so far, the slot of each that is alive, and each one's batch.
+        self._processes: dict[str, WorkerProcess] = {}
+        self._slots: dict[str, int] = {}
+        self._batches: dict[str, Future[Batch]] = {}
+        self._endings: dict[str, Failure] = {}
+        self._reused: set[str] = set()
+        self._seconds_waiting: float | None = None
+        self._can_start_more = True
+        self._stack = ExitStack()
+        # Linux signals a fresh process when the thread that started it ends.
+        is_main = threading.current_thread() is threading.main_thread()
+        self._keeps_warm = trainer.references.is_library_code and is_main and not choice.layout.gpus
+
+    def start(self) -> None:
+        if self._choice.backend == "forked":
+            # A forked worker that set its own limit would first start all of OpenBLAS's threads.
+            self._stack.enter_context(thread_limits(self._planned.threads))
+            pickling.give_tokens(self._references.definitions.values())
+            self._add_worker()
+            return
+        while self._wants_a_worker():
+            self._add_worker()
+        if self._keeps_warm:
+            worker_process.close_warm()
+
+    def close(self) -> None:
+        with self._stack:
+            ended = []
+            for name in self._slots:
+                worker = self._processes[name]
+                is_idle = worker.is_ready and name not in self._batches
+                if self._keeps_warm and is_idle and not worker.is_forked:
+                    worker.keep_warm()
+                else:
+                    ended.append(worker)
+            self._slots = {}
+            worker_process.close_all(ended)
+            self._processes.clear()
+
+    def workers(self) -> dict[str, WorkerHandle]:
+        for name in [name for name in self._slots if self._processes[name].has_ended]:
+            self._receive(name)
+        ready = [name for name in self._slots if self._processes[name].is_ready]
+        # A queued batch could fill a worker's connection just as it sends its results.
+        like = WorkerHandle(may_queue=False, spare_threads=self._choice.spare_threads)
+        return self._handles(ready, like)
+
+    def submit(self, worker: str, tasks: Sequence[FitTask]) -> Future[Batch]:
+        future = self._batches[worker] = Future[Batch]()
+        future.set_running_or_notify_cancel()
+        self._processes[worker].send("train", pickling.dumps(tasks))
+        return self._counted(future)
+
+    def wait(self, seconds: float) -> bool:
+        """Add at most one worker, so that the first ones train while the others are forked."""
+        have_workers_changed = self._wants_a_worker()
+        if have_workers_changed:
+            self._add_worker()
+        names = {self._processes[name].connection: name for name in self._slots}
+        for connection in wait(names, 0 if have_workers_changed else seconds):
+            have_workers_changed |= self._receive(names[connection])  # type: ignore[index]
+        super().wait(0)
+        return have_workers_changed
+
+    def show_demand(self, tasks: int, seconds_each: float | None) -> None:
+        if seconds_each is not None:
+            self._seconds_waiting = (tasks + len(self._batches)) * seconds_each
+
+    def is_worker_loss(self, worker: str, error: Exception) -> bool:
+        return isinstance(error, ProcessError)
+
+    def exit_reason(self, worker: str) -> Failure:
+        return self._endings[worker]
+
+    def _journal(self, worker: str) -> Journal:
+        return self._processes[worker].journal()
+
+    def _ask_to_stop(self, worker: str, task: FitTask) -> None:
+        self._processes[worker].send("cancel", task.id)
+
+    def _wants_a_worker(self) -> bool:
+        if not self._slots:
+            return True
+        seconds = self._seconds_waiting
+        is_trivial = seconds is not None and seconds < _FORK_SECONDS * len(self._slots)
+        is_trivial = is_trivial and self._choice.is_guess and self._references.is_library_code
+        return self._can_start_more and len(self._slots) < self._workers_allowed and not is_trivial
+
+    def _add_worker(self) -> None:
+        slot = min(set(range(self._planned.workers)) - set(self._slots.values()))
+        name = next(self._names)
+        try:
+            worker = self._new_worker(name, self._assignments[slot])
+        except OSError as error:
+            if not self._slots:
+                raise NeedsCaller(f"no worker could be started ({error})") from None
+            self._can_start_more = False
+            return
+        self._processes[name] = worker
+        self._slots[name] = slot
+        self._pids[name] = worker.pid
+
+    def _new_worker(self, name: str, assignment: Assignment) -> WorkerProcess:
+        if self._choice.backend == "forked" and not fork_hazard(self._references):
+            return WorkerProcess(assignment, self._trainer)
+        worker = worker_process.take_warm(assignment) if self._keeps_warm else None
+        if worker:
+            self._reused.add(name)
+        worker = worker or WorkerProcess(assignment)
+        worker.begin(self._trainer.preload().modules, checks_versions=True)
+        return worker
+
+    def _receive(self, name: str) -> bool:
+        """Take a worker's message, and return whether it has become ready or has died."""
+        worker = self._processes[name]
+        try:
+            word, content = worker.receive()
+        except ProcessError as error:
+            self._lose(name, error)
+            return True
+        except NeedsCaller as error:
+            if name not in self._batches:
+                raise
+            self._batches.pop(name).set_exception(error)
+            return False
+        if word == "trained":
+            self._batches.pop(name).set_result(content)
+        elif word == "question":
+            worker.send("answer", self._trainer.answer(content))
+        elif word == "imported":
+            worker.send_snapshot(self._snapshot_file)
+        return word == "ready"
+
+    def _lose(self, name: str, error: ProcessError) -> None:
+        del self._slots[name]
+        self._alive.discard(name)
+        self._endings[name] = error.failure
+        if name in self._batches:
+            self._batches.pop(name).set_exception(error)
+        elif not self._processes[name].is_ready and name not in self._reused:
+            raise NeedsCaller(f"a worker could not start: it {error}")
+
+    @cached_property
+    def _snapshot_file(self) -> IO[bytes]:
+        snapshot = Snapshot.of(self._trainer, self._references)
+        try:
+            file = self._stack.enter_context(TemporaryFile(buffering=0))  # noqa: SIM115
+            with open(file.fileno(), "wb", closefd=False) as buffered:
+                snapshot.write(buffered)
+        except OSError as error:
+            reason = f"the data can't be saved for workers ({error}); point TMPDIR at another disk"
+            raise NeedsCaller(reason) from None
+        return file
+
+    @cached_property
+    def _assignments(self) -> list[Assignment]:
+        assignments = []
+        for slot in place(self._machine, self._planned):
+            env = layout_variables(self._planned, slot)
+            if self._choice.sees_callers_gpus:
+                env = with_callers_gpus(env)
+            threads = self._planned.threads
+            assignments.append(Assignment(env, slot.cpus, threads, self._machine.cpu_ids))
+        return assignments

@@ -1,0 +1,209 @@
+"""`train`: the one way in which searches, groups, studies and sweeps run their tasks."""
+
+import logging
+import multiprocessing
+from collections.abc import Callable, Set
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import cache
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from msgspec.structs import replace
+
+from throughput.errors import InputError, NeedsCaller
+from throughput.local.forking import fork_hazard
+from throughput.machine.environment import environment_kept
+from throughput.observer import Logging
+from throughput.records.layout import Layout
+from throughput.records.machine import Machine
+from throughput.search.engine.backends import Backend, worker_loop, worker_process
+from throughput.search.engine.backends.caller import CallerBackend
+from throughput.search.engine.backends.pool import PoolBackend
+from throughput.search.engine.choice import Choice, Needs, choose_backend
+from throughput.search.engine.dispatcher import Dispatcher, Store
+from throughput.search.engine.joblib_config import configured_jobs, cpus_for
+from throughput.search.engine.progress import Progress
+from throughput.search.engine.sources import TaskSource
+from throughput.search.engine.tasks import Trainer
+from throughput.state.settings import Settings
+from throughput.workloads.layout_params import require_layout_for
+
+if TYPE_CHECKING:
+    from throughput.local.dashboard import Dashboard
+    from throughput.local.supervisor import Supervisor
+    from throughput.remote.client import ClusterClient
+
+# A cluster's size changes, so what must not depend on timing takes it to be this.
+_USUAL_CLUSTER_WORKERS = 16
+
+
+class Where(NamedTuple):
+    """The machine, and the user's `layout`, `scheduler` and `n_jobs`.
+
+    A sweep also gives what it has opened already: a `cluster`, a `dashboard` or a `supervisor`.
+    """
+
+    machine: Machine
+    layout: Layout | None = None
+    scheduler: Any = None
+    n_jobs: int | None = None
+    cluster: "ClusterClient | None" = None
+    dashboard: "Dashboard | None" = None
+    supervisor: "Supervisor | None" = None
+
+    @property
+    def asks_for_workers(self) -> bool:
+        return bool(self.layout) or self.scheduler is not None or self.n_jobs is not None
+
+    @property
+    def likely_workers(self) -> int:
+        """How many fits will run at once, as far as the arguments and the machine tell."""
+        if self.layout:
+            return self.layout.workers
+        if self.scheduler is not None:
+            return _USUAL_CLUSTER_WORKERS
+        return min(self.machine.whole_cpus, cpus_for(self.n_jobs) or self.machine.whole_cpus)
+
+
+@dataclass
+class Work:
+    """What to train, and what to do with the results.
+
+    `devices` are those that the models name. `needs` is filled in as far as only its maker knows.
+    With `plain_fits`, the work can be handed back to joblib. `warn` passes each text on once, and
+    `on_unlike_libraries` hears of a cluster whose libraries are not this process's.
+    """
+
+    trainer: Trainer
+    source: TaskSource
+    store: Store
+    progress: Progress = field(default_factory=Progress)
+    devices: Set[str] = frozenset()
+    needs: Needs = field(default_factory=Needs)
+    plain_fits: Callable[[Choice], None] | None = None
+    warn: Callable[[str], None] = field(default_factory=lambda: cache(Logging().warn))
+    on_unlike_libraries: Callable[[str], None] = lambda reason: None
+
+
+class Outcome(NamedTuple):
+    """The layout that was chosen, the one that memory allowed, and the most hosts at once."""
+
+    planned: Layout
+    layout: Layout
+    hosts: int = 1
+
+
+def train(work: Work, where: Where) -> Outcome:
+    require_layout_for(work.devices, where.layout)
+    machine = where.machine
+    if "gpu" in work.devices and not where.layout and where.scheduler is None:
+        from throughput.machine.gpus import find_gpus  # NVML's bindings are slow to import.
+
+        machine = replace(machine, gpus=find_gpus())
+    needs = _needs(work, where)
+    choice = choose_backend(needs, machine)
+    if choice.warns:
+        _say_why_alone(choice.reason)
+    if choice.backend == "joblib":
+        assert work.plain_fits and choice.layout
+        work.plain_fits(choice)
+        return Outcome(choice.layout, choice.layout)
+
+    trainer = work.trainer
+    trainer.settings = Settings()
+    trainer.memory_limit_bytes = machine.available_bytes
+    trainer.watches_variables &= not needs.is_library_code
+    work.source.lendable_cpus = machine.whole_cores if choice.is_guess else 0
+    dispatcher = Dispatcher(work.source, work.store, work.progress)
+    with environment_kept(), ExitStack() as stack:
+        if choice.starts_in_caller:
+            caller = CallerBackend(trainer, choice.layout, seeds_fits=True, until_slow=True)
+            dispatcher.run(caller)
+            if not dispatcher.has_work():
+                return Outcome(caller.layout, caller.layout)
+        backend = _backend(choice, work, where._replace(machine=machine), stack)
+        planned = backend.layout
+        try:
+            dispatcher.run(backend)
+        except NeedsCaller as refusal:
+            if needs.is_sweep or needs.has_scheduler or planned.gpus:
+                raise InputError(f"the work can't be done on workers, because {refusal}") from None
+            _say_why_alone(str(refusal))
+            backend = CallerBackend(trainer, seeds_fits=True)
+            dispatcher.run(backend)
+    return Outcome(planned, backend.layout, max(1, backend.hosts))
+
+
+def drawn_in_order(trainer: Trainer) -> str | None:
+    """Say why fits must stay in the caller, if they would all draw from one generator of theirs."""
+    label = trainer.references.shared_generator
+    return label and f"{label} is a random generator, whose draws each worker would repeat"
+
+
+def _needs(work: Work, where: Where) -> Needs:
+    references = work.trainer.references
+    is_inside_worker = worker_loop.is_worker or multiprocessing.parent_process() is not None
+    needs = work.needs._replace(
+        tasks=work.source.most_tasks(),
+        data_bytes=work.trainer.data_bytes or work.needs.data_bytes,
+        layout=where.layout,
+        has_scheduler=where.scheduler is not None,
+        max_cpus=cpus_for(where.n_jobs),
+        joblib_jobs=configured_jobs(where.n_jobs),
+        is_bound_here=where.n_jobs is None and (work.needs.is_bound_here or is_inside_worker),
+        is_library_code=references.is_library_code,
+        on_gpu="gpu" in work.devices,
+        caller_only=work.needs.caller_only or references.unshareable,
+        unpicklable=references.unpicklable,
+        is_plain=work.plain_fits is not None,
+        has_warm_workers=references.is_library_code and worker_process.has_warm(),
+    )
+    # Looking for a hazard takes milliseconds, so it is done only if nothing else rules out a fork.
+    if choose_backend(needs, where.machine).backend == "forked":
+        needs = needs._replace(fork_hazard=fork_hazard(references))
+        if needs.fork_hazard:
+            logging.getLogger("throughput").info("No worker is forked, as %s.", needs.fork_hazard)
+    return needs
+
+
+def _backend(choice: Choice, work: Work, where: Where, stack: ExitStack) -> Backend:
+    trainer = work.trainer
+    if choice.backend == "caller":
+        return CallerBackend(trainer, choice.layout, seeds_fits=bool(choice.layout))
+    if choice.backend == "cluster":
+        return _cluster_backend(work, where, stack)
+    if choice.backend == "dask":
+        from throughput.search.engine.backends.local import LocalBackend
+
+        assert choice.layout
+        return LocalBackend(
+            where.machine,
+            choice.layout,
+            trainer,
+            choice.is_guess,
+            where.dashboard,
+            where.supervisor,
+        )
+    return PoolBackend(where.machine, choice, trainer)
+
+
+def _cluster_backend(work: Work, where: Where, stack: ExitStack) -> Backend:
+    from throughput.remote.client import connected
+    from throughput.search.engine.backends.cluster import ClusterBackend
+    from throughput.search.engine.backends.cluster_layout import one_for_each_card
+    from throughput.search.engine.backends.cluster_start import first_workers
+
+    cluster = where.cluster or stack.enter_context(connected(where.scheduler, "off", Logging()))
+    tasks = work.source.most_tasks()
+    workers = first_workers(cluster, where.layout, tasks, work.warn) if tasks else []
+    layout = where.layout
+    if workers and "gpu" in work.devices and not layout:
+        layout = one_for_each_card(workers)
+    backend = ClusterBackend(cluster, workers, layout, work.trainer, tasks, work.warn)
+    if workers and backend.has_unlike_libraries:
+        work.on_unlike_libraries("the cluster's libraries are not the same as this process's")
+    return backend
+
+
+def _say_why_alone(reason: str) -> None:
+    logging.getLogger("throughput").warning("This process trains alone, because %s.", reason)

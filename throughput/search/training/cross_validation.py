@@ -1,0 +1,385 @@
+"""The trainer of an estimator's candidates, with the scores that scikit-learn would give."""
+
+import copy
+import logging
+import math
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
+from time import perf_counter
+from typing import Any, NamedTuple, Protocol, Self
+
+import joblib
+import numpy as np
+from msgspec.structs import replace
+
+from throughput.data.dataset import size_of
+from throughput.local.preload import Preload
+from throughput.models.targets import NumberedClasses
+from throughput.records.run import Fitted
+from throughput.search.engine.tasks import (
+    TIMED_OUT,
+    Cancelled,
+    FitResult,
+    FitTask,
+    Fold,
+    Sharing,
+    Trainer,
+)
+from throughput.search.training.early_stopping import rounds_of, stopping_early
+from throughput.search.training.refit import REFIT, refit_early
+from throughput.search.training.sharing.planner import (
+    SearchFacts,
+    TaskPlanner,
+    all_strategies,
+    build,
+    is_plain,
+)
+from throughput.search.training.sharing.shared_fits import SharedFits
+from throughput.search.training.sharing.steps import FoldCache, FoldData, NotShared
+from throughput.search.training.sklearn_internals import fit_and_score, is_multimetric, raising
+from throughput.state import seeds
+from throughput.state.caught_warnings import forget_caught
+from throughput.state.settings import without_autologging
+from throughput.workloads.layout_params import (
+    THREAD_PARAMS,
+    device_keys,
+    library_modules,
+    own_name,
+    parts_of,
+    thread_settings,
+)
+
+DUPLICATE = "the same model as another candidate"
+# Caches may take this share of a worker's memory. A cached fold holds about 3 times the data.
+_CACHE_SHARE, _FOLD_COPIES = 0.25, 3
+_STORED = ("fit_time", "score_time", "rounds")
+_SET_HERE = {*THREAD_PARAMS, "device", "random_state"}
+
+
+class Folds(Protocol):
+    """A search's data. `size_bytes` is that of one fold's `X`, or 0 if it is not known."""
+
+    @property
+    def X(self) -> Any: ...
+    @property
+    def y(self) -> Any: ...
+    @property
+    def splits(self) -> Sequence[tuple[Any, Any]]: ...
+    @property
+    def fit_params(self) -> Mapping[str, Any]: ...
+    @property
+    def score_params(self) -> Mapping[str, Any]: ...
+    @property
+    def size_bytes(self) -> int: ...
+
+    def fold(self, number: int) -> Fold: ...
+
+
+class Arrays(NamedTuple):
+    """Data that every fold takes as it is."""
+
+    X: Any
+    y: Any
+    splits: Sequence[tuple[Any, Any]]
+    fit_params: Mapping[str, Any]
+    score_params: Mapping[str, Any]
+
+    @property
+    def size_bytes(self) -> int:
+        with suppress(AttributeError):  # It is no frame, array or sparse matrix.
+            return size_of(self.X)
+        return 0
+
+    def fold(self, number: int) -> Fold:
+        return Fold(self.X, self.y, *self.splits[number], self.fit_params, self.score_params)
+
+
+class Scoring(NamedTuple):
+    """How fits are scored. Work can be shared only if the scorer `needs_only_predictions`."""
+
+    scorer: Any
+    error_score: Any
+    needs_only_predictions: bool
+    return_train_score: bool = False
+
+    @property
+    def predicts_rows_again(self) -> bool:
+        """Whether a Pipeline's steps may be given the very same rows more than once."""
+        return self.return_train_score or is_multimetric(self.scorer)
+
+
+class CrossValidation(Trainer):
+    """Fits and scores an estimator's candidates on folds.
+
+    `wrapper` goes round each model. Unseeded models get `seed` plus the number of their fold.
+    `callbacks` has, by candidate and fold, what scikit-learn gives a fit for its callbacks.
+    """
+
+    # What is kept of the folds that are not in use, if the memory has room for that much.
+    max_cache_bytes = math.inf
+    # Those of the candidates' values that are objects, and so may hold code.
+    searched_objects: Sequence[Any] = ()
+    watched_roots = ("the scorer",)
+    # The rounds with no gain after which a boosted fit stops, if it is to.
+    early_stopping_rounds: int | None = None
+
+    def __init__(
+        self,
+        estimator: Any,
+        folds: Folds,
+        scoring: Scoring,
+        wrapper: type | None = None,
+        seed: int = 0,
+        callbacks: Mapping[tuple[int, int], dict[str, Any]] | None = None,
+    ) -> None:
+        self.estimator, self.folds, self.data_bytes = estimator, folds, folds.size_bytes
+        self.strategies = {strategy.name: strategy for strategy in all_strategies()}
+        self._scoring, self._wrapper, self._seed = scoring, wrapper, seed
+        self._callbacks = callbacks or {}
+        self._forget()
+
+    def roots(self) -> dict[str, Any]:
+        folds = self.folds
+        return {
+            "the estimator": self.estimator,
+            "a searched value": self.searched_objects,
+            "the scorer": self._scoring.scorer,
+            "a parameter of fit": (folds.fit_params, folds.score_params),
+            "the data": (folds.X, folds.y),
+            "a callback": self._callbacks,
+        }
+
+    def planner(self, memory_limit_bytes: float = math.inf, refusal: str = "") -> TaskPlanner:
+        """Return what makes this trainer's tasks, for workers that each have about this memory.
+
+        With a `refusal`, they share no work for that reason.
+        """
+        folds = self.folds
+        if self._callbacks:
+            refusal = "callbacks follow each fit"
+        elif not self._scoring.needs_only_predictions:
+            refusal = "a scorer is a custom callable, which may need the model itself"
+        elif self._wrapper not in (None, NumberedClasses):
+            refusal = "the target is shifted for each fit"
+        all_folds_bytes = _FOLD_COPIES * len(folds.splits) * self.data_bytes
+        facts = SearchFacts(
+            y_shape=_shape_of(folds.y),
+            fit_params=folds.fit_params,
+            has_score_params=bool(folds.score_params),
+            predicts_rows_again=self._scoring.predicts_rows_again,
+            has_timeout=bool(self.timeout_seconds),
+            has_large_folds=all_folds_bytes > self._cache_bytes(memory_limit_bytes),
+            refusal=refusal,
+            stops_early=bool(self.early_stopping_rounds),
+        )
+        return TaskPlanner(self.estimator, self.strategies.values(), facts)
+
+    def preload(self) -> Preload:
+        """Name the installed libraries that the estimator is made of."""
+        own = __name__, type(self.folds).__module__
+        return Preload(modules=(*own, *library_modules(self.estimator)))
+
+    def copy(self) -> Self:
+        other = copy.copy(self)
+        other._forget()
+        return other
+
+    def train(self, task: FitTask, is_cancelled: Callable[[], bool]) -> list[FitResult]:
+        with ExitStack() as stack:
+            stack.enter_context(without_autologging())
+            for strategy in self.strategies.values():
+                strategy.before_fits(task.device)
+            if task.threads:  # They are threads: an `n_jobs` of a step must not start processes.
+                stack.enter_context(joblib.parallel_config(backend="threading"))
+            if task.fold == REFIT:
+                return [refit_early(self.estimator, self.folds, task)]
+            results = self._train(task, is_cancelled)
+        return [results[number] for number in task.candidates]
+
+    def _forget(self) -> None:
+        self._cache = FoldCache()
+        self._usual_settings: dict[Hashable, dict[str, Any]] = {}
+
+    def _train(self, task: FitTask, is_cancelled: Callable[[], bool]) -> dict[int, FitResult]:
+        shared, reason = task.sharing or Sharing(), task.reason
+        results: dict[int, FitResult] = {}
+        wanted = [number for number in task.candidates if number not in shared.duplicates]
+        # Where the strategy declines the data, the steps may still be shared.
+        strategies = [shared.strategy] if shared.strategy else []
+        for strategy in [*strategies, *([None] if shared.stages else [])]:
+            try:
+                results |= self._train_together(task, wanted, strategy, reason, is_cancelled)
+                break
+            except NotShared as refusal:
+                reason = str(refusal)
+                forget_caught()
+            except Exception as error:
+                logging.getLogger("throughput").debug("Work could not be shared.", exc_info=True)
+                reason = f"the shared fit raised {type(error).__name__}"
+                forget_caught()
+                break
+        for number in sorted(
+            task.candidates.keys() - results.keys(), key=shared.duplicates.__contains__
+        ):
+            original = results.get(shared.duplicates.get(number, number))
+            if original and (_has_scores(original) or original.record.error == TIMED_OUT.reason):
+                results[number] = _as_result_of(number, original, DUPLICATE)
+            elif is_cancelled():
+                raise Cancelled
+            else:
+                results[number] = self._train_alone(task, number, reason)
+        return results
+
+    def _train_alone(self, task: FitTask, candidate: int, reason: str) -> FitResult:
+        start, options = perf_counter(), self._callbacks.get((candidate, task.fold), {})
+        try:
+            model = self._configured(task, candidate)
+            wrapped = self._wrapper(model) if self._wrapper else model
+            scores = self._fit_and_score(wrapped, self._fold(task.fold), self._scoring, **options)
+        except BaseException as error:
+            failure = self.failure(candidate, task.fold, error, perf_counter() - start)
+            return failure._replace(exception=error)
+        self._note_rounds(scores, wrapped)
+        return _result(candidate, task.fold, perf_counter() - start, scores, not_saved=reason)
+
+    def _train_together(
+        self,
+        task: FitTask,
+        candidates: Sequence[int],
+        strategy_name: str | None,
+        reason: str,
+        is_cancelled: Callable[[], bool],
+    ) -> dict[int, FitResult]:
+        def may_go_on(seconds: float) -> bool:
+            if is_cancelled():
+                raise Cancelled
+            return seconds < (self.timeout_seconds or math.inf)
+
+        fold, strategy = self._fold(task.fold), self.strategies.get(strategy_name or "")
+        models = {number: self._configured(task, number) for number in candidates}
+        rows = partial(FoldData, fold, self._wrapper is not None, self._scoring.predicts_rows_again)
+        fits = SharedFits(self._cache, self._cache_bytes(), task, rows)
+        # A plain fit may well be able to score, and otherwise gives scikit-learn's own warning.
+        strict = self._scoring._replace(scorer=raising(self._scoring.scorer), error_score="raise")
+        results: dict[int, FitResult] = {}
+        for fit, stand_in in fits.of(models, strategy, may_go_on, self.memory_limit_bytes):
+            start = perf_counter()
+            by_row_number = fold._replace(X=stand_in.data.row_numbers, fit_params={})
+            scores = self._fit_and_score(stand_in, by_row_number, strict)
+            scores["fit_time"] = fit.fit_seconds + stand_in.data.seconds
+            scores["score_time"] += fit.predict_seconds
+            self._note_rounds(scores, fit.model)
+            seconds = scores["fit_time"] + fit.predict_seconds + perf_counter() - start
+            result = _result(fit.candidate, task.fold, seconds, scores, not_saved=reason)
+            results[fit.candidate] = result._replace(
+                record=replace(result.record, reused=fits.reused)
+            )
+        if strategy:
+            for number in list(results)[:-1]:
+                results[number] = _as_result_of(number, results[number], strategy.saves)
+        return {n: results.get(n) or FitResult.failed(n, task.fold, TIMED_OUT) for n in candidates}
+
+    def _note_rounds(self, scores: dict[str, Any], fitted: Any) -> None:
+        if self.early_stopping_rounds and fitted is not None and (rounds := rounds_of(fitted)):
+            scores["rounds"] = rounds
+
+    def _configured(self, task: FitTask, candidate: int) -> Any:
+        """Return a candidate with the task's threads and device, and a seed if it needs one."""
+        params = task.candidates[candidate]
+        seed = seeds.seed_for(self._seed, task.fold)
+        # Asking a model for its parameters is slow, and the answer is the same for most.
+        is_usual = all(
+            is_plain(value) and value is not None and own_name(key) not in _SET_HERE
+            for key, value in params.items()
+        )
+        key = tuple(params), task.fold, task.threads, task.device
+        if (chosen := self._usual_settings.get(key) if is_usual else None) is None:
+            # Some estimators draw from a generator that is their seed whenever they are asked for
+            # their parameters. So the questions go to a second copy.
+            chosen = _settings_for(build(self.estimator, params), task, seed)
+            if is_usual:
+                self._usual_settings[key] = chosen
+        model = build(self.estimator, params)
+        if self.owns_process:
+            seeds.seed_globally(seed)
+        model = model.set_params(**chosen) if chosen else model
+        patience = self.early_stopping_rounds
+        return stopping_early(model, patience) if patience else model
+
+    def _cache_bytes(self, memory_limit_bytes: float | None = None) -> float:
+        limit_bytes = self.memory_limit_bytes if memory_limit_bytes is None else memory_limit_bytes
+        return min(self.max_cache_bytes, _CACHE_SHARE * limit_bytes)
+
+    def _fold(self, number: int) -> Fold:
+        own_bytes = 0 if isinstance(self.folds, Arrays) else self.data_bytes
+        fold: Fold = self._cache.get(
+            (number,), lambda: self.folds.fold(number), lambda _: own_bytes, self._cache_bytes()
+        )
+        return fold
+
+    def _fit_and_score(
+        self, model: Any, fold: Fold, scoring: Scoring, **options: Any
+    ) -> dict[str, Any]:
+        scorer, error_score, _, return_train_score = scoring
+        scores: dict[str, Any] = fit_and_score(
+            model,
+            fold.X,
+            fold.y,
+            scorer=scorer,
+            train=fold.train,
+            test=fold.test,
+            verbose=0,
+            parameters=None,
+            fit_params=fold.fit_params,
+            score_params=fold.score_params,
+            return_train_score=return_train_score,
+            return_n_test_samples=True,
+            return_times=True,
+            error_score=error_score,
+            **options,
+        )
+        return scores
+
+
+def _settings_for(model: Any, task: FitTask, seed: int) -> dict[str, Any]:
+    chosen: dict[str, Any] = thread_settings(model, task.threads) if task.threads else {}
+    if task.device == "cuda":
+        chosen |= dict.fromkeys(device_keys(model.get_params()), "cuda")  # A worker has one card.
+    seen = Counter[type]()
+    for prefix, part in parts_of(model).items():
+        # scikit-learn's own would draw from NumPy's generator, which threads share.
+        is_own = type(part).__module__.startswith("sklearn.")
+        if is_own and part.get_params(deep=False).get("random_state", 0) is None:
+            # Two of a kind, as in a vote of forests, must not be the same model.
+            chosen[f"{prefix}random_state"] = (seed + seen[type(part)] * 1_000_003) % 2**32
+            seen[type(part)] += 1
+    return chosen
+
+
+def _shape_of(y: Any) -> tuple[int, ...]:
+    with suppress(Exception):  # It may be ragged, or of any type that the estimator takes.
+        return tuple(np.shape(y))
+    return ()
+
+
+def _result(
+    candidate: int, fold: int, seconds: float, scores: dict[str, Any], not_saved: str
+) -> FitResult:
+    stored = {name: value for name, value in scores.items() if name in _STORED}
+    if isinstance(score := scores["test_scores"], int | float):
+        stored["test_score"] = score if math.isfinite(score) else None
+    reason = None if scores["fit_error"] else not_saved
+    return FitResult(Fitted(candidate, fold, seconds, stored, not_saved=reason), scores=scores)
+
+
+def _has_scores(result: FitResult) -> bool:
+    return result.scores is not None and not result.scores["fit_error"]
+
+
+def _as_result_of(candidate: int, result: FitResult, saved_by: str) -> FitResult:
+    record = replace(
+        result.record, candidate=candidate, saved_by=saved_by, not_saved=None, reused=()
+    )
+    return FitResult(record, copy.deepcopy(result.scores))

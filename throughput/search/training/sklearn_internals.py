@@ -1,0 +1,121 @@
+"""The private names of scikit-learn that searches use.
+
+Each has a test, which CI runs on scikit-learn's oldest and newest versions.
+"""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse
+from sklearn.model_selection._validation import _fit_and_score
+from sklearn.utils.validation import _check_method_params, _num_samples
+
+# What scikit-learn's own searches call for each fit.
+fit_and_score = _fit_and_score
+# Takes X, some parameters and row numbers, and cuts down each parameter that has a value a row.
+params_of_rows = _check_method_params
+count_rows = _num_samples
+
+
+class FitCall(NamedTuple):
+    """One call of `_fit_and_score`, whose arguments are the estimator, X and y."""
+
+    function: Callable[..., dict[str, Any]]
+    arguments: tuple[Any, Any, Any]
+    options: dict[str, Any]
+
+    @property
+    def candidate(self) -> dict[str, Any]:
+        params: dict[str, Any] = self.options["parameters"]
+        return params
+
+    @property
+    def fold_and_folds(self) -> tuple[int, int]:
+        fold, folds = self.options["split_progress"]
+        return fold, folds
+
+    @property
+    def split(self) -> tuple[Any, Any]:
+        return self.options["train"], self.options["test"]
+
+    @property
+    def metadata(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """What is routed to the fit, and to the scorer."""
+        return self.options["fit_params"], self.options["score_params"]
+
+    @property
+    def scorer(self) -> Any:
+        return self.options["scorer"]
+
+    @property
+    def scores_training_rows(self) -> bool:
+        return bool(self.options["return_train_score"])
+
+    @property
+    def callback_options(self) -> dict[str, Any]:
+        return {name: self.options[name] for name in ("caller", "callback_ctx")}
+
+
+def cv_results(
+    search: Any, candidates: list[dict[str, Any]], folds: int, scores: list[dict[str, Any]]
+) -> dict[str, Any]:
+    """Return the `cv_results_` of some candidates, from what each of their fits returned."""
+    return dict(search._format_results(candidates, folds, scores))
+
+
+def has_callbacks(estimator: Any) -> bool:
+    return bool(getattr(estimator, "_skl_callbacks", None))
+
+
+def is_from_make_scorer(scorer: Any) -> bool:
+    return type(scorer).__name__ == "_Scorer"
+
+
+def is_multimetric(scorer: Any) -> bool:
+    return type(scorer).__name__ == "_MultimetricScorer"
+
+
+def raising(scorer: Any) -> Any:
+    """Return a scorer that raises a metric's error, and does not turn it into a warning."""
+    if not is_multimetric(scorer):
+        return scorer
+    strict = copy.copy(scorer)
+    strict._raise_exc = True
+    return strict
+
+
+@contextmanager
+def trees_made_quickly(forest: Any) -> Iterator[None]:
+    """Have a forest make its unfitted trees as copies of the first, with the same seeds as ever.
+
+    Its own way inspects each tree's parameters five times, which is a fifth of a small tree's time.
+    """
+    make_own, first = forest._make_estimator, list[Any]()
+
+    def make(append: bool, random_state: np.random.RandomState) -> Any:
+        if first:
+            tree = copy.copy(first[0])
+            tree.random_state = random_state.randint(np.iinfo(np.int32).max)
+            return tree
+        first.append(make_own(append=append, random_state=random_state))
+        return copy.copy(first[0])
+
+    forest._make_estimator = make
+    try:
+        yield
+    finally:
+        del forest._make_estimator  # The cycle would keep the trees in memory.
+
+
+def restore_kernel(svm: Any, X: Any, kernel: str, gamma: float) -> None:
+    """Turn an SVM that was fitted on the kernel matrix of X into one that was fitted on X."""
+    svm.kernel, svm._gamma, svm._sparse = kernel, gamma, sparse.issparse(X)
+    svm.support_vectors_, svm.shape_fit_, svm.n_features_in_ = X[svm.support_], X.shape, X.shape[1]
+    if svm._sparse:
+        # libsvm reads the stored values in order, so the zeros must be among them.
+        coefficients = sparse.csr_matrix(np.ones(svm._dual_coef_.shape))
+        coefficients.data = svm._dual_coef_.ravel()
+        svm._dual_coef_ = coefficients

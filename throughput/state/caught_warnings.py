@@ -1,0 +1,129 @@
+"""Applies the caller's warning filters in a worker, and brings the fits' warnings back."""
+
+import os
+import pickle
+import threading
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, NamedTuple
+
+from throughput.state import pickling
+
+# scikit-learn warns of some `n_jobs` that the layout has set, and the user has not.
+LAYOUT_WARNING = "'n_jobs' has no effect"
+_OF_EMPTY_FILTERS = "`sklearn.utils.parallel.delayed` should be used with"
+
+
+class CaughtWarning(NamedTuple):
+    """A warning. Its category is pickled, since the other side may be unable to import it."""
+
+    message: str
+    category_name: str
+    category: bytes
+    filename: str
+    line: int
+
+
+class CallersFilters:
+    """The filters as they were when this was made, to be put in force in another process."""
+
+    def __init__(self) -> None:
+        self._filters = []
+        for entry in warnings.filters:
+            with suppress(Exception):
+                self._filters.append(pickling.dumps(entry))
+        self._loaded: list[Any] | None = None
+
+    @contextmanager
+    def in_force(self) -> Iterator[list[CaughtWarning]]:
+        """Yield the list that this thread's warnings are put in."""
+        if self._loaded is None:
+            self._loaded = [found for entry in self._filters if (found := _load(entry))]
+        with _catching(self._loaded) as caught:
+            yield caught
+
+
+# The state of `warnings` is the whole process's, and a worker may have several threads. So the
+# first of our threads to begin replaces it, and the last to end puts it back.
+_lock, _undo = threading.Lock(), ExitStack()
+_lists: dict[int, list[CaughtWarning]] = {}
+
+
+def _reset_after_fork() -> None:
+    global _lock
+    _lock = threading.Lock()
+    _lists.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_reset_after_fork)
+
+
+@contextmanager
+def _catching(filters: list[Any]) -> Iterator[list[CaughtWarning]]:
+    """Collect the warnings of this thread that pass the filters. Other threads' are shown."""
+    with _lock:
+        if not _lists:
+            _undo.enter_context(warnings.catch_warnings())
+            warnings.filters = list(filters)
+            warnings.filterwarnings("ignore", LAYOUT_WARNING)
+            warnings.showwarning = _collector(warnings.showwarning)
+        caught = _lists[threading.get_ident()] = []
+    try:
+        yield caught
+    finally:
+        with _lock:
+            del _lists[threading.get_ident()]
+            if not _lists:
+                _undo.close()
+
+
+def forget_caught() -> None:
+    """Drop this thread's warnings so far, since the work that gave them is to be done again."""
+    _lists.get(threading.get_ident(), []).clear()
+
+
+def show(caught: Iterable[CaughtWarning]) -> None:
+    """Show warnings in the caller. They have passed its filters already."""
+    for found in caught:
+        category = _load(found.category) or UserWarning
+        try:
+            warning = category(found.message)
+        except TypeError:  # It takes other arguments.
+            warning = found.message
+        warnings.showwarning(warning, category, found.filename, found.line)
+
+
+def _collector(show_others: Any) -> Any:
+    def collect(message: Any, category: type, filename: str, line: int, *rest: Any) -> None:
+        if (caught := _lists.get(threading.get_ident())) is None:
+            show_others(message, category, filename, line, *rest)
+        else:
+            pickled = pickling.dumps(category)
+            caught.append(CaughtWarning(str(message), category.__name__, pickled, filename, line))
+
+    return collect
+
+
+def _load(pickled: bytes) -> Any:
+    with suppress(Exception):
+        return pickle.loads(pickled)
+    return None
+
+
+@contextmanager
+def filters_kept_from_threads() -> Iterator[None]:
+    """Guard the warning filters while scikit-learn runs on threads that the user did not ask for.
+
+    Each of its threads empties the process's filters and puts them back. They may cross, and it
+    then leaves the filters empty and warns of that.
+    """
+    caught: list[warnings.WarningMessage] = []
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            yield
+    finally:
+        for own in caught:
+            if not str(own.message).startswith(_OF_EMPTY_FILTERS):
+                warnings.warn_explicit(own.message, own.category, own.filename, own.lineno)

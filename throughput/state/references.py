@@ -1,0 +1,331 @@
+"""Finds all that some code and data refer to: functions, classes, variables and packages.
+
+Objects are walked as pickle would walk them. The user's own functions are followed through their
+bytecode, to the global variables and the attributes of modules that they name.
+"""
+
+import dis
+import inspect
+import io
+import random
+import sys
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import cached_property
+from importlib.util import resolve_name
+from types import CodeType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+import cloudpickle
+
+from throughput.errors import describe
+from throughput.state.libraries import is_known_module, is_own_module, package_of
+from throughput.state.pickling import is_found_by_name, is_global_generator
+
+# The value of a variable that does not exist.
+MISSING: Any = object()
+# What a pickler is told to write in the place of an object that it need not go into.
+SKIPPED = (int, ())
+
+# These can't be pickled, but are only memory, so a forked process has a sound copy of each.
+_NATIVE_DATA = {
+    "lightgbm.basic": ("Dataset",),
+    "xgboost.core": ("DMatrix", "QuantileDMatrix"),
+}
+# Code with any of these names may read any variable of a module that it can reach.
+_DYNAMIC_NAMES = {"__dict__", "eval", "getattr", "globals", "vars"}
+# Of a column of Python objects, this many are looked at.
+_SAMPLED_OBJECTS = 100
+
+
+class Variable(NamedTuple):
+    """A name in its `owner`, which is a module's globals, a class, a function or a closure."""
+
+    label: str
+    owner: Any
+    name: str
+
+    def value(self) -> Any:
+        if isinstance(self.owner, dict):
+            return self.owner.get(self.name, MISSING)
+        if isinstance(self.owner, type):
+            return vars(self.owner).get(self.name, MISSING)
+        with suppress(ValueError):  # A closure's cell may be empty.
+            return getattr(self.owner, self.name)
+        return MISSING
+
+
+class References:
+    """What the `roots` refer to. Each root has a label, such as "the estimator", for messages.
+
+    `definitions` are the user's own functions and classes, and `variables` those that they use.
+    `modules` are those that they name.
+    `packages` are the installed ones that are not known libraries. `generators` are the labels of
+    the variables or roots that hold a random generator. `unshareable` describes a value that no
+    other process can have, and `unpicklable` one that only a forked process can.
+    """
+
+    def __init__(self, roots: Mapping[str, Any]) -> None:
+        self.roots = roots
+        self.definitions: dict[int, Any] = {}
+        self.variables: dict[tuple[int, str], Variable] = {}
+        self.packages: set[str] = set()
+        self.generators: set[str] = set()
+        self.unshareable: str | None = None
+        self.unpicklable: str | None = None
+        self.modules: dict[str, ModuleType] = {}
+        self._names_used: set[str] = set()
+        self._attributes_set: set[str] = set()
+        self._unvisited = deque(roots.items())
+        self._seen: dict[int, Any] = {}
+        self._label = ""
+        # For each class of object that was met, the label of the first thing that holds one.
+        self._holders: dict[type, str] = {}
+        while self._unvisited:
+            while self._unvisited:
+                self._visit(*self._unvisited.popleft())
+            self._add_attributes()
+
+    @property
+    def is_library_code(self) -> bool:
+        """Whether it is all of known libraries."""
+        return not self.definitions and not self.packages
+
+    @property
+    def shared_generator(self) -> str | None:
+        """The label of a variable that holds a random generator, if any does."""
+        return min(self.generators - self.roots.keys(), default=None)
+
+    def holder_of(self, kinds: tuple[type, ...]) -> str | None:
+        """Return the label of a variable or a root that holds an object of one of some classes."""
+        return next((own for kind, own in self._holders.items() if issubclass(kind, kinds)), None)
+
+    def reduce(self, value: Any) -> Any:
+        """Note an object, and tell the pickler whether to go into it."""
+        kind = type(value)
+        self._holders.setdefault(kind, self._label)
+        if isinstance(value, ModuleType):
+            self._add_module(value)
+        elif isinstance(value, FunctionType | type):
+            self._add_definition(value)
+        elif kind.__name__ in _NATIVE_DATA.get(kind.__module__, ()):
+            self.unpicklable = self.unpicklable or f"{self._label} holds a {kind.__name__}"
+        elif _is_generator(value):
+            if not is_global_generator(value):
+                self.generators.add(self._label)
+        elif _is_table(value):
+            self._add_package(kind.__module__)
+            self._unvisited += ((self._label, cell) for cell in _some_objects_in(value))
+        elif wrapped := function_in(value):
+            self._add_package(kind.__module__)
+            self._add_definition(wrapped)
+        elif value is not sys.stdout and value is not sys.stderr:
+            if isinstance(value, io.TextIOWrapper):  # cloudpickle would take a copy of its text.
+                raise TypeError("it holds an open file")
+            if "polars" in _attributes_of(value).get("_sklearn_output_config", {}).values():
+                self.packages.add("polars")
+            return NotImplemented
+        return SKIPPED
+
+    def _visit(self, label: str, value: Any) -> None:
+        self._label = label
+        try:
+            _Walker(self).dump(value)
+        except Exception as error:
+            reason = f"{label} can't be shared with another process ({describe(error)})"
+            self.unshareable = self.unshareable or reason
+
+    def _add_package(self, module: str | None) -> None:
+        if not is_known_module(module) and not is_own_module(module):
+            self.packages.add(package_of(module))
+
+    def _add_module(self, module: ModuleType) -> None:
+        self.modules[module.__name__] = module
+        self._add_package(module.__name__)
+
+    def _add_variable(self, label: str, owner: Any, name: str) -> None:
+        if (id(owner), name) not in self.variables:
+            variable = Variable(label, owner, name)
+            self.variables[id(owner), name] = variable
+            self._unvisited.append((label, variable.value()))
+
+    def _add_global(self, namespace: dict[str, Any], name: str) -> None:
+        module = namespace.get("__name__", "__main__")
+        label = name if module == "__main__" else f"{module}.{name}"
+        self._add_variable(label, namespace, name)
+
+    def _add_definition(self, definition: FunctionType | type) -> None:
+        if id(definition) in self._seen:
+            return
+        self._seen[id(definition)] = definition
+        is_own = is_own_module(definition.__module__) or _is_own_function(definition)
+        if is_own:
+            self.definitions[id(definition)] = definition
+            self._add_home(definition)
+        else:
+            self._add_package(definition.__module__)
+        if isinstance(definition, type):
+            self._add_class(definition, is_own)
+        elif is_own or not is_found_by_name(definition):
+            self._add_function(definition)
+
+    def _add_home(self, definition: FunctionType | type) -> None:
+        """Add the variable under which another process would look for a definition."""
+        module = sys.modules.get(definition.__module__)
+        name = definition.__qualname__.partition(".")[0]
+        if module and module.__name__ != "__main__" and "<" not in definition.__qualname__:
+            self._add_global(vars(module), name)
+
+    def _add_class(self, kind: type, is_own: bool) -> None:
+        self._unvisited += ((kind.__qualname__, base) for base in (*kind.__bases__, type(kind)))
+        for name, member in list(vars(kind).items()):
+            is_internal = name.startswith(("__", "_abc_")) and not inspect.isfunction(member)
+            # A library's class counts only where the user has patched it.
+            if (is_own and not is_internal) or _is_own_function(member):
+                self._add_variable(f"{kind.__qualname__}.{name}", kind, name)
+
+    def _add_function(self, function: FunctionType) -> None:
+        name = function.__qualname__
+        for free_name, cell in zip(
+            function.__code__.co_freevars, function.__closure__ or (), strict=True
+        ):
+            self._add_variable(free_name, cell, "cell_contents")
+        for attribute in ("__defaults__", "__kwdefaults__"):
+            self._add_variable(f"a default argument of {name}", function, attribute)
+        self._add_variable(f"an attribute of {name}", function, "__dict__")
+        if _is_own_function(function):
+            for code in _code_objects(function.__code__):
+                self._follow_bytecode(code, function.__globals__)
+
+    def _follow_bytecode(self, code: CodeType, namespace: dict[str, Any]) -> None:
+        texts = {constant for constant in code.co_consts if isinstance(constant, str)}
+        self._names_used |= {*code.co_names, *texts}
+        instructions = list(dis.get_instructions(code))
+        for place, instruction in enumerate(instructions):
+            name = instruction.argval
+            if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL", "DELETE_GLOBAL"):
+                self._add_global(namespace, name)
+            elif instruction.opname == "STORE_ATTR":
+                self._attributes_set.add(name)
+            elif instruction.opname == "IMPORT_NAME":
+                level = instructions[place - 2].argval
+                self._add_import("." * (level if isinstance(level, int) else 0) + name, namespace)
+        if {"import_module", "modules"} & set(code.co_names):
+            for text in texts & sys.modules.keys():
+                self._add_import(text, namespace)
+        if "globals" in code.co_names:
+            self._add_import(namespace.get("__name__", ""), namespace)
+        if "polars" in texts:  # As in `set_output`.
+            self.packages.add("polars")
+
+    def _add_import(self, name: str, namespace: Mapping[str, Any]) -> None:
+        with suppress(ImportError):
+            name = resolve_name(name, namespace.get("__package__"))
+        if (
+            not sys.modules.get(package_of(name))
+            and package_of(name) not in sys.stdlib_module_names
+        ):
+            self.packages.add(package_of(name))
+        for imported in (package_of(name), name):
+            if module := sys.modules.get(imported):
+                self._add_module(module)
+
+    def _add_attributes(self) -> None:
+        """Add those attributes of the modules and classes that any of the code has named."""
+        is_dynamic = bool(self._names_used & _DYNAMIC_NAMES)
+        for module in list(self.modules.values()):
+            namespace = vars(module)
+            names = self._names_used & namespace.keys()
+            if not is_own_module(module.__name__):
+                for name in names:
+                    self._add_if_patched(namespace, name)
+                continue
+            names |= self._attributes_set
+            if is_dynamic:
+                names |= {name for name in namespace if not name.startswith("_")}
+            for name in sorted(names):
+                if not name.startswith("__"):
+                    self._add_global(namespace, name)
+        for definition in list(self.definitions.values()):
+            for name in sorted(self._attributes_set) if isinstance(definition, type) else ():
+                self._add_variable(f"{definition.__qualname__}.{name}", definition, name)
+
+    def _add_if_patched(self, namespace: dict[str, Any], name: str) -> None:
+        value = namespace[name]
+        if _is_own_function(value):
+            self._add_global(namespace, name)
+        elif isinstance(value, ModuleType) and value.__name__ not in self.modules:
+            self._unvisited.append((name, value))
+
+
+class _Walker(cloudpickle.Pickler):  # type: ignore[misc]
+    """Goes through an object as pickle would, and writes nothing."""
+
+    def __init__(self, references: References) -> None:
+        super().__init__(self, 5, lambda buffer: None)
+        self._references = references
+
+    def write(self, pickled: bytes) -> None:
+        pass
+
+    def reducer_override(self, value: Any) -> Any:
+        return NotImplemented if value is int else self._references.reduce(value)
+
+
+def function_in(wrapper: Any) -> FunctionType | None:
+    """Return the function inside a property, a static or class method, or a `functools.cache`."""
+    if isinstance(wrapper, staticmethod | classmethod):
+        inner: Any = wrapper.__func__
+    elif isinstance(wrapper, property):
+        inner = wrapper.fget
+    elif isinstance(wrapper, cached_property):
+        inner = wrapper.func
+    elif is_own_module(type(wrapper).__module__):
+        return None  # The user's own decorator may have a state.
+    else:
+        inner = _attributes_of(wrapper).get("__wrapped__")
+    return inner if isinstance(inner, FunctionType) else None
+
+
+def _is_own_function(value: Any) -> bool:
+    return isinstance(value, FunctionType) and is_own_module(
+        value.__globals__.get("__name__", "__main__")
+    )
+
+
+def _attributes_of(value: Any) -> Mapping[str, Any]:
+    with suppress(AttributeError):
+        attributes: Mapping[str, Any] = object.__getattribute__(value, "__dict__")
+        return attributes
+    return {}
+
+
+def _is_generator(value: Any) -> bool:
+    numpy = sys.modules.get("numpy.random")
+    kinds = (numpy.RandomState, numpy.Generator) if numpy else ()
+    return isinstance(value, (random.Random, *kinds)) and not isinstance(value, random.SystemRandom)
+
+
+def _is_table(value: Any) -> bool:
+    """Whether it is an array, a column or a frame, which may be too large to go through."""
+    package = package_of(type(value).__module__)
+    return package in ("numpy", "pandas", "polars", "pyarrow") and hasattr(type(value), "shape")
+
+
+def _some_objects_in(table: Any) -> Iterator[list[Any]]:
+    if hasattr(table, "iloc") and table.ndim == 2:
+        for place, dtype in enumerate(table.dtypes):
+            if str(dtype) == "object":
+                yield from _some_objects_in(table.iloc[:_SAMPLED_OBJECTS, place])
+    elif str(getattr(table, "dtype", "")) == "object":
+        array = table.to_numpy() if hasattr(table, "to_numpy") else table
+        yield list(array.flat[:_SAMPLED_OBJECTS])
+
+
+def _code_objects(code: CodeType) -> Iterator[CodeType]:
+    """Yield a function's code, and that of the functions and comprehensions inside it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _code_objects(constant)

@@ -1,0 +1,93 @@
+"""The settings that a program has given to its libraries, and its working folder."""
+
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from throughput.state.caught_warnings import CallersFilters
+
+# The libraries that keep their settings for each thread, behind `get_config` and `config_context`.
+_CONFIGURED = ("sklearn", "xgboost")
+# Of xgboost's, the threads belong to the layout.
+_LAYOUTS_OWN = ("nthread",)
+
+
+class Settings:
+    """The settings of the calling thread when this was made, to be put in force in a worker."""
+
+    def __init__(self) -> None:
+        self.filters = CallersFilters()
+        self._configs = {name: _config_of(name) for name in _CONFIGURED if name in sys.modules}
+        self._numpy_errors = sys.modules["numpy"].geterr() if "numpy" in sys.modules else None
+        self._recursion_limit = sys.getrecursionlimit()
+        self._pandas_options = _pandas_options() if "pandas" in sys.modules else {}
+        self._mlflow_run = _mlflow_run() if "mlflow" in sys.modules else None
+        self._folder: Path | None = None
+        with suppress(OSError):  # It may have been deleted.
+            self._folder = Path.cwd()
+
+    def apply_to_process(self) -> None:
+        """Set what belongs to the whole process, in a worker that runs nothing else."""
+        sys.setrecursionlimit(self._recursion_limit)
+        if self._folder and self._folder.is_dir():  # Another host may lack it.
+            os.chdir(self._folder)
+        if "pandas" in sys.modules:
+            for name, value in self._pandas_options.items():
+                with suppress(Exception), warnings.catch_warnings(action="ignore"):
+                    sys.modules["pandas"].set_option(name, value)
+
+    def join_mlflow_run(self, imports_mlflow: bool) -> None:
+        """Make the caller's run the active one here, so that nested runs have their parent."""
+        if self._mlflow_run and (imports_mlflow or "mlflow" in sys.modules):
+            tracking_uri, run_id = self._mlflow_run
+            mlflow = import_module("mlflow")
+            mlflow.set_tracking_uri(tracking_uri)
+            if run_id and not mlflow.active_run():
+                mlflow.start_run(run_id)
+
+    @contextmanager
+    def in_force(self) -> Iterator[None]:
+        """Set what belongs to this thread."""
+        with ExitStack() as stack:
+            for name, config in self._configs.items():
+                if name in sys.modules and _config_of(name) != config:
+                    stack.enter_context(sys.modules[name].config_context(**config))
+            if self._numpy_errors:
+                stack.enter_context(import_module("numpy").errstate(**self._numpy_errors))
+            yield
+
+
+@contextmanager
+def without_autologging() -> Iterator[None]:
+    """Keep MLflow from making a run of each fit, as it does inside scikit-learn's own searches."""
+    autologging = sys.modules.get("mlflow.utils.autologging_utils")
+    with ExitStack() as stack:
+        if autologging:
+            stack.enter_context(autologging.disable_autologging())
+        yield
+
+
+def _config_of(library: str) -> dict[str, Any]:
+    config = sys.modules[library].get_config()
+    return {name: value for name, value in config.items() if name not in _LAYOUTS_OWN}
+
+
+def _pandas_options() -> dict[str, Any]:
+    """Return those that can change a result. The others only change how a frame is shown."""
+    groups = vars(sys.modules["pandas"].options)["d"]
+    return {
+        f"{group}.{name}": value
+        for group in ("compute", "future", "mode")
+        for name, value in groups.get(group, {}).items()
+    }
+
+
+def _mlflow_run() -> tuple[str, str | None]:
+    mlflow = sys.modules["mlflow"]
+    run = mlflow.active_run()
+    return mlflow.get_tracking_uri(), run.info.run_id if run else None

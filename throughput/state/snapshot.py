@@ -1,0 +1,192 @@
+"""Takes a value to a fresh process, with the caller's modules as they now are.
+
+The process imports the user's modules from their files. Each variable that then differs from the
+caller's is set to the caller's value. Code that differs can't be mended, and is an error.
+"""
+
+import mmap
+import os
+import pickle
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from io import BytesIO
+from types import FunctionType, ModuleType
+from typing import IO, Any, NamedTuple
+from weakref import WeakValueDictionary
+
+from throughput.errors import NeedsCaller, describe
+from throughput.state import pickling
+from throughput.state.digests import code_digest, value_digest
+from throughput.state.libraries import KNOWN_LIBRARIES, is_own_module, package_of
+from throughput.state.references import MISSING, References, Variable
+
+_ALIGNMENT = 64
+_LENGTH_BYTES = 8
+_SETTING_TYPES = (bool, int, float, str)
+
+# What `dumps_with_state` has pickled in this process, by the hash of its pickle.
+_originals: WeakValueDictionary[int, Any] = WeakValueDictionary()
+
+
+class _Assignment(NamedTuple):
+    """A variable of a class, or of the module with a name. With `code`, that is its digest."""
+
+    label: str
+    owner: str | type
+    name: str
+    value: Any
+    code: Any
+
+
+class Snapshot(NamedTuple):
+    """A pickle, and the arrays that are kept apart from it so that they need not be copied."""
+
+    pickled: bytes
+    buffers: Sequence[Any]
+
+    @classmethod
+    def of(cls, value: Any, references: References) -> "Snapshot":
+        """`references` are those of the value. A module's variable that can't be sent is not."""
+        assignments = list(_assignments(references))
+        if references.unshareable or references.unpicklable:
+            assignments = [own for own in assignments if _can_be_pickled(own)]
+        definitions = pickling.give_tokens(references.definitions.values())
+        settings = list(_settings_of_packages(references))
+        # Loading these imports them, so that their state is in place before any code does.
+        modules = [
+            module
+            for name, module in references.modules.items()
+            if name in KNOWN_LIBRARIES or (is_own_module(name) and name != "__main__")
+        ]
+        file = BytesIO()
+        buffers: list[pickle.PickleBuffer] = []
+        try:
+            contents = (modules, assignments, settings, _versions(), definitions, value)
+            pickling.ByValuePickler(file, buffers.append).dump(contents)
+        except Exception as error:
+            reason = references.unshareable or references.unpicklable or describe(error)
+            raise NeedsCaller(reason) from error
+        return cls(file.getvalue(), [buffer.raw() for buffer in buffers])
+
+    @classmethod
+    def mapped(cls, file: IO[bytes], is_writable: bool = False) -> "Snapshot":
+        """Read what `write` wrote. Processes share the arrays' pages until one writes to them."""
+        access = mmap.ACCESS_COPY if is_writable else mmap.ACCESS_READ
+        content = memoryview(mmap.mmap(file.fileno(), 0, access=access))
+        index_start = int.from_bytes(content[-_LENGTH_BYTES:])
+        pickled, spans = pickle.loads(content[index_start:-_LENGTH_BYTES])
+        return cls(pickled, [content[start : start + length] for start, length in spans])
+
+    def write(self, file: IO[bytes]) -> None:
+        spans = []
+        for buffer in self.buffers:
+            spans.append((file.tell(), file.write(buffer)))
+            file.write(bytes(-file.tell() % _ALIGNMENT))
+        index_start = file.tell()
+        pickle.dump((self.pickled, spans), file)
+        file.write(index_start.to_bytes(_LENGTH_BYTES))
+        file.flush()
+
+    def restore(self, checks_versions: bool = False) -> Any:
+        """Put the caller's state in place, and return the value."""
+        try:
+            contents = pickle.loads(self.pickled, buffers=self.buffers)
+        except Exception as error:
+            raise NeedsCaller(f"a worker can't load the code ({describe(error)})") from None
+        _, assignments, settings, versions, definitions, value = contents
+        pickling.take_tokens(definitions)
+        for assignment in assignments:
+            _assign(assignment)
+        for module, name, setting in settings:
+            if module in sys.modules:
+                vars(sys.modules[module])[name] = setting
+        for library, version in _versions().items() if checks_versions else ():
+            if versions.get(library, version) != version:
+                raise NeedsCaller(f"{library} {version} was installed after its import")
+        return value
+
+
+def dumps_with_state(value: Any, label: str) -> bytes:
+    """Pickle a model so that loading it in another process also restores the caller's state."""
+    pickled, buffers = Snapshot.of(value, References({label: value}))
+    with suppress(TypeError):  # It takes no weak reference.
+        _originals[hash(pickled)] = value
+    return pickle.dumps(_Restoring(pickled, list(map(bytearray, buffers))))
+
+
+class _Restoring(NamedTuple):
+    pickled: bytes
+    buffers: list[bytearray]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, (self.pickled, self.buffers, os.getpid())
+
+
+def _restore(pickled: bytes, buffers: list[bytearray], caller: int) -> Any:
+    """In the caller itself, loading a class again would overwrite its methods with copies."""
+    if os.getpid() == caller and hash(pickled) in _originals:
+        return _originals[hash(pickled)]
+    return Snapshot(pickled, buffers).restore()
+
+
+def _assignments(references: References) -> Iterator[_Assignment]:
+    """Yield the variables that a worker would import. A script's own travel with its code."""
+    for variable in references.variables.values():
+        owner = _importable_owner(variable)
+        value = variable.value()
+        if owner is None or value is MISSING:
+            continue
+        code = code_digest(value)
+        if code and not isinstance(value, FunctionType | type):
+            value = None  # A property or the like is only compared.
+        yield _Assignment(variable.label, owner, variable.name, value, code)
+
+
+def _importable_owner(variable: Variable) -> str | type | None:
+    owner = variable.owner
+    if isinstance(owner, type):
+        return owner if pickling.is_found_by_name(owner) else None
+    if isinstance(owner, dict) and owner.get("__name__") != "__main__":
+        module = sys.modules.get(owner.get("__name__", ""))
+        return module.__name__ if module and vars(module) is owner else None
+    return None
+
+
+def _can_be_pickled(assignment: _Assignment) -> bool:
+    with suppress(Exception):
+        pickling.ByValuePickler(BytesIO(), lambda buffer: None).dump(assignment)
+        return True
+    return False
+
+
+def _assign(assignment: _Assignment) -> None:
+    label, home, name, value, code = assignment
+    owner = sys.modules.get(home) if isinstance(home, str) else home
+    if owner is None:
+        return  # Only a function that came by value uses it, and that has its own copy.
+    imported = vars(owner).get(name, MISSING)
+    if code is None:
+        if value_digest(imported) != value_digest(value):
+            setattr(owner, name, value)
+    elif code_digest(imported) != code:
+        if code_digest(value) != code:
+            raise NeedsCaller(
+                f"{label} is not as its file has it, so a worker would run other code; if you "
+                "have edited the file, reload the module"
+            )
+        setattr(owner, name, value)
+
+
+def _settings_of_packages(references: References) -> Iterator[tuple[str, str, Any]]:
+    """Yield the numbers and texts that have names in capitals, in the installed packages."""
+    for name, module in list(sys.modules.items()):
+        if package_of(name) in references.packages and type(module) is ModuleType:
+            for variable, value in list(vars(module).items()):
+                if variable.isupper() and variable[0] != "_" and type(value) in _SETTING_TYPES:
+                    yield name, variable, value
+
+
+def _versions() -> dict[str, Any]:
+    loaded = KNOWN_LIBRARIES.intersection(sys.modules) - {"throughput"}
+    return {name: getattr(sys.modules[name], "__version__", None) for name in loaded}

@@ -1,0 +1,22 @@
+"""Notices that code has written to a variable, which a worker could not hand back."""
+
+from collections.abc import Collection
+
+from throughput.state.digests import value_digest
+from throughput.state.references import References, Variable
+
+
+class Watch:
+    """Compares all the variables, and the roots with these labels, with what they were."""
+
+    def __init__(self, references: References, roots: Collection[str]) -> None:
+        own_roots = [Variable(label, dict(references.roots), label) for label in roots]
+        self._variables = [*references.variables.values(), *own_roots]
+        self._digests = [value_digest(variable.value()) for variable in self._variables]
+
+    def changed(self) -> str | None:
+        """Return the label of a variable that is no longer as it was."""
+        for variable, digest in zip(self._variables, self._digests, strict=True):
+            if value_digest(variable.value()) != digest:
+                return variable.label
+        return None
