@@ -14,14 +14,19 @@ export WINE_FOLDER ?= $(HOME)/.cache/throughput-wine
 # Shared work and the saved files rest on details of xgboost and scikit-learn that may change.
 VERSION_TESTS := $(addprefix tests/search/test_,$(addsuffix .py,strategies forest_sharing xgboost_sharing boosting_sharing distance_sharing step_sharing same_models classes drop_in table_sweeps predict early_stopping cache)) tests/test_private_names.py
 
-.PHONY: grid test test-manual test-versions test-windows test-slurm lint
+.PHONY: grid test test-all test-manual test-versions test-windows test-slurm lint
 
 grid: $(VENV)/installed
 	@$(BIN)/python -m throughput grid experiments/xgb.toml
 
-# Tests often wait for a process, so four at a time keep two cores busy.
+PYTEST_BY_FILE := $(BIN)/python -m pytest --dist loadfile --no-loadscope-reorder
+
 test: $(VENV)/installed-dev
-	$(BIN)/python -m pytest --numprocesses 4 --dist loadfile --no-loadscope-reorder -m "not alone"
+	$(PYTEST_BY_FILE) --numprocesses 2 -m "not slow and not alone"
+
+# Slow tests often wait for a process, so four at a time keep two cores busy.
+test-all: test
+	$(PYTEST_BY_FILE) --numprocesses 4 -m "slow and not alone"
 	$(BIN)/python -m pytest -m alone $$(grep -rl --include='*.py' mark.alone tests)
 
 test-manual: $(VENV)/installed-dev

@@ -15,10 +15,11 @@ from common import MACHINE, ratio_in_pairs
 from throughput.analysis.candidates import Candidates
 from throughput.records.experiment import FunctionSpec, SweepSection
 from throughput.records.layout import Layout
-from throughput.search.engine.backends.local import LocalBackend
-from throughput.search.engine.dispatcher import run_search
 from throughput.search.callers.sweeps.indexed import IndexedModels, indexed_source
+from throughput.search.engine.backends.local import LocalBackend
+from throughput.search.engine.dispatcher import Dispatcher
 from throughput.search.engine.progress import Progress
+from throughput.state.settings import Settings
 from throughput.workloads.loader import WorkloadLoader
 
 
@@ -28,7 +29,6 @@ def sweep(fit, models, workers):
 
     loader = WorkloadLoader(FunctionSpec("fit"), Path(), cloudpickle.dumps(fit))
     source, layout = indexed_source(Candidates(SweepSection(models=models))), Layout(workers)
-    source.set_layout(layout)
     progress, marks = Progress(), []
 
     class Timed(LocalBackend):
@@ -41,7 +41,9 @@ def sweep(fit, models, workers):
             marks.extend([time.monotonic() - progress.started, family_bytes()])
             super().close()
 
-    run_search(source, Timed(MACHINE, layout, IndexedModels(loader)), lambda _: None, progress)
+    trainer = IndexedModels(loader)
+    trainer.settings = Settings()
+    Dispatcher(source, lambda _: None, progress).run(Timed(MACHINE, layout, trainer))
     before, seconds, after = marks
     return seconds, progress.first_forecast_seconds, after - before
 

@@ -1,58 +1,101 @@
-"""The time from the call of `fit` until a search is training on every CPU, in one process.
+"""How soon a search of library code is training, each figure from new processes.
 
-Usage: search_start.py [SEARCHES]. Each class runs in a process of its own. Its first search starts
-the workers, and the later ones find them warm.
+Usage: search_start.py [PROCESSES]. It gives the medians of: the time from the call of `fit` until
+every worker has begun its first task; what a process's first search takes beyond its second; and
+the CPU time before the first fit of 100,000 candidates, against scikit-learn's.
 """
 
+import json
 import os
 import subprocess
 import sys
 import time
 from importlib import import_module
 from statistics import median
+from tempfile import TemporaryFile
+from unittest.mock import patch
 
 import numpy as np
-from sklearn.base import BaseEstimator
+from xgboost import XGBClassifier
 
-CPUS = len(os.sched_getaffinity(0))
-CONTESTANTS = {
-    "ours": ("throughput", {}),
-    "ours, n_jobs=-1": ("throughput", {"n_jobs": -1}),
-    "ours, with a layout": ("throughput", {"layout": f"{CPUS}x1"}),
-    "scikit-learn, n_jobs=-1": ("sklearn.model_selection", {"n_jobs": -1}),
+X = np.random.default_rng(0).normal(size=(10_000, 20))
+y = X[:, 0] > 0
+
+
+def until_all_train(layout=None):
+    """Each task notes when it began, and then sleeps, so that 2 cores can hold 16 workers."""
+    from throughput import GridSearchCV
+    from throughput.search.training.cross_validation import CrossValidation
+
+    def note_and_train(*arguments, train=CrossValidation.train):
+        os.write(notes.fileno(), f"{time.time()}\n".encode())
+        time.sleep(1)
+        return train(*arguments)
+
+    workers = int(layout.partition("x")[0]) if layout else len(os.sched_getaffinity(0))
+    grid = {"max_depth": range(1, 1 + workers // 2)}
+    search = GridSearchCV(XGBClassifier(n_estimators=1), grid, cv=2, layout=layout)
+    with TemporaryFile("a+b", 0) as notes, patch.object(CrossValidation, "train", note_and_train):
+        start = time.time()
+        search.fit(X, y)
+        notes.seek(0)
+        return max(map(float, notes.readlines())) - start
+
+
+def first_beyond_second():
+    from throughput import GridSearchCV
+
+    seconds = []
+    for _ in range(2):
+        start = time.perf_counter()
+        GridSearchCV(XGBClassifier(n_estimators=10), {"max_depth": [2, 3, 4]}, cv=2).fit(X, y)
+        seconds.append(time.perf_counter() - start)
+    return seconds[0] - seconds[1]
+
+
+def before_first_of_many(module):
+    class Began(BaseException):
+        pass
+
+    def stop(*_, **__):
+        raise Began
+
+    grid = {
+        "learning_rate": np.linspace(0.01, 0.3, 100),
+        "max_depth": range(1, 11),
+        "n_estimators": range(50, 550, 50),
+        "subsample": np.linspace(0.55, 1, 10),
+    }
+    search = import_module(module).GridSearchCV(XGBClassifier(), grid)
+    first_fit = "xgboost.XGBClassifier.fit"
+    if module == "throughput":
+        first_fit = "throughput.search.engine.backends.pool.PoolBackend.submit"
+    with patch(first_fit, stop):
+        start = time.process_time()
+        try:
+            search.fit(X, y)
+        except Began:
+            return time.process_time() - start
+
+
+FIGURES = {
+    "until every CPU trains": (until_all_train,),
+    "until 16 workers train": (until_all_train, "16x1"),
+    "the first search beyond the second": (first_beyond_second,),
+    "CPU time before the first of 100,000 candidates": (before_first_of_many, "throughput"),
+    "the same for scikit-learn": (before_first_of_many, "sklearn.model_selection"),
 }
 
-
-class Clock(BaseEstimator):
-    """Its score is the moment at which its fit began. A fit is long enough to hold its CPU."""
-
-    def __init__(self, seconds=0, number=0):
-        self.seconds, self.number = seconds, number
-
-    def fit(self, X, y):
-        self.began_ = time.time()
-        time.sleep(self.seconds)
-        return self
-
-    def score(self, X, y):
-        return self.began_
-
-
-def delays(name, searches):
-    (module, options), X = CONTESTANTS[name], np.random.default_rng(0).normal(size=(10_000, 20))
-    options |= {"cv": [(np.arange(8000), np.arange(8000, 10_000))], "refit": False}
-    for number in range(searches):
-        model, grid = Clock(0.4 if number else 3), {"number": list(range(CPUS))}
-        search, start = import_module(module).GridSearchCV(model, grid, **options), time.time()
-        yield search.fit(X, X[:, 0]).cv_results_["mean_test_score"].max() - start
-
-
 if sys.argv[1:2] == ["--one"]:
-    first, *later = delays(sys.argv[2], int(sys.argv[3]))
-    print(f"{sys.argv[2]}: first {first:.2f} s, second {later[0]:.3f} s, ", end="")
-    print(f"later ones {median(later):.3f} s (at most {max(later):.3f} s)")
+    measure, *arguments = FIGURES[sys.argv[2]]
+    print(measure(*arguments))
 else:
-    for name in CONTESTANTS:
-        subprocess.run(
-            [sys.executable, __file__, "--one", name, *(sys.argv[1:] or ["8"])], check=True
-        )
+    runs = [
+        [
+            json.loads(subprocess.check_output([sys.executable, __file__, "--one", n]))
+            for n in FIGURES
+        ]
+        for _ in range(int(sys.argv[1]) if sys.argv[1:] else 5)
+    ]
+    for name, seconds in zip(FIGURES, zip(*runs, strict=True), strict=True):
+        print(f"{name}: {median(seconds):.3f} s ({min(seconds):.3f}–{max(seconds):.3f})")

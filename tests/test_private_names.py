@@ -1,4 +1,4 @@
-"""Each private name of scikit-learn, Dask and Optuna that the package uses, on the real libraries."""
+"""Each private name of scikit-learn, Dask and Optuna that we use, on the real libraries."""
 
 import asyncio
 import inspect

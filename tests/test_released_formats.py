@@ -87,3 +87,19 @@ def test_format_2_gives_all_that_it_gave(tmp_path, monkeypatch):
     predictions = pickle.loads(model.read_bytes()).predict(pd.read_csv("train.csv")).tolist()
     found = {command: output_of(command) for command in outputs.keys() - {model.name}}
     assert list(differences(outputs, found | {model.name: predictions})) == []
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+def test_pickled_searches_of_format_2_open_whole_and_predict():
+    X, searches = pickle.loads(
+        STORED.with_name("format-2").joinpath("searches.pickle").read_bytes()
+    )
+    for search, expected in searches:
+        found = {
+            "layout_": search.layout_.id,
+            "sharing_": repr(search.sharing_),
+            "cv_results_": repr(search.cv_results_),
+            "predictions": search.predict(X).tolist(),
+            "attributes": sorted(vars(search)),
+        }
+        assert list(differences(expected, found)) == []

@@ -16,6 +16,7 @@ from throughput.records.trial import COPIES
 from throughput.units import parse_percent
 
 
+@pytest.mark.slow
 def test_two_experiments_are_interleaved_and_gate_a_slowdown(tmp_path):
     for name, seconds in (("a", 0.05), ("b", 0.15)):
         (tmp_path / name).mkdir()
@@ -34,6 +35,7 @@ def test_two_experiments_are_interleaved_and_gate_a_slowdown(tmp_path):
         assert words in again.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(
     platform.system() != "Linux" or "avx2" not in MACHINE.vector_flags,
     reason="needs OpenBLAS's x86 kernels",
@@ -111,6 +113,7 @@ def test_a_threshold_must_be_a_percentage(text):
         parse_percent(text)
 
 
+@pytest.mark.slow
 def test_history_names_the_run_of_a_step_and_writes_a_chart_and_a_table(tmp_path):
     labels = [f"=commit <b>{index}" for index in range(8)]
     for index, label in enumerate(labels):
@@ -130,6 +133,7 @@ def test_history_names_the_run_of_a_step_and_writes_a_chart_and_a_table(tmp_path
     assert "<b>" not in (tmp_path / "h/history.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_stored_baseline_is_compared_with_an_experiment_in_time_and_score(tmp_path):
     (tmp_path / "job.py").write_text(
         "import time\ndef fit(job): time.sleep(0.02); return job.params['auc']"

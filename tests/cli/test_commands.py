@@ -29,6 +29,7 @@ def test_help_imports_nothing_heavy():
     assert not with_imports("--help")[1] & {"numpy", "msgspec", "rich", "psutil"}
 
 
+@pytest.mark.slow
 def test_from_a_file_to_a_table_in_two_commands(tmp_path):
     folder = tmp_path / "données d'été"
     folder.mkdir()
@@ -73,6 +74,7 @@ def test_init_never_overwrites_and_names_its_own_options(tmp_path):
     assert (done.returncode, (tmp_path / "experiment.toml").read_text()) == (2, written)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "change", "message"),
     [
@@ -95,6 +97,7 @@ def test_bad_input_gets_status_2_and_one_message(tmp_path, arguments, change, me
     assert not list(tmp_path.glob("reports/*"))
 
 
+@pytest.mark.slow
 def test_a_dry_run_lists_the_layouts_and_writes_nothing(tmp_path):
     done = cli("grid", ROOT / "experiments/command.toml", "--dry-run", "--json", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
@@ -104,6 +107,7 @@ def test_a_dry_run_lists_the_layouts_and_writes_nothing(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(path.name for path in ROOT.glob("experiments/*.toml")))
 def test_every_bundled_experiment_passes_a_dry_run(tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)
@@ -113,6 +117,7 @@ def test_every_bundled_experiment_passes_a_dry_run(tmp_path, monkeypatch, name):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_the_probe_gives_total_and_per_process_bandwidth():
     done = cli("probe", "--sizes", "256KiB,64MiB", "--processes", "1,2", "--json")
     result = json.loads(done.stdout)

@@ -52,6 +52,7 @@ def told(*arguments):
     return sorted(map(json.loads, done.stdout.splitlines()))
 
 
+@pytest.mark.slow
 def test_each_copy_gets_its_index_its_cpus_and_its_variables():
     first, second = told("--layout", "2x1", ["{index}", "{threads}", "{device}", "--x"])
     assert (first[0], second[0]) == (["0", "1", "cpu", "--x"], ["1", "1", "cpu", "--x"])
@@ -112,6 +113,7 @@ def test_a_signal_as_the_first_copy_starts_stops_the_command_and_all_that_it_sta
     assert not psutil.pid_exists(int(done.stdout))
 
 
+@pytest.mark.slow
 def test_a_pool_is_measured_planned_and_run(tmp_path):
     (tmp_path / "pool.py").write_text(POOL)
     argv = [sys.executable, "-S", "pool.py", "{workers}", "--token={token}"]
@@ -128,6 +130,7 @@ def test_a_pool_is_measured_planned_and_run(tmp_path):
     assert cli("run", "--from", "run", "--", "echo", "{workers}", cwd=tmp_path).stdout == "2\n"
 
 
+@pytest.mark.slow
 def test_a_parameter_called_workers_stays_a_parameter(tmp_path):
     workload = {
         "kind": "command",

@@ -27,22 +27,26 @@ def worker():
         yield process.pid, int(child), float(seconds)
 
 
+@pytest.mark.slow
 def test_a_family_holds_a_workers_descendants(worker):
     pid, child, _ = worker
     assert SYSTEM.process_trees(os.getpid(), [pid]) == {pid: [pid, child]}
 
 
+@pytest.mark.slow
 def test_cpu_time_agrees_with_the_workers_own_clock(worker):
     pid, child, seconds = worker
     assert SYSTEM.cpu_seconds([pid, child]) == pytest.approx(seconds, abs=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not Path("/proc/self/schedstat").exists(), reason="no schedstat")
 def test_thread_time_agrees_with_the_workers_own_clock(worker):
     pid, _, seconds = worker
     assert SYSTEM.thread_times(pid)[pid].cpu_seconds == pytest.approx(seconds, abs=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not Path("/proc/self/smaps_rollup").exists(), reason="no smaps_rollup")
 def test_a_footprint_counts_memory_given_back_since_the_peak(worker):
     memory_use = SYSTEM.memory_use(worker[0])

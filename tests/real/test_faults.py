@@ -50,6 +50,7 @@ def faulty_rows(tmp_path_factory):
     return grid_json(tmp_path_factory.mktemp("faults"), document, status=1)[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_fails_its_own_layout_with_the_reason(faulty_rows, fault):
     row, (status, reason) = faulty_rows[f"1x1,FAULT={fault}"], FAULTS[fault]
@@ -59,6 +60,7 @@ def test_a_fault_fails_its_own_layout_with_the_reason(faulty_rows, fault):
     assert faulty_rows["2x1"]["boost"] > 1
 
 
+@pytest.mark.slow
 def test_a_far_slower_layout_is_cut_short_and_a_huge_one_is_skipped(tmp_path, monkeypatch):
     monkeypatch.setattr("throughput.benchmark.requests.USABLE_MEMORY_SHARE", 1e-4)
     document = experiment(
@@ -84,6 +86,7 @@ def hang_after_a_trial(folder):
     return trials.read_bytes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("victim", "number", "status"),
     [
@@ -115,6 +118,7 @@ def test_a_signal_leaves_nothing_behind_and_the_run_resumes(tmp_path, victim, nu
         assert (tmp_path / "run/trials.jsonl").read_bytes().startswith(before)
 
 
+@pytest.mark.slow
 def test_a_full_disk_stops_the_run_without_blaming_a_layout(tmp_path):
     document = experiment(function("fill_the_disk"), {"workers": 2})
     arguments = ["grid", write(tmp_path, document), "--out", "run", "--dashboard", "off"]
@@ -144,6 +148,7 @@ def listening(processes):
     return found
 
 
+@pytest.mark.slow
 def test_a_live_run_is_private_and_has_one_writer(tmp_path):
     document = experiment(function("leave_a_daemon"), {"workers": 2}, repeats=3)
     arguments = ["grid", write(tmp_path, document), "--out", "run"]
@@ -200,6 +205,7 @@ def finished(tmp_path_factory):
     return folder, document
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("file", "old", "new", "message"),
     [
@@ -228,6 +234,7 @@ def test_resume_refuses_when_something_changed(finished, file, old, new, message
     assert (folder / "run/trials.jsonl").read_bytes() == trials
 
 
+@pytest.mark.slow
 def test_a_finished_run_is_never_overwritten(finished):
     folder, document = finished
     with pytest.raises(throughput.InputError, match="a run is already here"):
@@ -235,6 +242,7 @@ def test_a_finished_run_is_never_overwritten(finished):
     assert json.loads(cli_here("report", folder / "run", "--json").stdout)["complete"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "count"), [("KILL", "kills"), ("STOP", "pauses")])
 def test_a_worker_that_is_killed_or_stopped_changes_no_figure(tmp_path, name, count):
     document = experiment(function("nap_and_upset", signal=name), {"workers": 2}, seconds=0.5)
@@ -245,6 +253,7 @@ def test_a_worker_that_is_killed_or_stopped_changes_no_figure(tmp_path, name, co
         assert rows[id]["latency"]["max"] < 0.9
 
 
+@pytest.mark.slow
 def test_a_resume_measures_a_failed_baseline_again(tmp_path):
     document = experiment(function("fail_if_told"), {"workers": 2})
     (tmp_path / "fail").touch()

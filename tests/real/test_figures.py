@@ -26,7 +26,7 @@ from throughput.local.supervisor import Supervisor, TrialPlan
 from throughput.records.layout import Cell, Layout, Variant
 from throughput.records.trial import Cutoff
 
-pytestmark = linux_only
+pytestmark = [linux_only, pytest.mark.slow]
 
 
 def test_a_trial_in_which_every_process_was_stopped_is_measured_again(tmp_path):

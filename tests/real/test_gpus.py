@@ -33,6 +33,7 @@ def given_out(run):
     return {t.cell.layout.id: [w.gpu for w in t.workers] for t in trials_of(run.path) if t.workers}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "procs"), [("function", 2), ("command", 1)])
 def test_a_reordered_and_restricted_list_is_followed(tmp_path, monkeypatch, kind, procs):
     """A GPU's worker is not forked and so is slow to start. Hence only these layouts."""
@@ -57,6 +58,7 @@ def test_a_reordered_and_restricted_list_is_followed(tmp_path, monkeypatch, kind
     assert rows_of(run)["3x1@3gpu"].reason.startswith("needs 3 GPUs, and 2 can be used (CUDA_VIS")
 
 
+@pytest.mark.slow
 @needs_cuda_build
 def test_a_gpu_that_xgboost_cannot_use_fails_its_layout(tmp_path, monkeypatch):
     fake_nvml.install(monkeypatch)
@@ -82,6 +84,7 @@ def test_xgboosts_estimator_may_not_fall_back_to_the_cpu_either(tmp_path, wrappe
         setup.loader.load().prepare(job, setup.read_data())(0)
 
 
+@pytest.mark.slow
 def test_a_workload_that_cannot_use_a_gpu_is_skipped_with_the_true_reason(monkeypatch):
     fake_nvml.install(monkeypatch)
     workload = {"kind": "sklearn", "estimator": "sklearn.linear_model.Ridge"}
@@ -97,6 +100,7 @@ def test_a_cpu_only_xgboost_says_so(monkeypatch):
     assert Boosting(XgboostSpec()).gpu_problem() == "this xgboost was built without CUDA"
 
 
+@pytest.mark.slow
 @needs_cuda_build
 def test_a_sweeps_caller_does_not_start_cuda_before_its_workers(tmp_path):
     """The loader logs each process's search for the driver's library, which CUDA's start makes."""

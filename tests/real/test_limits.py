@@ -8,7 +8,7 @@ import psutil
 import pytest
 from support.running import cli, eventually, experiment, function, linux_only, started, write
 
-pytestmark = linux_only
+pytestmark = [linux_only, pytest.mark.slow]
 XGBOOST = {"kind": "xgboost", "rounds": 2}
 
 

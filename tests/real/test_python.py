@@ -22,6 +22,7 @@ X = np.random.default_rng(0).random((400, 3))
 LABELS = np.where(X[:, 0] > 0.5, "up", "down")
 
 
+@pytest.mark.slow
 def test_a_script_with_no_main_guard_measures_its_own_pipeline_and_changes_nothing(tmp_path):
     script = """
         import os, dask, numpy as np, pandas as pd, throughput
@@ -50,6 +51,7 @@ def test_a_script_with_no_main_guard_measures_its_own_pipeline_and_changes_nothi
     assert (done.stdout, done.stderr) == ("started\nreports/Pipeline-1 1x1 1.0 True\n", "")
 
 
+@pytest.mark.slow
 def test_a_closure_gets_the_frame_as_it_was_given(tmp_path):
     frame, offset = pd.DataFrame(X, columns=list("abc")).assign(word=LABELS), 10
     run = throughput.grid(
@@ -64,6 +66,7 @@ def test_a_closure_gets_the_frame_as_it_was_given(tmp_path):
     assert run.table.score[0] == pytest.approx(10 + X[3, 1] + 2 * len(LABELS[0]))
 
 
+@pytest.mark.slow
 def test_sparse_data_is_made_dense_for_an_estimator_that_needs_it(tmp_path):
     options = {"grid": {}, "measure": QUICK, "out": tmp_path, "dashboard": "off"}
     run = throughput.grid(GaussianNB(), sparse.coo_array(X), LABELS, **options)
@@ -90,6 +93,7 @@ def test_a_bad_call_is_refused(arguments, message):
         throughput.grid(*arguments, dry_run=True)
 
 
+@pytest.mark.slow
 @linux_only
 def test_a_commands_children_count_as_its_own(tmp_path):
     # A child's memory is sampled, and a VM can take most of the 0.7 s to fill it. Hence the sleep.
@@ -108,6 +112,7 @@ time.sleep(0.4)"""
     assert row.telemetry.minor_faults_per_second > 0
 
 
+@pytest.mark.slow
 def test_without_affinity_or_proc_it_runs_and_says_so(tmp_path, monkeypatch):
     blind = System().read_machine(GpuSet(problem="none"))
     monkeypatch.setattr("throughput.experiment.setup.this_machine", lambda: blind)
@@ -118,6 +123,7 @@ def test_without_affinity_or_proc_it_runs_and_says_so(tmp_path, monkeypatch):
     assert "workers were not pinned" in " ".join(run._summary.warnings)
 
 
+@pytest.mark.slow
 def test_a_page_that_was_held_up_once_still_names_each_later_trial(tmp_path):
     shown = []
 
@@ -131,6 +137,7 @@ def test_a_page_that_was_held_up_once_still_names_each_later_trial(tmp_path):
     assert shown[:2] == ["Measuring 1x1", "Measuring 2x1"]
 
 
+@pytest.mark.slow
 def test_workers_behind_one_lock_are_no_faster_than_one(tmp_path):
     document = experiment(function("take_turns", lock=str(tmp_path / "lock")), {"workers": 3})
     row = rows_of(throughput.grid(document, out=tmp_path / "run", dashboard="off"))["3x1"]
@@ -138,6 +145,7 @@ def test_workers_behind_one_lock_are_no_faster_than_one(tmp_path):
     assert row.seconds_per_model > 0.09
 
 
+@pytest.mark.slow
 def test_a_one_off_cost_is_not_taken_for_slowness(tmp_path):
     document = experiment(function("compile_once"), {"threads": 2})
     row = rows_of(throughput.grid(document, out=tmp_path, dashboard="off"))["1x2"]

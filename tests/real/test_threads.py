@@ -19,6 +19,8 @@ from support.running import (
 
 import throughput
 
+pytestmark = pytest.mark.slow
+
 XGBOOST = {"kind": "xgboost", "rounds": 20}
 ROWS = {"joblib": 5000, "openmp": 20_000, "blas": 2000, "lightgbm": 20_000}
 TWO = MACHINE.cpu_ids[:2]

@@ -10,7 +10,7 @@ from support.running import MACHINE, cli, eventually, experiment, function, star
 import throughput
 from throughput import store
 
-pytestmark = two_cpus
+pytestmark = [two_cpus, pytest.mark.slow]
 FIRST, SECOND = "127.0.0.1", "127.0.0.2"
 DATA = {"synthetic": {"rows": 1000, "features": 5}}
 

@@ -34,6 +34,7 @@ def test_a_scheduler_that_is_not_there(tmp_path, monkeypatch):
     assert "not 8786" in refusal(8786, tmp_path)
 
 
+@pytest.mark.slow
 @linux_only
 def test_no_workers_or_one_without_this_version(tmp_path):
     (elsewhere := tmp_path / "elsewhere").mkdir()

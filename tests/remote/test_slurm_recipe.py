@@ -11,6 +11,8 @@ import sys
 import pytest
 from support.running import ROOT, function, linux_only, write
 
+pytestmark = pytest.mark.slow
+
 STAND_INS = {
     "srun": 'shift 2; exec "$@"',
     "sleep": "true",

@@ -25,7 +25,7 @@ from throughput.experiment.setup import setup_of
 from throughput.records.layout import Layout
 from throughput.search.engine.backends.cluster_worker import Payload
 
-pytestmark = linux_only
+pytestmark = [linux_only, pytest.mark.slow]
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,7 @@ from support.running import eventually, experiment, function, started, write
 
 from throughput.observer import LAST_VIEW
 
-pytestmark = needs_chromium
+pytestmark = [needs_chromium, pytest.mark.slow]
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ import pytest
 from support.browser import chromium, needs_chromium, new_page
 from support.pages import write_pages
 
-pytestmark = needs_chromium
+pytestmark = [needs_chromium, pytest.mark.slow]
 NAMES = ("grid", "sizes", "failed", "plan", "history", "compare", "sweep")
 # A4 less the browser's margins, in CSS pixels.
 PAPER_WIDTH = 718

@@ -5,7 +5,7 @@ import os
 import pytest
 from support.running import cli, cli_here, experiment, function, grid_json, linux_only, write
 
-pytestmark = linux_only
+pytestmark = [linux_only, pytest.mark.slow]
 SECRETS = ("hunter2", "token-4711", "key-0815")
 SCRIPT = '[ "$1" = 1 ] || { echo "$API_KEY"; exit 1; }; sleep 0.01'
 

@@ -82,6 +82,7 @@ def seen_with(folder, tool, id, env=None, model=MODEL, **options):
     return [json.loads(file.read_text()) for file in folder.glob("seen-*.json")]
 
 
+@pytest.mark.slow
 @two_cpus
 @pytest.mark.parametrize(
     ("workers", "threads"),
@@ -95,6 +96,7 @@ def test_the_threads_that_work_are_those_of_the_layout(tmp_path, tool, workers, 
     assert [model["working"] for model in seen] == [[threads, threads]] * workers
 
 
+@pytest.mark.slow
 def test_dask_gives_each_worker_its_card(tmp_path):
     env = {"CUDA_VISIBLE_DEVICES": "5,3"}
     seen = seen_with(tmp_path, "Dask", "2x1@2gpu", env, CARD_MODEL, gpus=2)

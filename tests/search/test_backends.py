@@ -133,6 +133,7 @@ def test_a_source_adds_tasks_that_depend_on_earlier_results(values_of):
     assert (sorted(values), values[100]) == (list(range(1, 128)), [1, 3, 6, 12, 25, 50, 100])
 
 
+@pytest.mark.slow
 def test_a_cancelled_tasks_result_is_dropped_and_the_search_goes_on(values_of):
     """Short tasks go in batches, so those that are cancelled are queued, running or done."""
 
@@ -150,6 +151,7 @@ def test_a_cancelled_tasks_result_is_dropped_and_the_search_goes_on(values_of):
     assert (set(values_of(source)), bool(dropped)) == ({*range(400), 1000} - dropped, True)
 
 
+@pytest.mark.slow
 def test_a_running_task_is_stopped_and_its_worker_takes_the_next(
     kind, values_of, wait_for, tmp_path
 ):
@@ -179,6 +181,7 @@ def test_a_running_task_is_stopped_and_its_worker_takes_the_next(
     assert (set(values_of(source)), (tmp_path / "stopped").exists()) == ({1, 2, 3}, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["local", "forked", "fresh"])
 def test_a_local_task_that_never_asks_is_stopped_with_its_worker(values_of, wait_for, tmp_path):
     def deaf(*_):
@@ -201,6 +204,7 @@ def test_a_local_task_that_never_asks_is_stopped_with_its_worker(values_of, wait
     assert set(values_of(source)) == {1, 2}
 
 
+@pytest.mark.slow
 @two_cpus
 def test_a_task_that_borrows_a_worker_has_its_threads_and_cpus(kind, values_of):
     def seen(task, is_cancelled):
@@ -224,6 +228,7 @@ def test_a_task_that_borrows_a_worker_has_its_threads_and_cpus(kind, values_of):
         assert [values[number] for number in (1, 2, 3)] == expected
 
 
+@pytest.mark.slow
 def test_an_error_of_the_store_ends_the_search_and_what_is_running(kind, values_of):
     def until_cancelled(task, is_cancelled):
         while kind != "caller" and not is_cancelled():

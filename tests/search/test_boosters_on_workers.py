@@ -44,6 +44,7 @@ def test_a_search_has_scikit_learns_scores_and_leaves_no_matrix_or_thread(form):
     assert traces() == before
 
 
+@pytest.mark.slow
 def test_it_never_imports_dasks_scheduler():
     code = (
         "import sys, numpy, throughput, xgboost\n"

@@ -156,6 +156,7 @@ def test_a_search_with_no_key_is_trained_again_and_says_why(tmp_path, caplog):
     assert "not cached, because reads_a_variable uses os" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_script_finds_the_fits_of_its_last_run(tmp_path):
     code = """
 import throughput
@@ -211,7 +212,7 @@ def test_a_folder_that_cannot_be_made_is_refused(tmp_path):
 def test_the_first_format_is_read_whole():
     (file,) = (ROOT / "tests/fixtures/cache").rglob("*.jsonl")
     lines = map(json.loads, file.read_text().splitlines())
-    found = read_scores(file.parent)
+    found = read_scores((file, line) for line in file.read_bytes().splitlines())
     assert found == {line["fit"]: line["scores"] for line in lines}
     assert [sorted(own["test_scores"]) for own in found.values()] == [["accuracy", "f1"]] * 4
 

@@ -4,6 +4,7 @@ import importlib
 import json
 import os
 import pickle
+import random
 import sqlite3
 import subprocess
 import sys
@@ -49,6 +50,7 @@ def program_run(tmp_path_factory):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("way", "entry"), [(way, own) for way in WAYS for own in WAYS[way]])
 def test_fits_on_workers_see_every_kind_of_state(way, entry, program_run):
     done = program_run(way)
@@ -117,6 +119,26 @@ def test_a_model_comes_back_with_the_scripts_own_classes_and_leaves_them_alone(w
         assert subprocess.check_output(command, input=cloudpickle.dumps(fitted)) == b"Own\n"
     script.RATE = 3
     np.testing.assert_allclose(fitted.predict(X), 3 * y, atol=1e-9)
+
+
+def test_a_fit_that_calls_hash_gives_what_it_gives_here(way, monkeypatch):
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
+    search = throughput.GridSearchCV(Ridge(), {}, scoring=lambda *_: hash("a") % 999, layout="1x1")
+    assert search.fit(X, y).best_score_ == hash("a") % 999
+
+
+def test_pythons_own_seed_makes_a_search_repeat():
+    def draws():
+        search = throughput.GridSearchCV(
+            Ridge(), {}, scoring=lambda *_: random.random(), refit=False
+        )
+        return search.fit(X, y).best_score_
+
+    random.seed(0)
+    first, second = draws(), draws()
+    random.seed(0)
+    np.random.seed()
+    assert draws() == first != second
 
 
 def test_fits_that_draw_from_a_modules_generator_draw_as_in_scikit_learn(own_module, caplog):

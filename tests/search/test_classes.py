@@ -142,6 +142,7 @@ def test_a_mistake_is_refused_before_any_worker_starts(options, message, monkeyp
         throughput.GridSearchCV(Ridge(), **{"param_grid": {"alpha": [1]}} | options).fit(X, y)
 
 
+@pytest.mark.slow
 @two_cpus
 def test_a_cluster_serves_dask_joblib_and_optuna_and_replaces_a_dead_worker():
     import optuna

@@ -79,6 +79,7 @@ def test_an_estimator_for_the_gpu_sees_the_cards_and_is_never_moved_to_cpus(monk
         throughput.GridSearchCV(XGBClassifier(device="cuda"), ROUNDS, layout="2x1").fit(X, y)
 
 
+@pytest.mark.slow
 @two_cpus
 def test_a_gpu_estimator_has_a_worker_for_each_card(monkeypatch):
     uuids = fake_nvml.install(monkeypatch, cards=2).uuids
@@ -327,6 +328,7 @@ def test_the_bar_has_the_time_left_and_says_how_many_folds_its_best_is_of(capsys
     assert "1/6 fits, 90 s left, best 0.25 on 1 of 3 folds" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_mlflow_records_a_child_run_for_each_candidate(tmp_path):
     code = (
         "import mlflow, throughput\nfrom sklearn import datasets, ensemble\n"

@@ -27,6 +27,7 @@ REPEATS = int(os.environ.get("FORK_REPEATS", "1"))
 LIBRARY, OWN = (References({"model": model}) for model in (Ridge(), lambda: 0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("library", busy_callers.LIBRARIES)
 def test_no_hang_and_no_orphan_after_the_caller_has_used(library):
     command = [sys.executable, busy_callers.__file__, library, str(REPEATS)]
@@ -34,6 +35,7 @@ def test_no_hang_and_no_orphan_after_the_caller_has_used(library):
     assert done.stdout.splitlines()[-1:] == ["done"], done.stderr
 
 
+@pytest.mark.slow
 def test_a_jupyter_kernel_is_forked_and_shows_what_its_fits_print(tmp_path):
     manager = pytest.importorskip("jupyter_client.manager")
     cell = f"""
@@ -70,6 +72,7 @@ search("openblas", {REPEATS})
     assert "".join(printed) == "from a fit\nfrom a fit\n1.0\ndone\n"
 
 
+@pytest.mark.slow
 def test_a_waiting_thread_rules_out_only_the_users_code_and_a_busy_one_all():
     script = """
 import threading, time
@@ -103,6 +106,20 @@ def test_a_package_that_might_use_an_open_connection_rules_out_a_fork(monkeypatc
     with socket.create_server(("127.0.0.1", 0)):
         assert fork_hazard(OWN) is None
         assert "pytest may have a connection" in fork_hazard(References({"code": pytest}))
+
+
+def test_ctrl_c_during_a_fork_is_not_lost():
+    code = """
+import os, signal
+from throughput.system import PROCESSES
+signal.signal(signal.SIGINT, signal.default_int_handler)
+os.register_at_fork(after_in_parent=lambda: signal.raise_signal(signal.SIGINT))
+try:
+    PROCESSES.fork_group(signal.pause)
+except KeyboardInterrupt:
+    print("interrupted")
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "interrupted\n"
 
 
 def test_a_forked_worker_has_its_own_position_in_a_file_and_none_of_the_connections(tmp_path):

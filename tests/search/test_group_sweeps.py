@@ -181,6 +181,7 @@ def test_a_function_gets_its_groups_raw_rows_and_what_it_returns_is_kept(tmp_pat
         sweep.predict(FRAME)
 
 
+@pytest.mark.slow
 def test_a_resume_after_a_fix_trains_only_what_failed(tmp_path):
     code = "def fit(job): return 1 / int(job.group[1])"
     broken, _ = of_function(tmp_path, code)
@@ -197,6 +198,7 @@ def test_a_resume_after_a_fix_trains_only_what_failed(tmp_path):
     assert fixed.table["score"].tolist() == [7, 1, 1 / 2, 1 / 3, 1 / 4, 1 / 5]
 
 
+@pytest.mark.slow
 def test_a_plan_from_a_sweep_gives_its_time_for_its_own_models(tmp_path):
     code = "import time\ndef fit(job): time.sleep(len(job.frame) / 2000)"
     sweep, _ = of_function(tmp_path, code)

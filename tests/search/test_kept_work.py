@@ -35,6 +35,7 @@ def sweep(folder, experiment, *data, **options):
     return throughput.sweep(experiment, *data, out=folder / "run", dashboard="off", **options)
 
 
+@pytest.mark.slow
 def test_a_long_sweep_runs_each_model_once_and_keeps_what_it_prints_and_returns(tmp_path):
     (tmp_path / "job.py").write_text(
         "import os, pathlib\n"
@@ -62,6 +63,7 @@ def test_a_long_sweep_runs_each_model_once_and_keeps_what_it_prints_and_returns(
     assert joblib.load(result.path / kept.result_file[8, 1]) == {"auc": 0.5}
 
 
+@pytest.mark.slow
 def test_what_a_command_prints_is_kept(tmp_path):
     workload = {"kind": "command", "argv": ["sh", "-c", "echo auc of {index}; exit {index}"]}
     result = sweep(tmp_path, {"workload": workload, "sweep": {"models": 2}})
@@ -70,6 +72,7 @@ def test_what_a_command_prints_is_kept(tmp_path):
     assert all(f"==> index={n} <==\nauc of {n}\n" in log for n in range(2))
 
 
+@pytest.mark.slow
 def test_models_that_had_ended_are_not_run_again_when_their_worker_goes(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     workload = function("store_model", seconds=0.002, faults={"100": "hang", "7": "crash once"})
@@ -80,6 +83,7 @@ def test_models_that_had_ended_are_not_run_again_when_their_worker_goes(tmp_path
     assert sorted(map(int, Path("started").read_text().split())) == sorted([*range(300), 7])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", [np.array, pd.DataFrame, sparse.csr_matrix])
 def test_a_model_cannot_change_the_next_ones_data(tmp_path, form):
     def fit(job):
@@ -99,6 +103,7 @@ def test_a_function_gets_the_values_of_its_table(tmp_path):
     assert (data.X[:, 0].tolist(), data.y.tolist()) == (frame.code.tolist(), frame.y.tolist())
 
 
+@pytest.mark.slow
 def test_only_the_candidate_that_passes_its_timeout_fails(tmp_path):
     document = {"data": SMALL, "workload": xgboost(), "measure": {"timeout": "2s"}}
     result = sweep(tmp_path, document, sweep={"params": {"rounds": [2, 5, 10**6]}, "folds": 2})
@@ -144,6 +149,7 @@ def test_a_sweep_is_not_resumed_under_another_library_or_on_another_device(tmp_p
             throughput.sweep(document, **options)
 
 
+@pytest.mark.slow
 def test_a_function_sweep_of_format_1_is_finished_and_a_search_is_not_mixed(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "old"))
     Path("mended").touch()
@@ -159,6 +165,7 @@ def test_a_function_sweep_of_format_1_is_finished_and_a_search_is_not_mixed(tmp_
         throughput.sweep(document, out="sweep-xgboost", resume=True, dashboard="off")
 
 
+@pytest.mark.slow
 def test_a_grid_is_not_resumed_with_another_closure(tmp_path):
     def make(seconds):
         return lambda job: __import__("time").sleep(seconds)
@@ -224,6 +231,7 @@ def test_a_pool_grows_or_shrinks_to_what_the_memory_holds(peak_bytes, workers):
     assert limit.workers == workers
 
 
+@pytest.mark.slow
 @linux_only
 @two_cpus
 @pytest.mark.parametrize(("megabytes", "workers"), [(250, 1), (1, 2)])
@@ -242,6 +250,7 @@ def test_the_pool_is_sized_from_the_first_models_memory(tmp_path, monkeypatch, m
     assert (result._summary.layout, result.table.score.nunique()) == (f"{workers}x1", workers)
 
 
+@pytest.mark.slow
 def test_a_layout_is_not_taken_from_a_run_of_other_work(tmp_path):
     run = throughput.load(STORED / "grid-xgboost")
     timed = run._figures

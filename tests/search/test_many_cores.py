@@ -23,7 +23,6 @@ from xgboost import XGBClassifier
 
 import throughput
 from throughput.api import search_cv
-from throughput.records.layout import Layout
 from throughput.records.run import Fitted
 from throughput.search.callers.classes import drop_in
 from throughput.search.engine import driver
@@ -43,7 +42,7 @@ def test_only_the_best_candidates_refit_is_waited_for(count, folds, workers, see
     fits = LongestFirst(FitTask({n: {}}, fold) for n in range(count) for fold in range(folds))
     board = Scoreboard(None, [{}] * count, folds, 0)
     source = EarlyRefits(fits, board, lambda number: FitTask({number: {}}, -1))
-    source.layout, running, stored = Layout(workers), [], []
+    source.workers, running, stored = workers, [], []
     best = scores.mean(axis=1).argmax()
     while True:
         while len(running) < workers and (task := source.ask(None)):

@@ -1,5 +1,6 @@
 """`throughput.optimize` against `study.optimize`, on real workers."""
 
+import enum
 import os
 import random
 import signal
@@ -7,7 +8,9 @@ import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
+import joblib
 import numpy as np
 import optuna
 import pandas as pd
@@ -16,6 +19,7 @@ import pytest
 import xgboost
 from optuna.artifacts import FileSystemArtifactStore, get_all_artifact_meta, upload_artifact
 from scipy import sparse
+from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import Ridge
 from sklearn.model_selection import cross_val_score
 from support.clusters import running_cluster
@@ -58,6 +62,7 @@ def expected_history():
     return history(study)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("storage", [None, "sqlite:///{}/study.db"])
 def test_one_seeded_worker_gives_optunas_own_trials(storage, tmp_path):
     study = new_study(storage and storage.format(tmp_path))
@@ -65,6 +70,7 @@ def test_one_seeded_worker_gives_optunas_own_trials(storage, tmp_path):
     assert history(study) == expected_history()
 
 
+@pytest.mark.slow
 @linux_only
 def test_the_same_on_a_cluster(tmp_path):
     with running_cluster(tmp_path, a={}) as cluster, cluster.undisturbed():
@@ -72,6 +78,7 @@ def test_the_same_on_a_cluster(tmp_path):
     assert history(study) == expected_history()
 
 
+@pytest.mark.slow
 @two_cpus
 def test_each_worker_has_its_own_cpu_and_a_crash_fails_only_its_trial(tmp_path):
     def objective(trial):
@@ -157,6 +164,7 @@ WRITES = {
     "counter": "x += next(counter)",
     "Record.last": "Record.last = x",
     "objective": "objective.last = x",
+    "singleton()": "singleton().append(x)",
 }
 
 
@@ -165,7 +173,8 @@ def test_what_an_objective_writes_in_a_global_is_kept(name, caplog):
     def run(optimize):
         script = {"__name__": "__main__"}
         exec(
-            "import itertools, numpy, pandas\n"
+            "import functools, itertools, numpy, pandas\n"
+            "@functools.cache\ndef singleton():\n    return []\nsingleton()\n"
             "models, best, history, predictions = {}, 9, {'x': []}, numpy.zeros(6)\n"
             "frame, counter = pandas.DataFrame({'x': predictions}), itertools.count()\n"
             "generator, Record = numpy.random.default_rng(0), type('Record', (), {})\n"
@@ -180,11 +189,50 @@ def test_what_an_objective_writes_in_a_global_is_kept(name, caplog):
         for number in range(6):
             study.enqueue_trial({"x": (6 - number) / 10})
         optimize(study, script["objective"], 6)
-        kept = "models, best, history, list(predictions), list(frame.x), vars(objective)"
+        kept = (
+            "models, best, history, list(predictions), list(frame.x), vars(objective), singleton()"
+        )
         return history(study), eval(f"{kept}, getattr(Record, 'last', None)", script)
 
     assert run(throughput.optimize) == run(optuna.Study.optimize)
     assert f"{name} is written to" in caplog.text
+
+
+def test_a_write_to_a_module_that_only_the_objective_imports_is_kept(tmp_path, monkeypatch):
+    (tmp_path / "tracker.py").write_text("NUMBERS = []")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def objective(trial):
+        import tracker
+
+        trial.report(draw := np.random.random(), 0)
+        tracker.NUMBERS.append(trial.number)
+        return draw
+
+    with pytest.warns(UserWarning, match="already reported"):
+        throughput.optimize(study := new_study(), objective, 4, layout="2x1")
+    assert sys.modules.pop("tracker").NUMBERS == [0, 1, 2, 3]
+    assert all(trial.intermediate_values == {0: trial.value} for trial in study.trials)
+
+
+def test_an_objective_may_replace_the_sampler():
+    def objective(trial):
+        trial.study.sampler = optuna.samplers.RandomSampler()
+        return 0
+
+    throughput.optimize(study := new_study(), objective, 1, layout="1x1")
+    assert type(study.sampler) is optuna.samplers.RandomSampler
+
+
+@pytest.mark.slow
+@linux_only
+def test_an_objective_that_uses_joblib_leaves_no_shared_memory():
+    def objective(trial):
+        joblib.Parallel(2)(joblib.delayed(abs)(number) for number in range(2))
+        return os.getpid()
+
+    throughput.optimize(study := new_study(), objective, 1, layout="1x1")
+    assert not list(Path("/dev/shm").glob(f"*[-_]{int(study.best_value)}[-_]*"))
 
 
 def test_data_that_an_objective_only_reads_leaves_it_on_workers():
@@ -192,12 +240,18 @@ def test_data_that_an_objective_only_reads_leaves_it_on_workers():
     frame["c"] = frame.a
     matrix = sparse.csr_matrix((np.ones(4), [1, 0, 1, 0], [0, 2, 4]))
     template = Ridge()
+    daily = pd.Series(range(9), pd.to_datetime([f"2020-01-0{day}" for day in range(1, 10)]))
+    words = TfidfVectorizer(stop_words="english").fit(["red wine", "white wine"])
+    double = np.vectorize(lambda x: 2 * x, otypes=[float])
+    Colour = enum.Flag("Colour", "RED WHITE")
 
     def objective(trial):
         model = xgboost.XGBRegressor(n_estimators=2, enable_categorical=True)
         cross_val_score(model, frame, frame.a, cv=2)
         cross_val_score(template, frame[["a", "c"]].to_numpy(), frame.a, cv=2)
         matrix.sort_indices()
+        assert len(daily.resample("3D").sum()) == len(double([1, 2, 3]))
+        assert words.transform(["wine"]).nnz and Colour.RED | Colour.WHITE
         return os.getpid()
 
     throughput.optimize(study := new_study(), objective, 2, layout="1x1")
@@ -285,6 +339,7 @@ def test_the_error_of_the_last_trial_is_raised_and_a_sampler_may_stop_the_study(
     assert sorted(trial.value for trial in study.trials) == [1, 2, 3]
 
 
+@pytest.mark.slow
 def test_mlflow_keeps_a_nested_runs_parent_and_makes_no_run_for_a_group(tmp_path):
     code = """
 import mlflow, optuna, pandas, throughput

@@ -83,6 +83,7 @@ def test_real_workers_give_the_predictions_of_a_loop(estimator):
     assert model.results_["rows"].tolist() == FRAME.groupby("store").size().tolist()
 
 
+@pytest.mark.slow
 def test_a_saved_model_predicts_the_same_in_a_new_process(tmp_path):
     text = X.assign(colour=np.where(X["a"] > 0, "red", "blue"))
     encoder = make_column_transformer((OneHotEncoder(), ["colour"]), remainder="passthrough")
@@ -197,14 +198,14 @@ def test_the_largest_start_first_and_a_giant_forest_gets_more_threads():
     source = LargestFirst(partition, {}, range(3), 8, takes_threads=lambda group: True)
     source.lendable_cpus = 8
     tasks = [source.ask(None) for _ in range(3)]
-    assert [(*task.candidates, task.threads) for task in tasks] == [(1, 7), (2, 1), (0, 1)]
+    assert [(*task.candidates, task.borrowed_workers) for task in tasks] == [(1, 6), (2, 0), (0, 0)]
 
 
 def test_a_task_carries_only_its_own_rows():
     partition = Partition.by([X["store"]])
     source = LargestFirst(partition, {"X": X}, range(6), 2)
     (task,) = source.with_data([source.ask(None)])
-    assert task.group.batch_rows["X"].equals(X[X["store"] == task.group.key[0]])
+    assert task.work.batch_rows["X"].equals(X[X["store"] == task.work.key[0]])
 
 
 def test_it_is_an_estimator_to_scikit_learn():

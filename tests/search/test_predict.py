@@ -48,6 +48,7 @@ def shops(tmp_path_factory):
     return swept(folder, SHOPS, xgboost(30), {"max_depth": [6]}, {"text": ["zip"]})
 
 
+@pytest.mark.slow
 def test_the_flights_model_has_its_held_out_auc_on_raw_rows(tmp_path):
     flights = pd.read_csv(files("throughput.data") / "flights.csv.xz")
     flights[:30_000].to_csv(tmp_path / "train.csv", index=False)

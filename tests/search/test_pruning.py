@@ -25,7 +25,6 @@ from support.sharing import seeded
 from xgboost import XGBClassifier
 
 import throughput
-from throughput.records.layout import Layout
 from throughput.records.run import Fitted
 from throughput.search.engine.sources.in_stages import InStages
 from throughput.search.engine.sources.on_time import OnTime
@@ -57,7 +56,7 @@ class Table:
     def run(self, source, workers=1, seed=0):
         """Return the pairs that were stored. Results come back in an order that `seed` sets."""
         running, trained, order = [], [], random.Random(seed)
-        source.layout = Layout(workers)
+        source.workers = workers
         while True:
             while len(running) < workers and (task := source.ask(None)):
                 running.append(task)
@@ -77,7 +76,7 @@ class Table:
 
         That is a table, by candidate and fold, that the source does not know.
         """
-        source.layout = Layout(len(ready_at))
+        source.workers = len(ready_at)
         held, running = source.ask(None), {}  # As the engine does, to see if there is any work.
         while held or running:
             assert self.now < 1000, "it waits for a fit that never ends"
@@ -137,7 +136,7 @@ def test_workers_train_ahead_while_a_stage_waits_for_its_slowest_fit():
     levels = -np.arange(64.0)
     table = Table(np.tile(levels[:, None], 5), screens=levels)
     source = InStages(table.board, race(table.board, 8))
-    source.layout = Layout(8)
+    source.workers = 8
     screens = sorted((source.ask(None) for _ in range(64)), key=lambda task: min(task.candidates))
     for task in screens[:-1]:
         (n,) = task.candidates
@@ -282,6 +281,7 @@ def test_a_candidate_that_fails_is_reported_as_failed_and_not_as_pruned():
     assert "9 fits failed" in failures
 
 
+@pytest.mark.slow
 @two_cpus
 @pytest.mark.parametrize("layout", [None, "1x1"])
 def test_a_budget_stops_fits_that_would_run_for_ever(layout):

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 AS_THEY_CHOOSE = {
     "test_custom_run_search": "it compares every fitted attribute, and we have two more",
 }

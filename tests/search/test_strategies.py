@@ -147,6 +147,7 @@ def test_only_the_candidates_that_pass_the_timeout_fail(name, role, monkeypatch)
     assert errors == ["it ran past its timeout", None]
 
 
+@pytest.mark.slow
 def test_no_strategy_imports_a_library_before_it_is_needed():
     code = (
         "import sys\nfrom throughput.search.training.sharing.planner import all_strategies\n"
@@ -158,7 +159,7 @@ def test_no_strategy_imports_a_library_before_it_is_needed():
 def test_only_its_strategy_knows_of_xgboost():
     folder = Path(throughput.__file__).parent / "search"
     naming = [path for path in folder.rglob("*.py") if re.search("(?i)xgb", path.read_text())]
-    assert {path.parent for path in naming} == {folder / "sharing/xgboost"}
+    assert {path.parent for path in naming} == {folder / "training/sharing/xgboost"}
 
 
 @each_example

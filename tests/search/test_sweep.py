@@ -43,6 +43,7 @@ def stores(models, **params):
     return {"workload": workload, "sweep": {"models": models}, "measure": {"timeout": "1s"}}
 
 
+@pytest.mark.slow
 @linux_only
 def test_failures_are_reported_and_a_dead_workers_model_is_retried_once(tmp_path):
     faults = {"3": "raise", "5": "crash once", "8": "crash", "11": "hang"}
@@ -58,6 +59,7 @@ def test_failures_are_reported_and_a_dead_workers_model_is_retried_once(tmp_path
     assert max(Counter((tmp_path / "setups").read_text().split()).values()) == 1
 
 
+@pytest.mark.slow
 @linux_only
 def test_a_killed_sweep_leaves_no_process_and_repeats_no_model(tmp_path):
     document = stores(12, seconds=0.15) | {"measure": {}}
@@ -84,6 +86,7 @@ def test_a_killed_sweep_leaves_no_process_and_repeats_no_model(tmp_path):
     assert [row["score"] for row in result["candidates"]] == [n + 0.5 for n in range(11, -1, -1)]
 
 
+@pytest.mark.slow
 def test_tune_writes_an_ordinary_run_that_a_sweep_can_use(tmp_path):
     document = {"workload": function("nap"), "sweep": {"models": 300}}
     done = cli(
@@ -153,6 +156,7 @@ def test_an_estimator_without_a_seed_gets_one():
     assert plan.trainer.estimator.random_state == 0
 
 
+@pytest.mark.slow
 def test_what_a_library_prints_stays_out_of_the_json(tmp_path):
     workload = {"kind": "sklearn", "estimator": "lightgbm.LGBMRegressor"}
     data = {"synthetic": {"rows": 200, "features": 3}, "task": "regression"}
@@ -161,6 +165,7 @@ def test_what_a_library_prints_stays_out_of_the_json(tmp_path):
     assert (result["best_params"], result["model_file"]) == ({"n_estimators": 4}, "best_model.txt")
 
 
+@pytest.mark.slow
 @linux_only
 def test_resuming_tries_the_failures_again(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -185,6 +190,7 @@ def test_a_larger_machines_best_layout_is_not_taken_over(tmp_path):
         best_for_here(run, machine(2))
 
 
+@pytest.mark.slow
 @linux_only
 def test_a_pool_begun_for_another_thread_count_gives_the_one_asked_for():
     before = set(psutil.Process().children())
@@ -219,6 +225,7 @@ def test_a_refused_sweep_ends_the_pool_that_was_begun_for_it(tmp_path):
     assert psutil.Process().children(recursive=True) == before
 
 
+@pytest.mark.slow
 def test_what_a_users_estimator_has_yet_to_flush_is_not_lost_at_the_exit(tmp_path):
     (tmp_path / "job.py").write_text(
         "from sklearn.dummy import DummyClassifier\n"

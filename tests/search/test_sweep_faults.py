@@ -15,7 +15,7 @@ from support.running import JOBS, cli, eventually, function, linux_only, started
 
 import throughput
 
-pytestmark = linux_only
+pytestmark = [linux_only, pytest.mark.slow]
 OPTIONS = ["--out", "run", "--dashboard", "off", "--json", "--layout", "2x1"]
 
 

@@ -137,6 +137,7 @@ joblib.dump(answers, sys.argv[2])
 """
 
 
+@pytest.mark.slow
 @threadpool_limits.wrap(1)  # Spinning threads would crawl beside the other tests.
 def test_scores_and_saved_predictions_equal_those_of_a_pipeline_written_by_hand(tmp_path):
     expected = {}
@@ -340,6 +341,7 @@ def test_an_encoding_is_fitted_once_for_each_fold_and_once_for_the_model(tmp_pat
     assert sizes[1:] == [400, 400, 400, 600]  # The first is for a trial on a few rows.
 
 
+@pytest.mark.slow
 def test_a_pipeline_of_the_users_gets_columns_by_name_and_is_saved_with_its_code(tmp_path):
     (tmp_path / "job.py").write_text(
         "from sklearn.compose import make_column_transformer\n"

@@ -112,6 +112,7 @@ def test_any_other_change_of_the_sweep_is_refused(tmp_path, change):
         sweep(tmp_path, **{"params": {"max_depth": [1, 2]}} | change)
 
 
+@pytest.mark.slow
 def test_a_change_of_code_is_accepted_on_request_and_recorded(tmp_path):
     file = tmp_path / "job.py"
     workload = {"kind": "function", "fit": f"{file}:fit"}

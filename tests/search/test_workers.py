@@ -84,6 +84,7 @@ def until(condition):
         time.sleep(0.02)
 
 
+@pytest.mark.slow
 def test_forked_workers_train_at_once_and_end_with_their_search(tmp_path):
     code = (
         "import os, psutil, throughput\nfrom sklearn.dummy import DummyRegressor as Model\n"
@@ -110,6 +111,7 @@ def test_the_caller_gets_its_own_state_back():
     assert state() == before
 
 
+@pytest.mark.slow
 def test_without_a_fork_a_small_search_starts_no_worker_until_it_proves_long(
     cannot_fork, monkeypatch
 ):
@@ -118,6 +120,7 @@ def test_without_a_fork_a_small_search_starts_no_worker_until_it_proves_long(
     assert scores(lambda *_: os.getpid(), 8).count(os.getpid()) == 1
 
 
+@pytest.mark.slow
 def test_fresh_workers_of_library_code_stay_for_a_search_that_would_start_the_same(
     cannot_fork, monkeypatch
 ):
@@ -172,6 +175,7 @@ search.fit(numpy.ones((100_000, 10)), numpy.ones(100_000))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["forked", "fresh"])
 @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
 def test_a_killed_search_leaves_no_process_and_no_copy_of_the_data(way, ending, tmp_path):
@@ -214,6 +218,7 @@ def full_disk():
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
+@pytest.mark.slow
 def test_on_a_full_disk_the_caller_trains_what_fresh_workers_would_have(cannot_fork, caplog):
     with full_disk():
         alone = scores(lambda *_: os.getpid(), n_jobs=2)
@@ -221,6 +226,7 @@ def test_on_a_full_disk_the_caller_trains_what_fresh_workers_would_have(cannot_f
     assert_the_next_search_works()
 
 
+@pytest.mark.slow
 def test_code_that_a_fresh_worker_cannot_import_is_trained_by_the_caller(
     cannot_fork, monkeypatch, caplog
 ):

@@ -5,7 +5,6 @@ for each entry point, the kinds that some fit missed, and whether any fit ran in
 """
 
 import json
-import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, nullcontext
@@ -24,6 +23,11 @@ KINDS = {
     "a module that the fit imports": ("late.VALUE = 2", "from_late() == 2"),
     "a name that is computed": ("other.SECOND = 2", "getattr(other, 'SEC' + name()) == 2"),
     "a cached function": ("features.CACHED = 2", "cached() == 2"),
+    "a cached singleton": ("features.singleton()['a'] = 2", "singleton()['a'] == 2"),
+    "a property's setter": ("features.SET = 2", "Config().set_size() == 2"),
+    "a sentinel": ("AUTO = features.AUTO; features.mode = lambda: AUTO", "mode() is AUTO"),
+    "a script's cached function": ("features.memo = functools.cache(lambda: 2)", "memo() == 2"),
+    "the arguments": ("sys.argv.append('two')", "sys.argv[-1] == 'two'"),
     "an installed package": ("firms.LIMIT = 2", "firms.LIMIT == 2"),
     "a patched library": (
         "sklearn.utils.gen_batches = lambda: 2",
@@ -44,7 +48,7 @@ KINDS = {
     ),
     "the working folder": ("os.chdir('inner')", "os.path.exists('marker')"),
 }
-IMPORTS = "import functools, os, firms, numpy, other, pandas, sklearn.utils, xgboost"
+IMPORTS = "import functools, os, sys, firms, numpy, other, pandas, sklearn.utils, xgboost"
 FEATURES = f"""{IMPORTS}
 from sklearn.base import BaseEstimator, RegressorMixin
 
@@ -53,6 +57,17 @@ ARRAY, FRAME, OPTIONS = numpy.zeros(3), pandas.DataFrame({{"a": [0]}}), {{"a": {
 
 class Config:
     rate = 1
+    size = property(None, lambda self, size: vars(self).update(kept=size * SET))
+
+    def set_size(self, words=frozenset("a set of letters")):
+        self.size = 1
+        return self.kept
+
+@functools.cache
+def singleton():
+    return {{"a": 1}}
+
+SET, AUTO, mode, memo = 1, object(), None, None
 
 def helper():
     return 1
@@ -187,5 +202,4 @@ def main(way, *names):
 
 
 if __name__ == "__main__":
-    os.environ["PYTHONHASHSEED"] = "1"  # A worker's sets then have another order.
     main(*sys.argv[1:])

@@ -18,6 +18,7 @@ def without_workers(memory_limit_bytes=10**10):
             work.trainer.memory_limit_bytes = memory_limit_bytes
             super().__init__(work.trainer, choice.layout)
             self.layout = choice.layout or self.layout
+            self._trainer.in_worker = work.needs.is_sweep  # A sweep counts its warnings.
 
         def submit(self, worker, tasks):
             trained.extend(tasks)

@@ -15,6 +15,7 @@ import pytest
 from sklearn import model_selection
 from sklearn.datasets import load_breast_cancer
 from sklearn.ensemble import RandomForestClassifier
+from support import stateful_program
 from support.portable import printed, write_table
 from support.running import MACHINE, cli, eventually, experiment, function, grid_json, write
 from xgboost import XGBClassifier
@@ -111,6 +112,14 @@ def test_a_pruned_search_is_found_in_its_cache(tmp_path):
     grid = {"learning_rate": [0.05, 0.1, 0.2], "max_depth": [1, 2, 3]}
     search = throughput.GridSearchCV(XGBClassifier(), grid, cv=2, prune=True, cache=tmp_path)
     assert search.fit(X, y).sharing_.trained > 0 == search.fit(X, y).sharing_.trained
+
+
+def test_fits_on_workers_see_every_kind_of_state(tmp_path):
+    command = [sys.executable, stateful_program.__file__, "fresh", "layout"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    seen = json.loads(done.stdout.splitlines()[-1])
+    assert seen == {"layout": {"missed": [], "on workers": True}}
 
 
 HANG = """

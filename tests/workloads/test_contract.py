@@ -11,6 +11,8 @@ import throughput
 from throughput.api import changes
 from throughput.observer import Observer
 
+pytestmark = pytest.mark.slow
+
 DATA = {"synthetic": {"rows": 3000, "features": 10}}
 SCRIPT = (
     "import sys; size = int(sys.argv[1]); assert size > 0, 'size is negative'; print(size, 's')"

@@ -9,11 +9,11 @@ from typing import NoReturn, cast
 
 import click
 
+from throughput import garbage
 from throughput.cli import experiments, reading
 from throughput.cli.interrupts import handle_interrupts
 from throughput.cli.output import BAD_INPUT, FAILED, INTERRUPTED, tell
 from throughput.errors import InputError, MeasurementError
-from throughput.system.processes import collect_garbage_rarely
 from throughput.version import __version__
 
 _COMMANDS = (
@@ -30,7 +30,7 @@ def commands() -> None:
 
 
 def main() -> NoReturn:
-    collect_garbage_rarely()
+    garbage.collect_rarely()
     handle_interrupts()
     for stream in (sys.stdout, sys.stderr):  # Windows would give a pipe an encoding without "≤".
         cast(TextIOWrapper, stream).reconfigure(encoding="utf-8", errors=stream.errors)

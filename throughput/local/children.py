@@ -4,15 +4,14 @@ Whichever process of the chain caller > supervisor > fork server > worker is kil
 end. `system.processes` has each operating system's means to that.
 """
 
-import gc
 import json
 import os
 import pickle
 import signal
 import subprocess
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from importlib import import_module
 from io import TextIOWrapper
 from multiprocessing.connection import Connection
@@ -28,6 +27,7 @@ from throughput.errors import (
     describe_exit,
     tail,
 )
+from throughput.garbage import importing_libraries
 from throughput.system import PROCESSES, SYSTEM
 from throughput.system.processes import GRACE_SECONDS, ProcessGroup
 
@@ -187,17 +187,6 @@ def boot(module: str, parent: str, cpus: str, connection: str) -> NoReturn:
         exit_handlers.clear()  # The parent reads the log, and then tidies up itself.
         end(1)
     end()
-
-
-@contextmanager
-def importing_libraries() -> Iterator[None]:
-    """Pause the garbage collector, which would take a fifth of an import and find next to none."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()  # What they made lasts as long as the process, so it need never be looked at.
-        gc.enable()
 
 
 def send_output_to(output: IO[bytes], errors: IO[bytes]) -> None:

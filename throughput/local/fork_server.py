@@ -18,11 +18,11 @@ from time import process_time
 from typing import NamedTuple
 
 from throughput.errors import Failure, ProcessError, is_abnormal_exit
+from throughput.garbage import importing_libraries
 from throughput.local import dask_internals, worker
 from throughput.local.children import (
     Child,
     exit_failure,
-    importing_libraries,
     send_output_to,
     serve,
 )

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 from msgspec import Struct
 from msgspec.structs import replace
 
+from throughput import garbage
 from throughput.errors import InputError, ProcessError, located
 from throughput.experiment.setup import ExperimentSetup
 from throughput.local.children import Child, serve
@@ -24,7 +25,6 @@ from throughput.local.scratch import scratch_folder
 from throughput.local.supervisor import helper_variables
 from throughput.machine.environment import loaded_thread_pools, read_environment, recorded_variables
 from throughput.records.machine import Environment
-from throughput.system.processes import collect_garbage_rarely
 from throughput.workloads.base import Job, Workload
 from throughput.workloads.loader import WorkloadLoader
 
@@ -97,7 +97,7 @@ def _in_child(loader: WorkloadLoader, check: bytes, timeout_seconds: float, scra
 
 
 def main(connection: Connection) -> None:
-    collect_garbage_rarely()
+    garbage.collect_rarely()
     serve(connection, sys.modules[__name__])
 
 

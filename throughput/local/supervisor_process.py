@@ -12,6 +12,7 @@ from time import monotonic, sleep, time
 
 from msgspec.structs import replace
 
+from throughput import garbage
 from throughput.errors import Failure, MeasurementError, ProcessError
 from throughput.local import dask_internals
 from throughput.local.children import exit_handlers, serve
@@ -29,7 +30,6 @@ from throughput.records.layout import Layout, Slot, Variant
 from throughput.records.machine import Machine
 from throughput.records.trial import Request, Trial
 from throughput.system import PROCESSES, SYSTEM
-from throughput.system.processes import collect_garbage_rarely
 
 # A pause spoils a trial if it is longer than these seconds, and than this share of the trial.
 _PAUSE_SECONDS, _PAUSE_SHARE = 0.5, 0.02
@@ -42,7 +42,7 @@ _FOR_USER_TASKS = {"scheduler.allowed-failures": 3, "scheduler.work-stealing": T
 
 
 def main(connection: Connection) -> None:
-    collect_garbage_rarely()
+    garbage.collect_rarely()
     machine, scratch, token, pool = connection.recv()
     exit_handlers.append(lambda: shutil.rmtree(scratch, ignore_errors=True))
     SYSTEM.set_affinity(machine.cpu_ids)  # OpenMP may have narrowed the calling thread's mask.

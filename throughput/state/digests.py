@@ -14,6 +14,9 @@ from throughput.state.references import MISSING, Variable, function_in
 
 # LightGBM fills in a Dataset as it is first used, and that changes no result.
 _BUILT_LAZILY = {("lightgbm.basic", "Dataset")}
+# The ends of the names of the classes that keep a memo, and the attributes in which they do.
+_WITH_MEMOS = ("vectorize", "vectorizer")
+_MEMOS = ("_stop_words_id", "_ufunc")
 
 
 def value_digest(value: Any) -> int:
@@ -58,8 +61,26 @@ def _stable_hash(value: Any) -> str:
     import joblib
 
     with suppress(Exception):
-        return str(joblib.hash(value))
+        # A set is sorted for its hash, and a frozenset is not.
+        return str(joblib.hash(set(value) if isinstance(value, frozenset) else value))
     return type(value).__qualname__
+
+
+def _contents_of_library_object(value: Any) -> list[Any] | None:
+    """Leave out what a library changes as it only reads, such as the order of a row's values."""
+    kind = type(value)
+    package = package_of(kind.__module__)
+    if package == "pandas" and kind.__name__ == "DataFrame":
+        return [value.index, *((name, column.array) for name, column in value.items())]
+    if package == "pandas" and kind.__name__ == "Series":
+        return [value.index, value.array]
+    if package == "pandas" and kind.__name__.startswith(("Datetime", "Timedelta", "Period")):
+        return [value.asi8] if hasattr(value, "asi8") else None
+    if package == "scipy" and hasattr(value, "has_sorted_indices"):
+        return [value.shape, value.indptr, int(value.data.view("u1").sum())]
+    if package in ("numpy", "sklearn") and kind.__name__.lower().endswith(_WITH_MEMOS):
+        return [item for item in vars(value).items() if item[0] not in _MEMOS]
+    return None
 
 
 class _Digester(cloudpickle.Pickler):  # type: ignore[misc]
@@ -80,12 +101,8 @@ class _Digester(cloudpickle.Pickler):  # type: ignore[misc]
             return tuple, (getattr(value, "__name__", ""),)
         if (kind.__module__, kind.__name__) in _BUILT_LAZILY:
             return tuple, (id(value),)
-        if package_of(kind.__module__) == "pandas" and kind.__name__ == "DataFrame":
-            # pandas may regroup its columns in memory.
-            return tuple, ([value.index, *((name, own.array) for name, own in value.items())],)
-        if package_of(kind.__module__) == "scipy" and hasattr(value, "has_sorted_indices"):
-            # scipy may sort a row's values, and notes whether it has.
-            return tuple, ([value.shape, value.indptr, int(value.data.view("u1").sum())],)
+        if (contents := _contents_of_library_object(value)) is not None:
+            return tuple, (contents,)
         if kind in self.dispatch_table:
             return NotImplemented
         try:

@@ -32,7 +32,7 @@ def is_own_module(module: str | None) -> bool:
     location = variables.get("__file__") or next(iter(variables.get("__path__", ())), None)
     if location is None:
         return package not in sys.stdlib_module_names and not package.startswith("_cython")
-    return not _is_installed(location)
+    return not is_installed(location)
 
 
 def is_known_module(module: str | None) -> bool:
@@ -52,7 +52,7 @@ def is_library_code(value: Any) -> bool:
 
 
 @cache
-def _is_installed(location: str) -> bool:
+def is_installed(location: str) -> bool:
     path = Path(location)
     homes = (str(Path(os.__file__).parent), *site.getsitepackages(), site.getusersitepackages())
     return "site-packages" in path.parts or any(path.is_relative_to(home) for home in homes)

@@ -6,11 +6,13 @@ such definition gets a token, under which the caller and each worker know their 
 """
 
 import pickle
+import pkgutil
 import random
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from functools import reduce
+from functools import cache, cached_property, lru_cache, reduce
+from inspect import signature
 from io import BytesIO
 from types import FunctionType
 from typing import Any
@@ -20,6 +22,8 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 import cloudpickle
 
 from throughput.errors import describe
+
+_CACHED_FUNCTION: Any = type(cache(int))
 
 _definitions: WeakValueDictionary[str, Any] = WeakValueDictionary()
 _tokens: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
@@ -89,22 +93,49 @@ def is_found_by_name(definition: Any) -> bool:
     return False
 
 
+def holds_singleton(value: Any) -> bool:
+    """Whether it is a cached function of no arguments, which has been called."""
+    if type(value) is not _CACHED_FUNCTION or not value.cache_info().currsize:
+        return False
+    return not signature(value).parameters
+
+
 def is_global_generator(value: Any) -> bool:
     return any(value is generator for generator in _global_generators())
 
 
 class ByValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """cloudpickle, but NumPy's and Python's global generators stay those of the process."""
+    """cloudpickle, but NumPy's and Python's global generators stay those of the process.
+
+    So do the objects in `by_name`, which has each one's module and name by its id. It also takes
+    a script's cached functions and properties.
+    """
 
     def __init__(
         self, file: BytesIO, take_buffer: Callable[[pickle.PickleBuffer], None] | None = None
     ) -> None:
         super().__init__(file, 5, take_buffer)
+        self.by_name: dict[int, tuple[str, str]] = {}
         self._generators = {id(own): place for place, own in enumerate(_global_generators())}
 
     def reducer_override(self, value: Any) -> Any:
         if id(value) in self._generators:
             return _global_generator, (self._generators[id(value)],)
+        if id(value) in self.by_name:
+            return pkgutil.resolve_name, (":".join(self.by_name[id(value)]),)
+        if type(value) is cached_property:
+            return cached_property, (value.func,), {"attrname": value.attrname}
+        if type(value) is _CACHED_FUNCTION and not is_found_by_name(value):
+            return _cached, (value.__wrapped__, value.cache_parameters())
+        return super().reducer_override(value)
+
+
+class SnapshotPickler(ByValuePickler):
+    """A cached function's only result goes with it, since the program may have changed that."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if holds_singleton(value):
+            return _cached_singleton, (value(),)
         return super().reducer_override(value)
 
 
@@ -119,6 +150,16 @@ class _TokenPickler(ByValuePickler):
         if self._with_copies and value not in _copies:
             _copies[value] = cloudpickle.dumps(value)
         return definition_of, (_tokens[value], _copies[value] if self._with_copies else None)
+
+
+def _cached(function: Callable[..., Any], options: dict[str, Any]) -> Any:
+    return lru_cache(**options)(function)
+
+
+def _cached_singleton(result: Any) -> Any:
+    cached = cache(lambda: result)
+    cached()
+    return cached
 
 
 def _global_generators() -> list[Any]:

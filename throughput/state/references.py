@@ -7,21 +7,24 @@ bytecode, to the global variables and the attributes of modules that they name.
 import dis
 import inspect
 import io
+import os
 import random
+import re
 import sys
+import weakref
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
-from importlib.util import resolve_name
+from importlib.util import find_spec, resolve_name
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import cloudpickle
 
 from throughput.errors import describe
-from throughput.state.libraries import is_known_module, is_own_module, package_of
-from throughput.state.pickling import is_found_by_name, is_global_generator
+from throughput.state.libraries import is_installed, is_known_module, is_own_module, package_of
+from throughput.state.pickling import holds_singleton, is_found_by_name, is_global_generator
 
 # The value of a variable that does not exist.
 MISSING: Any = object()
@@ -33,6 +36,8 @@ _NATIVE_DATA = {
     "lightgbm.basic": ("Dataset",),
     "xgboost.core": ("DMatrix", "QuantileDMatrix"),
 }
+# The attributes that Python, `abc` and `enum` keep on a class.
+_INTERNAL = re.compile(r"__.*|_abc_.*|_[a-z]\w*_")
 # Code with any of these names may read any variable of a module that it can reach.
 _DYNAMIC_NAMES = {"__dict__", "eval", "getattr", "globals", "vars"}
 # Of a column of Python objects, this many are looked at.
@@ -40,13 +45,18 @@ _SAMPLED_OBJECTS = 100
 
 
 class Variable(NamedTuple):
-    """A name in its `owner`, which is a module's globals, a class, a function or a closure."""
+    """A name in its `owner`, which is a module's globals, a class, a function or a closure.
+
+    With no name, it is the object that the owner, a cached function, always returns.
+    """
 
     label: str
     owner: Any
     name: str
 
     def value(self) -> Any:
+        if not self.name:
+            return self.owner()
         if isinstance(self.owner, dict):
             return self.owner.get(self.name, MISSING)
         if isinstance(self.owner, type):
@@ -60,10 +70,10 @@ class References:
     """What the `roots` refer to. Each root has a label, such as "the estimator", for messages.
 
     `definitions` are the user's own functions and classes, and `variables` those that they use.
-    `modules` are those that they name.
+    `modules` are those that they name, and `unimported` the user's own that only they import.
     `packages` are the installed ones that are not known libraries. `generators` are the labels of
     the variables or roots that hold a random generator. `unshareable` describes a value that no
-    other process can have, and `unpicklable` one that only a forked process can.
+    other process can have, and `fork_only` one that only a forked process can.
     """
 
     def __init__(self, roots: Mapping[str, Any]) -> None:
@@ -71,9 +81,10 @@ class References:
         self.definitions: dict[int, Any] = {}
         self.variables: dict[tuple[int, str], Variable] = {}
         self.packages: set[str] = set()
+        self.unimported: set[str] = set()
         self.generators: set[str] = set()
         self.unshareable: str | None = None
-        self.unpicklable: str | None = None
+        self.fork_only: str | None = None
         self.modules: dict[str, ModuleType] = {}
         self._names_used: set[str] = set()
         self._attributes_set: set[str] = set()
@@ -110,7 +121,7 @@ class References:
         elif isinstance(value, FunctionType | type):
             self._add_definition(value)
         elif kind.__name__ in _NATIVE_DATA.get(kind.__module__, ()):
-            self.unpicklable = self.unpicklable or f"{self._label} holds a {kind.__name__}"
+            self._need_fork(f"{self._label} holds a {kind.__name__}, which can't be pickled")
         elif _is_generator(value):
             if not is_global_generator(value):
                 self.generators.add(self._label)
@@ -118,15 +129,28 @@ class References:
             self._add_package(kind.__module__)
             self._unvisited += ((self._label, cell) for cell in _some_objects_in(value))
         elif wrapped := function_in(value):
-            self._add_package(kind.__module__)
-            self._add_definition(wrapped)
-        elif value is not sys.stdout and value is not sys.stderr:
-            if isinstance(value, io.TextIOWrapper):  # cloudpickle would take a copy of its text.
-                raise TypeError("it holds an open file")
-            if "polars" in _attributes_of(value).get("_sklearn_output_config", {}).values():
-                self.packages.add("polars")
+            self._add_wrapper(value, wrapped)
+        elif not _is_harmless(value):
+            self._note_object(value)
             return NotImplemented
         return SKIPPED
+
+    def _need_fork(self, reason: str) -> None:
+        self.fork_only = self.fork_only or reason
+
+    def _add_wrapper(self, wrapper: Any, wrapped: FunctionType) -> None:
+        self._add_package(type(wrapper).__module__)
+        self._add_definition(wrapped)
+        if isinstance(wrapper, property):
+            self._unvisited += ((self._label, own) for own in (wrapper.fset, wrapper.fdel))
+        if holds_singleton(wrapper):
+            self._add_variable(f"{wrapped.__qualname__}()", wrapper, "")
+
+    def _note_object(self, value: Any) -> None:
+        if isinstance(value, io.TextIOWrapper):  # cloudpickle would take a copy of its text.
+            raise TypeError("it holds an open file")
+        if "polars" in _attributes_of(value).get("_sklearn_output_config", {}).values():
+            self.packages.add("polars")
 
     def _visit(self, label: str, value: Any) -> None:
         self._label = label
@@ -180,23 +204,28 @@ class References:
     def _add_class(self, kind: type, is_own: bool) -> None:
         self._unvisited += ((kind.__qualname__, base) for base in (*kind.__bases__, type(kind)))
         for name, member in list(vars(kind).items()):
-            is_internal = name.startswith(("__", "_abc_")) and not inspect.isfunction(member)
+            is_internal = bool(_INTERNAL.fullmatch(name)) and not inspect.isfunction(member)
             # A library's class counts only where the user has patched it.
             if (is_own and not is_internal) or _is_own_function(member):
                 self._add_variable(f"{kind.__qualname__}.{name}", kind, name)
 
     def _add_function(self, function: FunctionType) -> None:
         name = function.__qualname__
-        for free_name, cell in zip(
-            function.__code__.co_freevars, function.__closure__ or (), strict=True
-        ):
-            self._add_variable(free_name, cell, "cell_contents")
-        for attribute in ("__defaults__", "__kwdefaults__"):
-            self._add_variable(f"a default argument of {name}", function, attribute)
-        self._add_variable(f"an attribute of {name}", function, "__dict__")
-        if _is_own_function(function):
-            for code in _code_objects(function.__code__):
-                self._follow_bytecode(code, function.__globals__)
+        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        held = [
+            *(Variable(free_name, cell, "cell_contents") for free_name, cell in cells),
+            Variable(f"a default argument of {name}", function, "__defaults__"),
+            Variable(f"a default argument of {name}", function, "__kwdefaults__"),
+            Variable(f"an attribute of {name}", function, "__dict__"),
+        ]
+        if not _is_own_function(function):
+            # A library's decorator holds the user's function, and what else it keeps is its own.
+            self._unvisited += ((name, variable.value()) for variable in held)
+            return
+        for variable in held:
+            self._add_variable(*variable)
+        for code in _code_objects(function.__code__):
+            self._follow_bytecode(code, function.__globals__)
 
     def _follow_bytecode(self, code: CodeType, namespace: dict[str, Any]) -> None:
         texts = {constant for constant in code.co_consts if isinstance(constant, str)}
@@ -216,6 +245,9 @@ class References:
                 self._add_import(text, namespace)
         if "globals" in code.co_names:
             self._add_import(namespace.get("__name__", ""), namespace)
+        has_random_hashes = not os.environ.get("PYTHONHASHSEED", "").isdigit()
+        if "hash" in _globals_in(instructions) and code.co_name != "__hash__" and has_random_hashes:
+            self._need_fork(f"{code.co_qualname} calls hash, which differs in each new process")
         if "polars" in texts:  # As in `set_output`.
             self.packages.add("polars")
 
@@ -226,10 +258,17 @@ class References:
             not sys.modules.get(package_of(name))
             and package_of(name) not in sys.stdlib_module_names
         ):
-            self.packages.add(package_of(name))
+            self._add_unimported(name)
         for imported in (package_of(name), name):
             if module := sys.modules.get(imported):
                 self._add_module(module)
+
+    def _add_unimported(self, name: str) -> None:
+        with suppress(ImportError, ValueError):
+            spec = find_spec(package_of(name))
+            if spec and spec.origin and not is_installed(spec.origin):
+                self.unimported.add(name)
+        self.packages.add(package_of(name))  # There is no telling what it uses.
 
     def _add_attributes(self) -> None:
         """Add those attributes of the modules and classes that any of the code has named."""
@@ -253,7 +292,7 @@ class References:
 
     def _add_if_patched(self, namespace: dict[str, Any], name: str) -> None:
         value = namespace[name]
-        if _is_own_function(value):
+        if _is_own_function(value) or value is sys.argv:
             self._add_global(namespace, name)
         elif isinstance(value, ModuleType) and value.__name__ not in self.modules:
             self._unvisited.append((name, value))
@@ -301,6 +340,11 @@ def _attributes_of(value: Any) -> Mapping[str, Any]:
     return {}
 
 
+def _is_harmless(value: Any) -> bool:
+    """Whether it can't be pickled, but a worker has as good a one of its own."""
+    return value is sys.stdout or value is sys.stderr or isinstance(value, weakref.ref)
+
+
 def _is_generator(value: Any) -> bool:
     numpy = sys.modules.get("numpy.random")
     kinds = (numpy.RandomState, numpy.Generator) if numpy else ()
@@ -321,6 +365,10 @@ def _some_objects_in(table: Any) -> Iterator[list[Any]]:
     elif str(getattr(table, "dtype", "")) == "object":
         array = table.to_numpy() if hasattr(table, "to_numpy") else table
         yield list(array.flat[:_SAMPLED_OBJECTS])
+
+
+def _globals_in(instructions: list[dis.Instruction]) -> set[str]:
+    return {own.argval for own in instructions if own.opname == "LOAD_GLOBAL"}
 
 
 def _code_objects(code: CodeType) -> Iterator[CodeType]:

@@ -5,32 +5,39 @@ import random
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 _SEEDS = 2**32
 
 
-def seed_of_global_state() -> int:
-    """Return a seed that follows from `np.random.seed`, without drawing from that generator."""
-    return zlib.crc32(pickle.dumps(np.random.get_state(legacy=False)))
+class Seeds(NamedTuple):
+    """A seed for each generator. A program may have seeded either alone."""
 
+    numpy: int = 0
+    python: int = 0
 
-def move_on_from(seed: int) -> None:
-    """Draw once if nothing has since `seed` was taken, so that the next search has another."""
-    if seed_of_global_state() == seed:
-        np.random.random()
+    @classmethod
+    def of_global_state(cls) -> "Seeds":
+        """Return seeds that follow from the generators' states, without drawing from them."""
+        return cls(*(zlib.crc32(pickle.dumps(state)) for state in global_state()))
 
+    def plus(self, number: int) -> "Seeds":
+        """Return the seeds of one fold, group or trial."""
+        return Seeds((self.numpy + number) % _SEEDS, (self.python + number) % _SEEDS)
 
-def seed_for(base: int, number: int) -> int:
-    """Return the seed of one fold, group or trial."""
-    return (base + number) % _SEEDS
+    def set_globally(self) -> None:
+        np.random.seed(self.numpy)
+        random.seed(self.python)
 
-
-def seed_globally(seed: int) -> None:
-    np.random.seed(seed)
-    random.seed(seed)
+    def move_on(self) -> None:
+        """Draw from each generator that has not moved, so that the next search has other seeds."""
+        now = self.of_global_state()
+        if now.numpy == self.numpy:
+            np.random.random()
+        if now.python == self.python:
+            random.random()
 
 
 def global_state() -> tuple[Any, Any]:

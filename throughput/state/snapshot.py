@@ -9,7 +9,8 @@ import os
 import pickle
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from importlib import import_module
 from io import BytesIO
 from types import FunctionType, ModuleType
 from typing import IO, Any, NamedTuple
@@ -49,23 +50,20 @@ class Snapshot(NamedTuple):
     def of(cls, value: Any, references: References) -> "Snapshot":
         """`references` are those of the value. A module's variable that can't be sent is not."""
         assignments = list(_assignments(references))
-        if references.unshareable or references.unpicklable:
+        if references.unshareable or references.fork_only:
             assignments = [own for own in assignments if _can_be_pickled(own)]
         definitions = pickling.give_tokens(references.definitions.values())
         settings = list(_settings_of_packages(references))
-        # Loading these imports them, so that their state is in place before any code does.
-        modules = [
-            module
-            for name, module in references.modules.items()
-            if name in KNOWN_LIBRARIES or (is_own_module(name) and name != "__main__")
-        ]
+        modules = {name: is_own_module(name) for name in references.modules if name != "__main__"}
         file = BytesIO()
         buffers: list[pickle.PickleBuffer] = []
         try:
             contents = (modules, assignments, settings, _versions(), definitions, value)
-            pickling.ByValuePickler(file, buffers.append).dump(contents)
+            pickler = pickling.SnapshotPickler(file, buffers.append)
+            pickler.by_name = _sentinels(assignments)
+            pickler.dump(contents)
         except Exception as error:
-            reason = references.unshareable or references.unpicklable or describe(error)
+            reason = references.unshareable or references.fork_only or describe(error)
             raise NeedsCaller(reason) from error
         return cls(file.getvalue(), [buffer.raw() for buffer in buffers])
 
@@ -92,9 +90,10 @@ class Snapshot(NamedTuple):
         """Put the caller's state in place, and return the value."""
         try:
             contents = pickle.loads(self.pickled, buffers=self.buffers)
+            modules, assignments, settings, versions, definitions, value = contents
+            _import_all(modules)
         except Exception as error:
             raise NeedsCaller(f"a worker can't load the code ({describe(error)})") from None
-        _, assignments, settings, versions, definitions, value = contents
         pickling.take_tokens(definitions)
         for assignment in assignments:
             _assign(assignment)
@@ -130,6 +129,13 @@ def _restore(pickled: bytes, buffers: list[bytearray], caller: int) -> Any:
     return Snapshot(pickled, buffers).restore()
 
 
+def _import_all(modules: dict[str, bool]) -> None:
+    """Import modules now, so that their state is in place. One that is the user's own must load."""
+    for name, is_own in modules.items():
+        with nullcontext() if is_own else suppress(ImportError):
+            import_module(name)
+
+
 def _assignments(references: References) -> Iterator[_Assignment]:
     """Yield the variables that a worker would import. A script's own travel with its code."""
     for variable in references.variables.values():
@@ -137,7 +143,7 @@ def _assignments(references: References) -> Iterator[_Assignment]:
         value = variable.value()
         if owner is None or value is MISSING:
             continue
-        code = code_digest(value)
+        code = None if pickling.holds_singleton(value) else code_digest(value)
         if code and not isinstance(value, FunctionType | type):
             value = None  # A property or the like is only compared.
         yield _Assignment(variable.label, owner, variable.name, value, code)
@@ -153,9 +159,18 @@ def _importable_owner(variable: Variable) -> str | type | None:
     return None
 
 
+def _sentinels(assignments: Sequence[_Assignment]) -> dict[int, tuple[str, str]]:
+    """Find the modules' objects that have nothing but their identity, which a copy would lack."""
+    return {
+        id(value): (owner, name)
+        for _, owner, name, value, _ in assignments
+        if isinstance(owner, str) and type(value) is object
+    }
+
+
 def _can_be_pickled(assignment: _Assignment) -> bool:
     with suppress(Exception):
-        pickling.ByValuePickler(BytesIO(), lambda buffer: None).dump(assignment)
+        pickling.SnapshotPickler(BytesIO(), lambda buffer: None).dump(assignment)
         return True
     return False
 
@@ -183,7 +198,9 @@ def _settings_of_packages(references: References) -> Iterator[tuple[str, str, An
     for name, module in list(sys.modules.items()):
         if package_of(name) in references.packages and type(module) is ModuleType:
             for variable, value in list(vars(module).items()):
-                if variable.isupper() and variable[0] != "_" and type(value) in _SETTING_TYPES:
+                is_setting = variable.isupper() and variable[0] != "_"
+                # A path into the installation may be another on another host.
+                if is_setting and type(value) in _SETTING_TYPES and sys.prefix not in str(value):
                     yield name, variable, value
 
 

@@ -1,15 +1,27 @@
 """Notices that code has written to a variable, which a worker could not hand back."""
 
 from collections.abc import Collection
+from contextlib import suppress
+from importlib import import_module
 
 from throughput.state.digests import value_digest
 from throughput.state.references import References, Variable
 
 
 class Watch:
-    """Compares all the variables, and the roots with these labels, with what they were."""
+    """Compares all the variables, and the roots with these labels, with what they were.
 
-    def __init__(self, references: References, roots: Collection[str]) -> None:
+    If it `may_import`, it also watches the modules that the code would import only as it runs.
+    """
+
+    def __init__(
+        self, references: References, roots: Collection[str], may_import: bool = False
+    ) -> None:
+        if references.unimported and may_import:
+            for name in references.unimported:
+                with suppress(Exception):  # The code will meet that error itself, if it gets there.
+                    import_module(name)
+            references = References(references.roots)
         own_roots = [Variable(label, dict(references.roots), label) for label in roots]
         self._variables = [*references.variables.values(), *own_roots]
         self._digests = [value_digest(variable.value()) for variable in self._variables]

@@ -11,6 +11,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from multiprocessing.reduction import recv_handle, send_handle
 from socket import socket
+from time import monotonic, sleep
 from typing import IO
 
 import psutil
@@ -19,6 +20,7 @@ from throughput.system.base import System
 from throughput.system.processes import Processes, ProcessGroup
 
 C_LIBRARY = ctypes.CDLL(None)
+_TIDYING_SECONDS = 1
 _USAGE = {
     "voluntary_switches": "ru_nvcsw",
     "involuntary_switches": "ru_nivcsw",
@@ -46,6 +48,16 @@ class Session(ProcessGroup):
     def kill(self) -> None:
         if self.leader.returncode is None:  # Otherwise its id may be another's by now.
             self._kill_group()
+
+    def wind_down(self) -> None:
+        """joblib's tracker outlives SIGTERM, to remove the shared memory of those that don't."""
+        self.leader.kill()
+        self.leader.wait()
+        deadline = monotonic() + _TIDYING_SECONDS
+        with suppress(ProcessLookupError, PermissionError):
+            while monotonic() < deadline:
+                os.killpg(self.leader.pid, signal.SIGTERM)
+                sleep(0.01)
 
     def close(self) -> None:
         self._kill_group()

@@ -1,6 +1,5 @@
 """How the package starts processes, and makes sure that they end, on any operating system."""
 
-import gc
 import signal
 import subprocess
 import threading
@@ -16,11 +15,6 @@ import psutil
 
 GRACE_SECONDS = 5
 _POLL_SECONDS = 0.002
-
-
-def collect_garbage_rarely() -> None:
-    """For a process of our own. Looking for garbage takes a tenth of the time of large imports."""
-    gc.set_threshold(100_000)
 
 
 class ProcessGroup:
@@ -39,6 +33,9 @@ class ProcessGroup:
 
     def end_with_this_process(self) -> None:
         """Have the group killed when this process dies, even if its leader is busy."""
+
+    def wind_down(self) -> None:
+        """Kill the leader, and give the others a moment to end and tidy up by themselves."""
 
     def close(self) -> None:
         """Kill what is left of the group, and wait until it has gone."""

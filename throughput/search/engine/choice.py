@@ -33,10 +33,11 @@ class Needs(NamedTuple):
     is_library_code: bool = False
     on_gpu: bool = False
     has_own_card: bool = False
-    # Why it can run only in the caller, why it can't be forked, and why it can't be pickled.
+    # Why it can run only in the caller, why it can't be forked, and why it can't be sent to a
+    # fresh process.
     caller_only: str | None = None
     fork_hazard: str | None = None
-    unpicklable: str | None = None
+    fork_only: str | None = None
 
     # The work: whether it is just scikit-learn's own fits, and whether its tasks share any work.
     is_plain: bool = False
@@ -109,7 +110,7 @@ def guess_layout(machine: Machine, needs: Needs) -> Layout:
 
 
 def _on_cluster(needs: Needs) -> Choice:
-    if obstacle := needs.caller_only or needs.unpicklable:
+    if obstacle := needs.caller_only or needs.fork_only:
         raise InputError(f"scheduler: the work can't be sent to workers, because {obstacle}")
     return Choice("cluster", needs.layout)
 
@@ -149,9 +150,9 @@ def _on_processes(needs: Needs, layout: Layout, is_guess: bool) -> Choice:
     sees_gpus = is_guess and not needs.is_library_code
     if _can_fork(needs, layout):
         return Choice("forked", layout, is_guess, sees_callers_gpus=sees_gpus)
-    if needs.unpicklable:
+    if needs.fork_only:
         why = needs.fork_hazard or f"{layout} needs fresh workers"
-        return _in_caller(needs, f"{needs.unpicklable}, which can't be pickled, and {why}")
+        return _in_caller(needs, f"{needs.fork_only}, and {why}")
     is_small = is_guess and 0 < needs.data_bytes <= SMALL_DATA_BYTES
     starts_in_caller = is_small and not needs.needs_workers and not needs.has_warm_workers
     return Choice(

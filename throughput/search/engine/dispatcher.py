@@ -13,6 +13,7 @@ from contextlib import closing
 from functools import partial
 from threading import Thread
 from time import monotonic
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -29,6 +30,11 @@ PREFETCH_SECONDS = 2.0
 _POLL_SECONDS = 0.1
 
 Store = Callable[[list[FitResult]], None]
+
+
+class _Trained(NamedTuple):
+    tasks: list[FitTask]
+    batch: Batch
 
 
 class Dispatcher:
@@ -65,7 +71,8 @@ class Dispatcher:
         self._backend = backend
         with closing(backend):
             self._progress.begin_backend(backend.layout)
-            self._source.layout = backend.layout
+            self._source.workers = backend.models_at_once
+            self._source.threads = backend.layout.threads
             self._source.is_in_caller = backend.is_caller
             if self.has_work():
                 backend.start()
@@ -125,30 +132,42 @@ class Dispatcher:
 
     def _collect(self) -> None:
         """Take in every batch that has ended, and give those workers their next."""
-        ended = self._ended.copy()
-        self._ended.clear()
-        refusal: str | None = None
-        for worker, future in ended:
-            if future not in self._batches[worker]:
-                continue
-            try:
-                results, seconds = future.result()
-            except NeedsCaller as error:
-                refusal = str(error)
-            except Exception as error:
-                if not self._backend.is_worker_loss(worker, error):
-                    reason = f"a worker could not start its work: {describe(error)}"
-                    raise MeasurementError(reason) from error
-                self._workers.pop(worker, None)
-                self._lose(worker)
-            else:
-                self._finish(self._batches[worker].pop(future), results, seconds)
+        workers = [worker for worker, _ in self._ended]
+        # No future is kept here, or a traceback from the source would keep its key on a cluster.
+        outcomes = [self._outcome(*self._ended.pop(0)) for _ in workers]
+        refusal = None
+        for worker, outcome in zip(workers, outcomes, strict=True):
+            if isinstance(outcome, _Trained):
+                self._finish(outcome.tasks, *outcome.batch)
+            elif isinstance(outcome, NeedsCaller):
+                refusal = str(outcome)
+            elif outcome:
+                self._take_error(worker, outcome)
         if refusal := refusal or self._source.needs_caller():
             raise NeedsCaller(refusal)
-        if ended:
+        if workers:
             # A result may have let the source give out tasks for the idle workers too.
             idle = (worker for worker in self._workers if not self._batches[worker])
-            self._feed(dict.fromkeys([*(worker for worker, _ in ended), *idle]))
+            self._feed(dict.fromkeys([*workers, *idle]))
+
+    def _outcome(self, worker: str, future: Future[Batch]) -> _Trained | Exception | None:
+        """Return None for a batch that has been withdrawn."""
+        if future not in self._batches[worker]:
+            return None
+        try:
+            batch = future.result()
+        except Exception as error:
+            return error
+        return _Trained(self._batches[worker].pop(future), batch)
+
+    def _take_error(self, worker: str, error: Exception) -> None:
+        if not self._batches[worker]:
+            return  # Another of its batches has already shown that it is lost.
+        if not self._backend.is_worker_loss(worker, error):
+            reason = f"a worker could not start its work: {describe(error)}"
+            raise MeasurementError(reason) from error
+        self._workers.pop(worker, None)
+        self._lose(worker)
 
     def _flush(self) -> None:
         """Store results only now, so that no worker waits for a write to the disk."""

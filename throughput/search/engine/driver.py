@@ -154,7 +154,7 @@ def _needs(work: Work, where: Where) -> Needs:
         is_library_code=references.is_library_code,
         on_gpu="gpu" in work.devices,
         caller_only=work.needs.caller_only or references.unshareable,
-        unpicklable=references.unpicklable,
+        fork_only=references.fork_only,
         is_plain=work.plain_fits is not None,
         has_warm_workers=references.is_library_code and worker_process.has_warm(),
     )

@@ -184,6 +184,8 @@ class Trainer(ABC):
     forwards_warnings = True
     # Whether it must have a process to itself, even on a cluster, to seed the global generators.
     needs_own_process = False
+    # Whether it seeds those for each task if it may. The caller then gets its own back afterwards.
+    seeds_each_task = True
     # Whether a worker must notice that a task writes to a variable, or to these of the `roots`.
     watches_variables = False
     watched_roots: Collection[str] = ()

@@ -39,8 +39,8 @@ from throughput.search.training.sharing.planner import (
 from throughput.search.training.sharing.shared_fits import SharedFits
 from throughput.search.training.sharing.steps import FoldCache, FoldData, NotShared
 from throughput.search.training.sklearn_internals import fit_and_score, is_multimetric, raising
-from throughput.state import seeds
 from throughput.state.caught_warnings import forget_caught
+from throughput.state.seeds import Seeds
 from throughput.state.settings import without_autologging
 from throughput.workloads.layout_params import (
     THREAD_PARAMS,
@@ -131,7 +131,7 @@ class CrossValidation(Trainer):
         folds: Folds,
         scoring: Scoring,
         wrapper: type | None = None,
-        seed: int = 0,
+        seed: Seeds = Seeds(),  # noqa: B008 (it is immutable)
         callbacks: Mapping[tuple[int, int], dict[str, Any]] | None = None,
     ) -> None:
         self.estimator, self.folds, self.data_bytes = estimator, folds, folds.size_bytes
@@ -288,7 +288,7 @@ class CrossValidation(Trainer):
     def _configured(self, task: FitTask, candidate: int) -> Any:
         """Return a candidate with the task's threads and device, and a seed if it needs one."""
         params = task.candidates[candidate]
-        seed = seeds.seed_for(self._seed, task.fold)
+        seed = self._seed.plus(task.fold)
         # Asking a model for its parameters is slow, and the answer is the same for most.
         is_usual = all(
             is_plain(value) and value is not None and own_name(key) not in _SET_HERE
@@ -298,12 +298,12 @@ class CrossValidation(Trainer):
         if (chosen := self._usual_settings.get(key) if is_usual else None) is None:
             # Some estimators draw from a generator that is their seed whenever they are asked for
             # their parameters. So the questions go to a second copy.
-            chosen = _settings_for(build(self.estimator, params), task, seed)
+            chosen = _settings_for(build(self.estimator, params), task, seed.numpy)
             if is_usual:
                 self._usual_settings[key] = chosen
         model = build(self.estimator, params)
         if self.owns_process:
-            seeds.seed_globally(seed)
+            seed.set_globally()
         model = model.set_params(**chosen) if chosen else model
         patience = self.early_stopping_rounds
         return stopping_early(model, patience) if patience else model

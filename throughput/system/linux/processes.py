@@ -10,7 +10,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from time import monotonic, sleep
@@ -36,12 +36,8 @@ class _LinuxSession(Session):
             fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
             fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
 
-    def kill(self) -> None:
-        self.leader.kill()  # A process that has only just been forked has no group yet.
-        super().kill()
-
     def close(self) -> None:
-        self.leader.kill()
+        self.leader.kill()  # A process that has only just been forked has no group yet.
         super().close()
         for end in self._lifeline:
             end.close()
@@ -149,18 +145,25 @@ class LinuxProcesses(PosixProcesses):
 
     def fork_group(self, run: Callable[[], NoReturn]) -> ProcessGroup:
         parent = os.getpid()
+        group = None
         try:
             # Python warns of any other thread. The caller has found those to be harmless.
-            with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-                pid = os.fork()
-            if not pid:
-                os.setsid()
-                signal.signal(signal.SIGTERM, signal.SIG_DFL)
-                run()
+            ignoring = warnings.catch_warnings(action="ignore", category=DeprecationWarning)
+            with _ctrl_c_deferred(), ignoring:
+                if pid := os.fork():
+                    group = _LinuxSession(cast("subprocess.Popen[bytes]", _Forked(pid)))
+            if group:
+                return group
+            os.setsid()
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            run()
+        except BaseException:
+            if group:
+                group.close()
+            raise
         finally:
             if os.getpid() != parent:  # No error may take the child back into the parent's code.
                 os._exit(1)
-        return _LinuxSession(cast("subprocess.Popen[bytes]", _Forked(pid)))
 
     def native_threads(self) -> list[str]:
         pythons = {str(thread.native_id) for thread in threading.enumerate()}
@@ -201,6 +204,23 @@ class LinuxProcesses(PosixProcesses):
                     os.dup2(nothing.fileno(), descriptor, inheritable=False)
                 elif stat.S_ISREG(status.st_mode) and not flags & os.O_WRONLY:
                     _open_anew(descriptor, flags, otherwise=nothing.fileno())
+
+
+@contextmanager
+def _ctrl_c_deferred() -> Iterator[None]:
+    """Python runs hooks at a fork and ignores their errors, so an interrupt would be lost there."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    interrupts = []
+    signal.signal(signal.SIGINT, lambda *_: interrupts.append(True))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if interrupts:
+            signal.raise_signal(signal.SIGINT)
 
 
 def _open_files() -> Iterator[tuple[int, os.stat_result, int]]:

@@ -54,7 +54,7 @@ from throughput.search.training.sharing.planner import (
     build,
 )
 from throughput.search.training.sklearn_internals import FitCall, has_callbacks, is_from_make_scorer
-from throughput.state import seeds
+from throughput.state.seeds import Seeds
 from throughput.units import plural
 from throughput.workloads.layout_params import devices_in, names_a_card
 
@@ -126,6 +126,8 @@ class DropInSearch:
 
         def note_and_evaluate(candidates: Iterable[dict[str, Any]], **options: Any) -> Any:
             self._noted_candidates = list(candidates)
+            if len(self._noted_candidates) > BLOCK_CANDIDATES and not has_callbacks(self._owner):
+                options.pop("callback_ctx", None)  # It would make a context for each fit.
             return evaluate(self._noted_candidates, **options)
 
         return note_and_evaluate
@@ -144,7 +146,7 @@ class DropInSearch:
         needs_every_call = not self._noted_candidates or has_callbacks(self._owner)
         calls += islice(unmade, None if needs_every_call else folds - 1)
         candidates = self._noted_candidates or [call.candidate for call in calls[::folds]]
-        seed = seeds.seed_of_global_state()
+        seed = Seeds.of_global_state()
         trainer = self._trainer_for(calls, candidates, seed)
         if trainer.references.generators:
             calls += unmade  # Cloning some estimators draws from their generator.
@@ -165,7 +167,7 @@ class DropInSearch:
         if best and best.returned:
             self._refitted = candidates[best.record.candidate], best
         if not self._owner.refit:
-            seeds.move_on_from(seed)
+            seed.move_on()
         return results.scores()
 
     def _conclude(
@@ -184,7 +186,7 @@ class DropInSearch:
                 self._for_refit.append((params, for_rounds))
 
     def _trainer_for(
-        self, calls: Sequence[FitCall], candidates: Sequence[dict[str, Any]], seed: int
+        self, calls: Sequence[FitCall], candidates: Sequence[dict[str, Any]], seed: Seeds
     ) -> CrossValidation:
         first = calls[0]
         estimator, X, y = first.arguments
@@ -218,7 +220,7 @@ class DropInSearch:
         trainer: CrossValidation,
         calls: Sequence[FitCall],
         unmade: Iterator[FitCall],
-        seed: int,
+        seed: Seeds,
         results: SearchResults,
     ) -> Work:
         savings = self._savings
@@ -341,7 +343,7 @@ class DropInSearch:
         self,
         trainer: CrossValidation,
         calls: Iterable[FitCall],
-        seed: int,
+        seed: Seeds,
         reason: str,
         choice: Choice,
     ) -> None:

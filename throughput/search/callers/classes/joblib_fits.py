@@ -15,9 +15,10 @@ import joblib
 from joblib.parallel import ParallelBackendBase, get_active_backend
 
 from throughput.search.training.sklearn_internals import FitCall
-from throughput.state import caught_warnings, seeds
+from throughput.state import caught_warnings
 from throughput.state.caught_warnings import CaughtWarning
 from throughput.state.references import References
+from throughput.state.seeds import Seeds
 from throughput.state.settings import Settings
 from throughput.state.snapshot import Snapshot
 
@@ -75,7 +76,7 @@ def _with_calls_handed_over(parallel: type) -> type:
 
 
 def run_with_joblib(
-    calls: Iterable[FitCall], n_jobs: int, seed: int, pre_dispatch: Any, references: References
+    calls: Iterable[FitCall], n_jobs: int, seed: Seeds, pre_dispatch: Any, references: References
 ) -> Iterator[dict[str, Any]]:
     """Do just what joblib's configuration says, and yield the scores in order."""
     backend = get_active_backend()[0]
@@ -93,7 +94,7 @@ def run_with_joblib(
 
 
 def _fit(
-    call: FitCall, caller: int, state: Snapshot | None, seed: int
+    call: FitCall, caller: int, state: Snapshot | None, seed: Seeds
 ) -> tuple[dict[str, Any], list[CaughtWarning]]:
     """Make one call. In another process, give it the caller's state and catch its warnings."""
     function, arguments, options = call
@@ -101,6 +102,6 @@ def _fit(
         return function(*arguments, **options), []
     settings: Settings = state.restore()
     settings.apply_to_process()
-    seeds.seed_globally(seeds.seed_for(seed, call.fold_and_folds[0]))
+    seed.plus(call.fold_and_folds[0]).set_globally()
     with settings.in_force(), settings.filters.in_force() as caught:
         return function(*arguments, **options), caught

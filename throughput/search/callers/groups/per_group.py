@@ -24,7 +24,7 @@ from throughput.search.engine import driver
 from throughput.search.engine.choice import Needs
 from throughput.search.engine.driver import Where, Work, drawn_in_order
 from throughput.search.engine.tasks import FitResult
-from throughput.state import seeds
+from throughput.state.seeds import Seeds
 from throughput.workloads.layout_params import devices_in, names_a_card
 
 _SAMPLED_ROWS = 100
@@ -63,7 +63,7 @@ class GroupFits:
             return
         settings = self._estimator.get_params()
         trainer = self._trainer
-        trainer.seed = seeds.seed_of_global_state()
+        trainer.seed = Seeds.of_global_state()
         trainer.watches_variables = not self._where.asks_for_workers
         lends = partial(takes_threads, self._estimator)
         work = Work(
@@ -85,7 +85,7 @@ class GroupFits:
             if verbose:
                 work.progress = stack.enter_context(closing(Bar(len(missing), "models")))
             driver.train(work, self._where)
-        seeds.move_on_from(trainer.seed)
+        trainer.seed.move_on()
 
     def _take_cached(self, folder: Path, groups: Collection[int]) -> None:
         on_gpu = bool(self._where.layout and self._where.layout.gpus)

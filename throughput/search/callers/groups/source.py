@@ -89,7 +89,7 @@ class LargestFirst(TaskSource):
         else:
             return None
         (group,) = task.candidates
-        workers = int(self.lendable_cpus * self._share(group)) // self.layout.threads
+        workers = int(self.lendable_cpus * self._share(group)) // self.threads
         if workers < 2 or task.fold or not self._takes_threads(group):
             workers = 1
         return replace(task, borrowed_workers=workers - 1)

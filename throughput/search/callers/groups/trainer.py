@@ -15,8 +15,8 @@ from msgspec.structs import replace
 
 from throughput.records.run import Fitted, GroupFitted
 from throughput.search.engine.tasks import Cancelled, FitResult, FitTask, Trainer
-from throughput.state import seeds
 from throughput.state.pickling import dumps_to_keep
+from throughput.state.seeds import Seeds
 from throughput.workloads.code_bundle import CodeBundle
 from throughput.workloads.user_code import pickled_with_code
 
@@ -40,7 +40,7 @@ class GroupTrainer(Trainer):
     """Seeds each group, and turns its error into a result."""
 
     # The global generators are seeded with this plus the group's number.
-    seed = 0
+    seed = Seeds()
 
     @abstractmethod
     def train_group(self, task: FitTask, is_cancelled: Callable[[], bool]) -> Trained: ...
@@ -49,7 +49,7 @@ class GroupTrainer(Trainer):
         (group,) = task.candidates
         start = perf_counter()
         if self.owns_process:
-            seeds.seed_globally(seeds.seed_for(self.seed, group))
+            self.seed.plus(group).set_globally()
         try:
             with self._around(task):
                 details, model = self.train_group(task, is_cancelled)

@@ -20,6 +20,7 @@ from throughput.machine.environment import ESTIMATOR_LIBRARIES
 from throughput.records.run import Fitted
 from throughput.search.engine.tasks import FitResult, FitTask, Trainer, ask_caller
 from throughput.state import pickling, seeds
+from throughput.state.seeds import Seeds
 
 # What is written to a copy of one of these would be lost, so a worker gets a proxy of it.
 _KEPT_IN_CALLER = (
@@ -38,8 +39,14 @@ Path = tuple[str, ...]
 class Seeding(NamedTuple):
     """A trial's work: a seed for the global generators or, with one worker, their very state."""
 
-    seed: int
+    seed: Seeds
     state: tuple[Any, Any] | None
+
+    def apply(self) -> None:
+        if self.state:
+            seeds.set_global_state(self.state)
+        else:
+            self.seed.set_globally()
 
 
 class Objective(Trainer):
@@ -47,6 +54,7 @@ class Objective(Trainer):
 
     asks_caller = True
     needs_own_process = True
+    seeds_each_task = False
     watches_variables = True
     watched_roots = ("the objective",)
 
@@ -75,9 +83,11 @@ class Objective(Trainer):
         (key,) = task.candidates
         start = perf_counter()
         result = FitResult(Fitted(key, 0, 0))
+        if task.work:
+            task.work.apply()
         try:
             if self.in_worker:
-                result = result._replace(returned=self._call_in_worker(key, task.work))
+                result = result._replace(returned=self._call_in_worker(key))
             else:
                 with self._using_trial(key) as trial:
                     result = result._replace(details=(self._function(trial),))
@@ -102,11 +112,7 @@ class Objective(Trainer):
         except Exception as error:
             return pickle.dumps(("error", pickling.dumps_error(error)))
 
-    def _call_in_worker(self, key: int, seeding: Seeding) -> bytes:
-        if seeding.state:
-            seeds.set_global_state(seeding.state)
-        else:
-            seeds.seed_globally(seeding.seed)
+    def _call_in_worker(self, key: int) -> bytes:
         trial = _Proxy(optuna.Trial, partial(_ask, ask_caller.get(), key), ())
         return _dumps_with_proxies(self._function(trial))
 
@@ -147,10 +153,15 @@ def _ask(ask: Callable[[bytes], bytes], key: int, path: Path, call: Any = None) 
 class _Proxy:
     """Stands for the trial or for a part of it, and passes for that in `isinstance`."""
 
+    _proxy_kind: type
+    _proxy_ask: Callable[..., Any]
+    _proxy_path: Path
+
     def __init__(self, kind: type, ask: Callable[..., Any], path: Path) -> None:
-        self._proxy_kind = kind
-        self._proxy_ask = ask
-        self._proxy_path = path
+        vars(self).update(_proxy_kind=kind, _proxy_ask=ask, _proxy_path=path)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self._proxy_ask((*self._proxy_path, "__setattr__"), ((name, value), {}))
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:

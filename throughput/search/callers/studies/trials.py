@@ -19,6 +19,7 @@ from throughput.search.engine.driver import Work
 from throughput.search.engine.sources import TaskSource, WorkLeft
 from throughput.search.engine.tasks import FitResult, FitTask
 from throughput.state import seeds
+from throughput.state.seeds import Seeds
 from throughput.state.watch import Watch
 
 # With no number of trials, a layout is chosen as if for this many.
@@ -38,6 +39,7 @@ class _Running(NamedTuple):
     trial: Any
     generators: OwnGenerators | None
     heartbeat: ExitStack
+    seeding: Seeding | None
 
 
 class Trials(TaskSource):
@@ -62,7 +64,7 @@ class Trials(TaskSource):
         self._catch = (WorkerDied, *catch)
         self._callbacks = list(callbacks or ())
         self._trainer = Objective(objective, self._using_trial)
-        self._seed = seeds.seed_of_global_state()
+        self._seed = Seeds.of_global_state()
         self._given_out = 0
         self._running: dict[int, _Running] = {}
         self._error: BaseException | None = None
@@ -86,8 +88,8 @@ class Trials(TaskSource):
                 self._finish(key, _interrupted, catch=(MeasurementError,))
         optuna_internals.leave_loop(self._study)
         self._bar.close()
-        if self.layout.workers > 1:
-            seeds.move_on_from(self._seed)
+        if self.workers > 1:
+            self._seed.move_on()
 
     def raise_any_error(self) -> None:
         if self._error:
@@ -102,14 +104,10 @@ class Trials(TaskSource):
     def with_data(self, tasks: Sequence[FitTask]) -> Sequence[FitTask]:
         (task,) = tasks
         (key,) = task.candidates
-        is_alone = self.layout.workers == 1
-        if key not in self._running:  # Otherwise it is being run again, in the caller.
-            trial = optuna_internals.begin_trial(self._study)
-            generators = None if is_alone else OwnGenerators(self._study.sampler)
-            self._running[key] = _Running(trial, generators, heartbeat := ExitStack())
-            heartbeat.enter_context(optuna_internals.heartbeat(self._study, trial))
-        seed = seeds.seed_for(self._seed, self._running[key].trial.number)
-        return [replace(task, work=Seeding(seed, seeds.global_state() if is_alone else None))]
+        # A trial that is run again, in the caller, has the seeds that it had and reports the same.
+        if key not in self._running:
+            self._running[key] = self._begin_trial()
+        return [replace(task, work=self._running[key].seeding)]
 
     def tell(self, result: FitResult) -> None:
         key = result.record.candidate
@@ -137,6 +135,17 @@ class Trials(TaskSource):
         left = _MANY_TRIALS if trials is None else max(0, trials - self._given_out)
         return WorkLeft(left, left)
 
+    def _begin_trial(self) -> _Running:
+        trial = optuna_internals.begin_trial(self._study)
+        heartbeat = ExitStack()
+        heartbeat.enter_context(optuna_internals.heartbeat(self._study, trial))
+        if self.is_in_caller:
+            return _Running(trial, None, heartbeat, None)
+        seed = self._seed.plus(trial.number)
+        if self.workers == 1 and not self._running:  # A cluster may have grown since its start.
+            return _Running(trial, None, heartbeat, Seeding(seed, seeds.global_state()))
+        return _Running(trial, OwnGenerators(self._study.sampler), heartbeat, Seeding(seed, None))
+
     def _finish(self, key: int, outcome: Callable[[], Any], **options: Any) -> None:
         running = self._running.pop(key)
         running.heartbeat.close()
@@ -144,7 +153,7 @@ class Trials(TaskSource):
 
     @contextmanager
     def _using_trial(self, key: int) -> Iterator[Any]:
-        trial, generators, _ = self._running[key]
+        trial, generators, *_ = self._running[key]
         with generators.in_use() if generators else nullcontext():
             yield trial
 

@@ -59,6 +59,10 @@ class Backend(ABC):
     hosts = 1
     is_caller = False
 
+    @property
+    def models_at_once(self) -> int:
+        return self.layout.workers
+
     def start(self) -> None:  # noqa: B027 (it is optional)
         """Start the workers. This is not called for a search that has no task."""
 

@@ -41,7 +41,7 @@ class CallerBackend(Backend):
         self._trainer = trainer.copy()
         # Other threads draw from the same generators, and only the main one may take them over.
         is_main = threading.current_thread() is threading.main_thread()
-        self._trainer.owns_process = seeds_fits and is_main
+        self._trainer.owns_process = seeds_fits and is_main and trainer.seeds_each_task
         self._until_slow = until_slow
         self._began = monotonic()
         self._submitted: list[tuple[Future[Batch], Sequence[FitTask]]] = []

@@ -17,7 +17,7 @@ from tempfile import TemporaryFile
 from typing import IO, Any, NamedTuple
 
 from throughput.errors import NeedsCaller
-from throughput.local.children import importing_libraries
+from throughput.garbage import importing_libraries
 from throughput.search.engine.backends.worker_loop import WorkerLoop
 from throughput.search.engine.tasks import Trainer, ask_caller
 from throughput.state.snapshot import Snapshot

@@ -64,7 +64,7 @@ class WorkerLoop:
         self._leaks = LeakWatch(trainer.memory_limit_bytes)
         self._watch = None
         if trainer.watches_variables:
-            self._watch = Watch(trainer.references, trainer.watched_roots)
+            self._watch = Watch(trainer.references, trainer.watched_roots, may_import=True)
 
     def train(
         self, tasks: Sequence[FitTask], journal: IO[bytes], is_cancelled: Callable[[int], bool]

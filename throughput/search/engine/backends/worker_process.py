@@ -93,10 +93,11 @@ class WorkerProcess:
         return journal
 
     def kill(self) -> None:
-        self._group.kill()
+        self._group.leader.kill()
 
     def close(self) -> None:
         if not self.connection.closed:  # Otherwise its process id may be another's by now.
+            self._group.wind_down()
             self._group.close()
             self.connection.close()
 

@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from throughput.records.layout import Layout
 from throughput.search.engine.tasks import FitResult, FitTask
 
 
@@ -21,8 +20,9 @@ class TaskSource(ABC):
     A search ends when its source has no task to give, and none that it gave is unfinished.
     """
 
-    # That of the backend that is in use, and whether that is the caller itself.
-    layout = Layout()
+    # Of the backend in use: the models that it trains at once, and the threads of each.
+    workers = 1
+    threads = 1
     is_in_caller = False
     # The CPUs among which it may give one task the threads of several workers.
     lendable_cpus = 0

@@ -36,7 +36,7 @@ class EarlyRefits(TaskSource):
         if task := self._fits.ask(after):
             self._fits_due += len(task.candidates)
             return task
-        if not self._fits_due or self.layout.workers == 1:
+        if not self._fits_due or self.workers == 1:
             return None
         for number in self._leaders():
             if number not in self._running and number not in self._refits:

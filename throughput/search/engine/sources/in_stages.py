@@ -33,7 +33,7 @@ class InStages(TaskSource):
 
     def ask(self, after: FitTask | None) -> FitTask | None:
         task = self._stage.ask(after)
-        if task or not self._due or self.layout.workers == 1:
+        if task or not self._due or self.workers == 1:
             return task
         for fit in likely_next(self._board, self._racing):
             if not any(

@@ -113,7 +113,7 @@ class OnTime(TaskSource):
         if not self._timed_seconds or not cost:
             return WorkLeft(len(tasks), cost)
         # Only what fits in the time counts, or the search would move to workers for no gain.
-        worker_seconds = max(0, self._end - self._clock()) * self.layout.workers
+        worker_seconds = max(0, self._end - self._clock()) * self.workers
         share = min(1, worker_seconds * self._timed_cost / self._timed_seconds / cost)
         return WorkLeft(max(1, round(share * len(tasks))), share * cost)
 
@@ -139,7 +139,7 @@ class OnTime(TaskSource):
         """Whether no candidate is finished, and even the quickest would need all the time left."""
         if self._best is not None or not self._timed:
             return False
-        turns = math.ceil(self._board.folds / self.layout.workers)
+        turns = math.ceil(self._board.folds / self.workers)
         needed_seconds = (turns + self._refit_factor) * self._shortest_fit_seconds
         return self._clock() > max(self._halfway, self._end - needed_seconds)
 
@@ -167,7 +167,7 @@ class OnTime(TaskSource):
         places = [p for p, own in enumerate(unfinished) if not only_timed or self._is_timed(own[0])]
         for place in reversed(places):
             fit_seconds = self._seconds_of(unfinished[place][-1])
-            turns = math.ceil(len(unfinished[place]) / self.layout.workers)
+            turns = math.ceil(len(unfinished[place]) / self.workers)
             refit_seconds = max(self._refit_seconds(), self._refit_factor * fit_seconds)
             if turns * fit_seconds + refit_seconds < seconds_left:
                 return unfinished.pop(place)
