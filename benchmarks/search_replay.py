@@ -36,7 +36,7 @@ import throughput
 from throughput.api import search_cv
 from throughput.records.machine import Cpu
 from throughput.search.callers.classes import drop_in
-from throughput.search.engine import driver
+from throughput.search.engine import choice, driver
 from throughput.search.engine.backends import pool, thread_limits
 from throughput.search.engine.sources import in_stages
 from throughput.search.training.sharing import split_off_final
@@ -131,8 +131,8 @@ def our_search(search, X, y, recording, start, cpus):
     class Replayed(Exception):
         pass
 
-    def backend(choice, work, *_):
-        backends.append(Replay(choice, work, recording, start, cpus))
+    def backend(chosen, work, *_):
+        backends.append(Replay(chosen, work, recording, start, cpus))
         backends[0].now = time.perf_counter() - began
         return backends[0]
 
@@ -148,6 +148,7 @@ def our_search(search, X, y, recording, start, cpus):
         )
         stack.enter_context(patch.object(driver, "_backend", backend))
         stack.enter_context(patch.object(driver, "train", train_and_stop))
+        stack.enter_context(patch.object(choice, "TINY_DATA_BYTES", 0))  # It has no real caller.
         stack.enter_context(patch.object(driver, "fork_hazard", lambda _: None))
         if start.caller_trains:
             stack.enter_context(patch.object(drop_in, "trains_on_one_cpu", lambda _: False))

@@ -20,10 +20,12 @@ from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.svm import SVC
 from sklearn.tree import DecisionTreeClassifier
 from support.running import eventually
+from threadpoolctl import threadpool_info
 from tornado.iostream import SSLIOStream
 
 import throughput
 from throughput.local import dask_internals
+from throughput.local.forking import thread_pools
 from throughput.remote.client import ClusterClient
 from throughput.search.callers.classes import joblib_fits
 from throughput.search.callers.studies import optuna_internals
@@ -79,6 +81,10 @@ def test_what_a_search_passes_to_each_fit():
 
         assert sklearn_internals.has_callbacks(search.set_callbacks(ProgressBar()))
         assert call.callback_options["caller"] is search
+
+
+def test_leaving_out_extension_modules_loses_no_thread_pool():
+    assert thread_pools().info() == threadpool_info()
 
 
 def test_rows_are_counted_and_taken_from_parameters():

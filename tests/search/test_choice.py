@@ -63,11 +63,13 @@ def test_the_backend_and_its_layout(changes, backend, layout):
         ({"has_warm_workers": True}, False),
         ({"layout": GIVEN}, False),
         ({"fork_hazard": None}, False),
+        ({"fork_hazard": None, "has_simple_models": True}, True),
+        ({"fork_hazard": None, "has_simple_models": True, "data_bytes": 10**6}, False),
     ],
 )
-def test_only_small_work_for_fresh_workers_starts_in_the_caller(changes, starts_in_caller):
+def test_only_small_work_starts_in_the_caller(changes, starts_in_caller):
     needs = USUAL._replace(**{"data_bytes": 1000} | NO_FORK | changes)
-    assert choose_backend(needs, MACHINE).starts_in_caller == starts_in_caller
+    assert bool(choose_backend(needs, MACHINE).seconds_in_caller) == starts_in_caller
 
 
 def test_the_user_hears_of_an_obstacle_only_if_it_keeps_the_work_from_workers():

@@ -25,7 +25,7 @@ import throughput
 from throughput.api import search_cv
 from throughput.records.run import Fitted
 from throughput.search.callers.classes import drop_in
-from throughput.search.engine import driver
+from throughput.search.engine import choice, driver
 from throughput.search.engine.backends import pool
 from throughput.search.engine.sources.early_refits import EarlyRefits
 from throughput.search.engine.sources.longest_first import LongestFirst
@@ -79,6 +79,7 @@ def test_an_early_refit_is_the_callers_own_model_and_draws_as_that_would(model, 
     monkeypatch.setattr(drop_in, "take_early_refit", lambda *given: taken.append(take(*given)))
     # Every worker is there before the first result, as with slower fits.
     monkeypatch.setattr(pool.PoolBackend, "start", start_all(pool.PoolBackend.start))
+    monkeypatch.setattr(choice, "TINY_DATA_BYTES", 0)
     monkeypatch.setattr(driver, "fork_hazard", lambda references: None)
     np.random.seed(0)
     search = throughput.GridSearchCV(model, grid, cv=2).fit(X, y)

@@ -25,7 +25,8 @@ from support.running import eventually, linux_only, two_cpus
 from threadpoolctl import threadpool_info
 
 import throughput
-from throughput.search.engine.backends import caller, pool_worker, worker_process
+from throughput.search.engine import choice
+from throughput.search.engine.backends import pool_worker, worker_process
 from throughput.system import PROCESSES
 
 pytestmark = [linux_only, two_cpus]
@@ -116,7 +117,7 @@ def test_without_a_fork_a_small_search_starts_no_worker_until_it_proves_long(
     cannot_fork, monkeypatch
 ):
     assert scores(lambda *_: os.getpid(), 8) == [os.getpid()] * 8
-    monkeypatch.setattr(caller, "WORKERS_START_SECONDS", 0)
+    monkeypatch.setattr(choice, "FRESH_START_SECONDS", 1e-9)
     assert scores(lambda *_: os.getpid(), 8).count(os.getpid()) == 1
 
 
@@ -250,7 +251,8 @@ def test_only_the_users_own_code_sees_a_card(scoring, variable, monkeypatch):
 
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7")
     monkeypatch.setattr(worker_process.WorkerProcess, "__init__", note)
-    monkeypatch.setattr(caller, "WORKERS_START_SECONDS", 0)
+    monkeypatch.setattr(choice, "SMALL_DATA_BYTES", 0)
+    monkeypatch.setattr(choice, "TINY_DATA_BYTES", 0)
     own = scoring if isinstance(scoring, str) else lambda *_: float(scoring())
     throughput.GridSearchCV(MODEL, GRID, scoring=own).fit(X, y)
     assert set(seen) == {variable}

@@ -171,10 +171,10 @@ def main(way, *names):
     set_up()
     import joblib
 
-    from throughput.search.engine.backends import caller
+    from throughput.search.engine import choice
     from throughput.system import PROCESSES
 
-    caller.WORKERS_START_SECONDS = 0
+    choice.FRESH_START_SECONDS = 0
     PROCESSES.can_fork &= way != "fresh"
     with ExitStack() as stack:
         options = {}

@@ -12,6 +12,7 @@ import sys
 import threading
 from collections.abc import Callable
 from functools import lru_cache
+from importlib.machinery import EXTENSION_SUFFIXES
 from multiprocessing.connection import Connection, Pipe
 from types import FrameType
 from typing import IO, Any, NoReturn
@@ -38,6 +39,8 @@ _HARMLESS_NATIVE_THREADS = ("jemalloc_bg_thd", "ZMQbg/")
 # These installed packages keep no connection of their own.
 _WITHOUT_CONNECTIONS = {"catboost", "imblearn", "optuna", "polars", "pyarrow", "tqdm"}
 _OMP_PAUSE_HARD = 2
+# As ".cpython-311-x86_64-linux-gnu.so", which no BLAS or OpenMP library has.
+_EXTENSION_SUFFIX = EXTENSION_SUFFIXES[0]
 
 # The caller's streams, which a worker must never flush by letting go of them.
 _callers_streams: list[Any] = []
@@ -100,10 +103,17 @@ def thread_pools() -> Any:
 
 @lru_cache(maxsize=1)
 def _thread_pools(modules_imported: int) -> Any:
-    """Finding the libraries takes 20 ms, so it is repeated only after further imports."""
+    """The libraries are looked for again only after further imports."""
     from threadpoolctl import ThreadpoolController
 
-    return ThreadpoolController()
+    class OfLikelyFiles(ThreadpoolController):  # type: ignore[misc]
+        """Resolving the path of each of hundreds of extension modules would take 25 ms."""
+
+        def _make_controller_from_path(self, filepath: str) -> None:
+            if not filepath.endswith(_EXTENSION_SUFFIX):
+                super()._make_controller_from_path(filepath)
+
+    return OfLikelyFiles()
 
 
 def _stop_openmp_threads() -> bool:

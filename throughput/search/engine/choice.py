@@ -9,8 +9,12 @@ from throughput.records.layout import Layout
 from throughput.records.machine import Machine
 from throughput.search.engine.backends.memory import guessed_worker_bytes
 
-# With no more data than this, a fit is quick enough to try before any fresh worker is started.
+# About what workers cost the caller. After a fork, it takes a fault on each page that it writes to.
+FORKED_START_SECONDS = 0.3
+FRESH_START_SECONDS = 3.0
+# With no more data than this, a fit is likely to take less than that: any fit, or a simple model's.
 SMALL_DATA_BYTES = 2_000_000
+TINY_DATA_BYTES = 250_000
 _MAX_SPARE_THREADS = 3
 
 
@@ -42,6 +46,8 @@ class Needs(NamedTuple):
     # The work: whether it is just scikit-learn's own fits, and whether its tasks share any work.
     is_plain: bool = False
     shares_work: bool = False
+    # Whether its models are as quick as a linear one, a single tree or a query for neighbours.
+    has_simple_models: bool = False
     # Whether a crash must spare the caller, or a fit may have to be stopped.
     needs_workers: bool = False
     # Whether workers must have CPUs of their own, as when the code picks its threads by those.
@@ -56,16 +62,16 @@ class Choice(NamedTuple):
     """A backend and its layout. With no layout, the caller leaves each model its own threads.
 
     `reason` says why the work is not on workers, and `warns` whether the user should hear that.
-    Work that `starts_in_caller` moves to its workers only if it proves long enough.
+    With `seconds_in_caller`, it begins in the caller, and moves only if it will take longer.
     """
 
     backend: Literal["caller", "forked", "fresh", "dask", "cluster", "joblib"]
     layout: Layout | None = None
     is_guess: bool = False
+    seconds_in_caller: float = 0
+    sees_callers_gpus: bool = False
     reason: str = ""
     warns: bool = False
-    starts_in_caller: bool = False
-    sees_callers_gpus: bool = False
     spare_threads: int = 0
 
 
@@ -148,16 +154,17 @@ def _on_gpus(needs: Needs, machine: Machine) -> Choice:
 def _on_processes(needs: Needs, layout: Layout, is_guess: bool) -> Choice:
     # A process that sees a card may take seconds to open it, even if it trains on CPUs.
     sees_gpus = is_guess and not needs.is_library_code
+    may_begin_here = is_guess and needs.data_bytes and not needs.needs_workers
     if _can_fork(needs, layout):
-        return Choice("forked", layout, is_guess, sees_callers_gpus=sees_gpus)
+        is_tiny = needs.has_simple_models and needs.data_bytes <= TINY_DATA_BYTES
+        seconds = FORKED_START_SECONDS if may_begin_here and is_tiny else 0
+        return Choice("forked", layout, is_guess, seconds, sees_gpus)
     if needs.fork_only:
         why = needs.fork_hazard or f"{layout} needs fresh workers"
         return _in_caller(needs, f"{needs.fork_only}, and {why}")
-    is_small = is_guess and 0 < needs.data_bytes <= SMALL_DATA_BYTES
-    starts_in_caller = is_small and not needs.needs_workers and not needs.has_warm_workers
-    return Choice(
-        "fresh", layout, is_guess, starts_in_caller=starts_in_caller, sees_callers_gpus=sees_gpus
-    )
+    is_small = needs.data_bytes <= SMALL_DATA_BYTES and not needs.has_warm_workers
+    seconds = FRESH_START_SECONDS if may_begin_here and is_small else 0
+    return Choice("fresh", layout, is_guess, seconds, sees_gpus)
 
 
 def _can_fork(needs: Needs, layout: Layout) -> bool:

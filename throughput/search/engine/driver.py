@@ -116,8 +116,10 @@ def train(work: Work, where: Where) -> Outcome:
     work.source.lendable_cpus = machine.whole_cores if choice.is_guess else 0
     dispatcher = Dispatcher(work.source, work.store, work.progress)
     with environment_kept(), ExitStack() as stack:
-        if choice.starts_in_caller:
-            caller = CallerBackend(trainer, choice.layout, seeds_fits=True, until_slow=True)
+        if choice.seconds_in_caller:
+            caller = CallerBackend(
+                trainer, choice.layout, seeds_fits=True, max_seconds=choice.seconds_in_caller
+            )
             dispatcher.run(caller)
             if not dispatcher.has_work():
                 return Outcome(caller.layout, caller.layout)

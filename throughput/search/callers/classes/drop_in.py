@@ -17,7 +17,6 @@ from throughput.analysis.sharing import summarise_sharing
 from throughput.errors import InputError
 from throughput.records.layout import Layout
 from throughput.records.run import Fitted
-from throughput.search.cache.scores import FitCache
 from throughput.search.callers.candidates import (
     every_fit,
     objects_in,
@@ -66,6 +65,12 @@ PRUNED = "its candidate was pruned"
 OUT_OF_TIME = "the time ran out"
 # A fit's time grows with this power of its rows, which is between a tree's and an SVM's.
 _GROWTH_WITH_ROWS = 1.5
+_SIMPLE_MODULES = (
+    "sklearn.linear_model",
+    "sklearn.naive_bayes",
+    "sklearn.neighbors",
+    "sklearn.tree",
+)
 
 _current: ContextVar["DropInSearch | None"] = ContextVar("search", default=None)
 
@@ -239,6 +244,7 @@ class DropInSearch:
             has_own_card=is_on_a_card or any(map(names_a_card, settings)),
             caller_only=obstacle,
             shares_work=planner.shares_work,
+            has_simple_models=trainer.references.is_library_code and all(map(_is_simple, models)),
             # With an `n_jobs`, scikit-learn spares the caller from a crash of the user's code.
             needs_workers=bool(savings.budget_seconds)
             or (self._where.asks_for_workers and not trainer.references.is_library_code),
@@ -309,6 +315,8 @@ class DropInSearch:
         self, folder: Path, trainer: CrossValidation, call: FitCall, board: Scoreboard
     ) -> list[FitResult]:
         """Open the cache for the latest results, give them what it has, and return that."""
+        from throughput.search.cache.scores import FitCache
+
         layout = self._where.layout
         common = {
             "arguments": call.arguments,
@@ -374,6 +382,10 @@ class DropInSearch:
         if layout and self._where.scheduler is None:
             cpus = min(layout.workers * layout.threads, int(self._where.machine.usable_cpus))
             stack.enter_context(refitting(self._models, cpus))
+
+
+def _is_simple(model: Any) -> bool:
+    return type(split_off_final(model)[1]).__module__.startswith(_SIMPLE_MODULES)
 
 
 def _scorers_in(scoring: Any) -> Iterable[Any]:

@@ -3,13 +3,15 @@
 import math
 from collections.abc import Sequence
 from statistics import fmean
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from throughput.records.run import Fitted
-from throughput.search.cache.scores import FitCache
 from throughput.search.callers.verbose import VerboseProgress
 from throughput.search.engine.progress import Progress
 from throughput.search.engine.tasks import FitResult
+
+if TYPE_CHECKING:
+    from throughput.search.cache.scores import FitCache
 
 
 class SearchResults:

@@ -1,5 +1,6 @@
 """The calling thread itself as a backend."""
 
+import math
 import threading
 import warnings
 from collections.abc import Sequence
@@ -16,15 +17,12 @@ from throughput.search.engine.tasks import FitTask, Trainer
 from throughput.state import seeds
 from throughput.state.caught_warnings import LAYOUT_WARNING
 
-# About what fresh workers take to start, and then to build what the caller already has.
-WORKERS_START_SECONDS = 3.0
-
 
 class CallerBackend(Backend):
     """With a `layout`, it trains as one of its workers would. Otherwise models keep their threads.
 
     With `seeds_fits`, it seeds the global generators for each fit as a worker does, and afterwards
-    puts them back. With `until_slow`, it hands over once fresh workers would be quicker.
+    puts them back. It hands over once the work looks like taking more than `max_seconds`.
     """
 
     is_caller = True
@@ -34,7 +32,7 @@ class CallerBackend(Backend):
         trainer: Trainer,
         layout: Layout | None = None,
         seeds_fits: bool = False,
-        until_slow: bool = False,
+        max_seconds: float = math.inf,
     ) -> None:
         self.layout = replace(layout, workers=1) if layout else Layout(pin=False)
         self._threads = layout.threads if layout else None
@@ -42,7 +40,7 @@ class CallerBackend(Backend):
         # Other threads draw from the same generators, and only the main one may take them over.
         is_main = threading.current_thread() is threading.main_thread()
         self._trainer.owns_process = seeds_fits and is_main and trainer.seeds_each_task
-        self._until_slow = until_slow
+        self._max_seconds = max_seconds
         self._began = monotonic()
         self._submitted: list[tuple[Future[Batch], Sequence[FitTask]]] = []
         self._stack = ExitStack()
@@ -78,6 +76,6 @@ class CallerBackend(Backend):
         """Nothing can happen while it trains."""
 
     def should_hand_over(self, progress: Progress) -> bool:
-        if not self._until_slow or not progress.seconds_left:
+        if not progress.seconds_left:
             return False
-        return monotonic() - self._began + progress.seconds_left > WORKERS_START_SECONDS
+        return monotonic() - self._began + progress.seconds_left > self._max_seconds

@@ -28,12 +28,14 @@ class MemoryBudget:
         self._usable_bytes, self._max_workers = USABLE_MEMORY_SHARE * available_bytes, max_workers
         self._guessed_bytes, self.peak_bytes = guessed_bytes, 0
         self.workers = self._first_workers = self._fitting(max(guessed_bytes, UNMEASURED_BYTES))
-        self._is_measured, self._next_sample = False, 0.0
+        self._is_measured = False
+        self._next_sample = monotonic() + _MIN_INTERVAL_SECONDS
 
     def update(self, pids: Collection[int], finished: int) -> None:
         """Sample the workers and their children if that is due. `finished` counts batches."""
         is_measured = finished >= self._first_workers
-        if monotonic() >= self._next_sample or is_measured != self._is_measured:
+        may_have_more = is_measured and not self._is_measured and self.workers < self._max_workers
+        if monotonic() >= self._next_sample or may_have_more:
             start, peaks = thread_time(), []
             for tree in SYSTEM.process_trees(os.getpid(), pids).values() if pids else ():
                 uses = filter(None, map(SYSTEM.memory_use, tree))
