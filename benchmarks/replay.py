@@ -108,8 +108,6 @@ class Replay(Backend):
 
     def submit(self, worker, tasks):
         self._count_real_time()
-        busy = sum(batch is not None for *_, batch in self._events)
-        at_once = min(self._cpus, 1 + busy + self._work.source.remaining().tasks)
         results = []
         seconds = 0
         for task in tasks:
@@ -117,6 +115,9 @@ class Replay(Backend):
             strategy = task.sharing and task.sharing.strategy
             threads = task.threads if strategy in TAKE_THREADS else 1
             if strategy in TAKE_SPARE_THREADS:
+                # It shares the CPUs with the tasks that will be running when it is half done.
+                busy = sum(end > self.now + own_seconds / 2 for end, *_ in self._events)
+                at_once = min(self._cpus, 1 + busy + self._work.source.remaining().tasks)
                 threads = max(threads, min(threads + task.spare_threads, self._cpus / at_once))
             seconds += on_threads(own_seconds, threads)
             if kept_work(task) not in self._kept[worker]:

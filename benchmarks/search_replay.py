@@ -2,7 +2,7 @@
 
 Usage: search_replay.py [pruned] [CASE...]. The cases are the everyday suite or, with "pruned",
 three of random_searches.py. Imports, planning, the workers' start and the refit are all timed here
-and counted. One fold of scikit-learn's fits stands for all, and its dispatch is free.
+and counted. scikit-learn's dispatch is free, and one fold of its ensembles stands for all.
 
 "before" is the schedule of commit 630ed82, which was also run on 16 real cores and so checks the
 simulation: fresh workers beside a caller that trains, with no refit or fit that begins early.
@@ -46,10 +46,12 @@ PRUNED = ("flights", "census", "wine")
 REPEATS = 3
 # Loads a search and its data, and ends. With "start", it prints how long a new worker takes.
 PROCESS = """
-import importlib, pickle, sys, time
+import importlib, os, pickle, sys, time
 home = importlib.import_module(sys.argv[2])
 home.GridSearchCV
 model, X, y = pickle.load(open(sys.argv[1], "rb"))
+if sys.argv[2] == "throughput":  # A process that has forked is slower to end.
+    os.waitpid(os.fork() or os._exit(0), 0)
 if sys.argv[3:]:
     from sklearn.dummy import DummyRegressor
     score = lambda *_: (model, time.time())[1]
@@ -101,10 +103,19 @@ def their_fits(search, X, y):
     """Return the seconds of each of scikit-learn's fits, and of the refit, on one thread."""
     cv = model_selection.check_cv(search.cv, y, classifier=is_classifier(search))
     splits = list(cv.split(X, y))
+    # An ensemble takes as long on every fold. A solver may take ten times as long on one.
+    final = split_off_final(search.estimator)[1]
+    is_ensemble = hasattr(final, "n_estimators") or hasattr(final, "max_leaf_nodes")
+    by_fold = []
     with thread_limits(1):
-        results = clone(search).set_params(cv=splits[:1]).fit(X, y)
-    seconds = results.cv_results_["mean_fit_time"] + results.cv_results_["mean_score_time"]
-    return [own for own in seconds for _ in splits], results.refit_time_
+        for split in splits[:1] if is_ensemble else splits:
+            fitted = clone(search).set_params(cv=[split]).fit(X, y)
+            results = fitted.cv_results_
+            by_fold.append(results["mean_fit_time"] + results["mean_score_time"])
+    by_fold *= len(splits) // len(by_fold)
+    return [
+        seconds for folds in zip(*by_fold, strict=True) for seconds in folds
+    ], fitted.refit_time_
 
 
 def refit_seconds(search, seconds, cpus, lends_to_forests):

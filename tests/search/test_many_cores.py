@@ -7,6 +7,7 @@ import pytest
 import sklearn.base
 from hypothesis import given
 from hypothesis import strategies as st
+from lightgbm import LGBMClassifier
 from msgspec.structs import replace
 from sklearn import model_selection
 from sklearn.decomposition import PCA
@@ -69,10 +70,13 @@ def test_only_the_best_candidates_refit_is_waited_for(count, folds, workers, see
         (GradientBoostingClassifier(n_estimators=5, subsample=0.5), {"max_depth": [1, 2]}),
         (make_pipeline(PCA(3), LogisticRegression()), {"logisticregression__C": [0.01, 1]}),
         (SVC(), {"C": [0.1, 1]}),
+        (XGBClassifier(n_estimators=5, n_jobs=1, subsample=0.5), {"max_depth": [1, 2]}),
+        (LGBMClassifier(n_estimators=5, n_jobs=1, verbose=-1), {"max_depth": [1, 2]}),
     ],
 )
 def test_an_early_refit_is_the_callers_own_model_and_draws_as_that_would(model, grid, monkeypatch):
     X, y = table(0)
+    y = y == "a"
     taken, take = [], drop_in.take_early_refit
     many = replace(machine(8), can_pin=False)
     monkeypatch.setattr(search_cv, "machine_and_layout", lambda *_: (many, None))
@@ -86,7 +90,8 @@ def test_an_early_refit_is_the_callers_own_model_and_draws_as_that_would(model, 
     next_draw = np.random.random()
     np.random.seed(0)
     own = sklearn.base.clone(model).set_params(**search.best_params_).fit(X, y)
-    assert np.array_equal(search.decision_function(X), own.decision_function(X))
+    method = "decision_function" if hasattr(own, "decision_function") else "predict_proba"
+    assert np.array_equal(getattr(search, method)(X), getattr(own, method)(X))
     assert (len(taken), next_draw) == (1, np.random.random())
     assert vars(search.best_estimator_).keys() == vars(own).keys()
 

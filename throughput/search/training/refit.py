@@ -19,7 +19,7 @@ from throughput.search.engine.joblib_config import joblib_is_configured
 from throughput.search.engine.tasks import FitResult, FitTask
 from throughput.search.training.sharing import split_off_final
 from throughput.search.training.sharing.forests import ForestStrategy
-from throughput.search.training.sharing.planner import build
+from throughput.search.training.sharing.planner import boosting_of, build
 from throughput.state import seeds
 from throughput.state.caught_warnings import filters_kept_from_threads
 from throughput.workloads.layout_params import parts_of
@@ -54,6 +54,7 @@ class CallersRefit(NamedTuple):
 def trains_on_one_cpu(model: Any) -> bool:
     _, final = split_off_final(model)
     is_serial = type(final).__module__.startswith(_SERIAL_MODULES)
+    is_serial |= bool(boosting_of(final)) and getattr(final, "n_jobs", None) == 1
     jobs = (getattr(part, "n_jobs", None) for part in parts_of(model).values())
     return is_serial and all(count in (None, 1) for count in jobs)
 

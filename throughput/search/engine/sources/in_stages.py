@@ -23,8 +23,7 @@ class InStages(TaskSource):
         self._board = board
         self._stages = stages
         self._stage = LongestFirst([])
-        # The present stage's candidates, and those of its fits that have yet to end.
-        self._racing: set[int] = set()
+        # Those of the present stage's fits that have yet to end.
         self._due: set[Fit] = set()
         self._running_ahead: dict[Fit, FitTask] = {}
         self._ended_ahead: dict[Fit, FitResult] = {}
@@ -35,7 +34,7 @@ class InStages(TaskSource):
         task = self._stage.ask(after)
         if task or not self._due or self.workers == 1:
             return task
-        for fit in likely_next(self._board, self._racing):
+        for fit in likely_next(self._board):
             if not any(
                 fit in begun for begun in (self._due, self._running_ahead, self._ended_ahead)
             ):
@@ -77,13 +76,11 @@ class InStages(TaskSource):
                 fits.remove(fit)
             if fits:
                 self._due = fits
-                self._racing = {number for task in tasks for number in task.candidates}
                 self._stage = LongestFirst(part for task in tasks for part in self._unbegun(task))
                 break
-        else:
-            self._racing = set()
-        for fit in [fit for fit in self._running_ahead if fit[0] not in self._racing]:
-            self._unwanted.append(self._running_ahead.pop(fit))
+        for fit in list(self._running_ahead):
+            if fit not in self._due and (not self._due or fit[0] not in self._board.field):
+                self._unwanted.append(self._running_ahead.pop(fit))
         return ready
 
     def _unbegun(self, task: FitTask) -> list[FitTask]:

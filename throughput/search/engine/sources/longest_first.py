@@ -11,7 +11,7 @@ class LongestFirst(TaskSource):
     """Orders the tasks so that the search does not end with one worker on a long one.
 
     Tasks with the same affinity form a queue, which one worker works through, since it has what
-    they share. When no queue is left to begin, a worker takes the later half of the longest.
+    they share. When no queue is left to begin, a worker takes half of the longest.
     """
 
     def __init__(self, tasks: Iterable[FitTask]) -> None:
@@ -40,11 +40,18 @@ class LongestFirst(TaskSource):
 
     def _take_over_half(self) -> deque[FitTask]:
         last_taken = max(self._begun, key=lambda task_id: _cost(self._begun[task_id]))
-        queue, taken = self._begun[last_taken], deque[FitTask]()
-        wanted = _cost(queue) / 2
-        while queue and (not taken or wanted > 0):
-            taken.appendleft(queue.pop())
-            wanted -= taken[0].cost
+        queue = self._begun[last_taken]
+        taken = deque[FitTask]()
+        if _cached_data(queue[0]) == _cached_data(queue[-1]):
+            # Every other task, so that the longest one that is waiting begins now.
+            tasks = list(queue)
+            taken += tasks[::2]
+            queue = self._begun[last_taken] = deque(tasks[1::2])
+        else:
+            wanted = _cost(queue) / 2
+            while queue and (not taken or wanted > 0):
+                taken.appendleft(queue.pop())
+                wanted -= taken[0].cost
         if not queue:
             del self._begun[last_taken]
         return taken
@@ -78,8 +85,12 @@ class InBlocks(TaskSource):
 
 def _place_in_queue(task: FitTask) -> tuple[object, ...]:
     """Put tasks that use the same cached data side by side."""
+    return *_cached_data(task), -task.cost
+
+
+def _cached_data(task: FitTask) -> tuple[list[int], int]:
     shared = task.sharing or Sharing()
-    return [stage.key for stage in shared.stages], shared.data_key or 0, -task.cost
+    return [stage.key for stage in shared.stages], shared.data_key or 0
 
 
 def _cost(tasks: Iterable[FitTask]) -> float:

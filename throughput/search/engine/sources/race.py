@@ -4,7 +4,7 @@ Each decision waits for all the results of its stage, so no decision depends on 
 """
 
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -51,9 +51,10 @@ def race(board: Scoreboard, workers: int) -> Stages:
         step = max(1 if depth else FIRST_FOLDS, workers // max(1, len(field)))
         is_first, depth = not depth, min(board.folds, depth + step)
         folds = order[:depth]
+        board.field = field
         yield board.tasks(field, folds) + board.tasks(unscored, all_folds)
         if is_first and (late := _challengers(board, field, waiting[:size], folds, first_scores)):
-            field += late
+            board.field = field = field + late
             yield board.tasks(late, folds)
         unscored += [number for number in field if _has_failed_on(board, number, folds)]
         field = [number for number in field if number not in unscored]
@@ -63,6 +64,7 @@ def race(board: Scoreboard, workers: int) -> Stages:
         elif depth < board.folds:
             room = workers // (board.folds - depth)
             field = _survivors(board, field, folds, first_scores, room)
+    board.field = ()
     yield board.tasks(unscored, all_folds)
 
 
@@ -123,16 +125,19 @@ def _survivors(
     return [field[place] for place in np.argsort(-means, kind="stable")[:staying]]
 
 
-def likely_next(board: Scoreboard, racing: Collection[int]) -> Iterator[tuple[int, int]]:
-    """Guess which candidates and folds the race will want next, the likeliest first.
-
-    `racing` are those of the present stage. It is a fair guess that their leaders go on.
-    """
+def likely_next(board: Scoreboard) -> Iterator[tuple[int, int]]:
+    """Guess which candidates and folds the race will want next, the likeliest first."""
     screened = {n: score for n, score in board.screen_scores.items() if not math.isnan(score)}
-    field = [number for number in racing if number < board.count] or list(screened)
-    field = [number for number in field if not board.has_failed(number)]
-    field.sort(key=lambda n: (board.mean(n), screened.get(n, -math.inf)), reverse=True)
-    for fold in _fold_order(board):
-        for number in field[: _field_size(board, workers=1)]:
-            if fold not in board.scores[number]:
-                yield number, fold
+
+    def standing(number: int) -> tuple[float, float]:
+        return board.mean(number), screened.get(number, -math.inf)
+
+    ranked_so_far = screened or [number for number, scores in board.scores.items() if scores]
+    field = [number for number in board.field or ranked_so_far if not board.has_failed(number)]
+    field.sort(key=standing, reverse=True)
+    if not board.field:
+        field = field[: _field_size(board, workers=1)]
+    missing = [(number, fold) for number in field for fold in _fold_order(board)]
+    if not board.field:  # All of a new field get their first folds.
+        missing.sort(key=lambda fit: _fold_order(board).index(fit[1]))
+    return (fit for fit in missing if fit[1] not in board.scores[fit[0]])

@@ -45,6 +45,8 @@ class Scoreboard:
         self.screen_scores: dict[int, float] = {}
         # The longest of each candidate's fits, without its scoring.
         self.fit_seconds: dict[int, float] = {}
+        # Those that are still in a race, once its first ranking has been made.
+        self.field: Sequence[int] = ()
 
     def note(self, result: FitResult) -> None:
         record, score = result.record, result.score(self._metric)
