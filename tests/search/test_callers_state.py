@@ -71,12 +71,12 @@ def own_module(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
 
     def write(code):
-        (tmp_path / "helpers.py").write_text(code)
+        (tmp_path / "steps.py").write_text(code)
         importlib.invalidate_caches()
-        return importlib.import_module("helpers")
+        return importlib.import_module("steps")
 
     yield write
-    sys.modules.pop("helpers", None)
+    sys.modules.pop("steps", None)
 
 
 def pipeline(step):
@@ -84,21 +84,21 @@ def pipeline(step):
 
 
 def test_a_file_that_is_edited_after_its_import_changes_no_model(way, own_module, caplog):
-    helpers = own_module("RATE = 1\ndef convert(X):\n    return X * RATE\n")
+    steps = own_module("RATE = 1\ndef convert(X):\n    return X * RATE\n")
     for edit in (
         "RATE = 9\ndef convert(X):\n    return X * RATE\n",
         "def convert(X): return X / 9",
     ):
         own_module(edit)
-        model = throughput.PerGroup(pipeline(helpers.convert), "store", layout="1x1").fit(X, y)
+        model = throughput.PerGroup(pipeline(steps.convert), "store", layout="1x1").fit(X, y)
         np.testing.assert_allclose(model.predict(X), y, atol=1e-9)
-    assert way != "fresh" or "helpers.convert is not as its file has it" in caplog.text
+    assert way != "fresh" or "steps.convert is not as its file has it" in caplog.text
 
 
 def test_what_another_state_gave_is_not_taken_from_a_cache(way, own_module, tmp_path):
-    helpers = own_module("RATE = 1\ndef convert(X):\n    return X * RATE\n")
-    model = make_pipeline(FunctionTransformer(helpers.convert), Ridge(1000))
-    for helpers.RATE in (100, 1):
+    steps = own_module("RATE = 1\ndef convert(X):\n    return X * RATE\n")
+    model = make_pipeline(FunctionTransformer(steps.convert), Ridge(1000))
+    for steps.RATE in (100, 1):
         ours = throughput.GridSearchCV(model, {}, cache=tmp_path / "cache", layout="1x1").fit(X, y)
         assert ours.best_score_ == model_selection.GridSearchCV(model, {}).fit(X, y).best_score_
 
@@ -142,16 +142,16 @@ def test_pythons_own_seed_makes_a_search_repeat():
 
 
 def test_fits_that_draw_from_a_modules_generator_draw_as_in_scikit_learn(own_module, caplog):
-    helpers = own_module("def jitter(X):\n    return X + NOISE.normal(size=X.shape)")
+    steps = own_module("def jitter(X):\n    return X + NOISE.normal(size=X.shape)")
 
     def scores(home, **options):
-        helpers.NOISE = np.random.default_rng(0)
+        steps.NOISE = np.random.default_rng(0)
         grid = {"linearregression__fit_intercept": [True, False]}
-        search = home.GridSearchCV(pipeline(helpers.jitter), grid, **options)
+        search = home.GridSearchCV(pipeline(steps.jitter), grid, **options)
         return search.fit(X, y).cv_results_["mean_test_score"].tolist()
 
     assert scores(throughput) == scores(throughput, layout="2x1") == scores(model_selection)
-    assert "helpers.NOISE is a random generator" in caplog.text
+    assert "steps.NOISE is a random generator" in caplog.text
 
 
 def test_what_a_scorer_collects_is_kept_unless_workers_were_asked_for(way, caplog):

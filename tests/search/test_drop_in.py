@@ -113,7 +113,7 @@ def test_a_forest_refitted_on_idle_cpus_leaves_the_warning_filters_alone(monkeyp
     monkeypatch.setattr(RandomForestClassifier, "fit", fit_as_crossing_threads_do)
     with warnings.catch_warnings(record=True, action="always") as caught:
         before = list(warnings.filters)
-        throughput.GridSearchCV(RandomForestClassifier(), ROUNDS, cv=2).fit(X, y)
+        throughput.GridSearchCV(RandomForestClassifier(), ROUNDS, cv=2, layout="2x1").fit(X, y)
         assert warnings.filters == before
     assert [str(warning.message) for warning in caught] == ["the refit's own"]
 

@@ -108,6 +108,7 @@ def test_the_caller_gets_its_own_state_back():
         )
 
     before = state()
+    throughput.GridSearchCV(MODEL, GRID, refit=False).fit(X, y)
     assert scores(lambda *_: max(pool["num_threads"] for pool in threadpool_info()), 64)[0] == 1
     assert state() == before
 

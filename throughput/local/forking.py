@@ -73,7 +73,8 @@ def fork_worker(
     serve: Callable[[Connection], None], log: IO[bytes], kept: list[IO[bytes]]
 ) -> tuple[ProcessGroup, Connection]:
     """Fork a process that calls `serve`. Of the caller's open files it shares only the `kept`."""
-    connection, workers_end = Pipe()
+    ends: Any = Pipe()  # On Windows they have another type.
+    connection, workers_end = ends
 
     def run() -> NoReturn:
         gc.freeze()  # Or the collector would write to, and so copy, every object's page.

@@ -11,7 +11,7 @@ from typing import Any
 KNOWN_LIBRARIES = frozenset(
     {
         *("lightgbm", "numpy", "pandas", "scipy", "sklearn", "xgboost"),
-        *("cloudpickle", "joblib", "msgspec", "throughput"),
+        *("cloudpickle", "joblib", "msgspec", "threadpoolctl", "throughput"),
     }
 )
 

@@ -108,6 +108,10 @@ class References:
         """The label of a variable that holds a random generator, if any does."""
         return min(self.generators - self.roots.keys(), default=None)
 
+    @property
+    def may_use_pythons_generator(self) -> bool:
+        return "random" in self.modules or bool(self.holder_of((random.Random,)) or self.packages)
+
     def holder_of(self, kinds: tuple[type, ...]) -> str | None:
         """Return the label of a variable or a root that holds an object of one of some classes."""
         return next((own for kind, own in self._holders.items() if issubclass(kind, kinds)), None)
@@ -230,7 +234,7 @@ class References:
     def _follow_bytecode(self, code: CodeType, namespace: dict[str, Any]) -> None:
         texts = {constant for constant in code.co_consts if isinstance(constant, str)}
         self._names_used |= {*code.co_names, *texts}
-        instructions = list(dis.get_instructions(code))
+        instructions = [own for own in dis.get_instructions(code) if own.opname != "EXTENDED_ARG"]
         for place, instruction in enumerate(instructions):
             name = instruction.argval
             if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL", "DELETE_GLOBAL"):

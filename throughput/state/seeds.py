@@ -31,12 +31,12 @@ class Seeds(NamedTuple):
         np.random.seed(self.numpy)
         random.seed(self.python)
 
-    def move_on(self) -> None:
+    def move_on(self, with_pythons: bool) -> None:
         """Draw from each generator that has not moved, so that the next search has other seeds."""
         now = self.of_global_state()
         if now.numpy == self.numpy:
             np.random.random()
-        if now.python == self.python:
+        if with_pythons and now.python == self.python:
             random.random()
 
 

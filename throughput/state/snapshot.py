@@ -10,9 +10,10 @@ import pickle
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, suppress
+from functools import cached_property
 from importlib import import_module
 from io import BytesIO
-from types import FunctionType, ModuleType
+from types import ModuleType
 from typing import IO, Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -24,6 +25,7 @@ from throughput.state.references import MISSING, References, Variable
 
 _ALIGNMENT = 64
 _LENGTH_BYTES = 8
+_DESCRIPTORS = (cached_property, classmethod, property, staticmethod)
 _SETTING_TYPES = (bool, int, float, str)
 
 # What `dumps_with_state` has pickled in this process, by the hash of its pickle.
@@ -144,8 +146,8 @@ def _assignments(references: References) -> Iterator[_Assignment]:
         if owner is None or value is MISSING:
             continue
         code = None if pickling.holds_singleton(value) else code_digest(value)
-        if code and not isinstance(value, FunctionType | type):
-            value = None  # A property or the like is only compared.
+        if code and isinstance(value, _DESCRIPTORS):
+            value = None  # It is only compared, since pickle can't find its function by name.
         yield _Assignment(variable.label, owner, variable.name, value, code)
 
 

@@ -12,7 +12,7 @@ from multiprocessing.connection import Connection, Pipe, PipeConnection
 from multiprocessing.reduction import recv_handle, send_handle
 from socket import fromshare, socket
 from time import monotonic, sleep
-from typing import IO, NamedTuple, cast
+from typing import IO, Any, NamedTuple, cast
 
 import psutil
 import pywintypes
@@ -151,10 +151,12 @@ class WindowsProcesses(Processes):
         return fromshare(connection.recv())
 
     def send_file(self, connection: Connection, file: IO[bytes], pid: int) -> None:
-        send_handle(connection, msvcrt.get_osfhandle(file.fileno()), pid)
+        send_handle(cast(Any, connection), msvcrt.get_osfhandle(file.fileno()), pid)
 
     def receive_file(self, connection: Connection) -> IO[bytes]:
-        descriptor = msvcrt.open_osfhandle(recv_handle(connection), os.O_RDWR | os.O_BINARY)
+        descriptor = msvcrt.open_osfhandle(
+            recv_handle(cast(Any, connection)), os.O_RDWR | os.O_BINARY
+        )
         return os.fdopen(descriptor, "r+b", buffering=0)
 
     def flush_c_output(self) -> None:

@@ -172,7 +172,7 @@ class DropInSearch:
         if best and best.returned:
             self._refitted = candidates[best.record.candidate], best
         if not self._owner.refit:
-            seed.move_on()
+            seed.move_on(trainer.references.may_use_pythons_generator)
         return results.scores()
 
     def _conclude(

@@ -84,7 +84,7 @@ def run_with_joblib(
     parallel = joblib.Parallel(n_jobs, pre_dispatch=pre_dispatch, return_as=form)
     state = None
     if n_jobs > 1 and not getattr(backend, "uses_threads", False):
-        pickled, buffers = Snapshot.of(Settings(), references)
+        pickled, buffers = Snapshot.of((Settings(), references.is_library_code), references)
         state = Snapshot(pickled, list(map(bytearray, buffers)))
     for scores, caught in parallel(
         joblib.delayed(_fit)(call, os.getpid(), state, seed) for call in calls
@@ -100,8 +100,9 @@ def _fit(
     function, arguments, options = call
     if state is None or os.getpid() == caller:
         return function(*arguments, **options), []
-    settings: Settings = state.restore()
-    settings.apply_to_process()
+    settings, is_library_code = state.restore()
+    if not is_library_code:  # The process may be the user's own worker, so it is changed only then.
+        settings.apply_to_process()
     seed.plus(call.fold_and_folds[0]).set_globally()
     with settings.in_force(), settings.filters.in_force() as caught:
         return function(*arguments, **options), caught

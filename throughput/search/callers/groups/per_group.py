@@ -85,7 +85,7 @@ class GroupFits:
             if verbose:
                 work.progress = stack.enter_context(closing(Bar(len(missing), "models")))
             driver.train(work, self._where)
-        trainer.seed.move_on()
+        trainer.seed.move_on(trainer.references.may_use_pythons_generator)
 
     def _take_cached(self, folder: Path, groups: Collection[int]) -> None:
         on_gpu = bool(self._where.layout and self._where.layout.gpus)

@@ -89,7 +89,7 @@ class Trials(TaskSource):
         optuna_internals.leave_loop(self._study)
         self._bar.close()
         if self.workers > 1:
-            self._seed.move_on()
+            self._seed.move_on(self._trainer.references.may_use_pythons_generator)
 
     def raise_any_error(self) -> None:
         if self._error:
