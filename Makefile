@@ -35,7 +35,7 @@ test-manual: $(VENV)/installed-dev
 test-versions: $(VENV)/installed-dev
 	$(UV) venv --quiet --clear --python $(BIN)/python $(VENV)-lowest
 	$(UV) pip install --quiet --python $(VENV)-lowest --resolution lowest-direct --editable ".[test]"
-	$(VENV)-lowest/bin/python -m pytest --numprocesses 2 --dist loadfile $(VERSION_TESTS) tests/data
+	$(VENV)-lowest/bin/python -m pytest --numprocesses 2 --dist loadfile -m "not slow" $(VERSION_TESTS) tests/data
 	$(UV) venv --quiet --clear --python $(NEWEST_PYTHON) $(VENV)-newest
 	$(UV) pip install --quiet --python $(VENV)-newest --editable ".[test]"
 	$(VENV)-newest/bin/python -m pytest --numprocesses 2 --dist loadfile $(VERSION_TESTS) tests/data

@@ -1,5 +1,6 @@
 """Processes on Windows. Each is put in a Job Object, which ends it and all that it has started."""
 
+import _winapi
 import ctypes
 import msvcrt
 import os
@@ -9,10 +10,10 @@ import sys
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import closing, suppress
 from multiprocessing.connection import Connection, Pipe, PipeConnection
-from multiprocessing.reduction import recv_handle, send_handle
+from multiprocessing.reduction import DupHandle
 from socket import fromshare, socket
 from time import monotonic, sleep
-from typing import IO, Any, NamedTuple, cast
+from typing import IO, NamedTuple, cast
 
 import psutil
 import pywintypes
@@ -151,12 +152,12 @@ class WindowsProcesses(Processes):
         return fromshare(connection.recv())
 
     def send_file(self, connection: Connection, file: IO[bytes], pid: int) -> None:
-        send_handle(cast(Any, connection), msvcrt.get_osfhandle(file.fileno()), pid)
+        # The handle of multiprocessing's `send_handle` can only be written to.
+        access = _winapi.FILE_GENERIC_READ | _winapi.FILE_GENERIC_WRITE
+        connection.send(DupHandle(msvcrt.get_osfhandle(file.fileno()), access, pid))
 
     def receive_file(self, connection: Connection) -> IO[bytes]:
-        descriptor = msvcrt.open_osfhandle(
-            recv_handle(cast(Any, connection)), os.O_RDWR | os.O_BINARY
-        )
+        descriptor = msvcrt.open_osfhandle(connection.recv().detach(), os.O_RDWR | os.O_BINARY)
         return os.fdopen(descriptor, "r+b", buffering=0)
 
     def flush_c_output(self) -> None:
