@@ -10,8 +10,7 @@ DOCS = Path(__file__).parents[1] / "docs"
 # For each column of the table: its name in the legend, its colour and its marker.
 SERIES = {
     2: ("throughput", "#0072b2", "o"),
-    3: ('throughput, with layout="2x1"', "#56b4e9", "D"),
-    4: ("dask-ml", "#d55e00", "s"),
+    3: ("dask-ml", "#d55e00", "s"),
 }
 
 
@@ -40,6 +39,6 @@ axes.get_yticklabels()[-1].set_fontweight("bold")
 axes.grid(color="#e5e5e5")
 axes.spines[:].set_visible(False)
 axes.tick_params(length=0)
-figure.legend(loc="outside upper center", ncols=4, frameon=False)
+figure.legend(loc="outside upper center", ncols=3, frameon=False)
 with mpl.rc_context({"svg.fonttype": "none", "svg.hashsalt": "searches"}):
     figure.savefig(DOCS / "searches.svg", metadata={"Date": None, "Creator": None})
