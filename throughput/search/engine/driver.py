@@ -208,4 +208,4 @@ def _cluster_backend(work: Work, where: Where, stack: ExitStack) -> Backend:
 
 
 def _say_why_alone(reason: str) -> None:
-    logging.getLogger("throughput").warning("This process trains alone, because %s.", reason)
+    Logging().warn(f"This process trains alone, because {reason}.")
