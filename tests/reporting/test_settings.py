@@ -27,6 +27,8 @@ from sklearn.ensemble import HistGradientBoostingRegressor
 X = numpy.random.default_rng(0).random((700, 700))
 
 def working(work):
+    # OpenBLAS's threads spin for 2**28 cycles after their last job, and would count as working.
+    time.sleep(0.5)
     before = {t.id: t.user_time for t in psutil.Process().threads()}
     end = time.thread_time() + 0.3
     while time.thread_time() < end:
