@@ -95,11 +95,11 @@ class Outcome(NamedTuple):
 
 def train(work: Work, where: Where) -> Outcome:
     require_layout_for(work.devices, where.layout)
-    machine = where.machine
     if "gpu" in work.devices and not where.layout and where.scheduler is None:
         from throughput.machine.gpus import find_gpus  # NVML's bindings are slow to import.
 
-        machine = replace(machine, gpus=find_gpus())
+        where = where._replace(machine=replace(where.machine, gpus=find_gpus()))
+    machine = where.machine
     needs = _needs(work, where)
     choice = choose_backend(needs, machine)
     if choice.warns:
@@ -123,7 +123,7 @@ def train(work: Work, where: Where) -> Outcome:
             dispatcher.run(caller)
             if not dispatcher.has_work():
                 return Outcome(caller.layout, caller.layout)
-        backend = _backend(choice, work, where._replace(machine=machine), stack)
+        backend = _backend(choice, work, where, stack)
         planned = backend.layout
         try:
             dispatcher.run(backend)

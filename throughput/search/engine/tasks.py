@@ -239,6 +239,10 @@ class Trainer(ABC):
         """In the caller, answer what a task has asked. Any thread may call this."""
         raise NotImplementedError
 
+    def before_workers(self) -> None:
+        """Put the data in the form that costs workers least."""
+        return
+
     def preload(self) -> Preload:
         """Name what a fork server should import for it."""
         return Preload(modules=(type(self).__module__,))

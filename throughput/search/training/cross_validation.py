@@ -15,6 +15,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from throughput.data.dataset import size_of
+from throughput.data.strings import with_equal_strings_merged
 from throughput.local.preload import Preload
 from throughput.models.targets import NumberedClasses
 from throughput.records.run import Fitted
@@ -175,6 +176,10 @@ class CrossValidation(Trainer):
             stops_early=bool(self.early_stopping_rounds),
         )
         return TaskPlanner(self.estimator, self.strategies.values(), facts)
+
+    def before_workers(self) -> None:
+        if isinstance(self.folds, Arrays):
+            self.folds = self.folds._replace(X=with_equal_strings_merged(self.folds.X))
 
     def preload(self) -> Preload:
         """Name the installed libraries that the estimator is made of."""

@@ -56,6 +56,7 @@ class PoolBackend(ProcessBackend):
         self._keeps_warm = trainer.references.is_library_code and is_main and not choice.layout.gpus
 
     def start(self) -> None:
+        self._trainer.before_workers()
         if self._choice.backend == "forked":
             # A forked worker that set its own limit would first start all of OpenBLAS's threads.
             self._stack.enter_context(thread_limits(self._planned.threads))
