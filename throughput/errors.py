@@ -1,10 +1,12 @@
 """The errors that end a command with a message, and descriptions of why a model failed."""
 
+import errno
 import os
 import signal
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
+from pathlib import Path
 from typing import IO, NamedTuple
 
 _SIGNAL_HINTS = {"SIGKILL": "perhaps for lack of memory"}
@@ -46,6 +48,10 @@ class ParameterError(InputError):
 
 class NeedsCaller(InputError):
     """Workers would not give what the caller's own process gives. The message names the cause."""
+
+
+class Unkeyable(Exception):
+    """Something that a fit depends on can't be hashed for the cache. The message says what."""
 
 
 class MeasurementError(RuntimeError):
@@ -101,6 +107,17 @@ def located(where: object, joint: str = ": ") -> Iterator[None]:
     except InputError as error:
         error.args = (f"{where}{joint}{error}",)
         raise
+
+
+def is_out_of_space(error: OSError) -> bool:
+    return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def working_folder() -> Path:
+    try:
+        return Path.cwd()
+    except FileNotFoundError:
+        raise InputError("the working folder has been deleted; change to another") from None
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -1,12 +1,14 @@
 """The commands as a user types them."""
 
 import json
+import os
+import shutil
 import subprocess
 import sys
 import tomllib
 
 import pytest
-from support.running import ROOT, cli, cli_here, experiment, grid_json, write
+from support.running import ROOT, cli, cli_here, experiment, grid_json, linux_only, write
 
 import throughput
 
@@ -142,3 +144,22 @@ def test_the_script_and_the_module_are_the_same_program():
         [f"{sys.prefix}/bin/throughput", "--help"], capture_output=True, text=True
     )
     assert script.stdout == cli("--help").stdout
+
+
+@linux_only
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("script", "status", "message"),
+    [
+        ('"$@" predict "$RUNS/search" "$RUNS/train.csv" > /dev/full', 1, "No space left"),
+        ('"$@" report "$RUNS/search" --json > /dev/full', 1, "No space left"),
+        ('mkdir gone; cd gone; rmdir ../gone; "$@" probe', 2, "working folder has been deleted"),
+    ],
+)
+def test_a_full_output_or_a_deleted_folder_is_named(tmp_path, script, status, message):
+    runs = shutil.copytree(ROOT / "tests/fixtures/format-2", tmp_path / "runs")
+    command = ["sh", "-c", script, "sh", sys.executable, "-m", "throughput"]
+    env = os.environ | {"RUNS": str(runs)}
+    done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert (done.returncode, message in done.stderr.splitlines()[-1]) == (status, True), done.stderr
+    assert "Traceback" not in done.stderr

@@ -93,7 +93,7 @@ def test_bad_input_runs_nothing(arguments, message):
 
 @pytest.mark.parametrize(
     ("number", "script"),
-    [(signal.SIGTERM, "setsid sleep 100 & sleep 100"), (signal.SIGKILL, "exec sleep 100")],
+    [(number, "setsid sleep 100 & sleep 100") for number in (signal.SIGTERM, signal.SIGKILL)],
 )
 def test_a_signal_leaves_no_copy_running(tmp_path, number, script):
     with started(tmp_path, "run", "--layout", "2x1", "--", "sh", "-c", script) as command:

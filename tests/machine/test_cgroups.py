@@ -71,3 +71,15 @@ def test_limits_above_the_hardware_are_no_limits(tmp_path):
 
 def test_a_cgroup_over_its_limit_has_no_memory_available(tmp_path):
     assert read(tmp_path, V2 | {f"{TOP}/pod/memory.max": GIB}).available_bytes == 0
+
+
+def test_a_limit_that_only_slows_a_process_counts(tmp_path):
+    high = {f"{TOP}/pod/job/memory.high": 3 * GIB, f"{TOP}/pod/memory.high": "max"}
+    assert read(tmp_path, V2 | high).memory_bytes == 3 * GIB
+
+
+def test_a_container_sees_the_limit_of_an_ancestor_that_is_not_mounted(tmp_path):
+    files = v1("/pod", "") | {f"{TOP}/memory/memory.limit_in_bytes": 9223372036854771712}
+    files[f"{TOP}/memory/memory.stat"] = f"hierarchical_memory_limit {5 * GIB}"
+    host = read(tmp_path, files)
+    assert (host.memory_bytes, host.available_bytes) == (5 * GIB, 2 * GIB)

@@ -71,6 +71,12 @@ def test_cuda_visible_devices_selects_and_orders(monkeypatch, visible, expected)
     assert find_gpus().problem == reason
 
 
+def test_a_card_that_may_not_be_opened_has_no_number(monkeypatch):
+    install(monkeypatch, [Card("GPU-a", is_forbidden=True), Card("GPU-b"), Card("GPU-c")])
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    assert uuids() == ["GPU-b"]
+
+
 def test_indices_of_unlike_cards_are_trusted_only_in_bus_order(monkeypatch):
     install(monkeypatch, [Card("GPU-a", "Slow"), Card("GPU-b", "Fast")])
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")

@@ -5,6 +5,7 @@ import sys
 
 import psutil
 import pytest
+from msgspec.structs import replace
 from support.machines import machine
 from support.running import eventually
 
@@ -32,6 +33,12 @@ def test_a_task_has_its_share_of_its_job(env, cpus, gibibytes):
     assert (own.quota_cpus, own.enforces_quota) == (cpus, cpus is None)
     available = gibibytes * 2**30 - 10**8 if gibibytes else whole.available_bytes
     assert own.available_bytes == available
+
+
+def test_tasks_share_their_jobs_memory_though_a_cgroup_shows_each_all_of_it():
+    limited = replace(machine(2), memory_bytes=8 * 2**30, available_bytes=8 * 2**30)
+    env = JOB | {"SLURM_GTIDS": "0,1,2,3", "SLURM_MEM_PER_NODE": "8192"}
+    assert within_allocation(limited, env, used_bytes=0).available_bytes == 2 * 2**30
 
 
 def test_a_task_that_is_bound_to_a_whole_core_keeps_both_of_its_cpus():

@@ -33,6 +33,7 @@ class Card:
     memory_megahertz: int = 5000
     throttle_bits: int = 0
     lost: bool = False
+    is_forbidden: bool = False
     has_display: bool = False
 
 
@@ -84,6 +85,8 @@ def _guarded(driver, name, answer):
 
 
 def _reachable(card):
+    if card and card.is_forbidden:
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_NO_PERMISSION)
     if card is None or card.lost:
         raise pynvml.NVMLError(
             pynvml.NVML_ERROR_GPU_IS_LOST if card else pynvml.NVML_ERROR_NOT_FOUND

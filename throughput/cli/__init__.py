@@ -3,6 +3,7 @@
 Each command imports what it needs when it runs, so that `--help` answers at once.
 """
 
+import os
 import sys
 from io import TextIOWrapper
 from typing import NoReturn, cast
@@ -13,7 +14,7 @@ from throughput import garbage
 from throughput.cli import experiments, reading
 from throughput.cli.interrupts import handle_interrupts
 from throughput.cli.output import BAD_INPUT, FAILED, INTERRUPTED, tell
-from throughput.errors import InputError, MeasurementError
+from throughput.errors import InputError, MeasurementError, is_out_of_space, working_folder
 from throughput.version import __version__
 
 _COMMANDS = (
@@ -27,6 +28,7 @@ _COMMANDS = (
 @click.version_option(__version__, prog_name="throughput")
 def commands() -> None:
     """Find how many workers, threads and GPUs train your models fastest."""
+    working_folder()
 
 
 def main() -> NoReturn:
@@ -35,7 +37,16 @@ def main() -> NoReturn:
     for stream in (sys.stdout, sys.stderr):  # Windows would give a pipe an encoding without "≤".
         cast(TextIOWrapper, stream).reconfigure(encoding="utf-8", errors=stream.errors)
     try:
-        sys.exit(commands.main(prog_name="throughput", standalone_mode=False))
+        status = commands.main(prog_name="throughput", standalone_mode=False)
+        sys.stdout.flush()
+        sys.exit(status)
+    except OSError as error:
+        if not is_out_of_space(error):
+            raise
+        # Or Python would try to write the rest again as it ends.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        tell(f"Error: can't write {error.filename or 'the output'}: {error.strerror}")
+        sys.exit(FAILED)
     except click.ClickException as error:
         error.show()
         sys.exit(error.exit_code)

@@ -10,7 +10,7 @@ import lzma
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import chain, islice, product
 from pathlib import Path
 from statistics import mode
@@ -50,10 +50,11 @@ def read_text(path: Path, spec: DataSpec, available_bytes: float) -> Iterator[st
                 text.readline(MAX_LINE_CHARACTERS)
             held_bytes = 0
             while piece := text.read(_PIECE_CHARACTERS):
-                piece += (rest_of_line := text.readline(MAX_LINE_CHARACTERS))
+                last_line_start = piece.rfind("\n") + 1
+                piece += text.readline(MAX_LINE_CHARACTERS)
                 if "\0" in piece:
                     raise UnicodeError("it holds NUL characters")
-                if len(rest_of_line) == MAX_LINE_CHARACTERS:
+                if len(piece) - last_line_start > MAX_LINE_CHARACTERS:
                     raise InputError("a line is longer than 2 MB; check that this is a table")
                 held_bytes += len(piece) + PEAK_BYTES_PER_CELL * max(map(piece.count, ",;\t|\n"))
                 whole_bytes = held_bytes * path.stat().st_size / stored.tell()
@@ -124,7 +125,8 @@ def _find_header(
         raise InputError("the file is empty")
     starts = filled[:_MAX_TITLE_LINES] if spec.header is not False else []
     for separator, start in product(given or _SEPARATORS, starts):
-        names = next(csv.reader(sample[start:], delimiter=separator, skipinitialspace=True))
+        with _closed_quotes():
+            names = next(csv.reader(sample[start:], delimiter=separator, skipinitialspace=True))
         if any(map(is_known_name, names)):
             names, *rows = _sample_rows(sample[start:], separator)
             # A title, or a row of data, may happen to hold a known name too.
@@ -152,8 +154,14 @@ def _is_value(cell: str, first: list[str], rows: Sequence[list[str]]) -> bool:
 
 def _sample_rows(lines: Sequence[str], separator: str) -> list[list[str]]:
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=separator != " ")
-    try:
+    with _closed_quotes():
         return [row for cells in reader if any(row := [cell.strip() for cell in cells])]
+
+
+@contextmanager
+def _closed_quotes() -> Iterator[None]:
+    try:
+        yield
     except csv.Error as error:
         raise InputError(f"a quote near the top is never closed ({error})") from None
 

@@ -9,7 +9,7 @@ import tomli_w
 
 from throughput.data.encode import encode
 from throughput.data.load import load_table
-from throughput.errors import InputError, located
+from throughput.errors import InputError, located, working_folder
 from throughput.experiment.schema import data_spec
 from throughput.machine.resources import this_machine
 from throughput.records.run import DataSummary
@@ -21,7 +21,7 @@ def write_starter(file: Path | None, options: dict[str, Any], out: Path) -> Data
         raise InputError(f"{out} is already there; remove it, or choose another name with --out")
     source = {"path": str(file)} if file else {"builtin": "flights"}
     spec = data_spec(source | options)
-    table = load_table(spec, Path.cwd(), this_machine().available_bytes)
+    table = load_table(spec, working_folder(), this_machine().available_bytes)
     with located(spec.path or "data"):
         summary = encode(table, spec).summary
 

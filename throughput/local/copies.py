@@ -2,7 +2,7 @@
 
 import shutil
 import subprocess
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from time import monotonic
 from typing import NamedTuple
@@ -37,13 +37,28 @@ def run_copies(
     values = {"workers": layout.workers, "threads": layout.threads, "device": layout.device}
     if not shutil.which(program := filled(argv, values | {"index": 0})[0]):
         raise InputError(f'"{program}" is not a program that can be run; there is no shell')
+    with PROCESSES.guarding_programs() as mark:
+
+        def start_copy(index: int, slot: Slot) -> ProcessGroup:
+            env = {**layout_variables(layout, slot), **mark}
+            return _start(filled(argv, values | {"index": index}), env, slot)
+
+        return _run_all(start_copy, free, count, tell)
+
+
+def _run_all(
+    start_copy: Callable[[int, Slot], ProcessGroup],
+    free: list[Slot],
+    count: int,
+    tell: Callable[[str], None],
+) -> Ran:
     running: dict[ProcessGroup, tuple[int, Slot]] = {}
     start, started, failures = monotonic(), 0, 0
     try:
         while running or started < count:
             while free and started < count:
                 slot = free.pop()
-                copy = _start(filled(argv, values | {"index": started}), layout, slot)
+                copy = start_copy(started, slot)
                 running[copy] = started, slot
                 started += 1
             index, slot = running.pop(copy := PROCESSES.wait_for_any(running))
@@ -58,9 +73,9 @@ def run_copies(
         raise
 
 
-def _start(argv: list[str], layout: Layout, slot: Slot) -> ProcessGroup:
+def _start(argv: list[str], env: Mapping[str, str], slot: Slot) -> ProcessGroup:
     try:
-        return PROCESSES.start_program(argv, layout_variables(layout, slot), slot.cpus)
+        return PROCESSES.start_program(argv, env, slot.cpus)
     except OSError as error:
         raise InputError(f"{argv[0]} could not be started: {error.strerror}") from None
 

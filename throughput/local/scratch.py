@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from throughput.errors import MeasurementError
+from throughput.errors import MeasurementError, working_folder
 from throughput.units import size
 
 # Keys and logs need this much, and a process that can't write its log can't say why it ended.
@@ -31,4 +31,5 @@ def writing_scratch() -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        working_folder()  # If that has gone, it is the likelier cause.
         raise MeasurementError(f"{error}; if the disk is full, point TMPDIR at another") from None

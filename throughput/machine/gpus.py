@@ -46,6 +46,8 @@ class _Card(NamedTuple):
     devices: list[Gpu]
     problem: str | None = None
     has_display: bool = False
+    # CUDA gives no number to a card that this process may not open.
+    is_numbered: bool = True
 
 
 def find_gpus() -> GpuSet:
@@ -69,7 +71,8 @@ def _read_card(index: int) -> _Card:
         handle = pynvml.nvmlDeviceGetHandleByIndex(index)
         uuid = pynvml.nvmlDeviceGetUUID(handle)
     except pynvml.NVMLError as error:
-        return _Card("", None, [], f"GPU {index} is not usable: {error}")
+        is_numbered = error.value != pynvml.NVML_ERROR_NO_PERMISSION
+        return _Card("", None, [], f"GPU {index} is not usable: {error}", is_numbered=is_numbered)
     name = ask("nvmlDeviceGetName", handle)
     mode = ask("nvmlDeviceGetComputeMode", handle)
     if mode == pynvml.NVML_COMPUTEMODE_PROHIBITED:
@@ -120,6 +123,7 @@ def _select(cards: list[_Card], visible: str | None) -> tuple[list[_Card], str |
         for device in card.devices
         if device.uuid != card.uuid
     ]
+    numbered = [card for card in cards if card.is_numbered]
     chosen: list[_Card] = []
     for entry in (part.strip() for part in visible.split(",")):
         if entry.isdecimal() and not numbers_agree:
@@ -128,7 +132,7 @@ def _select(cards: list[_Card], visible: str | None) -> tuple[list[_Card], str |
                 "CUDA_VISIBLE_DEVICES, or set CUDA_DEVICE_ORDER=PCI_BUS_ID"
             )
         if entry.isdecimal():
-            matches = cards[int(entry) : int(entry) + 1]
+            matches = numbered[int(entry) : int(entry) + 1]
         else:
             matches = [card for card in cards + instances if entry and card.uuid.startswith(entry)]
         if len(matches) != 1:

@@ -6,13 +6,15 @@ import resource
 import signal
 import subprocess
 import sys
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection, Pipe
 from multiprocessing.reduction import recv_handle, send_handle
+from pathlib import Path
 from socket import socket
 from time import monotonic, sleep
 from typing import IO
+from uuid import uuid4
 
 import psutil
 
@@ -95,6 +97,27 @@ class PosixProcesses(Processes):
         self, argv: Sequence[str], env: Mapping[str, str], cpus: Collection[int]
     ) -> ProcessGroup:
         return ProcessGroup(subprocess.Popen(argv, stdin=subprocess.DEVNULL, env=env))
+
+    @contextmanager
+    def guarding_programs(self) -> Iterator[Mapping[str, str]]:
+        """Leave a process behind that waits for a pipe to close, and finds them by a variable.
+
+        A process group of their own would take them out of reach of Ctrl-C and Ctrl-Z.
+        """
+        variable = f"THROUGHPUT_RUN_{uuid4().hex}"
+        kill = sys.executable, "-P", str(Path(__file__).with_name("orphans.py")), variable
+        guard = subprocess.Popen(
+            ["/bin/sh", "-c", 'read -r _; exec "$@"', "guard", *kill],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        with guard:
+            try:
+                yield {variable: "1"}
+            finally:
+                guard.kill()
 
     def send_socket(self, connection: Connection, server: socket, pid: int) -> None:
         send_handle(connection, server.fileno(), pid)

@@ -4,8 +4,8 @@ import signal
 import subprocess
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from socket import socket
 from time import sleep
@@ -89,6 +89,11 @@ class Processes(ABC):
 
     def allow_many_sockets(self) -> None:  # noqa: B027 (it is optional)
         """Raise this process's limit on open files as far as it may."""
+
+    @contextmanager
+    def guarding_programs(self) -> Iterator[Mapping[str, str]]:
+        """Yield variables for `start_program`, so that all it starts ends if this process dies."""
+        yield {}
 
     def follow_parent(self, parent: int) -> None:
         """Have this process get SIGTERM when its parent dies, or now if that has."""

@@ -19,6 +19,7 @@ from throughput.system.base import NO_COUNTERS, NO_TOPOLOGY
 ROOT = Path("/")
 
 _VECTOR_FLAGS = ("sse4_2", "avx", "avx2", "avx512f", "asimd", "sve")
+_MEMORY_LIMITS = ("memory.max", "memory.high", "memory.limit_in_bytes")
 # A chip's favoured cores are up to a tenth quicker than their neighbours, and are not another kind.
 _SLOW_SHARE = 0.85
 
@@ -166,10 +167,13 @@ def throttled_seconds(quota: Quota) -> float | None:
 def memory_limits(root: Path = ROOT) -> Iterator[MemoryLimit]:
     """Yield each memory limit over this process. Page cache counts as available."""
     for folder in _ancestry("memory", root):
-        limit = read_int(folder / "memory.max") or read_int(folder / "memory.limit_in_bytes")
+        stat = read_table(folder / "memory.stat")
+        # Past `memory.high` a process is all but stopped. In v1, an ancestor's limit is also in
+        # the statistics, which is the only place to see it from inside a container.
+        limits = [read_int(folder / name) for name in _MEMORY_LIMITS]
+        limit = min(filter(None, [*limits, stat.get("hierarchical_memory_limit")]), default=None)
         if limit:
             used = read_int(folder / "memory.current") or read_int(folder / "memory.usage_in_bytes")
-            stat = read_table(folder / "memory.stat")
             cache = sum(
                 stat.get(f"total_{name}", stat.get(name, 0))
                 for name in ("active_file", "inactive_file")

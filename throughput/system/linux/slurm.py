@@ -27,8 +27,9 @@ def within_allocation(machine: Machine, env: Mapping[str, str], used_bytes: int)
     if not env.keys() & {"SLURM_MEM_PER_NODE", "SLURM_MEM_PER_CPU"} and "SLURM_JOB_ID" in env:
         env = _memory_variables(env["SLURM_JOB_ID"])
     mebibytes = _number(env, "SLURM_MEM_PER_NODE") or node_cpus * _number(env, "SLURM_MEM_PER_CPU")
-    if 0 < mebibytes * 2**20 < machine.memory_bytes:
-        limit_bytes = mebibytes * 2**20 // tasks
+    # A cgroup's limit is for all the tasks together, so each has its share even then.
+    limit_bytes = min(mebibytes * 2**20, machine.memory_bytes) // tasks
+    if 0 < limit_bytes < machine.memory_bytes:
         available_bytes = min(machine.available_bytes, max(0, limit_bytes - used_bytes))
         machine = replace(machine, memory_bytes=limit_bytes, available_bytes=available_bytes)
     return machine
