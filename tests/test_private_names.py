@@ -11,10 +11,11 @@ import numpy as np
 import optuna
 import pytest
 from distributed import Client, LocalCluster, Security
+from lightgbm import LGBMClassifier
 from scipy import sparse
 from sklearn import model_selection
 from sklearn.datasets import make_classification
-from sklearn.ensemble import RandomForestClassifier
+from sklearn.ensemble import GradientBoostingClassifier, RandomForestClassifier
 from sklearn.metrics import check_scoring, make_scorer
 from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.svm import SVC
@@ -25,11 +26,12 @@ from tornado.iostream import SSLIOStream
 
 import throughput
 from throughput.local import dask_internals
-from throughput.local.forking import thread_pools
+from throughput.machine.thread_pools import thread_pools
 from throughput.remote.client import ClusterClient
 from throughput.search.callers.classes import joblib_fits
 from throughput.search.callers.studies import optuna_internals
 from throughput.search.training import sklearn_internals
+from throughput.search.training.sharing.lightgbm import LightgbmStrategy
 
 X, y = make_classification(60, 5, random_state=0)
 
@@ -218,3 +220,14 @@ def test_waiting_tasks_raise_an_adaptive_clusters_target(client):
     eventually(lambda: demand.show(60, seconds_each=300) or target() == 10)
     demand.withdraw()
     eventually(lambda: target() == 0)
+
+
+def test_gradient_boostings_loss():
+    model = GradientBoostingClassifier(n_estimators=3).fit(X, y)
+    loss = sklearn_internals.boosting_loss(model, y, model.decision_function(X), np.ones(60))
+    assert loss == pytest.approx(model.train_score_[-1])
+
+
+def test_lightgbms_table_of_aliases():
+    strategy = LightgbmStrategy()
+    assert strategy.rounds_params(LGBMClassifier(max_iter=5)) == ["max_iter", "n_estimators"]

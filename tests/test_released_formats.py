@@ -13,6 +13,7 @@ import pandas as pd
 import pytest
 from click.testing import CliRunner
 
+import throughput
 from throughput.cli import commands
 
 STORED = Path(__file__).parent / "fixtures/format-1"
@@ -103,3 +104,38 @@ def test_pickled_searches_of_format_2_open_whole_and_predict():
             "attributes": sorted(vars(search)),
         }
         assert list(differences(expected, found)) == []
+
+
+TYPED = STORED.with_name("format-2") / "typed"
+
+
+def typed_rows():
+    months = pd.CategoricalDtype([1, 2, 3])
+    return pd.read_csv(TYPED / "rows.csv", dtype={"month": months}, parse_dates=["day"])
+
+
+def typed_predictions(name):
+    return json.loads((TYPED / "predictions.json").read_text())[name]
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+@pytest.mark.parametrize("name", ["own-steps", "own-steps-by-shop", "classes-by-shop"])
+def test_sweeps_of_a_frame_in_format_2_predict_a_frame_and_a_file(name, monkeypatch):
+    monkeypatch.chdir(TYPED)
+    expected = typed_predictions(name)
+    sweep = throughput.load(name)
+    for rows in (typed_rows(), pd.read_csv("rows.csv")):
+        assert list(differences(expected, sweep.predict(rows).tolist())) == []
+    from_file = [row["prediction"] for row in output_of(f"predict {name} rows.csv")["predictions"]]
+    assert list(differences(expected, from_file)) == []
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+def test_groups_of_format_2_predict_and_take_no_number_for_a_categorys_code():
+    models = pickle.loads((TYPED / "per_groups.pickle").read_bytes())
+    for name, model in models.items():
+        assert (
+            list(differences(typed_predictions(name), model.predict(typed_rows()).tolist())) == []
+        )
+    with pytest.raises(ValueError, match=r"(?i)categor"):
+        models["categories"].predict(pd.read_csv(TYPED / "rows.csv"))

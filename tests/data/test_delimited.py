@@ -260,3 +260,18 @@ def test_what_a_csv_writer_wrote_is_read_back(load, rows, separator, encoding, q
     assert data.summary.columns[0].name == "número"
     assert data.X["f0"].tolist() == [number for number, _ in rows]
     assert data.X["f1"].tolist() == [sorted(set(words)).index(word) for word in words]
+
+
+@pytest.mark.parametrize("size", [2_200_000, 3_000_000, 5_000_000])
+@pytest.mark.parametrize("before", ["", CLEAN], ids=["first", "last"])
+def test_a_line_past_the_limit_is_refused_wherever_it_is(refusal, before, size):
+    assert "longer than 2 MB" in refusal(before + "x" * size + "\n" + ROWS)
+
+
+def test_a_quote_that_holds_megabytes_of_lines_is_refused(refusal):
+    assert "never closed" in refusal('"' + ("x" * 10_000 + "\n") * 300 + CLEAN)
+
+
+def test_times_with_and_without_a_zone_are_not_mixed(refusal):
+    rows = "".join(f"2024-01-0{day} 10:00{'Z' * (day > 1)},{day % 2}\n" for day in range(1, 9))
+    assert 'row 1: "2024-01-01 10:00" has no time zone' in refusal("at,y\n" + rows)

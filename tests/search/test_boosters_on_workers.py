@@ -74,7 +74,10 @@ def test_xgboost_is_as_quiet_on_workers_as_the_caller_has_set_it(capfd):
 
 
 def test_lightgbm_after_a_librarys_steps_is_exact_on_workers_and_keeps_its_logger(capsys):
-    model = make_pipeline(StandardScaler(), LGBMClassifier(n_jobs=1, colsample_bytree=0.5))
+    # Unless it is told, LightGBM is as quiet as the last model of this process was.
+    model = make_pipeline(
+        StandardScaler(), LGBMClassifier(n_jobs=1, colsample_bytree=0.5, verbose=1)
+    )
     grid = {f"lgbmclassifier__{name}": values for name, values in GRID.items()}
     ours = throughput.GridSearchCV(model, grid, scoring="neg_log_loss", refit=False).fit(X, y)
     assert "[LightGBM] [Info]" in capsys.readouterr().out

@@ -1,22 +1,18 @@
 """`cache=` and Ctrl-C: nothing is trained twice, and no score is stale."""
 
 import functools
-import importlib
 import json
 import os
 import subprocess
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
 import pytest
-import scipy.io
 import sklearn
 from scipy import sparse
 from sklearn.datasets import make_classification
-from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.linear_model import Ridge
 from sklearn.metrics import f1_score, make_scorer
 from sklearn.model_selection import KFold
@@ -27,8 +23,8 @@ from support.running import ROOT
 from xgboost import XGBClassifier
 
 import throughput
-from throughput.search.cache.keys import Unkeyable, key_of
 from throughput.search.cache.scores import read_scores
+from throughput.search.training.cross_validation import CrossValidation
 
 X, y = make_classification(200, 6, random_state=0)
 TREE, LEAVES = DecisionTreeClassifier(random_state=0), {"min_samples_leaf": [1, 5, 20]}
@@ -91,62 +87,8 @@ def test_another_version_of_a_library_trains_everything_again(tmp_path, monkeypa
     assert search(tmp_path).sharing_.trained == 6
 
 
-CODE = """
-import numpy as np
-import helpers
-SCALE = np.array([{scale}])
-class Step:
-    power = {power}
-    def __call__(self, X):
-        return inner(X) ** self.power + helpers.shift()
-def inner(X, offset={offset}):
-    return X * SCALE + offset + {constant}
-"""
-
-
-@pytest.mark.parametrize("name", ["scale", "power", "offset", "constant", "shift"])
-def test_a_change_anywhere_in_the_users_code_changes_the_key(tmp_path, monkeypatch, name):
-    def key(**values):
-        values = {"scale": 1, "power": 1, "offset": 1, "constant": 1, "shift": 1} | values
-        (tmp_path / "helpers.py").write_text(f"def shift(): return {values['shift']}\n")
-        monkeypatch.delitem(sys.modules, "helpers", raising=False)
-        importlib.invalidate_caches()
-        exec(CODE.format(**values), notebook := {"__name__": "__main__"})
-        return key_of(FunctionTransformer(notebook["Step"]()))
-
-    monkeypatch.syspath_prepend(tmp_path)
-    assert key() == key() != key(**{name: 22})
-
-
 def reads_a_variable(X):
     return X * float(os.environ.get("SCALE", 1))
-
-
-def imports_as_it_runs(X):
-    from support import jobs
-
-    return X + len(jobs.COMPILED)
-
-
-@functools.cache
-def is_wrapped(number):
-    return number
-
-
-@pytest.mark.parametrize(
-    "value",
-    [
-        CountVectorizer(input="filename"),
-        lambda: scipy.io.loadmat("x"),
-        reads_a_variable,
-        imports_as_it_runs,
-        is_wrapped,
-        threading.Lock(),
-    ],
-)
-def test_what_cannot_be_seen_into_has_no_key(value):
-    with pytest.raises(Unkeyable):
-        key_of(value)
 
 
 def test_a_search_with_no_key_is_trained_again_and_says_why(tmp_path, caplog):
@@ -154,6 +96,39 @@ def test_a_search_with_no_key_is_trained_again_and_says_why(tmp_path, caplog):
     searches = [search(tmp_path, model, {"ridge__alpha": [1]}) for _ in range(2)]
     assert [own.sharing_.trained for own in searches] == [2, 2]
     assert "not cached, because reads_a_variable uses os" in caplog.text
+
+
+def test_other_groups_stop_early_on_other_rows(tmp_path):
+    def trained(groups):
+        cv = [(np.arange(50, 200), np.arange(50))]
+        options = {"cv": cv, "early_stopping_rounds": 2, "fit_params": {"groups": groups}}
+        return search(tmp_path, XGBClassifier(), {}, **options).sharing_.trained
+
+    assert [trained(np.arange(200) // size) for size in (5, 5, 10)] == [1, 0, 1]
+
+
+@pytest.mark.slow
+def test_an_unseeded_model_counts_by_the_seed_of_the_program_if_it_has_one(tmp_path):
+    code = """
+import numpy as np, throughput
+from sklearn import datasets, ensemble, feature_selection, linear_model, model_selection, pipeline
+def trained(model, seed=None):
+    np.random.random() if seed is None else np.random.seed(seed)
+    search = throughput.GridSearchCV(model, {}, cv=2, cache="fits")
+    print(search.fit(*datasets.load_diabetes(return_X_y=True)).sharing_.trained)
+for seed in (None, None, 1, 2, 1):
+    trained(ensemble.ExtraTreesRegressor(2), seed)
+for seed in (1, 2):
+    trained(linear_model.Ridge(), seed)
+select = feature_selection.SelectKBest(feature_selection.mutual_info_regression, k=2)
+shuffled = model_selection.KFold(2, shuffle=True)
+selecting = pipeline.make_pipeline(select, linear_model.Ridge())
+for model in (selecting, linear_model.RidgeCV(cv=shuffled)):
+    for seed in (1, 2):
+        trained(model, seed)
+"""
+    output = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)
+    assert output.split() == list("20220" + "20" + "2222")
 
 
 @pytest.mark.slow
@@ -183,18 +158,17 @@ def test_two_searches_share_a_folder_and_a_torn_line_costs_one_fit(tmp_path):
 
 
 def test_ctrl_c_leaves_the_finished_candidates_and_their_fits(tmp_path, monkeypatch):
-    fit, fits = DecisionTreeClassifier.fit, []
+    train, fits = CrossValidation.train, []
 
-    @functools.wraps(fit)
-    def fit_until_interrupted(*arguments, **options):
+    def train_until_interrupted(*arguments):
         if len(fits) == 5:
             raise KeyboardInterrupt
-        fits.append(fit(*arguments, **options))
+        fits.append(train(*arguments))
         return fits[-1]
 
     own = throughput.GridSearchCV(TREE, LEAVES, cv=2, n_jobs=1, cache=tmp_path)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(DecisionTreeClassifier, "fit", fit_until_interrupted)
+        patch.setattr(CrossValidation, "train", train_until_interrupted)
         own.fit(X, y)
     partial = own.partial_results_
     assert partial["params"] == [{"min_samples_leaf": 1}, {"min_samples_leaf": 5}]
@@ -217,15 +191,10 @@ def test_the_first_format_is_read_whole():
     assert [sorted(own["test_scores"]) for own in found.values()] == [["accuracy", "f1"]] * 4
 
 
-def test_the_order_of_a_dict_counts():
-    assert key_of({"low": 0, "high": 1}) != key_of({"high": 1, "low": 0})
-
-
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("error_score", [np.nan, -1])
 def test_a_scorers_failure_is_not_kept(tmp_path, monkeypatch, error_score):
-    failing = functools.wraps(DecisionTreeClassifier.predict)(lambda *_: 1 / 0)
     with monkeypatch.context() as patch:
-        patch.setattr(DecisionTreeClassifier, "predict", failing)
+        patch.setattr("sklearn.metrics.accuracy_score", lambda *_, **__: 1 / 0)
         search(tmp_path, error_score=error_score)
     assert search(tmp_path, error_score=error_score).best_score_ > 0.5

@@ -29,7 +29,9 @@ from throughput.search.callers.classes import drop_in
 from throughput.search.engine import choice, driver
 from throughput.search.engine.backends import pool
 from throughput.search.engine.sources.early_refits import EarlyRefits
+from throughput.search.engine.sources.in_stages import InStages
 from throughput.search.engine.sources.longest_first import LongestFirst
+from throughput.search.engine.sources.race import race
 from throughput.search.engine.sources.scoreboard import Scoreboard
 from throughput.search.engine.tasks import FitResult, FitTask
 from throughput.search.training.cross_validation import Arrays, CrossValidation, Scoring
@@ -43,8 +45,16 @@ def test_only_the_best_candidates_refit_is_waited_for(count, folds, workers, see
     fits = LongestFirst(FitTask({n: {}}, fold) for n in range(count) for fold in range(folds))
     board = Scoreboard(None, [{}] * count, folds, 0)
     source = EarlyRefits(fits, board, lambda number: FitTask({number: {}}, -1))
-    source.workers, running, stored = workers, [], []
     best = scores.mean(axis=1).argmax()
+    stored = run_in_any_order(source, scores, workers, order)
+    assert len(stored) == count * folds and min(own.record.fold for own in stored) == 0
+    if source.best_refit or workers == 64:
+        assert source.best_refit.record.candidate == best
+
+
+def run_in_any_order(source, scores, workers, order):
+    """Return the results to store. Once the last has come, only the best's refit may still run."""
+    source.workers, running, stored, since_last = workers, [], [], []
     while True:
         while len(running) < workers and (task := source.ask(None)):
             running.append(task)
@@ -52,15 +62,40 @@ def test_only_the_best_candidates_refit_is_waited_for(count, folds, workers, see
             break
         task = running.pop(order.randrange(len(running)))
         (n,) = task.candidates
-        assert len(stored) < count * folds or (n, task.fold) == (best, -1)
-        stored += source.take(
-            FitResult(Fitted(n, task.fold, 1, {"test_score": scores[n, task.fold]}))
-        )
+        result = FitResult(Fitted(n, task.fold, 1, {"test_score": scores[n, task.fold]}))
+        taken = source.take(result)
+        stored += taken
+        since_last = [] if taken else [*since_last, result]
         cancelled = source.cancelled()
         running = [task for task in running if task not in cancelled]
-    assert len(stored) == count * folds and min(own.record.fold for own in stored) == 0
-    if source.best_refit or workers == 64:
-        assert source.best_refit.record.candidate == best
+    assert since_last in ([], [getattr(source, "best_refit", None)])
+    return stored
+
+
+@seeded(60)
+@given(st.integers(1, 30), st.integers(1, 5), st.sampled_from([2, 16, 200]), st.integers(0, 99))
+def test_a_race_refits_its_leaders_early_and_prunes_the_same(count, folds, workers, seed):
+    scores = np.random.default_rng(seed).random((count, folds))
+
+    def plan(candidates, folds, done):
+        return [
+            FitTask({n: {}}, fold) for n in candidates for fold in folds if (n, fold) not in done
+        ]
+
+    def raced(refits):
+        board = Scoreboard(plan, [{}] * count, folds, 0)
+        board.prunes = True
+        source = InStages(board, race(board, workers))
+        if refits:
+            source = EarlyRefits(source, board, lambda number: FitTask({number: {}}, -1))
+        stored = run_in_any_order(source, scores, workers, random.Random(seed))
+        return source, board, sorted((own.record.candidate, own.record.fold) for own in stored)
+
+    source, board, fits = raced(refits=True)
+    assert fits == raced(refits=False)[2]
+    best = max(filter(board.is_finished, range(count)), key=board.mean)
+    assert not source.best_refit or source.best_refit.record.candidate == best
+    assert source.best_refit or workers < 200 or folds == 1
 
 
 @linux_only

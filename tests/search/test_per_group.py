@@ -15,7 +15,7 @@ from lightgbm import LGBMClassifier
 from sklearn.base import BaseEstimator, RegressorMixin, clone
 from sklearn.compose import make_column_transformer
 from sklearn.ensemble import RandomForestRegressor
-from sklearn.exceptions import FitFailedWarning
+from sklearn.exceptions import DataConversionWarning, FitFailedWarning
 from sklearn.linear_model import (
     Lasso,
     LinearRegression,
@@ -36,6 +36,7 @@ from xgboost import XGBClassifier, XGBRegressor
 import throughput
 from throughput import InputError, PerGroup
 from throughput.data.groups import Partition
+from throughput.models.fitter import ModelFitter
 from throughput.search.callers.groups.source import LargestFirst
 
 FRAME = stores()
@@ -131,7 +132,8 @@ def test_a_group_that_lacks_classes_gives_a_probability_for_each(estimator):
     labels = np.array(["high", "low", "middle"])[np.arange(len(X)) % 3]
     labels[(X["store"] == "s0") & (labels == "low")] = "middle"
     labels[X["store"] == "s1"] = "low"
-    model = fitted(estimator, y=pd.DataFrame({"y": labels}))
+    with pytest.warns(DataConversionWarning):
+        model = fitted(estimator, y=pd.DataFrame({"y": labels}))
     probabilities = pd.DataFrame(model.predict_proba(X), X.index, model.classes_)
     assert probabilities.sum(axis=1).to_numpy() == pytest.approx(1, abs=1e-6)
     assert (probabilities[X["store"] == "s0"]["low"] == 0).all()
@@ -177,8 +179,9 @@ def test_each_group_gets_its_own_weights():
 
 
 def test_a_cache_trains_only_what_changed_or_is_damaged(tmp_path, monkeypatch):
-    sizes, fit = [], Ridge.fit
-    monkeypatch.setattr(Ridge, "fit", lambda m, X, y: sizes.append(len(X)) or fit(m, X, y))
+    sizes = []
+    fit = ModelFitter.fit
+    monkeypatch.setattr(ModelFitter, "fit", lambda *given: sizes.append(1) or fit(*given))
 
     def trained(y):
         sizes.clear()
@@ -219,7 +222,7 @@ def test_it_is_an_estimator_to_scikit_learn():
     [
         ({"by": "stroe"}, 'no column "stroe"; did you mean "store"'),
         ({"by": []}, "give a column's name"),
-        ({"X": X.to_numpy()}, "give a pandas DataFrame"),
+        ({"X": X.to_numpy()}, "give a DataFrame"),
         ({"y": Y[1:]}, "but y has the shape"),
         ({"fit_params": {"sample_weight": [1, 2]}}, "but sample_weight has 2"),
         ({"min_rows": 0}, "not a whole number above zero"),
@@ -235,7 +238,7 @@ def test_early_stopping_is_the_same_whatever_the_classes_are_called():
     def rounds(first):
         estimator = XGBClassifier(n_estimators=8, early_stopping_rounds=2)
         y, own = (X["a"] > 0) + first, {"verbose": False}
-        model = fitted(estimator, y=y, fit_params=own | {"eval_set": [(X[FEATURES], y)]})
+        model = fitted(estimator, y=y, fit_params=own | {"eval_set": [(X, y)]})
         return getattr(model.models_["s0"], "estimator_", model.models_["s0"]).best_iteration
 
     assert rounds(0) == rounds(1) == 7

@@ -12,7 +12,10 @@ import numpy as np
 import pandas as pd
 import pytest
 from click.testing import CliRunner
+from sklearn.linear_model import LinearRegression
 from sklearn.metrics import roc_auc_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder
 from support.running import cli, write
 from support.sweeping import sklearn, swept, without_workers, xgboost
 from xgboost import Booster, XGBClassifier
@@ -231,3 +234,45 @@ def test_a_sweep_of_format_1_predicts_what_its_model_did(name):
 def test_a_run_that_cannot_predict_says_why(run, message):
     with pytest.raises(throughput.InputError, match=message):
         predict(STORED / run, STORED / "shops.csv")
+
+
+def test_a_gap_that_the_model_cannot_take_is_named(tmp_path):
+    frame = SHOPS.assign(y=SHOPS["unit price"] * 1.5)
+    sweep = swept(tmp_path, frame, sklearn("linear_model.Ridge"), {"alpha": [1]})
+    (tmp_path / "new.csv").write_text("shop,unit price,zip\n,1,02134\nc,,02134\n")
+    with pytest.raises(throughput.InputError, match='"unit price" has no value in data row 2'):
+        predict(sweep.path, tmp_path / "new.csv")
+
+
+def test_a_number_does_not_take_the_model_of_a_text_key_that_it_only_equals(tmp_path):
+    frame = pd.DataFrame(
+        {"version": ["1.10", "1.2"] * 20, "a": np.arange(40) % 3, "y": [1.5, 2] * 20}
+    )
+    sweep = swept(tmp_path, frame, sklearn("linear_model.Ridge"), {}, by="version")
+    assert sweep.predict(frame).tolist() == frame["y"].tolist()
+    with pytest.raises(throughput.InputError, match=r'data row 1: "1\.1" was text in training'):
+        sweep.predict(frame.astype({"version": float}))
+
+
+def test_a_time_with_no_zone_is_not_read_as_one_in_utc(tmp_path):
+    times = pd.date_range("2024-01-01", periods=48, freq="h", tz="Asia/Tokyo")
+    frame = pd.DataFrame({"at": times, "y": np.arange(48.0)})
+    sweep = swept(tmp_path, frame, sklearn("tree.DecisionTreeRegressor"), {"max_depth": [9]})
+    assert sweep.predict(frame).tolist() == frame["y"].tolist()
+    with pytest.raises(throughput.InputError, match="data row 1: this time has no time zone"):
+        sweep.predict(frame.assign(at=times.tz_localize(None)))
+
+
+def test_a_file_gives_a_users_pipeline_the_text_that_pandas_read_for_it(tmp_path):
+    rows = "".join(f"{n % 7}, {'ab'[n % 2]}  c,{['NA', '?', 'x'][n % 3]}\n" for n in range(60))
+    (tmp_path / "rows.csv").write_text("count,padded,marked\n" + rows)
+    frame = pd.read_csv(tmp_path / "rows.csv")
+    y = np.arange(60) % 2 * 10.0 + np.arange(60) % 3
+    model = make_pipeline(OneHotEncoder(handle_unknown="ignore"), LinearRegression())
+    section = {"params": {"linearregression__fit_intercept": [True]}}
+    with without_workers():
+        sweep = throughput.sweep(
+            model, frame, y, sweep=section, out=tmp_path / "run", dashboard="off"
+        )
+    found = predicted(sweep.path, tmp_path / "rows.csv")["prediction"].to_numpy()
+    assert found == pytest.approx(y, abs=1e-3)

@@ -325,3 +325,17 @@ def test_a_rule_for_the_refit_may_not_choose_a_pruned_candidate():
     options = {"prune": True, "refit": lambda results: int(np.argmax(results["mean_test_score"]))}
     with pytest.raises(throughput.InputError, match="a candidate that was not finished"):
         throughput.GridSearchCV(DecisionTreeClassifier(), grid, n_jobs=1, **options).fit(X, y)
+
+
+def test_pruning_does_not_guess_which_of_a_scorers_metrics_to_follow():
+    def scorer(model, X, y):
+        return {"depth": model.get_depth(), "accuracy": model.score(X, y)}
+
+    def best(results):
+        return np.nanargmax(results["mean_test_accuracy"])
+
+    grid = {"max_depth": list(range(1, 9))}
+    options = {"scoring": scorer, "refit": best, "prune": True, "n_jobs": 1}
+    search = throughput.GridSearchCV(DecisionTreeClassifier(), grid, **options)
+    with pytest.raises(throughput.InputError, match="name the one to follow"):
+        search.fit(*make_classification(100, random_state=0))

@@ -159,7 +159,11 @@ def test_no_strategy_imports_a_library_before_it_is_needed():
 def test_only_its_strategy_knows_of_xgboost():
     folder = Path(throughput.__file__).parent / "search"
     naming = [path for path in folder.rglob("*.py") if re.search("(?i)xgb", path.read_text())]
-    assert {path.parent for path in naming} == {folder / "training/sharing/xgboost"}
+    # The cache lists the libraries that it knows.
+    assert {path.parent for path in naming} == {
+        folder / "training/sharing/xgboost",
+        folder / "cache",
+    }
 
 
 @each_example

@@ -9,6 +9,7 @@ import joblib
 import numpy as np
 import pandas as pd
 import pytest
+from msgspec.structs import replace
 from sklearn.compose import ColumnTransformer, make_column_transformer
 from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestRegressor
 from sklearn.impute import SimpleImputer
@@ -31,6 +32,7 @@ from xgboost import XGBClassifier, XGBRegressor
 import throughput
 from throughput import InputError
 from throughput.data.columns import Values
+from throughput.machine.resources import this_machine
 from throughput.records.experiment import DataSpec, Split, SweepSection
 from throughput.search.callers.sweeps.evaluation import make_splits
 
@@ -245,7 +247,7 @@ def test_the_positive_class_is_asked_for_when_the_labels_do_not_settle_it(tmp_pa
 
 
 @pytest.mark.parametrize(
-    "labels", [["N", "Y"], [False, True], ["007", "012"], [-1, 1], ["DE", "NA"], ["0.5", "1.5"]]
+    "labels", [["N", "Y"], [False, True], ["007", "012"], [-1, 1], ["DE", "NA"], [2.5, 10.5]]
 )
 def test_a_model_answers_in_the_users_own_labels(tmp_path, labels):
     sweep = swept(tmp_path, table(np.array(labels)[(x > 0) * 1]), xgboost(), {"eta": [0.5]})
@@ -455,3 +457,26 @@ def test_what_would_give_a_wrong_result_is_refused(tmp_path, data, section, mess
     frame = table(x * 2, shop=["a", "b", "c"] * 200, gappy=[np.nan, *[1.0] * 599])
     with pytest.raises(InputError, match=message):
         swept(tmp_path, frame, RIDGE, ALPHA, data, **section)
+
+
+@pytest.mark.parametrize("by", [None, "shop"])
+@pytest.mark.parametrize("labels", [[2.5, 10.5], np.array(["2024-01-31", "2024-02-29"], "M8[us]")])
+def test_fractions_and_dates_are_classes_like_any_other(tmp_path, labels, by):
+    frame = table(np.array(labels)[(x > 0) * 1]).assign(shop=np.arange(len(x)) % 2)
+    options = {"scoring": "roc_auc"} | ({"by": by} if by else {})
+    sweep = swept(
+        tmp_path, frame, sklearn("tree.DecisionTreeClassifier"), {"max_depth": [2]}, **options
+    )
+    new = pd.DataFrame({"x": [-1, 1], "shop": [0, 1]})
+    assert np.array_equal(sweep.predict(new), labels)
+    assert sweep.predict_proba(new).tolist() == [[1, 0], [0, 1]]
+
+
+def test_a_sweep_is_refused_where_only_reading_its_table_would_fit(tmp_path, monkeypatch):
+    frame = pd.DataFrame(RANDOM.random((20_000, 10)).round(2)).add_prefix("x")
+    frame["y"] = frame["x0"]
+    small = replace(this_machine(), available_bytes=60 * frame.size)
+    monkeypatch.setattr("throughput.experiment.setup.this_machine", lambda: small)
+    monkeypatch.setattr("throughput.api.experiments.usable_layout", lambda *_: None)
+    with pytest.raises(InputError, match="a sweep of this is too large for memory"):
+        swept(tmp_path, frame, sklearn("linear_model.Ridge"), {"alpha": [1]})

@@ -2,35 +2,54 @@
 
 import os
 import warnings
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from copy import deepcopy
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
+import sklearn
+from scipy import sparse
 from sklearn.base import BaseEstimator, MetaEstimatorMixin, clone, is_classifier
 from sklearn.exceptions import FitFailedWarning
 from sklearn.metrics import accuracy_score, r2_score
+from sklearn.preprocessing import TargetEncoder
 from sklearn.utils import get_tags
+from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping, process_routing
 from sklearn.utils.metaestimators import available_if
-from sklearn.utils.validation import check_is_fitted
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, column_or_1d
 
 from throughput.api.estimators import ChoosesWorkers
 from throughput.api.workers import machine_and_layout
 from throughput.data.columns import unique_names
-from throughput.data.groups import Partition
+from throughput.data.groups import (
+    Partition,
+    as_rows,
+    is_for_each_row,
+    split_params,
+    with_known_keys,
+)
+from throughput.data.new_rows import TrainedColumns, as_pandas, as_trained, trained_columns
 from throughput.errors import InputError, suggest
 from throughput.machine.environment import environment_kept
 from throughput.models.group_models import UNSEEN, GroupModels, key_text
+from throughput.models.libraries import library_of
 from throughput.models.model_file import StoredModels
 from throughput.records.layout import Layout
 from throughput.records.run import ALL_ROWS, GroupFitted
 from throughput.units import listing, plural
+from throughput.workloads.layout_params import parts_of
 
 if TYPE_CHECKING:
     from throughput.search.callers.groups.per_group import GroupFits
 
 _RESULTS = ("rows", "seconds", "status", "error")
+
+
+def _estimator_has(method: str) -> Callable[["PerGroup"], bool]:
+    return lambda per_group: hasattr(per_group.estimator, method)
 
 
 class PerGroup(ChoosesWorkers, MetaEstimatorMixin, BaseEstimator):  # type: ignore[misc]
@@ -71,7 +90,7 @@ class PerGroup(ChoosesWorkers, MetaEstimatorMixin, BaseEstimator):  # type: igno
     fallback_model_ : estimator or None
         The model of all rows.
     classes_ : ndarray
-        For a classifier, the classes of all rows.
+        For a classifier, the classes of all rows. With several targets, it is a list of those.
 
     Examples
     --------
@@ -83,6 +102,9 @@ class PerGroup(ChoosesWorkers, MetaEstimatorMixin, BaseEstimator):  # type: igno
     >>> model.predict(pd.DataFrame({"store": ["b", "a"], "price": [3, 3]})).round().tolist()
     [10.0, 6.0]
     """
+
+    # The types of the features in training, which a pickle of format 2 does not have.
+    _trained_columns: TrainedColumns | None = None
 
     def __init__(
         self,
@@ -100,7 +122,15 @@ class PerGroup(ChoosesWorkers, MetaEstimatorMixin, BaseEstimator):  # type: igno
         self.cache, self.layout, self.scheduler, self.verbose = cache, layout, scheduler, verbose
 
     def __sklearn_tags__(self) -> Any:
-        return get_tags(self.estimator)
+        tags = deepcopy(get_tags(self.estimator))
+        tags.input_tags.sparse = False
+        return tags
+
+    def get_metadata_routing(self) -> Any:
+        """Tell scikit-learn that `fit` passes on what the estimator has asked for."""
+        router = MetadataRouter(owner=type(self).__name__).add_self_request(self)
+        mapping = MethodMapping().add(caller="fit", callee="fit")
+        return router.add(estimator=self.estimator, method_mapping=mapping)
 
     def fit(self, X: Any, y: Any = None, **params: Any) -> Self:
         """Fit a model for each group. One that fails is warned of, and the rest go on.
@@ -113,34 +143,36 @@ class PerGroup(ChoosesWorkers, MetaEstimatorMixin, BaseEstimator):  # type: igno
             The target.
         **params
             Passed to each model's `fit`. Of one with a value for each row, such as
-            `sample_weight`, a model gets those of its own rows.
+            `sample_weight`, a model gets those of its own rows. An `eval_set` must have the
+            columns of `by`, and is divided too.
 
         Returns
         -------
         self
             The fitted estimator.
         """
-        # Prediction needs neither of these.
+        # These are imported only here, so that a process which only predicts starts sooner.
         from throughput.search.callers.groups.per_group import GroupFits
         from throughput.search.engine.driver import Where
 
         if not isinstance(self.min_rows, Integral) or self.min_rows < 1:
             raise InputError(f"min_rows: {self.min_rows!r} is not a whole number above zero")
-        partition, features = self._partition(X), X.drop(columns=self._columns)
-        if y is not None and not _is_for_each_row(y, X):
-            raise InputError(f"X has {len(X):,} rows, but y has the shape {np.shape(y)}")
+        X = as_pandas(X)
+        partition = self._partition(X)
+        features = X.drop(columns=self._columns)
+        y = self._checked_target(y, len(X))
         weights = params.get("sample_weight")
         if weights is not None and np.size(weights) not in (1, len(X)):
             raise InputError(f"X has {len(X):,} rows, but sample_weight has {np.size(weights):,}")
-        if is_classifier(self.estimator) and np.shape(y)[1:] == (1,):
-            y = np.ravel(y)
-        by_row = {name: own for name, own in params.items() if _is_for_each_row(own, X)}
-        others = {name: own for name, own in params.items() if name not in by_row}
-        by_row |= {"X": features} | ({} if y is None else {"y": y})
-        data = {k: own if hasattr(own, "iloc") else np.asarray(own) for k, own in by_row.items()}
-        has_classes = is_classifier(self.estimator) and np.ndim(y) == 1
-        if has_classes and (gaps := int(pd.isna(data["y"]).sum())):
-            raise InputError(f"y is missing in {plural(gaps, 'row')}; leave those out")
+        if sklearn.get_config()["enable_metadata_routing"]:
+            params = dict(process_routing(self, "fit", **params)["estimator"]["fit"])
+        _require_columns(X, list(features))
+        columns = trained_columns(features)
+
+        def divide(rows: Any) -> tuple[Partition, Any]:
+            rows = as_pandas(rows)
+            own = self._partition_like(rows, partition.kinds)
+            return with_known_keys(own, partition.keys, self._columns), _features(rows, columns)
 
         groups = [n for n, rows in enumerate(partition.sizes) if rows >= self.min_rows]
         groups += [ALL_ROWS] if self.fallback else []
@@ -148,47 +180,78 @@ class PerGroup(ChoosesWorkers, MetaEstimatorMixin, BaseEstimator):  # type: igno
             raise InputError(f"min_rows: no group has {self.min_rows:,} rows")
         with environment_kept():
             where = Where(*machine_and_layout(self.layout, self.scheduler), self.scheduler)
-            fits = GroupFits(clone(self.estimator), others, partition, data, where)
+            data = {"X": features} if y is None else {"X": features, "y": y}
+            fits = GroupFits(clone(self.estimator), data, params, partition, divide, where)
             fits.train(groups, self._cache_folder(), self.verbose)
         if failures := [fits.records[group] for group in groups if fits.records[group].error]:
             message = _failure_message(failures, partition)
-            if not fits.places:
+            if not fits.spans:
                 raise InputError(message)
             warnings.warn(message, FitFailedWarning, stacklevel=2)
 
-        self._keep(X, partition, fits, np.unique(y) if has_classes else None)
+        self._keep(X, partition, fits, self._classes_in(y))
+        self._trained_columns = columns
         return self
 
-    def predict(self, X: Any) -> np.ndarray:
+    @available_if(_estimator_has("predict"))  # type: ignore[untyped-decorator]
+    def predict(self, X: Any, **params: Any) -> Any:
         """Predict each row with its group's model.
 
         Parameters
         ----------
         X : DataFrame
-            The columns that `fit` was given, in any order.
+            The columns that `fit` was given, in any order. They are converted to the types that
+            they had then.
+        **params
+            Passed to each model's method, and divided if they have a value for each row.
 
         Returns
         -------
         ndarray
             A prediction for each row, in order.
         """
-        return self._answers("predict", X)
+        return self._answers("predict", X, params)
 
-    @available_if(lambda self: hasattr(self.estimator, "predict_proba"))  # type: ignore[untyped-decorator]
-    def predict_proba(self, X: Any) -> np.ndarray:
-        """Predict each row's probability of each of `classes_`. One that its group lacked has 0.
+    @available_if(_estimator_has("predict_proba"))  # type: ignore[untyped-decorator]
+    def predict_proba(self, X: Any, **params: Any) -> Any:
+        """As `predict`, for the chance of each of `classes_`. One that a group lacked has 0."""
+        return self._answers("predict_proba", X, params)
 
-        Parameters
-        ----------
-        X : DataFrame
-            The columns that `fit` was given, in any order.
+    @available_if(_estimator_has("predict_log_proba"))  # type: ignore[untyped-decorator]
+    def predict_log_proba(self, X: Any, **params: Any) -> Any:
+        """As `predict_proba`, for the logarithms."""
+        return self._answers("predict_log_proba", X, params)
 
-        Returns
-        -------
-        ndarray of shape (rows, classes)
-            The probabilities.
-        """
-        return self._answers("predict_proba", X)
+    @available_if(_estimator_has("decision_function"))  # type: ignore[untyped-decorator]
+    def decision_function(self, X: Any, **params: Any) -> Any:
+        """As `predict`, for decisions. A class that a group lacked has float32's least value."""
+        return self._answers("decision_function", X, params)
+
+    @available_if(_estimator_has("score_samples"))  # type: ignore[untyped-decorator]
+    def score_samples(self, X: Any, **params: Any) -> Any:
+        """As `predict`, for each row's likelihood or its score as an outlier."""
+        return self._answers("score_samples", X, params)
+
+    @available_if(_estimator_has("transform"))  # type: ignore[untyped-decorator]
+    def transform(self, X: Any, **params: Any) -> Any:
+        """As `predict`, for the transformed rows. Every group's must have the same columns."""
+        return self._answers("transform", X, params)
+
+    @available_if(_estimator_has("transform"))  # type: ignore[untyped-decorator]
+    def fit_transform(self, X: Any, y: Any = None, **params: Any) -> Any:
+        """Call `fit`, and then `transform` on the same rows."""
+        if any(isinstance(part, TargetEncoder) for part in parts_of(self.estimator).values()):
+            raise InputError(
+                "a TargetEncoder would give each row its own target; put it in one Pipeline with "
+                "the model, and give that to PerGroup"
+            )
+        return self.fit(X, y, **params).transform(X)
+
+    @available_if(_estimator_has("set_output"))  # type: ignore[untyped-decorator]
+    def set_output(self, *, transform: str | None = None) -> Self:
+        """Choose what `transform` returns after the next `fit`, as in scikit-learn."""
+        self.estimator.set_output(transform=transform)
+        return self
 
     def fallback_reasons(self, X: Any) -> np.ndarray:
         """Say which rows the model of all rows predicts, and why.
@@ -204,7 +267,7 @@ class PerGroup(ChoosesWorkers, MetaEstimatorMixin, BaseEstimator):  # type: igno
             "small", "failed" or "unseen", or None for a row whose group has a model.
         """
         check_is_fitted(self)
-        return self._groups.fallback_reasons(self._partition_as_trained(X))
+        return self._groups.fallback_reasons(self._partition_as_trained(as_pandas(X)))
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the accuracy of a classifier, or else R², over all rows."""
@@ -225,7 +288,8 @@ class PerGroup(ChoosesWorkers, MetaEstimatorMixin, BaseEstimator):  # type: igno
 
     def _partition(self, X: Any) -> Partition:
         if not isinstance(X, pd.DataFrame):
-            raise InputError(f"X is a {type(X).__name__}; give a pandas DataFrame")
+            kind = "sparse matrix" if sparse.issparse(X) else type(X).__name__
+            raise InputError(f"X is a {kind}; give a DataFrame, with the columns of by")
         if not self._columns or not all(isinstance(name, Hashable) for name in self._columns):
             raise InputError("by: give a column's name, or a list of names")
         _require_columns(X, self._columns)
@@ -233,10 +297,35 @@ class PerGroup(ChoosesWorkers, MetaEstimatorMixin, BaseEstimator):  # type: igno
             raise InputError("X has no rows")
         return Partition.by([X[name] for name in self._columns])
 
+    def _checked_target(self, y: Any, rows: int) -> Any:
+        if y is None:
+            return None
+        y = as_rows(y)
+        if not is_for_each_row(y, rows):
+            raise InputError(f"X has {rows:,} rows, but y has the shape {np.shape(y)}")
+        if not is_classifier(self.estimator):
+            return y
+        y = column_or_1d(y, warn=True) if y.shape[1:] == (1,) else y
+        if y.ndim == 1 and (gaps := int(pd.isna(y).sum())):
+            raise InputError(f"y is missing in {plural(gaps, 'row')}; leave those out")
+        # A group of one class never reaches the estimator's own check. CatBoost takes fractions.
+        if y.ndim == 1 and np.asarray(y).dtype.kind == "f" and library_of(self.estimator):
+            check_classification_targets(y)
+        return y
+
+    def _classes_in(self, y: Any) -> Any:
+        if y is None or sparse.issparse(y) or not is_classifier(self.estimator):
+            return None
+        return np.unique(y) if y.ndim == 1 else list(map(np.unique, np.asarray(y).T))
+
     def _partition_as_trained(self, X: Any) -> Partition:
+        partition = self._partition_like(X, self._key_kinds)
+        return self._groups.with_trained_keys(partition, self._columns)
+
+    def _partition_like(self, X: Any, kinds: list[set[str]]) -> Partition:
         """Keys of another type would all pass for new groups."""
         partition = self._partition(X)
-        for name, before, now in zip(self._columns, self._key_kinds, partition.kinds, strict=True):
+        for name, before, now in zip(self._columns, kinds, partition.kinds, strict=True):
             if before and now and not before & now:
                 raise InputError(
                     f'column "{name}" held {listing(sorted(before))} in training, but holds '
@@ -247,8 +336,8 @@ class PerGroup(ChoosesWorkers, MetaEstimatorMixin, BaseEstimator):  # type: igno
     def _keep(self, X: Any, partition: Partition, fits: "GroupFits", classes: Any) -> None:
         """Set the fitted attributes."""
         self.models_ = StoredModels(has_plain_keys=not isinstance(self.by, list | tuple))
-        for group, place in sorted(fits.places.items()):
-            self.models_.add(None if group == ALL_ROWS else partition.keys[group], *place)
+        for group, span in sorted(fits.spans.items()):
+            self.models_.add(None if group == ALL_ROWS else partition.keys[group], fits.file, span)
         self._key_kinds = partition.kinds
         records = [fits.records.get(group) for group in range(len(partition.keys))]
         statuses = ["small" if not own else "failed" if own.error else "ok" for own in records]
@@ -272,12 +361,17 @@ class PerGroup(ChoosesWorkers, MetaEstimatorMixin, BaseEstimator):  # type: igno
         elif hasattr(self, "classes_"):
             del self.classes_
 
-    def _answers(self, method: str, X: Any) -> np.ndarray:
+    def _answers(self, method: str, X: Any, params: dict[str, Any]) -> Any:
         check_is_fitted(self)
+        X = as_pandas(X)
         partition = self._partition_as_trained(X)
         names = [name for name in self.feature_names_in_ if name not in self._columns]
         _require_columns(X, names)
-        (answers,) = self._groups.answers([method], X[names], partition)
+        features = X[names]
+        if self._trained_columns:
+            features = as_trained(features, self._trained_columns)
+        by_row, others = split_params(params, len(X))
+        (answers,) = self._groups.answers([method], features, partition, others, by_row)
         if unseen := int((self._groups.fallback_reasons(partition) == UNSEEN).sum()):
             warnings.warn(
                 f"The model of all rows predicted {plural(unseen, 'row')} whose group training "
@@ -295,10 +389,9 @@ def _require_columns(X: Any, names: list[Hashable]) -> None:
             raise InputError(f'X has several columns called "{name}"; rename them')
 
 
-def _is_for_each_row(value: Any, X: Any) -> bool:
-    if isinstance(value, list | tuple):  # A list of pairs is an `eval_set`, and no column.
-        return len(value) == len(X) and not isinstance(value[0], tuple)
-    return bool(getattr(value, "shape", ())[:1] == (len(X),))
+def _features(X: Any, columns: TrainedColumns) -> Any:
+    _require_columns(X, list(columns))
+    return as_trained(X[list(columns)], columns)
 
 
 def _failure_message(failures: list[GroupFitted], partition: Partition) -> str:

@@ -12,10 +12,13 @@ from sklearn import model_selection
 from throughput.analysis.sharing import summarise_sharing
 from throughput.api.estimators import ChoosesWorkers
 from throughput.api.workers import machine_and_layout
+from throughput.data.dataset import is_full_and_unsorted
 from throughput.errors import InputError, located
 from throughput.records.layout import Layout
 from throughput.search.callers.classes.drop_in import DropInSearch, Savings
 from throughput.search.engine.driver import Where
+from throughput.search.engine.sources.scoreboard import UNNAMED_METRIC
+from throughput.search.training.hold_out import FoldsRule, order_of
 from throughput.search.training.sklearn_internals import cv_results
 from throughput.units import parse_seconds
 
@@ -23,6 +26,7 @@ from throughput.units import parse_seconds
 class _OnPlacedWorkers(ChoosesWorkers):
     """Decides where a search's fits run. Everything else is scikit-learn's own."""
 
+    cv: Any
     error_score: Any
     n_jobs: int | None
     pre_dispatch: Any
@@ -58,7 +62,10 @@ class _OnPlacedWorkers(ChoosesWorkers):
         """
         machine, layout = machine_and_layout(self.layout, self.scheduler)
         where = Where(machine, layout, self.scheduler, self.n_jobs)
-        search = DropInSearch(self, where, self._savings())
+        rule = FoldsRule(order_of(self.cv), params.get("groups"))
+        search = DropInSearch(self, where, self._savings(), rule)
+        if is_full_and_unsorted(X):
+            X = X.sorted_indices()
         vars(self).pop("partial_results_", None)
         try:
             with search.taking_over_fits():
@@ -100,7 +107,7 @@ class _OnPlacedWorkers(ChoosesWorkers):
             raise InputError(f"early_stopping_rounds: {rounds!r} is not a whole number above zero")
         has_several_metrics = isinstance(self.scoring, list | tuple | set | dict)
         if self.prune and has_several_metrics and not isinstance(self.refit, str):
-            raise InputError("prune: of several metrics, name the one to follow with refit")
+            raise InputError(UNNAMED_METRIC)
         with located("time_budget"):
             seconds = None if self.time_budget is None else parse_seconds(self.time_budget)
         return Savings(bool(self.prune), seconds, self._cache_folder(), rounds and int(rounds))
@@ -166,6 +173,7 @@ class GridSearchCV(_OnPlacedWorkers, model_selection.GridSearchCV):  # type: ign
         A folder that keeps each fit's scores, so that a later search trains only what is missing.
     early_stopping_rounds : int, optional
         Stops each boosted fit when a part of its training rows has not gained for so many rounds.
+        That part is chosen as the folds are: whole groups, say, or the latest rows.
         The refit, and `best_params_`, get the mean of the rounds at which the folds stopped.
 
     Attributes
@@ -270,6 +278,7 @@ class RandomizedSearchCV(_OnPlacedWorkers, model_selection.RandomizedSearchCV): 
         A folder that keeps each fit's scores, so that a later search trains only what is missing.
     early_stopping_rounds : int, optional
         Stops each boosted fit when a part of its training rows has not gained for so many rounds.
+        That part is chosen as the folds are: whole groups, say, or the latest rows.
         The refit, and `best_params_`, get the mean of the rounds at which the folds stopped.
 
     Attributes

@@ -66,13 +66,14 @@ def read_column(name: str, cells: Any, spec: DataSpec, kind: Kind = None) -> Val
     cells = cells.infer_objects()
     own = type_of(cells)
     if own == "date" and kind != "categorical":
-        return Values(name, "date", days(cells))
+        is_zoned = None if cells.dtype.kind == "m" else getattr(cells.dt, "tz", None) is not None
+        return Values(name, "date", days(cells), has_zone=is_zoned)
     if own in ("number", "boolean") and (may_be_number or kind == "boolean"):
         numbers = cells.to_numpy(float, na_value=np.nan)
         if cells.dtype.kind == "f" or not (np.abs(numbers) > 2**53).any():
             return Values(name, own, numbers)
-    codes, texts = pd.factorize(cells.map(_text, "ignore") if cells.dtype == object else cells)
-    return _Distinct(name, codes, list(map(_text, texts)), spec).read(kind)
+    codes, texts = pd.factorize(cells.map(text_of, "ignore") if cells.dtype == object else cells)
+    return _Distinct(name, codes, list(map(text_of, texts)), spec).read(kind)
 
 
 def type_of(series: Any) -> ColumnType:
@@ -82,6 +83,10 @@ def type_of(series: Any) -> ColumnType:
 
 def is_number(text: str) -> bool:
     return bool(re.fullmatch(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?", text))
+
+
+def has_zone(date: str) -> bool:
+    return bool(re.search(r"\d:\d\d.*(Z|UTC|GMT|[-+]\d\d?(:?\d\d)?)$", date))
 
 
 def decimal_mark(cells: Sequence[str], separator: str, spec: DataSpec) -> str | None:
@@ -95,12 +100,12 @@ def decimal_mark(cells: Sequence[str], separator: str, spec: DataSpec) -> str | 
     return marks.pop() if len(marks) == 1 else None
 
 
-def _text(value: object) -> str:
+def text_of(value: object) -> str:
     """pandas turns whole numbers into floats in a column that has gaps."""
     return str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)
 
 
-def _tidy(text: str) -> str:
+def tidy(text: str) -> str:
     return " ".join(unicodedata.normalize("NFC", text).split())
 
 
@@ -135,12 +140,12 @@ class _Distinct:
 
     def __init__(self, name: str, codes: Any, texts: Collection[str], spec: DataSpec) -> None:
         self._name, self._codes, self._spec = name, codes, spec
-        self._texts = list(map(_tidy, texts))
+        self._texts = list(map(tidy, texts))
         self._counts = Counter[str]()
         for text, rows in zip(self._texts, np.bincount(codes + 1)[1:].tolist(), strict=True):
             self._counts[text] += rows
         for text in ("", *spec.missing):
-            del self._counts[_tidy(text)]
+            del self._counts[tidy(text)]
 
     def read(self, kind: Kind) -> Values:
         if kind == "categorical":
@@ -201,7 +206,7 @@ class _Distinct:
         times = {text: time for text in texts if (time := TIME.fullmatch(text))}
         given = [self._spec.date_format] if self._spec.date_format else []
         if given and len(parsed := parse_dates(texts, given[0])) == len(texts):
-            return replace(self._typed("date", parsed), date_format=given[0])
+            return self._typed_dates(parsed, given[0])
         if self._mostly(times, texts):
             self._require_all(texts, times, "a time")
             short = [text for text, time in times.items() if not time[3] and not time[4]]
@@ -224,7 +229,16 @@ class _Distinct:
                 first = Setting("date_format", form)
                 problem = f'may have its day or its month first; set {first} or "{other}"'
                 self._refuse(dated, problem, first)
-        return replace(self._typed("date", parsed), date_format=form if "%" in form else None)
+        return self._typed_dates(parsed, form if "%" in form else None)
+
+    def _typed_dates(self, parsed: dict[str, float], date_format: str | None) -> Values:
+        zoned = set(filter(has_zone, parsed))
+        unzoned = [text for text in parsed if ":" in text and text not in zoned]
+        if zoned and unzoned:
+            self._refuse(
+                unzoned, "has no time zone, unlike other rows; give one to all, or to none"
+            )
+        return replace(self._typed("date", parsed), date_format=date_format, has_zone=bool(zoned))
 
     def _require_all(self, texts: list[str], understood: Collection[str], what: str) -> None:
         for missing in _missing(texts, understood):

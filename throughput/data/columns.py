@@ -35,7 +35,8 @@ class Values(Struct, frozen=True):
     """Floats with NaN for missing or, if categorical, codes into sorted `levels` with -1.
 
     `spellings` has the user's own text for values such as "Y" and "007". `decimal` and
-    `date_format` are how the column was written, where its cells showed that.
+    `date_format` are how the column was written, where its cells showed that. A date is in days
+    since 1970, and in UTC if it `has_zone`.
     """
 
     name: str
@@ -45,6 +46,7 @@ class Values(Struct, frozen=True):
     spellings: Mapping[float, str] = {}
     decimal: str | None = None
     date_format: str | None = None
+    has_zone: bool | None = None
 
     @property
     def missing(self) -> np.ndarray:
@@ -57,6 +59,11 @@ class Values(Struct, frozen=True):
         if self.type == "date":
             return np.round(self.array * 86_400e6).astype("datetime64[us]")
         return self.array
+
+    def with_zone(self) -> Any:
+        """As `for_pandas`, but dates that came with a time zone have one."""
+        values = self.for_pandas()
+        return pd.DatetimeIndex(values, tz="UTC").array if self.has_zone else values
 
     def where(self, kept_rows: np.ndarray) -> Self:
         """Keep some rows, and only the levels that occur in them."""

@@ -106,6 +106,15 @@ def rows_with_gaps(X: Any) -> np.ndarray:
     return np.unique(missing.argmax(axis=0)[missing.any(axis=0)])
 
 
+def is_full_and_unsorted(X: Any) -> bool:
+    """Whether a CSR matrix stores every cell, and some row's out of order.
+
+    xgboost's own fit then takes the values for other columns', and may write outside its memory.
+    """
+    is_full = sparse.issparse(X) and X.format == "csr" and X.nnz >= X.shape[0] * X.shape[1]
+    return is_full and not X.has_sorted_indices
+
+
 def size_of(X: Any) -> int:
     if hasattr(X, "iloc"):
         return int(X.memory_usage().sum())

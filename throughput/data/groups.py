@@ -1,16 +1,19 @@
 """Divides rows into groups by the values of some columns, and reads such columns from a file."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
+from datetime import datetime
 from numbers import Number
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
 from throughput.data.cells import MISSING, read_column, type_of
 from throughput.data.columns import Values
+from throughput.data.new_rows import known_float, refuse_zones
 from throughput.data.remedies import UnclearData
 from throughput.errors import InputError
 from throughput.records.experiment import DataSpec
@@ -21,6 +24,8 @@ Key = tuple[Any, ...]
 # Frames, arrays and sparse matrices that all have the same rows, by name.
 Rows = Mapping[str, Any]
 
+# These parameters may have as many values as there are rows, but only by chance.
+_NEVER_BY_ROW = ("callbacks", "_feature", "_features", "feature_weights", "iteration_range")
 # With a leading zero or more digits, it is a code that a float would change.
 _PLAIN_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,14})(\.(0|[0-9]{0,14}[1-9]))?")
 
@@ -80,6 +85,44 @@ def _factorized(column: Any) -> tuple[np.ndarray, list[Any]]:
         except TypeError as error:
             raise InputError(f'by: column "{column.name}" can\'t be a key ({error})') from None
     return np.where(codes < 0, len(values), codes), [*values.tolist(), None]
+
+
+def with_known_keys(
+    partition: Partition, known: Sequence[Key], names: Sequence[Hashable]
+) -> Partition:
+    """Spell each key as the `known` one that it stands for. `names` are those of its columns."""
+    columns = []
+    for place, name in enumerate(names):
+        values = {key[place] for key in known}
+        zones = {value.tzinfo is not None for value in values if isinstance(value, datetime)}
+        own = [key[place] for key in partition.keys]
+        for group, value in enumerate(own):
+            if isinstance(value, datetime) and zones == {value.tzinfo is None}:
+                refuse_zones(name, partition.rows_of(group)[0] + 1, value.tzinfo is None)
+        columns.append([known_float(value, values) for value in own])
+    return partition._replace(keys=list(zip(*columns, strict=True)))
+
+
+def is_for_each_row(value: Any, rows: int) -> bool:
+    if isinstance(value, list | tuple):
+        return len(value) == rows
+    return bool(getattr(value, "shape", ())[:1] == (rows,))
+
+
+def as_rows(value: Any) -> Any:
+    """Return something with a value for each row in a form that `take` can divide."""
+    if sparse.issparse(value):
+        return value.tocsr()
+    return value if value is None or hasattr(value, "iloc") else np.asarray(value)
+
+
+def split_params(params: Mapping[str, Any], rows: int) -> tuple[Rows, dict[str, Any]]:
+    """Separate the parameters that have a value for each row, such as weights, from the rest."""
+    by_row = {}
+    for name, value in params.items():
+        if is_for_each_row(value, rows) and not name.endswith(_NEVER_BY_ROW):
+            by_row[name] = as_rows(value)
+    return by_row, {name: value for name, value in params.items() if name not in by_row}
 
 
 def take(value: Any, rows: np.ndarray | slice) -> Any:

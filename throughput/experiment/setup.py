@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from throughput.errors import InputError, located
+from throughput.errors import InputError, located, working_folder
 from throughput.experiment.read import block_of, read_file, read_mapping, resolve
 from throughput.machine.environment import environment_kept
 from throughput.machine.resources import room_for_one_process, this_machine
@@ -235,7 +235,7 @@ def setup_of(
     """
     is_file = isinstance(experiment, str | os.PathLike)
     source = os.fspath(experiment) if is_file else "experiment"
-    folder, name, pickled = Path.cwd(), "experiment", None
+    folder, name, pickled = working_folder(), "experiment", None
     with located(source):
         if is_file:
             path = Path(experiment).expanduser()
@@ -255,7 +255,12 @@ def setup_of(
                 document |= read_mapping({section: {**document.get(section, {}), **keys}})
         machine = this_machine()
         resolved = resolve(document, name, machine)
-    arrays, file = None if X is None else (X, y), source if is_file else None
+    arrays = None
+    if X is not None:
+        from throughput.data.new_rows import as_pandas
+
+        arrays = as_pandas(X), y
+    file = source if is_file else None
     return ExperimentSetup(
         resolved, machine, source, folder, document, pickled, arrays, label=label, file=file
     )

@@ -11,14 +11,13 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
-from functools import lru_cache
-from importlib.machinery import EXTENSION_SUFFIXES
 from multiprocessing.connection import Connection, Pipe
 from types import FrameType
 from typing import IO, Any, NoReturn
 
 from throughput.local.children import send_output_to
 from throughput.machine.environment import OVERRULED_VARIABLES, THREAD_COUNT_VARIABLES
+from throughput.machine.thread_pools import thread_pools
 from throughput.state.libraries import package_of
 from throughput.state.references import References
 from throughput.system import PROCESSES
@@ -39,8 +38,6 @@ _HARMLESS_NATIVE_THREADS = ("jemalloc_bg_thd", "ZMQbg/")
 # These installed packages keep no connection of their own.
 _WITHOUT_CONNECTIONS = {"catboost", "imblearn", "optuna", "polars", "pyarrow", "tqdm"}
 _OMP_PAUSE_HARD = 2
-# As ".cpython-311-x86_64-linux-gnu.so", which no BLAS or OpenMP library has.
-_EXTENSION_SUFFIX = EXTENSION_SUFFIXES[0]
 
 # The caller's streams, which a worker must never flush by letting go of them.
 _callers_streams: list[Any] = []
@@ -95,26 +92,6 @@ def fork_worker(
     PROCESSES.flush_c_output()  # Or each worker would print it again.
     with workers_end:
         return PROCESSES.fork_group(run), connection
-
-
-def thread_pools() -> Any:
-    """Return a controller of the BLAS and OpenMP libraries that this process has loaded."""
-    return _thread_pools(len(sys.modules))
-
-
-@lru_cache(maxsize=1)
-def _thread_pools(modules_imported: int) -> Any:
-    """The libraries are looked for again only after further imports."""
-    from threadpoolctl import ThreadpoolController
-
-    class OfLikelyFiles(ThreadpoolController):  # type: ignore[misc]
-        """Resolving the path of each of hundreds of extension modules would take 25 ms."""
-
-        def _make_controller_from_path(self, filepath: str) -> None:
-            if not filepath.endswith(_EXTENSION_SUFFIX):
-                super()._make_controller_from_path(filepath)
-
-    return OfLikelyFiles()
 
 
 def _stop_openmp_threads() -> bool:

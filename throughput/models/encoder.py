@@ -3,59 +3,22 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-from msgspec import Struct
 from msgspec.structs import replace
 from scipy import sparse
 from sklearn.base import BaseEstimator, TransformerMixin
 
-from throughput.data.cells import MISSING, is_number
-from throughput.data.columns import RawTable, Values, folded, unique_names
+from throughput.data.cells import MISSING
+from throughput.data.columns import RawTable, Values, unique_names
 from throughput.data.encode import one_hot_matrix
+from throughput.data.new_rows import TrainedColumn, TrainedColumns
 from throughput.data.table import typed_column
 from throughput.errors import InputError
-from throughput.records.experiment import DataSpec
-from throughput.records.run import ColumnType
-from throughput.units import listing
-
-
-class EncodedColumn(Struct, frozen=True):
-    """`offset` is subtracted from a number or a date. The rest say how it was written."""
-
-    name: str
-    type: ColumnType
-    levels: list[str] = []
-    offset: float = 0
-    decimal: str | None = None
-    date_format: str | None = None
-    # A boolean's own words for 0 and 1, unless those are false and true.
-    words: list[str] = []
-
-
-class Encoding(Struct, frozen=True):
-    """The content of `encoding.json`, whose keys docs/reference/saved-models.md describes.
-
-    Data that came as a matrix has no `columns`. The defaults are those of format 1.
-    """
-
-    categorical: Literal["one-hot", "native", "plain"] = "one-hot"
-    columns: list[EncodedColumn] = []
-    features: list[str] = []
-    width: int = 0
-    sparse: bool = False
-    dtype: str = "float32"
-    filled_with: list[float] | dict[str, float] | None = None
-    one_hot_zero: Literal["missing"] | None = None
-    zero: Literal["missing"] | None = None
-    first_index: int | None = None
-    missing: list[str] = []
-    # For a file with no header: the number of its columns, and the target's among them.
-    headerless: tuple[int, int] | None = None
-    classes: list[Any] | None = None
-    target_offset: float = 0
+from throughput.models.encoding import EncodedColumn, Encoding
+from throughput.models.reading import frame_like, read_as_trained
 
 
 class Encoder(TransformerMixin, BaseEstimator):  # type: ignore[misc]
@@ -71,8 +34,8 @@ class Encoder(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         Whether the estimator rounds to 32 bits, so that large numbers need an offset.
     forbidden : str, default ""
         A pattern for the characters that the estimator refuses in a feature's name.
-    like : DataFrame, optional
-        With "plain" columns, the user's own DataFrame less its rows, if there was one.
+    like : mapping, optional
+        With "plain" columns, the types of the user's own DataFrame, if there was one.
     """
 
     def __init__(
@@ -81,10 +44,23 @@ class Encoder(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         fill: bool = False,
         shift: bool = False,
         forbidden: str = "",
-        like: Any = None,
+        like: TrainedColumns | None = None,
     ) -> None:
         self.template, self.fill, self.shift, self.forbidden = template, fill, shift, forbidden
         self.like = like
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        frame = state["like"]
+        if isinstance(frame, pd.DataFrame):  # Format 2 kept the user's frame, less its rows.
+            self.like = {}
+            for label, dtype in frame.dtypes.items():
+                trained = TrainedColumn.of(frame[label])
+                if isinstance(dtype, pd.StringDtype):
+                    trained = trained._replace(kind="text")
+                elif dtype == "O":  # With no rows, there is no telling what its objects were.
+                    trained = trained._replace(kind="anything")
+                self.like[label] = trained
 
     def fit(self, X: Any, y: Any = None) -> Self:
         encoding = self.template
@@ -120,13 +96,15 @@ class Encoder(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         return np.array(encoding.features or [f"x{n}" for n in range(encoding.width)], object)
 
 
-def encode(X: Any, encoding: Encoding, like: Any = None) -> tuple[Any, Counter[str]]:
+def encode(
+    X: Any, encoding: Encoding, like: TrainedColumns | None = None
+) -> tuple[Any, Counter[str]]:
     """Return the features, and for each column how many cells hold a level that is not known."""
     unseen = Counter[str]()
     if not encoding.columns:
         return _filled(_matrix(X, encoding), encoding), unseen
     if like is not None:
-        return _frame_like(like, X, encoding), unseen
+        return frame_like(like, X, encoding)
     columns = []
     for column, values in zip(encoding.columns, read_as_trained(X, encoding), strict=True):
         if column.type == "categorical":
@@ -151,80 +129,6 @@ def offset_for(values: np.ndarray) -> float:
     distinct = np.unique(known)
     is_merged = len(np.unique(distinct.astype(np.float32))) < len(distinct)
     return float(distinct[0]) if is_merged else 0
-
-
-def read_as_trained(X: Any, encoding: Encoding) -> list[Values]:
-    """Read each of the model's columns as the type that it had in training."""
-    raw = _as_raw(X)
-    spec = replace(raw.spec, missing=(*raw.spec.missing, *encoding.missing))
-    found = zip(_find(raw, encoding), encoding.columns, strict=True)
-    return [_read_column(cells, column, spec) for cells, column in found]
-
-
-def _as_raw(X: Any) -> RawTable:
-    if sparse.issparse(X):
-        raise InputError("this model takes named columns, and not a sparse matrix or libsvm")
-    return X if isinstance(X, RawTable) else RawTable.of_frame(pd.DataFrame(X), DataSpec())
-
-
-def _find(raw: RawTable, encoding: Encoding) -> list[Any]:
-    """Return the cells of each of the model's columns."""
-    names = unique_names(name or str(n) for n, name in enumerate(_names(raw, encoding), start=1))
-    positions = {folded(name): n for n, name in enumerate(names)}
-    exact = {name: n for n, name in enumerate(names)}
-    # A name that one column has exactly is not lent to another that differs only in case.
-    taken = {exact[column.name] for column in encoding.columns if column.name in exact}
-    loose = {name: n for name, n in positions.items() if n not in taken}
-    found = [exact.get(column.name, loose.get(folded(column.name))) for column in encoding.columns]
-    if absent := [f'"{c.name}"' for c, n in zip(encoding.columns, found, strict=True) if n is None]:
-        raise InputError(f"the model needs the missing column {listing(absent, 20)}")
-    return [raw.columns[number or 0] for number in found]
-
-
-def _names(raw: RawTable, encoding: Encoding) -> list[str]:
-    """Columns that only have numbers are told apart by how many there are."""
-    count = len(raw.names)
-    numberings = ([str(first + n) for n in range(count)] for first in (0, 1))
-    if not encoding.headerless or raw.names not in numberings:
-        return raw.names
-    width, target = encoding.headerless
-    whole = [str(number) for number in range(1, width + 1)]
-    without_target = [name for name in whole if name != str(target)]
-    for names in (whole, without_target, [column.name for column in encoding.columns]):
-        if len(names) == count:
-            return names
-    raise InputError(
-        f"there are {count} columns; give the {width} of training, or all but the target"
-    )
-
-
-def _read_column(cells: Any, column: EncodedColumn, spec: DataSpec) -> Values:
-    kind = "O" if isinstance(cells, list) else cells.dtype.kind
-    if kind == "m" and column.type == "number":  # As a duration is read from Parquet.
-        cells = cells.dt.total_seconds()
-    if kind in "iuf" and column.type == "categorical":
-        cells = _as_levels(cells, column)
-    elif column.type == "categorical" and pd.api.types.infer_dtype(cells) == "boolean":
-        spelled = {level.lower(): level for level in column.levels}  # pandas reads true as True.
-        cells = cells.astype(object).map(lambda truth: spelled.get(str(truth).lower(), truth))
-    decimal = spec.decimal or column.decimal
-    spec = replace(spec, decimal=decimal, date_format=spec.date_format or column.date_format)
-    if column.type != "date":
-        spec = replace(spec, date_format=None)
-    values = typed_column(column.name, cells, spec, column.type)
-    fits = values.type == column.type or {values.type, column.type} == {"number", "boolean"}
-    if not fits and not values.missing.all():
-        raise InputError(f'column "{column.name}" must be a {column.type}, as it was in training')
-    return values
-
-
-def _as_levels(numbers: Any, column: EncodedColumn) -> Any:
-    """Undo pandas' reading of a code such as 007 as the number 7."""
-    levels = [level for level in column.levels if is_number(level) and "," not in level]
-    by_value = {float(level): level for level in levels if abs(float(level)) < 2**53}
-    if len(by_value) < len(levels) and any(level.startswith("0") for level in levels):
-        raise InputError(f'column "{column.name}" has codes such as 07 and 7; read it as text')
-    return numbers.astype(object).map(lambda number: by_value.get(number, number), "ignore")
 
 
 def _recoded(values: Values, levels: Sequence[str]) -> tuple[Values, int]:
@@ -261,19 +165,6 @@ def _plain_frame(columns: Sequence[Values], encoding: Encoding) -> Any:
 
     pairs = zip(columns, encoding.columns, strict=True)
     return pd.DataFrame({column.name: series(values, column) for values, column in pairs})
-
-
-def _frame_like(like: Any, X: Any, encoding: Encoding) -> Any:
-    """Pass a frame's columns on as they are. A file's get the categories of training."""
-    if isinstance(X, RawTable):
-        frame = _plain_frame(read_as_trained(X, encoding), encoding).set_axis(like.columns, axis=1)
-    else:
-        frame = pd.concat(_find(_as_raw(X), encoding), axis=1).set_axis(like.columns, axis=1)
-    for label, dtype in like.dtypes.items():
-        if dtype == "category" and frame[label].dtype != dtype:
-            levels = {str(level): level for level in dtype.categories}
-            frame[label] = frame[label].astype(str).map(levels).astype(dtype)
-    return frame
 
 
 def _matrix(X: Any, encoding: Encoding) -> Any:

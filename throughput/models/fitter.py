@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from sklearn.base import clone, is_classifier
 from sklearn.dummy import DummyClassifier
+from sklearn.pipeline import Pipeline
 
 from throughput.models.libraries import last_step, library_of
 from throughput.models.targets import NumberedClasses
@@ -37,9 +38,7 @@ class ModelFitter:
             self._own_settings |= {key: given[key] or "cpu" for key in devices}
         self._template = clone(estimator).set_params(**settings)
         self._has_classes = is_classifier(estimator)
-        self._prefix, final = last_step(estimator)
-        searched = last_step(getattr(final, "estimator", final))[1]
-        self._needs_numbers = "xgboost" in (library_of(final), library_of(searched))
+        self._prefix, _ = last_step(estimator)
         self._is_multiclass = str(given.get(f"{self._prefix}objective")).startswith("multi")
         self._neighbours = given.get(f"{self._prefix}n_neighbors") or 0
 
@@ -48,13 +47,13 @@ class ModelFitter:
         if self._has_classes and np.ndim(y) == 1:
             classes = np.unique(y)
             if len(classes) == 1:  # Most classifiers refuse this.
-                return DummyClassifier().fit(X, y)
+                return DummyClassifier().fit(X, np.asarray(y))
             # A multiclass objective must be told of two classes, and xgboost then predicts oddly.
             if must_be_told := self._is_multiclass and len(classes) == 2:
                 template = clone(template).set_params(**{f"{self._prefix}num_class": 2})
             are_numbered = np.array_equal(classes, range(len(classes)))
-            if self._needs_numbers and (must_be_told or not are_numbered):
-                wrapper = NumberedClasses
+            if not wrapper and (must_be_told or not are_numbered):
+                template = _with_numbered_classes(clone(template))
         model = wrapper(template) if wrapper else clone(template)
         model.fit(*((X,) if y is None else (X, y)), **params)
         if X.shape[0] < self._neighbours and hasattr(model, "predict"):
@@ -63,3 +62,24 @@ class ModelFitter:
             with suppress(Exception):  # CatBoost refuses once it is fitted.
                 (model.estimator_ if wrapper else model).set_params(**self._own_settings)
         return model
+
+
+def _with_numbered_classes(estimator: Any) -> Any:
+    """Wrap the xgboost classifier in an estimator, so that all else still sees the user's labels.
+
+    A search's scorer does, say, whose `pos_label` is one of them.
+    """
+    if library_of(estimator) == "xgboost":
+        return NumberedClasses(estimator) if is_classifier(estimator) else estimator
+    if isinstance(estimator, Pipeline):
+        name, final = estimator.steps[-1]
+        estimator.steps[-1] = name, _with_numbered_classes(final)
+    elif "estimator" in getattr(estimator, "__dict__", ()):
+        estimator.estimator = _with_numbered_classes(estimator.estimator)
+        for name in vars(estimator).keys() & {"param_distributions", "param_grid"}:
+            setattr(estimator, name, _with_numbered_classes(getattr(estimator, name)))
+    elif type(estimator) is dict:  # A search's values may be whole estimators.
+        return {name: _with_numbered_classes(values) for name, values in estimator.items()}
+    elif type(estimator) is list:
+        return list(map(_with_numbered_classes, estimator))
+    return estimator

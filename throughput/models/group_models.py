@@ -1,29 +1,43 @@
 """Sends each row to its group's model, or to the model of all rows."""
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import cache, partial
+from collections.abc import Hashable, Mapping, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
+from scipy import sparse
 
-from throughput.data.groups import Key, Partition, take
+from throughput.data.groups import Key, Partition, Rows, take, take_all, with_known_keys
 from throughput.errors import InputError
+from throughput.models.class_columns import for_every_class
 from throughput.models.model_file import StoredModels
 from throughput.models.plain_arrays import in_frame_order, is_plain_frame, ready_for_array
+from throughput.models.targets import one_label_a_row
 from throughput.units import listing, plural
 
 UNSEEN = "unseen"
+_BY_CLASS = ("decision_function", "predict_log_proba", "predict_proba")
+# With these, xgboost and LightGBM give their trees' own outputs, and neither labels nor chances.
+_RAW_OPTIONS = ("output_margin", "pred_contrib", "pred_leaf", "raw_score")
 
 
 class GroupModels(NamedTuple):
     """`without_model` says why a group of the training data has none: "small" or "failed".
 
-    `classes` are those of all rows, in sorted order, or None for quantities.
+    `classes` are those of all rows, in sorted order, or a list of those for several targets. For
+    quantities it is None.
     """
 
     models: StoredModels
     without_model: Mapping[Key, str]
-    classes: np.ndarray | None
+    classes: Any
+
+    def with_trained_keys(self, partition: Partition, names: Sequence[Hashable]) -> Partition:
+        """Give new rows' keys the form that they had in training. `names` are their columns'."""
+        if all(map(self.models.has, partition.keys)):
+            return partition
+        return with_known_keys(partition, [*self.models.group_keys(), *self.without_model], names)
 
     def fallback_reasons(self, partition: Partition) -> np.ndarray:
         """Say why each row takes the model of all rows, or None if its group has its own."""
@@ -33,8 +47,42 @@ class GroupModels(NamedTuple):
         ]
         return np.asarray(np.array(reasons, object)[partition.group_of_each_row()])
 
-    def answers(self, methods: Sequence[str], X: Any, partition: Partition) -> list[np.ndarray]:
+    def answers(
+        self,
+        methods: Sequence[str],
+        X: Any,
+        partition: Partition,
+        params: Mapping[str, Any] | None = None,
+        params_by_row: Rows | None = None,
+    ) -> list[Any]:
         """Return what each method gives for the rows of X. One model is loaded at a time."""
+        get_array = cache(X.to_numpy) if is_plain_frame(X) and "transform" not in methods else None
+        models_rows = self._rows_of_each_model(partition)
+        parts = []
+        feature_names = set()
+        for key, rows in models_rows:
+            options = {**(params or {}), **take_all(params_by_row or {}, rows)}
+            try:
+                model = self.models.load(key)
+                takes_array = get_array and ready_for_array(model)
+                own = (
+                    in_frame_order(get_array()[rows])
+                    if get_array and takes_array
+                    else take(X, rows)
+                )
+                parts.append([self._answer(method, model, own, options) for method in methods])
+            except Exception as error:
+                error.add_note(f"This was the model of {key_text(key) if key else 'all rows'}.")
+                raise
+            if "transform" in methods:
+                feature_names.add(_features_out(model, parts[-1][0]))
+        if len(feature_names) > 1:
+            raise InputError("the groups' models make different columns, which can't be one table")
+        places = np.empty(len(partition.order), np.intp)
+        places[np.concatenate([rows for _, rows in models_rows])] = np.arange(len(places))
+        return [_joined(answers, places) for answers in zip(*parts, strict=True)]
+
+    def _rows_of_each_model(self, partition: Partition) -> list[tuple[Key | None, np.ndarray]]:
         has_model = np.array(list(map(self.models.has, partition.keys)), bool)
         other_rows = np.flatnonzero(~has_model[partition.group_of_each_row()])
         if len(other_rows) and not self.models.has(None):
@@ -43,48 +91,46 @@ class GroupModels(NamedTuple):
                 f"there is no model of all rows, and none for {plural(len(lacking), 'group')} of "
                 f"these rows: {listing([key_text(key) for key in lacking])}"
             )
-        rows: dict[Key | None, np.ndarray] = {
-            partition.keys[group]: partition.rows_of(group)
+        rows: list[tuple[Key | None, np.ndarray]] = [
+            (partition.keys[group], partition.rows_of(group))
             for group in np.flatnonzero(has_model).tolist()
-        }
-        if len(other_rows):
-            rows[None] = other_rows
-        get_array = cache(X.to_numpy) if is_plain_frame(X) else None
+        ]
+        return [*rows, (None, other_rows)] if len(other_rows) else rows
 
-        def input_for(model: Any, own: np.ndarray) -> Any:
-            if get_array and ready_for_array(model):
-                return in_frame_order(get_array()[own])
-            return take(X, own)
-
-        parts = [self._answers_of(key, methods, partial(input_for, own=rows[key])) for key in rows]
-        places = np.empty(len(partition.order), np.intp)
-        places[np.concatenate(list(rows.values()))] = np.arange(len(places))
-        return [np.concatenate(answers)[places] for answers in zip(*parts, strict=True)]
-
-    def _answers_of(
-        self, key: Key | None, methods: Sequence[str], input_for: Callable[[Any], Any]
-    ) -> list[np.ndarray]:
-        try:
-            X = input_for(model := self.models.load(key))
-            answers = {method: np.asarray(getattr(model, method)(X)) for method in methods}
-        except Exception as error:
-            error.add_note(f"This was the model of {key_text(key) if key else 'all rows'}.")
-            raise
-        if "predict_proba" in answers:
-            answers["predict_proba"] = self._for_every_class(answers["predict_proba"], model)
-        return list(answers.values())
-
-    def _for_every_class(self, probabilities: np.ndarray, model: Any) -> np.ndarray:
-        """A class that a group never had gets the probability 0."""
-        if self.classes is None or len(own := model.classes_) == len(self.classes):
-            return probabilities
-        if probabilities.shape[1] > len(own):  # xgboost was told the number of all classes.
-            probabilities = probabilities[:, : len(own)]
-            probabilities = probabilities / probabilities.sum(axis=1, keepdims=True)
-        widened = np.zeros((len(probabilities), len(self.classes)), probabilities.dtype)
-        widened[:, np.searchsorted(self.classes, own)] = probabilities
-        return widened
+    def _answer(self, method: str, model: Any, X: Any, params: Mapping[str, Any]) -> Any:
+        has_classes = isinstance(self.classes, np.ndarray)
+        raw = [name for name in _RAW_OPTIONS if params.get(name)]
+        if has_classes and raw:
+            if not np.array_equal(model.classes_, self.classes):
+                raise InputError(f"{raw[0]}: a group lacks some classes, so its outputs are others")
+            return getattr(model, method)(X, **params)
+        if method in _BY_CLASS and self.classes is not None:
+            return for_every_class(method, model, X, self.classes, params)
+        if has_classes and len(getattr(model, "classes_", ())) == 1:
+            params = {}  # It is no model of the user's, and always predicts its one class.
+        answer = getattr(model, method)(X, **params)
+        is_labels = method == "predict" and has_classes
+        return one_label_a_row(np.asarray(answer)) if is_labels else answer
 
 
 def key_text(key: Key) -> str:
     return repr(key[0] if len(key) == 1 else key)
+
+
+def _features_out(model: Any, features: Any) -> Hashable:
+    try:
+        return tuple(model.get_feature_names_out())
+    except AttributeError:
+        return tuple(getattr(features, "columns", features.shape[1:]))
+
+
+def _joined(parts: Sequence[Any], places: np.ndarray) -> Any:
+    """Put the groups' answers together, in the order of the rows."""
+    first = parts[0]
+    if isinstance(first, tuple) or (isinstance(first, list) and np.ndim(first[0]) == 2):
+        return type(first)(_joined(same, places) for same in zip(*parts, strict=True))
+    if isinstance(first, pd.DataFrame):
+        return pd.concat(parts).iloc[places]
+    if any(map(sparse.issparse, parts)):
+        return sparse.vstack(list(map(sparse.csr_matrix, parts)), "csr")[places]
+    return np.concatenate(parts)[places]

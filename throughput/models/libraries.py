@@ -13,9 +13,11 @@ from sklearn.pipeline import Pipeline
 from throughput.data.columns import Values, unique_names
 from throughput.data.dataset import require_memory, size_of
 from throughput.data.encode import width_of
+from throughput.data.new_rows import trained_columns
 from throughput.data.table import Table
 from throughput.errors import InputError
-from throughput.models.encoder import EncodedColumn, Encoder, Encoding, offset_for
+from throughput.models.encoder import Encoder, offset_for
+from throughput.models.encoding import EncodedColumn, Encoding
 from throughput.models.targets import NumberedClasses, ShiftedTarget
 from throughput.records.experiment import DataSpec
 from throughput.workloads.layout_params import own_name, parts_of
@@ -103,7 +105,7 @@ def encoders_for(
         return _with_filling(forms, has_gaps, options)
 
     native = Encoder(replace(dense, categorical="native"), **options)
-    like = None if given is None else given.iloc[:0].copy()
+    like = None if given is None else trained_columns(given)
     plain = [Encoder(replace(dense, categorical="plain"), like=like)] if has_steps else []
     is_widened = any(column.type == "categorical" for column in dense.columns)
     is_native = data.categorical == "native"
@@ -149,6 +151,7 @@ def encoded_column(name: str, column: Values) -> EncodedColumn:
         decimal=column.decimal,
         date_format=column.date_format,
         words=words if is_worded else [],
+        has_zone=column.has_zone,
     )
 
 

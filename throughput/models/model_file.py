@@ -10,6 +10,8 @@ import pickle
 import weakref
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from importlib import import_module
 from io import BytesIO
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -20,6 +22,7 @@ import pandas as pd
 
 from throughput.data.groups import Key
 from throughput.errors import InputError
+from throughput.machine.thread_pools import thread_pools
 from throughput.records.run import Span
 from throughput.store import open_private
 
@@ -59,6 +62,13 @@ class ModelFile:
             raise InputError(f"{self._path}: the model at byte {span.start:,} is damaged")
         return model
 
+    def is_whole(self, span: Span) -> bool:
+        try:
+            self.read(span)
+        except InputError:
+            return False
+        return True
+
     def _opened(self, mode: str) -> IO[bytes]:
         if self._path:
             return open_private(self._path, mode)
@@ -82,9 +92,13 @@ class StoredModels(Mapping[Any, Any]):
     def has(self, key: Key | None) -> bool:
         return key in self._places
 
+    def group_keys(self) -> list[Key]:
+        """Return the keys as tuples, without that of the model of all rows."""
+        return [key for key in self._places if key]
+
     def load(self, key: Key | None) -> Any:
         file, span = self._places[key]
-        return pickle.loads(file.read(span))
+        return _unpickled(file.read(span))
 
     def __getitem__(self, key: Any) -> Any:
         if key not in self:
@@ -95,7 +109,7 @@ class StoredModels(Mapping[Any, Any]):
         return self.has(self._as_tuple(key))
 
     def __iter__(self) -> Iterator[Any]:
-        return (key[0] if self._has_plain_keys else key for key in self._places if key)
+        return (key[0] if self._has_plain_keys else key for key in self.group_keys())
 
     def __len__(self) -> int:
         return len(self._places) - self.has(None)
@@ -123,3 +137,18 @@ class StoredModels(Mapping[Any, Any]):
     def _as_tuple(self, key: Any) -> Key:
         parts = key if isinstance(key, tuple) and not self._has_plain_keys else (key,)
         return tuple(None if pd.isna(part) is True else part for part in parts)
+
+
+def _unpickled(model: bytes) -> Any:
+    """Read a booster on one thread, where its library would use all, whatever its `n_jobs`.
+
+    A process that has started OpenMP's threads hangs in those that it forks, as a server may.
+    """
+    libraries = [name for name in ("lightgbm", "xgboost") if f"{name}.".encode() in model]
+    if not libraries:
+        return pickle.loads(model)
+    for name in libraries:
+        with suppress(ImportError):  # The pickle only had the word among its data.
+            import_module(name)
+    with thread_pools().limit(limits=1, user_api="openmp"):
+        return pickle.loads(model)

@@ -46,7 +46,9 @@ def name_features(model: Any, names: np.ndarray) -> None:
 def ready_for_array(model: Any) -> bool:
     """Return whether a fitted model may predict an array. If so, it may have lost its names."""
     if type(model).__module__ == "xgboost.sklearn":
-        return model.booster in (None, "gbtree")
+        # In an array, xgboost would take any number for the code of a category.
+        has_categories = "c" in (model.get_booster().feature_types or ())
+        return model.booster in (None, "gbtree") and not has_categories
     if converts := _converts_first(model):
         vars(_first_step(model)).pop("feature_names_in_", None)  # Or it would warn.
     return converts

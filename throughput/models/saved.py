@@ -5,6 +5,7 @@ The files are the Pipeline, the library's own model, and `encoding.json`.
 
 import json
 import re
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
@@ -22,8 +23,10 @@ from sklearn.base import is_classifier
 from throughput.data.columns import folded
 from throughput.data.load import format_of, read_batches
 from throughput.errors import InputError, describe, located
-from throughput.models.encoder import Encoding, encode
-from throughput.models.targets import NumberedClasses, ShiftedTarget
+from throughput.models.encoder import encode
+from throughput.models.encoding import Encoding
+from throughput.models.reading import read_as_trained
+from throughput.models.targets import NumberedClasses, ShiftedTarget, one_label_a_row
 from throughput.records.experiment import DataSpec
 from throughput.records.run import DataSummary, SweepManifest
 from throughput.store import replacing
@@ -35,8 +38,15 @@ _NODE_FIELDS = (
 )
 
 
-def save_model(pipeline: Any, X: Any, folder: Path, pickled: Callable[[Any], bytes]) -> str:
-    """`X` is what the last step was trained on. Return the name of the library's own file."""
+class SavedFiles(NamedTuple):
+    """The name of the library's own file, and the CRC-32 of every file by its name."""
+
+    model_file: str
+    checksums: dict[str, int]
+
+
+def save_model(pipeline: Any, X: Any, folder: Path, pickled: Callable[[Any], bytes]) -> SavedFiles:
+    """`X` is what the last step was trained on."""
     encoding, model = pipeline[0].encoding_, pipeline[-1]
     classes = getattr(model, "classes_", None)
     encoding = replace(encoding, classes=None if classes is None else np.asarray(classes).tolist())
@@ -59,7 +69,7 @@ def save_model(pipeline: Any, X: Any, folder: Path, pickled: Callable[[Any], byt
     for file_name, content in contents.items():
         with replacing(folder / file_name) as file:
             file.write(content)
-    return name
+    return SavedFiles(name, {own: zlib.crc32(content) for own, content in contents.items()})
 
 
 def _lightgbm_file(model: Any, encoding: Encoding) -> bytes:
@@ -160,11 +170,41 @@ class SavedModel(Struct, frozen=True):
         return [column.name for column in self.encoding.columns]
 
     def predict(self, X: Any) -> Predictions:
+        features, unseen = encode(X, self.encoding, self.like)
+        try:
+            return self._predict_features(features, X)._replace(unseen=unseen)
+        except InputError:
+            raise
+        except Exception as error:  # It is the library's own, or that of the user's code.
+            is_about_gaps = self.encoding.columns and re.search("NaN|[Mm]issing", str(error))
+            gap = self._first_gap(X, features) if is_about_gaps else ""
+            reason = describe(error).splitlines()[0]
+            refusal = InputError(f"{gap}the model can't predict these rows ({reason})")
+            for note in getattr(error, "__notes__", ()):
+                refusal.add_note(note)
+            raise refusal from error
+
+    def _predict_features(self, features: Any, X: Any) -> Predictions:
+        """`X` has the raw rows that the features were made of."""
         if not hasattr(self.estimator, "predict"):
             raise InputError(f"a {type(self.estimator).__name__} makes no predictions")
-        features, unseen = encode(X, self.encoding, self.like)
         probabilities = self.estimator.predict_proba(features) if self.classes else None
-        return Predictions(self.estimator.predict(features), probabilities, unseen)
+        labels = np.asarray(self.estimator.predict(features))
+        return Predictions(one_label_a_row(labels), probabilities, Counter())
+
+    def _first_gap(self, X: Any, features: Any) -> str:
+        """Begin a message with the place of a missing value. One among numbers is the likeliest."""
+        if self.like is not None:
+            gaps = [column.isna().to_numpy() for _, column in features.items()]
+        else:
+            gaps = [column.missing for column in read_as_trained(X, self.encoding)]
+        pairs = zip(self.encoding.columns, gaps, strict=True)
+        for column, is_missing in sorted(pairs, key=lambda pair: pair[0].type == "categorical"):
+            if is_missing.any():
+                return (
+                    f'column "{column.name}" has no value in data row {is_missing.argmax() + 1}: '
+                )
+        return ""
 
     def predict_file(self, path: Path, reading: DataSpec) -> Iterator[Predictions]:
         """The options in `reading` overrule those that the training data was read with."""

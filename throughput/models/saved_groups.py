@@ -1,6 +1,7 @@
 """The saved models of a sweep by groups, and predictions of raw rows with them."""
 
 import pickle
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,9 +13,11 @@ from msgspec.structs import replace
 from throughput.data.cells import MISSING
 from throughput.data.groups import Key, Partition, as_series
 from throughput.errors import InputError, describe
-from throughput.models.encoder import EncodedColumn, Encoder, Encoding, encode, read_as_trained
+from throughput.models.encoder import Encoder
+from throughput.models.encoding import EncodedColumn, Encoding
 from throughput.models.group_models import GroupModels
 from throughput.models.model_file import ModelFile, StoredModels
+from throughput.models.reading import read_as_trained
 from throughput.models.saved import Predictions, SavedModel
 from throughput.records.experiment import DataSpec
 from throughput.records.run import ALL_ROWS, SweepManifest, SweepRecord, groups_in, latest_fits
@@ -87,14 +90,16 @@ class SavedGroups(SavedModel, frozen=True, kw_only=True):
     def partition(self, X: Any) -> Partition:
         assert self.header.key_encoding
         encoding = self.header.key_encoding
-        return Partition.by([_keys_in(X, encoding, column) for column in encoding.columns])
+        partition = Partition.by([_keys_in(X, encoding, column) for column in encoding.columns])
+        models: GroupModels = self.estimator
+        return models.with_trained_keys(partition, [column.name for column in encoding.columns])
 
-    def predict(self, X: Any) -> Predictions:
-        partition, (features, unseen) = self.partition(X), encode(X, self.encoding, self.like)
+    def _predict_features(self, features: Any, X: Any) -> Predictions:
+        partition = self.partition(X)
         methods = ["predict", "predict_proba"] if self.classes else ["predict"]
         labels, *probabilities = self.estimator.answers(methods, features, partition)
         reasons = self.estimator.fallback_reasons(partition)
-        return Predictions(labels, probabilities[0] if probabilities else None, unseen, reasons)
+        return Predictions(labels, probabilities[0] if probabilities else None, Counter(), reasons)
 
 
 def _keys_in(X: Any, encoding: Encoding, column: EncodedColumn) -> Any:

@@ -1,37 +1,84 @@
-"""Wrappers that let xgboost learn the user's own labels, and answer in them."""
+"""Wrappers that let an estimator learn the user's own target, and answer in it."""
 
+from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin, clone
+from sklearn.utils import _safe_indexing, get_tags  # The first is public, despite its name.
+from sklearn.utils.metaestimators import available_if
+
+
+def one_label_a_row(predictions: np.ndarray) -> np.ndarray:
+    """CatBoost gives its labels as a column, but only if there are more than two classes."""
+    return predictions[:, 0] if predictions.shape[1:] == (1,) else predictions
+
+
+def _estimator_has(method: str) -> Callable[[Any], bool]:
+    return lambda wrapper: hasattr(wrapper.estimator, method)
 
 
 class NumberedClasses(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
-    """Numbers the classes from 0, for a classifier that takes no other labels."""
+    """Numbers the classes from 0, for a classifier that takes no other labels.
+
+    It takes that classifier's parameters and has its attributes, so it can stand in a search.
+    """
 
     def __init__(self, estimator: Any) -> None:
         self.estimator = estimator
 
-    def fit(self, X: Any, y: Any, **params: Any) -> Self:
-        self.classes_, numbers = np.unique(y, return_inverse=True)
+    @staticmethod
+    def as_learned(y: Any, trained_y: Any) -> np.ndarray:
+        """Return some labels as the classifier sees them, if it is trained on `trained_y`."""
+        return np.searchsorted(np.unique(trained_y), np.ravel(y))
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags = get_tags(self.estimator).input_tags
+        return tags
+
+    def __getattr__(self, name: str) -> Any:
+        if "estimator_" not in vars(self) or name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.estimator_, name)
+
+    def set_params(self, **params: Any) -> Self:
+        self.estimator = params.pop("estimator", self.estimator)
+        inner = {name.removeprefix("estimator__"): value for name, value in params.items()}
+        self.estimator.set_params(**inner)
+        if "estimator_" in vars(self):
+            self.estimator_.set_params(**inner)
+        return self
+
+    def get_metadata_routing(self) -> Any:
+        return self.estimator.get_metadata_routing()
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, **params: Any) -> Self:
+        self.classes_, numbers = np.unique(np.ravel(y), return_inverse=True)
+        if sample_weight is not None:
+            params["sample_weight"] = sample_weight
         for name in params:
-            if name.endswith("eval_set") and params[name]:
+            if name.rpartition("__")[2] == "eval_set" and params[name]:
                 params[name] = [self._numbered(*pair) for pair in params[name]]
         self.estimator_ = clone(self.estimator).fit(X, numbers, **params)
         return self
 
     def _numbered(self, X: Any, y: Any) -> tuple[Any, np.ndarray]:
         """Leave out the rows of classes that the training rows lack."""
-        is_known = np.isin(y := np.ravel(y), self.classes_)
-        return X[is_known], np.searchsorted(self.classes_, y[is_known])
+        labels = np.ravel(y)
+        known = np.flatnonzero(np.isin(labels, self.classes_))
+        return _safe_indexing(X, known), np.searchsorted(self.classes_, labels[known])
 
-    def predict(self, X: Any) -> np.ndarray:
-        numbers = np.asarray(self.estimator_.predict(X))
+    def predict(self, X: Any, **params: Any) -> np.ndarray:
+        if params.get("output_margin"):
+            return np.asarray(self.estimator_.predict(X, **params))
+        numbers = one_label_a_row(np.asarray(self.estimator_.predict(X, **params)))
         # With a multiclass objective and two classes, xgboost marks the winning column.
         return np.asarray(self.classes_[numbers.argmax(axis=1) if numbers.ndim > 1 else numbers])
 
-    def predict_proba(self, X: Any) -> np.ndarray:
-        return np.asarray(self.estimator_.predict_proba(X))
+    @available_if(_estimator_has("predict_proba"))  # type: ignore[untyped-decorator]
+    def predict_proba(self, X: Any, **params: Any) -> np.ndarray:
+        return np.asarray(self.estimator_.predict_proba(X, **params))
 
 
 class ShiftedTarget(RegressorMixin, BaseEstimator):  # type: ignore[misc]
@@ -39,6 +86,11 @@ class ShiftedTarget(RegressorMixin, BaseEstimator):  # type: ignore[misc]
 
     def __init__(self, estimator: Any) -> None:
         self.estimator = estimator
+
+    @staticmethod
+    def as_learned(y: Any, trained_y: Any) -> np.ndarray:
+        """Return some values as the regressor sees them, if it is trained on `trained_y`."""
+        return np.asarray(y - np.min(trained_y))
 
     def fit(self, X: Any, y: Any, **params: Any) -> Self:
         self.offset_ = float(np.min(y))

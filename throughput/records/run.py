@@ -141,6 +141,8 @@ class Fitted(Struct, frozen=True, tag="Fitted", omit_defaults=True):
     not_saved: str | None = None
     # What it took from an earlier fit of the same fold.
     reused: tuple[str, ...] = ()
+    # The CRC-32 of the `result_file`.
+    result_checksum: int | None = None
 
 
 class Screened(Struct, frozen=True, tag="Screened"):
@@ -222,13 +224,23 @@ class Invocation(Struct, frozen=True, tag="Sitting"):
     has_pruned: bool = False
     # If it trained the whole sweep on one machine: the time for which workers were ready, summed.
     worker_seconds: float | None = None
+    # The CRC-32 of each file of the refitted model, by its name.
+    checksums: dict[str, int] = {}
 
 
 SweepRecord = Fitted | Screened | Groups | GroupFitted | Changed | Invocation
 
 
 def groups_in(records: Iterable[SweepRecord]) -> Groups | None:
-    return next((record for record in records if isinstance(record, Groups)), None)
+    """A resume records the groups again if their header was damaged."""
+    found = [record for record in records if isinstance(record, Groups)]
+    return found[-1] if found else None
+
+
+def trained_fits(records: Iterable[SweepRecord]) -> list[Fitted]:
+    """Return the fits whose latest record is a success. A resume trains the others again."""
+    latest = {(fit.candidate, fit.fold): fit for fit in records if isinstance(fit, Fitted)}
+    return [fit for fit in latest.values() if not fit.error]
 
 
 def latest_fits(records: Iterable[SweepRecord]) -> dict[int, GroupFitted]:

@@ -228,7 +228,7 @@ class References:
             return
         for variable in held:
             self._add_variable(*variable)
-        for code in _code_objects(function.__code__):
+        for code in code_objects(function.__code__):
             self._follow_bytecode(code, function.__globals__)
 
     def _follow_bytecode(self, code: CodeType, namespace: dict[str, Any]) -> None:
@@ -375,9 +375,9 @@ def _globals_in(instructions: list[dis.Instruction]) -> set[str]:
     return {own.argval for own in instructions if own.opname == "LOAD_GLOBAL"}
 
 
-def _code_objects(code: CodeType) -> Iterator[CodeType]:
+def code_objects(code: CodeType) -> Iterator[CodeType]:
     """Yield a function's code, and that of the functions and comprehensions inside it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _code_objects(constant)
+            yield from code_objects(constant)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 _SEEDS = 2**32
+_SCRATCH = np.random.RandomState(0)
 
 
 class Seeds(NamedTuple):
@@ -28,7 +29,9 @@ class Seeds(NamedTuple):
         return Seeds((self.numpy + number) % _SEEDS, (self.python + number) % _SEEDS)
 
     def set_globally(self) -> None:
-        np.random.seed(self.numpy)
+        # `np.random.seed` would leave the generator marked as one that the program has seeded.
+        _SCRATCH.seed(self.numpy)
+        np.random.set_state(_SCRATCH.get_state())
         random.seed(self.python)
 
     def move_on(self, with_pythons: bool) -> None:
@@ -38,6 +41,12 @@ class Seeds(NamedTuple):
             np.random.random()
         if with_pythons and now.python == self.python:
             random.random()
+
+
+def is_numpy_seeded() -> bool:
+    """Whether `np.random.seed` has been called, which drops the sequence that it began with."""
+    generator: Any = np.random.get_bit_generator()  # type: ignore[attr-defined]
+    return generator.seed_seq is None
 
 
 def global_state() -> tuple[Any, Any]:

@@ -138,10 +138,12 @@ class Estimator(EstimatorWorkload):
                 'that is made of others, name a function that returns it, as in "job.py:make"'
             ) from None
         # xgboost and LightGBM take any keyword, for the parameters of their native libraries.
-        takes_any = inspect.getfullargspec(type(model).__init__).varkw
+        constructor = inspect.getfullargspec(type(model).__init__)
+        # CatBoost lists only the parameters that have been set.
+        known = dict.fromkeys([*model.get_params(), *constructor.args[1:], *constructor.kwonlyargs])
         for key in rest:
-            if key not in model.get_params() and "__" not in key and not takes_any:
-                hint = suggest(key, model.get_params())
+            if key not in known and "__" not in key and not constructor.varkw:
+                hint = suggest(key, known)
                 raise ParameterError(key, f"{self._name} has no such parameter; {hint}")
         try:
             return model.set_params(**rest)

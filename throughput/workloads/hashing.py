@@ -34,7 +34,7 @@ class _Hasher(NumpyHasher):  # type: ignore[misc]
             value = value.co_code, value.co_names, value.co_consts
         elif isinstance(value, FunctionType | type) and not _is_importable(value):
             is_new, self._seen[id(value)] = id(value) not in self._seen, value
-            value = value.__name__, list(contents_of(value)) if is_new else None
+            value = value.__name__, list(_contents_of(value)) if is_new else None
         elif hasattr(value, "get_params") and not isinstance(value, type):
             value = type(value), value.get_params(deep=False)
         try:
@@ -50,7 +50,7 @@ def _is_importable(value: Any) -> bool:
     )
 
 
-def contents_of(value: FunctionType | type) -> Iterator[Any]:
+def _contents_of(value: FunctionType | type) -> Iterator[Any]:
     if isinstance(value, type):
         yield value.__bases__
         for name, member in sorted(vars(value).items()):
@@ -61,12 +61,12 @@ def contents_of(value: FunctionType | type) -> Iterator[Any]:
     for cell in value.__closure__ or ():
         with suppress(ValueError):  # It is empty.
             yield cell.cell_contents
-    names = sorted(global_names(value.__code__) & value.__globals__.keys())
+    names = sorted(_global_names(value.__code__) & value.__globals__.keys())
     yield [(name, value.__globals__[name]) for name in names]
 
 
-def global_names(code: CodeType) -> set[str]:
+def _global_names(code: CodeType) -> set[str]:
     inner = (
-        global_names(constant) for constant in code.co_consts if isinstance(constant, CodeType)
+        _global_names(constant) for constant in code.co_consts if isinstance(constant, CodeType)
     )
     return set(code.co_names).union(*inner)

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
-from throughput.errors import InputError
-from throughput.search.cache.keys import Unkeyable, key_of
+from throughput.errors import InputError, Unkeyable
+from throughput.search.cache.keys import Keys
 from throughput.store import open_private
 
 
@@ -25,13 +25,14 @@ class CacheFolder:
 
     def __init__(self, path: Path, format: str, common: Callable[[], Any], warning: str) -> None:
         self.path = path
+        self.keys = Keys()
         self.own_file: Path | None = None
         self._indexes: list[Path] = []
         self._warning = warning
         self._has_warned = False
         try:
             path.mkdir(0o700, parents=True, exist_ok=True)
-            folder = path / format / key_of(common())
+            folder = path / format / self.keys.of(common())
             folder.mkdir(parents=True, exist_ok=True)
             self._indexes = sorted(folder.glob("*.jsonl"), key=os.path.getmtime)
             self.own_file = folder / f"{uuid4().hex}.jsonl"

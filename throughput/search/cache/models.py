@@ -8,7 +8,7 @@ import hashlib
 import pickle
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,11 +18,10 @@ import pandas as pd
 from msgspec import Struct
 
 from throughput.data.groups import Partition, Rows
-from throughput.errors import InputError
+from throughput.errors import InputError, Unkeyable
 from throughput.models.model_file import ModelFile
 from throughput.records.run import Span
 from throughput.search.cache.folder import CacheFolder
-from throughput.search.cache.keys import Unkeyable
 
 FORMAT_FOLDER = "groups-1"
 
@@ -74,24 +73,29 @@ class ModelCache:
         self.folder = CacheFolder(folder, FORMAT_FOLDER, hash_rows_and_describe, warning)
         self._found = read_entries(self.folder.lines())
 
-    def new_file(self) -> ModelFile:
-        """Return where new models go, which is a temporary file if they are not to be kept."""
-        index = self.folder.own_file
-        return ModelFile(index and index.with_suffix(".bin"))
-
-    def find(self, group: int) -> Found | None:
-        """A model that is damaged is trained again."""
+    def find(self, group: int) -> tuple[bytes, float] | None:
+        """Return a group's pickled model and its seconds. One that is damaged is trained again."""
         if self._found and (found := self._found.get(self._hash(group))):
             with suppress(InputError):
-                found.file.read(found.entry.span)
-                return found
+                return found.file.read(found.entry.span), found.entry.seconds
         return None
 
-    def note(self, groups: Sequence[int], spans: Sequence[Span], seconds: Sequence[float]) -> None:
-        """Record models that have been appended to `new_file`."""
-        if self.folder.own_file:
+    def keep(
+        self, groups: Sequence[int], models: Sequence[bytes], seconds: Sequence[float]
+    ) -> None:
+        if not self.folder.own_file:
+            return
+        try:
+            spans = self._new_file.append(models)
             entries = list(map(Entry, map(self._hash, groups), spans, seconds))
             self.folder.append(msgspec.json.Encoder().encode_lines(entries))
+        except OSError as error:
+            self.folder.stop_keeping(f"its folder can't be written to ({error.strerror})")
+
+    @cached_property
+    def _new_file(self) -> ModelFile:
+        assert self.folder.own_file
+        return ModelFile(self.folder.own_file.with_suffix(".bin"))
 
     def _hash(self, group: int) -> str:
         rows = self._row_hashes[self._partition.rows_of(group)]
@@ -103,9 +107,14 @@ def _as_frame(value: Any) -> Any:
 
 
 def _described(item: tuple[Any, Any]) -> Any:
-    name, dtype = item[0], item[1].dtype
+    name, column = item
+    dtype = column.dtype
     levels = (dtype.categories.tolist(), dtype.ordered) if dtype == "category" else None
-    return name, str(dtype), levels
+    # A cell's pickle only names its class, whose code may change.
+    kinds = (
+        sorted({*map(type, column)} - {str, float, type(None)}, key=repr) if dtype == "O" else []
+    )
+    return name, str(dtype), levels, kinds
 
 
 def _hashed_rows(frame: Any) -> np.ndarray:
@@ -118,5 +127,7 @@ def _hashed_rows(frame: Any) -> np.ndarray:
             except Exception:
                 raise Unkeyable(f'column "{column.name}" can\'t be pickled') from None
         columns.append(column.array)
+        if column.dtype.kind == "O":  # A gap would be hashed as the text "nan".
+            columns.append(column.isna().array)
     hashable = pd.DataFrame(dict(enumerate(columns)), index=range(len(frame)))
     return np.asarray(pd.util.hash_pandas_object(hashable, index=False, categorize=False))

@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from throughput.errors import Unkeyable
 from throughput.records.run import Fitted
 from throughput.search.cache.folder import CacheFolder
-from throughput.search.cache.keys import Unkeyable, key_of
 from throughput.search.engine.tasks import FitResult
 from throughput.search.training.sharing.planner import is_plain
 
@@ -36,7 +36,8 @@ def read_scores(lines: Iterable[tuple[Path, bytes]]) -> dict[str, dict[str, Any]
 class FitCache:
     """The fits of one search. `common` is all that their scores depend on, bar those below.
 
-    `splits` has each fold's rows. `defaults` are the estimator's own parameters, since a candidate
+    `splits` has each fold's rows, and those that it holds out to stop early.
+    `defaults` are the estimator's own parameters, since a candidate
     that sets one to that value is the same as one that does not.
     """
 
@@ -44,17 +45,17 @@ class FitCache:
         self,
         folder: Path,
         common: Any,
-        splits: Sequence[tuple[Any, Any]],
+        splits: Sequence[tuple[Any, ...]],
         defaults: Params,
         error_score: Any,
     ) -> None:
         self._defaults = defaults
         self._error_score = error_score
-        self._fold_keys = list(map(key_of, splits))
         self._keys: dict[tuple[int, int], str] = {}
         self.folder = CacheFolder(
             folder, FORMAT_FOLDER, lambda: common, "This search is not cached"
         )
+        self._fold_keys = list(map(self.folder.keys.of, splits)) if self.folder.own_file else []
         self._scores = read_scores(self.folder.lines())
 
     def find(self, candidates: Mapping[int, Params], folds: Collection[int]) -> list[FitResult]:
@@ -62,7 +63,7 @@ class FitCache:
         results = []
         for number, params in candidates.items() if self.folder.own_file else ():
             try:
-                key = key_of(
+                key = self.folder.keys.of(
                     [(k, params[k]) for k in sorted(params) if not self._is_default(k, params)]
                 )
             except Unkeyable as doubt:

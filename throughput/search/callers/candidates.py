@@ -55,4 +55,7 @@ def scoreboard_for(
     """Return an empty board. To `prune`, it has the screens that suit the candidates, if any do."""
     splits = trainer.folds.splits
     screens = screens_for(trainer.estimator, candidates, splits) if prune else None
-    return Scoreboard(planner.tasks, candidates, len(splits), typical_fold(splits), screens, metric)
+    first_fold = typical_fold(splits)
+    board = Scoreboard(planner.tasks, candidates, len(splits), first_fold, screens, metric)
+    board.prunes = prune
+    return board

@@ -56,7 +56,10 @@ class Sharing(Struct, frozen=True):
 
 
 class Fold(NamedTuple):
-    """The data, and the numbers of one fold's rows. The parameters are for all of the rows."""
+    """The data, and the numbers of one fold's rows. The parameters are for all of the rows.
+
+    With early stopping, the `held_out` rows have been taken from those in `train`.
+    """
 
     X: Any
     y: Any
@@ -64,6 +67,7 @@ class Fold(NamedTuple):
     test: Any
     fit_params: Mapping[str, Any]
     score_params: Mapping[str, Any]
+    held_out: Any = None
 
 
 def of_metric(score: Any, metric: Any) -> Any:

@@ -28,8 +28,15 @@ from throughput.search.engine.tasks import (
     Sharing,
     Trainer,
 )
-from throughput.search.training.early_stopping import rounds_of, stopping_early
+from throughput.search.training.early_stopping import (
+    EarlyStopped,
+    EarlyStopping,
+    held_out_rows,
+    is_boosted,
+    rounds_of,
+)
 from throughput.search.training.refit import REFIT, refit_early
+from throughput.search.training.sharing import split_off_final
 from throughput.search.training.sharing.planner import (
     SearchFacts,
     TaskPlanner,
@@ -38,9 +45,10 @@ from throughput.search.training.sharing.planner import (
     is_plain,
 )
 from throughput.search.training.sharing.shared_fits import SharedFits
-from throughput.search.training.sharing.steps import FoldCache, FoldData, NotShared
+from throughput.search.training.sharing.steps import FoldCache, FoldData, NotShared, Rows
 from throughput.search.training.sklearn_internals import fit_and_score, is_multimetric, raising
 from throughput.state.caught_warnings import forget_caught
+from throughput.state.libraries import is_library_code
 from throughput.state.seeds import Seeds
 from throughput.state.settings import without_autologging
 from throughput.workloads.layout_params import (
@@ -123,8 +131,7 @@ class CrossValidation(Trainer):
     # Those of the candidates' values that are objects, and so may hold code.
     searched_objects: Sequence[Any] = ()
     watched_roots = ("the scorer",)
-    # The rounds with no gain after which a boosted fit stops, if it is to.
-    early_stopping_rounds: int | None = None
+    early_stopping: EarlyStopping | None = None
 
     def __init__(
         self,
@@ -137,7 +144,7 @@ class CrossValidation(Trainer):
     ) -> None:
         self.estimator, self.folds, self.data_bytes = estimator, folds, folds.size_bytes
         self.strategies = {strategy.name: strategy for strategy in all_strategies()}
-        self._scoring, self._wrapper, self._seed = scoring, wrapper, seed
+        self._scoring, self.wrapper, self._seed = scoring, wrapper, seed
         self._callbacks = callbacks or {}
         self._forget()
 
@@ -152,6 +159,19 @@ class CrossValidation(Trainer):
             "a callback": self._callbacks,
         }
 
+    def number_classes_outside(self) -> None:
+        """Take a `NumberedClasses` off the last step, so that its model can share work.
+
+        The earlier steps then see the numbers too, which matters only to the user's own.
+        """
+        prefix, final = split_off_final(self.estimator)
+        if not isinstance(final, NumberedClasses):
+            return
+        if all(map(is_library_code, self.estimator.get_params().values())):
+            step = {prefix.removesuffix("__"): final.estimator}
+            self.estimator = build(self.estimator, step) if prefix else final.estimator
+            self.wrapper = NumberedClasses
+
     def planner(self, memory_limit_bytes: float = math.inf, refusal: str = "") -> TaskPlanner:
         """Return what makes this trainer's tasks, for workers that each have about this memory.
 
@@ -162,7 +182,7 @@ class CrossValidation(Trainer):
             refusal = "callbacks follow each fit"
         elif not self._scoring.needs_only_predictions:
             refusal = "a scorer is a custom callable, which may need the model itself"
-        elif self._wrapper not in (None, NumberedClasses):
+        elif self.wrapper not in (None, NumberedClasses):
             refusal = "the target is shifted for each fit"
         all_folds_bytes = _FOLD_COPIES * len(folds.splits) * self.data_bytes
         facts = SearchFacts(
@@ -173,7 +193,7 @@ class CrossValidation(Trainer):
             has_timeout=bool(self.timeout_seconds),
             has_large_folds=all_folds_bytes > self._cache_bytes(memory_limit_bytes),
             refusal=refusal,
-            stops_early=bool(self.early_stopping_rounds),
+            stops_early=bool(self.early_stopping),
         )
         return TaskPlanner(self.estimator, self.strategies.values(), facts)
 
@@ -241,8 +261,11 @@ class CrossValidation(Trainer):
         start, options = perf_counter(), self._callbacks.get((candidate, task.fold), {})
         try:
             model = self._configured(task, candidate)
-            wrapped = self._wrapper(model) if self._wrapper else model
-            scores = self._fit_and_score(wrapped, self._fold(task.fold), self._scoring, **options)
+            fold = self._fold_for(model, task.fold)
+            if fold.held_out is not None:
+                model = self._stopped_early(model, held_out_rows(fold, self.wrapper))
+            wrapped = self.wrapper(model) if self.wrapper else model
+            scores = self._fit_and_score(wrapped, fold, self._scoring, **options)
         except BaseException as error:
             failure = self.failure(candidate, task.fold, error, perf_counter() - start)
             return failure._replace(exception=error)
@@ -262,10 +285,12 @@ class CrossValidation(Trainer):
                 raise Cancelled
             return seconds < (self.timeout_seconds or math.inf)
 
-        fold, strategy = self._fold(task.fold), self.strategies.get(strategy_name or "")
+        strategy = self.strategies.get(strategy_name or "")
         models = {number: self._configured(task, number) for number in candidates}
-        rows = partial(FoldData, fold, self._wrapper is not None, self._scoring.predicts_rows_again)
-        fits = SharedFits(self._cache, self._cache_bytes(), task, rows)
+        fold = self._fold_for(models[candidates[0]], task.fold)
+        stop_early = None if fold.held_out is None else self._stopped_early
+        rows = partial(FoldData, fold, self.wrapper is not None, self._scoring.predicts_rows_again)
+        fits = SharedFits(self._cache, self._cache_bytes(), task, rows, stop_early)
         # A plain fit may well be able to score, and otherwise gives scikit-learn's own warning.
         strict = self._scoring._replace(scorer=raising(self._scoring.scorer), error_score="raise")
         results: dict[int, FitResult] = {}
@@ -287,7 +312,7 @@ class CrossValidation(Trainer):
         return {n: results.get(n) or FitResult.failed(n, task.fold, TIMED_OUT) for n in candidates}
 
     def _note_rounds(self, scores: dict[str, Any], fitted: Any) -> None:
-        if self.early_stopping_rounds and fitted is not None and (rounds := rounds_of(fitted)):
+        if self.early_stopping and fitted is not None and (rounds := rounds_of(fitted)):
             scores["rounds"] = rounds
 
     def _configured(self, task: FitTask, candidate: int) -> Any:
@@ -309,19 +334,23 @@ class CrossValidation(Trainer):
         model = build(self.estimator, params)
         if self.owns_process:
             seed.set_globally()
-        model = model.set_params(**chosen) if chosen else model
-        patience = self.early_stopping_rounds
-        return stopping_early(model, patience) if patience else model
+        return model.set_params(**chosen) if chosen else model
+
+    def _stopped_early(self, model: Any, held_out: Rows) -> EarlyStopped:
+        assert self.early_stopping
+        return EarlyStopped(model, self.early_stopping.patience, held_out)
 
     def _cache_bytes(self, memory_limit_bytes: float | None = None) -> float:
         limit_bytes = self.memory_limit_bytes if memory_limit_bytes is None else memory_limit_bytes
         return min(self.max_cache_bytes, _CACHE_SHARE * limit_bytes)
 
-    def _fold(self, number: int) -> Fold:
+    def _fold_for(self, model: Any, number: int) -> Fold:
         own_bytes = 0 if isinstance(self.folds, Arrays) else self.data_bytes
         fold: Fold = self._cache.get(
             (number,), lambda: self.folds.fold(number), lambda _: own_bytes, self._cache_bytes()
         )
+        if self.early_stopping and is_boosted(model):
+            return self.early_stopping.divided(fold, number)
         return fold
 
     def _fit_and_score(

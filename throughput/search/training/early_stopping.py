@@ -1,47 +1,156 @@
-"""Stops a boosted fit when a part of its own training rows no longer gains from more rounds."""
+"""Stops a boosted fit when some held-out training rows no longer gain from more rounds."""
 
-from collections.abc import Callable
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple, Self
 
-from sklearn.base import BaseEstimator, clone
-from sklearn.utils import get_tags
+import numpy as np
+import sklearn
+from sklearn.base import BaseEstimator, clone, is_classifier
+from sklearn.pipeline import Pipeline
+from sklearn.utils import _safe_indexing, get_tags  # The first is public, despite its name.
+from sklearn.utils.metadata_routing import process_routing
 from sklearn.utils.metaestimators import available_if
 
+from throughput.errors import InputError, located
+from throughput.models.targets import NumberedClasses
+from throughput.search.engine.tasks import Fold
+from throughput.search.training.hold_out import FoldsRule, HoldOut, hold_outs
 from throughput.search.training.sharing import split_off_final
-from throughput.search.training.sharing.boosting import Rows
 from throughput.search.training.sharing.planner import boosting_of
+from throughput.search.training.sharing.steps import Rows
+from throughput.search.training.sklearn_internals import params_of_rows
 
-NO_BOOSTING = (
-    "early_stopping_rounds: this is for boosted models, alone or as the last step of a plain "
-    "Pipeline; remove it"
+# If a step refuses the held-out rows, they are tried in so many parts.
+_TRIED_BLOCKS = 50
+_NO_BOOSTING = (
+    "this is for boosted models, alone or as the last step of a plain Pipeline; remove it"
+)
+_NO_HOLD_OUT = (
+    "no training rows of fold {} can be held out as its test rows are; use more rows, groups or "
+    "folds or, if the folds are your own, give the search their groups"
 )
 
 
-def stopping_early(model: Any, patience: int) -> Any:
-    """Have a candidate's final estimator stop early, if it is boosted."""
-    prefix, final = split_off_final(model)
-    if not boosting_of(final):
-        return model
-    stopped = EarlyStopped(final, patience)
-    return model.set_params(**{prefix.removesuffix("__"): stopped}) if prefix else stopped
+class EarlyStopping(NamedTuple):
+    """The rounds with no gain after which a fit stops, and the rows that each fold holds out."""
+
+    patience: int
+    hold_outs: Sequence[HoldOut | None]
+
+    @classmethod
+    def on_folds(
+        cls, patience: int, estimator: Any, y: Any, splits: Sequence[Any], rule: FoldsRule
+    ) -> Self:
+        has_classes = is_classifier(estimator) and np.shape(y)[1:] in ((), (1,))
+        return cls(patience, hold_outs(splits, len(y), y if has_classes else None, rule))
+
+    def require_every_fold(self) -> None:
+        for number, hold_out in enumerate(self.hold_outs, start=1):
+            if hold_out is None:
+                raise InputError(f"early_stopping_rounds: {_NO_HOLD_OUT.format(number)}")
+
+    def divided(self, fold: Fold, number: int) -> Fold:
+        """Return a fold that trains on the kept rows alone."""
+        hold_out = self.hold_outs[number]
+        if hold_out is None:
+            raise ValueError(_NO_HOLD_OUT.format(number + 1))
+        train = np.arange(len(fold.y))[fold.train]
+        return fold._replace(train=train[hold_out.kept], held_out=train[hold_out.held_out])
+
+
+def is_boosted(model: Any) -> bool:
+    return boosting_of(_booster_in(model)) is not None
+
+
+def _booster_in(model: Any) -> Any:
+    """Return the last step, without what `PerGroup` may have put round it to number its classes."""
+    _, final = split_off_final(model)
+    return final.estimator if isinstance(final, NumberedClasses) else final
+
+
+def require_stoppable(models: Iterable[Any], fit_params: Mapping[str, Any]) -> None:
+    """Refuse candidates of which none is boosted, or one can't be stopped exactly."""
+    boosted = list(filter(is_boosted, models))
+    with located("early_stopping_rounds"):
+        if not boosted:
+            raise InputError(_NO_BOOSTING)
+        for model in boosted:
+            _require_exact(_booster_in(model), _for_last_step(model, fit_params))
+
+
+def _require_exact(final: Any, fit_params: Mapping[str, Any]) -> None:
+    boosting = boosting_of(final)
+    assert boosting
+    if reason := boosting.stopping_refusal(final, fit_params):
+        raise InputError(f"this {type(final).__name__} can't be stopped early, because {reason}")
+
+
+def held_out_rows(fold: Fold, wrapper: Any) -> Rows:
+    """`wrapper` is the class, if any, that changes the target before the model sees it."""
+    y = _safe_indexing(fold.y, fold.held_out)
+    if wrapper:
+        y = wrapper.as_learned(y, _safe_indexing(fold.y, fold.train))
+    params = params_of_rows(fold.X, dict(fold.fit_params), fold.held_out)
+    return Rows(_safe_indexing(fold.X, fold.held_out), y, params)
 
 
 def rounds_of(fitted: Any) -> int | None:
     """Return the rounds at which a model stopped, whatever it is wrapped in."""
-    final = split_off_final(fitted)[1]
-    if isinstance(final, EarlyStopped):
-        return getattr(final, "rounds_", None)
-    return rounds_of(final.estimator_) if "estimator_" in vars(final) else None
+    if isinstance(fitted, EarlyStopped):
+        return getattr(fitted, "rounds_", None)
+    return rounds_of(fitted.estimator_) if "estimator_" in vars(fitted) else None
 
 
 def params_for_rounds(model: Any, rounds: int) -> dict[str, Any]:
     """Return what makes a candidate train just so many rounds, as its refit does."""
-    prefix, final = split_off_final(model)
-    own, boosting = final.get_params(), boosting_of(final)
+    prefix, _ = split_off_final(model)
+    final = _booster_in(model)
+    boosting = boosting_of(final)
     assert boosting
-    params = {name: rounds for name in boosting.rounds_params if name in own}
-    params |= {name: off for name, off in boosting.own_stopping.items() if own.get(name)}
+    params = dict.fromkeys(boosting.rounds_params(final), rounds)
+    params |= boosting.without_own_stopping(final)
     return {prefix + name: value for name, value in params.items()}
+
+
+def _for_last_step(model: Any, params: Mapping[str, Any]) -> dict[str, Any]:
+    prefix, _ = split_off_final(model)
+    if prefix and sklearn.get_config()["enable_metadata_routing"]:
+        return dict(process_routing(model, "fit", **params)[prefix.removesuffix("__")]["fit"])
+    return {key.removeprefix(prefix): params[key] for key in params if key.startswith(prefix)}
+
+
+def _through_first_steps(model: Any, kept: Rows, held_out: Rows) -> tuple[Rows, Rows]:
+    """Fit a Pipeline's first steps on the kept rows, and return what its last step is given."""
+    *steps, (name, _) = model.steps
+    first = Pipeline([*steps, (name, "passthrough")], memory=model.memory, verbose=model.verbose)
+    if sklearn.get_config()["enable_metadata_routing"]:
+        keys = first.get_metadata_routing().consumes("fit_transform", kept.params)
+    else:
+        keys = {key for key in kept.params if not key.startswith(f"{name}__")}
+    X = first.fit_transform(kept.X, kept.y, **{key: kept.params[key] for key in keys})
+    model.steps[:-1] = first.steps[:-1]
+    try:
+        held_out_X = first.transform(held_out.X)
+    except ValueError:  # As an encoder does for a rare level that only these rows have.
+        rows = np.fromiter(_rows_taken(first, held_out.X, np.arange(len(held_out.y))), int)
+        if not len(rows):
+            raise
+        X_taken, y_taken = (_safe_indexing(part, rows) for part in (held_out.X, held_out.y))
+        held_out = Rows(X_taken, y_taken, params_of_rows(held_out.X, held_out.params, rows))
+        held_out_X = first.transform(held_out.X)
+    return (
+        Rows(X, kept.y, _for_last_step(model, kept.params)),
+        Rows(held_out_X, held_out.y, _for_last_step(model, held_out.params)),
+    )
+
+
+def _rows_taken(steps: Any, X: Any, rows: np.ndarray) -> Iterator[int]:
+    """Yield the rows of each block that some fitted steps can transform."""
+    for block in np.array_split(rows, min(len(rows), _TRIED_BLOCKS)):
+        with suppress(ValueError):
+            steps.transform(_safe_indexing(X, block))
+            yield from block
 
 
 def _estimator_has(method: str) -> Callable[[Any], bool]:
@@ -49,23 +158,41 @@ def _estimator_has(method: str) -> Callable[[Any], bool]:
 
 
 class EarlyStopped(BaseEstimator):  # type: ignore[misc]
-    """Stops after `patience` rounds with no gain. `rounds_` is how many its predictions use."""
+    """Fits a boosted model, or a Pipeline that ends in one, until the `held_out` rows stop gaining.
 
-    def __init__(self, estimator: Any, patience: int) -> None:
-        self.estimator, self.patience = estimator, patience
+    It stops after `patience` rounds with no gain. `rounds_` is how many its predictions use.
+    """
+
+    def __init__(self, estimator: Any, patience: int, held_out: Rows) -> None:
+        self.estimator = estimator
+        self.patience = patience
+        self.held_out = held_out
+
+    def __sklearn_clone__(self) -> Self:
+        """scikit-learn's own would copy the rows."""
+        return type(self)(self.estimator, self.patience, self.held_out)
 
     def __sklearn_tags__(self) -> Any:
         return get_tags(self.estimator)
 
-    def get_metadata_routing(self) -> Any:
-        return self.estimator.get_metadata_routing()
-
     def fit(self, X: Any, y: Any, **params: Any) -> Self:
-        self.estimator_, boosting = clone(self.estimator), boosting_of(self.estimator)
+        self.estimator_ = clone(self.estimator)
+        prefix, final = split_off_final(self.estimator_)
+        kept = Rows(X, y, params)
+        held_out = self.held_out
+        if prefix:
+            kept, held_out = _through_first_steps(self.estimator_, kept, held_out)
+        if isinstance(final, NumberedClasses):
+            final.classes_ = np.unique(kept.y)
+            held_out = held_out._replace(y=final.as_learned(held_out.y, kept.y))
+            kept = kept._replace(y=final.as_learned(kept.y, kept.y))
+            final.estimator_ = final.estimator
+            final = final.estimator
+        _require_exact(final, kept.params)
+        boosting = boosting_of(final)
         assert boosting
-        self.rounds_ = boosting.fit_until_no_gain(
-            self.estimator_, Rows(X, y, params), self.patience
-        )
+        final.set_params(**boosting.without_own_stopping(final))
+        self.rounds_ = boosting.fit_until_no_gain(final, kept, held_out, self.patience)
         return self
 
     def __getattr__(self, name: str) -> Any:
@@ -73,6 +200,10 @@ class EarlyStopped(BaseEstimator):  # type: ignore[misc]
         if "estimator_" not in vars(self) or name.startswith("_"):
             raise AttributeError(name)
         return getattr(self.estimator_, name)
+
+    def __getitem__(self, step: Any) -> Any:
+        """A scorer may take a step of the Pipeline."""
+        return self.estimator_[step]
 
     def predict(self, X: Any) -> Any:
         return self.estimator_.predict(X)

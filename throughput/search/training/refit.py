@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import joblib
 
 from throughput.errors import Failure
-from throughput.local.forking import thread_pools
+from throughput.machine.thread_pools import thread_pools
 from throughput.records.run import Fitted
 from throughput.search.engine.joblib_config import joblib_is_configured
 from throughput.search.engine.tasks import FitResult, FitTask

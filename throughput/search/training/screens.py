@@ -47,7 +47,7 @@ def _fewer_rounds(final: Any, own: Params) -> Params | None:
     own = {name: value for name, value in own.items() if value is not None}
     if not (boosting := boosting_of(final)) or not boosting.can_trade_rounds_for_rate(own):
         return None
-    name, own = boosting.rounds_params[0], {**boosting.defaults, **own}
+    name, own = boosting.rounds_param, {**boosting.defaults, **own}
     rounds, rate = own.get(name), own.get("learning_rate")
     if rounds is None or not is_count(rounds) or not isinstance(rate, Real):
         return {}  # It fails just as its candidate will.

@@ -87,6 +87,13 @@ def raising(scorer: Any) -> Any:
     return strict
 
 
+def boosting_loss(model: Any, y: Any, raw_predictions: np.ndarray, weights: np.ndarray) -> float:
+    """Return the loss that a gradient boosting model minimises, as its early stopping scales it."""
+    loss = model._loss
+    factor = 2 if type(loss).__name__ in ("HalfSquaredError", "HalfBinomialLoss") else 1
+    return float(factor * loss(np.asarray(y, float), raw_predictions, weights))
+
+
 @contextmanager
 def trees_made_quickly(forest: Any) -> Iterator[None]:
     """Have a forest make its unfitted trees as copies of the first, with the same seeds as ever.

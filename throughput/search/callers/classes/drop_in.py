@@ -38,7 +38,12 @@ from throughput.search.engine.sources.race import race
 from throughput.search.engine.sources.scoreboard import Scoreboard
 from throughput.search.engine.tasks import FitResult, FitTask
 from throughput.search.training.cross_validation import Arrays, CrossValidation, Scoring
-from throughput.search.training.early_stopping import NO_BOOSTING, params_for_rounds
+from throughput.search.training.early_stopping import (
+    EarlyStopping,
+    params_for_rounds,
+    require_stoppable,
+)
+from throughput.search.training.hold_out import FoldsRule
 from throughput.search.training.refit import (
     CallersRefit,
     refitting,
@@ -49,7 +54,6 @@ from throughput.search.training.sharing import split_off_final
 from throughput.search.training.sharing.planner import (
     BLOCK_CANDIDATES,
     TaskPlanner,
-    boosting_of,
     build,
 )
 from throughput.search.training.sklearn_internals import FitCall, has_callbacks, is_from_make_scorer
@@ -91,10 +95,11 @@ class DropInSearch:
     `early_refit` is the result of the best candidate's refit, if a worker made it.
     """
 
-    def __init__(self, owner: Any, where: Where, savings: Savings) -> None:
+    def __init__(self, owner: Any, where: Where, savings: Savings, rule: FoldsRule) -> None:
         self._owner = owner
         self._where = where
         self._savings = savings
+        self._folds_rule = rule
         self._started = monotonic()
         self.results: list[SearchResults] = []
         self.layout_used: Layout | None = None
@@ -213,9 +218,10 @@ class DropInSearch:
         }
         data = Arrays(X, y, [call.split for call in calls[:folds]], *first.metadata)
         trainer = CrossValidation(estimator, data, scoring, seed=seed, callbacks=callbacks)
-        trainer.max_cache_bytes = MAX_CACHE_BYTES
-        trainer.early_stopping_rounds = self._savings.early_stopping_rounds
         trainer.searched_objects = objects_in(candidates)
+        if not trainer.searched_objects:
+            trainer.number_classes_outside()
+        trainer.max_cache_bytes = MAX_CACHE_BYTES
         # With an `n_jobs`, scikit-learn's own workers would lose what a fit writes too.
         trainer.watches_variables = not self._where.asks_for_workers
         return trainer
@@ -232,7 +238,9 @@ class DropInSearch:
         machine = self._where.machine
         models = [build(trainer.estimator, own) for own in one_of_each_kind(results.candidates)]
         self._models += models
-        self._require_savings_possible(models)
+        self._require_savings_possible()
+        if savings.early_stopping_rounds:
+            self._stop_early(trainer, models, savings.early_stopping_rounds)
         obstacle = drawn_in_order(trainer)
         planner = trainer.planner(machine.available_bytes / machine.whole_cpus, obstacle or "")
         source = self._source(trainer, planner, calls[0], results, models)
@@ -258,10 +266,15 @@ class DropInSearch:
             work.on_unlike_libraries = results.cache.folder.stop_keeping
         return work
 
-    def _require_savings_possible(self, models: Sequence[Any]) -> None:
-        finals = (split_off_final(model)[1] for model in models)
-        if self._savings.early_stopping_rounds and not any(map(boosting_of, finals)):
-            raise InputError(NO_BOOSTING)
+    def _stop_early(self, trainer: CrossValidation, models: Sequence[Any], patience: int) -> None:
+        folds = trainer.folds
+        require_stoppable(models, folds.fit_params)
+        trainer.early_stopping = EarlyStopping.on_folds(
+            patience, trainer.estimator, folds.y, folds.splits, self._folds_rule
+        )
+        trainer.early_stopping.require_every_fold()
+
+    def _require_savings_possible(self) -> None:
         where = self._where
         has_own_workers = where.layout or where.scheduler is not None
         is_joblibs = configured_jobs(where.n_jobs) > 1 and not is_inside_parallel()
@@ -282,13 +295,15 @@ class DropInSearch:
         savings = self._savings
         candidates = results.candidates
         board = scoreboard_for(trainer, planner, candidates, savings.prune, self._owner.refit)
-        known = self._from_cache(savings.cache, trainer, call, board) if savings.cache else []
+        known = self._from_cache(trainer, call, board, models) if savings.cache else []
         for result in known:
             board.note(result)
         is_all_known = bool(known) and all(map(board.is_finished, range(board.count)))
+        source: TaskSource
         if (savings.prune or savings.budget_seconds) and not is_all_known:
-            return self._source_that_saves(board, trainer.folds.splits)
-        source = every_fit(trainer, planner, candidates, known)
+            source = self._source_that_saves(board, trainer.folds.splits)
+        else:
+            source = every_fit(trainer, planner, candidates, known)
         if not self._can_refit_early(trainer, models, board.count):
             return source
         refit = CallersRefit.now()
@@ -302,6 +317,8 @@ class DropInSearch:
             and not callable(self._owner.refit)
             and not has_callbacks(self._owner)
             and not self._savings.early_stopping_rounds
+            and not self._savings.budget_seconds
+            and not trainer.wrapper
             and not self._where.layout
             and self._where.scheduler is None
             and references.is_library_code
@@ -312,11 +329,14 @@ class DropInSearch:
         )
 
     def _from_cache(
-        self, folder: Path, trainer: CrossValidation, call: FitCall, board: Scoreboard
+        self, trainer: CrossValidation, call: FitCall, board: Scoreboard, models: Sequence[Any]
     ) -> list[FitResult]:
         """Open the cache for the latest results, give them what it has, and return that."""
+        from throughput.search.cache.keys import deciding_seed
         from throughput.search.cache.scores import FitCache
 
+        folder = self._savings.cache
+        assert folder
         layout = self._where.layout
         common = {
             "arguments": call.arguments,
@@ -324,10 +344,15 @@ class DropInSearch:
             "scoring": (call.scorer, call.scores_training_rows),
             "configuration": sklearn.get_config(),
             "early stopping": self._savings.early_stopping_rounds,
+            "seed": deciding_seed((models, call.scorer)),
             "on a GPU": bool(layout and layout.gpus),
         }
         defaults = trainer.estimator.get_params()
-        cache = FitCache(folder, common, trainer.folds.splits, defaults, self._owner.error_score)
+        splits: Sequence[Any] = trainer.folds.splits
+        if trainer.early_stopping:
+            pairs = zip(splits, trainer.early_stopping.hold_outs, strict=True)
+            splits = [(*split, *(hold_out or ())) for split, hold_out in pairs]
+        cache = FitCache(folder, common, splits, defaults, self._owner.error_score)
         results = self.results[-1]
         results.cache = cache
         known = cache.find(dict(enumerate(results.candidates)), range(board.folds))

@@ -57,6 +57,7 @@ def libraries_of(estimator: Any, *modules: str) -> Preload:
 class PlainFits(EstimatorTrainer):
     """Fits an estimator on the rows "X" and "y". Any others are parameters of its `fit`.
 
+    A task's work has any further parameters that are the group's own.
     With `feature_names`, "X" is an array that stands for a DataFrame with those columns.
     `some_rows` show what kinds of object the data holds.
     """
@@ -91,8 +92,9 @@ class PlainFits(EstimatorTrainer):
             self._fitters[placed] = ModelFitter(self._estimator, *placed)
         rows: Rows = task.work.rows()
         params = {name: value for name, value in rows.items() if name not in ("X", "y")}
+        params = {**self._fit_params, **params, **task.work.step}
         X = rows["X"] if self._feature_names is None else in_frame_order(rows["X"])
-        model = self._fitters[placed].fit(X, rows.get("y"), {**self._fit_params, **params})
+        model = self._fitters[placed].fit(X, rows.get("y"), params)
         if self._feature_names is not None:
             name_features(model, self._feature_names)
         return Trained(None, self.pickled(model))

@@ -47,7 +47,7 @@ def plan_searches(
     """All rows are encoded once, so that each group has the same features."""
     from sklearn.base import clone
 
-    from throughput.models.encoder import Encoding
+    from throughput.models.encoding import Encoding
     from throughput.models.libraries import encoded_column
     from throughput.search.callers.groups.estimators import takes_threads
     from throughput.search.callers.groups.folds import fold_roles
@@ -78,13 +78,14 @@ def plan_searches(
     }
     if folds.weights is not None:
         data["weights"] = folds.weights
-    if table.split_by and getattr(section.split, "time", None) is not None:
-        data["time"] = table.split_by.array
+    if table.split_by:
+        data["split_groups" if keeps_together else "time"] = table.split_by.array
     classes = np.unique(search.labels) if has_classes else None
     settings = SearchSettings(
         estimator=search.estimator,
         for_two_classes=workload.estimator(candidates[0], 2) if has_classes else None,
         wrapper=search.wrapper,
+        saved_wrapper=search.saved_wrapper,
         scorer=search.scorer,
         is_log_loss=section.scoring == "neg_log_loss",
         has_classes=has_classes,
@@ -92,8 +93,7 @@ def plan_searches(
         weights_key=folds.weights_key,
         fill=folds.encoder.fill,
         candidates=list(map(choice_of, candidates)),
-        prune=section.prune,
-        early_stopping_rounds=section.early_stopping_rounds,
+        section=section,
     )
 
     def stages(group: int, max_parts: int) -> GroupStages:

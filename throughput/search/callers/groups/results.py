@@ -9,6 +9,7 @@ from throughput import store
 from throughput.analysis.leaderboard import GroupBoard
 from throughput.data.groups import as_stored
 from throughput.errors import InputError
+from throughput.models.encoding import Encoding
 from throughput.models.model_file import ModelFile
 from throughput.models.saved_groups import Header
 from throughput.records.run import Groups, SweepManifest, SweepRecord, groups_in
@@ -20,7 +21,7 @@ from throughput.search.engine.tasks import FitResult
 
 
 class GroupStore(ResultStore):
-    """Making one records the groups, unless the run has them already."""
+    """Making one records the groups, unless the run has them already with a whole header."""
 
     leaderboard: GroupBoard
 
@@ -32,7 +33,8 @@ class GroupStore(ResultStore):
         plan: GroupPlan,
     ) -> None:
         self._file = ModelFile(writer.folder / store.MODELS)
-        if groups := groups_in(records):
+        groups = groups_in(records)
+        if groups and self._file.is_whole(groups.header):
             _require_same_features(pickle.loads(self._file.read(groups.header)), plan.header)
         else:
             with writer.writing():
@@ -61,9 +63,16 @@ class GroupStore(ResultStore):
 
 def _require_same_features(stored: Header, current: Header) -> None:
     """A change of code may have led to another encoding, and one encoder serves all models."""
-    before, now = (own.encoder and own.encoder.encoding_ for own in (stored, current))
-    if before != now:
+    if _features_of(stored) != _features_of(current):
         raise InputError(
             "can't resume, because the estimator now takes its features in another form than the "
             "finished models did; start a new run with another --out"
         )
+
+
+def _features_of(header: Header) -> Encoding | None:
+    """Whether dates had a time zone changes no feature, and the first runs did not record it."""
+    if not header.encoder:
+        return None
+    encoding = header.encoder.encoding_
+    return replace(encoding, columns=[replace(own, has_zone=None) for own in encoding.columns])

@@ -25,6 +25,7 @@ from throughput.data.groups import Rows, take
 from throughput.errors import Failure
 from throughput.local.preload import Preload
 from throughput.models.fitter import ModelFitter
+from throughput.records.experiment import SweepSection
 from throughput.records.run import ALL_ROWS, Fitted, GroupFitted
 from throughput.search.callers.candidates import scoreboard_for
 from throughput.search.callers.groups.choices import Choice, with_choice
@@ -32,12 +33,13 @@ from throughput.search.callers.groups.estimators import EstimatorTrainer, librar
 from throughput.search.callers.groups.folds import usable_splits
 from throughput.search.callers.groups.source import GroupStages
 from throughput.search.callers.groups.trainer import Trained
+from throughput.search.callers.sweeps.evaluation import folds_rule
 from throughput.search.callers.sweeps.table import TableFolds
 from throughput.search.engine.sources.longest_first import LongestFirst
 from throughput.search.engine.sources.race import race
 from throughput.search.engine.tasks import FitResult, FitTask
 from throughput.search.training.cross_validation import Arrays, CrossValidation, Folds, Scoring
-from throughput.search.training.early_stopping import params_for_rounds
+from throughput.search.training.early_stopping import EarlyStopping, params_for_rounds
 from throughput.search.training.sharing.planner import build
 from throughput.units import plural
 
@@ -53,6 +55,8 @@ class SearchSettings(NamedTuple):
     # A multiclass objective must be told when there are only two.
     for_two_classes: Any
     wrapper: type | None
+    # The wrapper of the model that is saved, which learns the `labels` themselves.
+    saved_wrapper: type | None
     scorer: Any
     is_log_loss: bool
     has_classes: bool
@@ -60,8 +64,7 @@ class SearchSettings(NamedTuple):
     weights_key: str
     fill: bool
     candidates: Sequence[Choice]
-    prune: bool
-    early_stopping_rounds: int | None
+    section: SweepSection
 
 
 class Whole(NamedTuple):
@@ -87,7 +90,10 @@ class _Refit(NamedTuple):
 
 
 class GroupSearchTrainer(EstimatorTrainer):
-    """A group's rows are "X", "y", "roles", "group" and, if there are any, "weights" and "time"."""
+    """A group's rows are "X", "y", "roles", "group", and perhaps "weights".
+
+    The column that the folds follow, if they follow one, is "time" or "split_groups".
+    """
 
     def __init__(self, search: SearchSettings) -> None:
         self._search = search
@@ -149,7 +155,13 @@ class GroupSearch:
             folds = Arrays(X, y, self._splits, filled.fit_params, filled.score_params)
         scoring = Scoring(settings.scorer, error_score="raise", needs_only_predictions=True)
         validation = CrossValidation(self._estimator, folds, scoring, settings.wrapper)
-        validation.early_stopping_rounds = settings.early_stopping_rounds
+        patience = settings.section.early_stopping_rounds
+        if patience and self._splits:
+            split_by = self._rows.get("time", self._rows.get("split_groups"))
+            rule = folds_rule(settings.section, split_by)
+            validation.early_stopping = EarlyStopping.on_folds(
+                patience, self._estimator, y, self._splits, rule
+            )
         return validation
 
     def stages(self, given: Choice | None, max_parts: int) -> GroupStages:
@@ -158,7 +170,8 @@ class GroupSearch:
         candidates = [self._with_rounds(own.estimator_params, own.rounds) for own in choices]
         is_all_rows, fits, seconds = self._group == ALL_ROWS, list[Fitted](), 0.0
         # Scoring each group gives the fold's score too, which is all that one candidate needs.
-        needs_search = len(choices) > 1 or self._settings.early_stopping_rounds or not is_all_rows
+        stops_early = self._settings.section.early_stopping_rounds
+        needs_search = len(choices) > 1 or stops_early or not is_all_rows
         for tasks in self._search(candidates, fits) if self._splits and needs_search else ():
             parts = [_Fits(own) for own in _divided(tasks, max_parts)]
             for part, result in zip(parts, (yield parts), strict=True):
@@ -208,14 +221,15 @@ class GroupSearch:
         ]
 
     def final_model(self, params: Mapping[str, Any], task: FitTask) -> Any:
-        y, labels = self._rows["y"], self._settings.labels
-        return self._fitted(params, task, np.arange(len(y)), y if labels is None else labels[y])
+        labels = self._settings.labels
+        y = self._rows["y"] if labels is None else labels[self._rows["y"]]
+        return self._fitted(params, task, np.arange(len(y)), y, self._settings.saved_wrapper)
 
     def _search(self, candidates: Sequence[Any], fits: list[Fitted]) -> Iterator[list[FitTask]]:
         """Yield the tasks of each stage. Their records must be in `fits` before it goes on."""
         planner = self.validation.planner()
         folds = len(self._splits)
-        if not self._settings.prune or folds == 1:
+        if not self._settings.section.prune or folds == 1:
             yield planner.tasks(dict(enumerate(candidates)), range(folds))
             return
         board = scoreboard_for(self.validation, planner, candidates, prune=True)
@@ -236,7 +250,7 @@ class GroupSearch:
 
     def _score_each_group(self, work: _ScoreEachGroup, task: FitTask) -> Any:
         (train, test), groups = self._splits[work.fold], self._rows["group"]
-        model = self._fitted(work.params, task, train, self._rows["y"])
+        model = self._fitted(work.params, task, train, self._rows["y"], self._settings.wrapper)
         test = test[np.argsort(groups[test], kind="stable")]
         present, starts = np.unique(groups[test], return_index=True)
         scores: list[float | None] = [None] * (int(groups.max()) + 1)
@@ -256,11 +270,13 @@ class GroupSearch:
                 return float(score)
         return None
 
-    def _fitted(self, params: Mapping[str, Any], task: FitTask, rows: np.ndarray, y: Any) -> Any:
+    def _fitted(
+        self, params: Mapping[str, Any], task: FitTask, rows: np.ndarray, y: Any, wrapper: Any
+    ) -> Any:
         X, weights = take(self._rows["X"], rows), self._rows.get("weights")
         fit_params = {} if weights is None else {self._settings.weights_key: weights[rows]}
         estimator = build(self._estimator, params)
-        fitter = ModelFitter(estimator, task.threads, task.device, self._settings.wrapper)
+        fitter = ModelFitter(estimator, task.threads, task.device, wrapper)
         if not self._filler:
             return fitter.fit(X, y[rows], fit_params)
         filler = clone(self._filler)

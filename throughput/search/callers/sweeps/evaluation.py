@@ -14,6 +14,7 @@ from throughput.data.columns import Values
 from throughput.data.remedies import Setting
 from throughput.errors import InputError, located, suggest
 from throughput.records.experiment import Split, SweepSection
+from throughput.search.training.hold_out import FoldsRule
 from throughput.units import listing, parse_seconds
 from throughput.workloads.layout_params import own_name
 
@@ -50,9 +51,8 @@ def own_labels(target: Values) -> np.ndarray:
         return target.array.astype(bool)
     if target.spellings:
         return np.asarray(np.array(spelled)[positions])
-    # scikit-learn takes fractions for a quantity, and refuses them as classes.
     is_whole = target.type == "number" and (values == np.round(values)).all()
-    return np.asarray((values.astype(np.int64) if is_whole else values.astype(str))[positions])
+    return target.array.astype(np.int64) if is_whole else np.asarray(target.for_pandas())
 
 
 def make_scorer(scoring: str, classes: Sequence[Any], given: Any, coded: bool) -> Any:
@@ -198,6 +198,14 @@ def make_splits(
         raise
     except ValueError as error:
         raise InputError(f"sweep.folds: {error}") from None
+
+
+def folds_rule(section: SweepSection, split_by: np.ndarray | None) -> FoldsRule:
+    """Describe the folds of `make_splits`. `split_by` has the values of the column they follow."""
+    split = section.split
+    if not isinstance(split, Split):
+        return FoldsRule("in order" if split else "shuffled")
+    return FoldsRule(groups=split_by) if split.time is None else FoldsRule(times=split_by)
 
 
 def _in_time_order(split: Split, folds: int, column: Values) -> list[Rows]:

@@ -28,7 +28,7 @@ from throughput.records.experiment import (
     SweepSection,
 )
 from throughput.records.layout import Cell, Layout, Variant
-from throughput.records.run import Fitted, Manifest, Screened, SweepManifest, SweepRecord
+from throughput.records.run import Manifest, Screened, SweepManifest, SweepRecord, trained_fits
 from throughput.search.callers.sweeps.indexed import IndexedModels, indexed_source
 from throughput.search.engine.sources import TaskSource
 from throughput.search.engine.tasks import FitResult, Trainer
@@ -39,20 +39,21 @@ from throughput.workloads.user_code import pickled_with_code
 
 if TYPE_CHECKING:
     from throughput.data.dataset import Dataset
+    from throughput.models.saved import SavedFiles
     from throughput.search.callers.groups.plan import GroupPlan
 
 
 class SweepPlan(Struct, frozen=True):
     """All that a sweep trains. `source` takes its run's records, and the number of workers.
 
-    `refit` takes the best candidate and the run's folder, and returns the saved model's file name.
+    `refit` takes the best candidate and the run's folder, and saves its model there.
     """
 
     manifest: Manifest
     candidates: Candidates
     trainer: Trainer
     source: Callable[[Sequence[SweepRecord], int], TaskSource]
-    refit: Callable[[Candidate, Path], str] | None = None
+    refit: "Callable[[Candidate, Path], SavedFiles] | None" = None
     groups: "GroupPlan | None" = None
 
 
@@ -127,11 +128,6 @@ def _require_same_estimator(setup: ExperimentSetup, params_from: str) -> None:
             specs = earlier.about.experiment.workload, setup.experiment.workload
             if len({(type(spec), getattr(spec, "estimator", None)) for spec in specs}) > 1:
                 raise InputError(f"{folder} chose parameters for another kind of model")
-
-
-def trained_fits(records: Sequence[SweepRecord]) -> list[Fitted]:
-    """Return the fits that succeeded. A resume trains the others again."""
-    return [record for record in records if isinstance(record, Fitted) and not record.error]
 
 
 def _indexed(setup: ExperimentSetup, candidates: Candidates) -> SweepPlan:
@@ -251,7 +247,7 @@ def _search(
         }
         return InStages(board, race(board, workers))
 
-    def refit(best: Candidate, folder: Path) -> str:
+    def refit(best: Candidate, folder: Path) -> "SavedFiles":
         own_code = partial(pickled_with_code, files=CodeBundle.of(setup.loader, math.inf).files)
         try:
             pipeline, features = search.refit(best.params, best.rounds, machine.whole_cores)

@@ -1,5 +1,6 @@
 """Stores what comes back of a sweep's models: records, output, returned values and warnings."""
 
+import zlib
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -9,8 +10,7 @@ from msgspec.structs import replace
 
 from throughput import store
 from throughput.analysis.leaderboard import Leaderboard
-from throughput.records.run import Fitted, Screened, SweepManifest, SweepRecord
-from throughput.search.callers.sweeps.plan import trained_fits
+from throughput.records.run import Fitted, Screened, SweepManifest, SweepRecord, trained_fits
 from throughput.search.engine.tasks import FitResult
 from throughput.units import plural
 
@@ -89,4 +89,4 @@ class CandidateStore(ResultStore):
         (self._writer.folder / RETURNED).mkdir(mode=0o700, exist_ok=True)
         with store.open_private(self._writer.folder / name, "wb") as file:
             file.write(result.returned)
-        return replace(result.record, result_file=name)
+        return replace(result.record, result_file=name, result_checksum=zlib.crc32(result.returned))

@@ -36,6 +36,7 @@ from throughput.records.run import (
     SweepRecord,
 )
 from throughput.remote.client import connected
+from throughput.search.callers.sweeps import damage
 from throughput.search.callers.sweeps.plan import SweepPlan, plan_sweep
 from throughput.search.callers.sweeps.results import CandidateStore, ResultStore
 from throughput.search.engine import driver
@@ -80,6 +81,13 @@ def run_sweep(
         if not writer.begun:
             writer.begin(manifest)
         observer.began(writer.folder)
+        lost = list(damage.lost_models(writer.folder, records))
+        if lost:
+            writer.append(*lost)
+            records += lost
+            progress.warn(
+                f"Saved models that were missing or damaged are trained again: {len(lost):,}."
+            )
 
         source = plan.source(records, layout.workers if layout else machine.whole_cpus)
         results: ResultStore
@@ -123,15 +131,18 @@ def _finish(
     invocation: Invocation,
     trained_any: bool,
 ) -> SweepSummary:
-    """Refit the best, unless an earlier command has and nothing has changed."""
+    """Refit the best, unless nothing has changed since a refit whose files are still whole."""
     records = store.read_any_run(writer.folder)[1]
-    if trained_any or not isinstance(records[-1], Invocation):
+    last = records[-1]
+    is_saved = isinstance(last, Invocation) and damage.has_best_model(writer.folder, manifest, last)
+    if trained_any or not is_saved:
         best = summarise_sweep(manifest, records, "").candidates[0] if plan.refit else None
         if plan.groups and plan.groups.header.encoder:
             invocation = replace(invocation, model_file=store.MODELS)
         elif plan.refit and best and best.score is not None:
             with _stdout_kept_clean():
-                invocation = replace(invocation, model_file=plan.refit(best, writer.folder))
+                model_file, checksums = plan.refit(best, writer.folder)
+            invocation = replace(invocation, model_file=model_file, checksums=checksums)
         writer.append(invocation)
         records.append(invocation)
     return summarise_sweep(manifest, records, str(writer.folder))

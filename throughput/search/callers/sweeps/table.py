@@ -15,10 +15,11 @@ from sklearn.utils import _safe_indexing  # Public and documented, despite its n
 
 from throughput.analysis.candidates import Candidates
 from throughput.data.columns import Values, unique_names
-from throughput.data.dataset import fingerprint
+from throughput.data.dataset import fingerprint, require_memory
 from throughput.data.encode import read_target, summarise_columns
 from throughput.data.remedies import Setting
 from throughput.data.table import Table
+from throughput.data.text import SAMPLE_REMEDY
 from throughput.errors import InputError, located
 from throughput.models.libraries import encoded_bytes, encoders_for, last_step, wrapper_for
 from throughput.models.targets import NumberedClasses
@@ -32,17 +33,24 @@ from throughput.search.callers.sweeps.small_fits import (
     sample_rows,
     some_candidates,
 )
+from throughput.search.engine.backends.memory import DATA_COPIES
 from throughput.search.engine.tasks import Fold
 from throughput.search.training.cross_validation import CrossValidation, Scoring
-from throughput.search.training.early_stopping import NO_BOOSTING, params_for_rounds
+from throughput.search.training.early_stopping import (
+    EarlyStopping,
+    params_for_rounds,
+    require_stoppable,
+)
 from throughput.search.training.refit import refitting
-from throughput.search.training.sharing import split_off_final
-from throughput.search.training.sharing.planner import boosting_of
+from throughput.search.training.sharing.planner import build
 from throughput.units import listing
 from throughput.workloads.base import EstimatorWorkload, Job
 
 # Calls a function with the workload, in this process or in one that has loaded it too.
 RunCheck = Callable[[Callable[[EstimatorWorkload], Any]], Any]
+# The typed columns, their frame, and a fold's rows of that as they are encoded. With the copies of
+# the matrix, that allows 90 bytes for a number in a sweep of Ridge, whose peak is about 80.
+_BYTES_PER_CELL = 50
 
 
 class TableFolds(Struct):
@@ -107,11 +115,14 @@ class TableSearch:
         self.estimator = workload.estimator(candidates[0], len(classes))
         prefix, final = last_step(self.estimator)
         self.wrapper = wrapper_for(final, self.labels, has_classes)
+        # scikit-learn refuses fractions and dates as classes, so only the saved model sees them.
+        needs_numbers = has_classes and self.labels.dtype.kind in "fM"
+        self.saved_wrapper = NumberedClasses if needs_numbers else self.wrapper
         # Scoring text labels takes several times as long, and this estimator never sees them.
-        coded = self.wrapper is NumberedClasses and self.labels.dtype.kind == "U"
+        coded = needs_numbers or (self.wrapper is NumberedClasses and self.labels.dtype.kind == "U")
         y = self.labels
         if coded:  # Narrow integers are quicker again.
-            y = np.searchsorted(classes, y).astype(np.min_scalar_type(-len(classes)))
+            y = NumberedClasses.as_learned(y, y).astype(np.min_scalar_type(-len(classes)))
 
         scorer = None
         if section.scoring or data.positive is not None:
@@ -151,6 +162,7 @@ class TableSearch:
         if folds.encoder.like is not None:
             folds.X = given
         folds.size_bytes = encoded_bytes(table, folds.encoder.template)
+        _require_memory(table, folds.size_bytes, available_bytes)
         self.summary = _summary(table, folds, task, len(classes), self.labels)
         if not section.scoring:
             with located("sweep.scoring"):
@@ -162,22 +174,39 @@ class TableSearch:
             Scoring(scorer, error_score="raise", needs_only_predictions=True),
             wrapper=self.wrapper,
         )
-        self.trainer.early_stopping_rounds = section.early_stopping_rounds
-        if section.early_stopping_rounds and not boosting_of(split_off_final(self.estimator)[1]):
-            raise InputError(f"sweep.{NO_BOOSTING}")
+        if section.early_stopping_rounds:
+            with located("sweep", "."):
+                self._stop_early(section.early_stopping_rounds, section, table.split_by)
+
+    def _stop_early(self, patience: int, section: SweepSection, split_by: Values | None) -> None:
+        folds = self.folds
+        sample = map(self._workload.estimator_params, some_candidates(Candidates(section)))
+        require_stoppable((build(self.estimator, params) for params in sample), folds.fit_params)
+        if not section.key_columns:  # With `by`, each group has its own folds.
+            rule = evaluation.folds_rule(section, split_by.array if split_by else None)
+            stopping = EarlyStopping.on_folds(patience, self.estimator, folds.y, folds.splits, rule)
+            stopping.require_every_fold()
+            self.trainer.early_stopping = stopping
 
     def refit(self, params: dict[str, Any], rounds: int | None, cpus: int) -> tuple[Pipeline, Any]:
         """Return a candidate's Pipeline, fitted on all rows, and the features that it was given."""
         model = clone(self.estimator).set_params(**self._workload.estimator_params(params))
         if rounds:
             model.set_params(**params_for_rounds(model, rounds))
-        wrapped = self.wrapper(model) if self.wrapper else model
+        wrapped = self.saved_wrapper(model) if self.saved_wrapper else model
         encoder = clone(self.folds.encoder)
         X = encoder.fit_transform(self.folds.X)
         # Another process might be unable to import the experiment's own classes.
         with refitting([model], cpus), joblib.parallel_config(backend="threading"):
             wrapped.fit(X, self.labels, **self.folds.fit_params)
         return Pipeline([("encoder", encoder), ("model", wrapped)]), X
+
+
+def _require_memory(table: Table, encoded_bytes: int, available_bytes: int) -> None:
+    """Refuse a sweep that has no room even for one worker."""
+    cells = len(table.target.array) * (len(table.features) + 1)
+    needed_bytes = _BYTES_PER_CELL * cells + DATA_COPIES * encoded_bytes
+    require_memory("data: a sweep of this", needed_bytes, available_bytes, SAMPLE_REMEDY)
 
 
 def _refuse_ids(table: Table) -> None:
@@ -247,7 +276,7 @@ def _weights(table: Table) -> np.ndarray | None:
 
 def _typed_frame(features: Sequence[Values]) -> Any:
     names = unique_names(column.name for column in features)
-    return pd.DataFrame(dict(zip(names, map(Values.for_pandas, features), strict=True)))
+    return pd.DataFrame(dict(zip(names, map(Values.with_zone, features), strict=True)))
 
 
 def _given_frame(table: Table, arrays: tuple[Any, Any] | None) -> Any:

@@ -10,7 +10,7 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from throughput.errors import Failure
-from throughput.local.forking import thread_pools
+from throughput.machine.thread_pools import thread_pools
 from throughput.records.layout import Layout
 from throughput.search.engine.progress import Progress
 from throughput.search.engine.tasks import FitResult, FitTask

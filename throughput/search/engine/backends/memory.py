@@ -11,14 +11,15 @@ from throughput.system import SYSTEM
 _LEAK_CHECK_SECONDS = 0.01
 USABLE_MEMORY_SHARE = 0.8
 # What a worker is taken to hold until it has been measured: its libraries, and copies of a fold.
-_WORKER_BYTES, _DATA_COPIES = 100_000_000, 5
+_WORKER_BYTES = 100_000_000
+DATA_COPIES = 5
 # Until the first models have ended, each is taken to need this, or twice the most seen so far.
 UNMEASURED_BYTES = 1_000_000_000
 _MIN_INTERVAL_SECONDS, _MAX_CPU_SHARE = 0.2, 0.005
 
 
 def guessed_worker_bytes(data_bytes: int) -> int:
-    return _WORKER_BYTES + _DATA_COPIES * data_bytes
+    return _WORKER_BYTES + DATA_COPIES * data_bytes
 
 
 class MemoryBudget:

@@ -23,7 +23,8 @@ class EarlyRefits(TaskSource):
         self._fits = fits
         self._board = board
         self._plan_refit = plan_refit
-        self._fits_due = 0
+        # Each candidate and fold that has been given out, and has neither ended nor been cancelled.
+        self._due: set[tuple[int, int]] = set()
         self._running: dict[int, FitTask] = {}
         self._refits: dict[int, FitResult] = {}
         self._best: int | None = None
@@ -33,10 +34,11 @@ class EarlyRefits(TaskSource):
         return None if self._best is None else self._refits.get(self._best)
 
     def ask(self, after: FitTask | None) -> FitTask | None:
+        self._fits.workers = self.workers
         if task := self._fits.ask(after):
-            self._fits_due += len(task.candidates)
+            self._due.update((number, task.fold) for number in task.candidates)
             return task
-        if not self._fits_due or self.workers == 1:
+        if not self._due or self.workers == 1:
             return None
         for number in self._leaders():
             if number not in self._running and number not in self._refits:
@@ -50,17 +52,24 @@ class EarlyRefits(TaskSource):
             del self._running[number]
             self._refits[number] = result
             return []
-        self._fits_due -= 1
-        self._board.note(result)
-        if not self._fits_due and not self._fits.remaining().tasks:
-            self._best = max(range(self._board.count), key=self._board.mean)
-        return self._fits.take(result)
+        self._due.discard((number, result.record.fold))
+        results = self._fits.take(result)
+        for own in results:
+            self._board.note(own)
+        return results
 
     def cancelled(self) -> Collection[FitTask]:
-        if self._best is None:
-            return ()
-        losers = [number for number in self._running if number != self._best]
-        return [self._running.pop(number) for number in losers]
+        tasks = list(self._fits.cancelled())
+        self._due -= {(number, task.fold) for task in tasks for number in task.candidates}
+        board = self._board
+        if self._due or self._fits.remaining().tasks:
+            wanted = self._contenders()
+        else:
+            finished = filter(board.is_finished, range(board.count))
+            self._best = max(finished, key=board.mean, default=None)
+            wanted = () if self._best is None else (self._best,)
+        losers = [number for number in self._running if number not in wanted]
+        return tasks + [self._running.pop(number) for number in losers]
 
     def remaining(self) -> WorkLeft:
         return self._fits.remaining()
@@ -69,13 +78,16 @@ class EarlyRefits(TaskSource):
         tasks = self._fits.most_tasks()
         return tasks and tasks + self._board.count
 
+    def _contenders(self) -> Sequence[int]:
+        return self._board.field if self._board.prunes else range(self._board.count)
+
     def _leaders(self) -> list[int]:
         """Rank the candidates that may yet be the best.
 
         They have ended different folds, so each score counts against its own fold's mean.
         """
         board = self._board
-        sound = [number for number in range(board.count) if not board.has_failed(number)]
+        sound = [number for number in self._contenders() if not board.has_failed(number)]
         by_fold = defaultdict(list)
         for number in sound:
             for fold, score in board.scores[number].items():

@@ -32,6 +32,7 @@ def race(board: Scoreboard, workers: int) -> Stages:
     everyone, all_folds = range(board.count), range(board.folds)
     size = _field_size(board, workers)
     if board.count <= size:
+        board.field = everyone
         yield board.tasks(everyone, all_folds)
         return
     if board.screens:

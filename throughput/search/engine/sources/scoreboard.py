@@ -6,7 +6,10 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from throughput.errors import InputError
 from throughput.search.engine.tasks import FitResult, FitTask
+
+UNNAMED_METRIC = "prune: of several metrics, name the one to follow with refit"
 
 Params = Mapping[str, Any]
 # Takes candidates by their numbers, some folds, and the pairs of those to leave out.
@@ -29,6 +32,9 @@ class Scoreboard:
     several metrics it keeps `metric`, or else the first. `first_fold` is the one to compare all on.
     """
 
+    # Whether candidates are dropped by their scores, so that the metric must be the user's choice.
+    prunes = False
+
     def __init__(
         self,
         plan: PlanTasks,
@@ -49,7 +55,12 @@ class Scoreboard:
         self.field: Sequence[int] = ()
 
     def note(self, result: FitResult) -> None:
-        record, score = result.record, result.score(self._metric)
+        given = result.scores and result.scores["test_scores"]
+        has_several = isinstance(given, dict) and len(given) > 1
+        if self.prunes and has_several and not isinstance(self._metric, str):
+            raise InputError(UNNAMED_METRIC)
+        record = result.record
+        score = result.score(self._metric)
         if record.candidate >= self.count:
             self.screen_scores[record.candidate - self.count] = score
             return

@@ -2,59 +2,60 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
-from sklearn.base import is_classifier
-from sklearn.utils import _safe_indexing  # Public and documented, despite its name.
+from sklearn.utils.class_weight import compute_sample_weight
 
 from throughput.search.training.sharing import Settings, SharingStrategy
-from throughput.search.training.sklearn_internals import count_rows, params_of_rows
+from throughput.search.training.sharing.steps import Rows
 
-# Of a fit's training rows, for early stopping.
-HELD_OUT_SHARE = 0.15
-
-
-class Rows(NamedTuple):
-    """Some of a fit's rows, and the parameters of `fit` for them."""
-
-    X: Any
-    y: Any
-    params: dict[str, Any]
+# Why a model can't be stopped early.
+DROPS_TREES = "each round of dart changes the trees before it"
+CONTINUES = "it goes on from another model"
+STOPS_ITSELF = "one of its callbacks stops it too"
+NO_METRIC = "its objective is a function, and it has no metric to go with that"
 
 
 class BoostingStrategy(SharingStrategy):
     """What pruning and early stopping need to know of a library that boosts."""
 
-    # The parameter that counts the rounds, and any others that would overrule it.
-    rounds_params: ClassVar[tuple[str, ...]] = ("n_estimators",)
+    # The parameter that counts the rounds.
+    rounds_param: ClassVar[str] = "n_estimators"
     # What the library takes for rounds and a rate that are None.
     defaults: ClassVar[Mapping[str, Any]] = {}
-    # The parameters that make it stop early by itself, with the values that turn that off.
-    own_stopping: ClassVar[Mapping[str, Any]] = {}
 
     def can_trade_rounds_for_rate(self, settings: Settings) -> bool:
         """Whether fewer rounds at a higher `learning_rate` give much the same model."""
         return True
 
+    def rounds_params(self, model: Any) -> list[str]:
+        """Name the parameter that counts the rounds, and any of the model's that overrule it."""
+        return [self.rounds_param]
+
     @abstractmethod
-    def fit_until_no_gain(self, model: Any, rows: Rows, patience: int) -> int:
-        """Fit with early stopping on a share of the rows, and return the rounds that it keeps."""
+    def without_own_stopping(self, model: Any) -> dict[str, Any]:
+        """Return the parameters that keep a model from stopping by itself, if it would."""
+
+    def stopping_refusal(self, model: Any, fit_params: Mapping[str, Any]) -> str | None:
+        """Say why a model that is stopped at a round would not be the model of so many rounds."""
+        return None
+
+    @abstractmethod
+    def fit_until_no_gain(self, model: Any, kept: Rows, held_out: Rows, patience: int) -> int:
+        """Fit on the kept rows with early stopping, and return the rounds that it predicts with.
+
+        The held-out rows count in the loss with all the weights that they would have in training.
+        """
 
 
-def hold_out(model: Any, rows: Rows) -> tuple[Rows, Rows]:
-    """Split the rows. Each class's share is rounded down, so that training has every class."""
-    has_classes = is_classifier(model) and np.ndim(rows.y) == 1
-    classes = np.asarray(rows.y) if has_classes else np.zeros(count_rows(rows.X))
-    is_held_out, random = np.zeros(len(classes), bool), np.random.default_rng(0)
-    for label in np.unique(classes):
-        own = np.flatnonzero(classes == label)
-        is_held_out[random.choice(own, int(HELD_OUT_SHARE * len(own)), replace=False)] = True
-    if not is_held_out.any():
-        raise ValueError(f"{len(classes)} rows are too few to hold some out for early stopping")
+def row_weights(rows: Rows) -> np.ndarray:
+    weights = rows.params.get("sample_weight")
+    return np.ones(len(rows.y)) * (1 if weights is None else np.asarray(weights, float))
 
-    def part(numbers: np.ndarray) -> Rows:
-        X, y = (_safe_indexing(data, numbers) for data in (rows.X, rows.y))
-        return Rows(X, y, params_of_rows(rows.X, rows.params, numbers))
 
-    return part(np.flatnonzero(~is_held_out)), part(np.flatnonzero(is_held_out))
+def class_weights(class_weight: Any, trained_labels: Any, labels: Any) -> np.ndarray:
+    """Return the weight that each of some labels has among those that a model is trained on."""
+    classes, first_rows = np.unique(np.ravel(trained_labels), return_index=True)
+    weights = compute_sample_weight(class_weight, np.ravel(trained_labels))[first_rows]
+    return np.asarray(weights[np.searchsorted(classes, np.ravel(labels))])

@@ -3,18 +3,22 @@
 That holds with early stopping too, since it decides from the rounds so far on a seeded split.
 """
 
+from collections import deque
 from collections.abc import Hashable, Iterator, Mapping
 from functools import partial
 from itertools import islice
 from time import perf_counter
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
+from sklearn.base import is_classifier
+from sklearn.utils.validation import has_fit_parameter
 
 from throughput.search.training import sharing
 from throughput.search.training.sharing import FitGroup, Settings, SharedFit, SharingKeys
-from throughput.search.training.sharing.boosting import HELD_OUT_SHARE, BoostingStrategy, Rows
-from throughput.search.training.sharing.steps import FoldData, Part
+from throughput.search.training.sharing.boosting import BoostingStrategy, class_weights, row_weights
+from throughput.search.training.sharing.steps import FoldData, Part, Rows
+from throughput.search.training.sklearn_internals import boosting_loss
 
 GRADIENT_BOOSTING = ("GradientBoostingClassifier", "GradientBoostingRegressor")
 HISTOGRAM_BOOSTING = ("HistGradientBoostingClassifier", "HistGradientBoostingRegressor")
@@ -35,7 +39,6 @@ HISTOGRAM_PARAMS = _COMMON_PARAMS | {
 class GradientBoostingStrategy(BoostingStrategy):
     name, module, classes = "gradient boosting", "sklearn.ensemble", GRADIENT_BOOSTING
     saves = "the first rounds of a longer model"
-    own_stopping: ClassVar = {"n_iter_no_change": None}
 
     def refusal(self, estimator: Any, settings: Settings) -> str | None:
         return sharing.usual_refusal(settings, GRADIENT_PARAMS, "n_estimators", ["verbose"])
@@ -57,15 +60,37 @@ class GradientBoostingStrategy(BoostingStrategy):
         rounds = {n: m.n_estimators for n, m in candidates if m.n_estimators <= rounds_in_time}
         return _first_stages(longest, longest.n_estimators_, rounds, data, perf_counter() - start)
 
-    def fit_until_no_gain(self, model: Any, rows: Rows, patience: int) -> int:
-        model.set_params(n_iter_no_change=patience, validation_fraction=HELD_OUT_SHARE)
-        return int(model.fit(rows.X, rows.y, **rows.params).n_estimators_)
+    def without_own_stopping(self, model: Any) -> dict[str, Any]:
+        return {"n_iter_no_change": None} if model.n_iter_no_change else {}
+
+    def stopping_refusal(self, model: Any, fit_params: Mapping[str, Any]) -> str | None:
+        return "its monitor may stop it too" if fit_params.get("monitor") else None
+
+    def fit_until_no_gain(self, model: Any, kept: Rows, held_out: Rows, patience: int) -> int:
+        """Follow the rule of its own `n_iter_no_change`, which can only hold out random rows."""
+        y = np.ravel(held_out.y)
+        if is_classifier(model):
+            y = np.searchsorted(np.unique(kept.y), y)
+        staged = model.staged_decision_function if is_classifier(model) else model.staged_predict
+        predictions = staged(held_out.X)  # It reads each stage only when that is asked for.
+        weights = row_weights(held_out)
+        losses = deque([np.inf] * patience, maxlen=patience)
+
+        def has_not_gained(*_: Any) -> bool:
+            loss = boosting_loss(model, y, next(predictions), weights)
+            has_gained = loss + model.tol < max(losses)
+            losses.append(loss)
+            return not has_gained
+
+        model.fit(kept.X, kept.y, **kept.params | {"monitor": has_not_gained})
+        return int(model.n_estimators_)
 
 
 class HistogramBoostingStrategy(BoostingStrategy):
     name, module, classes = "histogram boosting", "sklearn.ensemble", HISTOGRAM_BOOSTING
-    saves, can_stop, rounds_params = GradientBoostingStrategy.saves, False, ("max_iter",)
-    own_stopping: ClassVar = {"early_stopping": False}
+    saves = GradientBoostingStrategy.saves
+    can_stop = False
+    rounds_param = "max_iter"
 
     def refusal(self, estimator: Any, settings: Settings) -> str | None:
         return sharing.usual_refusal(settings, HISTOGRAM_PARAMS, "max_iter", ["verbose"])
@@ -79,9 +104,24 @@ class HistogramBoostingStrategy(BoostingStrategy):
         rounds = {number: model.max_iter for number, model in candidates}
         return _first_stages(longest, longest.n_iter_, rounds, data, perf_counter() - start)
 
-    def fit_until_no_gain(self, model: Any, rows: Rows, patience: int) -> int:
-        model.set_params(n_iter_no_change=patience, validation_fraction=HELD_OUT_SHARE)
-        return int(model.set_params(early_stopping=True).fit(rows.X, rows.y, **rows.params).n_iter_)
+    def without_own_stopping(self, model: Any) -> dict[str, Any]:
+        return {"early_stopping": False} if model.early_stopping else {}
+
+    def stopping_refusal(self, model: Any, fit_params: Mapping[str, Any]) -> str | None:
+        if not has_fit_parameter(model, "X_val"):
+            return "before scikit-learn 1.7 it can only hold out random rows"
+        return "it is given an X_val of its own" if "X_val" in fit_params else None
+
+    def fit_until_no_gain(self, model: Any, kept: Rows, held_out: Rows, patience: int) -> int:
+        weights = row_weights(held_out)
+        if is_classifier(model):
+            # Its `class_weight` is by the classes' numbers, and not by their labels.
+            classes, numbers = np.unique(kept.y, return_inverse=True)
+            held_out_numbers = np.searchsorted(classes, np.ravel(held_out.y))
+            weights *= class_weights(model.class_weight, numbers, held_out_numbers)
+        model.set_params(early_stopping=True, n_iter_no_change=patience)
+        validation = {"X_val": held_out.X, "y_val": held_out.y, "sample_weight_val": weights}
+        return int(model.fit(kept.X, kept.y, **kept.params, **validation).n_iter_)
 
 
 def _first_stages(

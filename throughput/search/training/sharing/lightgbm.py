@@ -4,11 +4,11 @@ The steps are those of `LGBMModel.fit` and `predict`.
 """
 
 import sys
+import warnings
 from collections.abc import Hashable, Iterator, Mapping
 from functools import partial
-from inspect import signature
 from time import perf_counter
-from typing import Any, ClassVar
+from typing import Any
 
 import joblib
 import numpy as np
@@ -19,9 +19,8 @@ from sklearn.utils.class_weight import compute_sample_weight
 from sklearn.utils.multiclass import check_classification_targets
 
 from throughput.search.training import sharing
-from throughput.search.training.sharing import FitGroup, Settings, SharedFit, SharingKeys
-from throughput.search.training.sharing.boosting import BoostingStrategy, Rows, hold_out
-from throughput.search.training.sharing.steps import FoldData, NotShared, Part
+from throughput.search.training.sharing import FitGroup, Settings, SharedFit, SharingKeys, boosting
+from throughput.search.training.sharing.steps import FoldData, NotShared, Part, Rows
 
 OBJECTIVES = {
     "LGBMClassifier": (None, "binary", "multiclass"),
@@ -49,15 +48,10 @@ DATASET_PARAMS = {
 }
 
 
-class LightgbmStrategy(BoostingStrategy):
+class LightgbmStrategy(boosting.BoostingStrategy):
     name, module, classes = "lightgbm", "lightgbm", LIGHTGBM
     saves, reuses = "the first rounds of a longer model", "a fold's binned data"
     helps_alone = True
-    rounds_params = (
-        *("n_estimators", "n_iter", "nrounds", "num_boost_round", "num_iteration"),
-        *("num_iterations", "num_round", "num_rounds", "num_tree", "num_trees"),
-    )
-    own_stopping: ClassVar = {"early_stopping_round": None, "early_stopping_rounds": None}
 
     def refusal(self, estimator: Any, settings: Settings) -> str | None:
         allowed, objectives = BOOSTER_PARAMS | DATASET_PARAMS, OBJECTIVES[type(estimator).__name__]
@@ -97,28 +91,90 @@ class LightgbmStrategy(BoostingStrategy):
             start = perf_counter()
 
     def can_trade_rounds_for_rate(self, settings: Settings) -> bool:
-        aliases = {"boosting", "eta", "shrinkage_rate", *self.rounds_params[1:]}
+        names = _names_of("boosting", "learning_rate", "num_iterations")
+        aliases = names - {"boosting_type", "learning_rate", "n_estimators"}
         return settings["boosting_type"] == "gbdt" and not settings.keys() & aliases
 
-    def fit_until_no_gain(self, model: Any, rows: Rows, patience: int) -> int:
+    def rounds_params(self, model: Any) -> list[str]:
+        return sorted(_names_of("num_iterations") & model.get_params().keys())
+
+    def without_own_stopping(self, model: Any) -> dict[str, Any]:
+        return dict.fromkeys(_settings_for(model, "early_stopping_round"))
+
+    def stopping_refusal(self, model: Any, fit_params: Mapping[str, Any]) -> str | None:
+        objectives = _settings_for(model, "objective").values()
+        has_metric = _settings_for(model, "metric") or fit_params.get("eval_metric")
+        is_one_against_all = any("ova" in str(own) or "ovr" in str(own) for own in objectives)
+        if "dart" in _settings_for(model, "boosting").values():
+            return boosting.DROPS_TREES
+        if fit_params.get("init_model") is not None:
+            return boosting.CONTINUES
+        if any(hasattr(own, "stopping_rounds") for own in fit_params.get("callbacks") or ()):
+            return boosting.STOPS_ITSELF
+        if any(map(callable, objectives)) and not has_metric:
+            return boosting.NO_METRIC
+        if is_one_against_all and _settings_for(model, "is_unbalance", "scale_pos_weight"):
+            return "each of its classes weighs the rows in another way"
+        return None
+
+    def fit_until_no_gain(self, model: Any, kept: Rows, held_out: Rows, patience: int) -> int:
         from lightgbm import early_stopping
 
-        kept, held_out = hold_out(model, rows)
-        callbacks = [*kept.params.get("callbacks", ()), early_stopping(patience, verbose=False)]
-        options = kept.params | {"callbacks": callbacks}
-        if (weights := held_out.params.get("sample_weight")) is not None:
-            options["eval_sample_weight"] = [weights]
-        if "eval_X" in signature(model.fit).parameters:  # From 4.7, it warns of an `eval_set`.
-            options |= {"eval_X": held_out.X, "eval_y": held_out.y}
-        else:
-            options["eval_set"] = [(held_out.X, held_out.y)]
-        model.fit(kept.X, kept.y, **options)
-        return int(model.best_iteration_ or model.n_estimators)
+        weights = boosting.row_weights(held_out)
+        if is_classifier(model):
+            weights *= boosting.class_weights(model.class_weight, kept.y, held_out.y)
+            weights *= _binary_weights(model, np.ravel(kept.y), np.ravel(held_out.y))
+        # The user's own evaluation sets only report, and must not decide when it stops.
+        options = {
+            name: value
+            for name, value in kept.params.items()
+            if not name.startswith("eval_") or name == "eval_metric"
+        }
+        stopping = early_stopping(patience, verbose=False)
+        options["callbacks"] = [*(options.get("callbacks") or ()), stopping]
+        options["eval_set"] = [(held_out.X, held_out.y)]
+        options["eval_sample_weight"] = [weights]
+        options["eval_init_score"] = [held_out.params.get("init_score")]
+        with warnings.catch_warnings():
+            # LightGBM 4.7 asks for an `eval_y` instead, but does not number its classes.
+            warnings.filterwarnings("ignore", "The argument 'eval_set' is deprecated")
+            model.fit(kept.X, kept.y, **options)
+        return int(model.best_iteration_ or model.booster_.current_iteration())
 
     def before_fits(self, device: str) -> None:
         if basic := sys.modules.get("lightgbm.basic"):
             # On a thread that did not import LightGBM, its messages would bypass its logger.
             basic._LIB.LGBM_RegisterLogCallback(basic._LIB.callback)
+
+
+def _names_of(*params: str) -> set[str]:
+    """Return all that LightGBM calls some parameters, from its own table."""
+    from lightgbm.basic import _ConfigAliases
+
+    return _ConfigAliases.get(*params)
+
+
+def _settings_for(model: Any, *params: str) -> dict[str, Any]:
+    """Return what a model sets for some parameters, under any of their names."""
+    names = _names_of(*params)
+    return {name: value for name, value in model.get_params().items() if name in names and value}
+
+
+def _binary_weights(model: Any, trained_labels: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Return the weight that the binary objective's own parameters give each of some labels."""
+
+    def setting(param: str) -> Any:
+        return next(iter(_settings_for(model, param).values()), None)
+
+    classes, counts = np.unique(trained_labels, return_counts=True)
+    if len(classes) != 2 or setting("objective") not in (None, "binary"):
+        return np.ones(len(labels))
+    is_unbalanced = str(setting("is_unbalance")).lower() in ("true", "1", "+")
+    weights = counts.max() / counts if is_unbalanced else np.ones(2)
+    weights[1] *= setting("scale_pos_weight") or 1
+    if setting("bagging_freq"):
+        weights *= [setting("neg_bagging_fraction") or 1, setting("pos_bagging_fraction") or 1]
+    return np.asarray(weights[np.searchsorted(classes, labels)])
 
 
 def _booster_params(model: Any, data: FoldData) -> dict[str, Any]:

@@ -11,18 +11,31 @@ from throughput.models.targets import NumberedClasses
 from throughput.search.engine.tasks import FitTask, Sharing
 from throughput.search.training.sharing import FitGroup, SharedFit, SharingStrategy, split_off_final
 from throughput.search.training.sharing.stand_in import StandIn, stand_in_for
-from throughput.search.training.sharing.steps import FoldCache, FoldData, NotShared, Part
+from throughput.search.training.sharing.steps import FoldCache, FoldData, NotShared, Part, Rows
 
 FIRST_STEPS = "a Pipeline's fitted first steps"
 
 
 class SharedFits:
-    """`reused` names what the task has found in the cache. `rows` makes the fold's raw data."""
+    """`reused` names what the task has found in the cache. `rows` makes the fold's raw data.
+
+    With `stop_early`, that holds some rows out. It takes a final estimator and those rows, and
+    returns the estimator to fit.
+    """
 
     def __init__(
-        self, cache: FoldCache, cache_bytes: float, task: FitTask, rows: Callable[[], FoldData]
+        self,
+        cache: FoldCache,
+        cache_bytes: float,
+        task: FitTask,
+        rows: Callable[[], FoldData],
+        stop_early: Callable[[Any, Rows], Any] | None,
     ) -> None:
-        self._cache, self._cache_bytes, self._task, self._rows = cache, cache_bytes, task, rows
+        self._cache = cache
+        self._cache_bytes = cache_bytes
+        self._task = task
+        self._rows = rows
+        self._stop_early = stop_early
         self._sharing = task.sharing or Sharing()
         self._path: tuple[Hashable, ...] = (task.fold,)
         self.reused: tuple[str, ...] = ()
@@ -35,12 +48,16 @@ class SharedFits:
         memory_limit_bytes: int,
     ) -> Iterator[tuple[SharedFit, StandIn]]:
         """Train the models, and yield each with what can be scored in its place."""
-        data = self._data_for(next(iter(models.values())))
+        first = next(iter(models.values()))
+        data = self._data_for(first)
         data.features("test")  # Now, since it may show that the steps can't be shared.
         finals = {number: split_off_final(model)[1] for number, model in models.items()}
         if not strategy:
             for number, final in finals.items():
                 may_go_on(0)
+                if self._stop_early:
+                    prefix, _ = split_off_final(first)
+                    final = self._stop_early(final, data.held_out_rows(prefix))
                 fit = _own_fit(
                     number, NumberedClasses(final) if data.encodes_labels else final, data
                 )
@@ -86,7 +103,7 @@ class SharedFits:
         name: str = "",
     ) -> Any:
         """Return the next thing that is built from the fold, from the cache if it is there."""
-        self._path += ((key, self._task.threads, self._task.device),)
+        self._path += ((key, self._task.threads, self._task.device, bool(self._stop_early)),)
         if name and name not in self.reused and self._path in self._cache:
             self.reused += (name,)
         return self._cache.get(self._path, make, size_of, self._cache_bytes)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property, reduce
 from time import perf_counter
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import joblib
 import numpy as np
@@ -15,19 +15,28 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils import _safe_indexing  # Public and documented, despite its name.
 
 from throughput.data.dataset import size_of
+from throughput.models.targets import NumberedClasses
 from throughput.search.engine.tasks import Fold
 from throughput.search.training.sklearn_internals import count_rows, params_of_rows
 from throughput.state.libraries import is_library_code
 from throughput.workloads.layout_params import own_name
 
-# The rows of a fold that are being scored.
-Part = Literal["train", "test"]
+# The rows of a fold that are being predicted.
+Part = Literal["train", "test", "held_out"]
 
 _MAX_ENTRIES = 128
 
 
 class NotShared(Exception):
     """The data has shown that some work can't be shared. The message says why."""
+
+
+class Rows(NamedTuple):
+    """Some of a fit's rows, and the parameters of `fit` for them."""
+
+    X: Any
+    y: Any
+    params: dict[str, Any]
 
 
 class FoldData:
@@ -99,6 +108,15 @@ class FoldData:
 
     def features_for(self, estimator: Any, part: Part) -> Any:
         return _own_copy([estimator], self.features(part))
+
+    def held_out_rows(self, prefix: str) -> Rows:
+        """Return what early stopping watches. `prefix` is that of the last step's parameters."""
+        fold = self._fold
+        y = _safe_indexing(fold.y, fold.held_out)
+        if self.encodes_labels:
+            y = NumberedClasses.as_learned(y, self.classes)
+        given = {name: fold.fit_params[prefix + name] for name in self.fit_params}
+        return Rows(self.features("held_out"), y, params_of_rows(fold.X, given, fold.held_out))
 
     def fit(self, estimator: Any) -> None:
         """Fit a final estimator as its Pipeline would."""

@@ -7,9 +7,11 @@ import sys
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, ClassVar
 
+import numpy as np
+
 from throughput.search.training import sharing
-from throughput.search.training.sharing import FitGroup, Settings, SharedFit, SharingKeys
-from throughput.search.training.sharing.boosting import BoostingStrategy, Rows, hold_out
+from throughput.search.training.sharing import FitGroup, Settings, SharedFit, SharingKeys, boosting
+from throughput.search.training.sharing.steps import Rows
 
 # These change the trees, but not the matrix, and not what the first n of more rounds are.
 BOOSTER_PARAMS = {
@@ -30,14 +32,15 @@ OBJECTIVES = {
         *("reg:logistic", "reg:gamma", "reg:tweedie", "count:poisson"),
     ),
 }
+# In these, `scale_pos_weight` weighs the rows whose target is 1.
+_WEIGHTED_OBJECTIVES = ("binary:logistic", "binary:logitraw", "reg:logistic", "reg:squarederror")
 
 
-class XgboostStrategy(BoostingStrategy):
+class XgboostStrategy(boosting.BoostingStrategy):
     name, module, classes = "xgboost", "xgboost", tuple(OBJECTIVES)
     saves, reuses = "the first rounds of a longer model", "a fold's binned data"
     helps_alone = True
     defaults: ClassVar = {"n_estimators": 100, "learning_rate": 0.3}
-    own_stopping: ClassVar = {"early_stopping_rounds": None}
 
     def refusal(self, estimator: Any, settings: Settings) -> str | None:
         allowed, with_rounds = BOOSTER_PARAMS | MATRIX_PARAMS, {**self.defaults, **settings}
@@ -66,12 +69,38 @@ class XgboostStrategy(BoostingStrategy):
     def can_trade_rounds_for_rate(self, settings: Settings) -> bool:
         return settings.get("booster", "gbtree") == "gbtree" and "eta" not in settings
 
-    def fit_until_no_gain(self, model: Any, rows: Rows, patience: int) -> int:
-        kept, held_out = hold_out(model, rows)
-        options = {"verbose": False} | kept.params | {"eval_set": [(held_out.X, held_out.y)]}
-        if (weights := held_out.params.get("sample_weight")) is not None:
-            options["sample_weight_eval_set"] = [weights]
-        model.set_params(early_stopping_rounds=patience).fit(kept.X, kept.y, **options)
+    def without_own_stopping(self, model: Any) -> dict[str, Any]:
+        return {"early_stopping_rounds": None} if model.early_stopping_rounds else {}
+
+    def stopping_refusal(self, model: Any, fit_params: Mapping[str, Any]) -> str | None:
+        settings = model.get_params()
+        if model.booster == "dart" or settings.get("rate_drop") or settings.get("one_drop"):
+            return boosting.DROPS_TREES
+        if model.booster == "gblinear":
+            return "gblinear keeps only the weights of its last round"
+        if fit_params.get("xgb_model") is not None:
+            return boosting.CONTINUES
+        if any(hasattr(own, "stopping_history") for own in model.callbacks or ()):
+            return boosting.STOPS_ITSELF
+        if callable(model.objective) and not model.eval_metric:
+            return boosting.NO_METRIC
+        return None
+
+    def fit_until_no_gain(self, model: Any, kept: Rows, held_out: Rows, patience: int) -> int:
+        weights = boosting.row_weights(held_out)
+        # With more classes than two, a classifier's objective is replaced as it is fitted.
+        is_multiclass = hasattr(model, "predict_proba") and len(np.unique(kept.y)) > 2
+        is_weighted = model.objective in _WEIGHTED_OBJECTIVES and not is_multiclass
+        if is_weighted and model.scale_pos_weight not in (None, 1):
+            if np.size(held_out.y) > len(weights):
+                raise ValueError("with several targets, scale_pos_weight can't be stopped early")
+            weights *= np.where(np.ravel(held_out.y) == 1, model.scale_pos_weight, 1)
+        options = {"verbose": False} | kept.params
+        options["eval_set"] = [(held_out.X, held_out.y)]
+        options["sample_weight_eval_set"] = [weights]
+        options["base_margin_eval_set"] = [held_out.params.get("base_margin")]
+        model.set_params(early_stopping_rounds=patience)
+        model.fit(kept.X, kept.y, **options)
         return int(model.best_iteration) + 1
 
     def before_fits(self, device: str) -> None:

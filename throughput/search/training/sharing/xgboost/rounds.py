@@ -13,8 +13,9 @@ import xgboost
 from scipy import sparse
 from sklearn.base import is_classifier
 
+from throughput.data.dataset import is_full_and_unsorted
 from throughput.search.training.sharing import FitGroup, SharedFit
-from throughput.search.training.sharing.steps import FoldData, Part
+from throughput.search.training.sharing.steps import FoldData, NotShared, Part
 from throughput.workloads.boosting import require_gpu
 
 # xgboost splits rows much faster on a column that it stores densely, which by default is one that
@@ -98,6 +99,8 @@ def _training_matrix(data: FoldData, model: Any) -> tuple[xgboost.DMatrix, dict[
     """Return a fold's training rows as xgboost takes them, and the parameters that go with that."""
     options = {"missing": model.missing, "enable_categorical": model.enable_categorical}
     options |= {"weight": data.weights, "nthread": model.n_jobs}
+    if is_full_and_unsorted(data.X):  # A DMatrix would sort it, and the refit will not.
+        raise NotShared("a step gives a sparse matrix whose indices are not sorted")
     if sparse.issparse(data.X) and model.device in (None, "cpu"):
         return xgboost.DMatrix(data.X, data.y, **options), _FOR_SPARSE_DATA
     return xgboost.QuantileDMatrix(data.X, data.y, max_bin=model.max_bin, **options), {}
