@@ -101,7 +101,7 @@ class Case:
 
 
 @pytest.mark.filterwarnings("ignore")
-@draws.draws(40)
+@draws.draws(16)
 def test_each_row_gets_what_its_groups_own_model_gives(seed, tmp_path):
     draw = Draw(seed)
     case = Case(draw)

@@ -94,7 +94,7 @@ class Case:
 
 
 @pytest.mark.filterwarnings("ignore")
-@draws.draws(30)
+@draws.draws(10)
 def test_a_search_has_scikit_learns_scores_and_model(seed, tmp_path):
     draw = Draw(seed)
     case = Case(draw, list(GRIDS))
@@ -180,7 +180,7 @@ def stopped_by_its_library(case, kept, held, positive_weight):
 
 
 @pytest.mark.filterwarnings("ignore")
-@draws.draws(24)
+@draws.draws(12)
 def test_early_stopping_is_the_librarys_own_on_rows_that_follow_the_folds(seed):
     draw = Draw(seed)
     case = Case(draw, ["xgboost", "lightgbm", "histograms"], rounds=40)

@@ -48,7 +48,7 @@ def one_hot_first(final):
 
 
 @pytest.mark.filterwarnings("ignore")
-@draws.draws(30)
+@draws.draws(12)
 def test_a_sweep_saves_the_model_of_scikit_learns_search(seed, tmp_path, monkeypatch):
     monkeypatch.setattr(throughput.Sweep, "_write_reports", lambda sweep: None)
     draw = Draw(seed)

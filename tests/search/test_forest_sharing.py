@@ -8,7 +8,7 @@ import joblib
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 from scipy import sparse
@@ -16,6 +16,7 @@ from sklearn import ensemble, model_selection
 from sklearn.metrics import check_scoring, make_scorer
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, TargetEncoder
+from support.sharing import seeded
 from support.sweeping import sklearn, swept, without_workers
 
 import throughput
@@ -69,7 +70,7 @@ def assert_same(estimator, grid, X, y, fit_params=None, **options):
     return {len(task.candidates) for task in tasks}
 
 
-@settings(derandomize=True, max_examples=25, deadline=None, suppress_health_check=list(HealthCheck))
+@seeded(25)
 @given(
     kind=st.sampled_from(forests.FORESTS),
     form=st.sampled_from(sorted(FORMS)),

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xgboost
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from scipy import sparse
 from sklearn.feature_selection import SelectKBest, f_regression
@@ -16,6 +16,7 @@ from sklearn.impute import SimpleImputer
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
+from support.sharing import seeded
 from support.sweeping import without_workers
 from xgboost import Booster, XGBClassifier, XGBRegressor
 from xgboost.callback import LearningRateScheduler
@@ -84,7 +85,7 @@ def assert_same(results, estimator, grid, X, y, fit_params=None, **options):
             np.testing.assert_allclose(results[key], expected[key], rtol=0, atol=1e-9, err_msg=key)
 
 
-@settings(derandomize=True, max_examples=30, deadline=None, suppress_health_check=list(HealthCheck))
+@seeded(30)
 @given(
     data=st.data(),
     task=st.sampled_from(sorted(TASKS)),

@@ -1,5 +1,6 @@
 """Compares a search's scores with scikit-learn's, with a worker's code in this process."""
 
+import os
 import warnings
 
 import numpy as np
@@ -12,6 +13,8 @@ from throughput.search.engine.backends import thread_limits
 
 
 def seeded(examples):
+    """With `EXAMPLES=12` in the environment, a test draws at most that many."""
+    examples = min(examples, int(os.environ.get("EXAMPLES", examples)))
     checks = list(HealthCheck)
     return settings(
         derandomize=True, max_examples=examples, deadline=None, suppress_health_check=checks

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from copy import deepcopy
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Self
@@ -37,6 +37,7 @@ from throughput.machine.environment import environment_kept
 from throughput.models.group_models import UNSEEN, GroupModels, key_text
 from throughput.models.libraries import library_of
 from throughput.models.model_file import StoredModels
+from throughput.models.targets import estimator_has
 from throughput.records.layout import Layout
 from throughput.records.run import ALL_ROWS, GroupFitted
 from throughput.units import listing, plural
@@ -46,10 +47,6 @@ if TYPE_CHECKING:
     from throughput.search.callers.groups.per_group import GroupFits
 
 _RESULTS = ("rows", "seconds", "status", "error")
-
-
-def _estimator_has(method: str) -> Callable[["PerGroup"], bool]:
-    return lambda per_group: hasattr(per_group.estimator, method)
 
 
 class PerGroup(ChoosesWorkers, MetaEstimatorMixin, BaseEstimator):  # type: ignore[misc]
@@ -193,7 +190,7 @@ class PerGroup(ChoosesWorkers, MetaEstimatorMixin, BaseEstimator):  # type: igno
         self._trained_columns = columns
         return self
 
-    @available_if(_estimator_has("predict"))  # type: ignore[untyped-decorator]
+    @available_if(estimator_has("predict"))  # type: ignore[untyped-decorator]
     def predict(self, X: Any, **params: Any) -> Any:
         """Predict each row with its group's model.
 
@@ -212,32 +209,32 @@ class PerGroup(ChoosesWorkers, MetaEstimatorMixin, BaseEstimator):  # type: igno
         """
         return self._answers("predict", X, params)
 
-    @available_if(_estimator_has("predict_proba"))  # type: ignore[untyped-decorator]
+    @available_if(estimator_has("predict_proba"))  # type: ignore[untyped-decorator]
     def predict_proba(self, X: Any, **params: Any) -> Any:
         """As `predict`, for the chance of each of `classes_`. One that a group lacked has 0."""
         return self._answers("predict_proba", X, params)
 
-    @available_if(_estimator_has("predict_log_proba"))  # type: ignore[untyped-decorator]
+    @available_if(estimator_has("predict_log_proba"))  # type: ignore[untyped-decorator]
     def predict_log_proba(self, X: Any, **params: Any) -> Any:
         """As `predict_proba`, for the logarithms."""
         return self._answers("predict_log_proba", X, params)
 
-    @available_if(_estimator_has("decision_function"))  # type: ignore[untyped-decorator]
+    @available_if(estimator_has("decision_function"))  # type: ignore[untyped-decorator]
     def decision_function(self, X: Any, **params: Any) -> Any:
         """As `predict`, for decisions. A class that a group lacked has float32's least value."""
         return self._answers("decision_function", X, params)
 
-    @available_if(_estimator_has("score_samples"))  # type: ignore[untyped-decorator]
+    @available_if(estimator_has("score_samples"))  # type: ignore[untyped-decorator]
     def score_samples(self, X: Any, **params: Any) -> Any:
         """As `predict`, for each row's likelihood or its score as an outlier."""
         return self._answers("score_samples", X, params)
 
-    @available_if(_estimator_has("transform"))  # type: ignore[untyped-decorator]
+    @available_if(estimator_has("transform"))  # type: ignore[untyped-decorator]
     def transform(self, X: Any, **params: Any) -> Any:
         """As `predict`, for the transformed rows. Every group's must have the same columns."""
         return self._answers("transform", X, params)
 
-    @available_if(_estimator_has("transform"))  # type: ignore[untyped-decorator]
+    @available_if(estimator_has("transform"))  # type: ignore[untyped-decorator]
     def fit_transform(self, X: Any, y: Any = None, **params: Any) -> Any:
         """Call `fit`, and then `transform` on the same rows."""
         if any(isinstance(part, TargetEncoder) for part in parts_of(self.estimator).values()):
@@ -247,7 +244,7 @@ class PerGroup(ChoosesWorkers, MetaEstimatorMixin, BaseEstimator):  # type: igno
             )
         return self.fit(X, y, **params).transform(X)
 
-    @available_if(_estimator_has("set_output"))  # type: ignore[untyped-decorator]
+    @available_if(estimator_has("set_output"))  # type: ignore[untyped-decorator]
     def set_output(self, *, transform: str | None = None) -> Self:
         """Choose what `transform` returns after the next `fit`, as in scikit-learn."""
         self.estimator.set_output(transform=transform)

@@ -51,8 +51,7 @@ class TrainedColumn(NamedTuple):
         is_missing = column.isna()
         if len(column) and is_missing.all():
             return cls(column.dtype, "anything")
-        kind = _KINDS.get(values.dtype.kind)
-        kind = kind or _KINDS_OF_OBJECTS.get(pd.api.types.infer_dtype(values), "other")
+        kind = _kind_of(values)
         texts = values.dropna().unique() if kind == "text" else ()
         gaps = column[is_missing].tolist() if column.dtype == object else []
         kept_texts = tuple(texts) if len(texts) <= _MAX_TEXTS else ()
@@ -150,6 +149,11 @@ def refuse_zones(name: Hashable, row: int, had_zone: bool) -> NoReturn:
     )
 
 
+def _kind_of(values: Any) -> Kind:
+    kind = _KINDS.get(values.dtype.kind)
+    return kind or _KINDS_OF_OBJECTS.get(pd.api.types.infer_dtype(values), "other")
+
+
 def _is_same(dtype: Any, trained: Any) -> bool:
     if dtype == "category" and trained == "category":  # pandas disregards their order.
         return bool(dtype == trained and dtype.categories.equals(trained.categories))
@@ -159,6 +163,8 @@ def _is_same(dtype: Any, trained: Any) -> bool:
 def _converted(column: Any, trained: TrainedColumn) -> Any:
     dtype = trained.value_dtype
     holds_objects = dtype == np.dtype(object)
+    if holds_objects and column.dtype == dtype and _kind_of(column) == trained.kind:
+        return column
     if trained.kind == "text":
         text = as_text(column, trained.texts)
         return text.astype(dtype).where(text.notna())

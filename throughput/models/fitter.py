@@ -43,18 +43,20 @@ class ModelFitter:
         self._neighbours = given.get(f"{self._prefix}n_neighbors") or 0
 
     def fit(self, X: Any, y: Any, params: Mapping[str, Any]) -> Any:
-        wrapper, template = self._wrapper, self._template
+        model = clone(self._template)
+        wrapper = self._wrapper
         if self._has_classes and np.ndim(y) == 1:
             classes = np.unique(y)
             if len(classes) == 1:  # Most classifiers refuse this.
                 return DummyClassifier().fit(X, np.asarray(y))
             # A multiclass objective must be told of two classes, and xgboost then predicts oddly.
-            if must_be_told := self._is_multiclass and len(classes) == 2:
-                template = clone(template).set_params(**{f"{self._prefix}num_class": 2})
+            must_be_told = self._is_multiclass and len(classes) == 2
+            if must_be_told:
+                model.set_params(**{f"{self._prefix}num_class": 2})
             are_numbered = np.array_equal(classes, range(len(classes)))
             if not wrapper and (must_be_told or not are_numbered):
-                template = _with_numbered_classes(clone(template))
-        model = wrapper(template) if wrapper else clone(template)
+                model = _with_numbered_classes(model)
+        model = wrapper(model) if wrapper else model
         model.fit(*((X,) if y is None else (X, y)), **params)
         if X.shape[0] < self._neighbours and hasattr(model, "predict"):
             model.predict(X[:1])  # Only this would show that there are too few rows.

@@ -14,7 +14,8 @@ def one_label_a_row(predictions: np.ndarray) -> np.ndarray:
     return predictions[:, 0] if predictions.shape[1:] == (1,) else predictions
 
 
-def _estimator_has(method: str) -> Callable[[Any], bool]:
+def estimator_has(method: str) -> Callable[[Any], bool]:
+    """Return the check with which a wrapper offers a method only if its `estimator` does."""
     return lambda wrapper: hasattr(wrapper.estimator, method)
 
 
@@ -76,7 +77,7 @@ class NumberedClasses(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         # With a multiclass objective and two classes, xgboost marks the winning column.
         return np.asarray(self.classes_[numbers.argmax(axis=1) if numbers.ndim > 1 else numbers])
 
-    @available_if(_estimator_has("predict_proba"))  # type: ignore[untyped-decorator]
+    @available_if(estimator_has("predict_proba"))  # type: ignore[untyped-decorator]
     def predict_proba(self, X: Any, **params: Any) -> np.ndarray:
         return np.asarray(self.estimator_.predict_proba(X, **params))
 

@@ -1,5 +1,6 @@
 """NumPy's and Python's global random generators, which unseeded models draw from."""
 
+import copy
 import pickle
 import random
 import zlib
@@ -10,7 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 _SEEDS = 2**32
-_SCRATCH = np.random.RandomState(0)
+# NumPy documents these two, and leaves them out of its type stubs.
+_get_bit_generator = vars(np.random)["get_bit_generator"]
+_set_bit_generator = vars(np.random)["set_bit_generator"]
 
 
 class Seeds(NamedTuple):
@@ -29,9 +32,7 @@ class Seeds(NamedTuple):
         return Seeds((self.numpy + number) % _SEEDS, (self.python + number) % _SEEDS)
 
     def set_globally(self) -> None:
-        # `np.random.seed` would leave the generator marked as one that the program has seeded.
-        _SCRATCH.seed(self.numpy)
-        np.random.set_state(_SCRATCH.get_state())
+        np.random.seed(self.numpy)
         random.seed(self.python)
 
     def move_on(self, with_pythons: bool) -> None:
@@ -45,8 +46,7 @@ class Seeds(NamedTuple):
 
 def is_numpy_seeded() -> bool:
     """Whether `np.random.seed` has been called, which drops the sequence that it began with."""
-    generator: Any = np.random.get_bit_generator()  # type: ignore[attr-defined]
-    return generator.seed_seq is None
+    return _get_bit_generator().seed_seq is None
 
 
 def global_state() -> tuple[Any, Any]:
@@ -60,8 +60,12 @@ def set_global_state(state: tuple[Any, Any]) -> None:
 
 @contextmanager
 def global_state_kept() -> Iterator[None]:
+    """NumPy's generator is replaced by a copy, so that `is_numpy_seeded` does not change either."""
     state = global_state()
+    generator = _get_bit_generator()
+    _set_bit_generator(copy.copy(generator))
     try:
         yield
     finally:
+        _set_bit_generator(generator)
         set_global_state(state)

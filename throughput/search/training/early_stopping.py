@@ -1,6 +1,6 @@
 """Stops a boosted fit when some held-out training rows no longer gain from more rounds."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, Self
 
@@ -13,7 +13,7 @@ from sklearn.utils.metadata_routing import process_routing
 from sklearn.utils.metaestimators import available_if
 
 from throughput.errors import InputError, located
-from throughput.models.targets import NumberedClasses
+from throughput.models.targets import NumberedClasses, estimator_has
 from throughput.search.engine.tasks import Fold
 from throughput.search.training.hold_out import FoldsRule, HoldOut, hold_outs
 from throughput.search.training.sharing import split_off_final
@@ -153,10 +153,6 @@ def _rows_taken(steps: Any, X: Any, rows: np.ndarray) -> Iterator[int]:
             yield from block
 
 
-def _estimator_has(method: str) -> Callable[[Any], bool]:
-    return lambda stopped: hasattr(stopped.estimator, method)
-
-
 class EarlyStopped(BaseEstimator):  # type: ignore[misc]
     """Fits a boosted model, or a Pipeline that ends in one, until the `held_out` rows stop gaining.
 
@@ -208,11 +204,11 @@ class EarlyStopped(BaseEstimator):  # type: ignore[misc]
     def predict(self, X: Any) -> Any:
         return self.estimator_.predict(X)
 
-    @available_if(_estimator_has("predict_proba"))  # type: ignore[untyped-decorator]
+    @available_if(estimator_has("predict_proba"))  # type: ignore[untyped-decorator]
     def predict_proba(self, X: Any) -> Any:
         return self.estimator_.predict_proba(X)
 
-    @available_if(_estimator_has("decision_function"))  # type: ignore[untyped-decorator]
+    @available_if(estimator_has("decision_function"))  # type: ignore[untyped-decorator]
     def decision_function(self, X: Any) -> Any:
         return self.estimator_.decision_function(X)
 

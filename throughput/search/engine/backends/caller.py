@@ -17,6 +17,9 @@ from throughput.search.engine.tasks import FitTask, Trainer
 from throughput.state import seeds
 from throughput.state.caught_warnings import LAYOUT_WARNING
 
+# A process's first fits are slow, so no forecast counts before this share of the time has passed.
+_MIN_SHARE_TIMED = 0.1
+
 
 class CallerBackend(Backend):
     """With a `layout`, it trains as one of its workers would. Otherwise models keep their threads.
@@ -76,6 +79,7 @@ class CallerBackend(Backend):
         """Nothing can happen while it trains."""
 
     def should_hand_over(self, progress: Progress) -> bool:
-        if not progress.seconds_left:
+        spent = monotonic() - self._began
+        if not progress.seconds_left or spent < _MIN_SHARE_TIMED * self._max_seconds:
             return False
-        return monotonic() - self._began + progress.seconds_left > self._max_seconds
+        return spent + progress.seconds_left > self._max_seconds

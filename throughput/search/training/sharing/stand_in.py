@@ -1,18 +1,14 @@
 """What scikit-learn scores in place of a candidate whose work was shared."""
 
-from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin, is_classifier, is_regressor
 from sklearn.utils.metaestimators import available_if
 
+from throughput.models.targets import estimator_has
 from throughput.search.training.sharing import Predict
 from throughput.search.training.sharing.steps import FoldData, Part
-
-
-def _estimator_has(method: str) -> Callable[[Any], bool]:
-    return lambda stand_in: hasattr(stand_in.estimator, method)
 
 
 class StandIn(BaseEstimator):  # type: ignore[misc]
@@ -37,15 +33,15 @@ class StandIn(BaseEstimator):  # type: ignore[misc]
     def predict(self, X: np.ndarray) -> Any:
         return self._call("predict", X)
 
-    @available_if(_estimator_has("predict_proba"))  # type: ignore[untyped-decorator]
+    @available_if(estimator_has("predict_proba"))  # type: ignore[untyped-decorator]
     def predict_proba(self, X: np.ndarray) -> Any:
         return self._call("predict_proba", X)
 
-    @available_if(_estimator_has("predict_log_proba"))  # type: ignore[untyped-decorator]
+    @available_if(estimator_has("predict_log_proba"))  # type: ignore[untyped-decorator]
     def predict_log_proba(self, X: np.ndarray) -> Any:
         return self._call("predict_log_proba", X)
 
-    @available_if(_estimator_has("decision_function"))  # type: ignore[untyped-decorator]
+    @available_if(estimator_has("decision_function"))  # type: ignore[untyped-decorator]
     def decision_function(self, X: np.ndarray) -> Any:
         return self._call("decision_function", X)
 
