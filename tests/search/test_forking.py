@@ -92,6 +92,18 @@ for target in (None, threading.Event().wait, lambda: time.sleep(1000)):
     assert lines == ["[False, False]", "[False, True]", "[True, True]"]
 
 
+@pytest.mark.slow
+def test_catboost_is_forked_though_it_imports_polars():
+    script = """
+from catboost import CatBoostRegressor
+from throughput.local.forking import fork_hazard
+from throughput.state.references import References
+
+print(fork_hazard(References({"model": CatBoostRegressor()})))
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "None\n"
+
+
 def test_cuda_and_bound_threads_rule_out_a_fork(monkeypatch):
     monkeypatch.setattr(sys, "_current_frames", dict)
     monkeypatch.setattr(PROCESSES, "native_threads", lambda: ["cuda-EvtHandlr"])

@@ -35,6 +35,8 @@ _WAITING_CALLS = {
 }
 # Arrow's allocator handles a fork by itself, and ZeroMQ's threads serve only a notebook.
 _HARMLESS_NATIVE_THREADS = ("jemalloc_bg_thd", "ZMQbg/")
+# Importing polars, as CatBoost does, starts this one. It only deletes the files of large queries.
+_POLARS_CLEANER = "polars-ooc-"
 # These installed packages keep no connection of their own.
 _WITHOUT_CONNECTIONS = {"catboost", "imblearn", "optuna", "polars", "pyarrow", "tqdm"}
 _OMP_PAUSE_HARD = 2
@@ -59,7 +61,10 @@ def fork_hazard(references: References) -> str | None:
         return "CUDA is in use"
     has_stopped_openmp = _stop_openmp_threads()
     may_use_any = not references.is_library_code or not has_stopped_openmp
-    if may_use_any and (thread := PROCESSES.lasting_native_thread(_HARMLESS_NATIVE_THREADS)):
+    harmless: tuple[str, ...] = _HARMLESS_NATIVE_THREADS
+    if "polars" not in references.packages:
+        harmless += (_POLARS_CLEANER,)
+    if may_use_any and (thread := PROCESSES.lasting_native_thread(harmless)):
         return f"a library has a thread of its own ({thread})"
     if (others := references.packages - _WITHOUT_CONNECTIONS) and PROCESSES.has_connections():
         return f"{min(others)} may have a connection open"
