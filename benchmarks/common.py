@@ -10,6 +10,7 @@ from throughput.placement import place
 from throughput.records.layout import Cell, Layout, Variant
 from throughput.records.trial import Request
 from throughput.stats import estimate
+from throughput.units import plural
 
 HERE = Path(__file__).parent
 THROUGHPUT = [sys.executable, "-m", "throughput"]
@@ -22,8 +23,9 @@ def ratio_in_pairs(ours, peer, pairs):
     for pair in range(pairs):
         values = {side: side() for side in ((ours, peer) if pair % 2 else (peer, ours))}
         ratios.append(values[ours] / values[peer])
-    value, (low, high) = estimate(ratios)
-    return f"{value:.3f} ({low:.3f}–{high:.3f}, {pairs} pairs)"
+    value, interval = estimate(ratios)
+    bounds = f"{interval[0]:.3f}–{interval[1]:.3f}" if interval else "no interval"
+    return f"{value:.3f} ({bounds}, {plural(pairs, 'pair')})"
 
 
 @contextmanager

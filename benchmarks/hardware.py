@@ -48,7 +48,7 @@ def grid(experiment, repeats):
 
 PARTS = [
     Part("gpu-tests", 70, ["-m", "pytest", "-q", "-m", "gpu", *GPU_TESTS], needs_gpu=True),
-    Part("gpu-matrix", 25, ["benchmarks/gpu_matrix.py"], needs_gpu=True),
+    Part("gpu-search", 110, ["benchmarks/gpu_search.py", "1"], needs_gpu=True),
     Part("tune", 40, [*THROUGHPUT, "tune", "experiments/xgb.toml", "--budget", "30s"], True),
     Part("main-grid", 140, grid("xgb", 3), makes_a_run=True),
     Part("searches", 70, ["benchmarks/search.py", "1", "ours", "processes", *SEARCHES]),

@@ -54,7 +54,7 @@ def is_pinned(machine: Machine, layout: Layout) -> bool:
     one, which would hide the very effect being measured. A quota is a share of a machine that
     others use too, so there the kernel is left to find the free CPUs.
     """
-    fits = layout.workers * layout.threads <= len(machine.cpus)
+    fits = layout.cpus <= len(machine.cpus)
     return layout.pin and machine.can_pin and machine.quota_cpus is None and fits
 
 
@@ -65,9 +65,9 @@ def _share_out(
     node_of = {cpu.id: cpu.node for cpu in machine.cpus}
     cache_of = {cpu: number for number, group in enumerate(machine.l3_groups) for cpu in group}
     kinds = _groups(machine.cpus, dict.fromkeys(machine.slow_cpus, 1))
-    siblings_allowed = max(0, layout.workers * layout.threads - machine.cores)
+    siblings_allowed = max(0, layout.cpus - machine.cores)
     for worker in range(layout.workers):
-        needed = layout.threads
+        needed = layout.cpus_per_worker
         for kind in kinds:
             if count := min(needed, kind.room(siblings_allowed)):
                 siblings_allowed -= kind.promise(worker, count)

@@ -9,7 +9,8 @@ from support.simulation import World, experiment_for, manifest_for, measure, sim
 
 from throughput.analysis.summary import summarise
 from throughput.analysis.warnings import setup_warnings
-from throughput.records.layout import Layout
+from throughput.experiment.read import block_of
+from throughput.records.layout import Layout, Variant
 from throughput.records.machine import Environment, ThreadPool
 from throughput.records.trial import COPIES, CPU_LOAD, MEMORY_LOAD
 from throughput.reporting.run_report import run_report
@@ -27,6 +28,9 @@ PLANTED = [
     ("none", "4x1@4gpu", machine(8, gpus=4), {}),
     ("none", "4x1@1gpu", machine(8, gpus=1), {"gpu_busy": 0.3}),
     ("gpu-saturated", "4x1@1gpu", machine(8, gpus=1), {}),
+    ("gpu-saturated", "1x1@1gpu,streams=4", machine(8, gpus=1), {}),
+    ("none", "1x1@1gpu,streams=4", machine(8, gpus=1), {"gpu_busy": 0.3}),
+    ("gpu-time-slicing", "4x1@1gpu", machine(8, gpus=1), {"gpu_busy": 0.4, "gpu_switching": 4}),
     ("cpu-quota", "4x1", machine(8, quota_cpus=1.5), {}),
     ("oversubscription", "8x2", machine(8), {}),
     ("interference", "8x1", machine(8), {"outside_cpus": 3}),
@@ -53,8 +57,7 @@ PLANTED = [
 
 
 def block(id):
-    layout = Layout.parse(id)
-    return {"workers": layout.workers, "threads": layout.threads, "gpus": layout.gpus}
+    return block_of(Layout.parse(id), Variant())
 
 
 @pytest.mark.parametrize(("limit", "id", "hardware", "causes"), PLANTED)

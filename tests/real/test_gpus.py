@@ -8,7 +8,7 @@ from collections import Counter
 
 import pytest
 import xgboost
-from support import fake_nvml
+from support import cards, fake_nvml
 from support.running import MACHINE, experiment, function, linux_only, rows_of, trials_of
 
 import throughput
@@ -59,6 +59,58 @@ def test_a_reordered_and_restricted_list_is_followed(tmp_path, monkeypatch, kind
 
 
 @pytest.mark.slow
+def test_streams_are_threads_of_one_process_and_each_is_timed(tmp_path, monkeypatch):
+    (uuid,) = fake_nvml.install(monkeypatch).uuids
+    (seen := tmp_path / "seen").mkdir()
+    workload = function("note_stream", folder=str(seen), seconds=0.1)
+    workload["setup"] = workload["fit"].replace("note_stream", "new_state")
+    run = measure(tmp_path, experiment(workload, {"gpus": 1, "streams": 3}, seconds=0.5))
+
+    row = rows_of(run)["1x1@1gpu,streams=3"]
+    assert (row.streams, row.effective_threads, len(row.worker_seconds)) == (3, 1, 3)
+    assert row.seconds_per_model == pytest.approx(row.latency.mean / 3, rel=0.2)
+    assert given_out(run)[row.id] == [uuid] * 3
+    on_gpu = [path.name.split()[1:] for path in seen.glob("cuda *")]
+    pid, _ = Counter(pid for pid, _, _ in on_gpu).most_common(1)[0]
+    _, threads, states = zip(*(own for own in on_gpu if own[0] == pid), strict=True)
+    assert (len(set(threads)), len(set(states))) == (3, 3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("workload", "reason"),
+    [
+        ({"kind": "command", "argv": ["true"]}, "a program is a process of its own"),
+        (
+            {
+                "kind": "sklearn",
+                "estimator": "lightgbm.LGBMClassifier",
+                "params": {"device": "cuda"},
+            },
+            "only xgboost is known",
+        ),
+    ],
+)
+def test_a_workload_that_cannot_run_on_threads_is_skipped(monkeypatch, workload, reason):
+    fake_nvml.install(monkeypatch)
+    data = SMALL if "estimator" in workload else None
+    document = experiment(workload, {"gpus": 1, "streams": [1, 4]}, data=data, baseline="1x1@1gpu")
+    rows = rows_of(throughput.grid(document, dry_run=True))
+    assert rows["1x1@1gpu"].status == "planned"
+    assert rows["1x1@1gpu,streams=4"].reason.startswith(reason)
+
+
+@pytest.mark.filterwarnings("ignore:.*(GPU|CPU):UserWarning")
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_a_timed_model_is_trained_on_the_matrix_of_a_sweep(monkeypatch, device):
+    monkeypatch.setattr("throughput.workloads.boosting.require_gpu", lambda booster: None)
+    card = cards.Watched(monkeypatch, round_seconds=0)
+    setup = setup_of(experiment(XGBOOST, data=SMALL))
+    setup.loader.load().prepare(Job(0, 1, device, {}), setup.read_data())(0)
+    assert card.binned == [1]
+
+
+@pytest.mark.slow
 @needs_cuda_build
 def test_a_gpu_that_xgboost_cannot_use_fails_its_layout(tmp_path, monkeypatch):
     fake_nvml.install(monkeypatch)
@@ -97,7 +149,7 @@ def test_a_cpu_only_xgboost_says_so(monkeypatch):
     from throughput.workloads.boosting import Boosting
 
     monkeypatch.setattr(xgboost, "build_info", lambda: {"USE_CUDA": False})
-    assert Boosting(XgboostSpec()).gpu_problem() == "this xgboost was built without CUDA"
+    assert Boosting(XgboostSpec()).gpu_problems().any_gpu == "this xgboost was built without CUDA"
 
 
 @pytest.mark.slow
@@ -126,13 +178,14 @@ print(has_started(), xgboost.DMatrix([[0]]) and has_started())
 @needs_card
 def test_xgboost_trains_on_the_card_and_the_card_is_read(tmp_path):
     data = {"synthetic": {"rows": 200_000, "features": 50}}
-    block = {"gpus": 1, "procs_per_gpu": [1, 2]}
-    run = measure(tmp_path, experiment(XGBOOST | {"rounds": 30}, block, data=data, seconds=2))
+    blocks = {"gpus": 1, "procs_per_gpu": [1, 2]}, {"gpus": 1, "streams": 2}
+    run = measure(tmp_path, experiment(XGBOOST | {"rounds": 30}, *blocks, data=data, seconds=2))
     rows, card = rows_of(run), MACHINE.gpus.cards[0]
     row = rows["1x1@1gpu"]
     assert (row.status, row.reason, row.gpu_boost) == ("ok", None, 1)
     assert row.score == pytest.approx(rows["1x1"].score, abs=0.02)
     assert given_out(run)["1x1@1gpu"] == [card.uuid]
+    assert rows["1x1@1gpu,streams=2"].score == pytest.approx(row.score, abs=1e-7)
     (reading,) = row.telemetry.gpus
     assert reading.memory_bytes > reading.memory_before_bytes
     assert reading.busy_share is None or reading.busy_share > 0

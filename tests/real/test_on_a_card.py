@@ -44,7 +44,7 @@ SEARCHES = {
 }
 
 
-@pytest.mark.parametrize("layout", [None, "2x1@1gpu"])
+@pytest.mark.parametrize("layout", [None, "2x1@1gpu", "1x1@1gpu,streams=4"])
 @pytest.mark.parametrize("name", SEARCHES)
 def test_a_search_scores_as_scikit_learns_does(name, layout):
     ours = throughput.GridSearchCV(*SEARCHES[name], **OPTIONS, layout=layout).fit(X, y)
@@ -52,6 +52,43 @@ def test_a_search_scores_as_scikit_learns_does(name, layout):
     expected = pytest.approx(theirs.cv_results_["mean_test_score"], abs=1e-9)
     assert ours.cv_results_["mean_test_score"] == expected
     assert ours.predict_proba(X) == pytest.approx(theirs.predict_proba(X), abs=1e-6)
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize("classes", [2, 3])
+def test_eight_streams_score_as_scikit_learn_with_categories_weights_and_sampling(
+    classes, weighted
+):
+    features, target = make_classification(
+        50_000, n_informative=6, n_classes=classes, random_state=0
+    )
+    frame = pd.DataFrame(features).add_prefix("x")
+    frame["x0"] = pd.qcut(frame["x0"], 12, labels=list("abcdefghijkl"))
+    grid = {"n_estimators": [20, 40], "subsample": [0.7, 1], "colsample_bynode": [0.5, 1]}
+    weights = {"sample_weight": np.arange(len(frame)) % 3 + 1.0} if weighted else {}
+    options = {"scoring": "neg_log_loss", "cv": 4, "error_score": "raise"}
+    model = on_card(enable_categorical=True)
+    ours = throughput.GridSearchCV(model, grid, **options).fit(frame, target, **weights)
+    theirs = GridSearchCV(model, grid, **options).fit(frame, target, **weights)
+    expected = pytest.approx(theirs.cv_results_["mean_test_score"], abs=1e-7)
+    assert ours.cv_results_["mean_test_score"] == expected
+    assert ours.sharing_.trained == 16
+    assert ours.layout_.streams == min(8, MACHINE.whole_cores // ours.layout_.gpus)
+
+
+def test_no_candidate_is_lost_on_a_card_that_is_nearly_full():
+    cupy = pytest.importorskip("cupy")
+    features, target = make_classification(200_000, 100, random_state=0)
+    grid = {"max_depth": [10, 11, 12, 13]}
+    theirs = GridSearchCV(on_card(), grid, **OPTIONS).fit(features, target)
+    free_bytes, _ = cupy.cuda.runtime.memGetInfo()
+    taken = cupy.cuda.runtime.malloc(free_bytes - 3 * 2**30)
+    try:
+        search = throughput.GridSearchCV(on_card(), grid, **OPTIONS).fit(features, target)
+    finally:
+        cupy.cuda.runtime.free(taken)
+    expected = pytest.approx(theirs.cv_results_["mean_test_score"], abs=1e-7)
+    assert search.cv_results_["mean_test_score"] == expected
 
 
 def test_candidates_for_the_cpu_and_for_the_card_each_keep_their_device():
@@ -125,7 +162,7 @@ def test_a_model_that_a_sweep_trained_on_the_card_predicts_without_one(tmp_path,
 
 def test_a_program_that_is_run_gets_the_card():
     code = (
-        "import sys, xgboost; from throughput.workloads.boosting import require_gpu; "
+        "import sys, xgboost; from throughput.workloads.gpu_threads import require_gpu; "
         "require_gpu(xgboost.train(dict(device=sys.argv[1]), xgboost.DMatrix([[0]], [0]), 1))"
     )
     command = ["-m", "throughput", "run", "--layout", "2x1@1gpu", "--", sys.executable, "-c", code]

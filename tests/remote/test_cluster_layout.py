@@ -15,6 +15,7 @@ from throughput.search.engine.backends.cluster_layout import (
     shortfalls,
     threads_for,
 )
+from throughput.search.engine.choice import Devices, Needs
 
 
 def worker(name, threads=1, cards=()):
@@ -82,7 +83,14 @@ def test_each_job_on_a_node_counts_as_a_host():
     assert list(models_at_once(workers, Layout(8), 1).values()) == [8] * 5
 
 
-def test_a_gpu_estimator_gets_one_model_on_each_card():
+@pytest.mark.parametrize(("can_use_streams", "models"), [(False, 1), (True, 4)])
+def test_a_gpu_estimator_gets_one_worker_on_each_card(can_use_streams, models):
     workers = [worker(f"a{n}", 4, cards=(n // 2,)) for n in range(4)] + [worker("b1", 4, (0,))]
-    counts = models_at_once(workers, one_for_each_card(workers), 1)
-    assert list(counts.values()) == [1, 0, 1, 0, 1]
+    needs = Needs(100, is_library_code=True, devices=Devices(can_use_streams=can_use_streams))
+    counts = models_at_once(workers, one_for_each_card(workers, needs), 1)
+    assert list(counts.values()) == [models, 0, models, 0, models]
+
+
+def test_a_worker_has_no_more_streams_than_threads():
+    (warning,) = shortfalls([worker("a1", 2, cards=(0,))], Layout(gpus=1, streams=4))
+    assert "4 models at once on each host, and fewer fit on a (2)" in warning

@@ -12,8 +12,9 @@ from support.running import two_cpus
 from support.simulation import World, stored
 
 import throughput
+from throughput.experiment.read import block_of
 from throughput.records.experiment import CommandSpec
-from throughput.records.layout import Layout
+from throughput.records.layout import Layout, Variant
 from throughput.reporting.document import Code
 from throughput.reporting.settings import settings
 
@@ -67,9 +68,8 @@ BEFORE = {
 
 def snippets(folder, id, cpus=2, siblings=1, gpus=0, machines=1, workload=None):
     layout, world = Layout.parse(id), World(machine(cpus, siblings=siblings, gpus=gpus))
-    block = {"workers": layout.workers, "threads": layout.threads, "gpus": layout.gpus}
-    run = stored(folder / "run", world, [block], repeats=1)
-    models = layout.workers * machines
+    run = stored(folder / "run", world, [block_of(layout, Variant())], repeats=1)
+    models = layout.models_at_once * machines
     (plan,) = throughput.plan(run, models, layout=id, machines=machines).plans
     summary = replace(run._summary, workload=workload or run._summary.workload)
     return {b.title: b.text for b in settings(plan, models, summary) if isinstance(b, Code)}
@@ -77,7 +77,7 @@ def snippets(folder, id, cpus=2, siblings=1, gpus=0, machines=1, workload=None):
 
 def seen_with(folder, tool, id, env=None, model=MODEL, **options):
     (folder / "model.py").write_text(model)
-    head = f"from model import fit\njobs = range({Layout.parse(id).workers})\n{BEFORE[tool]}"
+    head = f"from model import fit\njobs = range({Layout.parse(id).models_at_once})\n{BEFORE[tool]}"
     (folder / "train.py").write_text(head + snippets(folder, id, **options)[tool])
     env = os.environ | (env or {})
     subprocess.run([sys.executable, "train.py"], cwd=folder, env=env, check=True, timeout=300)
@@ -103,6 +103,31 @@ def test_dask_gives_each_worker_its_card(tmp_path):
     env = {"CUDA_VISIBLE_DEVICES": "5,3"}
     seen = seen_with(tmp_path, "Dask", "2x1@2gpu", env, CARD_MODEL, gpus=2)
     assert sorted(model["card"] for model in seen) == ["3", "5"]
+
+
+STREAM_MODEL = """
+import json, os, pathlib, threading
+all_running = threading.Barrier(3, timeout=60)
+def fit(job):
+    all_running.wait()
+    pathlib.Path(f"seen-{threading.get_ident()}.json").write_text(json.dumps(os.getpid()))
+    return 0
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tool", ["joblib", "Dask", "Optuna"])
+def test_streams_are_threads_of_one_process_in_each_tool(tmp_path, tool):
+    pids = seen_with(tmp_path, tool, "1x1@1gpu,streams=3", model=STREAM_MODEL, cpus=4, gpus=1)
+    assert (len(pids), len(set(pids))) == (3, 1)
+
+
+def test_ray_and_slurm_give_each_stream_a_cpu(tmp_path):
+    code = snippets(tmp_path, "2x1@2gpu,streams=4", cpus=8, gpus=2)
+    assert list(code) == ["throughput", "Dask", "Ray", "Slurm"]
+    assert "num_cpus=4, num_gpus=1, max_concurrency=4" in code["Ray"]
+    compile(code["Ray"], "Ray", "exec")
+    assert "--ntasks-per-node=2 --cpus-per-task=4" in code["Slurm"]
 
 
 def test_a_gpu_layout_is_offered_only_where_each_worker_gets_a_card(tmp_path):

@@ -6,11 +6,15 @@ from support.machines import machine
 
 from throughput.errors import InputError
 from throughput.records.layout import Layout
-from throughput.search.engine.choice import Needs, choose_backend
+from throughput.search.engine.choice import Devices, Needs, choose_backend
 
 MACHINE = machine(16, gpus=2)
 USUAL = Needs(tasks=100, data_bytes=10**7, is_library_code=True, shares_work=True)
 GIVEN = Layout(4, 2)
+ON_GPU = Devices(frozenset({"gpu"}))
+STREAMED = ON_GPU._replace(can_use_streams=True)
+ONE_CARD = STREAMED._replace(has_own_card=True)
+EIGHT_STREAMS = "1x2@1gpu,streams=8,pin=false"
 NO_FORK = {"fork_hazard": "a thread is running"}
 
 
@@ -37,9 +41,20 @@ NO_FORK = {"fork_hazard": "a thread is running"}
         ({"caller_only": "a lock", "layout": GIVEN}, "caller", None),
         ({"fork_only": "a DMatrix"}, "forked", "16x1,pin=false"),
         ({"fork_only": "a DMatrix"} | NO_FORK, "caller", None),
-        ({"on_gpu": True}, "fresh", "2x8@2gpu,pin=false"),
-        ({"on_gpu": True, "has_own_card": True}, "caller", None),
-        ({"on_gpu": True, "tasks": 1, "is_plain": True}, "joblib", "1x1,pin=false"),
+        ({"devices": ON_GPU}, "fresh", "2x8@2gpu,pin=false"),
+        ({"devices": ON_GPU._replace(has_own_card=True)}, "caller", None),
+        ({"devices": ON_GPU, "tasks": 1, "is_plain": True}, "joblib", "1x1,pin=false"),
+        ({"devices": STREAMED}, "fresh", "2x1@2gpu,streams=8,pin=false"),
+        ({"devices": STREAMED, "tasks": 6}, "fresh", "2x2@2gpu,streams=3,pin=false"),
+        ({"devices": STREAMED, "is_sweep": True}, "dask", "2x1@2gpu,streams=8,pin=false"),
+        ({"devices": STREAMED, "max_cpus": 1, "is_plain": True}, "caller", None),
+        ({"devices": STREAMED, "fork_only": "a DMatrix"}, "threads", EIGHT_STREAMS),
+        ({"devices": ONE_CARD}, "threads", EIGHT_STREAMS),
+        ({"devices": ONE_CARD, "max_cpus": 3}, "threads", "1x1@1gpu,streams=3,pin=false"),
+        ({"devices": ONE_CARD, "data_bytes": 2 * 10**9}, "threads", "1x4@1gpu,streams=4,pin=false"),
+        ({"devices": ONE_CARD, "data_bytes": 10**10}, "caller", None),
+        ({"devices": ONE_CARD, "is_library_code": False}, "threads", EIGHT_STREAMS),
+        ({"devices": ONE_CARD, "is_library_code": False, "shares_work": False}, "caller", None),
         ({"has_scheduler": True, "max_cpus": 1}, "cluster", None),
         ({"has_scheduler": True, "is_sweep": True, "layout": GIVEN}, "cluster", "4x2"),
         ({"is_sweep": True, "tasks": 1}, "forked", "1x16"),

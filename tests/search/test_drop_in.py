@@ -118,18 +118,6 @@ def test_a_forest_refitted_on_idle_cpus_leaves_the_warning_filters_alone(monkeyp
     assert [str(warning.message) for warning in caught] == ["the refit's own"]
 
 
-def test_xgboost_on_a_gpu_is_fitted_by_scikit_learn_with_its_own_device(monkeypatch):
-    devices, fit = [], XGBClassifier.fit
-
-    def fit_on_cpu(model, *data):
-        devices.append(model.device)
-        return fit(model.set_params(device="cpu"), *data)
-
-    monkeypatch.setattr(XGBClassifier, "fit", fit_on_cpu)
-    throughput.GridSearchCV(XGBClassifier(device="cuda"), ROUNDS, cv=2, refit=False).fit(X, y)
-    assert devices == ["cuda"] * 4
-
-
 def test_the_global_seed_makes_an_unseeded_search_repeat(layout):
     def scores(seed):
         np.random.seed(seed)

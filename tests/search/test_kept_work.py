@@ -130,6 +130,17 @@ def test_100_000_candidates_are_planned_without_making_a_model_for_each():
         assert (plan.source((), 1).remaining().tasks, build.call_count) == (30_000, 1)
 
 
+def test_early_stops_by_the_old_rule_are_not_mixed_with_new_ones(tmp_path):
+    frame = pd.DataFrame({"x": [0.5, 1] * 50, "y": [0, 1] * 50})
+    result = swept(tmp_path, frame, xgboost(), {"eta": [1]}, early_stopping_rounds=2)
+    manifest = json.loads((path := result.path / "manifest.json").read_text())
+    manifest["about"]["environment"]["packages"]["model-throughput"] = "0.2.0"
+    path.write_text(json.dumps(manifest))
+    document = {key: manifest["about"]["experiment"][key] for key in ("data", "workload", "sweep")}
+    with pytest.raises(throughput.InputError, match="held out other rows for early stopping"):
+        throughput.sweep(document, out=result.path, resume=True, dashboard="off")
+
+
 def test_a_sweep_is_not_resumed_under_another_library_or_on_another_device(tmp_path):
     result = swept(
         tmp_path, pd.DataFrame({"x": [0.5, 1] * 9, "y": [0, 1] * 9}), xgboost(), {"eta": [1]}

@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -205,3 +206,18 @@ LEAKED = []
 def leak(job):
     LEAKED.append(bytearray(b"x") * 20_000_000)
     return os.getpid()
+
+
+def hang_at_three(job):
+    time.sleep(60 if job.index == 3 else 0.3)
+
+
+def note_stream(job):
+    """Write down which thread of which process has which state."""
+    name = f"{job.device} {os.getpid()} {threading.get_ident()} {id(job.state)}"
+    Path(job.params["folder"], name).touch()
+    nap(job)
+
+
+def new_state(job):
+    return object()

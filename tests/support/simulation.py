@@ -54,6 +54,8 @@ class World:
     spells: tuple = ()
     gpu_seconds: float = 0.5
     gpu_busy: float = 1.0
+    # How many times as long a card's work takes when several processes take turns on it.
+    gpu_switching: float = 1.0
     gpu_fields: dict = field(default_factory=dict)
     worker_bytes: int = 10**8
     gpu_bytes: int = 10**9
@@ -76,7 +78,7 @@ class World:
         self.contended, self.spell_ends = True, -100.0 if self.spells else math.inf
 
     def true_seconds_per_model(self, layout):
-        return self._steady(layout, COPIES, layout.workers)[0] / layout.workers
+        return self._steady(layout, COPIES, layout.workers)[0] / layout.models_at_once
 
     def mean_drift(self):
         """Return the factor by which the machine was slow, on average, over the run so far."""
@@ -92,7 +94,7 @@ class World:
             latency = self.timings[layout.id] * workers
             return latency, latency * layout.threads
         if layout.gpus:
-            return self.gpu_seconds * max(1, self.gpu_busy * layout.procs_per_gpu), self.gpu_seconds
+            return self.gpu_seconds * max(1, self._gpu_load(layout)), self.gpu_seconds
         machine, threads = self.machine, min(layout.threads, len(self.machine.cpus))
         demand = workers * threads
         running = min(demand, len(machine.cpus))
@@ -104,6 +106,10 @@ class World:
         latency = cpu * (self.serial_share + (1 - self.serial_share) / threads)
         latency *= max(1, demand / (machine.usable_cpus - self.outside_cpus))
         return max(latency, workers * self.locked_share * self.seconds), cpu
+
+    def _gpu_load(self, layout):
+        switching = self.gpu_switching if layout.procs_per_gpu > 1 else 1
+        return self.gpu_busy * layout.procs_per_gpu * layout.streams * switching
 
     def run(self, request):
         layout, count = request.cell.layout, len(request.slots)
@@ -137,6 +143,7 @@ class World:
             if request.runs_model(index) or request.kind == "probe"
             else load_latency
             for index, slot in enumerate(request.slots)
+            for _ in range(request.streams)
         ]
         return Trial(
             request,
@@ -161,7 +168,8 @@ class World:
         models = [
             Model(first + index, index * latency, t, 0.75, {}) for index, t in enumerate(times)
         ]
-        slot, warm_up = request.slots[number], WarmUp(0, latency, 2, 2 * latency, True)
+        slot = request.slots[number // request.streams]
+        warm_up = WarmUp(0, latency, 2, 2 * latency, True)
         return WorkerRecord(slot.cpus, slot.gpu, warm_up, count, sum(times), tuple(models))
 
     def _telemetry(self, request, seconds, busy_each):
@@ -172,7 +180,7 @@ class World:
         cards = [
             GpuTelemetry(
                 uuid,
-                busy_share=min(1, self.gpu_busy * layout.procs_per_gpu),
+                busy_share=min(1, self._gpu_load(layout)),
                 memory_bytes=10**8 + self.gpu_bytes * layout.procs_per_gpu,
                 memory_before_bytes=10**8,
                 watts=200,
@@ -241,7 +249,7 @@ def tune(world, budget_seconds, **limits):
     experiment = racing_experiment(experiment_for(world, [{}]), world.machine)
     log, deadline = TrialLog(), world.now + budget_seconds
     policy = TunePolicy(
-        experiment.grid, world.machine, log, lambda: deadline - world.now, None, Limits(**limits)
+        experiment.grid, world.machine, log, lambda: deadline - world.now, limits=Limits(**limits)
     )
     run_trials(policy, [OpenRun(world, log)], Observer().progress)
     manifest = replace(

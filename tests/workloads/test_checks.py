@@ -136,7 +136,7 @@ def test_an_estimator_that_has_chosen_the_cpu_is_not_moved_to_a_gpu(device, may_
         FOREST, Path(), cloudpickle.dumps(XGBClassifier(device=device))
     ).load()
     workload.check_params([Job(0, 1, "cpu", {})])
-    assert (workload.gpu_problem() is None) == may_move
+    assert (workload.gpu_problems().any_gpu is None) == may_move
 
 
 def test_lightgbm_is_given_its_one_thread_since_unset_means_every_core():

@@ -63,7 +63,11 @@ def with_answers(summary: Summary) -> Summary:
 def in_words(layout: Layout) -> str:
     words = f"{plural(layout.workers, 'worker')} with {plural(layout.threads, 'thread')}"
     words += " each" if layout.workers > 1 else ""
-    return words + (f" on {plural(layout.gpus, 'GPU')}" if layout.gpus else "")
+    words += f" on {plural(layout.gpus, 'GPU')}" if layout.gpus else ""
+    if layout.streams > 1:
+        words += f", training {layout.streams} models at once"
+        words += " each" if layout.workers > 1 else ""
+    return words
 
 
 def best_sentence(summary: Summary, best: Row) -> str:
@@ -89,8 +93,20 @@ def _layout(summary: Summary, rows: Sequence[Row]) -> Answer:
             return Answer(f"No layout that was tried stays within {summary.limits}.")
         return Answer("No layout has been measured.")
     sentences = [best_sentence(summary, best), *_beside_the_best(summary, rows, best)]
+    if _should_try_streams(summary, rows):
+        sentences.append("The GPU may be faster with streams, which were not tried.")
     if failed:
         sentences.append(f"But {listing(failed)} failed, and might have been faster.")
+    if best.streams > 1:
+        sentences.append(f'In your own code, give a search layout="{best.id}".')
+        words = [
+            "throughput",
+            "sweep",
+            summary.experiment_file or "EXPERIMENT",
+            "--layout",
+            best.id,
+        ]
+        return Answer(" ".join(sentences), SYSTEM.command_line(words))
     if isinstance(summary.workload, CommandSpec):
         program = "YOUR_COMMAND"
     else:
@@ -122,6 +138,12 @@ def _beside_the_best(summary: Summary, rows: Sequence[Row], best: Row) -> Iterat
     slowest = min((row for row in rows if row.status == "ok"), key=_speed)
     if slowest.id != summary.baseline and best.speed >= _NOTABLE_GAP * slowest.speed:
         yield f"The slowest, {slowest.id}, takes {_times_as_long(slowest, best)}."
+
+
+def _should_try_streams(summary: Summary, rows: Sequence[Row]) -> bool:
+    has_gpu = any(row.timed and row.gpus for row in rows)
+    can_have_them = not summary.source and not isinstance(summary.workload, CommandSpec)
+    return has_gpu and can_have_them and all(row.streams == 1 for row in rows)
 
 
 def _speed(row: Row) -> float:

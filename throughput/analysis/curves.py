@@ -36,11 +36,7 @@ def forecast(
 
     for axis in AXES:
         line = line_through(rows, layout, axis)
-        line = [
-            r
-            for r in line
-            if regime(r.workers * r.threads) == regime(layout.workers * layout.threads)
-        ]
+        line = [r for r in line if regime(r.layout.cpus) == regime(layout.cpus)]
         counts, wanted = [getattr(row, axis) for row in line], getattr(layout, axis)
         if counts and counts[0] < wanted < counts[-1]:
             seconds = interpolate(counts, [row.seconds_per_model or 0 for row in line], wanted)

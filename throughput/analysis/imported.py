@@ -26,9 +26,7 @@ def summarise_imported(manifest: ImportedManifest, table: Sequence[Reported], ru
     rows, best = list[Row](), []
     for groups in variants.values():
         times = {layout: [r.seconds_per_model for r in group] for layout, group in groups.items()}
-        order = sorted(
-            groups, key=lambda layout: (layout.gpus, layout.threads, layout.workers, layout.id)
-        )
+        order = sorted(groups, key=lambda layout: layout.table_order)
         own = [_row(groups[layout], times, manifest) for layout in order]
         rows += own
         marked = {layout for layout, group in groups.items() if group[0].best}
@@ -54,7 +52,7 @@ def summarise_imported(manifest: ImportedManifest, table: Sequence[Reported], ru
 
 def _row(group: Sequence[Reported], times: _Times, manifest: ImportedManifest) -> Row:
     layout, cpus = group[0].layout, manifest.cpus
-    own, demand = times[layout], layout.workers * layout.threads
+    own, demand = times[layout], layout.cpus
 
     def boost_over(reference: Layout) -> Estimate | tuple[None, None]:
         if reference == layout:
@@ -82,7 +80,7 @@ def _row(group: Sequence[Reported], times: _Times, manifest: ImportedManifest) -
         gpu_boost=gpu_boost,
         gpu_boost_interval=gpu_interval,
         efficiency=gained and gained / spent,
-        latency=Latency(seconds * layout.workers),
+        latency=Latency(seconds * layout.models_at_once),
     )
     limit, evidence = _verdict(row, manifest)
     return replace(row, limit=limit, evidence=evidence)
@@ -100,6 +98,8 @@ def _verdict(row: Row, manifest: ImportedManifest) -> tuple[Limit, str]:
 
 
 def _suspect(row: Row, manifest: ImportedManifest) -> str:
+    if row.procs_per_gpu > 1:
+        return "that processes take turns on a GPU"
     if row.gpus:
         return "the CPUs or the bus that feed the GPUs"
     if row.threads > 1:

@@ -182,10 +182,11 @@ class Planner(Struct, frozen=True):
 
     def _seconds(self, row: Row, models: int) -> float:
         spread = (row.latency.stdev or 0) / row.latency.mean if row.latency else 0
-        latency = row.workers * (row.seconds_per_model or 0)
+        latency = row.models_at_once * (row.seconds_per_model or 0)
         startup = (self.summary.startup_seconds or 0) + (row.startup_seconds or 0)
         longest = self.summary.longest_seconds if isinstance(self.summary, SweepTiming) else 0
-        return startup + max(longest, latency * latencies_needed(models, row.workers, spread))
+        waves = latencies_needed(models, row.models_at_once, spread)
+        return startup + max(longest, latency * waves)
 
 
 def ranked(plans: Sequence[Plan]) -> list[Plan]:
@@ -281,7 +282,7 @@ def _between(layout: Layout, seconds: float, below: Row, above: Row) -> Row:
     """Make a row for a forecast. It has the wider neighbour's interval and the larger's memory."""
     intervals = [row.seconds_per_model_interval for row in (below, above)]
     widths = [half_width(interval) for interval in intervals if interval]
-    mean = seconds * layout.workers
+    mean = seconds * layout.models_at_once
     spread = (above.latency.stdev or 0) / above.latency.mean if above.latency else 0
     latency = Latency(mean, spread * mean)
     return Row.of(

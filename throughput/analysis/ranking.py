@@ -64,16 +64,14 @@ def race_times(log: TrialLog, limits: Limits) -> dict[Cell, float]:
             memory = max(
                 (trial.memory.peak_bytes for trial in trials if trial.memory), default=None
             )
-            if limits.allow(memory, seconds * cell.layout.workers):
+            if limits.allow(memory, seconds * cell.layout.models_at_once):
                 times[cell] = seconds
     return dict(sorted(times.items(), key=lambda pair: pair[1]))
 
 
 def raced_cells(log: TrialLog, baseline: Cell) -> tuple[Cell, ...]:
     others = {trial.cell for trial in log.trials} - {baseline}
-    return baseline, *sorted(
-        others, key=lambda c: (c.layout.gpus, c.layout.threads, c.layout.workers)
-    )
+    return baseline, *sorted(others, key=lambda cell: cell.layout.table_order)
 
 
 def with_race_result(row: Row, cell: Cell, log: TrialLog, limits: Limits) -> Row:

@@ -15,6 +15,7 @@ GOOD_EFFICIENCY = 0.85
 
 Status = Literal["ok", "skipped", "failed", "timeout", "planned"]
 Limit = Literal[
+    "gpu-time-slicing",
     "gpu-saturated",
     "cpu-quota",
     "oversubscription",
@@ -141,11 +142,18 @@ class Row(Struct, frozen=True):
     worker_cpus: tuple[str, ...] = ()
     # Whether the same worker was clearly the slowest in most trials.
     has_slow_worker: bool = False
+    streams: int = 1
+    # With one model on each card: the share of its time in which the card waits for the host.
+    host_share: float | None = None
 
     @classmethod
     def of(cls, layout: Layout, variant: Variant, status: Status = "ok", **figures: Any) -> "Row":
         shape = layout.workers, layout.threads, layout.gpus, layout.procs_per_gpu
-        return cls(layout.id, *shape, variant, status, **figures)
+        return cls(layout.id, *shape, variant, status, streams=layout.streams, **figures)
+
+    @property
+    def models_at_once(self) -> int:
+        return self.workers * self.streams
 
     @property
     def layout(self) -> Layout:
@@ -158,7 +166,7 @@ class Row(Struct, frozen=True):
     @property
     def demand(self) -> int:
         """The threads that want a CPU."""
-        return self.workers * (self.effective_threads or self.threads)
+        return self.models_at_once * (self.effective_threads or self.threads)
 
     @property
     def timed(self) -> bool:
@@ -181,7 +189,14 @@ class Row(Struct, frozen=True):
     @property
     def tie_break(self) -> tuple[int, ...]:
         """Orders layouts that tie: the one that asks least of the machine comes first."""
-        return self.is_oversubscribed, self.gpus, self.threads, self.workers, len(self.id)
+        return (
+            self.is_oversubscribed,
+            self.gpus,
+            self.threads,
+            self.workers,
+            self.streams,
+            len(self.id),
+        )
 
 
 class Best(OfLayout, frozen=True):

@@ -60,13 +60,17 @@ def _threads(trials: Sequence[Trial]) -> int:
 
 def _with_use(row: Row, trials: Sequence[Trial], machine: Machine) -> Row:
     threads = _threads(trials)
+    telemetry = pool(trials)
+    busy_share = mean_known(card.busy_share for card in telemetry.gpus)
+    has_card_alone = row.models_at_once == row.gpus
     return replace(
         row,
         effective_threads=threads,
-        oversubscription=row.workers * threads / machine.usable_cpus,
+        oversubscription=row.models_at_once * threads / machine.usable_cpus,
         busy_cpus=per_second([t.telemetry for t in trials if t.telemetry], "cpu_seconds"),
         peak_memory=max((t.memory.peak_bytes for t in trials if t.memory), default=None),
-        telemetry=pool(trials),
+        telemetry=telemetry,
+        host_share=1 - busy_share if has_card_alone and busy_share is not None else None,
     )
 
 
@@ -94,6 +98,7 @@ def _with_workers(row: Row, trials: Sequence[Trial]) -> Row:
     by_worker = zip(*(trial.workers for trial in trials), strict=False)
     seconds = tuple(sum(w.seconds for w in own) / sum(w.finished for w in own) for own in by_worker)
     slowest = seconds.index(max(seconds))
+    slots = trials[-1].request.slots
     # Models differ too, so one worker must be behind again and again.
     behind = [
         SLOW_WORKER_RATIO * trial.workers[slowest].rate < max(w.rate for w in trial.workers)
@@ -102,7 +107,7 @@ def _with_workers(row: Row, trials: Sequence[Trial]) -> Row:
     return replace(
         row,
         worker_seconds=seconds,
-        worker_cpus=tuple(ranges(slot.cpus) for slot in trials[-1].request.slots),
+        worker_cpus=tuple(ranges(slot.cpus) for slot in slots for _ in range(row.streams)),
         has_slow_worker=sum(behind) > 0.75 * len(trials) and not row.is_oversubscribed,
     )
 

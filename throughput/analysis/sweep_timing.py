@@ -46,15 +46,15 @@ def timing_of(manifest: SweepManifest, records: Sequence[SweepRecord], run: str)
         fits = [fit for fit in fits if isinstance(fit, GroupFitted) and fit.group != ALL_ROWS]
     else:
         unit = "one candidate on one fold" if is_search else "one call of the workload"
-    training_seconds = worker_seconds / layout.workers
+    training_seconds = worker_seconds / layout.models_at_once
     # A plan counts whole waves, so this gives the sweep's own time for the sweep's own models.
-    latency = training_seconds / math.ceil(len(fits) / layout.workers)
+    latency = training_seconds / math.ceil(len(fits) / layout.models_at_once)
     row = Row.of(
         layout,
         Variant(),
         repeats=1,
         models=len(fits),
-        seconds_per_model=latency / layout.workers,
+        seconds_per_model=latency / layout.models_at_once,
         latency=Latency(latency),
     )
     return SweepTiming(

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from statistics import fmean
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from throughput.analysis.results import GOOD_EFFICIENCY, Controls, Limit, Row
 from throughput.placement import is_pinned, place
@@ -20,6 +21,8 @@ STALLED_CPUS = 0.8
 # Above this efficiency, an oversubscribed layout has gained more than its CPUs alone could give.
 OVERSUBSCRIBED_GAIN = 1.25
 SATURATED_GAIN, SATURATED_BUSY = 1.1, 0.9
+# Processes lose by taking turns if they have under this share of one's rate, on a card this busy.
+TIME_SLICED_GAIN, TIME_SLICED_BUSY = 0.95, 0.5
 # The least waiting, as a share of the busy CPUs, and the least throttling, in CPUs, that count.
 NOTABLE_WAITING, NOTABLE_THROTTLING = 0.1, 0.02
 # One kind of neighbour must cost this much more than another for the difference to count.
@@ -29,7 +32,15 @@ NEIGHBOUR_MARGIN, ONE_ROUND_MARGIN = 1.08, 1.16
 MAX_COPIES_OVER_LOAD = 1.5
 
 _ADVICE: dict[Limit, tuple[str, str]] = {
-    "gpu-saturated": ("The GPU is saturated", "Only more or faster cards will help."),
+    "gpu-time-slicing": (
+        "Processes take turns on the GPU",
+        "Give each card one process, and train several models on its threads, as in the layout "
+        "1x1@1gpu,streams=4. For a program that needs its own process, try NVIDIA's MPS.",
+    ),
+    "gpu-saturated": (
+        "The GPU is saturated",
+        "If streams gain nothing either, only more or faster cards will help.",
+    ),
     "cpu-quota": ("The CPU quota binds", "Ask for a larger quota, or run fewer threads in all."),
     "oversubscription": ("The CPUs are oversubscribed", "Keep workers × threads within {cpus}."),
     "interference": ("Other work got in the way", "Measure again when the machine is quiet."),
@@ -117,20 +128,48 @@ def needs_controls(case: Case) -> bool:
     return unsure and row.threads > 1 and not case.like(lambda other: other.workers == 1)
 
 
+def _gpu_time_slicing(case: Case) -> str | None:
+    """Without MPS, a card runs the kernels of one process at a time, and switching takes time."""
+    row = case.row
+    one_each = case.like(lambda other: other.procs_per_gpu == 1)
+    if row.procs_per_gpu < 2 or not one_each or case.machine.gpus.mps:
+        return None
+    busy = _gpu_busy_share(row)
+    gain = _gain(one_each[0], row)
+    if gain >= TIME_SLICED_GAIN or (busy is not None and busy < TIME_SLICED_BUSY):
+        return None
+    evidence = f"{row.procs_per_gpu} processes on a GPU have {gain:.2f} of the rate of one"
+    return evidence if busy is None else f"{evidence}, though the GPU was {busy:.0%} busy"
+
+
 def _gpu_saturated(case: Case) -> str | None:
     row = case.row
-    fewer = case.like(lambda other: other.workers < row.workers) if row.gpus else []
-    busy = mean_known(card.busy_share for card in row.telemetry.gpus)
-    if not fewer or busy is None or busy < SATURATED_BUSY:
+    busy = _gpu_busy_share(row)
+    if busy is None or busy < SATURATED_BUSY:
         return None
-    last = max(fewer, key=lambda other: other.workers)
-    gain = (last.seconds_per_model or 0) / (row.seconds_per_model or 1)
-    if gain >= SATURATED_GAIN:
+    if row.streams > 1:
+        layouts = [replace(row.layout, streams=count).id for count in range(1, row.streams)]
+        fewer = [other for other in case.rows if other.id in layouts]
+    else:
+        fewer = case.like(lambda other: other.workers < row.workers)
+    last = max(fewer, key=lambda other: other.models_at_once, default=None)
+    if not last or _gain(last, row) >= SATURATED_GAIN:
         return None
+    step = f"{last.procs_per_gpu} to {row.procs_per_gpu} processes"
+    if row.streams > 1:
+        step = f"{last.streams} to {row.streams} streams"
     return (
-        f"going from {last.procs_per_gpu} to {row.procs_per_gpu} processes on a GPU changed the "
-        f"rate by {gain - 1:+z.0%}, and the GPU was {busy:.0%} busy"
+        f"going from {step} on a GPU changed the rate by {_gain(last, row) - 1:+z.0%}, and the "
+        f"GPU was {busy:.0%} busy"
     )
+
+
+def _gpu_busy_share(row: Row) -> float | None:
+    return mean_known(card.busy_share for card in row.telemetry.gpus)
+
+
+def _gain(before: Row, after: Row) -> float:
+    return (before.seconds_per_model or 0) / (after.seconds_per_model or 1)
 
 
 def _cpu_quota(case: Case) -> str | None:
@@ -325,6 +364,7 @@ def _what_is_known(case: Case) -> str:
 
 
 _RULES: tuple[tuple[Limit, Callable[[Case], str | None]], ...] = (
+    ("gpu-time-slicing", _gpu_time_slicing),
     ("gpu-saturated", _gpu_saturated),
     ("cpu-quota", _cpu_quota),
     ("oversubscription", _oversubscription),

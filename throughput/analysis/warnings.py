@@ -117,7 +117,7 @@ def _confined(rows: Sequence[Row]) -> Iterator[str]:
         load = row.telemetry
         others = (load.outside_cpus or 0) + (load.throttled_cpus or 0)
         waiting = (load.waiting_threads or 0) - others
-        return not row.is_oversubscribed and waiting > CONFINED_WAITING * row.workers
+        return not row.is_oversubscribed and waiting > CONFINED_WAITING * row.models_at_once
 
     if confined := [row.title for row in rows if waits_for_itself(row)]:
         yield (

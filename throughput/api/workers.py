@@ -24,8 +24,8 @@ if TYPE_CHECKING:
 def cluster(layout: Layout | str, *, dashboard: str | None = "off") -> Iterator["Client"]:
     """Start Dask workers that are placed as in a measurement, for as long as a `with` block lasts.
 
-    Each worker runs one task at a time, with the layout's CPUs, thread variables and GPU. One that
-    dies is replaced.
+    Each worker runs one task at a time, or one on each of its streams, with the layout's CPUs,
+    thread variables and GPU. One that dies is replaced.
 
     Parameters
     ----------
@@ -91,7 +91,7 @@ def machine_and_layout(
 def best_for_here(run: "Run", machine: Machine) -> Layout:
     """Return a run's best layout, unless it was only best for having more CPUs than this has."""
     best, cpus = run.best, len(machine.cpus)
-    if best.workers * best.threads > cpus and (run._figures.cpus or math.inf) > cpus:
+    if best.cpus > cpus and (run._figures.cpus or math.inf) > cpus:
         raise InputError(
             f"{best} was best on a larger machine than this one, which has {plural(cpus, 'CPU')}; "
             "tune here, or insist with --layout"

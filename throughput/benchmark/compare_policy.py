@@ -15,6 +15,7 @@ from throughput.benchmark.trial_loop import Step
 from throughput.records.experiment import Grid
 from throughput.records.layout import Cell
 from throughput.records.machine import Machine
+from throughput.workloads.base import GpuProblems
 
 # The verdicts are looked at after these multiples of the first count of pairs. Each look is a
 # chance of a false one, so they are few.
@@ -24,7 +25,7 @@ MIN_PAIRS, CHECKPOINTS = 6, (1, 2, 4, 8)
 class Side(NamedTuple):
     grid: Grid
     log: TrialLog
-    gpu_problem: str | None = None
+    gpu_problems: GpuProblems = GpuProblems()
 
 
 def shared_cells(*grids: Grid) -> list[tuple[Cell, Cell]]:
@@ -75,13 +76,13 @@ class ComparePolicy(Struct):
         ]
         first_index = min(request.first_index for request in requests)
         for number in (0, 1) if repeat % 2 == 0 else (1, 0):
-            (grid, log, gpu_problem), cell = self.sides[number], pair[number]
+            (grid, log, gpu_problems), cell = self.sides[number], pair[number]
             if log.fatal_trial(cell):
                 continue
             if self.sides[1 - number].log.fatal_trial(pair[1 - number]) and repeat:
                 continue
             baseline = grid.baseline(cell.variant)
-            if not repeat and (why := skip_reason(cell, baseline, self.machine, log, gpu_problem)):
+            if not repeat and (why := skip_reason(cell, baseline, self.machine, log, gpu_problems)):
                 yield Step.skip(cell, why, run=number)
                 continue
             # A trial that was cut short would give a bound, and no ratio.

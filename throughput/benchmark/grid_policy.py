@@ -20,6 +20,7 @@ from throughput.records.experiment import Grid
 from throughput.records.layout import ONE_GPU, Cell, Layout
 from throughput.records.machine import Machine
 from throughput.records.trial import CONTROLS, Request, Trial
+from throughput.workloads.base import GpuProblems
 
 # On a shared machine, a baseline says little about a trial that is further from it than this.
 PAIRING_SECONDS = 12
@@ -33,7 +34,7 @@ class GridPolicy:
     machine: Machine
     log: TrialLog
     invocation: int = 0
-    gpu_problem: str | None = None
+    gpu_problems: GpuProblems = GpuProblems()  # noqa: RUF009 (it is immutable)
     # As they were last worked out, for the estimate of the time left.
     _due: dict[Cell, int] = field(default_factory=dict)
     _needing_controls: set[Cell] = field(default_factory=set)
@@ -209,5 +210,5 @@ class GridPolicy:
 
     def _skip(self, cell: Cell) -> Step | None:
         baseline = self.grid.baseline(cell.variant)
-        reason = skip_reason(cell, baseline, self.machine, self.log, self.gpu_problem)
+        reason = skip_reason(cell, baseline, self.machine, self.log, self.gpu_problems)
         return Step.skip(cell, reason) if reason else None

@@ -13,6 +13,7 @@ from throughput.records.layout import ONE_GPU, Cell, Layout, Slot
 from throughput.records.machine import Machine
 from throughput.records.trial import COPIES, CPU_LOAD, MEMORY_LOAD, Cutoff, Request, Trial
 from throughput.units import plural, size
+from throughput.workloads.base import GpuProblems
 
 # A layout that is this many times slower than the baseline is cut short.
 CUTOFF_RATIO = 4
@@ -116,25 +117,24 @@ def _per_thread(slots: list[Slot], threads: int) -> tuple[Slot, ...]:
 
 
 def skip_reason(
-    cell: Cell, baseline: Cell, machine: Machine, log: TrialLog, gpu_problem: str | None
+    cell: Cell, baseline: Cell, machine: Machine, log: TrialLog, gpu_problems: GpuProblems
 ) -> str | None:
-    demand = cell.layout.workers * cell.layout.threads
-    if not machine.enforces_quota and demand > machine.usable_cpus and cell != baseline:
+    if not machine.enforces_quota and cell.layout.cpus > machine.usable_cpus and cell != baseline:
         return f"would take other jobs' CPUs, as this one has only {machine.usable_cpus:g}"
     one_gpu = Cell(ONE_GPU, cell.variant)
-    if cell.layout.gpus and (reason := _gpu_skip_reason(cell, one_gpu, machine, log, gpu_problem)):
+    if cell.layout.gpus and (reason := _gpu_skip_reason(cell, one_gpu, machine, log, gpu_problems)):
         return reason
     return _memory_skip_reason(cell, one_gpu if cell.layout.gpus else baseline, machine, log)
 
 
 def _gpu_skip_reason(
-    cell: Cell, one_gpu: Cell, machine: Machine, log: TrialLog, gpu_problem: str | None
+    cell: Cell, one_gpu: Cell, machine: Machine, log: TrialLog, gpu_problems: GpuProblems
 ) -> str | None:
     layout, gpus = cell.layout, machine.gpus
     if not gpus.cards:
         return f"no usable GPU: {gpus.problem}"
-    if gpu_problem:
-        return gpu_problem
+    if problem := gpu_problems.at(layout):
+        return problem
     if layout.gpus > len(gpus.cards):
         why = f" ({gpus.problem})" if gpus.problem else ""
         return f"needs {plural(layout.gpus, 'GPU')}, and {len(gpus.cards)} can be used{why}"

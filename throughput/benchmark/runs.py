@@ -58,7 +58,7 @@ def dry_run(setup: ExperimentSetup) -> Summary:
     with located(setup.source):
         data, found = inspect_here(setup, setup.read_data())
     manifest = setup.manifest(data.summary if data else None, found.environment, found.fingerprint)
-    policy = GridPolicy(setup.experiment.grid, setup.machine, TrialLog(), 0, found.gpu_problem)
+    policy = GridPolicy(setup.experiment.grid, setup.machine, TrialLog(), 0, found.gpu_problems)
     return summarise(manifest, policy.known_skips, run=None)
 
 
@@ -121,7 +121,7 @@ def run_pair(
         for benchmark, host, writer in checked:
             policy, run = benchmark.prepare(host, writer)
             runs.append(run)
-            sides.append(Side(policy.grid, run.log, policy.gpu_problem))
+            sides.append(Side(policy.grid, run.log, policy.gpu_problems))
         run_trials(ComparePolicy(sides, setups[0].machine, threshold), runs, observer.progress)
         return [writer.folder for _, _, writer in checked]
 

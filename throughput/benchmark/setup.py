@@ -77,15 +77,15 @@ class BenchmarkSetup:
         if trials:
             invocation = trials[-1].invocation + 1
             log.forget_failures()
-        problem = inspection.gpu_problem
+        problems = inspection.gpu_problems
         policy: GridPolicy | TunePolicy
         if manifest.budget_seconds:
             end = self._started + manifest.budget_seconds - _REPORTING_SECONDS
             policy = TunePolicy(
-                grid, manifest.machine, log, lambda: end - monotonic(), problem, manifest.limits
+                grid, manifest.machine, log, lambda: end - monotonic(), problems, manifest.limits
             )
         else:
-            policy = GridPolicy(grid, manifest.machine, log, invocation, problem)
+            policy = GridPolicy(grid, manifest.machine, log, invocation, problems)
         work = TrialPlan(
             replace(self._setup.loader, data=self._data_file),
             tuple(policy.likely_layouts()),

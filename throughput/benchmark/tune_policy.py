@@ -24,6 +24,7 @@ from throughput.records.layout import ONE_GPU, Cell, Layout
 from throughput.records.machine import Machine
 from throughput.records.trial import Cutoff, Request
 from throughput.stats import MIN_REPEATS_FOR_INTERVAL
+from throughput.workloads.base import GpuProblems
 
 RACE_SECONDS = 0.3
 # After one trial a layout this far behind is out. The margin shrinks with the root of the trials.
@@ -40,7 +41,7 @@ class TunePolicy(Struct, frozen=True):
     machine: Machine
     log: TrialLog
     time_left: Callable[[], float]
-    gpu_problem: str | None = None
+    gpu_problems: GpuProblems = GpuProblems()
     limits: Limits = Limits()
 
     def steps(self) -> Iterator[Step]:
@@ -113,12 +114,21 @@ class TunePolicy(Struct, frozen=True):
         lines.append(mixes)
         if cpus >= 4 * max_workers:
             lines.append([Layout(top, 2)])
-        if (cards := len(machine.gpus.cards)) and not self.gpu_problem:
-            per_gpu = [count for count in (1, 2, 4, 8) if count == 1 or cards * count <= cpus]
-            lines.insert(2, [ONE_GPU, *(Layout(cards * count, gpus=cards) for count in per_gpu)])
+        lines[2:2] = self._gpu_lines(cpus)
         if self._baseline.layout.gpus:  # The program needs a GPU.
             lines = [line for line in lines if line and line[0].gpus]
         return [list(dict.fromkeys(line)) for line in lines if line]
+
+    def _gpu_lines(self, cpus: int) -> list[list[Layout]]:
+        """Return a line of ever more streams on each card, and one of ever more processes."""
+        cards = len(self.machine.gpus.cards)
+        if not cards or self.gpu_problems.any_gpu:
+            return []
+        counts = [count for count in (2, 4, 8) if cards * count <= cpus]
+        start = [ONE_GPU, Layout(cards, gpus=cards)]
+        processes = [*start, *(Layout(cards * count, gpus=cards) for count in counts)]
+        streams = [*start, *(Layout(cards, gpus=cards, streams=count) for count in counts)]
+        return [streams, processes]
 
     def _is_past_its_peak(self, line: list[Cell], position: int) -> bool:
         times = race_times(self.log, self.limits)
@@ -128,9 +138,9 @@ class TunePolicy(Struct, frozen=True):
         seconds, leader = times[line[position]], min(times.values())
         before = times.get(line[position - 1], math.inf) if position else math.inf
         if layout.gpus:
-            # The line ends at its most workers, which at best scale perfectly from here.
-            hopeless = seconds * layout.workers / line[-1].layout.workers > leader
-            return hopeless or (layout.procs_per_gpu > 1 and seconds > before / 1.1)
+            # The line ends at its most models, which at best scale perfectly from here.
+            hopeless = seconds * layout.models_at_once / line[-1].layout.models_at_once > leader
+            return hopeless or (layout.models_at_once > layout.gpus and seconds > before / 1.1)
         # Could the next layout win, even if it scaled perfectly from the baseline?
         if times.get(self._baseline, 0) / (following.workers * following.threads) > MARGIN * leader:
             return True
@@ -195,7 +205,7 @@ class TunePolicy(Struct, frozen=True):
             return
         if self.log.of(cell) or self.time_left() < self._oversubscribed_seconds():
             return
-        if not skip_reason(cell, self._baseline, self.machine, self.log, None):
+        if not skip_reason(cell, self._baseline, self.machine, self.log, self.gpu_problems):
             seconds = CUTOFF_RATIO * timed[-1].seconds_per_model
             request = self._request(cell, 0)
             yield Step(replace(request, cutoff=Cutoff(seconds, seconds)))
@@ -219,7 +229,7 @@ class TunePolicy(Struct, frozen=True):
 
     def _race_trial(self, cell: Cell) -> Step:
         repeat = len(self.log.of(cell, "race"))
-        if reason := skip_reason(cell, self._baseline, self.machine, self.log, self.gpu_problem):
+        if reason := skip_reason(cell, self._baseline, self.machine, self.log, self.gpu_problems):
             return Step.skip(cell, reason, "race")
         request = self._request(cell, repeat)
         cutoff = None

@@ -108,8 +108,8 @@ def import_table(
 ) -> None:
     """Make a run from a table measured elsewhere.
 
-    TABLE needs a column seconds_per_model, and may have workers, threads, gpus, procs_per_gpu and
-    models. Repeated rows are repeats.
+    TABLE needs a column seconds_per_model, and may have workers, threads, gpus, procs_per_gpu,
+    streams and models. Repeated rows are repeats.
 
     \b
     Example:

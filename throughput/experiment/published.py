@@ -22,7 +22,7 @@ from throughput.units import listing, plural
 
 MAX_BYTES = 10 * 2**20
 _SECONDS = "seconds_per_model"
-_COUNTS = ("workers", "threads", "gpus", "procs_per_gpu", "models")
+_COUNTS = ("workers", "threads", "gpus", "procs_per_gpu", "streams", "models")
 # These, `id`, `status`, `bound` and `best` are columns of this program's own layouts.csv.
 _FIGURES = ("oversubscription", f"{_SECONDS}_low", f"{_SECONDS}_high")
 _KINDS: dict[str, Kind] = dict.fromkeys((_SECONDS, *_COUNTS, *_FIGURES), "number")
@@ -59,7 +59,7 @@ def read_published(path: Path, spec: DataSpec) -> tuple[list[Reported], int | No
                 first = first_seen.setdefault(f"{row.layout} {row.variant}", record)
                 _require_repeat(record, first, () if is_own else unread)
             if is_own and (load := record.get("oversubscription")) and row.layout.threads == 1:
-                cpus = max(1, round(row.layout.workers / load))
+                cpus = max(1, round(row.layout.cpus / load))
         if not rows:
             raise InputError("the table has no measured rows")
     notes = [f"Columns that were not read: {listing(unread, 8)}."] if unread and not is_own else []
@@ -110,14 +110,14 @@ def _require_repeat(
 
 
 def _row(record: Mapping[str, Any], is_own: bool) -> Reported:
-    workers, threads, gpus, per_gpu, models = (_count(record, name) for name in _COUNTS)
+    workers, threads, gpus, per_gpu, streams, models = (_count(record, name) for name in _COUNTS)
     if gpus and per_gpu and workers not in (None, gpus * per_gpu):
         raise InputError(f"{workers} workers is not {gpus} GPUs × {per_gpu} processes on each")
     if workers is None:
         workers = (gpus or 1) * (per_gpu or 1)
     settings = record["id"].partition(",")[2] if is_own else ""
     shape = f"{workers}x{1 if threads is None else threads}@{gpus or 0}gpu"
-    layout = parse_layout(f"{shape},{settings}".rstrip(","))
+    layout = parse_layout(f"{shape},streams={streams or 1},{settings}".rstrip(","))
     if not 1e-12 < (record[_SECONDS] or 0) < 1e12:
         raise InputError(f'{_SECONDS}: give a number above zero, not "{record[_SECONDS]}"')
     low, high = (record.get(name) if is_own else None for name in _FIGURES[1:])

@@ -45,7 +45,12 @@ DEFAULT_GRID = (
     Block(threads=["cores"]),
     Block(workers=["cores/2"], threads=[2]),
 )
-_SET_BY_LAYOUT = {"CUDA_VISIBLE_DEVICES": "gpus", "OMP_NUM_THREADS": "threads", "pin": "pin"}
+_SET_BY_LAYOUT = {
+    "CUDA_VISIBLE_DEVICES": "gpus",
+    "OMP_NUM_THREADS": "threads",
+    "pin": "pin",
+    "streams": "streams",
+}
 
 
 def read_file(path: Path) -> dict[str, Any]:
@@ -176,7 +181,7 @@ def expand(
             _check_size(max(total, listed), "grid")
 
     def table_order(layout: Layout) -> tuple[object, ...]:
-        return layout != baseline, layout.gpus, layout.threads, layout.workers, layout.settings
+        return layout != baseline, *layout.table_order
 
     cells = (
         Cell(layout, position)
@@ -194,32 +199,41 @@ def _expand_block(block: Block, machine: Machine, where: str) -> Iterator[tuple[
 
     workers, threads, per_gpu = counts("workers"), counts("threads"), counts("procs_per_gpu")
     gpus = counts("gpus", least=0)
-    if block.procs_per_gpu and not any(gpus):
-        raise InputError(f"{where}.procs_per_gpu: this block has no GPUs; add gpus = [1]")
+    streams = counts("streams")
+    for axis in ("procs_per_gpu", "streams"):
+        if getattr(block, axis) and not any(gpus):
+            raise InputError(f"{where}.{axis}: this block has no GPUs; add gpus = [1]")
     if block.procs_per_gpu and block.workers and all(gpus):
         raise InputError(f"{where}.workers: it is gpus × procs_per_gpu here; leave it out")
 
     by_workers = block.workers and not block.procs_per_gpu
-    widths = {cards: workers if by_workers or not cards else per_gpu for cards in gpus}
+    # For each number of cards: its counts of processes, and of streams.
+    widths = {
+        cards: (workers if by_workers else per_gpu, streams) if cards else (workers, [1])
+        for cards in gpus
+    }
     rows: Sequence[int | None] = block.rows or [None]
     axes = (threads, block.pin, rows, *block.env.values(), *block.params.values())
-    _check_size(sum(map(len, widths.values())) * math.prod(map(len, axes)), where)
+    shapes = sum(math.prod(map(len, width)) for width in widths.values())
+    _check_size(shapes * math.prod(map(len, axes)), where)
 
     envs = [_environment(values, where) for values in _combinations(block.env)]
     variants = [Variant(*pair) for pair in product(rows, _combinations(block.params))]
     for cards, width in widths.items():
-        for count, thread_count, pin, env in product(width, threads, block.pin, envs):
+        for count, stream_count, thread_count, pin, env in product(
+            *width, threads, block.pin, envs
+        ):
             with located(where):
-                processes = count if by_workers else count * max(cards, 1)
-                layout = Layout(resolve_count(processes, machine), thread_count, cards, pin, env)
+                processes = resolve_count(count if by_workers else count * max(cards, 1), machine)
+                layout = Layout(processes, thread_count, cards, pin, env, stream_count)
             yield from ((variant, layout) for variant in variants)
 
 
 def parse_layout(text: str) -> Layout:
     """Read a layout's id, and hold it to the same limits as a block."""
     layout = Layout.parse(text)
-    if max(layout.workers, layout.threads) > MAX_COUNT:
-        raise InputError(f"{layout.shape} is out of range; use counts up to {MAX_COUNT:,}")
+    if max(layout.models_at_once, layout.threads) > MAX_COUNT:
+        raise InputError(f"{layout} is out of range; use counts up to {MAX_COUNT:,}")
     _environment(dict(layout.env), layout.shape)
     return layout
 
@@ -256,6 +270,8 @@ def _check_size(layouts: int, where: str) -> None:
 def block_of(layout: Layout, variant: Variant) -> dict[str, Any]:
     """Return the `[[grid]]` block that stands for one layout of one variant."""
     shape = {"workers": layout.workers, "threads": layout.threads, "gpus": layout.gpus}
+    if layout.streams > 1:
+        shape["streams"] = layout.streams
     params = {name: [value] for name, value in variant.params.items()}
     rows = {"rows": variant.rows} if variant.rows else {}
     return shape | rows | {"pin": layout.pin, "env": dict(layout.env), "params": params}

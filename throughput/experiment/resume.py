@@ -31,6 +31,14 @@ def require_same_models(stored: SweepManifest, current: SweepManifest, any_code:
             "with that version, or start a new run with another --out"
         )
 
+    section = stored.about.experiment.sweep
+    version = stored.about.environment.packages.get("model-throughput")
+    if version == "0.2.0" and section and section.early_stopping_rounds:
+        raise InputError(
+            "can't resume, because version 0.2.0 held out other rows for early stopping; start a "
+            "new run with another --out"
+        )
+
     # Which optional libraries are recorded depends on what the caller happens to have imported.
     in_both = stored.about.environment.packages.keys() & current.about.environment.packages.keys()
 

@@ -28,6 +28,7 @@ class Block(Section, frozen=True):
     threads: Counts | None = None
     gpus: Counts | None = None
     procs_per_gpu: Counts | None = None
+    streams: Counts | None = None
     pin: Annotated[tuple[bool, ...], Meta(min_length=1)] = (True,)
     rows: Annotated[list[Annotated[int, Meta(ge=20)]], Meta(min_length=1)] | None = None
     env: Axes = msgspec.field(default_factory=dict)
@@ -67,7 +68,10 @@ _SECTIONS = {
 # For each section, the keys that hold a list, and those that hold a table of lists.
 _LISTS = {
     "data": (("drop", "text", "missing", "keep"), ()),
-    "grid": (("workers", "threads", "gpus", "procs_per_gpu", "pin", "rows"), ("env", "params")),
+    "grid": (
+        ("workers", "threads", "gpus", "procs_per_gpu", "streams", "pin", "rows"),
+        ("env", "params"),
+    ),
     "sweep": ((), ("params",)),
 }
 _RANGE_KEYS = {"int", "log", "uniform"}

@@ -14,6 +14,7 @@ from throughput.records.layout import Layout, Slot
 from throughput.records.machine import Machine
 from throughput.system import PROCESSES
 from throughput.system.processes import GRACE_SECONDS, ProcessGroup
+from throughput.workloads.base import NO_THREADS
 from throughput.workloads.placeholders import filled, names_workers
 
 
@@ -31,6 +32,8 @@ def run_copies(
     tell: Callable[[str], None],
 ) -> Ran:
     """Run a program `count` times, each in the first free slot. `tell` hears of failures."""
+    if layout.streams > 1:
+        raise InputError(f"{layout} has streams, and {NO_THREADS}; choose a layout without them")
     slots = place(machine, layout)
     free = [as_one(slots)] if names_workers(argv) else list(reversed(slots))
     count = count or len(free)

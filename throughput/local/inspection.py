@@ -25,7 +25,7 @@ from throughput.local.scratch import scratch_folder
 from throughput.local.supervisor import helper_variables
 from throughput.machine.environment import loaded_thread_pools, read_environment, recorded_variables
 from throughput.records.machine import Environment
-from throughput.workloads.base import Job, Workload
+from throughput.workloads.base import GpuProblems, Job, Workload
 from throughput.workloads.loader import WorkloadLoader
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ class Inspection(Struct, frozen=True):
 
     forms: "list[Form]"
     fingerprint: str | None
-    gpu_problem: str | None
+    gpu_problems: GpuProblems
     uses_all_threads: bool
     environment: Environment
 
@@ -113,7 +113,7 @@ def _inspect(jobs: Sequence[Job], sample: "Dataset | None", workload: Workload) 
     return Inspection(
         forms,
         workload.fingerprint,
-        workload.gpu_problem(),
+        workload.gpu_problems(),
         workload.uses_all_threads,
         loaded_environment(),
     )

@@ -1,5 +1,6 @@
 """The supervisor process. It owns the Dask scheduler, the dashboard and the fork servers."""
 
+import math
 import os
 import pickle
 import shutil
@@ -193,14 +194,16 @@ class _Supervisor:
             return None
         if trial.request.models_per_run:  # A pool's threads can't be told apart by model.
             return asked
+        streams = trial.request.streams
         window = trial.telemetry
         if window and window.worker_cpu_seconds and trial.request.kind in ("layout", "race"):
-            busy_cpus = max(window.worker_cpu_seconds) / window.seconds
+            busy_cpus = max(window.worker_cpu_seconds) / window.seconds / streams
             if busy_cpus > asked + 0.5:  # The model takes no notice of the layout.
                 return round(busy_cpus)
         # Threads that come and go are all counted when seen, so that count is only an upper limit.
-        if trial.threads and (trial.threads > 1 or self._work.uses_all_threads):
-            return min(trial.threads, asked)
+        seen = math.ceil((trial.threads or 0) / streams)
+        if seen and (seen > 1 or self._work.uses_all_threads):
+            return min(seen, asked)
         return min(asked, len(trial.request.slots[0].cpus))
 
     def _check_caller(self) -> None:

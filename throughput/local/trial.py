@@ -67,7 +67,8 @@ class RunningTrial:
         self._config, self._request = config, config.trial.request
         self._machine, self._client, self._scheduler = machine, client, scheduler
         self._fork_server, self._meters, self._check_caller = fork_server, meters, check_caller
-        self._numbers = range(len(self._request.slots))
+        # Each stream has a number, a counter and a Dask task of its own.
+        self._numbers = range(len(self._request.slots) * self._request.streams)
         self._counters = SharedCounters.create(config.trial.counters, len(self._numbers))
         self._pids: list[int] = []
         self._next_check = 0.0
@@ -82,7 +83,8 @@ class RunningTrial:
                 self._machine, slots, self._fork_server.pid, self._pids, self._meters
             )
             telemetry, middle, windows = self._measure(sampler, min_models=self._warm_up(sampler))
-            usage = {name: sum(w.usage[name] for w in windows) for name in windows[0].usage}
+            of_processes = windows[:: self._request.streams]  # Each stream reads its process's.
+            usage = {name: sum(w.usage[name] for w in of_processes) for name in windows[0].usage}
             workers = tuple(window.record for window in windows)
             trial = replace(
                 trial, timestamp=middle, workers=workers, telemetry=replace(telemetry, **usage)
@@ -99,8 +101,9 @@ class RunningTrial:
 
     def _launch(self) -> float:
         start = perf_counter()
-        self._pids = start_workers(self._fork_server, self._config, self._numbers)
-        names = [self._config.name(number) for number in self._numbers]
+        workers = range(len(self._request.slots))
+        self._pids = start_workers(self._fork_server, self._config, workers)
+        names = [self._config.name(number) for number in workers]
         limit = max(self._request.timeout_seconds, 120 + len(names))
         while not all(dask_internals.has_joined(self._scheduler, name) for name in names):
             self._check_processes()
@@ -113,7 +116,7 @@ class RunningTrial:
         """Return the fewest models that each worker must then finish."""
         start, cutoff = perf_counter(), self._request.cutoff
         layout = self._request.cell.layout
-        crowded = layout.workers * layout.threads > self._machine.usable_cpus
+        crowded = layout.cpus > self._machine.usable_cpus
         grace = 0 if crowded and layout.threads > 1 else _ONE_OFF_SECONDS
         self._submit("warm up", None)
         while not all(done := [future.done() for future in self._futures]):
@@ -169,9 +172,13 @@ class RunningTrial:
         )
         self._futures = [
             self._client.submit(
-                run_stage, window, key=f"{label}-{uuid4().hex}", workers=[self._config.name(n)]
+                run_stage,
+                number,
+                window,
+                key=f"{label}-{uuid4().hex}",
+                workers=[self._config.name(number // self._request.streams)],
             )
-            for n in self._numbers
+            for number in self._numbers
         ]
 
     def _results(self) -> list[Any]:

@@ -1,5 +1,6 @@
 """A worker's part in a trial: its warm-up, its timed window, and the counters that it shares."""
 
+import copy
 import errno
 import math
 import mmap
@@ -22,7 +23,7 @@ from throughput.errors import Failure
 from throughput.local import dask_internals
 from throughput.records.trial import CPU_LOAD, Model, Request, WarmUp, WorkerRecord
 from throughput.system import SYSTEM
-from throughput.workloads import loads
+from throughput.workloads import gpu_threads, loads
 from throughput.workloads.base import Fit, Job, Outcome, Workload, report_progress
 from throughput.workloads.loader import WorkloadLoader
 
@@ -166,17 +167,19 @@ class _WindowOver(BaseException):
 
 
 class TrialWorker:
-    """One worker's state in a trial, kept between its two tasks."""
+    """The state in a trial of one worker, or of one of its streams, kept between its two tasks."""
 
     def __init__(self, config: TrialConfig, number: int, workload: Workload | None) -> None:
         self._config, self._request, self._number = config, config.request, number
-        self._workload, self._counters = workload, SharedCounters(config.counters)
+        self._workload = copy.copy(workload)  # So that each stream has a set-up of its own.
+        self._counters = SharedCounters(config.counters)
         self._is_pool = bool(self._request.models_per_run) and self._request.runs_model(number)
 
     def warm_up(self) -> WarmUp:
         counters, number = self._counters, self._number
         counters.busy_since[number] = start = perf_counter()
         self._fit, self._models_run, self._seconds_run = self._prepare(), 0, 0.0
+        self._prepare_thread()
         if self._is_pool:  # Each run starts afresh, so there is nothing to warm up.
             counters.busy_since[number], self._warm_up = 0.0, WarmUp(0, 0, 0, 0, None)
             return self._warm_up
@@ -194,10 +197,11 @@ class TrialWorker:
         request, counters, models = self._request, self._counters, list[Model]()
         is_model = request.runs_model(self._number)
         indices = self._indices() if is_model else repeat(0)
-        max_kept = MAX_MODELS_KEPT // len(request.slots) + 10 if is_model else 0
+        max_kept = MAX_MODELS_KEPT // len(counters.finished) + 10 if is_model else 0
         if self._is_pool or not is_model:
             min_models = 1
         self._models_run, self._seconds_run = 0, 0.0
+        self._prepare_thread()
         sleep(max(0, start - perf_counter()))
 
         before, begun = SYSTEM.own_usage(), perf_counter()
@@ -244,9 +248,13 @@ class TrialWorker:
             from throughput.data.dataset import Dataset
 
             data = Dataset.open(loader.data).take(slice(self._config.rows))
-        device = "cuda" if request.slots[self._number].gpu else "cpu"
+        device = "cuda" if request.slots[self._number // request.streams].gpu else "cpu"
         job = Job(0, request.cell.layout.threads, device, self._config.params)
         return self._workload.prepare(job, data)
+
+    def _prepare_thread(self) -> None:
+        if self._request.streams > 1:
+            gpu_threads.prepare_stream()
 
     def _indices(self) -> Iterator[int]:
         warm_up = self._warm_up
@@ -280,11 +288,11 @@ class TrialWorker:
         self._counters.rates[self._number] = (self._models_run + part) / (self._seconds_run + age)
 
 
-def run_stage(window: tuple[float, int] | None) -> WarmUp | Window | ModelError:
+def run_stage(number: int, window: tuple[float, int] | None) -> WarmUp | Window | ModelError:
     """The Dask task: warm up or, given a start time and the fewest models to finish, measure."""
     from distributed import get_worker
 
-    worker: TrialWorker = dask_internals.extensions(get_worker())["trial"]
+    worker: TrialWorker = dask_internals.extensions(get_worker())["trial"][number]
     try:
         return worker.measure(*window) if window else worker.warm_up()
     except BaseException as error:  # A model's `sys.exit` too.

@@ -1,4 +1,4 @@
-"""A worker process: placed first, then a real Dask worker that runs one task at a time.
+"""A worker process: placed first, then a real Dask worker that runs a task on each stream.
 
 Nothing heavy is imported until the process is pinned, since OpenMP reads the mask as it loads.
 """
@@ -65,10 +65,11 @@ def run_worker(config: WorkerConfig, number: int, workload: Workload | None) -> 
 async def _join(config: WorkerConfig, number: int, workload: Workload | None) -> None:
     from distributed import Worker
 
+    streams = config.trial.request.streams if config.trial else config.layout.streams
     worker = Worker(
         config.scheduler,
         name=config.name(number),
-        nthreads=1,
+        nthreads=streams,
         host=LOOPBACK,
         protocol="tls",
         security=pickle.loads(config.security),
@@ -78,7 +79,10 @@ async def _join(config: WorkerConfig, number: int, workload: Workload | None) ->
         local_directory=str(config.folder / str(number)),
     )
     if config.trial:
-        dask_internals.extensions(worker)["trial"] = TrialWorker(config.trial, number, workload)
+        dask_internals.extensions(worker)["trial"] = {
+            stream: TrialWorker(config.trial, stream, workload)
+            for stream in range(number * streams, (number + 1) * streams)
+        }
     await worker
     dask_internals.http_server(worker).stop()
     dask_internals.slow_heartbeat(worker)

@@ -1,6 +1,8 @@
 """Finds the BLAS and OpenMP libraries that this process has loaded, through threadpoolctl."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import lru_cache
 from importlib.machinery import EXTENSION_SUFFIXES
 from typing import Any
@@ -12,6 +14,16 @@ _EXTENSION_SUFFIX = EXTENSION_SUFFIXES[0]
 def thread_pools() -> Any:
     """Return a controller of the BLAS and OpenMP libraries that this process has loaded."""
     return _thread_pools(len(sys.modules))
+
+
+@contextmanager
+def openmp_threads(count: int) -> Iterator[None]:
+    """Set OpenMP's limit, which belongs to this thread, and leave the process's BLAS alone."""
+    with ExitStack() as stack:
+        for pool in thread_pools().select(user_api="openmp").lib_controllers:
+            stack.callback(pool.set_num_threads, pool.get_num_threads())
+            pool.set_num_threads(count)
+        yield
 
 
 @lru_cache(maxsize=1)

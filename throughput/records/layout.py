@@ -8,17 +8,18 @@ from msgspec import Struct
 from throughput.errors import InputError
 
 _SHAPE = re.compile(r"(\d+)\s*[x×]\s*(\d+)(?:\s*@\s*(\d+)\s*gpus?)?", re.IGNORECASE)
+_COUNT = re.compile(r"\s*(\d{1,9})")
 # A value may hold commas, as OMP_PLACES={0,1} does. Only a comma before NAME= starts a setting.
 _SETTING = re.compile(r"\s*,\s*([A-Za-z_]\w*)=")
 
 
 class Layout(Struct, frozen=True):
-    """How a machine is used: workers × threads per model × GPUs.
+    """How a machine is used: workers × threads per model × GPUs × streams.
 
     Parameters
     ----------
     workers : int, default 1
-        Processes, each of which trains one model at a time.
+        Processes, each of which trains one model at a time unless it has `streams`.
     threads : int, default 1
         Threads for each model.
     gpus : int, default 0
@@ -27,6 +28,8 @@ class Layout(Struct, frozen=True):
         Whether each worker gets CPUs of its own, where there are enough.
     env : tuple of (str, str), default ()
         Environment variables for the workers, sorted by name.
+    streams : int, default 1
+        Models that each worker of a GPU trains at once, each on a thread of its own.
 
     Attributes
     ----------
@@ -42,6 +45,8 @@ class Layout(Struct, frozen=True):
     '8x2'
     >>> Layout.parse("8x1@2gpu").procs_per_gpu
     4
+    >>> Layout(gpus=1, streams=4).id
+    '1x1@1gpu,streams=4'
     """
 
     workers: int = 1
@@ -49,26 +54,47 @@ class Layout(Struct, frozen=True):
     gpus: int = 0
     pin: bool = True
     env: tuple[tuple[str, str], ...] = ()
+    streams: int = 1
 
     def __post_init__(self) -> None:
         if self.workers < 1 or self.threads < 1 or self.gpus < 0:
             raise InputError(f"{self.shape}: workers and threads must each be at least 1")
         if self.gpus and self.workers % self.gpus:
             raise InputError(f"{self.shape}: the workers must divide evenly among the GPUs")
+        if self.streams < 1:
+            raise InputError(f"{self.shape}: streams must be at least 1")
+        if self.streams > 1 and not self.gpus:
+            raise InputError(f'{self.id}: streams need a GPU, as in "1x1@1gpu,streams=4"')
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """Read an id such as `8x2`, `8x1@2gpu` or `2x2,pin=false,OMP_WAIT_POLICY=passive`."""
+        """Read an id such as `8x2`, `1x1@1gpu,streams=4` or `2x2,pin=false,OMP_PROC_BIND=true`."""
         head, *rest = _SETTING.split(text.strip())
         settings = dict(zip(rest[::2], rest[1::2], strict=True))
         pin = settings.pop("pin", "true").lower()
+        streams = _COUNT.fullmatch(settings.pop("streams", "1"))
         shape = _SHAPE.fullmatch(head)
-        if not shape or pin not in ("true", "false"):
+        if not shape or not streams or pin not in ("true", "false"):
             raise InputError(
-                f'"{text}" is not a layout; write one like "8x2", "8x1@2gpu" or "2x2,pin=false"'
+                f'"{text}" is not a layout; write one like "8x2", "8x1@2gpu", '
+                '"1x1@1gpu,streams=4" or "2x2,pin=false"'
             )
         workers, threads, gpus = (int(number or 0) for number in shape.groups())
-        return cls(workers, threads, gpus, pin == "true", tuple(sorted(settings.items())))
+        env = tuple(sorted(settings.items()))
+        return cls(workers, threads, gpus, pin == "true", env, int(streams[1]))
+
+    @property
+    def models_at_once(self) -> int:
+        return self.workers * self.streams
+
+    @property
+    def cpus_per_worker(self) -> int:
+        """The CPUs that a worker can keep busy. A stream keeps one busy even while it waits."""
+        return self.threads * self.streams
+
+    @property
+    def cpus(self) -> int:
+        return self.workers * self.cpus_per_worker
 
     @property
     def procs_per_gpu(self) -> int:
@@ -86,13 +112,20 @@ class Layout(Struct, frozen=True):
 
     @property
     def settings(self) -> str:
-        """The id without its shape; empty for a pinned layout with no `env`."""
-        pairs = self.env if self.pin else (("pin", "false"), *self.env)
-        return ",".join(f"{name}={value}" for name, value in pairs)
+        """The id without its shape; empty for a pinned layout with one stream and no `env`."""
+        pairs = [("streams", str(self.streams))] if self.streams > 1 else []
+        if not self.pin:
+            pairs.append(("pin", "false"))
+        return ",".join(f"{name}={value}" for name, value in (*pairs, *self.env))
 
     @property
     def id(self) -> str:
         return f"{self.shape},{self.settings}" if self.settings else self.shape
+
+    @property
+    def table_order(self) -> tuple[int, int, int, int, str]:
+        """Where it stands among a table's rows."""
+        return self.gpus, self.threads, self.streams, self.workers, self.settings
 
     def __str__(self) -> str:
         return self.id

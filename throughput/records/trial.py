@@ -118,6 +118,11 @@ class Request(Struct, frozen=True, omit_defaults=True):
         """The passes over a memory load's arrays that count as one model, so that it lasts."""
         return max(1, 2**27 // self.stream_bytes)
 
+    @property
+    def streams(self) -> int:
+        """The models that train at once in each slot. Each has a `WorkerRecord` of its own."""
+        return self.cell.layout.streams if self.kind in ("layout", "race") else 1
+
     def runs_model(self, worker: int) -> bool:
         """Whether this worker runs the workload, and not a load beside it."""
         if self.kind == "spare":

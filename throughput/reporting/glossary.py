@@ -49,6 +49,7 @@ MEANINGS = {
     # GPUs
     "GPUs": "The cards in use.",
     "procs /GPU": "Workers on each card.",
+    "streams": "Models that each worker trains at once, each on a thread of its own.",
     "GPU boost": "How many times as fast as one worker on one card.",
     "GPU busy": "The share of the time in which some kernel ran on a card.",
     "memory busy": "The share of the time in which a card's memory was being read or written.",

@@ -120,6 +120,7 @@ def dry_run_report(summary: Summary) -> Iterator[Block]:
                 "workers": lambda row: str(row.workers),
                 "threads": lambda row: str(row.threads),
                 "GPUs": lambda row: str(row.gpus or ""),
+                "streams": lambda row: str(row.streams if row.streams > 1 else ""),
                 "variant": lambda row: str(row.variant),
             },
             text=["variant"],
@@ -147,10 +148,22 @@ def rates_section(summary: Summary, rows: Sequence[Row]) -> Iterator[Block]:
         yield tables.gpu_table(on_gpu, best)
     if any(row.telemetry.gpus for row in on_gpu):
         yield tables.cards_table(on_gpu)
+    if alone := next((row for row in on_gpu if row.host_share is not None), None):
+        yield Paragraph(_time_on_the_host(alone))
     yield _not_measured(rows)
     if uneven := [row for row in rows if row.has_slow_worker]:
         widest = max(uneven, key=lambda row: row.workers)
         yield from (_heading(f"The workers of {widest.id}", rows), tables.workers_table(widest))
+
+
+def _time_on_the_host(row: Row) -> str:
+    text = (
+        f"At {row.id}, {row.host_share:.0%} of a model's time goes on the host, with the GPU idle."
+    )
+    if row.latency and "matrix" in row.phases:
+        share = row.phases["matrix"] / row.latency.mean
+        text += f" Making its matrix takes {share:.0%}, and a search does that once for each fold."
+    return text
 
 
 def _settings_to_copy(rows: Sequence[Row]) -> Iterator[Block]:

@@ -19,6 +19,10 @@ from throughput.workloads.placeholders import filled
 _MARGIN = 1.25
 # Each reads its thread count from NAME_NUM_THREADS.
 _LIBRARIES = ("OMP", "OPENBLAS", "MKL", "BLIS", "NUMEXPR", "RAYON")
+_FOR_STREAMS = (
+    "Several models train at once in each process, so fit must be safe on threads. With xgboost, "
+    "begin it with xgboost.set_config(use_cuda_async_pool=True). "
+)
 
 
 def settings(plan: Plan, models: int, summary: Summary) -> Iterator[Block]:
@@ -40,7 +44,8 @@ def settings(plan: Plan, models: int, summary: Summary) -> Iterator[Block]:
         yield _code("Shell", layout, "\n".join(_shell_variables(layout)), models_each)
     else:
         yield from (Paragraph(_advice(layout)), _code("throughput", layout))
-        if not layout.gpus:  # Neither can give each worker a card of its own.
+        # Neither joblib nor Optuna can give each worker a card of its own.
+        if not layout.gpus or (layout.workers == 1 and layout.streams > 1):
             yield from (_code("joblib", layout), _code("Optuna", layout, models_each))
         yield _code("Dask", layout)
         yield _code("Ray", layout, plan.machines, *_shares_for_ray(layout, summary.cpus))
@@ -72,7 +77,7 @@ def _macros() -> object:
 
 def _shares_for_ray(layout: Layout, cpus: int | None) -> tuple[float, float]:
     """Return each task's CPUs and GPUs. Ray takes a whole number of either, or a part of one."""
-    own_cpus = min(layout.threads, (cpus or math.inf) / layout.workers)
+    own_cpus = min(layout.cpus_per_worker, (cpus or math.inf) / layout.workers)
     gpus = math.floor(10_000 / layout.procs_per_gpu) / 10_000 if layout.gpus else 0
     return int(own_cpus) or math.floor(10_000 * own_cpus) / 10_000, gpus
 
@@ -83,6 +88,7 @@ def _advice(layout: Layout) -> str:
     return (
         f"Give each model n_jobs={layout.threads} (nthread in xgboost.train){device}. "
         + (f"Export {exports} before Python starts. " if exports else "")
+        + (_FOR_STREAMS if layout.streams > 1 else "")
         + "Below, fit(job) trains one of your jobs. Only the first pins workers to CPUs, as the "
         "measurement did. All but Ray and Slurm are for one machine."
     )
@@ -96,8 +102,8 @@ def _shell_variables(layout: Layout) -> Iterator[str]:
 
 
 def _slurm(plan: Plan, layout: Layout, summary: Summary) -> Iterator[str]:
-    demand = layout.workers * layout.threads
-    options = [f"--ntasks-per-node={layout.workers}", f"--cpus-per-task={layout.threads}"]
+    demand = layout.cpus
+    options = [f"--ntasks-per-node={layout.workers}", f"--cpus-per-task={layout.cpus_per_worker}"]
     if demand <= (summary.cores or 0):  # Or Slurm may count two threads of a core as two CPUs.
         options.append("--hint=nomultithread")
     elif demand > (summary.cpus or demand):
@@ -121,4 +127,6 @@ def _slurm(plan: Plan, layout: Layout, summary: Summary) -> Iterator[str]:
     if layout.gpus:
         options.append(f"--gpu-bind=map_gpu:{','.join(map(str, range(layout.gpus)))}")
     yield "# Task number SLURM_PROCID should train every SLURM_NTASKS-th model."
+    if layout.streams > 1:
+        yield f"# It should train {layout.streams} at once, each on a thread of its own."
     yield f'srun {" ".join(option for option in options[1:] if option != "--exclusive")} "$@"'

@@ -125,9 +125,11 @@ def boost_matrix(rows: Sequence[Row]) -> Table | None:
 
 
 def gpu_table(rows: Sequence[Row], best: Row | None) -> Table:
+    # An id with streams is long, and leaves no room to repeat its parts.
+    has_room = all(row.streams == 1 for row in rows)
     columns: Columns = {
-        "GPUs": lambda row: str(row.gpus),
-        "procs /GPU": lambda row: str(row.procs_per_gpu),
+        "GPUs": lambda row: str(row.gpus) if has_room else None,
+        "procs /GPU": lambda row: str(row.procs_per_gpu) if has_room else None,
         **_speed_columns(rows),
         "GPU boost": lambda row: known(row.gpu_boost, ratio_figure),
         "95% interval ": lambda row: span(row.gpu_boost_interval, ratio_figure),
@@ -135,6 +137,8 @@ def gpu_table(rows: Sequence[Row], best: Row | None) -> Table:
         "latency": _latency,
     }
     note = "GPU boost is over one process on one GPU, and boost is over the baseline."
+    if not has_room:
+        note += " Streams are the models that each process trains at once, on its threads."
     return _by_layout(rows, columns, note, marked=best)
 
 
@@ -254,7 +258,7 @@ def slowdown_beside_copies(row: Row) -> float | None:
 def workers_table(row: Row) -> Table:
     """Of very many workers, show the slowest."""
     seconds = row.worker_seconds
-    shown = sorted(nlargest(_MAX_WORKERS, range(row.workers), seconds.__getitem__))
+    shown = sorted(nlargest(_MAX_WORKERS, range(len(seconds)), seconds.__getitem__))
     columns: dict[str, Callable[[int], str | None]] = {
         "worker": lambda number: str(number + 1),
         "CPUs": lambda number: row.worker_cpus[number],

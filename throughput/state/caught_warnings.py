@@ -1,14 +1,15 @@
 """Applies the caller's warning filters in a worker, and brings the fits' warnings back."""
 
-import os
 import pickle
 import threading
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 from throughput.state import pickling
+from throughput.state.process_wide import ProcessWide
 
 # scikit-learn warns of some `n_jobs` that the layout has set, and the user has not.
 LAYOUT_WARNING = "'n_jobs' has no effect"
@@ -44,39 +45,30 @@ class CallersFilters:
             yield caught
 
 
-# The state of `warnings` is the whole process's, and a worker may have several threads. So the
-# first of our threads to begin replaces it, and the last to end puts it back.
-_lock, _undo = threading.Lock(), ExitStack()
+# The state of `warnings` is the whole process's, and a worker may have several threads.
+_callers_filters = ProcessWide()
+# The warnings of each thread that is catching them, by its identity.
 _lists: dict[int, list[CaughtWarning]] = {}
-
-
-def _reset_after_fork() -> None:
-    global _lock
-    _lock = threading.Lock()
-    _lists.clear()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_reset_after_fork)
 
 
 @contextmanager
 def _catching(filters: list[Any]) -> Iterator[list[CaughtWarning]]:
     """Collect the warnings of this thread that pass the filters. Other threads' are shown."""
-    with _lock:
-        if not _lists:
-            _undo.enter_context(warnings.catch_warnings())
-            warnings.filters = list(filters)
-            warnings.filterwarnings("ignore", LAYOUT_WARNING)
-            warnings.showwarning = _collector(warnings.showwarning)
+    with _callers_filters.held(partial(_collecting, filters)):
         caught = _lists[threading.get_ident()] = []
-    try:
-        yield caught
-    finally:
-        with _lock:
+        try:
+            yield caught
+        finally:
             del _lists[threading.get_ident()]
-            if not _lists:
-                _undo.close()
+
+
+@contextmanager
+def _collecting(filters: list[Any]) -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.filters = list(filters)
+        warnings.filterwarnings("ignore", LAYOUT_WARNING)
+        warnings.showwarning = _collector(warnings.showwarning)
+        yield
 
 
 def forget_caught() -> None:
@@ -99,7 +91,7 @@ def _collector(show_others: Any) -> Any:
     def collect(message: Any, category: type, filename: str, line: int, *rest: Any) -> None:
         if (caught := _lists.get(threading.get_ident())) is None:
             show_others(message, category, filename, line, *rest)
-        else:
+        elif not str(message).startswith(_OF_EMPTY_FILTERS):  # Threads have crossed.
             pickled = pickling.dumps(category)
             caught.append(CaughtWarning(str(message), category.__name__, pickled, filename, line))
 

@@ -4,17 +4,20 @@ import os
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from throughput.state.caught_warnings import CallersFilters
+from throughput.state.process_wide import ProcessWide
 
 # The libraries that keep their settings for each thread, behind `get_config` and `config_context`.
 _CONFIGURED = ("sklearn", "xgboost")
-# Of xgboost's, the threads belong to the layout.
-_LAYOUTS_OWN = ("nthread",)
+# Of xgboost's, the threads and the GPU's allocator belong to the layout.
+_LAYOUTS_OWN = ("nthread", "use_cuda_async_pool")
+
+_without_autologging = ProcessWide()
 
 
 class Settings:
@@ -24,6 +27,7 @@ class Settings:
         self.filters = CallersFilters()
         self._configs = {name: _config_of(name) for name in _CONFIGURED if name in sys.modules}
         self._numpy_errors = sys.modules["numpy"].geterr() if "numpy" in sys.modules else None
+        self.is_seeded = "numpy" in sys.modules and _is_numpy_seeded()
         self._recursion_limit = sys.getrecursionlimit()
         self._pandas_options = _pandas_options() if "pandas" in sys.modules else {}
         self._mlflow_run = _mlflow_run() if "mlflow" in sys.modules else None
@@ -62,14 +66,17 @@ class Settings:
             yield
 
 
-@contextmanager
-def without_autologging() -> Iterator[None]:
+def without_autologging() -> AbstractContextManager[None]:
     """Keep MLflow from making a run of each fit, as it does inside scikit-learn's own searches."""
-    autologging = sys.modules.get("mlflow.utils.autologging_utils")
-    with ExitStack() as stack:
-        if autologging:
-            stack.enter_context(autologging.disable_autologging())
-        yield
+    if autologging := sys.modules.get("mlflow.utils.autologging_utils"):
+        return _without_autologging.held(autologging.disable_autologging)
+    return nullcontext()
+
+
+def _is_numpy_seeded() -> bool:
+    from throughput.state.seeds import is_numpy_seeded  # It imports NumPy.
+
+    return is_numpy_seeded()
 
 
 def _config_of(library: str) -> dict[str, Any]:

@@ -7,11 +7,27 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from throughput.records.layout import Layout
 
 if TYPE_CHECKING:
     from throughput.data.arrays import Form
     from throughput.data.dataset import Dataset
+
+NO_THREADS = "a program is a process of its own, so it can't run on a thread"
+
+
+class GpuProblems(NamedTuple):
+    """Why a workload can't use a GPU at all, and why it can't use streams."""
+
+    any_gpu: str | None = None
+    streams: str | None = None
+
+    def at(self, layout: Layout) -> str | None:
+        if layout.gpus and self.any_gpu:
+            return self.any_gpu
+        return self.streams if layout.streams > 1 else None
 
 
 @dataclass(frozen=True)
@@ -69,9 +85,9 @@ class Workload(ABC):
     # Whether every thread that it has does some work, so that seeing one means that it had one.
     uses_all_threads = False
 
-    def gpu_problem(self) -> str | None:
-        """Say why it can't use a GPU, if it can't. Asking may start CUDA in this process."""
-        return None
+    def gpu_problems(self) -> GpuProblems:
+        """Asking may start CUDA in this process."""
+        return GpuProblems()
 
     def check(self, jobs: Sequence[Job], sample: "Dataset | None") -> "list[Form]":
         """Refuse what can't work, and return the conversions that the data needs.
@@ -104,6 +120,10 @@ class EstimatorWorkload(Workload):
     def estimator_params(self, params: dict[str, Any]) -> dict[str, Any]:
         """Give an experiment's parameters the names that the estimator has for them."""
         return params
+
+    def names_a_gpu(self, params: dict[str, Any]) -> bool:
+        """Whether a model with these parameters asks for a GPU by itself."""
+        return str(params.get("device")).startswith(("cuda", "gpu"))
 
     def check_params(self, jobs: Sequence[Job]) -> None:
         """Refuse what can be seen to be wrong without any data."""

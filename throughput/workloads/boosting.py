@@ -1,14 +1,14 @@
 """The `xgboost` workload: build the matrix, train, predict the hold-out, score."""
 
-import json
 import re
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import xgboost
+from scipy import sparse
 from sklearn.metrics import r2_score, roc_auc_score
 
 from throughput.data.arrays import Form, reshape
@@ -18,11 +18,13 @@ from throughput.records.experiment import XgboostSpec
 from throughput.workloads.base import (
     EstimatorWorkload,
     Fit,
+    GpuProblems,
     Job,
     Outcome,
     one_for_each_variant,
     report_progress,
 )
+from throughput.workloads.gpu_threads import require_gpu
 from throughput.workloads.layout_params import THREAD_PARAMS, refuse_contradictions
 
 _OBJECTIVES = {
@@ -40,6 +42,10 @@ ALIASES = {
 }
 _ROUNDS_ALIASES = ("n_estimators", "nrounds", "num_boost_round", "num_round")
 _MAX_CHECKED_VARIANTS = 50
+# xgboost splits rows much faster on a column that it stores densely, which by default is one that
+# is 20% full. For a matrix that is used many times, the memory is worth it down to 2%. The trees
+# are the same. Only a plain DMatrix takes this, and it gets the same quantiles.
+_FOR_SPARSE_DATA = {"sparse_threshold": 0.02}
 
 
 class Boosting(EstimatorWorkload):
@@ -49,9 +55,9 @@ class Boosting(EstimatorWorkload):
     def __init__(self, spec: XgboostSpec) -> None:
         self._rounds, self._params = spec.rounds, spec.params
 
-    def gpu_problem(self) -> str | None:
+    def gpu_problems(self) -> GpuProblems:
         has_cuda = xgboost.build_info().get("USE_CUDA")
-        return None if has_cuda else "this xgboost was built without CUDA"
+        return GpuProblems(None if has_cuda else "this xgboost was built without CUDA")
 
     def needs_classes(self, params: dict[str, Any]) -> bool | None:
         objective = params.get("objective")
@@ -103,24 +109,14 @@ class Boosting(EstimatorWorkload):
         rounds = params.pop("rounds", self._rounds)
         first_seed = params.pop("random_state", params.get("seed", 0))
         options: dict[str, Any] = {"nthread": job.threads, "enable_categorical": True}
-        is_binned = params.get("booster") != "gblinear" and (
-            params.get("tree_method", "auto") in ("auto", "hist")
-        )
-        # A QuantileDMatrix of host data is binned on the CPU. A DMatrix leaves that to the card.
-        quantised = is_binned and job.device == "cpu"
 
         def fit(index: int) -> Outcome:
             outcome = Outcome()
             with outcome.phase("matrix"):
-                matrix = (
-                    xgboost.QuantileDMatrix(
-                        train.X, train.y, max_bin=params.get("max_bin"), **options
-                    )
-                    if quantised
-                    else xgboost.DMatrix(train.X, train.y, **options)
-                )
+                matrix, for_matrix = training_matrix(train.X, train.y, params, **options)
             with outcome.phase("train"):
-                report, seeded = report_progress.get(), params | {"seed": first_seed + index}
+                report = report_progress.get()
+                seeded = for_matrix | params | {"seed": first_seed + index}
                 callbacks = [_RoundCounter(report, rounds)] if report else None
                 booster = xgboost.train(seeded, matrix, rounds, callbacks=callbacks)
             if job.device == "cuda":
@@ -157,14 +153,20 @@ class _RoundCounter(xgboost.callback.TrainingCallback):
         return False
 
 
-def require_gpu(booster: xgboost.Booster) -> None:
-    """With no usable GPU, xgboost warns and trains on the CPU. Only its config tells."""
-    device = json.loads(booster.save_config())["learner"]["generic_param"]["device"]
-    if not device.startswith("cuda"):
-        raise RuntimeError(
-            "xgboost could not use the GPU and fell back to the CPU; check that the driver "
-            "supports the CUDA version that xgboost was built for"
-        )
+def training_matrix(
+    X: Any, y: Any, params: Mapping[str, Any], **options: Any
+) -> tuple[xgboost.DMatrix, dict[str, float]]:
+    """Return the matrix for a booster's `params`, and any further parameters that go with it.
+
+    It gives the model that xgboost's estimators would train. So rows in the host's memory are
+    binned there even for a GPU, which would choose other bins.
+    """
+    is_hist = params.get("tree_method") in (None, "auto", "hist")
+    if not is_hist or params.get("booster") == "gblinear":
+        return xgboost.DMatrix(X, y, **options), {}
+    if sparse.issparse(X) and params.get("device") in (None, "cpu"):
+        return xgboost.DMatrix(X, y, **options), _FOR_SPARSE_DATA
+    return xgboost.QuantileDMatrix(X, y, max_bin=params.get("max_bin"), **options), {}
 
 
 def _score(task: str, truth: np.ndarray, predicted: np.ndarray) -> float:

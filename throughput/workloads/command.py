@@ -17,7 +17,15 @@ from throughput.errors import (
     tail,
 )
 from throughput.records.experiment import CommandSpec
-from throughput.workloads.base import Fit, Job, Outcome, Workload, kept_output
+from throughput.workloads.base import (
+    NO_THREADS,
+    Fit,
+    GpuProblems,
+    Job,
+    Outcome,
+    Workload,
+    kept_output,
+)
 from throughput.workloads.placeholders import filled
 
 if TYPE_CHECKING:
@@ -41,6 +49,9 @@ class Command(Workload):
             raise InputError(f"seconds_pattern: {error}") from None
         if self._pattern and self._pattern.groups != 1:
             raise InputError("seconds_pattern: it needs one group, as in 'took ([0-9.]+) s'")
+
+    def gpu_problems(self) -> GpuProblems:
+        return GpuProblems(streams=NO_THREADS)
 
     def check(self, jobs: Sequence[Job], sample: "Dataset | None") -> "list[Form]":
         for job in jobs:

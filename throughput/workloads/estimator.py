@@ -16,7 +16,15 @@ from throughput.data.dataset import Dataset
 from throughput.errors import InputError, ParameterError, describe, located, suggest
 from throughput.records.experiment import SklearnSpec
 from throughput.workloads import layout_params
-from throughput.workloads.base import EstimatorWorkload, Fit, Job, Outcome, one_for_each_variant
+from throughput.workloads.base import (
+    EstimatorWorkload,
+    Fit,
+    GpuProblems,
+    Job,
+    Outcome,
+    one_for_each_variant,
+)
+from throughput.workloads.gpu_threads import require_gpu
 from throughput.workloads.hashing import fingerprint_of_object
 from throughput.workloads.layout_params import DEVICE_PARAMS, THREAD_PARAMS, own_name, parts_of
 from throughput.workloads.user_code import find
@@ -36,12 +44,15 @@ class Estimator(EstimatorWorkload):
         with located("estimator"):
             self._source = pickle.loads(pickled) if pickled else find(spec.estimator, folder)
         self._name, self._params = spec.estimator, spec.params
-        self._gpu_problem: str | None = None
+        self._gpu_problems = GpuProblems()
         if pickled:
             self.fingerprint = fingerprint_of_object(self._source)
 
-    def gpu_problem(self) -> str | None:
-        return self._gpu_problem
+    def gpu_problems(self) -> GpuProblems:
+        return self._gpu_problems
+
+    def names_a_gpu(self, params: dict[str, Any]) -> bool:
+        return "gpu" in layout_params.devices_in(self.build(params).get_params())
 
     def needs_classes(self, params: dict[str, Any]) -> bool | None:
         model = self.build(params)
@@ -72,9 +83,12 @@ class Estimator(EstimatorWorkload):
             }
             layout_params.refuse_contradictions(chosen | job.params, job)
         if not any(own_name(key) == "device" for own in settings.values() for key in own):
-            self._gpu_problem = f"{self._name} has no device parameter"
+            self._gpu_problems = GpuProblems(f"{self._name} has no device parameter")
         elif any(map(_has_chosen_cpu, models.values())):
-            self._gpu_problem = f'{self._name} has device="cpu", and a GPU gives another model'
+            problem = f'{self._name} has device="cpu", and a GPU gives another model'
+            self._gpu_problems = GpuProblems(problem)
+        elif not all(map(layout_params.can_use_streams, models.values())):
+            self._gpu_problems = GpuProblems(streams=layout_params.NO_STREAMS)
 
     def check(self, jobs: Sequence[Job], sample: Dataset | None) -> list[Form]:
         assert sample
@@ -183,8 +197,6 @@ def _require_gpu(model: Any) -> None:
     """Check every fitted xgboost model inside an estimator."""
     for part in _estimators_in(model, set()):
         if hasattr(part, "get_booster") and part.__sklearn_is_fitted__():
-            from throughput.workloads.boosting import require_gpu
-
             require_gpu(part.get_booster())
 
 

@@ -10,6 +10,7 @@ from throughput.workloads.base import Job
 
 THREAD_PARAMS = ("n_jobs", "nthread", "nthreads", "num_thread", "num_threads", "thread_count")
 DEVICE_PARAMS = ("device", "device_type", "gpu_id")
+NO_STREAMS = "only xgboost is known to train on one GPU from several threads"
 
 
 def own_name(key: str) -> str:
@@ -57,6 +58,15 @@ def names_a_card(settings: Mapping[str, Any]) -> bool:
         ":" in str(value) if own_name(key) == "device" else value not in (None, -1)
         for key, value in settings.items()
         if own_name(key) in ("device", "devices", "gpu_device_id", "gpu_id")
+    )
+
+
+def can_use_streams(model: Any) -> bool:
+    """Whether every part of a model that takes a device is one of xgboost's estimators."""
+    return all(
+        any(kind.__module__.startswith("xgboost.") for kind in type(part).__mro__)
+        for part in parts_of(model).values()
+        if part.get_params(deep=False).keys() & {*DEVICE_PARAMS, "task_type"}
     )
 
 

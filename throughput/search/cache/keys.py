@@ -70,12 +70,17 @@ def deciding_seed(code: Any) -> int | None:
 
     If it was never seeded, an earlier search's draw is as good as a new one.
     """
-    if not seeds.is_numpy_seeded():
-        return None
+    if seeds.is_numpy_seeded() and may_draw(code):
+        return seeds.Seeds.of_global_state().numpy
+    return None
+
+
+def may_draw(code: Any) -> bool:
+    """Whether an estimator, a scorer or a list of them may draw from NumPy's global generator."""
     hasher = _Hasher()
-    with suppress(Exception):  # Making the key will say why there can be none.
+    with suppress(Exception):  # Making a key will say why there can be none.
         hasher.hash(code)
-    return seeds.Seeds.of_global_state().numpy if hasher.may_draw else None
+    return hasher.may_draw
 
 
 def _is_unseeded(value: Any) -> bool:

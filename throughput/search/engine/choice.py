@@ -1,5 +1,6 @@
 """`choose_backend`: where some work is to run, as a pure function of the work and the machine."""
 
+import math
 from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
@@ -8,6 +9,7 @@ from throughput.errors import InputError
 from throughput.records.layout import Layout
 from throughput.records.machine import Machine
 from throughput.search.engine.backends.memory import guessed_worker_bytes
+from throughput.search.engine.card import KEPT_MEMORY_SHARE, GpuUse
 
 # About what workers cost the caller. After a fork, it takes a fault on each page that it writes to.
 FORKED_START_SECONDS = 0.3
@@ -16,6 +18,21 @@ FRESH_START_SECONDS = 3.0
 SMALL_DATA_BYTES = 2_000_000
 TINY_DATA_BYTES = 250_000
 _MAX_SPARE_THREADS = 3
+# On an H100, more models at once than this gain nothing.
+MAX_STREAMS = 8
+
+
+class Devices(NamedTuple):
+    """The devices that the models name, each "cpu" or "gpu", and how they can use a GPU.
+
+    With `has_own_card`, they name a certain card or their data is on one. `may_draw` says whether
+    they may draw from NumPy's global generator.
+    """
+
+    named: frozenset[str] = frozenset()
+    has_own_card: bool = False
+    can_use_streams: bool = False
+    may_draw: bool = False
 
 
 class Needs(NamedTuple):
@@ -33,10 +50,9 @@ class Needs(NamedTuple):
     # Whether the call is inside another's worker, or has callbacks that keep a state.
     is_bound_here: bool = False
 
-    # The code: whether it is all of known libraries, uses a GPU, and can use only a certain card.
+    # The code: whether it is all of known libraries, and where it trains.
     is_library_code: bool = False
-    on_gpu: bool = False
-    has_own_card: bool = False
+    devices: Devices = Devices()
     # Why it can run only in the caller, why it can't be forked, and why it can't be sent to a
     # fresh process.
     caller_only: str | None = None
@@ -57,6 +73,14 @@ class Needs(NamedTuple):
     needs_dask: bool = False
     has_warm_workers: bool = False
 
+    @property
+    def on_gpu(self) -> bool:
+        return "gpu" in self.devices.named
+
+    @property
+    def is_thread_safe(self) -> bool:
+        return self.is_library_code and not self.devices.may_draw
+
 
 class Choice(NamedTuple):
     """A backend and its layout. With no layout, the caller leaves each model its own threads.
@@ -65,7 +89,7 @@ class Choice(NamedTuple):
     With `seconds_in_caller`, it begins in the caller, and moves only if it will take longer.
     """
 
-    backend: Literal["caller", "forked", "fresh", "dask", "cluster", "joblib"]
+    backend: Literal["caller", "threads", "forked", "fresh", "dask", "cluster", "joblib"]
     layout: Layout | None = None
     is_guess: bool = False
     seconds_in_caller: float = 0
@@ -115,6 +139,45 @@ def guess_layout(machine: Machine, needs: Needs) -> Layout:
     return Layout(workers, threads, pin=needs.pins_workers or needs.is_sweep)
 
 
+def guess_gpu_layout(machine: Machine, needs: Needs) -> Layout:
+    """Give each card one process, since several would take turns on it, and fill it with streams.
+
+    Each stream needs a CPU, and room on the card and the host for a fold of its own.
+    """
+    cpus = min(needs.max_cpus or machine.whole_cores, machine.whole_cores)
+    cards = max(1, min(len(machine.gpus.cards), cpus, needs.tasks))
+    if needs.devices.has_own_card or needs.fork_only:
+        cards = 1
+    streams = 1
+    if needs.devices.can_use_streams and (needs.is_thread_safe or needs.shares_work):
+        for_training = (1 - KEPT_MEMORY_SHARE) * _free_gpu_bytes(machine)
+        on_card = for_training / max(1, needs.data_bytes)
+        on_host = machine.available_bytes / guessed_worker_bytes(needs.data_bytes)
+        each = min(cpus, needs.tasks, on_host) / cards
+        streams = max(1, int(min(MAX_STREAMS, each, on_card)))
+    return Layout(cards, cpus // (cards * streams), cards, pin=False, streams=streams)
+
+
+def gpu_use(needs: Needs, machine: Machine, layout: Layout) -> GpuUse:
+    """Say how each process of a layout is to use its card on this machine."""
+    cpus = layout.cpus_per_worker
+    if not needs.layout:
+        cpus = min(needs.max_cpus or machine.whole_cores, machine.whole_cores) // layout.workers
+    return GpuUse(
+        layout.streams,
+        max(1, cpus),
+        _free_gpu_bytes(machine) / layout.procs_per_gpu,
+        takes_turns=layout.streams > 1 and needs.shares_work and not needs.is_thread_safe,
+        moves_models=bool(needs.layout) or needs.is_sweep,
+    )
+
+
+def _free_gpu_bytes(machine: Machine) -> float:
+    """Return the least that any card has. Where that can't be read, running out must tell."""
+    known = (card.free_bytes for card in machine.gpus.cards if card.free_bytes is not None)
+    return min(known, default=math.inf)
+
+
 def _on_cluster(needs: Needs) -> Choice:
     if obstacle := needs.caller_only or needs.fork_only:
         raise InputError(f"scheduler: the work can't be sent to workers, because {obstacle}")
@@ -124,7 +187,8 @@ def _on_cluster(needs: Needs) -> Choice:
 def _for_sweep(needs: Needs, machine: Machine) -> Choice:
     if needs.has_scheduler:
         return Choice("cluster", needs.layout)
-    layout = needs.layout or guess_layout(machine, needs)
+    guess = guess_gpu_layout if needs.on_gpu else guess_layout
+    layout = needs.layout or guess(machine, needs)
     can_fork = _can_fork(needs, layout) and not needs.caller_only
     backend: Literal["forked", "dask"] = "forked" if can_fork and not needs.needs_dask else "dask"
     return Choice(backend, layout, is_guess=not needs.layout)
@@ -136,19 +200,19 @@ def _in_caller(needs: Needs, obstacle: str = "") -> Choice:
         raise InputError(f"layout: the work can't be sent to workers, because {obstacle}")
     was_meant_for_workers = needs.layout or not (needs.max_cpus == 1 or needs.is_bound_here)
     warns = bool(obstacle and was_meant_for_workers)
-    if needs.is_plain and (needs.on_gpu or not needs.shares_work):
-        reason = "the estimator has a GPU, and the search has no layout" if needs.on_gpu else ""
+    has_other_gpu_model = needs.on_gpu and not needs.devices.can_use_streams
+    if needs.is_plain and (has_other_gpu_model or not needs.shares_work):
+        reason = "this library shares no work on a GPU" if has_other_gpu_model else ""
         return Choice("joblib", Layout(pin=False), reason=obstacle or reason, warns=warns)
     return Choice("caller", reason=obstacle, warns=warns)
 
 
 def _on_gpus(needs: Needs, machine: Machine) -> Choice:
-    """Give each card a worker. Processes that shared a card would each take of its memory."""
-    cpus = needs.max_cpus or machine.whole_cores
-    cards = min(len(machine.gpus.cards), cpus, needs.tasks)
-    if cards < 2 or needs.has_own_card:
+    """One card needs no worker, which would take seconds to start."""
+    layout = guess_gpu_layout(machine, needs)
+    if not machine.gpus.cards or layout.models_at_once == 1:
         return _in_caller(needs)
-    return _on_processes(needs, Layout(cards, cpus // cards, cards, pin=False), is_guess=False)
+    return Choice("threads" if layout.workers == 1 else "fresh", layout, is_guess=True)
 
 
 def _on_processes(needs: Needs, layout: Layout, is_guess: bool) -> Choice:

@@ -198,7 +198,7 @@ class Dispatcher:
 
     def _submit(self, worker: str, handle: WorkerHandle, tasks: list[FitTask]) -> None:
         # With so few tasks left, other workers are about to fall idle.
-        is_near_end = self._source.remaining().tasks < self._backend.layout.workers
+        is_near_end = self._source.remaining().tasks < self._backend.layout.models_at_once
         placed = [
             replace(
                 task,

@@ -2,7 +2,7 @@
 
 import logging
 import multiprocessing
-from collections.abc import Callable, Set
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cache
@@ -19,7 +19,7 @@ from throughput.records.machine import Machine
 from throughput.search.engine.backends import Backend, worker_loop, worker_process
 from throughput.search.engine.backends.caller import CallerBackend
 from throughput.search.engine.backends.pool import PoolBackend
-from throughput.search.engine.choice import Choice, Needs, choose_backend
+from throughput.search.engine.choice import Choice, Needs, choose_backend, gpu_use
 from throughput.search.engine.dispatcher import Dispatcher, Store
 from throughput.search.engine.joblib_config import configured_jobs, cpus_for
 from throughput.search.engine.progress import Progress
@@ -59,7 +59,7 @@ class Where(NamedTuple):
     def likely_workers(self) -> int:
         """How many fits will run at once, as far as the arguments and the machine tell."""
         if self.layout:
-            return self.layout.workers
+            return self.layout.models_at_once
         if self.scheduler is not None:
             return _USUAL_CLUSTER_WORKERS
         return min(self.machine.whole_cpus, cpus_for(self.n_jobs) or self.machine.whole_cpus)
@@ -69,7 +69,7 @@ class Where(NamedTuple):
 class Work:
     """What to train, and what to do with the results.
 
-    `devices` are those that the models name. `needs` is filled in as far as only its maker knows.
+    `needs` is filled in as far as only its maker knows.
     With `plain_fits`, the work can be handed back to joblib. `warn` passes each text on once, and
     `on_unlike_libraries` hears of a cluster whose libraries are not this process's.
     """
@@ -78,7 +78,6 @@ class Work:
     source: TaskSource
     store: Store
     progress: Progress = field(default_factory=Progress)
-    devices: Set[str] = frozenset()
     needs: Needs = field(default_factory=Needs)
     plain_fits: Callable[[Choice], None] | None = None
     warn: Callable[[str], None] = field(default_factory=lambda: cache(Logging().warn))
@@ -94,8 +93,8 @@ class Outcome(NamedTuple):
 
 
 def train(work: Work, where: Where) -> Outcome:
-    require_layout_for(work.devices, where.layout)
-    if "gpu" in work.devices and not where.layout and where.scheduler is None:
+    require_layout_for(work.needs.devices.named, where.layout)
+    if work.needs.on_gpu and not where.layout and where.scheduler is None:
         from throughput.machine.gpus import find_gpus  # NVML's bindings are slow to import.
 
         where = where._replace(machine=replace(where.machine, gpus=find_gpus()))
@@ -113,7 +112,10 @@ def train(work: Work, where: Where) -> Outcome:
     trainer.settings = Settings()
     trainer.memory_limit_bytes = machine.available_bytes
     trainer.watches_variables &= not needs.is_library_code
-    work.source.lendable_cpus = machine.whole_cores if choice.is_guess else 0
+    if choice.layout and choice.layout.gpus:
+        trainer.gpu = gpu_use(needs, machine, choice.layout)
+    elif choice.is_guess:
+        work.source.lendable_cpus = machine.whole_cores
     dispatcher = Dispatcher(work.source, work.store, work.progress)
     with environment_kept(), ExitStack() as stack:
         if choice.seconds_in_caller:
@@ -123,14 +125,15 @@ def train(work: Work, where: Where) -> Outcome:
             dispatcher.run(caller)
             if not dispatcher.has_work():
                 return Outcome(caller.layout, caller.layout)
-        backend = _backend(choice, work, where, stack)
+        backend = _backend(choice, work, needs, where, stack)
         planned = backend.layout
         try:
             dispatcher.run(backend)
         except NeedsCaller as refusal:
-            if needs.is_sweep or needs.has_scheduler or planned.gpus:
+            if needs.is_sweep or needs.has_scheduler or (needs.layout and planned.gpus):
                 raise InputError(f"the work can't be done on workers, because {refusal}") from None
             _say_why_alone(str(refusal))
+            trainer.gpu = None
             backend = CallerBackend(trainer, seeds_fits=True)
             dispatcher.run(backend)
     return Outcome(planned, backend.layout, max(1, backend.hosts))
@@ -154,7 +157,6 @@ def _needs(work: Work, where: Where) -> Needs:
         joblib_jobs=configured_jobs(where.n_jobs),
         is_bound_here=where.n_jobs is None and (work.needs.is_bound_here or is_inside_worker),
         is_library_code=references.is_library_code,
-        on_gpu="gpu" in work.devices,
         caller_only=work.needs.caller_only or references.unshareable,
         fork_only=references.fork_only,
         is_plain=work.plain_fits is not None,
@@ -168,12 +170,17 @@ def _needs(work: Work, where: Where) -> Needs:
     return needs
 
 
-def _backend(choice: Choice, work: Work, where: Where, stack: ExitStack) -> Backend:
+def _backend(choice: Choice, work: Work, needs: Needs, where: Where, stack: ExitStack) -> Backend:
     trainer = work.trainer
     if choice.backend == "caller":
         return CallerBackend(trainer, choice.layout, seeds_fits=bool(choice.layout))
+    if choice.backend == "threads":
+        from throughput.search.engine.backends.threads import ThreadBackend
+
+        assert choice.layout
+        return ThreadBackend(trainer, choice.layout)
     if choice.backend == "cluster":
-        return _cluster_backend(work, where, stack)
+        return _cluster_backend(work, needs, where, stack)
     if choice.backend == "dask":
         from throughput.search.engine.backends.local import LocalBackend
 
@@ -189,18 +196,26 @@ def _backend(choice: Choice, work: Work, where: Where, stack: ExitStack) -> Back
     return PoolBackend(where.machine, choice, trainer)
 
 
-def _cluster_backend(work: Work, where: Where, stack: ExitStack) -> Backend:
+def _cluster_backend(work: Work, needs: Needs, where: Where, stack: ExitStack) -> Backend:
     from throughput.remote.client import connected
     from throughput.search.engine.backends.cluster import ClusterBackend
     from throughput.search.engine.backends.cluster_layout import one_for_each_card
     from throughput.search.engine.backends.cluster_start import first_workers
+    from throughput.search.engine.backends.cluster_worker import runs_in_children
 
     cluster = where.cluster or stack.enter_context(connected(where.scheduler, "off", Logging()))
     tasks = work.source.most_tasks()
     workers = first_workers(cluster, where.layout, tasks, work.warn) if tasks else []
     layout = where.layout
-    if workers and "gpu" in work.devices and not layout:
-        layout = one_for_each_card(workers)
+    if workers and needs.on_gpu and not layout:
+        layout = one_for_each_card(workers, needs)
+    if layout and layout.streams > 1 and runs_in_children(work.trainer):
+        if where.layout:
+            work.warn("On a cluster this code needs a process to itself, so it gets no streams.")
+        layout = replace(layout, streams=1)
+    if workers and layout and layout.gpus:
+        with_card = next(worker for worker in workers if worker.card)
+        work.trainer.gpu = gpu_use(needs, with_card.machine, layout)
     backend = ClusterBackend(cluster, workers, layout, work.trainer, tasks, work.warn)
     if workers and backend.has_unlike_libraries:
         work.on_unlike_libraries("the cluster's libraries are not the same as this process's")

@@ -18,6 +18,7 @@ from msgspec.structs import replace
 from throughput.errors import Failure
 from throughput.local.preload import Preload
 from throughput.records.run import Fitted
+from throughput.search.engine.card import GpuUse, give_way_if_full
 from throughput.state import caught_warnings
 from throughput.state.caught_warnings import CaughtWarning
 from throughput.state.pickling import dumps_error
@@ -93,12 +94,15 @@ class FitResult(NamedTuple):
     # Whatever else its trainer has to tell its source.
     details: Any = None
 
+    @property
+    def has_failed(self) -> bool:
+        return bool(self.record.error or (self.scores and self.scores["fit_error"]))
+
     def score(self, metric: Any = None) -> float:
         """Return the test score, or NaN if it has none. Of several, it is `metric` or the first."""
         given = self.scores["test_scores"] if self.scores else self.record.results.get("test_score")
         score = of_metric(given, metric)
-        has_failed = self.record.error or (self.scores and self.scores["fit_error"])
-        is_number = score is not None and not has_failed and math.isfinite(score)
+        is_number = score is not None and not self.has_failed and math.isfinite(score)
         return float(score or 0) if is_number else math.nan
 
     def show(self) -> None:
@@ -124,8 +128,9 @@ class FitTask(Struct, frozen=True):
 
     `candidates` has the parameters of each, by the number that its result is to have. It
     gets the `threads` and `device` of its worker as it is sent. With `threads` None, the model
-    keeps its own settings. `cost` is a guess at the time, in any unit. Tasks with the same
-    `affinity` do best on one worker. `reason` says why no more is shared.
+    keeps its own settings, and so it does on any device but "cuda". `cost` is a guess at the time,
+    in any unit. Tasks with the same `affinity` do best on one worker. `reason` says why no more is
+    shared.
     """
 
     candidates: Mapping[int, Mapping[str, Any]]
@@ -195,6 +200,7 @@ class Trainer(ABC):
     watched_roots: Collection[str] = ()
     # Set by the driver, before any worker has it.
     settings: Settings
+    gpu: GpuUse | None = None
     # Set by its backend: whether it is in a worker, and whether nothing else runs in its process.
     in_worker = False
     owns_process = False
@@ -220,6 +226,15 @@ class Trainer(ABC):
         except Cancelled:
             return []
 
+    @property
+    def streams(self) -> int:
+        return self.gpu.streams if self.gpu else 1
+
+    @property
+    def device(self) -> str:
+        """The device of its tasks."""
+        return "cuda" if self.gpu and self.gpu.moves_models else "cpu"
+
     def roots(self) -> dict[str, Any]:
         """Return all that the user gave it, each under the name that a message would call it."""
         return {}
@@ -237,6 +252,7 @@ class Trainer(ABC):
         """Turn what a model raised into a result, even if that is its `sys.exit`."""
         if isinstance(error, KeyboardInterrupt) and not self.in_worker:
             raise error  # It is the user's Ctrl-C.
+        give_way_if_full(error)
         return FitResult.failed(number, fold, Failure.of(error), seconds)
 
     def answer(self, question: bytes) -> bytes:

@@ -19,6 +19,7 @@ from throughput.data.strings import with_equal_strings_merged
 from throughput.local.preload import Preload
 from throughput.models.targets import NumberedClasses
 from throughput.records.run import Fitted
+from throughput.search.engine.card import give_way_if_full, may_give_way, this_card
 from throughput.search.engine.tasks import (
     TIMED_OUT,
     Cancelled,
@@ -37,6 +38,7 @@ from throughput.search.training.early_stopping import (
 )
 from throughput.search.training.refit import REFIT, refit_early
 from throughput.search.training.sharing import split_off_final
+from throughput.search.training.sharing.fold_cache import FoldCache
 from throughput.search.training.sharing.planner import (
     SearchFacts,
     TaskPlanner,
@@ -44,13 +46,14 @@ from throughput.search.training.sharing.planner import (
     build,
     is_plain,
 )
-from throughput.search.training.sharing.shared_fits import SharedFits
-from throughput.search.training.sharing.steps import FoldCache, FoldData, NotShared, Rows
+from throughput.search.training.sharing.shared_fits import Room, SharedFits
+from throughput.search.training.sharing.steps import FoldData, NotShared, Rows
 from throughput.search.training.sklearn_internals import fit_and_score, is_multimetric, raising
 from throughput.state.caught_warnings import forget_caught
 from throughput.state.libraries import is_library_code
 from throughput.state.seeds import Seeds
 from throughput.state.settings import without_autologging
+from throughput.workloads.gpu_threads import is_out_of_memory
 from throughput.workloads.layout_params import (
     THREAD_PARAMS,
     device_keys,
@@ -118,6 +121,10 @@ class Scoring(NamedTuple):
         """Whether a Pipeline's steps may be given the very same rows more than once."""
         return self.return_train_score or is_multimetric(self.scorer)
 
+    def strict(self) -> "Scoring":
+        """Return the same, but with every error raised."""
+        return self._replace(scorer=raising(self.scorer), error_score="raise")
+
 
 class CrossValidation(Trainer):
     """Fits and scores an estimator's candidates on folds.
@@ -128,6 +135,8 @@ class CrossValidation(Trainer):
 
     # What is kept of the folds that are not in use, if the memory has room for that much.
     max_cache_bytes = math.inf
+    # The part of its process's memory, on the host and on a card, that this search may count on.
+    memory_share = 1.0
     # Those of the candidates' values that are objects, and so may hold code.
     searched_objects: Sequence[Any] = ()
     watched_roots = ("the scorer",)
@@ -225,6 +234,7 @@ class CrossValidation(Trainer):
 
     def _forget(self) -> None:
         self._cache = FoldCache()
+        self._card_cache = FoldCache()
         self._usual_settings: dict[Hashable, dict[str, Any]] = {}
 
     def _train(self, task: FitTask, is_cancelled: Callable[[], bool]) -> dict[int, FitResult]:
@@ -241,6 +251,7 @@ class CrossValidation(Trainer):
                 reason = str(refusal)
                 forget_caught()
             except Exception as error:
+                self._make_room_after(error)
                 logging.getLogger("throughput").debug("Work could not be shared.", exc_info=True)
                 reason = f"the shared fit raised {type(error).__name__}"
                 forget_caught()
@@ -265,12 +276,31 @@ class CrossValidation(Trainer):
             if fold.held_out is not None:
                 model = self._stopped_early(model, held_out_rows(fold, self.wrapper))
             wrapped = self.wrapper(model) if self.wrapper else model
-            scores = self._fit_and_score(wrapped, fold, self._scoring, **options)
+            scores = self._plain_scores(wrapped, fold, options)
         except BaseException as error:
+            self._make_room_after(error)
             failure = self.failure(candidate, task.fold, error, perf_counter() - start)
             return failure._replace(exception=error)
         self._note_rounds(scores, wrapped)
         return _result(candidate, task.fold, perf_counter() - start, scores, not_saved=reason)
+
+    def _plain_scores(self, model: Any, fold: Fold, options: dict[str, Any]) -> dict[str, Any]:
+        if may_give_way.get():
+            # scikit-learn would turn a lack of GPU memory into a score of NaN.
+            try:
+                return self._fit_and_score(model, fold, self._scoring.strict(), **options)
+            except Exception as error:
+                if is_out_of_memory(error) or self._scoring.error_score == "raise":
+                    raise
+            forget_caught()
+        return self._fit_and_score(model, fold, self._scoring, **options)
+
+    def _make_room_after(self, error: BaseException) -> None:
+        """If the GPU's memory has run out, keep less there, and give way to the other streams."""
+        if (card := this_card.get()) and is_out_of_memory(error):
+            self._card_cache.clear()
+            card.kept_bytes /= 2
+            give_way_if_full(error)
 
     def _train_together(
         self,
@@ -290,9 +320,14 @@ class CrossValidation(Trainer):
         fold = self._fold_for(models[candidates[0]], task.fold)
         stop_early = None if fold.held_out is None else self._stopped_early
         rows = partial(FoldData, fold, self.wrapper is not None, self._scoring.predicts_rows_again)
-        fits = SharedFits(self._cache, self._cache_bytes(), task, rows, stop_early)
+        on_host = on_card = Room(self._cache, self._cache_bytes())
+        if card := this_card.get():
+            # A matrix on a card has a copy on the host.
+            card_bytes = min(self.memory_share * card.kept_bytes, on_host.limit_bytes)
+            on_card = Room(self._card_cache, card_bytes)
+        fits = SharedFits(on_host, on_card, task, rows, stop_early)
         # A plain fit may well be able to score, and otherwise gives scikit-learn's own warning.
-        strict = self._scoring._replace(scorer=raising(self._scoring.scorer), error_score="raise")
+        strict = self._scoring.strict()
         results: dict[int, FitResult] = {}
         for fit, stand_in in fits.of(models, strategy, may_go_on, self.memory_limit_bytes):
             start = perf_counter()
@@ -342,7 +377,9 @@ class CrossValidation(Trainer):
 
     def _cache_bytes(self, memory_limit_bytes: float | None = None) -> float:
         limit_bytes = self.memory_limit_bytes if memory_limit_bytes is None else memory_limit_bytes
-        return min(self.max_cache_bytes, _CACHE_SHARE * limit_bytes)
+        share_bytes = _CACHE_SHARE * self.memory_share * limit_bytes
+        # A card has only one process, whose streams may each be on another fold.
+        return share_bytes if self.gpu else min(self.max_cache_bytes, share_bytes)
 
     def _fold_for(self, model: Any, number: int) -> Fold:
         own_bytes = 0 if isinstance(self.folds, Arrays) else self.data_bytes
@@ -409,7 +446,7 @@ def _result(
 
 
 def _has_scores(result: FitResult) -> bool:
-    return result.scores is not None and not result.scores["fit_error"]
+    return result.scores is not None and not result.has_failed
 
 
 def _as_result_of(candidate: int, result: FitResult, saved_by: str) -> FitResult:

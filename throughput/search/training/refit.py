@@ -22,7 +22,7 @@ from throughput.search.training.sharing.forests import ForestStrategy
 from throughput.search.training.sharing.planner import boosting_of, build
 from throughput.state import seeds
 from throughput.state.caught_warnings import filters_kept_from_threads
-from throughput.workloads.layout_params import parts_of
+from throughput.workloads.layout_params import devices_in, parts_of
 
 # In the place of a fold's number: the task fits its candidate on all rows.
 REFIT = -1
@@ -56,6 +56,7 @@ def trains_on_one_cpu(model: Any) -> bool:
     is_serial = type(final).__module__.startswith(_SERIAL_MODULES)
     is_serial |= bool(boosting_of(final)) and getattr(final, "n_jobs", None) == 1
     jobs = (getattr(part, "n_jobs", None) for part in parts_of(model).values())
+    is_serial &= "gpu" not in devices_in(model.get_params())
     return is_serial and all(count in (None, 1) for count in jobs)
 
 

@@ -25,6 +25,7 @@ from throughput.search.callers.candidates import (
 )
 from throughput.search.callers.classes import joblib_fits
 from throughput.search.callers.classes.results import SearchResults
+from throughput.search.callers.devices import devices_of
 from throughput.search.callers.verbose import VerboseProgress
 from throughput.search.engine import driver
 from throughput.search.engine.choice import Choice, Needs
@@ -59,7 +60,6 @@ from throughput.search.training.sharing.planner import (
 from throughput.search.training.sklearn_internals import FitCall, has_callbacks, is_from_make_scorer
 from throughput.state.seeds import Seeds
 from throughput.units import plural
-from throughput.workloads.layout_params import devices_in, names_a_card
 
 # Larger data is held for one fold at a time, so that a search needs no more memory than its fits.
 MAX_CACHE_BYTES = 128_000_000
@@ -243,13 +243,12 @@ class DropInSearch:
             self._stop_early(trainer, models, savings.early_stopping_rounds)
         obstacle = drawn_in_order(trainer)
         planner = trainer.planner(machine.available_bytes / machine.whole_cpus, obstacle or "")
+        devices = devices_of(models, self._where.layout, calls[0].arguments)
         source = self._source(trainer, planner, calls[0], results, models)
 
-        settings = [model.get_params() for model in models]
-        is_on_a_card = any(hasattr(own, "__cuda_array_interface__") for own in calls[0].arguments)
         needs = Needs(
             is_bound_here=has_callbacks(self._owner),
-            has_own_card=is_on_a_card or any(map(names_a_card, settings)),
+            devices=devices,
             caller_only=obstacle,
             shares_work=planner.shares_work,
             has_simple_models=trainer.references.is_library_code and all(map(_is_simple, models)),
@@ -257,8 +256,7 @@ class DropInSearch:
             needs_workers=bool(savings.budget_seconds)
             or (self._where.asks_for_workers and not trainer.references.is_library_code),
         )
-        devices = {device for own in settings for device in devices_in(own)}
-        work = Work(trainer, source, results.add, results.progress, devices, needs)
+        work = Work(trainer, source, results.add, results.progress, needs)
         if savings == Savings():
             all_calls = chain(calls, unmade)
             work.plain_fits = partial(self._run_plain, trainer, all_calls, seed, planner.reason)
@@ -405,7 +403,7 @@ class DropInSearch:
             params |= for_rounds
         layout = self.layout_used
         if layout and self._where.scheduler is None:
-            cpus = min(layout.workers * layout.threads, int(self._where.machine.usable_cpus))
+            cpus = min(layout.cpus, int(self._where.machine.usable_cpus))
             stack.enter_context(refitting(self._models, cpus))
 
 

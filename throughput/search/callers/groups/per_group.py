@@ -19,6 +19,7 @@ from throughput.models.plain_arrays import as_plain_arrays
 from throughput.records.run import ALL_ROWS, GroupFitted, Span
 from throughput.search.cache.keys import deciding_seed
 from throughput.search.cache.models import ModelCache
+from throughput.search.callers.devices import devices_of
 from throughput.search.callers.groups.estimators import PlainFits, takes_threads
 from throughput.search.callers.groups.eval_sets import Divide, EvalSets
 from throughput.search.callers.groups.source import LargestFirst
@@ -29,7 +30,6 @@ from throughput.search.engine.choice import Needs
 from throughput.search.engine.driver import Where, Work, drawn_in_order
 from throughput.search.engine.tasks import FitResult
 from throughput.state.seeds import Seeds
-from throughput.workloads.layout_params import devices_in, names_a_card
 
 _SAMPLED_ROWS = 100
 _NO_EVAL_ROWS = "an evaluation set has no rows of this group and its classes"
@@ -83,7 +83,6 @@ class GroupFits:
         trainer.seed.move_on(trainer.references.may_use_pythons_generator)
 
     def _train_on_workers(self, groups: Collection[int], verbose: int) -> None:
-        settings = self._estimator.get_params()
         trainer = self._trainer
         trainer.watches_variables = not self._where.asks_for_workers
         lends = partial(takes_threads, self._estimator)
@@ -93,10 +92,9 @@ class GroupFits:
                 self._partition, self._sent, groups, work=self._eval_params, takes_threads=lends
             ),
             self._store,
-            devices=set(devices_in(settings)),
             needs=Needs(
                 data_bytes=size_of(self._data["X"]) // len(self._partition.sizes),
-                has_own_card=names_a_card(settings),
+                devices=devices_of([self._estimator], self._where.layout),
                 caller_only=drawn_in_order(trainer),
                 # A crash in the user's own code must fail one group, and not end the caller.
                 needs_workers=not trainer.references.is_library_code,

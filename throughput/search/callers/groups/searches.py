@@ -7,7 +7,6 @@ stages and with the same result.
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from functools import cached_property
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -35,6 +34,7 @@ from throughput.search.callers.groups.source import GroupStages
 from throughput.search.callers.groups.trainer import Trained
 from throughput.search.callers.sweeps.evaluation import folds_rule
 from throughput.search.callers.sweeps.table import TableFolds
+from throughput.search.engine.card import give_way_if_full
 from throughput.search.engine.sources.longest_first import LongestFirst
 from throughput.search.engine.sources.race import race
 from throughput.search.engine.tasks import FitResult, FitTask
@@ -113,6 +113,7 @@ class GroupSearchTrainer(EstimatorTrainer):
         (group,), work = task.candidates, task.work.step
         search = GroupSearch(self._search, group, task.work.rows())
         search.validation.memory_limit_bytes = self.memory_limit_bytes
+        search.validation.memory_share = 1 / self.streams
         if isinstance(work, Whole):
             stages, results = search.stages(work.choice, max_parts=1), None
             try:
@@ -262,12 +263,14 @@ class GroupSearch:
     def _score(self, model: Any, rows: np.ndarray) -> float | None:
         weights = self._rows.get("weights")
         params = {} if weights is None else {"sample_weight": weights[rows]}
-        with suppress(ValueError, ZeroDivisionError):
+        try:
             X, y = take(self._rows["X"], rows), self._rows["y"][rows]
             if self._settings.is_log_loss:  # Its scorer needs every class to be among the rows.
                 return -float(log_loss(y, model.predict_proba(X), labels=model.classes_, **params))
             if math.isfinite(score := self._settings.scorer(model, X, y, **params)):
                 return float(score)
+        except (ValueError, ZeroDivisionError) as error:
+            give_way_if_full(error)
         return None
 
     def _fitted(

@@ -83,7 +83,7 @@ class Objective(Trainer):
         (key,) = task.candidates
         start = perf_counter()
         result = FitResult(Fitted(key, 0, 0))
-        if task.work:
+        if task.work and self.streams == 1:  # Streams share the global generators.
             task.work.apply()
         try:
             if self.in_worker:

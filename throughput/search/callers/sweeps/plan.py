@@ -18,6 +18,7 @@ from throughput.analysis.timings import differences, work_of
 from throughput.errors import InputError, MeasurementError, describe, located
 from throughput.experiment.setup import ExperimentSetup
 from throughput.local.inspection import check_apart, inspect_here, loaded_environment
+from throughput.placement import require_room
 from throughput.records.experiment import (
     CommandSpec,
     DataSpec,
@@ -26,14 +27,17 @@ from throughput.records.experiment import (
     FunctionSpec,
     SklearnSpec,
     SweepSection,
+    WorkloadSpec,
 )
-from throughput.records.layout import Cell, Layout, Variant
+from throughput.records.layout import ONE_GPU, Cell, Layout, Variant
 from throughput.records.run import Manifest, Screened, SweepManifest, SweepRecord, trained_fits
+from throughput.search.callers.devices import devices_of
 from throughput.search.callers.sweeps.indexed import IndexedModels, indexed_source
+from throughput.search.engine.choice import Devices
 from throughput.search.engine.sources import TaskSource
 from throughput.search.engine.tasks import FitResult, Trainer
 from throughput.units import listing
-from throughput.workloads.base import EstimatorWorkload, Job
+from throughput.workloads.base import NO_THREADS, EstimatorWorkload, Job
 from throughput.workloads.code_bundle import CodeBundle, code_fingerprint
 from throughput.workloads.user_code import pickled_with_code
 
@@ -41,6 +45,7 @@ if TYPE_CHECKING:
     from throughput.data.dataset import Dataset
     from throughput.models.saved import SavedFiles
     from throughput.search.callers.groups.plan import GroupPlan
+    from throughput.search.callers.sweeps.table import RunCheck
 
 
 class SweepPlan(Struct, frozen=True):
@@ -55,6 +60,7 @@ class SweepPlan(Struct, frozen=True):
     source: Callable[[Sequence[SweepRecord], int], TaskSource]
     refit: "Callable[[Candidate, Path], SavedFiles] | None" = None
     groups: "GroupPlan | None" = None
+    devices: Devices = Devices()
 
 
 def plan_sweep(
@@ -64,7 +70,15 @@ def plan_sweep(
     section = experiment.sweep or SweepSection()
     searched = isinstance(experiment.workload, EstimatorSpec)
     _require_fit_for(experiment, section)
-    candidates, layout = candidates_of(experiment), layout or Layout()
+    candidates = candidates_of(experiment)
+    # With no layout, a model that names a GPU is checked as if it had one. The driver picks how.
+    names_a_gpu = not layout and searched and _names_a_gpu(setup, candidates)
+    layout = layout or (ONE_GPU if names_a_gpu else Layout())
+    if names_a_gpu and trains_here:
+        with located("workload.params.device"):
+            require_room(setup.machine, layout)
+    if layout.streams > 1 and isinstance(experiment.workload, CommandSpec):
+        raise InputError(f"--layout: {layout} can't be used, because {NO_THREADS}")
     # The manifest records the layout and, for a function, the parameters that it is checked with.
     first_params = {name: value for name, value in candidates[0].items() if name != "index"}
     variant = Variant(params={} if searched else first_params)
@@ -83,6 +97,13 @@ def plan_sweep(
     if "timeout" in setup.document.get("measure", {}):  # The default is for timed models only.
         plan.trainer.timeout_seconds = experiment.measure.timeout_seconds
     return plan
+
+
+def _names_a_gpu(setup: ExperimentSetup, candidates: Candidates) -> bool:
+    with located("workload", "."):
+        workload = setup.loader.load()
+        assert isinstance(workload, EstimatorWorkload)
+        return workload.names_a_gpu(setup.experiment.workload.params | candidates[0])
 
 
 def _require_fit_for(experiment: Experiment, section: SweepSection) -> None:
@@ -218,18 +239,18 @@ def _search(
         setup.arrays,
         run_check,
     )
-    # A cluster may have a build of the library for GPUs where this machine has not.
-    if layout.gpus and (trains_here or isinstance(spec, SklearnSpec)):
-        ask = methodcaller("gpu_problem")
-        if problem := ask(workload) if isinstance(spec, SklearnSpec) else run_check(ask):
-            raise InputError(f"--layout: {layout} can't be used, because {problem}")
+    devices = Devices()
+    if layout.gpus:
+        _require_gpu_support(workload, spec, layout, trains_here, run_check)
+        # The layout decides, even for an estimator whose default is "cpu".
+        devices = devices_of([search.estimator], layout)._replace(named=frozenset({"gpu"}))
 
     if table.keys:
         from throughput.search.callers.groups.plan import plan_searches
 
         groups = plan_searches(search, table, workload, section, candidates, setup.folder)
         manifest = setup.manifest(groups.data, loaded_environment(), workload.fingerprint)
-        return SweepPlan(manifest, candidates, groups.trainer, groups.source, groups=groups)
+        return SweepPlan(manifest, candidates, groups.trainer, groups.source, None, groups, devices)
 
     def source(records: Sequence[SweepRecord], workers: int) -> TaskSource:
         all_params = list(map(workload.estimator_params, candidates))
@@ -261,7 +282,25 @@ def _search(
         trainer=search.trainer,
         source=source,
         refit=refit,
+        devices=devices,
     )
+
+
+def _require_gpu_support(
+    workload: EstimatorWorkload,
+    spec: WorkloadSpec,
+    layout: Layout,
+    trains_here: bool,
+    run_check: "RunCheck",
+) -> None:
+    if isinstance(spec, SklearnSpec):
+        problems = workload.gpu_problems()
+    elif trains_here:
+        problems = run_check(methodcaller("gpu_problems"))
+    else:
+        return  # A cluster may have a build of the library for GPUs where this machine has not.
+    if problem := problems.at(layout):
+        raise InputError(f"--layout: {layout} can't be used, because {problem}")
 
 
 def require_same_work_as(timed: Summary, setup: ExperimentSetup) -> None:

@@ -89,7 +89,7 @@ def run_sweep(
                 f"Saved models that were missing or damaged are trained again: {len(lost):,}."
             )
 
-        source = plan.source(records, layout.workers if layout else machine.whole_cpus)
+        source = plan.source(records, layout.models_at_once if layout else machine.whole_cpus)
         results: ResultStore
         if plan.groups:
             from throughput.search.callers.groups.results import GroupStore
@@ -103,7 +103,9 @@ def run_sweep(
         # Dask's fork servers end whatever a function or a command starts, and stop a late model.
         is_estimator = isinstance(setup.experiment.workload, EstimatorSpec)
         needs_dask = bool(listener or not is_estimator or plan.trainer.timeout_seconds)
-        needs = Needs(is_sweep=True, needs_dask=needs_dask)
+        needs = Needs(
+            devices=plan.devices, shares_work=is_estimator, is_sweep=True, needs_dask=needs_dask
+        )
         work = Work(plan.trainer, source, results.add, progress, needs=needs, warn=progress.warn)
         where = Where(machine, layout, scheduler, None, cluster, listener, supervisor)
         outcome = driver.train(work, where)

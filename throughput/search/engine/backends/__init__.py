@@ -61,7 +61,7 @@ class Backend(ABC):
 
     @property
     def models_at_once(self) -> int:
-        return self.layout.workers
+        return self.layout.models_at_once
 
     def start(self) -> None:  # noqa: B027 (it is optional)
         """Start the workers. This is not called for a search that has no task."""

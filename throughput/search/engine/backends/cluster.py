@@ -122,7 +122,7 @@ class ClusterBackend(DaskBackend):
                 if free_threads > 0:
                     may_queue = capacity == free_threads
                     handles[address] = WorkerHandle(
-                        capacity, may_queue, self.layout.threads, self.layout.device
+                        capacity, may_queue, self.layout.threads, self._trainer.device
                     )
         self._require_workers(is_unpacking or any(handle.capacity for handle in handles.values()))
         return handles
@@ -248,7 +248,7 @@ class ClusterBackend(DaskBackend):
                 # As a plain argument, Dask could take the key for a reference to the task itself.
                 partial(cluster_worker.unpack, lease=key),
                 self._payload_future,
-                memory_limit_bytes=info.memory_bytes // capacity,
+                memory_limit_bytes=info.memory_bytes // math.ceil(capacity / self.layout.streams),
                 card=info.card if self.layout.gpus else None,
                 key=key,
                 workers=[address],

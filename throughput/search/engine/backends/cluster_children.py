@@ -42,7 +42,7 @@ class Children:
             child = self._idle.pop()
         except IndexError:
             child = self._start()
-        child.send("train", pickled_tasks)
+        child.send("train", (0, pickled_tasks))
         passed_on: set[int] = set()
         while True:
             for task_id in set(cancelled) - passed_on:
@@ -54,7 +54,8 @@ class Children:
                 word, content = child.receive()
                 if word == "trained":
                     self._idle.append(child)
-                    return Batch(*content)
+                    _, batch = content
+                    return Batch(*batch)
                 child.send("answer", ask(content))
 
     def close(self) -> None:

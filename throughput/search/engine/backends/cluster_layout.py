@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from throughput.records.layout import Layout
 from throughput.remote.worker_info import WorkerInfo, by_host
+from throughput.search.engine.choice import Needs, guess_gpu_layout
 from throughput.units import listing, plural
 
 
@@ -35,6 +36,10 @@ def models_at_once(
         cards = list(dict.fromkeys(worker.card for worker in host if worker.card))[: layout.gpus]
         groups = [[worker for worker in host if worker.card == card] for card in cards]
         for group in groups if layout.gpus else [host]:
+            if layout.streams > 1:
+                chosen = group[: layout.procs_per_gpu]
+                counts |= {own.address: min(layout.streams, own.threads) for own in chosen}
+                continue
             turns = range(max(worker.threads for worker in group))
             slots = [worker.address for turn in turns for worker in group if turn < worker.threads]
             counts |= Counter(slots[: layout.procs_per_gpu or layout.workers])
@@ -45,22 +50,28 @@ def shortfalls(workers: Sequence[WorkerInfo], layout: Layout) -> Iterator[str]:
     """Say where the workers can't give what the layout asks for."""
     counts, hosts = models_at_once(workers, layout, layout.threads), by_host(workers)
     totals = {name: sum(counts[worker.address] for worker in host) for name, host in hosts.items()}
-    if short := [f"{name} ({total})" for name, total in totals.items() if total < layout.workers]:
+    wanted = layout.models_at_once
+    if short := [f"{name} ({total})" for name, total in totals.items() if total < wanted]:
         remedy = (
             "A worker uses the first card in its CUDA_VISIBLE_DEVICES, so give each its own."
-            if layout.gpus
+            if layout.gpus and layout.streams == 1
             else "A worker trains at most one for each of its threads."
         )
         yield (
-            f"{layout.shape} is {plural(layout.workers, 'model')} at once on each host, and fewer "
+            f"{layout} is {plural(wanted, 'model')} at once on each host, and fewer "
             f"fit on {listing(short)}. {remedy}"
         )
     if layout.env:
         yield f"Workers that have already started can't be given {layout.settings}."
 
 
-def one_for_each_card(workers: Sequence[WorkerInfo]) -> Layout | None:
-    """Return the layout that trains one model on each card, if the workers have any."""
-    hosts = by_host(workers).values()
-    cards = max(len({worker.card for worker in host if worker.card}) for host in hosts)
-    return Layout(cards, gpus=cards) if cards else None
+def one_for_each_card(workers: Sequence[WorkerInfo], needs: Needs) -> Layout | None:
+    """Return the layout with a worker on each card, if any has one. Its threads are the streams."""
+    with_card = [worker for worker in workers if worker.card]
+    if not with_card:
+        return None
+    cards = max(len({worker.card for worker in host}) for host in by_host(with_card).values())
+    first = with_card[0]
+    alone = needs._replace(devices=needs.devices._replace(has_own_card=True))
+    streams = min(guess_gpu_layout(first.machine, alone).streams, first.threads)
+    return Layout(cards, gpus=cards, streams=streams)

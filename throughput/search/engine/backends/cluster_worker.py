@@ -39,6 +39,7 @@ from throughput.remote.worker_state import (
 )
 from throughput.search.engine.backends import Batch
 from throughput.search.engine.backends.cluster_children import Children
+from throughput.search.engine.backends.streams import Streams
 from throughput.search.engine.tasks import Cancelled, FitResult, FitTask, Trainer
 from throughput.state.references import References
 from throughput.state.snapshot import Snapshot
@@ -65,19 +66,27 @@ class Payload(Struct, frozen=True):
         import numpy as np
 
         loader = trainer.loader
-        is_from_files = bool(loader and not loader.pickled)
         # Such files are sent themselves, and may be in another place there.
-        references = References({}) if is_from_files else trainer.references
-        wants_children = trainer.needs_own_process or not references.is_library_code
-        in_children = wants_children and not is_from_files and not trainer.timeout_seconds
+        references = References({}) if _is_from_files(trainer) else trainer.references
         snapshot = Snapshot.of(trainer, references)
         arrays = [np.frombuffer(buffer, np.uint8) for buffer in snapshot.buffers]
         code = CodeBundle.of(loader) if loader else None
-        return cls(code, snapshot.pickled, arrays, in_children)
+        return cls(code, snapshot.pickled, arrays, runs_in_children(trainer))
 
     def __sizeof__(self) -> int:
         """Dask decides by this what to spill, and how many transfers to run at once."""
         return len(self.pickled) + sum(buffer.nbytes for buffer in self.buffers)
+
+
+def runs_in_children(trainer: Trainer) -> bool:
+    """Whether each of its batches has a child process, and not a thread of the Dask worker."""
+    if _is_from_files(trainer) or trainer.timeout_seconds:
+        return False
+    return trainer.needs_own_process or not trainer.references.is_library_code
+
+
+def _is_from_files(trainer: Trainer) -> bool:
+    return bool(trainer.loader and not trainer.loader.pickled)
 
 
 def unpack(payload: Payload, lease: str, memory_limit_bytes: int, card: str | None) -> str:
@@ -203,6 +212,12 @@ class _OnThreads(_SearchState):
         self._original = trainer
         self._idle_copies: list[Trainer] = []
         self._thread_limits = _ThreadLimits()
+        self._streams = Streams(trainer) if trainer.streams > 1 else None
+
+    def close(self) -> None:
+        super().close()
+        if self._streams:
+            self._streams.close()
 
     def train(self, pickled_tasks: bytes) -> Batch | None:
         try:
@@ -210,6 +225,7 @@ class _OnThreads(_SearchState):
         except IndexError:
             trainer = self._original.copy()
         tasks: list[FitTask] = pickle.loads(pickled_tasks)
+        run = self._streams.run if self._streams else trainer.run
         results = []
         start = perf_counter()
         for threads, same_threads in groupby(tasks, key=lambda task: task.threads):
@@ -217,7 +233,7 @@ class _OnThreads(_SearchState):
                 for task in same_threads:
                     seconds = trainer.seconds_allowed(task) or math.inf
                     self.deadlines[task.id] = perf_counter() + seconds
-                    results.append(trainer.run(task, partial(self._is_cancelled, task)))
+                    results.append(run(task, partial(self._is_cancelled, task)))
                     del self.deadlines[task.id]
                     if task.id in self.reported_late:
                         return None  # The caller has sent the rest of the batch elsewhere.

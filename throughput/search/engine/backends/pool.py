@@ -5,6 +5,7 @@ which starts the workers and reads their messages.
 """
 
 import threading
+from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
@@ -42,10 +43,10 @@ class PoolBackend(ProcessBackend):
         self._choice = choice
         self._references = trainer.references
         self._names = (f"worker-{number}" for number in count())
-        # By name: every worker so far, the slot of each that is alive, and each one's batch.
+        # By name: every worker so far, the slot of each that is alive, and its streams' batches.
         self._processes: dict[str, WorkerProcess] = {}
         self._slots: dict[str, int] = {}
-        self._batches: dict[str, Future[Batch]] = {}
+        self._batches: dict[str, dict[int, Future[Batch]]] = defaultdict(dict)
         self._endings: dict[str, Failure] = {}
         self._reused: set[str] = set()
         self._seconds_waiting: float | None = None
@@ -73,7 +74,7 @@ class PoolBackend(ProcessBackend):
             ended = []
             for name in self._slots:
                 worker = self._processes[name]
-                is_idle = worker.is_ready and name not in self._batches
+                is_idle = worker.is_ready and not self._batches[name]
                 if self._keeps_warm and is_idle and not worker.is_forked:
                     worker.keep_warm()
                 else:
@@ -91,9 +92,11 @@ class PoolBackend(ProcessBackend):
         return self._handles(ready, like)
 
     def submit(self, worker: str, tasks: Sequence[FitTask]) -> Future[Batch]:
-        future = self._batches[worker] = Future[Batch]()
+        batches = self._batches[worker]
+        stream = next(number for number in count() if number not in batches)
+        future = batches[stream] = Future[Batch]()
         future.set_running_or_notify_cancel()
-        self._processes[worker].send("train", pickling.dumps(tasks))
+        self._processes[worker].send("train", (stream, pickling.dumps(tasks)))
         return self._counted(future)
 
     def wait(self, seconds: float) -> bool:
@@ -109,7 +112,8 @@ class PoolBackend(ProcessBackend):
 
     def show_demand(self, tasks: int, seconds_each: float | None) -> None:
         if seconds_each is not None:
-            self._seconds_waiting = (tasks + len(self._batches)) * seconds_each
+            running = sum(map(len, self._batches.values()))
+            self._seconds_waiting = (tasks + running) * seconds_each
 
     def is_worker_loss(self, worker: str, error: Exception) -> bool:
         return isinstance(error, ProcessError)
@@ -164,12 +168,13 @@ class PoolBackend(ProcessBackend):
             self._lose(name, error)
             return True
         except NeedsCaller as error:
-            if name not in self._batches:
+            if not self._batches[name]:
                 raise
-            self._batches.pop(name).set_exception(error)
+            self._fail_batches(name, error)
             return False
         if word == "trained":
-            self._batches.pop(name).set_result(content)
+            stream, batch = content
+            self._batches[name].pop(stream).set_result(batch)
         elif word == "question":
             worker.send("answer", self._trainer.answer(content))
         elif word == "imported":
@@ -180,10 +185,14 @@ class PoolBackend(ProcessBackend):
         del self._slots[name]
         self._alive.discard(name)
         self._endings[name] = error.failure
-        if name in self._batches:
-            self._batches.pop(name).set_exception(error)
+        if self._batches[name]:
+            self._fail_batches(name, error)
         elif not self._processes[name].is_ready and name not in self._reused:
             raise NeedsCaller(f"a worker could not start: it {error}")
+
+    def _fail_batches(self, name: str, error: Exception) -> None:
+        for future in self._batches.pop(name).values():
+            future.set_exception(error)
 
     @cached_property
     def _snapshot_file(self) -> IO[bytes]:
@@ -204,6 +213,7 @@ class PoolBackend(ProcessBackend):
             env = layout_variables(self._planned, slot)
             if self._choice.sees_callers_gpus:
                 env = with_callers_gpus(env)
-            threads = self._planned.threads
-            assignments.append(Assignment(env, slot.cpus, threads, self._machine.cpu_ids))
+            layout = self._planned
+            all_cpus = self._machine.cpu_ids
+            assignments.append(Assignment(env, slot.cpus, layout.threads, all_cpus, layout.streams))
         return assignments

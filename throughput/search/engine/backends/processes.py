@@ -54,7 +54,8 @@ class ProcessBackend(Backend):
 
     def cancel(self, worker: str, task: FitTask) -> None:
         self._ask_to_stop(worker, task)
-        self._stopping[task.id] = worker, monotonic() + CANCEL_SECONDS
+        if self._planned.streams == 1:  # Otherwise a kill would cost the other streams' work.
+            self._stopping[task.id] = worker, monotonic() + CANCEL_SECONDS
 
     def was_renewed(self, worker: str) -> bool:
         return self._journal(worker).was_renewed
@@ -81,10 +82,10 @@ class ProcessBackend(Backend):
             self._budget.update([self._pids[name] for name in ready], self._batches_ended)
             if self._batches_ended:
                 self.layout = replace(self._planned, workers=self._budget.workers)
-        handle = like._replace(threads=self._planned.threads, device=self._planned.device)
+        handle = like._replace(threads=self._planned.threads, device=self._trainer.device)
         allowed = self._workers_allowed if self._budget else len(ready)
         return {
-            name: handle._replace(capacity=int(number < allowed))
+            name: handle._replace(capacity=self._planned.streams if number < allowed else 0)
             for number, name in enumerate(ready)
         }
 

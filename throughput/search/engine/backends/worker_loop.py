@@ -2,12 +2,14 @@
 
 import faulthandler
 import math
+import mmap
 import os
 import pickle
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from threading import Lock, Timer
 from time import monotonic, perf_counter
 from typing import IO
 
@@ -17,6 +19,7 @@ from throughput.errors import NeedsCaller
 from throughput.machine.environment import thread_variables
 from throughput.search.engine.backends import Batch, thread_limits
 from throughput.search.engine.backends.memory import LeakWatch
+from throughput.search.engine.backends.streams import Streams
 from throughput.search.engine.tasks import FitResult, FitTask, Trainer
 from throughput.state.watch import Watch
 from throughput.system import PROCESSES, SYSTEM
@@ -59,6 +62,8 @@ class WorkerLoop:
         if not trainer.references.is_library_code:
             trainer.settings.join_mlflow_run("mlflow" in trainer.references.packages)
         self._trainer = trainer
+        self._run = Streams(trainer).run if trainer.gpu else trainer.run
+        self._output = _Output()
         self._threads = threads
         self._all_cpus = all_cpus
         self._leaks = LeakWatch(trainer.memory_limit_bytes)
@@ -69,9 +74,14 @@ class WorkerLoop:
     def train(
         self, tasks: Sequence[FitTask], journal: IO[bytes], is_cancelled: Callable[[int], bool]
     ) -> Batch:
-        """`journal` must not be buffered. `is_cancelled` takes a task's id."""
+        """`journal` must not be buffered. `is_cancelled` takes a task's id.
+
+        With streams, as many threads may call this at once, each with a journal of its own.
+        """
         start = perf_counter()
-        output = _Output()
+        exit_after = _exit_after if self._trainer.streams == 1 else _exit_by_timer_after
+        if self._trainer.streams == 1:
+            self._output.take()  # What came between two batches is no model's.
         batch = []
         for task in tasks:
             if self._leaks.have_taken_half():
@@ -79,9 +89,9 @@ class WorkerLoop:
                 os._exit(0)
             seconds = self._trainer.seconds_allowed(task)
             _note(journal, (task.id, monotonic() + (seconds or math.inf)))
-            with _exit_after(seconds), self._on_threads(task.threads or self._threads):
-                results = self._trainer.run(task, partial(is_cancelled, task.id))
-            printed, errors = output.take()
+            with exit_after(seconds), self._on_threads(task.threads or self._threads):
+                results = self._run(task, partial(is_cancelled, task.id))
+            printed, errors = self._output.take()
             if results and (printed or errors):
                 first = results[0]
                 results[0] = first._replace(output=first.output + printed, error_output=errors)
@@ -122,21 +132,33 @@ def _exit_after(seconds: float) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def _exit_by_timer_after(seconds: float) -> Iterator[None]:
+    """As `_exit_after`, for one of several streams. A process has only one such deadline."""
+    with ExitStack() as stack:
+        if seconds:
+            timer = Timer(seconds, os._exit, [1])
+            timer.start()
+            stack.callback(timer.cancel)
+        yield
+
+
 class _Output:
     """Reads back what this process has written to its logs. Its two streams may share one."""
 
     def __init__(self) -> None:
         self._sizes = dict.fromkeys([1] if os.path.sameopenfile(1, 2) else [1, 2], 0)
+        self._lock = Lock()
         self._measure()
 
     def take(self) -> tuple[bytes, bytes]:
         """Return what is new on standard output, and on standard error."""
-        before = dict(self._sizes)
-        self._measure()
         new = {}
-        for fd, size in before.items():
-            os.lseek(fd, size, os.SEEK_SET)
-            new[fd] = os.read(fd, self._sizes[fd] - size)
+        with self._lock:
+            before = dict(self._sizes)
+            self._measure()
+            for fd, size in before.items():
+                new[fd] = _read(fd, size, self._sizes[fd] - size)
         return new[1], new.get(2, b"")
 
     def _measure(self) -> None:
@@ -144,3 +166,11 @@ class _Output:
         sys.stderr.flush()
         PROCESSES.flush_c_output()
         self._sizes = {fd: os.fstat(fd).st_size for fd in self._sizes}
+
+
+def _read(fd: int, start: int, length: int) -> bytes:
+    """Leave the file's position at its end, where another stream may be writing."""
+    if length <= 0:
+        return b""
+    with mmap.mmap(fd, 0, access=mmap.ACCESS_READ) as content:
+        return content[start : start + length]

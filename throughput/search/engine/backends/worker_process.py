@@ -35,17 +35,19 @@ class WorkerProcess:
         self.is_forked = self.is_ready = trainer is not None
         self._origin = _origin(assignment)
         self._log = TemporaryFile(buffering=0)  # noqa: SIM115
-        self._journal = TemporaryFile(buffering=0)  # noqa: SIM115
+        self._journals = [TemporaryFile(buffering=0) for _ in range(assignment.streams)]  # noqa: SIM115
         if trainer:
-            serve = partial(pool_worker.serve_forked, trainer, assignment, self._journal)
-            self._group, self.connection = fork_worker(serve, self._log, [self._log, self._journal])
+            serve = partial(pool_worker.serve_forked, trainer, assignment, self._journals)
+            self._group, self.connection = fork_worker(
+                serve, self._log, [self._log, *self._journals]
+            )
         else:
             self._group, self.connection = start_module(
                 pool_worker.__name__, assignment.env, self._log, assignment.cpus
             )
         self._group.end_with_this_process()
         self.pid = self._group.leader.pid
-        weakref.finalize(self, _close, self._log, self._journal)
+        weakref.finalize(self, _close, self._log, *self._journals)
 
     @property
     def has_ended(self) -> bool:
@@ -62,7 +64,7 @@ class WorkerProcess:
 
     def send_snapshot(self, file: IO[bytes]) -> None:
         with suppress(OSError):
-            for own in (file, self._journal):
+            for own in (file, *self._journals):
                 PROCESSES.send_file(self.connection, own, self.pid)
 
     def receive(self) -> tuple[str, Any]:
@@ -85,11 +87,12 @@ class WorkerProcess:
     def journal(self) -> Journal:
         """Read it through a map, which leaves the worker's position in the file alone."""
         journal = Journal()
-        with (
-            suppress(ValueError),  # It is empty.
-            mmap.mmap(self._journal.fileno(), 0, access=mmap.ACCESS_READ) as content,
-        ):
-            journal.read(BytesIO(content.read()))
+        for file in self._journals:
+            with (
+                suppress(ValueError),  # It is empty.
+                mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content,
+            ):
+                journal.read(BytesIO(content.read()))
         return journal
 
     def kill(self) -> None:

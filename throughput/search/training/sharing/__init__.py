@@ -50,6 +50,8 @@ class FitGroup(Struct, frozen=True):
     memory_limit_bytes: int
     # Threads beyond the estimator's own, for a fit whose model does not depend on their number.
     spare_threads: int = 0
+    # As `cached`, for what takes a GPU's memory.
+    cached_on_card: Callable[[Callable[[], Any], float], Any] = lambda make, size_bytes: make()
 
     def in_order_of(self, param: str) -> list[tuple[int, Any]]:
         """Return each candidate's number and estimator, from the smallest value to the largest."""

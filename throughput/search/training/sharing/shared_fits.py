@@ -1,19 +1,28 @@
 """Runs the shared work of one task: a Pipeline's first steps, and then the final estimators."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
+from functools import partial
 from operator import attrgetter
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 from sklearn.utils import get_tags
 
 from throughput.models.targets import NumberedClasses
 from throughput.search.engine.tasks import FitTask, Sharing
 from throughput.search.training.sharing import FitGroup, SharedFit, SharingStrategy, split_off_final
+from throughput.search.training.sharing.fold_cache import FoldCache
 from throughput.search.training.sharing.stand_in import StandIn, stand_in_for
-from throughput.search.training.sharing.steps import FoldCache, FoldData, NotShared, Part, Rows
+from throughput.search.training.sharing.steps import FoldData, NotShared, Part, Rows
 
 FIRST_STEPS = "a Pipeline's fitted first steps"
+
+
+class Room(NamedTuple):
+    """A cache, and the bytes that it may hold."""
+
+    cache: FoldCache
+    limit_bytes: float
 
 
 class SharedFits:
@@ -25,14 +34,14 @@ class SharedFits:
 
     def __init__(
         self,
-        cache: FoldCache,
-        cache_bytes: float,
+        on_host: Room,
+        on_card: Room,
         task: FitTask,
         rows: Callable[[], FoldData],
         stop_early: Callable[[Any, Rows], Any] | None,
     ) -> None:
-        self._cache = cache
-        self._cache_bytes = cache_bytes
+        self._on_host = on_host
+        self._on_card = on_card
         self._task = task
         self._rows = rows
         self._stop_early = stop_early
@@ -66,13 +75,20 @@ class SharedFits:
                 yield fit, stand_in
             return
 
-        def cached(make: Callable[[], Any], size_bytes: float) -> Any:
-            if self._sharing.data_key is None:
+        def cached(room: Room, make: Callable[[], Any], size_bytes: float) -> Any:
+            key = self._sharing.data_key
+            if key is None:
                 return make()
-            return self._next(self._sharing.data_key, make, lambda _: size_bytes, strategy.reuses)
+            return self._next(room, key, make, lambda _: size_bytes, strategy.reuses)
 
         group = FitGroup(
-            finals, data, may_go_on, cached, memory_limit_bytes, self._task.spare_threads
+            finals,
+            data,
+            may_go_on,
+            partial(cached, self._on_host),
+            memory_limit_bytes,
+            self._task.spare_threads,
+            partial(cached, self._on_card),
         )
         for fit in strategy.fit(group):
             yield fit, stand_in_for(finals[fit.candidate], fit.predict, data)
@@ -92,11 +108,12 @@ class SharedFits:
                     raise NotShared("X holds distances or kernel values")
                 return (before or rows()).after(model, start, end)
 
-            data, start = self._next(key, fit_steps, size_of, FIRST_STEPS), end
-        return (data or self._next("rows", rows, size_of)).for_last_step(prefix)
+            data, start = self._next(self._on_host, key, fit_steps, size_of, FIRST_STEPS), end
+        return (data or self._next(self._on_host, "rows", rows, size_of)).for_last_step(prefix)
 
     def _next(
         self,
+        room: Room,
         key: Hashable,
         make: Callable[[], Any],
         size_of: Callable[[Any], float],
@@ -104,9 +121,9 @@ class SharedFits:
     ) -> Any:
         """Return the next thing that is built from the fold, from the cache if it is there."""
         self._path += ((key, self._task.threads, self._task.device, bool(self._stop_early)),)
-        if name and name not in self.reused and self._path in self._cache:
+        if name and name not in self.reused and self._path in room.cache:
             self.reused += (name,)
-        return self._cache.get(self._path, make, size_of, self._cache_bytes)
+        return room.cache.get(self._path, make, size_of, room.limit_bytes)
 
 
 def _own_fit(number: int, final: Any, data: FoldData) -> SharedFit:

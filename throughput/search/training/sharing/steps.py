@@ -3,9 +3,10 @@
 import copy
 import math
 import random
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property, reduce
+from threading import RLock
 from time import perf_counter
 from typing import Any, Literal, NamedTuple, Self
 
@@ -23,8 +24,6 @@ from throughput.workloads.layout_params import own_name
 
 # The rows of a fold that are being predicted.
 Part = Literal["train", "test", "held_out"]
-
-_MAX_ENTRIES = 128
 
 
 class NotShared(Exception):
@@ -59,6 +58,7 @@ class FoldData:
         self.test_rows = _safe_indexing(self.row_numbers, fold.test)[:, 0]
         self._fold, self._steps = fold, list[Any]()
         self._features: dict[Part, Any] = {}
+        self._lock = RLock()  # Streams share it.
         # The data of an earlier step that is kept too, and so need not be transformed again.
         self._before: FoldData | None = None
 
@@ -83,13 +83,14 @@ class FoldData:
         """Return the rows to predict. For training rows, a step may give other values than `X`."""
         if part == "train" and not self._steps and not self._before:
             return self.X
-        if part not in self._features:
-            if self._before:
-                X = _own_copy(self._steps, self._before.features(part))
-            else:
-                X = _safe_indexing(self._fold.X, getattr(self._fold, part))
-            self._features[part] = self._transformed(X)
-        return self._features[part]
+        with self._lock:
+            if part not in self._features:
+                if self._before:
+                    X = _own_copy(self._steps, self._before.features(part))
+                else:
+                    X = _safe_indexing(self._fold.X, getattr(self._fold, part))
+                self._features[part] = self._transformed(X)
+            return self._features[part]
 
     def _transformed(self, X: Any) -> Any:
         def transform() -> Any:
@@ -195,38 +196,3 @@ def _are_equal(state: Any, other: Any) -> bool:
     if isinstance(state, dict):
         return all(_are_equal(state[key], other[key]) for key in state)
     return np.array_equal(state, other)
-
-
-class FoldCache:
-    """What was built from folds, by its path: the fold's number, then a key for each stage.
-
-    The entries that an entry is built from stay. Before it is built, others are dropped, the least
-    recently used first, until all fit in the limit. So large data is held for one fold at a time.
-    """
-
-    def __init__(self) -> None:
-        self._entries: dict[tuple[Hashable, ...], tuple[Any, float]] = {}
-
-    def __contains__(self, path: tuple[Hashable, ...]) -> bool:
-        return path in self._entries
-
-    def get(
-        self,
-        path: tuple[Hashable, ...],
-        make: Callable[[], Any],
-        size_of: Callable[[Any], float],
-        limit_bytes: float,
-    ) -> Any:
-        if path not in self._entries:
-            for other in [other for other in self._entries if other != path[: len(other)]]:
-                if sum(size for _, size in self._entries.values()) > limit_bytes:
-                    del self._entries[other]
-            try:
-                made = make()
-                self._entries[path] = made, max(size_of(made), limit_bytes / _MAX_ENTRIES)
-            except NotShared as refusal:  # Finding that out again would cost as much.
-                self._entries[path] = NotShared(str(refusal)), limit_bytes / _MAX_ENTRIES
-        value, _ = self._entries[path] = self._entries.pop(path)  # Now the most recently used.
-        if isinstance(value, NotShared):
-            raise NotShared(str(value))
-        return value

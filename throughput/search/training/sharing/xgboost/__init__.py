@@ -3,7 +3,6 @@
 This module has the allow-list, and `rounds` does the training.
 """
 
-import sys
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, ClassVar
 
@@ -12,6 +11,7 @@ import numpy as np
 from throughput.search.training import sharing
 from throughput.search.training.sharing import FitGroup, Settings, SharedFit, SharingKeys, boosting
 from throughput.search.training.sharing.steps import Rows
+from throughput.workloads.gpu_threads import prepare_thread
 
 # These change the trees, but not the matrix, and not what the first n of more rounds are.
 BOOSTER_PARAMS = {
@@ -104,10 +104,7 @@ class XgboostStrategy(boosting.BoostingStrategy):
         return int(model.best_iteration) + 1
 
     def before_fits(self, device: str) -> None:
-        if "xgboost" in sys.modules:
-            from throughput.search.training.sharing.xgboost.rounds import prepare_thread
-
-            prepare_thread(device)
+        prepare_thread(device)
 
 
 STRATEGIES = [XgboostStrategy]

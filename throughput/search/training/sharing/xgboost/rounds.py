@@ -3,10 +3,11 @@
 The steps are those of `XGBModel.fit` and `predict`.
 """
 
-from collections.abc import Callable, Iterator
-from functools import cache, partial
+import math
+from collections.abc import Callable, Collection, Iterator
+from functools import partial
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xgboost
@@ -14,61 +15,117 @@ from scipy import sparse
 from sklearn.base import is_classifier
 
 from throughput.data.dataset import is_full_and_unsorted
+from throughput.search.engine.card import Card, GpuUse, this_card
 from throughput.search.training.sharing import FitGroup, SharedFit
 from throughput.search.training.sharing.steps import FoldData, NotShared, Part
-from throughput.workloads.boosting import require_gpu
+from throughput.search.training.sharing.xgboost.on_card import FoldOnCard, Matrices
+from throughput.workloads.boosting import training_matrix
 
-# xgboost splits rows much faster on a column that it stores densely, which by default is one that
-# is 20% full. For a matrix that is used many times, the memory is worth it down to 2%. The trees
-# are the same. Only a plain DMatrix takes this, and it gets the same quantiles.
-_FOR_SPARSE_DATA = {"sparse_threshold": 0.02}
+
+class _Trained(NamedTuple):
+    """A booster's rounds and their time. `predict` takes a number of rounds and a part."""
+
+    rounds: int
+    seconds: float
+    predict: Callable[[int, Part], np.ndarray]
 
 
 def fit_longest(group: FitGroup) -> Iterator[SharedFit]:
     """Yield each candidate, shortest first. Each gets the time that its own rounds took."""
     rounds = {number: model.get_num_boosting_rounds() for number, model in group.estimators.items()}
     shortest_first = sorted(rounds, key=rounds.__getitem__)
-    start, model = perf_counter(), group.estimators[shortest_first[-1]]
+    model = group.estimators[shortest_first[-1]]
     data = group.data
-    matrix, params = group.cached(partial(_training_matrix, data, model), data.size_bytes / 2)
-    params = model.get_xgb_params() | params
+    if is_full_and_unsorted(data.X):  # A DMatrix would sort it, and the refit will not.
+        raise NotShared("a step gives a sparse matrix whose indices are not sorted")
+    params = model.get_xgb_params()
     if is_classifier(model):
         params |= _class_params(data.classes, params["objective"], data.encodes_labels)
+    train = _on_cpus if model.device in (None, "cpu") else _on_card
+    trained = train(group, model, params, set(rounds.values()))
 
-    # `xgboost.train` would add an empty evaluation to each round, and a copy of the model.
-    booster, trained = xgboost.Booster(params, [matrix]), 0
-    while trained < rounds[shortest_first[-1]] and group.may_go_on(perf_counter() - start):
-        booster.update(matrix, trained)
-        trained += 1
-    seconds = perf_counter() - start
-
-    prefixes = _Prefixes(booster, data, model.missing, trained)
     for number in shortest_first:
-        if rounds[number] > trained:
+        if rounds[number] > trained.rounds:
             return
-        start, predict = perf_counter(), partial(prefixes.predict, rounds[number])
+        start = perf_counter()
+        predict = partial(trained.predict, rounds[number])
         predict("test")  # Now, so that its time is known.
         answer = (
             partial(_as_classifier, predict, data)
             if is_classifier(model)
             else partial(_as_regressor, predict)
         )
-        yield SharedFit(number, answer, seconds * rounds[number] / trained, perf_counter() - start)
+        fit_seconds = trained.seconds * rounds[number] / trained.rounds
+        yield SharedFit(number, answer, fit_seconds, perf_counter() - start)
 
 
-def prepare_thread(device: str) -> None:
-    """Make xgboost's warnings Python's, and refuse a GPU that it would silently do without."""
-    # On a thread that did not import xgboost, its warnings would go straight to stderr.
-    library: Any = xgboost.core._LIB
-    library.XGBRegisterLogCallback(library.callback)
-    if device == "cuda":
-        _require_usable_gpu()
+def _on_cpus(
+    group: FitGroup, model: Any, params: dict[str, Any], rounds: Collection[int]
+) -> _Trained:
+    start = perf_counter()
+    data = group.data
+    make = partial(_training_matrix, data, model, model.n_jobs)
+    matrix, for_matrix = group.cached(make, data.size_bytes / 2)
+    booster, trained = _boost(group, params | for_matrix, matrix, max(rounds), start)
+    prefixes = _Prefixes(booster, data, model.missing, trained)
+    return _Trained(trained, perf_counter() - start, prefixes.predict)
 
 
-@cache
-def _require_usable_gpu() -> None:
-    """Train one tiny tree to find out, since the real models can't all be looked at."""
-    require_gpu(xgboost.train({"device": "cuda"}, xgboost.DMatrix(np.eye(2), [0, 1]), 1))
+def _on_card(
+    group: FitGroup, model: Any, params: dict[str, Any], rounds: Collection[int]
+) -> _Trained:
+    """Make every prediction of the test rows now, so that scoring needs only the host."""
+    data = group.data
+    test_X = data.features("test")
+    card = this_card.get() or Card(GpuUse())
+
+    def make() -> Matrices:
+        with card.idle_cpus() as idle_cpus:
+            threads = idle_cpus or model.n_jobs
+            train, _ = _training_matrix(data, model, threads)
+            return Matrices(train, xgboost.DMatrix(test_X, **_matrix_options(model, threads)))
+
+    # On a card, a binned value takes at most 4 bytes, and one that is to be predicted takes 8.
+    size_bytes = 4 * _count_values(data.X) + 8 * _count_values(test_X)
+    fold: FoldOnCard = group.cached_on_card(FoldOnCard, size_bytes)
+    params = params | {"n_jobs": 1}
+    with (
+        card.out_of_turn(),
+        fold.in_use(make, params, is_shared=card.use.streams > 1) as matrices,
+        card.training(),
+    ):
+        start = perf_counter()
+        booster, trained = _boost(group, params, matrices.train, max(rounds), start)
+        seconds = perf_counter() - start
+        # Longest first. A booster would add to its last predictions, which rounds differently.
+        predictions = {
+            count: booster.predict(matrices.test, iteration_range=(0, count))
+            for count in sorted(rounds, reverse=True)
+            if count <= trained
+        }
+    prefixes = _Prefixes(booster, data, model.missing, trained)
+
+    def predict(count: int, part: Part) -> np.ndarray:
+        return predictions[count] if part == "test" else prefixes.predict(count, part)
+
+    return _Trained(trained, seconds, predict)
+
+
+def _count_values(X: Any) -> int:
+    return int(X.nnz if sparse.issparse(X) else math.prod(np.shape(X)))
+
+
+def _boost(
+    group: FitGroup, params: dict[str, Any], matrix: xgboost.DMatrix, rounds: int, start: float
+) -> tuple[xgboost.Booster, int]:
+    """Return a booster, and the rounds that its timeout allowed."""
+    # `xgboost.train` would add an empty evaluation to each round, and a copy of the model.
+    booster = xgboost.Booster(params, [matrix])
+    trained = 0
+    while trained < rounds and group.may_go_on(perf_counter() - start):
+        booster.update(matrix, trained)
+        trained += 1
+    return booster, trained
 
 
 def _class_params(classes: np.ndarray, objective: str, are_numbered: bool) -> dict[str, Any]:
@@ -95,15 +152,19 @@ def _as_classifier(
     return np.asarray(data.classes[numbers] if data.encodes_labels else numbers)
 
 
-def _training_matrix(data: FoldData, model: Any) -> tuple[xgboost.DMatrix, dict[str, float]]:
-    """Return a fold's training rows as xgboost takes them, and the parameters that go with that."""
-    options = {"missing": model.missing, "enable_categorical": model.enable_categorical}
-    options |= {"weight": data.weights, "nthread": model.n_jobs}
-    if is_full_and_unsorted(data.X):  # A DMatrix would sort it, and the refit will not.
-        raise NotShared("a step gives a sparse matrix whose indices are not sorted")
-    if sparse.issparse(data.X) and model.device in (None, "cpu"):
-        return xgboost.DMatrix(data.X, data.y, **options), _FOR_SPARSE_DATA
-    return xgboost.QuantileDMatrix(data.X, data.y, max_bin=model.max_bin, **options), {}
+def _training_matrix(
+    data: FoldData, model: Any, threads: int | None
+) -> tuple[xgboost.DMatrix, dict[str, float]]:
+    options = _matrix_options(model, threads)
+    return training_matrix(data.X, data.y, model.get_xgb_params(), weight=data.weights, **options)
+
+
+def _matrix_options(model: Any, threads: int | None) -> dict[str, Any]:
+    return {
+        "missing": model.missing,
+        "enable_categorical": model.enable_categorical,
+        "nthread": threads,
+    }
 
 
 class _Prefixes:
@@ -137,4 +198,6 @@ class _Prefixes:
         X = self._data.features(part)
         # This is the only sparse type that xgboost predicts from in place.
         X = sparse.csr_matrix(X) if sparse.issparse(X) else X
-        return np.asarray(self._booster.inplace_predict(X, missing=self._missing, **options))
+        predicted: Any = self._booster.inplace_predict(X, missing=self._missing, **options)
+        is_on_a_card = hasattr(predicted, "__cuda_array_interface__")
+        return np.asarray(predicted.get() if is_on_a_card else predicted)

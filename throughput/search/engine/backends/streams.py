@@ -1,0 +1,159 @@
+"""Trains several tasks at once on one GPU, each on a thread of its own.
+
+The library gives each thread a CUDA stream, and keeps temporary arrays on the card for it. So the
+threads last for the whole search, and one that runs out of memory frees its own by ending.
+"""
+
+import copy
+import gc
+import logging
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from contextvars import Context, copy_context
+from threading import Condition, Thread, current_thread
+from time import monotonic, sleep
+from typing import NamedTuple
+
+from throughput.errors import NeedsCaller
+from throughput.machine.thread_pools import openmp_threads
+from throughput.search.engine.card import Card, CardIsFull, may_give_way, this_card
+from throughput.search.engine.tasks import Cancelled, FitResult, FitTask, Trainer
+from throughput.system.threads import raise_in
+from throughput.workloads.gpu_threads import prepare_stream
+
+# When the search ends, a task has this long to stop by itself before it is interrupted.
+_CANCEL_SECONDS = 0.5
+# A thread frees its arrays on the card just after Python has seen it end.
+_FREEING_SECONDS = 0.1
+
+
+class _Job(NamedTuple):
+    task: FitTask
+    is_cancelled: Callable[[], bool]
+    context: Context
+    results: Future[list[FitResult]]
+
+
+class Streams:
+    """Runs a trainer's tasks as its `gpu` says. With one stream, it starts no thread."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        assert trainer.gpu
+        self._trainer = trainer
+        self._use = trainer.gpu
+        self._card = Card(trainer.gpu)
+        self._changed = Condition()
+        self._jobs: deque[_Job] = deque()
+        self._threads: set[Thread] = set()
+        self._is_closed = False
+        self._seed = None
+        if self._use.streams > 1 and not self._use.takes_turns:
+            trainer.owns_process = False
+            self._seed = _numpys_seed() if trainer.settings.is_seeded else None
+        self._start_threads()
+
+    @property
+    def count(self) -> int:
+        """The streams that the card's memory has allowed."""
+        return max(1, len(self._threads))
+
+    def run(self, task: FitTask, is_cancelled: Callable[[], bool]) -> list[FitResult]:
+        """As `Trainer.run`. Any thread may call it, and waits for a free stream."""
+        job = _Job(task, is_cancelled, copy_context(), Future())
+        if self._use.streams == 1:
+            return self._attempt(self._trainer, job, gives_way=False)
+        with self._changed:
+            if self._is_closed:
+                return []
+            self._jobs.append(job)
+            self._changed.notify()
+        results = job.results.result()
+        if self._seed is not None and self._seed != _numpys_seed():
+            raise NeedsCaller("it draws from NumPy's seeded generator, which streams would share")
+        return results
+
+    def close(self) -> None:
+        """Stop every task. A plain fit is interrupted between two rounds, as Ctrl-C would do."""
+        with self._changed:
+            self._is_closed = True
+            self._changed.notify_all()
+            threads = list(self._threads)
+        deadline = monotonic() + _CANCEL_SECONDS
+        for thread in threads:
+            thread.join(max(0, deadline - monotonic()))
+        while running := [thread for thread in threads if thread.is_alive()]:
+            for thread in running:
+                raise_in(thread, Cancelled)
+            running[0].join(_CANCEL_SECONDS)
+        for job in self._jobs:
+            job.results.set_result([])
+        self._jobs.clear()
+
+    def _start_threads(self) -> None:
+        with self._changed:
+            while not self._is_closed and len(self._threads) < self._use.streams > 1:
+                thread = Thread(target=self._serve, name="stream", daemon=True)
+                self._threads.add(thread)
+                thread.start()
+
+    def _serve(self) -> None:
+        trainer = copy.copy(self._trainer)  # The copies share their caches.
+        with suppress(Cancelled):
+            while job := self._next_job():
+                try:
+                    results = self._train(trainer, job)
+                except BaseException as error:
+                    job.results.set_exception(error)
+                    continue
+                if results is None:
+                    return
+                job.results.set_result(results)
+
+    def _next_job(self) -> _Job | None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._jobs or self._is_closed)
+            return None if self._is_closed else self._jobs.popleft()
+
+    def _train(self, trainer: Trainer, job: _Job) -> list[FitResult] | None:
+        """Return None if this stream has left the job to the others, and must end."""
+        prepare_stream()
+        with openmp_threads(job.task.threads or 1):
+            with suppress(CardIsFull):
+                return self._attempt(trainer, job, gives_way=job.task.is_repeatable)
+            gc.collect()  # The error's traceback holds a booster.
+            if self._hand_back(job):
+                return None
+            sleep(_FREEING_SECONDS)
+            results = self._attempt(trainer, job, gives_way=False)
+        if any(result.has_failed for result in results):
+            self._start_threads()  # It fails alone too, so the streams were not too many.
+        return results
+
+    def _attempt(self, trainer: Trainer, job: _Job, gives_way: bool) -> list[FitResult]:
+        def run() -> list[FitResult]:
+            this_card.set(self._card)
+            may_give_way.set(gives_way)
+            with self._card.turn():
+                return trainer.run(job.task, lambda: self._is_closed or job.is_cancelled())
+
+        return job.context.run(run)
+
+    def _hand_back(self, job: _Job) -> bool:
+        """Put a job first in line, unless this is the last stream."""
+        with self._changed:
+            if len(self._threads) == 1:
+                return False
+            self._threads.remove(current_thread())
+            self._jobs.appendleft(job)
+            self._changed.notify()
+        message = "The GPU ran out of memory, so it now has %d streams."
+        logging.getLogger("throughput").info(message, self.count)
+        return True
+
+
+def _numpys_seed() -> int:
+    from throughput.state.seeds import Seeds  # A command's worker has no need of NumPy.
+
+    return Seeds.of_global_state().numpy

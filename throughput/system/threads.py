@@ -1,0 +1,10 @@
+"""Interrupts another thread of this process, which Python offers only through its C interface."""
+
+import ctypes
+from threading import Thread
+
+
+def raise_in(thread: Thread, error: type[BaseException]) -> None:
+    """Have a thread raise an error as soon as it next runs Python code."""
+    set_error = ctypes.pythonapi.PyThreadState_SetAsyncExc
+    set_error(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(error))
