@@ -1,6 +1,6 @@
 """How often 95% intervals hold the truth under the stopping rule. The machines are simulated.
 
-Usage: intervals.py [INTERVALS]
+Usage: intervals.py [INTERVALS [GRID...]], where a GRID is 0, 1 or 2.
 """
 
 import sys
@@ -19,7 +19,7 @@ GRIDS = [
     (36, [{"workers": [9, 18, 36, 72]}, {"threads": [9, 36]}, {"workers": 18, "threads": 2}]),
 ]
 
-for cores, blocks in GRIDS:
+for cores, blocks in [GRIDS[int(number)] for number in sys.argv[2:]] or GRIDS:
     hardware = machine(cores, siblings=1 + (cores > 2))
     for noise, drift in ((0.01, 0), (0.03, 0), (0.05, 0.15), (0.1, 0.15)):
         boosts, seconds, times = [], [], []
@@ -35,7 +35,7 @@ for cores, blocks in GRIDS:
                 seconds.append(low <= truth * world.mean_drift() <= high)
                 if row.id != "1x1":
                     boosts.append(row.boost_interval[0] <= 1 / truth <= row.boost_interval[1])
-            if len(times) < 20:
+            if len(times) < 10:
                 simulate(fixed, blocks, bandwidth=False, precision=0)
                 times.append(world.now / fixed.now)
         print(

@@ -136,7 +136,9 @@ class World:
         models = max(request.models_per_worker, math.ceil(request.seconds / latency))
         seconds = models * latency
         cut = request.cutoff and latency / count > request.cutoff.seconds_per_model
-        wall_seconds = 0.3 + (1 if request.usual_latency else 2) * latency + seconds
+        wall_seconds = (
+            0.3 + (1 if request.usual_latency or request.warms_up_once else 2) * latency + seconds
+        )
         self.now += wall_seconds
         latencies = [
             latency * self.slow_cpus.get(slot.cpus[0], 1)

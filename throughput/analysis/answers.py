@@ -181,12 +181,10 @@ def _oversubscription(summary: Summary, rows: Sequence[Row]) -> Answer:
         return ratio, around(ratio, math.hypot(*widths))
 
     def hurts(row: Row) -> bool:
-        ratio, (low, _) = cost(row)
-        return ratio > HARMFUL_RATIO and low > 1
+        return is_harmful(*cost(row))
 
-    def is_harmless(row: Row) -> bool:
-        ratio, (_, high) = cost(row)
-        return not row.bound and ratio <= HARMFUL_RATIO and high <= MAX_HARMLESS_RATIO
+    def does_no_harm(row: Row) -> bool:
+        return not row.bound and is_harmless(*cost(row))
 
     def described(row: Row, reference: Row) -> str:
         return (
@@ -194,12 +192,12 @@ def _oversubscription(summary: Summary, rows: Sequence[Row]) -> Answer:
             f"{_times_as_long(row, reference)} as at {reference.id}."
         )
 
-    harmless = [row.id for row in crowded if is_harmless(row) and like(row) is fastest]
+    harmless = [row.id for row in crowded if does_no_harm(row) and like(row) is fastest]
     if worst := next(filter(hurts, crowded), None):
         others = f" It does no harm at {listing(harmless)}." if harmless else ""
         advice = f" Keep workers × threads within {cpus}."
         return Answer(f"Yes. {described(worst, fastest)}{others}{advice}", verdict="limits")
-    if unsure := next((row for row in crowded if not is_harmless(row)), None):
+    if unsure := next((row for row in crowded if not does_no_harm(row)), None):
         text = f"Unclear. {described(unsure, like(unsure))} That is within the noise of this run."
         command = _grid_command(summary, (like(unsure).layout, unsure.layout), _MORE_REPEATS)
         return Answer(text, command, "unclear")
@@ -207,6 +205,15 @@ def _oversubscription(summary: Summary, rows: Sequence[Row]) -> Answer:
     caveat = " Models with several threads each were not tried, and often suffer far more."
     text = f"No. {described(crowded[0], like(crowded[0]))}{caveat if untried else ''}"
     return Answer(text, verdict="does-not-limit")
+
+
+def is_harmful(ratio: float, interval: Interval) -> bool:
+    """`ratio` is an oversubscribed layout's time ÷ that of one that is not."""
+    return ratio > HARMFUL_RATIO and interval[0] > 1
+
+
+def is_harmless(ratio: float, interval: Interval) -> bool:
+    return ratio <= HARMFUL_RATIO and interval[1] <= MAX_HARMLESS_RATIO
 
 
 def _uncertainty(summary: Summary, row: Row) -> float:

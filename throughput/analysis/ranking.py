@@ -3,7 +3,7 @@
 The short trials of `tune`'s race only choose its finalists, and are never quoted as results.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from statistics import geometric_mean
 
 from msgspec.structs import replace
@@ -12,7 +12,7 @@ from throughput.analysis.results import Best, Row
 from throughput.analysis.trial_log import TrialLog
 from throughput.records.experiment import Limits
 from throughput.records.layout import Cell
-from throughput.stats import Interval, estimate
+from throughput.stats import MIN_REPEATS_FOR_INTERVAL, Interval, estimate
 from throughput.units import figure
 
 # Noise can hide any difference, so a tie must also be close.
@@ -20,20 +20,33 @@ TIE_RATIO = 1.15
 TIE_RATIO_WITHOUT_INTERVAL = 1.05
 # A tuning has so few repeats that most finalists tie, and its purpose is the rate.
 TUNED_RATIO = 1.03
+# No luck makes a trial this many times as fast as its layout is.
+_BEYOND_LUCK = 2
 
 
 def best_of(log: TrialLog, rows: Mapping[Cell, Row], baseline: Cell, tuned: bool) -> Best | None:
     """Of the layouts that tie with the fastest, prefer the one that asks least of the machine."""
-    speeds = {cell: speeds_of(log, cell, baseline) for cell, row in rows.items() if row.timed}
+    rivals = with_enough_evidence([row for row in rows.values() if row.timed])
+    speeds = {cell: speeds_of(log, cell, baseline) for cell, row in rows.items() if row in rivals}
     if not speeds:
         return None
     leader = max(speeds.values(), key=lambda own: geometric_mean(own.values()))
-    tied = [cell for cell, own in speeds.items() if _ties(own, leader)]
+    tied = [cell for cell, own in speeds.items() if ties_with(own, leader)]
     floor = geometric_mean(leader.values()) / TUNED_RATIO if tuned else 0
-    chosen, *others = sorted(
-        tied, key=lambda cell: (geometric_mean(speeds[cell].values()) < floor, rows[cell].tie_break)
-    )
+
+    def preference(cell: Cell) -> tuple[object, ...]:
+        is_slower = geometric_mean(speeds[cell].values()) < floor
+        return rows[cell].is_oversubscribed, is_slower, rows[cell].tie_break
+
+    chosen, *others = sorted(tied, key=preference)
     return Best(chosen.layout.id, rows[chosen].variant, tuple(cell.layout.id for cell in others))
+
+
+def with_enough_evidence(rows: Collection[Row]) -> list[Row]:
+    """Leave out the rows that lack the repeats for an interval, if their rivals have more."""
+    enough = min(MIN_REPEATS_FOR_INTERVAL, max((row.repeats for row in rows), default=0))
+    fastest = max((row.speed for row in rows if row.repeats >= enough), default=0)
+    return [row for row in rows if row.repeats >= enough or row.speed > _BEYOND_LUCK * fastest]
 
 
 def is_tie(behind: float, interval: Interval | None) -> bool:
@@ -48,7 +61,7 @@ def speeds_of(log: TrialLog, cell: Cell, baseline: Cell) -> dict[int, float]:
     return log.boosts(cell, baseline) or {repeat: 1 / s for repeat, s in log.seconds(cell).items()}
 
 
-def _ties(own: Mapping[int, float], leader: Mapping[int, float]) -> bool:
+def ties_with(own: Mapping[int, float], leader: Mapping[int, float]) -> bool:
     behind = geometric_mean(leader.values()) / geometric_mean(own.values())
     ratios = [leader[repeat] / own[repeat] for repeat in own if repeat in leader]
     return is_tie(behind, estimate(ratios).interval if ratios else None)

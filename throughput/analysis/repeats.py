@@ -1,30 +1,37 @@
-"""How many repeats each layout of a grid gets: few once it is settled, and more for close calls.
+"""How many repeats each layout of a grid gets: three, and more only while an answer is in doubt.
 
-Every decision looks only at the repeats before it, so a resumed run makes the same ones.
+The decisions depend on nothing but the trials, so a resumed run makes the same ones.
 """
 
 import math
-from collections.abc import Mapping, Sequence
-from statistics import fmean, geometric_mean, median_high
+from collections.abc import Collection, Mapping, Sequence
+from statistics import fmean, geometric_mean, stdev
 
 from msgspec.structs import replace
 
-from throughput.analysis.ranking import is_tie, speeds_of
+from throughput.analysis.answers import is_harmful, is_harmless
+from throughput.analysis.noise import Noise, moderated
+from throughput.analysis.ranking import speeds_of, ties_with
 from throughput.analysis.results import Row
 from throughput.analysis.trial_log import TrialLog
 from throughput.records.experiment import Grid, Measure
 from throughput.records.layout import ONE_GPU, Cell
-from throughput.stats import MIN_REPEATS_FOR_INTERVAL, around, half_width, student
+from throughput.records.trial import Trial, per_second
+from throughput.stats import MIN_REPEATS_FOR_INTERVAL, around
 
 LOSING_RATIO = 1.25
 # A layout that is not the fastest is settled at this multiple of `precision`.
 LOOSER_FOR_OTHERS = 2
-# A lone layout's boosts each share a baseline trial with the next. That correlates them by a sixth,
-# so that their mean is this much less certain than their spread suggests.
-SHARED_BASELINE_FACTOR = 1.15
+# The most that a wrong choice among ties may cost, unless `precision` is finer.
+MAX_REGRET = 0.05
+# A layout is short of CPUs if this many of its threads wait for one, on average.
+_WAITING_THREADS = 0.5
+_AS_BUSY_SHARE = 0.9
+# A trial that was cut short needs no second if it was this many times slower than its cutoff.
+_FAR_BEYOND_CUTOFF = 2
 
-# The log of a figure, by repeat.
-_Logs = Mapping[int, float]
+# A cell's boost, by repeat.
+_Speeds = Mapping[int, float]
 
 
 def max_repeats(measure: Measure) -> int:
@@ -41,17 +48,22 @@ def repeats_left(log: TrialLog, grid: Grid) -> dict[Cell, int]:
 
 def repeats_due(log: TrialLog, grid: Grid, variant: int) -> dict[Cell, int]:
     """Return how many repeats each of a variant's cells gets, as far as that is known by now."""
-    cells, repeats = grid.cells_of(variant), grid.measure.repeats
-    baseline, one_gpu = grid.baseline(variant), Cell(ONE_GPU, variant)
+    cells = grid.cells_of(variant)
+    repeats = grid.measure.repeats
+    baseline = grid.baseline(variant)
+    one_gpu = Cell(ONE_GPU, variant)
     due = dict.fromkeys(cells, repeats)
     due |= dict.fromkeys(_clear_losers(log, cells) - {baseline, one_gpu}, MIN_REPEATS_FOR_INTERVAL)
     for cell in cells:
+        trials = log.of(cell)
         if log.fatal_trial(cell):
             due[cell] = 0
-        elif [trial.status for trial in log.of(cell)[:2]] == ["cut", "cut"]:
+        elif trials and _is_surely_slow(trials[0]):
+            due[cell] = 1
+        elif [trial.status for trial in trials[:2]] == ["cut", "cut"]:
             due[cell] = min(2, repeats)  # A bound has no interval to narrow.
     if grid.measure.precision and repeats > MIN_REPEATS_FOR_INTERVAL:
-        due |= _by_precision(log, grid.measure, due, baseline)
+        due |= _Stopping(log, grid.measure, due, baseline).counts()
         # The others' boosts are over these two, so they go on for as long as any of those does.
         if due[baseline]:
             due[baseline] = max(due.values())
@@ -60,84 +72,163 @@ def repeats_due(log: TrialLog, grid: Grid, variant: int) -> dict[Cell, int]:
     return due
 
 
-def with_usual_noise(rows: Mapping[Cell, Row], baseline: Cell) -> dict[Cell, Row]:
-    """Widen each boost's interval to the noise of the median layout, if its own is less.
+def with_moderated_intervals(
+    log: TrialLog, rows: Mapping[Cell, Row], baseline: Cell
+) -> dict[Cell, Row]:
+    """Give each boost the interval that the noise of all the layouts supports."""
+    timed = [cell for cell, row in rows.items() if row.boost_interval and cell != baseline]
+    boosts = {cell: log.boosts(cell, baseline) for cell in timed}
+    changed = dict(rows)
+    for cell, noise in _noises(boosts).items():
+        interval = around(rows[cell].boost or 0, noise.half_width(len(boosts[cell])))
+        changed[cell] = replace(rows[cell], boost_interval=interval)
+    return changed
 
-    A layout stops when its repeats agree, and a few may agree by luck.
+
+class _Stopping:
+    """Goes through the repeats so far, and stops each cell at the first that settles it.
+
+    `most` has the repeats that each cell would get with no regard to precision.
     """
 
-    def reach(row: Row) -> float:
-        return student(row.repeats - 1) / math.sqrt(row.repeats)
+    def __init__(
+        self, log: TrialLog, measure: Measure, most: Mapping[Cell, int], baseline: Cell
+    ) -> None:
+        self._log = log
+        self._measure = measure
+        self._baseline = baseline
+        self._most = most
+        self._timed = [cell for cell, count in most.items() if count >= MIN_REPEATS_FOR_INTERVAL]
+        self._speeds = {cell: speeds_of(log, cell, baseline) for cell in self._timed}
+        self._crowded = {cell for cell in most if _waits_for_cpus(log.of(cell)[:1])}
+        self._no_busier = {cell for cell in self._crowded if self._is_no_busier(cell)}
 
-    noises = {
-        cell: half_width(row.boost_interval) / reach(row)
-        for cell, row in rows.items()
-        if row.boost_interval and cell != baseline
-    }
-    usual, widened = median_high(noises.values() or [0]), dict(rows)
-    if len(noises) == 1:
-        usual *= SHARED_BASELINE_FACTOR
-    for cell, noise in noises.items():
-        if noise < usual and (boost := rows[cell].boost):
-            interval = around(boost, usual * reach(rows[cell]))
-            widened[cell] = replace(rows[cell], boost_interval=interval)
-    return widened
-
-
-def _by_precision(
-    log: TrialLog, measure: Measure, due: Mapping[Cell, int], baseline: Cell
-) -> dict[Cell, int]:
-    """Stop each cell once it is precise. Close calls get the repeats that this saves."""
-    timed = [cell for cell, count in due.items() if count >= MIN_REPEATS_FOR_INTERVAL]
-    speeds = {cell: _logs(speeds_of(log, cell, baseline)) for cell in timed}
-    seconds = {cell: _logs(log.seconds(cell)) for cell in timed}
-    going = {cell for cell in timed if due[cell] == measure.repeats}
-    counts, done = {}, MIN_REPEATS_FOR_INTERVAL
-    saved = sum(measure.repeats - due[cell] for cell in timed)
-    while going and all(log.repeats_done(cell) >= set(range(done)) for cell in going):
-        so_far = {cell: own for cell in timed if (own := _before(speeds[cell], done))}
-        if not so_far:
-            break
-        leader = max(so_far, key=lambda cell: fmean(so_far[cell].values()))
-        # The baseline's boost is always 1, and its noise is a part of the others'.
-        noises = {cell: _deviation(own) for cell, own in so_far.items() if cell != baseline}
-        if len(noises) < 2 and baseline in seconds:
-            noises[baseline] = _deviation(_before(seconds[baseline], done))
-        # A cell whose few repeats agree by luck must not stop with too narrow an interval.
-        usual = median_high(noises.values())
-        close = _close_calls(so_far, leader, usual, measure.precision)
-        for cell in list(going):
-            noise, allowed = max(usual, noises.get(cell, 0)), math.log1p(measure.precision)
-            if cell == leader:
-                noise = max(noise, _deviation(_before(seconds[cell], done)))
+    def counts(self) -> dict[Cell, int]:
+        repeats = self._measure.repeats
+        going = {cell for cell in self._timed if self._most[cell] == repeats}
+        counts = dict.fromkeys(self._timed, MIN_REPEATS_FOR_INTERVAL)
+        done = MIN_REPEATS_FOR_INTERVAL
+        while going and all(self._log.repeats_done(cell) >= set(range(done)) for cell in going):
+            speeds = {cell: _first(self._speeds[cell], counts[cell]) for cell in self._timed}
+            speeds = {cell: own for cell, own in speeds.items() if own}
+            if not speeds:
+                break
+            noises = _noises({c: own for c, own in speeds.items() if c != self._baseline})
+            contenders = self._contenders(speeds)
+            is_close = self._is_close_call(contenders, speeds, noises)
+            # A close call gets the repeats that the others have saved.
+            others = [cell for cell in self._timed if cell != self._baseline]
+            saved = sum(repeats - counts[cell] for cell in others)
+            has_more = saved >= len(contenders) and done < max_repeats(self._measure)
+            if done < repeats:
+                going = self._unsettled(going, speeds, noises, contenders)
+                going |= contenders if is_close else set()
             else:
-                allowed *= LOOSER_FOR_OTHERS
-            is_precise = student(done - 1) * noise / math.sqrt(done) <= allowed
-            if cell not in close and (is_precise or done >= measure.repeats):
-                going.remove(cell)
-                counts[cell] = done
-                saved += max(0, measure.repeats - done) if cell != baseline else 0
-        if done >= measure.repeats:
-            saved -= len(going - {baseline})
-            if saved < 0 or done >= max_repeats(measure):
-                return counts | dict.fromkeys(going, done)
-        done += 1
-    return counts | dict.fromkeys(going, max(done, measure.repeats))
+                going = contenders if is_close and has_more else set()
+            done += 1
+            # Whichever of them wins must have as much evidence as the rest.
+            counts |= dict.fromkeys(contenders, max(counts[cell] for cell in contenders))
+            counts |= dict.fromkeys(going, done)
+        return counts
+
+    def _contenders(self, speeds: Mapping[Cell, _Speeds]) -> set[Cell]:
+        """Return the fastest and its ties, less those that only queue for the same busy CPUs."""
+        leader = max(speeds.values(), key=_mean_log)
+        tied = {cell for cell, own in speeds.items() if ties_with(own, leader)}
+        if tied - self._no_busier:
+            return tied - self._no_busier
+        return {cell for cell, own in speeds.items() if _ratio(leader, own) < LOSING_RATIO}
+
+    def _is_close_call(
+        self,
+        contenders: Collection[Cell],
+        speeds: Mapping[Cell, _Speeds],
+        noises: Mapping[Cell, Noise],
+    ) -> bool:
+        """Whether another may be notably faster than the one that would be named the best."""
+        chosen = min(contenders, key=lambda cell: (cell in self._crowded, cell.layout.table_order))
+
+        def error(cell: Cell) -> float:
+            return noises[cell].deviation / math.sqrt(len(speeds[cell])) if cell in noises else 0
+
+        def worst_regret(rival: Cell) -> float:
+            lead = _mean_log(speeds[rival]) - _mean_log(speeds[chosen])
+            return lead + 1.645 * math.hypot(error(rival), error(chosen))
+
+        allowed = math.log1p(min(MAX_REGRET, self._measure.precision))
+        return any(worst_regret(rival) > allowed for rival in contenders if rival != chosen)
+
+    def _unsettled(
+        self,
+        going: set[Cell],
+        speeds: Mapping[Cell, _Speeds],
+        noises: Mapping[Cell, Noise],
+        contenders: set[Cell],
+    ) -> set[Cell]:
+        """Return those that lack their precision, or that the answer on oversubscription needs."""
+        widths = {cell: noise.half_width(len(speeds[cell])) for cell, noise in noises.items()}
+        allowed = math.log1p(self._measure.precision)
+        unsettled = {cell for cell in going if widths.get(cell, 0) > LOOSER_FOR_OTHERS * allowed}
+        leader = max(contenders, key=lambda cell: _mean_log(speeds[cell]))
+        seconds = _first(self._log.seconds(leader), len(speeds[leader]))
+        logs = list(map(math.log, seconds.values()))
+        in_seconds = Noise(stdev(logs), len(logs) - 1).half_width(len(logs)) if logs[1:] else 0
+        if max(widths.get(leader, 0), in_seconds) > allowed:
+            unsettled |= contenders
+        return unsettled | self._unclear_oversubscription(speeds, widths)
+
+    def _unclear_oversubscription(
+        self, speeds: Mapping[Cell, _Speeds], widths: Mapping[Cell, float]
+    ) -> set[Cell]:
+        """Return the crowded cells of unknown harm, each with the cell that it is compared with."""
+        within = sorted(speeds.keys() - self._crowded, key=lambda cell: -_mean_log(speeds[cell]))
+        was_cut = any(0 < self._most[cell] < MIN_REPEATS_FOR_INTERVAL for cell in self._crowded)
+        if was_cut or not within:
+            return set()
+        unclear = set()
+        for cell in self._crowded & speeds.keys():
+            like = next((c for c in within if c.layout.threads == cell.layout.threads), within[0])
+            ratio = _ratio(speeds[like], speeds[cell])
+            interval = around(ratio, math.hypot(widths.get(cell, 0), widths.get(like, 0)))
+            if is_harmful(ratio, interval):
+                return set()  # One is enough for the answer.
+            if not is_harmless(ratio, interval):
+                unclear |= {cell, like}
+        return unclear
+
+    def _is_no_busier(self, cell: Cell) -> bool:
+        """Whether fewer such workers keep as many CPUs busy, so that these have nothing to gain."""
+        layout = cell.layout
+        fewer = (
+            other
+            for other in self._timed
+            if other.layout.workers < layout.workers
+            and (other.layout.threads, other.layout.gpus) == (layout.threads, 0)
+        )
+        most_busy = max((_busy_cpus(self._log.of(other)[:3]) for other in fewer), default=0)
+        return most_busy >= _AS_BUSY_SHARE * _busy_cpus(self._log.of(cell)[:3]) > 0
 
 
-def _close_calls(
-    speeds: Mapping[Cell, _Logs], leader: Cell, noise: float, precision: float
-) -> set[Cell]:
-    """Return the leader and its ties, if a wrong choice among them could cost over `precision`."""
-    close = set()
-    for cell, own in speeds.items():
-        gap = fmean(speeds[leader].values()) - fmean(own.values())
-        error = 1.96 * noise * math.sqrt(1 / len(own) + 1 / len(speeds[leader]))
-        ties = cell != leader and is_tie(math.exp(gap), around(math.exp(gap), error))
-        # It may be the faster by that much, or be preferred as a tie when it is that much slower.
-        if ties and max(error - gap, gap) > math.log1p(precision):
-            close |= {cell, leader}
-    return close
+def _is_surely_slow(trial: Trial) -> bool:
+    """Whether it was cut short for its own threads, and not for a stall or for other work."""
+    estimate = trial.estimated_seconds_per_model
+    if not estimate or estimate < _FAR_BEYOND_CUTOFF * trial.seconds_per_model:
+        return False
+    return _waits_for_cpus([trial])
+
+
+def _waits_for_cpus(trials: Sequence[Trial]) -> bool:
+    """Whether a CPU layout's threads wait for each other."""
+    windows = [t.telemetry for t in trials if t.telemetry and not t.cell.layout.gpus]
+    waiting = per_second(windows, "wait_seconds") or 0
+    others = per_second(windows, "outside_seconds") or 0
+    return waiting - others > _WAITING_THREADS
+
+
+def _busy_cpus(trials: Sequence[Trial]) -> float:
+    """Count the time that the hypervisor took from them too."""
+    windows = [trial.telemetry for trial in trials if trial.telemetry]
+    return sum(per_second(windows, name) or 0 for name in ("cpu_seconds", "steal_seconds"))
 
 
 def _clear_losers(log: TrialLog, cells: Sequence[Cell]) -> set[Cell]:
@@ -162,16 +253,17 @@ def _clear_losers(log: TrialLog, cells: Sequence[Cell]) -> set[Cell]:
     }
 
 
-def _logs(values: Mapping[int, float]) -> _Logs:
-    return {repeat: math.log(value) for repeat, value in values.items()}
+def _noises(speeds: Mapping[Cell, _Speeds]) -> dict[Cell, Noise]:
+    return moderated({cell: list(map(math.log, own.values())) for cell, own in speeds.items()})
 
 
-def _before(values: _Logs, repeats: int) -> _Logs:
+def _first(values: _Speeds, repeats: int) -> _Speeds:
     return {repeat: value for repeat, value in values.items() if repeat < repeats}
 
 
-def _deviation(values: _Logs) -> float:
-    mean = fmean(values.values()) if values else 0
-    return math.sqrt(
-        sum((value - mean) ** 2 for value in values.values()) / max(1, len(values) - 1)
-    )
+def _mean_log(speeds: _Speeds) -> float:
+    return fmean(map(math.log, speeds.values()))
+
+
+def _ratio(above: _Speeds, below: _Speeds) -> float:
+    return math.exp(_mean_log(above) - _mean_log(below))

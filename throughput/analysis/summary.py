@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from throughput.analysis.answers import with_answers
 from throughput.analysis.bandwidth import beside_load, probed_bandwidth
 from throughput.analysis.ranking import best_of, raced_cells, with_race_result
-from throughput.analysis.repeats import repeats_left, with_usual_noise
+from throughput.analysis.repeats import repeats_left, with_moderated_intervals
 from throughput.analysis.results import Row, Summary
 from throughput.analysis.rows import row_of
 from throughput.analysis.trial_log import TrialLog
@@ -18,6 +18,7 @@ from throughput.records.layout import Cell
 from throughput.records.machine import Machine
 from throughput.records.run import Manifest
 from throughput.records.trial import Trial
+from throughput.stats import MIN_REPEATS_FOR_INTERVAL
 
 
 def summarise(manifest: Manifest, trials: Sequence[Trial], run: str | None) -> Summary:
@@ -40,7 +41,7 @@ def summarise(manifest: Manifest, trials: Sequence[Trial], run: str | None) -> S
     if manifest.budget_seconds:
         complete = all(row.status != "planned" for row in rows.values())
     else:
-        complete = not any(repeats_left(log, grid).values())
+        complete = not any(repeats_left(log, _as_it_was_run(grid)).values())
     probed = probed_bandwidth(log, grid.baseline(0))
     loaded = (
         beside_load(log, grid.baseline(number), variant, probed)
@@ -78,13 +79,22 @@ def summarise(manifest: Manifest, trials: Sequence[Trial], run: str | None) -> S
     return with_answers(summary)
 
 
+def _as_it_was_run(grid: Grid) -> Grid:
+    """Ask no more of a run that stopped by an earlier rule than both rules give every layout."""
+    measure = grid.measure
+    if measure.has_current_rule or not measure.precision:
+        return grid
+    repeats = min(measure.repeats, MIN_REPEATS_FOR_INTERVAL)
+    return grid._replace(measure=replace(measure, repeats=repeats))
+
+
 def cases(
     log: TrialLog, grid: Grid, machine: Machine, variant: int
 ) -> tuple[dict[Cell, Row], dict[Cell, Case]]:
     """Return a variant's rows, and for each that was measured, the case for its verdict."""
     rows = {cell: row_of(log, cell, grid, machine) for cell in grid.cells_of(variant)}
     if grid.measure.precision:
-        rows = with_usual_noise(rows, grid.baseline(variant))
+        rows = with_moderated_intervals(log, rows, grid.baseline(variant))
     measured = {cell: row for cell, row in rows.items() if row.status == "ok"}
     baseline, others = rows[grid.baseline(variant)], list(measured.values())
     return rows, {cell: Case(row, baseline, others, machine) for cell, row in measured.items()}

@@ -47,7 +47,7 @@ def warnings(manifest: Manifest, log: TrialLog, rows: Mapping[Cell, Row]) -> Ite
     if not measured:
         return
     yield from _of_cpu_time(log, manifest.machine.usable_cpus)
-    yield from _confined(list(measured.values()))
+    yield from _confined(list(measured.values()), len(manifest.environment.thread_pools))
     baselines = [grid.baseline(variant) for variant in range(len(grid.variants))]
     uneven = {cell.variant: found for cell in baselines if (found := log.uneven_latencies(cell))}
     for seconds in list(uneven.values())[:1]:
@@ -110,14 +110,19 @@ def _across_nodes(machine: Machine, log: TrialLog, rows: Mapping[Cell, Row]) -> 
         )
 
 
-def _confined(rows: Sequence[Row]) -> Iterator[str]:
-    """Find work that starts more threads or processes than its layout gives it CPUs for."""
+def _confined(rows: Sequence[Row], pools: int) -> Iterator[str]:
+    """Find work that starts more threads or processes than its layout gives it CPUs for.
+
+    Each of the libraries' `pools` has the layout's threads, which spin for a while when idle. So
+    they may wait for each other, as NumPy's and SciPy's do, through no fault of the work.
+    """
 
     def waits_for_itself(row: Row) -> bool:
         load = row.telemetry
         others = (load.outside_cpus or 0) + (load.throttled_cpus or 0)
         waiting = (load.waiting_threads or 0) - others
-        return not row.is_oversubscribed and waiting > CONFINED_WAITING * row.models_at_once
+        allowed = CONFINED_WAITING + max(0, pools - 1) * (row.threads - 1)
+        return not row.is_oversubscribed and waiting > allowed * row.models_at_once
 
     if confined := [row.title for row in rows if waits_for_itself(row)]:
         yield (

@@ -5,12 +5,15 @@ every other core shows how much it depends on that. One load beside many models 
 leave of it.
 """
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from throughput.analysis.bandwidth import beside_load
 from throughput.analysis.trial_log import TrialLog
+from throughput.analysis.verdict import NEIGHBOUR_MARGIN
 from throughput.benchmark.requests import PROBE_SECONDS, beyond_cache_bytes
 from throughput.benchmark.trial_loop import Step
 from throughput.placement import on_other_cores, place
@@ -20,7 +23,10 @@ from throughput.records.machine import Machine
 from throughput.records.trial import Request, Trial
 
 # About what a probe takes, with its start and its warm-up.
-_PROBE_WALL_SECONDS = 0.8
+_PROBE_WALL_SECONDS = 0.7
+_FILL_SECONDS = 0.05
+# A slowdown this near to the one that counts, on the log scale, is measured again.
+_DOUBT = 0.05
 # The same models are compared, so a short window will do.
 _WINDOW_SECONDS = 0.5
 PROBE_TIMEOUT_SECONDS = 600
@@ -33,12 +39,16 @@ def process_counts(machine: Machine) -> list[int]:
 
 
 class BandwidthTrials(NamedTuple):
-    """Each variant's model is timed beside the load `rounds` times."""
+    """Each variant's model is timed beside the load `rounds` times, or once if that settles it.
+
+    With `only_ends`, the probe runs on just one core and on all, and the room left is unknown.
+    """
 
     grid: Grid
     machine: Machine
     log: TrialLog
     rounds: int
+    only_ends: bool = False
 
     def after_baseline(self, variant: int) -> Iterator[Step]:
         """If the last trial was a variant's baseline, add what is still due.
@@ -54,7 +64,7 @@ class BandwidthTrials(NamedTuple):
         for count in self._counts_left():
             slots, cell = place(self.machine, Layout(count)), self.grid.baseline(0)
             request = Request("probe", cell, 0, slots, PROBE_SECONDS, 1, PROBE_TIMEOUT_SECONDS)
-            yield Step(replace(request, stream_bytes=self._bytes))
+            yield Step(replace(request, stream_bytes=self._bytes, warms_up_once=True))
         if spare := self._spare(variant):
             yield Step(spare)
 
@@ -68,9 +78,11 @@ class BandwidthTrials(NamedTuple):
         if not self.grid.measure.bandwidth:
             return 0
         trials = sum(map(self._loaded_left, range(len(self.grid.variants))))
-        if trials and self.machine.whole_cores > 2:
+        if self.machine.whole_cores > 2 and not self.only_ends and self._counts_left():
             trials += len(self.grid.variants)
-        return trials * trial_seconds + len(self._counts_left()) * _PROBE_WALL_SECONDS
+        # Each memory load first fills its arrays, and all of them share the memory for that.
+        probes = (_PROBE_WALL_SECONDS + _FILL_SECONDS * count for count in self._counts_left())
+        return trials * trial_seconds + sum(probes)
 
     @property
     def _bytes(self) -> int:
@@ -78,13 +90,19 @@ class BandwidthTrials(NamedTuple):
 
     def _counts_left(self) -> list[int]:
         done = {len(trial.request.slots) for trial in self.log.of(self.grid.baseline(0), "probe")}
-        return [count for count in process_counts(self.machine) if count not in done]
+        counts = process_counts(self.machine)
+        if self.only_ends:
+            counts = sorted({1, self.machine.whole_cores})
+        return [count for count in counts if count not in done]
 
     def _loaded_left(self, variant: int) -> int:
         baseline = self.grid.baseline(variant)
         if baseline.layout.gpus or baseline.layout.threads >= self.machine.whole_cores:
             return 0
-        return max(0, self.rounds - len(self.log.of(baseline, "loaded")))
+        done = len(self.log.of(baseline, "loaded"))
+        found = beside_load(self.log, baseline, self.grid.variants[variant], ())
+        is_in_doubt = found and abs(math.log(found.slowdown / NEIGHBOUR_MARGIN)) < _DOUBT
+        return max(0, (self.rounds if is_in_doubt else 1) - done)
 
     def _loaded(self, alone: Trial) -> Request:
         own = alone.request.slots[:1]
@@ -92,7 +110,10 @@ class BandwidthTrials(NamedTuple):
         return replace(self._short(alone), kind="loaded", slots=(*own, *loads))
 
     def _spare(self, variant: int) -> Request | None:
-        """Add one load to the most one-thread workers that were measured, or put it in for one."""
+        """Request the trial of the bandwidth left over: the widest one-thread layout, and a load.
+
+        If no core is free, the load replaces a worker.
+        """
         measured = {trial.cell for trial in self.log.trials if trial.cell.variant == variant}
         cells = [
             c for c in measured if c.layout == Layout(c.layout.workers) and self.log.completed(c)
@@ -102,7 +123,7 @@ class BandwidthTrials(NamedTuple):
         widest = max(cells, key=lambda cell: cell.layout.workers)
         models = min(widest.layout.workers, self.machine.whole_cores - 1)
         # With one model and two cores, this is the same as the model beside the load.
-        if models < 2 or self.grid.measure.models_per_run:
+        if models < 2 or self.only_ends or self.grid.measure.models_per_run:
             return None
         slots = place(self.machine, Layout(models + 1))
         return replace(self._short(self.log.completed(widest)[-1]), kind="spare", slots=slots)

@@ -6,8 +6,6 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import fmean
 
-from msgspec.structs import replace
-
 from throughput.analysis.repeats import max_repeats, repeats_due, repeats_left
 from throughput.analysis.results import GOOD_EFFICIENCY, Row
 from throughput.analysis.summary import cases
@@ -16,16 +14,21 @@ from throughput.analysis.verdict import POOR_EFFICIENCY, needs_controls
 from throughput.benchmark.bandwidth_trials import BandwidthTrials
 from throughput.benchmark.requests import control_requests, layout_request, skip_reason
 from throughput.benchmark.trial_loop import Step
+from throughput.benchmark.windows import expected_wall_seconds, shortened
 from throughput.records.experiment import Grid
 from throughput.records.layout import ONE_GPU, Cell, Layout
 from throughput.records.machine import Machine
 from throughput.records.trial import CONTROLS, Request, Trial
+from throughput.stats import MIN_REPEATS_FOR_INTERVAL
 from throughput.workloads.base import GpuProblems
 
 # On a shared machine, a baseline says little about a trial that is further from it than this.
 PAIRING_SECONDS = 12
-FIRST_TABLE_SECONDS = 15
+FIRST_TABLE_SECONDS = 12
 CONTROL_ROUNDS, LOADED_ROUNDS = 3, 2
+# A control and its share of the probes take about this many of the baseline's trials.
+_CONTROL_COST = 1.5
+_GPU_START_SECONDS = 1.5
 
 
 @dataclass(frozen=True)
@@ -75,7 +78,12 @@ class GridPolicy:
         return step.title(self.grid)
 
     def tables_due(self, seconds_spent: float) -> int:
-        """Count the provisional tables: a first one soon, and a second once it has every row."""
+        """Count the provisional tables: a first one soon, and a second once it has every row.
+
+        Each waits for a baseline, since a boost over only the one before it would hold any drift.
+        """
+        if self.log.trials[-1:] != self.log.of(self.grid.baseline(0))[-1:]:
+            return 0
         measured = [bool(self.log.of(cell)) for cell in self.grid.cells_of(0)]
         if all(measured):
             return 2
@@ -87,22 +95,52 @@ class GridPolicy:
         return [cell.layout for cell in self.grid.cells if cell not in skipped]
 
     def seconds_left(self) -> float:
-        """Estimate the rest from the trials so far, with the controls that are known to be due."""
-        log = self.log
-        spent = [trial.wall_seconds for trial in log.trials if not trial.fatal]
-        usual = fmean(spent) if spent else self.grid.measure.seconds + 1
-        due = dict.fromkeys(self.grid.cells, self.grid.measure.repeats) | self._due
+        """Estimate the trials that are known to be due."""
+        fewest = min(self.grid.measure.repeats, MIN_REPEATS_FOR_INTERVAL)
+        usual = fewest if self.grid.measure.precision else self.grid.measure.repeats
+        due = dict.fromkeys(self.grid.cells, usual) | self._due
         due |= {skip.cell: 0 for skip in self.known_skips}
-        left = {cell: max(0, count - len(log.repeats_done(cell))) for cell, count in due.items()}
-        total = usual + self._bandwidth.seconds_left(usual)  # The first is the closing baseline.
+        total = sum(
+            self._seconds_left_of(variant, due) for variant in range(len(self.grid.variants))
+        )
+        short_trial = self._trial_seconds(self.grid.baseline(0))
+        total += self._bandwidth.seconds_left(short_trial)
         for cell in self._needing_controls:
-            done = sum(len(log.of(cell, kind)) for kind in CONTROLS)
-            total += max(0, CONTROL_ROUNDS * len(CONTROLS) - done) * usual
-        for cell, repeats in left.items():
-            # Dividing by repeats, not trials, allows for the baseline's extra ones.
-            done = len(log.repeats_done(cell))
-            total += repeats * (sum(t.wall_seconds for t in log.of(cell)) / done if done else usual)
-        return total
+            done = sum(len(self.log.of(cell, kind)) for kind in CONTROLS)
+            total += max(0, CONTROL_ROUNDS * len(CONTROLS) - done) * short_trial * _CONTROL_COST
+        return max(total, short_trial)
+
+    def _seconds_left_of(self, variant: int, due: dict[Cell, int]) -> float:
+        baseline = self.grid.baseline(variant)
+        left = {
+            cell: len(set(range(due[cell])) - self.log.repeats_done(cell))
+            for cell in self.grid.cells_of(variant)
+        }
+        repeats = left.pop(baseline)
+        others = sum(count * self._trial_seconds(cell) for cell, count in left.items() if count)
+        # A baseline begins each repeat, comes again in a long one, and ends the last.
+        baselines = max(repeats + bool(others), others / PAIRING_SECONDS + repeats / 2)
+        return others + baselines * self._trial_seconds(baseline)
+
+    def _trial_seconds(self, cell: Cell) -> float:
+        """Estimate a cell's next trial, from its own or else from its baseline's."""
+        baseline = self.grid.baseline(cell.variant)
+        own = [trial for trial in self.log.of(cell) if not trial.fatal]
+        if own[1:] or (own and own[0].status == "cut"):
+            return fmean(trial.wall_seconds for trial in own[1:] or own)
+        known = own or self.log.completed(baseline) or self.log.completed(self.grid.baseline(0))
+        if not known:
+            return self.grid.measure.seconds + 0.5
+        if cell.layout.gpus or self.grid.measure.models_per_run:
+            return known[0].wall_seconds + (0 if own else _GPU_START_SECONDS * cell.layout.gpus)
+        latency = max(1 / worker.rate for worker in known[0].workers)
+        crowding = 1 if own else max(1, cell.layout.cpus / self.machine.usable_cpus)
+        request = self._request(cell, 0)
+        if crowding > 1 and cell.layout.threads > 1 and request.cutoff:
+            # Its threads will probably spin against each other until it is cut short, once.
+            cut_seconds = cell.layout.workers * request.cutoff.warm_up_seconds_per_model
+            return max(3, cut_seconds) / MIN_REPEATS_FOR_INTERVAL
+        return expected_wall_seconds(request, known[0], crowding * latency)
 
     @cached_property
     def known_skips(self) -> list[Trial]:
@@ -170,7 +208,7 @@ class GridPolicy:
             # A round that was interrupted or that failed is tried again, but not for ever.
             if done < min(rounds, CONTROL_ROUNDS) and len(begun) <= CONTROL_ROUNDS:
                 yield from self._close(variant, repeat)
-                layout = replace(self._request(cell, repeat), repeat=len(begun))
+                layout = layout_request(self.grid.measure, self.machine, self.log, cell, len(begun))
                 threads = case.row.effective_threads or 1
                 yield from map(Step, control_requests(layout, self.machine, threads))
 
@@ -206,7 +244,11 @@ class GridPolicy:
         return since
 
     def _request(self, cell: Cell, repeat: int) -> Request:
-        return layout_request(self.grid.measure, self.machine, self.log, cell, repeat)
+        request = layout_request(self.grid.measure, self.machine, self.log, cell, repeat)
+        baseline = self.grid.baseline(cell.variant)
+        if not self.grid.measure.shortens_windows or self.log.uneven_latencies(baseline):
+            return request
+        return shortened(request, self.log.completed(baseline), self.machine.usable_cpus)
 
     def _skip(self, cell: Cell) -> Step | None:
         baseline = self.grid.baseline(cell.variant)

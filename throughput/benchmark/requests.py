@@ -7,6 +7,7 @@ from statistics import fmean, median
 from msgspec.structs import replace
 
 from throughput.analysis.trial_log import TrialLog
+from throughput.benchmark.windows import warms_up_at_once
 from throughput.placement import BARE_WORKER_BYTES, as_one, place
 from throughput.records.experiment import Measure
 from throughput.records.layout import ONE_GPU, Cell, Layout, Slot
@@ -54,6 +55,8 @@ def layout_request(
         cutoff=cutoff,
         first_index=_next_index(log.of(cell)[-1]) if log.of(cell) else 0,
         models_per_run=measure.models_per_run,
+        # A card raises its clocks over seconds.
+        warms_up_once=not cell.layout.gpus and warms_up_at_once(log.completed_or_raced(baseline)),
     )
 
 
@@ -88,7 +91,7 @@ def control_requests(layout: Request, machine: Machine, threads: int) -> list[Re
     stream_bytes = beyond_cache_bytes(machine, len(own + neighbours))
     control = replace(layout, seconds=min(layout.seconds, CONTROL_SECONDS), cutoff=None)
     beside = replace(control, slots=(first, *neighbours), stream_bytes=stream_bytes)
-    probe = replace(beside, kind="probe", seconds=PROBE_SECONDS, usual_latency=None)
+    probe = replace(beside, kind="probe", seconds=PROBE_SECONDS, warms_up_once=True)
     # Contention that comes or goes in mid-round must not pass for a difference between neighbours.
     # So the CPU-only load runs between the copies and the memory load.
     return [

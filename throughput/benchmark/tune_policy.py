@@ -32,8 +32,8 @@ MARGIN = 1.3
 MAX_RACES, MAX_FINALISTS = 6, 3
 # Exploring stops at 60% of the budget. Racing stops at 55%, so a long exploration leaves it none.
 EXPLORING_SHARE, RACING_SHARE = 0.6, 0.55
-# Racing stops sooner by up to this share, to leave time for oversubscription and bandwidth.
-CAUSES_SHARE = 0.3
+# Both stop sooner if the finals and the causes need it, but exploring always has the rest of this.
+MAX_RESERVED_SHARE = 0.7
 
 
 class TunePolicy(Struct, frozen=True):
@@ -46,9 +46,12 @@ class TunePolicy(Struct, frozen=True):
 
     def steps(self) -> Iterator[Step]:
         budget = self.time_left()
-        yield from self._explore(reserve=(1 - EXPLORING_SHARE) * budget)
-        for_causes = min(self._seconds_for_causes(), CAUSES_SHARE * budget)
-        yield from self._race(reserve=(1 - RACING_SHARE) * budget + for_causes)
+        yield self._race_trial(self._baseline, warms_up_fully=True)
+        # What an interval and the two causes will take is kept back, within bounds.
+        needed = self._seconds_for_finals() + self._seconds_for_causes()
+        most = MAX_RESERVED_SHARE * budget
+        yield from self._explore(reserve=min(most, max(needed, (1 - EXPLORING_SHARE) * budget)))
+        yield from self._race(reserve=max(needed, (1 - RACING_SHARE) * budget))
         raced = None
         # A finalist that fails leaves the race, and the next fastest then takes its place.
         while raced != race_times(self.log, self.limits):
@@ -61,7 +64,7 @@ class TunePolicy(Struct, frozen=True):
         return step.title(self.grid)
 
     def tables_due(self, seconds_spent: float) -> int:
-        """There is one provisional table, once the finalists have all had a trial."""
+        """There is one provisional table, once each finalist has a trial between two baselines."""
         return int(any(t.request.kind == "layout" and t.request.repeat for t in self.log.trials))
 
     def likely_layouts(self) -> list[Layout]:
@@ -78,7 +81,6 @@ class TunePolicy(Struct, frozen=True):
 
     def _explore(self, reserve: float) -> Iterator[Step]:
         """Take a step along each line in turn, and leave a line once it has fallen well behind."""
-        yield self._race_trial(self._baseline)
         lines = [[Cell(layout) for layout in line] for line in self._lines()]
         for position in range(max(map(len, lines), default=0)):
             for line in list(lines):
@@ -170,9 +172,10 @@ class TunePolicy(Struct, frozen=True):
         baseline = self._baseline
         finalists = [cell for cell in self._contenders() if cell != baseline][:MAX_FINALISTS]
         references = [baseline] if baseline in race_times(self.log, Limits()) else []
+        for_finals = self.time_left() - self._seconds_for_causes()
         while (
             finalists[1:]
-            and MIN_REPEATS_FOR_INTERVAL * self._cost(*references, *finalists) > self.time_left()
+            and MIN_REPEATS_FOR_INTERVAL * self._cost(*references, *finalists) > for_finals
         ):
             finalists.pop()
         if any(cell.layout.gpus and cell.layout != ONE_GPU for cell in finalists):
@@ -212,7 +215,10 @@ class TunePolicy(Struct, frozen=True):
 
     @property
     def _bandwidth(self) -> BandwidthTrials:
-        return BandwidthTrials(self.grid, self.machine, self.log, rounds=1)
+        """With time for twice what the whole probe takes, it is the whole probe."""
+        whole = BandwidthTrials(self.grid, self.machine, self.log, rounds=1)
+        needed = 2 * whole.seconds_left(self._cost(self._baseline)) + self._oversubscribed_seconds()
+        return whole._replace(only_ends=self.time_left() < needed + self._seconds_for_finals())
 
     def _bandwidth_seconds(self) -> float:
         return self._bandwidth.seconds_left(self._cost(self._baseline))
@@ -222,12 +228,17 @@ class TunePolicy(Struct, frozen=True):
         return max(3.5, CUTOFF_RATIO * self._cost(self._baseline) / 2)
 
     def _seconds_for_causes(self) -> float:
-        return self._bandwidth_seconds() + self._oversubscribed_seconds()
+        lean = self._bandwidth._replace(only_ends=True)
+        return lean.seconds_left(self._cost(self._baseline)) + self._oversubscribed_seconds()
+
+    def _seconds_for_finals(self) -> float:
+        """For the baseline and one finalist, which is taken to cost half as much again."""
+        return (2.5 * MIN_REPEATS_FOR_INTERVAL + 1) * self._cost(self._baseline)
 
     def _request(self, cell: Cell, repeat: int) -> Request:
         return layout_request(self.grid.measure, self.machine, self.log, cell, repeat)
 
-    def _race_trial(self, cell: Cell) -> Step:
+    def _race_trial(self, cell: Cell, warms_up_fully: bool = False) -> Step:
         repeat = len(self.log.of(cell, "race"))
         if reason := skip_reason(cell, self._baseline, self.machine, self.log, self.gpu_problems):
             return Step.skip(cell, reason, "race")
@@ -238,10 +249,9 @@ class TunePolicy(Struct, frozen=True):
             cutoff = cutoff_at(
                 2 * min(race_times(self.log, self.limits).values(), default=math.inf), baselines
             )
-        # Any first model is as fast as this "usual" one, so the warm-up is a single block.
-        usual = request.timeout_seconds
+        once = not warms_up_fully
         return Step(
-            replace(request, kind="race", seconds=RACE_SECONDS, cutoff=cutoff, usual_latency=usual)
+            replace(request, kind="race", seconds=RACE_SECONDS, cutoff=cutoff, warms_up_once=once)
         )
 
     def _cost(self, *cells: Cell) -> float:

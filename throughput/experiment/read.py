@@ -24,6 +24,9 @@ from throughput.records.machine import Machine
 from throughput.units import parse_bytes, parse_percent, parse_seconds
 from throughput.workloads.placeholders import models_per_run
 
+USUAL_SECONDS = 1.5
+USUAL_MODELS_PER_WORKER = 2
+
 MAX_FILE_BYTES = 2**20
 MAX_TRIAL_SECONDS = 86_400
 MAX_TIMEOUT_SECONDS = 7 * 86_400
@@ -119,7 +122,8 @@ def resolve(document: dict[str, Any], default_name: str, machine: Machine) -> Ex
 
 def _resolve_measure(section: MeasureSection) -> Measure:
     with located("measure.seconds"):
-        if (seconds := parse_seconds(section.seconds)) > MAX_TRIAL_SECONDS:
+        seconds = USUAL_SECONDS if section.seconds is None else parse_seconds(section.seconds)
+        if seconds > MAX_TRIAL_SECONDS:
             raise InputError("a trial can't be set to last more than a day; a few seconds will do")
     with located("measure.timeout"):
         if (timeout_seconds := parse_seconds(section.timeout)) > MAX_TIMEOUT_SECONDS:
@@ -131,12 +135,14 @@ def _resolve_measure(section: MeasureSection) -> Measure:
     return Measure(
         section.repeats,
         seconds,
-        section.models_per_worker,
+        section.models_per_worker or USUAL_MODELS_PER_WORKER,
         timeout_seconds,
         baseline,
         precision,
         section.cut_short,
         section.bandwidth,
+        shortens_windows=section.seconds is None and section.models_per_worker is None,
+        has_current_rule=True,
     )
 
 

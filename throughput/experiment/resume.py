@@ -156,8 +156,14 @@ def _conditions(manifest: Manifest) -> dict[str, dict[str, Any]]:
         },
         "experiment": {
             "[data]": experiment.data,
-            # These two decide only which trials are made, and a run keeps those that it began with.
-            "[measure]": replace(experiment.measure, precision=0, bandwidth=False),
+            # These decide only which trials are made, and a run keeps those that it began with.
+            "[measure]": replace(
+                experiment.measure,
+                precision=0,
+                bandwidth=False,
+                shortens_windows=False,
+                has_current_rule=False,
+            ),
             "[[grid]]": (experiment.variants, experiment.cells),
             "the budget": manifest.budget_seconds,
         },

@@ -37,11 +37,11 @@ class Block(Section, frozen=True):
 
 class MeasureSection(Section, frozen=True):
     repeats: Annotated[int, Meta(ge=1, le=1000)] = 5
-    seconds: float | str = 1.5
-    models_per_worker: Annotated[int, Meta(ge=1, le=1_000_000)] = 2
+    seconds: float | str | None = None
+    models_per_worker: Annotated[int, Meta(ge=1, le=1_000_000)] | None = None
     timeout: float | str = "30m"
     baseline: str = "1x1"
-    precision: str | float = "5%"
+    precision: str | float = "10%"
     cut_short: bool = True
     bandwidth: bool = True
 

@@ -216,7 +216,9 @@ def racing_experiment(experiment: Experiment, machine: Machine) -> Experiment:
     """Replace the grid by its extremes, which is enough to check a workload's parameters."""
     layouts = [experiment.measure.baseline, Layout(threads=machine.whole_cpus)]
     cells = dict.fromkeys(map(Cell, layouts + ([ONE_GPU] if machine.gpus.cards else [])))
-    measure = replace(experiment.measure, seconds=FINAL_SECONDS, models_per_worker=1)
+    measure = replace(
+        experiment.measure, seconds=FINAL_SECONDS, models_per_worker=1, shortens_windows=False
+    )
     return replace(experiment, measure=measure, variants=(Variant(),), cells=tuple(cells))
 
 

@@ -17,6 +17,8 @@ from pathlib import Path
 from time import process_time
 from typing import NamedTuple
 
+import psutil
+
 from throughput.errors import Failure, ProcessError, is_abnormal_exit
 from throughput.garbage import importing_libraries
 from throughput.local import dask_internals, worker
@@ -52,18 +54,20 @@ class ForkServers:
 
     def start(self, layouts: Iterable[Layout]) -> list[Layout]:
         """Start fork servers without waiting for them, and return a layout for each."""
-        distinct = list({_key(layout): layout for layout in layouts}.values())[:MAX_FORK_SERVERS]
+        distinct = list({self._key(layout): layout for layout in layouts}.values())[
+            :MAX_FORK_SERVERS
+        ]
         for layout in distinct:
-            may_fork = _key(layout) is not None
+            may_fork = self._key(layout) is not None
             env = layout_variables(layout) if may_fork else os.environ
             server = Child(__name__, env, self._scratch / "fork-servers.log")
             server.send((self._preload, may_fork))
-            self._starting[_key(layout)] = server
+            self._starting[self._key(layout)] = server
         return distinct
 
     def get(self, layout: Layout) -> Child:
         """Return a layout's fork server, once it has finished its imports."""
-        key = _key(layout)
+        key = self._key(layout)
         if key not in self._ready and key not in self._starting:
             if len(self._ready) >= MAX_FORK_SERVERS:
                 self._ready.pop(next(iter(self._ready))).close()
@@ -80,17 +84,26 @@ class ForkServers:
 
     def close_unused(self, kept: Layout) -> None:
         """End the fork servers that were started for other layouts."""
-        for key in self._starting.keys() - {_key(kept)}:
+        for key in self._starting.keys() - {self._key(kept)}:
             self._starting.pop(key).close()
 
     def stop_workers(self, layout: Layout) -> None:
         """Kill a layout's workers, and any that a dead fork server left to this process."""
-        if server := self._ready.get(_key(layout)):
+        if server := self._ready.get(self._key(layout)):
             try:
                 server.call("stop_workers")
             except ProcessError:
-                del self._ready[_key(layout)]
+                del self._ready[self._key(layout)]
         PROCESSES.kill_descendants(spared=[server.pid for server in self._ready.values()])
+
+    def _key(self, layout: Layout) -> _Key:
+        """Fresh processes are for OpenMP's binding, and for code that may start CUDA as it loads."""
+        binds = any(name in BINDING_VARIABLES for name, _ in layout.env)
+        loader = self._preload.loader
+        is_library_code = loader and loader.library_module
+        if (layout.gpus and not is_library_code) or binds or not PROCESSES.can_fork:
+            return None
+        return (("threads", str(layout.threads)), *layout.env)
 
 
 def start_workers(server: Child, config: WorkerConfig, numbers: Iterable[int]) -> list[int]:
@@ -109,14 +122,6 @@ class DeadWorker(NamedTuple):
     was_killed: bool
 
 
-def _key(layout: Layout) -> _Key:
-    """Fresh processes are for CUDA, which does not survive a fork, and for OpenMP's binding."""
-    binds = any(name in BINDING_VARIABLES for name, _ in layout.env)
-    if layout.gpus or binds or not PROCESSES.can_fork:
-        return None
-    return (("threads", str(layout.threads)), *layout.env)
-
-
 def main(connection: Connection) -> None:
     server = _ForkServer(connection, *connection.recv())
     connection.send(process_time())  # Not wall time, since several fork servers start together.
@@ -132,9 +137,11 @@ class _ForkServer:
         self._fresh: dict[int, Child] = {}
 
     def start_workers(self, config: WorkerConfig, envs: dict[int, dict[str, str]]) -> list[int]:
+        forks = self._forks and not (config.layout.gpus and _has_loaded_cuda())
+        start = self._fork if forks else self._spawn
         pids = []
         for number, env in envs.items():
-            pid = self._fork(config, number) if self._forks else self._spawn(config, number, env)
+            pid = start(config, number, env)
             self._workers[pid] = config, number
             pids.append(pid)
         return pids
@@ -170,12 +177,13 @@ class _ForkServer:
         self._fresh[child.pid] = child
         return child.pid
 
-    def _fork(self, config: WorkerConfig, number: int) -> int:
+    def _fork(self, config: WorkerConfig, number: int, env: dict[str, str]) -> int:
         sys.stdout.flush()
         if pid := PROCESSES.fork():
             return pid
         try:
             self._connection.close()
+            os.environ["CUDA_VISIBLE_DEVICES"] = env["CUDA_VISIBLE_DEVICES"]
             with config.log(number).open("a+b") as log:
                 send_output_to(log, log)
             worker.run_worker(config, number, self._workload)
@@ -183,6 +191,11 @@ class _ForkServer:
             sys.excepthook(*sys.exc_info())
         finally:
             os._exit(1)
+
+
+def _has_loaded_cuda() -> bool:
+    """CUDA does not survive a fork. Its driver is loaded, and reads its variables, at first use."""
+    return any("libcuda." in mapped.path for mapped in psutil.Process().memory_maps())
 
 
 def _load(preload: Preload) -> Workload | None:

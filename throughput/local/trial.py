@@ -139,7 +139,12 @@ class RunningTrial:
         if max(firsts) < 1.5 * min(firsts):
             return False
         cpus = min(len(firsts), self._machine.usable_cpus)
-        return (used.cpu_seconds or 0) < 0.7 * cpus * used.seconds
+        cpu_seconds = used.cpu_seconds or 0
+        # CPUs also stand idle while the last of many workers finish a warm-up that they spent
+        # running, or waiting for a CPU.
+        training = sum(warm_up.seconds for warm_up in warm_ups)
+        was_blocked = cpu_seconds + (used.wait_seconds or 0) < 0.8 * training
+        return was_blocked and cpu_seconds < 0.7 * cpus * used.seconds
 
     def _measure(
         self, sampler: TelemetrySampler, min_models: int

@@ -153,7 +153,7 @@ def warm_up(run_model: Callable[[], float], request: Request, setup_seconds: flo
 
         as_usual = latency <= (request.usual_latency or 0) * (1 + rule.tolerance)
         level = previous is not None and latency >= previous * (1 - rule.tolerance)
-        if as_usual or level:
+        if request.warms_up_once or as_usual or level:
             return WarmUp(setup_seconds, first_seconds, models, seconds, True)
         if seconds >= max_seconds:
             # After one or two long models there is no telling whether the next would be faster.

@@ -128,6 +128,10 @@ class Measure(Struct, frozen=True):
     bandwidth: bool = False
     # Set for a command that starts its own pool: the models that one run of it trains.
     models_per_run: int = 0
+    # Whether steady models may get less than `seconds` and `models_per_worker`.
+    shortens_windows: bool = False
+    # Runs of version 0.2 chose the repeats beyond the third by another rule.
+    has_current_rule: bool = False
 
 
 class Limits(Struct, frozen=True):

@@ -112,6 +112,8 @@ class Request(Struct, frozen=True, omit_defaults=True):
     first_index: int = 0
     # Set for a command that starts its own pool. It has one slot, and runs once.
     models_per_run: int = 0
+    # Whether one block of models is known to be warm-up enough.
+    warms_up_once: bool = False
 
     @property
     def stream_passes(self) -> int:

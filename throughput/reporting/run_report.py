@@ -85,7 +85,8 @@ def full_report(summary: Summary) -> Iterator[Block]:
 def provisional_report(summary: Summary) -> Iterator[Block]:
     rows = summary.by_variant()[0]
     yield _heading("So far, and provisional", rows)
-    if on_cpu := _on_cpu(rows):
+    # One trial's noise could pass for an efficiency of over 100%.
+    if on_cpu := [replace(row, efficiency=None) for row in _on_cpu(rows)]:
         yield replace(tables.layouts_table(on_cpu, None, summary.baseline), note="")
     if on_gpu := [row for row in rows if row.status == "ok" and row.gpus]:
         yield replace(tables.gpu_table(on_gpu, None), note="")
