@@ -11,8 +11,8 @@ from common import HERE, MACHINE
 import throughput
 
 
-def planted(name, **params):
-    setup = {"setup": f"{HERE}/planted.py:arrays"} if params else {}
+def planted(name, state="arrays", **params):
+    setup = {"setup": f"{HERE}/planted.py:{state}"} if params else {}
     return {"kind": "function", "fit": f"{HERE}/planted.py:{name}", "params": params} | setup
 
 
@@ -30,6 +30,8 @@ def busy_loops():
 
 
 FULL, DOUBLE, THREADS = {"workers": "cores"}, {"workers": "2*cpus"}, {"threads": 2}
+# One copy of this many MiB fits in the last cache, and two don't.
+CACHED = 3 * MACHINE.caches[-1].size_bytes // 2**22
 XGBOOST = {"kind": "xgboost", "rounds": 5}
 # For each case: the workload, what runs beside it, and the blocks with the limit each should get.
 CASES = {
@@ -40,7 +42,8 @@ CASES = {
     ),
     "sleep": (planted("sleep"), nullcontext, [(FULL, "none")]),
     "lock": (planted("locked"), nullcontext, [(FULL, "waiting")]),
-    "stream": (planted("stream", mebibytes=384), nullcontext, [(FULL, "memory-bandwidth")]),
+    "stream": (planted("stream", mebibytes=480), nullcontext, [(FULL, "memory-bandwidth")]),
+    "cache": (planted("look_up", "table", mebibytes=CACHED), nullcontext, [(FULL, "shared-cache")]),
     "xgboost": (XGBOOST, nullcontext, [({"workers": 2, "threads": "cpus"}, "oversubscription")]),
     "busy": (planted("compute"), busy_loops, [(FULL, "interference")]),
 }

@@ -20,9 +20,10 @@ def answers_of(summary):
 for forks, first in product((False, True), range(3)):
     world, summary, estimates = replay.main_job(first, forks)
     start = "forked" if forks else "fresh"
+    seconds = world.now + replay.START_AND_REPORT_SECONDS
     errors = replay.errors_from_a_quarter_on(estimates, world.now)
     print(
-        f"grid, {start} GPU workers: {world.now + replay.START_AND_REPORT_SECONDS:.0f} s; {answers_of(summary)}; "
+        f"grid, {start} GPU workers: {seconds:.0f} s; {answers_of(summary)}; "
         f"time left {min(errors):+.0%} to {max(errors):+.0%}"
     )
 for budget in (30, 60):

@@ -63,7 +63,8 @@ def test_noise_never_makes_a_job_that_ignores_memory_limited_by_it(cores):
         ({"timings": {"2x4": 3.0}}, [{"workers": [4, 8]}, {"workers": 2, "threads": 4}], "limits",
          "the work takes 12.0 times as long as at 4x1. It does no harm at 8x1"),
         ({}, [{"workers": [4, 8]}], "does-not-limit", "1.00 times as long as at 4x1"),
-        ({"timings": {"8x1": 0.29}, "trial_noise": 0.2}, [{"workers": [4, 8]}], "unclear", "noise"),
+        ({"timings": {"8x1": 0.29}, "trial_noise": 0.2, "seed": 2}, [{"workers": [4, 8]}],
+         "unclear", "noise"),
         ({}, [{"workers": 4}], "not-measured", "more threads than the 4 CPUs"),
     ],
 )  # fmt: skip

@@ -40,7 +40,9 @@ def test_intervals_cover_the_truth_on_72_noisy_drifting_cpus():
 
 
 def test_pairing_takes_the_drift_out_of_a_boost():
-    _, rows = simulate(World(machine(4), drift=0.3), [{"workers": [2, 4]}])
+    _, rows = simulate(
+        World(machine(4), drift=0.3), [{"workers": [2, 4]}], seconds=1.5, precision=0
+    )
     assert rows["4x1"].boost == pytest.approx(4, rel=0.01)
     low, high = rows["4x1"].seconds_per_model_range
     assert high / low > 1.2

@@ -20,7 +20,7 @@ def test_it_finds_the_best_in_a_tenth_of_a_grids_time(best):
 def test_a_lighter_layout_that_ties_is_named_but_costs_at_most_3_percent():
     world, passed_over = world_for("fewer workers", 8), 0
     for seed in range(12):
-        summary = tune(replace(world, seed=seed), 36)
+        summary = tune(replace(world, seed=seed), 50)
         rows, (best,) = {row.id: row for row in summary.layouts if row.timed}, summary.best
         assert 1.03 * rows[best.id].boost >= max(row.boost for row in rows.values())
         lighter = any(rows[id].tie_break < rows[best.id].tie_break for id in best.ties)

@@ -147,9 +147,22 @@ def test_the_step_onto_siblings_must_explain_half_of_the_loss():
     assert rows["16x1"].limit == "memory-bandwidth"
 
 
+def test_a_spell_that_covers_only_the_copies_is_not_taken_for_the_cache():
+    limited, calm = World(machine(2), beside=STREAMING, bandwidth_processes=1.4), World(machine(2))
+    experiment = experiment_for(limited, [{"workers": 2}])
+    trials = [
+        calm.run(t.request) if t.request.kind == MEMORY_LOAD and t.request.repeat < 2 else t
+        for t in measure(limited, experiment)
+    ]
+    summary = summarise(manifest_for(limited, experiment), trials, None)
+    assert summary.layouts[1].limit == "unexplained"
+    assert summary.layouts[1].evidence.startswith("it is unclear whether the cache or memory")
+    assert summary.answers.memory_bandwidth.verdict == "unclear"
+
+
 def test_a_small_loss_within_wide_noise_is_not_given_a_cause():
     world = World(machine(2), serial_share=0.25, trial_noise=0.25, seed=2)
-    row = simulate(world, [{"threads": 2}], precision=0, bandwidth=False)[1]["1x2"]
+    row = simulate(world, [{"threads": 2}], seconds=1.5, precision=0, bandwidth=False)[1]["1x2"]
     assert 0.75 < row.efficiency < 0.85
     assert (row.limit, row.evidence[:9]) == ("unexplained", "too noisy")
 

@@ -47,7 +47,9 @@ def test_counts_follow_the_machine(count, here, under_quota):
 def test_everything_but_the_workload_has_a_default():
     experiment = read(WORKLOAD)
     assert (experiment.name, experiment.workload) == ("default", XgboostSpec(50))
-    assert experiment.measure == Measure(5, 1.5, 2, 1800, Layout(), 0.05, bandwidth=True)
+    assert experiment.measure == Measure(
+        5, 1.5, 2, 1800, Layout(), 0.1, bandwidth=True, shortens_windows=True, has_current_rule=True
+    )
     assert titles(WORKLOAD) == ["1x1", "4x1", "8x1", "16x1", "32x1", "4x2", "1x8"]
 
 

@@ -25,7 +25,7 @@ def cluster(tmp_path_factory):
 
 
 def test_each_host_is_measured_within_its_cpus_and_a_slow_host_is_named(cluster, tmp_path):
-    document = experiment(function("nap_by_host"), {"workers": "2*cpus"}, data=DATA)
+    document = experiment(function("nap_by_host"), {"workers": "2*cpus"}, data=DATA, seconds=0.6)
     with cluster.undisturbed():
         run = throughput.grid(document, out=tmp_path / "run", scheduler=cluster.client)
     summary = run._summary

@@ -221,3 +221,7 @@ def note_stream(job):
 
 def new_state(job):
     return object()
+
+
+def count_rows(job):
+    return len(job.frame)

@@ -246,8 +246,8 @@ def stored(folder, world, blocks, label=None, **options):
     return throughput.load(folder)
 
 
-def tune(world, budget_seconds, **limits):
-    """Race on the simulated machine, and return the summary."""
+def tune(world, budget_seconds, folder=None, **limits):
+    """Race on the simulated machine, perhaps into a run's folder, and return the summary."""
     experiment = racing_experiment(experiment_for(world, [{}]), world.machine)
     log, deadline = TrialLog(), world.now + budget_seconds
     policy = TunePolicy(
@@ -257,4 +257,8 @@ def tune(world, budget_seconds, **limits):
     manifest = replace(
         manifest_for(world, experiment), budget_seconds=budget_seconds, limits=Limits(**limits)
     )
+    if folder:
+        with store.write_run(folder, "simulated", resume=False) as writer:
+            writer.begin(manifest)
+            writer.append(*log.trials)
     return summarise(manifest, log.trials, "simulated")

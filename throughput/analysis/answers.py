@@ -7,8 +7,11 @@ from typing import get_args
 
 from msgspec.structs import replace
 
+from throughput.analysis.cache_or_bandwidth import is_cache_or_bandwidth
 from throughput.analysis.results import (
     GOOD_EFFICIENCY,
+    NEIGHBOUR_MARGIN,
+    ONE_ROUND_MARGIN,
     Answer,
     Answers,
     BesideLoad,
@@ -16,7 +19,7 @@ from throughput.analysis.results import (
     Summary,
     Verdict,
 )
-from throughput.analysis.verdict import NEIGHBOUR_MARGIN, ONE_ROUND_MARGIN, POOR_EFFICIENCY
+from throughput.analysis.verdict import POOR_EFFICIENCY
 from throughput.records.experiment import CommandSpec
 from throughput.records.layout import Layout
 from throughput.stats import BETWEEN_RUN_DEVIATION, Interval, around, half_width
@@ -97,8 +100,9 @@ def _layout(summary: Summary, rows: Sequence[Row]) -> Answer:
         sentences.append("The GPU may be faster with streams, which were not tried.")
     if failed:
         sentences.append(f"But {listing(failed)} failed, and might have been faster.")
-    if best.streams > 1:
-        sentences.append(f'In your own code, give a search layout="{best.id}".')
+    if best.streams > 1 or summary.groups:
+        user = "PerGroup" if summary.groups else "a search"
+        sentences.append(f'In your own code, give {user} layout="{best.id}".')
         words = [
             "throughput",
             "sweep",
@@ -168,7 +172,10 @@ def _oversubscription(summary: Summary, rows: Sequence[Row]) -> Answer:
         which = "more threads than" if not crowded else "a time and no more threads than"
         text = f"Not tested: no layout that was measured had {which} the {plural(cpus, 'CPU')}."
         layouts = Layout(cpus), Layout(2 * cpus), Layout(max(2, cpus), cpus)
-        return Answer(text, _grid_command(summary, layouts), "not-measured")
+        # Where nothing enforces a quota, more threads would take other jobs' CPUs.
+        can_be_tried = not summary.machine or summary.machine.enforces_quota
+        command = _grid_command(summary, layouts) if can_be_tried else None
+        return Answer(text, command, "not-measured")
     fastest = max(within, key=_speed)
 
     def like(row: Row) -> Row:
@@ -237,8 +244,9 @@ def _bandwidth(summary: Summary, rows: Sequence[Row]) -> Answer:
     full_layout = Layout(machine.whole_cores)
     if not summary.bandwidth or machine.whole_cpus == 1:
         why = "there is only one CPU" if machine.whole_cpus == 1 else "this run has no such trials"
-        command = _grid_command(summary, [full_layout]) if machine.whole_cpus > 1 else None
-        return Answer(f"Not tested: {why}.", command, "not-measured")
+        command = _grid_command(summary, [full_layout], for_bandwidth=True)
+        can_be_tried = machine.whole_cpus > 1
+        return Answer(f"Not tested: {why}.", command if can_be_tried else None, "not-measured")
 
     full = _fullest(rows, machine.whole_cores)
     efficiency = full.efficiency if full else None
@@ -249,6 +257,10 @@ def _bandwidth(summary: Summary, rows: Sequence[Row]) -> Answer:
         if cause := _OTHER_CAUSES.get(full.limit or ""):
             text = f"No. {scaling}, and its models lose the rest because {cause}. {evidence}"
             return Answer(text, verdict="does-not-limit")
+        if full.limit == "unexplained" and full.controls and is_cache_or_bandwidth(full.controls):
+            text = f"Unclear. {scaling}, and the controls can't tell bandwidth from the cache."
+            command = _grid_command(summary, [full.layout], _MORE_REPEATS)
+            return Answer(f"{text} {evidence}", command, "unclear")
         if full.limit == "unexplained" and _lost_to_memory(summary, full, loaded):
             return _limited(full, evidence)
         evidence = f"{scaling}. {evidence}"
@@ -331,14 +343,19 @@ def _bandwidth_evidence(summary: Summary, loaded: BesideLoad | None) -> Iterator
 
 
 def _grid_command(
-    summary: Summary, layouts: Sequence[Layout], repeats: int | None = None
+    summary: Summary,
+    layouts: Sequence[Layout],
+    repeats: int | None = None,
+    for_bandwidth: bool = False,
 ) -> str | None:
     """Return the command that measures some layouts of the same experiment."""
     if summary.source:
         return None
     options = [word for layout in dict.fromkeys(layouts) for word in ("--layout", layout.id)]
     if repeats and summary.measure:
-        options += ["--repeats", str(max(repeats, 2 * summary.measure.repeats))]
+        options += ["--repeats", str(max(repeats, 2 * summary.measure.repeats)), "--precision", "0"]
+    if for_bandwidth and summary.measure and not summary.measure.bandwidth:
+        options.append("--bandwidth")
     return SYSTEM.command_line(
         ["throughput", "grid", summary.experiment_file or "EXPERIMENT", *options]
     )

@@ -6,6 +6,7 @@ from statistics import geometric_mean, median
 from msgspec import Struct
 from msgspec.structs import replace
 
+from throughput.analysis.cache_or_bandwidth import points_to_bandwidth
 from throughput.analysis.results import GOOD_EFFICIENCY, BesideLoad, Controls, ProbedBandwidth
 from throughput.analysis.trial_log import TrialLog
 from throughput.analysis.warnings import setup_warnings
@@ -103,25 +104,30 @@ def controls_of(log: TrialLog, cell: Cell, baseline: Cell) -> Controls | None:
         < GOOD_EFFICIENCY * processes * bytes_per_second(one[repeat])
     ] or rounds
 
-    def slowdown(kind: Kind) -> float:
-        return median(cost[kind][repeat] / cost["alone"][repeat] for repeat in used)
-
     boosts = [
         base / trial.seconds_per_model
         for trial in log.completed(cell, "alone")
         if (base := log.at_time_of(trial, baseline, lambda other: other.seconds_per_model))
     ]
-    return Controls(
-        rounds=len(rounds),
-        rounds_used=len(used),
-        beside_copies=slowdown(COPIES),
-        beside_cpu_load=slowdown(CPU_LOAD),
-        beside_memory_load=slowdown(MEMORY_LOAD),
-        alone_boost=median(boosts) if boosts else None,
-        processes=processes,
-        one_process_bytes_per_second=median(bytes_per_second(one[repeat]) for repeat in used),
-        total_bytes_per_second=median(bytes_per_second(many[repeat]) for repeat in used),
-    )
+
+    def medians_of(repeats: Sequence[int]) -> Controls:
+        def slowdown(kind: Kind) -> float:
+            return median(cost[kind][repeat] / cost["alone"][repeat] for repeat in repeats)
+
+        return Controls(
+            rounds=len(rounds),
+            rounds_used=len(used),
+            beside_copies=slowdown(COPIES),
+            beside_cpu_load=slowdown(CPU_LOAD),
+            beside_memory_load=slowdown(MEMORY_LOAD),
+            alone_boost=median(boosts) if boosts else None,
+            processes=processes,
+            one_process_bytes_per_second=median(bytes_per_second(one[own]) for own in repeats),
+            total_bytes_per_second=median(bytes_per_second(many[own]) for own in repeats),
+        )
+
+    for_bandwidth = sum(points_to_bandwidth(medians_of([repeat])) for repeat in rounds)
+    return replace(medians_of(used), rounds_for_bandwidth=for_bandwidth)
 
 
 def _cost(trial: Trial) -> float | None:

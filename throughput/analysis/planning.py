@@ -8,15 +8,17 @@ from functools import cache
 
 import numpy as np
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from throughput.analysis.answers import rows_in
 from throughput.analysis.curves import forecast
+from throughput.analysis.ranking import with_enough_evidence
 from throughput.analysis.results import Latency, Row, Summary
 from throughput.analysis.sweep_timing import SweepTiming
 from throughput.errors import InputError
 from throughput.records.experiment import Limits
 from throughput.records.layout import Layout, Variant
+from throughput.records.machine import Offer
 from throughput.stats import BETWEEN_RUN_DEVIATION, Interval, around, half_width
 from throughput.units import duration, known, listing, size
 
@@ -54,18 +56,19 @@ class Plan(Struct, frozen=True):
     safe_machines: int | None = None
 
 
-class WhatIf(Struct, frozen=True):
+class WhatIf(Offer, frozen=True):
     """One machine that was not measured. Its best case is a bound, and no forecast.
 
     At `break_even_seconds_per_model` it would cost the same for each model as the best plan's.
+    `best_case_machines` is the fewest that could meet the deadline. `fits_memory` says whether one
+    of those has room for the plan's workers on all its cores or cards.
     """
 
-    cores: int | None
-    gpus: int | None
-    price: float | None
     best_case_seconds: float | None = None
     best_case_cost: float | None = None
     break_even_seconds_per_model: float | None = None
+    best_case_machines: int | None = None
+    fits_memory: bool | None = None
 
 
 class Plans(Struct, frozen=True):
@@ -108,27 +111,70 @@ class Planner(Struct, frozen=True):
             return plan
         return replace(plan, safe_machines=1 + bisect_left(counts, True, key=is_safe))
 
-    def what_if(self, machine: WhatIf, plan: Plan) -> WhatIf:
+    def what_if(self, offer: Offer, plan: Plan) -> WhatIf:
         """Scale the best rate of one core or one card that was measured here, with no loss."""
-        rates = []
-        for count, on_gpu in ((machine.cores, False), (machine.gpus, True)):
-            if count:
-                rows = [row for row in self.rows if bool(row.gpus) == on_gpu]
-                rates.append(count * max(map(self._rate_of_one, rows), default=0))
-        if machine.price and plan.price_per_hour:
-            seconds = plan.seconds_per_model * plan.price_per_hour / machine.price
+        machine = WhatIf(*astuple(offer))
+        if offer.price and plan.price_per_hour:
+            seconds = plan.seconds_per_model * plan.price_per_hour / offer.price
             machine = replace(machine, break_even_seconds_per_model=seconds)
-        if not all(rates):
-            return machine
-        seconds = self.models / sum(rates)  # Cores and cards could each train their own models.
-        cost = None if machine.price is None else machine.price * seconds / 3600
-        return replace(machine, best_case_seconds=seconds, best_case_cost=cost)
+        # For each kind of device that it has and that was measured: how many, and the best row.
+        uses = []
+        for count, on_gpu in ((offer.cores, False), (offer.gpus, True)):
+            rows = [row for row in self.rows if bool(row.gpus) == on_gpu]
+            if count and not rows:
+                return machine
+            if count:
+                uses.append((count, max(rows, key=self._rate_of_one)))
+        # Cores and cards could each train their own models.
+        seconds = self.models / sum(count * self._rate_of_one(row) for count, row in uses)
+        machines = math.ceil(seconds / self.deadline_seconds) if self.deadline_seconds else None
+        if machines and min(map(self._least_seconds, (row for _, row in uses))) > (
+            self.deadline_seconds or 0
+        ):
+            machines = None  # No number of machines finishes one model in time.
+        models_each = math.ceil(self.models / (machines or 1))
+        needs = [self._memory_on(count, row, models_each) for count, row in uses]
+        needed = None if None in needs else max(filter(None, needs))
+        return replace(
+            machine,
+            best_case_seconds=seconds,
+            best_case_cost=None if offer.price is None else offer.price * seconds / 3600,
+            best_case_machines=machines and min(machines, self.models),
+            fits_memory=needed <= offer.memory if needed and offer.memory else None,
+        )
+
+    def _least_seconds(self, row: Row) -> float:
+        """Return the time of the quickest model that was measured on this row's kind of device."""
+        alike = (other for other in self.rows if bool(other.gpus) == bool(row.gpus))
+        return min(other.models_at_once * (other.seconds_per_model or 0) for other in alike)
+
+    def _memory_on(self, count: int, row: Row, models: int) -> int | None:
+        """Return the memory of a row's layout, as it would be on this many cores or cards."""
+        if not row.peak_memory:
+            return None
+        workers = row.workers * count / self._devices_of(row)
+        each = row.peak_memory / row.workers
+        alike = (other for other in self.rows if bool(other.gpus) == bool(row.gpus))
+        lone = next((other for other in alike if other.workers == 1 and other.peak_memory), None)
+        if lone and lone.peak_memory and row.workers > 1:  # The rest is shared.
+            each = max(0, row.peak_memory - lone.peak_memory) / (row.workers - 1)
+        return round(row.peak_memory + (max(1, workers) - row.workers) * each) + self._data_bytes(
+            models
+        )
+
+    def _data_bytes(self, models: int) -> int:
+        groups = self.summary.groups
+        return groups.data_bytes * models // groups.count if groups else 0
+
+    def _devices_of(self, row: Row) -> float:
+        """Return the cards that a row used, or else its cores."""
+        machine = self.summary.machine
+        cores = machine.usable_cores if machine else self.summary.cores or row.demand
+        return row.gpus or min(row.demand, cores)
 
     def _rate_of_one(self, row: Row) -> float:
         """Return a row's models a second for each card, or each core, that it used."""
-        machine = self.summary.machine
-        cores = machine.usable_cores if machine else self.summary.cores or row.demand
-        return 1 / (row.seconds_per_model or math.inf) / (row.gpus or min(row.demand, cores))
+        return 1 / (row.seconds_per_model or math.inf) / self._devices_of(row)
 
     def on(self, machines: int) -> Plan:
         machines = min(machines, self.models)  # Any more would have nothing to do.
@@ -154,7 +200,7 @@ class Planner(Struct, frozen=True):
             seconds_interval=interval,
             seconds_per_model=row.seconds_per_model,
             measured=row.repeats > 0,
-            memory=row.peak_memory,
+            memory=row.peak_memory and row.peak_memory + self._data_bytes(models_per_machine),
             cost=cost,
             cost_per_1000_models=cost and cost * 1000 / self.models,
             gpu_joules=joules and joules * self.models,
@@ -184,6 +230,8 @@ class Planner(Struct, frozen=True):
         spread = (row.latency.stdev or 0) / row.latency.mean if row.latency else 0
         latency = row.models_at_once * (row.seconds_per_model or 0)
         startup = (self.summary.startup_seconds or 0) + (row.startup_seconds or 0)
+        if groups := self.summary.groups:  # One process reads and divides all of their rows.
+            startup += groups.data_seconds * models / groups.count
         longest = self.summary.longest_seconds if isinstance(self.summary, SweepTiming) else 0
         waves = latencies_needed(models, row.models_at_once, spread)
         return startup + max(longest, latency * waves)
@@ -219,7 +267,8 @@ def _of_layout(summary: Summary, rows: list[Row], layout: Layout | None) -> list
     if not (timed := [row for row in rows if row.timed]):
         raise InputError("no layout was measured in this run, so there is nothing to plan with")
     if layout is None:
-        return timed
+        # An imported table's rows were repeated as its maker chose.
+        return timed if summary.source else with_enough_evidence(timed)
     if own := next((row for row in rows if row.id == layout.id and row.status != "planned"), None):
         if not own.timed:
             raise InputError(f"--layout: {layout} has no rate ({own.reason or 'it was cut short'})")

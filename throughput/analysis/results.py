@@ -7,11 +7,13 @@ from msgspec import Struct, field
 from throughput.records.experiment import Limits, Measure, WorkloadSpec
 from throughput.records.layout import Layout, OfLayout, Variant
 from throughput.records.machine import Environment, Machine
-from throughput.records.run import DataSummary, Transfer
+from throughput.records.run import DataSummary, TimedGroups, Transfer
 from throughput.records.trial import COPIES, CPU_LOAD, MEMORY_LOAD, GpuTelemetry
 from throughput.stats import Interval
 
 GOOD_EFFICIENCY = 0.85
+# One kind of neighbour must cost this much more than another for the difference to count.
+NEIGHBOUR_MARGIN, ONE_ROUND_MARGIN = 1.08, 1.16
 
 Status = Literal["ok", "skipped", "failed", "timeout", "planned"]
 Limit = Literal[
@@ -78,7 +80,8 @@ class Controls(Struct, frozen=True):
     """One model's CPU seconds beside each kind of neighbour over those alone, and the probe.
 
     Each is the median of `rounds_used`: the rounds whose probe met a limit or, if none did, all.
-    `alone_boost` is that one worker's over the baseline.
+    `alone_boost` is that one worker's over the baseline. `rounds_for_bandwidth` counts the rounds,
+    of all, that by themselves point to bandwidth.
     """
 
     rounds: int
@@ -90,6 +93,11 @@ class Controls(Struct, frozen=True):
     processes: int
     one_process_bytes_per_second: float
     total_bytes_per_second: float
+    rounds_for_bandwidth: int = 0
+
+    @property
+    def margin(self) -> float:
+        return NEIGHBOUR_MARGIN if self.rounds_used > 1 else ONE_ROUND_MARGIN
 
     @property
     def probe_efficiency(self) -> float:
@@ -309,6 +317,7 @@ class Summary(Struct, frozen=True):
     beside_memory_load: tuple[BesideLoad, ...] = ()
     answers: Answers | None = None
     variant_answers: tuple[Answers, ...] = ()
+    groups: TimedGroups | None = None
 
     def by_variant(self) -> list[list[Row]]:
         groups: dict[str, list[Row]] = {}

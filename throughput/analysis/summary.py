@@ -73,6 +73,7 @@ def summarise(manifest: Manifest, trials: Sequence[Trial], run: str | None) -> S
         transfer=manifest.transfer,
         experiment_file=manifest.experiment_file,
         limits=limits,
+        groups=manifest.groups,
         bandwidth=probed,
         beside_memory_load=tuple(filter(None, loaded)),
     )

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from statistics import fmean, stdev
 
 from throughput.analysis.results import Best, Latency, Row, Summary
 from throughput.errors import InputError
@@ -15,6 +16,7 @@ from throughput.records.run import (
     SweepManifest,
     SweepRecord,
 )
+from throughput.stats import MIN_REPEATS_FOR_INTERVAL, Interval, around, student
 
 
 class SweepTiming(Summary, frozen=True, kw_only=True):
@@ -26,36 +28,47 @@ class SweepTiming(Summary, frozen=True, kw_only=True):
     longest_seconds: float
 
 
-def timing_of(manifest: SweepManifest, records: Sequence[SweepRecord], run: str) -> SweepTiming:
-    """A model's time is its share of the time for which the workers were up, idle or not."""
-    about, ends = manifest.about, [own for own in records if isinstance(own, Invocation)]
-    if not ends or not about.experiment.sweep:
-        raise InputError("this sweep is unfinished, so its speed is not known")
-    if len(ends) > 1 or not (worker_seconds := ends[0].worker_seconds):
-        raise InputError(
-            "a plan needs a sweep that one command trained on one machine, and this one was "
-            "resumed, ran on a cluster or is from an older release; sweep again with another --out"
-        )
+def timing_of(
+    manifest: SweepManifest, records: Sequence[SweepRecord], run: str, retrain: bool = False
+) -> SweepTiming:
+    """A model's time is its share of the time for which the workers were up, idle or not.
+
+    With `retrain`, a model is only a group's final fit, and has that fit's part of this time.
+    """
+    about = manifest.about
+    section = about.experiment.sweep
+    end = _only_invocation(records)
+    assert section and end.worker_seconds
     fits = [own for own in records if isinstance(own, Fitted | GroupFitted)]
     if failed := sum(bool(fit.error) for fit in fits):
         raise InputError(f"{failed:,} of its models failed, so its time says too little")
-    section, layout = about.experiment.sweep, Layout.parse(ends[0].layout)
-    is_search = isinstance(about.experiment.workload, EstimatorSpec)
-    if section.key_columns:
-        unit = "one group" + (", with its whole search" if is_search else "")
-        fits = [fit for fit in fits if isinstance(fit, GroupFitted) and fit.group != ALL_ROWS]
-    else:
-        unit = "one candidate on one fold" if is_search else "one call of the workload"
-    training_seconds = worker_seconds / layout.models_at_once
+    layout = Layout.parse(end.layout)
+    training_seconds = end.worker_seconds / layout.models_at_once
+    data_seconds = about.groups.data_seconds if about.groups else 0
+    startup_seconds = max(0, end.seconds - training_seconds - data_seconds)
+    seconds = [fit.seconds for fit in fits]
+    if retrain:
+        final_seconds = _final_fit_seconds(fits)
+        training_seconds *= sum(final_seconds) / sum(seconds)
+        seconds = final_seconds
+    # The model of all rows grows with the groups, so each bears a part of it.
+    seconds = [own for own, fit in zip(seconds, fits, strict=True) if not _is_of_all_rows(fit)]
+
     # A plan counts whole waves, so this gives the sweep's own time for the sweep's own models.
-    latency = training_seconds / math.ceil(len(fits) / layout.models_at_once)
+    latency = training_seconds / math.ceil(len(seconds) / layout.models_at_once)
+    seconds_per_model = latency / layout.models_at_once
+    peak_memory = end.peak_memory
+    if peak_memory and about.groups:  # A plan adds what its own number of groups takes.
+        peak_memory = max(peak_memory // 2, peak_memory - about.groups.data_bytes)
     row = Row.of(
         layout,
         Variant(),
         repeats=1,
-        models=len(fits),
-        seconds_per_model=latency / layout.models_at_once,
+        models=len(seconds),
+        seconds_per_model=seconds_per_model,
+        seconds_per_model_interval=_interval_of_mean(seconds_per_model, seconds),
         latency=Latency(latency),
+        peak_memory=peak_memory,
     )
     return SweepTiming(
         format=manifest.format,
@@ -74,13 +87,55 @@ def timing_of(manifest: SweepManifest, records: Sequence[SweepRecord], run: str)
         workload=about.experiment.workload,
         workload_fingerprint=about.workload_fingerprint,
         data=about.data,
-        startup_seconds=max(0, ends[0].seconds - training_seconds),
+        startup_seconds=startup_seconds,
         machine=about.machine,
         environment=about.environment,
         experiment_file=about.experiment_file,
+        groups=about.groups,
         section=section,
-        unit=unit,
-        models=len(fits),
+        unit=_unit(section, isinstance(about.experiment.workload, EstimatorSpec), retrain),
+        models=len(seconds),
         # A large group's search was divided among the workers, and so took less than its sum.
-        longest_seconds=min(training_seconds, max(fit.seconds for fit in fits)),
+        longest_seconds=min(training_seconds, max(seconds)),
     )
+
+
+def _only_invocation(records: Sequence[SweepRecord]) -> Invocation:
+    ends = [own for own in records if isinstance(own, Invocation)]
+    if not ends:
+        raise InputError("this sweep is unfinished, so its speed is not known")
+    if len(ends) > 1 or not ends[0].worker_seconds:
+        raise InputError(
+            "a plan needs a sweep that one command trained on one machine, and this one was "
+            "resumed, ran on a cluster or is from an older release; sweep again with another --out"
+        )
+    return ends[0]
+
+
+def _final_fit_seconds(fits: Sequence[Fitted | GroupFitted]) -> list[float]:
+    if not isinstance(fits[0], GroupFitted):
+        raise InputError("--retrain: this is for a sweep with by")
+    seconds = [fit.fit_seconds for fit in fits if isinstance(fit, GroupFitted) and fit.fit_seconds]
+    if len(seconds) < len(fits):
+        raise InputError("--retrain: version 0.2 did not time the final fits; sweep again")
+    return seconds
+
+
+def _is_of_all_rows(fit: Fitted | GroupFitted) -> bool:
+    return isinstance(fit, GroupFitted) and fit.group == ALL_ROWS
+
+
+def _interval_of_mean(value: float, seconds: Sequence[float]) -> Interval | None:
+    """Allow for these models being only a sample of those that are planned."""
+    if len(seconds) < MIN_REPEATS_FOR_INTERVAL or not any(seconds):
+        return None
+    error = stdev(seconds) / fmean(seconds) / math.sqrt(len(seconds))
+    return around(value, student(len(seconds) - 1) * error)
+
+
+def _unit(section: SweepSection, is_search: bool, retrain: bool) -> str:
+    if not section.key_columns:
+        return "one candidate on one fold" if is_search else "one call of the workload"
+    if retrain or section.retrain:
+        return "one group's final fit, as `sweep --params-from RUN --retrain` makes it"
+    return "one group" + (", with its whole search" if is_search else "")

@@ -86,6 +86,8 @@ def timed_run(manifest: Manifest, trials: Sequence[Trial], run: str) -> Timed:
         variant = experiment.variants[cell.variant]
         layouts[key_of(variant, cell.layout)] = timing_of(log, cell, variant)
     work = work_of(experiment.workload, manifest.workload_fingerprint, manifest.data)
+    if manifest.groups:
+        work["sweep"] = manifest.groups.sweep
     environment = environment_of(manifest.machine, manifest.environment)
     stops_early = (
         bool(experiment.measure.precision) and not manifest.pairing and not manifest.budget_seconds

@@ -9,7 +9,12 @@ from statistics import fmean
 from msgspec import Struct
 from msgspec.structs import replace
 
-from throughput.analysis.results import GOOD_EFFICIENCY, Controls, Limit, Row
+from throughput.analysis.cache_or_bandwidth import (
+    far_beyond_bandwidth,
+    is_cache_or_bandwidth,
+    points_to_cache,
+)
+from throughput.analysis.results import GOOD_EFFICIENCY, Limit, Row
 from throughput.placement import is_pinned, place
 from throughput.records.machine import Machine
 from throughput.stats import mean_known
@@ -25,11 +30,6 @@ SATURATED_GAIN, SATURATED_BUSY = 1.1, 0.9
 TIME_SLICED_GAIN, TIME_SLICED_BUSY = 0.95, 0.5
 # The least waiting, as a share of the busy CPUs, and the least throttling, in CPUs, that count.
 NOTABLE_WAITING, NOTABLE_THROTTLING = 0.1, 0.02
-# One kind of neighbour must cost this much more than another for the difference to count.
-NEIGHBOUR_MARGIN, ONE_ROUND_MARGIN = 1.08, 1.16
-# A job can draw on memory harder than the memory load does. So bandwidth alone can make copies of
-# it slow each other up to this many times as much as copies of that load do.
-MAX_COPIES_OVER_LOAD = 1.5
 
 _ADVICE: dict[Limit, tuple[str, str]] = {
     "gpu-time-slicing": (
@@ -302,23 +302,24 @@ def _hyperthreading(case: Case) -> str | None:
 
 
 def _shared_cache(case: Case) -> str | None:
-    if not (controls := case.row.controls):
+    controls = case.row.controls
+    if not controls or not points_to_cache(controls) or is_cache_or_bandwidth(controls):
         return None
-    copies, margin = controls.beside_copies, _margin(controls)
-    cpu_load, memory_load = controls.beside_cpu_load, controls.beside_memory_load
-    if copies < margin * cpu_load:
-        return None
-    if controls.probe_efficiency < GOOD_EFFICIENCY:
-        # The memory load has no cache to lose, so what it loses is what bandwidth alone can cost.
-        by_bandwidth = 1 / controls.probe_efficiency
-        if copies / cpu_load >= MAX_COPIES_OVER_LOAD * by_bandwidth:
-            return f"{_neighbours(case.row)}; the memory load itself slows only {by_bandwidth:.2f}×"
-        if memory_load / cpu_load - 1 >= 2 / 3 * (by_bandwidth - 1):
-            return None
-    # Copies of a job that streams memory are a memory load, so noise often puts them just ahead.
-    if copies < margin * memory_load or copies - 1 < 1.5 * (memory_load - 1):
-        return None
+    if far_beyond_bandwidth(controls):
+        slowdown = 1 / controls.probe_efficiency
+        return f"{_neighbours(case.row)}; the memory load itself slows only {slowdown:.2f}×"
     return _neighbours(case.row)
+
+
+def _cache_or_bandwidth(case: Case) -> str | None:
+    controls = case.row.controls
+    if not controls or not is_cache_or_bandwidth(controls):
+        return None
+    return (
+        f"it is unclear whether the cache or memory bandwidth is the limit: {_neighbours(case.row)}"
+        f", which points to the cache, but {controls.rounds_for_bandwidth} of the "
+        f"{controls.rounds} rounds pointed to bandwidth"
+    )
 
 
 def _memory_bandwidth(case: Case) -> str | None:
@@ -326,17 +327,13 @@ def _memory_bandwidth(case: Case) -> str | None:
     if not controls or controls.probe_efficiency >= GOOD_EFFICIENCY:
         return None
     slowdown = min(controls.beside_copies, controls.beside_memory_load)
-    if slowdown < _margin(controls) * controls.beside_cpu_load:
+    if slowdown < controls.margin * controls.beside_cpu_load:
         return None
     return (
         f"{_neighbours(case.row)}; memory gives {bandwidth(controls.one_process_bytes_per_second)} "
         f"to one process, and {bandwidth(controls.total_bytes_per_second)} to "
         f"{controls.processes} together"
     )
-
-
-def _margin(controls: Controls) -> float:
-    return NEIGHBOUR_MARGIN if controls.rounds_used > 1 else ONE_ROUND_MARGIN
 
 
 def _neighbours(row: Row) -> str:
@@ -376,6 +373,7 @@ _RULES: tuple[tuple[Limit, Callable[[Case], str | None]], ...] = (
     ("slow-cores", _slow_cores),
     ("hyperthreading", _hyperthreading),
     ("shared-cache", _shared_cache),
+    ("unexplained", _cache_or_bandwidth),
     ("memory-bandwidth", _memory_bandwidth),
 )
 

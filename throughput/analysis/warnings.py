@@ -38,12 +38,7 @@ def warnings(manifest: Manifest, log: TrialLog, rows: Mapping[Cell, Row]) -> Ite
     grid = manifest.experiment.grid
     measured = {cell: row for cell, row in rows.items() if row.status == "ok"}
     yield from setup_warnings(manifest.machine, manifest.environment)
-    spent = (manifest.startup_seconds or 0) + sum(trial.wall_seconds for trial in log.trials)
-    if manifest.budget_seconds and spent > manifest.budget_seconds:
-        yield (
-            f"Start-up and the fewest trials took {duration(spent)}, over the budget of "
-            f"{duration(manifest.budget_seconds)}. Give it more time, or a smaller model."
-        )
+    yield from _of_the_run(manifest, log)
     if not measured:
         return
     yield from _of_cpu_time(log, manifest.machine.usable_cpus)
@@ -80,6 +75,18 @@ def warnings(manifest: Manifest, log: TrialLog, rows: Mapping[Cell, Row]) -> Ite
     yield from _gpu_warnings(list(measured.values()))
     if max(row.repeats for row in measured.values()) < MIN_REPEATS_FOR_INTERVAL:
         yield f"With fewer than {MIN_REPEATS_FOR_INTERVAL} repeats there are no intervals."
+
+
+def _of_the_run(manifest: Manifest, log: TrialLog) -> Iterator[str]:
+    spent = (manifest.startup_seconds or 0) + sum(trial.wall_seconds for trial in log.trials)
+    if manifest.budget_seconds and spent > manifest.budget_seconds:
+        yield (
+            f"Start-up and the fewest trials took {duration(spent)}, over the budget of "
+            f"{duration(manifest.budget_seconds)}. Give it more time, or a smaller model."
+        )
+    section = manifest.experiment.sweep
+    if section and section.key_columns and not manifest.groups:
+        yield "This run timed one model of all rows, and not the groups' own. Measure again."
 
 
 def _of_cpu_time(log: TrialLog, usable_cpus: float) -> Iterator[str]:

@@ -5,16 +5,17 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from numbers import Integral
 from pathlib import Path
-from typing import Any
 
 from msgspec.structs import replace
 
 from throughput import store
 from throughput.analysis.planning import Plan, Planner, Plans, WhatIf, candidates, ranked
+from throughput.analysis.results import Summary
 from throughput.analysis.sweep_timing import SweepTiming, timing_of
 from throughput.analysis.timings import differences, work_of
 from throughput.api.run import Run, Sweep, load
 from throughput.errors import InputError, located
+from throughput.experiment.prices import offer_of, read_prices
 from throughput.experiment.read import parse_layout, parse_limits
 from throughput.records.experiment import Limits
 from throughput.records.layout import Layout
@@ -56,7 +57,9 @@ def plan(
     variant: str | None = None,
     max_memory: str | float | None = None,
     max_latency: str | float | None = None,
-    what_if: Sequence[Mapping[str, float] | str] = (),
+    what_if: Sequence[Mapping[str, float | str] | str] = (),
+    prices: str | os.PathLike[str] | None = None,
+    retrain: bool = False,
     out: str | os.PathLike[str] | None = None,
 ) -> Capacity:
     """Plan the layout, time, machines and cost for a number of models.
@@ -84,7 +87,12 @@ def plan(
     max_latency : str or float, optional
         The longest that one model may take: seconds, or a duration such as "30s".
     what_if : list of dict or str, optional
-        Machines that were not measured, such as {"cores": 64, "price": 3.06}, or with "gpus".
+        Machines that were not measured, such as {"cores": 64, "price": 3.06}. The other keys are
+        "name", "vcpus", "gpus" and "memory".
+    prices : str or path, optional
+        A table of such machines, with a column for each key.
+    retrain : bool, default False
+        For a sweep with `by`, whether a model is one group's final fit, without its search.
     out : str or path, optional
         A folder for the capacity report.
 
@@ -121,11 +129,12 @@ def plan(
 
     limits = parse_limits(max_memory, max_latency)
     with located("--what-if"):
-        unmeasured = list(
-            map(_machine, [what_if] if isinstance(what_if, str | Mapping) else what_if)
-        )
+        listed = [what_if] if isinstance(what_if, str | Mapping) else what_if
+        unmeasured = list(map(offer_of, listed))
+    if prices is not None:
+        unmeasured += read_prices(Path(prices).expanduser())
     given = [runs] if isinstance(runs, Run | Sweep | str | os.PathLike) else runs
-    loaded = list(map(_as_run, given))
+    loaded = [_as_run(run, retrain) for run in given]
     if not loaded or not all(run.path for run in loaded):
         raise InputError("a plan needs a stored run; a dry run has measured nothing")
     loaded = [Run(kind) for run in loaded for kind in run._kinds]
@@ -146,11 +155,10 @@ def plan(
         summary = (planner := planners[plans.index(best)]).summary
         # A best case may use any layout that was measured, and not only the one asked for.
         planner = replace(planner, rows=candidates(summary, variant, None, Limits()))
-        tune = ["throughput", "tune", summary.experiment_file or "EXPERIMENT", "--budget", "5m"]
         result = replace(
             result,
             what_if=tuple(planner.what_if(machine, best) for machine in unmeasured),
-            what_if_command=SYSTEM.command_line([*tune, "--out", "reports/rented"]),
+            what_if_command=_command_for_rented(summary),
         )
     if out is not None:
         from throughput.reporting.files import require_unused, write_files
@@ -161,34 +169,32 @@ def plan(
     return Capacity(result, planners)
 
 
-def _as_run(given: RunLike) -> Run:
-    if isinstance(run := given if isinstance(given, Run | Sweep) else load(given), Run):
+def _as_run(given: RunLike, retrain: bool) -> Run:
+    run = given if isinstance(given, Run | Sweep) else load(given)
+    if isinstance(run, Run):
+        if retrain:
+            raise InputError(f"--retrain: this is for a sweep with by, and {run.path} is no sweep")
         return run
     with located(run.path):
-        return Run(timing_of(run._manifest, store.read_any_run(run.path)[1], str(run.path)))
+        records = store.read_any_run(run.path)[1]
+        return Run(timing_of(run._manifest, records, str(run.path), retrain))
 
 
-def _machine(given: Mapping[str, Any] | str) -> WhatIf:
-    """Read "cores=64,price=3.06", or a dict with the same keys."""
-    example = "write one like cores=64,price=3.06 or gpus=1,price=1.2"
-    if isinstance(given, str):
-        pairs = [part.partition("=")[::2] for part in given.lower().split(",") if part.strip()]
-    else:
-        pairs = list(given.items())
-    values: dict[str, float] = {}
-    for name, value in pairs:
-        if (key := name.strip()) not in ("cores", "gpus", "price") or key in values:
-            raise InputError(f'"{key}" is unknown or repeated; {example}')
-        try:
-            values[key] = number = float(value)
-        except (TypeError, ValueError):
-            raise InputError(f'{key}: "{value}" is not a number; {example}') from None
-        if not 0 <= number <= 10**6 or (key != "price" and not number.is_integer()):
-            raise InputError(f"{key}: {value} is not possible; {example}")
-    cores, gpus = (int(values[key]) if key in values else None for key in ("cores", "gpus"))
-    if not cores and not gpus:
-        raise InputError(f"give the machine's cores or gpus; {example}")
-    return WhatIf(cores, gpus, values.get("price"))
+def _command_for_rented(summary: Summary) -> str | None:
+    """Return the command whose run can be ranked beside this one. An imported table has none."""
+    if summary.source:
+        return None
+    experiment = summary.experiment_file or "EXPERIMENT"
+    words = ["tune", experiment, "--budget", "5m"]
+    if isinstance(summary, SweepTiming):
+        words = ["sweep", experiment]
+        if summary.section.params_from:
+            words += ["--params-from", summary.section.params_from]
+        if summary.section.retrain:
+            words.append("--retrain")
+    elif any(str(row.variant) for row in summary.layouts):
+        words = ["grid", experiment]  # `tune` knows no variants.
+    return SYSTEM.command_line(["throughput", *words, "--out", "reports/rented"])
 
 
 def _prices(runs: Sequence[Run], price: float | Mapping[str, float] | None) -> list[float | None]:
@@ -228,14 +234,20 @@ def _require_same_work(planners: Sequence[Planner]) -> None:
         unlike = [change.key for change in differences(*works)]
         if str(first.rows[0].variant) != str(other.rows[0].variant):
             unlike.append("the variant")
-        sections = [run.section if isinstance(run, SweepTiming) else None for run in runs]
-        if sections[0] != sections[1]:
+        if _sweep_of(first.summary) != _sweep_of(other.summary):
             unlike.append("the sweep")
         if unlike:
             raise InputError(
                 f"{names} timed different work (they differ in {listing(unlike)}), so they "
                 "can't be ranked; plan each by itself"
             )
+
+
+def _sweep_of(summary: Summary) -> object:
+    """Return what else than the workload and the data decides a model's work."""
+    if summary.groups:
+        return summary.groups.sweep
+    return summary.section if isinstance(summary, SweepTiming) else None
 
 
 def _warnings(planners: Sequence[Planner]) -> Iterator[str]:
@@ -250,8 +262,10 @@ def _warnings(planners: Sequence[Planner]) -> Iterator[str]:
         if isinstance(summary, SweepTiming):
             yield (
                 f"In {summary.run}, a model is {summary.unit}. Yours are taken to be like its "
-                f"{summary.models:,} on average, and memory was not measured."
+                f"{summary.models:,} on average."
             )
+        if summary.groups and summary.groups.lacks_all_rows and len(summaries) > 1:
+            yield f"{summary.run} leaves out the model of all rows, which a sweep also trains."
         if not summary.complete:
             yield f"{summary.run} is unfinished, so a better layout may not have been measured yet."
         if not summary.source:

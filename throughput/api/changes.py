@@ -30,10 +30,13 @@ def compare(
 
         require_unused(out, "report", "comparison.csv")
     if not a.is_dir() and not b.is_dir():
+        from throughput.api.timed_groups import with_its_groups
         from throughput.benchmark.runs import run_pair
         from throughput.experiment.setup import setup_of
 
-        a, b = run_pair([setup_of(a), setup_of(b)], threshold, out, observer)
+        a, b = run_pair(
+            [with_its_groups(setup_of(own)) for own in (a, b)], threshold, out, observer
+        )
     elif not b.is_dir():
         b = _measure_like(timed(a), b, out and out / "b", observer)
     elif not a.is_dir():
@@ -43,6 +46,7 @@ def compare(
 
 def _measure_like(stored: Timed, experiment: Path, out: Path | None, observer: Observer) -> Path:
     """Measure an experiment as `grid` would, but with no trials of memory bandwidth."""
+    from throughput.api.timed_groups import with_its_groups
     from throughput.benchmark.runs import run_grid
     from throughput.experiment.setup import RunOptions, setup_of
     from throughput.reporting.live import run_page
@@ -51,7 +55,8 @@ def _measure_like(stored: Timed, experiment: Path, out: Path | None, observer: O
     grid = setup.experiment.grid
     if not any(key_of(grid.variants[c.variant], c.layout) in stored.layouts for c in grid.cells):
         raise InputError(f"{experiment} shares no layout with {stored.run}; use the same [[grid]]")
-    return run_grid(setup, RunOptions(out, dashboard="off", observer=observer), run_page)
+    options = RunOptions(out, dashboard="off", observer=observer)
+    return run_grid(with_its_groups(setup), options, run_page)
 
 
 def timed_runs(folders: Sequence[Path]) -> list[Timed]:

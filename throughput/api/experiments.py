@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from throughput.api.run import Run, Sweep, load_measured
+from throughput.api.timed_groups import with_its_groups
 from throughput.api.workers import usable_layout
 from throughput.benchmark import runs
 from throughput.errors import InputError
@@ -158,6 +159,7 @@ def tune(
 def measure_grid(setup: ExperimentSetup, options: RunOptions, dry_run: bool = False) -> Run:
     if dry_run and options.scheduler is not None:
         raise InputError("a dry run checks this machine only; leave out the scheduler")
+    setup = with_its_groups(setup)
     if dry_run:
         return Run(runs.dry_run(setup))
     if options.scheduler is None:

@@ -12,8 +12,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from throughput.analysis.bandwidth import beside_load
+from throughput.analysis.results import NEIGHBOUR_MARGIN
 from throughput.analysis.trial_log import TrialLog
-from throughput.analysis.verdict import NEIGHBOUR_MARGIN
 from throughput.benchmark.requests import PROBE_SECONDS, beyond_cache_bytes
 from throughput.benchmark.trial_loop import Step
 from throughput.placement import on_other_cores, place

@@ -109,7 +109,8 @@ class RemoteHost(Agent, Host):
     def inspect(
         self, loader: WorkloadLoader, jobs: Sequence[Job], sample: "Dataset | None", timeout: float
     ) -> Inspection:
-        self._loader: WorkloadLoader = self.call("unpack_code", CodeBundle.of(loader))
+        unpacked: WorkloadLoader = self.call("unpack_code", CodeBundle.of(loader))
+        self._loader = replace(unpacked, by_group=loader.by_group)
         return cast(Inspection, self.call("inspect", self._loader, jobs, sample, timeout))
 
     def prepare(self, work: TrialPlan) -> float | None:

@@ -46,7 +46,7 @@ class BenchmarkSetup:
     def inspect(self, hosts: LocalHost | ClusterHosts, **manifest_fields: Any) -> None:
         """Check the workload on each host, and save the data in the form that it needs."""
         setup, data = self._setup, self._data
-        sample, timeout = data and data.sample(), setup.experiment.measure.timeout_seconds
+        sample, timeout = setup.sample_of(data), setup.experiment.measure.timeout_seconds
 
         def inspect(host: Host) -> tuple[ExperimentSetup, Inspection]:
             own = setup.on(host.machine())

@@ -30,10 +30,9 @@ RACE_SECONDS = 0.3
 # After one trial a layout this far behind is out. The margin shrinks with the root of the trials.
 MARGIN = 1.3
 MAX_RACES, MAX_FINALISTS = 6, 3
-# Exploring stops at 60% of the budget. Racing stops at 55%, so a long exploration leaves it none.
+# Exploring stops at 60% of the budget. Racing stops at 55%, or sooner if the finals and the causes
+# need the time, so a long exploration leaves it none.
 EXPLORING_SHARE, RACING_SHARE = 0.6, 0.55
-# Both stop sooner if the finals and the causes need it, but exploring always has the rest of this.
-MAX_RESERVED_SHARE = 0.7
 
 
 class TunePolicy(Struct, frozen=True):
@@ -47,10 +46,8 @@ class TunePolicy(Struct, frozen=True):
     def steps(self) -> Iterator[Step]:
         budget = self.time_left()
         yield self._race_trial(self._baseline, warms_up_fully=True)
-        # What an interval and the two causes will take is kept back, within bounds.
+        yield from self._explore(reserve=(1 - EXPLORING_SHARE) * budget)
         needed = self._seconds_for_finals() + self._seconds_for_causes()
-        most = MAX_RESERVED_SHARE * budget
-        yield from self._explore(reserve=min(most, max(needed, (1 - EXPLORING_SHARE) * budget)))
         yield from self._race(reserve=max(needed, (1 - RACING_SHARE) * budget))
         raced = None
         # A finalist that fails leaves the race, and the next fastest then takes its place.

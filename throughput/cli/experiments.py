@@ -78,6 +78,10 @@ def init(data: Path | None, out: Path, **options: Any) -> None:
     help="Measure this, not [[grid]]. Repeatable.",
 )
 @click.option("--repeats", metavar="N", type=int, help="In place of repeats in [measure].")
+@click.option(
+    "--precision", metavar="10%", help="Likewise. With 0, close layouts get every repeat."
+)
+@click.option("--bandwidth", is_flag=True, help="Make the trials of memory bandwidth in any case.")
 @label_option
 @run_options
 def grid(
@@ -85,6 +89,8 @@ def grid(
     dry_run: bool,
     layouts: tuple[str, ...],
     repeats: int | None,
+    precision: str | None,
+    bandwidth: bool,
     label: str | None,
     **options: Any,
 ) -> int:
@@ -100,10 +106,16 @@ def grid(
     from throughput.experiment.read import parse_layout
     from throughput.experiment.setup import setup_of
 
-    command, measure = ["grid", experiment], None
-    if repeats is not None:
-        command, measure = [*command, "--repeats", str(repeats)], {"repeats": repeats}
-    setup = setup_of(experiment, measure=measure, label=label)
+    command = ["grid", experiment]
+    measure: dict[str, Any] = {}
+    for name, value in (("repeats", repeats), ("precision", precision)):
+        if value is not None:
+            measure[name] = value
+            command += [f"--{name}", str(value)]
+    if bandwidth:
+        measure["bandwidth"] = True
+        command.append("--bandwidth")
+    setup = setup_of(experiment, measure=measure or None, label=label)
     if layouts:
         command += (word for id in layouts for word in ("--layout", id))
         with located("--layout"):
@@ -187,6 +199,11 @@ def probe(sizes: str, processes: str, scheduler: str | None, as_json: bool) -> i
     type=PATH,
     help="With by, give each group the parameters that it chose in this sweep.",
 )
+@click.option(
+    "--retrain",
+    is_flag=True,
+    help="With --params-from, make only each group's final fit, with no folds and no scores.",
+)
 @resume_option
 @click.option(
     "--accept-code-change",
@@ -199,6 +216,7 @@ def sweep(
     layout: str | None,
     source: str | None,
     params_from: Path | None,
+    retrain: bool,
     accept_code_change: bool,
     as_json: bool,
     **options: Any,
@@ -224,8 +242,10 @@ def sweep(
     from throughput.search.callers.sweeps.plan import require_same_work_as
     from throughput.search.callers.sweeps.run import run_sweep
 
-    section = {"params_from": str(params_from.resolve())} if params_from else None
-    setup, scheduler = setup_of(experiment, blocks={}, sweep=section), options["scheduler"]
+    section: dict[str, Any] = {"retrain": True} if retrain else {}
+    if params_from:
+        section["params_from"] = str(params_from.resolve())
+    setup, scheduler = setup_of(experiment, blocks={}, sweep=section or None), options["scheduler"]
     if setup.loader.library_module:
         # On its way out, Python would spend most of a second collecting the libraries' objects.
         # A user's own must be collected, since one may hold a file that is yet to be flushed.
@@ -238,6 +258,7 @@ def sweep(
     chosen = usable_layout(layout, None if scheduler else setup.machine) if layout else None
     command = ["sweep", experiment, *(["--layout", layout] if layout else [])]
     command += ["--params-from", str(params_from)] if params_from else []
+    command += ["--retrain"] if retrain else []
     with showing_progress(as_json, command, **options) as shown:
         result = Sweep(*run_sweep(setup, chosen, shown, sweep_page, accept_code_change))
     show_sweep(result, as_json)

@@ -53,8 +53,13 @@ def report(run: str, as_json: bool) -> None:
     "--what-if",
     metavar="cores=64,price=3.06",
     multiple=True,
-    help="Give the best case of a machine that was not measured; gpus=N works too. Repeatable.",
+    help="Give the best case of a machine that was not measured. It also takes name, vcpus, "
+    "gpus and memory. Repeatable.",
 )
+@click.option(
+    "--prices", metavar="TABLE", type=PATH, help="A CSV file with a --what-if in each row."
+)
+@click.option("--retrain", is_flag=True, help="Of a sweep with by, plan only the final fits.")
 @click.option("--out", metavar="DIR", type=PATH, help="Write the capacity report.")
 @json_option
 def plan(runs: tuple[str, ...], price: tuple[str, ...], as_json: bool, **options: Any) -> None:

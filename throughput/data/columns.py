@@ -48,6 +48,11 @@ class Values(Struct, frozen=True):
     date_format: str | None = None
     has_zone: bool | None = None
 
+    def cells(self) -> list[Any]:
+        """Return each row's number or text, with "" where it is missing."""
+        pairs = zip(self.array.tolist(), self.missing, strict=True)
+        return ["" if gap else self.levels[cell] if self.levels else cell for cell, gap in pairs]
+
     @property
     def missing(self) -> np.ndarray:
         return self.array < 0 if self.type == "categorical" else np.isnan(self.array)

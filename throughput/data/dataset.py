@@ -71,10 +71,10 @@ class Dataset(Struct, frozen=True):
         import joblib
 
         data: Dataset = joblib.load(path, mmap_mode="r")
-        return replace(data, X=_plain(data.X), y=_plain(data.y))
+        return replace(data, X=unmapped(data.X), y=unmapped(data.y))
 
 
-def _plain(values: Any) -> Any:
+def unmapped(values: Any) -> Any:
     """Drop the memmap subclass, which would slow every operation on it."""
     return np.asarray(values) if isinstance(values, np.memmap) else values
 
@@ -89,8 +89,8 @@ def _take(X: Any, rows: slice | np.ndarray) -> Any:
     stop = max(start, stop)
     first, last = X.indptr[start], X.indptr[stop]
     view = type(X)((stop - start, X.shape[1]), dtype=X.dtype)
-    view.data, view.indices = _plain(X.data)[first:last], _plain(X.indices)[first:last]
-    view.indptr = _plain(X.indptr)[start : stop + 1]
+    view.data, view.indices = unmapped(X.data)[first:last], unmapped(X.indices)[first:last]
+    view.indptr = unmapped(X.indptr)[start : stop + 1]
     if first:
         view.indptr = view.indptr - first
     return view

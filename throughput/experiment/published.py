@@ -85,13 +85,8 @@ def _records(raw: RawTable) -> tuple[list[dict[str, Any]], list[str]]:
         if not raw.spec.decimal and "," not in "".join(seconds):  # 11.383 s is not three hours.
             raw = raw._replace(spec=replace(raw.spec, decimal="."))
     kinds = {number: _KINDS.get(name, "categorical") for number, name in enumerate(names)}
-    columns = map(_cells, read_columns(raw, kinds).values())
+    columns = map(Values.cells, read_columns(raw, kinds).values())
     return [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)], unread
-
-
-def _cells(column: Values) -> list[Any]:
-    pairs = zip(column.array.tolist(), column.missing, strict=True)
-    return ["" if gap else column.levels[cell] if column.levels else cell for cell, gap in pairs]
 
 
 def _name(heading: str) -> str:

@@ -156,6 +156,7 @@ def _conditions(manifest: Manifest) -> dict[str, dict[str, Any]]:
         },
         "experiment": {
             "[data]": experiment.data,
+            "[sweep]": manifest.groups and manifest.groups.sweep,
             # These decide only which trials are made, and a run keeps those that it began with.
             "[measure]": replace(
                 experiment.measure,

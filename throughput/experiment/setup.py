@@ -24,7 +24,7 @@ from throughput.records.experiment import (
 )
 from throughput.records.layout import ONE_GPU, Cell, Layout, Variant
 from throughput.records.machine import Environment, Machine
-from throughput.records.run import FORMAT, DataSummary, Manifest, now
+from throughput.records.run import FORMAT, DataSummary, Manifest, TimedGroups, now
 from throughput.units import parse_seconds
 from throughput.workloads.base import Job
 from throughput.workloads.code_bundle import code_fingerprint
@@ -55,7 +55,8 @@ class ExperimentSetup(Struct, frozen=True):
     """`source` names the experiment in messages. `arrays` are X and y, when given in Python.
 
     With a budget, the layouts are raced and not all measured. `document` is the experiment as it
-    was written, before its counts were resolved.
+    was written, before its counts were resolved. With `groups`, a model is one group's, and the
+    data is the `group_sample`.
     """
 
     experiment: Experiment
@@ -69,10 +70,14 @@ class ExperimentSetup(Struct, frozen=True):
     label: str | None = None
     file: str | None = None
     limits: Limits = Limits()
+    groups: TimedGroups | None = None
+    group_sample: "Dataset | None" = None
 
     @property
     def loader(self) -> WorkloadLoader:
-        return WorkloadLoader(self.experiment.workload, self.folder, self.pickled)
+        return WorkloadLoader(
+            self.experiment.workload, self.folder, self.pickled, by_group=bool(self.groups)
+        )
 
     def within_budget(self, budget: str | float, limits: Limits) -> "ExperimentSetup":
         """Return the set-up for `tune`."""
@@ -104,6 +109,7 @@ class ExperimentSetup(Struct, frozen=True):
             budget_seconds=self.budget_seconds,
             experiment_file=self.file and self.file.encode(errors="backslashreplace").decode(),
             limits=self.limits,
+            groups=self.groups,
         )
 
     def on(self, machine: Machine) -> "ExperimentSetup":
@@ -127,6 +133,8 @@ class ExperimentSetup(Struct, frozen=True):
 
     def read_data(self) -> "Dataset | None":
         """Return the data in the order that models will see it, or None for a workload without."""
+        if self.group_sample:
+            return self.group_sample
         experiment, workload = self.experiment, self.experiment.workload
         given = experiment.data is not None or self.arrays is not None
         sizes = [variant.rows for variant in experiment.variants if variant.rows]
@@ -148,10 +156,14 @@ class ExperimentSetup(Struct, frozen=True):
             return data
         return data.shuffled(max(sizes) if len(sizes) == len(experiment.variants) else None)
 
+    def sample_of(self, data: "Dataset | None") -> "Dataset | None":
+        """Return a few rows to try the workload on. A sweep's plan has tried the groups'."""
+        return data.sample() if data and not self.groups else None
+
     def reshaped(self, data: "Dataset | None", forms: "Sequence[Form]") -> "Dataset | None":
         """Return the data in the form that the workload's inspection asked for."""
-        if not data:
-            return None
+        if not data or self.groups:
+            return data
         for form in forms:
             from throughput.data.arrays import reshape
 

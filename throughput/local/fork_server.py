@@ -97,7 +97,7 @@ class ForkServers:
         PROCESSES.kill_descendants(spared=[server.pid for server in self._ready.values()])
 
     def _key(self, layout: Layout) -> _Key:
-        """Fresh processes are for OpenMP's binding, and for code that may start CUDA as it loads."""
+        """Fresh processes are for OpenMP's binding, and code that may start CUDA as it loads."""
         binds = any(name in BINDING_VARIABLES for name, _ in layout.env)
         loader = self._preload.loader
         is_library_code = loader and loader.library_module

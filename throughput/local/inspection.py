@@ -52,7 +52,7 @@ def inspect_here(
     setup: ExperimentSetup, data: "Dataset | None"
 ) -> "tuple[Dataset | None, Inspection]":
     """Check an experiment's workload on this machine, and give the data the form that it needs."""
-    timeout, sample = setup.experiment.measure.timeout_seconds, data and data.sample()
+    timeout, sample = setup.experiment.measure.timeout_seconds, setup.sample_of(data)
     with scratch_folder() as scratch:
         inspection = inspect_workload(setup.loader, setup.jobs(), sample, timeout, scratch)
     return setup.reshaped(data, inspection.forms), inspection

@@ -247,7 +247,9 @@ class TrialWorker:
         if loader.data:
             from throughput.data.dataset import Dataset
 
-            data = Dataset.open(loader.data).take(slice(self._config.rows))
+            data = Dataset.open(loader.data)
+            if self._config.rows:
+                data = data.take(slice(self._config.rows))
         device = "cuda" if request.slots[self._number // request.streams].gpu else "cpu"
         job = Job(0, request.cell.layout.threads, device, self._config.params)
         return self._workload.prepare(job, data)

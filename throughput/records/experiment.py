@@ -104,6 +104,7 @@ class SweepSection(Section, frozen=True):
     min_rows: Positive = 1
     fallback: bool = True
     params_from: str | None = None
+    retrain: bool = False
 
     @property
     def key_columns(self) -> tuple[str | int, ...]:

@@ -121,3 +121,14 @@ class Environment(Struct, frozen=True):
     packages: dict[str, str]
     variables: dict[str, str]
     thread_pools: tuple[ThreadPool, ...] = ()
+
+
+class Offer(Struct, frozen=True):
+    """A machine that was not measured. `price` is for an hour, and `memory` is in bytes."""
+
+    cores: int | None
+    gpus: int | None
+    price: float | None
+    name: str | None = None
+    vcpus: int | None = None
+    memory: int | None = None

@@ -62,6 +62,20 @@ class DataSummary(Struct, frozen=True):
     notes: tuple[str, ...] = ()
 
 
+class TimedGroups(Struct, frozen=True):
+    """The groups whose models a run timed. `sweep` is a fingerprint of what is done for each.
+
+    Reading their rows and dividing them took `data_seconds`, and may take up to `data_bytes`. With
+    `lacks_all_rows`, a sweep would also train a model of all rows, which was not timed.
+    """
+
+    count: int
+    sweep: str
+    data_seconds: float
+    data_bytes: int
+    lacks_all_rows: bool = False
+
+
 class Manifest(Struct, frozen=True, tag_field="kind", tag="measured"):
     """`startup_seconds` is what a job pays once before it forks: reading data and importing."""
 
@@ -84,6 +98,7 @@ class Manifest(Struct, frozen=True, tag_field="kind", tag="measured"):
     # The experiment's file as it was named, for the commands that a report suggests.
     experiment_file: str | None = None
     limits: Limits = Limits()
+    groups: TimedGroups | None = None
 
 
 def now() -> str:
@@ -201,6 +216,8 @@ class GroupFitted(Struct, frozen=True, tag="GroupFitted", omit_defaults=True):
     error: str | None = None
     cause: str | None = None
     traceback: str | None = None
+    # Its final fit's part of the workers' time.
+    fit_seconds: float | None = None
 
 
 class Changed(Struct, frozen=True, tag="Changed"):
@@ -226,6 +243,8 @@ class Invocation(Struct, frozen=True, tag="Sitting"):
     worker_seconds: float | None = None
     # The CRC-32 of each file of the refitted model, by its name.
     checksums: dict[str, int] = {}
+    # Of the command's own process and its workers together, on one machine.
+    peak_memory: int | None = None
 
 
 SweepRecord = Fitted | Screened | Groups | GroupFitted | Changed | Invocation

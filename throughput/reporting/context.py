@@ -44,6 +44,8 @@ def opening_facts(summary: Summary) -> Facts:
     facts = {
         "Model": summary.workload and describe_workload(summary.workload),
         "Data": summary.data and describe_data(summary.data),
+        "Groups": summary.groups
+        and f"{summary.groups.count:,}; a model is one group's, with all that a sweep does for it",
         "Source": summary.source and f"imported from {summary.source}",
         "Machine": describe_machine(summary.machine) if summary.machine else ", ".join(counts),
         "Host": summary.host,

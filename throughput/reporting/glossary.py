@@ -97,6 +97,9 @@ MEANINGS = {
     "deadline": "Safe: the whole interval meets it. Likely: the time does, but not the whole "
     "interval. Unsure: the time does, and there is no interval.",
     "machine": "One machine that was not measured.",
+    "has": "Its cores and cards.",
+    "fewest machines": "How many would meet the deadline in their best case.",
+    "enough memory": "Whether it has room for the workers of all its cores or cards.",
     "best case": "The time if it were as fast as here on each core or card, and lost nothing.",
     "best-case cost": "That time × its price.",
     "breaks even at": "The seconds a model that it must beat, to cost less than the plan above.",

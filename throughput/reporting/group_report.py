@@ -122,6 +122,8 @@ def _answer(sweep: SweepSummary) -> Iterator[Block]:
     command = SYSTEM.command_line(["throughput", "predict", sweep.run, "DATA"])
     if not (found := sweep.by.comparison):
         why = "No group has both scores, as when the metric needs classes that each one lacks"
+        if not sweep.by.fits:
+            why = "No group was scored, as with retrain"
         if not sweep.by.all_rows:
             why = "With fallback = false there is no such model"
         yield Answered(_QUESTION, f"That is not known. {why}.", command, "not-measured")

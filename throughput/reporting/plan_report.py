@@ -1,5 +1,6 @@
 """The capacity report."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -30,6 +31,8 @@ from throughput.system import SYSTEM
 from throughput.units import duration, figure, known, plural, size, span, time_unit
 
 _NOTABLE_TAKEN_SHARE = 0.1
+_MAX_DESCRIBED, _MAX_LISTED = 2, 20
+_YES_OR_NO: dict[bool | None, str] = {True: "yes", False: "no"}
 _METHOD = (
     "A plan is start-up, where it was measured, plus whole waves of models × their latency, with "
     "an allowance for the spread of latencies. Models are divided evenly among the machines.",
@@ -51,7 +54,7 @@ def plan_report(result: Plans, planners: Sequence[Planner], full: bool = False) 
     yield from bulleted("Warnings", result.warnings)
     yield from (Heading("The plan"), _plans_table(result.plans, result.deadline_seconds))
     if result.what_if:
-        yield from (Heading("Machines that were not measured"), _what_if_table(result.what_if))
+        yield from (Heading("Machines that were not measured"), _what_if_table(result))
     if full and summary.answers:
         yield Heading("What limits the speed")
         yield from _causes(summary, best)
@@ -131,6 +134,13 @@ def _certainty(result: Plans, summary: Summary) -> tuple[str, str | None, str | 
     """Return the text, a command that would make the plan surer, and a verdict for its colour."""
     plan, deadline = result.plans[0], result.deadline_seconds
     forecast = "" if plan.measured else "That layout or size was not measured: this is a forecast. "
+    if summary.groups and summary.groups.lacks_all_rows:
+        text = (
+            "It will take longer. A sweep also trains a model of all rows, which was not timed, "
+            "unless it has fallback = false. To count that, plan from a sweep of some groups."
+        )
+        words = ["throughput", "sweep", summary.experiment_file or "EXPERIMENT"]
+        return text, SYSTEM.command_line([*words, "--layout", plan.layout]), "unclear"
     if not plan.seconds_interval:
         margin = (
             f", so a margin of {1 - plan.seconds / deadline:.0%} may not hold"
@@ -170,21 +180,39 @@ def _certainty(result: Plans, summary: Summary) -> tuple[str, str | None, str | 
 
 
 def _should_we_rent(result: Plans) -> Block:
-    sentences = [sentence for machine in result.what_if for sentence in _what_if(machine, result)]
+    machines = _cheapest_first(result.what_if)
+    sentences = []
+    if len(machines) > _MAX_DESCRIBED:
+        sentences.append(f"Of the {len(machines):,} machines, {_name(machines[0])} comes first.")
+        machines = machines[:1]
+    sentences += (sentence for machine in machines for sentence in _what_if(machine, result))
     if not result.plans[0].price_per_hour:
         sentences.append("Give --price for the measured machine, to see where they break even.")
     sentences.append(
         "A best case is no forecast: it takes each core or card to be as fast as here, with no "
-        "loss to memory or start-up. Real machines can be several times slower. To know, rent one "
-        "for five minutes, run this there, and give both runs to `plan`."
+        "loss to memory or start-up. Real machines can be several times slower."
     )
+    if result.what_if_command:
+        sentences.append("To know, rent one, run this there, and give both runs to `plan`.")
+    else:
+        sentences.append("To know, measure both machines on the same experiment.")
     return Answered(
         "Should you rent another machine?", " ".join(sentences), result.what_if_command, "unclear"
     )
 
 
+def _cheapest_first(machines: Sequence[WhatIf]) -> list[WhatIf]:
+    """Those that lack the memory go last. Of the same cost, the fewest machines go first."""
+
+    def order(machine: WhatIf) -> tuple[float, ...]:
+        cost = math.inf if machine.best_case_cost is None else round(machine.best_case_cost, 2)
+        return machine.fits_memory is False, cost, machine.best_case_seconds or math.inf
+
+    return sorted(machines, key=order)
+
+
 def _what_if(machine: WhatIf, result: Plans) -> Iterator[str]:
-    name, seconds = _machine_name(machine), machine.best_case_seconds
+    name, seconds = _name(machine), machine.best_case_seconds
     if seconds is None:
         yield f"Nothing like {name} was measured, so there is no best case for that."
     else:
@@ -192,30 +220,45 @@ def _what_if(machine: WhatIf, result: Plans) -> Iterator[str]:
             "" if machine.best_case_cost is None else f" and cost {_money(machine.best_case_cost)}"
         )
         yield f"At the very best, {name} would take {duration(seconds)}{cost}."
+    if machine.best_case_machines:
+        yield f"The deadline needs at least {machine.best_case_machines:,} of those."
+    if machine.fits_memory is False:
+        yield "But it lacks the memory to keep all of its cores or cards busy."
     if even := machine.break_even_seconds_per_model:
         yield f"To be cheaper, it must take under {figure(even)} s a model."
         if seconds and seconds / result.models > even:
             yield "Even its best case does not, unless it is faster core for core."
 
 
-def _machine_name(machine: WhatIf) -> str:
+def _name(machine: WhatIf) -> str:
+    return machine.name or _size(machine)
+
+
+def _size(machine: WhatIf) -> str:
     parts = ((machine.cores, "core"), (machine.gpus, "GPU"))
     return " and ".join(plural(count, noun) for count, noun in parts if count)
 
 
-def _what_if_table(machines: Sequence[WhatIf]) -> Table:
+def _what_if_table(result: Plans) -> Table:
+    machines = _cheapest_first(result.what_if)
+    note = "These are bounds, each for one machine. Two vCPUs are taken to be one core."
+    if len(machines) > _MAX_LISTED:
+        note += f" They are the first {_MAX_LISTED} of {len(machines):,}; --json has all."
     return tabulate(
-        machines,
+        machines[:_MAX_LISTED],
         {
-            "machine": _machine_name,
+            "machine": _name,
+            "has": lambda row: _size(row) if row.name else None,
             "price an hour": lambda row: known(row.price, _money),
             "best case": lambda row: known(row.best_case_seconds, duration) or "unknown",
             "best-case cost": lambda row: known(row.best_case_cost, _money),
+            "fewest machines": lambda row: known(row.best_case_machines, "{:,}".format),
+            "enough memory": lambda row: _YES_OR_NO.get(row.fits_memory),
             "breaks even at": lambda row: known(
                 row.break_even_seconds_per_model, lambda s: f"{figure(s)} s/model"
             ),
         },
-        note="These are bounds. Count physical cores: a cloud's vCPU is often half of one.",
+        note=note,
     )
 
 

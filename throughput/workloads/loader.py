@@ -4,18 +4,23 @@ import re
 from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from throughput.records.experiment import FunctionSpec, SklearnSpec, WorkloadSpec, XgboostSpec
 from throughput.workloads.base import Workload
 
 
 class WorkloadLoader(Struct, frozen=True):
-    """Paths in `spec` are relative to `folder`. `pickled` is a model given in Python."""
+    """Paths in `spec` are relative to `folder`. `pickled` is a model given in Python.
+
+    With `by_group`, the data is a sample of groups, and a model is one group's.
+    """
 
     spec: WorkloadSpec
     folder: Path
     pickled: bytes | None = None
     data: Path | None = None
+    by_group: bool = False
 
     @property
     def library_module(self) -> str | None:
@@ -33,6 +38,11 @@ class WorkloadLoader(Struct, frozen=True):
 
     def load(self) -> Workload:
         """Import the workload, and only the libraries that it needs."""
+        if self.by_group:
+            from throughput.workloads.groups import EachGroup
+
+            of_one_model = replace(self, by_group=False)
+            return EachGroup(of_one_model.load(), of_one_model)
         if isinstance(self.spec, XgboostSpec):
             from throughput.workloads.boosting import Boosting
 

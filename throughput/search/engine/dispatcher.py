@@ -78,6 +78,8 @@ class Dispatcher:
                 backend.start()
                 try:
                     self._run()
+                    if self._progress.wants_peak_memory:
+                        self._progress.peak_memory = backend.peak_memory()
                 finally:
                     self._take_back_tasks()
 

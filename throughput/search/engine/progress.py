@@ -14,6 +14,10 @@ class Progress:
     It is kept when a search changes backend. A subclass overrides `report` to show it.
     """
 
+    # Reading it takes milliseconds for each worker, so it is done only on request, at the end.
+    wants_peak_memory = False
+    peak_memory: int | None = None
+
     def __init__(self) -> None:
         self.started = monotonic()
         self.tasks_done = self.tasks_left = 0

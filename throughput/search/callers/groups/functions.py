@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
+from time import perf_counter
 from typing import Any
 
 from msgspec.structs import replace
@@ -45,8 +46,9 @@ class GroupFunctions(GroupTrainer):
             task.candidates,
             [task.work.step] if task.work.step else self._candidates,
         )
+        start = perf_counter()
         outcomes = [(choice, self._call(task, choice.params)) for choice in choices]
-        record = GroupFitted(group)
+        record = GroupFitted(group, fit_seconds=(perf_counter() - start) / len(choices))
         scored = [(choice, own.score) for choice, own in outcomes if own.score is not None]
         if scored:
             best, score = max(scored, key=lambda pair: self._sign * pair[1])

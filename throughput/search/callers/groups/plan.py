@@ -26,14 +26,20 @@ if TYPE_CHECKING:
 
 
 class GroupPlan(NamedTuple):
-    """`source` takes the run's records, and the number of workers."""
+    """`source` takes the run's records, and the number of workers. `work` is a whole group's."""
 
     header: Header
     columns: tuple[str, ...]
-    sizes: list[int]
+    partition: Partition
+    rows: Rows
+    work: Callable[[int], Any]
     data: DataSummary
     trainer: GroupTrainer
     source: Callable[[Sequence[SweepRecord], int], LargestFirst]
+
+    @property
+    def sizes(self) -> list[int]:
+        return self.partition.sizes
 
 
 def plan_searches(
@@ -59,7 +65,7 @@ def plan_searches(
     )
 
     def choice_of(params: dict[str, Any], rounds: int | None = None) -> Choice:
-        stops_again = section.early_stopping_rounds
+        stops_again = section.early_stopping_rounds and not section.retrain
         return Choice(params, workload.estimator_params(params), None if stops_again else rounds)
 
     folds, has_classes = search.folds, search.summary.task != "regression"
@@ -100,13 +106,16 @@ def plan_searches(
         rows: Rows = data if group == ALL_ROWS else take_all(data, partition.rows_of(group))
         return GroupSearch(settings, group, rows).stages(choice_for(group), max_parts)
 
+    def work(group: int) -> Whole:
+        return Whole(choice_for(group))
+
     def source(records: Sequence[SweepRecord], workers: int) -> LargestFirst:
         return LargestFirst(
             partition,
             data,
             _missing(partition, section, records, has_all_rows=True),
             workers,
-            work=lambda group: Whole(choice_for(group)),
+            work=work,
             stages=stages,
             takes_threads=partial(takes_threads, search.estimator),
         )
@@ -124,7 +133,7 @@ def plan_searches(
     own_data = fingerprint(np.array([search.summary.fingerprint]), *keys)
     summary = replace(search.summary, fingerprint=own_data)
     trainer = GroupSearchTrainer(settings)
-    return GroupPlan(header, columns, partition.sizes, summary, trainer, source)
+    return GroupPlan(header, columns, partition, data, work, summary, trainer, source)
 
 
 def plan_functions(
@@ -154,7 +163,8 @@ def plan_functions(
         has_plain_keys=not isinstance(section.by, tuple),
         lower_is_better=section.direction == "minimize",
     )
-    return GroupPlan(Header(partition.keys), columns, partition.sizes, summary, trainer, source)
+    header = Header(partition.keys)
+    return GroupPlan(header, columns, partition, data, choice_for, summary, trainer, source)
 
 
 def _require_a_group(partition: Partition, section: SweepSection) -> None:
@@ -169,13 +179,13 @@ def _choices(
     partition: Partition,
     choice_of: Callable[[dict[str, Any], int | None], Choice],
 ) -> Callable[[int], Choice | None]:
-    """A new group is searched or, if there are no `params`, takes the choice for all rows."""
+    """A new group is searched or, with `retrain` or no `params`, takes the choice for all rows."""
     if section.params_from is None:
         return lambda group: None
     with located("sweep.params_from"):
         run = folder / Path(section.params_from).expanduser()
         chosen = earlier_choices(run, columns, partition.keys, choice_of)
-    for_new = None if section.params else chosen.get(ALL_ROWS)
+    for_new = None if section.params and not section.retrain else chosen.get(ALL_ROWS)
     return lambda group: chosen.get(group, for_new)
 
 

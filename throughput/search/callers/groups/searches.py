@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from statistics import fmean
+from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -123,7 +124,10 @@ class GroupSearchTrainer(EstimatorTrainer):
             except StopIteration as last:
                 work = last.value
         if isinstance(work, _Refit):
-            return Trained(work.record, self.pickled(search.final_model(work.params, task)))
+            start = perf_counter()
+            model = self.pickled(search.final_model(work.params, task))
+            seconds = (perf_counter() - start) * (1 + task.borrowed_workers)
+            return Trained(replace(work.record, fit_seconds=seconds), model)
         return Trained(search.do_part(work, task, is_cancelled))
 
 
@@ -172,6 +176,13 @@ class GroupSearch:
         is_all_rows, fits, seconds = self._group == ALL_ROWS, list[Fitted](), 0.0
         # Scoring each group gives the fold's score too, which is all that one candidate needs.
         stops_early = self._settings.section.early_stopping_rounds
+        if (
+            self._settings.section.retrain
+            and not choices[1:]
+            and (choices[0].rounds or not stops_early)
+        ):
+            record = GroupFitted(self._group, rounds=choices[0].rounds)
+            return _Refit(with_choice(record, choices[0]), candidates[0])
         needs_search = len(choices) > 1 or stops_early or not is_all_rows
         for tasks in self._search(candidates, fits) if self._splits and needs_search else ():
             parts = [_Fits(own) for own in _divided(tasks, max_parts)]

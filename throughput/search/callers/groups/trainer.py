@@ -51,8 +51,7 @@ class GroupTrainer(Trainer):
         if self.owns_process:
             self.seed.plus(group).set_globally()
         try:
-            with self._around(task):
-                details, model = self.train_group(task, is_cancelled)
+            details, model = self.train_now(task, is_cancelled)
         except Cancelled:
             raise
         except BaseException as error:
@@ -61,6 +60,11 @@ class GroupTrainer(Trainer):
             return [failure._replace(details=record)]
         fit = Fitted(group, task.fold, perf_counter() - start)
         return [FitResult(fit, returned=model, details=details)]
+
+    def train_now(self, task: FitTask, is_cancelled: Callable[[], bool] = lambda: False) -> Trained:
+        """As `train`, but with no seed, and raising any error."""
+        with self._around(task):
+            return self.train_group(task, is_cancelled)
 
     def pickled(self, model: Any) -> bytes:
         """The user's own classes go with it. Plain `pickle` is five times as quick for the rest."""

@@ -1,10 +1,13 @@
 """Turns an experiment's `[sweep]` into tasks and their trainer, once it has been checked."""
 
+import hashlib
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from importlib import import_module
 from operator import methodcaller
 from pathlib import Path
+from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
@@ -12,6 +15,7 @@ from msgspec.structs import replace
 
 from throughput import store
 from throughput.analysis.candidates import Candidates, candidates_of
+from throughput.analysis.groups import numbers_to_train
 from throughput.analysis.results import Summary
 from throughput.analysis.sweep import Candidate
 from throughput.analysis.timings import differences, work_of
@@ -30,9 +34,17 @@ from throughput.records.experiment import (
     WorkloadSpec,
 )
 from throughput.records.layout import ONE_GPU, Cell, Layout, Variant
-from throughput.records.run import Manifest, Screened, SweepManifest, SweepRecord, trained_fits
+from throughput.records.run import (
+    Manifest,
+    Screened,
+    SweepManifest,
+    SweepRecord,
+    TimedGroups,
+    trained_fits,
+)
 from throughput.search.callers.devices import devices_of
 from throughput.search.callers.sweeps.indexed import IndexedModels, indexed_source
+from throughput.search.engine.backends.memory import sweep_bytes
 from throughput.search.engine.choice import Devices
 from throughput.search.engine.sources import TaskSource
 from throughput.search.engine.tasks import FitResult, Trainer
@@ -136,6 +148,8 @@ def _require_fit_for_groups(experiment: Experiment, section: SweepSection) -> No
             raise InputError(
                 'sweep: min_rows, fallback and params_from need groups, as in by = "store"'
             )
+        if section.retrain:
+            raise InputError('sweep: retrain needs groups, as in by = "store"')
     elif isinstance(experiment.workload, CommandSpec):
         raise InputError("sweep.by: a command reads its own files; give it the group in params")
     elif section.models:
@@ -170,12 +184,28 @@ def _function_by_groups(
 ) -> SweepPlan:
     from throughput.search.callers.groups.plan import plan_functions
 
+    start = perf_counter()
     groups = plan_functions(
         setup.read_frame(section.key_columns), section, candidates, setup.folder
     )
+    timed = _timed(groups, section, perf_counter() - start)
     _, inspection = inspect_here(setup, None)
     manifest = setup.manifest(groups.data, inspection.environment, inspection.fingerprint)
+    manifest = replace(manifest, groups=timed)
     return SweepPlan(manifest, candidates, groups.trainer, groups.source, groups=groups)
+
+
+def _timed(groups: "GroupPlan", section: SweepSection, data_seconds: float) -> TimedGroups:
+    """Note what a plan for another number of groups must know."""
+    data = groups.data
+    # Where the earlier choices are kept changes nothing that is done.
+    done_for_each = replace(section, params_from=section.params_from and "a run")
+    return TimedGroups(
+        count=len(numbers_to_train(groups.sizes, section, has_all_rows=False)),
+        sweep=hashlib.sha256(repr(done_for_each).encode()).hexdigest()[:16],
+        data_seconds=data_seconds,
+        data_bytes=sweep_bytes(data.rows, len(data.columns) or data.features, data.size_bytes),
+    )
 
 
 def _function_data(setup: ExperimentSetup) -> "Dataset | None":
@@ -217,7 +247,9 @@ def _search(
     from throughput.search.engine.sources.race import race
 
     spec, machine = setup.experiment.workload, setup.machine
+    start = perf_counter()
     table = setup.read_table(split_column(section), section.key_columns)
+    data_seconds = perf_counter() - start
     with located("workload", "."):
         workload = setup.loader.load()
     assert isinstance(workload, EstimatorWorkload)
@@ -248,8 +280,12 @@ def _search(
     if table.keys:
         from throughput.search.callers.groups.plan import plan_searches
 
+        import_module("throughput.search.callers.groups.searches")  # Or it would be timed.
+        start = perf_counter()
         groups = plan_searches(search, table, workload, section, candidates, setup.folder)
+        timed = _timed(groups, section, data_seconds + perf_counter() - start)
         manifest = setup.manifest(groups.data, loaded_environment(), workload.fingerprint)
+        manifest = replace(manifest, groups=timed)
         return SweepPlan(manifest, candidates, groups.trainer, groups.source, None, groups, devices)
 
     def source(records: Sequence[SweepRecord], workers: int) -> TaskSource:
@@ -308,7 +344,8 @@ def require_same_work_as(timed: Summary, setup: ExperimentSetup) -> None:
     experiment = setup.experiment
     if not timed.workload:
         return  # An imported table doesn't say what it timed.
-    data = setup.read_data()
+    # A layout for some groups' models serves for other groups of the same kind.
+    data = None if timed.groups else setup.read_data()
     is_other = data and timed.data and timed.data.fingerprint != data.summary.fingerprint
     if data and is_other and experiment.data and experiment.data.categorical == "native":
         from throughput.data.arrays import reshape  # The estimator may have needed this form.
@@ -319,7 +356,9 @@ def require_same_work_as(timed: Summary, setup: ExperimentSetup) -> None:
     )
     swept = experiment.sweep.params if experiment.sweep else {}
     free = {f"workload.{prefix}{name}" for name in swept for prefix in ("", "params.")}
-    theirs = work_of(timed.workload, timed.workload_fingerprint, timed.data)
+    theirs = work_of(
+        timed.workload, timed.workload_fingerprint, None if timed.groups else timed.data
+    )
     if unlike := [change.key for change in differences(theirs, own) if change.key not in free]:
         raise InputError(
             f"{timed.run} timed other work (it differs in {listing(unlike)}); tune this "

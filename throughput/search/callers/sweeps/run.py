@@ -122,6 +122,7 @@ def run_sweep(
             hosts=outcome.hosts,
             has_pruned=progress.prunes,
             worker_seconds=None if records or cluster else progress.worker_seconds,
+            peak_memory=progress.peak_memory,
         )
         return manifest, _finish(writer, manifest, plan, invocation, trained_any=bool(tasks))
 
@@ -208,6 +209,7 @@ class _Reporter(Progress):
 
     leaderboard: Leaderboard
     dashboard: Dashboard | None = None
+    wants_peak_memory = True
 
     def __init__(self, observer: Observer, prunes: bool) -> None:
         super().__init__()

@@ -33,7 +33,7 @@ from throughput.search.callers.sweeps.small_fits import (
     sample_rows,
     some_candidates,
 )
-from throughput.search.engine.backends.memory import DATA_COPIES
+from throughput.search.engine.backends.memory import sweep_bytes
 from throughput.search.engine.tasks import Fold
 from throughput.search.training.cross_validation import CrossValidation, Scoring
 from throughput.search.training.early_stopping import (
@@ -48,9 +48,6 @@ from throughput.workloads.base import EstimatorWorkload, Job
 
 # Calls a function with the workload, in this process or in one that has loaded it too.
 RunCheck = Callable[[Callable[[EstimatorWorkload], Any]], Any]
-# The typed columns, their frame, and a fold's rows of that as they are encoded. With the copies of
-# the matrix, that allows 90 bytes for a number in a sweep of Ridge, whose peak is about 80.
-_BYTES_PER_CELL = 50
 
 
 class TableFolds(Struct):
@@ -204,8 +201,7 @@ class TableSearch:
 
 def _require_memory(table: Table, encoded_bytes: int, available_bytes: int) -> None:
     """Refuse a sweep that has no room even for one worker."""
-    cells = len(table.target.array) * (len(table.features) + 1)
-    needed_bytes = _BYTES_PER_CELL * cells + DATA_COPIES * encoded_bytes
+    needed_bytes = sweep_bytes(len(table.target.array), len(table.features), encoded_bytes)
     require_memory("data: a sweep of this", needed_bytes, available_bytes, SAMPLE_REMEDY)
 
 

@@ -100,6 +100,10 @@ class Backend(ABC):
     def _calls(self) -> SimpleQueue[Callable[[], object]]:
         return SimpleQueue()
 
+    def peak_memory(self) -> int | None:
+        """Return that of its workers and the caller together, if they are on this machine."""
+        return None
+
     def show_demand(self, tasks: int, seconds_each: float | None) -> None:  # noqa: B027
         """Hear of the tasks that no worker has yet. It is called as often as `workers`."""
 

@@ -13,6 +13,9 @@ USABLE_MEMORY_SHARE = 0.8
 # What a worker is taken to hold until it has been measured: its libraries, and copies of a fold.
 _WORKER_BYTES = 100_000_000
 DATA_COPIES = 5
+# The typed columns, their frame, and a fold's rows of that as they are encoded. With the copies of
+# the matrix, that allows 90 bytes for a number in a sweep of Ridge, whose peak is about 80.
+_BYTES_PER_CELL = 50
 # Until the first models have ended, each is taken to need this, or twice the most seen so far.
 UNMEASURED_BYTES = 1_000_000_000
 _MIN_INTERVAL_SECONDS, _MAX_CPU_SHARE = 0.2, 0.005
@@ -20,6 +23,11 @@ _MIN_INTERVAL_SECONDS, _MAX_CPU_SHARE = 0.2, 0.005
 
 def guessed_worker_bytes(data_bytes: int) -> int:
     return _WORKER_BYTES + DATA_COPIES * data_bytes
+
+
+def sweep_bytes(rows: int, columns: int, encoded_bytes: int) -> int:
+    """Return the most that a table takes in a sweep with one worker."""
+    return _BYTES_PER_CELL * rows * (columns + 1) + DATA_COPIES * encoded_bytes
 
 
 class MemoryBudget:

@@ -1,5 +1,6 @@
 """What the backends of worker processes on this machine have in common."""
 
+import os
 from abc import abstractmethod
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -15,6 +16,7 @@ from throughput.search.engine.backends import Backend, Batch, WorkerHandle
 from throughput.search.engine.backends.memory import MemoryBudget, guessed_worker_bytes
 from throughput.search.engine.backends.worker_loop import Journal
 from throughput.search.engine.tasks import FitResult, FitTask, Trainer
+from throughput.system import SYSTEM
 
 # A cancelled task has this long to stop by itself, which spares its worker's caches.
 CANCEL_SECONDS = 1.0
@@ -56,6 +58,11 @@ class ProcessBackend(Backend):
         self._ask_to_stop(worker, task)
         if self._planned.streams == 1:  # Otherwise a kill would cost the other streams' work.
             self._stopping[task.id] = worker, monotonic() + CANCEL_SECONDS
+
+    def peak_memory(self) -> int | None:
+        uses = [SYSTEM.memory_use(self._pids[name]) for name in self._alive]
+        uses.append(SYSTEM.memory_use(os.getpid()))
+        return sum(use.share_bytes for use in uses if use) if all(uses) else None
 
     def was_renewed(self, worker: str) -> bool:
         return self._journal(worker).was_renewed

@@ -1,0 +1,44 @@
+"""Tells a model that loses its cache to its copies from one that waits for memory bandwidth."""
+
+from throughput.analysis.results import GOOD_EFFICIENCY, ONE_ROUND_MARGIN, Controls
+
+# A job can draw on memory harder than the memory load does. So bandwidth alone can make copies of
+# it slow each other up to this many times as much as copies of that load do.
+MAX_COPIES_OVER_LOAD = 1.5
+
+
+def points_to_cache(controls: Controls) -> bool:
+    copies = controls.beside_copies
+    cpu_load = controls.beside_cpu_load
+    memory_load = controls.beside_memory_load
+    if copies < controls.margin * cpu_load:
+        return False
+    if far_beyond_bandwidth(controls):
+        return True
+    if controls.probe_efficiency < GOOD_EFFICIENCY:
+        loads_own_loss = 1 / controls.probe_efficiency - 1
+        if memory_load / cpu_load - 1 >= 2 / 3 * loads_own_loss:
+            return False
+    # Copies of a job that streams memory are a memory load, so noise often puts them just ahead.
+    return copies >= controls.margin * memory_load and copies - 1 >= 1.5 * (memory_load - 1)
+
+
+def far_beyond_bandwidth(controls: Controls) -> bool:
+    """The memory load has no cache to lose, so what it loses is what bandwidth alone can cost."""
+    slowdown = controls.beside_copies / controls.beside_cpu_load
+    is_limited = controls.probe_efficiency < GOOD_EFFICIENCY
+    return is_limited and slowdown >= MAX_COPIES_OVER_LOAD / controls.probe_efficiency
+
+
+def points_to_bandwidth(one_round: Controls) -> bool:
+    is_sensitive = one_round.beside_memory_load >= ONE_ROUND_MARGIN * one_round.beside_cpu_load
+    return is_sensitive and not points_to_cache(one_round)
+
+
+def is_cache_or_bandwidth(controls: Controls) -> bool:
+    """Whether the rounds together point to the cache, and some round to bandwidth.
+
+    A shared VM's bandwidth comes and goes. A spell that covers only the copies' trial makes a job
+    that streams memory look as if it lost its cache.
+    """
+    return points_to_cache(controls) and controls.rounds_for_bandwidth > 0

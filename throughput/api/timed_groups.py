@@ -1,0 +1,35 @@
+"""Has a measurement time the groups' own models, if its experiment's `[sweep]` has `by`."""
+
+from msgspec.structs import replace
+
+from throughput.errors import InputError, located
+from throughput.experiment.setup import ExperimentSetup
+from throughput.machine.environment import environment_kept
+from throughput.records.layout import ONE_GPU, Variant
+
+
+def with_its_groups(setup: ExperimentSetup) -> ExperimentSetup:
+    section = setup.experiment.sweep
+    if not section or not section.key_columns:
+        return setup
+    from throughput.analysis.groups import numbers_to_train
+    from throughput.data.dataset import Dataset
+    from throughput.records.experiment import EstimatorSpec
+    from throughput.search.callers.groups.sample import GroupSample
+    from throughput.search.callers.sweeps.plan import plan_sweep
+
+    baseline = setup.experiment.measure.baseline
+    with located(setup.source), environment_kept():
+        if setup.experiment.variants != (Variant(),):
+            raise InputError(
+                "grid: with by in [sweep], a model is one group's, so [[grid]] can't vary rows or "
+                "params; remove those, or by"
+            )
+        plan = plan_sweep(setup, ONE_GPU if baseline.gpus else None, trains_here=False)
+    data, groups = plan.manifest.data, plan.manifest.groups
+    assert plan.groups and data and groups
+    plan.trainer.memory_limit_bytes = setup.machine.available_bytes // setup.machine.whole_cpus
+    sample = GroupSample(plan.groups, numbers_to_train(plan.groups.sizes, section, False))
+    has_all_rows = section.fallback and isinstance(setup.experiment.workload, EstimatorSpec)
+    groups = replace(groups, lacks_all_rows=has_all_rows)
+    return replace(setup, groups=groups, group_sample=Dataset(sample, None, data))
