@@ -1,37 +1,23 @@
 """How often a planted cause is named, on real processes. Usage: causes.py [RUNS] [CASE...]"""
 
-import subprocess
 import sys
 from collections import Counter
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from tempfile import TemporaryDirectory
 
-from common import HERE, MACHINE
+from common import HERE, MACHINE, busy_loops
 
 import throughput
 
 
-def planted(name, state="arrays", **params):
-    setup = {"setup": f"{HERE}/planted.py:{state}"} if params else {}
+def planted(name, **params):
+    setup = {"setup": f"{HERE}/planted.py:arrays"} if params else {}
     return {"kind": "function", "fit": f"{HERE}/planted.py:{name}", "params": params} | setup
 
 
-@contextmanager
-def busy_loops():
-    """Keep half of the CPUs busy from outside the run."""
-    command = [sys.executable, "-c", "while True: pass"]
-    loops = [subprocess.Popen(command) for _ in range(len(MACHINE.cpus) // 2)]
-    try:
-        yield
-    finally:
-        for loop in loops:
-            loop.kill()
-            loop.wait()
-
-
 FULL, DOUBLE, THREADS = {"workers": "cores"}, {"workers": "2*cpus"}, {"threads": 2}
-# One copy of this many MiB fits in the last cache, and two don't.
-CACHED = 3 * MACHINE.caches[-1].size_bytes // 2**22
+# One copy of this many MiB fits in what other tenants leave of the last cache, and two don't.
+CACHED = MACHINE.caches[-1].size_bytes // 2**21 - 1
 XGBOOST = {"kind": "xgboost", "rounds": 5}
 # For each case: the workload, what runs beside it, and the blocks with the limit each should get.
 CASES = {
@@ -43,7 +29,7 @@ CASES = {
     "sleep": (planted("sleep"), nullcontext, [(FULL, "none")]),
     "lock": (planted("locked"), nullcontext, [(FULL, "waiting")]),
     "stream": (planted("stream", mebibytes=480), nullcontext, [(FULL, "memory-bandwidth")]),
-    "cache": (planted("look_up", "table", mebibytes=CACHED), nullcontext, [(FULL, "shared-cache")]),
+    "cache": (planted("stream", mebibytes=CACHED), nullcontext, [(FULL, "shared-cache")]),
     "xgboost": (XGBOOST, nullcontext, [({"workers": 2, "threads": "cpus"}, "oversubscription")]),
     "busy": (planted("compute"), busy_loops, [(FULL, "interference")]),
 }

@@ -1,5 +1,6 @@
 """What the benchmarks share: alternating pairs, and one trial at a time on a live supervisor."""
 
+import subprocess
 import sys
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -42,3 +43,16 @@ def trials(loader, ids):
             return trial
 
         yield run
+
+
+@contextmanager
+def busy_loops():
+    """Keep half of the CPUs busy from outside the run."""
+    command = [sys.executable, "-c", "while True: pass"]
+    loops = [subprocess.Popen(command) for _ in range(len(MACHINE.cpus) // 2)]
+    try:
+        yield
+    finally:
+        for loop in loops:
+            loop.kill()
+            loop.wait()

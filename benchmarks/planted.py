@@ -14,6 +14,10 @@ def compute(job):
         hashlib.blake2b(BUFFER).digest()
 
 
+def serial(job):
+    return sum(number * number for number in range(2_000_000))
+
+
 def sleep(job):
     time.sleep(0.02)
 
@@ -32,16 +36,3 @@ def stream(job):
     a, b, c = job.state
     for _ in range(max(1, 400 // job.params["mebibytes"])):
         np.add(a, b, out=c)
-
-
-def table(job):
-    """Return an array of about the size of the last cache, and random places in it."""
-    values = np.ones(job.params["mebibytes"] * 2**20 // 8)
-    return values, np.random.default_rng(0).integers(len(values), size=2**15)
-
-
-def look_up(job):
-    values, places = job.state
-    step = len(values) // 997
-    for shift in range(0, 300 * step, step):
-        values.take(places + shift, mode="wrap").sum()

@@ -48,7 +48,8 @@ def gated(folder):
 
 def test_a_grid_is_followed_through_a_dropped_connection_to_its_answer(tmp_path, page):
     page.set_viewport_size({"width": 390, "height": 800})
-    with following(page, tmp_path, "grid", experiment(gated(tmp_path), {"workers": 2})) as command:
+    document = experiment(gated(tmp_path), {"workers": 2}, repeats=2)
+    with following(page, tmp_path, "grid", document) as command:
         page.get_by_text("Measuring 1x1.").wait_for()
         assert page.locator("table").count() == 0
         clock = page.locator("#clock").inner_text()

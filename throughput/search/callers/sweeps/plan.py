@@ -44,7 +44,7 @@ from throughput.records.run import (
 )
 from throughput.search.callers.devices import devices_of
 from throughput.search.callers.sweeps.indexed import IndexedModels, indexed_source
-from throughput.search.engine.backends.memory import sweep_bytes
+from throughput.search.engine.backends.memory import DATA_COPIES, sweep_bytes
 from throughput.search.engine.choice import Devices
 from throughput.search.engine.sources import TaskSource
 from throughput.search.engine.tasks import FitResult, Trainer
@@ -58,6 +58,9 @@ if TYPE_CHECKING:
     from throughput.models.saved import SavedFiles
     from throughput.search.callers.groups.plan import GroupPlan
     from throughput.search.callers.sweeps.table import RunCheck
+
+# What a boosted fit holds for each row besides its features: folds, gradients and predictions.
+_FIT_BYTES_PER_ROW = 150
 
 
 class SweepPlan(Struct, frozen=True):
@@ -195,16 +198,23 @@ def _function_by_groups(
     return SweepPlan(manifest, candidates, groups.trainer, groups.source, groups=groups)
 
 
-def _timed(groups: "GroupPlan", section: SweepSection, data_seconds: float) -> TimedGroups:
-    """Note what a plan for another number of groups must know."""
+def _timed(
+    groups: "GroupPlan", section: SweepSection, data_seconds: float, on_all_rows: int = 0
+) -> TimedGroups:
+    """Note what a plan for another number of groups must know.
+
+    `on_all_rows` is how many workers may be training the model of all rows at once.
+    """
     data = groups.data
+    data_bytes = sweep_bytes(data.rows, len(data.columns) or data.features, data.size_bytes)
+    data_bytes += on_all_rows * (_FIT_BYTES_PER_ROW * data.rows + DATA_COPIES * data.size_bytes)
     # Where the earlier choices are kept changes nothing that is done.
     done_for_each = replace(section, params_from=section.params_from and "a run")
     return TimedGroups(
         count=len(numbers_to_train(groups.sizes, section, has_all_rows=False)),
         sweep=hashlib.sha256(repr(done_for_each).encode()).hexdigest()[:16],
         data_seconds=data_seconds,
-        data_bytes=sweep_bytes(data.rows, len(data.columns) or data.features, data.size_bytes),
+        data_bytes=data_bytes,
     )
 
 
@@ -283,7 +293,11 @@ def _search(
         import_module("throughput.search.callers.groups.searches")  # Or it would be timed.
         start = perf_counter()
         groups = plan_searches(search, table, workload, section, candidates, setup.folder)
-        timed = _timed(groups, section, data_seconds + perf_counter() - start)
+        data_seconds += perf_counter() - start
+        on_all_rows = (
+            min(machine.whole_cpus, len(candidates) * section.folds) if section.fallback else 0
+        )
+        timed = _timed(groups, section, data_seconds, on_all_rows)
         manifest = setup.manifest(groups.data, loaded_environment(), workload.fingerprint)
         manifest = replace(manifest, groups=timed)
         return SweepPlan(manifest, candidates, groups.trainer, groups.source, None, groups, devices)
