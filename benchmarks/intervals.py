@@ -1,6 +1,6 @@
 """How often 95% intervals hold the truth under the stopping rule. The machines are simulated.
 
-Usage: intervals.py [INTERVALS [GRID...]], where a GRID is 0, 1 or 2.
+Usage: intervals.py [INTERVALS [GRID...]], where a GRID is from 0 to 3.
 """
 
 import sys
@@ -13,13 +13,16 @@ sys.path.append(str(HERE.parent / "tests"))
 from support.machines import machine
 from support.simulation import World, simulate
 
+LARGE = [{"workers": [9, 18, 36, 72]}, {"threads": [9, 36]}, {"workers": 18, "threads": 2}]
+# Cores, blocks, and how many times as noisy the layouts with several threads are.
 GRIDS = [
-    (2, [{"workers": 2}]),
-    (2, [{"workers": [2, 4]}, {"threads": 2}]),
-    (36, [{"workers": [9, 18, 36, 72]}, {"threads": [9, 36]}, {"workers": 18, "threads": 2}]),
+    (2, [{"workers": 2}], 1),
+    (2, [{"workers": [2, 4]}, {"threads": 2}], 1),
+    (36, LARGE, 1),
+    (36, LARGE, 3),
 ]
 
-for cores, blocks in [GRIDS[int(number)] for number in sys.argv[2:]] or GRIDS:
+for cores, blocks, threaded_noise in [GRIDS[int(number)] for number in sys.argv[2:]] or GRIDS:
     hardware = machine(cores, siblings=1 + (cores > 2))
     for noise, drift in ((0.01, 0), (0.03, 0), (0.05, 0.15), (0.1, 0.15)):
         boosts, seconds, times = [], [], []
@@ -27,10 +30,18 @@ for cores, blocks in [GRIDS[int(number)] for number in sys.argv[2:]] or GRIDS:
         while len(boosts) < (int(sys.argv[1]) if sys.argv[1:] else 1000):
             seed = len(seconds)
             options = {"trial_noise": noise, "jitter": noise, "drift": drift, "seed": seed}
-            world = World(hardware, serial_share=0.3, sibling_gain=0.25, **options)
+            world = World(
+                hardware,
+                serial_share=0.3,
+                sibling_gain=0.25,
+                threaded_noise=threaded_noise,
+                **options,
+            )
             fixed = replace(world)
             for row in simulate(world, blocks, bandwidth=False)[0].layouts:
                 truth = world.true_seconds_per_model(row.layout)
+                if row.bound:
+                    continue
                 low, high = row.seconds_per_model_interval
                 seconds.append(low <= truth * world.mean_drift() <= high)
                 if row.id != "1x1":

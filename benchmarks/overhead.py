@@ -20,7 +20,7 @@ from throughput.workloads.loader import WorkloadLoader
 # Many short pairs, because a shared machine drifts by more than the difference being measured.
 SECONDS, PAIRS = 1, 40
 # Rows and rounds that make a model of about 20 ms and one of about 300 ms.
-SIZES = [(4000, 6), (100_000, 22)]
+SIZES = [(4000, 6), (100_000, 40)]
 
 
 def bare_worker(loader, cpu, barrier, rates):

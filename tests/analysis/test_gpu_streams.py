@@ -20,7 +20,7 @@ FOUR_STREAMS = "1x1@1gpu,streams=4"
 
 @pytest.mark.parametrize(("name", "losses"), [("xgb", 1), ("xgb-gpu", 2)])
 def test_processes_that_lose_on_a_real_card_have_one_cause(tmp_path, name, losses):
-    shutil.copytree(ROOT / "reports/example-16-cores" / name, tmp_path / "run")
+    shutil.copytree(ROOT / f"reports/example-{name}", tmp_path / "run")
     summary = throughput.load(tmp_path / "run")._summary
     losers = [row for row in summary.layouts if row.id == "4x1@1gpu" and row.gpu_boost < 1]
     assert [row.limit for row in losers] == ["gpu-time-slicing"] * losses
@@ -30,7 +30,7 @@ def test_processes_that_lose_on_a_real_card_have_one_cause(tmp_path, name, losse
 
 
 def test_a_report_says_how_much_of_a_model_goes_on_the_host(tmp_path):
-    shutil.copytree(ROOT / "reports/example-16-cores/xgb", tmp_path / "run")
+    shutil.copytree(ROOT / "reports/example-xgb", tmp_path / "run")
     report = " ".join(cli_here("report", tmp_path / "run").stdout.split())
     assert "At 1x1@1gpu, 58% of a model's time goes on the host" in report
     assert "Making its matrix takes 13%" in report

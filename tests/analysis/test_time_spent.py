@@ -41,7 +41,7 @@ def test_a_minute_of_tuning_on_16_cores_answers_all_three_with_an_interval(first
 
 
 def test_two_libraries_thread_pools_are_not_taken_for_the_jobs_own():
-    summary = throughput.load(ROOT / "reports/example-16-cores/bandwidth")._summary
+    summary = throughput.load(ROOT / "reports/example-bandwidth")._summary
     assert not [text for text in summary.warnings if "of its own" in text]
     assert summary.answers.memory_bandwidth.verdict == "limits"
 

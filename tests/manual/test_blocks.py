@@ -29,7 +29,7 @@ PAGES = ["README.md", *(str(page.relative_to(ROOT)) for page in ROOT.glob("docs/
 @pytest.fixture
 def reader(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name in ("throughput", "experiments", "reports/example-xgb", "reports/example-16-cores"):
+    for name in ("throughput", "experiments", "reports/example-xgb"):
         shutil.copytree(ROOT / name, tmp_path / "checkout" / name)
     for name in ("Makefile", "pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, "checkout")

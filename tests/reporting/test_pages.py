@@ -7,7 +7,7 @@ from support.browser import chromium, needs_chromium, new_page
 from support.pages import write_pages
 
 pytestmark = [needs_chromium, pytest.mark.slow]
-NAMES = ("grid", "sizes", "failed", "plan", "history", "compare", "sweep")
+NAMES = ("grid", "real", "bandwidth", "sizes", "failed", "plan", "history", "compare", "sweep")
 # A4 less the browser's margins, in CSS pixels.
 PAPER_WIDTH = 718
 TEXTS_CUT_OFF = """() => [...document.querySelectorAll("figure svg")].flatMap(chart => {

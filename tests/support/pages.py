@@ -1,4 +1,4 @@
-"""One page of every kind, from simulated runs and stored fixtures."""
+"""One page of every kind, from real runs, simulated ones and stored fixtures."""
 
 import shutil
 from pathlib import Path
@@ -11,14 +11,8 @@ from throughput.cli import commands
 from throughput.records.trial import COPIES, MEMORY_LOAD
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
+REPORTS = Path(__file__).parents[2] / "reports"
 LONG = "a-rented-machine-with-a-very-long-name-in-the-western-region-number"
-
-
-class Growing(World):
-    def run(self, request):
-        self.seconds = 0.1 * 10**request.cell.variant
-        self.beside = dict.fromkeys([COPIES, MEMORY_LOAD], 1 + 0.35 * request.cell.variant)
-        return super().run(request)
 
 
 def write_pages(folder):
@@ -41,11 +35,12 @@ def write_pages(folder):
         {"workers": [4, 16], "env": {"OMP_WAIT_POLICY": ["active", "passive"]}, "pin": False},
         {"gpus": 1, "procs_per_gpu": [1, 2]},
     ]
-    rows = [1000, 10_000, 100_000]
-    sizes = [{"workers": [8, 16], "rows": rows}, {"threads": 8, "rows": rows}]
+    real = {"sizes": "xgb-gpu", "real": "xgb", "bandwidth": "bandwidth"}
+    for name, example in real.items():
+        command("report", shutil.copytree(REPORTS / f"example-{example}", folder / name))
     pages = {
         "grid": grid("grid", world, blocks),
-        "sizes": grid("sizes", Growing(machine(8), bandwidth_processes=4, **noisy), sizes),
+        **{name: folder / name / "report.html" for name in real},
         "failed": grid("failed", World(machine(2), fails=("1x1", "2x1")), [{"workers": 2}]),
     }
 

@@ -17,7 +17,7 @@ from throughput.benchmark.tune_policy import TunePolicy
 from throughput.experiment.read import resolve
 from throughput.experiment.setup import racing_experiment
 
-MAIN_JOB = ROOT / "reports/example-16-cores/xgb"
+MAIN_JOB = ROOT / "reports/example-xgb"
 # What that job took beyond its trials: 199 s, less 192.
 START_AND_REPORT_SECONDS = 7
 _FORK_SECONDS = 0.06

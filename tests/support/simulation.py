@@ -61,6 +61,8 @@ class World:
     gpu_bytes: int = 10**9
     jitter: float = 0.0
     trial_noise: float = 0.0
+    # How many times as much of that noise a layout has if its models have several threads.
+    threaded_noise: float = 1.0
     drift: float = 0.0
     seed: int = 0
     # Seconds per model by layout id, which replace those that the other fields give.
@@ -131,7 +133,8 @@ class World:
         else:
             neighbours = COPIES if request.kind in ("layout", "race") else request.kind
             latency, cpu = self._steady(layout, neighbours, 1 if count == 1 else layout.workers)
-        factor = math.exp(self._weather(self.now) + self.random.gauss(0, self.trial_noise))
+        noise = self.trial_noise * (self.threaded_noise if layout.threads > 1 else 1)
+        factor = math.exp(self._weather(self.now) + self.random.gauss(0, noise))
         latency, cpu = latency * factor, cpu * factor
         models = max(request.models_per_worker, math.ceil(request.seconds / latency))
         seconds = models * latency

@@ -19,6 +19,9 @@ K = TypeVar("K")
 # the other layouts are worth only a share of their degrees of freedom. Simulations set all three.
 _WIDENING, _WIDENING_IF_ALONE = 0.08, 0.18
 _INDEPENDENT_SHARE = 0.3
+# A few variances may look alike by chance, and on real machines threads are noisier than workers.
+# So the usual variance never counts for more degrees of freedom than this.
+_MAX_WEIGHT = 6
 # The least variance that counts. Its logarithm must exist.
 _TINY = 1e-18
 
@@ -39,6 +42,7 @@ def moderated(logs: Mapping[K, Sequence[float]]) -> dict[K, Noise]:
     variances = {key: max(_TINY, variance(own)) for key, own in logs.items() if len(own) > 1}
     freedoms = {key: len(logs[key]) - 1 for key in variances}
     usual, weight = _prior(list(variances.values()), list(freedoms.values()))
+    weight = min(weight, _MAX_WEIGHT)
     noises = {}
     for key, own in variances.items():
         freedom = freedoms[key]
