@@ -64,14 +64,15 @@ def test_each_stream_has_cpus_of_its_own():
     assert [slot.cpus for slot in slots] == [tuple(range(6)), tuple(range(8, 14))]
 
 
-def test_the_best_layout_with_streams_comes_with_a_command_that_can_use_them():
+def test_the_best_layout_with_streams_says_how_to_use_them():
     summary, rows = simulate(World(machine(8, gpus=1), **LIKE_AN_H100), BLOCKS)
     assert (rows[FOUR_STREAMS].gpu_boost, rows[FOUR_STREAMS].demand) == (pytest.approx(2.5), 4)
     assert (rows["1x1@1gpu"].host_share, rows[FOUR_STREAMS].host_share) == (
         pytest.approx(0.6),
         None,
     )
-    assert summary.answers.layout.command == f"throughput sweep EXPERIMENT --layout {FOUR_STREAMS}"
+    assert summary.answers.layout.text.endswith(f'or a sweep layout="{FOUR_STREAMS}".')
+    assert summary.answers.layout.command is None
 
 
 def test_tune_finds_the_streams():

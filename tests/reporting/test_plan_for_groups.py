@@ -145,6 +145,7 @@ def test_what_if_takes_the_same_keys(run):
         ("name,cost,cores\na,1,8\n", "no heading says price"),
         ("name,price\na,1\n", "no heading says cores or vcpus"),
         ("name,price,cores\na,1,8\nb,,8\n", "data row 2: price is empty"),
+        ("name,price,cores\na,1,8\nb,about 2,8\n", "about 2.*; write a plain number"),
         ("name,price,cores\na,-1,8\n", "price: -1.0 is not possible"),
         ("name,price spot,price list,cores\na,1,2,8\n", "two columns give price"),
     ],

@@ -100,17 +100,13 @@ def _layout(summary: Summary, rows: Sequence[Row]) -> Answer:
         sentences.append("The GPU may be faster with streams, which were not tried.")
     if failed:
         sentences.append(f"But {listing(failed)} failed, and might have been faster.")
-    if best.streams > 1 or summary.groups:
-        user = "PerGroup" if summary.groups else "a search"
-        sentences.append(f'In your own code, give {user} layout="{best.id}".')
-        words = [
-            "throughput",
-            "sweep",
-            summary.experiment_file or "EXPERIMENT",
-            "--layout",
-            best.id,
-        ]
-        return Answer(" ".join(sentences), SYSTEM.command_line(words))
+    if summary.groups:
+        sentences.append(f'In your own code, give PerGroup layout="{best.id}".')
+        words = ["sweep", summary.experiment_file or "EXPERIMENT", "--layout", best.id]
+        return Answer(" ".join(sentences), SYSTEM.command_line(["throughput", *words]))
+    if best.streams > 1:  # `throughput run` can't give a program streams.
+        sentences.append(f'In your own code, give a search or a sweep layout="{best.id}".')
+        return Answer(" ".join(sentences))
     if isinstance(summary.workload, CommandSpec):
         program = "YOUR_COMMAND"
     else:
@@ -375,7 +371,7 @@ def _layouts_of_all(summary: Summary, per_variant: Sequence[Answers]) -> Answer:
     if failed := [row.title for row in summary.layouts if row.status in ("failed", "timeout")]:
         text += f" But {listing(failed)} failed, and might have been faster."
     commands = [answers.layout.command for answers in per_variant if answers.layout.command]
-    return Answer(text, commands[-1])
+    return Answer(text, commands[-1] if commands else None)
 
 
 def _worst_of(per_variant: Sequence[Answers], question: str) -> Answer:

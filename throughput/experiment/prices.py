@@ -53,6 +53,7 @@ def read_prices(path: Path) -> list[Offer]:
     """Other columns than the keys of a machine are passed over."""
     from throughput.data.cells import Kind
     from throughput.data.load import format_of, joined, read_batches
+    from throughput.data.remedies import UnclearData
     from throughput.data.table import read_columns
 
     spec = DataSpec()
@@ -64,7 +65,11 @@ def read_prices(path: Path) -> list[Offer]:
         units = _take_off_units(raw.columns, raw.names, places)
         kinds: dict[int, Kind] = dict.fromkeys(places.values(), "number")
         kinds[places["name"]] = "categorical"
-        columns = read_columns(raw, kinds)
+        try:
+            columns = read_columns(raw, kinds)
+        except UnclearData as error:  # Its remedies are options that `plan` lacks.
+            cause, _, _ = str(error).partition(";")
+            raise InputError(f"{cause}; write a plain number, such as 1250.5") from None
         cells = {key: columns[place].cells() for key, place in places.items()}
         offers = []
         for number, row in enumerate(zip(*cells.values(), strict=True)):

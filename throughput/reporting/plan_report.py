@@ -183,7 +183,7 @@ def _should_we_rent(result: Plans) -> Block:
     machines = _cheapest_first(result.what_if)
     sentences = []
     if len(machines) > _MAX_DESCRIBED:
-        sentences.append(f"Of the {len(machines):,} machines, {_name(machines[0])} comes first.")
+        sentences.append(f"Of the {len(machines):,} machines, {_name(machines[0])} looks best.")
         machines = machines[:1]
     sentences += (sentence for machine in machines for sentence in _what_if(machine, result))
     if not result.plans[0].price_per_hour:

@@ -9,7 +9,7 @@ import gc
 import logging
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from contextvars import Context, copy_context
 from threading import Condition, Thread, current_thread
@@ -46,6 +46,7 @@ class Streams:
         self._card = Card(trainer.gpu)
         self._changed = Condition()
         self._jobs: deque[_Job] = deque()
+        self._awaited: set[Future[list[FitResult]]] = set()
         self._threads: set[Thread] = set()
         self._is_closed = False
         self._seed = None
@@ -68,8 +69,13 @@ class Streams:
             if self._is_closed:
                 return []
             self._jobs.append(job)
+            self._awaited.add(job.results)
             self._changed.notify()
-        results = job.results.result()
+        try:
+            results = job.results.result()
+        finally:
+            with self._changed:
+                self._awaited.remove(job.results)
         if self._seed is not None and self._seed != _numpys_seed():
             raise NeedsCaller("it draws from NumPy's seeded generator, which streams would share")
         return results
@@ -80,6 +86,10 @@ class Streams:
             self._is_closed = True
             self._changed.notify_all()
             threads = list(self._threads)
+            self._jobs.clear()
+            for results in self._awaited:
+                with suppress(InvalidStateError):  # It has just ended.
+                    results.set_result([])
         deadline = monotonic() + _CANCEL_SECONDS
         for thread in threads:
             thread.join(max(0, deadline - monotonic()))
@@ -87,9 +97,6 @@ class Streams:
             for thread in running:
                 raise_in(thread, Cancelled)
             running[0].join(_CANCEL_SECONDS)
-        for job in self._jobs:
-            job.results.set_result([])
-        self._jobs.clear()
 
     def _start_threads(self) -> None:
         with self._changed:
@@ -100,7 +107,7 @@ class Streams:
 
     def _serve(self) -> None:
         trainer = copy.copy(self._trainer)  # The copies share their caches.
-        with suppress(Cancelled):
+        with suppress(Cancelled, InvalidStateError):  # Either means that the search has ended.
             while job := self._next_job():
                 try:
                     results = self._train(trainer, job)
