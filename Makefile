@@ -12,7 +12,7 @@ NEWEST_PYTHON ?= 3.13
 # Not in the checkout, since Wine's folder has a link to the root of the file system.
 export WINE_FOLDER ?= $(HOME)/.cache/throughput-wine
 # Shared work and the saved files rest on details of xgboost and scikit-learn that may change.
-VERSION_TESTS := $(addprefix tests/search/test_,$(addsuffix .py,strategies forest_sharing xgboost_sharing boosting_sharing distance_sharing step_sharing same_models classes drop_in table_sweeps predict early_stopping cache cache_keys group_methods)) tests/test_private_names.py
+VERSION_TESTS := $(addprefix tests/search/test_,$(addsuffix .py,strategies forest_sharing xgboost_sharing boosting_sharing distance_sharing step_sharing same_models classes drop_in table_sweeps predict early_stopping cache cache_keys group_methods cross_validation wrapper_sharing trial_race)) tests/test_private_names.py
 
 .PHONY: grid test test-all test-manual test-versions test-windows test-slurm lint
 

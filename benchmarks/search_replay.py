@@ -35,7 +35,7 @@ from sklearn.linear_model import Ridge
 import throughput
 from throughput.api import search_cv
 from throughput.records.machine import Cpu
-from throughput.search.callers.classes import drop_in
+from throughput.search.callers.drop_in import search as drop_in
 from throughput.search.engine import choice, driver
 from throughput.search.engine.backends import pool, thread_limits
 from throughput.search.engine.sources import in_stages

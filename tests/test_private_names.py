@@ -28,7 +28,7 @@ import throughput
 from throughput.local import dask_internals
 from throughput.machine.thread_pools import thread_pools
 from throughput.remote.client import ClusterClient
-from throughput.search.callers.classes import joblib_fits
+from throughput.search.callers.drop_in import joblib_fits
 from throughput.search.callers.studies import optuna_internals
 from throughput.search.training import sklearn_internals
 from throughput.search.training.sharing.lightgbm import LightgbmStrategy
@@ -83,6 +83,37 @@ def test_what_a_search_passes_to_each_fit():
 
         assert sklearn_internals.has_callbacks(search.set_callbacks(ProgressBar()))
         assert call.callback_options["caller"] is search
+
+
+def test_what_the_functions_pass_to_each_fit():
+    seen = []
+
+    def run(calls):
+        seen[:] = calls
+        return [call.function(*call.arguments, **call.options) for call in seen]
+
+    with joblib_fits.fits_run_by(run):
+        scores = model_selection.cross_val_score(SVC(), X, y, cv=3)
+    assert list(scores) == list(model_selection.cross_val_score(SVC(), X, y, cv=3))
+    assert [len(rows) for rows in seen[2].split] == [40, 20]
+    assert not sklearn_internals.has_several_metrics(seen[2].scorer)
+    assert sklearn_internals.has_several_metrics(check_scoring(SVC(), ["f1", "accuracy"]))
+
+    with joblib_fits.fits_run_by(run):
+        model_selection.cross_val_predict(SVC(), X, y, params={"sample_weight": np.ones(60)})
+    call = sklearn_internals.as_fit_call(seen[4], "a scorer")
+    assert [len(rows) for rows in call.split] == [48, 12]
+    assert (list(call.metadata[0]), call.scorer) == (["sample_weight"], "a scorer")
+
+
+def test_a_folds_rows_and_columns_of_predictions():
+    rows = sklearn_internals.rows_to_predict(SVC(kernel="precomputed"), X @ X.T, [0, 1, 2], [5])
+    np.testing.assert_allclose(rows, X[5:6] @ X[:3].T)
+    with pytest.warns(RuntimeWarning, match="Number of classes"):
+        wider = sklearn_internals.with_every_class(
+            np.array([0, 2]), np.array([[0.25, 0.75]]), 3, "predict_proba"
+        )
+    assert wider.tolist() == [[0.25, 0, 0.75]]
 
 
 def test_leaving_out_extension_modules_loses_no_thread_pool():

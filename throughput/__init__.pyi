@@ -1,4 +1,7 @@
 from .api.capacity import plan as plan
+from .api.cross_validation import cross_val_predict as cross_val_predict
+from .api.cross_validation import cross_val_score as cross_val_score
+from .api.cross_validation import cross_validate as cross_validate
 from .api.experiments import grid as grid
 from .api.experiments import sweep as sweep
 from .api.experiments import tune as tune

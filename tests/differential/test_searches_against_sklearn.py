@@ -1,4 +1,4 @@
-"""The search classes against scikit-learn's, and their early stopping against each library's."""
+"""Searches and cross-validation against scikit-learn's, and early stopping against a library's."""
 
 import lightgbm
 import numpy as np
@@ -9,7 +9,7 @@ from scipy import sparse
 from sklearn import model_selection as ms
 from sklearn.base import clone
 from sklearn.pipeline import Pipeline
-from sklearn.preprocessing import MaxAbsScaler
+from sklearn.preprocessing import FunctionTransformer, MaxAbsScaler
 from sklearn.utils import _safe_indexing
 from support import draws
 from support.draws import Draw, assert_same
@@ -27,7 +27,7 @@ GRIDS = {
     "histograms": {"max_iter": [2, 5]},
     "xgboost": {"n_estimators": [2, 5], "max_depth": [1, 3]},
     "lightgbm": {"n_estimators": [2, 5], "num_leaves": [3, 6]},
-    "catboost": {"iterations": [2, 5]},
+    "catboost": {"iterations": [2, 5], "learning_rate": [0.3]},
 }
 
 
@@ -54,6 +54,9 @@ SPLITTERS = {
     "time": ms.TimeSeriesSplit(2, gap=5),
     "predefined": ms.PredefinedSplit(np.arange(ROWS) % 4),
 }
+
+# These test each row once.
+PARTITIONS = ("three", "shuffled", "groups", "predefined")
 
 
 class Case:
@@ -92,6 +95,13 @@ class Case:
         with thread_limits(1):
             return search.fit(X, self.y, groups=self.groups, **params)
 
+    def call(self, function, model, **options):
+        params = {self.prefix + name: value for name, value in self.params.items()}
+        X = self.given if function.__module__.startswith("throughput") else self.X
+        cv = SPLITTERS[self.splitter]
+        with thread_limits(1):
+            return function(model, X, self.y, groups=self.groups, cv=cv, params=params, **options)
+
 
 @pytest.mark.filterwarnings("ignore")
 @draws.draws(10)
@@ -108,6 +118,7 @@ def test_a_search_has_scikit_learns_scores_and_model(seed, tmp_path):
         options |= {"n_iter": 2, "random_state": seed}
     own = {"n_jobs": 1, "prune": draw.maybe("prune", 0.2)}
     own["cache"] = tmp_path if draw.maybe("cache", 0.3) else None
+    own["return_predictions"] = case.splitter in PARTITIONS and draw.maybe("predictions")
 
     expected = case.fit(getattr(ms, name)(case.estimator, grid, **options))
     for _ in range(2 if own["cache"] else 1):
@@ -119,7 +130,59 @@ def test_a_search_has_scikit_learns_scores_and_model(seed, tmp_path):
         if is_finished.all():
             assert found.best_params_ == expected.best_params_
             assert_same(found.predict(case.X), expected.predict(case.X))
+        if own["return_predictions"]:
+            best = clone(case.estimator).set_params(**found.best_params_)
+            predictions = case.call(ms.cross_val_predict, best)
+            assert_same(found.predictions_[found.best_index_], predictions)
     assert not own["cache"] or found.sharing_.trained == 0
+
+
+@pytest.mark.filterwarnings("ignore")
+@draws.draws(16)
+def test_cross_validation_has_scikit_learns_scores_and_predictions(seed, tmp_path):
+    """Each call comes twice, so that the second may reuse the first's work."""
+    draw = Draw(seed)
+    case = Case(draw, list(GRIDS))
+    model = case.estimator
+    if draw.maybe("own step", 0.3):
+        model = Pipeline([("own", FunctionTransformer(doubled)), ("last", case.final)])
+        case.prefix = "last__"
+    metrics = ["accuracy", "f1_macro"] if case.classes else ["r2", "neg_mean_absolute_error"]
+    options = {"scoring": draw.pick("scoring", [None, metrics, own_score]), "error_score": "raise"}
+    options["return_train_score"] = draw.maybe("training scores", 0.3)
+    options["return_estimator"] = draw.maybe("models", 0.2)
+    own = draw.pick("where", [{}, {}, {"n_jobs": 1}])
+    own["cache"] = tmp_path if draw.maybe("cache", 0.3) else None
+    methods = ["predict", "predict_proba", "decision_function"]
+    method = draw.pick("method", [name for name in methods if hasattr(model, name)])
+    has_predictions = case.splitter in PARTITIONS
+    expected = case.call(ms.cross_validate, model, **options)
+    predictions = has_predictions and case.call(ms.cross_val_predict, model, method=method)
+
+    for _ in range(2):
+        found = case.call(
+            throughput.cross_validate,
+            model,
+            return_predictions=has_predictions and method,
+            **options,
+            **own,
+        )
+        assert found.keys() - {"predictions"} == expected.keys()
+        for key in (key for key in expected if key.startswith(("test_", "train_"))):
+            np.testing.assert_allclose(found[key], expected[key], rtol=0, atol=1e-9)
+        for ours, theirs in zip(
+            *(one.get("estimator", []) for one in (found, expected)), strict=True
+        ):
+            assert_same(ours.predict(case.X), theirs.predict(case.X))
+        if has_predictions:
+            assert_same(found["predictions"], predictions)
+            alone = case.call(throughput.cross_val_predict, model, method=method, **own)
+            assert_same(alone, predictions)
+            assert found["predictions"].dtype == alone.dtype == predictions.dtype
+
+
+def doubled(X):
+    return X * 2
 
 
 def own_score(model, X, y):

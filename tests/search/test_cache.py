@@ -23,7 +23,7 @@ from support.running import ROOT
 from xgboost import XGBClassifier
 
 import throughput
-from throughput.search.cache.scores import read_scores
+from throughput.search.cache.scores import read_entries
 from throughput.search.training.cross_validation import CrossValidation
 
 X, y = make_classification(200, 6, random_state=0)
@@ -186,7 +186,8 @@ def test_a_folder_that_cannot_be_made_is_refused(tmp_path):
 def test_the_first_format_is_read_whole():
     (file,) = (ROOT / "tests/fixtures/cache").rglob("*.jsonl")
     lines = map(json.loads, file.read_text().splitlines())
-    found = read_scores((file, line) for line in file.read_bytes().splitlines())
+    entries = read_entries((file, line) for line in file.read_bytes().splitlines())
+    found = {fit: entry.scores for fit, entry in entries.items()}
     assert found == {line["fit"]: line["scores"] for line in lines}
     assert [sorted(own["test_scores"]) for own in found.values()] == [["accuracy", "f1"]] * 4
 

@@ -16,6 +16,7 @@ STREAMED = ON_GPU._replace(can_use_streams=True)
 ONE_CARD = STREAMED._replace(has_own_card=True)
 EIGHT_STREAMS = "1x2@1gpu,streams=8,pin=false"
 NO_FORK = {"fork_hazard": "a thread is running"}
+BOOSTED_FOLDS = {"tasks": 5, "runs_on_threads": True, "scales_with_threads": True}
 
 
 @pytest.mark.parametrize(
@@ -55,6 +56,14 @@ NO_FORK = {"fork_hazard": "a thread is running"}
         ({"devices": ONE_CARD, "data_bytes": 10**10}, "caller", None),
         ({"devices": ONE_CARD, "is_library_code": False}, "threads", EIGHT_STREAMS),
         ({"devices": ONE_CARD, "is_library_code": False, "shares_work": False}, "caller", None),
+        (BOOSTED_FOLDS, "threads", "5x3,pin=false"),
+        (BOOSTED_FOLDS | {"scales_with_threads": False}, "threads", "5x1,pin=false"),
+        (BOOSTED_FOLDS | {"own_cpus": 4, "max_cpus": 8}, "threads", "4x1,pin=false"),
+        (BOOSTED_FOLDS | {"own_cpus": 1, "joblib_jobs": 4}, "caller", "1x1,pin=false"),
+        (BOOSTED_FOLDS | {"layout": GIVEN}, "forked", "4x2"),
+        ({"own_cpus": 4}, "caller", "1x4,pin=false"),
+        ({"tasks": 5, "scales_with_threads": True}, "forked", "5x3,pin=false"),
+        ({"tasks": 5, "scales_with_threads": True} | NO_FORK, "caller", "1x16,pin=false"),
         ({"has_scheduler": True, "max_cpus": 1}, "cluster", None),
         ({"has_scheduler": True, "is_sweep": True, "layout": GIVEN}, "cluster", "4x2"),
         ({"is_sweep": True, "tasks": 1}, "forked", "1x16"),

@@ -25,7 +25,7 @@ from xgboost import XGBClassifier
 import throughput
 from throughput.api import search_cv
 from throughput.records.run import Fitted
-from throughput.search.callers.classes import drop_in
+from throughput.search.callers.drop_in import search as drop_in
 from throughput.search.engine import choice, driver
 from throughput.search.engine.backends import pool
 from throughput.search.engine.sources.early_refits import EarlyRefits

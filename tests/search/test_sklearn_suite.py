@@ -1,4 +1,4 @@
-"""scikit-learn's own tests of its searches, run from the installed package on our classes."""
+"""scikit-learn's own tests of its searches and cross-validation, run on ours."""
 
 import os
 import re
@@ -21,17 +21,31 @@ ON_WORKERS = AS_THEY_CHOOSE | {
 }
 
 
+FUNCTIONS_ON_WORKERS = {
+    "test_cross_val_score_score_func": "its metric notes its calls in the caller",
+    "test_validation_functions_routing": "its estimators note their calls in the caller",
+}
+# The other tests of those files are of functions that we don't have.
+SELECTED = {"test_search": "not Halving", "test_validation": "not curve and not permutation"}
+
+
 @pytest.mark.parametrize(
-    ("options", "known"),
-    [([], AS_THEY_CHOOSE), (["--layout=2x1"], ON_WORKERS)],
-    ids=["as they choose", "on workers"],
+    ("file", "options", "known", "least_passed"),
+    [
+        pytest.param("test_search", [], AS_THEY_CHOOSE, 100, id="searches"),
+        pytest.param("test_search", ["--layout=2x1"], ON_WORKERS, 100, id="searches on workers"),
+        pytest.param("test_validation", [], {}, 50, id="functions"),
+        pytest.param(
+            "test_validation", ["--layout=2x1"], FUNCTIONS_ON_WORKERS, 50, id="functions on workers"
+        ),
+    ],
 )
-def test_just_the_listed_tests_fail(options, known, tmp_path):
-    plugin = ["-p", "support.sklearn_suite", *options, "-k", "not Halving", "-q", "--tb=line"]
-    suite = ["--pyargs", "sklearn.model_selection.tests.test_search", "--disable-warnings"]
+def test_just_the_listed_tests_fail(file, options, known, least_passed, tmp_path):
+    plugin = ["-p", "support.sklearn_suite", *options, "-k", SELECTED[file], "-q", "--tb=line"]
+    suite = ["--pyargs", f"sklearn.model_selection.tests.{file}", "--disable-warnings"]
     path = os.pathsep.join([str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")])
     env = os.environ | {"PYTHONPATH": path}
     command = [sys.executable, "-m", "pytest", *plugin, *suite]
     output = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True).stdout
     assert set(re.findall(r"(?m)^(?:FAILED|ERROR) \S*::(\w+)", output)) == known.keys(), output
-    assert int(re.search(r"(\d+) passed", output)[1]) > 100, output
+    assert int(re.search(r"(\d+) passed", output)[1]) > least_passed, output

@@ -59,7 +59,9 @@ def one_task(estimator, y, candidates):
 
 
 def test_every_strategy_has_examples():
-    assert {strategy.name for strategy in all_strategies()} == EXAMPLES.keys()
+    # These have test files of their own, as their parameters or their library fit no example.
+    tested_apart = {"catboost", "stacking", "threshold", "voting"}
+    assert STRATEGIES.keys() == EXAMPLES.keys() | tested_apart
 
 
 @each_example

@@ -1,6 +1,7 @@
-"""What the search classes and `PerGroup` have in common."""
+"""What the search classes, cross-validation and `PerGroup` have in common."""
 
 import os
+from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
 
@@ -32,7 +33,16 @@ class ChoosesWorkers:
             state["scheduler"] = getattr(self.scheduler.scheduler, "address", None)
         return state
 
-    def _cache_folder(self) -> Path | None:
-        if not isinstance(self.cache, str | os.PathLike | None) or self.cache == "":
-            raise InputError(f"cache: {self.cache!r} is not a folder's path")
-        return None if self.cache is None else Path(self.cache).expanduser().absolute()
+
+def cache_folder(cache: Any) -> Path | None:
+    if not isinstance(cache, str | os.PathLike | None) or cache == "":
+        raise InputError(f"cache: {cache!r} is not a folder's path")
+    return None if cache is None else Path(cache).expanduser().absolute()
+
+
+def checked_patience(rounds: Any) -> int | None:
+    if rounds is None:
+        return None
+    if not isinstance(rounds, Integral) or int(rounds) < 1:
+        raise InputError(f"early_stopping_rounds: {rounds!r} is not a whole number above zero")
+    return int(rounds)

@@ -21,7 +21,7 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
-from throughput.api.estimators import ChoosesWorkers
+from throughput.api.estimators import ChoosesWorkers, cache_folder
 from throughput.api.workers import machine_and_layout
 from throughput.data.columns import unique_names
 from throughput.data.groups import (
@@ -179,7 +179,7 @@ class PerGroup(ChoosesWorkers, MetaEstimatorMixin, BaseEstimator):  # type: igno
             where = Where(*machine_and_layout(self.layout, self.scheduler), self.scheduler)
             data = {"X": features} if y is None else {"X": features, "y": y}
             fits = GroupFits(clone(self.estimator), data, params, partition, divide, where)
-            fits.train(groups, self._cache_folder(), self.verbose)
+            fits.train(groups, cache_folder(self.cache), self.verbose)
         if failures := [fits.records[group] for group in groups if fits.records[group].error]:
             message = _failure_message(failures, partition)
             if not fits.spans:

@@ -3,23 +3,24 @@
 import math
 import os
 from collections.abc import Mapping
-from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
 from sklearn import model_selection
 
 from throughput.analysis.sharing import summarise_sharing
-from throughput.api.estimators import ChoosesWorkers
+from throughput.api.estimators import ChoosesWorkers, cache_folder, checked_patience
 from throughput.api.workers import machine_and_layout
 from throughput.data.dataset import is_full_and_unsorted
 from throughput.errors import InputError, located
 from throughput.records.layout import Layout
-from throughput.search.callers.classes.drop_in import DropInSearch, Savings
+from throughput.search.callers.drop_in.fits import Options
+from throughput.search.callers.drop_in.search import DropInSearch
 from throughput.search.engine.driver import Where
 from throughput.search.engine.sources.scoreboard import UNNAMED_METRIC
 from throughput.search.training.hold_out import FoldsRule, order_of
-from throughput.search.training.sklearn_internals import cv_results
+from throughput.search.training.predictions import method_named_by
+from throughput.search.training.sklearn_internals import cv_results, has_callbacks
 from throughput.units import parse_seconds
 
 
@@ -42,6 +43,7 @@ class _OnPlacedWorkers(ChoosesWorkers):
     time_budget: str | float | None = None
     cache: str | os.PathLike[str] | None = None
     early_stopping_rounds: int | None = None
+    return_predictions: bool | str = False
 
     def fit(self, X: Any, y: Any = None, **params: Any) -> Self:
         """Cross-validate every candidate, and refit the best.
@@ -63,10 +65,11 @@ class _OnPlacedWorkers(ChoosesWorkers):
         machine, layout = machine_and_layout(self.layout, self.scheduler)
         where = Where(machine, layout, self.scheduler, self.n_jobs)
         rule = FoldsRule(order_of(self.cv), params.get("groups"))
-        search = DropInSearch(self, where, self._savings(), rule)
+        search = DropInSearch(self, where, self._options(rule))
         if is_full_and_unsorted(X):
             X = X.sorted_indices()
         vars(self).pop("partial_results_", None)
+        vars(self).pop("predictions_", None)
         try:
             with search.taking_over_fits():
                 super().fit(X, y, **params)  # type: ignore[misc]
@@ -77,6 +80,8 @@ class _OnPlacedWorkers(ChoosesWorkers):
         if search.early_refit:
             self.refit_time_ = search.early_refit.record.seconds
         self._add_columns(search)
+        if self.return_predictions:
+            self.predictions_ = search.predictions
         if callable(self.refit) and _is_unfinished(search)[self.best_index_]:
             del self.best_estimator_
             raise InputError(
@@ -99,18 +104,28 @@ class _OnPlacedWorkers(ChoosesWorkers):
         options = {} if callback_ctx is None else {"callback_ctx": callback_ctx}
         super()._run_search(evaluate_candidates, **options)  # type: ignore[misc]
 
-    def _savings(self) -> Savings:
-        rounds = self.early_stopping_rounds
+    def _options(self, folds_rule: FoldsRule) -> Options:
         if not isinstance(self.prune, bool | np.bool_):
             raise InputError(f"prune: {self.prune!r} is not True or False")
-        if rounds is not None and (not isinstance(rounds, Integral) or rounds < 1):
-            raise InputError(f"early_stopping_rounds: {rounds!r} is not a whole number above zero")
         has_several_metrics = isinstance(self.scoring, list | tuple | set | dict)
         if self.prune and has_several_metrics and not isinstance(self.refit, str):
             raise InputError(UNNAMED_METRIC)
         with located("time_budget"):
             seconds = None if self.time_budget is None else parse_seconds(self.time_budget)
-        return Savings(bool(self.prune), seconds, self._cache_folder(), rounds and int(rounds))
+        return Options(
+            self.scoring,
+            self.error_score,
+            self.verbose,
+            self.pre_dispatch,
+            folds_rule,
+            metric=self.refit,
+            has_callbacks=has_callbacks(self),
+            method=method_named_by(self.return_predictions),
+            prune=bool(self.prune),
+            budget_seconds=seconds,
+            cache=cache_folder(self.cache),
+            early_stopping_rounds=checked_patience(self.early_stopping_rounds),
+        )
 
     def _add_columns(self, search: DropInSearch) -> None:
         columns, parts = self.cv_results_, search.results
@@ -170,11 +185,14 @@ class GridSearchCV(_OnPlacedWorkers, model_selection.GridSearchCV):  # type: ign
         The time to end in, refit included, as "10m" or in seconds. Candidates that were not
         finished get a NaN mean.
     cache : str or path, optional
-        A folder that keeps each fit's scores, so that a later search trains only what is missing.
+        A folder that keeps each fit's scores and any predictions, so that a later search trains
+        only what is missing.
     early_stopping_rounds : int, optional
         Stops each boosted fit when a part of its training rows has not gained for so many rounds.
         That part is chosen as the folds are: whole groups, say, or the latest rows.
         The refit, and `best_params_`, get the mean of the rounds at which the folds stopped.
+    return_predictions : bool or str, default False
+        True, or the name of a method such as "predict_proba", keeps each candidate's predictions.
 
     Attributes
     ----------
@@ -191,6 +209,9 @@ class GridSearchCV(_OnPlacedWorkers, model_selection.GridSearchCV):  # type: ign
     sharing_ : SharingSummary
         How many fits were asked for and how many were trained, what was shared, and why the rest
         was not. Print it to read that.
+    predictions_ : list
+        Only with `return_predictions`: each candidate's out-of-fold predictions, in the order of
+        the rows, or None if it did not finish.
     partial_results_ : dict of ndarray
         Only after Ctrl-C: the `cv_results_` of the candidates that had finished.
 
@@ -228,6 +249,7 @@ class GridSearchCV(_OnPlacedWorkers, model_selection.GridSearchCV):  # type: ign
         time_budget: str | float | None = None,
         cache: str | os.PathLike[str] | None = None,
         early_stopping_rounds: int | None = None,
+        return_predictions: bool | str = False,
     ) -> None:
         _keep_arguments(self, locals())
 
@@ -275,11 +297,14 @@ class RandomizedSearchCV(_OnPlacedWorkers, model_selection.RandomizedSearchCV): 
         The time to end in, refit included, as "10m" or in seconds. Candidates that were not
         finished get a NaN mean.
     cache : str or path, optional
-        A folder that keeps each fit's scores, so that a later search trains only what is missing.
+        A folder that keeps each fit's scores and any predictions, so that a later search trains
+        only what is missing.
     early_stopping_rounds : int, optional
         Stops each boosted fit when a part of its training rows has not gained for so many rounds.
         That part is chosen as the folds are: whole groups, say, or the latest rows.
         The refit, and `best_params_`, get the mean of the rounds at which the folds stopped.
+    return_predictions : bool or str, default False
+        True, or the name of a method such as "predict_proba", keeps each candidate's predictions.
 
     Attributes
     ----------
@@ -296,6 +321,9 @@ class RandomizedSearchCV(_OnPlacedWorkers, model_selection.RandomizedSearchCV): 
     sharing_ : SharingSummary
         How many fits were asked for and how many were trained, what was shared, and why the rest
         was not. Print it to read that.
+    predictions_ : list
+        Only with `return_predictions`: each candidate's out-of-fold predictions, in the order of
+        the rows, or None if it did not finish.
     partial_results_ : dict of ndarray
         Only after Ctrl-C: the `cv_results_` of the candidates that had finished.
 
@@ -337,6 +365,7 @@ class RandomizedSearchCV(_OnPlacedWorkers, model_selection.RandomizedSearchCV): 
         time_budget: str | float | None = None,
         cache: str | os.PathLike[str] | None = None,
         early_stopping_rounds: int | None = None,
+        return_predictions: bool | str = False,
     ) -> None:
         _keep_arguments(self, locals())
 

@@ -65,6 +65,16 @@ class Keys:
         return str(NumpyHasher("sha256").hash(whole)[:32])
 
 
+def key_in_this_process(value: Any) -> str | None:
+    """Hash some code, whose libraries can't have changed since they were imported.
+
+    Return None if it may depend on anything else.
+    """
+    with suppress(Exception):
+        return str(_Hasher().hash(value))
+    return None
+
+
 def deciding_seed(code: Any) -> int | None:
     """Return the state of NumPy's generator, if the program seeded it and `code` may draw from it.
 

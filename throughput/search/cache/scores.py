@@ -1,6 +1,7 @@
-"""The cache of the search classes: a line for each fit, with its scores.
+"""The cache of searches and cross-validation: a line for each fit, with its scores.
 
 format-1/KEY/RANDOM.jsonl     {"fit": KEY, "scores": ...}, by the fit's parameters and fold
+format-1/KEY/RANDOM.npz       one fit's predictions, which its line names under "predictions"
 """
 
 import json
@@ -8,14 +9,16 @@ import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from throughput.errors import Unkeyable
 from throughput.records.run import Fitted
 from throughput.search.cache.folder import CacheFolder
+from throughput.search.cache.predictions import SavedPredictions, save_predictions
 from throughput.search.engine.tasks import FitResult
+from throughput.search.training.cross_validation import Scoring
 from throughput.search.training.sharing.planner import is_plain
 
 FORMAT_FOLDER = "format-1"
@@ -24,12 +27,21 @@ FROM_CACHE = "a fit of an earlier search, from the cache"
 Params = Mapping[str, Any]
 
 
-def read_scores(lines: Iterable[tuple[Path, bytes]]) -> dict[str, dict[str, Any]]:
+class Entry(NamedTuple):
+    scores: dict[str, Any]
+    predictions: SavedPredictions | None
+
+
+def read_entries(
+    lines: Iterable[tuple[Path, bytes]], method: str | None = None
+) -> dict[str, Entry]:
+    """With a `method`, return only the fits that have its predictions."""
     found = {}
     for _, line in lines:
         with suppress(ValueError, TypeError, KeyError):  # A crash may have cut it off.
             entry = json.loads(line)
-            found[entry["fit"]] = dict(entry["scores"])
+            predictions = SavedPredictions(**entry["predictions"][method]) if method else None
+            found[entry["fit"]] = Entry(dict(entry["scores"]), predictions)
     return found
 
 
@@ -47,16 +59,18 @@ class FitCache:
         common: Any,
         splits: Sequence[tuple[Any, ...]],
         defaults: Params,
-        error_score: Any,
+        scoring: Scoring,
     ) -> None:
         self._defaults = defaults
-        self._error_score = error_score
+        self._scoring = scoring
         self._keys: dict[tuple[int, int], str] = {}
         self.folder = CacheFolder(
             folder, FORMAT_FOLDER, lambda: common, "This search is not cached"
         )
         self._fold_keys = list(map(self.folder.keys.of, splits)) if self.folder.own_file else []
-        self._scores = read_scores(self.folder.lines())
+        # It has no models, so a fit whose model is wanted must be trained.
+        lines = () if scoring.returns_models else self.folder.lines()
+        self._entries = read_entries(lines, scoring.method)
 
     def find(self, candidates: Mapping[int, Params], folds: Collection[int]) -> list[FitResult]:
         """Return the results that it has of these. It can then keep those of the others."""
@@ -71,24 +85,44 @@ class FitCache:
                 continue
             for fold in folds:
                 self._keys[number, fold] = fit = f"{key}-{self._fold_keys[fold]}"
-                if scores := self._scores.get(fit):
-                    seconds = {"fit_time": scores["fit_time"]}
-                    record = Fitted(number, fold, 0, seconds, saved_by=FROM_CACHE)
-                    results.append(FitResult(record, dict(scores)))
+                if result := self._result(number, fold, self._entries.get(fit)):
+                    results.append(result)
         return results
 
     def keep(self, results: Iterable[FitResult]) -> None:
         """A fit or a scorer that failed is not kept, since it may have been short of memory."""
-        lines = [
-            json.dumps({"fit": key, "scores": result.scores}, default=lambda number: number.item())
-            for result in results
-            if result.scores and self._is_sound(result.scores)
-            if (key := self._keys.get((result.record.candidate, result.record.fold)))
-        ]
         try:
+            lines = [
+                self._line(key, result)
+                for result in results
+                if self.folder.own_file and result.scores and self._is_sound(result.scores)
+                if (key := self._keys.get((result.record.candidate, result.record.fold)))
+            ]
             self.folder.append("".join(f"{line}\n" for line in lines).encode())
         except OSError as error:
             self.folder.stop_keeping(f"its folder can't be written to ({error.strerror})")
+
+    def _result(self, number: int, fold: int, entry: Entry | None) -> FitResult | None:
+        if not entry or not self.folder.own_file:
+            return None
+        predictions = None
+        if entry.predictions:
+            predictions = entry.predictions.load(self.folder.own_file.parent)
+            if predictions is None:
+                return None
+        seconds = {"fit_time": entry.scores["fit_time"]}
+        record = Fitted(number, fold, 0, seconds, saved_by=FROM_CACHE)
+        return FitResult(record, dict(entry.scores), predictions=predictions)
+
+    def _line(self, key: str, result: FitResult) -> str:
+        assert self.folder.own_file
+        entry: dict[str, Any] = {"fit": key, "scores": result.scores}
+        if result.predictions is not None:
+            if saved := save_predictions(result.predictions, self.folder.own_file.parent):
+                entry["predictions"] = {self._scoring.method: saved._asdict()}
+            else:
+                self.folder.warn("Predictions are cached only as arrays of numbers or of text.")
+        return json.dumps(entry, default=lambda number: number.item())
 
     def _is_sound(self, scores: Mapping[str, Any]) -> bool:
         """Whether nothing failed. A scorer's failure shows only as the `error_score`."""
@@ -97,7 +131,7 @@ class FitCache:
             v for part in parts for v in (part.values() if isinstance(part, dict) else [part])
         ]
         return not scores["fit_error"] and not any(
-            math.isnan(value) or value == self._error_score for value in values
+            math.isnan(value) or value == self._scoring.error_score for value in values
         )
 
     def _is_default(self, name: str, params: Params) -> bool:

@@ -14,6 +14,7 @@ from throughput.search.engine.card import KEPT_MEMORY_SHARE, GpuUse
 # About what workers cost the caller. After a fork, it takes a fault on each page that it writes to.
 FORKED_START_SECONDS = 0.3
 FRESH_START_SECONDS = 3.0
+WARM_START_SECONDS = 0.03
 # With no more data than this, a fit is likely to take less than that: any fit, or a simple model's.
 SMALL_DATA_BYTES = 2_000_000
 TINY_DATA_BYTES = 250_000
@@ -49,6 +50,8 @@ class Needs(NamedTuple):
     joblib_jobs: int = 0
     # Whether the call is inside another's worker, or has callbacks that keep a state.
     is_bound_here: bool = False
+    # The CPUs that it must keep to, if it is in another's worker or beside other threads' calls.
+    own_cpus: int | None = None
 
     # The code: whether it is all of known libraries, and where it trains.
     is_library_code: bool = False
@@ -64,6 +67,12 @@ class Needs(NamedTuple):
     shares_work: bool = False
     # Whether its models are as quick as a linear one, a single tree or a query for neighbours.
     has_simple_models: bool = False
+    # What the same work took the last time, over all of its tasks.
+    last_seconds: float | None = None
+    # Whether its models are the same on any number of threads, and are trained sooner on more.
+    scales_with_threads: bool = False
+    # Whether its tasks hardly need the GIL, and may run side by side in one process.
+    runs_on_threads: bool = False
     # Whether a crash must spare the caller, or a fit may have to be stopped.
     needs_workers: bool = False
     # Whether workers must have CPUs of their own, as when the code picks its threads by those.
@@ -86,7 +95,8 @@ class Choice(NamedTuple):
     """A backend and its layout. With no layout, the caller leaves each model its own threads.
 
     `reason` says why the work is not on workers, and `warns` whether the user should hear that.
-    With `seconds_in_caller`, it begins in the caller, and moves only if it will take longer.
+    With `seconds_in_caller`, it begins in the caller, and moves only if it will take longer. With
+    `keeps_forks`, forked workers wait a moment for the next call, which sends them its data.
     """
 
     backend: Literal["caller", "threads", "forked", "fresh", "dask", "cluster", "joblib"]
@@ -97,6 +107,7 @@ class Choice(NamedTuple):
     reason: str = ""
     warns: bool = False
     spare_threads: int = 0
+    keeps_forks: bool = False
 
 
 def choose_backend(needs: Needs, machine: Machine) -> Choice:
@@ -109,6 +120,8 @@ def choose_backend(needs: Needs, machine: Machine) -> Choice:
         return _in_caller(needs, needs.caller_only)
     if needs.layout:
         return _on_processes(needs, needs.layout, is_guess=False)
+    if needs.own_cpus and not needs.on_gpu:
+        return _in_one_process(needs._replace(max_cpus=needs.own_cpus), machine)
     if needs.joblib_jobs > 1 and needs.is_plain:
         layout = Layout(needs.joblib_jobs, pin=False)
         return Choice("joblib", layout, reason="they ran on the backend that joblib was given")
@@ -116,6 +129,12 @@ def choose_backend(needs: Needs, machine: Machine) -> Choice:
         return _in_caller(needs)
     if needs.on_gpu:
         return _on_gpus(needs, machine)
+    return _on_cpus(needs, machine)
+
+
+def _on_cpus(needs: Needs, machine: Machine) -> Choice:
+    if needs.runs_on_threads or (needs.scales_with_threads and needs.fork_hazard):
+        return _in_one_process(needs, machine)
     layout = guess_layout(machine, needs)
     if layout.workers == 1 and not needs.needs_workers:
         return Choice("caller", layout, is_guess=True)
@@ -207,6 +226,16 @@ def _in_caller(needs: Needs, obstacle: str = "") -> Choice:
     return Choice("caller", reason=obstacle, warns=warns)
 
 
+def _in_one_process(needs: Needs, machine: Machine) -> Choice:
+    """Train on the caller's threads, or else one model at a time with all of the CPUs."""
+    if not needs.runs_on_threads:
+        return Choice("caller", guess_layout(machine, needs._replace(tasks=1)), is_guess=True)
+    layout = guess_layout(machine, needs)
+    if not needs.scales_with_threads:
+        layout = replace(layout, threads=1)
+    return Choice("threads" if layout.workers > 1 else "caller", layout, is_guess=True)
+
+
 def _on_gpus(needs: Needs, machine: Machine) -> Choice:
     """One card needs no worker, which would take seconds to start."""
     layout = guess_gpu_layout(machine, needs)
@@ -218,16 +247,24 @@ def _on_gpus(needs: Needs, machine: Machine) -> Choice:
 def _on_processes(needs: Needs, layout: Layout, is_guess: bool) -> Choice:
     # A process that sees a card may take seconds to open it, even if it trains on CPUs.
     sees_gpus = is_guess and not needs.is_library_code
-    may_begin_here = is_guess and needs.data_bytes and not needs.needs_workers
+    may_begin_here = is_guess and not needs.needs_workers
     if _can_fork(needs, layout):
-        is_tiny = needs.has_simple_models and needs.data_bytes <= TINY_DATA_BYTES
+        is_repeated = needs.last_seconds is not None and needs.is_library_code
+        stays_warm = is_guess and is_repeated and needs.data_bytes <= SMALL_DATA_BYTES
+        is_tiny = needs.has_simple_models and 0 < needs.data_bytes <= TINY_DATA_BYTES
+        if needs.last_seconds is not None:
+            least_seconds = WARM_START_SECONDS if stays_warm else FORKED_START_SECONDS
+            is_tiny = needs.last_seconds < least_seconds
         seconds = FORKED_START_SECONDS if may_begin_here and is_tiny else 0
-        return Choice("forked", layout, is_guess, seconds, sees_gpus)
+        return Choice("forked", layout, is_guess, seconds, sees_gpus, keeps_forks=stays_warm)
     if needs.fork_only:
         why = needs.fork_hazard or f"{layout} needs fresh workers"
         return _in_caller(needs, f"{needs.fork_only}, and {why}")
-    is_small = needs.data_bytes <= SMALL_DATA_BYTES and not needs.has_warm_workers
-    seconds = FRESH_START_SECONDS if may_begin_here and is_small else 0
+    is_small = 0 < needs.data_bytes <= SMALL_DATA_BYTES
+    if needs.last_seconds is not None:
+        is_small = needs.last_seconds < FRESH_START_SECONDS
+    begins_here = may_begin_here and is_small and not needs.has_warm_workers
+    seconds = FRESH_START_SECONDS if begins_here else 0
     return Choice("fresh", layout, is_guess, seconds, sees_gpus)
 
 

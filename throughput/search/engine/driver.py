@@ -1,7 +1,6 @@
 """`train`: the one way in which searches, groups, studies and sweeps run their tasks."""
 
 import logging
-import multiprocessing
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -16,12 +15,13 @@ from throughput.machine.environment import environment_kept
 from throughput.observer import Logging
 from throughput.records.layout import Layout
 from throughput.records.machine import Machine
-from throughput.search.engine.backends import Backend, worker_loop, worker_process
+from throughput.search.engine.backends import Backend, worker_process
 from throughput.search.engine.backends.caller import CallerBackend
 from throughput.search.engine.backends.pool import PoolBackend
 from throughput.search.engine.choice import Choice, Needs, choose_backend, gpu_use
 from throughput.search.engine.dispatcher import Dispatcher, Store
 from throughput.search.engine.joblib_config import configured_jobs, cpus_for
+from throughput.search.engine.own_cpus import is_inside_worker
 from throughput.search.engine.progress import Progress
 from throughput.search.engine.sources import TaskSource
 from throughput.search.engine.tasks import Trainer
@@ -147,7 +147,6 @@ def drawn_in_order(trainer: Trainer) -> str | None:
 
 def _needs(work: Work, where: Where) -> Needs:
     references = work.trainer.references
-    is_inside_worker = worker_loop.is_worker or multiprocessing.parent_process() is not None
     needs = work.needs._replace(
         tasks=work.source.most_tasks(),
         data_bytes=work.trainer.data_bytes or work.needs.data_bytes,
@@ -155,7 +154,7 @@ def _needs(work: Work, where: Where) -> Needs:
         has_scheduler=where.scheduler is not None,
         max_cpus=cpus_for(where.n_jobs),
         joblib_jobs=configured_jobs(where.n_jobs),
-        is_bound_here=where.n_jobs is None and (work.needs.is_bound_here or is_inside_worker),
+        is_bound_here=where.n_jobs is None and (work.needs.is_bound_here or is_inside_worker()),
         is_library_code=references.is_library_code,
         caller_only=work.needs.caller_only or references.unshareable,
         fork_only=references.fork_only,
@@ -175,10 +174,11 @@ def _backend(choice: Choice, work: Work, needs: Needs, where: Where, stack: Exit
     if choice.backend == "caller":
         return CallerBackend(trainer, choice.layout, seeds_fits=bool(choice.layout))
     if choice.backend == "threads":
-        from throughput.search.engine.backends.threads import ThreadBackend
+        from throughput.search.engine.backends.threads import CpuThreadBackend, GpuThreadBackend
 
         assert choice.layout
-        return ThreadBackend(trainer, choice.layout)
+        on_threads = GpuThreadBackend if choice.layout.gpus else CpuThreadBackend
+        return on_threads(trainer, choice.layout)
     if choice.backend == "cluster":
         return _cluster_backend(work, needs, where, stack)
     if choice.backend == "dask":

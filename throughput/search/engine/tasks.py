@@ -35,12 +35,16 @@ _task_ids = count()
 # During a task: sends the worker's question to the caller's `Trainer.answer`, and returns that.
 ask_caller: ContextVar[Callable[[bytes], bytes]] = ContextVar("ask_caller")
 
+# Names something that is built from a fold. A number means the same only within one search. A text
+# is a hash of all that it depends on, so what it names can be kept for later calls.
+Key = int | str
+
 
 class Stage(NamedTuple):
     """A Pipeline's steps before `end`. Candidates with equal keys agree in all of those steps."""
 
     end: int
-    key: int
+    key: Key
 
 
 class Sharing(Struct, frozen=True):
@@ -48,12 +52,21 @@ class Sharing(Struct, frozen=True):
 
     The `strategy` trains the candidates as one, and can reuse what it built for an equal
     `data_key`. `duplicates` maps a candidate to another of the task's that is the same model.
+    `rows_key` names the fold's own rows. With `predicts_once`, the predictions that are asked for
+    are also the ones that are scored.
     """
 
     strategy: str | None = None
-    data_key: int | None = None
+    data_key: Key | None = None
     stages: tuple[Stage, ...] = ()
     duplicates: Mapping[int, int] = {}
+    rows_key: Key = -1
+    predicts_once: bool = False
+
+    @property
+    def keeps_steps(self) -> bool:
+        """Whether a Pipeline's fitted steps may serve later calls."""
+        return any(isinstance(stage.key, str) for stage in self.stages)
 
 
 class Fold(NamedTuple):
@@ -93,6 +106,10 @@ class FitResult(NamedTuple):
     returned: bytes | None = None
     # Whatever else its trainer has to tell its source.
     details: Any = None
+    # If they were asked for: the predictions of the fold's test rows, and the fitted model. A
+    # worker pickles the model.
+    predictions: Any = None
+    model: Any = None
 
     @property
     def has_failed(self) -> bool:

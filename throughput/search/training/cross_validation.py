@@ -3,7 +3,7 @@
 import copy
 import logging
 import math
-from collections import Counter
+import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from throughput.data.dataset import size_of
 from throughput.data.strings import with_equal_strings_merged
+from throughput.errors import NeedsCaller, describe
 from throughput.local.preload import Preload
 from throughput.models.targets import NumberedClasses
 from throughput.records.run import Fitted
@@ -36,9 +37,11 @@ from throughput.search.training.early_stopping import (
     is_boosted,
     rounds_of,
 )
+from throughput.search.training.predictions import predict_fold
 from throughput.search.training.refit import REFIT, refit_early
 from throughput.search.training.sharing import split_off_final
 from throughput.search.training.sharing.fold_cache import FoldCache
+from throughput.search.training.sharing.kept_work import KeptWork
 from throughput.search.training.sharing.planner import (
     SearchFacts,
     TaskPlanner,
@@ -46,9 +49,11 @@ from throughput.search.training.sharing.planner import (
     build,
     is_plain,
 )
-from throughput.search.training.sharing.shared_fits import Room, SharedFits
+from throughput.search.training.sharing.shared_fits import Room, Rooms, SharedFits
 from throughput.search.training.sharing.steps import FoldData, NotShared, Rows
-from throughput.search.training.sklearn_internals import fit_and_score, is_multimetric, raising
+from throughput.search.training.sklearn_internals import fit_and_score, has_several_metrics, raising
+from throughput.search.training.task_settings import TaskSettings, settings_for
+from throughput.state import pickling
 from throughput.state.caught_warnings import forget_caught
 from throughput.state.libraries import is_library_code
 from throughput.state.seeds import Seeds
@@ -56,11 +61,8 @@ from throughput.state.settings import without_autologging
 from throughput.workloads.gpu_threads import is_out_of_memory
 from throughput.workloads.layout_params import (
     THREAD_PARAMS,
-    device_keys,
     library_modules,
     own_name,
-    parts_of,
-    thread_settings,
 )
 
 DUPLICATE = "the same model as another candidate"
@@ -108,18 +110,34 @@ class Arrays(NamedTuple):
         return Fold(self.X, self.y, *self.splits[number], self.fit_params, self.score_params)
 
 
+def no_score(model: Any, X: Any, y: Any = None) -> float:
+    """The scorer of fits of which only the predictions are wanted."""
+    return 0.0
+
+
 class Scoring(NamedTuple):
-    """How fits are scored. Work can be shared only if the scorer `needs_only_predictions`."""
+    """How fits are scored. Work can be shared only if the scorer `needs_only_predictions`.
+
+    A result also has the test rows' predictions by `method`, if that is set, and the fitted model
+    if it `returns_models`.
+    """
 
     scorer: Any
     error_score: Any
     needs_only_predictions: bool
     return_train_score: bool = False
+    method: str | None = None
+    returns_models: bool = False
+
+    @property
+    def keeps_predictions(self) -> bool:
+        """Whether there are both scores and predictions."""
+        return bool(self.method) and self.scorer is not no_score
 
     @property
     def predicts_rows_again(self) -> bool:
         """Whether a Pipeline's steps may be given the very same rows more than once."""
-        return self.return_train_score or is_multimetric(self.scorer)
+        return self.return_train_score or has_several_metrics(self.scorer) or self.keeps_predictions
 
     def strict(self) -> "Scoring":
         """Return the same, but with every error raised."""
@@ -141,6 +159,7 @@ class CrossValidation(Trainer):
     searched_objects: Sequence[Any] = ()
     watched_roots = ("the scorer",)
     early_stopping: EarlyStopping | None = None
+    kept = KeptWork()
 
     def __init__(
         self,
@@ -153,7 +172,9 @@ class CrossValidation(Trainer):
     ) -> None:
         self.estimator, self.folds, self.data_bytes = estimator, folds, folds.size_bytes
         self.strategies = {strategy.name: strategy for strategy in all_strategies()}
-        self._scoring, self.wrapper, self._seed = scoring, wrapper, seed
+        self.scoring = scoring
+        self.wrapper = wrapper
+        self._seed = seed
         self._callbacks = callbacks or {}
         self._forget()
 
@@ -162,7 +183,7 @@ class CrossValidation(Trainer):
         return {
             "the estimator": self.estimator,
             "a searched value": self.searched_objects,
-            "the scorer": self._scoring.scorer,
+            "the scorer": self.scoring.scorer,
             "a parameter of fit": (folds.fit_params, folds.score_params),
             "the data": (folds.X, folds.y),
             "a callback": self._callbacks,
@@ -189,7 +210,9 @@ class CrossValidation(Trainer):
         folds = self.folds
         if self._callbacks:
             refusal = "callbacks follow each fit"
-        elif not self._scoring.needs_only_predictions:
+        elif self.scoring.returns_models:
+            refusal = "each fitted model is asked for"
+        elif not self.scoring.needs_only_predictions:
             refusal = "a scorer is a custom callable, which may need the model itself"
         elif self.wrapper not in (None, NumberedClasses):
             refusal = "the target is shifted for each fit"
@@ -198,11 +221,12 @@ class CrossValidation(Trainer):
             y_shape=_shape_of(folds.y),
             fit_params=folds.fit_params,
             has_score_params=bool(folds.score_params),
-            predicts_rows_again=self._scoring.predicts_rows_again,
+            predicts_rows_again=self.scoring.predicts_rows_again,
             has_timeout=bool(self.timeout_seconds),
             has_large_folds=all_folds_bytes > self._cache_bytes(memory_limit_bytes),
             refusal=refusal,
             stops_early=bool(self.early_stopping),
+            keeps_predictions=self.scoring.keeps_predictions,
         )
         return TaskPlanner(self.estimator, self.strategies.values(), facts)
 
@@ -230,20 +254,25 @@ class CrossValidation(Trainer):
             if task.fold == REFIT:
                 return [refit_early(self.estimator, self.folds, task)]
             results = self._train(task, is_cancelled)
-        return [results[number] for number in task.candidates]
+        first, *others = (results[number] for number in task.candidates)
+        if self.in_worker and self.owns_process:
+            first = first._replace(details=self.kept.new_steps())
+        return [first, *others]
 
     def _forget(self) -> None:
         self._cache = FoldCache()
         self._card_cache = FoldCache()
-        self._usual_settings: dict[Hashable, dict[str, Any]] = {}
+        self._usual_settings: dict[Hashable, TaskSettings] = {}
 
     def _train(self, task: FitTask, is_cancelled: Callable[[], bool]) -> dict[int, FitResult]:
         shared, reason = task.sharing or Sharing(), task.reason
         results: dict[int, FitResult] = {}
         wanted = [number for number in task.candidates if number not in shared.duplicates]
         # Where the strategy declines the data, the steps may still be shared.
-        strategies = [shared.strategy] if shared.strategy else []
-        for strategy in [*strategies, *([None] if shared.stages else [])]:
+        strategies: list[str | None] = [shared.strategy] if shared.strategy else []
+        if shared.stages or shared.predicts_once:
+            strategies.append(None)
+        for strategy in strategies:
             try:
                 results |= self._train_together(task, wanted, strategy, reason, is_cancelled)
                 break
@@ -282,18 +311,35 @@ class CrossValidation(Trainer):
             failure = self.failure(candidate, task.fold, error, perf_counter() - start)
             return failure._replace(exception=error)
         self._note_rounds(scores, wrapped)
-        return _result(candidate, task.fold, perf_counter() - start, scores, not_saved=reason)
+        result = _result(candidate, task.fold, perf_counter() - start, scores, not_saved=reason)
+        if self.scoring.returns_models:
+            return result._replace(model=self._model_to_return(wrapped, task, candidate))
+        return result
+
+    def _model_to_return(self, fitted: Any, task: FitTask, candidate: int) -> Any:
+        """Give a fitted model back the threads and the seeds that the user gave it."""
+        if isinstance(fitted, EarlyStopped):
+            fitted = getattr(fitted, "estimator_", fitted.estimator)
+        asked_for = build(self.estimator, task.candidates[candidate])
+        given = asked_for.get_params()
+        for key in settings_for(asked_for, task).params(seed=0).keys() & given.keys():
+            with suppress(Exception):  # A fitted CatBoost model takes no new parameter.
+                fitted.set_params(**{key: given[key]})
+        try:
+            return pickling.dumps(fitted) if self.in_worker else fitted
+        except Exception as error:
+            raise NeedsCaller(f"a fitted model can't be pickled ({describe(error)})") from None
 
     def _plain_scores(self, model: Any, fold: Fold, options: dict[str, Any]) -> dict[str, Any]:
         if may_give_way.get():
             # scikit-learn would turn a lack of GPU memory into a score of NaN.
             try:
-                return self._fit_and_score(model, fold, self._scoring.strict(), **options)
+                return self._fit_and_score(model, fold, self.scoring.strict(), **options)
             except Exception as error:
-                if is_out_of_memory(error) or self._scoring.error_score == "raise":
+                if is_out_of_memory(error) or self.scoring.error_score == "raise":
                     raise
             forget_caught()
-        return self._fit_and_score(model, fold, self._scoring, **options)
+        return self._fit_and_score(model, fold, self.scoring, **options)
 
     def _make_room_after(self, error: BaseException) -> None:
         """If the GPU's memory has run out, keep less there, and give way to the other streams."""
@@ -319,15 +365,15 @@ class CrossValidation(Trainer):
         models = {number: self._configured(task, number) for number in candidates}
         fold = self._fold_for(models[candidates[0]], task.fold)
         stop_early = None if fold.held_out is None else self._stopped_early
-        rows = partial(FoldData, fold, self.wrapper is not None, self._scoring.predicts_rows_again)
+        rows = partial(FoldData, fold, self.wrapper is not None, self.scoring.predicts_rows_again)
         on_host = on_card = Room(self._cache, self._cache_bytes())
         if card := this_card.get():
             # A matrix on a card has a copy on the host.
             card_bytes = min(self.memory_share * card.kept_bytes, on_host.limit_bytes)
             on_card = Room(self._card_cache, card_bytes)
-        fits = SharedFits(on_host, on_card, task, rows, stop_early)
+        fits = SharedFits(Rooms(on_host, on_card, self.kept), task, fold, rows, stop_early)
         # A plain fit may well be able to score, and otherwise gives scikit-learn's own warning.
-        strict = self._scoring.strict()
+        strict = self.scoring.strict()
         results: dict[int, FitResult] = {}
         for fit, stand_in in fits.of(models, strategy, may_go_on, self.memory_limit_bytes):
             start = perf_counter()
@@ -359,16 +405,18 @@ class CrossValidation(Trainer):
             is_plain(value) and value is not None and own_name(key) not in _SET_HERE
             for key, value in params.items()
         )
-        key = tuple(params), task.fold, task.threads, task.device
-        if (chosen := self._usual_settings.get(key) if is_usual else None) is None:
+        key = tuple(params), task.threads, task.device
+        settings = self._usual_settings.get(key) if is_usual else None
+        if settings is None:
             # Some estimators draw from a generator that is their seed whenever they are asked for
             # their parameters. So the questions go to a second copy.
-            chosen = _settings_for(build(self.estimator, params), task, seed.numpy)
+            settings = settings_for(build(self.estimator, params), task)
             if is_usual:
-                self._usual_settings[key] = chosen
+                self._usual_settings[key] = settings
         model = build(self.estimator, params)
         if self.owns_process:
             seed.set_globally()
+        chosen = settings.params(seed.numpy)
         return model.set_params(**chosen) if chosen else model
 
     def _stopped_early(self, model: Any, held_out: Rows) -> EarlyStopped:
@@ -393,40 +441,38 @@ class CrossValidation(Trainer):
     def _fit_and_score(
         self, model: Any, fold: Fold, scoring: Scoring, **options: Any
     ) -> dict[str, Any]:
-        scorer, error_score, _, return_train_score = scoring
         scores: dict[str, Any] = fit_and_score(
             model,
             fold.X,
             fold.y,
-            scorer=scorer,
+            scorer=scoring.scorer,
             train=fold.train,
             test=fold.test,
             verbose=0,
             parameters=None,
             fit_params=fold.fit_params,
             score_params=fold.score_params,
-            return_train_score=return_train_score,
+            return_train_score=scoring.return_train_score,
             return_n_test_samples=True,
             return_times=True,
-            error_score=error_score,
+            error_score=scoring.error_score,
             **options,
         )
+        if scoring.method and not scores["fit_error"]:
+            scores["predictions"] = _predictions(model, fold, scoring)
         return scores
 
 
-def _settings_for(model: Any, task: FitTask, seed: int) -> dict[str, Any]:
-    chosen: dict[str, Any] = thread_settings(model, task.threads) if task.threads else {}
-    if task.device == "cuda":
-        chosen |= dict.fromkeys(device_keys(model.get_params()), "cuda")  # A worker has one card.
-    seen = Counter[type]()
-    for prefix, part in parts_of(model).items():
-        # scikit-learn's own would draw from NumPy's generator, which threads share.
-        is_own = type(part).__module__.startswith("sklearn.")
-        if is_own and part.get_params(deep=False).get("random_state", 0) is None:
-            # Two of a kind, as in a vote of forests, must not be the same model.
-            chosen[f"{prefix}random_state"] = (seed + seen[type(part)] * 1_000_003) % 2**32
-            seen[type(part)] += 1
-    return chosen
+def _predictions(model: Any, fold: Fold, scoring: Scoring) -> Any:
+    """A failure is treated as a scorer's would be."""
+    assert scoring.method
+    try:
+        return predict_fold(model, fold, scoring.method)
+    except Exception as error:
+        if scoring.error_score == "raise":
+            raise
+        warnings.warn(f"A fold could not be predicted: {describe(error)}", stacklevel=1)
+        return None
 
 
 def _shape_of(y: Any) -> tuple[int, ...]:
@@ -442,7 +488,9 @@ def _result(
     if isinstance(score := scores["test_scores"], int | float):
         stored["test_score"] = score if math.isfinite(score) else None
     reason = None if scores["fit_error"] else not_saved
-    return FitResult(Fitted(candidate, fold, seconds, stored, not_saved=reason), scores=scores)
+    record = Fitted(candidate, fold, seconds, stored, not_saved=reason)
+    predictions = scores.pop("predictions", None)
+    return FitResult(record, scores, predictions=predictions)
 
 
 def _has_scores(result: FitResult) -> bool:
@@ -453,4 +501,4 @@ def _as_result_of(candidate: int, result: FitResult, saved_by: str) -> FitResult
     record = replace(
         result.record, candidate=candidate, saved_by=saved_by, not_saved=None, reused=()
     )
-    return FitResult(record, copy.deepcopy(result.scores))
+    return FitResult(record, copy.deepcopy(result.scores), predictions=result.predictions)

@@ -102,13 +102,13 @@ def rounds_of(fitted: Any) -> int | None:
     return rounds_of(fitted.estimator_) if "estimator_" in vars(fitted) else None
 
 
-def params_for_rounds(model: Any, rounds: int) -> dict[str, Any]:
-    """Return what makes a candidate train just so many rounds, as its refit does."""
+def params_for_rounds(model: Any, rounds: int, y: Any) -> dict[str, Any]:
+    """Return what makes a candidate train just so many rounds on `y`, as its refit does."""
     prefix, _ = split_off_final(model)
     final = _booster_in(model)
     boosting = boosting_of(final)
     assert boosting
-    params = dict.fromkeys(boosting.rounds_params(final), rounds)
+    params = boosting.params_of_shorter(final, rounds, y)
     params |= boosting.without_own_stopping(final)
     return {prefix + name: value for name, value in params.items()}
 

@@ -5,7 +5,7 @@ from numbers import Real
 from typing import Any
 
 from throughput.search.engine.sources.scoreboard import Screens
-from throughput.search.training.sharing import is_count, split_off_final
+from throughput.search.training.sharing import is_count, opened
 from throughput.search.training.sharing.forests import ForestStrategy
 from throughput.search.training.sharing.planner import boosting_of, settings_of
 
@@ -32,9 +32,10 @@ def screens_for(
     def by(rule: Callable[[Any, Params], Params | None]) -> Screens | None:
         screens = []
         for params, (model, settings) in zip(candidates, described, strict=True):
-            prefix, final = split_off_final(model)
+            inside = opened(model)
+            prefix = inside.final_prefix
             own = {k.removeprefix(prefix): v for k, v in settings.items() if k.startswith(prefix)}
-            if (changes := rule(final, own)) is None:
+            if (changes := rule(inside.final, own)) is None:
                 return None
             screens.append({**params, **{prefix + name: value for name, value in changes.items()}})
         return Screens(screens, fold)
@@ -47,11 +48,14 @@ def _fewer_rounds(final: Any, own: Params) -> Params | None:
     own = {name: value for name, value in own.items() if value is not None}
     if not (boosting := boosting_of(final)) or not boosting.can_trade_rounds_for_rate(own):
         return None
-    name, own = boosting.rounds_param, {**boosting.defaults, **own}
-    rounds, rate = own.get(name), own.get("learning_rate")
-    if rounds is None or not is_count(rounds) or not isinstance(rate, Real):
+    name = boosting.rounds_params(final)[0]
+    rounds: Any = own.get(name, boosting.defaults.get(name))
+    rate = own.get("learning_rate", boosting.defaults.get("learning_rate"))
+    if not is_count(rounds) or not isinstance(rate, Real):
         return {}  # It fails just as its candidate will.
     fewer = min(rounds, max(MIN_ROUNDS, round(rounds / SPEED_UP)))
+    if boosting.raises_own_rate(own):
+        return {name: fewer}
     higher = min(MAX_RATE, float(rate) * int(rounds) / fewer)
     return {name: fewer, "learning_rate": max(float(rate), higher)}
 

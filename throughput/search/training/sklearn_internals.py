@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
-from sklearn.model_selection._validation import _fit_and_score
+from sklearn.model_selection._validation import _enforce_prediction_order, _fit_and_score
+from sklearn.utils.metaestimators import _safe_split
 from sklearn.utils.validation import _check_method_params, _num_samples
 
 # What scikit-learn's own searches call for each fit.
@@ -18,6 +19,9 @@ fit_and_score = _fit_and_score
 # Takes X, some parameters and row numbers, and cuts down each parameter that has a value a row.
 params_of_rows = _check_method_params
 count_rows = _num_samples
+# Takes the numbers of a model's classes, its columns for those, the count of all the classes and
+# the method's name, and gives each missing class a column.
+with_every_class = _enforce_prediction_order
 
 
 class FitCall(NamedTuple):
@@ -59,6 +63,20 @@ class FitCall(NamedTuple):
         return {name: self.options[name] for name in ("caller", "callback_ctx")}
 
 
+def as_fit_call(call: FitCall, scorer: Any) -> FitCall:
+    """Return the fit of one of `cross_val_predict`'s calls, as `cross_validate` would make it."""
+    arguments: Any = call.arguments
+    estimator, X, y, train, test, fit_params, _ = arguments
+    options = {"train": train, "test": test, "fit_params": fit_params, "score_params": {}}
+    options |= {"scorer": scorer, "return_train_score": False}
+    return FitCall(fit_and_score, (estimator, X, y), options)
+
+
+def rows_to_predict(estimator: Any, X: Any, train: Any, test: Any) -> Any:
+    """Return a fold's test rows. Of a matrix of distances, only the training rows' columns."""
+    return _safe_split(estimator, X, None, np.asarray(test), np.asarray(train))[0]
+
+
 def cv_results(
     search: Any, candidates: list[dict[str, Any]], folds: int, scores: list[dict[str, Any]]
 ) -> dict[str, Any]:
@@ -76,6 +94,11 @@ def is_from_make_scorer(scorer: Any) -> bool:
 
 def is_multimetric(scorer: Any) -> bool:
     return type(scorer).__name__ == "_MultimetricScorer"
+
+
+def has_several_metrics(scorer: Any) -> bool:
+    """`cross_val_score` makes a scorer for several metrics even of one."""
+    return is_multimetric(scorer) and len(scorer._scorers) > 1
 
 
 def raising(scorer: Any) -> Any:

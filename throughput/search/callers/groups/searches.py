@@ -300,7 +300,8 @@ class GroupSearch:
     def _with_rounds(self, params: Mapping[str, Any], rounds: int | None) -> Mapping[str, Any]:
         if not rounds:
             return params
-        return {**params, **params_for_rounds(build(self._estimator, params), rounds)}
+        model = build(self._estimator, params)
+        return {**params, **params_for_rounds(model, rounds, self._rows["y"])}
 
     def _renumbered(self, values: Mapping[int, Any]) -> dict[int, Any]:
         """Number the folds as the whole sweep does."""

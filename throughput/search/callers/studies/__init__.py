@@ -1,1 +1,1 @@
-"""`optimize`: an Optuna study that stays in the caller, with its objective on workers."""
+"""Optuna: `optimize`, whose study stays in the caller, and the race of a cross-validated trial."""

@@ -189,7 +189,7 @@ class TableSearch:
         """Return a candidate's Pipeline, fitted on all rows, and the features that it was given."""
         model = clone(self.estimator).set_params(**self._workload.estimator_params(params))
         if rounds:
-            model.set_params(**params_for_rounds(model, rounds))
+            model.set_params(**params_for_rounds(model, rounds, self.labels))
         wrapped = self.saved_wrapper(model) if self.saved_wrapper else model
         encoder = clone(self.folds.encoder)
         X = encoder.fit_transform(self.folds.X)

@@ -10,6 +10,7 @@ from time import monotonic
 
 from msgspec.structs import replace
 
+from throughput.machine.thread_pools import openmp_threads
 from throughput.records.layout import Layout
 from throughput.search.engine.backends import Backend, Batch, WorkerHandle, thread_limits
 from throughput.search.engine.progress import Progress
@@ -41,8 +42,8 @@ class CallerBackend(Backend):
         self._threads = layout.threads if layout else None
         self._trainer = trainer.copy()
         # Other threads draw from the same generators, and only the main one may take them over.
-        is_main = threading.current_thread() is threading.main_thread()
-        self._trainer.owns_process = seeds_fits and is_main and trainer.seeds_each_task
+        self._is_main = threading.current_thread() is threading.main_thread()
+        self._trainer.owns_process = seeds_fits and self._is_main and trainer.seeds_each_task
         self._max_seconds = max_seconds
         self._began = monotonic()
         self._submitted: list[tuple[Future[Batch], Sequence[FitTask]]] = []
@@ -52,7 +53,9 @@ class CallerBackend(Backend):
         if self._trainer.owns_process:
             self._stack.enter_context(seeds.global_state_kept())
         if self._threads:
-            self._stack.enter_context(thread_limits(self._threads))
+            # BLAS's limit is the whole process's, and threads could put the wrong one back.
+            limits = thread_limits if self._is_main else openmp_threads
+            self._stack.enter_context(limits(self._threads))
             self._stack.enter_context(warnings.catch_warnings())
             warnings.filterwarnings("ignore", LAYOUT_WARNING)
 

@@ -75,7 +75,8 @@ class PoolBackend(ProcessBackend):
             for name in self._slots:
                 worker = self._processes[name]
                 is_idle = worker.is_ready and not self._batches[name]
-                if self._keeps_warm and is_idle and not worker.is_forked:
+                may_stay = self._choice.keeps_forks or not worker.is_forked
+                if self._keeps_warm and is_idle and may_stay:
                     worker.keep_warm()
                 else:
                     ended.append(worker)
@@ -150,13 +151,15 @@ class PoolBackend(ProcessBackend):
         self._pids[name] = worker.pid
 
     def _new_worker(self, name: str, assignment: Assignment) -> WorkerProcess:
-        if self._choice.backend == "forked" and not fork_hazard(self._references):
-            return WorkerProcess(assignment, self._trainer)
-        worker = worker_process.take_warm(assignment) if self._keeps_warm else None
+        is_to_fork = self._choice.backend == "forked"
+        takes_warm = self._keeps_warm and (self._choice.keeps_forks or not is_to_fork)
+        worker = worker_process.take_warm(assignment) if takes_warm else None
         if worker:
             self._reused.add(name)
+        elif is_to_fork and not fork_hazard(self._references):
+            return WorkerProcess(assignment, self._trainer)
         worker = worker or WorkerProcess(assignment)
-        worker.begin(self._trainer.preload().modules, checks_versions=True)
+        worker.begin(self._trainer.preload().modules, checks_versions=not worker.is_forked)
         return worker
 
     def _receive(self, name: str) -> bool:

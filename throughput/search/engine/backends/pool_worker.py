@@ -3,7 +3,7 @@
 A message, either way, is a word and its content. The caller sends "begin" to a fresh worker, which
 answers "imported", is sent its files, and answers "ready". Each "train" then ends in "trained",
 and may first send "question"s and be sent their "answer"s, or a "cancel". "refused" says why the
-caller must do the work itself, and "end" leaves a fresh worker waiting for another search.
+caller must do the work itself, and "end" leaves a worker waiting for another search.
 
 A worker has a batch for each of its streams, so "train" and "trained" carry a stream's number.
 """
@@ -31,6 +31,8 @@ from throughput.system import PROCESSES, SYSTEM
 
 # As long as joblib keeps its own.
 IDLE_SECONDS = 300.0
+# A forked worker holds on to whatever the caller had at the fork, even once that has freed it.
+_FORKED_IDLE_SECONDS = 2.0
 
 
 class Assignment(NamedTuple):
@@ -51,11 +53,12 @@ def serve_forked(
     os.environ |= dict(assignment.env.items() - os.environ.items())
     SYSTEM.set_affinity(assignment.cpus)
     _serve(trainer, assignment, journals, connection)
+    main(connection, _FORKED_IDLE_SECONDS)
 
 
-def main(connection: Connection) -> None:
-    """Serve one search after another, as a fresh process."""
-    while connection.poll(IDLE_SECONDS):
+def main(connection: Connection, idle_seconds: float = IDLE_SECONDS) -> None:
+    """Serve one search after another, each of which sends all that it needs."""
+    while connection.poll(idle_seconds):
         _, (modules, assignment, checks_versions) = connection.recv()
         invalidate_caches()
         with importing_libraries():

@@ -1,22 +1,24 @@
-"""Threads of the calling process as a backend, for several models at once on one GPU."""
+"""Threads of the calling process as backends: for one GPU, and for boosters' folds on CPUs."""
 
 import threading
 import warnings
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
+from contextvars import copy_context
 from functools import partial
 
 from msgspec.structs import replace
 
+from throughput.machine.thread_pools import openmp_threads
 from throughput.records.layout import Layout
 from throughput.search.engine.backends import Backend, Batch, WorkerHandle, thread_limits
 from throughput.search.engine.backends.streams import Streams
-from throughput.search.engine.tasks import FitTask, Trainer
+from throughput.search.engine.tasks import FitResult, FitTask, Trainer
 from throughput.state import seeds
 
 
-class ThreadBackend(Backend):
+class GpuThreadBackend(Backend):
     """It needs no import and no second CUDA context, which would each take seconds."""
 
     def __init__(self, trainer: Trainer, layout: Layout) -> None:
@@ -61,3 +63,36 @@ class ThreadBackend(Backend):
         self.layout = replace(self.layout, streams=self._streams.count)
         self._streams.close()
         del self._streams  # This frees the card's memory before a refit.
+
+
+class CpuThreadBackend(Backend):
+    """Each worker of the layout is a thread. What the threads build stays in this process.
+
+    Its tasks must ask often whether they are cancelled, since closing waits for them.
+    """
+
+    def __init__(self, trainer: Trainer, layout: Layout) -> None:
+        self.layout = layout
+        self._trainer = trainer.copy()
+        self._trainer.in_worker = True  # A new thread has none of the caller's settings.
+        self._cancelled: set[int] = set()
+        self._is_closed = False
+        self._threads = ThreadPoolExecutor(layout.workers, "fold")
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._threads.shutdown()
+
+    def workers(self) -> dict[str, WorkerHandle]:
+        handle = WorkerHandle(may_queue=False, threads=self.layout.threads)
+        return {f"thread-{number}": handle for number in range(self.layout.workers)}
+
+    def submit(self, worker: str, tasks: Sequence[FitTask]) -> Future[Batch]:
+        return self._threads.submit(copy_context().run, Batch.of, map(self._run, tasks))
+
+    def cancel(self, worker: str, task: FitTask) -> None:
+        self._cancelled.add(task.id)
+
+    def _run(self, task: FitTask) -> list[FitResult]:
+        with openmp_threads(task.threads or 1):
+            return self._trainer.run(task, lambda: self._is_closed or task.id in self._cancelled)

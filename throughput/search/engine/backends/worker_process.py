@@ -1,4 +1,4 @@
-"""The caller's end of a worker process, and the fresh workers that wait for another search.
+"""The caller's end of a worker process, and the workers that wait for another search.
 
 A worker's files have no names, so nothing is left of them however the processes end.
 """
@@ -54,7 +54,7 @@ class WorkerProcess:
         return self._group.leader.poll() is not None
 
     def begin(self, modules: Iterable[str], checks_versions: bool) -> None:
-        """Have a fresh worker import some modules, and then ask for its snapshot."""
+        """Have a fresh or a warm worker import some modules, and then ask for its snapshot."""
         self.is_ready = False
         self.send("begin", (modules, self.assignment, checks_versions))
 
@@ -105,7 +105,7 @@ class WorkerProcess:
             self.connection.close()
 
     def keep_warm(self) -> None:
-        """Leave a fresh worker that ran only library code for a later search to take."""
+        """Leave a worker that ran only library code for a later search to take."""
         self.send("end")
         _warm.append(self)
 
@@ -115,8 +115,11 @@ _warm: list[WorkerProcess] = []
 
 def take_warm(assignment: Assignment) -> WorkerProcess | None:
     """Return an idle worker that was started just as a new one would be."""
+    for worker in [worker for worker in _warm if worker.has_ended]:
+        _warm.remove(worker)
+        worker.close()
     for worker in _warm:
-        if worker._origin == _origin(assignment) and not worker.has_ended:
+        if worker._origin == _origin(assignment):
             _warm.remove(worker)
             return worker
     return None

@@ -4,7 +4,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable
 
 from throughput.search.engine.sources import TaskSource, WorkLeft
-from throughput.search.engine.tasks import FitTask, Sharing
+from throughput.search.engine.tasks import FitTask, Key, Sharing
 
 
 class LongestFirst(TaskSource):
@@ -88,7 +88,7 @@ def _place_in_queue(task: FitTask) -> tuple[object, ...]:
     return *_cached_data(task), -task.cost
 
 
-def _cached_data(task: FitTask) -> tuple[list[int], int]:
+def _cached_data(task: FitTask) -> tuple[list[Key], Key]:
     shared = task.sharing or Sharing()
     return [stage.key for stage in shared.stages], shared.data_key or 0
 

@@ -91,6 +91,12 @@ class SharingStrategy(ABC):
     helps_alone: ClassVar[bool] = False
     # Whether it asks `may_go_on` during a fit, and so can hold each candidate to a timeout.
     can_stop: ClassVar[bool] = True
+    # The parameters of `fit` that it follows, apart from a `sample_weight` that `fit` names.
+    fit_params: ClassVar[Collection[str]] = ()
+    # Whether the model is the same on any number of threads, and is trained sooner on more.
+    scales_with_threads: ClassVar[bool] = False
+    # Whether it trains outside the GIL, and several threads of one process may do so at once.
+    runs_on_threads: ClassVar[bool] = False
 
     def is_for(self, estimator: Any) -> bool:
         return is_one_of(estimator, self.module, self.classes)
@@ -110,6 +116,10 @@ class SharingStrategy(ABC):
         Candidates that are left out have run past their timeout. After an exception, each
         candidate gets a fit of its own, which succeeds or gives its own error.
         """
+
+    def derived_settings(self, settings: Settings) -> Settings:
+        """Return what its library works out from some settings, and `keys` must be given too."""
+        return {}
 
     def relative_cost(self, settings: Settings) -> float:
         """Guess a factor of a fit's time, beyond its depth and its number of trees or rounds."""
@@ -159,12 +169,56 @@ def refusal_of_values(settings: Settings, **allowed: Collection[Any]) -> str | N
 def split_off_final(model: Any) -> tuple[str, Any]:
     """Return the prefix of the parameters of a Pipeline's last step, and that step.
 
-    Unlike `last_step`, it opens only one Pipeline, and no subclass, which could change any step.
+    It opens only one Pipeline, and no subclass, which could change any step.
     """
     if type(model) is not Pipeline or not model.steps:
         return "", model
     name, final = model.steps[-1]
     return f"{name}__", final
+
+
+class OpenedModel(NamedTuple):
+    """The parts of a model that can share work, and the prefixes of their parameters.
+
+    A `TransformedTargetRegressor` may go round the whole `pipeline`, or round its `final` step.
+    `fit_prefix` leads the parameters of `fit` that the final step gets.
+    """
+
+    outer_target: Any
+    pipeline: Pipeline | None
+    inner_target: Any
+    final: Any
+    pipeline_prefix: str
+    final_prefix: str
+    fit_prefix: str
+
+
+def opened(model: Any) -> OpenedModel:
+    outer_target = None
+    if _transforms_target(model) and _has_first_steps(model.regressor):
+        outer_target = model
+        model = model.regressor
+    fit_prefix, final = split_off_final(model)
+    pipeline_prefix = "regressor__" if outer_target else ""
+    final_prefix = pipeline_prefix + fit_prefix
+    inner_target = None
+    if _transforms_target(final):
+        inner_target = final
+        final = final.regressor
+        final_prefix += "regressor__"
+    pipeline = model if fit_prefix else None
+    return OpenedModel(
+        outer_target, pipeline, inner_target, final, pipeline_prefix, final_prefix, fit_prefix
+    )
+
+
+def _transforms_target(model: Any) -> bool:
+    is_wrapper = is_one_of(model, "sklearn.compose", ["TransformedTargetRegressor"])
+    return is_wrapper and hasattr(model.regressor, "predict")
+
+
+def _has_first_steps(model: Any) -> bool:
+    return type(model) is Pipeline and len(model.steps) > 1
 
 
 def without(params: Mapping[str, Hashable], names: Collection[str]) -> Hashable:

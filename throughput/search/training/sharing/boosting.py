@@ -33,6 +33,14 @@ class BoostingStrategy(SharingStrategy):
         """Name the parameter that counts the rounds, and any of the model's that overrule it."""
         return [self.rounds_param]
 
+    def params_of_shorter(self, model: Any, rounds: int, y: Any) -> dict[str, Any]:
+        """Return the parameters with which a model of the target `y` is only its first rounds."""
+        return dict.fromkeys(self.rounds_params(model), rounds)
+
+    def raises_own_rate(self, settings: Settings) -> bool:
+        """Whether the library picks a higher rate by itself when it is given fewer rounds."""
+        return False
+
     @abstractmethod
     def without_own_stopping(self, model: Any) -> dict[str, Any]:
         """Return the parameters that keep a model from stopping by itself, if it would."""

@@ -45,6 +45,7 @@ _FIRST_TREES = 16
 class ForestStrategy(SharingStrategy):
     name, module, classes = "forests", "sklearn.ensemble", FORESTS
     saves, helps_alone = "the first trees of a larger forest", True
+    scales_with_threads = True
 
     def refusal(self, estimator: Any, settings: Settings) -> str | None:
         return sharing.usual_refusal(settings, TREE_PARAMS, "n_estimators", _OFF_PARAMS)

@@ -90,6 +90,7 @@ class HistogramBoostingStrategy(BoostingStrategy):
     name, module, classes = "histogram boosting", "sklearn.ensemble", HISTOGRAM_BOOSTING
     saves = GradientBoostingStrategy.saves
     can_stop = False
+    scales_with_threads = True
     rounds_param = "max_iter"
 
     def refusal(self, estimator: Any, settings: Settings) -> str | None:

@@ -51,7 +51,8 @@ DATASET_PARAMS = {
 class LightgbmStrategy(boosting.BoostingStrategy):
     name, module, classes = "lightgbm", "lightgbm", LIGHTGBM
     saves, reuses = "the first rounds of a longer model", "a fold's binned data"
-    helps_alone = True
+    helps_alone = scales_with_threads = runs_on_threads = True
+    fit_params = ("categorical_feature", "feature_name")
 
     def refusal(self, estimator: Any, settings: Settings) -> str | None:
         allowed, objectives = BOOSTER_PARAMS | DATASET_PARAMS, OBJECTIVES[type(estimator).__name__]
@@ -206,7 +207,8 @@ def _binned(model: Any, data: FoldData, params: dict[str, Any]) -> Any:
     if is_classifier(model):
         check_classification_targets(y)
         y = np.searchsorted(data.classes, y)
-    return Dataset(_checked(data.X), y, weight=weights, params=params).construct()
+    columns = {name: data.fit_params.get(name, "auto") for name in LightgbmStrategy.fit_params}
+    return Dataset(_checked(data.X), y, weight=weights, params=params, **columns).construct()
 
 
 def _checked(X: Any) -> Any:

@@ -15,9 +15,9 @@ from sklearn.base import clone
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import has_fit_parameter
 
-from throughput.search.engine.tasks import NOTHING_IN_COMMON, FitTask, Sharing, Stage
+from throughput.search.engine.tasks import NOTHING_IN_COMMON, FitTask, Key, Sharing, Stage
 from throughput.search.training import sharing
-from throughput.search.training.sharing import SharingStrategy, is_count, split_off_final
+from throughput.search.training.sharing import OpenedModel, SharingStrategy, is_count, opened
 from throughput.search.training.sharing.boosting import BoostingStrategy
 from throughput.search.training.sharing.duplicates import effective_settings
 from throughput.search.training.sharing.steps import is_told_not_to_copy
@@ -39,20 +39,21 @@ _USUAL_TRANSFORM_INPUT = Pipeline([]).transform_input
 _AS_GIVEN = object()
 
 
+@cache
 def all_strategies() -> list[SharingStrategy]:
     names = (module.name for module in pkgutil.iter_modules(sharing.__path__))
     modules = (import_module(f"{sharing.__name__}.{name}") for name in names)
     return [strategy() for module in modules for strategy in getattr(module, "STRATEGIES", ())]
 
 
+def strategy_of(estimator: Any) -> SharingStrategy | None:
+    return next((own for own in all_strategies() if own.is_for(estimator)), None)
+
+
 def boosting_of(estimator: Any) -> BoostingStrategy | None:
     """Return the strategy of an estimator that is known to be boosted."""
-    return next((own for own in _boosting_strategies() if own.is_for(estimator)), None)
-
-
-@cache
-def _boosting_strategies() -> list[BoostingStrategy]:
-    return [own for own in all_strategies() if isinstance(own, BoostingStrategy)]
+    strategy = strategy_of(estimator)
+    return strategy if isinstance(strategy, BoostingStrategy) else None
 
 
 def build(estimator: Any, params: Params) -> Any:
@@ -99,7 +100,8 @@ class SearchFacts(NamedTuple):
     """What decides, for a whole search, which work can be shared. With a `refusal`, none can.
 
     With `has_large_folds`, a worker can't keep all the folds, and so should stay on one. A search
-    `predicts_rows_again` if it has several metrics, or scores the training rows.
+    `predicts_rows_again` if it has several metrics, or scores the training rows. One that
+    `keeps_predictions` returns them beside the scores.
     """
 
     y_shape: tuple[int, ...]
@@ -110,6 +112,7 @@ class SearchFacts(NamedTuple):
     has_large_folds: bool = False
     refusal: str = ""
     stops_early: bool = False
+    keeps_predictions: bool = False
 
 
 class _Plan(NamedTuple):
@@ -122,12 +125,14 @@ class _Plan(NamedTuple):
     strategy: SharingStrategy | None = None
     data_key: int | None = None
     stages: tuple[Stage, ...] = ()
+    may_share: bool = True
 
 
 class TaskPlanner:
     """Groups a search's candidates into tasks.
 
-    It notes whether any task so far `shares_work`, and the `reason` why the first shares no more.
+    It notes whether any task so far `shares_work`, whether all of them `may_share` some, and the
+    `reason` why the first shares no more.
     """
 
     def __init__(
@@ -137,6 +142,7 @@ class TaskPlanner:
         self._numbers: dict[Hashable, int] = {}
         self._values_by_id: dict[int, Any] = {}
         self.shares_work = False
+        self.may_share = True
         self.reason = ""
 
     def blocks(self, candidates: Sequence[Params]) -> list[list[int]]:
@@ -196,7 +202,7 @@ class TaskPlanner:
         return tasks
 
     def _task(
-        self, params: dict[int, Params], fold: int, plans: dict[int, _Plan], uses: Counter[int]
+        self, params: dict[int, Params], fold: int, plans: dict[int, _Plan], uses: Counter[Key]
     ) -> FitTask:
         first, originals = next(iter(plans.values())), dict[int, int]()
         duplicates = {
@@ -209,11 +215,14 @@ class TaskPlanner:
         strategy = first.strategy
         if strategy and not (shares_data or len(originals) > 1 or strategy.helps_alone):
             strategy = None
+        predicts_once = self._facts.keeps_predictions and first.may_share
+        self.may_share &= first.may_share
         shared = Sharing(
             strategy=strategy.name if strategy else None,
             data_key=first.data_key if shares_data else None,
-            stages=first.stages if strategy or shares_steps else (),
+            stages=first.stages if strategy or shares_steps or predicts_once else (),
             duplicates=duplicates,
+            predicts_once=predicts_once,
         )
         affinity: Hashable | None = None
         if shares_steps:
@@ -232,7 +241,9 @@ class TaskPlanner:
         )
 
     def _plan(self, number: int, params: Params, model: Any, settings: Params) -> _Plan:
-        prefix, final = split_off_final(model)
+        inside = opened(model)
+        prefix = inside.final_prefix
+        final = inside.final
         parts = [model, *(value for value in settings.values() if not is_plain(value))]
         strategy = next((known for known in self._strategies if known.is_for(final)), None)
         own = {
@@ -241,11 +252,11 @@ class TaskPlanner:
             if value is not None and key.startswith(prefix)
         }
         cost = _cost(settings, final) * (strategy.relative_cost(own) if strategy else 1)
-        if reason := self._refusal(model, settings, parts):
+        if reason := self._refusal(inside, settings, parts):
             alone = self._number("alone", number)
-            return _Plan(cost, reason, alone, alone)
+            return _Plan(cost, reason, alone, alone, may_share=False)
 
-        stages = self._stages(model, params) if prefix else ()
+        stages = self._stages(inside, params)
         # The model has copies of the values. One that is not searched is the same in every model.
         keyed = {
             name: self._identity(value if is_plain(value) else params.get(prefix + name, _AS_GIVEN))
@@ -258,42 +269,51 @@ class TaskPlanner:
         plan = _Plan(cost, None, same, same, stages=stages)
         if not strategy:
             return plan._replace(reason=f"no part of one {type(final).__name__} can serve another")
-        if reason := self._refusal_of(strategy, prefix, final) or strategy.refusal(final, own):
+        if reason := self._refusal_of(strategy, inside) or strategy.refusal(final, own):
             return plan._replace(reason=reason)
-        keys = strategy.keys(keyed)
+        keys = strategy.keys({**keyed, **strategy.derived_settings(own)})
         data_key = None if keys.data is None else self._number("data", common, keys.data)
         fit = self._number("fit", common, keys.fit)
         return plan._replace(fit_key=fit, strategy=strategy, data_key=data_key)
 
-    def _refusal(self, model: Any, settings: Params, parts: Collection[Any]) -> str | None:
+    def _refusal(self, model: OpenedModel, settings: Params, parts: Collection[Any]) -> str | None:
         """Say why a candidate can share nothing at all."""
-        facts, (prefix, final) = self._facts, split_off_final(model)
+        facts = self._facts
+        pipeline = model.pipeline
         if facts.refusal:
             return facts.refusal
         if any(map(has_callbacks, parts)):
             return "callbacks follow each fit"
-        if prefix and not hasattr(final, "fit"):
+        if pipeline and not hasattr(model.final, "fit"):
             return "the Pipeline has no final estimator"
-        if prefix and len(dict(model.steps)) < len(model.steps):
+        if pipeline and len(dict(pipeline.steps)) < len(pipeline.steps):
             return "two steps have the same name"
         if facts.predicts_rows_again and is_told_not_to_copy(settings):
             return "a step may write on rows that are predicted again"
         has_metadata = facts.fit_params or facts.has_score_params
         is_routed = has_metadata and sklearn.get_config()["enable_metadata_routing"]
-        if prefix and (is_routed or model.transform_input != _USUAL_TRANSFORM_INPUT):
+        if pipeline and (is_routed or pipeline.transform_input != _USUAL_TRANSFORM_INPUT):
             return "metadata is routed through a Pipeline"
+        if model.inner_target and is_routed:
+            return "metadata is routed through a TransformedTargetRegressor"
         return None
 
-    def _refusal_of(self, strategy: SharingStrategy, prefix: str, final: Any) -> str | None:
+    def _refusal_of(self, strategy: SharingStrategy, model: OpenedModel) -> str | None:
         """Say why a strategy can't take this data. A plain fit knows what to do with it."""
-        shape, fit_params = self._facts.y_shape, self._facts.fit_params
+        shape = self._facts.y_shape
         if self._facts.stops_early and isinstance(strategy, BoostingStrategy):
             return "each fit stops early by itself"
         if len(shape) != 1:
             return "the target is not a single column"
-        own = {k.removeprefix(prefix): v for k, v in fit_params.items() if k.startswith(prefix)}
-        takes_weights = own and has_fit_parameter(final, "sample_weight")
-        if others := own.keys() - ({"sample_weight"} if takes_weights else set()):
+        own = {
+            key.removeprefix(model.fit_prefix): value
+            for key, value in self._facts.fit_params.items()
+            if key.startswith(model.fit_prefix)
+        }
+        others = own.keys() - strategy.fit_params
+        if others and has_fit_parameter(model.final, "sample_weight"):
+            others.discard("sample_weight")
+        if others:
             return f"the fit is given {min(others)}"
         if own.get("sample_weight") is not None and np.shape(own["sample_weight"]) != shape:
             return "the weights are not one for each row"
@@ -301,12 +321,14 @@ class TaskPlanner:
             return "a timeout is set"
         return None
 
-    def _stages(self, pipeline: Any, params: Params) -> tuple[Stage, ...]:
+    def _stages(self, model: OpenedModel, params: Params) -> tuple[Stage, ...]:
         """Cut a Pipeline before each step that is searched, and before its last."""
-        places = {name: place for place, (name, _) in enumerate(pipeline.steps)}
-        searched = {key: places.get(key.partition("__")[0], 0) for key in params}
+        if not model.pipeline:
+            return ()
+        names = [name for name, _ in model.pipeline.steps]
+        searched = {key: _place_of(key, model.pipeline_prefix, names) for key in params}
         stages = []
-        for end in sorted({*searched.values(), len(places) - 1} - {0}):
+        for end in sorted({*searched.values(), len(names) - 1} - {0}):
             before = ((key, self._identity(params[key])) for key in params if searched[key] < end)
             stages.append(Stage(end, self._number("stage", end, frozenset(before))))
         return tuple(stages)
@@ -324,7 +346,14 @@ class TaskPlanner:
         return id(value)
 
 
-def _keys(plans: Collection[_Plan]) -> set[int]:
+def _place_of(key: str, pipeline_prefix: str, step_names: list[str]) -> int:
+    """Return the place of the step that has a parameter. One of no step comes before them all."""
+    name = key.removeprefix(pipeline_prefix).partition("__")[0]
+    is_of_a_step = key.startswith(pipeline_prefix) and name in step_names
+    return step_names.index(name) if is_of_a_step else 0
+
+
+def _keys(plans: Collection[_Plan]) -> set[Key]:
     keys = {stage.key for plan in plans for stage in plan.stages}
     return keys | {plan.data_key for plan in plans if plan.data_key is not None}
 

@@ -9,13 +9,22 @@ from typing import Any, NamedTuple
 from sklearn.utils import get_tags
 
 from throughput.models.targets import NumberedClasses
-from throughput.search.engine.tasks import FitTask, Sharing
-from throughput.search.training.sharing import FitGroup, SharedFit, SharingStrategy, split_off_final
+from throughput.search.engine.tasks import FitTask, Fold, Key, Sharing
+from throughput.search.training.sharing import (
+    FitGroup,
+    OpenedModel,
+    Predict,
+    SharedFit,
+    SharingStrategy,
+    opened,
+)
 from throughput.search.training.sharing.fold_cache import FoldCache
+from throughput.search.training.sharing.kept_work import KeptWork
 from throughput.search.training.sharing.stand_in import StandIn, stand_in_for
 from throughput.search.training.sharing.steps import FoldData, NotShared, Part, Rows
 
 FIRST_STEPS = "a Pipeline's fitted first steps"
+_size_of = attrgetter("size_bytes")
 
 
 class Room(NamedTuple):
@@ -25,8 +34,16 @@ class Room(NamedTuple):
     limit_bytes: float
 
 
+class Rooms(NamedTuple):
+    """Where the things that are built from folds are held: for this search, and for later calls."""
+
+    on_host: Room
+    on_card: Room
+    kept: KeptWork
+
+
 class SharedFits:
-    """`reused` names what the task has found in the cache. `rows` makes the fold's raw data.
+    """`reused` names what the task has found in a cache. `rows` makes the `fold`'s raw data.
 
     With `stop_early`, that holds some rows out. It takes a final estimator and those rows, and
     returns the estimator to fit.
@@ -34,15 +51,15 @@ class SharedFits:
 
     def __init__(
         self,
-        on_host: Room,
-        on_card: Room,
+        rooms: Rooms,
         task: FitTask,
+        fold: Fold,
         rows: Callable[[], FoldData],
         stop_early: Callable[[Any, Rows], Any] | None,
     ) -> None:
-        self._on_host = on_host
-        self._on_card = on_card
+        self._rooms = rooms
         self._task = task
+        self._fold = fold
         self._rows = rows
         self._stop_early = stop_early
         self._sharing = task.sharing or Sharing()
@@ -57,73 +74,112 @@ class SharedFits:
         memory_limit_bytes: int,
     ) -> Iterator[tuple[SharedFit, StandIn]]:
         """Train the models, and yield each with what can be scored in its place."""
-        first = next(iter(models.values()))
+        parts = {number: opened(model) for number, model in models.items()}
+        first = next(iter(parts.values()))
         data = self._data_for(first)
         data.features("test")  # Now, since it may show that the steps can't be shared.
-        finals = {number: split_off_final(model)[1] for number, model in models.items()}
-        if not strategy:
-            for number, final in finals.items():
-                may_go_on(0)
-                if self._stop_early:
-                    prefix, _ = split_off_final(first)
-                    final = self._stop_early(final, data.held_out_rows(prefix))
-                fit = _own_fit(
-                    number, NumberedClasses(final) if data.encodes_labels else final, data
-                )
-                stand_in = stand_in_for(fit.model, fit.predict, data)
-                stand_in.has_own_fit = True
-                yield fit, stand_in
-            return
+        finals = {number: own.final for number, own in parts.items()}
+        if strategy:
+            group = FitGroup(
+                finals,
+                data,
+                may_go_on,
+                partial(self._cached_for, strategy, data, self._rooms.on_host),
+                memory_limit_bytes,
+                self._task.spare_threads,
+                partial(self._cached_for, strategy, data, self._rooms.on_card),
+            )
+            fits = strategy.fit(group)
+        else:
+            fits = self._own_fits(finals, data, first.fit_prefix, may_go_on)
 
-        def cached(room: Room, make: Callable[[], Any], size_bytes: float) -> Any:
-            key = self._sharing.data_key
-            if key is None:
-                return make()
-            return self._next(room, key, make, lambda _: size_bytes, strategy.reuses)
+        wrapper = first.outer_target or first.inner_target
+        for fit in fits:
+            if wrapper:
+                stand_in = stand_in_for(wrapper, _in_users_units(fit.predict, data), data)
+            else:
+                estimator = finals[fit.candidate] if fit.model is None else fit.model
+                stand_in = stand_in_for(estimator, fit.predict, data)
+                stand_in.has_own_fit = not strategy
+            yield fit, stand_in
 
-        group = FitGroup(
-            finals,
-            data,
-            may_go_on,
-            partial(cached, self._on_host),
-            memory_limit_bytes,
-            self._task.spare_threads,
-            partial(cached, self._on_card),
-        )
-        for fit in strategy.fit(group):
-            yield fit, stand_in_for(finals[fit.candidate], fit.predict, data)
+    def _own_fits(
+        self,
+        finals: Mapping[int, Any],
+        data: FoldData,
+        fit_prefix: str,
+        may_go_on: Callable[[float], bool],
+    ) -> Iterator[SharedFit]:
+        for number, final in finals.items():
+            may_go_on(0)
+            if self._stop_early:
+                final = self._stop_early(final, data.held_out_rows(fit_prefix))
+            yield _own_fit(number, NumberedClasses(final) if data.encodes_labels else final, data)
 
-    def _data_for(self, model: Any) -> FoldData:
+    def _data_for(self, model: OpenedModel) -> FoldData:
         """Return what the model's final estimator is given."""
-        rows, size_of = self._rows, attrgetter("size_bytes")
-        prefix, _ = split_off_final(model)
+        if get_tags(model.pipeline or model.final).input_tags.pairwise:
+            raise NotShared("X holds distances or kernel values")
         data: FoldData | None = None
         start = 0
         for end, key in self._sharing.stages:
+            fit_steps = partial(self._after_steps, model, data, start, end)
+            fitted = self._next(self._rooms.on_host, key, fit_steps, _size_of, FIRST_STEPS)
+            data = fitted.on_fold(self._fold, data)
+            start = end
+        if not data:
+            rows = self._next(self._rooms.on_host, self._sharing.rows_key, self._rows, _size_of)
+            data = rows.on_fold(self._fold)
+        if model.inner_target:
+            data = data.with_target_of(model.inner_target)
+        return data.for_last_step(model.fit_prefix)
 
-            def fit_steps(
-                before: FoldData | None = data, start: int = start, end: int = end
-            ) -> Any:
-                if get_tags(model).input_tags.pairwise:
-                    raise NotShared("X holds distances or kernel values")
-                return (before or rows()).after(model, start, end)
+    def _after_steps(
+        self, model: OpenedModel, before: FoldData | None, start: int, end: int
+    ) -> FoldData:
+        data = before or self._rows()
+        if model.outer_target and not before:
+            data = data.with_target_of(model.outer_target)
+        # No other candidate shares the steps that are fitted to be kept.
+        return data.after(model.pipeline, start, end, may_draw=self._sharing.keeps_steps)
 
-            data, start = self._next(self._on_host, key, fit_steps, size_of, FIRST_STEPS), end
-        return (data or self._next(self._on_host, "rows", rows, size_of)).for_last_step(prefix)
+    def _cached_for(
+        self,
+        strategy: SharingStrategy,
+        data: FoldData,
+        room: Room,
+        make: Callable[[], Any],
+        size_bytes: float,
+    ) -> Any:
+        key = self._sharing.data_key
+        if key is None or data.has_drawn:
+            return make()
+        return self._next(room, key, make, lambda _: size_bytes, strategy.reuses)
 
     def _next(
         self,
         room: Room,
-        key: Hashable,
+        key: Key,
         make: Callable[[], Any],
         size_of: Callable[[Any], float],
         name: str = "",
     ) -> Any:
-        """Return the next thing that is built from the fold, from the cache if it is there."""
+        """Return the next thing that is built from the fold, from a cache if it is there."""
         self._path += ((key, self._task.threads, self._task.device, bool(self._stop_early)),)
-        if name and name not in self.reused and self._path in room.cache:
-            self.reused += (name,)
+        if isinstance(key, str) and room is self._rooms.on_host:
+            place = key, self._task.fold
+            self._note_reuse(name, place in self._rooms.kept)
+            return self._rooms.kept.get(place, make, size_of)
+        self._note_reuse(name, self._path in room.cache)
         return room.cache.get(self._path, make, size_of, room.limit_bytes)
+
+    def _note_reuse(self, name: str, is_there: bool) -> None:
+        if name and is_there and name not in self.reused:
+            self.reused += (name,)
+
+
+def _in_users_units(predict: Predict, data: FoldData) -> Predict:
+    return lambda method, part: data.in_users_units(predict(method, part))
 
 
 def _own_fit(number: int, final: Any, data: FoldData) -> SharedFit:

@@ -1,5 +1,6 @@
 """What scikit-learn scores in place of a candidate whose work was shared."""
 
+import copy
 from typing import Any, Self
 
 import numpy as np
@@ -22,7 +23,10 @@ class StandIn(BaseEstimator):  # type: ignore[misc]
     classes_: np.ndarray
 
     def __init__(self, estimator: Any, predict_rows: Predict, data: FoldData) -> None:
-        self.estimator, self.predict_rows, self.data = estimator, predict_rows, data
+        self.estimator = estimator
+        self.predict_rows = predict_rows
+        self.data = data
+        self._predicted: dict[tuple[str, Part], Any] = {}
 
     def __sklearn_clone__(self) -> Self:
         return self
@@ -46,18 +50,20 @@ class StandIn(BaseEstimator):  # type: ignore[misc]
         return self._call("decision_function", X)
 
     def score(self, X: np.ndarray, y: Any = None, **params: Any) -> Any:
-        if self.has_own_fit:
-            return self.estimator.score(
-                self.data.features_for(self.estimator, self._part(X)), y, **params
-            )
         usual = ClassifierMixin if is_classifier(self) else RegressorMixin
+        if self.has_own_fit and getattr(self.estimator.score, "__func__", None) is not usual.score:
+            features = self.data.features_for(self.estimator, self._part(X))
+            return self.estimator.score(features, y, **params)
         return usual.score(self, X, y, **params)
 
     def _part(self, X: np.ndarray) -> Part:
         return "test" if np.array_equal(X[:, 0], self.data.test_rows) else "train"
 
     def _call(self, method: str, X: np.ndarray) -> Any:
-        return self.predict_rows(method, self._part(X))
+        asked = method, self._part(X)
+        if asked not in self._predicted:
+            self._predicted[asked] = self.predict_rows(*asked)
+        return copy.deepcopy(self._predicted[asked])  # A metric may write on it.
 
 
 class _Classifier(ClassifierMixin, StandIn):  # type: ignore[misc]

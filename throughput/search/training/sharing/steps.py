@@ -1,8 +1,7 @@
-"""A fold's rows after a Pipeline's first steps, and the cache that keeps them for other fits."""
+"""A fold's rows after a Pipeline's first steps."""
 
 import copy
 import math
-import random
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property, reduce
@@ -12,6 +11,7 @@ from typing import Any, Literal, NamedTuple, Self
 
 import joblib
 import numpy as np
+from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.pipeline import Pipeline
 from sklearn.utils import _safe_indexing  # Public and documented, despite its name.
 
@@ -19,11 +19,13 @@ from throughput.data.dataset import size_of
 from throughput.models.targets import NumberedClasses
 from throughput.search.engine.tasks import Fold
 from throughput.search.training.sklearn_internals import count_rows, params_of_rows
+from throughput.state import seeds
 from throughput.state.libraries import is_library_code
 from throughput.workloads.layout_params import own_name
 
 # The rows of a fold that are being predicted.
 Part = Literal["train", "test", "held_out"]
+_DRAWS = "a step of the Pipeline draws random numbers without a seed"
 
 
 class NotShared(Exception):
@@ -43,28 +45,49 @@ class FoldData:
 
     `X`, `y` and `fit_params` are of the training rows. `y` is the `labels` or, with
     `encodes_labels`, each label's place among the classes. `seconds` is the time that the steps so
-    far took to fit.
+    far took to fit, and `has_drawn` says whether any of them drew from a global generator.
+
+    It refers to none of the caller's arrays, which may have changed by its next use. So `on_fold`
+    must give it the fold before it can predict.
     """
 
+    _fold: Fold
+    # The data of an earlier step that is kept too, and so need not be transformed again.
+    _before: "FoldData | None" = None
+
     def __init__(self, fold: Fold, encodes_labels: bool, predicts_rows_again: bool) -> None:
-        self.X, self.seconds = _safe_indexing(fold.X, fold.train), 0.0
+        self.X = _safe_indexing(fold.X, fold.train)
         self.labels: Any = None if fold.y is None else _safe_indexing(fold.y, fold.train)
         self.y: Any = self.labels
-        self.encodes_labels, self._predicts_rows_again = encodes_labels, predicts_rows_again
+        self.encodes_labels = encodes_labels
         if encodes_labels:
             self.y = np.searchsorted(self.classes, np.asarray(self.y))
         self.fit_params = params_of_rows(fold.X, dict(fold.fit_params), fold.train)
         self.row_numbers = np.arange(count_rows(fold.X))[:, None]
-        self.test_rows = _safe_indexing(self.row_numbers, fold.test)[:, 0]
-        self._fold, self._steps = fold, list[Any]()
+        self.test_rows = self.row_numbers[np.asarray(fold.test), 0]
+        self.seconds = 0.0
+        self.has_drawn = False
+        self._predicts_rows_again = predicts_rows_again
+        self._steps: list[Any] = []
+        # Each fitted `TransformedTargetRegressor` that has changed `y`, the outermost first.
+        self._targets: tuple[Any, ...] = ()
         self._features: dict[Part, Any] = {}
-        self._lock = RLock()  # Streams share it.
-        # The data of an earlier step that is kept too, and so need not be transformed again.
-        self._before: FoldData | None = None
+        self._lock = _Lock()  # Streams share it.
+
+    def on_fold(self, fold: Fold, before: "FoldData | None" = None) -> Self:
+        """Return the same data, ready to use. `before` is what its last steps were fitted on."""
+        data = copy.copy(self)
+        data._fold = fold
+        data._before = before
+        return data
 
     @cached_property
     def classes(self) -> np.ndarray:
         return np.unique(np.asarray(self.labels))
+
+    @property
+    def has_steps(self) -> bool:
+        return bool(self._steps)
 
     @property
     def weights(self) -> Any:
@@ -83,7 +106,7 @@ class FoldData:
         """Return the rows to predict. For training rows, a step may give other values than `X`."""
         if part == "train" and not self._steps and not self._before:
             return self.X
-        with self._lock:
+        with self._lock.lock:
             if part not in self._features:
                 if self._before:
                     X = _own_copy(self._steps, self._before.features(part))
@@ -94,7 +117,7 @@ class FoldData:
 
     def _transformed(self, X: Any) -> Any:
         def transform() -> Any:
-            with _no_global_draws():
+            with no_global_draws():
                 return reduce(lambda rows, step: step.transform(rows), self._steps, X)
 
         features = transform()
@@ -124,20 +147,29 @@ class FoldData:
         X, params = _own_copy([estimator], self.X), dict(self.fit_params)
         estimator.fit(X, copy.deepcopy(self.labels), **params)
 
-    def after(self, model: Pipeline, start: int, end: int) -> Self:
+    def after(self, model: Pipeline, start: int, end: int, may_draw: bool = False) -> Self:
         """Fit some steps of a Pipeline, whose earlier steps have given this data."""
-        steps, began = model.steps[start:end], perf_counter()
+        began = perf_counter()
+        steps = model.steps[start:end]
         params = _params_of(self.fit_params, [name for name, _ in steps])
         # The last step keeps its name, so that every step before it is fitted as a transformer.
         part = Pipeline([*steps, (model.steps[-1][0], "passthrough")])
         part.set_params(memory=model.memory, verbose=model.verbose)
         X = _own_copy([step for _, step in steps], self.X) if start else self.X
-        with _no_global_draws():
-            X = part.fit_transform(X, copy.deepcopy(self.y), **params)
+        random_state = seeds.global_state()
+        X = part.fit_transform(X, copy.deepcopy(self.y), **params)
+        has_drawn = not _are_equal(seeds.global_state(), random_state)
+        if has_drawn and not may_draw:
+            raise NotShared(_DRAWS)
+
         data = copy.copy(self)
-        data.X, data.seconds = X, self.seconds + perf_counter() - began
+        vars(data).pop("_fold", None)
+        data._before = None
+        data.X = X
+        data.seconds += perf_counter() - began
+        data.has_drawn |= has_drawn
         data._steps = [step for _, step in part.steps if step not in (None, "passthrough")]
-        data._before, data._features = self if start else None, {}
+        data._features = {}
         data.fit_params = {
             key: value for key, value in self.fit_params.items() if key not in params
         }
@@ -147,9 +179,49 @@ class FoldData:
         """Return the same data, with the fit parameters under the names that this step knows."""
         if not all(key.startswith(prefix) for key in self.fit_params):
             raise NotShared("a fit parameter is for no step of the Pipeline")
+        fold = self._fold
+        given = {key.removeprefix(prefix): fold.fit_params[key] for key in self.fit_params}
         data = copy.copy(self)
-        data.fit_params = {k.removeprefix(prefix): value for k, value in self.fit_params.items()}
+        data.fit_params = params_of_rows(fold.X, given, fold.train)
         return data
+
+    def with_target_of(self, wrapper: Any) -> Self:
+        """Return the data that a `TransformedTargetRegressor` gives to its regressor."""
+        fitted = copy.copy(wrapper)
+        fitted.regressor = _TargetRecorder()
+        with no_global_draws():
+            fitted.fit(None, copy.deepcopy(self.labels))
+        data = copy.copy(self)
+        data.y = data.labels = fitted.regressor_.y_
+        data._targets = (*self._targets, fitted)
+        return data
+
+    def in_users_units(self, predictions: Any) -> Any:
+        """Undo each `with_target_of` in a final estimator's predictions."""
+        for wrapper in reversed(self._targets):
+            predictions = wrapper.predict(predictions)
+        return predictions
+
+
+class _Lock:
+    """A lock that can be pickled, as a new one."""
+
+    def __init__(self) -> None:
+        self.lock = RLock()
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _Lock, ()
+
+
+class _TargetRecorder(RegressorMixin, BaseEstimator):  # type: ignore[misc]
+    """Keeps the target that it is fitted on, and predicts just what it is given."""
+
+    def fit(self, X: Any, y: Any) -> Self:
+        self.y_ = y
+        return self
+
+    def predict(self, X: Any) -> Any:
+        return X
 
 
 def _columns_of(X: Any) -> tuple[object, ...]:
@@ -183,16 +255,20 @@ def is_told_not_to_copy(settings: Mapping[str, Any]) -> bool:
 
 
 @contextmanager
-def _no_global_draws() -> Iterator[None]:
-    """Refuse steps that draw from NumPy's or Python's global generator."""
-    numpys: Any = np.random.get_state(legacy=False)
-    pythons = random.getstate()
+def no_global_draws() -> Iterator[None]:
+    """Refuse code that draws from NumPy's or Python's global generator."""
+    random_state = seeds.global_state()
     yield
-    if random.getstate() != pythons or not _are_equal(np.random.get_state(legacy=False), numpys):
-        raise NotShared("a step of the Pipeline draws random numbers without a seed")
+    if not _are_equal(seeds.global_state(), random_state):
+        raise NotShared(_DRAWS)
 
 
-def _are_equal(state: Any, other: Any) -> bool:
+def _are_equal(states: tuple[Any, Any], others: tuple[Any, Any]) -> bool:
+    """Compare two states of both global generators."""
+    return states[1] == others[1] and _have_equal_values(states[0], others[0])
+
+
+def _have_equal_values(state: Any, other: Any) -> bool:
     if isinstance(state, dict):
-        return all(_are_equal(state[key], other[key]) for key in state)
+        return all(_have_equal_values(state[key], other[key]) for key in state)
     return np.array_equal(state, other)

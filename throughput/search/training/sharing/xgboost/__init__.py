@@ -39,7 +39,9 @@ _WEIGHTED_OBJECTIVES = ("binary:logistic", "binary:logitraw", "reg:logistic", "r
 class XgboostStrategy(boosting.BoostingStrategy):
     name, module, classes = "xgboost", "xgboost", tuple(OBJECTIVES)
     saves, reuses = "the first rounds of a longer model", "a fold's binned data"
-    helps_alone = True
+    helps_alone = scales_with_threads = runs_on_threads = True
+    # With no `eval_set`, there is nothing for it to print.
+    fit_params = ("verbose",)
     defaults: ClassVar = {"n_estimators": 100, "learning_rate": 0.3}
 
     def refusal(self, estimator: Any, settings: Settings) -> str | None:

@@ -1,14 +1,17 @@
-"""What a search of the drop-in classes does with the results of its fits."""
+"""Collects the results of the fits that scikit-learn asked for."""
 
 import math
 from collections.abc import Sequence
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from throughput.records.run import Fitted
 from throughput.search.callers.verbose import VerboseProgress
 from throughput.search.engine.progress import Progress
 from throughput.search.engine.tasks import FitResult
+from throughput.search.training.predictions import in_order
 
 if TYPE_CHECKING:
     from throughput.search.cache.scores import FitCache
@@ -20,16 +23,13 @@ class SearchResults:
     A screen's result goes to the cache, and no further.
     """
 
-    def __init__(
-        self,
-        candidates: Sequence[dict[str, Any]],
-        folds: int,
-        shown: VerboseProgress | None,
-        error_score: Any,
-    ) -> None:
+    def __init__(self, candidates: Sequence[dict[str, Any]], folds: int, error_score: Any) -> None:
         # The refit may add to a candidate's own dict.
-        self.candidates, self.folds = [dict(params) for params in candidates], folds
-        self._shown, self._error_score, self.progress = shown, error_score, shown or Progress()
+        self.candidates = [dict(params) for params in candidates]
+        self.folds = folds
+        self.progress = Progress()
+        self._shown: VerboseProgress | None = None
+        self._error_score = error_score
         self._results: dict[tuple[int, int], FitResult] = {}
         self._skipped: list[Fitted] = []
         self.cache: FitCache | None = None
@@ -46,9 +46,19 @@ class SearchResults:
             result.raise_exception()
             if record.error and self._error_score == "raise":
                 raise RuntimeError(f"a fit failed: {record.error}")
-            if self._shown:
-                scores = result.scores or self._no_scores(self._error_score, record.error)
-                self._shown.add(record.candidate, record.fold, scores, with_lines)
+            self._show(result, with_lines)
+
+    def show_in(self, shown: VerboseProgress) -> None:
+        """Show the results so far, and each new one."""
+        self.progress = self._shown = shown
+        for result in self._results.values():
+            self._show(result, with_line=False)
+
+    def _show(self, result: FitResult, with_line: bool) -> None:
+        if self._shown:
+            record = result.record
+            scores = result.scores or self._no_scores(self._error_score, record.error)
+            self._shown.add(record.candidate, record.fold, scores, with_line)
 
     def close(self, reason: str) -> None:
         """Note why the fits that have no result were not trained."""
@@ -90,6 +100,20 @@ class SearchResults:
                 else:
                     scores.append(self._no_scores(self._error_score, result.record.error))
         return scores
+
+    def of_candidate(self, number: int) -> list[FitResult]:
+        """Return a finished candidate's results, by fold."""
+        return [self._results[number, fold] for fold in range(self.folds)]
+
+    def predictions(self, order: np.ndarray) -> list[Any]:
+        """Return each candidate's out-of-fold predictions, or None if a fold has none."""
+        joined = []
+        for number in range(len(self.candidates)):
+            results = (self._results.get((number, fold)) for fold in range(self.folds))
+            by_fold = [result.predictions if result else None for result in results]
+            is_whole = all(own is not None for own in by_fold)
+            joined.append(in_order(by_fold, order) if is_whole else None)
+        return joined
 
     def _no_scores(self, score: Any, error: str | None) -> dict[str, Any]:
         """Describe a fit that gave no result, as scikit-learn describes one that raised."""

@@ -1,4 +1,4 @@
-"""Takes over the fits of scikit-learn's own `fit`, through joblib's interface for backends.
+"""Takes over the fits of scikit-learn's own code, through joblib's interface for backends.
 
 scikit-learn then checks the arguments, routes the metadata, draws the candidates and the folds,
 ranks the results and refits the best. Fits that must run as scikit-learn would run them are handed
@@ -23,11 +23,13 @@ from throughput.state.settings import Settings
 from throughput.state.snapshot import Snapshot
 
 # Takes the calls of one `Parallel`, which are made only as they are asked for.
-RunFits = Callable[[Iterator[FitCall]], list[dict[str, Any]]]
+RunFits = Callable[[Iterator[FitCall]], list[Any]]
 
 
 @contextmanager
-def fits_run_by(run: RunFits, before_refit: Callable[[ExitStack], None]) -> Iterator[None]:
+def fits_run_by(
+    run: RunFits, before_refit: Callable[[ExitStack], None] = lambda stack: None
+) -> Iterator[None]:
     """Give the calls of the block's first `Parallel` to `run`.
 
     `before_refit` is called when that `Parallel` ends. What it enters lasts to the block's end.
@@ -65,8 +67,14 @@ class _TakeOver(ParallelBackendBase):  # type: ignore[misc]
 class _HandsOverCalls(joblib.Parallel):  # type: ignore[misc]
     run_fits: RunFits
 
-    def __call__(self, calls: Iterable[tuple[Any, Any, Any]]) -> list[dict[str, Any]]:
+    def __call__(self, calls: Iterable[tuple[Any, Any, Any]]) -> list[Any]:
+        """A search opens its `Parallel` before it calls that."""
         return self.run_fits(FitCall(*call) for call in calls)
+
+    def _get_sequential_output(self, calls: Iterable[tuple[Any, Any, Any]]) -> Iterator[Any]:
+        """A function does not, so joblib's own `__call__` is under way, and comes here."""
+        yield None  # joblib drops the first.
+        yield from self.run_fits(FitCall(*call) for call in calls)
 
 
 @cache
@@ -76,9 +84,9 @@ def _with_calls_handed_over(parallel: type) -> type:
 
 
 def run_with_joblib(
-    calls: Iterable[FitCall], n_jobs: int, seed: Seeds, pre_dispatch: Any, references: References
-) -> Iterator[dict[str, Any]]:
-    """Do just what joblib's configuration says, and yield the scores in order."""
+    calls: Iterable[tuple[FitCall, Seeds]], n_jobs: int, pre_dispatch: Any, references: References
+) -> Iterator[Any]:
+    """Do just what joblib's configuration says, and yield what each call returns, in order."""
     backend = get_active_backend()[0]
     form = "generator" if backend.supports_return_generator else "list"
     parallel = joblib.Parallel(n_jobs, pre_dispatch=pre_dispatch, return_as=form)
@@ -87,7 +95,7 @@ def run_with_joblib(
         pickled, buffers = Snapshot.of((Settings(), references.is_library_code), references)
         state = Snapshot(pickled, list(map(bytearray, buffers)))
     for scores, caught in parallel(
-        joblib.delayed(_fit)(call, os.getpid(), state, seed) for call in calls
+        joblib.delayed(_fit)(call, os.getpid(), state, seed) for call, seed in calls
     ):
         caught_warnings.show(caught)
         yield scores
@@ -95,7 +103,7 @@ def run_with_joblib(
 
 def _fit(
     call: FitCall, caller: int, state: Snapshot | None, seed: Seeds
-) -> tuple[dict[str, Any], list[CaughtWarning]]:
+) -> tuple[Any, list[CaughtWarning]]:
     """Make one call. In another process, give it the caller's state and catch its warnings."""
     function, arguments, options = call
     if state is None or os.getpid() == caller:
@@ -103,6 +111,6 @@ def _fit(
     settings, is_library_code = state.restore()
     if not is_library_code:  # The process may be the user's own worker, so it is changed only then.
         settings.apply_to_process()
-    seed.plus(call.fold_and_folds[0]).set_globally()
+    seed.set_globally()
     with settings.in_force(), settings.filters.in_force() as caught:
         return function(*arguments, **options), caught

@@ -1,0 +1,46 @@
+"""One fit's predictions in the cache, as a NumPy archive. That has a checksum, and no pickle."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+from uuid import uuid4
+from zipfile import BadZipFile
+
+import numpy as np
+
+from throughput.store import open_private
+
+
+class SavedPredictions(NamedTuple):
+    """With `is_list`, there is an array for each target. With `has_objects`, text was objects."""
+
+    file: str
+    is_list: bool
+    has_objects: bool
+
+    def load(self, folder: Path) -> Any:
+        """Return None if the file is missing or damaged."""
+        with (
+            suppress(OSError, ValueError, EOFError, BadZipFile),
+            (folder / self.file).open("rb") as file,
+        ):
+            arrays = list(np.load(file).values())
+            if self.has_objects:
+                arrays = [array.astype(object) for array in arrays]
+            return arrays if self.is_list else arrays[0]
+        return None
+
+
+def save_predictions(predictions: Any, folder: Path) -> SavedPredictions | None:
+    """Return None for predictions that would not come back as they are."""
+    is_list = isinstance(predictions, list)
+    given = predictions if is_list else [predictions]
+    if any(type(array) is not np.ndarray for array in given):
+        return None
+    has_objects = any(array.dtype == object for array in given)
+    if has_objects and not all(type(value) is str for array in given for value in array.flat):
+        return None
+    name = f"{uuid4().hex}.npz"
+    with open_private(folder / name, "wb") as file:
+        np.savez(file, *(array.astype(str) if has_objects else array for array in given))
+    return SavedPredictions(name, is_list, has_objects)

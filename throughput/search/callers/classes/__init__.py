@@ -1,1 +1,0 @@
-"""`GridSearchCV` and `RandomizedSearchCV`, which take over the fits of scikit-learn's own."""

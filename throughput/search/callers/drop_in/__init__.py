@@ -1,0 +1,1 @@
+"""The search classes and the cross-validation functions, which take over scikit-learn's fits."""
