@@ -194,6 +194,7 @@ def test_predictions_are_those_of_cross_val_predict_from_the_cache_too(
     expected = ms.cross_val_predict(model, features, target, method=method, **options)
     options |= {"scoring": scoring, "return_predictions": method, "cache": tmp_path}
     for trained in (3, 0):
+        np.random.seed(0)  # What may draw is cached for the generator's state.
         found = throughput.cross_validate(model, features, target, **options)["predictions"]
         assert (type(found), type(found[0])) == (type(expected), type(expected[0]))
         np.testing.assert_array_equal(found, expected)

@@ -10,7 +10,7 @@ from statistics import fmean, median, variance
 from typing import NamedTuple
 
 # A screen that is below this share of the earlier ones always loses, and one above that never does.
-LOSING_RANK = 0.5
+LOSING_RANK = 0.6
 SAFE_RANK = 0.9
 # Between those, it stays if this many of the screens' usual errors would make it the leader.
 SCREEN_STAYS_WITHIN = 1.0
