@@ -18,7 +18,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 # No part draws a dashboard, reads a user's file, or spreads one model over several cards.
-UNUSED = re.compile(r"bokeh|duckdb|nanoarrow|nvidia-nccl.*")
+UNUSED = re.compile(r"bokeh|duckdb|nanoarrow|python-calamine|nvidia-nccl.*")
 TEST_PACKAGES = ["pytest"]
 NEWEST_GLIBC = 28
 

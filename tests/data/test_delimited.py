@@ -103,7 +103,7 @@ REFUSED = {
     "binary": (bytes(range(256)), {}, "this is not text"),
     "cut short": (gzip.compress(CLEAN.encode())[:-12], {"path": "a.gz"}, "read to its end"),
     "two files": (zipped(test=CLEAN, train=CLEAN), {"path": "a.zip"}, "holds 2 files"),
-    "spreadsheet": (zipped(a=""), {"path": "a.xlsx"}, "save the sheet as CSV"),
+    "spreadsheet": (zipped(a=""), {"path": "a.xlsx"}, "the workbook can't be read"),
     "too large": (CLEAN, {"available_bytes": 200}, "too large for memory"),
     "unpacks too large": (
         gzip.compress(b"1,2,0\n" * 10**5),

@@ -21,6 +21,7 @@ SMALLER = {
     "500_000": "20_000",
     "--budget 30s": "--budget 5s",
     "--fail-if-slower 5%": "--fail-if-slower 200%",
+    "n_trials=30": "n_trials=8",
     "make test": "make --dry-run test",
 }
 PAGES = ["README.md", *(str(page.relative_to(ROOT)) for page in ROOT.glob("docs/guides/*.md"))]
@@ -36,6 +37,9 @@ def reader(tmp_path, monkeypatch):
     # uv is quicker than pip. Unless it is told where, it installs into the tests' own environment.
     monkeypatch.setenv("PIP", f"{sys.executable} -m uv pip")
     monkeypatch.setenv("UV_PYTHON", str(tmp_path / "checkout/.venv/bin/python"))
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "mlruns").as_uri())
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     (programs := tmp_path / "bin").mkdir()
     (programs / "throughput").write_text(f'#!/bin/sh\nexec {sys.executable} {SHRINK} "$@"\n')
     (programs / "throughput").chmod(0o700)

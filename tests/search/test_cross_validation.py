@@ -1,6 +1,7 @@
 """The three functions: their predictions, their CPUs, and what one call leaves for the next."""
 
 import os
+import signal
 import threading
 from _thread import interrupt_main
 from concurrent.futures import ThreadPoolExecutor
@@ -389,8 +390,9 @@ def test_the_workers_of_repeated_calls_see_each_calls_data_and_soon_end(monkeypa
 
 
 def test_ctrl_c_stops_the_folds_on_threads():
-    timer = threading.Timer(0.5, interrupt_main)
-    timer.start()
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    threading.Timer(0.5, interrupt_main).start()
     with pytest.raises(KeyboardInterrupt):
-        throughput.cross_val_score(XGBRegressor(n_estimators=10**8), X, y)
+        throughput.cross_val_score(XGBRegressor(n_estimators=10**6), X, y)
+    signal.signal(signal.SIGINT, before)
     assert not [own for own in threading.enumerate() if own.name.startswith("fold")]

@@ -160,7 +160,7 @@ def test_more_screens_stay_where_screens_have_misled(error, is_losing):
         Standing(dict.fromkeys(range(5), 0.5 + step / 100), 0.5 + step / 100 + (-1) ** step * error)
         for step in range(10)
     ]
-    others += [Standing({}, 0.3)] * 5
+    others += [Standing({}, 0.3)] * 20
     assert losing.screen_is_losing(0.56, others[9], others) == is_losing
 
 

@@ -1,6 +1,7 @@
 """`throughput.PerGroup`."""
 
 import os
+import pickle
 import warnings
 from collections.abc import Hashable
 from copy import deepcopy
@@ -21,9 +22,10 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
-from throughput.api.estimators import ChoosesWorkers, cache_folder
+from throughput.api.estimators import ChoosesWorkers, cache_folder, checked_patience
 from throughput.api.workers import machine_and_layout
 from throughput.data.columns import unique_names
+from throughput.data.frames import FrameKind, as_pandas
 from throughput.data.groups import (
     Partition,
     as_rows,
@@ -31,7 +33,7 @@ from throughput.data.groups import (
     split_params,
     with_known_keys,
 )
-from throughput.data.new_rows import TrainedColumns, as_pandas, as_trained, trained_columns
+from throughput.data.new_rows import TrainedColumns, as_trained, trained_columns
 from throughput.errors import InputError, suggest
 from throughput.machine.environment import environment_kept
 from throughput.models.group_models import UNSEEN, GroupModels, key_text
@@ -41,12 +43,11 @@ from throughput.models.targets import estimator_has
 from throughput.records.layout import Layout
 from throughput.records.run import ALL_ROWS, GroupFitted
 from throughput.units import listing, plural
+from throughput.workloads.given_frames import may_need_its_frame
 from throughput.workloads.layout_params import parts_of
 
 if TYPE_CHECKING:
     from throughput.search.callers.groups.per_group import GroupFits
-
-_RESULTS = ("rows", "seconds", "status", "error")
 
 
 class PerGroup(ChoosesWorkers, MetaEstimatorMixin, BaseEstimator):  # type: ignore[misc]
@@ -75,6 +76,9 @@ class PerGroup(ChoosesWorkers, MetaEstimatorMixin, BaseEstimator):  # type: igno
         A Dask cluster to train on: a client, an address or a scheduler file.
     verbose : int, default 0
         1 shows a progress bar.
+    early_stopping_rounds : int, optional
+        Finds each boosted model's number of rounds: those after which the last 15% of its rows
+        have not gained for so many more. The model is then trained on all of its rows.
 
     Attributes
     ----------
@@ -83,7 +87,8 @@ class PerGroup(ChoosesWorkers, MetaEstimatorMixin, BaseEstimator):  # type: igno
         list, and a missing value in it is None.
     results_ : DataFrame
         A row for each group: the columns of `by`, `rows`, `seconds`, `status` ("ok", "small" or
-        "failed") and `error`, which has a failure's traceback.
+        "failed"), `error`, which has a failure's traceback, and `cached`. With a search it also has
+        the `score` and the `params` of the best candidate, and with early stopping the `rounds`.
     fallback_model_ : estimator or None
         The model of all rows.
     classes_ : ndarray
@@ -100,8 +105,10 @@ class PerGroup(ChoosesWorkers, MetaEstimatorMixin, BaseEstimator):  # type: igno
     [10.0, 6.0]
     """
 
-    # The types of the features in training, which a pickle of format 2 does not have.
+    # A pickle of format 2 has none of these.
+    early_stopping_rounds: int | None = None
     _trained_columns: TrainedColumns | None = None
+    _frame_kind: FrameKind | None = None
 
     def __init__(
         self,
@@ -114,9 +121,17 @@ class PerGroup(ChoosesWorkers, MetaEstimatorMixin, BaseEstimator):  # type: igno
         layout: Layout | str | None = None,
         scheduler: Any = None,
         verbose: int = 0,
+        early_stopping_rounds: int | None = None,
     ) -> None:
-        self.estimator, self.by, self.min_rows, self.fallback = estimator, by, min_rows, fallback
-        self.cache, self.layout, self.scheduler, self.verbose = cache, layout, scheduler, verbose
+        self.estimator = estimator
+        self.by = by
+        self.min_rows = min_rows
+        self.fallback = fallback
+        self.cache = cache
+        self.layout = layout
+        self.scheduler = scheduler
+        self.verbose = verbose
+        self.early_stopping_rounds = early_stopping_rounds
 
     def __sklearn_tags__(self) -> Any:
         tags = deepcopy(get_tags(self.estimator))
@@ -149,11 +164,14 @@ class PerGroup(ChoosesWorkers, MetaEstimatorMixin, BaseEstimator):  # type: igno
             The fitted estimator.
         """
         # These are imported only here, so that a process which only predicts starts sooner.
+        from throughput.search.callers.groups.estimators import FitOptions
         from throughput.search.callers.groups.per_group import GroupFits
         from throughput.search.engine.driver import Where
 
         if not isinstance(self.min_rows, Integral) or self.min_rows < 1:
             raise InputError(f"min_rows: {self.min_rows!r} is not a whole number above zero")
+        frame_kind = FrameKind.of(X) if may_need_its_frame(self.estimator) else None
+        options = FitOptions(frame_kind, checked_patience(self.early_stopping_rounds))
         X = as_pandas(X)
         partition = self._partition(X)
         features = X.drop(columns=self._columns)
@@ -178,7 +196,7 @@ class PerGroup(ChoosesWorkers, MetaEstimatorMixin, BaseEstimator):  # type: igno
         with environment_kept():
             where = Where(*machine_and_layout(self.layout, self.scheduler), self.scheduler)
             data = {"X": features} if y is None else {"X": features, "y": y}
-            fits = GroupFits(clone(self.estimator), data, params, partition, divide, where)
+            fits = GroupFits(clone(self.estimator), data, params, partition, divide, where, options)
             fits.train(groups, cache_folder(self.cache), self.verbose)
         if failures := [fits.records[group] for group in groups if fits.records[group].error]:
             message = _failure_message(failures, partition)
@@ -188,6 +206,7 @@ class PerGroup(ChoosesWorkers, MetaEstimatorMixin, BaseEstimator):  # type: igno
 
         self._keep(X, partition, fits, self._classes_in(y))
         self._trained_columns = columns
+        self._frame_kind = frame_kind
         return self
 
     @available_if(estimator_has("predict"))  # type: ignore[untyped-decorator]
@@ -200,7 +219,8 @@ class PerGroup(ChoosesWorkers, MetaEstimatorMixin, BaseEstimator):  # type: igno
             The columns that `fit` was given, in any order. They are converted to the types that
             they had then.
         **params
-            Passed to each model's method, and divided if they have a value for each row.
+            Passed to each model's method, and divided if they have a value for each row. xgboost
+            also takes those of its booster, such as `pred_contribs`.
 
         Returns
         -------
@@ -281,7 +301,8 @@ class PerGroup(ChoosesWorkers, MetaEstimatorMixin, BaseEstimator):  # type: igno
 
     @property
     def _groups(self) -> GroupModels:
-        return GroupModels(self.models_, self._without_model, getattr(self, "classes_", None))
+        classes = getattr(self, "classes_", None)
+        return GroupModels(self.models_, self._without_model, classes, self._frame_kind)
 
     def _partition(self, X: Any) -> Partition:
         if not isinstance(X, pd.DataFrame):
@@ -341,17 +362,20 @@ class PerGroup(ChoosesWorkers, MetaEstimatorMixin, BaseEstimator):  # type: igno
         pairs = zip(partition.keys, statuses, strict=True)
         self._without_model = {key: status for key, status in pairs if status != "ok"}
 
-        keys = X[self._columns].iloc[partition.order[partition.bounds[:-1]]].reset_index(drop=True)
-        if set(_RESULTS) & set(self._columns):
-            keys.columns = unique_names([*_RESULTS, *map(str, self._columns)])[len(_RESULTS) :]
-        self.results_ = keys.assign(
-            rows=partition.sizes,
-            seconds=[own.seconds if own else 0.0 for own in records],
-            status=statuses,
-            error=pd.Series(
+        results = {
+            "rows": partition.sizes,
+            "seconds": [own.seconds if own else 0.0 for own in records],
+            "status": statuses,
+            "error": pd.Series(
                 [own and (own.traceback or own.error) for own in records], dtype=object
             ),
-        )
+            "cached": [group in fits.cached for group in range(len(records))],
+            **_choices(records),
+        }
+        keys = X[self._columns].iloc[partition.order[partition.bounds[:-1]]].reset_index(drop=True)
+        if results.keys() & set(self._columns):
+            keys.columns = unique_names([*results, *map(str, self._columns)])[len(results) :]
+        self.results_ = keys.assign(**results)
         self.feature_names_in_, self.n_features_in_ = np.array(X.columns, object), X.shape[1]
         if classes is not None:
             self.classes_ = classes
@@ -359,12 +383,12 @@ class PerGroup(ChoosesWorkers, MetaEstimatorMixin, BaseEstimator):  # type: igno
             del self.classes_
 
     def _answers(self, method: str, X: Any, params: dict[str, Any]) -> Any:
-        check_is_fitted(self)
+        if "models_" not in vars(self):  # The check alone would be a tenth of one row's time.
+            check_is_fitted(self)
         X = as_pandas(X)
         partition = self._partition_as_trained(X)
         names = [name for name in self.feature_names_in_ if name not in self._columns]
-        _require_columns(X, names)
-        features = X[names]
+        features = _columns_of(X, names)
         if self._trained_columns:
             features = as_trained(features, self._trained_columns)
         by_row, others = split_params(params, len(X))
@@ -378,6 +402,19 @@ class PerGroup(ChoosesWorkers, MetaEstimatorMixin, BaseEstimator):  # type: igno
         return answers
 
 
+def _choices(records: list[GroupFitted | None]) -> dict[str, Any]:
+    """Return the columns of `results_` for what a search or early stopping chose."""
+    columns = {}
+    chosen = [own and own.exact_params for own in records]
+    if any(chosen):
+        columns["score"] = pd.Series([own and own.score for own in records], dtype=float)
+        columns["params"] = pd.Series([own and pickle.loads(own) for own in chosen], dtype=object)
+    rounds = [own and own.rounds for own in records]
+    if any(rounds):
+        columns["rounds"] = pd.Series(rounds, dtype="Int64")
+    return columns
+
+
 def _require_columns(X: Any, names: list[Hashable]) -> None:
     for name in names:
         if name not in X.columns:
@@ -386,9 +423,14 @@ def _require_columns(X: Any, names: list[Hashable]) -> None:
             raise InputError(f'X has several columns called "{name}"; rename them')
 
 
+def _columns_of(X: Any, names: list[Hashable]) -> Any:
+    """pandas takes columns by their positions in half the time that it needs for names."""
+    _require_columns(X, names)
+    return X.take([X.columns.get_loc(name) for name in names], axis=1)
+
+
 def _features(X: Any, columns: TrainedColumns) -> Any:
-    _require_columns(X, list(columns))
-    return as_trained(X[list(columns)], columns)
+    return as_trained(_columns_of(X, list(columns)), columns)
 
 
 def _failure_message(failures: list[GroupFitted], partition: Partition) -> str:

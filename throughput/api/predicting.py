@@ -5,11 +5,14 @@ import os
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from io import TextIOWrapper
+from functools import cache
+from io import StringIO, TextIOWrapper
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import IO, Any
 
+import msgspec
+import numpy as np
 from msgspec import Struct
 
 from throughput.api.run import Sweep, load
@@ -47,21 +50,35 @@ def predict_file(
     unseen, fallback_rows = Counter[str](), Counter[str]()
     with _opened(out, stream) as file:
         for labels, probabilities, new_levels, reasons in model.predict_file(data, reading):
-            values = [labels.tolist(), *(() if probabilities is None else probabilities.T.tolist())]
+            values = [labels, *(() if probabilities is None else probabilities.T)]
             if reasons is not None:
-                values.append(reasons.tolist())
-                fallback_rows.update(filter(None, values[-1]))
-            rows = zip(*values, strict=True)
+                values.append(reasons)
+                fallback_rows.update(filter(None, reasons.tolist()))
             if file:
-                writer = csv.writer(file, lineterminator="\n")
-                writer.writerows([] if result.rows else [map(inert, columns)])
-                writer.writerows((inert(label), *rest) for label, *rest in rows)
+                if not result.rows:
+                    file.write(",".join(map(_cell, columns)) + "\n")
+                lines = map(",".join, zip(*map(_cells, values), strict=True))
+                file.write("\n".join(lines) + "\n")
             elif result.predictions is not None:
+                rows = zip(*(column.tolist() for column in values), strict=True)
                 result.predictions += (dict(zip(columns, row, strict=True)) for row in rows)
             result.rows += len(labels)
             unseen += new_levels
     result.unseen, result.fallback_rows = dict(unseen), dict(fallback_rows)
     return result
+
+
+def _cells(values: np.ndarray) -> list[str]:
+    """Return a column's cells. JSON has the shortest digits of a float, far sooner than `repr`."""
+    if values.dtype.kind in "iuf" and np.isfinite(values).all():
+        return msgspec.json.encode(values.tolist())[1:-1].decode().split(",")
+    return list(map(cache(_cell), values.tolist()))
+
+
+def _cell(value: Any) -> str:
+    line = StringIO()
+    csv.writer(line, lineterminator="\n").writerow([inert(value), ""])
+    return line.getvalue().removesuffix(",\n")
 
 
 @contextmanager

@@ -47,7 +47,8 @@ from throughput.errors import located
 def init(data: Path | None, out: Path, **options: Any) -> None:
     """Write an experiment for your data, or for the bundled flights.
 
-    DATA is a CSV, TSV, Parquet or libsvm file. The options become the experiment's [data] keys.
+    DATA is a CSV, TSV, Parquet or libsvm file, or a workbook. The options become the experiment's
+    [data] keys.
 
     \b
     Example:
@@ -274,8 +275,8 @@ def sweep(
 def predict(run: Path, data: Path, out: Path | None, as_json: bool, **options: Any) -> None:
     """Predict raw rows with the model that a sweep saved.
 
-    DATA is a CSV, TSV, Parquet or libsvm file, with the model's columns in any order. The result
-    has a row for each of its rows: the prediction, and the probability of each class.
+    DATA is a CSV, TSV, Parquet or libsvm file, or a workbook, with the model's columns in any
+    order. The result has a row for each of its rows: the prediction, and each class's probability.
 
     \b
     Example:

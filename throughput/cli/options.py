@@ -46,6 +46,7 @@ _READING_OPTIONS = (
         "--missing", metavar="TEXT", multiple=True, help='Read this as "no value". Repeatable.'
     ),
     click.option("--format", metavar="csv|tsv|parquet|libsvm", help="Recognised if left out."),
+    click.option("--sheet", metavar="NAME", help="For a workbook with several."),
     click.option("--header/--no-header", default=None, help="Whether a row names the columns."),
     click.option("--separator", metavar="CHAR", help="What stands between two cells."),
     click.option("--decimal", metavar="CHAR", help="The decimal mark."),

@@ -7,9 +7,9 @@ decision looks at the column's distinct values only.
 import re
 import unicodedata
 import warnings
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Collection, Sequence
-from itertools import chain, count
+from decimal import Decimal
 from typing import Any, Literal, NoReturn
 
 import numpy as np
@@ -19,6 +19,7 @@ from pandas.tseries.api import guess_datetime_format
 
 from throughput.data.columns import Values, folded
 from throughput.data.remedies import Setting, UnclearData
+from throughput.data.text_columns import distinct_texts, plain_numbers
 from throughput.errors import InputError
 from throughput.records.experiment import DataSpec
 from throughput.records.run import ColumnType
@@ -32,6 +33,8 @@ _BOOLEANS = ({"true": 1, "false": 0, "t": 1, "f": 0}, {"yes": 1, "no": 0, "y": 1
 _BLANKS = ("none", "nat", "-", "--", "–", "—", ".")
 # With more distinct values than this, a column is hardly a list of categories.
 _MANY = 20
+_MAX_OFFERED_CHARACTERS = 200
+_MAX_SHOWN_CHARACTERS = 60
 
 # Each mark between groups of digits, with a decimal mark that it goes with.
 _MARKS = ((",", "."), (".", ","), (" ", "."), (" ", ","), ("'", "."), ("'", ","))
@@ -49,6 +52,8 @@ DATE = re.compile(
     rf"|\d\d?[- ]{_MONTH}[- ]\d{{2,4}}|{_MONTH} \d\d?,? \d{{4}})(?:[T ,] ?(.*))?"
 )
 TIME = re.compile(r"(\d\d?):([0-5]\d)(?::([0-5]\d(?:\.\d+)?))?(?i: ?([ap])m)?")
+DOTTED_TIME = "%H.%M.%S"
+_DOTTED_TIME = re.compile(r"([01]\d|2[0-3])\.[0-5]\d\.[0-5]\d")
 
 
 def read_column(name: str, cells: Any, spec: DataSpec, kind: Kind = None) -> Values:
@@ -56,12 +61,9 @@ def read_column(name: str, cells: Any, spec: DataSpec, kind: Kind = None) -> Val
     may_be_number = kind in (None, "label", "number")
     may_be_number &= not re.fullmatch(r"(%\w)+", spec.date_format or "")
     if isinstance(cells, list):
-        if may_be_number and (numbers := _plain_numbers(cells, spec.decimal)) is not None:
+        if may_be_number and (numbers := plain_numbers(cells, spec.decimal)) is not None:
             return Values(name, "number", numbers, decimal=spec.decimal)
-        seen: dict[str, int] = defaultdict(count().__next__)  # A new text gets the next number.
-        parts = (map(seen.__getitem__, part.split("\0")) for part in cells)
-        codes = np.fromiter(chain.from_iterable(parts), np.int32)
-        return _Distinct(name, codes, seen, spec).read(kind)
+        return _Distinct(name, *distinct_texts(cells), spec).read(kind)
 
     cells = cells.infer_objects()
     own = type_of(cells)
@@ -109,30 +111,27 @@ def tidy(text: str) -> str:
     return " ".join(unicodedata.normalize("NFC", text).split())
 
 
-def _plain_numbers(parts: list[str], decimal: str | None) -> np.ndarray | None:
-    """Read a column that leaves no doubt without listing its distinct values, or return None."""
-    fraction = rf"(?:[{decimal}][0-9]++)?(?:[eE][-+]?[0-9]++)?" if decimal else ""
-    plain = re.compile(rf"(?:(?:-?(?:0|[1-9][0-9]{{0,14}}+){fraction}|NA|)\0)*+")
-    if not all(plain.fullmatch(part + "\0") for part in parts):
-        return None
-    split = (part.replace(",", ".").replace("NA", "").split("\0") for part in parts)
-    return np.concatenate([np.array([float(c or "nan") for c in cells]) for cells in split])
-
-
 def _numbers(texts: Collection[str], thousands: str, decimal: str) -> dict[str, float]:
     """Return the value of each text that is a number with these marks."""
     group = "['\u2019]" if thousands == "'" else f"[{thousands}]"
     middle = "2,3" if thousands == "," else "3"  # India writes 12,34,567.
     whole = rf"[1-9]\d{{0,2}}(?:{group}\d{{{middle}}})*{group}\d{{3}}|\d+|(?=[{decimal}]\d)"
-    number = re.compile(rf"(?i)[-+−]?(?:(?:{whole})(?:[{decimal}]\d*)?(?:e[-+]?\d+)?|inf(inity)?)")
+    digits = rf"(?:{whole})(?:[{decimal}]\d*)?"
+    number = re.compile(rf"(?i)[-+−]?(?:{digits}(?:e[-+]?\d+| ?%)?|inf(inity)?)")
     plain = str.maketrans({thousands: "", "\u2019": "", decimal: ".", "−": "-"})
-    return {text: float(text.translate(plain)) for text in texts if number.fullmatch(text)}
+    return {text: _value(text.translate(plain)) for text in texts if number.fullmatch(text)}
+
+
+def _value(number: str) -> float:
+    """A percentage is the fraction that a spreadsheet holds for it."""
+    return float(Decimal(number[:-1]) / 100 if number.endswith("%") else number)
 
 
 def _missing(texts: list[str], understood: Collection[str]) -> list[Setting]:
-    """Return the setting that would blank the other texts, if there are any."""
+    """Return the setting that would blank the other texts, if they are few and short enough."""
     strays = [text for text in texts if text not in understood]
-    return [Setting("missing", strays[:_MANY])] if strays else []
+    is_short = len(strays) <= _MANY and sum(map(len, strays)) <= _MAX_OFFERED_CHARACTERS
+    return [Setting("missing", strays)] if strays and is_short else []
 
 
 class _Distinct:
@@ -187,6 +186,9 @@ class _Distinct:
             return None
         if decorated:
             self._refuse(decorated, "is not a plain number; save the column as plain numbers")
+        bare = [text for text, value in numbers.items() if value and not text.endswith("%")]
+        if bare and any(text.endswith("%") for text in numbers):
+            self._refuse(bare, "has no % sign, unlike other rows; give one to all, or to none")
         rivals = [reading for reading in readings.values() if len(reading) == len(numbers)]
         if unsure := [text for text in numbers if rivals[-1].get(text) != numbers[text]]:
             mark = "," if "," in unsure[0] else "."
@@ -203,33 +205,51 @@ class _Distinct:
         return replace(column, decimal=decimal if len(rivals) == 1 else None)
 
     def _dates(self, texts: list[str]) -> Values | None:
-        times = {text: time for text in texts if (time := TIME.fullmatch(text))}
-        given = [self._spec.date_format] if self._spec.date_format else []
-        if given and len(parsed := parse_dates(texts, given[0])) == len(texts):
-            return self._typed_dates(parsed, given[0])
-        if self._mostly(times, texts):
-            self._require_all(texts, times, "a time")
-            short = [text for text, time in times.items() if not time[3] and not time[4]]
-            if short and any(time[3] for time in times.values()):
-                self._refuse(short, "may be hours or minutes; write every time as in 0:59:59")
-            return self._typed("date", {text: time_of_day(times[text]) for text in times})
+        given = self._spec.date_format
+        if _are_dotted_times(texts) and (given == DOTTED_TIME or not _short_date_formats(texts)):
+            times = {text: time_of_day(*text.split(".")) for text in texts}
+            return replace(self._typed("date", times), date_format=DOTTED_TIME)
+        if given and len(parsed := parse_dates(texts, given)) == len(texts):
+            return self._typed_dates(parsed, given)
+        if column := self._times(texts):
+            return column
         if not self._mostly(dated := list(filter(DATE.fullmatch, texts)), texts):
             return None
 
-        forms = ["ISO8601", *(given or guess_formats(dated))]
+        # The given format may be meant for another column.
+        is_given = given and parse_dates(dated, given)
+        forms = ["ISO8601", *([given] if given and is_given else guess_formats(dated))]
         readings = {form: parse_dates(dated, form) for form in forms}
         form, parsed = max(readings.items(), key=lambda pair: len(pair[1]))
         if unread := [text for text in dated if text not in parsed]:
-            example = Setting("date_format", "%d/%m/%y")
-            problem = f"is not a date with one reading; set its form, as in {example} (%y is "
-            self._refuse(unread, f"{problem}1969 to 2068), or write it as in 1955-01-31", example)
+            dotted = [DOTTED_TIME] if _are_dotted_times(dated) else []
+            self._refuse_dates(unread, [*_short_date_formats(dated), *dotted])
         self._require_all(texts, parsed, "a date")
         for other, theirs in readings.items():
             if len(theirs) == len(parsed) and theirs != parsed:
-                first = Setting("date_format", form)
-                problem = f'may have its day or its month first; set {first} or "{other}"'
-                self._refuse(dated, problem, first)
+                self._refuse_dates(dated, [form, other])
         return self._typed_dates(parsed, form if "%" in form else None)
+
+    def _times(self, texts: list[str]) -> Values | None:
+        times = {text: time for text in texts if (time := TIME.fullmatch(text))}
+        if not self._mostly(times, texts):
+            return None
+        self._require_all(texts, times, "a time")
+        short = [text for text, time in times.items() if not time[3] and not time[4]]
+        if short and any(time[3] for time in times.values()):
+            self._refuse(short, "may be hours or minutes; write every time as in 0:59:59")
+        return self._typed("date", {text: time_of_day(*times[text].groups()) for text in times})
+
+    def _refuse_dates(self, texts: list[str], fitting_formats: list[str]) -> NoReturn:
+        """A file has one `date_format`, so none is offered once that is set."""
+        problem = "is not a date with one reading"
+        if not fitting_formats or self._spec.date_format:
+            self._refuse(texts, f"{problem}; write it as in 1955-01-31")
+        first, *others = fitting_formats
+        setting = Setting("date_format", first)
+        choices = " or ".join([str(setting), *(f'"{other}"' for other in others)])
+        century = " (%y is 1969 to 2068)" if "%y" in first else ""
+        self._refuse(texts, f"{problem}; set {choices}{century}", setting)
 
     def _typed_dates(self, parsed: dict[str, float], date_format: str | None) -> Values:
         zoned = set(filter(has_zone, parsed))
@@ -241,18 +261,23 @@ class _Distinct:
         return replace(self._typed("date", parsed), date_format=date_format, has_zone=bool(zoned))
 
     def _require_all(self, texts: list[str], understood: Collection[str], what: str) -> None:
-        for missing in _missing(texts, understood):
-            problem = f'is not {what} like the others; if it means "no value", set {missing}'
-            if self._first(missing.value)[0] == 1:
-                problem += "; if that row holds units, delete it, or if names, set header = true"
-            self._refuse(missing.value, problem, missing)
+        strays = [text for text in texts if text not in understood]
+        if not strays:
+            return
+        offered = _missing(texts, understood)
+        remedy = "correct it and the others like it"
+        if offered:
+            remedy = f'if it means "no value", set {offered[0]}'
+        if self._first(strays)[0] == 1:
+            remedy += "; if that row holds units, delete it, or if names, set header = true"
+        self._refuse(strays, f"is not {what} like the others; {remedy}", *offered)
 
     def _refuse(self, strays: Collection[str], problem: str, *needed: Setting) -> NoReturn:
         row, text = self._first(strays)
         as_text = Setting("text", [self._name])
         raise UnclearData(
-            f'column "{self._name}", data row {row}: "{text[:200]}" {problem}; or keep the column '
-            f"as categories with {as_text}",
+            f'column "{self._name}", data row {row}: "{text[:_MAX_SHOWN_CHARACTERS]}" {problem}; '
+            f"or keep the column as categories with {as_text}",
             needed or [as_text],
             [as_text] if needed else [],
         )
@@ -316,9 +341,21 @@ def guess_formats(texts: Sequence[str]) -> list[str]:
     return [form for form in dict.fromkeys(guesses) if form and not re.match("%Y.%d", form)]
 
 
-def time_of_day(time: re.Match[str]) -> float:
-    """Return a match of TIME as a fraction of a day."""
-    hours, minutes, seconds = (float(part or 0) for part in time.groups()[:3])
-    if half := time[4]:
-        hours = hours % 12 + 12 * (half.lower() == "p")
-    return (hours * 3600 + minutes * 60 + seconds) / 86400
+def _short_date_formats(texts: Sequence[str]) -> list[str]:
+    """Return each format with a year of two digits that all of some dates fit."""
+    mark = re.search(r"[-/. ]", texts[0])
+    orders = ("%d %m %y", "%m %d %y", "%y %m %d", "%d %b %y", "%d %B %y")
+    formats = [order.replace(" ", mark[0]) for order in orders] if mark else []
+    return [form for form in formats if len(parse_dates(texts, form)) == len(texts)]
+
+
+def _are_dotted_times(texts: Sequence[str]) -> bool:
+    return all(map(_DOTTED_TIME.fullmatch, texts))
+
+
+def time_of_day(hours: str, minutes: str, seconds: str | None, half: str | None = None) -> float:
+    """Return a fraction of a day. `half` is the "a" or the "p" of a 12-hour clock."""
+    hour = float(hours)
+    if half:
+        hour = hour % 12 + 12 * (half.lower() == "p")
+    return (hour * 3600 + float(minutes) * 60 + float(seconds or 0)) / 86400

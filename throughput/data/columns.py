@@ -10,6 +10,7 @@ import pandas as pd
 from msgspec import Struct
 from msgspec.structs import replace
 
+from throughput.data.text_columns import count_cells
 from throughput.errors import InputError, suggest
 from throughput.records.experiment import DataSpec
 from throughput.records.run import ColumnType
@@ -18,8 +19,7 @@ from throughput.records.run import ColumnType
 class RawTable(NamedTuple):
     """Columns that are yet to be typed. `spec` has what the reader found out, such as `decimal`.
 
-    A column is a pandas Series, or a list of texts that each hold many cells with NUL between
-    them. That takes a tenth of the memory of a string for each cell.
+    A column is a pandas Series, or a list of parts as in `text_columns`.
     """
 
     names: list[str]
@@ -29,6 +29,11 @@ class RawTable(NamedTuple):
     @classmethod
     def of_frame(cls, frame: Any, spec: DataSpec) -> Self:
         return cls(list(map(str, frame)), [column for _, column in frame.items()], spec)
+
+    @property
+    def rows(self) -> int:
+        first = self.columns[0]
+        return count_cells(first) if isinstance(first, list) else len(first)
 
 
 class Values(Struct, frozen=True):

@@ -118,6 +118,8 @@ def is_full_and_unsorted(X: Any) -> bool:
 def size_of(X: Any) -> int:
     if hasattr(X, "iloc"):
         return int(X.memory_usage().sum())
+    if hasattr(X, "estimated_size"):  # It is of polars.
+        return int(X.estimated_size())
     parts = (X.data, X.indices, X.indptr) if sparse.issparse(X) else (X,)
     return sum(part.nbytes for part in parts)
 

@@ -1,6 +1,7 @@
 """Turns a typed table into the dataset that is timed: a feature matrix, its labels and its task."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,9 @@ from throughput.records.run import Column, DataSummary
 
 _ID_NOTE = '"{}" looks like an id: nearly every row has its own value. Leave it out with {}.'
 
+_BLOCK_CELLS = 2**17
+_MIN_BLOCK_ROWS = 1000
+
 MIN_ROWS = 5
 MAX_CLASSES = 1000
 # Whole numbers with up to this many distinct values are taken for classes.
@@ -32,7 +36,7 @@ def encode(table: Table, spec: DataSpec, dtype: Any = np.float32) -> Dataset:
     if table.matrix is not None:
         X = table.matrix.astype(dtype, copy=False)
     elif all(column.type != "categorical" for column in features):
-        X = np.stack([column.array for column in features], axis=1, dtype=dtype)
+        X = dense_matrix(features, dtype)
     elif one_hot:
         X = one_hot_matrix(features, dtype)
     else:  # Libraries forbid some characters, so the names and the levels are plain.
@@ -68,23 +72,46 @@ def width_of(column: Values) -> int:
     return len(column.levels) if column.type == "categorical" else 1
 
 
+def dense_matrix(features: Sequence[Values], dtype: Any) -> np.ndarray:
+    """Return columns of numbers side by side."""
+    matrix = np.empty((len(features[0].array), len(features)), dtype)
+    for rows in _blocks_of(matrix):
+        matrix[rows] = np.array([column.array[rows] for column in features], dtype).T
+    return matrix
+
+
 def one_hot_matrix(features: Sequence[Values], dtype: Any) -> Any:
     """Store an entry for each cell, even a number's zero: xgboost takes a gap for missing."""
     shape = (len(features[0].array), len(features))
     index_type = np.int32 if shape[0] * shape[1] < 2**31 else np.int64
-    data, indices = np.ones(shape, dtype), np.empty(shape, index_type)
-    offset = 0
-    for number, column in enumerate(features):
-        if column.type == "categorical":
-            indices[:, number] = np.where(column.missing, -1, column.array + offset)
-        else:
-            indices[:, number], data[:, number] = offset, column.array
-        offset += width_of(column)
-    present = indices >= 0
-    indptr = np.append(0, present.sum(axis=1).cumsum()).astype(index_type)
-    if not present.all():
-        data, indices = data[present], indices[present]
-    return sparse.csr_matrix((data.ravel(), indices.ravel(), indptr), shape=(shape[0], offset))
+    data = np.ones(shape, dtype)
+    indices = np.empty(shape, index_type)
+    *offsets, width = accumulate(map(width_of, features), initial=0)
+    has_gaps = False
+    for rows in _blocks_of(data):
+        for number, (column, offset) in enumerate(zip(features, offsets, strict=True)):
+            values = column.array[rows]
+            if column.type != "categorical":
+                indices[rows, number] = offset
+                data[rows, number] = values
+            elif values.min() < 0:
+                indices[rows, number] = np.where(values < 0, -1, values + offset)
+                has_gaps = True
+            else:
+                indices[rows, number] = values + offset
+    indptr = np.arange(0, data.size + 1, shape[1], dtype=index_type)
+    if has_gaps:
+        present = indices >= 0
+        indptr[1:] = present.sum(axis=1).cumsum()
+        data = data[present]
+        indices = indices[present]
+    return sparse.csr_matrix((data.ravel(), indices.ravel(), indptr), shape=(shape[0], width))
+
+
+def _blocks_of(matrix: np.ndarray) -> Iterator[slice]:
+    """Yield a few rows at a time, which stay in the CPU's cache while each column is written."""
+    rows = max(_MIN_BLOCK_ROWS, _BLOCK_CELLS // matrix.shape[1])
+    return (slice(start, start + rows) for start in range(0, len(matrix), rows))
 
 
 def _coded(column: Values, dtype: Any) -> Any:
@@ -98,7 +125,7 @@ def read_target(column: Values, task: Task | None) -> tuple[np.ndarray, Task, in
     where = f'the target "{column.name}"' if column.name else "the target"
     if (rows := len(column.array)) < MIN_ROWS:
         raise InputError(f"{where} has a value in {rows} rows; at least {MIN_ROWS} are needed")
-    distinct, codes = np.unique(column.array, return_inverse=True)
+    distinct = np.unique(column.array)
     if len(distinct) == 1:
         raise InputError(f"{where} has only one class; choose a column that varies")
 
@@ -109,12 +136,12 @@ def read_target(column: Values, task: Task | None) -> tuple[np.ndarray, Task, in
         return column.array, task, None
     if task == "binary" and len(distinct) > 2:
         raise InputError(f'{where} has {len(distinct):,} values; use task = "multiclass"')
-    if len(distinct) > min(MAX_CLASSES, max(MAX_INFERRED_CLASSES, len(codes) // 2)):
+    if len(distinct) > min(MAX_CLASSES, max(MAX_INFERRED_CLASSES, rows // 2)):
         raise InputError(
-            f"{where} has {len(distinct):,} classes in {len(codes):,} rows (the limits are "
+            f"{where} has {len(distinct):,} classes in {rows:,} rows (the limits are "
             f"{MAX_CLASSES:,}, and half of the rows); check that it is the right column"
         )
-    return codes.astype(np.int32), task, len(distinct)
+    return np.searchsorted(distinct, column.array).astype(np.int32), task, len(distinct)
 
 
 def _infer(column: Values, distinct: np.ndarray) -> Task:

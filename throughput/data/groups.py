@@ -40,7 +40,11 @@ class Partition(NamedTuple):
     @classmethod
     def by(cls, columns: Sequence[Any]) -> Self:
         """Group as pandas does with `dropna=False`: sorted by key, with missing values last."""
-        numbers, factorized = np.zeros(len(columns[0]), np.int64), list(map(_factorized, columns))
+        factorized = list(map(_factorized, columns))
+        if len(columns[0]) == 1:  # A server predicts one row at a time.
+            key = tuple(values[codes[0]] for codes, values in factorized)
+            return cls([key], np.arange(1), np.arange(2))
+        numbers = np.zeros(len(columns[0]), np.int64)
         for codes, values in factorized:
             numbers = pd.factorize(numbers * len(values) + codes, sort=True)[0]
         order = np.argsort(numbers, kind="stable")

@@ -17,8 +17,9 @@ from scipy import sparse
 
 from throughput.data.columns import RawTable, Values, folded
 from throughput.data.dataset import require_memory
+from throughput.data.delimited import read_delimited
 from throughput.data.table import LARGEST, KeyedFrame, Table, read_frame, read_table
-from throughput.data.text import read_delimited, read_text
+from throughput.data.text import read_text
 from throughput.errors import InputError, located
 from throughput.records.experiment import DataSpec, Synthetic, Task
 
@@ -27,13 +28,17 @@ T = TypeVar("T")
 _SOURCES = ("builtin", "path", "synthetic")
 _ANY_KEYS = {"task", "categorical", "positive"}
 _TABLE_KEYS = _ANY_KEYS | {"target", "drop", "text", "keep", "weight"}
-# What each source takes. Delimited text takes every key.
+_CELL_KEYS = _TABLE_KEYS | {"path", "missing", "thousands", "date_format"}
+# What each source takes.
 _KEYS = {
     "builtin": _TABLE_KEYS | {"builtin"},
     "synthetic": _ANY_KEYS | {"synthetic"},
     "libsvm": _ANY_KEYS | {"path", "format", "target", "skip_rows", "encoding"},
-    "Parquet": _TABLE_KEYS | {"path", "format", "missing", "decimal", "thousands", "date_format"},
+    "Parquet": _CELL_KEYS | {"format", "decimal"},
+    "workbook": _CELL_KEYS | {"sheet", "header", "skip_rows"},
+    "delimited": _CELL_KEYS | {"format", "decimal", "header", "skip_rows", "separator", "encoding"},
 }
+_WORKBOOK_SUFFIXES = (".ods", ".xls", ".xlsb", ".xlsm", ".xlsx")
 
 _SYNTHETIC_CLASSES = {"binary": 2, "multiclass": 5, "regression": None}
 
@@ -93,7 +98,7 @@ def _refuse_keys(by: Sequence[str | int]) -> None:
         raise InputError("sweep.by: this data has no named columns to group by")
 
 
-def format_of(path: Path, spec: DataSpec) -> Literal["Parquet", "libsvm", "delimited"]:
+def format_of(path: Path, spec: DataSpec) -> Literal["Parquet", "workbook", "libsvm", "delimited"]:
     try:
         if path.stat() and path.is_dir():
             return "Parquet"
@@ -104,8 +109,8 @@ def format_of(path: Path, spec: DataSpec) -> Literal["Parquet", "libsvm", "delim
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error
         raise InputError(f"{reason} (looked for {path.absolute()})") from None
-    if path.suffix.lower() in (".xls", ".xlsx", ".ods"):
-        raise InputError("spreadsheets are not read; save the sheet as CSV")
+    if spec.format is None and path.suffix.lower() in _WORKBOOK_SUFFIXES:
+        return "workbook"
     if spec.format == "parquet" or (spec.format is None and magic == b"PAR1"):
         return "Parquet"
     if spec.format is None and looks_like_libsvm(next(read_text(path, spec, math.inf), "")):
@@ -125,13 +130,19 @@ def read_batches(
         from throughput.data.parquet import read_parquet
 
         return read_parquet(path, spec, available_bytes)
+    if kind == "workbook":
+        from throughput.data.workbook import read_sheet
+
+        as_csv = replace(spec, separator=",", decimal=".")
+        pieces = read_sheet(path, spec, available_bytes)
+        return read_delimited(pieces, as_csv, is_known_name, keep_empty)
     pieces = read_text(path, spec, available_bytes)
     if kind == "libsvm":
         return (matrix for matrix, _ in libsvm_batches(pieces))
     return read_delimited(pieces, spec, is_known_name, keep_empty)
 
 
-def joined(batches: Iterator[RawTable]) -> RawTable:
+def joined(batches: Iterable[RawTable]) -> RawTable:
     tables = list(batches)
     columns = [
         list(chain(*parts)) if isinstance(parts[0], list) else pd.concat(parts, ignore_index=True)
@@ -140,8 +151,23 @@ def joined(batches: Iterator[RawTable]) -> RawTable:
     return tables[0]._replace(columns=columns)
 
 
+def joined_up_to(rows: int, batches: Iterable[RawTable]) -> Iterator[RawTable]:
+    """Join batches until each has at least so many rows."""
+    tables: list[RawTable] = []
+    held_rows = 0
+    for table in batches:
+        tables.append(table)
+        held_rows += table.rows
+        if held_rows >= rows:
+            yield joined(tables)
+            tables = []
+            held_rows = 0
+    if tables:
+        yield joined(tables)
+
+
 def _check_keys(spec: DataSpec, source: str) -> None:
-    if source in _KEYS and (stray := sorted(set(to_builtins(spec)) - _KEYS[source])):
+    if stray := sorted(set(to_builtins(spec)) - _KEYS[source]):
         raise InputError(f"data.{stray[0]}: this does not apply to {source} data; remove it")
 
 

@@ -65,12 +65,6 @@ class TrainedColumn(NamedTuple):
 TrainedColumns = Mapping[Hashable, TrainedColumn]
 
 
-def as_pandas(X: Any) -> Any:
-    """Return a table of polars or Arrow as a DataFrame, and anything else as it is."""
-    is_table = hasattr(X, "to_pandas") and hasattr(X, "schema")
-    return X.to_pandas() if is_table else X
-
-
 def trained_columns(frame: Any) -> TrainedColumns:
     return {label: TrainedColumn.of(column) for label, column in frame.items()}
 

@@ -183,8 +183,10 @@ def typed_column(name: str, cells: Any, spec: DataSpec, kind: Kind) -> Values:
     column = read_column(name, cells, spec, kind)
     if column.type != "number":
         return column
-    listed = pd.to_numeric([t.replace(spec.decimal or ".", ".") for t in spec.missing], "coerce")
     array = column.array + 0.0  # Zero and NaN get one bit pattern each, for the fingerprint.
+    if not spec.missing and array.min(initial=0) >= -LARGEST and array.max(initial=0) <= LARGEST:
+        return replace(column, array=array)  # With a NaN, neither comparison would hold.
+    listed = pd.to_numeric([t.replace(spec.decimal or ".", ".") for t in spec.missing], "coerce")
     array[np.isnan(array) | np.isin(array, listed)] = np.nan
     if (huge := np.abs(array) > LARGEST).any():
         missing = Setting("missing", [str(value) for value in np.unique(array[huge])[:20]])

@@ -109,20 +109,24 @@ def _places(headings: list[str]) -> dict[str, int]:
 
 def _take_off_units(columns: list[Any], headings: list[str], places: dict[str, int]) -> list[str]:
     """Leave only numbers in the columns of prices and of memory, and return the memory's units."""
+    from throughput.data.text_columns import column_of
+
     place = places["price"]
-    columns[place] = ["\0".join(_CURRENCY.sub("", cell).strip() for cell in _texts(columns[place]))]
+    columns[place] = column_of(_CURRENCY.sub("", cell).strip() for cell in _texts(columns[place]))
     if "memory" not in places:
         return []
     place = places["memory"]
     cells = _texts(columns[place])
-    columns[place] = ["\0".join(_SIZE_UNIT.sub("", cell).strip() for cell in cells)]
+    columns[place] = column_of(_SIZE_UNIT.sub("", cell).strip() for cell in cells)
     found = (_SIZE_UNIT.search(cell) or _SIZE_UNIT.search(headings[place]) for cell in cells)
     return [unit[0] if unit else "GB" for unit in found]
 
 
 def _texts(column: Any) -> list[str]:
+    from throughput.data.text_columns import cells_of
+
     if isinstance(column, list):
-        return "\0".join(column).split("\0")
+        return cells_of(column)
     return list(column.astype("string").fillna(""))
 
 

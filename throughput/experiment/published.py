@@ -13,6 +13,7 @@ from throughput.data.cells import Kind
 from throughput.data.columns import RawTable, Values
 from throughput.data.load import format_of, joined, read_batches
 from throughput.data.table import read_columns
+from throughput.data.text_columns import cells_of, column_of
 from throughput.errors import InputError, located
 from throughput.experiment.read import parse_layout
 from throughput.records.experiment import DataSpec
@@ -81,8 +82,9 @@ def _records(raw: RawTable) -> tuple[list[dict[str, Any]], list[str]]:
         if near := get_close_matches(heading.lower(), set(_COUNTS) - {*names}, n=1, cutoff=0.75):
             raise InputError(f'the heading "{heading}" is not known; did you mean "{near[0]}"?')
     if isinstance(seconds := raw.columns[names.index(_SECONDS)], list):
-        seconds[:] = [re.sub(r"(?<=\d) *s *(?=\0|$)", "", part) for part in seconds]
-        if not raw.spec.decimal and "," not in "".join(seconds):  # 11.383 s is not three hours.
+        cells = [re.sub(r"(?<=\d) *s *$", "", cell) for cell in cells_of(seconds)]
+        seconds[:] = column_of(cells)
+        if not raw.spec.decimal and "," not in "".join(cells):  # 11.383 s is not three hours.
             raw = raw._replace(spec=replace(raw.spec, decimal="."))
     kinds = {number: _KINDS.get(name, "categorical") for number, name in enumerate(names)}
     columns = map(Values.cells, read_columns(raw, kinds).values())

@@ -257,7 +257,7 @@ def setup_of(
         elif isinstance(experiment, Mapping):
             document = read_mapping(experiment)
         else:
-            name, document, pickled = _from_object(experiment)
+            name, document, pickled = _from_object(_for_frames_like(X, experiment))
             if hasattr(experiment, "fit") and X is None:
                 raise InputError("an estimator needs data; call it as grid(estimator, X, y)")
         if X is None and y is not None:
@@ -271,13 +271,23 @@ def setup_of(
         resolved = resolve(document, name, machine)
     arrays = None
     if X is not None:
-        from throughput.data.new_rows import as_pandas
+        from throughput.data.frames import as_pandas
 
         arrays = as_pandas(X), y
     file = source if is_file else None
     return ExperimentSetup(
         resolved, machine, source, folder, document, pickled, arrays, label=label, file=file
     )
+
+
+def _for_frames_like(X: Any, model: Any) -> Any:
+    """Have a Pipeline's steps get frames of polars or Arrow, if X is one."""
+    if not hasattr(X, "schema"):
+        return model
+    from throughput.data.frames import FrameKind
+    from throughput.workloads.given_frames import with_frames_of
+
+    return with_frames_of(FrameKind.of(X), model)
 
 
 def _from_object(model: Any) -> tuple[str, dict[str, Any], bytes]:

@@ -17,7 +17,7 @@ from typing import IO, Any, NoReturn
 
 from throughput.local.children import send_output_to
 from throughput.machine.environment import OVERRULED_VARIABLES, THREAD_COUNT_VARIABLES
-from throughput.machine.thread_pools import thread_pools
+from throughput.machine.thread_pools import stop_openmp_threads
 from throughput.state.libraries import package_of
 from throughput.state.references import References
 from throughput.system import PROCESSES
@@ -39,7 +39,6 @@ _HARMLESS_NATIVE_THREADS = ("jemalloc_bg_thd", "ZMQbg/")
 _POLARS_CLEANER = "polars-ooc-"
 # These installed packages keep no connection of their own.
 _WITHOUT_CONNECTIONS = {"catboost", "imblearn", "optuna", "polars", "pyarrow", "tqdm"}
-_OMP_PAUSE_HARD = 2
 
 # The caller's streams, which a worker must never flush by letting go of them.
 _callers_streams: list[Any] = []
@@ -59,7 +58,7 @@ def fork_hazard(references: References) -> str | None:
         return f"the thread {thread} is running"
     if any(name.startswith("cuda") for name in PROCESSES.native_threads()):
         return "CUDA is in use"
-    has_stopped_openmp = _stop_openmp_threads()
+    has_stopped_openmp = stop_openmp_threads()
     may_use_any = not references.is_library_code or not has_stopped_openmp
     harmless: tuple[str, ...] = _HARMLESS_NATIVE_THREADS
     if "polars" not in references.packages:
@@ -97,16 +96,6 @@ def fork_worker(
     PROCESSES.flush_c_output()  # Or each worker would print it again.
     with workers_end:
         return PROCESSES.fork_group(run), connection
-
-
-def _stop_openmp_threads() -> bool:
-    """Stop GNU OpenMP's threads, and return whether all could be. Other builds handle a fork."""
-    libraries = [own.dynlib for own in thread_pools().select(prefix="libgomp").lib_controllers]
-    return all(
-        hasattr(library, "omp_pause_resource_all")
-        and library.omp_pause_resource_all(_OMP_PAUSE_HARD) == 0
-        for library in libraries
-    )
 
 
 def _python_thread_in_the_way(may_wait: bool) -> str | None:

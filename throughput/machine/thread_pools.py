@@ -1,14 +1,16 @@
 """Finds the BLAS and OpenMP libraries that this process has loaded, through threadpoolctl."""
 
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import lru_cache
+from functools import cache, lru_cache
 from importlib.machinery import EXTENSION_SUFFIXES
 from typing import Any
 
 # As ".cpython-311-x86_64-linux-gnu.so", which no BLAS or OpenMP library has.
 _EXTENSION_SUFFIX = EXTENSION_SUFFIXES[0]
+_OMP_PAUSE_HARD = 2
 
 
 def thread_pools() -> Any:
@@ -24,6 +26,23 @@ def openmp_threads(count: int) -> Iterator[None]:
             stack.callback(pool.set_num_threads, pool.get_num_threads())
             pool.set_num_threads(count)
         yield
+
+
+def stop_openmp_threads() -> bool:
+    """Stop GNU OpenMP's threads, and return whether all could be. Other builds handle a fork."""
+    libraries = [own.dynlib for own in thread_pools().select(prefix="libgomp").lib_controllers]
+    return all(
+        hasattr(library, "omp_pause_resource_all")
+        and library.omp_pause_resource_all(_OMP_PAUSE_HARD) == 0
+        for library in libraries
+    )
+
+
+@cache
+def stop_openmp_threads_before_forks() -> None:
+    """From now on, a process that this one forks does not hang in its first use of OpenMP."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=stop_openmp_threads)
 
 
 @lru_cache(maxsize=1)

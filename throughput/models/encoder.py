@@ -13,7 +13,7 @@ from sklearn.base import BaseEstimator, TransformerMixin
 
 from throughput.data.cells import MISSING
 from throughput.data.columns import RawTable, Values, unique_names
-from throughput.data.encode import one_hot_matrix
+from throughput.data.encode import dense_matrix, one_hot_matrix
 from throughput.data.new_rows import TrainedColumn, TrainedColumns
 from throughput.data.table import typed_column
 from throughput.errors import InputError
@@ -91,6 +91,12 @@ class Encoder(TransformerMixin, BaseEstimator):  # type: ignore[misc]
     def transform(self, X: Any) -> Any:
         return encode(X, self.encoding_, self.like)[0]
 
+    def learns_from_rows(self) -> bool:
+        """Once it is fitted on all rows: whether some of them might give another encoding."""
+        columns = self.encoding_.columns
+        has_learned = any(column.type == "categorical" or column.offset for column in columns)
+        return has_learned or self.fill or self.like is not None
+
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
         encoding = self.encoding_
         return np.array(encoding.features or [f"x{n}" for n in range(encoding.width)], object)
@@ -117,6 +123,8 @@ def encode(
         return _plain_frame(columns, encoding), +unseen
     if encoding.categorical == "native":
         return _frame(columns, encoding), +unseen
+    if not encoding.sparse and all(column.type != "categorical" for column in columns):
+        return _filled(dense_matrix(columns, encoding.dtype), encoding), +unseen
     matrix = _filled(one_hot_matrix(columns, encoding.dtype), encoding)
     return matrix if encoding.sparse else matrix.toarray(), +unseen
 

@@ -1,6 +1,6 @@
 """Fits an estimator on one group's rows, which may lack some of the classes."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -42,7 +42,14 @@ class ModelFitter:
         self._is_multiclass = str(given.get(f"{self._prefix}objective")).startswith("multi")
         self._neighbours = given.get(f"{self._prefix}n_neighbors") or 0
 
-    def fit(self, X: Any, y: Any, params: Mapping[str, Any]) -> Any:
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        params: Mapping[str, Any],
+        prepare: Callable[[Any], None] | None = None,
+    ) -> Any:
+        """`prepare` may set parameters of the model, just before that is fitted."""
         model = clone(self._template)
         wrapper = self._wrapper
         if self._has_classes and np.ndim(y) == 1:
@@ -56,6 +63,8 @@ class ModelFitter:
             are_numbered = np.array_equal(classes, range(len(classes)))
             if not wrapper and (must_be_told or not are_numbered):
                 model = _with_numbered_classes(model)
+        if prepare:
+            prepare(model)
         model = wrapper(model) if wrapper else model
         model.fit(*((X,) if y is None else (X, y)), **params)
         if X.shape[0] < self._neighbours and hasattr(model, "predict"):

@@ -8,18 +8,20 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from throughput.data.frames import FrameKind, is_other_frame, rows_of_joined
 from throughput.data.groups import Key, Partition, Rows, take, take_all, with_known_keys
 from throughput.errors import InputError
+from throughput.models.booster_outputs import BOOSTER_OPTIONS, booster_output
 from throughput.models.class_columns import for_every_class
 from throughput.models.model_file import StoredModels
-from throughput.models.plain_arrays import in_frame_order, is_plain_frame, ready_for_array
+from throughput.models.plain_arrays import in_frame_order, is_plain_frame
 from throughput.models.targets import one_label_a_row
 from throughput.units import listing, plural
 
 UNSEEN = "unseen"
 _BY_CLASS = ("decision_function", "predict_log_proba", "predict_proba")
 # With these, xgboost and LightGBM give their trees' own outputs, and neither labels nor chances.
-_RAW_OPTIONS = ("output_margin", "pred_contrib", "pred_leaf", "raw_score")
+_RAW_OPTIONS = ("output_margin", "pred_contrib", "raw_score", *BOOSTER_OPTIONS)
 
 
 class GroupModels(NamedTuple):
@@ -32,6 +34,8 @@ class GroupModels(NamedTuple):
     models: StoredModels
     without_model: Mapping[Key, str]
     classes: Any
+    # The kind of frame that the models were fitted on, if that was not pandas'.
+    frame_kind: FrameKind | None = None
 
     def with_trained_keys(self, partition: Partition, names: Sequence[Hashable]) -> Partition:
         """Give new rows' keys the form that they had in training. `names` are their columns'."""
@@ -55,21 +59,22 @@ class GroupModels(NamedTuple):
         params: Mapping[str, Any] | None = None,
         params_by_row: Rows | None = None,
     ) -> list[Any]:
-        """Return what each method gives for the rows of X. One model is loaded at a time."""
-        get_array = cache(X.to_numpy) if is_plain_frame(X) and "transform" not in methods else None
+        """Return what each method gives for the rows of X. A frame may be written on."""
+        is_plain = not self.frame_kind and is_plain_frame(X) and "transform" not in methods
+        get_array = cache(lambda: X.to_numpy())
         models_rows = self._rows_of_each_model(partition)
         parts = []
         feature_names = set()
         for key, rows in models_rows:
             options = {**(params or {}), **take_all(params_by_row or {}, rows)}
             try:
-                model = self.models.load(key)
-                takes_array = get_array and ready_for_array(model)
-                own = (
-                    in_frame_order(get_array()[rows])
-                    if get_array and takes_array
-                    else take(X, rows)
-                )
+                model, takes_array = self.models.ready_to_predict(key, is_plain)
+                if takes_array:
+                    own = in_frame_order(get_array()[rows])
+                else:
+                    own = X if len(partition.keys) == 1 and hasattr(X, "iloc") else take(X, rows)
+                if self.frame_kind:
+                    own = self.frame_kind.of_pandas(own)
                 parts.append([self._answer(method, model, own, options) for method in methods])
             except Exception as error:
                 error.add_note(f"This was the model of {key_text(key) if key else 'all rows'}.")
@@ -100,9 +105,11 @@ class GroupModels(NamedTuple):
     def _answer(self, method: str, model: Any, X: Any, params: Mapping[str, Any]) -> Any:
         has_classes = isinstance(self.classes, np.ndarray)
         raw = [name for name in _RAW_OPTIONS if params.get(name)]
-        if has_classes and raw:
-            if not np.array_equal(model.classes_, self.classes):
+        if raw:
+            if has_classes and not np.array_equal(model.classes_, self.classes):
                 raise InputError(f"{raw[0]}: a group lacks some classes, so its outputs are others")
+            if (output := booster_output(model, X, params)) is not None:
+                return output
             return getattr(model, method)(X, **params)
         if method in _BY_CLASS and self.classes is not None:
             return for_every_class(method, model, X, self.classes, params)
@@ -131,6 +138,8 @@ def _joined(parts: Sequence[Any], places: np.ndarray) -> Any:
         return type(first)(_joined(same, places) for same in zip(*parts, strict=True))
     if isinstance(first, pd.DataFrame):
         return pd.concat(parts).iloc[places]
+    if is_other_frame(first):
+        return rows_of_joined(parts, places)
     if any(map(sparse.issparse, parts)):
         return sparse.vstack(list(map(sparse.csr_matrix, parts)), "csr")[places]
     return np.concatenate(parts)[places]

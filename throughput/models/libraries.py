@@ -34,6 +34,13 @@ _PER_FEATURE = (
     *("monotone_constraints", "interaction_constraints", "feature_weights"),
     *("monotonic_cst", "interaction_cst"),
 )
+# By package and class, the objectives with which a classifier predicts its likeliest class.
+_PICKING_CLASSIFIERS = {
+    ("lightgbm", "LGBMClassifier"): (None, "binary", "multiclass"),
+    ("sklearn", "ExtraTreesClassifier"): (None,),
+    ("sklearn", "RandomForestClassifier"): (None,),
+    ("xgboost", "XGBClassifier"): ("binary:logistic", "multi:softprob"),
+}
 
 
 def last_step(model: Any) -> tuple[str, Any]:
@@ -49,6 +56,15 @@ def library_of(model: Any) -> str:
     """A user's subclass counts as being of the library that it comes from."""
     modules = (kind.__module__.partition(".")[0] for kind in type(model).__mro__)
     return next((name for name in modules if name in (*_FORBIDDEN, "sklearn")), "")
+
+
+def predicts_likeliest_class(model: Any) -> bool:
+    """Whether a fitted classifier's `predict` is known only to pick from its `predict_proba`."""
+    if type(model) is NumberedClasses:
+        model = model.estimator_
+    package = type(model).__module__.partition(".")[0]
+    objectives = _PICKING_CLASSIFIERS.get((package, type(model).__name__), ())
+    return getattr(model, "objective", None) in objectives
 
 
 def rounds_to_32_bits(model: Any) -> bool:

@@ -9,10 +9,13 @@ import os
 import pickle
 import weakref
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property, lru_cache, partial
 from importlib import import_module
 from io import BytesIO
+from itertools import accumulate
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO, Any
@@ -22,9 +25,13 @@ import pandas as pd
 
 from throughput.data.groups import Key
 from throughput.errors import InputError
-from throughput.machine.thread_pools import thread_pools
+from throughput.machine.thread_pools import openmp_threads, stop_openmp_threads_before_forks
+from throughput.models.plain_arrays import ready_for_array
 from throughput.records.run import Span
 from throughput.store import open_private
+
+# The models that stay loaded for predictions have pickles of at most this size in all.
+MAX_LOADED_BYTES = 500_000_000
 
 
 class ModelFile:
@@ -76,7 +83,7 @@ class ModelFile:
 
 
 class StoredModels(Mapping[Any, Any]):
-    """Each group's model, by its key. A model is loaded anew each time that it is asked for.
+    """Each group's model, by its key. Whoever asks for one gets a copy that is their own.
 
     Keys are tuples, or with `has_plain_keys` the one value of each. A pickle holds every model.
     """
@@ -99,6 +106,18 @@ class StoredModels(Mapping[Any, Any]):
     def load(self, key: Key | None) -> Any:
         file, span = self._places[key]
         return _unpickled(file.read(span))
+
+    @cached_property
+    def ready_to_predict(self) -> Callable[[Key | None, bool], tuple[Any, bool]]:
+        """Return a function that keeps the models which it has loaded most recently.
+
+        It takes a key, and whether the rows could be an array. It returns a model that must not be
+        changed, and whether that wants the array. It holds no lock that a fork could leave locked.
+        """
+        stop_openmp_threads_before_forks()  # A server may fork after its first prediction.
+        sizes = sorted((span.length for _, span in self._places.values()), reverse=True)
+        count = bisect_right(list(accumulate(sizes)), MAX_LOADED_BYTES)
+        return lru_cache(max(1, count))(partial(_ready_to_predict, self._places))
 
     def __getitem__(self, key: Any) -> Any:
         if key not in self:
@@ -139,6 +158,14 @@ class StoredModels(Mapping[Any, Any]):
         return tuple(None if pd.isna(part) is True else part for part in parts)
 
 
+def _ready_to_predict(
+    places: Mapping[Key | None, tuple[ModelFile, Span]], key: Key | None, may_be_array: bool
+) -> tuple[Any, bool]:
+    file, span = places[key]
+    model = _unpickled(file.read(span))
+    return model, may_be_array and ready_for_array(model)
+
+
 def _unpickled(model: bytes) -> Any:
     """Read a booster on one thread, where its library would use all, whatever its `n_jobs`.
 
@@ -150,5 +177,5 @@ def _unpickled(model: bytes) -> Any:
     for name in libraries:
         with suppress(ImportError):  # The pickle only had the word among its data.
             import_module(name)
-    with thread_pools().limit(limits=1, user_api="openmp"):
+    with openmp_threads(1):
         return pickle.loads(model)

@@ -10,16 +10,17 @@ from scipy import sparse
 
 from throughput.data.cells import MISSING, tidy
 from throughput.data.columns import RawTable, Values, folded, unique_names
+from throughput.data.frames import as_pandas
 from throughput.data.new_rows import (
     MAX_EXACT,
     TrainedColumn,
     TrainedColumns,
-    as_pandas,
     as_text,
     as_trained,
     refuse_zones,
 )
 from throughput.data.table import typed_column
+from throughput.data.text_columns import Part, distinct_texts
 from throughput.errors import InputError
 from throughput.models.encoding import EncodedColumn, Encoding
 from throughput.records.experiment import DataSpec
@@ -134,7 +135,7 @@ def _from_file(cells: Any, column: EncodedColumn, trained: TrainedColumn, spec: 
     return _texts(cells, trained.texts, spec)
 
 
-def _texts(cells: list[str], known: tuple[str, ...], spec: DataSpec) -> Any:
+def _texts(cells: list[Part], known: tuple[str, ...], spec: DataSpec) -> Any:
     """Spell each cell as in training, where only spaces differ. NA is a gap unless it was text."""
     spellings = {tidy(text): text for text in known} | {text: text for text in known}
 
@@ -145,5 +146,5 @@ def _texts(cells: list[str], known: tuple[str, ...], spec: DataSpec) -> Any:
         is_gap = not text or text in spec.missing or (known and text.lower() in MISSING)
         return np.nan if is_gap else cell
 
-    texts = pd.Series("\0".join(cells).split("\0"), dtype=object)
-    return texts.map({cell: spelled(cell) for cell in texts.unique()}).astype(object)
+    codes, texts = distinct_texts(cells)
+    return pd.Series(np.array(list(map(spelled, texts)), object)[codes], dtype=object)

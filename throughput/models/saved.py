@@ -21,10 +21,11 @@ from scipy import sparse
 from sklearn.base import is_classifier
 
 from throughput.data.columns import folded
-from throughput.data.load import format_of, read_batches
+from throughput.data.load import format_of, joined_up_to, read_batches
 from throughput.errors import InputError, describe, located
 from throughput.models.encoder import encode
 from throughput.models.encoding import Encoding
+from throughput.models.libraries import predicts_likeliest_class
 from throughput.models.reading import read_as_trained
 from throughput.models.targets import NumberedClasses, ShiftedTarget, one_label_a_row
 from throughput.records.experiment import DataSpec
@@ -32,6 +33,8 @@ from throughput.records.run import DataSummary, SweepManifest
 from throughput.store import replacing
 
 PIPELINE, ENCODING = "model.joblib", "encoding.json"
+_BATCH_ROWS = 10_000
+MAX_BATCH_CELLS = 2**24
 _NODE_FIELDS = (
     *("base_weights", "default_left", "left_children", "right_children", "loss_changes"),
     *("split_conditions", "split_indices", "split_type", "sum_hessian"),
@@ -189,7 +192,10 @@ class SavedModel(Struct, frozen=True):
         if not hasattr(self.estimator, "predict"):
             raise InputError(f"a {type(self.estimator).__name__} makes no predictions")
         probabilities = self.estimator.predict_proba(features) if self.classes else None
-        labels = np.asarray(self.estimator.predict(features))
+        if probabilities is not None and predicts_likeliest_class(self.estimator):
+            labels = np.asarray(self.estimator.classes_)[probabilities.argmax(axis=1)]
+        else:
+            labels = np.asarray(self.estimator.predict(features))
         return Predictions(one_label_a_row(labels), probabilities, Counter())
 
     def _first_gap(self, X: Any, features: Any) -> str:
@@ -218,9 +224,12 @@ class SavedModel(Struct, frozen=True):
         spec = msgspec.convert(kept | msgspec.to_builtins(reading), DataSpec)
         rows, first_index = 0, self.encoding.first_index
         with located(path):
-            if first_index is None and format_of(path, spec) == "libsvm":
+            batches = read_batches(path, spec, lambda n: folded(n) in names, keep_empty=True)
+            if format_of(path, spec) != "libsvm":
+                batches = joined_up_to(self._batch_rows(), batches)
+            elif first_index is None:
                 first_index = self._first_index_of(path, spec)
-            for batch in read_batches(path, spec, lambda n: folded(n) in names, keep_empty=True):
+            for batch in batches:
                 with located(f"after {rows:,} rows") if rows else nullcontext():
                     if sparse.issparse(batch):
                         predictions = self._predict_libsvm(batch, first_index or 0)
@@ -228,6 +237,14 @@ class SavedModel(Struct, frozen=True):
                         predictions = self.predict(batch)
                 rows += len(predictions.labels)
                 yield predictions
+
+    def _batch_rows(self) -> int:
+        """Each column costs some time in each batch, so a wide table needs many rows in one."""
+        return min(_BATCH_ROWS, MAX_BATCH_CELLS // self._cells_in_a_row())
+
+    def _cells_in_a_row(self) -> int:
+        encoding = self.encoding
+        return max(1, len(encoding.columns), 0 if encoding.sparse else encoding.width)
 
     def _predict_libsvm(self, X: Any, first_index: int) -> Predictions:
         """A file is only as wide as its last index, and may have indices that training lacked."""

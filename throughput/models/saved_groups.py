@@ -18,11 +18,12 @@ from throughput.models.encoding import EncodedColumn, Encoding
 from throughput.models.group_models import GroupModels
 from throughput.models.model_file import ModelFile, StoredModels
 from throughput.models.reading import read_as_trained
-from throughput.models.saved import Predictions, SavedModel
+from throughput.models.saved import MAX_BATCH_CELLS, Predictions, SavedModel
 from throughput.records.experiment import DataSpec
 from throughput.records.run import ALL_ROWS, SweepManifest, SweepRecord, groups_in, latest_fits
 from throughput.store import MODELS
 
+_BATCH_ROWS_PER_GROUP = 2000
 _CODE = r"-?0[0-9].*|.*\.[0-9]*[1-9]0+"
 
 
@@ -94,6 +95,11 @@ class SavedGroups(SavedModel, frozen=True, kw_only=True):
         models: GroupModels = self.estimator
         return models.with_trained_keys(partition, [column.name for column in encoding.columns])
 
+    def _batch_rows(self) -> int:
+        """Each group costs some time in each batch, so many groups need many rows in one."""
+        most_rows = MAX_BATCH_CELLS // self._cells_in_a_row()
+        return min(most_rows, _BATCH_ROWS_PER_GROUP * len(self.header.keys))
+
     def _predict_features(self, features: Any, X: Any) -> Predictions:
         partition = self.partition(X)
         methods = ["predict", "predict_proba"] if self.classes else ["predict"]
@@ -111,12 +117,18 @@ def _keys_in(X: Any, encoding: Encoding, column: EncodedColumn) -> Any:
 
     if column.type != "number":
         return read(column.type)
-    texts = read("categorical").astype(object)
+    (values,) = read_as_trained(X, replace(encoding, columns=[replace(column, type="categorical")]))
+    texts = pd.Series([*values.levels, None], dtype=object)  # Each key once, and a missing one.
     texts[texts.str.lower().isin(MISSING)] = None
     with_points = texts.str.replace(column.decimal or ".", ".")
+
+    def by_row(of_each_key: Any) -> Any:
+        return of_each_key.iloc[values.array].reset_index(drop=True)
+
     try:
         numbers = read("number")
     except InputError:
-        numbers = pd.to_numeric(with_points, errors="coerce")
-    is_text = with_points.str.fullmatch(_CODE, na=False) | (numbers.isna() & texts.notna())
-    return texts.where(is_text, numbers) if is_text.any() else numbers
+        numbers = by_row(pd.to_numeric(with_points, errors="coerce"))
+    is_code = by_row(with_points.str.fullmatch(_CODE, na=False))
+    is_text = is_code | (numbers.isna() & by_row(texts.notna()))
+    return by_row(texts).where(is_text, numbers) if is_text.any() else numbers

@@ -42,6 +42,7 @@ class DataSpec(Section, frozen=True, omit_defaults=True):
     weight: str | int | None = None
     keep: tuple[str | int, ...] = ()
     positive: str | bool | int | float | None = None
+    sheet: str | None = None
 
 
 class XgboostSpec(Section, frozen=True, tag_field="kind", tag="xgboost"):

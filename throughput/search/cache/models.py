@@ -20,16 +20,21 @@ from msgspec import Struct
 from throughput.data.groups import Partition, Rows
 from throughput.errors import InputError, Unkeyable
 from throughput.models.model_file import ModelFile
-from throughput.records.run import Span
+from throughput.records.run import GroupFitted, Span
 from throughput.search.cache.folder import CacheFolder
 
 FORMAT_FOLDER = "groups-1"
+_RECORDED = ("seconds", "rounds", "score", "exact_params")
 
 
-class Entry(Struct, frozen=True):
+class Entry(Struct, frozen=True, omit_defaults=True):
     rows: str
     span: Span
     seconds: float
+    # As in `GroupFitted`.
+    rounds: int | None = None
+    score: float | None = None
+    exact_params: bytes | None = None
 
 
 class Found(NamedTuple):
@@ -73,21 +78,23 @@ class ModelCache:
         self.folder = CacheFolder(folder, FORMAT_FOLDER, hash_rows_and_describe, warning)
         self._found = read_entries(self.folder.lines())
 
-    def find(self, group: int) -> tuple[bytes, float] | None:
-        """Return a group's pickled model and its seconds. One that is damaged is trained again."""
+    def find(self, group: int) -> tuple[bytes, GroupFitted] | None:
+        """Return a group's pickled model and its record. One that is damaged is trained again."""
         if self._found and (found := self._found.get(self._hash(group))):
+            fields = {name: getattr(found.entry, name) for name in _RECORDED}
             with suppress(InputError):
-                return found.file.read(found.entry.span), found.entry.seconds
+                return found.file.read(found.entry.span), GroupFitted(group, **fields)
         return None
 
-    def keep(
-        self, groups: Sequence[int], models: Sequence[bytes], seconds: Sequence[float]
-    ) -> None:
+    def keep(self, records: Sequence[GroupFitted], models: Sequence[bytes]) -> None:
         if not self.folder.own_file:
             return
         try:
             spans = self._new_file.append(models)
-            entries = list(map(Entry, map(self._hash, groups), spans, seconds))
+            entries = [
+                Entry(self._hash(own.group), span, *(getattr(own, name) for name in _RECORDED))
+                for own, span in zip(records, spans, strict=True)
+            ]
             self.folder.append(msgspec.json.Encoder().encode_lines(entries))
         except OSError as error:
             self.folder.stop_keeping(f"its folder can't be written to ({error.strerror})")

@@ -8,7 +8,7 @@ from throughput.search.engine.sources.longest_first import InBlocks
 from throughput.search.engine.sources.scoreboard import Scoreboard
 from throughput.search.engine.tasks import FitResult, FitTask
 from throughput.search.training.cross_validation import CrossValidation
-from throughput.search.training.screens import screens_for, typical_fold
+from throughput.search.training.screens import MAX_RATE, screens_for, typical_fold
 from throughput.search.training.sharing.planner import NUMBER_TYPES, TaskPlanner, is_plain
 
 Params = Mapping[str, Any]
@@ -51,10 +51,11 @@ def scoreboard_for(
     candidates: Sequence[Params],
     prune: bool,
     metric: Any = None,
+    max_screen_rate: float = MAX_RATE,
 ) -> Scoreboard:
     """Return an empty board. To `prune`, it has the screens that suit the candidates, if any do."""
     splits = trainer.folds.splits
-    screens = screens_for(trainer.estimator, candidates, splits) if prune else None
+    screens = screens_for(trainer.estimator, candidates, splits, max_screen_rate) if prune else None
     first_fold = typical_fold(splits)
     board = Scoreboard(planner.tasks, candidates, len(splits), first_fold, screens, metric)
     board.prunes = prune

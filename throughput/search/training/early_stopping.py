@@ -15,7 +15,7 @@ from sklearn.utils.metaestimators import available_if
 from throughput.errors import InputError, located
 from throughput.models.targets import NumberedClasses, estimator_has
 from throughput.search.engine.tasks import Fold
-from throughput.search.training.hold_out import FoldsRule, HoldOut, hold_outs
+from throughput.search.training.hold_out import FoldsRule, HoldOut, hold_outs, last_rows
 from throughput.search.training.sharing import split_off_final
 from throughput.search.training.sharing.planner import boosting_of
 from throughput.search.training.sharing.steps import Rows
@@ -93,6 +93,18 @@ def held_out_rows(fold: Fold, wrapper: Any) -> Rows:
         y = wrapper.as_learned(y, _safe_indexing(fold.y, fold.train))
     params = params_of_rows(fold.X, dict(fold.fit_params), fold.held_out)
     return Rows(_safe_indexing(fold.X, fold.held_out), y, params)
+
+
+def rounds_until_no_gain(model: Any, rows: Rows, patience: int) -> int | None:
+    """Stop a copy of a model early on its last rows. Return None if they are too few for that."""
+    has_classes = is_classifier(model) and np.shape(rows.y)[1:] in ((), (1,))
+    hold_out = last_rows(len(rows.y), rows.y if has_classes else None)
+    if hold_out is None:
+        return None
+    fold = Fold(rows.X, rows.y, hold_out.kept, (), rows.params, {}, hold_out.held_out)
+    stopped = EarlyStopped(model, patience, held_out_rows(fold, None))
+    X, y = (_safe_indexing(part, hold_out.kept) for part in (rows.X, rows.y))
+    return rounds_of(stopped.fit(X, y, **params_of_rows(rows.X, rows.params, hold_out.kept)))
 
 
 def rounds_of(fitted: Any) -> int | None:

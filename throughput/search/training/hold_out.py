@@ -79,6 +79,14 @@ def hold_outs(
     return found
 
 
+def last_rows(rows: int, labels: Any) -> HoldOut | None:
+    """Hold out the last rows of each class, where there are no folds to follow."""
+    numbers = np.arange(rows)
+    classes = np.zeros(rows, int) if labels is None else _codes(labels)
+    held_out = _some_of_each_class(numbers, classes, is_shuffled=False)
+    return _with_every_class(~held_out, held_out, numbers, classes)
+
+
 def _codes(values: Any) -> np.ndarray:
     return np.unique(np.asarray(values), return_inverse=True)[1].ravel()
 

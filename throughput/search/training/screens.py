@@ -1,6 +1,7 @@
 """Screens: cheap stand-ins for a search's candidates, whose scores only decide which are raced."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -24,7 +25,10 @@ def typical_fold(splits: Sequence[tuple[Any, Any]]) -> int:
 
 
 def screens_for(
-    estimator: Any, candidates: Sequence[Params], splits: Sequence[tuple[Any, Any]]
+    estimator: Any,
+    candidates: Sequence[Params],
+    splits: Sequence[tuple[Any, Any]],
+    max_rate: float = MAX_RATE,
 ) -> Screens | None:
     """Return None unless one kind of screen suits all. Two kinds could not be ranked together."""
     fold, described = typical_fold(splits), list(settings_of(estimator, candidates))
@@ -41,10 +45,10 @@ def screens_for(
         return Screens(screens, fold)
 
     # Fewer rows make no good screen: on half of them, an SVM search lost 0.04 of its R².
-    return by(_fewer_rounds) or by(_fewer_trees)
+    return by(partial(_fewer_rounds, max_rate)) or by(_fewer_trees)
 
 
-def _fewer_rounds(final: Any, own: Params) -> Params | None:
+def _fewer_rounds(max_rate: float, final: Any, own: Params) -> Params | None:
     own = {name: value for name, value in own.items() if value is not None}
     if not (boosting := boosting_of(final)) or not boosting.can_trade_rounds_for_rate(own):
         return None
@@ -56,7 +60,7 @@ def _fewer_rounds(final: Any, own: Params) -> Params | None:
     fewer = min(rounds, max(MIN_ROUNDS, round(rounds / SPEED_UP)))
     if boosting.raises_own_rate(own):
         return {name: fewer}
-    higher = min(MAX_RATE, float(rate) * int(rounds) / fewer)
+    higher = min(max_rate, float(rate) * int(rounds) / fewer)
     return {name: fewer, "learning_rate": max(float(rate), higher)}
 
 

@@ -27,6 +27,7 @@ from throughput.search.training.cross_validation import Arrays, CrossValidation,
 from throughput.search.training.early_stopping import EarlyStopping, require_stoppable
 from throughput.search.training.hold_out import FoldsRule
 from throughput.search.training.predictions import order_of_rows, require_method
+from throughput.search.training.screens import MAX_RATE
 from throughput.search.training.sharing import split_off_final
 from throughput.search.training.sharing.planner import build
 from throughput.search.training.sklearn_internals import FitCall, is_from_make_scorer
@@ -104,12 +105,12 @@ class Fits:
         self.planner = trainer.planner(worker_bytes, self._obstacle or "")
         self._devices = devices_of(self.models, where.layout, self._first_call.arguments)
 
-    def scoreboard(self) -> tuple[Scoreboard, list[FitResult]]:
+    def scoreboard(self, max_screen_rate: float = MAX_RATE) -> tuple[Scoreboard, list[FitResult]]:
         """Return a board of the scores, and the results from the cache that are on it."""
         options = self._options
         candidates = self.results.candidates
         board = scoreboard_for(
-            self.trainer, self.planner, candidates, options.prune, options.metric
+            self.trainer, self.planner, candidates, options.prune, options.metric, max_screen_rate
         )
         known = self._from_cache(options.cache, board) if options.cache else []
         for result in known:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from throughput.search.callers.drop_in.fits import Fits, Options
 from throughput.search.callers.drop_in.reuse import Reuse
+from throughput.search.callers.studies.losing import MAX_SCREEN_RATE
 from throughput.search.engine.choice import Needs
 from throughput.search.engine.driver import Where
 from throughput.search.engine.own_cpus import is_main_thread, own_cpus
@@ -65,7 +66,7 @@ class DropInFolds:
         """`own_calls` are those that scikit-learn would have made."""
         machine = self._where.machine
         fits = Fits(calls, [{}], len(calls), self._options, self._where)
-        board, _ = fits.scoreboard()
+        board, _ = fits.scoreboard(MAX_SCREEN_RATE)
         # The fold that a screen was chosen on flatters it, so that one comes last.
         order = sorted(
             range(board.folds), key=lambda fold: bool(board.screens) and fold == board.first_fold

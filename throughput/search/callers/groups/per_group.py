@@ -20,7 +20,7 @@ from throughput.records.run import ALL_ROWS, GroupFitted, Span
 from throughput.search.cache.keys import deciding_seed
 from throughput.search.cache.models import ModelCache
 from throughput.search.callers.devices import devices_of
-from throughput.search.callers.groups.estimators import PlainFits, takes_threads
+from throughput.search.callers.groups.estimators import FitOptions, PlainFits, takes_threads
 from throughput.search.callers.groups.eval_sets import Divide, EvalSets
 from throughput.search.callers.groups.source import LargestFirst
 from throughput.search.callers.groups.trainer import group_record
@@ -29,6 +29,7 @@ from throughput.search.engine import driver
 from throughput.search.engine.choice import Needs
 from throughput.search.engine.driver import Where, Work, drawn_in_order
 from throughput.search.engine.tasks import FitResult
+from throughput.search.training.early_stopping import require_stoppable
 from throughput.state.seeds import Seeds
 
 _SAMPLED_ROWS = 100
@@ -38,6 +39,7 @@ _NO_EVAL_ROWS = "an evaluation set has no rows of this group and its classes"
 class GroupFits:
     """After `train`, each of its groups is in `records`, and in `spans` if it has a model.
 
+    `cached` has those whose models came from the cache.
     The models are in `file`, which is temporary, so that they depend on no folder.
     """
 
@@ -49,25 +51,31 @@ class GroupFits:
         partition: Partition,
         divide: Divide,
         where: Where,
+        options: FitOptions,
     ) -> None:
         """`data` has "X", and perhaps "y". `divide` is for the evaluation sets."""
         self._estimator = estimator
         self._partition = partition
         self._where = where
+        self._options = options
+        if options.early_stopping_rounds:
+            require_stoppable([estimator], fit_params)
         self._eval_sets = EvalSets(fit_params, divide)
         rest = {name: own for name, own in fit_params.items() if name not in self._eval_sets.names}
         by_row, others = split_params(rest, len(partition.order))
         self._data = {**by_row, **data}
         self._common_params = {name: own for name, own in fit_params.items() if name not in by_row}
-        arrays = None if self._eval_sets.names else as_plain_arrays(estimator, self._data)
+        needs_frames = self._eval_sets.names or options.frame_kind
+        arrays = None if needs_frames else as_plain_arrays(estimator, self._data)
         self._sent = arrays or self._data
         names = data["X"].columns.to_numpy(object) if arrays else None
         some_rows = take_all(self._data, slice(_SAMPLED_ROWS))
-        self._trainer = PlainFits(estimator, others, names, some_rows)
+        self._trainer = PlainFits(estimator, others, names, some_rows, options)
         self._cache: ModelCache | None = None
         self.file = ModelFile()
         self.records: dict[int, GroupFitted] = {}
         self.spans: dict[int, Span] = {}
+        self.cached: set[int] = set()
 
     def train(self, groups: Collection[int], cache: Path | None, verbose: int) -> None:
         trainer = self._trainer
@@ -127,6 +135,8 @@ class GroupFits:
             "keys": self._partition.keys if self._eval_sets.names else None,
             "configuration": sklearn.get_config(),
             "seed": deciding_seed(self._estimator),
+            "frames": self._options.frame_kind and self._options.frame_kind.described(),
+            "early stopping": self._options.early_stopping_rounds,
             "on a GPU": bool(self._where.layout and self._where.layout.gpus),
         }
         # Only the user's own code might read the index, which a new row moves for all after it.
@@ -137,8 +147,8 @@ class GroupFits:
         self._cache = ModelCache(folder, common, self._partition, data, with_index)
         for group in groups:
             if found := self._cache.find(group):
-                model, seconds = found
-                self.records[group] = GroupFitted(group, seconds)
+                model, self.records[group] = found
+                self.cached.add(group)
                 self._add_models([group], [model])
 
     def _add_models(self, groups: Sequence[int], models: Sequence[bytes]) -> None:
@@ -153,7 +163,7 @@ class GroupFits:
         groups = [result.record.candidate for result in trained]
         models = [result.returned or b"" for result in trained]
         if self._cache:
-            self._cache.keep(groups, models, [result.record.seconds for result in trained])
+            self._cache.keep(list(map(group_record, trained)), models)
         self._add_models(groups, models)
         for result in results:
             self.records[result.record.candidate] = group_record(result)

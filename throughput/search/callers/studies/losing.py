@@ -9,9 +9,12 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean, median, variance
 from typing import NamedTuple
 
+# A sampler soon proposes only good trials, among which a screen's high rate would be most of the
+# difference. So it is lower than in a search.
+MAX_SCREEN_RATE = 0.15
 # A screen that is below this share of the earlier ones always loses, and one above that never does.
-LOSING_RANK = 0.6
-SAFE_RANK = 0.9
+LOSING_RANK = 0.8
+SAFE_RANK = 0.95
 # Between those, it stays if this many of the screens' usual errors would make it the leader.
 SCREEN_STAYS_WITHIN = 1.0
 # The screens' error is that of the best trials, since only such can become the leader.

@@ -60,9 +60,23 @@ class TableFolds(Struct):
     splits: Sequence[evaluation.Rows]
     encoder: Any
     size_bytes: int
+    # Whether every fold would get the same encoding, so that `X` has been through the `encoder`.
+    is_encoded: bool = False
+
+    def encode_once(self) -> None:
+        """Encode all rows now, if no fold would learn anything of its own."""
+        template = self.encoder.template
+        if all(column.type != "categorical" for column in template.columns):
+            encoder = clone(self.encoder).fit(self.X)
+            if not encoder.learns_from_rows():
+                self.X = encoder.transform(self.X)
+                self.encoder = encoder
+                self.is_encoded = True
 
     def fold(self, number: int) -> Fold:
         train, test = self.splits[number]
+        if self.is_encoded:
+            return Fold(self.X, self.y, train, test, self.fit_params, self.score_params)
         rows = np.concatenate([train, test])
         encoder = clone(self.encoder).fit(_safe_indexing(self.X, train))
         weights = None if self.weights is None else self.weights[rows]
@@ -161,6 +175,8 @@ class TableSearch:
         folds.size_bytes = encoded_bytes(table, folds.encoder.template)
         _require_memory(table, folds.size_bytes, available_bytes)
         self.summary = _summary(table, folds, task, len(classes), self.labels)
+        if not table.keys:
+            folds.encode_once()
         if not section.scoring:
             with located("sweep.scoring"):
                 scorer = _own_score(self.estimator)
@@ -191,8 +207,13 @@ class TableSearch:
         if rounds:
             model.set_params(**params_for_rounds(model, rounds, self.labels))
         wrapped = self.saved_wrapper(model) if self.saved_wrapper else model
-        encoder = clone(self.folds.encoder)
-        X = encoder.fit_transform(self.folds.X)
+        encoder = self.folds.encoder
+        X = self.folds.X
+        if self.folds.is_encoded:
+            X = X.copy()  # It may be the user's own matrix, and an estimator may write on it.
+        else:
+            encoder = clone(encoder)
+            X = encoder.fit_transform(X)
         # Another process might be unable to import the experiment's own classes.
         with refitting([model], cpus), joblib.parallel_config(backend="threading"):
             wrapped.fit(X, self.labels, **self.folds.fit_params)
@@ -272,7 +293,8 @@ def _weights(table: Table) -> np.ndarray | None:
 
 def _typed_frame(features: Sequence[Values]) -> Any:
     names = unique_names(column.name for column in features)
-    return pd.DataFrame(dict(zip(names, map(Values.with_zone, features), strict=True)))
+    columns = dict(zip(names, map(Values.with_zone, features), strict=True))
+    return pd.DataFrame(columns, copy=False)
 
 
 def _given_frame(table: Table, arrays: tuple[Any, Any] | None) -> Any:

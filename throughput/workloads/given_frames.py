@@ -1,0 +1,47 @@
+"""Gives the steps of a user's Pipeline the kind of frame that the user gave."""
+
+import copy
+from typing import Any, Self
+
+import pandas as pd
+from sklearn.base import BaseEstimator, TransformerMixin
+from sklearn.pipeline import Pipeline
+
+from throughput.data.frames import FrameKind
+from throughput.state.libraries import is_library_code
+from throughput.workloads.layout_params import parts_of
+
+
+def may_need_its_frame(estimator: Any) -> bool:
+    """Whether it has steps or code that may have been written for one library's frames."""
+    parts = parts_of(estimator).values()
+    return any(hasattr(part, "transform") or not is_library_code(part) for part in parts)
+
+
+def with_frames_of(kind: FrameKind | None, model: Any) -> Any:
+    """Put a step in front of a Pipeline that is to get pandas' frames in place of that kind."""
+    if not kind or not isinstance(model, Pipeline):
+        return model
+    pipeline = copy.copy(model)
+    pipeline.steps = [("given_frame", AsGivenFrame(kind)), *model.steps]
+    return pipeline
+
+
+class AsGivenFrame(TransformerMixin, BaseEstimator):  # type: ignore[misc]
+    """Turns a DataFrame into a frame of polars or Arrow."""
+
+    def __init__(self, kind: FrameKind) -> None:
+        self.kind = kind
+
+    def __sklearn_clone__(self) -> Self:
+        """It learns nothing."""
+        return self
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return True
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        return self
+
+    def transform(self, X: Any) -> Any:
+        return self.kind.of_pandas(X) if isinstance(X, pd.DataFrame) else X
