@@ -143,10 +143,9 @@ def test_fresh_workers_of_library_code_stay_for_a_search_that_would_start_the_sa
     assert scores(lambda *_: os.getpid(), layout="1x1")[0] != third.pid
 
 
-def test_an_idle_worker_ends_after_a_while(monkeypatch):
-    monkeypatch.setattr(pool_worker, "IDLE_SECONDS", 0.01)
+def test_an_idle_worker_ends_after_a_while():
     connection, _callers_end = multiprocessing.Pipe()
-    assert pool_worker.main(connection) is None
+    assert pool_worker.main(connection, idle_seconds=0.01) is None
 
 
 def test_a_redefined_function_and_an_edited_module_are_the_ones_that_run(tmp_path, monkeypatch):
