@@ -86,6 +86,8 @@ def test_a_short_refit_is_the_first_trees_of_the_long_model(task, loss):
     np.testing.assert_allclose(short.predict(X, "RawFormulaVal"), expected, atol=1e-12)
 
 
+# scikit-learn warns, as it would itself, that CatBoost's `score` takes no weights.
+@pytest.mark.filterwarnings("ignore:The scoring .* does not support sample_weight")
 def test_early_stopping_is_its_own_on_the_last_rows():
     X, y = frame_and_target("regression")
     weights = 1 + np.arange(120) % 3

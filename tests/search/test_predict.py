@@ -22,7 +22,7 @@ from xgboost import Booster, XGBClassifier
 
 import throughput
 from throughput.cli import commands
-from throughput.data import text as delimited
+from throughput.data import delimited
 
 STORED = Path(__file__).parents[1] / "fixtures/format-1"
 RANDOM = np.random.default_rng(0)

@@ -334,13 +334,20 @@ def test_classes_with_one_row_give_a_result_or_are_all_named(tmp_path):
         swept(*arguments, folds=2, scoring="neg_log_loss")
 
 
-def test_an_encoding_is_fitted_once_for_each_fold_and_once_for_the_model(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("columns", "expected"),
+    [({"shop": ["a", "b"] * 300}, [400, 400, 400, 600]), ({}, [600])],
+    ids=["categories", "plain numbers"],
+)
+def test_an_encoding_is_fitted_for_each_fold_only_if_it_learns_from_the_rows(
+    tmp_path, monkeypatch, columns, expected
+):
     from throughput.models.encoder import Encoder
 
     sizes, fit = [], Encoder.fit
     monkeypatch.setattr(Encoder, "fit", lambda self, X: sizes.append(len(X)) or fit(self, X))
-    swept(tmp_path, table(x * 2), RIDGE, {"alpha": [1, 2, 3, 4]})
-    assert sizes[1:] == [400, 400, 400, 600]  # The first is for a trial on a few rows.
+    swept(tmp_path, table(x * 2, **columns), RIDGE, {"alpha": [1, 2, 3, 4]})
+    assert sizes[1:] == expected  # The first is for a trial on a few rows.
 
 
 @pytest.mark.slow

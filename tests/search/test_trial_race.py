@@ -116,6 +116,7 @@ def test_a_model_with_no_screen_is_pruned_after_its_first_folds():
     assert list(study.trials[1].intermediate_values) == [2]
 
 
+@pytest.mark.filterwarnings("ignore:`gamma` has been deprecated:FutureWarning")
 def test_tpe_learns_from_the_pruned_trials():
     """Only the first trial ends, so all else that the sampler knows comes from the others."""
 

@@ -260,7 +260,7 @@ def test_only_the_users_own_code_sees_a_card(scoring, variable, monkeypatch):
 
 # It may land in a finalizer, where Python can only print it.
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-@pytest.mark.parametrize("n_jobs", [None, 2])
+@pytest.mark.parametrize("n_jobs", [None, pytest.param(2, marks=pytest.mark.slow)])
 def test_ctrl_c_at_any_moment_leaves_the_next_search_working(n_jobs):
     """Each search is interrupted at the entry of another function call, from first to last."""
     package = os.path.dirname(throughput.__file__)  # noqa: PTH120

@@ -157,7 +157,7 @@ class _Distinct:
             if all(word.lower() in meanings for word in words):
                 values = {word: float(meanings[word.lower()]) for word in words}
                 return self._typed("boolean", values, spelled=True)
-        if texts and (column := self._dates(texts) or self._number_column(texts, kind)):
+        if texts and (column := self._dates(texts, kind) or self._number_column(texts, kind)):
             return column
         if "NA" in self._counts and all(re.fullmatch("[A-Z]{2}", word) for word in words):
             return self._categories([*words, "NA"])  # Namibia, or North America.
@@ -204,7 +204,7 @@ class _Distinct:
         column = self._typed("number", numbers, spelled=padded)
         return replace(column, decimal=decimal if len(rivals) == 1 else None)
 
-    def _dates(self, texts: list[str]) -> Values | None:
+    def _dates(self, texts: list[str], kind: Kind) -> Values | None:
         given = self._spec.date_format
         if _are_dotted_times(texts) and (given == DOTTED_TIME or not _short_date_formats(texts)):
             times = {text: time_of_day(*text.split(".")) for text in texts}
@@ -216,8 +216,8 @@ class _Distinct:
         if not self._mostly(dated := list(filter(DATE.fullmatch, texts)), texts):
             return None
 
-        # The given format may be meant for another column.
-        is_given = given and parse_dates(dated, given)
+        # The given format may be meant for another column, unless this one is known to hold dates.
+        is_given = given and (kind == "date" or parse_dates(dated, given))
         forms = ["ISO8601", *([given] if given and is_given else guess_formats(dated))]
         readings = {form: parse_dates(dated, form) for form in forms}
         form, parsed = max(readings.items(), key=lambda pair: len(pair[1]))

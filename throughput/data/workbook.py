@@ -4,6 +4,7 @@ import csv
 import io
 from collections.abc import Iterator
 from datetime import timedelta
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -47,14 +48,15 @@ def _chosen_sheet(workbook: CalamineWorkbook, wanted: str | None) -> Any:
     """With none named, it is the only one that is shown and has any cells."""
     described = [own for own in workbook.sheets_metadata if own.typ == SheetTypeEnum.WorkSheet]
     names = [own.name for own in described]
+    load = partial(workbook.get_sheet_by_name, load_merged_cells=False)
     if wanted is None:
         shown = (own.name for own in described if own.visible == SheetVisibleEnum.Visible)
-        sheets = [sheet for sheet in map(workbook.get_sheet_by_name, shown) if sheet.height]
+        sheets = [sheet for sheet in map(load, shown) if sheet.height]
         problem = f"this workbook has {len(sheets)} sheets with data"
     else:
         matches = [name for name in names if name == wanted]
         matches = matches or [name for name in names if folded(name) == folded(wanted)]
-        sheets = list(map(workbook.get_sheet_by_name, matches))
+        sheets = list(map(load, matches))
         problem = f'sheet: there is none called "{wanted[:60]}"'
     if len(sheets) == 1:
         return sheets[0]

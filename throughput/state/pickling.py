@@ -135,7 +135,7 @@ class SnapshotPickler(ByValuePickler):
 
     def reducer_override(self, value: Any) -> Any:
         if holds_singleton(value):
-            return _cached_singleton, (value(),)
+            return _cached_singleton, (value(), value.__qualname__)
         return super().reducer_override(value)
 
 
@@ -156,8 +156,12 @@ def _cached(function: Callable[..., Any], options: dict[str, Any]) -> Any:
     return lru_cache(**options)(function)
 
 
-def _cached_singleton(result: Any) -> Any:
-    cached = cache(lambda: result)
+def _cached_singleton(result: Any, name: str) -> Any:
+    def singleton() -> Any:
+        return result
+
+    singleton.__qualname__ = name  # A message may have to name it.
+    cached = cache(singleton)
     cached()
     return cached
 
