@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 from common import HERE, THROUGHPUT
 
 sys.path.append(str(HERE.parent / "tests"))
-from support.histories import history, noisy_vm_runs, planted
+from support.histories import history, is_near, noisy_vm_runs, planted, planted_in_noisy_vm
 
 from throughput.analysis.history import history_of, tracks_of
 
@@ -53,7 +53,17 @@ if __name__ == "__main__":
     print(f"  histories with a step too many: {extra}")
     print(f"  a 10% creep called drift and no step: {crept}; its interval held 10%: {covered}")
     print(f"  alarms where nothing changed: {alarms}")
-    for repeats in (1, 3, 5):
+    for repeats in (3, 4, 5):
+        for step in (1.5, 1.25):
+            results = list(planted_in_noisy_vm(repeats, step))
+            found = sum(is_near(result.steps, first) for result, first in results)
+            named = sum(is_near([*r.steps, *r.suspects[:1]], first) for r, first in results)
+            drifts = sum(result.drift[0].verdict == "slower" for result, _ in results)
+            print(
+                f"The noisy VM in runs of {repeats}, with a step of {step - 1:.0%} at each of "
+                f"{len(results)} places: {found} found, {named} found or suspected, {drifts} drifts"
+            )
+    for repeats in (1, 2, 3, 4, 5):
         real = history_of(runs := noisy_vm_runs(repeats), tracks_of(runs))
         verdicts = [row.verdict for row in real.drift]
         print(f"The noisy VM as {len(runs)} runs: {len(real.steps)} steps, drift {verdicts}")

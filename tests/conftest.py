@@ -2,9 +2,13 @@
 
 import gc
 import os
+import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 from unittest.mock import patch
+
+import pytest
 
 collect_ignore = [] if sys.platform == "win32" else ["windows"]
 
@@ -15,6 +19,7 @@ SLOW_FOLDERS = {"api", "cli", "real", "remote", "reporting", "search", "workload
 def pytest_configure(config):
     """A thread that spins while it waits takes a CPU from the tests beside it."""
     gc.set_threshold(50_000)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     if hasattr(config, "workerinput"):
         os.environ["OPENBLAS_THREAD_TIMEOUT"] = "4"  # Or each import of it spins for 0.1 s.
         # OpenMP reads this as it loads, so the processes that tests start are not affected.
@@ -29,3 +34,13 @@ def pytest_collection_finish():
 
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.parent.name not in SLOW_FOLDERS)
+
+
+@pytest.fixture(autouse=True)
+def _end_dasks_idle_thread():
+    """While it lives no worker is forked for a test's own code, and a fresh one takes seconds."""
+    yield
+    if (utils := sys.modules.get("distributed.utils")) and utils._offload_executor._threads:
+        used = utils._offload_executor
+        utils._offload_executor = ThreadPoolExecutor(1, "Dask-Offload")
+        used.shutdown()

@@ -2,7 +2,7 @@
 
 import logging
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 # The caller keeps the first of these files of a supervisor's scratch folder up to date. The
 # supervisor serves it as the live page, touches the second whenever it does, and removes that
@@ -11,10 +11,9 @@ LIVE_PAGE, LAST_VIEW = "live.html", "live-viewed"
 
 
 class Status(NamedTuple):
-    """What the live page says of a command. `share` is how much of its work is done."""
+    """What a command is doing now. `share` is how much of its work is done."""
 
-    stage: Literal["running", "finished", "failed", "interrupted"]
-    doing: str = ""
+    doing: str
     share: float = 0
     seconds_left: float | None = None
 

@@ -42,11 +42,11 @@ def ratio_of(above: Sequence[float], below: Sequence[float]) -> Estimate:
     return Estimate(ratio, around(ratio, student(freedom) * math.sqrt(total)))
 
 
-def student(freedom: float) -> float:
-    """Return how many standard errors a 95% interval reaches to each side."""
+def student(freedom: float, risk: float = 0.025) -> float:
+    """Return how many standard errors leave this `risk` on one side: by default, for 95% on both."""
     from scipy.special import stdtrit
 
-    return float(stdtrit(freedom, 0.975))
+    return float(stdtrit(freedom, 1 - risk))
 
 
 def around(value: float, half_width: float) -> Interval:

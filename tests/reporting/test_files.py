@@ -13,9 +13,9 @@ from throughput.analysis.history import history_of, tracks_of
 from throughput.api.changes import timed_runs
 from throughput.records.trial import COPIES, MEMORY_LOAD
 from throughput.reporting import plots
-from throughput.reporting.changes_report import history_report
 from throughput.reporting.document import Paragraph
 from throughput.reporting.files import render_html, render_markdown, write_files
+from throughput.reporting.history_report import history_report
 from throughput.reporting.terminal import render
 
 HOSTILE = "<script>alert(1)</script> | [a](http://b) *c* $x^$ `d`\x1b[2J"

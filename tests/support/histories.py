@@ -56,3 +56,21 @@ def planted(seed, steps=(), creep=1.0, count=522, noise=0.02, step=1.05):
 def history(seconds):
     runs = [timed(index, {"1x1": [value]}) for index, value in enumerate(seconds)]
     return history_of(runs, tracks_of(runs))
+
+
+def planted_in_noisy_vm(repeats, step):
+    """Yield the history of each layout with a step at each position, and that position."""
+    runs = noisy_vm_runs(repeats)
+    for key in runs[0].layouts:
+        for first in range(1, len(runs)):
+            slowed = []
+            for index, run in enumerate(runs):
+                factor = step if index >= first else 1
+                timing = run.layouts[key]
+                seconds = [factor * value for value in timing.seconds.values()]
+                slowed.append(timed(index, {timing.id: seconds}))
+            yield history_of(slowed, tracks_of(slowed)), first
+
+
+def is_near(steps, first):
+    return any(abs(int(step.run) - first) <= 1 for step in steps)

@@ -174,40 +174,59 @@ def _oversubscription(summary: Summary, rows: Sequence[Row]) -> Answer:
         return Answer(text, command, "not-measured")
     fastest = max(within, key=_speed)
 
-    def like(row: Row) -> Row:
-        """Compare with the same threads if possible, so that their own overhead is left out."""
-        return max((r for r in within if r.threads == row.threads), key=_speed, default=fastest)
-
-    def cost(row: Row) -> tuple[float, Interval]:
-        ratio = like(row).speed / row.speed
-        widths = _uncertainty(summary, row), _uncertainty(summary, like(row))
-        return ratio, around(ratio, math.hypot(*widths))
-
-    def hurts(row: Row) -> bool:
-        return is_harmful(*cost(row))
-
-    def does_no_harm(row: Row) -> bool:
-        return not row.bound and is_harmless(*cost(row))
-
-    def described(row: Row, reference: Row) -> str:
+    def described(row: Row) -> str:
+        reference = compared_with(summary, row, within)
         return (
             f"At {row.id}, with {row.demand} threads on {plural(cpus, 'CPU')}, the work takes "
             f"{_times_as_long(row, reference)} as at {reference.id}."
         )
 
-    harmless = [row.id for row in crowded if does_no_harm(row) and like(row) is fastest]
-    if worst := next(filter(hurts, crowded), None):
-        others = f" It does no harm at {listing(harmless)}." if harmless else ""
-        advice = f" Keep workers × threads within {cpus}."
-        return Answer(f"Yes. {described(worst, fastest)}{others}{advice}", verdict="limits")
-    if unsure := next((row for row in crowded if not does_no_harm(row)), None):
-        text = f"Unclear. {described(unsure, like(unsure))} That is within the noise of this run."
-        command = _grid_command(summary, (like(unsure).layout, unsure.layout), _MORE_REPEATS)
-        return Answer(text, command, "unclear")
+    costs = {row.id: _cost(summary, row, within) for row in crowded}
+    harmful = [row for row in crowded if is_harmful(*costs[row.id])]
+    harmless = [row for row in crowded if not row.bound and is_harmless(*costs[row.id])]
+    if harmful:
+        sentences = ["Yes.", described(harmful[0])]
+        if as_fast := [row.id for row in harmless if _like(row, within) is fastest]:
+            sentences.append(f"It does no harm at {listing(as_fast)}.")
+        best = summary.best_of(rows[0].variant)
+        if best and best in crowded:
+            sentences.append(
+                f"So use {best.id}, and measure any other such layout before you use it."
+            )
+        else:
+            sentences.append(f"Keep workers × threads within {cpus}.")
+        return Answer(" ".join(sentences), verdict="limits")
+    if unsure := next((row for row in crowded if row not in harmless), None):
+        text = f"Unclear. {described(unsure)} That is within the noise of this run."
+        pair = _like(unsure, within).layout, unsure.layout
+        return Answer(text, _grid_command(summary, pair, _MORE_REPEATS), "unclear")
     untried = all(row.threads == 1 for row in crowded) and cpus > 1
     caveat = " Models with several threads each were not tried, and often suffer far more."
-    text = f"No. {described(crowded[0], like(crowded[0]))}{caveat if untried else ''}"
+    text = f"No. {described(crowded[0])}{caveat if untried else ''}"
     return Answer(text, verdict="does-not-limit")
+
+
+def compared_with(summary: Summary, row: Row, within: Sequence[Row]) -> Row:
+    """Return the layout beside which to quote the cost of an oversubscribed one.
+
+    `within` are those with no more threads than CPUs. Harm is quoted against the fastest of them.
+    """
+    if is_harmful(*_cost(summary, row, within)):
+        return max(within, key=_speed)
+    return _like(row, within)
+
+
+def _like(row: Row, within: Sequence[Row]) -> Row:
+    """Compare with the same threads if possible, so that their own overhead is left out."""
+    same_threads = [other for other in within if other.threads == row.threads]
+    return max(same_threads or within, key=_speed)
+
+
+def _cost(summary: Summary, row: Row, within: Sequence[Row]) -> tuple[float, Interval]:
+    like = _like(row, within)
+    ratio = like.speed / row.speed
+    widths = _uncertainty(summary, row), _uncertainty(summary, like)
+    return ratio, around(ratio, math.hypot(*widths))
 
 
 def is_harmful(ratio: float, interval: Interval) -> bool:
@@ -255,7 +274,7 @@ def _bandwidth(summary: Summary, rows: Sequence[Row]) -> Answer:
             return Answer(text, verdict="does-not-limit")
         if full.limit == "unexplained" and full.controls and is_cache_or_bandwidth(full.controls):
             text = f"Unclear. {scaling}, and the controls can't tell bandwidth from the cache."
-            command = _grid_command(summary, [full.layout], _MORE_REPEATS)
+            command = _grid_command(summary, [full.layout], _MORE_REPEATS, for_bandwidth=True)
             return Answer(f"{text} {evidence}", command, "unclear")
         if full.limit == "unexplained" and _lost_to_memory(summary, full, loaded):
             return _limited(full, evidence)
@@ -271,7 +290,9 @@ def _bandwidth(summary: Summary, rows: Sequence[Row]) -> Answer:
         if full
         else "no layout with a worker for each core has a boost"
     )
-    command = _grid_command(summary, [full_layout], _MORE_REPEATS if full else None)
+    command = _grid_command(
+        summary, [full_layout], _MORE_REPEATS if full else None, for_bandwidth=True
+    )
     return Answer(f"Unclear, as {why}. {evidence}", command, "unclear")
 
 
@@ -350,7 +371,7 @@ def _grid_command(
     options = [word for layout in dict.fromkeys(layouts) for word in ("--layout", layout.id)]
     if repeats and summary.measure:
         options += ["--repeats", str(max(repeats, 2 * summary.measure.repeats)), "--precision", "0"]
-    if for_bandwidth and summary.measure and not summary.measure.bandwidth:
+    if for_bandwidth:  # The experiment's file may say `bandwidth = false`.
         options.append("--bandwidth")
     return SYSTEM.command_line(
         ["throughput", "grid", summary.experiment_file or "EXPERIMENT", *options]
@@ -370,8 +391,8 @@ def _layouts_of_all(summary: Summary, per_variant: Sequence[Answers]) -> Answer:
     text = f"The best layout is {'; '.join(parts)}."
     if failed := [row.title for row in summary.layouts if row.status in ("failed", "timeout")]:
         text += f" But {listing(failed)} failed, and might have been faster."
-    commands = [answers.layout.command for answers in per_variant if answers.layout.command]
-    return Answer(text, commands[-1] if commands else None)
+    commands = {own.layout.command: None for own in per_variant if own.layout.command}
+    return Answer(text, "\n".join(commands) or None)
 
 
 def _worst_of(per_variant: Sequence[Answers], question: str) -> Answer:

@@ -8,6 +8,8 @@ from msgspec import Struct
 from throughput.records.run import Fitted
 from throughput.units import plural
 
+PRUNED = "its candidate was pruned"
+
 
 class SharingSummary(Struct, frozen=True):
     """Counts of fits, of which each is one candidate on one fold.

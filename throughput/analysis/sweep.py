@@ -1,11 +1,12 @@
 """A sweep's results, in order of rank."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from statistics import fmean, pstdev
 from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from throughput.analysis.candidates import candidates_of
 from throughput.analysis.groups import (
@@ -13,13 +14,14 @@ from throughput.analysis.groups import (
     GroupsSummary,
     summarise_groups,
 )
-from throughput.analysis.sharing import SharingSummary, summarise_sharing
+from throughput.analysis.sharing import PRUNED, SharingSummary, summarise_sharing
 from throughput.records.experiment import EstimatorSpec, Experiment, SweepSection
 from throughput.records.run import (
     Changed,
     Fitted,
     GroupFitted,
     Invocation,
+    Screened,
     SweepManifest,
     SweepRecord,
 )
@@ -33,7 +35,7 @@ class Candidate(Struct, frozen=True):
     status: Literal["ok", "failed", "planned", "pruned"]
     score: float | None = None
     score_stdev: float | None = None
-    # Unknown for a pruned candidate, whose unfinished fits are not recorded.
+    # Unknown for a pruned candidate, which lacks some of its folds.
     seconds: float | None = None
     reason: str | None = None
     result_file: str | None = None
@@ -41,6 +43,8 @@ class Candidate(Struct, frozen=True):
     cause: str | None = None
     # The mean of the rounds at which its folds stopped early.
     rounds: int | None = None
+    # Its score on each fold. A pruned candidate lacks some.
+    fold_scores: tuple[float | None, ...] = ()
 
 
 class SweepSummary(Struct, frozen=True):
@@ -64,12 +68,19 @@ class SweepSummary(Struct, frozen=True):
     # A sweep with `by` has these, and no `candidates`.
     groups: tuple[Group, ...] = ()
     by: GroupsSummary | None = None
+    # The positions in `candidates` of those that can't be told from the first.
+    ties: tuple[int, ...] = ()
+    # What the score measures, if that is known.
+    metric: str | None = None
+    # How many short fits pruning made, to rank the candidates.
+    screens: int = 0
 
     @property
-    def has_failures(self) -> bool:
+    def statuses(self) -> set[str]:
+        """The statuses that any of its candidates or groups have."""
         all_rows = [self.by.all_rows] if self.by and self.by.all_rows else []
         rows: list[Candidate | Group] = [*self.candidates, *self.groups, *all_rows]
-        return any(row.status == "failed" for row in rows)
+        return {row.status for row in rows}
 
 
 def summarise_sweep(
@@ -83,12 +94,17 @@ def summarise_sweep(
         if isinstance(record, Fitted):
             fits[record.candidate][record.fold] = record  # A retry replaces a failure.
     rows = [
-        candidate_row(params, list(fits.get(number, {}).values()), folds)
+        _candidate(params, fits.get(number, {}), folds)
         for number, params in enumerate(() if is_by_groups else candidates_of(experiment))
     ]
+    skipped_fits = []
     if records and isinstance(records[-1], Invocation) and records[-1].has_pruned:
-        rows = [Candidate(row.params, "pruned") if row.status == "planned" else row for row in rows]
-    rows.sort(key=best_first(experiment.sweep))
+        for number, row in enumerate(rows):
+            if row.status == "planned":
+                rows[number] = replace(row, status="pruned", seconds=None)
+                missing = set(range(folds)) - fits[number].keys()
+                skipped_fits += [Fitted(number, fold, 0, saved_by=PRUNED) for fold in missing]
+    rows.sort(key=_best_first(experiment.sweep))
     best = rows[0] if rows and rows[0].score is not None else None
     last = next((record for record in reversed(records) if isinstance(record, Invocation)), None)
     all_fits = [fit for own in fits.values() for fit in own.values()]
@@ -118,10 +134,24 @@ def summarise_sweep(
             *_of_code(records),
         ),
         candidates=tuple(rows),
-        sharing=summarise_sharing(all_fits) if is_recorded else None,
+        sharing=summarise_sharing([*all_fits, *skipped_fits]) if is_recorded else None,
         groups=tuple(groups),
         by=by,
+        ties=tuple(_ties(rows, folds)),
+        metric=experiment.sweep.scoring or manifest.metric,
+        screens=len({record.candidate for record in records if isinstance(record, Screened)}),
     )
+
+
+def _ties(rows: Sequence[Candidate], folds: int) -> list[int]:
+    """The rows are best first. With one score each, only an equal score is known to tie."""
+    scored = [row for row in rows if row.score is not None]
+    if folds == 1 or len(scored) < 2:
+        others = enumerate(scored[1:], start=1)
+        return [position for position, row in others if row.score == scored[0].score]
+    from throughput.analysis.ties import ties_with_first  # It needs NumPy.
+
+    return ties_with_first([[score or 0 for score in row.fold_scores] for row in scored])
 
 
 def _of_code(records: Sequence[SweepRecord]) -> Iterator[str]:
@@ -134,18 +164,30 @@ def _of_code(records: Sequence[SweepRecord]) -> Iterator[str]:
         yield f"The code was changed on a resume, after {plural(before_change, 'fit')}."
 
 
-def candidate_row(params: dict[str, Any], fits: Sequence[Fitted], folds: int) -> Candidate:
-    seconds = sum(fit.seconds for fit in fits)
+def _candidate(params: dict[str, Any], fits: Mapping[int, Fitted], folds: int) -> Candidate:
+    """`fits` are those that it has so far, by fold."""
+    by_fold = {fold: fit.results.get("test_score") for fold, fit in fits.items()}
+    row = Candidate(
+        params,
+        "planned",
+        seconds=sum(fit.seconds for fit in fits.values()),
+        fold_scores=tuple(map(by_fold.get, range(folds))),
+    )
     if len(fits) < folds:
-        return Candidate(params, "planned", seconds=seconds)
-    if failed := next((fit for fit in fits if fit.error), None):
-        return Candidate(params, "failed", seconds=seconds, reason=failed.error, cause=failed.cause)
-    scores = [score for fit in fits if (score := fit.results.get("test_score")) is not None]
+        return row
+    if failed := next((fit for fit in fits.values() if fit.error), None):
+        return replace(row, status="failed", reason=failed.error, cause=failed.cause)
+    scores = [score for score in row.fold_scores if score is not None]
     if len(scores) < folds:
-        return Candidate(params, "ok", seconds=seconds, result_file=fits[0].result_file)
-    stops = [rounds for fit in fits if (rounds := fit.results.get("rounds"))]
-    stdev, rounds = pstdev(scores) if folds > 1 else None, round(fmean(stops)) if stops else None
-    return Candidate(params, "ok", fmean(scores), stdev, seconds, rounds=rounds)
+        return replace(row, status="ok", result_file=fits[0].result_file)
+    stops = [rounds for fit in fits.values() if (rounds := fit.results.get("rounds"))]
+    return replace(
+        row,
+        status="ok",
+        score=fmean(scores),
+        score_stdev=pstdev(scores) if folds > 1 else None,
+        rounds=round(fmean(stops)) if stops else None,
+    )
 
 
 def is_search(experiment: Experiment) -> bool:
@@ -156,6 +198,6 @@ def folds_of(experiment: Experiment) -> int:
     return experiment.sweep.folds if experiment.sweep and is_search(experiment) else 1
 
 
-def best_first(section: SweepSection) -> Callable[[Candidate], tuple[bool, bool, float]]:
+def _best_first(section: SweepSection) -> Callable[[Candidate], tuple[bool, bool, float]]:
     sign = 1 if section.direction == "minimize" else -1
     return lambda row: (row.status != "ok", row.score is None, sign * (row.score or 0))

@@ -49,14 +49,13 @@ def _measure_like(stored: Timed, experiment: Path, out: Path | None, observer: O
     from throughput.api.timed_groups import with_its_groups
     from throughput.benchmark.runs import run_grid
     from throughput.experiment.setup import RunOptions, setup_of
-    from throughput.reporting.live import run_page
 
     setup = setup_of(experiment, measure={"bandwidth": False})
     grid = setup.experiment.grid
     if not any(key_of(grid.variants[c.variant], c.layout) in stored.layouts for c in grid.cells):
         raise InputError(f"{experiment} shares no layout with {stored.run}; use the same [[grid]]")
     options = RunOptions(out, dashboard="off", observer=observer)
-    return run_grid(with_its_groups(setup), options, run_page)
+    return run_grid(with_its_groups(setup), options)
 
 
 def timed_runs(folders: Sequence[Path]) -> list[Timed]:

@@ -1,9 +1,11 @@
 """`throughput.grid`, `throughput.tune` and `throughput.sweep`, which each run an experiment."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
+from throughput.api.live_page import live_page
 from throughput.api.run import Run, Sweep, load_measured
 from throughput.api.timed_groups import with_its_groups
 from throughput.api.workers import usable_layout
@@ -13,7 +15,6 @@ from throughput.experiment.read import parse_limits
 from throughput.experiment.setup import ExperimentSetup, RunOptions, setup_of
 from throughput.machine.environment import environment_kept
 from throughput.records.layout import Layout
-from throughput.reporting.live import run_page, sweep_page
 
 
 def grid(
@@ -82,8 +83,8 @@ def grid(
     ['1x1', '2x1']
     """
     setup = setup_of(experiment, X, y, grid, measure, label=label)
-    run = measure_grid(setup, RunOptions(out, resume, dashboard, scheduler), dry_run)
-    run._write_reports()
+    with measured(setup, RunOptions(out, resume, dashboard, scheduler), dry_run) as run:
+        run._write_reports()
     return run
 
 
@@ -151,20 +152,9 @@ def tune(
     """
     limits = parse_limits(max_memory, max_latency)
     setup = setup_of(experiment, X, y, blocks={}, label=label).within_budget(budget, limits)
-    run = measure_grid(setup, RunOptions(out, False, dashboard, scheduler))
-    run._write_reports()
+    with measured(setup, RunOptions(out, False, dashboard, scheduler)) as run:
+        run._write_reports()
     return run
-
-
-def measure_grid(setup: ExperimentSetup, options: RunOptions, dry_run: bool = False) -> Run:
-    if dry_run and options.scheduler is not None:
-        raise InputError("a dry run checks this machine only; leave out the scheduler")
-    setup = with_its_groups(setup)
-    if dry_run:
-        return Run(runs.dry_run(setup))
-    if options.scheduler is None:
-        return load_measured(runs.run_grid(setup, options, run_page))
-    return load_measured(runs.run_on_cluster(setup, options))
 
 
 def sweep(
@@ -229,13 +219,47 @@ def sweep(
     >>> throughput.sweep(DecisionTreeClassifier(), X, y, sweep=section).best_params
     {'max_depth': 3}
     """
-    from throughput.search.callers.sweeps.run import run_sweep
-
     setup = setup_of(experiment, X, y, blocks={}, sweep=sweep)
     machine = setup.machine if scheduler is None else None
     chosen = None if layout is None else usable_layout(layout, machine)
-    with environment_kept():
-        options = RunOptions(out, resume, dashboard, scheduler)
-        result = Sweep(*run_sweep(setup, chosen, options, sweep_page, accept_code_change))
-    result._write_reports()
+    options = RunOptions(out, resume, dashboard, scheduler)
+    with environment_kept(), swept(setup, chosen, options, accept_code_change) as result:
+        result._write_reports()
     return result
+
+
+@contextmanager
+def measured(setup: ExperimentSetup, options: RunOptions, dry_run: bool = False) -> Iterator[Run]:
+    """Measure, and yield the run. The live page goes on until the block has written its reports."""
+    if dry_run and options.scheduler is not None:
+        raise InputError("a dry run checks this machine only; leave out the scheduler")
+    setup = with_its_groups(setup)
+    if dry_run:
+        yield Run(runs.dry_run(setup))
+    elif options.scheduler is not None:
+        yield load_measured(runs.run_on_cluster(setup, options))
+    else:
+        with live_page(options.dashboard, options.observer, setup, "Measuring ") as page:
+            options = options._replace(observer=page or options.observer)
+            run = load_measured(runs.run_grid(setup, options, page.listener if page else None))
+            if page:
+                page.finishing(run)
+            yield run
+
+
+@contextmanager
+def swept(
+    setup: ExperimentSetup, layout: Layout | None, options: RunOptions, accept_code_change: bool
+) -> Iterator[Sweep]:
+    """Train, and yield the sweep. The live page goes on until the block has written its reports."""
+    from throughput.search.callers.sweeps.run import run_sweep
+
+    # A cluster has a dashboard of its own.
+    address = options.dashboard if options.scheduler is None else "off"
+    with live_page(address, options.observer, setup) as page:
+        options = options._replace(observer=page or options.observer)
+        listener = page.listener if page else None
+        result = Sweep(*run_sweep(setup, layout, options, listener, accept_code_change))
+        if page:
+            page.finishing(result)
+        yield result

@@ -22,18 +22,23 @@ from throughput.records.experiment import DataSpec
 from throughput.records.layout import Layout
 from throughput.records.run import FORMAT, ClusterManifest, ImportedManifest, SweepManifest, now
 from throughput.reporting import terminal
-from throughput.reporting.document import Block
+from throughput.reporting.document import Block, Heading, Paragraph
 from throughput.reporting.group_report import (
     fallback_rows,
-    full_group_report,
     group_report,
     group_rows,
 )
 from throughput.reporting.redaction import shareable, shareable_sweep
-from throughput.reporting.run_report import dry_run_report, full_report, run_report, title_of
+from throughput.reporting.run_report import (
+    closing_words,
+    dry_run_report,
+    run_report,
+    running_report,
+    title_of,
+)
+from throughput.reporting.sweep_answers import best_sentence
 from throughput.reporting.sweep_report import (
     candidate_rows,
-    full_sweep_report,
     sweep_report,
     unseen_levels,
 )
@@ -108,8 +113,22 @@ class Run:
         """The figures with the fitted curves, whose slow imports a plan can do without."""
         return replace(self._figures, scaling=tuple(scaling_of(self._figures)))
 
+    @property
+    def _statuses(self) -> set[str]:
+        return {row.status for kind in self._kinds for row in kind.layouts}
+
     def _document(self) -> list[Block]:
-        return list((run_report if self.path else dry_run_report)(self._summary))
+        """Return the report for the terminal."""
+        if not self.path:
+            return list(dry_run_report(self._summary))
+        report = run_report(self._summary, has_charts=False)
+        return [Heading(title_of(self._summary)), *report, *closing_words(self._summary)]
+
+    def _page(self, is_running: bool = False) -> list[Block]:
+        """Return the same report for a page, which people send on."""
+        if is_running:
+            return list(running_report(shareable(self._figures)))
+        return list(run_report(shareable(self._summary)))
 
     def _write_reports(self) -> Path | None:
         """Return the page's path, or None for a dry run."""
@@ -119,9 +138,8 @@ class Run:
             return None
         for kind in self._kinds if len(self._kinds) > 1 else ():
             Run(kind)._write_reports()
-        summary = shareable(self._summary)
-        table = ("layouts.csv", flat_rows(summary))
-        return write_files(self.path, "report", title_of(summary), full_report(summary), table)
+        table = ("layouts.csv", flat_rows(shareable(self._summary)))
+        return write_files(self.path, "report", title_of(self._summary), self._page(), table)
 
     def __repr__(self) -> str:
         return terminal.render(self._document())
@@ -263,24 +281,37 @@ class Sweep:
                 )
             return SavedModel.open(self.path, self._manifest, file)
 
+    @property
+    def _statuses(self) -> set[str]:
+        return self._summary.statuses
+
+    @cached_property
+    def _shareable(self) -> SweepSummary:
+        return shareable_sweep(self._summary, self._manifest.about.experiment.workload)
+
+    def _document(self) -> list[Block]:
+        """Return the report for the terminal, whose last lines are those that stay in view."""
+        summary = self._summary
+        report = group_report if summary.by else sweep_report
+        blocks = [Heading(summary.name), *report(summary, self._manifest.about)]
+        if summary.best_params is not None:
+            blocks.append(Paragraph(best_sentence(summary), strong=True))
+        return blocks
+
+    def _page(self, is_running: bool = False) -> list[Block]:
+        """Return the same report for a page, which people send on."""
+        report = group_report if self._summary.by else sweep_report
+        return list(report(self._shareable, self._manifest.about, is_running))
+
     def _write_reports(self) -> Path:
         """Return the page's path."""
         from throughput.reporting.files import write_files
 
-        experiment = self._manifest.about.experiment
-        summary = shareable_sweep(self._summary, experiment.workload)
-        if summary.by:
-            document = full_group_report(summary, experiment, self._manifest.about.data)
-            table = ("groups.csv", list(group_rows(summary)))
+        if self._summary.by:
+            table = ("groups.csv", list(group_rows(self._shareable)))
         else:
-            document = full_sweep_report(summary, experiment, self._manifest.about.data)
-            table = ("candidates.csv", list(candidate_rows(summary)))
-        return write_files(self.path, "report", summary.name, document, table)
-
-    def _document(self) -> Iterator[Block]:
-        if not self._summary.by or not (section := self._manifest.about.experiment.sweep):
-            return sweep_report(self._summary)
-        return group_report(self._summary, is_loss=section.direction == "minimize")
+            table = ("candidates.csv", list(candidate_rows(self._shareable)))
+        return write_files(self.path, "report", self._summary.name, self._page(), table)
 
     def __repr__(self) -> str:
         return terminal.render(self._document())

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 from functools import partial
 from pathlib import Path
-from time import monotonic, thread_time
+from time import monotonic
 from typing import Any
 from uuid import uuid4
 
@@ -30,12 +30,12 @@ from throughput.benchmark.trial_loop import OpenRun, run_trials
 from throughput.errors import InputError, located
 from throughput.experiment.resume import require_same_work
 from throughput.experiment.setup import ExperimentSetup, RunOptions
-from throughput.local.dashboard import listening
+from throughput.local.dashboard import Dashboard
 from throughput.local.inspection import inspect_here
 from throughput.local.scratch import writing_scratch
 from throughput.local.supervisor import TrialPlan
 from throughput.machine.resources import this_machine
-from throughput.observer import Observer, Status
+from throughput.observer import Observer
 from throughput.records.experiment import XgboostSpec
 from throughput.records.layout import Layout
 from throughput.records.run import FORMAT, ClusterManifest, ClusterWarning, Manifest, Transfer, now
@@ -45,10 +45,6 @@ from throughput.remote.worker_info import WorkerInfo, by_host, workers_to_measur
 from throughput.store import write_run
 from throughput.units import plural
 from throughput.workloads.loader import WorkloadLoader
-
-DrawRun = Callable[[Summary, Status], str]
-# The share of a run's time that its live page may take. Only thousands of layouts reach it.
-_MAX_DRAWING_SHARE = 0.05
 
 _USUAL_PROBE_SECONDS = 20
 
@@ -62,42 +58,33 @@ def dry_run(setup: ExperimentSetup) -> Summary:
     return summarise(manifest, policy.known_skips, run=None)
 
 
-def run_grid(setup: ExperimentSetup, options: RunOptions, draw_page: DrawRun) -> Path:
+def run_grid(
+    setup: ExperimentSetup, options: RunOptions, dashboard: Dashboard | None = None
+) -> Path:
     """Measure what the run still lacks, and return its folder. With a budget, this is `tune`."""
     observer = options.observer
     with ExitStack() as stack:
         writer = stack.enter_context(write_run(options.out, setup.experiment.name, options.resume))
-        listener = stack.enter_context(listening(options.dashboard))
         benchmark = BenchmarkSetup(setup)
-        if listener:
-            observer.dashboard(listener.link)
+        if dashboard:
+            observer.dashboard(dashboard.link)
         stack.enter_context(writing_scratch())
-        host = LocalHost(stack, setup.machine, listener)
+        host = LocalHost(stack, setup.machine, dashboard)
         benchmark.inspect(host)
         policy, run = benchmark.prepare(host, writer)
         observer.began(writer.folder)
-        manifest, drawing_seconds = benchmark.manifests[host], 0.0
+        manifest = benchmark.manifests[host]
         tables_shown = 0
 
-        def summary() -> Summary:
-            return summarise(manifest, run.log.trials, str(writer.folder))
-
         def announce(title: str, seconds_left: float) -> None:
-            """Draw the live page now, between two trials, and never during one."""
-            nonlocal drawing_seconds, tables_shown
+            """Pages are drawn now, between two trials, and never during one."""
+            nonlocal tables_shown
             spent = sum(trial.wall_seconds for trial in run.log.trials)
-            start = thread_time()  # One wait for a busy CPU or a slow disk must not stop the page.
             if tables_shown < (tables_due := policy.tables_due(spent)):
                 tables_shown = tables_due
-                observer.provisional(summary())
-            share = spent / (spent + seconds_left)
-            observer.progress(title, seconds_left, share)
-            if listener and drawing_seconds <= 1 + _MAX_DRAWING_SHARE * spent:
-                listener.show(Status("running", f"Measuring {title}", share, seconds_left))
-                drawing_seconds += thread_time() - start
+                observer.provisional(summarise(manifest, run.log.trials, str(writer.folder)))
+            observer.progress(title, seconds_left, spent / (spent + seconds_left))
 
-        if listener:
-            listener.draw = lambda status: draw_page(summary(), status)
         run_trials(policy, [run], announce)
         return writer.folder
 

@@ -3,6 +3,7 @@
 import atexit
 import gc
 import sys
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -149,12 +150,13 @@ def tune(experiment: str, budget: str, label: str | None, **options: Any) -> int
 
 
 def _measure(setup: Any, dry_run: bool, resumable: list[str], as_json: bool, **options: Any) -> int:
-    from throughput.api.experiments import measure_grid
+    from throughput.api.experiments import measured
     from throughput.cli.progress import showing_progress
 
-    with showing_progress(as_json, resumable, **options) as shown:
-        run = measure_grid(setup, shown, dry_run)
-    show_run(run, as_json)
+    with ExitStack() as stack:
+        with showing_progress(as_json, resumable, **options) as shown:
+            run = stack.enter_context(measured(setup, shown, dry_run))
+        show_run(run, as_json)
     return status_of(run)
 
 
@@ -235,13 +237,12 @@ def sweep(
     """
     if layout and source:
         raise click.UsageError("Give --layout or --from, not both.")
-    from throughput.api.run import Sweep, load_measured
+    from throughput.api.experiments import swept
+    from throughput.api.run import load_measured
     from throughput.api.workers import best_for_here, usable_layout
     from throughput.cli.progress import showing_progress
     from throughput.experiment.setup import setup_of
-    from throughput.reporting.live import sweep_page
     from throughput.search.callers.sweeps.plan import require_same_work_as
-    from throughput.search.callers.sweeps.run import run_sweep
 
     section: dict[str, Any] = {"retrain": True} if retrain else {}
     if params_from:
@@ -260,10 +261,11 @@ def sweep(
     command = ["sweep", experiment, *(["--layout", layout] if layout else [])]
     command += ["--params-from", str(params_from)] if params_from else []
     command += ["--retrain"] if retrain else []
-    with showing_progress(as_json, command, **options) as shown:
-        result = Sweep(*run_sweep(setup, chosen, shown, sweep_page, accept_code_change))
-    show_sweep(result, as_json)
-    return FAILED if result._summary.has_failures else DONE
+    with ExitStack() as stack:
+        with showing_progress(as_json, command, **options) as shown:
+            result = stack.enter_context(swept(setup, chosen, shown, accept_code_change))
+        show_sweep(result, as_json)
+    return FAILED if "failed" in result._statuses else DONE
 
 
 @click.command()

@@ -33,10 +33,9 @@ def show_run(run: "Run", as_json: bool) -> None:
 
 
 def status_of(run: "Run") -> int:
-    states = [row.status for kind in run._kinds for row in kind.layouts]
-    states += [host.status for host in run._figures.hosts]
+    states = run._statuses | {host.status for host in run._figures.hosts}
     is_beyond_limits = str(run._figures.limits) and not run._figures.best
-    return FAILED if {"failed", "timeout"} & set(states) or is_beyond_limits else DONE
+    return FAILED if {"failed", "timeout"} & states or is_beyond_limits else DONE
 
 
 def tell(*lines: str) -> None:

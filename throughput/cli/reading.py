@@ -156,7 +156,7 @@ def compare(a: Path, b: Path, fail_if_slower: str | None, out: Path | None, as_j
     from throughput.analysis.comparison import USUAL_THRESHOLD, unproven
     from throughput.api import changes
     from throughput.cli.progress import showing_progress
-    from throughput.reporting.changes_report import comparison_report, comparison_rows
+    from throughput.reporting.comparison_report import comparison_report, comparison_rows
     from throughput.units import listing, parse_percent
 
     is_gate = fail_if_slower is not None
@@ -207,8 +207,8 @@ def history(folders: tuple[Path, ...], out: Path | None, as_json: bool) -> None:
     from throughput import store
     from throughput.analysis.history import history_of, tracks_of
     from throughput.api.changes import timed_runs
-    from throughput.reporting.changes_report import history_charts, history_report, history_rows
     from throughput.reporting.files import require_unused, write_files
+    from throughput.reporting.history_report import history_charts, history_report, history_rows
     from throughput.reporting.redaction import shareable_history
 
     if out:

@@ -5,13 +5,17 @@ import secrets
 import select
 import socket
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from time import time
+from time import monotonic, time
+from typing import TYPE_CHECKING
 
 from throughput.errors import InputError
-from throughput.observer import LAST_VIEW, LIVE_PAGE, Status
+from throughput.observer import LAST_VIEW, LIVE_PAGE
 from throughput.store import replacing
+
+if TYPE_CHECKING:
+    from throughput.local.page_server import PageServer
 
 LOOPBACK = "127.0.0.1"
 USUAL_PORT = 8787
@@ -25,22 +29,21 @@ class Dashboard:
     """The dashboard's socket. Only requests that carry the token are answered.
 
     The caller binds it, so that the link can be shown before the scheduler is up, and so that it
-    can serve the last page itself when the supervisor has gone. `draw` makes the live page.
+    can serve the page itself when the supervisor has gone.
     """
 
     def __init__(self, server: socket.socket, token: str) -> None:
-        self.server, self.token = server, token
-        self.draw: Callable[[Status], str] | None = None
+        self.server = server
+        self.token = token
         self._scratch: Path | None = None
-        self._page, self._is_page_open = "", False
-
-    def show(self, status: Status) -> None:
-        if self.draw:
-            self.publish(self.draw(status))
+        self._page = ""
+        self._own_server: PageServer | None = None
 
     def publish(self, page: str) -> None:
         """Replace the page in one step, so that the supervisor never serves half of it."""
         self._page = page
+        if self._own_server:
+            self._own_server.page = page
         if self._scratch:
             # Windows refuses while the supervisor is reading the last one, and more will follow.
             with suppress(PermissionError), replacing(self._scratch / LIVE_PAGE) as file:
@@ -49,26 +52,43 @@ class Dashboard:
     @contextmanager
     def served_from(self, scratch: Path) -> Iterator[None]:
         """Keep the page in a supervisor's scratch folder, for as long as that is there."""
+        self.close()
         self._scratch = scratch
         try:
             if self._page:
                 self.publish(self._page)
             yield
         finally:
-            # Decide this now: after a slow shutdown, an open page's last view would look old.
-            self._scratch, self._is_page_open = None, False
-            with suppress(OSError):
-                unseen_seconds = time() - (scratch / LAST_VIEW).stat().st_mtime
-                self._is_page_open = unseen_seconds < _OPEN_PAGE_SECONDS
+            self._scratch = None
+            if self._page:
+                own_server = self._serve_here()
+                with suppress(OSError):
+                    unseen_seconds = time() - (scratch / LAST_VIEW).stat().st_mtime
+                    own_server.viewed_at = monotonic() - unseen_seconds
 
-    def end(self, status: Status) -> None:
+    def end(self, draw_last_page: Callable[[], str]) -> None:
         """Give a page that is open the outcome. If none is, this takes no time."""
+        viewed_at = self._own_server and self._own_server.viewed_at
+        is_open = viewed_at is not None and monotonic() - viewed_at < _OPEN_PAGE_SECONDS
         is_waiting = bool(select.select([self.server], [], [], 0)[0])
-        if self.draw and (self._is_page_open or is_waiting):
-            from throughput.local.live_route import serve_last_page
+        if is_open or is_waiting:
+            self._page = last_page = draw_last_page()
+            own_server = self._own_server or self._serve_here()
+            own_server.deliver(
+                last_page, _OPEN_PAGE_SECONDS if is_open else _WAITING_REQUEST_SECONDS
+            )
 
-            seconds = _OPEN_PAGE_SECONDS if self._is_page_open else _WAITING_REQUEST_SECONDS
-            serve_last_page(self.server, self.token, self.draw(status), seconds)
+    def close(self) -> None:
+        """Stop serving from this process. The socket stays open."""
+        if self._own_server:
+            self._own_server.close()
+            self._own_server = None
+
+    def _serve_here(self) -> "PageServer":
+        from throughput.local.page_server import PageServer
+
+        self._own_server = PageServer(self.server, self.token, self._page)
+        return self._own_server
 
     @property
     def link(self) -> str:
@@ -85,16 +105,8 @@ def listening(address: str | None) -> Iterator[Dashboard | None]:
     if is_off(address):
         yield None
         return
-    with _bind(address) as server:
-        dashboard = Dashboard(server, secrets.token_hex(16))
-        try:
-            yield dashboard
-        except BaseException as error:
-            dashboard.end(
-                Status("interrupted" if isinstance(error, KeyboardInterrupt) else "failed")
-            )
-            raise
-        dashboard.end(Status("finished"))
+    with _bind(address) as server, closing(Dashboard(server, secrets.token_hex(16))) as dashboard:
+        yield dashboard
 
 
 def _bind(address: str | None) -> socket.socket:

@@ -5,28 +5,42 @@ Dask imports this module for its `routes`.
 
 import asyncio
 import secrets
-import socket
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from tornado.httpserver import HTTPServer
 from tornado.httputil import HTTPMessageDelegate, HTTPServerRequest
 from tornado.routing import Router
-from tornado.web import Application, ErrorHandler, RequestHandler
+from tornado.web import Application, RequestHandler
 
 from throughput.local import dask_internals
 from throughput.observer import LAST_VIEW, LIVE_PAGE
 
-# This is shown until the caller has drawn a page of its own.
+ROUTE = r"/throughput/?"
+REFRESH_SECONDS = 0.7
+# `throughput.workers` has no page until its workers are up.
 _STARTING = (
     '<!doctype html><meta http-equiv="refresh" content="1"><link rel="icon" href="data:,">'
     '<meta name="color-scheme" content="light dark">'
     '<title>throughput</title><p style="font-family: system-ui">Starting the workers…'
 )
-_ROUTE = r"/throughput/?"
-_REFRESH_SECONDS = 0.7
+_NO_TOKEN = (
+    "This page needs its token. Open the whole link that throughput printed, with its ?token=. "
+    "Each run has a new one."
+)
+
+
+class Sentence(RequestHandler):
+    """Answers any request with a status and a plain sentence."""
+
+    def initialize(self, status: int, text: str) -> None:
+        self._status = status
+        self._text = text
+
+    def prepare(self) -> None:
+        self.set_status(self._status)
+        self.set_header("Content-Type", "text/plain; charset=utf-8")
+        self.finish(self._text)
 
 
 class TokenCheck(Router):
@@ -34,7 +48,9 @@ class TokenCheck(Router):
 
     def __init__(self, pages: Router, token: str) -> None:
         self._pages, self._token = pages, token.encode()
-        self._refusal = Application([(".*", ErrorHandler, {"status_code": 403})])
+        self._refusal = Application(
+            [(".*", Sentence, {"status": 403, "text": _NO_TOKEN})], log_function=lambda _: None
+        )
 
     def find_handler(
         self, request: HTTPServerRequest, **options: Any
@@ -85,7 +101,7 @@ class _Page(RequestHandler):
     async def get(self) -> None:
         (self._scratch / LAST_VIEW).touch()
         if "wait" in self.request.query_arguments:
-            await asyncio.sleep(_REFRESH_SECONDS)
+            await asyncio.sleep(REFRESH_SECONDS)
         if token := self.get_query_argument("token", None):
             self.set_cookie(_cookie_name(self.request), token, httponly=True, samesite="Strict")
         self.set_header("Cache-Control", "no-store")
@@ -98,30 +114,4 @@ class _Page(RequestHandler):
             (self._scratch / LAST_VIEW).unlink()
 
 
-routes: list[tuple[Any, ...]] = [(_ROUTE, _Page, {})]
-
-
-def serve_last_page(server: socket.socket, token: str, page: str, seconds: float) -> None:
-    """Serve a page from the caller until it has been fetched, for these seconds at most."""
-
-    async def serve() -> None:
-        fetched = asyncio.Event()
-
-        class LastPage(RequestHandler):
-            async def get(self) -> None:
-                self.set_header("Cache-Control", "no-store")
-                await self.finish(page)
-                fetched.set()
-
-        pages = Application([(_ROUTE, LastPage)], log_function=lambda handler: None)
-        http = HTTPServer(TokenCheck(pages, token))
-        server.setblocking(False)
-        http.add_socket(server.dup())
-        with suppress(TimeoutError):
-            await asyncio.wait_for(fetched.wait(), seconds)
-        await asyncio.sleep(0.1)  # For any other request that was waiting.
-        http.stop()
-        await http.close_all_connections()
-
-    with ThreadPoolExecutor(1) as thread:  # A notebook's own thread already has a loop.
-        thread.submit(asyncio.run, serve()).result()
+routes: list[tuple[Any, ...]] = [(ROUTE, _Page, {})]

@@ -134,6 +134,8 @@ class SweepManifest(Struct, frozen=True, tag_field="kind", tag="sweep"):
 
     format: int
     about: Manifest
+    # What the estimator's own `score` measures, for a search with no `scoring`.
+    metric: str | None = None
 
 
 class Fitted(Struct, frozen=True, tag="Fitted", omit_defaults=True):

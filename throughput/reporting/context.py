@@ -1,26 +1,34 @@
 """The parts of a report that say what was measured, and on what."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from typing import Any
 
 from throughput.analysis.results import Summary
-from throughput.records.experiment import CommandSpec, SklearnSpec, WorkloadSpec, XgboostSpec
+from throughput.analysis.sweep import SweepSummary
+from throughput.records.experiment import CommandSpec, Range, SklearnSpec, WorkloadSpec, XgboostSpec
 from throughput.records.machine import Environment, Machine
-from throughput.records.run import DataSummary
+from throughput.records.run import DataSummary, Manifest
 from throughput.reporting.document import Block, Bullets, Facts, Paragraph, tabulate
-from throughput.units import binary_size, duration, plural, ranges, size
+from throughput.reporting.labels import shortened
+from throughput.reporting.redaction import shareable_workload
+from throughput.system import SYSTEM
+from throughput.units import binary_size, duration, listing, plural, ranges, size
 
 MAX_COLUMNS_SHOWN = 200
+_MAX_VALUES_SHOWN = 12
 
 
-def describe_workload(spec: WorkloadSpec) -> str:
+def describe_workload(spec: WorkloadSpec, swept: Collection[str] = ()) -> str:
+    """Settings that are `swept` are left out, since their fixed values were not used."""
     if isinstance(spec, XgboostSpec):
-        what = f"xgboost, {plural(spec.rounds, 'round')}"
+        what = "xgboost" if "rounds" in swept else f"xgboost, {plural(spec.rounds, 'round')}"
     elif isinstance(spec, CommandSpec):
         what = " ".join(map(str, spec.argv))
     else:
         what = spec.estimator if isinstance(spec, SklearnSpec) else spec.fit
-    return ", ".join([what, *(f"{name}={value}" for name, value in spec.params.items())])
+    fixed = (f"{name}={value}" for name, value in spec.params.items() if name not in swept)
+    return ", ".join([what, *fixed])
 
 
 def describe_data(data: DataSummary) -> str:
@@ -39,28 +47,73 @@ def describe_machine(machine: Machine) -> str:
     return ", ".join(parts + [f"{count} × {name}" for name, count in names.items()])
 
 
+def describe_hardware(summary: Summary) -> str:
+    """Of an imported table's machine, only the counts are known, if those."""
+    if summary.machine:
+        return describe_machine(summary.machine)
+    counts = (summary.cores, "core"), (summary.cpus, "CPU")
+    return ", ".join(plural(count, noun) for count, noun in counts if count)
+
+
 def opening_facts(summary: Summary) -> Facts:
-    counts = [plural(n, noun) for n, noun in ((summary.cores, "core"), (summary.cpus, "CPU")) if n]
     facts = {
         "Model": summary.workload and describe_workload(summary.workload),
         "Data": summary.data and describe_data(summary.data),
         "Groups": summary.groups
         and f"{summary.groups.count:,}; a model is one group's, with all that a sweep does for it",
         "Source": summary.source and f"imported from {summary.source}",
-        "Machine": describe_machine(summary.machine) if summary.machine else ", ".join(counts),
+        "Machine": describe_hardware(summary),
         "Host": summary.host,
         "Run": summary.run,
     }
     return Facts(facts)
 
 
+def sweep_facts(sweep: SweepSummary, about: Manifest, time_taken: str | None) -> Facts:
+    section = about.experiment.sweep
+    assert section
+    score = None
+    if sweep.folds > 1:
+        metric = sweep.metric or "the estimator's own score"
+        score = f"{metric}, as the mean of {sweep.folds} folds; higher is better"
+    swept = (f"{name}: {_describe_values(values)}" for name, values in section.params.items())
+    facts = {
+        "Model": describe_workload(shareable_workload(about.experiment.workload), section.params),
+        "Swept": "\n".join(swept),
+        "Data": about.data and describe_data(about.data),
+        "Score": score,
+        "Time": time_taken,
+        "Run": sweep.run,
+    }
+    return Facts(facts)
+
+
+def _describe_values(values: list[Any] | Range) -> str:
+    if isinstance(values, list):
+        return listing(list(map(str, values)), _MAX_VALUES_SHOWN)
+    low, high = values.log or values.uniform or values.whole or (0, 0)
+    return f"drawn from {low} to {high}{' on a log scale' if values.log else ''}"
+
+
+def unfinished(run: str, is_tuning: bool = False) -> Paragraph:
+    return Paragraph(f"This run is unfinished. {how_to_go_on(run, is_tuning)}", strong=True)
+
+
+def how_to_go_on(run: str, is_tuning: bool) -> str:
+    if is_tuning:
+        return "A tuning can't be resumed: run `tune` again, with another --out or with none."
+    return f"To go on, repeat its command with --out {SYSTEM.quoted(run)} --resume"
+
+
 def columns_section(data: DataSummary) -> Iterator[Block]:
     if data.columns:
         hidden = len(data.columns) - MAX_COLUMNS_SHOWN
+        names = [column.name for column in data.columns]
+        labels = dict(zip(names, shortened(names, 45), strict=True))
         yield tabulate(
             data.columns[:MAX_COLUMNS_SHOWN],
             {
-                "column": lambda column: column.name[:45],
+                "column": lambda column: labels[column.name],
                 "type": lambda column: column.type,
                 "features": lambda column: f"{column.features:,}",
                 "missing": lambda column: f"{column.missing:,}",

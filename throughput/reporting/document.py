@@ -16,10 +16,15 @@ UNKNOWN = "–"
 
 
 class Heading(Struct, frozen=True):
-    """On a page, the blocks up to the next heading are `folded` away until they are asked for."""
+    """It begins a section, which lasts until the next heading.
+
+    A page keeps a `folded` section closed until it is asked for. Of one that is
+    `only_on_pages`, a terminal shows only the strong paragraphs.
+    """
 
     text: str
     folded: bool = False
+    only_on_pages: bool = False
 
 
 class Answered(Struct, frozen=True):
@@ -60,14 +65,14 @@ class Table(Struct, frozen=True):
     marked_row: int | None = None
     # For a heat map: how strongly to colour a cell, from 0 to 1, by row and column.
     shades: Mapping[tuple[int, int], float] = {}
-    # This many columns at the start are named by the user, and so are not in the glossary.
-    own_columns: int = 0
+    # These columns are named by the user, and so are not in the glossary.
+    own_columns: tuple[int, ...] = ()
 
     @property
     def legend(self) -> list[tuple[str, str]]:
         """The meaning of each column that the glossary has."""
-        names = dict.fromkeys(self.headers[self.own_columns :])
-        return [(name, MEANINGS[name]) for name in names if name in MEANINGS]
+        names = (name for index, name in enumerate(self.headers) if index not in self.own_columns)
+        return [(name, MEANINGS[name]) for name in dict.fromkeys(names) if name in MEANINGS]
 
 
 class Code(Struct, frozen=True):
@@ -78,10 +83,11 @@ class Code(Struct, frozen=True):
 
 
 class Progress(Struct, frozen=True):
-    """A bar, and a clock that counts from the Unix time `since`."""
+    """A bar, and a clock that counts from the Unix time `since`, when `seconds_left` were left."""
 
     share: float
     since: float
+    seconds_left: float | None = None
 
 
 class Point(NamedTuple):
@@ -119,8 +125,20 @@ class Plot(Struct, frozen=True):
     min_span: float = 0
     # Whether even a single series is named.
     legend: bool = False
-    # For an axis of categories: the name of each, whose x is its position.
-    x_names: Sequence[str] = ()
+
+
+class Dots(Struct, frozen=True):
+    """A row for each name, with a dot at its value and a bar along its interval.
+
+    A dashed line marks the `reference`. The axis spans at least `min_span` around that.
+    """
+
+    title: str
+    x_label: str
+    values: Mapping[str, tuple[float, tuple[float, float] | None]]
+    caption: str = ""
+    reference: float | None = None
+    min_span: float = 0
 
 
 class Bars(Struct, frozen=True):
@@ -132,8 +150,8 @@ class Bars(Struct, frozen=True):
     caption: str = ""
 
 
-Chart = Plot | Bars
-Block = Heading | Answered | Paragraph | Bullets | Facts | Table | Code | Progress | Plot | Bars
+Chart = Plot | Dots | Bars
+Block = Heading | Answered | Paragraph | Bullets | Facts | Table | Code | Progress | Chart
 
 
 def tabulate(
@@ -142,8 +160,12 @@ def tabulate(
     note: str = "",
     text: Sequence[str] = (),
     marked: T | None = None,
+    own: Sequence[str] = (),
 ) -> Table:
-    """Build a table with a row for each item. A column in which nothing is known is left out."""
+    """Build a table with a row for each item. A column in which nothing is known is left out.
+
+    `text` has the headers of the columns to align left, and `own` those that the user named.
+    """
     items = list(items)
     cells = {header: [show(item) for item in items] for header, show in columns.items()}
     kept = {header: column for header, column in cells.items() if any(column)}
@@ -157,9 +179,10 @@ def tabulate(
             index for index, header in enumerate(kept) if index == 0 or header in text
         ),
         marked_row=next((index for index, item in enumerate(items) if item is marked), None),
+        own_columns=tuple(index for index, header in enumerate(kept) if header in own),
     )
 
 
-def bulleted(heading: str, items: Sequence[str], folded: bool = False) -> tuple[Block, ...]:
+def bulleted(heading: str, items: Sequence[str], **shown: bool) -> tuple[Block, ...]:
     """Return a list under its heading, or nothing if there are no items."""
-    return (Heading(heading, folded), Bullets(items)) if items else ()
+    return (Heading(heading, **shown), Bullets(items)) if items else ()

@@ -12,7 +12,8 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 
-from throughput.reporting.document import Bars, Chart, Plot, Point, Series
+from throughput.reporting.document import Bars, Chart, Dots, Plot, Point, Series
+from throughput.reporting.labels import shortened
 from throughput.reporting.terminal import printable
 
 # Okabe and Ito's colours, which stay apart under colour blindness.
@@ -40,7 +41,13 @@ _WIDTH_INCHES, _LEGEND_CHARACTERS = 4.8, 62
 def draw(chart: Chart) -> str:
     with matplotlib.rc_context():
         matplotlib.rcParams.update(matplotlib.rcParamsDefault.copy() | _STYLE | {"backend": "svg"})
-        figure = _plot(chart) if isinstance(chart, Plot) else _bars(chart)
+        match chart:
+            case Plot():
+                figure = _plot(chart)
+            case Dots():
+                figure = _dots(chart)
+            case Bars():
+                figure = _bars(chart)
         text = io.StringIO()
         metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
         figure.savefig(text, format="svg", metadata=metadata)
@@ -67,6 +74,11 @@ def _wrapped(text: str, width: int) -> str:
     return textwrap.fill(printable(text), width, max_lines=4, placeholder="…")
 
 
+def _labels(names: Sequence[str], width: int) -> list[str]:
+    """Wrap names, which stay distinct however long they are."""
+    return [textwrap.fill(printable(name), width) for name in shortened(names, 3 * width)]
+
+
 def _legend(figure: Figure, axes: Axes) -> None:
     """Put it below the chart, in as many columns as its longest name allows."""
     handles, names = axes.get_legend_handles_labels()
@@ -83,12 +95,10 @@ def _plot(plot: Plot) -> Figure:
     axes.set(xscale="log" if plot.log_x else "linear", yscale="log" if plot.log_y else "linear")
     axes.set(xlabel=_wrapped(plot.x_label, 55), ylabel=_wrapped(plot.y_label, 36))
     axes.grid()
-    for number, series in enumerate(plot.series):
-        _series(
-            axes,
-            series,
-            _COLOURS[(number if series.colour is None else series.colour) % len(_COLOURS)],
-        )
+    names = _labels([series.name for series in plot.series], _LEGEND_CHARACTERS - 6)
+    for number, (name, series) in enumerate(zip(names, plot.series, strict=True)):
+        place = number if series.colour is None else series.colour
+        _series(axes, series, name, _COLOURS[place % len(_COLOURS)])
     axes.margins(x=0.05 if plot.whole_x else 0.12, y=0.1)
     if plot.from_zero and not plot.log_y:
         axes.set_ylim(0, 1.1 * axes.dataLim.y1 or 1)
@@ -100,12 +110,6 @@ def _plot(plot: Plot) -> Figure:
         axes.set_xlim(0, 1.15 * axes.dataLim.x1)
     _ticks(axes.xaxis, plot.log_x, plot.whole_x)
     _ticks(axes.yaxis, plot.log_y, whole=False)
-    if plot.x_names:
-        names = [
-            textwrap.fill(printable(name)[:40], 48 // len(plot.x_names)) for name in plot.x_names
-        ]
-        axes.set_xticks(range(len(names)), names)
-        axes.set_xlim(-0.5, len(names) - 0.5)
     if len(plot.series) > 1 or plot.legend:
         _legend(figure, axes)
     _fix_margins(figure)
@@ -115,11 +119,8 @@ def _plot(plot: Plot) -> Figure:
     return figure
 
 
-def _series(axes: Axes, series: Series, colour: str) -> None:
-    name, (x, y, *_) = (
-        _wrapped(series.name, _LEGEND_CHARACTERS - 6),
-        zip(*series.points, strict=True),
-    )
+def _series(axes: Axes, series: Series, name: str, colour: str) -> None:
+    x, y, *_ = zip(*series.points, strict=True)
     if series.style == "guide":
         axes.plot(x, y, "--", color=_GREY, linewidth=1.2, label=f" {name}", zorder=1.9)
         return
@@ -178,9 +179,38 @@ def _label_points(axes: Axes, points: Sequence[Point], before: bool) -> None:
                 break
 
 
+def _rows(title: str, names: Sequence[str], margin_inches: float) -> tuple[Figure, Axes]:
+    """Return a chart with a row for each name, from the top, each as high as the longest needs."""
+    labels = _labels(names, 24)
+    lines = 1 + max(label.count("\n") for label in labels)
+    figure, axes = _frame(title, margin_inches + 0.16 * (lines + 0.6) * len(labels))
+    axes.set_yticks(range(len(labels)), labels)
+    axes.set_ylim(len(labels) - 0.5, -0.5)
+    return figure, axes
+
+
+def _dots(dots: Dots) -> Figure:
+    figure, axes = _rows(dots.title, list(dots.values), 1.1)
+    axes.set(xlabel=_wrapped(dots.x_label, 40))
+    axes.grid()
+    for row, (value, interval) in enumerate(dots.values.values()):
+        axes.plot(value, row, "o", color=_COLOURS[0], markersize=5)
+        if interval:
+            axes.hlines(row, *interval, color=_COLOURS[0], linewidth=4, alpha=0.3)
+    if dots.reference is not None:
+        axes.axvline(dots.reference, linestyle="--", color=_GREY, linewidth=1.2)
+        low, high = axes.get_xlim()
+        half = dots.min_span / 2
+        axes.set_xlim(min(low, dots.reference - half), max(high, dots.reference + half))
+    axes.xaxis.set_major_locator(ticker.MaxNLocator(4, steps=(1, 2, 5, 10)))
+    axes.xaxis.set_major_formatter("{x:,.6g}")
+    _fix_margins(figure)
+    return figure
+
+
 def _bars(bars: Bars) -> Figure:
-    names = [_wrapped(name, 24) for name in bars.names]
-    figure, axes = _frame(bars.title, 0.8 + sum(0.15 * (2 + name.count("\n")) for name in names))
+    names = bars.names
+    figure, axes = _rows(bars.title, names, 0.9)
     ends = [0.0] * len(names)
     for part, shares in bars.parts.items():
         # A part below zero is noise or a gain. The table gives it, and a bar can't.
@@ -188,8 +218,7 @@ def _bars(bars: Bars) -> Figure:
         colour = _PART_COLOURS.get(part, "#cfd5db")
         axes.barh(range(len(names)), widths, 0.7, ends, color=colour, label=part)
         ends = [end + width for end, width in zip(ends, widths, strict=True)]
-    axes.set_yticks(range(len(names)), names)
-    axes.set(xlim=(0, max(ends)), ylim=(len(names) - 0.5, -0.5))
+    axes.set_xlim(0, max(ends))
     axes.xaxis.set_major_formatter("{x:.0f}%")
     _legend(figure, axes)
     _fix_margins(figure)

@@ -6,14 +6,14 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from markupsafe import Markup, escape
 
 from throughput.errors import InputError, MeasurementError
 from throughput.reporting import document
-from throughput.reporting.document import Bars, Block, Plot
+from throughput.reporting.document import Block, Chart
 from throughput.reporting.terminal import printable
 
 # A user's own names stand in double quotes, and any backticks in those are just text.
@@ -40,14 +40,11 @@ def write_files(
 ) -> Path:
     """Write `stem`.html, `stem`.md and the named table, and return the page's path."""
     blocks = list(document)
-    charts, chart_files = {}, {}
-    for index, block in enumerate(blocks):
-        if isinstance(block, Plot | Bars):
-            from throughput.reporting.drawing import draw
-
-            charts[index] = draw(block)
-            name = re.sub(r"[^a-z0-9]+", "-", block.title.lower()).strip("-")[:80]
-            chart_files[index] = f"charts/{stem}-{len(charts)}-{name}.svg"
+    charts = drawn_charts(blocks)
+    chart_files = {}
+    for number, index in enumerate(charts, start=1):
+        name = re.sub(r"[^a-z0-9]+", "-", cast(Chart, blocks[index]).title.lower()).strip("-")[:80]
+        chart_files[index] = f"charts/{stem}-{number}-{name}.svg"
     contents = {chart_files[index]: svg for index, svg in charts.items()} | {
         f"{stem}.html": render_html(title, blocks, charts),
         f"{stem}.md": render_markdown(title, blocks, chart_files),
@@ -55,6 +52,16 @@ def write_files(
     }
     _write(folder, contents, stale=f"charts/{stem}-[0-9]*-*.svg")
     return folder / f"{stem}.html"
+
+
+def drawn_charts(blocks: Sequence[Block]) -> dict[int, str]:
+    """Return the SVG of each chart, by its position."""
+    charts = {index: block for index, block in enumerate(blocks) if isinstance(block, Chart)}
+    if not charts:
+        return {}
+    from throughput.reporting.drawing import draw  # Matplotlib is slow to import.
+
+    return {index: draw(chart) for index, chart in charts.items()}
 
 
 def _write(folder: Path, contents: Mapping[str, str], stale: str) -> None:
@@ -149,7 +156,7 @@ def _block(block: Block, chart_file: str | None) -> str:
             lines = [_row(headers), f"|{'|'.join(rule)}|", *map(_row, rows)]
             legend = [f"- **{_text(name)}:** {_text(meaning)}" for name, meaning in block.legend]
             return "\n\n".join(filter(None, ["\n".join(lines), _sentence(note), "\n".join(legend)]))
-        case Plot() | Bars():
+        case document.Plot() | document.Dots() | document.Bars():
             return f"![{_text(block.title)}]({chart_file})\n\n{_text(block.caption)}".strip()
     return ""
 

@@ -1,24 +1,18 @@
-"""The report of a sweep by groups."""
+"""The report of a sweep by groups, for the terminal, the live page and the stored page alike."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from msgspec.structs import replace
-
 from throughput.analysis.groups import Group
 from throughput.analysis.sweep import SweepSummary
-from throughput.records.experiment import Experiment
-from throughput.records.run import DataSummary
-from throughput.reporting.context import describe_data, describe_workload
+from throughput.records.run import Manifest
+from throughput.reporting.context import sweep_facts, unfinished
 from throughput.reporting.document import (
     Answered,
     Block,
-    Bullets,
     Code,
-    Facts,
     Heading,
-    Paragraph,
     Plot,
     Point,
     Series,
@@ -26,14 +20,16 @@ from throughput.reporting.document import (
     bulleted,
     tabulate,
 )
-from throughput.reporting.redaction import shareable_workload
-from throughput.reporting.sweep_report import MAX_DOTS, MAX_SHOWN, UNFINISHED, named
-from throughput.system import SYSTEM
+from throughput.reporting.labels import shortened
+from throughput.reporting.sweep_answers import named, predict_command
+from throughput.reporting.sweep_plots import MAX_DOTS
+from throughput.reporting.sweep_report import MAX_SHOWN
 from throughput.units import duration, known, listing, plural
 
 _QUESTION = "Did a model for each group beat one model of all rows?"
 _VERDICTS = {"better": "does-not-limit", "worse": "limits", "unclear": "unclear"}
 _OWN_COLUMNS = ("rows", "status", "score", "all_rows_score", "gain", "seconds", "note", "error")
+_OWN_MODEL = {"ok": "yes", "small": "too small", "failed": "failed"}
 _MAX_TRACEBACKS = 3
 _METHOD = (
     "Both kinds of model are trained and tested on the same rows of each group. Neither sees the "
@@ -46,53 +42,34 @@ _METHOD = (
 )
 
 
-def group_report(sweep: SweepSummary, is_loss: bool) -> Iterator[Block]:
-    yield from (Heading(sweep.name), Paragraph(_counts(sweep)))
-    if scored := _worst_first(sweep.groups, is_loss):
-        note = f"The worst scores are first. {sweep.run}/groups.csv has every group."
-        yield _groups_table(sweep, scored[:MAX_SHOWN], note)
-    yield Bullets([*_failures(sweep), *_notes(sweep)])
+def group_report(sweep: SweepSummary, about: Manifest, is_running: bool = False) -> Iterator[Block]:
+    assert about.experiment.sweep
+    is_loss = about.experiment.sweep.direction == "minimize"
+    if not sweep.complete and not is_running:
+        yield unfinished(sweep.run)
+    yield _outcome(sweep)
+    yield from _answer(sweep)
+    scored = _worst_first(sweep.groups, is_loss)
+    if scored:
+        yield Heading("The groups with the worst scores")
+        yield _groups_table(sweep, scored, _unscored(sweep, len(scored)))
+    if losers := [row for row in scored if (row.gain or 0) < 0]:
+        yield Heading("Where the model of all rows won by most", only_on_pages=True)
+        yield _groups_table(sweep, sorted(losers, key=lambda row: row.gain or 0))
+    yield from bulleted("Failures", list(_failures(sweep)))
     for first, *_ in _by_cause(sweep)[:_MAX_TRACEBACKS]:
         if first.error != first.reason:
-            yield Code(f"The traceback of {_name(sweep, first)}", first.error or "")
-    if sweep.seconds is not None:
-        yield Paragraph(_time_taken(sweep))
-    yield from _answer(sweep)
-    if not sweep.complete:
-        yield Paragraph(UNFINISHED, strong=True)
-
-
-def full_group_report(
-    sweep: SweepSummary, experiment: Experiment, data: DataSummary | None
-) -> Iterator[Block]:
-    assert experiment.sweep
-    if not sweep.complete:
-        yield Paragraph(UNFINISHED, strong=True)
-    yield from _answer(sweep)
-    scoring = experiment.sweep.scoring
-    yield Facts(
-        {
-            "Groups": _counts(sweep),
-            "Model": describe_workload(shareable_workload(experiment.workload)),
-            "Data": data and describe_data(data),
-            "Score": scoring and f"{scoring}, as the mean of {sweep.folds} folds; higher is better",
-            "Time": sweep.seconds is not None and _time_taken(sweep),
-            "Run": sweep.run,
-        }
-    )
+            yield Code(f"The traceback of {_names(sweep, [first])[0]}", first.error or "")
     yield from bulleted("Warnings", _notes(sweep))
-    yield from bulleted("Failures", list(_failures(sweep)))
-    is_loss = experiment.sweep.direction == "minimize"
-    if scored := _worst_first(sweep.groups, is_loss):
-        yield Heading("Score against the size of a group")
-        yield from _plots(scored, is_loss)
-        yield Heading("The groups with the worst scores")
-        yield _groups_table(sweep, scored[:MAX_SHOWN], "groups.csv has them all.")
-    if losers := sorted((row for row in scored if (row.gain or 0) < 0), key=lambda r: r.gain or 0):
-        yield Heading("Where the model of all rows won by most")
-        yield _groups_table(sweep, losers[:MAX_SHOWN])
+    if not is_running and (with_own_score := [row for row in scored if row.score is not None]):
+        yield Heading("Score against the size of a group", only_on_pages=True)
+        yield from _plots(with_own_score, is_loss)
+    yield Heading("What was swept")
+    yield sweep_facts(sweep, about, None if is_running else _time_taken(sweep))
     if sweep.by and sweep.by.comparison:
-        yield from bulleted("How the models were compared", _METHOD, folded=True)
+        yield from bulleted(
+            "How the models were compared", _METHOD, folded=True, only_on_pages=True
+        )
 
 
 def group_rows(sweep: SweepSummary) -> Iterator[dict[str, Any]]:
@@ -119,7 +96,7 @@ def fallback_rows(counts: Mapping[str, int]) -> str:
 def _answer(sweep: SweepSummary) -> Iterator[Block]:
     if not sweep.by or not sweep.model_file:
         return
-    command = SYSTEM.command_line(["throughput", "predict", sweep.run, "DATA"])
+    command = predict_command(sweep)
     if not (found := sweep.by.comparison):
         why = "No group has both scores, as when the metric needs classes that each one lacks"
         if not sweep.by.fits:
@@ -141,7 +118,7 @@ def _answer(sweep: SweepSummary) -> Iterator[Block]:
     yield Answered(_QUESTION, text, command, _VERDICTS[found.verdict])
 
 
-def _counts(sweep: SweepSummary) -> str:
+def _outcome(sweep: SweepSummary) -> Answered:
     assert sweep.by
     counts = Counter(row.status for row in sweep.groups)
     words = {"ok": "trained", "small": "too small", "failed": "failed", "planned": "still to train"}
@@ -150,13 +127,16 @@ def _counts(sweep: SweepSummary) -> str:
     has_fallback = sweep.by.all_rows and sweep.by.all_rows.status == "ok"
     if has_fallback and (counts["small"] or counts["failed"]):
         text += " Those with no model of their own use the model of all rows."
-    return text
+    verdict = None if not counts["failed"] else "unclear" if counts["ok"] else "limits"
+    return Answered("What was trained?", text, verdict=verdict)
 
 
-def _time_taken(sweep: SweepSummary) -> str:
+def _time_taken(sweep: SweepSummary) -> str | None:
     assert sweep.by
+    if sweep.seconds is None:
+        return None
     hosts = f" on each of {sweep.hosts} hosts" if (sweep.hosts or 1) > 1 else ""
-    text = f"At {sweep.layout}{hosts} it took {duration(sweep.seconds or 0)}."
+    text = f"At {sweep.layout}{hosts} it took {duration(sweep.seconds)}."
     if saved := sweep.by.fits - sweep.by.trained:
         text += f" Sharing and pruning saved {saved:,} of the searches' {sweep.by.fits:,} fits."
     return text
@@ -167,11 +147,13 @@ def _notes(sweep: SweepSummary) -> list[str]:
     for row in _with_all_rows(sweep):
         if row.note:
             noted[row.note].append(row)
-    commonest = sorted(noted.items(), key=lambda pair: -len(pair[1]))[:MAX_SHOWN]
+    commonest = sorted(noted.items(), key=lambda pair: -len(pair[1]))
     notes = [
-        f"For {plural(len(rows), 'model')}, such as {_name(sweep, rows[0])}, {note}."
-        for note, rows in commonest
+        f"For {plural(len(rows), 'model')}, such as {_names(sweep, rows[:1])[0]}, {note}."
+        for note, rows in commonest[:MAX_SHOWN]
     ]
+    if others := commonest[MAX_SHOWN:]:
+        notes.append(f"groups.csv has {plural(len(others), 'more kind')} of note.")
     return [*notes, *sweep.warnings]
 
 
@@ -188,50 +170,87 @@ def _by_cause(sweep: SweepSummary) -> list[list[Group]]:
 
 
 def _failures(sweep: SweepSummary) -> Iterator[str]:
-    for rows in _by_cause(sweep)[:MAX_SHOWN]:
-        names = "; ".join(_name(sweep, row) for row in rows[:MAX_SHOWN])
-        more = "; and more" if len(rows) > MAX_SHOWN else ""
+    kinds = _by_cause(sweep)
+    for rows in kinds[:MAX_SHOWN]:
+        names = "; ".join(_names(sweep, rows[:MAX_SHOWN]))
+        more = f"; and {len(rows) - MAX_SHOWN:,} more" if len(rows) > MAX_SHOWN else ""
         yield f"{len(rows):,} failed ({names}{more}). The first: {rows[0].reason}"
+    if others := kinds[MAX_SHOWN:]:
+        yield f"groups.csv has {plural(len(others), 'more kind')} of failure."
+
+
+def _served_score(row: Group) -> float | None:
+    """Return the score of the model that predicts a group: its own, or that of all rows."""
+    return row.all_rows_score if row.status in ("small", "failed") else row.score
 
 
 def _worst_first(groups: Iterable[Group], is_loss: bool) -> list[Group]:
-    scored = (row for row in groups if row.score is not None)
-    return sorted(scored, key=lambda row: row.score or 0, reverse=is_loss)
+    scored = (row for row in groups if _served_score(row) is not None)
+    return sorted(scored, key=lambda row: _served_score(row) or 0, reverse=is_loss)
+
+
+def _unscored(sweep: SweepSummary, scored: int) -> str:
+    count = len(sweep.groups) - scored
+    return f"With no score, and so left out: {plural(count, 'group')}." if count else ""
 
 
 def _parts(row: Group) -> list[Any]:
     return row.key if isinstance(row.key, list) else [row.key]
 
 
-def _shown(part: Any) -> str:
-    return "(missing)" if part is None else str(part)[:40]
+def _key_labels(rows: Sequence[Group], place: int) -> list[str]:
+    """Return the label of each group in one of the columns of its key."""
+    parts = (_parts(row)[place] for row in rows)
+    return shortened(["(missing)" if part is None else str(part) for part in parts], 40)
 
 
-def _name(sweep: SweepSummary, row: Group) -> str:
+def _names(sweep: SweepSummary, rows: Sequence[Group]) -> list[str]:
     assert sweep.by
-    if row is sweep.by.all_rows:
-        return "the model of all rows"
-    return named(dict(zip(sweep.by.columns, map(_shown, _parts(row)), strict=True)))
+    columns = sweep.by.columns
+    groups = [row for row in rows if row is not sweep.by.all_rows]
+    keys = zip(*(_key_labels(groups, place) for place in range(len(columns))), strict=True)
+    names = [named(dict(zip(columns, key, strict=True))) for key in keys]
+    return names if len(groups) == len(rows) else [*names, "the model of all rows"]
 
 
-def _groups_table(sweep: SweepSummary, rows: Sequence[Group], note: str = "") -> Table:
+def _groups_table(sweep: SweepSummary, groups: Sequence[Group], note: str = "") -> Table:
+    """Show the first few of some groups."""
     assert sweep.by
+    rows = groups[:MAX_SHOWN]
 
-    def key(place: int) -> Callable[[Group], str]:
-        return lambda row: _shown(_parts(row)[place])
+    def cells(write: Callable[[Group], str | None]) -> Callable[[int], str | None]:
+        return lambda position: write(rows[position])
+
+    def held_out(row: Group) -> str | None:
+        if row.gain is None or not row.params:  # With nothing to choose, it is the score itself.
+            return None
+        return f"{(row.all_rows_score or 0) + row.gain:.4g}"
 
     # The spaces keep a key's column apart from another of the same name.
-    keys = {f"{name} " + " " * place: key(place) for place, name in enumerate(sweep.by.columns)}
-    columns: dict[str, Callable[[Group], str | None]] = {
-        **keys,
-        "rows": lambda row: f"{row.rows:,}",
-        "score": lambda row: known(row.score, "{:.4g}".format),
-        "model of all rows": lambda row: known(row.all_rows_score, "{:.4g}".format),
-        "gain": lambda row: known(row.gain, "{:+.2g}".format),
-        "chose": lambda row: named(row.params)[:60] if row.params else None,
+    keys = {
+        f"{name} " + " " * place: _key_labels(rows, place).__getitem__
+        for place, name in enumerate(sweep.by.columns)
     }
-    table = tabulate(rows, columns, note, text=[*keys, "chose"])
-    return replace(table, own_columns=len(keys))
+    choices = shortened([named(row.params) if row.params else "" for row in rows], 60)
+    has_fallbacks = any(row.status != "ok" for row in rows)
+    columns: dict[str, Callable[[int], str | None]] = {
+        **keys,
+        "score": cells(lambda row: known(_served_score(row), "{:.4g}".format)),
+        "rows": cells(lambda row: f"{row.rows:,}"),
+        "own model": cells(lambda row: _OWN_MODEL[row.status] if has_fallbacks else None),
+        "held-out score": cells(held_out),
+        "model of all rows": cells(lambda row: known(row.all_rows_score, "{:.4g}".format)),
+        "gain": cells(lambda row: known(row.gain, "{:+.2g}".format)),
+        "chose": lambda position: choices[position] or None,
+    }
+    sentences = [note, f"{sweep.run}/groups.csv has every group."]
+    if len(rows) < len(groups):
+        sentences.insert(0, f"These are {len(rows)} of {len(groups):,}.")
+    if any(map(held_out, rows)):
+        sentences.append("The gain is from the held-out score, which no lucky choice flatters.")
+    note = " ".join(filter(None, sentences))
+    text = [*keys, "own model", "chose"]
+    return tabulate(range(len(rows)), columns, note, text, own=list(keys))
 
 
 def _plots(scored: Sequence[Group], is_loss: bool) -> Iterator[Plot]:

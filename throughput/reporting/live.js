@@ -30,11 +30,22 @@ function updateKeepingTables(fresh) {
   });
 }
 
+function duration(seconds) {
+  if (seconds < 120) return `${Math.round(seconds)} s`;
+  if (seconds < 7200) return `${(seconds / 60).toFixed(1)} min`;
+  return `${(seconds / 3600).toFixed(1)} h`;
+}
+
 function tick() {
   const clock = document.getElementById("clock");
   if (!clock) return;
-  const seconds = Math.max(0, Math.round(Date.now() / 1000 - clock.dataset.since));
-  clock.textContent = `This step has taken ${seconds} s so far.`;
+  const seconds = Math.max(0, Date.now() / 1000 - clock.dataset.since);
+  const left = clock.dataset.left - seconds;
+  let text = `This step has taken ${duration(seconds)} so far.`;
+  if (clock.dataset.left) {
+    text += left >= 1 ? ` About ${duration(left)} left in all.` : " It should end soon.";
+  }
+  clock.textContent = text;
 }
 
 const pause = () => new Promise(resolve => setTimeout(resolve, 700));
@@ -50,8 +61,7 @@ async function follow() {
       const response = await fetch(news, { cache: "no-store" });
       const page = new DOMParser().parseFromString(await response.text(), "text/html");
       if (!response.ok) throw new Error(response.statusText);
-      // The page that says that the workers are starting has no <main>. Another program that
-      // has taken over the port may also answer without one, and at once.
+      // Another program that has taken over the port may answer without a <main>, and at once.
       const fresh = page.querySelector("main");
       if (fresh) updateKeepingTables(fresh);
       else await pause();

@@ -1,76 +1,34 @@
-"""The dashboard's live page, for a measurement and for a sweep."""
+"""What the live page says of a command, above its report."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from time import time
 
-from throughput.analysis.leaderboard import Leaderboard
-from throughput.analysis.results import Summary
 from throughput.observer import Status
-from throughput.reporting.context import describe_workload, opening_facts
-from throughput.reporting.document import Answered, Block, Facts, Heading, Progress
-from throughput.reporting.redaction import shareable, shareable_workload
-from throughput.reporting.run_report import answers_section, rates_section, title_of
-from throughput.reporting.sweep_report import best_sentence, candidates_table, failures_table
-from throughput.units import duration, plural
+from throughput.reporting.context import how_to_go_on
+from throughput.reporting.document import Answered, Block, Progress
 
 
-def run_page(summary: Summary, status: Status) -> str:
-    summary = shareable(summary)
-    resume = "run `tune` again" if summary.budget_seconds else _resume(summary.run or "")
-    blocks = list(_status(status, summary.run or "", resume))
-    if status.stage == "finished":
-        blocks += answers_section(summary)
-    for rows in summary.by_variant():
-        if any(row.status != "planned" for row in rows):
-            blocks += rates_section(summary, rows)
-    return _page(title_of(summary), [*blocks, opening_facts(summary)], status)
+def status_section(status: Status) -> Iterator[Block]:
+    yield Answered(f"{status.doing}.", f"{status.share:.0%} done.")
+    yield Progress(status.share, time(), status.seconds_left)
 
 
-def sweep_page(leaderboard: Leaderboard, status: Status) -> str:
-    blocks = list(_status(status, leaderboard.run, _resume(leaderboard.run)))
-    if leaderboard.best:
-        question = "Which is best?" if status.stage == "finished" else "Which is best so far?"
-        blocks += [
-            Answered(
-                question, best_sentence(leaderboard.best[0].score, leaderboard.best[0].params)
-            ),
-            candidates_table(leaderboard.best),
-        ]
-    if leaderboard.failures:
-        count = sum(count for count, _ in leaderboard.failures.values())
-        blocks.append(Heading(f"{plural(count, leaderboard.noun)} failed"))
-        blocks.append(failures_table(list(leaderboard.failures.values()), leaderboard.noun))
-    model = describe_workload(shareable_workload(leaderboard.experiment.workload))
-    return _page(
-        leaderboard.experiment.name,
-        [*blocks, Facts({"Model": model, "Run": leaderboard.run})],
-        status,
-    )
+def finished(page: Path, statuses: Collection[str]) -> Answered:
+    """`statuses` are those that any of the run's layouts, candidates or groups have."""
+    where = f"This report is saved as {page.absolute()}"
+    if not {"failed", "timeout"} & set(statuses):
+        return Answered("Finished.", where, verdict="does-not-limit")
+    if "ok" in statuses:
+        return Answered("Finished, with failures.", where, verdict="unclear")
+    return Answered("The run failed.", f"Every model failed. {where}", verdict="limits")
 
 
-def _status(status: Status, run: str, resume: str) -> Iterator[Block]:
-    if status.stage == "running":
-        left = f", with about {duration(status.seconds_left)} left" if status.seconds_left else ""
-        yield Answered(f"{status.doing}.", f"{status.share:.0%} done{left}.")
-        yield Progress(status.share, since=time())
-    elif status.stage == "finished":
-        report = Path(run).absolute() / "report.html"
-        yield Answered("Finished.", f"The whole report is {report}", verdict="does-not-limit")
-    elif status.stage == "interrupted":
-        yield Answered(
-            "Interrupted.", f"Finished work is kept. To go on, {resume}.", verdict="unclear"
-        )
-    else:
-        text = f"The terminal says why. Finished work is kept. To go on, {resume}."
-        yield Answered("The run failed.", text, verdict="limits")
-
-
-def _resume(run: str) -> str:
-    return f"repeat the command with --out {run} --resume"
-
-
-def _page(title: str, blocks: Sequence[Block], status: Status) -> str:
-    from throughput.reporting.files import render_html
-
-    return render_html(title, blocks, {}, status.stage)
+def stopped(error: BaseException, folder: Path | None, is_tuning: bool) -> Answered:
+    """The error's own text is left out, since it may come from the user's code."""
+    kept = "Nothing was stored."
+    if folder:
+        kept = f"Finished work is kept. {how_to_go_on(str(folder), is_tuning)}"
+    if isinstance(error, KeyboardInterrupt):
+        return Answered("Interrupted.", kept, verdict="unclear")
+    return Answered("The run failed.", f"The terminal says why. {kept}", verdict="limits")

@@ -10,7 +10,7 @@ from throughput.analysis.answers import in_words
 from throughput.analysis.planning import Plan, Planner, Plans, WhatIf
 from throughput.analysis.results import Summary
 from throughput.records.layout import Layout
-from throughput.reporting.context import opening_facts
+from throughput.reporting.context import describe_hardware, opening_facts
 from throughput.reporting.document import (
     Answered,
     Block,
@@ -47,17 +47,33 @@ def plan_report(result: Plans, planners: Sequence[Planner], full: bool = False) 
     """The full report is a page to send on. It adds the causes, and other numbers of machines."""
     best = result.plans[0]
     summary = next(planner.summary for planner in planners if planner.summary.run == best.run)
-    yield Answered("What will it take?", _answer(result) + _interference(best))
+    is_missed = bool(result.deadline_seconds) and not best.meets_deadline
+    text = _answer(result, summary) + _interference(best)
+    yield Answered("What will it take?", text, verdict="limits" if is_missed else None)
     yield Answered("How sure is that?", *_certainty(result, summary))
     if result.what_if:
         yield _should_we_rent(result)
     yield from bulleted("Warnings", result.warnings)
     yield from (Heading("The plan"), _plans_table(result.plans, result.deadline_seconds))
+    if len(planners) > 1:
+        summaries = [planner.summary for planner in planners]
+        yield Bullets([f"{own.run}: {describe_hardware(own) or 'not known'}." for own in summaries])
     if result.what_if:
         yield from (Heading("Machines that were not measured"), _what_if_table(result))
     if full and summary.answers:
         yield Heading("What limits the speed")
         yield from _causes(summary, best)
+    if not is_missed:
+        yield from _settings_section(result, summary, full)
+    if full:
+        yield from _other_counts(result, planners)
+        yield Heading("What was measured, and how", folded=True)
+        yield from (opening_facts(shareable(planner.summary)) for planner in planners)
+        yield Bullets(_METHOD)
+
+
+def _settings_section(result: Plans, summary: Summary, full: bool) -> Iterator[Block]:
+    best = result.plans[0]
     yield Heading(f"Settings for {best.layout}")
     if not full and summary.measure and summary.measure.models_per_run:
         yield own_command(best, summary)  # It may hold secrets, so it is not for the page.
@@ -65,11 +81,6 @@ def plan_report(result: Plans, planners: Sequence[Planner], full: bool = False) 
     yield from (first, *others[:1])
     if others[1:]:
         yield from (Heading("Settings for other tools", folded=True), *others[1:])
-    if full:
-        yield from _other_counts(result, planners)
-        yield Heading("What was measured, and how", folded=True)
-        yield from (opening_facts(shareable(planner.summary)) for planner in planners)
-        yield Bullets(_METHOD)
 
 
 def _causes(summary: Summary, plan: Plan) -> Iterator[Block]:
@@ -103,7 +114,7 @@ def plan_rows(result: Plans) -> list[dict[str, Any]]:
     return rows
 
 
-def _answer(result: Plans) -> str:
+def _answer(result: Plans, summary: Summary) -> str:
     plan, deadline = result.plans[0], result.deadline_seconds
     kind = f" like {plan.run}" if len(result.plans) > 1 else ""
     text = (
@@ -114,12 +125,16 @@ def _answer(result: Plans) -> str:
     if plan.cost is not None:
         text += f" At {_money(plan.price_per_hour or 0)} an hour for each machine, that costs "
         text += f"{_money(plan.cost)} in the same currency."
+    machine = f" Each machine has: {hardware}." if (hardware := describe_hardware(summary)) else ""
     if not deadline:
-        return text
+        return text + machine
     due = f"the deadline of {_time(deadline, plan.seconds)}"
     if not plan.meets_deadline:
-        return f"No number of machines meets {due}. At best, {text}"
-    return f"{text} That is {1 - plan.seconds / deadline:.0%} under {due}."
+        return (
+            f"No number of machines meets {due}. At best, {text}{machine} To meet it, each model "
+            "must be quicker: measure more threads for each, a GPU or a faster machine."
+        )
+    return f"{text} That is {1 - plan.seconds / deadline:.0%} under {due}.{machine}"
 
 
 def _time(seconds: float, beside: float | None) -> str:
@@ -290,15 +305,16 @@ def _plans_table(plans: Sequence[Plan], deadline: float | None, marked: int | No
         {
             "run": lambda plan: plan.run if several else None,
             "machines": lambda plan: f"{plan.machines:,}",
-            "layout": lambda plan: plan.layout + ("" if plan.measured else " (forecast)"),
+            # A phone shows only the first few columns.
+            "cost": lambda plan: known(plan.cost, _money),
             "time": lambda plan: _time(plan.seconds, deadline),
             "95% interval": lambda plan: (
                 " – ".join(map(duration, plan.seconds_interval or ())) or None
             ),
+            "layout": lambda plan: plan.layout + ("" if plan.measured else " (forecast)"),
             "of it shipping": lambda plan: known(plan.shipping_seconds, duration),
             "memory of each": lambda plan: known(plan.memory, size),
             "price an hour": lambda plan: known(plan.price_per_hour, _money),
-            "cost": lambda plan: known(plan.cost, _money),
             "cost, 95% interval": lambda plan: span(plan.cost_interval, _money),
             "per 1,000 models": lambda plan: known(plan.cost_per_1000_models, _money),
             "GPU kWh": lambda plan: known(plan.gpu_joules, lambda joules: figure(joules / 3.6e6)),

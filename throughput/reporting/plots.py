@@ -10,14 +10,39 @@ from throughput.analysis.answers import by_size, rows_in
 from throughput.analysis.curves import AXES, Axis, forecast, line_through
 from throughput.analysis.results import BesideLoad, ProbedBandwidth, Row, Summary
 from throughput.records.layout import Layout
-from throughput.reporting.document import Bars, Plot, Point, Series
+from throughput.reporting.document import Bars, Dots, Plot, Point, Series
 from throughput.reporting.tables import slowdown_beside_copies
 from throughput.units import plural
 
 MAX_LINES, MAX_BARS = 6, 24
 
 
-def boost_plots(summary: Summary, rows: Sequence[Row]) -> Iterator[Plot]:
+def boost_plots(summary: Summary, rows: Sequence[Row]) -> Iterator[Plot | Dots]:
+    yield from _cpu_boost_plots(summary, rows)
+    yield from _gpu_boosts(summary, rows)
+
+
+def _gpu_boosts(summary: Summary, rows: Sequence[Row]) -> Iterator[Dots]:
+    """Show the GPU layouts, fastest first, beside the fastest CPU layout."""
+    boosted = sorted((row for row in rows if row.timed and row.boost), key=lambda row: -row.speed)
+    on_gpu = [row for row in boosted if row.gpus]
+    if not on_gpu:
+        return
+    fastest_cpu = [row for row in boosted if not row.gpus][:1]
+    shown = [row for row in boosted if row in on_gpu[:MAX_BARS] or row in fastest_cpu]
+    caption = [f"{row.id} is the fastest CPU layout." for row in fastest_cpu]
+    if len(on_gpu) > MAX_BARS:
+        caption.append(f"These are the fastest {MAX_BARS} of {len(on_gpu):,} GPU layouts.")
+    yield Dots(
+        "Boost of the GPU layouts",
+        f"times as fast as {summary.baseline} (boost)",
+        {row.id: (row.boost or 0, row.boost_interval) for row in shown},
+        " ".join(["The dashes are the baseline.", *caption]),
+        reference=1,
+    )
+
+
+def _cpu_boost_plots(summary: Summary, rows: Sequence[Row]) -> Iterator[Plot]:
     boosted = [row for row in rows if row.boost and not row.gpus]
     best = summary.best_of(rows[0].variant)
     for axis in AXES:
@@ -42,6 +67,11 @@ def boost_plots(summary: Summary, rows: Sequence[Row]) -> Iterator[Plot]:
         caption = "Dots are measured" + (", with 95% intervals." if has_intervals else ".")
         if any(line.curve for line in series):
             caption += " The curve is a forecast, with gaps where none can be made."
+        drawn = sum(map(len, shown))
+        if drawn < len(boosted):
+            caption += (
+                f" These lines hold {drawn} of the {len(boosted):,} CPU layouts; the table has all."
+            )
         wide = max(point.x for point in series[-1].points) > 8
         label = "workers" if axis == "workers" else "threads per model"
         speed = f"times as fast as {summary.baseline} (boost)"
@@ -67,14 +97,18 @@ def _boost_series(summary: Summary, line: Sequence[Row], axis: Axis, other: str)
 
 
 def account_bars(rows: Sequence[Row]) -> Iterator[Bars]:
-    accounts = {row.id: row.account for row in rows[:MAX_BARS] if row.account}
+    accounted = [row for row in rows if row.account]
+    accounts = {row.id: row.account for row in accounted[:MAX_BARS]}
     parts = {
         part: [100 * (getattr(account, part) or 0) for account in accounts.values()]
         for part in ("useful", "slowdown", "throttled", "taken", "idle")
     }
     if len(accounts) > 1:
         shown = {part: shares for part, shares in parts.items() if any(shares)}
-        yield Bars("Share of each layout's CPU time", list(accounts), shown)
+        caption = ""
+        if len(accounted) > MAX_BARS:
+            caption = f"These are the first {MAX_BARS} of {len(accounted):,} layouts."
+        yield Bars("Share of each layout's CPU time", list(accounts), shown, caption)
 
 
 def bandwidth_plots(
@@ -112,12 +146,15 @@ def size_plot(summary: Summary) -> Plot:
         lines[row.id].append(Point(rows_in(summary, row), row.boost or 0, row.boost_interval))
     best = {chosen.id for chosen in summary.best}
     shown = sorted(lines, key=lambda id: (id not in best, id == summary.baseline))[:MAX_LINES]
+    caption = "Each line is a layout. The highest at each size is the fastest there."
+    if len(shown) < len(lines):
+        caption += f" These are {len(shown)} of {len(lines):,} layouts."
     return Plot(
         "Speed as the data grows",
         "rows",
         f"times as fast as {summary.baseline} (boost)",
         [Series(id, lines[id]) for id in shown],
-        "Each line is a layout. The highest at each size is the fastest there.",
+        caption,
         log_x=True,
         legend=True,
     )
@@ -138,7 +175,8 @@ def rate_against_latency(rows: Sequence[Row]) -> Iterator[Plot]:
         "seconds that one model takes",
         "models a minute",
         series,
-        "Higher finishes a large batch sooner. Further left returns one model sooner.",
+        "Higher finishes a large batch sooner. Further left returns one model sooner. "
+        "A dot is named only where there is room.",
         log_x=wide,
         log_y=wide,
         whole_x=False,

@@ -10,7 +10,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from throughput.analysis.comparison import Comparison
+from throughput.analysis.comparison import Comparison, Unmatched
 from throughput.analysis.groups import Group
 from throughput.analysis.history import History
 from throughput.analysis.hosts import stopped_warnings
@@ -73,14 +73,18 @@ def shareable_history(history: History) -> History:
 
 
 def shareable_comparison(comparison: Comparison) -> Comparison:
-    """A layout's reason may hold a message of the user's code, so only its statuses are kept."""
-    unmatched = (
-        replace(row, reason=f"it is {row.a or 'absent'} in A, and {row.b or 'absent'} in B")
-        for row in comparison.unmatched
-    )
+    unmatched = map(_shareable_unmatched, comparison.unmatched)
     return replace(
         comparison, work=tuple(map(_hidden, comparison.work)), unmatched=tuple(unmatched)
     )
+
+
+def _shareable_unmatched(row: Unmatched) -> Unmatched:
+    """The reason for a failure may hold a message of the user's code."""
+    failed = [side for side, status in (("A", row.a), ("B", row.b)) if status == "failed"]
+    if not failed:
+        return row
+    return replace(row, reason=f"{' and '.join(failed)} failed; `throughput report` says why")
 
 
 def _hidden(change: Difference) -> Difference:

@@ -1,4 +1,4 @@
-"""The report of a run: short for a terminal, and in full for a file."""
+"""The report of a run, for the terminal, the live page and the stored page alike."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -36,50 +36,48 @@ def title_of(summary: Summary) -> str:
     return f"{summary.name}: {summary.label}" if summary.label else summary.name
 
 
-def run_report(summary: Summary) -> Iterator[Block]:
-    """The best layout is named again at the end, where a terminal leaves it in view."""
-    yield Heading(title_of(summary))
-    yield from answers_section(summary)
-    yield context.opening_facts(summary)
-    yield from _sizes_section(summary, charts=False)
-    for rows in summary.by_variant():
-        yield from rates_section(summary, rows)
-        yield from _causes_section(summary, rows, charts=False)
-        yield from _details_section(summary, rows, charts=False)
-    yield from hosts_section(summary)
-    yield from _findings_and_warnings(summary)
-    if len(groups := summary.by_variant()) == 1 and (best := summary.best_of(groups[0][0].variant)):
-        yield Paragraph(best_sentence(summary, best), strong=True)
-
-
-def full_report(summary: Summary) -> Iterator[Block]:
-    yield from answers_section(summary)
+def run_report(summary: Summary, has_charts: bool = True) -> Iterator[Block]:
+    yield from _answers_section(summary)
     yield context.opening_facts(summary)
     yield from bulleted("Warnings", _warnings(summary))
     yield from hosts_section(summary)
-    yield from _sizes_section(summary, charts=True)
-    for number, rows in enumerate(summary.by_variant()):
-        charts = number < MAX_CHARTED_VARIANTS
-        measured = [row for row in rows if row.status == "ok"]
-        yield from rates_section(summary, rows)
-        yield from _settings_to_copy(measured)
+    yield from _sizes_section(summary, has_charts)
+    variants = summary.by_variant()
+    if has_charts and len(variants) > MAX_CHARTED_VARIANTS:
+        yield Paragraph(
+            f"The first {MAX_CHARTED_VARIANTS} of the {len(variants)} variants have charts."
+        )
+    for number, rows in enumerate(variants):
+        charts = has_charts and number < MAX_CHARTED_VARIANTS
+        yield from _rates_section(summary, rows)
+        yield from _settings_to_copy(rows)
         if charts and (curves := list(plots.boost_plots(summary, rows))):
             yield _heading("Scaling", rows)
             yield from curves
         yield from _causes_section(summary, rows, charts)
         yield from _details_section(summary, rows, charts)
-        if measured:
-            yield _heading("How long one model takes", rows, folded=True)
-            yield from plots.rate_against_latency(measured) if charts else ()
-        if any(row.latency and row.latency.max for row in measured):
-            yield tables.latency_table(measured)
-        if any(row.busy_cpus is not None for row in measured):
-            yield from (_heading("Telemetry", rows, folded=True), tables.telemetry_table(measured))
-    yield from bulleted("Findings for each layout", summary.findings, folded=True)
+        yield from _models_section(rows, charts)
+    yield from bulleted("Findings", summary.findings, folded=True)
     if summary.machine and summary.environment:
-        yield Heading("Machine", folded=True)
+        yield Heading("Machine", folded=True, only_on_pages=True)
         yield context.machine_facts(summary.machine, summary.environment)
-    yield from (Heading("Method", folded=True), context.method(summary))
+    yield from (Heading("Method", folded=True, only_on_pages=True), context.method(summary))
+
+
+def running_report(summary: Summary) -> Iterator[Block]:
+    """Yield the parts of `run_report` that hold before a run has ended. Its answers may not."""
+    for rows in summary.by_variant():
+        if any(row.status != "planned" for row in rows):
+            yield from _rates_section(summary, rows)
+    yield from bulleted("Warnings", _warnings(summary))
+    yield context.opening_facts(summary)
+
+
+def closing_words(summary: Summary) -> Iterator[Block]:
+    """Name the best layout again at the end, where a terminal leaves it in view."""
+    variants = summary.by_variant()
+    if len(variants) == 1 and (best := summary.best_of(variants[0][0].variant)):
+        yield Paragraph(best_sentence(summary, best), strong=True)
 
 
 def provisional_report(summary: Summary) -> Iterator[Block]:
@@ -92,11 +90,10 @@ def provisional_report(summary: Summary) -> Iterator[Block]:
         yield replace(tables.gpu_table(on_gpu, None), note="")
 
 
-def answers_section(summary: Summary) -> Iterator[Block]:
+def _answers_section(summary: Summary) -> Iterator[Block]:
     assert summary.answers
     if not summary.complete:
-        remedy = "run `tune` again" if summary.budget_seconds else "`grid --resume` completes it"
-        yield Paragraph(f"This run is unfinished; {remedy}.", strong=True)
+        yield context.unfinished(summary.run or "", is_tuning=bool(summary.budget_seconds))
     for name, question in QUESTIONS.items():
         if answer := getattr(summary.answers, name):
             has_failed = name == "layout" and not summary.best
@@ -135,7 +132,7 @@ def dry_run_report(summary: Summary) -> Iterator[Block]:
     )
 
 
-def rates_section(summary: Summary, rows: Sequence[Row]) -> Iterator[Block]:
+def _rates_section(summary: Summary, rows: Sequence[Row]) -> Iterator[Block]:
     on_gpu, best = (
         [r for r in rows if r.status == "ok" and r.gpus],
         summary.best_of(rows[0].variant),
@@ -168,8 +165,21 @@ def _time_on_the_host(row: Row) -> str:
 
 
 def _settings_to_copy(rows: Sequence[Row]) -> Iterator[Block]:
-    if options := [f"--layout {SYSTEM.quoted(row.id)}" for row in rows if row.layout.settings]:
+    with_settings = [row for row in rows if row.status == "ok" and row.layout.settings]
+    if options := [f"--layout {SYSTEM.quoted(row.id)}" for row in with_settings]:
         yield Code("The layouts with settings, as options", "\n".join(options))
+
+
+def _models_section(rows: Sequence[Row], charts: bool) -> Iterator[Block]:
+    measured = [row for row in rows if row.status == "ok"]
+    if measured:
+        yield _heading("How long one model takes", rows, folded=True, only_on_pages=True)
+        yield from plots.rate_against_latency(measured) if charts else ()
+    if any(row.latency and row.latency.max for row in measured):
+        yield tables.latency_table(measured)
+    if any(row.busy_cpus is not None for row in measured):
+        yield _heading("Telemetry", rows, folded=True, only_on_pages=True)
+        yield tables.telemetry_table(measured)
 
 
 def _sizes_section(summary: Summary, charts: bool) -> Iterator[Block]:
@@ -181,7 +191,7 @@ def _sizes_section(summary: Summary, charts: bool) -> Iterator[Block]:
 
 def _causes_section(summary: Summary, rows: Sequence[Row], charts: bool) -> Iterator[Block]:
     on_cpu, variant = _on_cpu(rows), rows[0].variant
-    if crowded := tables.oversubscription_table(on_cpu, summary.best_of(variant)):
+    if crowded := tables.oversubscription_table(summary, on_cpu):
         yield from (_heading("Oversubscription", rows), crowded)
     loaded = next((own for own in summary.beside_memory_load if own.variant == variant), None)
     # The machine's own bandwidth is the same for every variant.
@@ -213,17 +223,12 @@ def _details_section(summary: Summary, rows: Sequence[Row], charts: bool) -> Ite
         yield tables.account_table(on_cpu)
 
 
-def _heading(text: str, rows: Sequence[Row], folded: bool = False) -> Heading:
-    return Heading(rows[0].variant.title(text), folded)
+def _heading(text: str, rows: Sequence[Row], **shown: bool) -> Heading:
+    return Heading(rows[0].variant.title(text), **shown)
 
 
 def _warnings(summary: Summary) -> Sequence[str]:
     return (*(summary.data.notes if summary.data else ()), *summary.warnings)
-
-
-def _findings_and_warnings(summary: Summary) -> Iterator[Block]:
-    yield from bulleted("Findings", summary.findings)
-    yield from bulleted("Warnings", _warnings(summary))
 
 
 def _on_cpu(rows: Sequence[Row]) -> list[Row]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from throughput.analysis.answers import by_size, rows_in
+from throughput.analysis.answers import by_size, compared_with, rows_in
 from throughput.analysis.results import Account, BesideLoad, Latency, ProbedBandwidth, Row, Summary
 from throughput.reporting.document import Block, Heading, Paragraph, Table, tabulate
 from throughput.stats import max_known, mean_known
@@ -128,15 +128,15 @@ def gpu_table(rows: Sequence[Row], best: Row | None) -> Table:
     # An id with streams is long, and leaves no room to repeat its parts.
     has_room = all(row.streams == 1 for row in rows)
     columns: Columns = {
+        "boost": _boost,
         "GPUs": lambda row: str(row.gpus) if has_room else None,
         "procs /GPU": lambda row: str(row.procs_per_gpu) if has_room else None,
         **_speed_columns(rows),
         "GPU boost": lambda row: known(row.gpu_boost, ratio_figure),
         "95% interval ": lambda row: span(row.gpu_boost_interval, ratio_figure),
-        "boost": _boost,
         "latency": _latency,
     }
-    note = "GPU boost is over one process on one GPU, and boost is over the baseline."
+    note = "Boost is over the baseline, and GPU boost is over one process on one GPU."
     if not has_room:
         note += " Streams are the models that each process trains at once, on its threads."
     return _by_layout(rows, columns, note, marked=best)
@@ -178,11 +178,17 @@ def account_table(rows: Sequence[Row]) -> Table:
     return _by_layout(rows, columns, note, text=["limit"])
 
 
-def oversubscription_table(rows: Sequence[Row], best: Row | None) -> Table | None:
+def oversubscription_table(summary: Summary, rows: Sequence[Row]) -> Table | None:
+    """It compares each row with the same layout as the answer does."""
+    within = [row for row in rows if row.timed and not row.is_oversubscribed]
+
+    def reference(row: Row) -> Row | None:
+        return compared_with(summary, row, within) if within and row.is_oversubscribed else None
+
     def cost(row: Row) -> str | None:
-        if not best or row is best:
-            return "best" if best else None
-        ratio = times(best.speed / row.speed)
+        if not (other := reference(row)):
+            return None
+        ratio = times(other.speed / row.speed)
         return _cut(row, ratio, ">", ratio if row.estimated_seconds_per_model else None)
 
     crowded = [r for r in rows if r.is_oversubscribed or r.demand < r.workers * r.threads]
@@ -194,7 +200,8 @@ def oversubscription_table(rows: Sequence[Row], best: Row | None) -> Table | Non
         "s/model, each trial": lambda row: _cut(
             row, span(row.seconds_per_model_range), ">", span(row.estimated_range)
         ),
-        "time ÷ best": cost,
+        "compared with": lambda row: getattr(reference(row), "id", None),
+        "time ÷ that": cost,
     }
     return _by_layout(crowded, columns) if crowded else None
 

@@ -27,7 +27,14 @@ _NAME_WIDTH = 22
 
 def render(blocks: Iterable[Block], bold: Callable[[str], str] = str) -> str:
     """Return the text. `bold` styles headings and the rows and sentences that hold the answer."""
-    return "\n\n".join(text for block in blocks if (text := "\n".join(_lines(block, bold)))) + "\n"
+    texts = []
+    is_shown = True
+    for block in blocks:
+        if isinstance(block, Heading):
+            is_shown = not block.only_on_pages
+        if is_shown or (isinstance(block, Paragraph) and block.strong):
+            texts.append("\n".join(_lines(block, bold)))
+    return "\n\n".join(filter(None, texts)) + "\n"
 
 
 def printable(text: str) -> str:

@@ -9,7 +9,7 @@ from itertools import chain, islice
 from time import monotonic
 from typing import Any
 
-from throughput.analysis.sharing import summarise_sharing
+from throughput.analysis.sharing import PRUNED, summarise_sharing
 from throughput.records.layout import Layout
 from throughput.records.run import Fitted
 from throughput.search.callers.candidates import every_fit
@@ -38,7 +38,6 @@ from throughput.units import plural
 
 # With more data, a refit beside the fits would raise the search's peak of memory.
 MAX_EARLY_REFIT_BYTES = 50_000_000
-PRUNED = "its candidate was pruned"
 OUT_OF_TIME = "the time ran out"
 # A fit's time grows with this power of its rows, which is between a tree's and an SVM's.
 _GROWTH_WITH_ROWS = 1.5

@@ -6,13 +6,21 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from throughput import store
-from throughput.analysis.leaderboard import GroupBoard
+from throughput.analysis.groups import numbers_to_train
+from throughput.analysis.sweep import is_search
 from throughput.data.groups import as_stored
 from throughput.errors import InputError
 from throughput.models.encoding import Encoding
 from throughput.models.model_file import ModelFile
 from throughput.models.saved_groups import Header
-from throughput.records.run import Groups, SweepManifest, SweepRecord, groups_in
+from throughput.records.run import (
+    ALL_ROWS,
+    Groups,
+    SweepManifest,
+    SweepRecord,
+    groups_in,
+    latest_fits,
+)
 from throughput.search.callers.groups.plan import GroupPlan
 from throughput.search.callers.groups.source import is_part
 from throughput.search.callers.groups.trainer import group_record
@@ -23,7 +31,7 @@ from throughput.search.engine.tasks import FitResult
 class GroupStore(ResultStore):
     """Making one records the groups, unless the run has them already with a whole header."""
 
-    leaderboard: GroupBoard
+    unit = "model"
 
     def __init__(
         self,
@@ -41,7 +49,12 @@ class GroupStore(ResultStore):
                 (span,) = self._file.append([pickle.dumps(plan.header)])
             groups = Groups(plan.columns, list(map(as_stored, plan.header.keys)), plan.sizes, span)
             writer.append(groups)
-        super().__init__(writer, GroupBoard(manifest, str(writer.folder), groups, records))
+        self._groups = groups
+        experiment = manifest.about.experiment
+        assert experiment.sweep
+        wanted = numbers_to_train(groups.rows, experiment.sweep, is_search(experiment))
+        trained = sum(not fit.error for fit in latest_fits(records).values())
+        super().__init__(writer, len(wanted), trained)
 
     def add(self, results: list[FitResult]) -> None:
         self._keep_output(results)
@@ -55,10 +68,13 @@ class GroupStore(ResultStore):
             for own in results
         ]
         self._writer.append(*records)
-        self.leaderboard.add_groups(records)
+        self._count(records)
 
     def _title(self, number: int) -> str:
-        return ", ".join(f"{name}={value}" for name, value in self.leaderboard.key(number).items())
+        if number == ALL_ROWS:
+            return "rows=all"
+        key = zip(self._groups.columns, self._groups.keys[number], strict=True)
+        return ", ".join(f"{name}={value}" for name, value in key)
 
 
 def _require_same_features(stored: Header, current: Header) -> None:

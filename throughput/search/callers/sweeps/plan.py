@@ -76,6 +76,7 @@ class SweepPlan(Struct, frozen=True):
     refit: "Callable[[Candidate, Path], SavedFiles] | None" = None
     groups: "GroupPlan | None" = None
     devices: Devices = Devices()
+    own_metric: str | None = None
 
 
 def plan_sweep(
@@ -300,7 +301,8 @@ def _search(
         timed = _timed(groups, section, data_seconds, on_all_rows)
         manifest = setup.manifest(groups.data, loaded_environment(), workload.fingerprint)
         manifest = replace(manifest, groups=timed)
-        return SweepPlan(manifest, candidates, groups.trainer, groups.source, None, groups, devices)
+        plan = SweepPlan(manifest, candidates, groups.trainer, groups.source, groups=groups)
+        return replace(plan, devices=devices, own_metric=search.own_metric)
 
     def source(records: Sequence[SweepRecord], workers: int) -> TaskSource:
         all_params = list(map(workload.estimator_params, candidates))
@@ -333,6 +335,7 @@ def _search(
         source=source,
         refit=refit,
         devices=devices,
+        own_metric=search.own_metric,
     )
 
 

@@ -9,8 +9,15 @@ from typing import Any
 from msgspec.structs import replace
 
 from throughput import store
-from throughput.analysis.leaderboard import Leaderboard
-from throughput.records.run import Fitted, Screened, SweepManifest, SweepRecord, trained_fits
+from throughput.analysis.sweep import folds_of
+from throughput.records.run import (
+    Fitted,
+    GroupFitted,
+    Screened,
+    SweepManifest,
+    SweepRecord,
+    trained_fits,
+)
 from throughput.search.engine.tasks import FitResult
 from throughput.units import plural
 
@@ -19,8 +26,15 @@ _MAX_WARNINGS = 5
 
 
 class ResultStore(ABC):
-    def __init__(self, writer: store.RunWriter, leaderboard: Leaderboard) -> None:
-        self._writer, self.leaderboard = writer, leaderboard
+    """It counts its `unit`: how many there are in all, and how many were trained or have failed."""
+
+    unit: str
+
+    def __init__(self, writer: store.RunWriter, total: int, trained: int) -> None:
+        self._writer = writer
+        self.total = total
+        self.trained = trained
+        self.failed = 0
         self._counts = Counter[str]()
         self._examples: dict[str, str] = {}
 
@@ -31,12 +45,16 @@ class ResultStore(ABC):
     def warnings(self) -> Iterator[str]:
         for name, count in self._counts.most_common(_MAX_WARNINGS):
             example = " ".join(self._examples[name].split())[:300]
-            unit = self.leaderboard.unit.removesuffix("s")
-            yield f"{plural(count, unit)} gave a {name}, such as: {example}"
+            yield f"{plural(count, self.unit)} gave a {name}, such as: {example}"
 
     @abstractmethod
     def _title(self, number: int) -> str:
         """Name a candidate or a group in the log."""
+
+    def _count(self, records: Sequence[Fitted | GroupFitted]) -> None:
+        failed = sum(bool(record.error) for record in records)
+        self.failed += failed
+        self.trained += len(records) - failed
 
     def _keep_output(self, results: Sequence[FitResult]) -> None:
         if printed := [result for result in results if result.output or result.error_output]:
@@ -55,6 +73,8 @@ class ResultStore(ABC):
 
 
 class CandidateStore(ResultStore):
+    unit = "fit"
+
     def __init__(
         self,
         writer: store.RunWriter,
@@ -62,7 +82,8 @@ class CandidateStore(ResultStore):
         records: Sequence[SweepRecord],
         candidates: Sequence[dict[str, Any]],
     ) -> None:
-        super().__init__(writer, Leaderboard(manifest, str(writer.folder), trained_fits(records)))
+        total = len(candidates) * folds_of(manifest.about.experiment)
+        super().__init__(writer, total, len(trained_fits(records)))
         self._candidates = candidates
 
     def add(self, results: list[FitResult]) -> None:
@@ -77,7 +98,7 @@ class CandidateStore(ResultStore):
         with self._writer.writing():
             records = list(map(self._record, results))
         self._writer.append(*records, *screens)
-        self.leaderboard.add(records)
+        self._count(records)
 
     def _title(self, number: int) -> str:
         return ", ".join(f"{name}={value}" for name, value in self._candidates[number].items())

@@ -3,15 +3,13 @@
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, redirect_stdout
-from functools import partial
 from time import monotonic
 
 from msgspec.structs import replace
 
 from throughput import store
-from throughput.analysis.leaderboard import Leaderboard
 from throughput.analysis.sweep import SweepSummary, summarise_sweep
 from throughput.errors import located
 from throughput.experiment.resume import (
@@ -21,11 +19,10 @@ from throughput.experiment.resume import (
     with_values_of,
 )
 from throughput.experiment.setup import ExperimentSetup, RunOptions
-from throughput.local.dashboard import Dashboard, listening
+from throughput.local.dashboard import Dashboard
 from throughput.local.preload import Preload
-from throughput.local.scratch import writing_scratch
 from throughput.local.supervisor import PoolPlan, Supervisor
-from throughput.observer import Observer, Status
+from throughput.observer import Observer
 from throughput.records.experiment import EstimatorSpec, SweepSection
 from throughput.records.layout import Layout
 from throughput.records.run import (
@@ -38,43 +35,40 @@ from throughput.records.run import (
 from throughput.remote.client import connected
 from throughput.search.callers.sweeps import damage
 from throughput.search.callers.sweeps.plan import SweepPlan, plan_sweep
+from throughput.search.callers.sweeps.progress import SweepProgress
 from throughput.search.callers.sweeps.results import CandidateStore, ResultStore
 from throughput.search.engine import driver
 from throughput.search.engine.backends.cluster_start import checked_workers
 from throughput.search.engine.choice import Needs
 from throughput.search.engine.driver import Where, Work
-from throughput.search.engine.progress import Progress
+from throughput.search.engine.sources.in_stages import InStages
 from throughput.state.caught_warnings import LAYOUT_WARNING
 from throughput.system import PROCESSES
-
-DrawSweep = Callable[[Leaderboard, Status], str]
 
 
 def run_sweep(
     setup: ExperimentSetup,
     layout: Layout | None,
     options: RunOptions,
-    draw_page: DrawSweep,
+    listener: Dashboard | None,
     accept_code_change: bool = False,
 ) -> tuple[SweepManifest, SweepSummary]:
     out, resume, dashboard, scheduler, observer = options
     machine, name = setup.machine, setup.experiment.name
     section = setup.experiment.sweep or SweepSection()
-    progress = _Reporter(observer, prunes=section.prune and not section.key_columns)
+    progress = SweepProgress(observer)
     with ExitStack() as stack:
         writer = stack.enter_context(store.write_run(out, f"{name}-sweep", resume))
-        listener = supervisor = cluster = None
+        supervisor = cluster = None
         if scheduler is not None:
             cluster = stack.enter_context(connected(scheduler, dashboard, observer))
             checked_workers(cluster, layout, progress.warn)  # Before the data is read.
-        else:
-            listener = stack.enter_context(listening(dashboard))
-            if listener and (module := setup.loader.library_module):
-                # The workers import their libraries while this process imports its own.
-                trainer = "groups.searches" if section.key_columns else "sweeps.table"
-                modules = f"throughput.search.callers.{trainer}", module
-                pool = PoolPlan(Preload(modules=modules), layout or Layout())
-                supervisor = stack.enter_context(closing(Supervisor(machine, listener, pool)))
+        elif listener and (module := setup.loader.library_module):
+            # The workers import their libraries while this process imports its own.
+            trainer = "groups.searches" if section.key_columns else "sweeps.table"
+            modules = f"throughput.search.callers.{trainer}", module
+            pool = PoolPlan(Preload(modules=modules), layout or Layout())
+            supervisor = stack.enter_context(closing(Supervisor(machine, listener, pool)))
         plan, manifest, records = _planned(writer, setup, layout, not cluster, accept_code_change)
         if listener:
             observer.dashboard(listener.link)
@@ -97,9 +91,8 @@ def run_sweep(
             results = GroupStore(writer, manifest, records, plan.groups)
         else:
             results = CandidateStore(writer, manifest, records, plan.candidates)
-        tasks, progress.leaderboard = source.remaining().tasks, results.leaderboard
-        if listener:
-            progress.dashboard, listener.draw = listener, partial(draw_page, results.leaderboard)
+        tasks = source.remaining().tasks
+        progress.follow(results, source.board if isinstance(source, InStages) else None)
         # Dask's fork servers end whatever a function or a command starts, and stop a late model.
         is_estimator = isinstance(setup.experiment.workload, EstimatorSpec)
         needs_dask = bool(listener or not is_estimator or plan.trainer.timeout_seconds)
@@ -120,11 +113,11 @@ def run_sweep(
             forecast_seconds=progress.first_forecast_seconds,
             warnings=(*progress.warnings, *results.warnings()),
             hosts=outcome.hosts,
-            has_pruned=progress.prunes,
+            has_pruned=section.prune and not section.key_columns,
             worker_seconds=None if records or cluster else progress.worker_seconds,
             peak_memory=progress.peak_memory,
         )
-        return manifest, _finish(writer, manifest, plan, invocation, trained_any=bool(tasks))
+        return manifest, _finish(writer, manifest, plan, invocation, observer, bool(tasks))
 
 
 def _finish(
@@ -132,6 +125,7 @@ def _finish(
     manifest: SweepManifest,
     plan: SweepPlan,
     invocation: Invocation,
+    observer: Observer,
     trained_any: bool,
 ) -> SweepSummary:
     """Refit the best, unless nothing has changed since a refit whose files are still whole."""
@@ -143,6 +137,7 @@ def _finish(
         if plan.groups and plan.groups.header.encoder:
             invocation = replace(invocation, model_file=store.MODELS)
         elif plan.refit and best and best.score is not None:
+            observer.progress("Training the best candidate on all rows", None, 1)
             with _stdout_kept_clean():
                 model_file, checksums = plan.refit(best, writer.folder)
             invocation = replace(invocation, model_file=model_file, checksums=checksums)
@@ -188,7 +183,7 @@ def _planned(
         setup = replace(setup, experiment=experiment)
     with located(setup.source), _stdout_kept_clean():
         plan = plan_sweep(setup, layout, trains_here)
-    new = SweepManifest(FORMAT, plan.manifest)
+    new = SweepManifest(FORMAT, plan.manifest, plan.own_metric)
     if not stored or not section:
         return plan, new, []
     (manifest, records), code = stored, plan.manifest.workload_fingerprint
@@ -202,44 +197,3 @@ def _planned(
     manifest = store.changed_by(manifest, change)
     about = replace(manifest.about, experiment=with_values_of(section, manifest.about.experiment))
     return plan, replace(manifest, about=about), records
-
-
-class _Reporter(Progress):
-    """Tells an observer how a sweep is going, ever less often, and of each warning once."""
-
-    leaderboard: Leaderboard
-    dashboard: Dashboard | None = None
-    wants_peak_memory = True
-
-    def __init__(self, observer: Observer, prunes: bool) -> None:
-        super().__init__()
-        self.prunes = prunes
-        self._observer, self._next_report, self._reported = observer, 0.0, -1
-        self.warnings: list[str] = []
-
-    def begin_backend(self, layout: Layout) -> None:
-        super().begin_backend(layout)
-        self.report()
-
-    def warn(self, text: str) -> None:
-        if text not in self.warnings:
-            self.warnings.append(text)
-            self._observer.warn(text)
-
-    def report(self) -> None:
-        spent, fits = monotonic() - self.started, self.leaderboard.fits
-        trained, failed = self.leaderboard.trained, self.leaderboard.failed
-        done = trained + failed
-        if done == self._reported or (spent < self._next_report and done < fits):
-            return
-        self._reported = done
-        if done:
-            self._next_report = spent + max(0.5, min(30, spent / 50))
-        doing = f"Training at {self.layout}: {trained:,} of {fits:,} {self.leaderboard.unit} done"
-        doing += ", though pruning will skip most" if self.prunes and done < fits else ""
-        doing += f", and {failed:,} failed" if failed else ""
-        seconds_left = self.seconds_left if done < fits and not self.prunes else None
-        self._observer.progress(doing, seconds_left, done / fits)
-        if self.dashboard:
-            with writing_scratch():
-                self.dashboard.show(Status("running", doing, done / fits, seconds_left))

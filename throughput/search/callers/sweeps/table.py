@@ -8,7 +8,7 @@ import joblib
 import numpy as np
 import pandas as pd
 from msgspec import Struct
-from sklearn.base import clone
+from sklearn.base import ClassifierMixin, RegressorMixin, clone
 from sklearn.metrics import check_scoring
 from sklearn.pipeline import Pipeline
 from sklearn.utils import _safe_indexing  # Public and documented, despite its name.
@@ -181,6 +181,7 @@ class TableSearch:
             with located("sweep.scoring"):
                 scorer = _own_score(self.estimator)
         self.scorer = scorer
+        self.own_metric = None if section.scoring else _name_of_own_score(final)
         self.trainer = CrossValidation(
             self.estimator,
             folds,
@@ -277,6 +278,12 @@ def _own_score(estimator: Any) -> Any:
     if not hasattr(estimator, "score"):
         raise InputError(f"a {type(estimator).__name__} has no score of its own; name one")
     return check_scoring(estimator)
+
+
+def _name_of_own_score(estimator: Any) -> str:
+    method = getattr(type(estimator), "score", None)
+    names = {ClassifierMixin.score: "accuracy", RegressorMixin.score: "r2"}
+    return names.get(method, f"{type(estimator).__name__}.score")
 
 
 def _weights(table: Table) -> np.ndarray | None:

@@ -20,7 +20,7 @@ class InStages(TaskSource):
     """
 
     def __init__(self, board: Scoreboard, stages: Stages) -> None:
-        self._board = board
+        self.board = board
         self._stages = stages
         self._stage = LongestFirst([])
         # Those of the present stage's fits that have yet to end.
@@ -34,12 +34,12 @@ class InStages(TaskSource):
         task = self._stage.ask(after)
         if task or not self._due or self.workers == 1:
             return task
-        for fit in likely_next(self._board):
+        for fit in likely_next(self.board):
             if not any(
                 fit in begun for begun in (self._due, self._running_ahead, self._ended_ahead)
             ):
                 number, fold = fit
-                (self._running_ahead[fit],) = self._board.tasks([number], [fold])
+                (self._running_ahead[fit],) = self.board.tasks([number], [fold])
                 return self._running_ahead[fit]
         return None
 
@@ -50,7 +50,7 @@ class InStages(TaskSource):
             self._ended_ahead[fit] = result
             return []
         self._due.remove(fit)
-        self._board.note(result)
+        self.board.note(result)
         return [result] if self._due else [result, *self._begin_stage()]
 
     def cancelled(self) -> Collection[FitTask]:
@@ -63,7 +63,7 @@ class InStages(TaskSource):
         return self._stage.remaining()
 
     def most_tasks(self) -> int:
-        return self._board.count * self._board.folds if self._due else 0
+        return self.board.count * self.board.folds if self._due else 0
 
     def _begin_stage(self) -> list[FitResult]:
         """Go on to a stage that has a fit to wait for, and return the results that were ready."""
@@ -72,14 +72,14 @@ class InStages(TaskSource):
             fits = {(number, task.fold) for task in tasks for number in task.candidates}
             for fit in sorted(fits & self._ended_ahead.keys()):
                 ready.append(self._ended_ahead.pop(fit))
-                self._board.note(ready[-1])
+                self.board.note(ready[-1])
                 fits.remove(fit)
             if fits:
                 self._due = fits
                 self._stage = LongestFirst(part for task in tasks for part in self._unbegun(task))
                 break
         for fit in list(self._running_ahead):
-            if fit not in self._due and (not self._due or fit[0] not in self._board.field):
+            if fit not in self._due and (not self._due or fit[0] not in self.board.field):
                 self._unwanted.append(self._running_ahead.pop(fit))
         return ready
 
@@ -89,4 +89,4 @@ class InStages(TaskSource):
         numbers = [fit[0] for fit in fits if fit in self._due and fit not in self._running_ahead]
         if len(numbers) == len(task.candidates):
             return [task]
-        return self._board.tasks(numbers, [task.fold])
+        return self.board.tasks(numbers, [task.fold])

@@ -52,10 +52,11 @@ def race(board: Scoreboard, workers: int) -> Stages:
         step = max(1 if depth else FIRST_FOLDS, workers // max(1, len(field)))
         is_first, depth = not depth, min(board.folds, depth + step)
         folds = order[:depth]
-        board.field = field
+        _set_field(board, field, unscored)
         yield board.tasks(field, folds) + board.tasks(unscored, all_folds)
         if is_first and (late := _challengers(board, field, waiting[:size], folds, first_scores)):
-            board.field = field = field + late
+            field = field + late
+            _set_field(board, field, unscored)
             yield board.tasks(late, folds)
         unscored += [number for number in field if _has_failed_on(board, number, folds)]
         field = [number for number in field if number not in unscored]
@@ -65,8 +66,23 @@ def race(board: Scoreboard, workers: int) -> Stages:
         elif depth < board.folds:
             room = workers // (board.folds - depth)
             field = _survivors(board, field, folds, first_scores, room)
+    _set_field(board, field, unscored)
     board.field = ()
+    board.is_decided = True
     yield board.tasks(unscored, all_folds)
+
+
+def fits_left(board: Scoreboard) -> int:
+    """Estimate how many more fits and screens a race will make, if it prunes no more of its field."""
+    if board.field or board.is_decided:
+        return sum(board.folds - len(board.scores[number]) for number in board.field)
+    ranked = len(board.screen_scores) or sum(map(bool, board.scores.values()))
+    return board.count - ranked + _field_size(board, workers=1) * board.folds
+
+
+def _set_field(board: Scoreboard, field: Sequence[int], unscored: Sequence[int]) -> None:
+    board.field = field
+    board.pruned = board.count - len(field) - len(unscored)
 
 
 def _field_size(board: Scoreboard, workers: int) -> int:

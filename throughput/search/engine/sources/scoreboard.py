@@ -53,6 +53,9 @@ class Scoreboard:
         self.fit_seconds: dict[int, float] = {}
         # Those that are still in a race, once its first ranking has been made.
         self.field: Sequence[int] = ()
+        # How many a race has dropped so far, and whether it has dropped all that it will.
+        self.pruned = 0
+        self.is_decided = False
 
     def note(self, result: FitResult) -> None:
         given = result.scores and result.scores["test_scores"]

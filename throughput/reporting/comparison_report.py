@@ -1,4 +1,4 @@
-"""The reports of `compare` and `history`."""
+"""The report of `compare`."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -7,27 +7,23 @@ from typing import Any
 from msgspec.structs import asdict
 
 from throughput.analysis.comparison import Comparison, LayoutChange
-from throughput.analysis.history import History, Step, Track
-from throughput.analysis.timings import Difference, Timed
+from throughput.analysis.timings import Difference
 from throughput.analysis.warnings import SCORE_TOLERANCE
 from throughput.reporting.document import (
     Answered,
     Block,
-    Bullets,
+    Dots,
     Facts,
     Heading,
     Paragraph,
-    Plot,
-    Point,
-    Series,
     bulleted,
     tabulate,
 )
-from throughput.units import bounded, figure, known, listing, plural, ratio_figure, size, span
+from throughput.units import bounded, figure, known, listing, ratio_figure, size, span
 
 _SIGNS = {None: "", "a": "<", "b": ">"}
 
-MAX_CHARTS, _MAX_RATIOS = 12, 6
+_MAX_RATIOS = 24
 _NOTABLE_MEMORY_RATIO = 1.25
 
 
@@ -97,18 +93,18 @@ def _memory_ratio(row: LayoutChange) -> float | None:
     return row.b_memory / row.a_memory if row.a_memory and row.b_memory else None
 
 
-def _ratio_plot(result: Comparison) -> Plot:
+def _ratio_plot(result: Comparison) -> Dots:
     rows = sorted(result.layouts, key=lambda row: -abs(math.log(row.ratio)))[:_MAX_RATIOS]
-    points = [Point(x, row.ratio, row.ratio_interval) for x, row in enumerate(rows)]
-    level = [Point(-0.5, 1), Point(len(rows) - 0.5, 1)]
-    return Plot(
+    caption = "Bars are 95% intervals, and the dashes are no change."
+    if len(rows) < len(result.layouts):
+        caption += f" These {len(rows)} of {len(result.layouts):,} layouts changed most."
+    return Dots(
         "B's time ÷ A's",
-        "layout",
         "above 1, B is slower",
-        [Series("with its 95% interval", points, "dots"), Series("no change", level, "guide")],
-        from_zero=False,
+        {row.title: (row.ratio, row.ratio_interval) for row in rows},
+        caption,
+        reference=1,
         min_span=4 * result.threshold,
-        x_names=[row.title for row in rows],
     )
 
 
@@ -184,123 +180,3 @@ def _ratio(row: LayoutChange) -> str:
 
 def _percent(result: Comparison) -> str:
     return f"{100 * result.threshold:g}%"
-
-
-def history_report(result: History, charts: Sequence[Plot] = ()) -> Iterator[Block]:
-    """With charts it is for a file, where the answer comes first."""
-    answer = Paragraph(" ".join(_history_answer(result)), strong=True)
-    if charts:
-        yield answer
-        yield from charts
-    if result.steps:
-        yield Heading("Steps")
-        yield tabulate(
-            result.steps,
-            {
-                "layout": lambda step: step.title,
-                "first run": lambda step: step.run,
-                "label": lambda step: (step.label or "")[:40],
-                "time after÷before": lambda step: ratio_figure(step.ratio),
-                "95% interval": lambda step: span(step.ratio_interval, ratio_figure),
-            },
-            text=["first run", "label"],
-        )
-        changed = {_name(step): step.changes for step in result.steps if step.changes}
-        yield Bullets(
-            [f"At {name}, {listing(described(found))}." for name, found in changed.items()]
-        )
-    yield Heading("Drift from first to last")
-    yield tabulate(
-        result.drift,
-        {
-            "layout": lambda row: row.title,
-            "runs": lambda row: f"{row.runs:,}",
-            "drift": lambda row: ratio_figure(row.ratio),
-            "95% interval": lambda row: span(row.ratio_interval, ratio_figure),
-            "verdict": lambda row: row.verdict,
-            "with steps": lambda row: ratio_figure(row.total_ratio) if result.steps else None,
-            "overall": lambda row: row.total_verdict if row.total_verdict != row.verdict else "",
-        },
-        note="Drift is the gradual change in time, with the steps taken out.",
-        text=["verdict"],
-    )
-    yield from bulleted("Warnings", result.warnings)
-    if not charts:
-        yield answer
-
-
-def history_charts(runs: Sequence[Timed], tracks: Sequence[Track]) -> list[Plot]:
-    """Those with the largest change come first."""
-    moved = sorted(tracks, key=lambda track: -abs(track.course.fitted[-1] - track.course.fitted[0]))
-    return [_chart(runs, track) for track in moved[:MAX_CHARTS]]
-
-
-def history_rows(runs: Sequence[Timed], tracks: Sequence[Track]) -> list[dict[str, Any]]:
-    rows = [
-        {
-            "position": place + 1,
-            "run": runs[place].run,
-            "label": runs[place].label,
-            "id": track.id,
-            "variant": str(track.variant),
-            "seconds_per_model": track.seconds[index],
-            "fitted_seconds_per_model": math.exp(track.course.fitted[index]),
-            "step_ratio": track.course.steps[index].value if index in track.course.steps else None,
-        }
-        for track in tracks
-        for index, place in enumerate(track.places)
-    ]
-    return sorted(rows, key=lambda row: row["position"] or 0)
-
-
-def _chart(runs: Sequence[Timed], track: Track) -> Plot:
-    places, fitted = [place + 1 for place in track.places], list(map(math.exp, track.course.fitted))
-    series = [
-        Series("runs", list(map(Point, places, track.seconds)), "cloud"),
-        Series("fit", list(map(Point, places, fitted)), "fit"),
-    ]
-    if steps := [
-        Point(places[index], fitted[index], label=_short(runs[track.places[index]]))
-        for index in track.course.steps
-    ]:
-        series.append(Series("step", steps, "dots"))
-    return Plot(
-        f"Time at {track.title}",
-        "place in the history",
-        "seconds per model",
-        series,
-        from_zero=False,
-        min_span=0.2,
-    )
-
-
-def _short(run: Timed) -> str:
-    return run.label[:16] if run.label else run.run[-16:]
-
-
-def _history_answer(result: History) -> Iterator[str]:
-    opening = f"In {plural(result.runs, 'run')}"
-    if result.newest_failures:
-        yield f"The newest run failed or was cut short at {listing(result.newest_failures)}."
-    for verdict in ("slower", "faster"):
-        rows = [row for row in result.drift if row.total_verdict == verdict]
-        if changes := [
-            f"{row.title} ({ratio_figure(row.total_ratio)} times as long)" for row in rows
-        ]:
-            yield f"It has become {verdict} at {listing(changes)}."
-    if largest := max(result.steps, key=lambda step: abs(math.log(step.ratio)), default=None):
-        layout = largest.title
-        places = list(dict.fromkeys(map(_name, result.steps)))
-        yield (
-            f"{opening}, the time stepped at {listing(places)}. The largest step is "
-            f"{largest.ratio - 1:+.1%}, for {layout} at {_name(largest)}."
-        )
-    else:
-        yield f"{opening}, no step stands out from the noise."
-    drifted = [row for row in result.drift if row.verdict in ("slower", "faster")]
-    amounts = [f"{row.ratio - 1:+.1%} at {row.title}" for row in drifted]
-    yield f"It drifted by {listing(amounts)}." if amounts else "No drift stands out."
-
-
-def _name(step: Step) -> str:
-    return step.label or step.run

@@ -1,0 +1,101 @@
+"""Which of a sweep's parameters mattered, and whether the best value is at the edge of a range."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+from throughput.analysis.sweep import Candidate, SweepSummary
+from throughput.records.experiment import Range, SweepSection
+
+# The values drawn from a range are compared in this many bins of equal size.
+_BINS = 3
+# A drawn value is at the edge of its range if it is within this share of an end.
+_EDGE_SHARE = 0.1
+_RISK = 0.05
+
+
+class Effect(NamedTuple):
+    """What one parameter does. `matters` is None where the sweep can't show that.
+
+    `loss` is how far the best score at its worst value is behind the best of all.
+    """
+
+    name: str
+    matters: bool | None
+    loss: float
+    edge: Literal["smallest", "largest"] | None
+
+
+def effects_of(sweep: SweepSummary, section: SweepSection) -> list[Effect]:
+    """Return the effect of each parameter that has several values, the largest first."""
+    scored = [row for row in sweep.candidates if row.score is not None]
+    varied = {
+        name: values
+        for name, values in section.params.items()
+        if isinstance(values, Range) or len(values) > 1
+    }
+    if not scored:
+        return []
+    # Those that pruning kept, or that have ended first, are no fair sample of the values.
+    is_fair = all(row.status in ("ok", "failed") for row in sweep.candidates)
+    is_grid = is_whole_grid(sweep, section)
+    effects = []
+    for name, values in varied.items():
+        bins = _positions_by_value(scored, name, is_drawn=isinstance(values, Range))
+        leaders = [positions[0] for positions in bins]
+        loss = abs((scored[0].score or 0) - (scored[max(leaders)].score or 0))
+        matters = None
+        if is_fair and len(bins) > 1:
+            lacks_a_tie = not set(leaders) <= {0, *sweep.ties}
+            is_sure = is_grid and sweep.folds > 1
+            matters = lacks_a_tie and (is_sure or _ranks_differ(scored, bins))
+        effects.append(Effect(name, matters, loss, _edge(scored[0].params[name], values)))
+    return sorted(effects, key=lambda effect: -effect.loss)
+
+
+def is_whole_grid(sweep: SweepSummary, section: SweepSection) -> bool:
+    """Whether each value of a parameter was tried with every value of the others."""
+    lists = [values for values in section.params.values() if isinstance(values, list)]
+    combinations = math.prod(map(len, lists)) * (section.models or 1)
+    return len(lists) == len(section.params) and len(sweep.candidates) == combinations
+
+
+def are_numbers(values: Sequence[Any]) -> bool:
+    return all(type(value) in (int, float) and math.isfinite(value) for value in values)
+
+
+def _positions_by_value(scored: Sequence[Candidate], name: str, is_drawn: bool) -> list[list[int]]:
+    """Group the candidates by their value, or by its bin. Each group has its best first."""
+    values = [row.params[name] for row in scored]
+    labels: list[Any] = list(map(repr, values))
+    if is_drawn and are_numbers(values):
+        distinct = sorted(set(values))
+        bin_of = {value: _BINS * rank // len(distinct) for rank, value in enumerate(distinct)}
+        labels = [bin_of[value] for value in values]
+    groups = defaultdict(list)
+    for position, label in enumerate(labels):
+        groups[label].append(position)
+    return list(groups.values())
+
+
+def _ranks_differ(scored: Sequence[Candidate], bins: Sequence[list[int]]) -> bool:
+    """Apply Kruskal and Wallis's test, since the other parameters differ by chance between bins."""
+    from scipy.stats import kruskal
+
+    samples = ([scored[position].score for position in positions] for positions in bins)
+    return bool(kruskal(*samples).pvalue < _RISK)
+
+
+def _edge(best: Any, values: list[Any] | Range) -> Literal["smallest", "largest"] | None:
+    if isinstance(values, list):
+        numbers = [value for value in values if are_numbers([value])]
+        if len(set(numbers)) < 2 or not are_numbers([best]):
+            return None
+        return "smallest" if best == min(numbers) else "largest" if best == max(numbers) else None
+    scale = math.log if values.log else float
+    low, high = map(scale, values.log or values.uniform or values.whole or (0, 0))
+    if low == high:
+        return None
+    share = (scale(best) - low) / (high - low)
+    return "smallest" if share < _EDGE_SHARE else "largest" if share > 1 - _EDGE_SHARE else None

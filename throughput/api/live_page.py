@@ -1,0 +1,117 @@
+"""Keeps the dashboard's live page up to date, from the link's first use to the outcome."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from time import monotonic, thread_time
+from typing import Any
+
+from throughput.api.run import Run, Sweep, load
+from throughput.errors import InputError
+from throughput.experiment.setup import ExperimentSetup
+from throughput.local.dashboard import Dashboard, listening
+from throughput.local.scratch import writing_scratch
+from throughput.observer import Observer, Status
+from throughput.reporting import live
+from throughput.reporting.document import Block, Bullets
+
+# Reading a run may take this much CPU time, and then this share of the run's own time. Only
+# thousands of layouts or candidates reach that.
+_FREE_SECONDS, _MAX_READING_SHARE = 1, 0.03
+
+
+class LivePage(Observer):
+    """Passes all news on to another observer, and shows it above the run's own report.
+
+    `verb` goes before the title of each step.
+    """
+
+    def __init__(self, dashboard: Dashboard, observer: Observer, title: str, verb: str) -> None:
+        self.listener = dashboard
+        self._observer = observer
+        self._title = title
+        self._verb = verb
+        self._folder: Path | None = None
+        self._report: Sequence[Block] = ()
+        self._warnings: list[str] = []
+        self._started = monotonic()
+        self._reading_seconds = 0.0
+        self._result: Run | Sweep | None = None
+
+    def dashboard(self, link: str) -> None:
+        self._show(Status("Starting the workers"))
+        self._observer.dashboard(link)
+
+    def began(self, folder: Path) -> None:
+        self._folder = folder
+        self._observer.began(folder)
+
+    def progress(self, title: str, seconds_left: float | None, share: float | None = None) -> None:
+        self._observer.progress(title, seconds_left, share)
+        self._read_report()
+        self._show(Status(f"{self._verb}{title}", share or 0, seconds_left))
+
+    def provisional(self, summary: Any) -> None:
+        self._observer.provisional(summary)
+
+    def warn(self, text: str) -> None:
+        self._warnings.append(text)
+        self._observer.warn(text)
+
+    def finishing(self, result: Run | Sweep) -> None:
+        """Take the result, whose reports the caller is about to write."""
+        self._result = result
+        self._show(Status("Writing the report", 1))
+
+    def _show(self, status: Status) -> None:
+        blocks = [*live.status_section(status), Bullets(self._warnings), *self._report]
+        with writing_scratch():
+            self.listener.publish(self._html(blocks, is_running=True))
+
+    def last_page(self, error: BaseException | None, is_tuning: bool) -> str:
+        """Return the outcome, above the same report as the stored page has."""
+        if not error:
+            assert self._result and self._result.path
+            outcome = live.finished(self._result.path / "report.html", self._result._statuses)
+            return self._html([outcome, *self._result._page()], is_running=False)
+        self._reading_seconds = 0
+        with suppress(InputError):  # The error may be that the folder was damaged.
+            self._read_report()
+        outcome = live.stopped(error, self._folder, is_tuning)
+        return self._html([outcome, Bullets(self._warnings), *self._report], is_running=False)
+
+    def _read_report(self) -> None:
+        allowed_seconds = _FREE_SECONDS + _MAX_READING_SHARE * (monotonic() - self._started)
+        if self._folder and self._reading_seconds <= allowed_seconds:
+            start = thread_time()  # One wait for a busy CPU or a slow disk must not stop the page.
+            self._report = load(self._folder)._page(is_running=True)
+            self._reading_seconds += thread_time() - start
+
+    def _html(self, blocks: Sequence[Block], is_running: bool) -> str:
+        from throughput.reporting.files import drawn_charts, render_html
+
+        stage = "running" if is_running else "ended"
+        return render_html(self._title, blocks, drawn_charts(blocks), stage)
+
+
+@contextmanager
+def live_page(
+    address: str | None, observer: Observer, setup: ExperimentSetup, verb: str = ""
+) -> Iterator[LivePage | None]:
+    """Listen at an address, unless it is "off". At the end, an open page gets the outcome."""
+    with listening(address) as dashboard:
+        if not dashboard:
+            yield None
+            return
+        name = setup.experiment.name
+        page = LivePage(
+            dashboard, observer, f"{name}: {setup.label}" if setup.label else name, verb
+        )
+        is_tuning = bool(setup.budget_seconds)
+        try:
+            yield page
+        except BaseException as error:
+            dashboard.end(partial(page.last_page, error, is_tuning))
+            raise
+        dashboard.end(partial(page.last_page, None, is_tuning))

@@ -1,0 +1,96 @@
+"""The charts of a sweep's scores against each of its parameters."""
+
+from collections.abc import Iterator, Sequence
+
+from throughput.analysis.parameters import Effect, are_numbers, is_whole_grid
+from throughput.analysis.sweep import Candidate, SweepSummary
+from throughput.records.experiment import Range, SweepSection
+from throughput.reporting.document import Block, Dots, Paragraph, Plot, Point, Series
+from throughput.stats import Interval
+
+MAX_CHARTS, MAX_DOTS, MAX_NAMES = 12, 500, 24
+# With more values than this, the bars would hide each other.
+_MAX_BARS = 60
+_MIN_VALUES_FOR_A_LINE = 3
+_BARS = "Bars run from the worst fold to the best."
+
+
+def score_plots(
+    sweep: SweepSummary, section: SweepSection, effects: Sequence[Effect]
+) -> Iterator[Block]:
+    scored = [row for row in sweep.candidates if row.score is not None]
+    varied = [effect for effect in effects if len(_best_at_each_value(scored, effect.name)) > 1]
+    better = "lower" if section.direction == "minimize" else "higher"
+    label = f"{sweep.metric or 'score'} ({better} is better)"
+    for effect in varied[:MAX_CHARTS]:
+        if not are_numbers([row.params[effect.name] for row in scored]):
+            yield _against_names(scored, effect.name, label)
+            continue
+        # Otherwise the other parameters, or the noise, would shape the line.
+        has_trend = bool(effect.matters) and is_whole_grid(sweep, section)
+        is_drawn = isinstance(section.params[effect.name], Range)
+        yield _against_numbers(scored, effect.name, label, has_trend, is_drawn)
+    if len(varied) > MAX_CHARTS:
+        yield Paragraph(f"Of {len(varied)} parameters, these {MAX_CHARTS} have the largest effect.")
+    if varied and len(scored) < len(sweep.candidates):
+        total = len(sweep.candidates)
+        yield Paragraph(f"Only the {len(scored):,} of {total:,} candidates with a score are drawn.")
+
+
+def _best_at_each_value(scored: Sequence[Candidate], name: str) -> dict[str, Candidate]:
+    """The candidates are best first, and so is the result."""
+    best: dict[str, Candidate] = {}
+    for row in scored:
+        best.setdefault(str(row.params[name]), row)
+    return best
+
+
+def _spread(row: Candidate) -> Interval | None:
+    scores = [score for score in row.fold_scores if score is not None]
+    return (min(scores), max(scores)) if len(scores) > 1 else None
+
+
+def _against_names(scored: Sequence[Candidate], name: str, label: str) -> Dots:
+    best = _best_at_each_value(scored, name)
+    shown = dict(list(best.items())[:MAX_NAMES])
+    caption = ["Each dot is the best candidate with that value."]
+    if _spread(scored[0]):
+        caption.append(_BARS)
+    if len(shown) < len(best):
+        caption.append(f"These are the best {len(shown)} of {len(best):,} values.")
+    values = {text: (row.score or 0, _spread(row)) for text, row in shown.items()}
+    return Dots(f"Score against {name}", label, values, " ".join(caption))
+
+
+def _against_numbers(
+    scored: Sequence[Candidate], name: str, label: str, has_trend: bool, is_drawn: bool
+) -> Plot:
+    sample = scored[:: 1 + (len(scored) - 1) // MAX_DOTS]
+    best = list(_best_at_each_value(scored, name).values())
+    leaders = best[: 1 if is_drawn and len(best) > _MAX_BARS else _MAX_BARS]
+    is_every_value = len(leaders) == len(best)
+    has_line = has_trend and is_every_value and len(best) >= _MIN_VALUES_FOR_A_LINE
+    series = [
+        Series(
+            "each candidate", [Point(row.params[name], row.score or 0) for row in sample], "cloud"
+        ),
+        Series(
+            "the best at each value" if is_every_value else f"the best {len(leaders)}",
+            sorted(Point(row.params[name], row.score or 0, _spread(row)) for row in leaders),
+            "line" if has_line else "dots",
+        ),
+    ]
+    caption = [_BARS] if _spread(scored[0]) else []
+    if len(sample) < len(scored):
+        caption.append(f"{len(sample):,} of the {len(scored):,} candidates are drawn.")
+    values = [row.params[name] for row in best]
+    return Plot(
+        f"Score against {name}",
+        name,
+        label,
+        series,
+        " ".join(caption),
+        log_x=min(values) > 0 and max(values) > 30 * min(values),
+        whole_x=all(type(value) is int for value in values),
+        from_zero=False,
+    )
