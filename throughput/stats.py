@@ -43,7 +43,7 @@ def ratio_of(above: Sequence[float], below: Sequence[float]) -> Estimate:
 
 
 def student(freedom: float, risk: float = 0.025) -> float:
-    """Return how many standard errors leave this `risk` on one side: by default, for 95% on both."""
+    """Return the standard errors that leave this `risk` on one side: 95% on both, by default."""
     from scipy.special import stdtrit
 
     return float(stdtrit(freedom, 1 - risk))

@@ -3,9 +3,10 @@
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.histories import history, noisy_vm_runs, planted, timed
+from support.histories import history, is_near, noisy_vm_runs, planted, planted_in_noisy_vm, timed
 
 from throughput.analysis.history import history_of, tracks_of
+from throughput.reporting.history_report import history_charts, history_report
 
 STEPS = (90, 250, 470)
 
@@ -42,9 +43,39 @@ def test_a_creep_is_drift_and_no_step(seed):
     assert (level.steps, level.drift[0].verdict) == ((), "same")
 
 
-def test_runs_of_unchanged_code_on_a_noisy_machine_show_nothing():
-    result = history_of(runs := noisy_vm_runs(5), tracks_of(runs))
+@pytest.mark.parametrize("repeats", [3, 4, 5])
+def test_runs_of_unchanged_code_on_a_noisy_machine_show_nothing(repeats):
+    runs = noisy_vm_runs(repeats)
+    result = history_of(runs, tracks_of(runs))
     assert (result.steps, {row.verdict for row in result.drift}) == ((), {"unclear"})
+
+
+def test_a_step_of_50_percent_is_found_on_a_noisy_machine():
+    results = list(planted_in_noisy_vm(4, 1.5))
+    assert sum(is_near(result.steps, first) for result, first in results) >= 0.9 * len(results)
+
+
+def test_a_step_of_25_percent_is_found_or_suspected_there_and_is_never_drift():
+    results = list(planted_in_noisy_vm(4, 1.25))
+    named = [is_near([*result.steps, *result.suspects[:1]], first) for result, first in results]
+    assert sum(named) >= 0.7 * len(results)
+    assert "slower" not in {result.drift[0].verdict for result, _ in results}
+
+
+@pytest.mark.parametrize(
+    ("later", "colour", "words"),
+    [(1.3, "limits", "It has become slower"), (0.9, "unclear", "Its time fell again at 20")],
+)
+def test_a_slowdown_is_the_headline_even_if_it_was_fixed(later, colour, words):
+    levels = [1] * 10 + [1.3] * 10 + [later] * 10
+    noises = planted(0, count=30, noise=0.005)
+    seconds = [level * noise for level, noise in zip(levels, noises, strict=True)]
+    runs = [timed(index, {"1x1": [value]}) for index, value in enumerate(seconds)]
+    tracks = tracks_of(runs)
+    answer = next(history_report(history_of(runs, tracks), history_charts(runs, tracks)))
+    assert answer.verdict == colour
+    assert "The largest slowdown is +" in answer.text
+    assert words in answer.text
 
 
 def test_one_wild_run_is_not_two_steps_but_the_newest_run_can_be_one():

@@ -72,7 +72,8 @@ def test_a_planted_cause_is_named_through_noise(limit, id, hardware, causes):
     assert any(id in finding for finding in summary.findings) == (found[-1] != "none")
     report = render(run_report(summary))
     assert found[-1] in report
-    assert max(map(len, report.splitlines())) <= 80
+    # A command stays on one line, to be pasted.
+    assert max(len(line) for line in report.splitlines() if "throughput grid" not in line) <= 80
 
 
 @pytest.mark.parametrize(("outside_cpus", "limit"), [(1.7, "interference"), (0, "unexplained")])

@@ -148,3 +148,21 @@ def test_a_stored_baseline_is_compared_with_an_experiment_in_time_and_score(tmp_
     assert min(row["a_memory"], row["b_memory"]) > 10**6
     assert any("The method differs. Only B" in warning for warning in result["warnings"])
     assert "The score falls from 0.9 to 0.5" in (tmp_path / "c/report.html").read_text()
+
+
+def test_two_steps_with_one_label_are_told_apart(tmp_path):
+    for index in range(15):
+        world = World(machine(2), seconds=1.3 ** (index // 5), seed=index, jitter=0.01)
+        stored(tmp_path / f"r{index}", world, [{}], "nightly")
+    done = cli_here("history", *(f"r{index}" for index in range(15)), cwd=tmp_path)
+    assert "stepped at nightly (r5) and nightly (r10)" in " ".join(done.stdout.split())
+
+
+def test_a_page_gives_the_terminals_reason_for_a_layout_that_was_not_compared(tmp_path):
+    for name in "ab":
+        world = World(machine(2), timings={"2x2": 300})
+        stored(tmp_path / name, world, [{"workers": 2, "threads": 2}])
+    done = cli_here("compare", "a", "b", "--json", "--out", "both", cwd=tmp_path)
+    (unmatched,) = json.loads(done.stdout)["unmatched"]
+    assert "cut" in unmatched["reason"]
+    assert unmatched["reason"] in (tmp_path / "both/report.md").read_text()

@@ -13,8 +13,6 @@ from sklearn.naive_bayes import GaussianNB
 from support.running import QUICK, experiment, function, linux_only, rows_of, trials_of
 
 import throughput
-from throughput.benchmark.runs import run_grid
-from throughput.experiment.setup import RunOptions, setup_of
 from throughput.records.machine import GpuSet
 from throughput.system.base import System
 
@@ -124,17 +122,21 @@ def test_without_affinity_or_proc_it_runs_and_says_so(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_page_that_was_held_up_once_still_names_each_later_trial(tmp_path):
-    shown = []
+def test_a_page_that_was_held_up_once_still_shows_each_later_trial(tmp_path, monkeypatch):
+    pages = []
 
-    def draw(summary, status):
-        time.sleep(0 if shown else 1.5)
-        shown.append(status.doing)
-        return status.doing
+    def publish(dashboard, page):
+        pages.append(page)
 
-    setup = setup_of(experiment(function("nap"), {"workers": 2}))
-    run_grid(setup, RunOptions(tmp_path / "run", dashboard="127.0.0.1:0"), draw)
-    assert shown[:2] == ["Measuring 1x1", "Measuring 2x1"]
+    def load_slowly_at_first(folder):
+        time.sleep(0 if "Measuring" in pages[-1] else 1.5)
+        return throughput.load(folder)
+
+    monkeypatch.setattr("throughput.local.dashboard.Dashboard.publish", publish)
+    monkeypatch.setattr("throughput.api.live_page.load", load_slowly_at_first)
+    document = experiment(function("nap"), {"workers": 2})
+    throughput.grid(document, out=tmp_path / "run", dashboard="127.0.0.1:0")
+    assert "<table" in next(page for page in pages if "Measuring 2x1" in page)
 
 
 @pytest.mark.slow

@@ -121,3 +121,11 @@ def test_a_runs_own_csv_comes_back_with_its_settings_and_variants(tmp_path):
     columns = ["variant", "id", "seconds_per_model", "boost"]
     measured = run.table[run.table.status == "ok"][columns].round(9)
     assert sorted(again.table[columns].round(9).values.tolist()) == sorted(measured.values.tolist())
+
+
+def test_a_best_layout_that_is_oversubscribed_is_not_advised_against(tmp_path):
+    table = "workers,threads,seconds_per_model\n1,1,1\n2,1,0.55\n4,1,0.35\n2,2,4\n"
+    answers = imported(tmp_path, table, cores=2, cpus=2)._summary.answers
+    assert "The best layout is 4x1" in answers.layout.text
+    assert "So use 4x1" in answers.oversubscription.text
+    assert "Keep workers" not in answers.oversubscription.text

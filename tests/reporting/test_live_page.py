@@ -7,7 +7,8 @@ from contextlib import contextmanager
 import psutil
 import pytest
 from support.browser import chromium, needs_chromium, new_page
-from support.running import eventually, experiment, function, started, write
+from support.running import JOBS, eventually, experiment, function, started, write
+from support.sweep_cases import table
 
 from throughput.observer import LAST_VIEW
 
@@ -29,8 +30,8 @@ def page(browser):
 
 
 @contextmanager
-def following(page, folder, verb, document, *options):
-    arguments = [verb, write(folder, document), "--out", "run", "--dashboard", "127.0.0.1:0"]
+def following(page, folder, verb, document, *options, out="run"):
+    arguments = [verb, write(folder, document), "--out", out, "--dashboard", "127.0.0.1:0"]
     with started(folder, *arguments, *options) as command:
         command.link = command.process.stdout.readline().split()[1]
         page.goto(command.link)
@@ -65,7 +66,13 @@ def test_a_grid_is_followed_through_a_dropped_connection_to_its_answer(tmp_path,
         site = command.link.partition("/throughput")[0]
         assert set(page.asked) == {command.link, f"{command.link}&wait="}
         assert page.request.get(f"{site}/throughput/").ok  # By its cookie.
-        assert page.request.get(site + page.get_by_text("Dask's own").get_attribute("href")).ok
+        link_to_dask = page.get_by_text("Dask's own")
+        assert page.request.get(site + link_to_dask.get_attribute("href")).ok
+        assert link_to_dask.get_attribute("target") == "_blank"
+        stranger = new_page(page.context.browser)
+        assert stranger.goto(f"{site}/throughput").status == 403
+        assert "link" in stranger.inner_text("body")
+        stranger.close()
         workers = eventually(
             lambda: (
                 "2x1" in (text := page.request.get(f"{site}/info/main/workers.html").text())
@@ -104,13 +111,14 @@ def test_a_table_stays_scrolled_and_a_tuning_ends_on_its_answer(tmp_path, page):
     ],
 )
 def test_each_other_ending_is_told(tmp_path, page, victim, number, words):
-    with following(page, tmp_path, "grid", experiment(gated(tmp_path))) as command:
+    document = experiment(gated(tmp_path))
+    with following(page, tmp_path, "grid", document, out="my run") as command:
         page.get_by_text("Measuring 1x1.").wait_for()
         target = psutil.Process(command.process.pid)
         (target if victim == "command" else target.children()[0]).send_signal(number)
         page.get_by_text(words).wait_for()
         was_killed = command.process.wait(60) == -9
-        assert was_killed or "--out run --resume" in page.locator("main").inner_text()
+        assert was_killed or "--out 'my run' --resume" in page.locator("main").inner_text()
 
 
 def test_the_ending_waits_for_a_page_that_is_busy_and_not_for_one_that_is_closed(tmp_path, page):
@@ -146,7 +154,7 @@ def test_a_sweep_shows_its_best_and_its_failures_and_counts_resumed_work(tmp_pat
     with following(page, tmp_path, "sweep", document, "--layout", "1x1") as command:
         page.get_by_text("Training at 1x1").wait_for()
         page.get_by_text("Which is best so far?").wait_for()
-        page.get_by_role("cell", name="ValueError").wait_for()
+        page.get_by_text("1 failed, such as index=0: ValueError").wait_for()
         assert "no such store" not in page.content()
         page.get_by_text("5 of 10 fits done, and 1 failed").wait_for()
         page.get_by_text("60% done").wait_for()
@@ -161,8 +169,66 @@ def test_a_sweep_shows_its_best_and_its_failures_and_counts_resumed_work(tmp_pat
 
     (tmp_path / "hang").unlink()
     with following(page, tmp_path, "sweep", document, "--layout", "1x1", "--resume") as command:
-        page.get_by_text("Finished.").wait_for()
+        page.get_by_text("Finished, with failures.").wait_for()
         assert "The best score is 9.5, with index=9" in page.locator("main").inner_text()
         assert command.process.wait(60) == 1
         assert command.process.stderr.readline().startswith(" 50%  Training at 1x1: 5 of 10")
     assert "ValueError" in (tmp_path / "run/report.html").read_text()
+
+
+@pytest.mark.parametrize("verb", ["grid", "sweep"])
+def test_a_run_whose_models_all_fail_has_failed(tmp_path, page, verb):
+    document = experiment(function("fail_if_told")) | {"sweep": {"models": 2}}
+    (tmp_path / "fail").touch()
+    with following(page, tmp_path, verb, document) as command:
+        page.get_by_text("Every model failed.").wait_for()
+        assert page.locator("h1 + *").get_attribute("class") == "answer limits"
+        assert (tmp_path / "run/report.html").exists()
+        assert command.process.wait(60) == 1
+
+
+def held_at_import(folder):
+    """Return a workload whose import waits for the file "gate", and then fails."""
+    (folder / "held.py").write_text(
+        "import os, time\n"
+        "while not os.path.exists('gate'):\n"
+        "    time.sleep(0.05)\n"
+        "raise ValueError('a bad parameter')\n"
+    )
+    return {"kind": "function", "fit": "held.py:fit"}
+
+
+@pytest.mark.parametrize("verb", ["grid", "sweep"])
+@pytest.mark.parametrize(("words", "status"), [("Interrupted.", 130), ("The run failed.", 2)])
+def test_an_ending_before_the_workers_have_started_is_told(tmp_path, page, verb, words, status):
+    document = experiment(held_at_import(tmp_path)) | {"sweep": {"models": 2}}
+    with following(page, tmp_path, verb, document) as command:
+        page.get_by_text("Starting the workers").wait_for()
+        if status == 130:
+            command.process.send_signal(signal.SIGINT)
+        else:
+            (tmp_path / "gate").touch()
+        page.get_by_text(words).wait_for()
+        assert command.process.wait(60) == status
+    assert not page.locator("#offline").is_visible()
+
+
+def test_a_pruned_search_is_followed_through_its_refit(tmp_path, page):
+    table().to_csv(tmp_path / "train.csv", index=False)
+    document = {
+        "data": {"path": "train.csv", "target": "y"},
+        "workload": {"kind": "sklearn", "estimator": f"{JOBS.with_name('gated.py')}:GatedRefit"},
+        "sweep": {"params": {"max_depth": [*range(1, 25)]}, "prune": True},
+    }
+    with following(page, tmp_path, "sweep", document) as command:
+        page.get_by_text("candidates pruned").wait_for()
+        assert not page.get_by_text("0% done.", exact=True).count()
+        page.get_by_text("Training the best candidate on all rows").wait_for()
+        later = new_page(page.context.browser)
+        later.goto(command.link)
+        later.get_by_text("Training the best candidate on all rows").wait_for()
+        later.close()
+        (tmp_path / "gate").touch()
+        page.get_by_text("Finished.").wait_for()
+        page.get_by_text("What did sharing and pruning save?").wait_for()
+        assert command.process.wait(60) == 0

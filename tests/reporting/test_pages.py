@@ -7,7 +7,11 @@ from support.browser import chromium, needs_chromium, new_page
 from support.pages import write_pages
 
 pytestmark = [needs_chromium, pytest.mark.slow]
-NAMES = ("grid", "real", "bandwidth", "sizes", "failed", "plan", "history", "compare", "sweep")
+SWEEPS = ("sweep", "tied", "with_a_trend", "pruned", "by_store")
+NAMES = (
+    *("grid", "real", "bandwidth", "sizes", "failed", "fifty"),
+    *("plan", "late", "history", "compare", "fifty-compare", "all_failed", *SWEEPS),
+)
 # A4 less the browser's margins, in CSS pixels.
 PAPER_WIDTH = 718
 TEXTS_CUT_OFF = """() => [...document.querySelectorAll("figure svg")].flatMap(chart => {
@@ -17,6 +21,14 @@ TEXTS_CUT_OFF = """() => [...document.querySelectorAll("figure svg")].flatMap(ch
         return box.left < frame.left - 2 || box.right > frame.right + 2
             || box.top < frame.top - 2 || box.bottom > frame.bottom + 2;
     }).map(text => text.textContent);
+})"""
+TEXTS_OVERPRINTED = """() => [...document.querySelectorAll("figure svg")].flatMap(chart => {
+    const texts = [...chart.querySelectorAll("text")];
+    const overlap = (a, b) => Math.min(a.right, b.right) - Math.max(a.left, b.left) > 1
+        && Math.min(a.bottom, b.bottom) - Math.max(a.top, b.top) > 0.3 * a.height;
+    return texts.flatMap((text, index) => texts.slice(0, index)
+        .filter(other => overlap(text.getBoundingClientRect(), other.getBoundingClientRect()))
+        .map(other => [text.textContent, other.textContent]));
 })"""
 COLUMNS_NOT_EXPLAINED = """() => [...document.querySelectorAll(".scroll")].flatMap(table => {
     let next = table.nextElementSibling;
@@ -48,7 +60,8 @@ def opened(tmp_path_factory):
 def test_a_page_opens_with_its_answer_and_explains_every_column(opened, name):
     page = opened(name)
     assert "answer" in page.locator("h1 + *").get_attribute("class")
-    own_names = r"\d+ threads?|\w+ phase|max_depth|eta|rounds"  # Their notes explain these.
+    # Their notes explain these.
+    own_names = r"\d+ threads?|\w+ phase|(max_depth|eta|rounds) ?"
     assert [c for c in page.evaluate(COLUMNS_NOT_EXPLAINED) if not re.fullmatch(own_names, c)] == []
 
 
@@ -58,6 +71,7 @@ def test_nothing_is_cut_off_on_a_phone_or_on_paper(opened, name):
     page.evaluate("document.querySelectorAll('details').forEach(fold => fold.open = true)")
     assert page.evaluate("document.documentElement.scrollWidth") <= 390
     assert page.evaluate(TEXTS_CUT_OFF) == []
+    assert page.evaluate(TEXTS_OVERPRINTED) == []
 
     page = opened(name, PAPER_WIDTH, media="print")
     for part in page.locator("table, pre").all():
@@ -76,6 +90,20 @@ def test_on_a_phone_the_boost_is_in_view_and_the_names_stay_there(opened):
     table.evaluate("table => table.scrollLeft = 300")
     assert name.bounding_box()["x"] == before
     assert "--layout 4x1,pin=false,OMP_WAIT_POLICY=passive" in page.locator("main").inner_text()
+
+
+@pytest.mark.parametrize(
+    ("name", "column"), [("plan", "cost"), *((name, "score") for name in SWEEPS)]
+)
+def test_on_a_phone_the_main_figure_is_in_view(opened, name, column):
+    header = opened(name, 390).get_by_role("columnheader", name=column, exact=True).first
+    box = header.bounding_box()
+    assert box["x"] + box["width"] < 390
+
+
+@pytest.mark.parametrize("name", ["failed", "all_failed", "late", "history"])
+def test_bad_news_has_the_colour_of_bad_news(opened, name):
+    assert opened(name).locator("h1 + *").get_attribute("class") == "answer limits"
 
 
 def test_pages_and_their_charts_follow_dark_mode(opened):

@@ -46,6 +46,7 @@ def test_an_impossible_deadline_gives_the_best_possible(study):
     plan = capacity.plans[0]
     assert (plan.meets_deadline, plan.machines, plan.seconds) == (False, 100, pytest.approx(6.287))
     assert "No number of machines meets the deadline of 1.0 s. At best" in str(capacity)
+    assert "#SBATCH" not in str(capacity)
 
 
 @settings(derandomize=True, max_examples=40, deadline=None)

@@ -216,8 +216,9 @@ def test_failures_with_their_own_messages_are_totalled():
         for n in range(20_000)
     ]
     rows += [Candidate({"index": 0}, "failed", reason="it ran past its timeout")]
-    summary = replace(throughput.load(STORED / "sweep-failed")._summary, candidates=tuple(rows))
-    text = terminal.render(sweep_report(summary))
+    sweep = throughput.load(STORED / "sweep-failed")
+    summary = replace(sweep._summary, candidates=tuple(rows))
+    text = terminal.render(sweep_report(summary, sweep._manifest.about))
     assert "20,001 of 20,001 failed in all" in text
     assert "20,000 failed, such as index=0: KeyError" in text
 

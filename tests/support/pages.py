@@ -1,9 +1,11 @@
 """One page of every kind, from real runs, simulated ones and stored fixtures."""
 
 import shutil
+from itertools import product
 from pathlib import Path
 
 from click.testing import CliRunner
+from support import sweep_cases
 from support.machines import machine
 from support.simulation import World, stored
 
@@ -13,6 +15,18 @@ from throughput.records.trial import COPIES, MEMORY_LOAD
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 REPORTS = Path(__file__).parents[2] / "reports"
 LONG = "a-rented-machine-with-a-very-long-name-in-the-western-region-number"
+
+
+def fifty_layouts(seconds):
+    """Return a made-up table of CPU and GPU layouts, whose best has GPUs."""
+    lines = ["workers,threads,gpus,procs_per_gpu,seconds_per_model"]
+    for workers, threads in product([1, 2, 4, 8, 16], [1, 2, 3, 4, 6, 8, 12]):
+        crowding = max(1, workers * threads / 32) ** 2
+        lines.append(f"{workers},{threads},0,,{seconds * crowding / workers**0.9 / threads**0.4}")
+    for gpus, processes in product([1, 2, 4], [1, 2, 3, 4, 6]):
+        rate = 12 * gpus * processes**0.2
+        lines.append(f"{gpus * processes},1,{gpus},{processes},{seconds / rate}")
+    return "\n".join(lines)
 
 
 def write_pages(folder):
@@ -63,7 +77,19 @@ def write_pages(folder):
     command("compare", nights[0], nights[-1], "--out", folder / "compare")
 
     command("report", shutil.copytree(FIXTURES / "format-1/sweep-xgboost", folder / "sweep"))
+    cases = ("tied", "with_a_trend", "pruned", "all_failed", "by_store")
+    for name in cases:
+        pages[name] = getattr(sweep_cases, name)(folder).path / "report.html"
+
+    for name, seconds in {"fifty": 10, "fifty-later": 12}.items():
+        (folder / f"{name}.csv").write_text(fifty_layouts(seconds))
+        command("import", folder / f"{name}.csv", "--cpus", 32, "--out", folder / name)
+    command("compare", folder / "fifty", folder / "fifty-later", "--out", folder / "fifty-compare")
+    command("plan", runs[0], "--models", 50_000, "--deadline", "0.1s", "--out", folder / "late")
     return pages | {
+        "fifty": folder / "fifty/report.html",
+        "fifty-compare": folder / "fifty-compare/report.html",
+        "late": folder / "late/capacity.html",
         "plan": folder / "plan/capacity.html",
         "history": folder / "history/history.html",
         "compare": folder / "compare/report.html",

@@ -68,7 +68,7 @@ class Dashboard:
 
     def end(self, draw_last_page: Callable[[], str]) -> None:
         """Give a page that is open the outcome. If none is, this takes no time."""
-        viewed_at = self._own_server and self._own_server.viewed_at
+        viewed_at = self._own_server.viewed_at if self._own_server else None
         is_open = viewed_at is not None and monotonic() - viewed_at < _OPEN_PAGE_SECONDS
         is_waiting = bool(select.select([self.server], [], [], 0)[0])
         if is_open or is_waiting:

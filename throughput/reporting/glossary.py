@@ -67,7 +67,7 @@ MEANINGS = {
     "max": "The seconds of the slowest.",
     "score": "How good the model is, such as its AUC, accuracy or R².",
     "model of all rows": "The score of one model of every group's rows, on this group's test rows.",
-    "own model": "Whether it has one. If not, the model of all rows predicts it, and has its score.",
+    "own model": "Whether it has one. If not, the model of all rows predicts it and scores it.",
     "held-out score": "Its own model's score when each fold takes the other folds' choice.",
     "gain": "Its own model's held-out score minus that of the model of all rows.",
     "chose": "The parameters with the group's best score.",

@@ -73,7 +73,7 @@ def race(board: Scoreboard, workers: int) -> Stages:
 
 
 def fits_left(board: Scoreboard) -> int:
-    """Estimate how many more fits and screens a race will make, if it prunes no more of its field."""
+    """Estimate the fits and screens that a race has left, if it prunes no more of its field."""
     if board.field or board.is_decided:
         return sum(board.folds - len(board.scores[number]) for number in board.field)
     ranked = len(board.screen_scores) or sum(map(bool, board.scores.values()))
