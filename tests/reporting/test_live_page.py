@@ -1,5 +1,6 @@
 """The live page of real commands, in Chromium."""
 
+import re
 import signal
 import time
 from contextlib import contextmanager
@@ -187,23 +188,36 @@ def test_a_run_whose_models_all_fail_has_failed(tmp_path, page, verb):
         assert command.process.wait(60) == 1
 
 
-def held_at_import(folder):
-    """Return a workload whose import waits for the file "gate", and then fails."""
-    (folder / "held.py").write_text(
-        "import os, time\n"
-        "while not os.path.exists('gate'):\n"
-        "    time.sleep(0.05)\n"
-        "raise ValueError('a bad parameter')\n"
-    )
-    return {"kind": "function", "fit": "held.py:fit"}
+HELD_IMPORT = """
+import os, time
+
+if os.path.exists("checked"):
+    while not os.path.exists("gate"):
+        time.sleep(0.05)
+    raise ValueError("a bad parameter")
+open("checked", "w").close()
+
+def fit(job):
+    return 0
+"""
 
 
-@pytest.mark.parametrize("verb", ["grid", "sweep"])
-@pytest.mark.parametrize(("words", "status"), [("Interrupted.", 130), ("The run failed.", 2)])
+@pytest.mark.parametrize(
+    ("verb", "words", "status"),
+    [
+        ("grid", "Interrupted.", 130),
+        ("sweep", "Interrupted.", 130),
+        ("grid", "The run failed.", 2),
+        ("sweep", "The run failed.", 1),
+    ],
+)
 def test_an_ending_before_the_workers_have_started_is_told(tmp_path, page, verb, words, status):
-    document = experiment(held_at_import(tmp_path)) | {"sweep": {"models": 2}}
+    (tmp_path / "held.py").write_text(HELD_IMPORT)
+    if verb == "grid":  # A sweep checks its workload before it prints its link.
+        (tmp_path / "checked").touch()
+    document = experiment({"kind": "function", "fit": "held.py:fit"}) | {"sweep": {"models": 2}}
     with following(page, tmp_path, verb, document) as command:
-        page.get_by_text("Starting the workers").wait_for()
+        page.get_by_text("0% done.").wait_for()
         if status == 130:
             command.process.send_signal(signal.SIGINT)
         else:
@@ -221,7 +235,7 @@ def test_a_pruned_search_is_followed_through_its_refit(tmp_path, page):
         "sweep": {"params": {"max_depth": [*range(1, 25)]}, "prune": True},
     }
     with following(page, tmp_path, "sweep", document) as command:
-        page.get_by_text("candidates pruned").wait_for()
+        page.get_by_text(re.compile(r"[1-9]\d* of 24 candidates pruned")).wait_for()
         assert not page.get_by_text("0% done.", exact=True).count()
         page.get_by_text("Training the best candidate on all rows").wait_for()
         later = new_page(page.context.browser)

@@ -61,7 +61,7 @@ def test_a_page_opens_with_its_answer_and_explains_every_column(opened, name):
     page = opened(name)
     assert "answer" in page.locator("h1 + *").get_attribute("class")
     # Their notes explain these.
-    own_names = r"\d+ threads?|\w+ phase|(max_depth|eta|rounds) ?"
+    own_names = r"\d+ threads?|\w+ phase|max_depth|eta|rounds|alpha|fit_\w+|seed|subsample|store"
     assert [c for c in page.evaluate(COLUMNS_NOT_EXPLAINED) if not re.fullmatch(own_names, c)] == []
 
 
@@ -93,7 +93,8 @@ def test_on_a_phone_the_boost_is_in_view_and_the_names_stay_there(opened):
 
 
 @pytest.mark.parametrize(
-    ("name", "column"), [("plan", "cost"), *((name, "score") for name in SWEEPS)]
+    ("name", "column"),
+    [("plan", "cost"), ("compare", "B÷A"), *((name, "score") for name in SWEEPS)],
 )
 def test_on_a_phone_the_main_figure_is_in_view(opened, name, column):
     header = opened(name, 390).get_by_role("columnheader", name=column, exact=True).first

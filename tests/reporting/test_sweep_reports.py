@@ -3,11 +3,13 @@
 import json
 
 import pytest
+from msgspec.structs import replace
 from support import sweep_cases
 from support.running import cli_here
 from support.sweeping import sklearn, swept
 
 from throughput.reporting.document import Answered, Plot, Table
+from throughput.reporting.sweep_answers import sweep_answers
 from throughput.reporting.terminal import render
 
 
@@ -25,10 +27,20 @@ def test_a_lead_within_the_noise_is_a_tie(tmp_path):
     assert f"The best score (r2) is {sweep._summary.best_score:.3g} ± " in best.text
     assert "flatters itself" in best.text
     assert "it ties with 7 of the 7 others" in others.text
-    assert "quickest" in others.text
-    assert parameters.text.startswith("No effect of ")
+    assert parameters.text.startswith("The choice of ")
     assert "line" not in {series.style for series in first_of(Plot, sweep).series}
     assert json.loads(cli_here("report", sweep.path, "--json").stdout)["ties"] == [*range(1, 8)]
+
+
+@pytest.mark.parametrize(
+    ("seconds", "words"), [(0.95, "None of them is much quicker"), (0.5, "to train is alpha=7,")]
+)
+def test_a_tie_that_is_much_quicker_to_train_is_named(tmp_path, seconds, words):
+    summary = sweep_cases.tied(tmp_path)._summary
+    rows = [replace(row, seconds=1) for row in summary.candidates]
+    rows[-1] = replace(rows[-1], params={"alpha": 7}, seconds=seconds)
+    _, others, _ = sweep_answers(replace(summary, candidates=tuple(rows)), [], is_running=False)
+    assert words in others.text
 
 
 def test_a_parameter_that_matters_is_named_with_its_edge_and_its_trend(tmp_path):
@@ -36,7 +48,7 @@ def test_a_parameter_that_matters_is_named_with_its_edge_and_its_trend(tmp_path)
     answers = answers_of(sweep)
     text = answers["Which parameters mattered?"].text
     assert text.startswith("rounds mattered.")
-    assert "No effect of seed" in text
+    assert "The choice of seed makes no clear difference" in text
     assert "rounds=20 is at the largest end" in text
     assert sweep._summary.ties == (1,)
     line = first_of(Plot, sweep).series[-1]
@@ -52,6 +64,7 @@ def test_a_pruned_sweep_says_what_it_saved_and_may_have_missed(tmp_path):
     assert sharing.trained < sharing.fits / 2
     answers = answers_of(sweep)
     assert "can miss the very best" in answers["What did sharing and pruning save?"].text
+    assert "The best of 24 scores flatters" in answers["Which candidate is best?"].text
     assert "not known" in answers["Which parameters mattered?"].text
     plots = [block for block in sweep._page() if isinstance(block, Plot)]
     assert "line" not in {series.style for plot in plots for series in plot.series}

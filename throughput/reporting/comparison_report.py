@@ -139,12 +139,12 @@ def _layouts_table(result: Comparison) -> Block:
         result.layouts,
         {
             "layout": lambda row: row.title,
-            "pairs" if result.interleaved else "repeats": lambda row: str(row.repeats),
-            "A, s/model": lambda row: bounded(figure(row.a_seconds), ">", row.bound == "a"),
-            "B, s/model": lambda row: bounded(figure(row.b_seconds), ">", row.bound == "b"),
             "B÷A": _ratio,
             "95% interval": lambda row: span(row.ratio_interval, ratio_figure),
             "verdict": lambda row: row.verdict,
+            "pairs" if result.interleaved else "repeats": lambda row: str(row.repeats),
+            "A, s/model": lambda row: bounded(figure(row.a_seconds), ">", row.bound == "a"),
+            "B, s/model": lambda row: bounded(figure(row.b_seconds), ">", row.bound == "b"),
         },
         note=f"Slower and faster need the whole interval beyond {_percent(result)}, and same needs "
         "it within that.",

@@ -12,6 +12,8 @@ from throughput.system import SYSTEM
 from throughput.units import duration, listing, plural
 
 _MIN_DIGITS, _MAX_DIGITS = 3, 6
+# Two timings of one model can differ by this factor.
+_MUCH_QUICKER = 0.8
 
 
 def sweep_answers(
@@ -80,11 +82,11 @@ def _without_a_score(sweep: SweepSummary) -> Answered:
 
 def _winner(sweep: SweepSummary) -> Answered:
     text = best_sentence(sweep)
-    scored = sum(row.score is not None for row in sweep.candidates)
+    tried = _count(sweep, "ok") + _count(sweep, "pruned")
     if failed := _count(sweep, "failed"):
         text += f" {failed:,} of {len(sweep.candidates):,} failed."
-    if scored > 1 and sweep.folds > 1:
-        text += f" The best of {scored:,} scores flatters itself: expect a little less on new data."
+    if tried > 1 and sweep.folds > 1:
+        text += f" The best of {tried:,} scores flatters itself: expect a little less on new data."
     question = "Which candidate is best?" if sweep.complete else "Which is best so far?"
     return Answered(question, text, predict_command(sweep))
 
@@ -117,8 +119,8 @@ def _ties(sweep: SweepSummary) -> Answered:
 
 def _cheapest(best: Candidate, ties: Sequence[Candidate]) -> str:
     cheapest = min([best, *ties], key=lambda row: row.seconds or 0)
-    if cheapest is best:
-        return "Of those that tie, it is also the quickest to train."
+    if (cheapest.seconds or 0) >= _MUCH_QUICKER * (best.seconds or 0):
+        return "None of them is much quicker to train."
     return (
         f"The quickest of them to train is {named(cheapest.params)}, which took "
         f"{duration(cheapest.seconds or 0)} against the best one's {duration(best.seconds or 0)}."
@@ -132,7 +134,7 @@ def _parameters(sweep: SweepSummary, effects: Sequence[Effect]) -> Iterator[str]
         yield f"{_names(important)} mattered."
         yield f"At the worst value of each, the best score is behind by {listing(losses, 100)}."
     if quiet := [effect for effect in effects if effect.matters is False]:
-        yield f"No effect of {_names(quiet)} stands out from the noise."
+        yield f"The choice of {_names(quiet)} makes no clear difference to the best score."
     if unknown := [effect for effect in effects if effect.matters is None]:
         why = "too few of the candidates have a score"
         if _count(sweep, "pruned"):

@@ -68,7 +68,7 @@ def _candidates_table(sweep: SweepSummary, rows: list[Candidate]) -> Table:
     total = len(sweep.candidates)
     note = f"{sweep.run}/candidates.csv has all {total:,}, best first."
     if len(rows) < total:
-        note = f"These are {len(rows)} of the candidates. {note}"
+        note = f"This table shows only {len(rows)}. {note}"
     table = tabulate(range(len(rows)), columns, note, text=["result"], own=list(parameters))
     return replace(table, marked_row=0 if rows[0].score is not None else None)
 
