@@ -111,7 +111,7 @@ def test_a_later_call_reuses_the_bins_unless_they_differ(records, kind, steps):
 @pytest.mark.parametrize("changed", ["X", "y", "weights", "a variable"])
 def test_a_change_in_place_is_noticed(records, monkeypatch, final, form, changed):
     model = make_pipeline(FunctionTransformer(scaled), final)
-    features, target, weights = form(X), y.copy(), np.ones(120)
+    features, target, weights = form(X.copy()), y.copy(), np.ones(120)
     params = {f"{model.steps[-1][0]}__sample_weight": weights}
     same_scores(model, features, target, params, n_jobs=1)
     if changed == "a variable":

@@ -47,8 +47,8 @@ class FitCall(NamedTuple):
 
     @property
     def metadata(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        """What is routed to the fit, and to the scorer."""
-        return self.options["fit_params"], self.options["score_params"]
+        """What is routed to the fit, and to the scorer. scikit-learn 1.6 may give None."""
+        return self.options["fit_params"] or {}, self.options["score_params"] or {}
 
     @property
     def scorer(self) -> Any:

@@ -173,4 +173,5 @@ def _read(fd: int, start: int, length: int) -> bytes:
     if length <= 0:
         return b""
     with mmap.mmap(fd, 0, access=mmap.ACCESS_READ) as content:
+        os.lseek(fd, 0, os.SEEK_END)  # On Windows, mapping a file moves to its start.
         return content[start : start + length]
