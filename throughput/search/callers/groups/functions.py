@@ -1,6 +1,6 @@
 """The trainer of a sweep by groups, for a function."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from time import perf_counter
 from typing import Any
@@ -28,12 +28,14 @@ class GroupFunctions(GroupTrainer):
     def __init__(
         self,
         candidates: Sequence[Choice],
-        not_features: list[Hashable],
+        feature_positions: list[int],
         has_plain_keys: bool,
         lower_is_better: bool,
     ) -> None:
-        self._candidates, self._not_features = candidates, not_features
-        self._has_plain_keys, self._sign = has_plain_keys, -1 if lower_is_better else 1
+        self._candidates = candidates
+        self._feature_positions = feature_positions
+        self._has_plain_keys = has_plain_keys
+        self._sign = -1 if lower_is_better else 1
 
     def preload(self) -> Preload:
         return Preload(self.loader, (__name__, "throughput.search.callers.groups.source"))
@@ -76,6 +78,6 @@ class GroupFunctions(GroupTrainer):
             index=group,
             group=key[0] if self._has_plain_keys else key,
             frame=rows["frame"],
-            X=rows["frame"].drop(columns=self._not_features),
+            X=rows["frame"].take(self._feature_positions, axis=1),  # `drop` takes thrice as long.
             y=rows.get("y"),
         )

@@ -155,11 +155,12 @@ def plan_functions(
         return LargestFirst(partition, data, missing, workers, work=choice_for)
 
     not_features = [*keys, *([] if target is None else [target])]
-    features = frame.shape[1] - len(not_features)
-    summary = DataSummary(len(frame), features, None, None, fingerprint(frame, y), size_of(frame))
+    features = [position for position, name in enumerate(frame) if name not in not_features]
+    content = fingerprint(frame, y)
+    summary = DataSummary(len(frame), len(features), None, None, content, size_of(frame))
     trainer = GroupFunctions(
         list(map(choice_of, candidates)),
-        not_features,
+        features,
         has_plain_keys=not isinstance(section.by, tuple),
         lower_is_better=section.direction == "minimize",
     )

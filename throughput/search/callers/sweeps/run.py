@@ -23,7 +23,7 @@ from throughput.local.dashboard import Dashboard
 from throughput.local.preload import Preload
 from throughput.local.supervisor import PoolPlan, Supervisor
 from throughput.observer import Observer
-from throughput.records.experiment import EstimatorSpec, SweepSection
+from throughput.records.experiment import EstimatorSpec, FunctionSpec, SweepSection
 from throughput.records.layout import Layout
 from throughput.records.run import (
     FORMAT,
@@ -63,11 +63,8 @@ def run_sweep(
         if scheduler is not None:
             cluster = stack.enter_context(connected(scheduler, dashboard, observer))
             checked_workers(cluster, layout, progress.warn)  # Before the data is read.
-        elif listener and (module := setup.loader.library_module):
-            # The workers import their libraries while this process imports its own.
-            trainer = "groups.searches" if section.key_columns else "sweeps.table"
-            modules = f"throughput.search.callers.{trainer}", module
-            pool = PoolPlan(Preload(modules=modules), layout or Layout())
+        elif preload := _early_preload(setup, section, has_dashboard=bool(listener)):
+            pool = PoolPlan(preload, layout or Layout())
             supervisor = stack.enter_context(closing(Supervisor(machine, listener, pool)))
         plan, manifest, records = _planned(writer, setup, layout, not cluster, accept_code_change)
         if listener:
@@ -118,6 +115,20 @@ def run_sweep(
             peak_memory=progress.peak_memory,
         )
         return manifest, _finish(writer, manifest, plan, invocation, observer, bool(tasks))
+
+
+def _early_preload(
+    setup: ExperimentSetup, section: SweepSection, has_dashboard: bool
+) -> Preload | None:
+    """Return what Dask's workers can import while this process imports its own libraries."""
+    callers = "throughput.search.callers"
+    if section.key_columns and isinstance(setup.experiment.workload, FunctionSpec):
+        return Preload(setup.loader, (f"{callers}.groups.functions", f"{callers}.groups.source"))
+    library = setup.loader.library_module
+    if not library or not has_dashboard:
+        return None
+    trainer = "groups.searches" if section.key_columns else "sweeps.table"
+    return Preload(modules=(f"{callers}.{trainer}", library))
 
 
 def _finish(
