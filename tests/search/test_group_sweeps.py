@@ -2,6 +2,8 @@
 
 import csv
 import json
+import subprocess
+import sys
 
 import numpy as np
 import pandas as pd
@@ -252,3 +254,17 @@ def test_groups_that_lack_classes_count_in_the_comparison(tmp_path):
     two_each = FRAME.assign(y=(number + (FRAME["a"] > 0)) % 3)
     sweep = by_store(tmp_path, logistic, frame=two_each, scoring="neg_log_loss")
     assert (sweep._summary.by.comparison.better, sweep.table["gain"].min() > 0.1) == (6, True)
+
+
+@pytest.mark.slow
+def test_a_function_is_swept_without_importing_scikit_learn(tmp_path):
+    (tmp_path / "job.py").write_text("def fit(job):\n    return len(job.X)")
+    script = (
+        "import sys, pandas, throughput\n"
+        "rows = pandas.DataFrame({'store': [1, 1, 2], 'x': [1, 2, 3]})\n"
+        "experiment = {'workload': {'kind': 'function', 'fit': 'job.py:fit'}}\n"
+        "run = throughput.sweep(experiment, rows, sweep={'by': 'store'}, dashboard='off')\n"
+        "print(sorted(run.table['score']), 'sklearn' in sys.modules)"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
+    assert printed.strip() == "[1.0, 2.0] False"

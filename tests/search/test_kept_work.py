@@ -217,7 +217,7 @@ def test_failures_with_their_own_messages_are_totalled():
     ]
     rows += [Candidate({"index": 0}, "failed", reason="it ran past its timeout")]
     sweep = throughput.load(STORED / "sweep-failed")
-    summary = replace(sweep._summary, candidates=tuple(rows))
+    summary = replace(sweep._summary, candidates=tuple(rows), best_params=None, best_score=None)
     text = terminal.render(sweep_report(summary, sweep._manifest.about))
     assert "20,001 of 20,001 failed in all" in text
     assert "20,000 failed, such as index=0: KeyError" in text

@@ -51,6 +51,14 @@ def shops(tmp_path_factory):
     return swept(folder, SHOPS, xgboost(30), {"max_depth": [6]}, {"text": ["zip"]})
 
 
+def test_an_empty_row_keeps_its_place_with_a_warning(shops, tmp_path):
+    (tmp_path / "new.csv").write_text("shop,unit price,zip\nc,1,10001\n,,\nm,1,10001\n\n , ,\n")
+    out, messages = predict(shops.path, tmp_path / "new.csv")
+    labels = pd.read_csv(io.StringIO(out))["prediction"]
+    assert (len(labels), labels[0], labels[2]) == (4, "early", "'=late")
+    assert "the file has 2 rows with every cell empty" in messages
+
+
 @pytest.mark.slow
 def test_the_flights_model_has_its_held_out_auc_on_raw_rows(tmp_path):
     flights = pd.read_csv(files("throughput.data") / "flights.csv.xz")

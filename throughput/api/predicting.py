@@ -33,6 +33,7 @@ class Predicted(Struct):
     predictions: list[dict[str, Any]] | None = None
     # With a model for each group: how many rows took the model of all rows, by the reason.
     fallback_rows: dict[str, int] = {}
+    empty_rows: int = 0
 
 
 def predict_file(
@@ -49,7 +50,8 @@ def predict_file(
     )
     unseen, fallback_rows = Counter[str](), Counter[str]()
     with _opened(out, stream) as file:
-        for labels, probabilities, new_levels, reasons in model.predict_file(data, reading):
+        for batch in model.predict_file(data, reading):
+            labels, probabilities, new_levels, reasons, empty_rows = batch
             values = [labels, *(() if probabilities is None else probabilities.T)]
             if reasons is not None:
                 values.append(reasons)
@@ -63,6 +65,7 @@ def predict_file(
                 rows = zip(*(column.tolist() for column in values), strict=True)
                 result.predictions += (dict(zip(columns, row, strict=True)) for row in rows)
             result.rows += len(labels)
+            result.empty_rows += empty_rows
             unseen += new_levels
     result.unseen, result.fallback_rows = dict(unseen), dict(fallback_rows)
     return result

@@ -50,9 +50,10 @@ if TYPE_CHECKING:
     import numpy as np
     from pandas import DataFrame
 
+    from throughput.models.group_header import Header
     from throughput.models.group_models import GroupModels
     from throughput.models.saved import Predictions, SavedModel
-    from throughput.models.saved_groups import Header, SavedGroups
+    from throughput.models.saved_groups import SavedGroups
 
 
 class Run:

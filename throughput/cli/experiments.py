@@ -296,6 +296,11 @@ def predict(run: Path, data: Path, out: Path | None, as_json: bool, **options: A
         show(result, (), as_json)
     if result.unseen:
         tell(f"Warning: {unseen_levels(result.unseen)}")
+    if result.empty_rows:
+        tell(
+            f"Warning: the file has {plural(result.empty_rows, 'row')} with every cell empty. Each "
+            "has a prediction from missing values, so that the result lines up with the file."
+        )
     if result.fallback_rows:
         tell(fallback_rows(result.fallback_rows))
     if out:

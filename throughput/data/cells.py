@@ -36,6 +36,7 @@ _MANY = 20
 _MAX_OFFERED_CHARACTERS = 200
 _MAX_SHOWN_CHARACTERS = 60
 
+_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
 # Each mark between groups of digits, with a decimal mark that it goes with.
 _MARKS = ((",", "."), (".", ","), (" ", "."), (" ", ","), ("'", "."), ("'", ","))
 _GROUPS = r"(?:[.,'\u2019_\s]\d{3}|,\d\d(?=,))*"
@@ -84,7 +85,7 @@ def type_of(series: Any) -> ColumnType:
 
 
 def is_number(text: str) -> bool:
-    return bool(re.fullmatch(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?", text))
+    return bool(_NUMBER.fullmatch(text))
 
 
 def has_zone(date: str) -> bool:

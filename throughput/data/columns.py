@@ -19,12 +19,14 @@ from throughput.records.run import ColumnType
 class RawTable(NamedTuple):
     """Columns that are yet to be typed. `spec` has what the reader found out, such as `decimal`.
 
-    A column is a pandas Series, or a list of parts as in `text_columns`.
+    A column is a pandas Series, or a list of parts as in `text_columns`. `empty_rows` counts a
+    file's rows of nothing but separators, where those were kept.
     """
 
     names: list[str]
     columns: list[Any]
     spec: DataSpec
+    empty_rows: int = 0
 
     @classmethod
     def of_frame(cls, frame: Any, spec: DataSpec) -> Self:

@@ -56,7 +56,7 @@ def read_delimited(
     scanned_lines = 0
     if len(names) > 1 and separator != " " and not _is_rule("".join(rows[0])):
         cells = max(len(names), mode(map(len, rows)))
-        form = TableForm(names, cells, separator, decimal, _number_columns(names, rows), keep_empty)
+        form = TableForm(names, cells, separator, decimal, _number_columns(names, rows))
         scanner = Scanner(pieces, form)
         for columns in scanner.chunks():
             yield RawTable(names, [[part] for part in columns], spec)
@@ -65,7 +65,8 @@ def read_delimited(
     lines = chain.from_iterable(map(io.StringIO, pieces))
     numbered = _split(lines, separator, spec.skip_rows + start + scanned_lines)
     for batch in _batches(numbered, names, spec, keep_empty, is_whole_table=not scanned_lines):
-        yield RawTable(names, list(map(column_of, zip(*batch, strict=True))), spec)
+        empty_rows = sum(not "".join(row).strip() for row in batch) if keep_empty else 0
+        yield RawTable(names, list(map(column_of, zip(*batch, strict=True))), spec, empty_rows)
 
 
 def _take_sample(pieces: Iterator[str]) -> tuple[list[str], Iterator[str]]:

@@ -94,7 +94,8 @@ def _closed_quotes() -> Iterator[None]:
 
 def width_of_row(row: Sequence[str]) -> int:
     """Count the cells up to the last that is not empty."""
-    return max((number for number, cell in enumerate(row, start=1) if cell.strip()), default=0)
+    from_the_end = range(len(row), 0, -1)
+    return next((width for width in from_the_end if row[width - 1].strip()), 0)
 
 
 def column_names(

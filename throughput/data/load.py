@@ -148,7 +148,8 @@ def joined(batches: Iterable[RawTable]) -> RawTable:
         list(chain(*parts)) if isinstance(parts[0], list) else pd.concat(parts, ignore_index=True)
         for parts in zip(*(table.columns for table in tables), strict=True)
     ]
-    return tables[0]._replace(columns=columns)
+    empty_rows = sum(table.empty_rows for table in tables)
+    return tables[0]._replace(columns=columns, empty_rows=empty_rows)
 
 
 def joined_up_to(rows: int, batches: Iterable[RawTable]) -> Iterator[RawTable]:

@@ -53,7 +53,6 @@ class TableForm(NamedTuple):
     separator: str
     decimal: str | None
     number_columns: Sequence[int]
-    keep_empty: bool
 
 
 class Scanner:
@@ -124,7 +123,7 @@ def _read_chunk(content: bytes, form: TableForm) -> list[Scanned] | None:
         text.strip() for place in texts if place >= len(form.names) for text in texts[place].texts
     ):
         return None
-    unwanted_rows = [form.names] if form.keep_empty else [form.names, [""] * len(form.names)]
+    unwanted_rows = [form.names, [""] * len(form.names)]
     if any(_may_have_row(row, numbers, texts) for row in unwanted_rows):
         return None
     columns = []

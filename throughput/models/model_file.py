@@ -26,7 +26,6 @@ import pandas as pd
 from throughput.data.groups import Key
 from throughput.errors import InputError
 from throughput.machine.thread_pools import openmp_threads, stop_openmp_threads_before_forks
-from throughput.models.plain_arrays import ready_for_array
 from throughput.records.run import Span
 from throughput.store import open_private
 
@@ -161,6 +160,8 @@ class StoredModels(Mapping[Any, Any]):
 def _ready_to_predict(
     places: Mapping[Key | None, tuple[ModelFile, Span]], key: Key | None, may_be_array: bool
 ) -> tuple[Any, bool]:
+    from throughput.models.plain_arrays import ready_for_array  # It imports scikit-learn.
+
     file, span = places[key]
     model = _unpickled(file.read(span))
     return model, may_be_array and ready_for_array(model)

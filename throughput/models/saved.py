@@ -128,12 +128,14 @@ class Predictions(NamedTuple):
     """`probabilities` has a column for each class. `unseen` counts new levels by column.
 
     With a model for each group, `fallback_reasons` says why a row took the model of all rows.
+    `empty_rows` counts a file's rows that had nothing in them.
     """
 
     labels: np.ndarray
     probabilities: np.ndarray | None
     unseen: Counter[str]
     fallback_reasons: np.ndarray | None = None
+    empty_rows: int = 0
 
 
 class SavedModel(Struct, frozen=True):
@@ -234,7 +236,7 @@ class SavedModel(Struct, frozen=True):
                     if sparse.issparse(batch):
                         predictions = self._predict_libsvm(batch, first_index or 0)
                     else:
-                        predictions = self.predict(batch)
+                        predictions = self.predict(batch)._replace(empty_rows=batch.empty_rows)
                 rows += len(predictions.labels)
                 yield predictions
 

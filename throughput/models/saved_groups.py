@@ -4,17 +4,16 @@ import pickle
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import pandas as pd
 from msgspec.structs import replace
 
 from throughput.data.cells import MISSING
-from throughput.data.groups import Key, Partition, as_series
+from throughput.data.groups import Partition, as_series
 from throughput.errors import InputError, describe
-from throughput.models.encoder import Encoder
 from throughput.models.encoding import EncodedColumn, Encoding
+from throughput.models.group_header import Header  # Format 2 pickled it under this module.
 from throughput.models.group_models import GroupModels
 from throughput.models.model_file import ModelFile, StoredModels
 from throughput.models.reading import read_as_trained
@@ -25,19 +24,6 @@ from throughput.store import MODELS
 
 _BATCH_ROWS_PER_GROUP = 2000
 _CODE = r"-?0[0-9].*|.*\.[0-9]*[1-9]0+"
-
-
-class Header(NamedTuple):
-    """The first pickle of the file: what all groups have in common. A function has only `keys`.
-
-    `key_encoding` has the columns of `by`, and how they were written.
-    """
-
-    keys: list[Key]
-    key_encoding: Encoding | None = None
-    encoder: Encoder | None = None
-    classes: np.ndarray | None = None
-    has_probabilities: bool = False
 
 
 def open_groups(

@@ -13,7 +13,7 @@ from throughput.data.dataset import fingerprint, size_of
 from throughput.data.groups import Partition, Rows, as_series, take_all
 from throughput.data.table import KeyedFrame, Table
 from throughput.errors import InputError, located
-from throughput.models.saved_groups import Header
+from throughput.models.group_header import Header
 from throughput.records.experiment import SweepSection
 from throughput.records.run import ALL_ROWS, DataSummary, SweepRecord, latest_fits
 from throughput.search.callers.groups.choices import Choice, earlier_choices

@@ -11,8 +11,8 @@ from throughput.analysis.sweep import is_search
 from throughput.data.groups import as_stored
 from throughput.errors import InputError
 from throughput.models.encoding import Encoding
+from throughput.models.group_header import Header
 from throughput.models.model_file import ModelFile
-from throughput.models.saved_groups import Header
 from throughput.records.run import (
     ALL_ROWS,
     Groups,

@@ -1,0 +1,27 @@
+"""What all models of a sweep by groups have in common.
+
+It imports no scikit-learn, which the sweep of a function has no need of.
+"""
+
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from throughput.data.groups import Key
+from throughput.models.encoding import Encoding
+
+if TYPE_CHECKING:
+    from throughput.models.encoder import Encoder
+
+
+class Header(NamedTuple):
+    """The first pickle of the models' file. A function has only `keys`.
+
+    `key_encoding` has the columns of `by`, and how they were written.
+    """
+
+    keys: list[Key]
+    key_encoding: Encoding | None = None
+    encoder: "Encoder | None" = None
+    classes: np.ndarray | None = None
+    has_probabilities: bool = False
