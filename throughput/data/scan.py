@@ -6,11 +6,12 @@ unusual in it, the text is handed back, for that reader to take or to refuse wit
 
 import io
 import os
+import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from functools import cache, partial
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -40,6 +41,8 @@ _NUMBER = """
     WHEN cell < '-' OR cell >= ':' OR (cell >= '00' AND cell < '0:') {doubts} THEN 'inf'::DOUBLE
     ELSE coalesce(try_cast({with_point} AS DOUBLE), 'inf'::DOUBLE) END
 """
+
+_this_thread = threading.local()
 
 
 class TableForm(NamedTuple):
@@ -192,14 +195,18 @@ def _read(
     return numbers, texts
 
 
-@cache
 def _database() -> Any:
-    """Return the database that this process's chunks share. Each has its own temporary table."""
+    """Return this thread's database. Each chunk has its own temporary table there.
+
+    Where threads share one, DuckDB 1.3 loses some of the files that are held in memory.
+    """
     import duckdb
 
-    # With one thread it starts none of its own, which would keep this process from forking.
-    config: Any = {"threads": 1, "autoinstall_known_extensions": False, "temp_directory": ""}
-    return duckdb.connect(config=config)
+    if not hasattr(_this_thread, "database"):
+        # With one thread it starts none of its own, which would keep this process from forking.
+        config: Any = {"threads": 1, "autoinstall_known_extensions": False, "temp_directory": ""}
+        _this_thread.database = duckdb.connect(config=config)
+    return _this_thread.database
 
 
 def _rows_of(cursor: Any, content: bytes, form: TableForm, as_numbers: Sequence[int]) -> Any:
