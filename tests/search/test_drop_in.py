@@ -25,7 +25,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from support import fake_nvml
 from support.running import two_cpus
-from xgboost import XGBClassifier
+from xgboost import XGBClassifier, config_context, get_config
 
 import throughput
 from throughput.search.callers.verbose import VerboseProgress
@@ -174,6 +174,14 @@ def test_xgboosts_own_warnings_come_back(layout, capfd):
     caught = warned(search.set_params(refit=False, cv=2))
     assert any("scale_pos_weight" in str(warning.message) for warning in caught)
     assert capfd.readouterr().err == ""
+
+
+@pytest.mark.parametrize("options", [{}, {"early_stopping_rounds": 2}])
+def test_a_quiet_model_does_not_silence_xgboost_afterwards(options):
+    model = XGBClassifier(verbosity=0)
+    with config_context(verbosity=1):
+        throughput.GridSearchCV(model, ROUNDS, cv=2, n_jobs=1, **options).fit(X, y)
+        assert get_config()["verbosity"] == 1
 
 
 def test_weights_of_the_wrong_length_are_an_error():

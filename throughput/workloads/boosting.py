@@ -132,7 +132,10 @@ class Boosting(EstimatorWorkload):
     def _try_one_round(self, job: Job, sample: Dataset | None) -> None:
         """xgboost only warns of a misspelt parameter, and would then time a different model."""
         params = job.params | {"rounds": 1, "validate_parameters": True, "verbosity": 1}
-        with warnings.catch_warnings(record=True, action="always") as caught:
+        with (
+            xgboost.config_context(verbosity=1),
+            warnings.catch_warnings(record=True, action="always") as caught,
+        ):
             try:
                 self.prepare(replace(job, threads=1, device="cpu", params=params), sample)(0)
             except (ValueError, TypeError) as error:

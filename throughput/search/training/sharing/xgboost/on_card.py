@@ -49,7 +49,8 @@ class FoldOnCard:
         with self._users_changed:
             self._users_changed.wait_for(lambda: not self._users)
         try:
-            xgboost.train(dict(params), matrices.train, 1).predict(matrices.test)
+            with xgboost.config_context(verbosity=params.get("verbosity")):
+                xgboost.train(dict(params), matrices.train, 1).predict(matrices.test)
         except BaseException:
             self._matrices = None  # They may be only partly on the card.
             self._warm_kinds.clear()

@@ -119,12 +119,14 @@ def _boost(
     group: FitGroup, params: dict[str, Any], matrix: xgboost.DMatrix, rounds: int, start: float
 ) -> tuple[xgboost.Booster, int]:
     """Return a booster, and the rounds that its timeout allowed."""
-    # `xgboost.train` would add an empty evaluation to each round, and a copy of the model.
-    booster = xgboost.Booster(params, [matrix])
     trained = 0
-    while trained < rounds and group.may_go_on(perf_counter() - start):
-        booster.update(matrix, trained)
-        trained += 1
+    # A booster's `verbosity` would stay in force for all that the process trains afterwards.
+    with xgboost.config_context(verbosity=params.get("verbosity")):
+        # `xgboost.train` would add an empty evaluation to each round, and a copy of the model.
+        booster = xgboost.Booster(params, [matrix])
+        while trained < rounds and group.may_go_on(perf_counter() - start):
+            booster.update(matrix, trained)
+            trained += 1
     return booster, trained
 
 
