@@ -41,6 +41,17 @@ def figures(seen):
     }
 
 
+def nearly(expected):
+    """Allow for the two systems' `exp` and `log`, which differ in the last digit."""
+    if isinstance(expected, dict):
+        return {name: nearly(value) for name, value in expected.items()}
+    if isinstance(expected, list | tuple):
+        return type(expected)(map(nearly, expected))
+    if isinstance(expected, float):
+        return pytest.approx(expected, rel=1e-9, nan_ok=True)
+    return expected
+
+
 def test_each_system_opens_the_others_runs_and_compare_names_their_differences(tmp_path):
     linux, windows = tmp_path / "linux", tmp_path / "windows"
     portable.make_runs(linux)
@@ -56,8 +67,8 @@ pathlib.Path("on-windows.json").write_text(json.dumps(portable.opened("linux")))
 
     at_home = {own: json.loads((own / "seen.json").read_text()) for own in (linux, windows)}
     on_windows = json.loads((tmp_path / "on-windows.json").read_text())
-    assert figures(on_windows) == figures(at_home[linux])
-    assert figures(portable.opened(windows)) == figures(at_home[windows])
+    assert figures(on_windows) == nearly(figures(at_home[linux]))
+    assert figures(portable.opened(windows)) == nearly(figures(at_home[windows]))
     scores = (seen["sweep"]["best_score"] for seen in at_home.values())
     assert next(scores) == pytest.approx(next(scores), abs=0.01)
 
