@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+import time
 from _thread import interrupt_main
 from concurrent.futures import ThreadPoolExecutor
 
@@ -32,8 +33,10 @@ from xgboost import XGBRegressor
 
 import throughput
 from throughput import InputError
+from throughput.machine.thread_pools import stop_openmp_threads
 from throughput.records.run import Fitted
 from throughput.search.callers.drop_in import folds, reuse
+from throughput.search.engine.backends.threads import CpuThreadBackend
 from throughput.search.engine.own_cpus import own_cpus
 from throughput.search.engine.sources.fold_by_fold import FoldByFold
 from throughput.search.engine.tasks import FitResult, FitTask
@@ -387,6 +390,29 @@ def test_the_workers_of_repeated_calls_see_each_calls_data_and_soon_end(monkeypa
     assert 1 <= len(workers) <= 2
     eventually(lambda: all(own.status() == psutil.STATUS_ZOMBIE for own in workers))
     same_scores(SVR())
+
+
+@linux_only
+@two_cpus
+def test_no_openmp_threads_outlive_a_fold(monkeypatch):
+    """Idle teams that outnumber the CPUs make OpenMP sleep at each barrier."""
+    monkeypatch.setattr(folds, "_MIN_THREAD_BYTES", 1)
+    run = CpuThreadBackend._run
+    teams_left = []
+
+    def run_and_look(backend, task):
+        results = run(backend, task)
+        if task.threads == 2:
+            time.sleep(0.05)  # A thread that was told to stop takes a moment to end.
+            threads = psutil.Process().num_threads()
+            stop_openmp_threads()
+            time.sleep(0.05)
+            teams_left.append(threads - psutil.Process().num_threads())
+        return results
+
+    monkeypatch.setattr(CpuThreadBackend, "_run", run_and_look)
+    same_scores(LGBMRegressor(n_estimators=5, verbose=-1), n_jobs=2)
+    assert teams_left == [0]
 
 
 def test_ctrl_c_stops_the_folds_on_threads():

@@ -29,7 +29,10 @@ def openmp_threads(count: int) -> Iterator[None]:
 
 
 def stop_openmp_threads() -> bool:
-    """Stop GNU OpenMP's threads, and return whether all could be. Other builds handle a fork."""
+    """Stop this thread's teams of GNU OpenMP threads, and return whether all could be stopped.
+
+    Other builds of OpenMP handle a fork by themselves.
+    """
     libraries = [own.dynlib for own in thread_pools().select(prefix="libgomp").lib_controllers]
     return all(
         hasattr(library, "omp_pause_resource_all")

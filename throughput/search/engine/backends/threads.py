@@ -10,7 +10,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from throughput.machine.thread_pools import openmp_threads
+from throughput.machine.thread_pools import openmp_threads, stop_openmp_threads
 from throughput.records.layout import Layout
 from throughput.search.engine.backends import Backend, Batch, WorkerHandle, thread_limits
 from throughput.search.engine.backends.streams import Streams
@@ -69,6 +69,10 @@ class CpuThreadBackend(Backend):
     """Each worker of the layout is a thread. What the threads build stays in this process.
 
     Its tasks must ask often whether they are cancelled, since closing waits for them.
+
+    Each thread that has used GNU OpenMP keeps a team of idle threads. Once the teams together
+    outnumber the CPUs, OpenMP sleeps at each barrier instead of spinning, which made LightGBM ten
+    times slower on a VM. So no team outlives its task, and the caller's is stopped at the start.
     """
 
     def __init__(self, trainer: Trainer, layout: Layout) -> None:
@@ -78,6 +82,9 @@ class CpuThreadBackend(Backend):
         self._cancelled: set[int] = set()
         self._is_closed = False
         self._threads = ThreadPoolExecutor(layout.workers, "fold")
+
+    def start(self) -> None:
+        stop_openmp_threads()
 
     def close(self) -> None:
         self._is_closed = True
@@ -94,5 +101,11 @@ class CpuThreadBackend(Backend):
         self._cancelled.add(task.id)
 
     def _run(self, task: FitTask) -> list[FitResult]:
-        with openmp_threads(task.threads or 1):
-            return self._trainer.run(task, lambda: self._is_closed or task.id in self._cancelled)
+        try:
+            with openmp_threads(task.threads or 1):
+                return self._trainer.run(task, partial(self._is_cancelled, task))
+        finally:
+            stop_openmp_threads()
+
+    def _is_cancelled(self, task: FitTask) -> bool:
+        return self._is_closed or task.id in self._cancelled
