@@ -9,7 +9,9 @@ from throughput.records.layout import Layout
 from throughput.search.engine.choice import Devices, Needs, choose_backend
 
 MACHINE = machine(16, gpus=2)
-USUAL = Needs(tasks=100, data_bytes=10**7, is_library_code=True, shares_work=True)
+USUAL = Needs(
+    tasks=100, data_bytes=10**7, is_library_code=True, is_stateless=True, shares_work=True
+)
 GIVEN = Layout(4, 2)
 ON_GPU = Devices(frozenset({"gpu"}))
 STREAMED = ON_GPU._replace(can_use_streams=True)

@@ -104,6 +104,28 @@ print(fork_hazard(References({"model": CatBoostRegressor()})))
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "None\n"
 
 
+@pytest.mark.slow
+def test_repeated_calls_keep_catboosts_workers():
+    script = """
+import numpy as np, psutil, throughput
+from catboost import CatBoostRegressor
+from sklearn.model_selection import cross_val_score
+from throughput.search.engine import choice
+
+X = np.random.default_rng(0).random((200, 3))
+options = {"verbose": 0, "allow_writing_files": False}
+models = [CatBoostRegressor(rounds, **options) for rounds in (100, 110, 120, 130)]
+choice.WARM_START_SECONDS = 0
+workers, scores = [], []
+for model in models:
+    scores.append(throughput.cross_val_score(model, X, X[:, 0]))
+    workers.append(set(psutil.Process().children()))
+assert workers[2] & workers[3]
+np.testing.assert_allclose(scores, [cross_val_score(model, X, X[:, 0]) for model in models])
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
 def test_cuda_and_bound_threads_rule_out_a_fork(monkeypatch):
     monkeypatch.setattr(sys, "_current_frames", dict)
     monkeypatch.setattr(PROCESSES, "native_threads", lambda: ["cuda-EvtHandlr"])

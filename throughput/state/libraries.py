@@ -14,6 +14,8 @@ KNOWN_LIBRARIES = frozenset(
         *("cloudpickle", "joblib", "msgspec", "threadpoolctl", "throughput"),
     }
 )
+# These have threads of their own, but a fit leaves nothing behind that a later fit could see.
+STATELESS_PACKAGES = frozenset({"catboost"})
 
 
 def package_of(module: str | None) -> str:

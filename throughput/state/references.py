@@ -23,7 +23,13 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from throughput.errors import describe
-from throughput.state.libraries import is_installed, is_known_module, is_own_module, package_of
+from throughput.state.libraries import (
+    STATELESS_PACKAGES,
+    is_installed,
+    is_known_module,
+    is_own_module,
+    package_of,
+)
 from throughput.state.pickling import holds_singleton, is_found_by_name, is_global_generator
 
 # The value of a variable that does not exist.
@@ -102,6 +108,11 @@ class References:
     def is_library_code(self) -> bool:
         """Whether it is all of known libraries."""
         return not self.definitions and not self.packages
+
+    @property
+    def is_stateless(self) -> bool:
+        """Whether a worker that has run this code is as good as new for later work."""
+        return not self.definitions and self.packages <= STATELESS_PACKAGES
 
     @property
     def shared_generator(self) -> str | None:

@@ -53,8 +53,10 @@ class Needs(NamedTuple):
     # The CPUs that it must keep to, if it is in another's worker or beside other threads' calls.
     own_cpus: int | None = None
 
-    # The code: whether it is all of known libraries, and where it trains.
+    # The code: whether it is all of known libraries, whether a worker that has run it can be
+    # kept for later work, and where it trains.
     is_library_code: bool = False
+    is_stateless: bool = False
     devices: Devices = Devices()
     # Why it can run only in the caller, why it can't be forked, and why it can't be sent to a
     # fresh process.
@@ -249,7 +251,7 @@ def _on_processes(needs: Needs, layout: Layout, is_guess: bool) -> Choice:
     sees_gpus = is_guess and not needs.is_library_code
     may_begin_here = is_guess and not needs.needs_workers
     if _can_fork(needs, layout):
-        is_repeated = needs.last_seconds is not None and needs.is_library_code
+        is_repeated = needs.last_seconds is not None and needs.is_stateless
         stays_warm = is_guess and is_repeated and needs.data_bytes <= SMALL_DATA_BYTES
         is_tiny = needs.has_simple_models and 0 < needs.data_bytes <= TINY_DATA_BYTES
         if needs.last_seconds is not None:

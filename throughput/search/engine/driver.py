@@ -156,13 +156,17 @@ def _needs(work: Work, where: Where) -> Needs:
         joblib_jobs=configured_jobs(where.n_jobs),
         is_bound_here=where.n_jobs is None and (work.needs.is_bound_here or is_inside_worker()),
         is_library_code=references.is_library_code,
+        is_stateless=references.is_stateless,
         caller_only=work.needs.caller_only or references.unshareable,
         fork_only=references.fork_only,
         is_plain=work.plain_fits is not None,
-        has_warm_workers=references.is_library_code and worker_process.has_warm(),
+        has_warm_workers=references.is_stateless and worker_process.has_warm(),
     )
-    # Looking for a hazard takes milliseconds, so it is done only if nothing else rules out a fork.
-    if choose_backend(needs, where.machine).backend == "forked":
+    # Looking for a hazard takes milliseconds, so it is done only if a fork is likely. The pool
+    # looks again before each one.
+    choice = choose_backend(needs, where.machine)
+    reuses_forks = choice.keeps_forks and not needs.fork_only and worker_process.has_warm_forks()
+    if choice.backend == "forked" and not reuses_forks:
         needs = needs._replace(fork_hazard=fork_hazard(references))
         if needs.fork_hazard:
             logging.getLogger("throughput").info("No worker is forked, as %s.", needs.fork_hazard)

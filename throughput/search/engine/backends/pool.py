@@ -54,7 +54,7 @@ class PoolBackend(ProcessBackend):
         self._stack = ExitStack()
         # Linux signals a fresh process when the thread that started it ends.
         is_main = threading.current_thread() is threading.main_thread()
-        self._keeps_warm = trainer.references.is_library_code and is_main and not choice.layout.gpus
+        self._keeps_warm = trainer.references.is_stateless and is_main and not choice.layout.gpus
 
     def start(self) -> None:
         self._trainer.before_workers()

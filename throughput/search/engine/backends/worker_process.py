@@ -129,6 +129,10 @@ def has_warm() -> bool:
     return any(not worker.has_ended for worker in _warm)
 
 
+def has_warm_forks() -> bool:
+    return any(worker.is_forked and not worker.has_ended for worker in _warm)
+
+
 def close_warm() -> None:
     close_all(_warm)
     _warm.clear()
