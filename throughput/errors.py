@@ -20,6 +20,9 @@ _EXCEPTION_NAMES = {
     0xC000013A: "Ctrl-C",
     0xC0000409: "an abort",
 }
+_MAX_SUGGESTIONS = 3
+_MAX_CHOICES_LISTED = 20
+_MAX_MESSAGE_CHARACTERS = 2000
 
 
 class InputError(ValueError):
@@ -42,12 +45,15 @@ class ParameterError(InputError):
         self.name = name
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        """Another process needs only the message."""
+        """Pickle as a plain `InputError`, since another process needs only the message."""
         return InputError, self.args
 
 
 class NeedsCaller(InputError):
-    """Workers would not give what the caller's own process gives. The message names the cause."""
+    """The work must run in the calling process, as workers would give another result.
+
+    The message names the cause.
+    """
 
 
 class Unkeyable(Exception):
@@ -75,16 +81,22 @@ class Failure(NamedTuple):
 
     @classmethod
     def of(cls, error: BaseException, where: str = "") -> "Failure":
+        """Return the failure that an exception stands for.
+
+        `where` is added to both texts, unless the exception already carries a failure.
+        """
         if isinstance(error, ProcessError):
             return error.failure
         return cls(describe(error) + where, type(error).__name__ + where)
 
     @classmethod
     def with_output(cls, cause: str, output: str) -> "Failure":
-        return cls(f"{cause}; its output ends: {output}" if output else cause, cause)
+        """Return a process's failure, with the end of its `output` quoted in the reason only."""
+        reason = f"{cause}; its output ends: {output}" if output else cause
+        return cls(reason, cause)
 
     def after(self, words: str) -> "Failure":
-        """Put some words of this package's own before both texts."""
+        """Return this failure with `words`, which must hold no secret, before both texts."""
         return Failure(f"{words} {self.reason}", f"{words} {self.cause}")
 
 
@@ -110,10 +122,12 @@ def located(where: object, joint: str = ": ") -> Iterator[None]:
 
 
 def is_out_of_space(error: OSError) -> bool:
+    """Whether a write failed on a full disk, a disk quota or a limit on a file's size."""
     return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def working_folder() -> Path:
+    """Return the current folder, or raise `InputError` if it has been deleted."""
     try:
         return Path.cwd()
     except FileNotFoundError:
@@ -122,17 +136,25 @@ def working_folder() -> Path:
 
 def suggest(word: str, choices: Iterable[str]) -> str:
     """Return the end of a message about an unknown word: its near matches, or the choices."""
-    by_lower = {choice.lower(): choice for choice in choices}
-    longer = [name for name in by_lower if len(word) > 2 and name.startswith(word.lower())]
-    if near := get_close_matches(word.lower(), by_lower, n=3, cutoff=0.7) or longer[:3]:
-        return "did you mean " + " or ".join(f'"{by_lower[name]}"' for name in near) + "?"
-    names = list(by_lower.values())
-    return "choose from " + ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    typed = word.lower()
+
+    matches = get_close_matches(typed, by_lower_case, n=_MAX_SUGGESTIONS, cutoff=0.7)
+    if not matches and len(word) > 2:
+        completions = [name for name in by_lower_case if name.startswith(typed)]
+        matches = completions[:_MAX_SUGGESTIONS]
+    if matches:
+        quoted = [f'"{by_lower_case[name]}"' for name in matches]
+        return f"did you mean {' or '.join(quoted)}?"
+
+    names = list(by_lower_case.values())
+    ellipsis = ", ..." if len(names) > _MAX_CHOICES_LISTED else ""
+    return f"choose from {', '.join(names[:_MAX_CHOICES_LISTED])}{ellipsis}"
 
 
 def describe(error: BaseException) -> str:
     """Return an exception as a short text, without the native stack that xgboost appends."""
-    message = str(error).split("Stack trace:")[0].strip()[:2000]
+    message = str(error).split("Stack trace:")[0].strip()[:_MAX_MESSAGE_CHARACTERS]
     message = message.encode(errors="backslashreplace").decode()  # A file name may not be text.
     return f"{type(error).__name__}: {message}" if message else type(error).__name__
 
@@ -148,12 +170,15 @@ def describe_exit(status: int) -> str:
         return f"was ended by {_EXCEPTION_NAMES.get(status, 'an exception')} (0x{status:X})"
     if status >= 0:
         return f"exited with status {status}"
-    name = next((known.name for known in signal.Signals if known == -status), f"signal {-status}")
-    hint = _SIGNAL_HINTS.get(name) or signal.strsignal(-status)
+
+    number = -status
+    name = next((member.name for member in signal.Signals if member == number), f"signal {number}")
+    hint = _SIGNAL_HINTS.get(name) or signal.strsignal(number)
     return f"was killed by {name} ({str(hint).lower()})"
 
 
 def tail(file: IO[bytes], max_bytes: int = 800) -> str:
     """Return the end of a process's output."""
-    file.seek(max(0, file.seek(0, os.SEEK_END) - max_bytes))
+    length = file.seek(0, os.SEEK_END)
+    file.seek(max(0, length - max_bytes))
     return file.read().decode(errors="replace").strip()

@@ -6,16 +6,20 @@ from contextlib import contextmanager
 
 
 def collect_rarely() -> None:
-    """Looking for garbage as often as Python does takes a tenth of the time of large imports."""
+    """Make the garbage collector run less often in this process.
+
+    At Python's usual rate, it takes a tenth of the time of large imports.
+    """
     gc.set_threshold(100_000)
 
 
 @contextmanager
 def importing_libraries() -> Iterator[None]:
-    """Pause the collector, which would take a fifth of an import."""
+    """Pause the garbage collector for a block of imports, of whose time it would take a fifth."""
     gc.disable()
     try:
         yield
     finally:
-        gc.freeze()  # What they made lasts as long as the process, so it need never be looked at.
+        # The imports' objects last as long as the process, so they need never be scanned.
+        gc.freeze()
         gc.enable()

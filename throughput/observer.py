@@ -4,10 +4,12 @@ import logging
 from pathlib import Path
 from typing import Any, NamedTuple
 
-# The caller keeps the first of these files of a supervisor's scratch folder up to date. The
-# supervisor serves it as the live page, touches the second whenever it does, and removes that
-# when the page is closed.
-LIVE_PAGE, LAST_VIEW = "live.html", "live-viewed"
+# The file in a supervisor's scratch folder that the caller keeps up to date, and that the
+# supervisor serves as the live page.
+LIVE_PAGE = "live.html"
+# The file beside it that the supervisor touches whenever it serves the page, and removes when the
+# page is closed.
+LAST_VIEW = "live-viewed"
 
 
 class Status(NamedTuple):
@@ -19,16 +21,19 @@ class Status(NamedTuple):
 
 
 class Observer:
-    """The base class ignores everything."""
+    """Receives a long command's progress. This base class ignores all of it."""
 
     def dashboard(self, link: str) -> None:
         """Show the link to the live dashboard."""
 
     def began(self, folder: Path) -> None:
-        """From now on the run can be resumed."""
+        """Note that the run now exists in `folder`, and so can be resumed."""
 
     def progress(self, title: str, seconds_left: float | None, share: float | None = None) -> None:
-        """Show what is being done now. With no `share` of the work, that of the time is used."""
+        """Show what is being done now.
+
+        `share` is how much of the work is done. If it is None, the share of the time is used.
+        """
 
     def provisional(self, summary: Any) -> None:
         """Show a measurement's first table."""
@@ -38,7 +43,7 @@ class Observer:
 
 
 class Logging(Observer):
-    """For the Python interface, which prints nothing of its own accord."""
+    """Logs the dashboard's link and the warnings, for the Python interface, which never prints."""
 
     def dashboard(self, link: str) -> None:
         logging.getLogger("throughput").info("Dashboard: %s", link)

@@ -11,9 +11,13 @@ MIN_REPEATS_FOR_INTERVAL = 3
 # How much the log of a time varies from one run to the next, beyond what either run can see.
 # Five-repeat runs of unchanged code on a shared 2-core VM varied by this much.
 BETWEEN_RUN_DEVIATION = 0.1
+# The standard deviations to each side that hold 95% of a normal distribution.
+Z_95 = 1.96
 
 
 class Estimate(NamedTuple):
+    """A value with its 95% interval, which is None if there are too few samples for one."""
+
     value: float
     interval: Interval | None
 
@@ -24,8 +28,9 @@ def estimate(values: Sequence[float]) -> Estimate:
     centre = fmean(logs)
     if len(logs) < MIN_REPEATS_FOR_INTERVAL:
         return Estimate(math.exp(centre), None)
-    half = student(len(logs) - 1) * stdev(logs) / math.sqrt(len(logs))
-    return Estimate(math.exp(centre), around(math.exp(centre), half))
+
+    margin = student(len(logs) - 1) * stdev(logs) / math.sqrt(len(logs))
+    return Estimate(math.exp(centre), around(math.exp(centre), margin))
 
 
 def ratio_of(above: Sequence[float], below: Sequence[float]) -> Estimate:
@@ -33,35 +38,45 @@ def ratio_of(above: Sequence[float], below: Sequence[float]) -> Estimate:
     ratio = geometric_mean(above) / geometric_mean(below)
     if min(len(above), len(below)) < MIN_REPEATS_FOR_INTERVAL:
         return Estimate(ratio, None)
-    samples = [
-        (variance(map(math.log, sample)) / len(sample), len(sample)) for sample in (above, below)
-    ]
-    if not (total := sum(share for share, _ in samples)):
+
+    # The variance of each sample's mean log, and so of their difference.
+    above_variance = variance(map(math.log, above)) / len(above)
+    below_variance = variance(map(math.log, below)) / len(below)
+    total = above_variance + below_variance
+    if not total:
         return Estimate(ratio, (ratio, ratio))
-    freedom = total**2 / sum(share**2 / (count - 1) for share, count in samples)
+
+    # The Welch–Satterthwaite degrees of freedom.
+    above_term = above_variance**2 / (len(above) - 1)
+    below_term = below_variance**2 / (len(below) - 1)
+    freedom = total**2 / (above_term + below_term)
     return Estimate(ratio, around(ratio, student(freedom) * math.sqrt(total)))
 
 
 def student(freedom: float, risk: float = 0.025) -> float:
-    """Return the standard errors that leave this `risk` on one side: 95% on both, by default."""
+    """Return the critical value of Student's t, for these degrees of freedom.
+
+    `risk` is the chance left on one side, so the default gives a two-sided 95% interval.
+    """
     from scipy.special import stdtrit
 
     return float(stdtrit(freedom, 1 - risk))
 
 
 def around(value: float, half_width: float) -> Interval:
-    """Return an interval whose half-width is given on the log scale."""
+    """Return the interval around a value, given its half-width on the log scale."""
     return value * math.exp(-half_width), value * math.exp(half_width)
 
 
 def half_width(interval: Interval) -> float:
+    """Return half of an interval's width on the log scale."""
     return math.log(interval[1] / interval[0]) / 2
 
 
 def mean_known(values: Iterable[float | None]) -> float | None:
     """Return the mean of the values that could be read, or None if none could."""
-    known = [value for value in values if value is not None]
-    return fmean(known) if known else None
+    readings = [value for value in values if value is not None]
+    return fmean(readings) if readings else None
 
 
 def max_known(values: Iterable[float | None]) -> float | None:
@@ -70,5 +85,6 @@ def max_known(values: Iterable[float | None]) -> float | None:
 
 
 def sum_known(values: Iterable[float | None]) -> float | None:
-    known = [value for value in values if value is not None]
-    return sum(known) if known else None
+    """Return the sum of the values that could be read, or None if none could."""
+    readings = [value for value in values if value is not None]
+    return sum(readings) if readings else None
