@@ -20,6 +20,11 @@ CLIFF_SHARE = 0.75
 
 
 class Bandwidth(Struct, frozen=True):
+    """A row of the probe's table: some processes that each stream arrays of one size.
+
+    `cliff` marks a sharp fall from the next smaller size, as when the arrays outgrow a cache.
+    """
+
     processes: int
     bytes_per_process: int
     total_bytes_per_second: float
@@ -28,7 +33,7 @@ class Bandwidth(Struct, frozen=True):
 
 
 class Probe(Struct, frozen=True):
-    """The JSON of `probe`."""
+    """A machine and its measured memory bandwidth. This is the JSON of the `probe` command."""
 
     cpus: int
     cores: int
@@ -44,7 +49,7 @@ class Probe(Struct, frozen=True):
 
 
 class HostProbe(Struct, frozen=True):
-    """The `typical` host stands for its kind."""
+    """The probe of one host of a cluster. One `typical` host stands for each `kind` of machine."""
 
     host: str
     kind: int
@@ -55,9 +60,11 @@ class HostProbe(Struct, frozen=True):
 def summarise_probe(
     machine: Machine, environment: Environment, trials: Sequence[Trial], notes: Sequence[str]
 ) -> Probe:
+    """Turn the probe's trials into its table, ordered by processes and then by size."""
     rows: list[Bandwidth] = []
     for trial in sorted(trials, key=lambda trial: (len(trial.workers), trial.request.stream_bytes)):
-        processes, total = len(trial.workers), bytes_per_second(trial)
+        processes = len(trial.workers)
+        total = bytes_per_second(trial)
         smaller = rows[-1] if rows and rows[-1].processes == processes else None
         cliff = smaller is not None and total < CLIFF_SHARE * smaller.total_bytes_per_second
         rows.append(
@@ -80,96 +87,130 @@ def bytes_per_second(trial: Trial) -> float:
 
 
 def controls_of(log: TrialLog, cell: Cell, baseline: Cell) -> Controls | None:
-    """Compare within each whole round, whose trials are seconds apart, and take the medians.
+    """Return how much each kind of neighbour slows a cell's model, or None with no whole round.
+
+    A round has each control trial, and a probe of memory with one process and with several. Trials
+    are compared within a round, where they are seconds apart, and the medians are taken.
 
     On a shared VM, other tenants use memory bandwidth too, so the limit changes from second to
     second. A round in which the probe met no limit says nothing of a loss that the limit caused.
     The probe chooses the rounds, as choosing by the model's own cost would select for its noise.
     """
-    cost = {
-        kind: {t.request.repeat: spent for t in log.completed(cell, kind) if (spent := _cost(t))}
-        for kind in CONTROLS
-    }
+    costs = {kind: _cpu_seconds_by_round(log.completed(cell, kind)) for kind in CONTROLS}
     probes = log.completed(cell, "probe")
-    one = {t.request.repeat: t for t in probes if len(t.workers) == 1}
-    many = {t.request.repeat: t for t in probes if len(t.workers) > 1}
-    rounds = sorted(set(one).intersection(many, *cost.values()))
+    lone_probes = {trial.request.repeat: trial for trial in probes if len(trial.workers) == 1}
+    joint_probes = {trial.request.repeat: trial for trial in probes if len(trial.workers) > 1}
+    rounds = sorted(set(lone_probes).intersection(joint_probes, *costs.values()))
     if not rounds:
         return None
-    processes = len(many[rounds[0]].workers)
-    used = [
+
+    processes = len(joint_probes[rounds[0]].workers)
+    lone_bandwidth = {repeat: bytes_per_second(lone_probes[repeat]) for repeat in rounds}
+    joint_bandwidth = {repeat: bytes_per_second(joint_probes[repeat]) for repeat in rounds}
+    contended_rounds = [
         repeat
         for repeat in rounds
-        if bytes_per_second(many[repeat])
-        < GOOD_EFFICIENCY * processes * bytes_per_second(one[repeat])
-    ] or rounds
-
-    boosts = [
-        base / trial.seconds_per_model
-        for trial in log.completed(cell, "alone")
-        if (base := log.at_time_of(trial, baseline, lambda other: other.seconds_per_model))
+        if joint_bandwidth[repeat] < GOOD_EFFICIENCY * processes * lone_bandwidth[repeat]
     ]
+    used_rounds = contended_rounds or rounds
+
+    alone_boosts = []
+    for trial in log.completed(cell, "alone"):
+        baseline_seconds = log.at_time_of(trial, baseline, lambda other: other.seconds_per_model)
+        if baseline_seconds:
+            alone_boosts.append(baseline_seconds / trial.seconds_per_model)
 
     def medians_of(repeats: Sequence[int]) -> Controls:
         def slowdown(kind: Kind) -> float:
-            return median(cost[kind][repeat] / cost["alone"][repeat] for repeat in repeats)
+            return median(costs[kind][repeat] / costs["alone"][repeat] for repeat in repeats)
 
         return Controls(
             rounds=len(rounds),
-            rounds_used=len(used),
+            rounds_used=len(used_rounds),
             beside_copies=slowdown(COPIES),
             beside_cpu_load=slowdown(CPU_LOAD),
             beside_memory_load=slowdown(MEMORY_LOAD),
-            alone_boost=median(boosts) if boosts else None,
+            alone_boost=median(alone_boosts) if alone_boosts else None,
             processes=processes,
-            one_process_bytes_per_second=median(bytes_per_second(one[own]) for own in repeats),
-            total_bytes_per_second=median(bytes_per_second(many[own]) for own in repeats),
+            one_process_bytes_per_second=median(lone_bandwidth[repeat] for repeat in repeats),
+            total_bytes_per_second=median(joint_bandwidth[repeat] for repeat in repeats),
         )
 
     for_bandwidth = sum(points_to_bandwidth(medians_of([repeat])) for repeat in rounds)
-    return replace(medians_of(used), rounds_for_bandwidth=for_bandwidth)
+    return replace(medians_of(used_rounds), rounds_for_bandwidth=for_bandwidth)
 
 
-def _cost(trial: Trial) -> float | None:
-    """Return the CPU seconds of one model in the first slot."""
-    if not trial.telemetry or not trial.telemetry.worker_cpu_seconds:
-        return None
-    return trial.telemetry.worker_cpu_seconds[0] / trial.telemetry.seconds / trial.workers[0].rate
+def _cpu_seconds_by_round(trials: Sequence[Trial]) -> dict[int, float]:
+    """Return the CPU seconds a model of each trial's first worker, where they could be read."""
+    by_round = {}
+    for trial in trials:
+        window = trial.telemetry
+        if not window or not window.worker_cpu_seconds:
+            continue
+        cpu_seconds = window.worker_cpu_seconds[0] / window.seconds / trial.workers[0].rate
+        if cpu_seconds:
+            by_round[trial.request.repeat] = cpu_seconds
+    return by_round
 
 
 def probed_bandwidth(log: TrialLog, baseline: Cell) -> tuple[ProbedBandwidth, ...]:
-    """Return the machine's bandwidth from one process to all."""
-    totals = {len(t.workers): bytes_per_second(t) for t in log.completed(baseline, "probe")}
-    return tuple(ProbedBandwidth(*pair) for pair in sorted(totals.items()))
+    """Return the machine's memory bandwidth at each number of processes, the fewest first."""
+    probes = log.completed(baseline, "probe")
+    totals = {len(trial.workers): bytes_per_second(trial) for trial in probes}
+    return tuple(ProbedBandwidth(processes, total) for processes, total in sorted(totals.items()))
 
 
 def beside_load(
     log: TrialLog, baseline: Cell, variant: Variant, probed: Sequence[ProbedBandwidth]
 ) -> BesideLoad | None:
-    if not (trials := log.completed(baseline, "loaded")):
-        return None
-    slowdowns = [found for trial in trials if (found := _slowdown(trial, log.completed(baseline)))]
+    """Return how memory loads slow a variant's model, and the bandwidth that its models leave.
+
+    `probed` is the idle machine's bandwidth. Return None if the slowdown was not measured.
+    """
+    loaded_trials = log.completed(baseline, "loaded")
+    slowdowns = []
+    for trial in loaded_trials:
+        slowdown = _slowdown_under_load(trial, log.completed(baseline))
+        if slowdown:
+            slowdowns.append(slowdown)
     if not slowdowns:
         return None
-    result = BesideLoad(variant, len(trials[0].workers) - 1, geometric_mean(slowdowns))
-    spare = [
-        t for t in log.trials if t.request.kind == "spare" and t.cell.variant == baseline.variant
+    loads = len(loaded_trials[0].workers) - 1
+    result = BesideLoad(variant, loads, geometric_mean(slowdowns))
+
+    # In these trials the last worker is the only memory load, and the others train models.
+    one_load_trials = [
+        trial
+        for trial in log.trials
+        if trial.request.kind == "spare"
+        and trial.cell.variant == baseline.variant
+        and trial.status == "ok"
     ]
-    beside_one = [t for t in spare if t.status == "ok"] or (trials if result.loads == 1 else [])
-    if not beside_one or not probed or probed[0].processes != 1:
+    if not one_load_trials and loads == 1:
+        one_load_trials = loaded_trials
+    if not one_load_trials or not probed or probed[0].processes != 1:
         return result
-    got = geometric_mean(
+
+    load_bandwidth = geometric_mean(
         trial.request.stream_bytes * trial.request.stream_passes * trial.workers[-1].rate
-        for trial in beside_one
+        for trial in one_load_trials
     )
-    room = min(1, got / probed[0].total_bytes_per_second)  # Any more than all of it is noise.
-    return replace(result, room=room, room_models=len(beside_one[0].workers) - 1)
+    room = min(1, load_bandwidth / probed[0].total_bytes_per_second)  # Any more than all is noise.
+    return replace(result, room=room, room_models=len(one_load_trials[0].workers) - 1)
 
 
-def _slowdown(loaded: Trial, baselines: Sequence[Trial]) -> float | None:
-    """Compare a trial's models with the same ones in the baseline's trial just before it."""
+def _slowdown_under_load(loaded: Trial, baselines: Sequence[Trial]) -> float | None:
+    """Return the time of a trial's models ÷ that of the same ones in the baseline just before it.
+
+    Return None if the two trials have no model in common.
+    """
     earlier = [trial for trial in baselines if trial.timestamp <= loaded.timestamp]
     workers = earlier[-1].workers if earlier else ()
-    alone = {model.index: model.seconds for worker in workers for model in worker.models}
-    both = [model for model in loaded.workers[0].models if model.index in alone]
-    return sum(m.seconds for m in both) / sum(alone[m.index] for m in both) if both else None
+    seconds_alone = {model.index: model.seconds for worker in workers for model in worker.models}
+    common = [model for model in loaded.workers[0].models if model.index in seconds_alone]
+    if not common:
+        return None
+
+    total_loaded = sum(model.seconds for model in common)
+    total_alone = sum(seconds_alone[model.index] for model in common)
+    return total_loaded / total_alone

@@ -5,9 +5,14 @@ from throughput.analysis.results import GOOD_EFFICIENCY, ONE_ROUND_MARGIN, Contr
 # A job can draw on memory harder than the memory load does. So bandwidth alone can make copies of
 # it slow each other up to this many times as much as copies of that load do.
 MAX_COPIES_OVER_LOAD = 1.5
+# A model streams memory if the memory load costs it this share of what that load's copies lose.
+_STREAMING_SHARE = 2 / 3
+# To blame the cache, copies must add this many times as much to a model as the memory load adds.
+_MIN_LEAD_OF_COPIES = 1.5
 
 
 def points_to_cache(controls: Controls) -> bool:
+    """Whether a model's copies slow it by more than CPU time and memory bandwidth explain."""
     copies = controls.beside_copies
     cpu_load = controls.beside_cpu_load
     memory_load = controls.beside_memory_load
@@ -15,22 +20,30 @@ def points_to_cache(controls: Controls) -> bool:
         return False
     if far_beyond_bandwidth(controls):
         return True
+
     if controls.probe_efficiency < GOOD_EFFICIENCY:
         loads_own_loss = 1 / controls.probe_efficiency - 1
-        if memory_load / cpu_load - 1 >= 2 / 3 * loads_own_loss:
+        models_loss = memory_load / cpu_load - 1
+        if models_loss >= _STREAMING_SHARE * loads_own_loss:
             return False
+
     # Copies of a job that streams memory are a memory load, so noise often puts them just ahead.
-    return copies >= controls.margin * memory_load and copies - 1 >= 1.5 * (memory_load - 1)
+    is_ahead = copies >= controls.margin * memory_load
+    return is_ahead and copies - 1 >= _MIN_LEAD_OF_COPIES * (memory_load - 1)
 
 
 def far_beyond_bandwidth(controls: Controls) -> bool:
-    """The memory load has no cache to lose, so what it loses is what bandwidth alone can cost."""
+    """Whether bandwidth is short, but a model's copies slow it far more than that could.
+
+    The memory load has no cache to lose, so what it loses is what bandwidth alone can cost.
+    """
     slowdown = controls.beside_copies / controls.beside_cpu_load
     is_limited = controls.probe_efficiency < GOOD_EFFICIENCY
     return is_limited and slowdown >= MAX_COPIES_OVER_LOAD / controls.probe_efficiency
 
 
 def points_to_bandwidth(one_round: Controls) -> bool:
+    """Whether, in one round, a memory load clearly slows the model and the cache is not why."""
     is_sensitive = one_round.beside_memory_load >= ONE_ROUND_MARGIN * one_round.beside_cpu_load
     return is_sensitive and not points_to_cache(one_round)
 

@@ -11,10 +11,12 @@ from throughput.errors import InputError
 from throughput.records.experiment import Experiment, Range, SweepSection
 
 MAX_CANDIDATES = 1_000_000
+# The significant digits of a value that is drawn from a range.
 _DIGITS = 4
 
 
 def candidates_of(experiment: Experiment) -> "Candidates":
+    """Return the candidates of an experiment's sweep, keeping their numbers if it was widened."""
     assert experiment.sweep
     if not experiment.narrower_sweeps:
         return Candidates(experiment.sweep)
@@ -22,69 +24,94 @@ def candidates_of(experiment: Experiment) -> "Candidates":
 
 
 class Candidates(Sequence[dict[str, Any]]):
-    """Each combination of `params`, the last key changing fastest, for each of `models` indices.
+    """The parameters of each of a sweep's candidates, worked out from its number when asked for.
 
-    With a range among them, it is `samples` draws of every parameter.
+    They are each combination of `params`, the last key changing fastest, for each of `models`
+    indices. With a range among the `params`, they are `samples` draws of every parameter.
     This order must never change, since a run stores only each candidate's number.
     """
 
     def __init__(self, section: SweepSection) -> None:
-        self._params, self.models = section.params, section.models or 1
-        self._axes = {name: own for name, own in self._params.items() if isinstance(own, list)}
+        self.models = section.models or 1
+        self._has_index = section.models is not None
+        self._params = section.params
+        self._axes = {
+            name: values for name, values in self._params.items() if isinstance(values, list)
+        }
         self._has_ranges = len(self._axes) < len(self._params)
-        if self._has_ranges and not section.samples:
+
+        if not self._has_ranges:
+            total = math.prod(len(values) for values in self._axes.values())
+        elif section.samples:
+            total = section.samples
+        else:
             raise InputError(
                 "sweep.samples: missing; with a range, say how many candidates to draw"
             )
-        self._numbered = section.models is not None
-        total = math.prod(map(len, self._axes.values()))
-        if self._has_ranges:
-            total = section.samples or 0
-        chosen = min(total, section.samples or total)
-        if chosen * self.models > MAX_CANDIDATES:
+        count = min(total, section.samples or total)
+        if count * self.models > MAX_CANDIDATES:
             raise InputError(
-                f"sweep: {chosen * self.models:,} candidates, and the limit is "
+                f"sweep: {count * self.models:,} candidates, and the limit is "
                 f"{MAX_CANDIDATES:,}; set samples, or split the sweep"
             )
-        self._combinations: Sequence[int] = range(chosen)
-        if chosen < total:
-            # Only `random()` is promised to give the same numbers in every Python version.
-            draw, drawn = random.Random(0).random, set[int]()
-            while len(drawn) < chosen:
-                parts = [int(draw() * len(values)) for values in self._axes.values()]
-                drawn.add(self._number(parts))
-            self._combinations = sorted(drawn)
+
+        self._combinations: Sequence[int] = range(count)
+        if count < total:
+            self._combinations = self._draw_combinations(count)
 
     def __len__(self) -> int:
         return len(self._combinations) * self.models
 
     def __getitem__(self, candidate: Any) -> Any:
         position, index = divmod(candidate, self.models)
-        number, params = self._combinations[position], {}
+        number = self._combinations[position]
         if self._has_ranges:
-            params = {name: _drawn(name, own, number) for name, own in self._params.items()}
+            params = {
+                name: _draw_value(name, values, number) for name, values in self._params.items()
+            }
         else:
-            for name, choices in reversed(self._axes.items()):
-                number, place = divmod(number, len(choices))
-                params[name] = choices[place]
-            params = dict(reversed(params.items()))
-        return {"index": index} | params if self._numbered else params
+            params = self._combination(number)
 
-    def _number(self, places: Sequence[int]) -> int:
-        number = 0
-        for place, choices in zip(places, self._axes.values(), strict=True):
-            number = number * len(choices) + place
-        return number
+        if self._has_index:
+            return {"index": index} | params
+        return params
+
+    def _combination(self, number: int) -> dict[str, Any]:
+        """Return the parameters of the grid's combination that has this number."""
+        last_first = {}
+        for name, values in reversed(self._axes.items()):
+            number, position = divmod(number, len(values))
+            last_first[name] = values[position]
+        return dict(reversed(last_first.items()))
+
+    def _draw_combinations(self, count: int) -> list[int]:
+        """Return the sorted numbers of `count` random combinations, the same on every call."""
+        generator = random.Random(0)
+        numbers: set[int] = set()
+        while len(numbers) < count:
+            number = 0
+            for values in self._axes.values():
+                # Only `random()` is promised to give the same numbers in every Python version.
+                position = int(generator.random() * len(values))
+                number = number * len(values) + position
+            numbers.add(number)
+        return sorted(numbers)
 
 
 class _Widened(Candidates):
-    """Each wider section adds its new candidates at the end, so that the old keep their numbers."""
+    """The candidates of a sweep that was resumed with more values, given each of its `sections`.
+
+    Each wider section adds its new candidates at the end, so that the old keep their numbers.
+    """
 
     def __init__(self, sections: Sequence[SweepSection]) -> None:
-        self._all, self.models = list(Candidates(sections[0])), 1
+        self.models = 1
+        self._all = list(Candidates(sections[0]))
         for section in sections[1:]:
-            known = set(map(_identity, self._all))
-            self._all += (own for own in Candidates(section) if _identity(own) not in known)
+            earlier = {_identity(params) for params in self._all}
+            self._all += (
+                params for params in Candidates(section) if _identity(params) not in earlier
+            )
 
     def __len__(self) -> int:
         return len(self._all)
@@ -94,19 +121,30 @@ class _Widened(Candidates):
 
 
 def _identity(params: dict[str, Any]) -> bytes:
+    """Return a hashable form of a candidate's parameters, whatever their order."""
     return msgspec.json.encode(sorted(params.items()))
 
 
-def _drawn(name: str, values: list[Any] | Range, sample: int) -> Any:
-    """Each value has a seed of its own, so more samples begin with the same ones."""
+def _draw_value(name: str, values: list[Any] | Range, sample: int) -> Any:
+    """Draw one parameter's value for the sample with this number.
+
+    Each value has a seed of its own, so a sweep with more samples begins with the same ones.
+    """
     share = random.Random(f"{name} {sample}").random()
     if isinstance(values, list):
         return values[int(share * len(values))]
     if values.whole:
-        low, high = values.whole
-        return low + int(share * (high - low + 1))
-    least, most = values.log or values.uniform or (0, 0)
-    value = least * (most / least) ** share if values.log else least + share * (most - least)
+        first, last = values.whole
+        return first + int(share * (last - first + 1))
+
+    low, high = values.log or values.uniform or (0, 0)
+    if values.log:
+        value = low * (high / low) ** share
+        magnitude = value
+    else:
+        value = low + share * (high - low)
+        magnitude = high - low
+
     # Rounded, it can be read and typed, and is the same on every system.
-    step = value if values.log else most - least
-    return min(most, max(least, round(value, _DIGITS - 1 - math.floor(math.log10(step)))))
+    decimals = _DIGITS - 1 - math.floor(math.log10(magnitude))
+    return min(high, max(low, round(value, decimals)))

@@ -11,7 +11,7 @@ from msgspec.structs import asdict, replace
 from throughput import stats
 from throughput.analysis.timings import Difference, Timed, Timing, environment_changes, work_changes
 from throughput.records.layout import OfLayout, Variant
-from throughput.stats import BETWEEN_RUN_DEVIATION, MIN_REPEATS_FOR_INTERVAL, Interval
+from throughput.stats import BETWEEN_RUN_DEVIATION, MIN_REPEATS_FOR_INTERVAL, Z_95, Interval
 
 Verdict = Literal["slower", "faster", "same", "unclear"]
 
@@ -20,13 +20,17 @@ METHOD_CHANGED = (
     "The method differs. {} stopped repeating a layout once it was precise. Each trial was timed "
     "in the same way, so the times can be compared."
 )
-# Two runs differ by more than either can see. That is taken to be this many times the deviation
-# between their repeats, but never less than the least, or more than was seen on a shared VM.
-BETWEEN_OVER_WITHIN, MIN_BETWEEN_RUNS = 3, 0.015
+# Two runs differ by more than either can see. The deviation between runs is taken to be this many
+# times the deviation between the repeats of one.
+BETWEEN_OVER_WITHIN = 3
+# But it is at least 1.5%, and at most `BETWEEN_RUN_DEVIATION`, the 10% seen on a shared VM.
+MIN_BETWEEN_RUNS = 0.015
+# The 95% half-width of the difference of two runs, in standard deviations of one run.
+TWO_RUN_DEVIATIONS = Z_95 * math.sqrt(2)
 
 
 class Change(Struct, frozen=True):
-    """`ratio` is B's seconds ÷ A's."""
+    """How a time changed from run A to run B. `ratio` is B's seconds ÷ A's."""
 
     a_seconds: float
     b_seconds: float
@@ -36,7 +40,10 @@ class Change(Struct, frozen=True):
 
 
 class LayoutChange(Change, frozen=True):
-    """A `Change` of seconds per model. The side named by `bound` was cut short, and is slower."""
+    """How one layout's seconds per model changed.
+
+    The run that `bound` names was cut short, so it is slower than its figure.
+    """
 
     id: str
     variant: Variant
@@ -55,7 +62,10 @@ class LayoutChange(Change, frozen=True):
 
 
 class Unmatched(OfLayout, frozen=True):
-    """`a` and `b` are its status in each run, or None where it is absent."""
+    """A layout whose times can't be compared, for this `reason`.
+
+    `a` and `b` are its status in each run, or None where it is absent.
+    """
 
     a: str | None
     b: str | None
@@ -63,7 +73,7 @@ class Unmatched(OfLayout, frozen=True):
 
 
 class Comparison(Struct, frozen=True):
-    """The JSON of `compare`."""
+    """The changes from run `a` to run `b`. This is the JSON of the `compare` command."""
 
     a: str
     b: str
@@ -77,17 +87,27 @@ class Comparison(Struct, frozen=True):
 
 
 def compare(a: Timed, b: Timed, threshold: float) -> Comparison:
+    """Compare two runs, layout by layout.
+
+    `threshold` is the least change that counts, as a share: 0.05 is 5%.
+    """
     interleaved = a.pairing is not None and a.pairing == b.pairing and a.run != b.run
-    both = {key: (a.layouts.get(key), b.layouts.get(key)) for key in a.layouts | b.layouts}
+    pairs = [(a.layouts.get(key), b.layouts.get(key)) for key in a.layouts | b.layouts]
+
     # The steadiest layout may be so by luck, so each is taken to be as unsteady as the usual one.
-    spreads = [spread_of([x.seconds, y.seconds]) for x, y in both.values() if x and y]
-    usual = median_low([spread for spread in spreads if spread] or [0])
-    layouts, unmatched = [], []
-    for x, y in both.values():
-        if x and y and x.seconds and y.seconds and not (x.bound and y.bound):
-            layouts.append(_layout_change(x, y, None if interleaved else usual, threshold))
+    spreads = [spread_of([in_a.seconds, in_b.seconds]) for in_a, in_b in pairs if in_a and in_b]
+    spreads = [spread for spread in spreads if spread]
+    usual_spread = median_low(spreads) if spreads else 0
+
+    layouts = []
+    unmatched = []
+    for in_a, in_b in pairs:
+        if in_a and in_b and in_a.seconds and in_b.seconds and not (in_a.bound and in_b.bound):
+            spread = None if interleaved else usual_spread
+            layouts.append(_layout_change(in_a, in_b, spread, threshold))
         else:
-            unmatched.append(_unmatched(x, y))
+            unmatched.append(_unmatched(in_a, in_b))
+
     return Comparison(
         a=a.run,
         b=b.run,
@@ -109,8 +129,9 @@ def unproven(result: Comparison) -> list[str]:
         return row.verdict == "faster" or upper <= 1 + result.threshold
 
     def is_needed(row: Unmatched) -> bool:
-        """What A could not time has nothing to be slower than."""
-        return row.a == "ok" or (row.a is not None and row.b is None and result.interleaved)
+        """Whether B must have this layout. Where A has no time, B can't be slower."""
+        is_only_in_a = row.a is not None and row.b is None
+        return row.a == "ok" or (is_only_in_a and result.interleaved)
 
     doubtful = [row.title for row in result.layouts if not is_cleared(row)]
     return doubtful + [row.title for row in result.unmatched if is_needed(row)]
@@ -119,17 +140,30 @@ def unproven(result: Comparison) -> list[str]:
 def judge(
     a: Mapping[int, float], b: Mapping[int, float], spread: float | None, threshold: float
 ) -> Change:
-    """Compare seconds by repeat. With no `spread` of the runs, their repeats were made in pairs."""
-    if spread is None and (pairs := a.keys() & b.keys()):
-        a, b = ({repeat: side[repeat] for repeat in pairs} for side in (a, b))
-        ratio, interval = stats.estimate([b[repeat] / a[repeat] for repeat in pairs])
+    """Return the change from A to B, given each one's seconds by repeat.
+
+    `spread` is the runs' usual deviation between repeats, from which the noise between runs is
+    judged. None means that the runs were interleaved, so that their repeats form pairs.
+    """
+    paired_repeats = a.keys() & b.keys()
+    if spread is None and paired_repeats:
+        a = {repeat: a[repeat] for repeat in paired_repeats}
+        b = {repeat: b[repeat] for repeat in paired_repeats}
+        ratio, interval = stats.estimate([b[repeat] / a[repeat] for repeat in paired_repeats])
     else:
         ratio, interval = stats.ratio_of(list(b.values()), list(a.values()))
         if interval:
-            between = 1.96 * math.sqrt(2) * between_runs(max(spread or 0, spread_of([a, b])))
+            larger_spread = max(spread or 0, spread_of([a, b]))
+            between = TWO_RUN_DEVIATIONS * between_runs(larger_spread)
             interval = stats.around(ratio, math.hypot(stats.half_width(interval), between))
-    seconds = geometric_mean(a.values()), geometric_mean(b.values())
-    return Change(*seconds, ratio, interval, verdict_of(interval, threshold))
+
+    return Change(
+        a_seconds=geometric_mean(a.values()),
+        b_seconds=geometric_mean(b.values()),
+        ratio=ratio,
+        ratio_interval=interval,
+        verdict=verdict_of(interval, threshold),
+    )
 
 
 def between_runs(spread: float) -> float:
@@ -138,39 +172,57 @@ def between_runs(spread: float) -> float:
 
 
 def verdict_of(interval: Interval | None, threshold: float) -> Verdict:
-    """A change must be both large enough and sure."""
-    (low, high), limit = interval or (0, math.inf), 1 + threshold
+    """Judge the interval of a new time ÷ an old one.
+
+    The whole of it must be beyond the threshold for a change, or within it for "same".
+    """
+    low, high = interval or (0, math.inf)
+    limit = 1 + threshold
     if low > limit:
         return "slower"
     if high < 1 / limit:
         return "faster"
-    return "same" if low >= 1 / limit and high <= limit else "unclear"
+    if low >= 1 / limit and high <= limit:
+        return "same"
+    return "unclear"
 
 
 def spread_of(samples: Iterable[Mapping[int, float]]) -> float:
-    """Return the standard deviation of the logs between repeats, or 0 if there is only one."""
-    logs = [list(map(math.log, sample.values())) for sample in samples if len(sample) > 1]
-    return math.sqrt(fmean(map(variance, logs))) if logs else 0
+    """Return the standard deviation of log seconds between repeats, pooled over the samples.
+
+    Each sample has seconds by repeat. Return 0 if none has two repeats.
+    """
+    variances = [variance(map(math.log, sample.values())) for sample in samples if len(sample) > 1]
+    return math.sqrt(fmean(variances)) if variances else 0
 
 
 def _layout_change(a: Timing, b: Timing, spread: float | None, threshold: float) -> LayoutChange:
+    """Compare one layout in two runs, whole and phase by phase.
+
+    `spread` is the runs' usual deviation between repeats, or None if they were interleaved.
+    """
     whole = judge(a.seconds, b.seconds, spread, threshold)
+    bound: Literal["a", "b"] | None = None
+    phases = {}
     if a.bound or b.bound:
+        bound = "a" if a.bound else "b"
         # A bound has no interval. It is a verdict only if the widest noise can't explain it.
-        low, high = stats.around(whole.ratio, 1.96 * math.sqrt(2) * BETWEEN_RUN_DEVIATION)
-        reach = (low, math.inf) if b.bound else (0, high)
-        whole = replace(whole, ratio_interval=None, verdict=verdict_of(reach, threshold))
-    phases = {
-        name: judge(seconds, b.phases[name], spread, threshold)
-        for name, seconds in a.phases.items()
-        if seconds and b.phases.get(name) and not a.bound and not b.bound
-    }
+        low, high = stats.around(whole.ratio, TWO_RUN_DEVIATIONS * BETWEEN_RUN_DEVIATION)
+        possible_ratios = (low, math.inf) if b.bound else (0, high)
+        whole = replace(whole, ratio_interval=None, verdict=verdict_of(possible_ratios, threshold))
+    else:
+        phases = {
+            name: judge(seconds, b.phases[name], spread, threshold)
+            for name, seconds in a.phases.items()
+            if seconds and b.phases.get(name)
+        }
+
     return LayoutChange(
         **asdict(whole),
         id=a.id,
         variant=a.variant,
         repeats=min(len(a.seconds), len(b.seconds)),
-        bound="a" if a.bound else "b" if b.bound else None,
+        bound=bound,
         phases=phases,
         a_memory=a.peak_memory,
         b_memory=b.peak_memory,
@@ -179,29 +231,44 @@ def _layout_change(a: Timing, b: Timing, spread: float | None, threshold: float)
     )
 
 
-def _mean_score(own: Timing, other: Timing) -> float | None:
-    shared = own.scores.keys() & other.scores.keys() or own.scores.keys()
-    return fmean(own.scores[index] for index in shared) if shared else None
+def _mean_score(timing: Timing, other: Timing) -> float | None:
+    """Return the mean score of the models that `other` trained too or, if it has none, of all."""
+    common = timing.scores.keys() & other.scores.keys()
+    indices = common or timing.scores.keys()
+    return fmean(timing.scores[index] for index in indices) if indices else None
 
 
 def _unmatched(a: Timing | None, b: Timing | None) -> Unmatched:
-    def absence(name: str, side: Timing | None) -> str | None:
-        if side is None:
-            return f"{name} does not have it"
-        words = {"planned": "has not measured it", "skipped": "skipped it", "timeout": "timed out"}
-        why = f" ({side.reason})" if side.reason else ""
-        return None if side.seconds else f"{name} {words.get(side.status, side.status)}{why}"
-
+    """Say why a layout can't be compared. It is None in a run that does not have it."""
     either = a or b
     assert either
-    reasons = [absence("A", a) if b else None, absence("B", b) if a else None]
-    reason = "; ".join(filter(None, reasons)) or "both runs cut it short"
+
+    # If only one run has the layout, that is the whole reason.
+    a_reason = _why_untimed("A", a) if b else None
+    b_reason = _why_untimed("B", b) if a else None
+    reasons = [reason for reason in (a_reason, b_reason) if reason]
     return Unmatched(
-        either.id, either.variant, a.status if a else None, b.status if b else None, reason
+        id=either.id,
+        variant=either.variant,
+        a=a.status if a else None,
+        b=b.status if b else None,
+        reason="; ".join(reasons) or "both runs cut it short",
     )
 
 
+def _why_untimed(run_name: str, timing: Timing | None) -> str | None:
+    """Say why a run has no time for a layout, or return None if it has one."""
+    if timing is None:
+        return f"{run_name} does not have it"
+    if timing.seconds:
+        return None
+    wording = {"planned": "has not measured it", "skipped": "skipped it", "timeout": "timed out"}
+    details = f" ({timing.reason})" if timing.reason else ""
+    return f"{run_name} {wording.get(timing.status, timing.status)}{details}"
+
+
 def _warnings(a: Timed, b: Timed, layouts: list[LayoutChange], interleaved: bool) -> Iterator[str]:
+    """Yield what a comparison of two runs has had to assume, or can't show."""
     if a.work is None or b.work is None:
         yield "An imported table doesn't say what it timed. The work is taken to be the same."
     elif "workload.argv" in a.work | b.work:

@@ -18,10 +18,11 @@ _Pairs = Mapping[int, tuple[float, float]]
 
 
 class Group(Struct, frozen=True):
-    """`score` is the cross-validated score of its `params`. `error` has a failure's traceback.
+    """The result for one group of rows, whose `key` is a list if the sweep's `by` is.
 
+    `score` is the cross-validated score of its `params`. `error` has a failure's traceback.
     `gain` is by how much its own model beat the model of all rows on its test rows, where that
-    one scored `all_rows_score`. A key is a list if `by` is.
+    one scored `all_rows_score`. A "small" group has too few rows to get a model.
     """
 
     key: Any
@@ -41,8 +42,9 @@ class Group(Struct, frozen=True):
 
 
 class AgainstAllRows(Struct, frozen=True):
-    """Means over the `groups` that have both scores, weighted by their rows.
+    """How the groups' own models compare with one model of all rows.
 
+    The figures are means over the `groups` that have both scores, weighted by their rows.
     In `better` of them their own model won, and in `worse` it lost.
     """
 
@@ -56,7 +58,10 @@ class AgainstAllRows(Struct, frozen=True):
 
 
 class GroupsSummary(Struct, frozen=True):
-    """What concerns all groups. Their searches asked for `fits`, of which some were `trained`."""
+    """The results of a sweep by groups that belong to no one group.
+
+    The groups' searches asked for `fits` in all, of which only `trained` needed training.
+    """
 
     columns: tuple[str, ...]
     all_rows: Group | None
@@ -66,83 +71,137 @@ class GroupsSummary(Struct, frozen=True):
 
 
 def numbers_to_train(sizes: Sequence[int], section: SweepSection, has_all_rows: bool) -> list[int]:
+    """Return the numbers of the groups that have enough rows for a model.
+
+    `ALL_ROWS` comes last if the workload can have a model of all rows, and the sweep wants one.
+    """
     numbers = [number for number, rows in enumerate(sizes) if rows >= section.min_rows]
-    return [*numbers, ALL_ROWS] if has_all_rows and section.fallback else numbers
+    if has_all_rows and section.fallback:
+        numbers.append(ALL_ROWS)
+    return numbers
 
 
 def summarise_groups(
     section: SweepSection, has_all_rows: bool, records: Sequence[SweepRecord]
 ) -> tuple[list[Group], GroupsSummary] | None:
-    """Return None for a sweep that was ended before it had recorded its groups."""
-    if not (groups := groups_in(records)):
+    """Return the result of each of a sweep's groups, and the summary of them all.
+
+    Return None if the sweep has no groups, or was ended before it had recorded them.
+    """
+    groups = groups_in(records)
+    if not groups:
         return None
-    fits, wanted = latest_fits(records), {*numbers_to_train(groups.rows, section, has_all_rows)}
-    by_group = fits[ALL_ROWS].by_group if ALL_ROWS in fits else ()
-    rows, compared = [], []
+    fits = latest_fits(records)
+    wanted = set(numbers_to_train(groups.rows, section, has_all_rows))
+
+    results = []
+    compared = []
     for number, (key, size) in enumerate(zip(groups.keys, groups.rows, strict=True)):
-        row = Group(key if isinstance(section.by, tuple) else key[0], size, "small")
+        group = Group(key if isinstance(section.by, tuple) else key[0], size, "small")
         fit = fits.get(number)
-        row = _with_fit(row, fit) if number in wanted else row
-        others = {fold: s[number] for fold, s in enumerate(by_group) if s and s[number] is not None}
-        own = {f: s for f, s in enumerate(fit.held_out if fit else ()) if s is not None}
-        pairs = {fold: (own[fold], others[fold] or 0.0) for fold in own.keys() & others.keys()}
+        if number in wanted:
+            group = _with_fit(group, fit)
+
+        all_rows_scores = _all_rows_scores(fits.get(ALL_ROWS), number)
+        pairs = _paired_scores(fit, all_rows_scores)
         if pairs:
-            score, other = map(fmean, zip(*pairs.values(), strict=True))
-            row = replace(row, all_rows_score=other, gain=_gain(score, other))
-            compared.append((row, pairs))
-        elif others:
-            row = replace(row, all_rows_score=fmean(score or 0 for score in others.values()))
-        rows.append(row)
+            group_scores, other_scores = zip(*pairs.values(), strict=True)
+            all_rows_score = fmean(other_scores)
+            gain = _gain(fmean(group_scores), all_rows_score)
+            group = replace(group, all_rows_score=all_rows_score, gain=gain)
+            compared.append((group, pairs))
+        elif all_rows_scores:
+            group = replace(group, all_rows_score=fmean(all_rows_scores.values()))
+        results.append(group)
+
     all_rows = _with_fit(Group(None, sum(groups.rows), "small"), fits.get(ALL_ROWS))
-    return rows, GroupsSummary(
+    return results, GroupsSummary(
         columns=groups.columns,
         all_rows=all_rows if ALL_ROWS in wanted else None,
-        comparison=_comparison(compared, section.folds) if compared else None,
+        comparison=_against_all_rows(compared, section.folds) if compared else None,
         fits=sum(fit.fits for fit in fits.values()),
         trained=sum(fit.trained for fit in fits.values()),
     )
 
 
-def _gain(own: float, other: float) -> float:
-    """A difference in the last digits is only rounding."""
-    return 0.0 if math.isclose(own, other, rel_tol=1e-12) else own - other
+def _all_rows_scores(all_rows_fit: GroupFitted | None, group_number: int) -> dict[int, float]:
+    """Return the scores of the model of all rows on one group's test rows, by fold."""
+    if not all_rows_fit:
+        return {}
+    by_fold = {}
+    for fold, scores in enumerate(all_rows_fit.by_group):
+        score = scores[group_number] if scores else None
+        if score is not None:
+            by_fold[fold] = score
+    return by_fold
 
 
-def _with_fit(row: Group, fit: GroupFitted | None) -> Group:
+def _paired_scores(fit: GroupFitted | None, all_rows_scores: dict[int, float]) -> _Pairs:
+    """Pair a group's scores with those of the model of all rows, on the folds that have both."""
     if not fit:
-        return replace(row, status="planned")
-    row = replace(row, seconds=fit.seconds)
+        return {}
+    scores = {fold: score for fold, score in enumerate(fit.held_out) if score is not None}
+    folds = scores.keys() & all_rows_scores.keys()
+    return {fold: (scores[fold], all_rows_scores[fold]) for fold in folds}
+
+
+def _gain(score: float, all_rows_score: float) -> float:
+    """Return the difference of two scores, or 0 if it is only rounding in the last digits."""
+    if math.isclose(score, all_rows_score, rel_tol=1e-12):
+        return 0.0
+    return score - all_rows_score
+
+
+def _with_fit(group: Group, fit: GroupFitted | None) -> Group:
+    """Return a group with the outcome of its fit. With no fit yet, it is "planned"."""
+    if not fit:
+        return replace(group, status="planned")
+
+    group = replace(group, seconds=fit.seconds)
     if fit.error:
         error = fit.traceback or fit.error
-        return replace(row, status="failed", error=error, reason=fit.error, cause=fit.cause)
+        return replace(group, status="failed", error=error, reason=fit.error, cause=fit.cause)
     return replace(
-        row, status="ok", score=fit.score, params=fit.params, rounds=fit.rounds, note=fit.note
+        group, status="ok", score=fit.score, params=fit.params, rounds=fit.rounds, note=fit.note
     )
 
 
-def _comparison(compared: Sequence[tuple[Group, _Pairs]], folds: int) -> AgainstAllRows:
-    """The interval is Student's over the folds, with Nadeau and Bengio's correction.
+def _against_all_rows(compared: Sequence[tuple[Group, _Pairs]], folds: int) -> AgainstAllRows:
+    """Judge whether the groups' own models beat the model of all rows.
 
-    Folds share most of their training rows, so their scores vary less than new data's would.
+    The interval is Student's over the folds, with Nadeau and Bengio's correction: folds share most
+    of their training rows, so their scores vary less than new data's would.
     """
-    weights, gains = [row.rows for row, _ in compared], [row.gain or 0 for row, _ in compared]
-    by_fold = defaultdict(list)
-    for row, pairs in compared:
-        for fold, (own, other) in pairs.items():
-            by_fold[fold].append((_gain(own, other), row.rows))
-    fold_gains = [fmean(*zip(*own, strict=True)) for own in by_fold.values()]
-    gain, interval = fmean(gains, weights), None
+    weights = [group.rows for group, _ in compared]
+    gains = [group.gain or 0 for group, _ in compared]
+    mean_gain = fmean(gains, weights)
+
+    gains_by_fold = defaultdict(list)
+    weights_by_fold = defaultdict(list)
+    for group, pairs in compared:
+        for fold, (score, all_rows_score) in pairs.items():
+            gains_by_fold[fold].append(_gain(score, all_rows_score))
+            weights_by_fold[fold].append(group.rows)
+    fold_gains = [fmean(gains_by_fold[fold], weights_by_fold[fold]) for fold in gains_by_fold]
+
+    interval = None
     verdict: Literal["better", "worse", "unclear"] = "unclear"
-    if (count := len(fold_gains)) > 1:
+    count = len(fold_gains)
+    if count > 1:
         error = math.sqrt(variance(fold_gains) * (1 / count + 1 / (folds - 1)))
-        interval = gain - student(count - 1) * error, gain + student(count - 1) * error
-        verdict = "better" if interval[0] > 0 else "worse" if interval[1] < 0 else "unclear"
+        margin = student(count - 1) * error
+        interval = (mean_gain - margin, mean_gain + margin)
+        if interval[0] > 0:
+            verdict = "better"
+        elif interval[1] < 0:
+            verdict = "worse"
+
     return AgainstAllRows(
         verdict=verdict,
         groups=len(compared),
-        better=sum(own > 0 for own in gains),
-        worse=sum(own < 0 for own in gains),
-        all_rows_score=fmean([row.all_rows_score or 0 for row, _ in compared], weights),
-        gain=gain,
+        better=sum(gain > 0 for gain in gains),
+        worse=sum(gain < 0 for gain in gains),
+        all_rows_score=fmean([group.all_rows_score or 0 for group, _ in compared], weights),
+        gain=mean_gain,
         gain_interval=interval,
     )

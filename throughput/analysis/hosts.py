@@ -6,6 +6,7 @@ Hosts are never pooled. A boost is paired in time on one host, and a sick one wo
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import geometric_mean, median
+from typing import Literal
 
 from msgspec.structs import replace
 
@@ -21,44 +22,60 @@ SLOW_RATIO = 1.35
 def summarise_hosts(
     runs: Sequence[Summary], noted: Sequence[ClusterWarning], run: str
 ) -> list[Summary]:
-    """Return the run of the whole cluster, then that of each kind of host if there are several."""
+    """Return the summary of a whole cluster, then that of each kind of host if there are several.
+
+    `runs` has each host's summary, `noted` the warnings that the cluster's run stored, and `run`
+    its folder. A kind's figures are its typical host's, and the cluster's are its commonest kind's.
+    """
     summaries = {summary.host or "": summary for summary in runs}
-    stopped = {warning.host: warning.text for warning in noted if warning.host}
-    problems = {h: t for h, t in stopped.items() if h not in summaries or not summaries[h].complete}
-    warnings = [
-        *dict.fromkeys(warning.text for warning in noted if not warning.host),
-        *stopped_warnings(problems),
-    ]
-    rows, typical = [], []
+    # Why measuring stopped, on each host that has not finished since.
+    problems = {}
+    for warning in noted:
+        host = warning.host
+        if host and (host not in summaries or not summaries[host].complete):
+            problems[host] = warning.text
+    general_warnings = dict.fromkeys(warning.text for warning in noted if not warning.host)
+    warnings = [*general_warnings, *stopped_warnings(problems)]
+
+    rows = []
+    typical_summaries = []
     machines = {host: summary.machine for host, summary in summaries.items() if summary.machine}
-    for kind, hosts in enumerate(_kinds(machines), start=1):
-        times = {host: seconds for host in hosts if (seconds := _best_seconds(summaries[host]))}
-        slowness = _slowness({h: p for h, p in times.items() if summaries[h].complete} or times)
-        typical.append(summaries[_typical(slowness) or hosts[0]])
-        warnings += _slow(slowness, "at its best layout")
-        for host in hosts:
-            own = summaries[host]
-            rows.append(
-                Host(
-                    host=host,
-                    status="ok" if own.complete else "failed" if host in problems else "planned",
-                    reason=problems.get(host),
-                    kind=kind,
-                    run=own.run,
-                    best=tuple(best.id for best in own.best),
-                    seconds_per_model=times.get(host),
-                    slowness=slowness.get(host) if len(slowness) > 1 else None,
-                )
+    for kind, hosts in enumerate(_hosts_by_kind(machines), start=1):
+        times = _best_seconds_by_host(hosts, summaries)
+        final_times = {host: times[host] for host in times if summaries[host].complete}
+        slowness = _slowness(final_times or times)
+        typical_summaries.append(summaries[_typical_host(slowness) or hosts[0]])
+        warnings += _slow_host_warnings(slowness, "at its best layout")
+        rows += [
+            Host(
+                host=host,
+                status=_host_status(summaries[host], has_stopped=host in problems),
+                reason=problems.get(host),
+                kind=kind,
+                run=summaries[host].run,
+                best=tuple(best.id for best in summaries[host].best),
+                seconds_per_model=times.get(host),
+                slowness=slowness.get(host) if len(slowness) > 1 else None,
             )
+            for host in hosts
+        ]
     rows += [Host(host, "failed", why) for host, why in problems.items() if host not in summaries]
+
     kinds = [
         replace(summary, warnings=(*warnings, *summary.warnings), stopped_hosts=problems)
-        for summary in typical
+        for summary in typical_summaries
     ]
-    paths = tuple(summary.run or "" for summary in kinds) if kinds[1:] else (run,)
+    has_several_kinds = len(kinds) > 1
+    paths = tuple(summary.run or "" for summary in kinds) if has_several_kinds else (run,)
     complete = all(summary.complete for summary in kinds)
     whole = replace(kinds[0], run=run, complete=complete, hosts=tuple(rows), runs=paths)
-    return [whole, *kinds] if kinds[1:] else [whole]
+    return [whole, *kinds] if has_several_kinds else [whole]
+
+
+def _host_status(summary: Summary, has_stopped: bool) -> Literal["ok", "failed", "planned"]:
+    if summary.complete:
+        return "ok"
+    return "failed" if has_stopped else "planned"
 
 
 def probe_of_hosts(
@@ -67,16 +84,20 @@ def probe_of_hosts(
     transfers: Sequence[Transfer],
     noted: Sequence[str],
 ) -> Probe:
-    """Return the probe of the host that stands for the commonest kind, with all the others."""
-    rows, warnings = [], [*noted, *stopped_warnings(problems)]
-    for kind, hosts in enumerate(
-        _kinds({h: probe.machine for h, probe in probes.items()}), start=1
-    ):
+    """Return a cluster's probe: that of the commonest kind's typical host, with every host's.
+
+    `problems` says why each lost host stopped, and `noted` are further warnings.
+    """
+    rows = []
+    warnings = [*noted, *stopped_warnings(problems)]
+    machines = {host: probe.machine for host, probe in probes.items()}
+    for kind, hosts in enumerate(_hosts_by_kind(machines), start=1):
         # The last row is of the most processes, at their largest size.
         times = {host: 1 / probes[host].bandwidth[-1].total_bytes_per_second for host in hosts}
         slowness = _slowness(times)
-        warnings += _slow(slowness, "to stream memory")
-        rows += [HostProbe(host, kind, host == _typical(slowness), probes[host]) for host in hosts]
+        warnings += _slow_host_warnings(slowness, "to stream memory")
+        typical = _typical_host(slowness)
+        rows += [HostProbe(host, kind, host == typical, probes[host]) for host in hosts]
     first = next(row.probe for row in rows if row.typical)
     return replace(
         first,
@@ -87,17 +108,22 @@ def probe_of_hosts(
     )
 
 
-def _kinds(machines: Mapping[str, Machine]) -> list[list[str]]:
+def _hosts_by_kind(machines: Mapping[str, Machine]) -> list[list[str]]:
+    """Group the names of hosts whose machines are alike, the largest group first."""
     kinds: list[list[str]] = []
     for host, machine in sorted(machines.items()):
-        if hosts := next((kind for kind in kinds if _alike(machines[kind[0]], machine)), None):
-            hosts.append(host)
+        for hosts in kinds:
+            if _are_alike(machines[hosts[0]], machine):
+                hosts.append(host)
+                break
         else:
             kinds.append([host])
     return sorted(kinds, key=len, reverse=True)
 
 
-def _alike(a: Machine, b: Machine) -> bool:
+def _are_alike(a: Machine, b: Machine) -> bool:
+    """Whether two machines have the same CPUs, quota and GPUs, and memory within 5%."""
+
     def facts(machine: Machine) -> tuple[object, ...]:
         cards = [card.name for card in machine.gpus.cards]
         return machine.model, machine.cores, len(machine.cpus), machine.quota_cpus, cards
@@ -105,29 +131,43 @@ def _alike(a: Machine, b: Machine) -> bool:
     return facts(a) == facts(b) and math.isclose(a.memory_bytes, b.memory_bytes, rel_tol=0.05)
 
 
-def _best_seconds(summary: Summary) -> float | None:
-    """Return the best layout's seconds per model. With variants, it is their geometric mean."""
-    rows = [summary.best_of(rows[0].variant) for rows in summary.by_variant()]
-    seconds = [row.seconds_per_model for row in rows if row and row.seconds_per_model]
-    return geometric_mean(seconds) if len(seconds) == len(rows) else None
+def _best_seconds_by_host(
+    hosts: Sequence[str], summaries: Mapping[str, Summary]
+) -> dict[str, float]:
+    """Return each host's seconds per model at its best layout, if every variant has a best.
+
+    With several variants, it is their geometric mean.
+    """
+    times = {}
+    for host in hosts:
+        summary = summaries[host]
+        bests = [summary.best_of(rows[0].variant) for rows in summary.by_variant()]
+        seconds = [best.seconds_per_model for best in bests if best and best.seconds_per_model]
+        if len(seconds) == len(bests):
+            times[host] = geometric_mean(seconds)
+    return times
 
 
 def _slowness(times: Mapping[str, float]) -> dict[str, float]:
-    """Divide each host's time by the median of the others of its kind."""
-    return {
-        host: seconds
-        / median([theirs for other, theirs in times.items() if other != host] or [seconds])
-        for host, seconds in times.items()
-    }
+    """Return each host's time ÷ the median of the other hosts' times, or 1 for a lone host."""
+    slowness = {}
+    for host, seconds in times.items():
+        other_times = [times[other] for other in times if other != host]
+        slowness[host] = seconds / median(other_times) if other_times else 1.0
+    return slowness
 
 
-def _typical(slowness: Mapping[str, float]) -> str | None:
-    """Take the middle one of those that are not slow, and of two the slower."""
+def _typical_host(slowness: Mapping[str, float]) -> str | None:
+    """Return the middle one of the hosts that are not slow, and of two the slower, if any."""
     sound = sorted((ratio, host) for host, ratio in slowness.items() if ratio < SLOW_RATIO)
-    return sound[len(sound) // 2][1] if sound else None
+    if not sound:
+        return None
+    _, host = sound[len(sound) // 2]
+    return host
 
 
-def _slow(slowness: Mapping[str, float], doing: str) -> Iterator[str]:
+def _slow_host_warnings(slowness: Mapping[str, float], doing: str) -> Iterator[str]:
+    """Warn of each host that is far slower than its kind. `doing` says at what."""
     for host, ratio in slowness.items():
         if ratio >= SLOW_RATIO:
             yield (
@@ -137,4 +177,5 @@ def _slow(slowness: Mapping[str, float], doing: str) -> Iterator[str]:
 
 
 def stopped_warnings(problems: Mapping[str, str]) -> list[str]:
+    """Return a warning for each host on which measuring stopped, given the reasons by host."""
     return [f"Measuring stopped on {host}: {problem}." for host, problem in problems.items()]

@@ -15,22 +15,31 @@ from throughput.records.run import ImportedManifest, Reported
 from throughput.stats import Estimate, around, estimate, half_width, ratio_of
 from throughput.units import figure, listing
 
+# For one variant: each layout's seconds per model, in every row that the table has for it.
 _Times = dict[Layout, list[float]]
+# Rows that differ by more than this may be different work, and not repeats.
 _MAX_REPEAT_RATIO = 2
 
 
 def summarise_imported(manifest: ImportedManifest, table: Sequence[Reported], run: str) -> Summary:
+    """Summarise an imported table. Its rows for the same layout and variant count as repeats."""
     variants: dict[str, dict[Layout, list[Reported]]] = defaultdict(lambda: defaultdict(list))
     for record in table:
         variants[str(record.variant)][record.layout].append(record)
-    rows, best = list[Row](), []
-    for groups in variants.values():
-        times = {layout: [r.seconds_per_model for r in group] for layout, group in groups.items()}
-        order = sorted(groups, key=lambda layout: layout.table_order)
-        own = [_row(groups[layout], times, manifest) for layout in order]
-        rows += own
-        marked = {layout for layout, group in groups.items() if group[0].best}
-        best.append(_best(own, times, marked))
+
+    rows: list[Row] = []
+    best = []
+    for by_layout in variants.values():
+        times = {
+            layout: [record.seconds_per_model for record in repeats]
+            for layout, repeats in by_layout.items()
+        }
+        layouts = sorted(by_layout, key=lambda layout: layout.table_order)
+        variant_rows = [_row(by_layout[layout], times, manifest) for layout in layouts]
+        rows += variant_rows
+        marked = {layout for layout, repeats in by_layout.items() if repeats[0].best}
+        best.append(_best(variant_rows, times, marked))
+
     summary = Summary(
         format=manifest.format,
         run=run,
@@ -50,36 +59,43 @@ def summarise_imported(manifest: ImportedManifest, table: Sequence[Reported], ru
     return with_answers(summary)
 
 
-def _row(group: Sequence[Reported], times: _Times, manifest: ImportedManifest) -> Row:
-    layout, cpus = group[0].layout, manifest.cpus
-    own, demand = times[layout], layout.cpus
+def _row(repeats: Sequence[Reported], times: _Times, manifest: ImportedManifest) -> Row:
+    """Return one layout's figures and verdict, given the imported table's `repeats` of it."""
+    layout = repeats[0].layout
+    layout_times = times[layout]
+    cpus = manifest.cpus
 
     def boost_over(reference: Layout) -> Estimate | tuple[None, None]:
         if reference == layout:
             return Estimate(1.0, None)
-        return ratio_of(times[reference], own) if reference in times else (None, None)
+        if reference not in times:
+            return None, None
+        return ratio_of(times[reference], layout_times)
 
-    seconds, interval = estimate(own)
+    seconds, interval = estimate(layout_times)
     boost, boost_interval = boost_over(Layout())
     gpu_boost, gpu_interval = boost_over(ONE_GPU) if layout.gpus else (None, None)
-    gained, spent = (
-        (gpu_boost, layout.gpus) if layout.gpus else (boost, min(demand, cpus or demand))
-    )
-    counts = [record.models for record in group]
+    if layout.gpus:
+        efficiency = gpu_boost / layout.gpus if gpu_boost is not None else None
+    else:
+        cpus_used = min(layout.cpus, cpus) if cpus else layout.cpus
+        efficiency = boost / cpus_used if boost is not None else None
+
+    model_counts = [record.models for record in repeats if record.models is not None]
     row = Row.of(
         layout,
-        group[0].variant,
-        oversubscription=demand / cpus if cpus else None,
-        repeats=len(own),
-        models=None if None in counts else sum(filter(None, counts)),
+        repeats[0].variant,
+        oversubscription=layout.cpus / cpus if cpus else None,
+        repeats=len(layout_times),
+        models=sum(model_counts) if len(model_counts) == len(repeats) else None,
         seconds_per_model=seconds,
-        seconds_per_model_interval=interval or group[0].interval,
-        seconds_per_model_range=(min(own), max(own)),
+        seconds_per_model_interval=interval or repeats[0].interval,
+        seconds_per_model_range=(min(layout_times), max(layout_times)),
         boost=boost,
         boost_interval=boost_interval,
         gpu_boost=gpu_boost,
         gpu_boost_interval=gpu_interval,
-        efficiency=gained and gained / spent,
+        efficiency=efficiency,
         latency=Latency(seconds * layout.models_at_once),
     )
     limit, evidence = _verdict(row, manifest)
@@ -87,6 +103,7 @@ def _row(group: Sequence[Reported], times: _Times, manifest: ImportedManifest) -
 
 
 def _verdict(row: Row, manifest: ImportedManifest) -> tuple[Limit, str]:
+    """Return what limits a row, as far as times alone can show, and the evidence for that."""
     if row.is_oversubscribed:
         return "oversubscription", f"it asks for {row.demand} threads on {manifest.cpus} CPUs"
     if row.efficiency is None:
@@ -94,10 +111,11 @@ def _verdict(row: Row, manifest: ImportedManifest) -> tuple[Limit, str]:
     reached = f"it reached {row.efficiency:.0%} of perfect scaling"
     if row.efficiency >= GOOD_EFFICIENCY:
         return "none", reached
-    return "unexplained", f"{reached}; suspected, not measured: {_suspect(row, manifest)}"
+    return "unexplained", f"{reached}; suspected, not measured: {_suspected_cause(row, manifest)}"
 
 
-def _suspect(row: Row, manifest: ImportedManifest) -> str:
+def _suspected_cause(row: Row, manifest: ImportedManifest) -> str:
+    """Name the likeliest cause of a row's poor scaling, from the shape of its layout alone."""
     if row.procs_per_gpu > 1:
         return "that processes take turns on a GPU"
     if row.gpus:
@@ -110,34 +128,42 @@ def _suspect(row: Row, manifest: ImportedManifest) -> str:
 
 
 def _best(rows: Sequence[Row], times: _Times, marked: set[Layout]) -> Best:
-    """A run's own table has `marked` its best, which it chose with all of its trials in hand."""
+    """Choose a variant's best layout from those that tie with the fastest.
+
+    A table that a run exported has `marked` its best. That choice stands, as the run made it with
+    all of its trials in hand.
+    """
     fastest = min(rows, key=lambda row: row.seconds_per_model or 0)
 
-    def ties(row: Row) -> bool:
+    def ties_with_fastest(row: Row) -> bool:
         behind, interval = ratio_of(times[row.layout], times[fastest.layout])
-        own, leaders = row.seconds_per_model_interval, fastest.seconds_per_model_interval
-        if own and leaders and not interval:
-            interval = around(behind, math.hypot(half_width(own), half_width(leaders)))
-        return is_tie(behind, interval) or row.layout in marked
+        row_interval = row.seconds_per_model_interval
+        fastest_interval = fastest.seconds_per_model_interval
+        if not interval and row_interval and fastest_interval:
+            width = math.hypot(half_width(row_interval), half_width(fastest_interval))
+            interval = around(behind, width)
+        return is_tie(behind, interval)
 
-    tied = filter(ties, rows)
+    tied = [row for row in rows if ties_with_fastest(row) or row.layout in marked]
     chosen, *others = sorted(tied, key=lambda row: (row.layout not in marked, row.tie_break))
     return Best(chosen.id, chosen.variant, tuple(row.id for row in others))
 
 
 def _findings(rows: Sequence[Row], manifest: ImportedManifest) -> Iterator[str]:
-    if crowded := [row.title for row in rows if row.limit == "oversubscription"]:
-        yield f"There are more threads than the {manifest.cpus} CPUs at {listing(crowded)}."
+    """Yield a sentence on the oversubscribed layouts, and one on each suspected cause of loss."""
+    oversubscribed = [row.title for row in rows if row.limit == "oversubscription"]
+    if oversubscribed:
+        yield f"There are more threads than the {manifest.cpus} CPUs at {listing(oversubscribed)}."
     suspects = defaultdict(list)
     for row in rows:
         if row.limit == "unexplained" and row.efficiency is not None:
-            suspects[_suspect(row, manifest)].append(row)
+            suspects[_suspected_cause(row, manifest)].append(row)
     for suspect, affected in suspects.items():
         lowest = min(row.efficiency or 0 for row in affected)
+        preposition = "as low as" if len(affected) > 1 else "of"
         yield (
             f"Scaling falls short at {listing([row.title for row in affected])}, with an "
-            f"efficiency {'as low as' if affected[1:] else 'of'} {figure(100 * lowest, 2)}%. "
-            f"The suspect is {suspect}."
+            f"efficiency {preposition} {figure(100 * lowest, 2)}%. The suspect is {suspect}."
         )
     if suspects:
         yield (
@@ -147,14 +173,17 @@ def _findings(rows: Sequence[Row], manifest: ImportedManifest) -> Iterator[str]:
 
 
 def _warnings(rows: Sequence[Row], manifest: ImportedManifest) -> Iterator[str]:
+    """Yield what an imported table lacks, and which of its repeats may be different work."""
     if any(row.boost is None for row in rows):
         yield "There is no 1x1 row, so there are no boosts."
     if not manifest.cpus:
         yield "Without --cores and --cpus, oversubscription and sibling CPUs can't be seen."
+
     spans = {row.title: row.seconds_per_model_range for row in rows}
-    if apart := [
+    apart = [
         title for title, span in spans.items() if span and span[1] > _MAX_REPEAT_RATIO * span[0]
-    ]:
+    ]
+    if apart:
         yield (
             f"Rows for {listing(apart)} were taken as repeats, but differ over twofold. If they "
             "are different work, tell them apart in a column named variant."

@@ -16,9 +16,10 @@ _RISK = 0.05
 
 
 class Effect(NamedTuple):
-    """What one parameter does. `matters` is None where the sweep can't show that.
+    """What one parameter does to a sweep's score. `matters` is None where the sweep can't say.
 
-    `loss` is how far the best score at its worst value is behind the best of all.
+    `loss` is how far the best score at its worst value is behind the best of all. `edge` names the
+    end of its values at which the best candidate lies, if it does.
     """
 
     name: str
@@ -37,20 +38,25 @@ def effects_of(sweep: SweepSummary, section: SweepSection) -> list[Effect]:
     }
     if not scored:
         return []
+
     # Those that pruning kept, or that have ended first, are no fair sample of the values.
     is_fair = all(row.status in ("ok", "failed") for row in sweep.candidates)
     is_grid = is_whole_grid(sweep, section)
     effects = []
     for name, values in varied.items():
         bins = _positions_by_value(scored, name, is_drawn=isinstance(values, Range))
+        # The candidates are best first, so these are the positions of the best at each value.
         leaders = [positions[0] for positions in bins]
-        loss = abs((scored[0].score or 0) - (scored[max(leaders)].score or 0))
+        best = scored[0]
+        worst_leader = scored[max(leaders)]
+        loss = abs((best.score or 0) - (worst_leader.score or 0))
+
         matters = None
         if is_fair and len(bins) > 1:
-            lacks_a_tie = not set(leaders) <= {0, *sweep.ties}
+            some_value_loses = not set(leaders) <= {0, *sweep.ties}
             is_sure = is_grid and sweep.folds > 1
-            matters = lacks_a_tie and (is_sure or _ranks_differ(scored, bins))
-        effects.append(Effect(name, matters, loss, _edge(scored[0].params[name], values)))
+            matters = some_value_loses and (is_sure or _ranks_differ(scored, bins))
+        effects.append(Effect(name, matters, loss, _edge(best.params[name], values)))
     return sorted(effects, key=lambda effect: -effect.loss)
 
 
@@ -62,11 +68,15 @@ def is_whole_grid(sweep: SweepSummary, section: SweepSection) -> bool:
 
 
 def are_numbers(values: Sequence[Any]) -> bool:
+    """Whether all values are finite ints or floats. A bool is neither."""
     return all(type(value) in (int, float) and math.isfinite(value) for value in values)
 
 
 def _positions_by_value(scored: Sequence[Candidate], name: str, is_drawn: bool) -> list[list[int]]:
-    """Group the candidates by their value, or by its bin. Each group has its best first."""
+    """Group the candidates' positions by their value of one parameter, in order within each group.
+
+    Numbers that were drawn from a range seldom repeat, so they are grouped into bins.
+    """
     values = [row.params[name] for row in scored]
     labels: list[Any] = list(map(repr, values))
     if is_drawn and are_numbers(values):
@@ -80,7 +90,10 @@ def _positions_by_value(scored: Sequence[Candidate], name: str, is_drawn: bool) 
 
 
 def _ranks_differ(scored: Sequence[Candidate], bins: Sequence[list[int]]) -> bool:
-    """Apply Kruskal and Wallis's test, since the other parameters differ by chance between bins."""
+    """Whether the scores differ between groups of positions, by Kruskal and Wallis's test.
+
+    A test is needed because the other parameters differ by chance between the groups.
+    """
     from scipy.stats import kruskal
 
     samples = ([scored[position].score for position in positions] for positions in bins)
@@ -88,14 +101,22 @@ def _ranks_differ(scored: Sequence[Candidate], bins: Sequence[list[int]]) -> boo
 
 
 def _edge(best: Any, values: list[Any] | Range) -> Literal["smallest", "largest"] | None:
+    """Name the end of a parameter's values at which the best one lies, or None for neither."""
     if isinstance(values, list):
         numbers = [value for value in values if are_numbers([value])]
         if len(set(numbers)) < 2 or not are_numbers([best]):
             return None
-        return "smallest" if best == min(numbers) else "largest" if best == max(numbers) else None
-    scale = math.log if values.log else float
-    low, high = map(scale, values.log or values.uniform or values.whole or (0, 0))
-    if low == high:
-        return None
-    share = (scale(best) - low) / (high - low)
-    return "smallest" if share < _EDGE_SHARE else "largest" if share > 1 - _EDGE_SHARE else None
+        is_smallest = best == min(numbers)
+        is_largest = best == max(numbers)
+    else:
+        scale = math.log if values.log else float
+        low, high = map(scale, values.log or values.uniform or values.whole or (0, 0))
+        if low == high:
+            return None
+        share = (scale(best) - low) / (high - low)
+        is_smallest = share < _EDGE_SHARE
+        is_largest = share > 1 - _EDGE_SHARE
+
+    if is_smallest:
+        return "smallest"
+    return "largest" if is_largest else None

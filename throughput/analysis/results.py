@@ -11,11 +11,15 @@ from throughput.records.run import DataSummary, TimedGroups, Transfer
 from throughput.records.trial import COPIES, CPU_LOAD, MEMORY_LOAD, GpuTelemetry
 from throughput.stats import Interval
 
+# From this share of perfect scaling, nothing is said to limit a layout.
 GOOD_EFFICIENCY = 0.85
-# One kind of neighbour must cost this much more than another for the difference to count.
-NEIGHBOUR_MARGIN, ONE_ROUND_MARGIN = 1.08, 1.16
+# One kind of neighbour must cost a model this much more than another for the difference to count.
+NEIGHBOUR_MARGIN = 1.08
+# The same where there is only one round of controls, which is noisier.
+ONE_ROUND_MARGIN = 1.16
 
 Status = Literal["ok", "skipped", "failed", "timeout", "planned"]
+# What limits a layout's scaling. `verdict.py` has the rule for each.
 Limit = Literal[
     "gpu-time-slicing",
     "gpu-saturated",
@@ -34,7 +38,7 @@ Limit = Literal[
 
 
 class Latency(Struct, frozen=True):
-    """An imported table implies a mean, and no more."""
+    """The seconds that one model takes from start to end. An imported table gives only a mean."""
 
     mean: float
     stdev: float | None = None
@@ -66,7 +70,12 @@ class Rates(Struct, frozen=True):
 
 
 class Account(Struct, frozen=True):
-    """Where the time of the allotted CPUs went, as shares that add up to 1."""
+    """Where the time of a layout's CPUs went, as shares that add up to 1.
+
+    `useful` is the CPU time that its models would have needed at the baseline, and `slowdown` is
+    what they used beyond that. `throttled` was withheld by a quota, and `taken` by other processes
+    and the hypervisor, if that could be read. `idle` is the rest.
+    """
 
     allotted_cpus: float
     useful: float
@@ -77,11 +86,14 @@ class Account(Struct, frozen=True):
 
 
 class Controls(Struct, frozen=True):
-    """One model's CPU seconds beside each kind of neighbour over those alone, and the probe.
+    """The results of a layout's controls: trials of one model beside each kind of neighbour.
 
-    Each is the median of `rounds_used`: the rounds whose probe met a limit or, if none did, all.
-    `alone_boost` is that one worker's over the baseline. `rounds_for_bandwidth` counts the rounds,
-    of all, that by themselves point to bandwidth.
+    Each `beside_` field is the model's CPU seconds there ÷ its CPU seconds alone. The last fields
+    are of the probe, in which one process streams memory, and then `processes` do so together.
+
+    Each figure is the median of `rounds_used`: the rounds whose probe met a limit or, if none did,
+    all. `alone_boost` is the lone worker's boost over the baseline. `rounds_for_bandwidth` counts
+    the rounds, of all, that by themselves point to bandwidth.
     """
 
     rounds: int
@@ -97,15 +109,22 @@ class Controls(Struct, frozen=True):
 
     @property
     def margin(self) -> float:
+        """How many times as much one neighbour must cost as another, for that to count."""
         return NEIGHBOUR_MARGIN if self.rounds_used > 1 else ONE_ROUND_MARGIN
 
     @property
     def probe_efficiency(self) -> float:
+        """The bandwidth of the probe's processes together, as a share of perfect scaling."""
         return self.total_bytes_per_second / self.one_process_bytes_per_second / self.processes
 
 
 class Row(Struct, frozen=True):
-    """One layout of one variant. With `bound`, it is at least this slow: a trial was cut short."""
+    """The figures of one layout of one variant: a row of a run's table.
+
+    With `bound`, a trial was cut short, so the layout is at least as slow as the figures say.
+    `oversubscription` is its busy threads ÷ the usable CPUs. `limit` names what limits its scaling,
+    and `evidence` says why.
+    """
 
     id: str
     workers: int
@@ -156,6 +175,7 @@ class Row(Struct, frozen=True):
 
     @classmethod
     def of(cls, layout: Layout, variant: Variant, status: Status = "ok", **figures: Any) -> "Row":
+        """Make a row for a layout. `figures` are any of the optional fields."""
         shape = layout.workers, layout.threads, layout.gpus, layout.procs_per_gpu
         return cls(layout.id, *shape, variant, status, streams=layout.streams, **figures)
 
@@ -178,7 +198,7 @@ class Row(Struct, frozen=True):
 
     @property
     def timed(self) -> bool:
-        """Whether it has a rate that is more than a bound."""
+        """Whether the layout has a measured rate, and not only a bound."""
         return self.status == "ok" and not self.bound
 
     @property
@@ -187,16 +207,23 @@ class Row(Struct, frozen=True):
 
     @property
     def speed(self) -> float:
-        """Ranks a variant's rows. It is the boost, which has no drift in it, or else the rate."""
+        """A figure that ranks a variant's rows, higher being faster, or 0 if there is none.
+
+        It is the boost, which has no drift in it, or else the models a second.
+        """
+        boost = self.estimated_boost or self.boost
+        if boost:
+            return boost
         seconds = self.estimated_seconds_per_model or self.seconds_per_model
-        return self.estimated_boost or self.boost or (1 / seconds if seconds else 0)
+        return 1 / seconds if seconds else 0
 
     def is_within(self, limits: Limits) -> bool:
+        """Whether the peak memory and the mean latency are within the user's limits."""
         return limits.allow(self.peak_memory, self.latency.mean if self.latency else None)
 
     @property
     def tie_break(self) -> tuple[int, ...]:
-        """Orders layouts that tie: the one that asks least of the machine comes first."""
+        """A sort key for layouts that tie: the one that asks least of the machine comes first."""
         return (
             self.is_oversubscribed,
             self.gpus,
@@ -208,11 +235,17 @@ class Row(Struct, frozen=True):
 
 
 class Best(OfLayout, frozen=True):
+    """A variant's best layout, and the ids of the layouts that tie with it."""
+
     ties: tuple[str, ...]
 
 
 class Scaling(Struct, frozen=True):
-    """The Universal Scalability Law along one axis: rate = γN ÷ (1 + α(N − 1) + βN(N − 1))."""
+    """The Universal Scalability Law along one axis: rate = γN ÷ (1 + α(N − 1) + βN(N − 1)).
+
+    α is `contention`, β is `coherency` and γ is `unit_rate`. `worst_error` is the fit's largest
+    relative error at any of the measured `points`.
+    """
 
     axis: str
     variant: Variant
@@ -237,17 +270,17 @@ class Host(Struct, frozen=True):
 
 
 class ProbedBandwidth(Struct, frozen=True):
-    """What this many processes that stream memory get together."""
+    """The memory bandwidth that this many processes get together, when all stream memory."""
 
     processes: int
     total_bytes_per_second: float
 
 
 class BesideLoad(Struct, frozen=True):
-    """A variant's model beside a memory load on each of `loads` other cores.
+    """How a variant's model fares beside a memory load on each of `loads` other cores.
 
-    `slowdown` is its time there ÷ its time alone. `room` is what one such load gets beside
-    `room_models` models, as a share of what it gets on the idle machine.
+    `slowdown` is its time there ÷ its time alone. `room` is the bandwidth that one such load gets
+    beside `room_models` models, as a share of what it gets on the idle machine.
     """
 
     variant: Variant
@@ -257,11 +290,15 @@ class BesideLoad(Struct, frozen=True):
     room_models: int = 0
 
 
+# Whether oversubscription, or memory bandwidth, limits a job. The worst outcome is first.
 Verdict = Literal["limits", "unclear", "not-measured", "does-not-limit"]
 
 
 class Answer(Struct, frozen=True):
-    """`command` uses the answer or, if there is none yet, would give one."""
+    """The answer to one of a run's questions, in plain words.
+
+    `command` puts the answer to use or, if there is no answer yet, would measure one.
+    """
 
     text: str
     command: str | None = None
@@ -269,7 +306,7 @@ class Answer(Struct, frozen=True):
 
 
 class Answers(Struct, frozen=True):
-    """What a run says in plain words, of one `variant` or of all."""
+    """What a run says in plain words, of one `variant` or, if that is None, of all."""
 
     layout: Answer
     oversubscription: Answer
@@ -279,7 +316,10 @@ class Answers(Struct, frozen=True):
 
 
 class Summary(Struct, frozen=True):
-    """An imported table has a `source`, and none of the fields from `workload` on."""
+    """All the figures, verdicts and warnings of a measured run or an imported table.
+
+    An imported table has a `source`, and none of the measurement's details from `workload` on.
+    """
 
     format: int
     run: str | None
@@ -320,11 +360,16 @@ class Summary(Struct, frozen=True):
     groups: TimedGroups | None = None
 
     def by_variant(self) -> list[list[Row]]:
+        """Return the rows, in a list for each variant."""
         groups: dict[str, list[Row]] = {}
         for row in self.layouts:
             groups.setdefault(repr(row.variant), []).append(row)
         return list(groups.values())
 
     def best_of(self, variant: Variant) -> Row | None:
-        chosen = next((best.id for best in self.best if best.variant == variant), None)
-        return next((r for r in self.layouts if r.id == chosen and r.variant == variant), None)
+        """Return the row of a variant's best layout, or None if it has no best."""
+        best_id = next((best.id for best in self.best if best.variant == variant), None)
+        for row in self.layouts:
+            if row.id == best_id and row.variant == variant:
+                return row
+        return None

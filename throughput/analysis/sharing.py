@@ -26,10 +26,13 @@ class SharingSummary(Struct, frozen=True):
     not_saved: dict[str, int]
 
     def headline(self) -> str:
-        asked, saved = plural(self.fits, "fit"), self.fits - self.trained
+        """Return a sentence with the numbers of fits asked for, trained and saved."""
+        asked = plural(self.fits, "fit")
+        saved = self.fits - self.trained
         return f"{asked} asked for: {self.trained:,} trained, and {saved:,} saved."
 
     def details(self) -> list[str]:
+        """Return a sentence for each way that fits were saved, had to be trained or reused work."""
         return [
             *(f"{count:,} saved: {source}." for source, count in self.saved.items()),
             *(f"{count:,} trained, because {why}." for why, count in self.not_saved.items()),
@@ -41,9 +44,15 @@ class SharingSummary(Struct, frozen=True):
 
 
 def summarise_sharing(fits: Collection[Fitted]) -> SharingSummary:
+    """Count a search's fits by how they were answered, the commonest way first."""
     trained = [fit for fit in fits if not fit.saved_by]
     saved = Counter(fit.saved_by for fit in fits if fit.saved_by)
     reused = Counter(work for fit in trained for work in fit.reused)
     reasons = Counter(fit.not_saved or "they failed" for fit in trained)
-    counts = (dict(counter.most_common()) for counter in (saved, reused, reasons))
-    return SharingSummary(len(fits), len(trained), *counts)
+    return SharingSummary(
+        fits=len(fits),
+        trained=len(trained),
+        saved=dict(saved.most_common()),
+        reused=dict(reused.most_common()),
+        not_saved=dict(reasons.most_common()),
+    )

@@ -22,31 +22,41 @@ from throughput.stats import MIN_REPEATS_FOR_INTERVAL
 
 
 def summarise(manifest: Manifest, trials: Sequence[Trial], run: str | None) -> Summary:
-    grid, machine = manifest.experiment.grid, manifest.machine
-    log, limits = TrialLog(trials, grid.measure.baseline), manifest.limits
-    if manifest.budget_seconds:
+    """Return all the figures, verdicts and answers of a grid or a tuning, finished or not.
+
+    `run` is the folder that holds it, if any does.
+    """
+    grid = manifest.experiment.grid
+    machine = manifest.machine
+    limits = manifest.limits
+    log = TrialLog(trials, grid.measure.baseline)
+    # Only a tuning has a budget. It chooses its layouts as it goes.
+    is_tuning = bool(manifest.budget_seconds)
+    if is_tuning:
         grid = grid._replace(cells=raced_cells(log, grid.baseline(0)))
+
     rows: dict[Cell, Row] = {}
-    best = []
+    bests = []
     for variant in range(len(grid.variants)):
-        own, found = cases(log, grid, machine, variant)
-        for cell, case in found.items():
-            limit, evidence = verdict(case)
-            own[cell] = replace(case.row, limit=limit, evidence=evidence)
-        if manifest.budget_seconds:
-            own = {cell: with_race_result(row, cell, log, limits) for cell, row in own.items()}
-        rows |= own
-        allowed = {cell: row for cell, row in own.items() if row.is_within(limits)}
-        best.append(best_of(log, allowed, grid.baseline(variant), bool(manifest.budget_seconds)))
-    if manifest.budget_seconds:
+        variant_rows = _rows_with_verdicts(log, grid, machine, variant)
+        if is_tuning:
+            variant_rows = {
+                cell: with_race_result(row, cell, log, limits) for cell, row in variant_rows.items()
+            }
+        rows |= variant_rows
+        allowed = {cell: row for cell, row in variant_rows.items() if row.is_within(limits)}
+        bests.append(best_of(log, allowed, grid.baseline(variant), is_tuning))
+
+    if is_tuning:
         complete = all(row.status != "planned" for row in rows.values())
     else:
         complete = not any(repeats_left(log, _as_it_was_run(grid)).values())
+
     probed = probed_bandwidth(log, grid.baseline(0))
-    loaded = (
+    beside_loads = [
         beside_load(log, grid.baseline(number), variant, probed)
         for number, variant in enumerate(grid.variants)
-    )
+    ]
     summary = Summary(
         format=manifest.format,
         run=run,
@@ -57,7 +67,7 @@ def summarise(manifest: Manifest, trials: Sequence[Trial], run: str | None) -> S
         baseline=grid.measure.baseline.id,
         cores=machine.cores,
         cpus=len(machine.cpus),
-        best=tuple(filter(None, best)),
+        best=tuple(best for best in bests if best),
         layouts=tuple(rows.values()),
         findings=tuple(findings(list(rows.values()), machine)),
         warnings=tuple(warnings(manifest, log, rows)),
@@ -75,13 +85,28 @@ def summarise(manifest: Manifest, trials: Sequence[Trial], run: str | None) -> S
         limits=limits,
         groups=manifest.groups,
         bandwidth=probed,
-        beside_memory_load=tuple(filter(None, loaded)),
+        beside_memory_load=tuple(result for result in beside_loads if result),
     )
     return with_answers(summary)
 
 
+def _rows_with_verdicts(
+    log: TrialLog, grid: Grid, machine: Machine, variant: int
+) -> dict[Cell, Row]:
+    """Return a variant's rows, with what limits each one that was measured."""
+    rows, measured_cases = cases(log, grid, machine, variant)
+    for cell, case in measured_cases.items():
+        limit, evidence = verdict(case)
+        rows[cell] = replace(case.row, limit=limit, evidence=evidence)
+    return rows
+
+
 def _as_it_was_run(grid: Grid) -> Grid:
-    """Ask no more of a run that stopped by an earlier rule than both rules give every layout."""
+    """Return the grid by which to judge whether a stored run is complete.
+
+    An older release stopped repeats by another rule. Such a run is asked only for the repeats that
+    both rules give every layout.
+    """
     measure = grid.measure
     if measure.has_current_rule or not measure.precision:
         return grid
@@ -97,5 +122,6 @@ def cases(
     if grid.measure.precision:
         rows = with_moderated_intervals(log, rows, grid.baseline(variant))
     measured = {cell: row for cell, row in rows.items() if row.status == "ok"}
-    baseline, others = rows[grid.baseline(variant)], list(measured.values())
+    baseline = rows[grid.baseline(variant)]
+    others = list(measured.values())
     return rows, {cell: Case(row, baseline, others, machine) for cell, row in measured.items()}

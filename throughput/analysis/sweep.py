@@ -29,7 +29,10 @@ from throughput.units import plural
 
 
 class Candidate(Struct, frozen=True):
-    """`score` is the mean over the folds. `result_file` has what a function returned."""
+    """The result of one combination of a sweep's parameters.
+
+    `score` is the mean over the folds. `result_file` has what a function returned.
+    """
 
     params: dict[str, Any]
     status: Literal["ok", "failed", "planned", "pruned"]
@@ -48,7 +51,10 @@ class Candidate(Struct, frozen=True):
 
 
 class SweepSummary(Struct, frozen=True):
-    """The JSON of `sweep`. Its times are those of the last command that worked on the run."""
+    """A sweep's results, the best candidate first. This is the JSON of the `sweep` command.
+
+    Its times are those of the last command that worked on the run.
+    """
 
     format: int
     run: str
@@ -86,40 +92,46 @@ class SweepSummary(Struct, frozen=True):
 def summarise_sweep(
     manifest: SweepManifest, records: Sequence[SweepRecord], run: str
 ) -> SweepSummary:
-    experiment, data = manifest.about.experiment, manifest.about.data
-    assert experiment.sweep
-    folds, is_by_groups = folds_of(experiment), bool(experiment.sweep.key_columns)
-    fits: dict[int, dict[int, Fitted]] = defaultdict(dict)
-    for record in records:
-        if isinstance(record, Fitted):
-            fits[record.candidate][record.fold] = record  # A retry replaces a failure.
+    """Return the ranked results of the sweep in the folder `run`, finished or not."""
+    experiment = manifest.about.experiment
+    data = manifest.about.data
+    section = experiment.sweep
+    assert section
+    folds = folds_of(experiment)
+
+    fits = _fits_by_candidate(records)
+    all_params = () if section.key_columns else candidates_of(experiment)
     rows = [
-        _candidate(params, fits.get(number, {}), folds)
-        for number, params in enumerate(() if is_by_groups else candidates_of(experiment))
+        _candidate(params, fits.get(number, {}), folds) for number, params in enumerate(all_params)
     ]
     skipped_fits = []
     if records and isinstance(records[-1], Invocation) and records[-1].has_pruned:
         for number, row in enumerate(rows):
             if row.status == "planned":
                 rows[number] = replace(row, status="pruned", seconds=None)
-                missing = set(range(folds)) - fits[number].keys()
+                missing = set(range(folds)) - fits.get(number, {}).keys()
                 skipped_fits += [Fitted(number, fold, 0, saved_by=PRUNED) for fold in missing]
-    rows.sort(key=_best_first(experiment.sweep))
+    rows.sort(key=_best_first(section))
     best = rows[0] if rows and rows[0].score is not None else None
+
+    groups, by = summarise_groups(section, is_search(experiment), records) or ([], None)
+    results: list[Candidate | Group] = [*rows, *groups]
+    if by and by.all_rows:
+        results.append(by.all_rows)
+    is_complete = bool(rows or groups) and all(result.status != "planned" for result in results)
+
     last = next((record for record in reversed(records) if isinstance(record, Invocation)), None)
-    all_fits = [fit for own in fits.values() for fit in own.values()]
-    # Only a search records what it shares, and only since format 2.
-    scored = [fit for fit in all_fits if not fit.error]
-    is_recorded = scored and all(fit.saved_by or fit.not_saved for fit in scored)
-    groups, by = summarise_groups(experiment.sweep, is_search(experiment), records) or ([], None)
-    all_rows = [by.all_rows] if by and by.all_rows else []
-    everything: list[Candidate | Group] = [*rows, *groups, *all_rows]
-    is_complete = all(row.status != "planned" for row in everything)
+    warnings = [
+        *(data.notes if data else ()),
+        *(last.warnings if last else ()),
+        *_code_change_warnings(records),
+    ]
+    all_fits = [fit for by_fold in fits.values() for fit in by_fold.values()]
     return SweepSummary(
         format=manifest.format,
         run=run,
         name=experiment.name,
-        complete=is_complete and bool(rows or groups),
+        complete=is_complete,
         layout=last.layout if last else None,
         hosts=last.hosts if last else None,
         seconds=last.seconds if last else None,
@@ -128,23 +140,42 @@ def summarise_sweep(
         best_params=best.params if best else None,
         best_score=best.score if best else None,
         model_file=last.model_file if last else None,
-        warnings=(
-            *(data.notes if data else ()),
-            *(last.warnings if last else ()),
-            *_of_code(records),
-        ),
+        warnings=tuple(warnings),
         candidates=tuple(rows),
-        sharing=summarise_sharing([*all_fits, *skipped_fits]) if is_recorded else None,
+        sharing=_sharing(all_fits, skipped_fits),
         groups=tuple(groups),
         by=by,
         ties=tuple(_ties(rows, folds)),
-        metric=experiment.sweep.scoring or manifest.metric,
+        metric=section.scoring or manifest.metric,
         screens=len({record.candidate for record in records if isinstance(record, Screened)}),
     )
 
 
+def _fits_by_candidate(records: Sequence[SweepRecord]) -> dict[int, dict[int, Fitted]]:
+    """Return the latest fit of each candidate's number on each fold."""
+    fits: dict[int, dict[int, Fitted]] = defaultdict(dict)
+    for record in records:
+        if isinstance(record, Fitted):
+            fits[record.candidate][record.fold] = record  # A retry replaces a failure.
+    return fits
+
+
+def _sharing(fits: Sequence[Fitted], pruned_fits: Sequence[Fitted]) -> SharingSummary | None:
+    """Count the fits that a sweep saved, or return None if its records don't say.
+
+    Only a search records what it shares, and only since format 2.
+    """
+    successes = [fit for fit in fits if not fit.error]
+    if not successes or not all(fit.saved_by or fit.not_saved for fit in successes):
+        return None
+    return summarise_sharing([*fits, *pruned_fits])
+
+
 def _ties(rows: Sequence[Candidate], folds: int) -> list[int]:
-    """The rows are best first. With one score each, only an equal score is known to tie."""
+    """Return the positions of the candidates that can't be told from the first, the best.
+
+    With one score each, only an equal score is known to tie.
+    """
     scored = [row for row in rows if row.score is not None]
     if folds == 1 or len(scored) < 2:
         others = enumerate(scored[1:], start=1)
@@ -154,50 +185,61 @@ def _ties(rows: Sequence[Candidate], folds: int) -> list[int]:
     return ties_with_first([[score or 0 for score in row.fold_scores] for row in scored])
 
 
-def _of_code(records: Sequence[SweepRecord]) -> Iterator[str]:
-    trained = before_change = 0
+def _code_change_warnings(records: Sequence[SweepRecord]) -> Iterator[str]:
+    """Warn if a resume changed the code after some models had been trained."""
+    trained = 0
+    trained_before_change = 0
     for record in records:
-        trained += isinstance(record, Fitted | GroupFitted) and not record.error
-        if isinstance(record, Changed) and record.is_other_code:
-            before_change = trained
-    if before_change:
-        yield f"The code was changed on a resume, after {plural(before_change, 'fit')}."
+        if isinstance(record, Fitted | GroupFitted) and not record.error:
+            trained += 1
+        elif isinstance(record, Changed) and record.is_other_code:
+            trained_before_change = trained
+    if trained_before_change:
+        yield f"The code was changed on a resume, after {plural(trained_before_change, 'fit')}."
 
 
 def _candidate(params: dict[str, Any], fits: Mapping[int, Fitted], folds: int) -> Candidate:
-    """`fits` are those that it has so far, by fold."""
+    """Return a candidate's result from its `fits` by fold. Until it has all, it is "planned"."""
     by_fold = {fold: fit.results.get("test_score") for fold, fit in fits.items()}
     row = Candidate(
         params,
         "planned",
         seconds=sum(fit.seconds for fit in fits.values()),
-        fold_scores=tuple(map(by_fold.get, range(folds))),
+        fold_scores=tuple(by_fold.get(fold) for fold in range(folds)),
     )
     if len(fits) < folds:
         return row
-    if failed := next((fit for fit in fits.values() if fit.error), None):
+
+    failed = next((fit for fit in fits.values() if fit.error), None)
+    if failed:
         return replace(row, status="failed", reason=failed.error, cause=failed.cause)
+
     scores = [score for score in row.fold_scores if score is not None]
     if len(scores) < folds:
         return replace(row, status="ok", result_file=fits[0].result_file)
-    stops = [rounds for fit in fits.values() if (rounds := fit.results.get("rounds"))]
+
+    fold_rounds = [fit.results.get("rounds") for fit in fits.values()]
+    early_stops = [rounds for rounds in fold_rounds if rounds]
     return replace(
         row,
         status="ok",
         score=fmean(scores),
         score_stdev=pstdev(scores) if folds > 1 else None,
-        rounds=round(fmean(stops)) if stops else None,
+        rounds=round(fmean(early_stops)) if early_stops else None,
     )
 
 
 def is_search(experiment: Experiment) -> bool:
+    """Whether a sweep cross-validates an estimator, and does not just call the user's code."""
     return isinstance(experiment.workload, EstimatorSpec)
 
 
 def folds_of(experiment: Experiment) -> int:
+    """Return how many fits each candidate needs: a search's folds, or else 1."""
     return experiment.sweep.folds if experiment.sweep and is_search(experiment) else 1
 
 
 def _best_first(section: SweepSection) -> Callable[[Candidate], tuple[bool, bool, float]]:
+    """Return a sort key that puts the best score first, and candidates that are not "ok" last."""
     sign = 1 if section.direction == "minimize" else -1
     return lambda row: (row.status != "ok", row.score is None, sign * (row.score or 0))

@@ -20,7 +20,11 @@ from throughput.stats import MIN_REPEATS_FOR_INTERVAL, Interval, around, student
 
 
 class SweepTiming(Summary, frozen=True, kw_only=True):
-    """`unit` says what one of its `models` is. No number of machines beats `longest_seconds`."""
+    """A finished sweep's speed, as the summary of a run with one layout.
+
+    `unit` says what one of its `models` is. No number of machines beats `longest_seconds`, which
+    is the time of its slowest model.
+    """
 
     section: SweepSection
     unit: str
@@ -31,35 +35,42 @@ class SweepTiming(Summary, frozen=True, kw_only=True):
 def timing_of(
     manifest: SweepManifest, records: Sequence[SweepRecord], run: str, retrain: bool = False
 ) -> SweepTiming:
-    """A model's time is its share of the time for which the workers were up, idle or not.
+    """Return a sweep's speed for a plan to use, or raise `InputError` if it can't be known.
 
-    With `retrain`, a model is only a group's final fit, and has that fit's part of this time.
+    A model's time is its share of the time for which the workers were up, idle or not. With
+    `retrain`, a model is only a group's final fit, and has that fit's part of this time.
     """
     about = manifest.about
     section = about.experiment.sweep
-    end = _only_invocation(records)
-    assert section and end.worker_seconds
-    fits = [own for own in records if isinstance(own, Fitted | GroupFitted)]
-    if failed := sum(bool(fit.error) for fit in fits):
-        raise InputError(f"{failed:,} of its models failed, so its time says too little")
-    layout = Layout.parse(end.layout)
-    training_seconds = end.worker_seconds / layout.models_at_once
+    invocation = _only_invocation(records)
+    assert section and invocation.worker_seconds
+    fits = [record for record in records if isinstance(record, Fitted | GroupFitted)]
+    failures = sum(bool(fit.error) for fit in fits)
+    if failures:
+        raise InputError(f"{failures:,} of its models failed, so its time says too little")
+
+    layout = Layout.parse(invocation.layout)
+    training_seconds = invocation.worker_seconds / layout.models_at_once
     data_seconds = about.groups.data_seconds if about.groups else 0
-    startup_seconds = max(0, end.seconds - training_seconds - data_seconds)
+    startup_seconds = max(0, invocation.seconds - training_seconds - data_seconds)
+
     seconds = [fit.seconds for fit in fits]
     if retrain:
         final_seconds = _final_fit_seconds(fits)
         training_seconds *= sum(final_seconds) / sum(seconds)
         seconds = final_seconds
     # The model of all rows grows with the groups, so each bears a part of it.
-    seconds = [own for own, fit in zip(seconds, fits, strict=True) if not _is_of_all_rows(fit)]
+    seconds = [time for time, fit in zip(seconds, fits, strict=True) if not _is_of_all_rows(fit)]
 
     # A plan counts whole waves, so this gives the sweep's own time for the sweep's own models.
-    latency = training_seconds / math.ceil(len(seconds) / layout.models_at_once)
+    waves = math.ceil(len(seconds) / layout.models_at_once)
+    latency = training_seconds / waves
     seconds_per_model = latency / layout.models_at_once
-    peak_memory = end.peak_memory
+
+    peak_memory = invocation.peak_memory
     if peak_memory and about.groups:  # A plan adds what its own number of groups takes.
         peak_memory = max(peak_memory // 2, peak_memory - about.groups.data_bytes)
+
     row = Row.of(
         layout,
         Variant(),
@@ -101,18 +112,20 @@ def timing_of(
 
 
 def _only_invocation(records: Sequence[SweepRecord]) -> Invocation:
-    ends = [own for own in records if isinstance(own, Invocation)]
-    if not ends:
+    """Return the record of the one command that trained a whole sweep, or raise `InputError`."""
+    invocations = [record for record in records if isinstance(record, Invocation)]
+    if not invocations:
         raise InputError("this sweep is unfinished, so its speed is not known")
-    if len(ends) > 1 or not ends[0].worker_seconds:
+    if len(invocations) > 1 or not invocations[0].worker_seconds:
         raise InputError(
             "a plan needs a sweep that one command trained on one machine, and this one was "
             "resumed, ran on a cluster or is from an older release; sweep again with another --out"
         )
-    return ends[0]
+    return invocations[0]
 
 
 def _final_fit_seconds(fits: Sequence[Fitted | GroupFitted]) -> list[float]:
+    """Return the time of each group's final fit, or raise `InputError` if any was not recorded."""
     if not isinstance(fits[0], GroupFitted):
         raise InputError("--retrain: this is for a sweep with by")
     seconds = [fit.fit_seconds for fit in fits if isinstance(fit, GroupFitted) and fit.fit_seconds]
@@ -126,14 +139,18 @@ def _is_of_all_rows(fit: Fitted | GroupFitted) -> bool:
 
 
 def _interval_of_mean(value: float, seconds: Sequence[float]) -> Interval | None:
-    """Allow for these models being only a sample of those that are planned."""
+    """Return an interval around `value` that is as wide, relatively, as that of the mean `seconds`.
+
+    It allows for a sweep's models being only a sample of those that are planned.
+    """
     if len(seconds) < MIN_REPEATS_FOR_INTERVAL or not any(seconds):
         return None
-    error = stdev(seconds) / fmean(seconds) / math.sqrt(len(seconds))
-    return around(value, student(len(seconds) - 1) * error)
+    relative_error = stdev(seconds) / fmean(seconds) / math.sqrt(len(seconds))
+    return around(value, student(len(seconds) - 1) * relative_error)
 
 
 def _unit(section: SweepSection, is_search: bool, retrain: bool) -> str:
+    """Say in words what one model of a sweep is, for a plan that counts them."""
     if not section.key_columns:
         return "one candidate on one fold" if is_search else "one call of the workload"
     if retrain or section.retrain:

@@ -26,23 +26,35 @@ def ties_with_first(fold_scores: Sequence[Sequence[float]]) -> list[int]:
     distinct, row_of_candidate = np.unique(scores, axis=0, return_inverse=True)
     gaps = scores[0] - distinct
     stays = gaps.mean(axis=1) <= _FAR_BEHIND * _usual_spread(scores)
+
     # The noise among the close candidates may be less than among all, so the test is repeated.
-    while stays.sum() > 1 and (is_worse := _are_worse(gaps[stays])).any():
+    while stays.sum() > 1:
+        is_worse = _are_worse(gaps[stays])
+        if not is_worse.any():
+            break
         stays[stays] = ~is_worse
     positions = np.flatnonzero(stays[row_of_candidate.ravel()])
     return [int(position) for position in positions if position]
 
 
 def _usual_spread(scores: np.ndarray) -> float:
-    """Return the first row's deviation or, if it scores the same on every fold, the least other."""
+    """Return the standard deviation over the folds of the first candidate's scores.
+
+    If those are all equal, return the least of any candidate whose scores vary, or else 0.
+    """
     varies = np.ptp(scores, axis=1) > 0
     if varies[0]:
         return float(scores[0].std(ddof=1))
-    return float(scores[varies].std(axis=1, ddof=1).min()) if varies.any() else 0
+    if not varies.any():
+        return 0
+    return float(scores[varies].std(axis=1, ddof=1).min())
 
 
 def _are_worse(gaps: np.ndarray) -> np.ndarray:
-    """`gaps` has how far each candidate is behind the best on each fold, the best included."""
+    """Return, for each candidate, whether it is significantly worse than the best.
+
+    `gaps` has how far each candidate is behind the best on each fold, the best included.
+    """
     count, folds = gaps.shape
     mean_gaps = gaps.mean(axis=1)
     # What is left when each candidate's level and each fold's difficulty are taken out.
@@ -51,5 +63,7 @@ def _are_worse(gaps: np.ndarray) -> np.ndarray:
     pooled_variance = 2 * (residuals**2).sum() / freedom
     # A few folds can make one pair look steady by luck, and the pool may be of steadier models.
     variances = np.maximum(gaps.var(axis=1, ddof=1), pooled_variance)
-    reach = student(freedom, _RISK / (count - 1))
-    return np.asarray(mean_gaps > reach * np.sqrt(variances / folds))
+
+    # Bonferroni's bound, since every other candidate is compared with the best.
+    critical_value = student(freedom, _RISK / (count - 1))
+    return np.asarray(mean_gaps > critical_value * np.sqrt(variances / folds))

@@ -1,7 +1,6 @@
 """A run as `compare` and `history` see it: its times by repeat, its work and its environment."""
 
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from statistics import fmean
@@ -11,7 +10,7 @@ import msgspec
 from msgspec import Struct, field
 
 from throughput.analysis.ranking import raced_cells
-from throughput.analysis.trial_log import TrialLog
+from throughput.analysis.trial_log import TrialLog, peak_memory_of
 from throughput.machine.environment import HARNESS_PACKAGES, OVERRULED_VARIABLES
 from throughput.records.experiment import WorkloadSpec
 from throughput.records.layout import Cell, Layout, OfLayout, Variant
@@ -23,10 +22,13 @@ from throughput.units import size
 # A variant's text, in an order that does not depend on how it was written, and a layout's id.
 Key = tuple[str, str]
 
+# The key, among the facts of a run's work, of the fingerprint of its code.
 CODE = "workload code"
 
 
 class Difference(Struct, frozen=True):
+    """A fact about the work or the environment, with its value in run A and in run B."""
+
     key: str
     a: Any
     b: Any
@@ -42,7 +44,10 @@ _ORDER = (
 
 
 class Timing(OfLayout, frozen=True):
-    """Seconds per model, and each phase's seconds, by repeat. A `bound` was cut short."""
+    """One layout's seconds per model in one run, and each phase's seconds, by repeat.
+
+    With `bound`, a trial was cut short, so the layout is at least this slow.
+    """
 
     seconds: dict[int, float] = field(default_factory=dict)
     phases: dict[str, dict[int, float]] = field(default_factory=dict)
@@ -55,7 +60,10 @@ class Timing(OfLayout, frozen=True):
 
 
 class Timed(Struct, frozen=True):
-    """An imported table has no `work`. Two runs with the same `pairing` were interleaved."""
+    """One run's timings, with the facts about its work and its environment by name.
+
+    An imported table has no `work`. Two runs with the same `pairing` were interleaved.
+    """
 
     run: str
     label: str | None
@@ -68,92 +76,107 @@ class Timed(Struct, frozen=True):
 
 
 def key_of(variant: Variant, layout: Layout) -> Key:
-    """Values are compared as text, which is all that an imported table may have."""
+    """Return the key that matches a layout of a variant across runs.
+
+    Values are compared as text, which is all that an imported table may have.
+    """
     params = sorted((name, str(value)) for name, value in variant.params.items())
     return repr((variant.rows, params)), layout.id
 
 
 def timed_run(manifest: Manifest, trials: Sequence[Trial], run: str) -> Timed:
+    """Return the timings, work and environment of the measured run in the folder `run`."""
     experiment = manifest.experiment
     log = TrialLog(trials, experiment.measure.baseline)
-    cells = (
-        raced_cells(log, experiment.grid.baseline(0))
-        if manifest.budget_seconds
-        else experiment.cells
-    )
+    is_tuning = bool(manifest.budget_seconds)
+    cells = raced_cells(log, experiment.grid.baseline(0)) if is_tuning else experiment.cells
     layouts = {}
     for cell in cells:
         variant = experiment.variants[cell.variant]
         layouts[key_of(variant, cell.layout)] = timing_of(log, cell, variant)
+
     work = work_of(experiment.workload, manifest.workload_fingerprint, manifest.data)
     if manifest.groups:
         work["sweep"] = manifest.groups.sweep
     environment = environment_of(manifest.machine, manifest.environment)
-    stops_early = (
-        bool(experiment.measure.precision) and not manifest.pairing and not manifest.budget_seconds
-    )
+    stops_early = bool(experiment.measure.precision) and not manifest.pairing and not is_tuning
     return Timed(run, manifest.label, layouts, environment, work, manifest.pairing, stops_early)
 
 
 def timing_of(log: TrialLog, cell: Cell, variant: Variant) -> Timing:
-    if ending := log.fatal_trial(cell):
-        return Timing(cell.layout.id, variant, status=ending.status, reason=ending.reason)
-    if not (trials := log.counted(cell)):
+    """Return a cell's times by repeat or, if it has none, only its status."""
+    fatal = log.fatal_trial(cell)
+    if fatal:
+        return Timing(cell.layout.id, variant, status=fatal.status, reason=fatal.reason)
+    trials = log.counted(cell)
+    if not trials:
         return Timing(cell.layout.id, variant, status="planned")
-    firsts = (worker.models[0] for trial in trials for worker in trial.workers if worker.models)
-    names = {name: None for model in firsts for name in model.phases}
-    phases = {name: log.by_repeat(cell, partial(_phase_seconds, name)) for name in names}
-    bound = any(trial.status == "cut" for trial in trials)
-    memory = max((trial.memory.peak_bytes for trial in trials if trial.memory), default=None)
-    seconds, scores = log.seconds(cell), log.scores(cell)
+
+    workers = [worker for trial in trials for worker in trial.workers]
+    first_models = [worker.models[0] for worker in workers if worker.models]
+    phase_names = dict.fromkeys(name for model in first_models for name in model.phases)
     return Timing(
-        cell.layout.id, variant, seconds, phases, bound, peak_memory=memory, scores=scores
+        cell.layout.id,
+        variant,
+        seconds=log.seconds(cell),
+        phases={name: log.by_repeat(cell, partial(_phase_seconds, name)) for name in phase_names},
+        bound=any(trial.status == "cut" for trial in trials),
+        peak_memory=peak_memory_of(trials),
+        scores=log.scores(cell),
     )
 
 
 def timed_table(manifest: ImportedManifest, table: Sequence[Reported], run: str) -> Timed:
-    groups = defaultdict(list)
+    """Return the timings of an imported table, whose rows for the same layout count as repeats."""
+    layouts: dict[Key, Timing] = {}
     for record in table:
-        groups[key_of(record.variant, record.layout)].append(record)
-    layouts = {
-        key: Timing(key[1], own[0].variant, dict(enumerate(r.seconds_per_model for r in own)))
-        for key, own in groups.items()
-    }
+        key = key_of(record.variant, record.layout)
+        timing = layouts.setdefault(key, Timing(record.layout.id, record.variant))
+        repeat = len(timing.seconds)
+        timing.seconds[repeat] = record.seconds_per_model
     return Timed(run, manifest.label, layouts, {"cores": manifest.cores, "CPUs": manifest.cpus})
 
 
 def _phase_seconds(name: str, trial: Trial) -> float | None:
+    """Return the mean seconds of one phase in a trial's models, or None if none has that phase."""
     models = (model for worker in trial.workers for model in worker.models)
     seconds = [model.phases[name] for model in models if name in model.phases]
     return fmean(seconds) if seconds else None
 
 
 def work_changes(a: Timed, b: Timed) -> list[Difference]:
+    """Return how two runs' work differs. Nothing is known to, if either is an imported table."""
     return differences(a.work, b.work) if a.work and b.work else []
 
 
 def environment_changes(a: Timed, b: Timed) -> list[Difference]:
-    """The likeliest causes of a slowdown come first."""
+    """Return how two runs' environments differ, the likeliest causes of a slowdown first."""
 
-    def place(change: Difference) -> int:
-        return next(
-            (index for index, start in enumerate(_ORDER) if change.key.startswith(start)), -1
-        )
+    def rank(change: Difference) -> int:
+        for index, prefix in enumerate(_ORDER):
+            if change.key.startswith(prefix):
+                return index
+        return -1
 
-    found = differences(a.environment, b.environment)
-    if not (a.work and b.work):  # What an imported table lacks is unknown, and not absent.
-        found = [change for change in found if change.a is not None and change.b is not None]
-    return sorted(found, key=place)
+    changes = differences(a.environment, b.environment)
+    if not a.work or not b.work:  # What an imported table lacks is unknown, and not absent.
+        changes = [change for change in changes if change.a is not None and change.b is not None]
+    return sorted(changes, key=rank)
 
 
 def differences(a: Mapping[str, Any], b: Mapping[str, Any]) -> list[Difference]:
-    found = (Difference(key, a.get(key), b.get(key)) for key in {**a, **b})
-    return [change for change in found if change.a != change.b]
+    """Return the keys whose values differ between two mappings. A missing value counts as None."""
+    all_keys = {**a, **b}
+    return [Difference(key, a.get(key), b.get(key)) for key in all_keys if a.get(key) != b.get(key)]
 
 
 def work_of(
     workload: WorkloadSpec | None, fingerprint: str | None, data: DataSummary | None
 ) -> dict[str, Any]:
+    """Return, by name, the facts that say what a run trained: its settings, code and data.
+
+    `fingerprint` is that of the workload's code.
+    """
     spec: dict[str, Any] = msgspec.to_builtins(workload) or {}
     params = spec.pop("params", {})
     # The code's fingerprint says what is in a file, so its folder doesn't matter.
@@ -163,11 +186,12 @@ def work_of(
     return (
         {f"workload.{key}": value for key, value in spec.items()}
         | {f"workload.params.{key}": value for key, value in params.items()}
-        | {CODE: fingerprint, "data": data and data.fingerprint}
+        | {CODE: fingerprint, "data": data.fingerprint if data else None}
     )
 
 
 def environment_of(machine: Machine, environment: Environment) -> dict[str, Any]:
+    """Return, by name, the facts about a run's software and machine that may change its speed."""
     blas = [pool for pool in environment.thread_pools if pool.api == "blas"]
     openmp = [pool for pool in environment.thread_pools if pool.api == "openmp"]
     cards = machine.gpus.cards
@@ -196,4 +220,6 @@ def environment_of(machine: Machine, environment: Environment) -> dict[str, Any]
 
 
 def _joined(names: Iterable[str | None]) -> str | None:
-    return ", ".join(sorted(set(filter(None, names)))) or None
+    """List the distinct names in order, with commas, or return None if there are none."""
+    distinct = {name for name in names if name}
+    return ", ".join(sorted(distinct)) or None

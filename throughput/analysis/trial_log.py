@@ -11,10 +11,15 @@ from throughput.records.trial import Kind, Trial
 
 # Models are uneven if their times' standard deviation is over this share of their mean.
 UNEVEN_SPREAD = 0.5
+# A trial that was cut short may be a stall if its cutoff is over this many times each whole one.
+_STALL_RATIO = 2
 
 
 class TrialLog:
-    """With the `baseline` layout, it knows which trials a failed baseline left without a pair."""
+    """A run's trials in order, indexed by cell (a layout of a variant) and by kind.
+
+    Given the `baseline` layout, it knows which trials a failed baseline left without a pair.
+    """
 
     def __init__(self, trials: Iterable[Trial] = (), baseline: Layout | None = None) -> None:
         self._baseline = baseline
@@ -25,6 +30,7 @@ class TrialLog:
             self.add(trial)
 
     def add(self, trial: Trial) -> None:
+        """Append a trial. A later command's retry of a failed layout replaces the failure."""
         failed = self.fatal_trial(trial.cell) if trial.request.kind == "layout" else None
         if failed and failed.invocation < trial.invocation:
             self._forget(failed)
@@ -39,18 +45,20 @@ class TrialLog:
                 self._forget(trial)
 
     def _forget(self, failed: Trial) -> None:
-        """Drop a failure. If it was a baseline's, drop what was measured after it too."""
-        first = next(index for index, trial in enumerate(self.trials) if trial is failed)
-        later = self.trials[first + 1 :]
+        """Drop a failure. If it was a baseline's, drop its variant's later trials too."""
+        position = next(index for index, trial in enumerate(self.trials) if trial is failed)
+        later = self.trials[position + 1 :]
         if failed.cell.layout == self._baseline:
             later = [trial for trial in later if trial.cell.variant != failed.cell.variant]
-        self.trials[first:] = later
+        self.trials[position:] = later
+
         self._uneven.clear()
         self._index.clear()
         for trial in self.trials:
             self._index[trial.cell, trial.request.kind].append(trial)
 
     def of(self, cell: Cell, kind: Kind = "layout") -> list[Trial]:
+        """Return a cell's trials of one kind, in order, whatever their status."""
         return self._index.get((cell, kind), [])
 
     def completed(self, cell: Cell, kind: Kind = "layout") -> list[Trial]:
@@ -58,6 +66,7 @@ class TrialLog:
         return [trial for trial in self.of(cell, kind) if trial.status == "ok"]
 
     def completed_or_raced(self, cell: Cell) -> list[Trial]:
+        """Return a cell's whole trials, followed by its whole trials in `tune`'s race."""
         return self.completed(cell) + self.completed(cell, "race")
 
     def fatal_trial(self, cell: Cell) -> Trial | None:
@@ -66,48 +75,68 @@ class TrialLog:
         return trials[-1] if trials and trials[-1].fatal else None
 
     def counted(self, cell: Cell) -> list[Trial]:
-        """Return the trials that make a cell's figures: all but a passing stall.
+        """Return the trials that make a cell's figures: all but passing stalls.
 
         A trial that was cut short is a stall if most others were whole, and far from being cut.
+        A cell that failed or was skipped has none.
         """
-        trials, whole = self.of(cell), self.completed(cell)
-        cuts = [trial.seconds_per_model for trial in trials if trial.status == "cut"]
-        stalled = 0 < len(cuts) < len(whole) and all(
-            2 * t.seconds_per_model < min(cuts) for t in whole
+        if self.fatal_trial(cell):
+            return []
+        trials = self.of(cell)
+        whole = self.completed(cell)
+        cutoffs = [trial.seconds_per_model for trial in trials if trial.status == "cut"]
+        are_stalls = 0 < len(cutoffs) < len(whole) and all(
+            _STALL_RATIO * trial.seconds_per_model < min(cutoffs) for trial in whole
         )
-        return [] if self.fatal_trial(cell) else whole if stalled else trials
+        return whole if are_stalls else trials
 
     def repeats_done(self, cell: Cell) -> set[int]:
+        """Return the numbers of the repeats in which a cell has had a trial."""
         return {trial.request.repeat for trial in self.of(cell)}
 
     def by_repeat(self, cell: Cell, value: Callable[[Trial], float | None]) -> dict[int, float]:
-        """Return one value for each repeat. The baseline has several trials in one."""
-        values = defaultdict(list)
+        """Return the `value` of a cell's counted trials by repeat, leaving out None and 0.
+
+        The baseline has several trials in a repeat, and gets their geometric mean.
+        """
+        readings = defaultdict(list)
         for trial in self.counted(cell):
-            if found := value(trial):
-                values[trial.request.repeat].append(found)
-        return {repeat: geometric_mean(found) for repeat, found in values.items()}
+            reading = value(trial)
+            if reading:
+                readings[trial.request.repeat].append(reading)
+        return {repeat: geometric_mean(values) for repeat, values in readings.items()}
 
     def seconds(self, cell: Cell) -> dict[int, float]:
+        """Return a cell's seconds per model, by repeat.
+
+        For uneven models they are scaled to agree with the total seconds ÷ the total models.
+        """
         seconds = self.by_repeat(cell, lambda trial: trial.seconds_per_model)
-        return (
-            _centred(seconds, self._overall_seconds(cell)) if self._needs_totals(cell) else seconds
-        )
+        if self._needs_totals(cell):
+            return _scaled_to_mean(seconds, self._overall_seconds(cell))
+        return seconds
 
     def boosts(self, cell: Cell, baseline: Cell) -> dict[int, float]:
+        """Return, by repeat, how many times as fast a cell was as the baseline at that time.
+
+        For uneven models they are scaled to agree with the two cells' overall rates.
+        """
+
         def boost(trial: Trial) -> float | None:
-            base = self.at_time_of(trial, baseline, lambda other: other.seconds_per_model)
-            return base and base / trial.seconds_per_model
+            baseline_seconds = self.at_time_of(trial, baseline, lambda base: base.seconds_per_model)
+            return baseline_seconds / trial.seconds_per_model if baseline_seconds else None
 
         boosts = self.by_repeat(cell, boost)
         if boosts and self._needs_totals(baseline) and self.counted(cell) == self.completed(cell):
-            return _centred(boosts, self._overall_seconds(baseline) / self._overall_seconds(cell))
+            overall_boost = self._overall_seconds(baseline) / self._overall_seconds(cell)
+            return _scaled_to_mean(boosts, overall_boost)
         return boosts
 
     def scores(self, cell: Cell) -> dict[int, float]:
         """Return the score of each of a cell's models, by its index."""
         workers = (worker for trial in self.completed(cell) for worker in trial.workers)
-        return {m.index: m.score for w in workers for m in w.models if m.score is not None}
+        models = (model for worker in workers for model in worker.models)
+        return {model.index: model.score for model in models if model.score is not None}
 
     def uneven_latencies(self, cell: Cell) -> list[float]:
         """Return the seconds of a cell's models if they differ widely, and otherwise nothing."""
@@ -122,8 +151,10 @@ class TrialLog:
     def _needs_totals(self, cell: Cell) -> bool:
         """Whether the repeats sample uneven work, whose long models a mean of logs would lose."""
         trials = self.completed(cell)
-        sampled = any(trial.request.first_index for trial in trials)
-        return sampled and bool(self.uneven_latencies(cell)) and trials == self.counted(cell)
+        repeats_train_other_models = any(trial.request.first_index for trial in trials)
+        if not repeats_train_other_models or not self.uneven_latencies(cell):
+            return False
+        return trials == self.counted(cell)
 
     def _overall_seconds(self, cell: Cell) -> float:
         """Return all of a cell's seconds ÷ all of its models."""
@@ -134,40 +165,66 @@ class TrialLog:
     def at_time_of(
         self, trial: Trial, baseline: Cell, value: Callable[[Trial], float | None]
     ) -> float | None:
-        """Interpolate between the baseline's trials on either side, which cancels a slow drift."""
+        """Return what `value` would have been for the baseline at the time of another trial.
+
+        It is interpolated on logs between the baseline's trials on either side, which cancels a
+        slow drift. Return None if the baseline failed, or neither of those trials has the value.
+        """
         if self.fatal_trial(baseline):
             return None
         if trial.cell == baseline and trial.request.kind == "layout":
             return value(trial)
-        # Hours may lie between two invocations, so they are paired only as a last resort.
+
+        readings = []
+        for neighbour in self._neighbours_in_time(trial, baseline):
+            reading = value(neighbour)
+            if reading:
+                readings.append((neighbour.timestamp, reading))
+        if not readings:
+            return None
+
+        start, before = readings[0]
+        end, after = readings[-1]
+        if start >= end:  # There is only one reading, or the clock went back.
+            return before
+        share = min(1, max(0, (trial.timestamp - start) / (end - start)))
+        return float(before * (after / before) ** share)
+
+    def _neighbours_in_time(self, trial: Trial, baseline: Cell) -> list[Trial]:
+        """Return the baseline's trials just before and just after a trial, where it has them."""
         trials = self.of(baseline)
         place = bisect(
             trials,
             (trial.invocation, trial.timestamp),
             key=lambda other: (other.invocation, other.timestamp),
         )
-        around = trials[max(0, place - 1) : place + 1]
-        around = [other for other in around if other.invocation == trial.invocation] or around
-        known = [(other.timestamp, found) for other in around if (found := value(other))]
-        if len(known) < 2 or known[0][0] >= known[1][0]:
-            return known[0][1] if known else None
-        (start, before), (end, after) = known
-        return float(
-            before * (after / before) ** min(1, max(0, (trial.timestamp - start) / (end - start)))
-        )
+        neighbours = trials[max(0, place - 1) : place + 1]
+        # Hours may lie between two invocations, so they are paired only as a last resort.
+        same_invocation = [other for other in neighbours if other.invocation == trial.invocation]
+        return same_invocation or neighbours
+
+
+def peak_memory_of(trials: Iterable[Trial]) -> int | None:
+    """Return the workers' highest memory in any of the trials, or None if it was never read."""
+    return max((trial.memory.peak_bytes for trial in trials if trial.memory), default=None)
 
 
 def _are_uneven(by_trial: list[list[float]]) -> bool:
+    """Whether the models themselves differ widely, given their seconds in each trial."""
     # Where the models of each trial agree with each other, it is the machine that varies.
-    ratios = [max(own) / min(own) for own in by_trial if len(own) > 1 and min(own) > 0]
+    ratios = [max(times) / min(times) for times in by_trial if len(times) > 1 and min(times) > 0]
     if ratios and max(ratios) < 1 + UNEVEN_SPREAD:
         return False
-    seconds = list(chain(*by_trial)) or [0]
+
+    seconds = list(chain(*by_trial))
+    if not seconds:
+        return False
     mean = fmean(seconds)
-    return fmean((value - mean) ** 2 for value in seconds) > (UNEVEN_SPREAD * mean) ** 2
+    variance = fmean((value - mean) ** 2 for value in seconds)
+    return variance > (UNEVEN_SPREAD * mean) ** 2
 
 
-def _centred(values: dict[int, float], mean: float) -> dict[int, float]:
+def _scaled_to_mean(values: dict[int, float], mean: float) -> dict[int, float]:
     """Scale values to have this geometric mean. Their spread, and so the interval, stays."""
     factor = mean / geometric_mean(values.values())
     return {repeat: value * factor for repeat, value in values.items()}

@@ -1,6 +1,7 @@
 """Names what limits a layout, and says what to do about it.
 
-The rules are tried in order, and the first that fits decides.
+The rules are tried in order, and the first that fits decides. Each takes a `Case`, and returns
+its evidence as a clause if it fits, or else None.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -22,15 +23,26 @@ from throughput.units import bandwidth, figure, listing, plural
 
 # Under this efficiency, a loss is too large to put down to noise.
 POOR_EFFICIENCY = 0.75
+# A layout that kept fewer CPUs than this busy was stalled.
 STALLED_CPUS = 0.8
 # Above this efficiency, an oversubscribed layout has gained more than its CPUs alone could give.
 OVERSUBSCRIBED_GAIN = 1.25
-SATURATED_GAIN, SATURATED_BUSY = 1.1, 0.9
+# A card is saturated if it is this busy, and more models at once gain less than this ratio.
+SATURATED_BUSY = 0.9
+SATURATED_GAIN = 1.1
 # Processes lose by taking turns if they have under this share of one's rate, on a card this busy.
-TIME_SLICED_GAIN, TIME_SLICED_BUSY = 0.95, 0.5
-# The least waiting, as a share of the busy CPUs, and the least throttling, in CPUs, that count.
-NOTABLE_WAITING, NOTABLE_THROTTLING = 0.1, 0.02
+TIME_SLICED_GAIN = 0.95
+TIME_SLICED_BUSY = 0.5
+# The least waiting that counts, as a share of the busy CPUs.
+NOTABLE_WAITING = 0.1
+# The least throttling that counts, in CPUs.
+NOTABLE_THROTTLING = 0.02
+# A layout with this share of the cores busy shows how the machine does just before it shares any.
+_NEARLY_ALL_CORES = 0.75
+# Threads may be spinning if this share of their CPUs' time went on more work than the baseline's.
+_SPINNING_SHARE = 0.25
 
+# For each limit: the headline of its finding, and what to do about it.
 _ADVICE: dict[Limit, tuple[str, str]] = {
     "gpu-time-slicing": (
         "Processes take turns on the GPU",
@@ -61,47 +73,63 @@ _ADVICE: dict[Limit, tuple[str, str]] = {
 
 
 class Case(Struct, frozen=True):
-    """A measured row, beside the other measured rows of its variant."""
+    """All that a verdict rests on: a measured `row`, its variant's measured `rows` and baseline."""
 
     row: Row
     baseline: Row
     rows: Sequence[Row]
     machine: Machine
 
-    def like(self, fits: Callable[[Row], bool]) -> list[Row]:
-        """Return the rows with the same threads, GPUs and settings that fit a condition."""
-        own = self.row
+    def similar_rows(self, condition: Callable[[Row], bool]) -> list[Row]:
+        """Return the rows with this row's threads, GPUs and settings that meet a condition."""
+        _, _, settings = self.row.id.partition(",")
         return [
             other
             for other in self.rows
-            if (other.threads, other.gpus) == (own.threads, own.gpus)
-            and other.id.partition(",")[2] == own.id.partition(",")[2]
-            and fits(other)
+            if other.threads == self.row.threads
+            and other.gpus == self.row.gpus
+            and other.id.partition(",")[2] == settings
+            and condition(other)
         ]
 
     @property
+    def one_worker_row(self) -> Row | None:
+        """The row of this layout with only one worker, if that was measured."""
+        rows = self.similar_rows(lambda other: other.workers == 1)
+        return rows[0] if rows else None
+
+    @property
     def loss(self) -> float:
+        """The share of perfect scaling that the row falls short by."""
         return 1 - (self.row.efficiency or 0)
+
+    def is_mostly_explained_by(self, partial_loss: float) -> bool:
+        """Whether one cause's loss, as a share of perfect scaling, is at least half the row's."""
+        return partial_loss >= self.loss / 2
 
     @property
     def largest_loss(self) -> str | None:
-        """Name the largest loss. What the baseline spends idle too is a part of the work."""
-        own, base = self.row.account, self.baseline.account
-        if not own or not base or self.row.efficiency is None:
+        """The name of the part of the row's account of CPU time that loses most, if it has one."""
+        account = self.row.account
+        baseline_account = self.baseline.account
+        if not account or not baseline_account or self.row.efficiency is None:
             return None
+
         losses = {
-            "slowdown": own.slowdown,
-            "throttled": own.throttled,
-            "taken": own.taken or 0,
-            "idle": own.idle - self.row.efficiency * base.idle,
+            "slowdown": account.slowdown,
+            "throttled": account.throttled,
+            "taken": account.taken or 0,
+            # What the baseline spends idle too is a part of the work.
+            "idle": account.idle - self.row.efficiency * baseline_account.idle,
         }
-        return max(losses, key=losses.__getitem__)
+        return max(losses, key=lambda name: losses[name])
 
     @property
     def lone_efficiency(self) -> float | None:
-        """The efficiency of one worker with this row's threads."""
-        if lone := self.like(lambda other: other.workers == 1):
-            return lone[0].efficiency
+        """The efficiency of one worker with this row's threads, from its row or the controls."""
+        lone = self.one_worker_row
+        if lone:
+            return lone.efficiency
         controls = self.row.controls
         if not controls or not controls.alone_boost:
             return None
@@ -109,8 +137,10 @@ class Case(Struct, frozen=True):
 
 
 def verdict(case: Case) -> tuple[Limit, str]:
+    """Return what limits a layout's scaling, and the evidence for that in words."""
     for limit, rule in _RULES:
-        if evidence := rule(case):
+        evidence = rule(case)
+        if evidence:
             return limit, evidence
     return "unexplained", _what_is_known(case)
 
@@ -125,17 +155,21 @@ def needs_controls(case: Case) -> bool:
         return True
     # With no row for one such worker, only the control `alone` can clear or blame the threads.
     unsure = limit in ("threading-overhead", "waiting", "hyperthreading")
-    return unsure and row.threads > 1 and not case.like(lambda other: other.workers == 1)
+    return unsure and row.threads > 1 and not case.one_worker_row
 
 
 def _gpu_time_slicing(case: Case) -> str | None:
-    """Without MPS, a card runs the kernels of one process at a time, and switching takes time."""
+    """Return the evidence, if any, that processes lose by taking turns on a GPU.
+
+    Without MPS, a card runs the kernels of one process at a time, and switching takes time.
+    """
     row = case.row
-    one_each = case.like(lambda other: other.procs_per_gpu == 1)
-    if row.procs_per_gpu < 2 or not one_each or case.machine.gpus.mps:
+    one_per_gpu = case.similar_rows(lambda other: other.procs_per_gpu == 1)
+    if row.procs_per_gpu < 2 or not one_per_gpu or case.machine.gpus.mps:
         return None
+
     busy = _gpu_busy_share(row)
-    gain = _gain(one_each[0], row)
+    gain = _gain(one_per_gpu[0], row)
     if gain >= TIME_SLICED_GAIN or (busy is not None and busy < TIME_SLICED_BUSY):
         return None
     evidence = f"{row.procs_per_gpu} processes on a GPU have {gain:.2f} of the rate of one"
@@ -143,37 +177,48 @@ def _gpu_time_slicing(case: Case) -> str | None:
 
 
 def _gpu_saturated(case: Case) -> str | None:
+    """Return the evidence, if any, that a GPU is so busy that more models at once gain little."""
     row = case.row
     busy = _gpu_busy_share(row)
     if busy is None or busy < SATURATED_BUSY:
         return None
+
     if row.streams > 1:
-        layouts = [replace(row.layout, streams=count).id for count in range(1, row.streams)]
-        fewer = [other for other in case.rows if other.id in layouts]
+        ids = [replace(row.layout, streams=count).id for count in range(1, row.streams)]
+        smaller_rows = [other for other in case.rows if other.id in ids]
     else:
-        fewer = case.like(lambda other: other.workers < row.workers)
-    last = max(fewer, key=lambda other: other.models_at_once, default=None)
-    if not last or _gain(last, row) >= SATURATED_GAIN:
+        smaller_rows = case.similar_rows(lambda other: other.workers < row.workers)
+    previous = max(smaller_rows, key=lambda other: other.models_at_once, default=None)
+    if not previous:
         return None
-    step = f"{last.procs_per_gpu} to {row.procs_per_gpu} processes"
+    gain = _gain(previous, row)
+    if gain >= SATURATED_GAIN:
+        return None
+
     if row.streams > 1:
-        step = f"{last.streams} to {row.streams} streams"
+        step = f"{previous.streams} to {row.streams} streams"
+    else:
+        step = f"{previous.procs_per_gpu} to {row.procs_per_gpu} processes"
     return (
-        f"going from {step} on a GPU changed the rate by {_gain(last, row) - 1:+z.0%}, and the "
+        f"going from {step} on a GPU changed the rate by {gain - 1:+z.0%}, and the "
         f"GPU was {busy:.0%} busy"
     )
 
 
 def _gpu_busy_share(row: Row) -> float | None:
+    """Return the mean share of the time that a row's cards were busy, or None if it is unknown."""
     return mean_known(card.busy_share for card in row.telemetry.gpus)
 
 
 def _gain(before: Row, after: Row) -> float:
+    """Return how many times as fast one row is as the row `before` it."""
     return (before.seconds_per_model or 0) / (after.seconds_per_model or 1)
 
 
 def _cpu_quota(case: Case) -> str | None:
-    quota, throttled = case.machine.quota_cpus, case.row.telemetry.throttled_cpus
+    """Return the evidence, if any, that a CPU quota held the layout's threads back."""
+    quota = case.machine.quota_cpus
+    throttled = case.row.telemetry.throttled_cpus
     if not quota or case.row.demand <= quota or (throttled or 0) < NOTABLE_THROTTLING:
         return None
     return (
@@ -183,12 +228,15 @@ def _cpu_quota(case: Case) -> str | None:
 
 
 def _oversubscription(case: Case) -> str | None:
-    row, waiting = case.row, case.row.telemetry.waiting_threads
+    """Return the evidence, if any, that the layout's threads queued for too few CPUs."""
+    row = case.row
     if not row.is_oversubscribed:
         return None
     # Models that mostly wait gain from more workers than CPUs, though some then queue for one.
     if not row.bound and (row.efficiency or 0) > OVERSUBSCRIBED_GAIN:
         return None
+
+    waiting = row.telemetry.waiting_threads
     crowd = f"{plural(row.demand, 'thread')} shared {plural(case.machine.usable_cpus, 'CPU')}"
     if waiting is None:
         return f"{crowd} (waiting could not be read)"
@@ -197,8 +245,10 @@ def _oversubscription(case: Case) -> str | None:
     return f"{crowd}, and on average {waiting:.1f} of them were waiting for one"
 
 
-def _none(case: Case) -> str | None:
-    row, account = case.row, case.row.account
+def _scales_well(case: Case) -> str | None:
+    """Return the evidence, if any, that nothing limits the layout."""
+    row = case.row
+    account = row.account
     if row.efficiency is None or row.efficiency < GOOD_EFFICIENCY or row.bound:
         return None
     # A busy machine slows the baseline too, and so can leave the efficiency looking perfect.
@@ -206,13 +256,16 @@ def _none(case: Case) -> str | None:
         return None
     if row is case.baseline:
         return "this is the baseline"
-    used = min(row.demand, case.machine.usable_cpus)
-    what = plural(row.gpus, "GPU") if row.gpus else plural(used, "CPU")
-    return f"it reached {row.efficiency:.0%} of perfect scaling on {what}"
+
+    cpus = min(row.demand, case.machine.usable_cpus)
+    devices = plural(row.gpus, "GPU") if row.gpus else plural(cpus, "CPU")
+    return f"it reached {row.efficiency:.0%} of perfect scaling on {devices}"
 
 
 def _interference(case: Case) -> str | None:
-    row, account = case.row, case.row.account
+    """Return the evidence, if any, that other processes or the hypervisor took the CPUs."""
+    row = case.row
+    account = row.account
     if row.bound and not account:  # No trial was whole, so there is only its telemetry.
         others = (row.telemetry.outside_cpus or 0) + (row.telemetry.steal_cpus or 0)
         if others > (1 - GOOD_EFFICIENCY) * case.machine.usable_cpus:
@@ -227,9 +280,11 @@ def _interference(case: Case) -> str | None:
 
 
 def _too_noisy(case: Case) -> str | None:
+    """Return the evidence, if any, that a modest loss may be only noise."""
     row = case.row
-    if not (row.efficiency and row.boost and row.boost_interval) or row.gpus:
+    if row.gpus or not row.efficiency or not row.boost or not row.boost_interval:
         return None
+
     low, high = (row.efficiency * edge / row.boost for edge in row.boost_interval)
     if high < 1 or row.efficiency < POOR_EFFICIENCY:
         return None
@@ -237,16 +292,22 @@ def _too_noisy(case: Case) -> str | None:
 
 
 def _threading_overhead(case: Case) -> str | None:
-    row, lone = case.row, case.lone_efficiency
-    if row.gpus or (row.effective_threads or 1) == 1 or lone is None or row.efficiency is None:
+    """Return the evidence, if any, that most of the loss is among the threads of one model."""
+    row = case.row
+    lone_efficiency = case.lone_efficiency
+    has_one_thread = (row.effective_threads or 1) == 1
+    if row.gpus or has_one_thread or lone_efficiency is None or row.efficiency is None:
         return None
     # Threads that are slow only through their own overhead still keep a CPU busy.
     was_stalled = not row.account and row.busy_cpus is not None and row.busy_cpus < STALLED_CPUS
-    if 1 - lone < case.loss / 2 or was_stalled:
+    if was_stalled or not case.is_mostly_explained_by(1 - lone_efficiency):
         return None
-    alone = case.like(lambda other: other.workers == 1)
-    under = "under " if alone and alone[0].bound else ""
-    evidence = f"one model on {row.effective_threads} threads is {under}{lone:.0%} efficient"
+
+    lone = case.one_worker_row
+    under = "under " if lone and lone.bound else ""
+    evidence = (
+        f"one model on {row.effective_threads} threads is {under}{lone_efficiency:.0%} efficient"
+    )
     if row.workers > 1:
         under = "under " if row.bound else ""
         return f"{evidence}, against {under}{row.efficiency:.0%} for this layout"
@@ -259,6 +320,7 @@ def _threading_overhead(case: Case) -> str | None:
 
 
 def _waiting(case: Case) -> str | None:
+    """Return the evidence, if any, that the layout loses most through CPUs that stand idle."""
     if case.largest_loss != "idle" or not case.row.account or not case.baseline.account:
         return None
     return (
@@ -268,61 +330,88 @@ def _waiting(case: Case) -> str | None:
 
 
 def _slow_cores(case: Case) -> str | None:
-    row, machine = case.row, case.machine
+    """Return the evidence, if any, that most of the loss is that of workers on slower cores."""
+    row = case.row
+    machine = case.machine
     if not machine.slow_cpus or row.gpus or not is_pinned(machine, row.layout):
         return None
-    on_fast: list[float] = []
-    on_slow: list[float] = []
-    for slot, seconds in zip(place(machine, row.layout), row.worker_seconds or (), strict=False):
-        (on_fast if set(slot.cpus).isdisjoint(machine.slow_cpus) else on_slow).append(seconds)
+
+    on_fast = []
+    on_slow = []
+    for slot, seconds in zip(place(machine, row.layout), row.worker_seconds, strict=False):
+        if set(slot.cpus).isdisjoint(machine.slow_cpus):
+            on_fast.append(seconds)
+        else:
+            on_slow.append(seconds)
     if not on_fast or not on_slow:
         return None
+
     ratio = fmean(on_slow) / fmean(on_fast)
-    if len(on_slow) / row.workers * (1 - 1 / ratio) < case.loss / 2:
+    slow_share = len(on_slow) / row.workers
+    if not case.is_mostly_explained_by(slow_share * (1 - 1 / ratio)):
         return None
     return f"{plural(len(on_slow), 'worker')} on slower cores took {ratio:.2f}× as long as the rest"
 
 
 def _hyperthreading(case: Case) -> str | None:
-    row, cores = case.row, case.machine.cores
-    if row.gpus or row.efficiency is None or not cores < min(row.demand, case.machine.usable_cpus):
+    """Return the evidence, if any, that most of the loss comes from threads that share cores.
+
+    That is the fall from a layout that just fills the cores or, with none, the slowdown of a model
+    beside a CPU-only load.
+    """
+    row = case.row
+    cores = case.machine.cores
+    cpus_used = min(row.demand, case.machine.usable_cpus)
+    if row.gpus or row.efficiency is None or cpus_used <= cores:
         return None
+
     crowd = f"{row.demand} threads share {plural(cores, 'core')}"
-    if unshared := case.like(lambda other: 0.75 * cores <= other.demand <= cores):
-        last = max(unshared, key=lambda other: other.demand)
-        if last.efficiency is None or last.efficiency - row.efficiency < case.loss / 2:
+    unshared = case.similar_rows(lambda other: _NEARLY_ALL_CORES * cores <= other.demand <= cores)
+    if unshared:
+        fullest = max(unshared, key=lambda other: other.demand)
+        if fullest.efficiency is None:
+            return None
+        if not case.is_mostly_explained_by(fullest.efficiency - row.efficiency):
             return None
         return (
-            f"{crowd}, and the efficiency falls from {last.efficiency:.0%} at {last.id} to "
+            f"{crowd}, and the efficiency falls from {fullest.efficiency:.0%} at {fullest.id} to "
             f"{row.efficiency:.0%}"
         )
-    if not row.controls or 1 - 1 / row.controls.beside_cpu_load < case.loss / 2:
+
+    if not row.controls or not case.is_mostly_explained_by(1 - 1 / row.controls.beside_cpu_load):
         return None
-    return f"{crowd}, and {_neighbours(row)}"
+    return f"{crowd}, and {_controls_in_words(row)}"
 
 
 def _shared_cache(case: Case) -> str | None:
+    """Return the evidence, if any, that models push each other out of a cache that they share."""
     controls = case.row.controls
     if not controls or not points_to_cache(controls) or is_cache_or_bandwidth(controls):
         return None
     if far_beyond_bandwidth(controls):
         slowdown = 1 / controls.probe_efficiency
-        return f"{_neighbours(case.row)}; the memory load itself slows only {slowdown:.2f}×"
-    return _neighbours(case.row)
+        return f"{_controls_in_words(case.row)}; the memory load itself slows only {slowdown:.2f}×"
+    return _controls_in_words(case.row)
 
 
 def _cache_or_bandwidth(case: Case) -> str | None:
+    """Return the evidence, if any, that the controls can't tell the cache from memory bandwidth."""
     controls = case.row.controls
     if not controls or not is_cache_or_bandwidth(controls):
         return None
     return (
-        f"it is unclear whether the cache or memory bandwidth is the limit: {_neighbours(case.row)}"
-        f", which points to the cache, but {controls.rounds_for_bandwidth} of the "
-        f"{controls.rounds} rounds pointed to bandwidth"
+        "it is unclear whether the cache or memory bandwidth is the limit: "
+        f"{_controls_in_words(case.row)}, which points to the cache, but "
+        f"{controls.rounds_for_bandwidth} of the {controls.rounds} rounds pointed to bandwidth"
     )
 
 
 def _memory_bandwidth(case: Case) -> str | None:
+    """Return the evidence, if any, that models wait for memory.
+
+    The probe must meet a limit, and both copies and a memory load must slow a model by more than a
+    CPU-only load does.
+    """
     controls = case.row.controls
     if not controls or controls.probe_efficiency >= GOOD_EFFICIENCY:
         return None
@@ -330,34 +419,42 @@ def _memory_bandwidth(case: Case) -> str | None:
     if slowdown < controls.margin * controls.beside_cpu_load:
         return None
     return (
-        f"{_neighbours(case.row)}; memory gives {bandwidth(controls.one_process_bytes_per_second)} "
-        f"to one process, and {bandwidth(controls.total_bytes_per_second)} to "
-        f"{controls.processes} together"
+        f"{_controls_in_words(case.row)}; memory gives "
+        f"{bandwidth(controls.one_process_bytes_per_second)} to one process, and "
+        f"{bandwidth(controls.total_bytes_per_second)} to {controls.processes} together"
     )
 
 
-def _neighbours(row: Row) -> str:
+def _controls_in_words(row: Row) -> str:
+    """Say how much each kind of neighbour slowed a model in a row's controls."""
     controls = row.controls
     assert controls
-    when = f"in the {controls.rounds_used} of {controls.rounds} rounds when memory was contended, "
-    return (
-        f"{when if controls.rounds_used < controls.rounds else ''}"
+    slowdowns = (
         f"a model takes {controls.beside_copies:.2f}× its CPU time beside copies of itself, "
         f"{controls.beside_cpu_load:.2f}× beside a CPU-only load and "
         f"{controls.beside_memory_load:.2f}× beside a memory load"
     )
+    if controls.rounds_used < controls.rounds:
+        rounds = f"{controls.rounds_used} of {controls.rounds} rounds"
+        return f"in the {rounds} when memory was contended, {slowdowns}"
+    return slowdowns
 
 
 def _what_is_known(case: Case) -> str:
+    """Describe a loss that no rule explains."""
     row = case.row
     if row.efficiency is None:
         return "there is no baseline on the same kind of device to compare it with"
-    known = f"the efficiency is {'under ' if row.bound else ''}{figure(100 * row.efficiency, 2)}%"
-    if row.controls and 1 - 1 / row.controls.beside_copies < case.loss / 2:
-        return f"{known}, but the loss did not recur in the controls: {_neighbours(row)}"
-    if row.controls:
-        return f"{known}, but the controls name no cause: {_neighbours(row)}"
-    return f"{known}, and nothing that was measured accounts for it"
+
+    under = "under " if row.bound else ""
+    efficiency = f"the efficiency is {under}{figure(100 * row.efficiency, 2)}%"
+    if not row.controls:
+        return f"{efficiency}, and nothing that was measured accounts for it"
+
+    controls = _controls_in_words(row)
+    if case.is_mostly_explained_by(1 - 1 / row.controls.beside_copies):
+        return f"{efficiency}, but the controls name no cause: {controls}"
+    return f"{efficiency}, but the loss did not recur in the controls: {controls}"
 
 
 _RULES: tuple[tuple[Limit, Callable[[Case], str | None]], ...] = (
@@ -365,7 +462,7 @@ _RULES: tuple[tuple[Limit, Callable[[Case], str | None]], ...] = (
     ("gpu-saturated", _gpu_saturated),
     ("cpu-quota", _cpu_quota),
     ("oversubscription", _oversubscription),
-    ("none", _none),
+    ("none", _scales_well),
     ("interference", _interference),
     ("unexplained", _too_noisy),
     ("threading-overhead", _threading_overhead),
@@ -379,28 +476,48 @@ _RULES: tuple[tuple[Limit, Callable[[Case], str | None]], ...] = (
 
 
 def findings(rows: Sequence[Row], machine: Machine) -> Iterator[str]:
-    """Yield a sentence for each cause, with the figures of the layout that it costs most."""
+    """Yield a paragraph on each limit that a run met: where, the worst case, and what to do.
+
+    Then yield one on any models that had more threads than they asked for, and one on fewer.
+    """
     for limit, (headline, advice) in _ADVICE.items():
         affected = [row for row in rows if row.limit == limit]
         if limit == "unexplained":
             affected = [row for row in affected if row.efficiency is not None]
         if not affected:
             continue
+
         worst = min(affected, key=lambda row: row.efficiency or 0)
-        where = f" at {listing([row.title for row in affected])}"
-        evidence = f"at {worst.title}, {worst.evidence}" if affected[1:] else str(worst.evidence)
-        sentence = f"{headline}{where}. {evidence[0].upper()}{evidence[1:]}. "
-        sentence += advice.format(cpus=plural(machine.usable_cpus, "CPU"))
-        if limit == "oversubscription" and _spins(worst):
-            sentence += " If you can't, set OMP_WAIT_POLICY=passive, so that idle threads sleep."
-        yield sentence
-    if over := [row for row in rows if (row.effective_threads or 0) > row.threads]:
+        evidence = str(worst.evidence)
+        if len(affected) > 1:
+            evidence = f"at {worst.title}, {evidence}"
+        sentences = [
+            f"{headline} at {listing([row.title for row in affected])}.",
+            f"{evidence[0].upper()}{evidence[1:]}.",
+            advice.format(cpus=plural(machine.usable_cpus, "CPU")),
+        ]
+        if limit == "oversubscription" and _may_spin(worst):
+            sentences.append(
+                "If you can't, set OMP_WAIT_POLICY=passive, so that idle threads sleep."
+            )
+        yield " ".join(sentences)
+
+    yield from _thread_count_findings(rows)
+
+
+def _thread_count_findings(rows: Sequence[Row]) -> Iterator[str]:
+    """Name a layout whose models had more threads than it asked for, and one that had fewer."""
+    with_more = [row for row in rows if (row.effective_threads or 0) > row.threads]
+    if with_more:
+        first = with_more[0]
         yield (
-            f"{over[0].title} asked for {plural(over[0].threads, 'thread')} a model and really "
-            f"ran {over[0].effective_threads}. Pass the layout's thread count on to the library."
+            f"{first.title} asked for {plural(first.threads, 'thread')} a model and really "
+            f"ran {first.effective_threads}. Pass the layout's thread count on to the library."
         )
-    if short := [row for row in rows if (row.effective_threads or row.threads) < row.threads]:
-        widest = max(short, key=lambda row: row.threads)
+
+    with_fewer = [row for row in rows if (row.effective_threads or row.threads) < row.threads]
+    if with_fewer:
+        widest = max(with_fewer, key=lambda row: row.threads)
         yield (
             f"{widest.title} asked for {widest.threads} threads a model and really had "
             f"{widest.effective_threads}, so its figures are those of {widest.effective_threads}. "
@@ -408,6 +525,7 @@ def findings(rows: Sequence[Row], machine: Machine) -> Iterator[str]:
         )
 
 
-def _spins(row: Row) -> bool:
-    wasteful = row.bound or (row.account is not None and row.account.slowdown > 0.25)
-    return row.threads > 1 and wasteful and "OMP_WAIT_POLICY=passive" not in row.id
+def _may_spin(row: Row) -> bool:
+    """Whether a row's OpenMP threads seem to burn CPU time while they wait for each other."""
+    is_wasteful = row.bound or (row.account is not None and row.account.slowdown > _SPINNING_SHARE)
+    return row.threads > 1 and is_wasteful and "OMP_WAIT_POLICY=passive" not in row.id
