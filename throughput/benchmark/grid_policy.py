@@ -24,233 +24,316 @@ from throughput.workloads.base import GpuProblems
 
 # On a shared machine, a baseline says little about a trial that is further from it than this.
 PAIRING_SECONDS = 12
+# After this long, a provisional table is shown even though some layouts have had no trial.
 FIRST_TABLE_SECONDS = 12
-CONTROL_ROUNDS, LOADED_ROUNDS = 3, 2
+CONTROL_ROUNDS = 3
+LOADED_ROUNDS = 2
 # A control and its share of the probes take about this many of the baseline's trials.
 _CONTROL_COST = 1.5
 _GPU_START_SECONDS = 1.5
+# What a trial is taken to cost beyond its window, until one has been timed.
+_OVERHEAD_SECONDS = 0.5
+# No trial is cut short sooner than this.
+_MIN_CUT_SECONDS = 3
 
 
 @dataclass(frozen=True)
 class GridPolicy:
+    """Decides the trials of `grid`: repeats of every layout, shuffled, between baseline trials.
+
+    A cell is one layout of one variant, and a variant is given by its position in the grid. Trials
+    of memory bandwidth are added, and so are controls, which show why a cell scales poorly.
+    `invocation` counts the earlier commands that wrote to the run.
+    """
+
     grid: Grid
     machine: Machine
     log: TrialLog
     invocation: int = 0
     gpu_problems: GpuProblems = GpuProblems()  # noqa: RUF009 (it is immutable)
-    # As they were last worked out, for the estimate of the time left.
+    # Each cell's number of repeats, and the cells that need controls, as last worked out.
+    # They are kept for the estimate of the time left.
     _due: dict[Cell, int] = field(default_factory=dict)
     _needing_controls: set[Cell] = field(default_factory=set)
 
     def steps(self) -> Iterator[Step]:
+        """Yield each repeat of each variant in turn, and then whatever is still outstanding."""
         variants = range(len(self.grid.variants))
         for repeat in range(max_repeats(self.grid.measure)):
             for variant in variants:
-                if repeat >= max(self._update_due(variant).values()):
+                if repeat >= self._most_repeats_due(variant):
                     continue
-                yield from self._repeat(variant, repeat)
+                yield from self._steps_of_repeat(variant, repeat)
                 # With one variant, the next repeat's first baseline closes this one.
-                if len(variants) > 1 or max(self._update_due(variant).values()) <= repeat + 1:
-                    yield from self._close(variant, repeat)
+                if len(variants) > 1 or self._most_repeats_due(variant) <= repeat + 1:
+                    yield from self._closing_baseline(variant, repeat)
                 # On a shared VM, other tenants use memory bandwidth too, so a loss may last only
                 # seconds. Controls therefore follow straight after a repeat that shows one.
                 if not self._resumed_past(repeat):
-                    yield from self._controls(variant, repeat + 1, fresh=repeat)
-        yield from self._what_is_owed()
+                    yield from self._control_steps(
+                        variant, rounds=repeat + 1, poor_in_repeat=repeat
+                    )
+
+        yield from self._outstanding_steps()
         # When a leader fails late, those that had lost to it are owed the repeats they missed.
         while any(repeats_left(self.log, self.grid).values()):
-            yield from self._what_is_owed()
+            yield from self._outstanding_steps()
 
-    def _what_is_owed(self) -> Iterator[Step]:
+    def _outstanding_steps(self) -> Iterator[Step]:
+        """Yield the repeats, bandwidth trials and controls that each variant still lacks."""
         for variant in range(len(self.grid.variants)):
-            for repeat in range(max(self._update_due(variant).values())):
-                yield from self._repeat(variant, repeat)
-            yield from self._close(variant, self._last_repeat(variant))
+            for repeat in range(self._most_repeats_due(variant)):
+                yield from self._steps_of_repeat(variant, repeat)
+            yield from self._closing_baseline(variant, self._last_repeat(variant))
+
             if self.log.trials:
                 yield from self._bandwidth.after_baseline(variant)
+            # Bandwidth trials can only come straight after a trial of the baseline.
             while self._bandwidth.is_due(variant):
                 yield Step(self._request(self.grid.baseline(variant), self._last_repeat(variant)))
                 yield from self._bandwidth.after_baseline(variant)
+
             for rounds in range(1, CONTROL_ROUNDS + 1):
-                yield from self._controls(variant, rounds)
+                yield from self._control_steps(variant, rounds)
 
     def title(self, step: Step) -> str:
         return step.title(self.grid)
 
     def tables_due(self, seconds_spent: float) -> int:
-        """Count the provisional tables: a first one soon, and a second once it has every row.
+        """Return which provisional table can be shown now: 1 soon, 2 once it has every row, or 0.
 
         Each waits for a baseline, since a boost over only the one before it would hold any drift.
         """
-        if self.log.trials[-1:] != self.log.of(self.grid.baseline(0))[-1:]:
+        ends_on_baseline = self.log.trials[-1:] == self.log.of(self.grid.baseline(0))[-1:]
+        if not ends_on_baseline:
             return 0
-        measured = [bool(self.log.of(cell)) for cell in self.grid.cells_of(0)]
-        if all(measured):
+
+        has_trial = [bool(self.log.of(cell)) for cell in self.grid.cells_of(0)]
+        if all(has_trial):
             return 2
-        return int(sum(measured) > 1 and seconds_spent > FIRST_TABLE_SECONDS)
+        if sum(has_trial) > 1 and seconds_spent > FIRST_TABLE_SECONDS:
+            return 1
+        return 0
 
     def likely_layouts(self) -> list[Layout]:
-        """Return the layouts to get ready for, the first one first."""
+        """Return the layouts that a host should get ready for, starting with the first to run."""
         skipped = {skip.cell for skip in self.known_skips}
         return [cell.layout for cell in self.grid.cells if cell not in skipped]
 
     def seconds_left(self) -> float:
-        """Estimate the trials that are known to be due."""
-        fewest = min(self.grid.measure.repeats, MIN_REPEATS_FOR_INTERVAL)
-        usual = fewest if self.grid.measure.precision else self.grid.measure.repeats
-        due = dict.fromkeys(self.grid.cells, usual) | self._due
+        """Estimate the time of the trials that are known to be due, and at least that of one."""
+        measure = self.grid.measure
+        usual_repeats = measure.repeats
+        if measure.precision:  # Most layouts then stop as soon as they have an interval.
+            usual_repeats = min(measure.repeats, MIN_REPEATS_FOR_INTERVAL)
+        due = dict.fromkeys(self.grid.cells, usual_repeats) | self._due
         due |= {skip.cell: 0 for skip in self.known_skips}
-        total = sum(
-            self._seconds_left_of(variant, due) for variant in range(len(self.grid.variants))
-        )
-        short_trial = self._trial_seconds(self.grid.baseline(0))
-        total += self._bandwidth.seconds_left(short_trial)
-        for cell in self._needing_controls:
-            done = sum(len(self.log.of(cell, kind)) for kind in CONTROLS)
-            total += max(0, CONTROL_ROUNDS * len(CONTROLS) - done) * short_trial * _CONTROL_COST
-        return max(total, short_trial)
 
-    def _seconds_left_of(self, variant: int, due: dict[Cell, int]) -> float:
+        variants = range(len(self.grid.variants))
+        total = sum(self._variant_seconds_left(variant, due) for variant in variants)
+        baseline_seconds = self._trial_seconds(self.grid.baseline(0))
+        total += self._bandwidth.seconds_left(baseline_seconds)
+        for cell in self._needing_controls:
+            controls_done = sum(len(self.log.of(cell, kind)) for kind in CONTROLS)
+            controls_left = max(0, CONTROL_ROUNDS * len(CONTROLS) - controls_done)
+            total += controls_left * baseline_seconds * _CONTROL_COST
+        return max(total, baseline_seconds)
+
+    def _variant_seconds_left(self, variant: int, due: dict[Cell, int]) -> float:
+        """Estimate the time of a variant's remaining repeats. `due` has each cell's total."""
         baseline = self.grid.baseline(variant)
-        left = {
+        trials_left = {
             cell: len(set(range(due[cell])) - self.log.repeats_done(cell))
             for cell in self.grid.cells_of(variant)
         }
-        repeats = left.pop(baseline)
-        others = sum(count * self._trial_seconds(cell) for cell, count in left.items() if count)
+        repeats = trials_left.pop(baseline)
+        other_seconds = sum(
+            count * self._trial_seconds(cell) for cell, count in trials_left.items() if count
+        )
         # A baseline begins each repeat, comes again in a long one, and ends the last.
-        baselines = max(repeats + bool(others), others / PAIRING_SECONDS + repeats / 2)
-        return others + baselines * self._trial_seconds(baseline)
+        closing_trials = 1 if other_seconds else 0
+        baseline_trials = max(
+            repeats + closing_trials, other_seconds / PAIRING_SECONDS + repeats / 2
+        )
+        return other_seconds + baseline_trials * self._trial_seconds(baseline)
 
     def _trial_seconds(self, cell: Cell) -> float:
-        """Estimate a cell's next trial, from its own or else from its baseline's."""
-        baseline = self.grid.baseline(cell.variant)
-        own = [trial for trial in self.log.of(cell) if not trial.fatal]
-        if own[1:] or (own and own[0].status == "cut"):
-            return fmean(trial.wall_seconds for trial in own[1:] or own)
-        known = own or self.log.completed(baseline) or self.log.completed(self.grid.baseline(0))
-        if not known:
-            return self.grid.measure.seconds + 0.5
+        """Estimate the whole time of a cell's next trial, from its earlier ones or a baseline's."""
+        earlier = [trial for trial in self.log.of(cell) if not trial.fatal]
+        if len(earlier) > 1:  # The first is left out, since it warms up for longer.
+            return fmean(trial.wall_seconds for trial in earlier[1:])
+        if earlier and earlier[0].status == "cut":
+            return earlier[0].wall_seconds
+
+        similar_trials = (
+            earlier
+            or self.log.completed(self.grid.baseline(cell.variant))
+            or self.log.completed(self.grid.baseline(0))
+        )
+        if not similar_trials:
+            return self.grid.measure.seconds + _OVERHEAD_SECONDS
+        similar = similar_trials[0]
         if cell.layout.gpus or self.grid.measure.models_per_run:
-            return known[0].wall_seconds + (0 if own else _GPU_START_SECONDS * cell.layout.gpus)
-        latency = max(1 / worker.rate for worker in known[0].workers)
-        crowding = 1 if own else max(1, cell.layout.cpus / self.machine.usable_cpus)
-        request = self._request(cell, 0)
+            gpu_start_seconds = 0 if earlier else _GPU_START_SECONDS * cell.layout.gpus
+            return similar.wall_seconds + gpu_start_seconds
+
+        latency = max(1 / worker.rate for worker in similar.workers)
+        # The cell's own trial already shows how much sharing CPUs slows a model.
+        crowding = 1 if earlier else max(1, cell.layout.cpus / self.machine.usable_cpus)
+        request = self._request(cell, repeat=0)
         if crowding > 1 and cell.layout.threads > 1 and request.cutoff:
             # Its threads will probably spin against each other until it is cut short, once.
+            # That one trial's time is spread over the repeats that the caller counts.
             cut_seconds = cell.layout.workers * request.cutoff.warm_up_seconds_per_model
-            return max(3, cut_seconds) / MIN_REPEATS_FOR_INTERVAL
-        return expected_wall_seconds(request, known[0], crowding * latency)
+            return max(_MIN_CUT_SECONDS, cut_seconds) / MIN_REPEATS_FOR_INTERVAL
+        return expected_wall_seconds(request, similar, crowding * latency)
 
     @cached_property
     def known_skips(self) -> list[Trial]:
-        """The skips that could be foreseen when this was first asked."""
-        return [skip.skipped_trial() for cell in self.grid.cells if (skip := self._skip(cell))]
+        """A skipped trial for each cell that was known not to fit when this was first read."""
+        skips = (self._skip_step(cell) for cell in self.grid.cells)
+        return [skip.skipped_trial() for skip in skips if skip]
 
-    def _repeat(self, variant: int, repeat: int) -> Iterator[Step]:
-        baseline, due = self.grid.baseline(variant), self._update_due(variant)
-        order = [cell for cell in due if cell != baseline]
-        random.Random(f"{variant} {repeat}").shuffle(order)
+    def _steps_of_repeat(self, variant: int, repeat: int) -> Iterator[Step]:
+        """Yield the trials that one repeat still lacks: the baseline, then the rest shuffled."""
+        baseline = self.grid.baseline(variant)
+        due = self._update_due(variant)
+        others = [cell for cell in due if cell != baseline]
+        # The seed is fixed, so that a resumed run has the same order.
+        random.Random(f"{variant} {repeat}").shuffle(others)
         if repeat == 0:  # The other GPU layouts' memory is estimated from this one's.
-            order.sort(key=lambda cell: cell.layout != ONE_GPU)
-        for cell in (baseline, *order):
+            others.sort(key=lambda cell: cell.layout != ONE_GPU)
+
+        for cell in (baseline, *others):
             if repeat >= due[cell] or repeat in self.log.repeats_done(cell):
                 continue
-            if repeat == 0 and (skip := self._skip(cell)):
+            skip = self._skip_step(cell) if repeat == 0 else None
+            if skip:
                 yield skip
                 continue
             if cell != baseline and self._baseline_is_stale(baseline):
                 yield Step(self._request(baseline, repeat))
             yield Step(self._request(cell, repeat))
-            if cell == baseline and repeat:
+            if cell == baseline and repeat > 0:
                 yield from self._bandwidth.after_baseline(variant)
                 due = self._update_due(variant)  # The last repeat's trials now have both baselines.
 
     def _update_due(self, variant: int) -> dict[Cell, int]:
-        self._due.update(due := repeats_due(self.log, self.grid, variant))
+        """Work out, remember and return how many repeats each of a variant's cells gets."""
+        due = repeats_due(self.log, self.grid, variant)
+        self._due.update(due)
         return due
 
+    def _most_repeats_due(self, variant: int) -> int:
+        """Return the most repeats that any of a variant's cells gets, by the trials so far."""
+        return max(self._update_due(variant).values())
+
     def _last_repeat(self, variant: int) -> int:
+        """Return the number of the latest repeat that a variant has begun, or 0."""
         return max(self.log.repeats_done(self.grid.baseline(variant)), default=0)
 
     @property
     def _bandwidth(self) -> BandwidthTrials:
+        """The planner of the trials that show whether memory bandwidth is a limit."""
         rounds = max(1, min(LOADED_ROUNDS, self.grid.measure.repeats - 1))
         return BandwidthTrials(self.grid, self.machine, self.log, rounds)
 
-    def _close(self, variant: int, repeat: int) -> Iterator[Step]:
-        """End on a baseline, so that every trial lies between two."""
+    def _closing_baseline(self, variant: int, repeat: int) -> Iterator[Step]:
+        """Yield a baseline trial if one is needed for every timed trial to lie between two."""
         baseline = self.grid.baseline(variant)
-        since = self._since(baseline)
-        unpaired = [t for t in since if t.cell.variant == variant and t.status in ("ok", "cut")]
-        if not self.log.fatal_trial(baseline) and any(
-            t.invocation == self.invocation and t.request.kind == "layout" for t in unpaired
-        ):
+        has_unpaired_trial = any(
+            trial.cell.variant == variant
+            and trial.status in ("ok", "cut")
+            and trial.invocation == self.invocation
+            and trial.request.kind == "layout"
+            for trial in self._trials_since(baseline)
+        )
+        if has_unpaired_trial and not self.log.fatal_trial(baseline):
             yield Step(self._request(baseline, repeat))
 
-    def _controls(self, variant: int, rounds: int, fresh: int | None = None) -> Iterator[Step]:
-        """Add a round for each cell that needs controls and has had fewer than `rounds`.
+    def _control_steps(
+        self, variant: int, rounds: int, poor_in_repeat: int | None = None
+    ) -> Iterator[Step]:
+        """Yield a round of controls for each cell that needs them and has had under `rounds`.
 
-        With `fresh`, the cell's loss must show in the repeat of that number.
+        With `poor_in_repeat`, only cells that scaled poorly in the repeat of that number get one.
         """
-        if self.grid.measure.models_per_run:
+        measure = self.grid.measure
+        if measure.models_per_run:
             return  # A program's own pool has no worker that could be given other neighbours.
-        _, found = cases(self.log, self.grid, self.machine, variant)
-        needing = {cell: case for cell, case in found.items() if needs_controls(case)}
-        self._needing_controls.difference_update(found)
-        self._needing_controls.update(needing)
-        repeat = self._last_repeat(variant)
-        for cell, case in needing.items():
-            if fresh is not None and not self._lost_in(fresh, cell, case.row):
-                continue
-            begun = {t.request.repeat for kind in CONTROLS for t in self.log.of(cell, kind)}
-            done = case.row.controls.rounds if case.row.controls else 0
-            # A round that was interrupted or that failed is tried again, but not for ever.
-            if done < min(rounds, CONTROL_ROUNDS) and len(begun) <= CONTROL_ROUNDS:
-                yield from self._close(variant, repeat)
-                layout = layout_request(self.grid.measure, self.machine, self.log, cell, len(begun))
-                threads = case.row.effective_threads or 1
-                yield from map(Step, control_requests(layout, self.machine, threads))
 
-    def _lost_in(self, repeat: int, cell: Cell, row: Row) -> bool:
-        """The first repeat has no other to confirm it, so its loss must be a large one."""
+        _, measured = cases(self.log, self.grid, self.machine, variant)
+        needing = {cell: case.row for cell, case in measured.items() if needs_controls(case)}
+        self._needing_controls.difference_update(measured)
+        self._needing_controls.update(needing)
+
+        repeat = self._last_repeat(variant)
+        for cell, row in needing.items():
+            if poor_in_repeat is not None and not self._scaled_poorly_in(poor_in_repeat, cell, row):
+                continue
+            controls = [trial for kind in CONTROLS for trial in self.log.of(cell, kind)]
+            rounds_begun = len({trial.request.repeat for trial in controls})
+            rounds_done = row.controls.rounds if row.controls else 0
+            # A round that was interrupted or that failed is tried again, but not for ever.
+            if rounds_done < min(rounds, CONTROL_ROUNDS) and rounds_begun <= CONTROL_ROUNDS:
+                yield from self._closing_baseline(variant, repeat)
+                request = layout_request(measure, self.machine, self.log, cell, rounds_begun)
+                threads = row.effective_threads or 1
+                yield from map(Step, control_requests(request, self.machine, threads))
+
+    def _scaled_poorly_in(self, repeat: int, cell: Cell, row: Row) -> bool:
+        """Whether a cell's efficiency was low in one repeat. `row` has its figures over all.
+
+        The first repeat has no other to confirm it, so its loss must be a large one.
+        """
         boost = self.log.boosts(cell, self.grid.baseline(cell.variant)).get(repeat)
         if not (boost and row.boost and row.efficiency):
             return False
-        return row.efficiency * boost / row.boost < (GOOD_EFFICIENCY if repeat else POOR_EFFICIENCY)
+        efficiency = row.efficiency * boost / row.boost
+        threshold = POOR_EFFICIENCY if repeat == 0 else GOOD_EFFICIENCY
+        return efficiency < threshold
 
     def _resumed_past(self, repeat: int) -> bool:
-        trials = self.log.trials
-        return any(t.request.kind == "layout" and t.request.repeat > repeat for t in trials)
+        """Whether the log already has a later repeat, as that of a resumed run may."""
+        return any(
+            trial.request.kind == "layout" and trial.request.repeat > repeat
+            for trial in self.log.trials
+        )
 
     def _baseline_is_stale(self, baseline: Cell) -> bool:
+        """Whether the baseline's last trial is too long ago to pair the next trial with."""
         if self.log.fatal_trial(baseline):
             return False
-        since = [
+        if self.log.of(baseline)[-1].invocation != self.invocation:  # The run was resumed.
+            return True
+
+        seconds_since = [
             trial.wall_seconds
-            for trial in self._since(baseline)
+            for trial in self._trials_since(baseline)
             if trial.wall_seconds and trial.cell != baseline
         ]
-        resumed = self.log.of(baseline)[-1].invocation != self.invocation
-        # With long models it would be due after every trial, and take half of the run.
-        return resumed or (len(since) >= 2 and sum(since) >= PAIRING_SECONDS)
+        # Two trials must have passed, or with long models the baseline would take half of the run.
+        return len(seconds_since) >= 2 and sum(seconds_since) >= PAIRING_SECONDS
 
-    def _since(self, baseline: Cell) -> list[Trial]:
-        since = []
+    def _trials_since(self, baseline: Cell) -> list[Trial]:
+        """Return the trials after the baseline's last ordinary trial, newest first."""
+        trials = []
         for trial in reversed(self.log.trials):
             if trial.cell == baseline and trial.request.kind == "layout":
                 break
-            since.append(trial)
-        return since
+            trials.append(trial)
+        return trials
 
     def _request(self, cell: Cell, repeat: int) -> Request:
+        """Return the request for a cell's trial, with a short window where that is safe."""
         request = layout_request(self.grid.measure, self.machine, self.log, cell, repeat)
         baseline = self.grid.baseline(cell.variant)
         if not self.grid.measure.shortens_windows or self.log.uneven_latencies(baseline):
             return request
         return shortened(request, self.log.completed(baseline), self.machine.usable_cpus)
 
-    def _skip(self, cell: Cell) -> Step | None:
+    def _skip_step(self, cell: Cell) -> Step | None:
+        """Return the step that records a cell as skipped, or None if the machine can run it."""
         baseline = self.grid.baseline(cell.variant)
         reason = skip_reason(cell, baseline, self.machine, self.log, self.gpu_problems)
         return Step.skip(cell, reason) if reason else None

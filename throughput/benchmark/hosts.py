@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _DATA_PART_BYTES = 2**25
+_POLL_SECONDS = 0.5
 
 
 class Host(Protocol):
@@ -41,20 +42,23 @@ class Host(Protocol):
     # Its name in the user's cluster, or None for this machine.
     name: str | None
 
-    def machine(self) -> Machine: ...
+    def machine(self) -> Machine:
+        """Describe the host's CPUs, memory and GPUs."""
 
     def inspect(
         self, loader: WorkloadLoader, jobs: Sequence[Job], sample: "Dataset | None", timeout: float
-    ) -> Inspection: ...
+    ) -> Inspection:
+        """Check the workload on a `sample` of the data, in a short-lived process on the host."""
 
     def prepare(self, work: TrialPlan) -> float | None:
         """Get ready for trials, and return the seconds that the workload took to import."""
 
-    def run(self, request: Request) -> Trial: ...
+    def run(self, request: Request) -> Trial:
+        """Run one trial, and return its raw result."""
 
 
 class LocalHost(Supervisor, Host):
-    """This machine, for as long as `stack` is open."""
+    """This machine as a host of trials. It is closed when `stack` closes."""
 
     name = None
 
@@ -66,6 +70,7 @@ class LocalHost(Supervisor, Host):
         stack.callback(self.close)
 
     def on_each(self, step: Callable[[Host], T]) -> dict[Host, T]:
+        """Call `step` on this one host, and return its result as `ClusterHosts.on_each` would."""
         return {self: step(self)}
 
     def machine(self) -> Machine:
@@ -78,28 +83,36 @@ class LocalHost(Supervisor, Host):
 
 
 class _AgentHost(LocalHost):
-    """A cluster's host as its own agent sees it. The code and the data must first be sent there."""
+    """A cluster's host as seen by the agent, the process that stands in for the caller there.
+
+    `RemoteHost` calls its methods by name, and first sends it the code and the data.
+    """
 
     def unpack_code(self, code: CodeBundle) -> WorkloadLoader:
+        """Unpack the user's code into the scratch folder, and return a loader for that copy."""
         with writing_scratch():
             return self._stack.enter_context(code.unpacked(self.scratch / "code"))
 
     def add_data(self, part: bytes) -> Path:
-        with writing_scratch(), (path := self.scratch / "data").open("ab") as file:
-            file.write(part)
-            file.flush()
-            fsync(file.fileno())  # Or the kernel writes it back in the middle of a trial.
+        """Append one part to this host's copy of the data file, and return the copy's path."""
+        with writing_scratch():
+            path = self.scratch / "data"
+            with path.open("ab") as file:
+                file.write(part)
+                file.flush()
+                fsync(file.fileno())  # Or the kernel writes it back in the middle of a trial.
         return path
 
 
 @contextmanager
 def _open_agent_host() -> Iterator[_AgentHost]:
+    """Open the host that an agent serves. This runs in the agent, on the cluster's machine."""
     with ExitStack() as stack:
         yield _AgentHost(stack, this_machine())
 
 
 class RemoteHost(Agent, Host):
-    """A cluster's host as the caller sees it."""
+    """A cluster's host as the caller sees it. Each call is passed on to an `_AgentHost` there."""
 
     name: str
 
@@ -109,11 +122,13 @@ class RemoteHost(Agent, Host):
     def inspect(
         self, loader: WorkloadLoader, jobs: Sequence[Job], sample: "Dataset | None", timeout: float
     ) -> Inspection:
+        """Send the user's code to the host, and check the workload there."""
         unpacked: WorkloadLoader = self.call("unpack_code", CodeBundle.of(loader))
         self._loader = replace(unpacked, by_group=loader.by_group)
         return cast(Inspection, self.call("inspect", self._loader, jobs, sample, timeout))
 
     def prepare(self, work: TrialPlan) -> float | None:
+        """Send the data to the host, and get it ready with its own copies of the code and data."""
         if work.loader:
             data = self._send(work.loader.data) if work.loader.data else None
             work = work._replace(loader=replace(self._loader, data=data))
@@ -123,6 +138,7 @@ class RemoteHost(Agent, Host):
         return cast(Trial, self.call("run", request))
 
     def _send(self, path: Path) -> Path:
+        """Copy the data file to the host in parts, and return its path there."""
         with path.open("rb") as file:
             while part := file.read(_DATA_PART_BYTES):
                 copy: Path = self.call("add_data", part)
@@ -132,33 +148,27 @@ class RemoteHost(Agent, Host):
 class ClusterHosts:
     """Does the same thing on every host of a cluster at once, and goes on without those that fail.
 
-    `problems` says what became of each host that has dropped out. The data that they are to use
-    is saved in `scratch`.
+    `problems` has the error of each host that has dropped out, by name. `scratch` is a folder on
+    the caller's machine, for the data that will be sent to the hosts.
     """
 
     def __init__(
         self, stack: ExitStack, cluster: ClusterClient, workers: Sequence[WorkerInfo]
     ) -> None:
-        self._cluster, self._workers = cluster, by_host(workers)
-        self._hosts = [RemoteHost(cluster, name, own) for name, own in self._workers.items()]
+        self._cluster = cluster
+        self._workers = by_host(workers)
+        self._hosts = [
+            RemoteHost(cluster, name, host_workers) for name, host_workers in self._workers.items()
+        ]
         self._threads = ThreadPoolExecutor(len(self._hosts), "throughput")
         self.problems: dict[str, str] = {}
         self.scratch = stack.enter_context(scratch_folder())
         stack.callback(self.close)
 
     def warn(self, observer: Observer) -> list[str]:
-        """Warn of other work, and of containers or addresses that are really the same CPUs."""
+        """Warn of other work on the cluster and of hosts that share CPUs. Return the warnings."""
         warnings = list(self._cluster.other_work())
-        cpus = {
-            host: {
-                (worker.kernel_id, cpu)
-                for worker in workers
-                for cpu in worker.machine.cpu_ids
-                if not worker.machine.quota_cpus
-            }
-            for host, workers in self._workers.items()
-        }
-        sharing = {host for a, b in combinations(cpus, 2) if cpus[a] & cpus[b] for host in (a, b)}
+        sharing = self._hosts_that_share_cpus()
         if sharing:
             warnings.append(
                 f"{listing(sorted(sharing))} share CPUs of one machine, so measuring them side by "
@@ -168,17 +178,40 @@ class ClusterHosts:
             observer.warn(warning)
         return warnings
 
+    def _hosts_that_share_cpus(self) -> set[str]:
+        """Name the hosts that are really the same CPUs, as two containers or addresses can be."""
+        cpus = {
+            host: {
+                (worker.kernel_id, cpu)
+                for worker in workers
+                for cpu in worker.machine.cpu_ids
+                if not worker.machine.quota_cpus
+            }
+            for host, workers in self._workers.items()
+        }
+        sharing: set[str] = set()
+        for first, second in combinations(cpus, 2):
+            if cpus[first] & cpus[second]:
+                sharing |= {first, second}
+        return sharing
+
     def open(self) -> None:
+        """Start an agent on every host."""
         self.on_each(lambda host: host.open(_open_agent_host))
 
     def on_each(
         self, step: Callable[[RemoteHost], T], meanwhile: Callable[[], None] = lambda: None
     ) -> dict[Host, T]:
-        """Return each host's result. If none has one, or the scheduler is lost, it is an error."""
+        """Call `step` on every remaining host at once, and return each host's result.
+
+        `meanwhile` is called twice a second while they run. A host with an `InputError` or a
+        `MeasurementError` drops out. That is raised only if all do, or if the scheduler is lost.
+        """
         hosts = [host for host in self._hosts if host.name not in self.problems]
         running = {host: self._threads.submit(self._attempt, step, host) for host in hosts}
-        while wait(running.values(), 0.5).not_done:
+        while wait(running.values(), _POLL_SECONDS).not_done:
             meanwhile()
+
         results: dict[Host, T] = {}
         for host, future in running.items():
             try:
@@ -188,16 +221,18 @@ class ClusterHosts:
             except (InputError, MeasurementError) as error:
                 self.problems[host.name] = str(error)
         if not results:
-            first = running[hosts[0]].exception()
-            kind = InputError if isinstance(first, InputError) else MeasurementError
-            raise kind(f"on {hosts[0].name}: {first}")
+            first_error = running[hosts[0]].exception()
+            error_class = InputError if isinstance(first_error, InputError) else MeasurementError
+            raise error_class(f"on {hosts[0].name}: {first_error}")
         return results
 
     def close(self) -> None:
+        """End every host's agent, and wait for the threads that were calling them."""
         self._cluster.end_leases([lease for host in self._hosts for lease in host.release()])
         self._threads.shutdown()
 
     def _attempt(self, step: Callable[[RemoteHost], T], host: RemoteHost) -> T:
+        """Call `step` on one host. If that fails, end the host's agent at once."""
         try:
             return step(host)
         except BaseException:

@@ -3,8 +3,6 @@
 from collections.abc import Iterator, Sequence
 from itertools import product
 
-from msgspec.structs import replace
-
 from throughput.analysis.trial_log import TrialLog
 from throughput.benchmark.bandwidth_trials import PROBE_TIMEOUT_SECONDS, process_counts
 from throughput.benchmark.requests import PROBE_SECONDS, USABLE_MEMORY_SHARE, beyond_cache_bytes
@@ -22,7 +20,7 @@ MAX_POINTS = 1000
 
 
 class ProbePolicy:
-    """Measures each size at each process count.
+    """Decides the trials of `probe`: one for each working-set size at each process count.
 
     With no sizes or no counts given, they are chosen from the machine's caches and cores.
     `notes` name the points that the memory has no room for.
@@ -32,8 +30,8 @@ class ProbePolicy:
         self, machine: Machine, log: TrialLog, sizes: Sequence[int], counts: Sequence[str]
     ) -> None:
         with located("--processes"):
-            given = {resolve_count(count, machine) for count in counts}
-        processes = sorted(given) or process_counts(machine)
+            asked_counts = {resolve_count(count, machine) for count in counts}
+        processes = sorted(asked_counts) or process_counts(machine)
         sizes = sorted(set(sizes)) or _usual_sizes(machine, max(processes))
         if sizes[0] < MIN_BYTES:
             raise InputError(
@@ -42,7 +40,9 @@ class ProbePolicy:
         if len(sizes) * len(processes) > MAX_POINTS:
             raise InputError(f"--sizes × --processes: the limit is {MAX_POINTS:,} points")
 
-        self._machine, self._log = machine, log
+        self._machine = machine
+        self._log = log
+        # Each point is a number of processes, and the bytes that each of them streams.
         self._points: list[tuple[int, int]] = []
         self.notes: list[str] = []
         room_bytes = USABLE_MEMORY_SHARE * machine.available_bytes
@@ -59,28 +59,44 @@ class ProbePolicy:
             raise InputError(f"--sizes: {self.notes[0]}")
 
     def steps(self) -> Iterator[Step]:
+        """Yield a trial for each point. A trial that fails ends the probe with an error."""
         for count, stream_bytes in self._points:
             layout = Layout(workers=count)
-            slots = place(self._machine, layout)
             request = Request(
-                "probe", Cell(layout), 0, slots, PROBE_SECONDS, 1, PROBE_TIMEOUT_SECONDS
+                kind="probe",
+                cell=Cell(layout),
+                repeat=0,
+                slots=place(self._machine, layout),
+                seconds=PROBE_SECONDS,
+                models_per_worker=1,
+                timeout_seconds=PROBE_TIMEOUT_SECONDS,
+                stream_bytes=stream_bytes,
             )
-            yield Step(replace(request, stream_bytes=stream_bytes))
-            if (last := self._log.trials[-1]).fatal:
-                raise MeasurementError(f"the probe failed: {last.reason}")
+            yield Step(request)
+
+            trial = self._log.trials[-1]
+            if trial.fatal:
+                raise MeasurementError(f"the probe failed: {trial.reason}")
 
     def title(self, step: Step) -> str:
         return f"{len(step.request.slots)} × {binary_size(step.request.stream_bytes)}"
 
     def seconds_left(self) -> float:
+        """Estimate the time left, as if each remaining point took as long as the last."""
         trials = self._log.trials
-        return (len(self._points) - len(trials)) * (trials[-1].wall_seconds if trials else 1)
+        points_left = len(self._points) - len(trials)
+        return points_left * (trials[-1].wall_seconds if trials else 1)
 
 
 def _usual_sizes(machine: Machine, processes: int) -> list[int]:
-    """Go up by fours, and add the size that fits the last cache for one process but not for two."""
+    """Return the default working sets in bytes: from 512 KiB up by fours, to beyond the caches.
+
+    One more size fits the last cache for one process but not for two. It replaces any near it.
+    """
     largest = beyond_cache_bytes(machine, processes)
     sizes = {2**power for power in range(19, 31, 2) if 2**power <= largest // 2}
-    if machine.caches and (edge := machine.caches[-1].size_bytes * 3 // 4) >= MIN_BYTES:
-        sizes = {usual for usual in sizes if not edge / 1.5 < usual < edge * 1.5} | {edge}
+    cache_edge = machine.caches[-1].size_bytes * 3 // 4 if machine.caches else 0
+    if cache_edge >= MIN_BYTES:
+        sizes = {usual for usual in sizes if not cache_edge / 1.5 < usual < cache_edge * 1.5}
+        sizes.add(cache_edge)
     return sorted(sizes | {largest})

@@ -52,9 +52,12 @@ _USUAL_PROBE_SECONDS = 20
 def dry_run(setup: ExperimentSetup) -> Summary:
     """Check everything that a run would, and return what is known without measuring."""
     with located(setup.source):
-        data, found = inspect_here(setup, setup.read_data())
-    manifest = setup.manifest(data.summary if data else None, found.environment, found.fingerprint)
-    policy = GridPolicy(setup.experiment.grid, setup.machine, TrialLog(), 0, found.gpu_problems)
+        data, inspection = inspect_here(setup, setup.read_data())
+    data_summary = data.summary if data else None
+    manifest = setup.manifest(data_summary, inspection.environment, inspection.fingerprint)
+    policy = GridPolicy(
+        setup.experiment.grid, setup.machine, TrialLog(), gpu_problems=inspection.gpu_problems
+    )
     return summarise(manifest, policy.known_skips, run=None)
 
 
@@ -77,10 +80,14 @@ def run_grid(
         tables_shown = 0
 
         def announce(title: str, seconds_left: float) -> None:
-            """Pages are drawn now, between two trials, and never during one."""
+            """Report progress, and any provisional table that has become due.
+
+            Pages are drawn now, between two trials, and never during one.
+            """
             nonlocal tables_shown
             spent = sum(trial.wall_seconds for trial in run.log.trials)
-            if tables_shown < (tables_due := policy.tables_due(spent)):
+            tables_due = policy.tables_due(spent)
+            if tables_shown < tables_due:
                 tables_shown = tables_due
                 observer.provisional(summarise(manifest, run.log.trials, str(writer.folder)))
             observer.progress(title, seconds_left, spent / (spent + seconds_left))
@@ -92,28 +99,40 @@ def run_grid(
 def run_pair(
     setups: Sequence[ExperimentSetup], threshold: float, out: Path | None, observer: Observer
 ) -> list[Path]:
-    """Measure two experiments in turn, each into an ordinary run, and return the two folders."""
+    """Measure two experiments in turn, each into an ordinary run, and return the two folders.
+
+    Trials are added while it is unclear whether a time changed by more than the share `threshold`.
+    """
     if not shared_cells(*(setup.experiment.grid for setup in setups)):
         raise InputError("the two experiments share no layout; give them the same [[grid]]")
-    pairing, checked, runs, sides = uuid4().hex, [], [], []
+
+    pairing = uuid4().hex  # Both manifests get it, to show that their trials are paired.
     with ExitStack() as stack:
         stack.enter_context(writing_scratch())
         # Both are checked before either run is begun, so that a mistake leaves no folder.
+        checked = []
         for setup, letter in zip(setups, "ab", strict=True):
             name = f"{setup.experiment.name}-{letter}"
-            writer = stack.enter_context(write_run(out and out / letter, name, resume=False))
-            benchmark, host = BenchmarkSetup(setup), LocalHost(stack, setup.machine)
+            folder = out / letter if out else None
+            writer = stack.enter_context(write_run(folder, name, resume=False))
+            benchmark = BenchmarkSetup(setup)
+            host = LocalHost(stack, setup.machine)
             benchmark.inspect(host, pairing=pairing)
             checked.append((benchmark, host, writer))
+
+        runs = []
+        sides = []
         for benchmark, host, writer in checked:
             policy, run = benchmark.prepare(host, writer)
             runs.append(run)
             sides.append(Side(policy.grid, run.log, policy.gpu_problems))
+
         run_trials(ComparePolicy(sides, setups[0].machine, threshold), runs, observer.progress)
         return [writer.folder for _, _, writer in checked]
 
 
 def probe_here(sizes: Sequence[int], counts: Sequence[str], observer: Observer) -> Probe:
+    """Describe this machine and measure its memory bandwidth, as `probe_host` does."""
     with ExitStack() as stack:
         return probe_host(LocalHost(stack, this_machine()), sizes, counts, observer)
 
@@ -121,41 +140,57 @@ def probe_here(sizes: Sequence[int], counts: Sequence[str], observer: Observer) 
 def probe_host(
     host: Host, sizes: Sequence[int], counts: Sequence[str], observer: Observer
 ) -> Probe:
-    machine, log = host.machine(), TrialLog()
+    """Describe a host, and measure its memory bandwidth at each size and process count.
+
+    `sizes` are each process's bytes. `counts` are as the user typed them, such as "2" or "cores".
+    Either may be empty, and is then chosen to suit the machine.
+    """
+    machine = host.machine()
+    log = TrialLog()
     policy = ProbePolicy(machine, log, sizes, counts)
+
     # The report names the BLAS and OpenMP builds that the usual workload would load.
-    usual = host.inspect(WorkloadLoader(XgboostSpec(), Path.cwd()), [], None, PROBE_TIMEOUT_SECONDS)
+    usual_workload = WorkloadLoader(XgboostSpec(), Path.cwd())
+    inspection = host.inspect(usual_workload, jobs=[], sample=None, timeout=PROBE_TIMEOUT_SECONDS)
+
     host.prepare(TrialPlan(None, (Layout(),)))
     run_trials(policy, [OpenRun(host, log)], observer.progress)
-    return summarise_probe(machine, usual.environment, log.trials, policy.notes)
+    return summarise_probe(machine, inspection.environment, log.trials, policy.notes)
 
 
 def run_on_cluster(setup: ExperimentSetup, options: RunOptions) -> Path:
-    """Measure what each host's run still lacks, and return the folder that holds them all."""
-    name, observer = setup.experiment.name, options.observer
+    """Measure on every host of a cluster at once, and return the folder that holds their runs.
+
+    Each host has a run of its own in that folder, and measures only what its run still lacks.
+    """
+    name = setup.experiment.name
+    observer = options.observer
     with ExitStack() as stack:
         cluster = stack.enter_context(connected(options.scheduler, options.dashboard, observer))
         workers = workers_to_measure(cluster)
         writer = stack.enter_context(store.write_run(options.out, name, options.resume))
-        earlier, benchmark = _earlier_host(writer), BenchmarkSetup(setup)
+        earlier_manifest = _earlier_host_manifest(writer)
+        benchmark = BenchmarkSetup(setup)
+
         hosts = ClusterHosts(stack, cluster, workers)
         warnings = hosts.warn(observer)
         transfer = _shipping_rate(cluster, workers) if benchmark.has_data else None
         hosts.open()
         benchmark.inspect(hosts, transfer=transfer)
-        if earlier:
+        if earlier_manifest:
             with located(writer.folder):
-                require_same_work(earlier, next(iter(benchmark.manifests.values())))
+                require_same_work(earlier_manifest, next(iter(benchmark.manifests.values())))
+
         if not writer.begun:
             writer.begin(ClusterManifest(FORMAT, now()))
         writer.append(*map(ClusterWarning, warnings))
         observer.began(writer.folder)
-        progress = _Progress(observer.progress)
+        progress = _ClusterProgress(observer.progress)
 
         def measure(host: RemoteHost) -> None:
             folder = store.host_folder(writer.folder, host.name)
-            with store.write_run(folder, name, resume=True) as own_writer:
-                policy, run = benchmark.prepare(host, own_writer)
+            with store.write_run(folder, name, resume=True) as host_writer:
+                policy, run = benchmark.prepare(host, host_writer)
                 run_trials(policy, [run], partial(progress.note, host.name))
 
         try:
@@ -169,52 +204,73 @@ def run_on_cluster(setup: ExperimentSetup, options: RunOptions) -> Path:
 def probe_cluster(
     scheduler: Any, sizes: Sequence[int], counts: Sequence[str], observer: Observer
 ) -> Probe:
-    """Probe every host side by side, and then the transfers between the workers."""
+    """Probe every host's memory bandwidth side by side, and then the transfers between workers."""
     transfers: list[Transfer] = []
     with connected(scheduler, "off", observer) as cluster, ExitStack() as stack:
-        hosts = ClusterHosts(stack, cluster, workers := workers_to_measure(cluster))
+        workers = workers_to_measure(cluster)
+        hosts = ClusterHosts(stack, cluster, workers)
         warnings = hosts.warn(observer)
+
         title = f"memory bandwidth on {plural(len(by_host(workers)), 'host')}"
         observer.progress(title, _USUAL_PROBE_SECONDS)
         hosts.open()
-        found = hosts.on_each(lambda host: probe_host(host, sizes, counts, Observer()))
-        probes = {str(host.name): probe for host, probe in found.items()}
-        stack.close()
-        probed = [worker for name in probes for worker in by_host(workers)[name]]
-        if not (pairs := pairs_of(probed)):
+        probes = hosts.on_each(lambda host: probe_host(host, sizes, counts, Observer()))
+        probes_by_name = {str(host.name): probe for host, probe in probes.items()}
+        stack.close()  # The hosts' agents are not needed for the transfers.
+
+        probed_workers = [worker for name in probes_by_name for worker in by_host(workers)[name]]
+        pairs = pairs_of(probed_workers)
+        if not pairs:
             warnings.append("With one worker, there are no transfers to measure.")
         try:
             transfers += all_transfers(cluster, pairs, observer.progress)
         except WorkerLost as error:
             warnings.append(f"Not all transfers were measured: {error}.")
-    return probe_of_hosts(probes, hosts.problems, transfers, warnings)
+    return probe_of_hosts(probes_by_name, hosts.problems, transfers, warnings)
 
 
-def _earlier_host(writer: store.RunWriter) -> Manifest | None:
-    """Return the manifest of any host that the run already has."""
+def _earlier_host_manifest(writer: store.RunWriter) -> Manifest | None:
+    """Reopen a cluster's run, and return the manifest of one of its hosts, or None if it is new."""
     writer.resume(ClusterManifest)
-    return next((store.read_run(folder)[0] for folder in store.host_folders(writer.folder)), None)
+    for folder in store.host_folders(writer.folder):
+        manifest, _ = store.read_run(folder)
+        return manifest
+    return None
 
 
 def _shipping_rate(cluster: ClusterClient, workers: list[WorkerInfo]) -> Transfer | None:
-    if pairs := pairs_of(workers):
+    """Time a large message between two workers, so that a plan can allow for sending the data.
+
+    Return None if there is only one worker, or if one is lost.
+    """
+    pairs = pairs_of(workers)
+    if pairs:
         with suppress(WorkerLost), closing(Messages(cluster, pairs, MESSAGE_BYTES[-1])) as messages:
             return messages.time(1, both_ways=False)
     return None
 
 
-class _Progress(Struct):
-    """The hosts' threads note how they are doing, and the main one reports the furthest behind."""
+class _ClusterProgress(Struct):
+    """The progress of a cluster's hosts, of which only the one that will finish last is shown.
 
-    tell: Callable[[str, float], None]
-    latest: dict[str, tuple[float, str]] = {}
-    told: tuple[float, str] | None = None
+    `show` takes a title and the seconds left. A status is a host's expected time of finishing, on
+    the monotonic clock, and the title of its current trial.
+    """
+
+    show: Callable[[str, float], None]
+    statuses: dict[str, tuple[float, str]] = {}
+    shown_status: tuple[float, str] | None = None
 
     def note(self, host: str, title: str, seconds_left: float) -> None:
-        self.latest[host] = monotonic() + seconds_left, f"{title} on {host}"
+        """Record a host's status. Each host's own thread calls this."""
+        finish_time = monotonic() + seconds_left
+        self.statuses[host] = (finish_time, f"{title} on {host}")
 
     def report(self) -> None:
-        last = max(self.latest.copy().values(), default=None)
-        if last and last != self.told:
-            self.told = last
-            self.tell(last[1], max(0.1, last[0] - monotonic()))
+        """Show the status of the host that will finish last, if that has changed."""
+        # The copy is safe from the hosts' threads, which may add to the original.
+        status = max(self.statuses.copy().values(), default=None)
+        if status and status != self.shown_status:
+            self.shown_status = status
+            finish_time, title = status
+            self.show(title, max(0.1, finish_time - monotonic()))

@@ -28,13 +28,15 @@ _REPORTING_SECONDS = 1.5
 
 
 class BenchmarkSetup:
-    """Making one reads the data, before any other process has been started to slow that down.
+    """Gets an experiment's data, workload and hosts ready for trials.
 
+    The constructor reads the data, before any other process has been started to slow that down.
     Call `inspect` next, and then `prepare` for each host.
     """
 
     def __init__(self, setup: ExperimentSetup) -> None:
-        self._setup, self._started = setup, monotonic()
+        self._setup = setup
+        self._started = monotonic()
         with located(setup.source):
             self._data = setup.read_data()
         self._reading_seconds = monotonic() - self._started
@@ -44,25 +46,34 @@ class BenchmarkSetup:
         self.inspections: dict[Host, Inspection] = {}
 
     def inspect(self, hosts: LocalHost | ClusterHosts, **manifest_fields: Any) -> None:
-        """Check the workload on each host, and save the data in the form that it needs."""
-        setup, data = self._setup, self._data
-        sample, timeout = setup.sample_of(data), setup.experiment.measure.timeout_seconds
+        """Check the workload on each host, and save the data in the form that it needs.
 
-        def inspect(host: Host) -> tuple[ExperimentSetup, Inspection]:
-            own = setup.on(host.machine())
+        This fills `inspections` and `manifests`. Every manifest also gets `manifest_fields`.
+        """
+        setup = self._setup
+        data = self._data
+        sample = setup.sample_of(data)
+        timeout = setup.experiment.measure.timeout_seconds
+
+        def inspect_host(host: Host) -> tuple[ExperimentSetup, Inspection]:
+            """Return the experiment as it is on a host's machine, and what the check found."""
+            host_setup = setup.on(host.machine())
             with located(setup.source):
-                return own, host.inspect(own.loader, own.jobs(), sample, timeout)
+                inspection = host.inspect(host_setup.loader, host_setup.jobs(), sample, timeout)
+            return host_setup, inspection
 
-        found = hosts.on_each(inspect)
-        _, first = next(iter(found.values()))
+        inspected = hosts.on_each(inspect_host)
+        _, first_inspection = next(iter(inspected.values()))
         with located(setup.source):
-            data = setup.reshaped(data, first.forms)
-        for host, (own, inspection) in found.items():
-            manifest = own.manifest(
-                data.summary if data else None, inspection.environment, first.fingerprint
+            data = setup.reshaped(data, first_inspection.forms)
+
+        for host, (host_setup, inspection) in inspected.items():
+            manifest = host_setup.manifest(
+                data.summary if data else None, inspection.environment, first_inspection.fingerprint
             )
             self.manifests[host] = replace(manifest, host=host.name, **manifest_fields)
             self.inspections[host] = inspection
+
         if data:
             self._data_file = hosts.scratch / "data"
             with writing_scratch(), environment_kept():
@@ -70,13 +81,19 @@ class BenchmarkSetup:
         self._data = None  # The file that workers map is now the only copy.
 
     def prepare(self, host: Host, writer: RunWriter) -> tuple[GridPolicy | TunePolicy, OpenRun]:
-        """Get a host ready to add to a run, which may be a resumed one."""
-        manifest, inspection = self.manifests[host], self.inspections[host]
+        """Get a host ready to add to a run, which may be a resumed one.
+
+        Return the policy, which is `tune`'s if there is a time budget, and the open run.
+        """
+        manifest = self.manifests[host]
+        inspection = self.inspections[host]
         grid, trials = _grid_and_trials(writer, manifest)
-        log, invocation = TrialLog(trials, grid.measure.baseline), 0
+        log = TrialLog(trials, grid.measure.baseline)
+        invocation = 0
         if trials:
             invocation = trials[-1].invocation + 1
             log.forget_failures()
+
         problems = inspection.gpu_problems
         policy: GridPolicy | TunePolicy
         if manifest.budget_seconds:
@@ -86,6 +103,7 @@ class BenchmarkSetup:
             )
         else:
             policy = GridPolicy(grid, manifest.machine, log, invocation, problems)
+
         work = TrialPlan(
             replace(self._setup.loader, data=self._data_file),
             tuple(policy.likely_layouts()),
@@ -93,7 +111,8 @@ class BenchmarkSetup:
             grid.measure.timeout_seconds,
             inspection.uses_all_threads,
         )
-        startup_seconds = self._reading_seconds + (host.prepare(work) or 0)
+        import_seconds = host.prepare(work) or 0
+        startup_seconds = self._reading_seconds + import_seconds
         if not writer.begun:
             writer.begin(replace(manifest, startup_seconds=startup_seconds))
         return policy, OpenRun(host, log, writer.append, invocation)
@@ -101,8 +120,11 @@ class BenchmarkSetup:
 
 def _grid_and_trials(writer: RunWriter, manifest: Manifest) -> tuple[Grid, list[Trial]]:
     """Return the grid and the trials so far. A resumed run keeps the grid that it began with."""
-    if not (stored := writer.resume(Manifest)):
+    stored = writer.resume(Manifest)
+    if not stored:
         return manifest.experiment.grid, []
+
+    stored_manifest, trials = stored
     with located(writer.folder):
-        require_same(stored[0], manifest)
-    return stored[0].experiment.grid, stored[1]
+        require_same(stored_manifest, manifest)
+    return stored_manifest.experiment.grid, trials

@@ -24,16 +24,25 @@ class Step(NamedTuple):
 
     @classmethod
     def skip(cls, cell: Cell, reason: str, kind: Kind = "layout", run: int = 0) -> "Step":
-        return cls(Request(kind, cell, 0, (), 0, 0, 0), reason, run)
+        """Return a step that measures nothing, and records why the cell was skipped."""
+        empty_request = Request(
+            kind, cell, repeat=0, slots=(), seconds=0, models_per_worker=0, timeout_seconds=0
+        )
+        return cls(empty_request, reason, run)
 
     def title(self, grid: Grid) -> str:
-        title, kind = grid.title(self.request.cell), self.request.kind
+        """Name the step for a progress bar: its layout and, for a special trial, its purpose."""
+        cell_title = grid.title(self.request.cell)
+        kind = self.request.kind
         if kind == "probe":
             return f"memory bandwidth with {plural(len(self.request.slots), 'process')}"
-        words = CONTROLS | {"loaded": CONTROLS[MEMORY_LOAD], "spare": "the bandwidth left over"}
-        return title if kind == "layout" else f"{title}: {words.get(kind, kind)}"
+        if kind == "layout":
+            return cell_title
+        purposes = CONTROLS | {"loaded": CONTROLS[MEMORY_LOAD], "spare": "the bandwidth left over"}
+        return f"{cell_title}: {purposes.get(kind, kind)}"
 
     def skipped_trial(self) -> Trial:
+        """Return the record to store for a step that is skipped."""
         return Trial(self.request, "skipped", self.skip_reason)
 
 
@@ -44,16 +53,21 @@ class Policy(Protocol):
     log. Only `tune`'s policy also reads the clock.
     """
 
-    def steps(self) -> Iterator[Step]: ...
+    def steps(self) -> Iterator[Step]:
+        """Yield each step. Its trial is in the log by the time the next step is asked for."""
 
     def title(self, step: Step) -> str:
         """Name a step for a progress bar."""
 
-    def seconds_left(self) -> float: ...
+    def seconds_left(self) -> float:
+        """Estimate how long the remaining steps will take."""
 
 
 class OpenRun(NamedTuple):
-    """Where a run's trials are made and kept. `invocation` counts the commands that came before."""
+    """A run that is being measured: what runs its trials, and where they are recorded.
+
+    `store` writes a trial to disk. `invocation` counts the earlier commands that wrote to the run.
+    """
 
     executor: Executor
     log: TrialLog
@@ -64,7 +78,10 @@ class OpenRun(NamedTuple):
 def run_trials(
     policy: Policy, runs: Sequence[OpenRun], announce: Callable[[str, float], None]
 ) -> None:
-    """`announce` is given each trial's title, and the seconds that are left."""
+    """Run each of the policy's steps, and record its trial in the run that the step names.
+
+    Before each trial, `announce` is given the trial's title and the estimated seconds left.
+    """
     for step in policy.steps():
         run = runs[step.run]
         if step.skip_reason:
