@@ -18,9 +18,18 @@ from throughput.errors import InputError, MeasurementError, is_out_of_space, wor
 from throughput.version import __version__
 
 _COMMANDS = (
-    *(experiments.init, experiments.grid, experiments.tune, experiments.probe),
-    *(experiments.sweep, experiments.predict, experiments.run),
-    *(reading.report, reading.plan, reading.import_table, reading.compare, reading.history),
+    experiments.init,
+    experiments.grid,
+    experiments.tune,
+    experiments.probe,
+    experiments.sweep,
+    experiments.predict,
+    experiments.run,
+    reading.report,
+    reading.plan,
+    reading.import_table,
+    reading.compare,
+    reading.history,
 )
 
 
@@ -28,14 +37,16 @@ _COMMANDS = (
 @click.version_option(__version__, prog_name="throughput")
 def commands() -> None:
     """Find how many workers, threads and GPUs train your models fastest."""
-    working_folder()
+    working_folder()  # This raises a plain error if the folder has been deleted.
 
 
 def main() -> NoReturn:
+    """Run the command line and exit. An expected error becomes a message and an exit status."""
     garbage.collect_rarely()
     handle_interrupts()
     for stream in (sys.stdout, sys.stderr):  # Windows would give a pipe an encoding without "≤".
         cast(TextIOWrapper, stream).reconfigure(encoding="utf-8", errors=stream.errors)
+
     try:
         status = commands.main(prog_name="throughput", standalone_mode=False)
         sys.stdout.flush()
@@ -54,5 +65,6 @@ def main() -> NoReturn:
         tell(f"Error: {error}", *getattr(error, "__notes__", ()))
         sys.exit(BAD_INPUT if isinstance(error, InputError) else FAILED)
     except (click.Abort, KeyboardInterrupt) as error:
-        tell("Interrupted.", *getattr(error.__cause__ or error, "__notes__", ()))
+        interrupt = error.__cause__ or error  # Click raises its Abort from the KeyboardInterrupt.
+        tell("Interrupted.", *getattr(interrupt, "__notes__", ()))
         sys.exit(INTERRUPTED)

@@ -4,7 +4,6 @@ import atexit
 import gc
 import sys
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -59,9 +58,11 @@ def init(data: Path | None, out: Path, **options: Any) -> None:
     from throughput.reporting.context import columns_section
     from throughput.reporting.document import Paragraph
 
-    with reading(options) as given:
-        summary = write_starter(data, given, out)
-    show(None, [*columns_section(summary), Paragraph(f"Wrote {out}. Measure it with:")], False)
+    with reading(options) as data_options:
+        summary = write_starter(data, data_options, out)
+    document = [*columns_section(summary), Paragraph(f"Wrote {out}. Measure it with:")]
+    show(None, document, as_json=False)
+
     from throughput.system import SYSTEM
 
     click.echo(f"throughput grid {SYSTEM.quoted(str(out))}")
@@ -108,7 +109,7 @@ def grid(
     from throughput.experiment.read import parse_layout
     from throughput.experiment.setup import setup_of
 
-    command = ["grid", experiment]
+    command = ["grid", experiment]  # What to type again, to resume the run.
     measure: dict[str, Any] = {}
     for name, value in (("repeats", repeats), ("precision", precision)):
         if value is not None:
@@ -117,12 +118,14 @@ def grid(
     if bandwidth:
         measure["bandwidth"] = True
         command.append("--bandwidth")
+
     setup = setup_of(experiment, measure=measure or None, label=label)
     if layouts:
-        command += (word for id in layouts for word in ("--layout", id))
+        for layout in layouts:
+            command += ["--layout", layout]
         with located("--layout"):
-            chosen = list(map(parse_layout, layouts))
-        setup = setup.at_layouts(chosen)
+            parsed_layouts = [parse_layout(layout) for layout in layouts]
+        setup = setup.at_layouts(parsed_layouts)
     return _measure(setup, dry_run, command, **options)
 
 
@@ -146,16 +149,21 @@ def tune(experiment: str, budget: str, label: str | None, **options: Any) -> int
 
     limits = parse_limits(options.pop("max_memory"), options.pop("max_latency"))
     setup = setup_of(experiment, blocks={}, label=label).within_budget(budget, limits)
-    return _measure(setup, False, [], **options)
+    return _measure(setup, dry_run=False, resumable=[], **options)
 
 
 def _measure(setup: Any, dry_run: bool, resumable: list[str], as_json: bool, **options: Any) -> int:
+    """Run a grid or a tuning with a progress bar, print its report, and return the exit status.
+
+    `resumable` is the command that would resume it, and is empty if none can.
+    """
     from throughput.api.experiments import measured
     from throughput.cli.progress import showing_progress
 
+    # The bar must be gone before the report is printed, but the live page stays until after that.
     with ExitStack() as stack:
-        with showing_progress(as_json, resumable, **options) as shown:
-            run = stack.enter_context(measured(setup, shown, dry_run))
+        with showing_progress(as_json, resumable, **options) as options_with_bar:
+            run = stack.enter_context(measured(setup, options_with_bar, dry_run))
         show_run(run, as_json)
     return status_of(run)
 
@@ -184,11 +192,13 @@ def probe(sizes: str, processes: str, scheduler: str | None, as_json: bool) -> i
     from throughput.units import parse_bytes
 
     with located("--sizes"):
-        size_list = [parse_bytes(text) for text in sizes.split(",") if text.strip()]
+        sizes_in_bytes = [parse_bytes(text) for text in sizes.split(",") if text.strip()]
     counts = [text for text in processes.split(",") if text.strip()]
-    with showing_progress(as_json) as shown:
-        run = partial(probe_cluster, scheduler) if scheduler else probe_here
-        result = run(size_list, counts, shown.observer)
+    with showing_progress(as_json) as progress:
+        if scheduler:
+            result = probe_cluster(scheduler, sizes_in_bytes, counts, progress.observer)
+        else:
+            result = probe_here(sizes_in_bytes, counts, progress.observer)
     show(result, probe_report(result), as_json)
     return FAILED if result.lost_hosts else DONE
 
@@ -247,23 +257,35 @@ def sweep(
     section: dict[str, Any] = {"retrain": True} if retrain else {}
     if params_from:
         section["params_from"] = str(params_from.resolve())
-    setup, scheduler = setup_of(experiment, blocks={}, sweep=section or None), options["scheduler"]
+    setup = setup_of(experiment, blocks={}, sweep=section or None)
     if setup.loader.library_module:
         # On its way out, Python would spend most of a second collecting the libraries' objects.
         # A user's own must be collected, since one may hold a file that is yet to be flushed.
         atexit.register(gc.freeze)
+
+    # On a cluster, the layout need not fit this machine.
+    machine = None if options["scheduler"] else setup.machine
     if source:
         with located("--from"):
             run = load_measured(source)
             require_same_work_as(run._figures, setup)
-            layout = (run.best if scheduler else best_for_here(run, setup.machine)).id
-    chosen = usable_layout(layout, None if scheduler else setup.machine) if layout else None
-    command = ["sweep", experiment, *(["--layout", layout] if layout else [])]
-    command += ["--params-from", str(params_from)] if params_from else []
-    command += ["--retrain"] if retrain else []
+            best = best_for_here(run, machine) if machine else run.best
+            layout = best.id
+    chosen_layout = usable_layout(layout, machine) if layout else None
+
+    command = ["sweep", experiment]  # What to type again, to resume the sweep.
+    if layout:
+        command += ["--layout", layout]
+    if params_from:
+        command += ["--params-from", str(params_from)]
+    if retrain:
+        command.append("--retrain")
+
+    # The bar must be gone before the report is printed, but the live page stays until after that.
     with ExitStack() as stack:
-        with showing_progress(as_json, command, **options) as shown:
-            result = stack.enter_context(swept(setup, chosen, shown, accept_code_change))
+        with showing_progress(as_json, command, **options) as options_with_bar:
+            sweeping = swept(setup, chosen_layout, options_with_bar, accept_code_change)
+            result = stack.enter_context(sweeping)
         show_sweep(result, as_json)
     return FAILED if "failed" in result._statuses else DONE
 
@@ -290,8 +312,10 @@ def predict(run: Path, data: Path, out: Path | None, as_json: bool, **options: A
     from throughput.reporting.sweep_report import unseen_levels
     from throughput.units import plural
 
-    with reading(options) as given:
-        result = predict_file(run, data, data_spec(given), out, None if as_json else sys.stdout)
+    stream = None if as_json else sys.stdout
+    with reading(options) as data_options:
+        result = predict_file(run, data, data_spec(data_options), out, stream)
+
     if as_json:
         show(result, (), as_json)
     if result.unseen:
@@ -340,8 +364,9 @@ def run(layout: str | None, source: str | None, models: int | None, argv: tuple[
 
         with located("--from"):
             layout = best_for_here(load_measured(source), machine).id
-    chosen = usable_layout(layout or "", machine)
-    runs, failures, seconds = run_copies(argv, machine, chosen, models, tell)
+    chosen_layout = usable_layout(layout or "", machine)
+
+    runs, failures, seconds = run_copies(argv, machine, chosen_layout, models, tell)
     outcome = f"{failures:,} failed" if failures else f"{figure(seconds / runs)} s each"
-    tell(f"{plural(runs, 'run')} at {chosen} took {duration(seconds)}: {outcome}.")
+    tell(f"{plural(runs, 'run')} at {chosen_layout} took {duration(seconds)}: {outcome}.")
     return FAILED if failures else DONE

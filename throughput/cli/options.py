@@ -1,6 +1,6 @@
 """The arguments and options that several commands share."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -63,37 +63,45 @@ _LIMIT_OPTIONS = (
 )
 
 
-def _adding(options: Sequence[Callable[[Any], Any]], command: _Command) -> _Command:
+def _add_options(options: Sequence[Callable[[Any], Any]], command: _Command) -> _Command:
+    """Apply click's decorators to a command, so that its help lists them in the order given."""
     for option in reversed(options):
         command = option(command)
     return command
 
 
 # What `grid`, `tune` and `sweep` all take.
-run_options = partial(_adding, _RUN_OPTIONS)
-limit_options = partial(_adding, _LIMIT_OPTIONS)
+run_options = partial(_add_options, _RUN_OPTIONS)
+limit_options = partial(_add_options, _LIMIT_OPTIONS)
 # An option for each key of `[data]` that says how to read a file.
-reading_options = partial(_adding, _READING_OPTIONS)
+reading_options = partial(_add_options, _READING_OPTIONS)
 
 
 @contextmanager
 def reading(options: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """Yield the options that were given. A remedy for the file is repeated as this command's."""
+    """Yield those of the options for reading a data file that the user gave.
+
+    If the file proves unclear, its error suggests settings for an experiment's `[data]`. Notes
+    are added that give the same settings as options of this command.
+    """
+
+    def as_command_options(settings: Iterable[Setting]) -> str:
+        return " ".join(_as_options(setting) for setting in settings if setting.key in options)
+
     try:
         yield {key: value for key, value in options.items() if value not in (None, ())}
     except UnclearData as error:
-        needed, others = (
-            " ".join(_as_options(setting) for setting in settings if setting.key in options)
-            for settings in (error.needed, error.others)
-        )
+        needed = as_command_options(error.needed)
         if needed:
             error.add_note(f"As options of this command: {needed}")
-        if others:
-            error.add_note(f"Or else: {others}")
+        alternatives = as_command_options(error.others)
+        if alternatives:
+            error.add_note(f"Or else: {alternatives}")
         raise
 
 
 def _as_options(setting: Setting) -> str:
+    """Write a `[data]` setting as options to type, such as `--no-header` or `--skip-rows 2`."""
     option = setting.key.replace("_", "-")
     if isinstance(setting.value, bool):
         return f"--{option}" if setting.value else f"--no-{option}"
@@ -102,9 +110,10 @@ def _as_options(setting: Setting) -> str:
 
 
 def _for_shell(text: str) -> str:
-    """A control character can't be shown, so it is written as bash and zsh escape it."""
+    """Quote text for a shell. Text with a control character is escaped as bash and zsh read it."""
     from throughput.system import SYSTEM
 
     if text.isprintable():
         return SYSTEM.quoted(text)
-    return "$'" + "".join(f"\\x{byte:02x}" for byte in text.encode(errors="replace")) + "'"
+    escaped = "".join(f"\\x{byte:02x}" for byte in text.encode(errors="replace"))
+    return f"$'{escaped}'"

@@ -10,11 +10,17 @@ if TYPE_CHECKING:
     from throughput.api.run import Run, Sweep
     from throughput.reporting.document import Block
 
-DONE, FAILED, BAD_INPUT, SLOWER, UNPROVEN, INTERRUPTED = 0, 1, 2, 3, 4, 130
+DONE = 0
+FAILED = 1
+BAD_INPUT = 2
+# For `compare --fail-if-slower`: B is surely slower, or that is not ruled out.
+SLOWER = 3
+UNPROVEN = 4
+INTERRUPTED = 130
 
 
 def show(result: object, document: "Iterable[Block]", as_json: bool) -> None:
-    """Print a command's result on stdout."""
+    """Print on stdout either a command's `result` as JSON, or its `document` as text."""
     if as_json:
         import msgspec
 
@@ -28,23 +34,28 @@ def show(result: object, document: "Iterable[Block]", as_json: bool) -> None:
 def show_run(run: "Run", as_json: bool) -> None:
     """Print a run, and only then write its files, so that a full disk can't hide the answer."""
     show(run._summary, run._document(), as_json)
-    if page := run._write_reports():
+    page = run._write_reports()
+    if page:
         tell(f"Report: {page}")
 
 
 def status_of(run: "Run") -> int:
-    states = run._statuses | {host.status for host in run._figures.hosts}
-    is_beyond_limits = str(run._figures.limits) and not run._figures.best
-    return FAILED if {"failed", "timeout"} & states or is_beyond_limits else DONE
+    """Return a run's exit status: FAILED if a layout or host failed, or none met the limits."""
+    statuses = run._statuses | {host.status for host in run._figures.hosts}
+    has_failures = bool({"failed", "timeout"} & statuses)
+    has_limits = bool(str(run._figures.limits))
+    is_beyond_limits = has_limits and not run._figures.best
+    return FAILED if has_failures or is_beyond_limits else DONE
 
 
 def tell(*lines: str) -> None:
-    """Print on stderr."""
+    """Print lines on stderr, with any control characters spelled out."""
     from throughput.reporting.terminal import printable
 
     click.echo(printable("\n".join(lines)), err=True)
 
 
 def show_sweep(result: "Sweep", as_json: bool) -> None:
+    """Print a sweep's result, then write its report files and say where they are."""
     show(result._summary, result._document(), as_json)
     tell(f"Report: {result._write_reports()}")

@@ -20,30 +20,35 @@ from throughput.system import SYSTEM
 from throughput.units import duration
 
 
-class _Terminal(Observer):
-    """A progress bar, whose clock is redrawn only once a second so as not to slow the trials.
+class _TerminalObserver(Observer):
+    """Shows a command's progress on stderr: as a bar on a terminal, and otherwise as lines.
 
-    It goes to stderr. Where that is not a terminal, each report gets a line.
+    `folder` is the run's folder, once there is a run that can be resumed.
     """
 
     def __init__(self, bar: Progress, as_json: bool) -> None:
-        self._bar, self._task, self._as_json = bar, bar.add_task("", total=1), as_json
+        self._bar = bar
+        self._task = bar.add_task("", total=1)
+        self._as_json = as_json
         self._start: float | None = None
         self.folder: Path | None = None
 
     def dashboard(self, link: str) -> None:
+        """Print the dashboard's link on stdout or, if that is kept for JSON, on stderr."""
         click.echo(f"Dashboard: {link}\n", err=self._as_json)
 
     def began(self, folder: Path) -> None:
         self.folder = folder
 
     def progress(self, title: str, seconds_left: float | None, share: float | None = None) -> None:
+        """Show what is being done now. With no `share` of the work, that of the time is used."""
         self._start = self._start or monotonic()
         if share is None:
             spent = monotonic() - self._start
             share = spent / (spent + seconds_left) if seconds_left else 0
-        left = f"about {duration(seconds_left)} left  " if seconds_left else ""
-        text = f"{share:4.0%}  {left}{printable(title)}"
+
+        time_left = f"about {duration(seconds_left)} left  " if seconds_left else ""
+        text = f"{share:4.0%}  {time_left}{printable(title)}"
         if self._bar.console.is_interactive:
             self._bar.start()
             self._bar.update(self._task, completed=share, description=text, refresh=True)
@@ -51,6 +56,7 @@ class _Terminal(Observer):
             tell(text)
 
     def provisional(self, summary: Any) -> None:
+        """Print the table so far. The bar is taken down until the next progress is shown."""
         from throughput.reporting.run_report import provisional_report
 
         if self._bar.console.is_interactive:
@@ -65,20 +71,26 @@ class _Terminal(Observer):
 def showing_progress(
     as_json: bool, resumable: Sequence[str] = (), **options: Any
 ) -> Iterator[RunOptions]:
-    """Yield a command's options, with an observer that draws on the terminal.
+    """Yield a command's options, with an observer that draws its progress on the terminal.
 
-    `resumable` is the command and its own arguments, if it can go on after an interruption.
+    `resumable` is the command's name and arguments, if it can go on after an interruption. An
+    interruption or a failure then gets a note with the whole command to type.
     """
     # Dask would log a traceback for a lost connection, which is then reported in a sentence.
     for name in ("distributed.batched", "distributed.client", "tornado.application"):
         logging.getLogger(name).addFilter(lambda record: False)
-    text = TextColumn("{task.description}", markup=False)
-    columns = TimeElapsedColumn(), BarColumn(bar_width=20), text
+
     console = Console(stderr=True)
     bar = Progress(
-        *columns, console=console, refresh_per_second=1, transient=True, redirect_stdout=False
+        TimeElapsedColumn(),
+        BarColumn(bar_width=20),
+        TextColumn("{task.description}", markup=False),
+        console=console,
+        refresh_per_second=1,  # Drawing more often would slow the trials.
+        transient=True,
+        redirect_stdout=False,
     )
-    observer = _Terminal(bar, as_json)
+    observer = _TerminalObserver(bar, as_json)
     try:
         yield RunOptions(**options, observer=observer)
     except (KeyboardInterrupt, MeasurementError) as error:

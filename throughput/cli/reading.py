@@ -29,10 +29,11 @@ def report(run: str, as_json: bool) -> None:
     """
     from throughput.api.run import Run, load
 
-    if isinstance(opened := load(run), Run):
-        show_run(opened, as_json)
+    stored = load(run)
+    if isinstance(stored, Run):
+        show_run(stored, as_json)
     else:
-        show_sweep(opened, as_json)
+        show_sweep(stored, as_json)
 
 
 @click.command()
@@ -74,14 +75,15 @@ def plan(runs: tuple[str, ...], price: tuple[str, ...], as_json: bool, **options
     """
     from throughput.api import capacity
 
-    prices = {}
+    price_by_run = {}
     for text in price:
-        name, _, amount = text.rpartition("=")
+        run, _, amount = text.rpartition("=")  # A number alone has the run "", which means all.
         try:
-            prices[name] = float(amount)
+            price_by_run[run] = float(amount)
         except ValueError:
             raise InputError(f'--price: "{text}" is not like 1.20 or {runs[0]}=1.20') from None
-    planned = capacity.plan(runs, price=prices, **options)
+
+    planned = capacity.plan(runs, price=price_by_run, **options)
     show(planned._result, planned._document(), as_json)
     if options["out"]:
         tell(f"Report: {options['out'] / 'capacity.html'}")
@@ -122,8 +124,8 @@ def import_table(
     """
     from throughput.api import run as runs
 
-    with reading(options) as given:
-        run = runs.import_table(table, out, cores, cpus, label, **given)
+    with reading(options) as data_options:
+        run = runs.import_table(table, out, cores, cpus, label, **data_options)
     show_run(run, as_json)
 
 
@@ -162,8 +164,9 @@ def compare(a: Path, b: Path, fail_if_slower: str | None, out: Path | None, as_j
     is_gate = fail_if_slower is not None
     with located("--fail-if-slower"):
         threshold = parse_percent(fail_if_slower or "") if is_gate else USUAL_THRESHOLD
-    with showing_progress(as_json) as shown:
-        result = changes.compare(a, b, threshold, out, shown.observer)
+    with showing_progress(as_json) as progress:
+        result = changes.compare(a, b, threshold, out, progress.observer)
+
     show(result, comparison_report(result), as_json)
     if out:
         from throughput.reporting.files import write_files
@@ -171,15 +174,18 @@ def compare(a: Path, b: Path, fail_if_slower: str | None, out: Path | None, as_j
 
         document = comparison_report(shareable_comparison(result), full=True)
         table = ("comparison.csv", comparison_rows(result))
-        tell(f"Report: {write_files(out, 'report', 'Comparison', document, table)}")
+        page = write_files(out, "report", "Comparison", document, table)
+        tell(f"Report: {page}")
+
     if is_gate and any(row.verdict == "slower" for row in result.layouts):
         return SLOWER
     # A gate must not pass for want of anything to look at.
-    failed = any({row.a, row.b} & {"failed", "timeout"} for row in result.unmatched)
-    measured = not (a.is_dir() and b.is_dir())
-    if (is_gate or measured) and (failed or not result.layouts):
+    has_failures = any({row.a, row.b} & {"failed", "timeout"} for row in result.unmatched)
+    was_measured_now = not (a.is_dir() and b.is_dir())
+    if (is_gate or was_measured_now) and (has_failures or not result.layouts):
         return FAILED
-    if is_gate and (doubtful := unproven(result)):
+    doubtful = unproven(result) if is_gate else []
+    if doubtful:
         tell(f"A slowdown of over {fail_if_slower} is not ruled out at {listing(doubtful)}.")
         return UNPROVEN
     return DONE
@@ -214,12 +220,17 @@ def history(folders: tuple[Path, ...], out: Path | None, as_json: bool) -> None:
     if out:
         require_unused(out, "history", "history.csv")
     runs = timed_runs(folders)
-    if not (tracks := tracks_of(runs)):
+    tracks = tracks_of(runs)
+    if not tracks:
         raise InputError("no layout was timed in two of these runs, so there is nothing to follow")
     result = history_of(runs, tracks)
     show(result, history_report(result), as_json)
+
     document = history_report(shareable_history(result), history_charts(runs, tracks))
     table = ("history.csv", history_rows(runs, tracks))
-    first = store.REPORTS / "history"
-    out = out or (store.new_folder("history") if first.exists() else first)
-    tell(f"Report: {write_files(out, 'history', 'History', document, table)}")
+    if not out:
+        out = store.REPORTS / "history"
+        if out.exists():
+            out = store.new_folder("history")
+    page = write_files(out, "history", "History", document, table)
+    tell(f"Report: {page}")
