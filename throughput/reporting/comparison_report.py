@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import asdict
 
-from throughput.analysis.comparison import Comparison, LayoutChange
+from throughput.analysis.comparison import Change, Comparison, LayoutChange
 from throughput.analysis.timings import Difference
 from throughput.analysis.warnings import SCORE_TOLERANCE
 from throughput.reporting.document import (
@@ -21,51 +21,86 @@ from throughput.reporting.document import (
 )
 from throughput.units import bounded, figure, known, listing, ratio_figure, size, span
 
-_SIGNS = {None: "", "a": "<", "b": ">"}
+# The sign before B÷A, by the side that was cut short and so is slower than its figure.
+_BOUND_SIGNS = {None: "", "a": "<", "b": ">"}
 
 _MAX_RATIOS = 24
 _NOTABLE_MEMORY_RATIO = 1.25
 
 
 def comparison_report(result: Comparison, full: bool = False) -> Iterator[Block]:
-    """The full report is for a file, where the answer comes first."""
+    """Yield the report of what changed from A to B.
+
+    The `full` report is for a file: it starts with the answer, and has a chart. On a terminal the
+    answer comes last.
+    """
     answer = " ".join(_comparison_answer(result))
     if full:
-        verdicts = {row.verdict for row in result.layouts}
-        colour = "limits" if "slower" in verdicts else "unclear" if "unclear" in verdicts else None
-        yield Answered("Is B slower than A?", answer, verdict=colour)
+        yield Answered("Is B slower than A?", answer, verdict=_overall_verdict(result))
     method = "in pairs, interleaved" if result.interleaved else "at different times"
     yield Facts({"A": result.a, "B": result.b, "Measured": method})
-    yield from bulleted("THE WORK ITSELF DIFFERS", described(result.work))
+    yield from bulleted("THE WORK ITSELF DIFFERS", describe_differences(result.work))
+
     if result.layouts:
-        yield from (Heading("Layouts"), _layouts_table(result))
+        yield Heading("Layouts")
+        yield _layouts_table(result)
     if any(row.a_memory and row.b_memory for row in result.layouts):
-        yield from (Heading("Memory and score"), _memory_and_score_table(result.layouts))
+        yield Heading("Memory and score")
+        yield _memory_and_score_table(result.layouts)
     if full and result.layouts:
         yield _ratio_plot(result)
-    if phases := [(row, *phase) for row in result.layouts for phase in row.phases.items()]:
+    if any(row.phases for row in result.layouts):
         yield Heading("Phases of one model", folded=True)
-        yield tabulate(
-            phases,
-            {
-                "layout": lambda row: row[0].title,
-                "phase": lambda row: row[1],
-                "A, seconds": lambda row: figure(row[2].a_seconds),
-                "B, seconds": lambda row: figure(row[2].b_seconds),
-                "B÷A": lambda row: ratio_figure(row[2].ratio),
-                "95% interval": lambda row: span(row[2].ratio_interval, ratio_figure),
-                "verdict": lambda row: row[2].verdict,
-            },
-            text=["phase", "verdict"],
-        )
+        yield _phases_table(result.layouts)
+
     yield from bulleted("Not compared", [f"{row.title}: {row.reason}." for row in result.unmatched])
-    yield from bulleted("Environment, the likeliest causes first", described(result.environment))
+    environment_changes = describe_differences(result.environment)
+    yield from bulleted("Environment, the likeliest causes first", environment_changes)
     yield from bulleted("Warnings", result.warnings)
     if not full:
         yield Paragraph(answer, strong=True)
 
 
+def _overall_verdict(result: Comparison) -> str | None:
+    """Return the verdict that colours the answer, or None if no layout is slower or unclear."""
+    verdicts = {row.verdict for row in result.layouts}
+    if "slower" in verdicts:
+        return "limits"
+    if "unclear" in verdicts:
+        return "unclear"
+    return None
+
+
+class _Phase(NamedTuple):
+    """One part of a model's work at one layout, and how its time changed from A to B."""
+
+    layout: str
+    name: str
+    change: Change
+
+
+def _phases_table(rows: Sequence[LayoutChange]) -> Block:
+    """Tabulate how the time of each phase of a model changed, at each layout."""
+    phases = [
+        _Phase(row.title, name, change) for row in rows for name, change in row.phases.items()
+    ]
+    return tabulate(
+        phases,
+        {
+            "layout": lambda phase: phase.layout,
+            "phase": lambda phase: phase.name,
+            "A, seconds": lambda phase: figure(phase.change.a_seconds),
+            "B, seconds": lambda phase: figure(phase.change.b_seconds),
+            "B÷A": lambda phase: ratio_figure(phase.change.ratio),
+            "95% interval": lambda phase: span(phase.change.ratio_interval, ratio_figure),
+            "verdict": lambda phase: phase.change.verdict,
+        },
+        text=["phase", "verdict"],
+    )
+
+
 def comparison_rows(result: Comparison) -> list[dict[str, Any]]:
+    """Return the rows of comparison.csv, one for each layout that both sides timed."""
     rows: list[dict[str, Any]] = [
         asdict(row) | {"variant": str(row.variant)} for row in result.layouts
     ]
@@ -76,6 +111,7 @@ def comparison_rows(result: Comparison) -> list[dict[str, Any]]:
 
 
 def _memory_and_score_table(rows: Sequence[LayoutChange]) -> Block:
+    """Tabulate each layout's peak memory and mean score in A and in B."""
     return tabulate(
         rows,
         {
@@ -90,10 +126,12 @@ def _memory_and_score_table(rows: Sequence[LayoutChange]) -> Block:
 
 
 def _memory_ratio(row: LayoutChange) -> float | None:
+    """Return B's peak memory ÷ A's, or None if either is unknown."""
     return row.b_memory / row.a_memory if row.a_memory and row.b_memory else None
 
 
 def _ratio_plot(result: Comparison) -> Dots:
+    """Chart B's time ÷ A's for the layouts that changed most, in either direction."""
     rows = sorted(result.layouts, key=lambda row: -abs(math.log(row.ratio)))[:_MAX_RATIOS]
     caption = "Bars are 95% intervals, and the dashes are no change."
     if len(rows) < len(result.layouts):
@@ -110,73 +148,93 @@ def _ratio_plot(result: Comparison) -> Dots:
 
 def _other_changes(rows: Sequence[LayoutChange]) -> Iterator[str]:
     """Name the largest change of memory and of score, if either is more than noise."""
-    ratios = [(ratio, row) for row in rows if (ratio := _memory_ratio(row))]
-    ratio, row = max(ratios, key=lambda pair: abs(math.log(pair[0])), default=(1, None))
-    if row and not 1 / _NOTABLE_MEMORY_RATIO < ratio < _NOTABLE_MEMORY_RATIO:
-        yield f"B takes {ratio_figure(ratio)} times the memory at {row.title}."
-    scores = [
-        (r.a_score, r.b_score, r.title)
-        for r in rows
-        if r.a_score is not None and r.b_score is not None
-    ]
-    before, after, title = max(scores, key=lambda own: abs(own[1] - own[0]), default=(0, 0, ""))
-    if abs(after - before) > SCORE_TOLERANCE * max(1, abs(before)):
-        moves = "rises" if after > before else "falls"
-        yield f"The score {moves} from {before:.4g} to {after:.4g} at {title}."
+    memory_changes = []
+    score_changes = []
+    for row in rows:
+        ratio = _memory_ratio(row)
+        if ratio:
+            memory_changes.append((ratio, row.title))
+        if row.a_score is not None and row.b_score is not None:
+            score_changes.append((row.a_score, row.b_score, row.title))
+
+    if memory_changes:
+        ratio, title = max(memory_changes, key=lambda change: abs(math.log(change[0])))
+        if not 1 / _NOTABLE_MEMORY_RATIO < ratio < _NOTABLE_MEMORY_RATIO:
+            yield f"B takes {ratio_figure(ratio)} times the memory at {title}."
+
+    if score_changes:
+        before, after, title = max(score_changes, key=lambda change: abs(change[1] - change[0]))
+        if abs(after - before) > SCORE_TOLERANCE * max(1, abs(before)):
+            moves = "rises" if after > before else "falls"
+            yield f"The score {moves} from {before:.4g} to {after:.4g} at {title}."
 
 
-def described(found: Sequence[Difference]) -> list[str]:
-    def value(fact: object) -> str:
-        if isinstance(fact, tuple | list):
-            return " ".join(map(str, fact))
-        return "none" if fact is None else str(fact)
+def describe_differences(differences: Sequence[Difference]) -> list[str]:
+    """Write each difference between two runs as "key: before → after"."""
 
-    return [f"{change.key}: {value(change.a)} → {value(change.b)}" for change in found]
+    def as_text(value: object) -> str:
+        if isinstance(value, tuple | list):
+            return " ".join(map(str, value))
+        return "none" if value is None else str(value)
+
+    return [f"{change.key}: {as_text(change.a)} → {as_text(change.b)}" for change in differences]
 
 
 def _layouts_table(result: Comparison) -> Block:
+    """Tabulate each layout's time in A and in B, with their ratio and its verdict."""
     return tabulate(
         result.layouts,
         {
             "layout": lambda row: row.title,
-            "B÷A": _ratio,
+            "B÷A": _ratio_text,
             "95% interval": lambda row: span(row.ratio_interval, ratio_figure),
             "verdict": lambda row: row.verdict,
             "pairs" if result.interleaved else "repeats": lambda row: str(row.repeats),
             "A, s/model": lambda row: bounded(figure(row.a_seconds), ">", row.bound == "a"),
             "B, s/model": lambda row: bounded(figure(row.b_seconds), ">", row.bound == "b"),
         },
-        note=f"Slower and faster need the whole interval beyond {_percent(result)}, and same needs "
-        "it within that.",
+        note=f"Slower and faster need the whole interval beyond {_threshold_text(result)}, "
+        "and same needs it within that.",
         text=["verdict"],
     )
 
 
 def _comparison_answer(result: Comparison) -> Iterator[str]:
-    def judged(verdict: str) -> list[LayoutChange]:
+    """Yield the sentences that say where B is slower, faster or the same, and what may be why."""
+
+    def with_verdict(verdict: str) -> list[LayoutChange]:
         return [row for row in result.layouts if row.verdict == verdict]
 
     for verdict in ("slower", "faster"):
-        if rows := [f"{row.title} ({_ratio(row)}× the time)" for row in judged(verdict)]:
-            yield f"B is {verdict} at {listing(rows)}."
-    if rows := [row.title for row in judged("same")]:
-        yield f"The two are within {_percent(result)} at {listing(rows)}."
-    if rows := [row.title for row in judged("unclear")]:
-        yield f"It is unclear whether they are within {_percent(result)} at {listing(rows)}."
+        changed = [f"{row.title} ({_ratio_text(row)}× the time)" for row in with_verdict(verdict)]
+        if changed:
+            yield f"B is {verdict} at {listing(changed)}."
+
+    threshold = _threshold_text(result)
+    same = [row.title for row in with_verdict("same")]
+    if same:
+        yield f"The two are within {threshold} at {listing(same)}."
+    unclear = [row.title for row in with_verdict("unclear")]
+    if unclear:
+        yield f"It is unclear whether they are within {threshold} at {listing(unclear)}."
     yield from _other_changes(result.layouts)
-    if failed := [row.title for row in result.unmatched if {row.a, row.b} & {"failed", "timeout"}]:
+
+    failed = [row.title for row in result.unmatched if {row.a, row.b} & {"failed", "timeout"}]
+    if failed:
         yield f"{listing(failed)} failed, and could not be compared."
     if not result.layouts:
         yield "No layout was timed in both, so nothing was compared."
     elif result.work:
         yield "The work itself differs, so this is not a comparison of like with like."
-    elif result.environment and (judged("slower") or judged("faster")):
-        yield f"The first suspect is {described(result.environment)[0]}."
+    elif result.environment and (with_verdict("slower") or with_verdict("faster")):
+        yield f"The first suspect is {describe_differences(result.environment)[0]}."
 
 
-def _ratio(row: LayoutChange) -> str:
-    return _SIGNS[row.bound] + ratio_figure(row.ratio)
+def _ratio_text(row: LayoutChange) -> str:
+    """Write B's time ÷ A's, after "<" or ">" if a side was cut short."""
+    return _BOUND_SIGNS[row.bound] + ratio_figure(row.ratio)
 
 
-def _percent(result: Comparison) -> str:
+def _threshold_text(result: Comparison) -> str:
+    """Write the change in time that counts as slower or faster, as a percentage."""
     return f"{100 * result.threshold:g}%"

@@ -20,35 +20,48 @@ _MAX_VALUES_SHOWN = 12
 
 
 def describe_workload(spec: WorkloadSpec, swept: Collection[str] = ()) -> str:
-    """Settings that are `swept` are left out, since their fixed values were not used."""
+    """Describe in one line what is trained, with its parameters.
+
+    The parameters named in `swept` are left out, since their fixed values were not used.
+    """
     if isinstance(spec, XgboostSpec):
-        what = "xgboost" if "rounds" in swept else f"xgboost, {plural(spec.rounds, 'round')}"
+        model = "xgboost" if "rounds" in swept else f"xgboost, {plural(spec.rounds, 'round')}"
     elif isinstance(spec, CommandSpec):
-        what = " ".join(map(str, spec.argv))
+        model = " ".join(map(str, spec.argv))
+    elif isinstance(spec, SklearnSpec):
+        model = spec.estimator
     else:
-        what = spec.estimator if isinstance(spec, SklearnSpec) else spec.fit
+        model = spec.fit
     fixed = (f"{name}={value}" for name, value in spec.params.items() if name not in swept)
-    return ", ".join([what, *fixed])
+    return ", ".join([model, *fixed])
 
 
 def describe_data(data: DataSummary) -> str:
+    """Describe in one line the data's size, task and target."""
     parts = [f"{plural(data.rows, 'row')} × {plural(data.features, 'feature')}", data.task]
     if data.task == "multiclass":
         parts.append(f"{data.classes} classes")
-    return ", ".join(filter(None, [*parts, data.target and f'predicting "{data.target}"']))
+    if data.target:
+        parts.append(f'predicting "{data.target}"')
+    return ", ".join(part for part in parts if part)
 
 
 def describe_machine(machine: Machine) -> str:
+    """Describe in one line a machine's CPUs, quota, memory and GPUs."""
     parts = [machine.model, plural(machine.cores, "core"), plural(len(machine.cpus), "CPU")]
     if machine.quota_cpus:
         parts.append(f"a quota of {plural(machine.quota_cpus, 'CPU')}")
     parts.append(size(machine.memory_bytes))
-    names = Counter(card.name or "GPU" for card in machine.gpus.cards)
-    return ", ".join(parts + [f"{count} × {name}" for name, count in names.items()])
+    card_counts = Counter(card.name or "GPU" for card in machine.gpus.cards)
+    parts += [f"{count} × {name}" for name, count in card_counts.items()]
+    return ", ".join(parts)
 
 
 def describe_hardware(summary: Summary) -> str:
-    """Of an imported table's machine, only the counts are known, if those."""
+    """Describe in one line the machine that a run was measured on.
+
+    For an imported table, that is only its counts of cores and CPUs, or "" if those are unknown.
+    """
     if summary.machine:
         return describe_machine(summary.machine)
     counts = (summary.cores, "core"), (summary.cpus, "CPU")
@@ -56,12 +69,17 @@ def describe_hardware(summary: Summary) -> str:
 
 
 def opening_facts(summary: Summary) -> Facts:
+    """Return the facts that say what a run measured, and on what."""
+    groups = None
+    if summary.groups:
+        groups = (
+            f"{summary.groups.count:,}; a model is one group's, with all that a sweep does for it"
+        )
     facts = {
-        "Model": summary.workload and describe_workload(summary.workload),
-        "Data": summary.data and describe_data(summary.data),
-        "Groups": summary.groups
-        and f"{summary.groups.count:,}; a model is one group's, with all that a sweep does for it",
-        "Source": summary.source and f"imported from {summary.source}",
+        "Model": describe_workload(summary.workload) if summary.workload else None,
+        "Data": describe_data(summary.data) if summary.data else None,
+        "Groups": groups,
+        "Source": f"imported from {summary.source}" if summary.source else None,
         "Machine": describe_hardware(summary),
         "Host": summary.host,
         "Run": summary.run,
@@ -70,6 +88,7 @@ def opening_facts(summary: Summary) -> Facts:
 
 
 def sweep_facts(sweep: SweepSummary, about: Manifest, time_taken: str | None) -> Facts:
+    """Return the facts that say what a sweep trained, on what data, and how it was scored."""
     section = about.experiment.sweep
     assert section
     score = None
@@ -80,7 +99,7 @@ def sweep_facts(sweep: SweepSummary, about: Manifest, time_taken: str | None) ->
     facts = {
         "Model": describe_workload(shareable_workload(about.experiment.workload), section.params),
         "Swept": "\n".join(swept),
-        "Data": about.data and describe_data(about.data),
+        "Data": describe_data(about.data) if about.data else None,
         "Score": score,
         "Time": time_taken,
         "Run": sweep.run,
@@ -89,6 +108,7 @@ def sweep_facts(sweep: SweepSummary, about: Manifest, time_taken: str | None) ->
 
 
 def _describe_values(values: list[Any] | Range) -> str:
+    """Describe a swept parameter's list of values, or the range that they are drawn from."""
     if isinstance(values, list):
         return listing(list(map(str, values)), _MAX_VALUES_SHOWN)
     low, high = values.log or values.uniform or values.whole or (0, 0)
@@ -96,18 +116,21 @@ def _describe_values(values: list[Any] | Range) -> str:
 
 
 def unfinished(run: str, is_tuning: bool = False) -> Paragraph:
+    """Return the notice that the run in the folder `run` is unfinished, and how to go on."""
     return Paragraph(f"This run is unfinished. {how_to_go_on(run, is_tuning)}", strong=True)
 
 
 def how_to_go_on(run: str, is_tuning: bool) -> str:
+    """Say how to resume the run in the folder `run`, or that a tuning must start again."""
     if is_tuning:
         return "A tuning can't be resumed: run `tune` again, with another --out or with none."
     return f"To go on, repeat its command with --out {SYSTEM.quoted(run)} --resume"
 
 
 def columns_section(data: DataSummary) -> Iterator[Block]:
+    """Yield a table of the data's columns, a line that describes the data, and any notes on it."""
     if data.columns:
-        hidden = len(data.columns) - MAX_COLUMNS_SHOWN
+        omitted = len(data.columns) - MAX_COLUMNS_SHOWN
         names = [column.name for column in data.columns]
         labels = dict(zip(names, shortened(names, 45), strict=True))
         yield tabulate(
@@ -118,7 +141,7 @@ def columns_section(data: DataSummary) -> Iterator[Block]:
                 "features": lambda column: f"{column.features:,}",
                 "missing": lambda column: f"{column.missing:,}",
             },
-            note=f"And {plural(hidden, 'more column')}." if hidden > 0 else "",
+            note=f"And {plural(omitted, 'more column')}." if omitted > 0 else "",
             text=["type"],
         )
     yield Paragraph(f"{describe_data(data)}.")
@@ -126,54 +149,63 @@ def columns_section(data: DataSummary) -> Iterator[Block]:
 
 
 def machine_facts(machine: Machine, environment: Environment) -> Facts:
-    nodes = sorted({cpu.node for cpu in machine.cpus})
+    """Return the full description of a machine's hardware and software."""
+    cpu_model = machine.model
+    if machine.vector_flags:
+        cpu_model += f" ({machine.vector_flags[-1]})"
     sockets = len({cpu.socket for cpu in machine.cpus})
-    cards = machine.gpus.cards
+    siblings = len(machine.cpus) - machine.cores
+    nodes = [
+        f"node {node}: CPUs {ranges(cpu.id for cpu in machine.cpus if cpu.node == node)}"
+        for node in sorted({cpu.node for cpu in machine.cpus})
+    ]
+    caches = [
+        f"L{cache.level} {cache.count} × {binary_size(cache.size_bytes)}"
+        for cache in machine.caches
+    ]
+    cards = [f"{card.name} {card.uuid}" for card in machine.gpus.cards]
     driver = f"{machine.gpus.driver}, MPS {'on' if machine.gpus.mps else 'off'}"
+    packages = [f"{name} {version}" for name, version in environment.packages.items()]
+
     facts = {
-        "CPU": " ".join([machine.model, *(f"({flag})" for flag in machine.vector_flags[-1:])]),
-        "Cores": f"{machine.cores} in {plural(sockets, 'socket')}, with "
-        + plural(len(machine.cpus) - machine.cores, "sibling CPU"),
+        "CPU": cpu_model,
+        "Cores": f"{machine.cores} in {plural(sockets, 'socket')}, "
+        f"with {plural(siblings, 'sibling CPU')}",
         "Affinity": f"CPUs {ranges(machine.cpu_ids)}" if machine.can_pin else "not available",
-        "NUMA": "; ".join(
-            f"node {node}: CPUs {ranges(cpu.id for cpu in machine.cpus if cpu.node == node)}"
-            for node in nodes
-        ),
-        "Caches": ", ".join(
-            f"L{cache.level} {cache.count} × {binary_size(cache.size_bytes)}"
-            for cache in machine.caches
-        ),
+        "NUMA": "; ".join(nodes),
+        "Caches": ", ".join(caches),
         "Quota": plural(machine.quota_cpus, "CPU") if machine.quota_cpus else "none",
         "Memory": f"{size(machine.memory_bytes)}, with {size(machine.available_bytes)} available",
-        "GPUs": "\n".join(f"{card.name} {card.uuid}" for card in cards)
-        or f"none: {machine.gpus.problem}",
+        "GPUs": "\n".join(cards) if cards else f"none: {machine.gpus.problem}",
         "Driver": driver if cards else "",
         "OS": environment.os,
         "Python": environment.python,
-        "Packages": ", ".join(
-            f"{name} {version}" for name, version in environment.packages.items()
-        ),
-        "BLAS": _pools(environment, "blas"),
-        "OpenMP": _pools(environment, "openmp"),
+        "Packages": ", ".join(packages),
+        "BLAS": _describe_thread_pools(environment, "blas"),
+        "OpenMP": _describe_thread_pools(environment, "openmp"),
         "Variables": " ".join(f"{name}={value}" for name, value in environment.variables.items()),
     }
     return Facts(facts)
 
 
-def _pools(environment: Environment, api: str) -> str:
-    return "\n".join(
-        ", ".join(filter(None, [pool.file, pool.version, pool.kernel and f"{pool.kernel} kernels"]))
-        for pool in environment.thread_pools
-        if pool.api == api
-    )
+def _describe_thread_pools(environment: Environment, api: str) -> str:
+    """Return a line for each loaded library of one kind, which is "blas" or "openmp"."""
+    lines = []
+    for pool in environment.thread_pools:
+        if pool.api == api:
+            kernels = f"{pool.kernel} kernels" if pool.kernel else None
+            lines.append(", ".join(part for part in (pool.file, pool.version, kernels) if part))
+    return "\n".join(lines)
 
 
 def method(summary: Summary) -> Bullets:
+    """Return the bullets that say how a run's figures were measured and worked out."""
     definitions = (
         f"Boost is the seconds per model of {summary.baseline} over a layout's. Efficiency is the "
         "boost over the CPUs that the layout uses, or the GPU boost over its GPUs."
     )
-    if not (measure := summary.measure):
+    measure = summary.measure
+    if not measure:  # The run is an imported table.
         return Bullets(
             [
                 f"The times were measured elsewhere, and imported on {summary.created[:10]}. Rows "
@@ -182,15 +214,19 @@ def method(summary: Summary) -> Bullets:
                 "Latency is not in the table. It is taken as workers × seconds per model.",
             ]
         )
-    order = (
-        f"Layouts raced within {duration(summary.budget_seconds)}, and the finalists were measured "
-        "afresh. Only those trials are quoted."
-        if summary.budget_seconds
-        else f"Layouts are shuffled within each of {plural(measure.repeats, 'repeat')}; one that "
-        "clearly loses gets three."
-    )
-    if measure.precision and not summary.budget_seconds:
-        order += " One that is precise enough stops early, and close calls get more."
+
+    if summary.budget_seconds:
+        order = (
+            f"Layouts raced within {duration(summary.budget_seconds)}, and the finalists were "
+            "measured afresh. Only those trials are quoted."
+        )
+    else:
+        order = (
+            f"Layouts are shuffled within each of {plural(measure.repeats, 'repeat')}; one that "
+            "clearly loses gets three."
+        )
+        if measure.precision:
+            order += " One that is precise enough stops early, and close calls get more."
     return Bullets(
         [
             f"Measured on {summary.created[:10]}, on Dask workers placed on their own CPUs where "

@@ -16,10 +16,10 @@ UNKNOWN = "–"
 
 
 class Heading(Struct, frozen=True):
-    """It begins a section, which lasts until the next heading.
+    """The heading of a section, which lasts until the next heading.
 
-    A page keeps a `folded` section closed until it is asked for. Of one that is
-    `only_on_pages`, a terminal shows only the strong paragraphs.
+    A page keeps a `folded` section closed until it is asked for. If a section is `only_on_pages`,
+    a terminal shows only its strong paragraphs.
     """
 
     text: str
@@ -28,7 +28,11 @@ class Heading(Struct, frozen=True):
 
 
 class Answered(Struct, frozen=True):
-    """A question with its answer. `verdict` sets its colour, and `command` is to be typed."""
+    """A question with its answer, and any `command` that the reader could type next.
+
+    `verdict` only sets the colour: "does-not-limit" is good news, "limits" is bad news, and
+    "unclear" is doubt.
+    """
 
     question: str
     text: str
@@ -37,26 +41,35 @@ class Answered(Struct, frozen=True):
 
 
 class Paragraph(Struct, frozen=True):
+    """A paragraph of prose. A `strong` one holds an answer, and is made to stand out."""
+
     text: str
     strong: bool = False
 
 
 class Bullets(Struct, frozen=True):
+    """A bulleted list. With no items, nothing is shown."""
+
     items: Sequence[str]
 
 
 class Facts(Struct, frozen=True):
-    """Names with their values. A name that has none is left out."""
+    """A list of names with their values. A name whose value is empty or None is left out."""
 
     values: Mapping[str, object]
 
     @property
     def pairs(self) -> list[tuple[str, str]]:
+        """Each name that has a value, with that value as text."""
         return [(name, str(value)) for name, value in self.values.items() if value]
 
 
 class Table(Struct, frozen=True):
-    """The first column names the rows. `text_columns` are aligned left, and the others right."""
+    """A table of text, whose first column names the rows.
+
+    `text_columns` are aligned left, and the others right. `marked_row` is the position of a row to
+    highlight, and `note` goes under the table.
+    """
 
     headers: Sequence[str]
     rows: Sequence[Sequence[str]]
@@ -66,13 +79,15 @@ class Table(Struct, frozen=True):
     # For a heat map: how strongly to colour a cell, from 0 to 1, by row and column.
     shades: Mapping[tuple[int, int], float] = {}
     # These columns are named by the user, and so are not in the glossary.
-    own_columns: tuple[int, ...] = ()
+    user_columns: tuple[int, ...] = ()
 
     @property
     def legend(self) -> list[tuple[str, str]]:
-        """The meaning of each column that the glossary has."""
-        names = (name for index, name in enumerate(self.headers) if index not in self.own_columns)
-        return [(name, MEANINGS[name]) for name in dict.fromkeys(names) if name in MEANINGS]
+        """Each distinct header that the glossary explains, with its meaning."""
+        headers = dict.fromkeys(
+            header for index, header in enumerate(self.headers) if index not in self.user_columns
+        )
+        return [(header, MEANINGS[header]) for header in headers if header in MEANINGS]
 
 
 class Code(Struct, frozen=True):
@@ -83,7 +98,10 @@ class Code(Struct, frozen=True):
 
 
 class Progress(Struct, frozen=True):
-    """A bar, and a clock that counts from the Unix time `since`, when `seconds_left` were left."""
+    """A progress bar filled to `share`, with a running clock.
+
+    The clock counts from the Unix time `since`, at which the estimate was `seconds_left`.
+    """
 
     share: float
     since: float
@@ -91,6 +109,8 @@ class Progress(Struct, frozen=True):
 
 
 class Point(NamedTuple):
+    """A point of a chart. `interval` is drawn as a bar along y, and `label` beside the point."""
+
     x: float
     y: float
     interval: tuple[float, float] | None = None
@@ -98,9 +118,11 @@ class Point(NamedTuple):
 
 
 class Series(Struct, frozen=True):
-    """A guide is not data, as the ideal line is not. A `curve` joins points in place of lines.
+    """The points of a chart that share a name and a style.
 
-    A cloud is many faint dots, and a fit is a line with none.
+    A "line" is dots joined by a line, which follows `curve` if there is one. "dots" are not joined.
+    A "guide" is a dashed line that is not data, such as ideal scaling. A "cloud" is many faint
+    dots, and a "fit" is a line with no dots.
     """
 
     name: str
@@ -112,6 +134,12 @@ class Series(Struct, frozen=True):
 
 
 class Plot(Struct, frozen=True):
+    """A chart of series on two axes.
+
+    With `whole_x`, the x axis has ticks only at whole numbers. With `from_zero`, a linear y axis
+    starts at zero, and so does a linear x axis that is not `whole_x`.
+    """
+
     title: str
     x_label: str
     y_label: str
@@ -121,14 +149,14 @@ class Plot(Struct, frozen=True):
     log_y: bool = False
     whole_x: bool = True
     from_zero: bool = True
-    # Without that, the axis spans at least this share of its values, so that noise looks flat.
+    # A y axis that is not from zero spans at least this share of its values, so noise looks flat.
     min_span: float = 0
     # Whether even a single series is named.
     legend: bool = False
 
 
 class Dots(Struct, frozen=True):
-    """A row for each name, with a dot at its value and a bar along its interval.
+    """A chart with a row for each name: a dot at its value, and a bar along its interval.
 
     A dashed line marks the `reference`. The axis spans at least `min_span` around that.
     """
@@ -142,7 +170,7 @@ class Dots(Struct, frozen=True):
 
 
 class Bars(Struct, frozen=True):
-    """A horizontal bar for each name, with the parts stacked. Values are percentages."""
+    """A chart with a horizontal bar for each name. `parts` are stacked, and are percentages."""
 
     title: str
     names: Sequence[str]
@@ -160,29 +188,33 @@ def tabulate(
     note: str = "",
     text: Sequence[str] = (),
     marked: T | None = None,
-    own: Sequence[str] = (),
+    user_named: Sequence[str] = (),
 ) -> Table:
     """Build a table with a row for each item. A column in which nothing is known is left out.
 
-    `text` has the headers of the columns to align left, and `own` those that the user named.
+    `columns` maps each header to a function that writes an item's cell, or returns None if that is
+    unknown. Headers are stripped, so trailing spaces let two columns have the same one.
+    `text` has the headers of the columns to align left, and `user_named` those that the user
+    named. `marked` is the item whose row is highlighted.
     """
     items = list(items)
-    cells = {header: [show(item) for item in items] for header, show in columns.items()}
-    kept = {header: column for header, column in cells.items() if any(column)}
+    all_cells = {header: [write(item) for item in items] for header, write in columns.items()}
+    cells = {header: column for header, column in all_cells.items() if any(column)}
+    rows = zip(*cells.values(), strict=True)
     return Table(
-        headers=[header.strip() for header in kept],
-        rows=[
-            [UNKNOWN if c is None else c for c in row] for row in zip(*kept.values(), strict=True)
-        ],
+        headers=[header.strip() for header in cells],
+        rows=[[UNKNOWN if cell is None else cell for cell in row] for row in rows],
         note=note,
         text_columns=tuple(
-            index for index, header in enumerate(kept) if index == 0 or header in text
+            index for index, header in enumerate(cells) if index == 0 or header in text
         ),
         marked_row=next((index for index, item in enumerate(items) if item is marked), None),
-        own_columns=tuple(index for index, header in enumerate(kept) if header in own),
+        user_columns=tuple(index for index, header in enumerate(cells) if header in user_named),
     )
 
 
-def bulleted(heading: str, items: Sequence[str], **shown: bool) -> tuple[Block, ...]:
-    """Return a list under its heading, or nothing if there are no items."""
-    return (Heading(heading, **shown), Bullets(items)) if items else ()
+def bulleted(heading: str, items: Sequence[str], **heading_options: bool) -> tuple[Block, ...]:
+    """Return a heading and a list under it, or no blocks if there are no items."""
+    if not items:
+        return ()
+    return Heading(heading, **heading_options), Bullets(items)

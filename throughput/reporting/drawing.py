@@ -18,7 +18,9 @@ from throughput.reporting.terminal import printable
 
 # Okabe and Ito's colours, which stay apart under colour blindness.
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9")
-_GREY, _INK = "#9aa3ad", "#1f2933"
+_GREY = "#9aa3ad"
+_LIGHT_GREY = "#cfd5db"
+_INK = "#1f2933"
 _PART_COLOURS = dict(zip(("useful", "slowdown", "throttled", "taken"), _COLOURS, strict=False))
 _STYLE: Any = {
     "axes.edgecolor": _GREY,
@@ -35,26 +37,36 @@ _STYLE: Any = {
     "xtick.color": _INK,
     "ytick.color": _INK,
 }
-_WIDTH_INCHES, _LEGEND_CHARACTERS = 4.8, 62
+_WIDTH_INCHES = 4.8
+# The width of a legend, and of the marker and gaps beside each name, in characters.
+_LEGEND_CHARACTERS = 62
+_MARKER_CHARACTERS = 6
+# The room that a point and its label take, in pixels.
+_DOT_RADIUS = 4
+_LABEL_GAP = 7
+_CHARACTER_WIDTH = 7.5
+_LABEL_HEIGHT = 10
 
 
 def draw(chart: Chart) -> str:
+    """Return a chart as the text of an SVG file. The user's own Matplotlib settings are ignored."""
     with matplotlib.rc_context():
         matplotlib.rcParams.update(matplotlib.rcParamsDefault.copy() | _STYLE | {"backend": "svg"})
         match chart:
             case Plot():
-                figure = _plot(chart)
+                figure = _draw_plot(chart)
             case Dots():
-                figure = _dots(chart)
+                figure = _draw_dots(chart)
             case Bars():
-                figure = _bars(chart)
-        text = io.StringIO()
-        metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
-        figure.savefig(text, format="svg", metadata=metadata)
-    return text.getvalue()
+                figure = _draw_bars(chart)
+        svg = io.StringIO()
+        no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+        figure.savefig(svg, format="svg", metadata=no_metadata)
+    return svg.getvalue()
 
 
-def _frame(title: str, height: float) -> tuple[Figure, Axes]:
+def _new_figure(title: str, height: float) -> tuple[Figure, Axes]:
+    """Return a titled figure that is `height` inches high, and its empty axes."""
     figure = Figure((_WIDTH_INCHES, height), layout="constrained")
     figure.suptitle(_wrapped(title, 52), x=0.01, ha="left", weight="bold", size=11)
     axes = figure.add_subplot(axisbelow=True)
@@ -63,7 +75,10 @@ def _frame(title: str, height: float) -> tuple[Figure, Axes]:
 
 
 def _fix_margins(figure: Figure) -> None:
-    """Work them out from the labels, so that none is cut off. Saving would do that twice more."""
+    """Fit a figure's margins to its labels, so that none is cut off, and then freeze them.
+
+    Otherwise saving the figure would work them out twice more.
+    """
     engine = figure.get_layout_engine()
     assert engine
     engine.execute(figure)
@@ -71,126 +86,170 @@ def _fix_margins(figure: Figure) -> None:
 
 
 def _wrapped(text: str, width: int) -> str:
+    """Wrap text to `width` characters, and cut it off after four lines."""
     return textwrap.fill(printable(text), width, max_lines=4, placeholder="…")
 
 
-def _labels(names: Sequence[str], width: int) -> list[str]:
-    """Wrap names, which stay distinct however long they are."""
+def _wrapped_labels(names: Sequence[str], width: int) -> list[str]:
+    """Wrap names to `width` characters. Long ones are shortened, but always stay distinct."""
     return [textwrap.fill(printable(name), width) for name in shortened(names, 3 * width)]
 
 
-def _legend(figure: Figure, axes: Axes) -> None:
-    """Put it below the chart, in as many columns as its longest name allows."""
+def _add_legend(figure: Figure, axes: Axes) -> None:
+    """Put a legend below the chart, in as many columns as its longest name allows."""
     handles, names = axes.get_legend_handles_labels()
     longest = max(len(line) for name in names for line in name.splitlines() or [""])
-    columns = max(1, _LEGEND_CHARACTERS // (longest + 6))
+    columns = max(1, _LEGEND_CHARACTERS // (longest + _MARKER_CHARACTERS))
     spacing: Any = {"columnspacing": 1.0, "handlelength": 1.3, "handletextpad": 0.4}
     figure.legend(handles, names, loc="outside lower left", ncols=columns, fontsize=9, **spacing)
+
+    # The figure grows to hold the legend, so that the chart itself keeps its height.
     lines = sum(name.count("\n") + 1 for name in names)
     figure.set_figheight(figure.get_figheight() + 0.2 * math.ceil(lines / columns))
 
 
-def _plot(plot: Plot) -> Figure:
-    figure, axes = _frame(plot.title, 3.2)
+def _draw_plot(plot: Plot) -> Figure:
+    """Draw a chart of series on two axes, with its legend and its points' labels."""
+    figure, axes = _new_figure(plot.title, height=3.2)
     axes.set(xscale="log" if plot.log_x else "linear", yscale="log" if plot.log_y else "linear")
     axes.set(xlabel=_wrapped(plot.x_label, 55), ylabel=_wrapped(plot.y_label, 36))
     axes.grid()
-    names = _labels([series.name for series in plot.series], _LEGEND_CHARACTERS - 6)
-    for number, (name, series) in enumerate(zip(names, plot.series, strict=True)):
-        place = number if series.colour is None else series.colour
-        _series(axes, series, name, _COLOURS[place % len(_COLOURS)])
-    axes.margins(x=0.05 if plot.whole_x else 0.12, y=0.1)
-    if plot.from_zero and not plot.log_y:
-        axes.set_ylim(0, 1.1 * axes.dataLim.y1 or 1)
-    elif plot.min_span:
-        low, high = axes.get_ylim()
-        middle, half = (low + high) / 2, max(high - low, plot.min_span * abs(high)) / 2
-        axes.set_ylim(middle - half, middle + half)
-    if not plot.log_x and not plot.whole_x and plot.from_zero:
-        axes.set_xlim(0, 1.15 * axes.dataLim.x1)
-    _ticks(axes.xaxis, plot.log_x, plot.whole_x)
-    _ticks(axes.yaxis, plot.log_y, whole=False)
+
+    names = [series.name for series in plot.series]
+    labels = _wrapped_labels(names, _LEGEND_CHARACTERS - _MARKER_CHARACTERS)
+    for number, (label, series) in enumerate(zip(labels, plot.series, strict=True)):
+        colour_number = number if series.colour is None else series.colour
+        _draw_series(axes, series, label, _COLOURS[colour_number % len(_COLOURS)])
+
+    _set_limits(axes, plot)
+    _set_ticks(axes.xaxis, plot.log_x, plot.whole_x)
+    _set_ticks(axes.yaxis, plot.log_y, whole=False)
     if len(plot.series) > 1 or plot.legend:
-        _legend(figure, axes)
+        _add_legend(figure, axes)
     _fix_margins(figure)
-    if labelled := [point for series in plot.series for point in series.points if point.label]:
+
+    labelled = [point for series in plot.series for point in series.points if point.label]
+    if labelled:
         # A fitted line runs on from each of its steps, so there is more room before them.
-        _label_points(axes, labelled, before=any(series.style == "fit" for series in plot.series))
+        has_fit = any(series.style == "fit" for series in plot.series)
+        _label_points(axes, labelled, prefer_left=has_fit)
     return figure
 
 
-def _series(axes: Axes, series: Series, name: str, colour: str) -> None:
+def _set_limits(axes: Axes, plot: Plot) -> None:
+    """Set the ranges of both axes, once the series are drawn."""
+    axes.margins(x=0.05 if plot.whole_x else 0.12, y=0.1)
+    if plot.from_zero and not plot.log_y:
+        top = 1.1 * axes.dataLim.y1
+        axes.set_ylim(0, top or 1)
+    elif plot.min_span:
+        low, high = axes.get_ylim()
+        middle = (low + high) / 2
+        half_span = max(high - low, plot.min_span * abs(high)) / 2
+        axes.set_ylim(middle - half_span, middle + half_span)
+    if not plot.log_x and not plot.whole_x and plot.from_zero:
+        axes.set_xlim(0, 1.15 * axes.dataLim.x1)
+
+
+def _draw_series(axes: Axes, series: Series, name: str, colour: str) -> None:
+    """Draw one series in its style, under `name` in the legend."""
     x, y, *_ = zip(*series.points, strict=True)
+    label = f" {name}"  # Without the space, a name that starts with "_" would be left out.
     if series.style == "guide":
-        axes.plot(x, y, "--", color=_GREY, linewidth=1.2, label=f" {name}", zorder=1.9)
+        axes.plot(x, y, "--", color=_GREY, linewidth=1.2, label=label, zorder=1.9)
         return
     if series.style == "cloud":
         size = 3 if len(x) > 100 else 6
         axes.plot(
-            x, y, "o", color=colour, markersize=size, alpha=0.5, markeredgewidth=0, label=f" {name}"
+            x, y, "o", color=colour, markersize=size, alpha=0.5, markeredgewidth=0, label=label
         )
         return
     if series.style == "fit":
-        axes.plot(x, y, color=_INK, linewidth=1.5, label=f" {name}")
+        axes.plot(x, y, color=_INK, linewidth=1.5, label=label)
         return
+
     if series.style == "line":
         line = series.curve or series.points
-        axes.plot([p.x for p in line], [p.y for p in line], color=colour, linewidth=1.5)
-    # A legend leaves out a name that starts with an underscore.
-    axes.plot(x, y, "o", color=colour, markersize=5, label=f" {name}")
-    if ranged := [(p.x, *p.interval) for p in series.points if p.interval]:
-        axes.vlines(*zip(*ranged, strict=True), color=colour, linewidth=4, alpha=0.3)
+        line_x = [point.x for point in line]
+        line_y = [point.y for point in line]
+        axes.plot(line_x, line_y, color=colour, linewidth=1.5)
+    axes.plot(x, y, "o", color=colour, markersize=5, label=label)
+
+    intervals = [(point.x, *point.interval) for point in series.points if point.interval]
+    if intervals:
+        positions, lows, highs = zip(*intervals, strict=True)
+        axes.vlines(positions, lows, highs, color=colour, linewidth=4, alpha=0.3)
 
 
-def _ticks(axis: Axis, log: bool, whole: bool) -> None:
+def _set_ticks(axis: Axis, log: bool, whole: bool) -> None:
+    """Put an axis's ticks at round numbers. With `whole`, a linear axis gets only integers."""
     low, high = axis.get_view_interval()
     if log:
-        axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,)))
+        ticks_per_decade = (1, 2, 5) if high < 300 * low else (1,)
+        axis.set_major_locator(ticker.LogLocator(subs=ticks_per_decade))
         axis.set_minor_locator(ticker.NullLocator())
     else:
         axis.set_major_locator(ticker.MaxNLocator(6, integer=whole, steps=(1, 2, 5, 10)))
     axis.set_major_formatter("{x:,.6g}")
 
 
-def _label_points(axes: Axes, points: Sequence[Point], before: bool) -> None:
-    """Label the highest points first, on whichever side is free, and leave out what has no room."""
-    places = axes.transData.transform([(point.x, point.y) for point in points])
-    taken = [(x - 4, x + 4, y) for x, y in places]
-    for point, (x, y) in sorted(zip(points, places, strict=True), key=lambda pair: -pair[0].y):
-        width = 7.5 * len(point.label)
-        sides = [("left", x + 7, x + 7 + width), ("right", x - 7 - width, x - 7)]
-        for side, start, end in sides[::-1] if before else sides:
-            inside = axes.bbox.x0 < start and end < axes.figure.bbox.x1
-            if inside and not any(
-                start < b and a < end and abs(y - height) < 10 for a, b, height in taken
-            ):
-                offset = (5 if side == "left" else -5, 0)
+def _label_points(axes: Axes, points: Sequence[Point], prefer_left: bool) -> None:
+    """Write each point's label on whichever side is free, and leave out what has no room.
+
+    The highest points go first. The right side is tried first, unless `prefer_left`.
+    """
+    pixels = axes.transData.transform([(point.x, point.y) for point in points])
+    # The left end, right end and height of each dot, and of each label so far.
+    occupied = [(x - _DOT_RADIUS, x + _DOT_RADIUS, y) for x, y in pixels]
+
+    def is_free(left: float, right: float, y: float) -> bool:
+        is_inside = axes.bbox.x0 < left and right < axes.figure.bbox.x1
+        return is_inside and not any(
+            left < other_right and other_left < right and abs(y - other_y) < _LABEL_HEIGHT
+            for other_left, other_right, other_y in occupied
+        )
+
+    highest_first = sorted(zip(points, pixels, strict=True), key=lambda pair: -pair[0].y)
+    for point, (x, y) in highest_first:
+        width = _CHARACTER_WIDTH * len(point.label)
+        # Each side has the text's alignment, and its two ends.
+        on_right = ("left", x + _LABEL_GAP, x + _LABEL_GAP + width)
+        on_left = ("right", x - _LABEL_GAP - width, x - _LABEL_GAP)
+        sides = (on_left, on_right) if prefer_left else (on_right, on_left)
+        for alignment, left, right in sides:
+            if is_free(left, right, y):
                 axes.annotate(
                     printable(point.label),
-                    point[:2],
-                    offset,
+                    xy=(point.x, point.y),
+                    xytext=(5 if alignment == "left" else -5, 0),
                     textcoords="offset points",
-                    ha=side,
+                    ha=alignment,
                     va="center",
                     size=8,
                     in_layout=False,
                 )
-                taken.append((start, end, y))
+                occupied.append((left, right, y))
                 break
 
 
-def _rows(title: str, names: Sequence[str], margin_inches: float) -> tuple[Figure, Axes]:
-    """Return a chart with a row for each name, from the top, each as high as the longest needs."""
-    labels = _labels(names, 24)
+def _figure_with_rows(
+    title: str, names: Sequence[str], margin_inches: float
+) -> tuple[Figure, Axes]:
+    """Return an empty chart with a row for each name, from the top.
+
+    Every row is as high as the longest name needs, and `margin_inches` is added for the rest.
+    """
+    labels = _wrapped_labels(names, 24)
     lines = 1 + max(label.count("\n") for label in labels)
-    figure, axes = _frame(title, margin_inches + 0.16 * (lines + 0.6) * len(labels))
+    figure, axes = _new_figure(title, margin_inches + 0.16 * (lines + 0.6) * len(labels))
     axes.set_yticks(range(len(labels)), labels)
     axes.set_ylim(len(labels) - 0.5, -0.5)
     return figure, axes
 
 
-def _dots(dots: Dots) -> Figure:
-    figure, axes = _rows(dots.title, list(dots.values), 1.1)
+def _draw_dots(dots: Dots) -> Figure:
+    """Draw a row for each name, with a dot at its value and a bar along its interval."""
+    figure, axes = _figure_with_rows(dots.title, list(dots.values), margin_inches=1.1)
     axes.set(xlabel=_wrapped(dots.x_label, 40))
     axes.grid()
     for row, (value, interval) in enumerate(dots.values.values()):
@@ -208,18 +267,20 @@ def _dots(dots: Dots) -> Figure:
     return figure
 
 
-def _bars(bars: Bars) -> Figure:
-    names = bars.names
-    figure, axes = _rows(bars.title, names, 0.9)
-    ends = [0.0] * len(names)
+def _draw_bars(bars: Bars) -> Figure:
+    """Draw a horizontal bar of percentages for each name, with its parts stacked."""
+    figure, axes = _figure_with_rows(bars.title, bars.names, margin_inches=0.9)
+    rows = range(len(bars.names))
+    ends = [0.0] * len(rows)
     for part, shares in bars.parts.items():
         # A part below zero is noise or a gain. The table gives it, and a bar can't.
         widths = [max(0, share) for share in shares]
-        colour = _PART_COLOURS.get(part, "#cfd5db")
-        axes.barh(range(len(names)), widths, 0.7, ends, color=colour, label=part)
+        colour = _PART_COLOURS.get(part, _LIGHT_GREY)
+        axes.barh(rows, widths, height=0.7, left=ends, color=colour, label=part)
         ends = [end + width for end, width in zip(ends, widths, strict=True)]
+
     axes.set_xlim(0, max(ends))
     axes.xaxis.set_major_formatter("{x:.0f}%")
-    _legend(figure, axes)
+    _add_legend(figure, axes)
     _fix_margins(figure)
     return figure

@@ -7,7 +7,7 @@ from typing import Any
 
 from throughput.analysis.history import History, Step, Track
 from throughput.analysis.timings import Timed
-from throughput.reporting.comparison_report import described
+from throughput.reporting.comparison_report import describe_differences
 from throughput.reporting.document import (
     Answered,
     Block,
@@ -27,16 +27,20 @@ MAX_CHARTS = 12
 
 
 def history_report(result: History, charts: Sequence[Plot] = ()) -> Iterator[Block]:
-    """With charts it is for a file, where the answer comes first."""
+    """Yield the report of how times changed over many runs: sudden steps, and gradual drift.
+
+    With `charts` it is for a file, and starts with the answer. On a terminal the answer comes last.
+    """
     names = _run_names([*result.steps, *result.suspects])
-    text = " ".join(_answer(result, names))
+    text = " ".join(_answer_sentences(result, names))
     if charts:
-        yield Answered("Has it become slower?", text, verdict=_colour(result))
+        yield Answered("Has it become slower?", text, verdict=_overall_verdict(result))
         yield from charts
     if len(charts) == MAX_CHARTS < len(result.drift):
         yield Paragraph(f"Of {len(result.drift):,} layouts, these {MAX_CHARTS} moved most.")
     yield from _steps_section("Steps", result.steps, names)
     yield from _steps_section("Suspects, which may be noise", result.suspects, names)
+
     yield Heading("Drift from first to last")
     yield tabulate(
         result.drift,
@@ -59,12 +63,17 @@ def history_report(result: History, charts: Sequence[Plot] = ()) -> Iterator[Blo
 
 
 def history_charts(runs: Sequence[Timed], tracks: Sequence[Track]) -> list[Plot]:
-    """Those with the largest change come first."""
-    moved = sorted(tracks, key=lambda track: track.course.fitted.min() - track.course.fitted.max())
-    return [_chart(runs, track) for track in moved[:MAX_CHARTS]]
+    """Chart the time of the layouts that changed most, largest first. A track is one layout's."""
+
+    def change(track: Track) -> float:
+        return float(track.course.fitted.max() - track.course.fitted.min())
+
+    most_changed = sorted(tracks, key=change, reverse=True)[:MAX_CHARTS]
+    return [_track_chart(runs, track) for track in most_changed]
 
 
 def history_rows(runs: Sequence[Timed], tracks: Sequence[Track]) -> list[dict[str, Any]]:
+    """Return the rows of history.csv: one for each layout in each run, in the runs' order."""
     rows = [
         {
             "position": place + 1,
@@ -83,16 +92,28 @@ def history_rows(runs: Sequence[Timed], tracks: Sequence[Track]) -> list[dict[st
 
 
 def _run_names(runs: Sequence[Step | Timed]) -> dict[str, str]:
-    """Name each run by its label and, where another run has the same, by its folder too."""
-    labels = {own.run: own.label for own in runs}
+    """Return a name for each run, by its folder.
+
+    That is its label, with the folder if another run has the same label, or else just the folder.
+    """
+    labels = {entry.run: entry.label for entry in runs}
     uses = Counter(labels.values())
-    return {
-        run: run if not label else label if uses[label] == 1 else f"{label} ({run})"
-        for run, label in labels.items()
-    }
+    names = {}
+    for folder, label in labels.items():
+        if not label:
+            names[folder] = folder
+        elif uses[label] == 1:
+            names[folder] = label
+        else:
+            names[folder] = f"{label} ({folder})"
+    return names
 
 
 def _steps_section(heading: str, steps: Sequence[Step], names: dict[str, str]) -> Iterator[Block]:
+    """Yield a table of sudden changes in time, and what else changed in those runs.
+
+    `names` has the name of each run, by its folder.
+    """
     if not steps:
         return
     texts = [step.label or "" for step in steps]
@@ -109,41 +130,58 @@ def _steps_section(heading: str, steps: Sequence[Step], names: dict[str, str]) -
         },
         text=["first run", "label"],
     )
-    changed = {names[step.run]: step.changes for step in steps if step.changes}
-    yield Bullets([f"At {name}, {listing(described(found))}." for name, found in changed.items()])
+    changes_by_run = {names[step.run]: step.changes for step in steps if step.changes}
+    yield Bullets(
+        [
+            f"At {name}, {listing(describe_differences(changes))}."
+            for name, changes in changes_by_run.items()
+        ]
+    )
 
 
-def _chart(runs: Sequence[Timed], track: Track) -> Plot:
+def _track_chart(runs: Sequence[Timed], track: Track) -> Plot:
+    """Chart one layout's time in each run, with the fitted line and its labelled steps.
+
+    A position counts only the runs that timed the layout, and a place counts all of them.
+    """
     course = track.course
     places = [place + 1 for place in track.places]
-    fitted = list(map(math.exp, course.fitted))
-    suspected = [course.suspect.position] if course.suspect else []
-    marked = {position: runs[track.places[position]] for position in (*course.steps, *suspected)}
-    names = shortened(list(_run_names(list(marked.values())).values()), 20)
-    # A folder may have been given twice.
-    labels = dict(zip(dict.fromkeys(run.run for run in marked.values()), names, strict=True))
+    fitted_seconds = [math.exp(value) for value in course.fitted]
+    step_positions = list(course.steps)
+    suspect_positions = [course.suspect.position] if course.suspect else []
 
-    def marks(positions: Sequence[int], heights: Sequence[float]) -> list[Point]:
-        return [Point(places[at], heights[at], label=labels[marked[at].run]) for at in positions]
+    marked_runs = {
+        position: runs[track.places[position]] for position in step_positions + suspect_positions
+    }
+    names = _run_names(list(marked_runs.values()))
+    labels = dict(zip(names, shortened(list(names.values()), 20), strict=True))
 
-    series = [
+    def labelled_points(positions: Sequence[int], seconds: Sequence[float]) -> list[Point]:
+        return [
+            Point(places[position], seconds[position], label=labels[marked_runs[position].run])
+            for position in positions
+        ]
+
+    # A sloping line would show a suspected jump as a drift.
+    fitted_line = [] if suspect_positions else list(map(Point, places, fitted_seconds))
+    all_series = [
         Series("runs", list(map(Point, places, track.seconds)), "cloud"),
-        # A sloping line would show a suspected jump as a drift.
-        Series("fit", [] if suspected else list(map(Point, places, fitted)), "fit"),
-        Series("step", marks(list(course.steps), fitted), "dots", colour=4),
-        Series("suspect", marks(suspected, track.seconds), "dots", colour=1),
+        Series("fit", fitted_line, "fit"),
+        Series("step", labelled_points(step_positions, fitted_seconds), "dots", colour=4),
+        Series("suspect", labelled_points(suspect_positions, track.seconds), "dots", colour=1),
     ]
     return Plot(
-        f"Time at {track.title}",
-        "place in the history",
-        "seconds per model",
-        [own for own in series if own.points],
+        title=f"Time at {track.title}",
+        x_label="place in the history",
+        y_label="seconds per model",
+        series=[series for series in all_series if series.points],
         from_zero=False,
         min_span=0.2,
     )
 
 
-def _colour(result: History) -> str | None:
+def _overall_verdict(result: History) -> str | None:
+    """Return the verdict that colours the answer: "limits" is bad, and "does-not-limit" good."""
     overall = {row.total_verdict for row in result.drift}
     if "slower" in overall or result.newest_failures:
         return "limits"
@@ -152,20 +190,24 @@ def _colour(result: History) -> str | None:
     return None if "unclear" in overall else "does-not-limit"
 
 
-def _answer(result: History, names: dict[str, str]) -> Iterator[str]:
+def _answer_sentences(result: History, names: dict[str, str]) -> Iterator[str]:
+    """Yield the sentences that say whether the time changed, at which runs, and by what drift.
+
+    `names` has the name of each run, by its folder.
+    """
     opening = f"In {plural(result.runs, 'run')}"
     if result.newest_failures:
         yield f"The newest run failed or was cut short at {listing(result.newest_failures)}."
     for verdict in ("slower", "faster"):
         rows = [row for row in result.drift if row.total_verdict == verdict]
-        if changes := [
-            f"{row.title} ({ratio_figure(row.total_ratio)} times as long)" for row in rows
-        ]:
+        changes = [f"{row.title} ({ratio_figure(row.total_ratio)} times as long)" for row in rows]
+        if changes:
             yield f"It has become {verdict} at {listing(changes)}."
+
     if result.steps:
-        places = dict.fromkeys(names[step.run] for step in result.steps)
-        yield f"{opening}, the time stepped at {listing(list(places))}."
-        yield _main_step(result.steps, names)
+        stepped_runs = list(dict.fromkeys(names[step.run] for step in result.steps))
+        yield f"{opening}, the time stepped at {listing(stepped_runs)}."
+        yield _describe_main_step(result.steps, names)
     else:
         yield f"{opening}, no step stands out from the noise."
     if result.suspects:
@@ -174,12 +216,13 @@ def _answer(result: History, names: dict[str, str]) -> Iterator[str]:
             f"The first suspect is {names[first.run]}, with {first.ratio - 1:+.0%} for "
             f"{first.title}. That may be noise: check it with `compare`."
         )
+
     drifted = [row for row in result.drift if row.verdict in ("slower", "faster")]
     amounts = [f"{row.ratio - 1:+.1%} at {row.title}" for row in drifted]
     yield f"It drifted by {listing(amounts)}." if amounts else "No drift stands out."
 
 
-def _main_step(steps: Sequence[Step], names: dict[str, str]) -> str:
+def _describe_main_step(steps: Sequence[Step], names: dict[str, str]) -> str:
     """Name the largest slowdown, and its fix. With no slowdown, name the largest gain."""
     slowdowns = [step for step in steps if step.ratio > 1]
     main = max(slowdowns or steps, key=lambda step: abs(math.log(step.ratio)))
@@ -188,6 +231,7 @@ def _main_step(steps: Sequence[Step], names: dict[str, str]) -> str:
         f"{main.title} at {names[main.run]}."
     )
     later = [step for step in steps[steps.index(main) + 1 :] if step.title == main.title]
-    if slowdowns and (fix := next((step for step in later if step.ratio < 1), None)):
+    fix = next((step for step in later if step.ratio < 1), None)
+    if slowdowns and fix:
         text += f" Its time fell again at {names[fix.run]}, by {1 - fix.ratio:.1%}."
     return text

@@ -10,12 +10,16 @@ from throughput.reporting.document import Answered, Block, Progress
 
 
 def status_section(status: Status) -> Iterator[Block]:
+    """Yield what a running command is doing now, and its progress bar."""
     yield Answered(f"{status.doing}.", f"{status.share:.0%} done.")
     yield Progress(status.share, time(), status.seconds_left)
 
 
 def finished(page: Path, statuses: Collection[str]) -> Answered:
-    """`statuses` are those that any of the run's layouts, candidates or groups have."""
+    """Return the banner of a run that reached its end, with or without failures.
+
+    `page` is its saved report. `statuses` are those of its layouts, candidates or groups.
+    """
     where = f"This report is saved as {page.absolute()}"
     if not {"failed", "timeout"} & set(statuses):
         return Answered("Finished.", where, verdict="does-not-limit")
@@ -25,10 +29,14 @@ def finished(page: Path, statuses: Collection[str]) -> Answered:
 
 
 def stopped(error: BaseException, folder: Path | None, is_tuning: bool) -> Answered:
-    """The error's own text is left out, since it may come from the user's code."""
-    kept = "Nothing was stored."
+    """Return the banner of a run that an error or an interruption stopped.
+
+    `folder` is None if nothing was stored. The error's own text is left out, since it may come
+    from the user's code.
+    """
+    advice = "Nothing was stored."
     if folder:
-        kept = f"Finished work is kept. {how_to_go_on(str(folder), is_tuning)}"
+        advice = f"Finished work is kept. {how_to_go_on(str(folder), is_tuning)}"
     if isinstance(error, KeyboardInterrupt):
-        return Answered("Interrupted.", kept, verdict="unclear")
-    return Answered("The run failed.", f"The terminal says why. {kept}", verdict="limits")
+        return Answered("Interrupted.", advice, verdict="unclear")
+    return Answered("The run failed.", f"The terminal says why. {advice}", verdict="limits")

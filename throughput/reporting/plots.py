@@ -14,170 +14,263 @@ from throughput.reporting.document import Bars, Dots, Plot, Point, Series
 from throughput.reporting.tables import slowdown_beside_copies
 from throughput.units import plural
 
-MAX_LINES, MAX_BARS = 6, 24
+MAX_LINES = 6
+MAX_BARS = 24
+# A chart of more workers, threads or processes than this has log scales.
+_MAX_LINEAR_COUNT = 8
+# A forecast curve has at most this many segments between two measured points.
+_CURVE_SEGMENTS = 8
 
 
 def boost_plots(summary: Summary, rows: Sequence[Row]) -> Iterator[Plot | Dots]:
+    """Yield the charts of one variant's boosts: against workers, against threads, and on GPUs."""
     yield from _cpu_boost_plots(summary, rows)
     yield from _gpu_boosts(summary, rows)
 
 
 def _gpu_boosts(summary: Summary, rows: Sequence[Row]) -> Iterator[Dots]:
-    """Show the GPU layouts, fastest first, beside the fastest CPU layout."""
+    """Yield a chart of any GPU layouts, fastest first, beside the fastest CPU layout."""
     boosted = sorted((row for row in rows if row.timed and row.boost), key=lambda row: -row.speed)
     on_gpu = [row for row in boosted if row.gpus]
     if not on_gpu:
         return
-    fastest_cpu = [row for row in boosted if not row.gpus][:1]
-    shown = [row for row in boosted if row in on_gpu[:MAX_BARS] or row in fastest_cpu]
-    caption = [f"{row.id} is the fastest CPU layout." for row in fastest_cpu]
+
+    fastest_cpu = next((row for row in boosted if not row.gpus), None)
+    shown = [row for row in boosted if row in on_gpu[:MAX_BARS] or row == fastest_cpu]
+    caption = "The dashes are the baseline."
+    if fastest_cpu:
+        caption += f" {fastest_cpu.id} is the fastest CPU layout."
     if len(on_gpu) > MAX_BARS:
-        caption.append(f"These are the fastest {MAX_BARS} of {len(on_gpu):,} GPU layouts.")
+        caption += f" These are the fastest {MAX_BARS} of {len(on_gpu):,} GPU layouts."
     yield Dots(
-        "Boost of the GPU layouts",
-        f"times as fast as {summary.baseline} (boost)",
-        {row.id: (row.boost or 0, row.boost_interval) for row in shown},
-        " ".join(["The dashes are the baseline.", *caption]),
+        title="Boost of the GPU layouts",
+        x_label=_boost_label(summary),
+        values={row.id: (row.boost or 0, row.boost_interval) for row in shown},
+        caption=caption,
         reference=1,
     )
 
 
+def _boost_label(summary: Summary) -> str:
+    return f"times as fast as {summary.baseline} (boost)"
+
+
 def _cpu_boost_plots(summary: Summary, rows: Sequence[Row]) -> Iterator[Plot]:
+    """Yield charts of the CPU layouts' boost against workers and against threads, if they vary."""
     boosted = [row for row in rows if row.boost and not row.gpus]
     best = summary.best_of(rows[0].variant)
     for axis in AXES:
-        other = "threads" if axis == "workers" else "workers"
-        # A line for each number on the other axis and each set of settings, the best's first.
-        starts = {
-            replace(row.layout, **{axis: 1}): None
-            for row in sorted(boosted, key=lambda r: r is not best)
-        }
-        lines = [line for start in starts if len(line := line_through(boosted, start, axis)) > 1]
+        lines = _lines_along(axis, boosted, best)
         if not lines:
             continue
-        shown = sorted(lines[:MAX_LINES], key=lambda line: getattr(line[0], other))
-        series = [_boost_series(summary, line, axis, other) for line in shown]
+
+        other_axis = "threads" if axis == "workers" else "workers"
+        shown = sorted(lines[:MAX_LINES], key=lambda line: getattr(line[0], other_axis))
+        series = [_boost_series(summary, line, axis, other_axis) for line in shown]
         if summary.baseline == Layout().id:
-            largest = max(point.x for line in series for point in line.points)
-            counts = sorted({1, min(largest, summary.cpus or largest), largest})
-            ideal = [Point(count, min(count, summary.cpus or count)) for count in counts]
-            name = f"ideal for 1 {other.removesuffix('s')}" if series[1:] else "ideal"
-            series.append(Series(name, ideal, "guide"))
+            series.append(_ideal_series(series, summary.cpus, other_axis))
+
         has_intervals = any(row.boost_interval for row in boosted)
-        caption = "Dots are measured" + (", with 95% intervals." if has_intervals else ".")
+        caption = (
+            "Dots are measured, with 95% intervals." if has_intervals else "Dots are measured."
+        )
         if any(line.curve for line in series):
             caption += " The curve is a forecast, with gaps where none can be made."
-        drawn = sum(map(len, shown))
+        drawn = sum(len(line) for line in shown)
         if drawn < len(boosted):
             caption += (
                 f" These lines hold {drawn} of the {len(boosted):,} CPU layouts; the table has all."
             )
-        wide = max(point.x for point in series[-1].points) > 8
-        label = "workers" if axis == "workers" else "threads per model"
-        speed = f"times as fast as {summary.baseline} (boost)"
-        yield Plot(f"Boost against {axis}", label, speed, series, caption, wide, wide)
+
+        is_wide = max(point.x for point in series[-1].points) > _MAX_LINEAR_COUNT
+        yield Plot(
+            title=f"Boost against {axis}",
+            x_label="workers" if axis == "workers" else "threads per model",
+            y_label=_boost_label(summary),
+            series=series,
+            caption=caption,
+            log_x=is_wide,
+            log_y=is_wide,
+        )
 
 
-def _boost_series(summary: Summary, line: Sequence[Row], axis: Axis, other: str) -> Series:
+def _lines_along(axis: Axis, rows: Sequence[Row], best: Row | None) -> list[list[Row]]:
+    """Group rows into lines of two or more that differ only in `axis`, the best row's first."""
+    best_first = sorted(rows, key=lambda row: row is not best)
+    starts = dict.fromkeys(replace(row.layout, **{axis: 1}) for row in best_first)
+    lines = [line_through(rows, start, axis) for start in starts]
+    return [line for line in lines if len(line) > 1]
+
+
+def _ideal_series(measured: Sequence[Series], cpus: int | None, other_axis: str) -> Series:
+    """Return the guide of perfect scaling from 1x1, which levels off when the CPUs run out."""
+    largest = max(point.x for series in measured for point in series.points)
+    counts = sorted({1, min(largest, cpus or largest), largest})
+    points = [Point(count, min(count, cpus or count)) for count in counts]
+    name = f"ideal for 1 {other_axis.removesuffix('s')}" if len(measured) > 1 else "ideal"
+    return Series(name, points, "guide")
+
+
+def _boost_series(summary: Summary, line: Sequence[Row], axis: Axis, other_axis: str) -> Series:
+    """Return the boosts of rows that differ only in `axis`, joined by a forecast if one exists."""
     points = [Point(getattr(row, axis), row.boost or 0, row.boost_interval) for row in line]
-    # The curve goes through the paired boosts, so it is made of their reciprocals.
-    paired = [replace(row, seconds_per_model=1 / (row.boost or 1)) for row in line]
+    # A forecast is of seconds. Made from 1 ÷ boost, its curve goes through the measured boosts.
+    rescaled = [replace(row, seconds_per_model=1 / (row.boost or 1)) for row in line]
     curve = []
     for low, high in pairwise(points):
-        counts = sorted(
-            {round(low.x + (high.x - low.x) * step / 8) for step in range(9)} - {low.x, high.x}
-        )
-        found = {n: forecast(summary, paired, replace(line[0].layout, **{axis: n})) for n in counts}
-        between = [Point(count, 1 / result[0]) for count, result in found.items() if result]
-        # Where no forecast may be made, the curve has a gap.
-        curve += [low, *(between if len(between) == len(counts) else [Point(low.x, float("nan"))])]
-    name = plural(getattr(line[0], other), other.removesuffix("s"))
-    name += f", {line[0].layout.settings}" if line[0].layout.settings else ""
-    return Series(name, points, curve=[*curve, points[-1]] if len(curve) >= len(points) else ())
+        curve.append(low)
+        curve += _forecast_between(summary, rescaled, axis, low.x, high.x)
+    curve.append(points[-1])
+    has_curve = len(curve) > len(points)
+
+    name = plural(getattr(line[0], other_axis), other_axis.removesuffix("s"))
+    if line[0].layout.settings:
+        name += f", {line[0].layout.settings}"
+    return Series(name, points, curve=curve if has_curve else ())
+
+
+def _forecast_between(
+    summary: Summary, line: Sequence[Row], axis: Axis, low: float, high: float
+) -> list[Point]:
+    """Forecast 1 ÷ seconds at whole counts of workers or threads between two measured counts.
+
+    If any count has no forecast, the result is one point at NaN, which draws as a gap.
+    """
+    steps = range(_CURVE_SEGMENTS + 1)
+    counts = {round(low + (high - low) * step / _CURVE_SEGMENTS) for step in steps}
+    points = []
+    for count in sorted(counts - {low, high}):
+        result = forecast(summary, line, replace(line[0].layout, **{axis: count}))
+        if not result:
+            return [Point(low, float("nan"))]
+        seconds, _, _ = result
+        points.append(Point(count, 1 / seconds))
+    return points
 
 
 def account_bars(rows: Sequence[Row]) -> Iterator[Bars]:
+    """Yield a chart of where each layout's CPU time went, if that is known for two or more."""
     accounted = [row for row in rows if row.account]
     accounts = {row.id: row.account for row in accounted[:MAX_BARS]}
-    parts = {
-        part: [100 * (getattr(account, part) or 0) for account in accounts.values()]
-        for part in ("useful", "slowdown", "throttled", "taken", "idle")
-    }
-    if len(accounts) > 1:
-        shown = {part: shares for part, shares in parts.items() if any(shares)}
-        caption = ""
-        if len(accounted) > MAX_BARS:
-            caption = f"These are the first {MAX_BARS} of {len(accounted):,} layouts."
-        yield Bars("Share of each layout's CPU time", list(accounts), shown, caption)
+    if len(accounts) < 2:
+        return
+
+    parts = {}
+    for part in ("useful", "slowdown", "throttled", "taken", "idle"):
+        percentages = [100 * (getattr(account, part) or 0) for account in accounts.values()]
+        if any(percentages):
+            parts[part] = percentages
+    caption = ""
+    if len(accounted) > MAX_BARS:
+        caption = f"These are the first {MAX_BARS} of {len(accounted):,} layouts."
+    yield Bars("Share of each layout's CPU time", list(accounts), parts, caption)
 
 
 def bandwidth_plots(
     probed: Sequence[ProbedBandwidth], rows: Sequence[Row], loaded: BesideLoad | None
 ) -> Iterator[Plot]:
+    """Yield charts of the machine's memory bandwidth, and of how neighbours slow a model.
+
+    `loaded` is the result of timing the model beside a memory load, if that was done.
+    """
     if len(probed) > 1:
-        totals = [Point(row.processes, row.total_bytes_per_second / 1e9) for row in probed]
-        perfect = [Point(total.x, total.x * totals[0].y / totals[0].x) for total in totals]
-        series = [Series("in all", totals), Series("perfect scaling", perfect, "guide")]
-        if loaded and loaded.room:
-            left = Point(
-                loaded.room_models + 1, loaded.room * totals[0].y, label=f"{loaded.room:.0%}"
-            )
-            series.append(Series("left for one process beside the job", [left], "dots"))
-        caption = "Where the line leaves the dashes, memory can't keep up with more processes."
-        wide = probed[-1].processes > 8
-        yield Plot("What memory gives", "processes", "GB/s", series, caption, wide, wide)
-    copies = [Point(row.workers, found) for row in rows if (found := slowdown_beside_copies(row))]
-    series = [Series("beside its copies", [Point(1, 1), *copies])] if copies else []
+        yield _probed_plot(probed, loaded)
+
+    alone = Point(1, 1)
+    beside_copies = []
+    for row in rows:
+        slowdown = slowdown_beside_copies(row)
+        if slowdown:
+            beside_copies.append(Point(row.workers, slowdown))
+
+    series = []
+    if beside_copies:
+        series.append(Series("beside its copies", [alone, *beside_copies]))
     if loaded:
-        series.append(
-            Series("beside a memory load", [Point(1, 1), Point(1 + loaded.loads, loaded.slowdown)])
-        )
+        beside_load = Point(1 + loaded.loads, loaded.slowdown)
+        series.append(Series("beside a memory load", [alone, beside_load]))
     if series:
-        caption = "The lines rise steeply for a job that depends on memory bandwidth."
         yield Plot(
-            "How much a model slows", "busy CPUs", "time ÷ time alone", series, caption, legend=True
+            title="How much a model slows",
+            x_label="busy CPUs",
+            y_label="time ÷ time alone",
+            series=series,
+            caption="The lines rise steeply for a job that depends on memory bandwidth.",
+            legend=True,
         )
+
+
+def _probed_plot(probed: Sequence[ProbedBandwidth], loaded: BesideLoad | None) -> Plot:
+    """Chart the total memory bandwidth against processes, and what the job leaves for one more."""
+    totals = [Point(row.processes, row.total_bytes_per_second / 1e9) for row in probed]
+    first = totals[0]
+    perfect = [Point(total.x, total.x * first.y / first.x) for total in totals]
+    series = [Series("in all", totals), Series("perfect scaling", perfect, "guide")]
+    if loaded and loaded.room:
+        left_over = Point(loaded.room_models + 1, loaded.room * first.y, label=f"{loaded.room:.0%}")
+        series.append(Series("left for one process beside the job", [left_over], "dots"))
+
+    is_wide = probed[-1].processes > _MAX_LINEAR_COUNT
+    return Plot(
+        title="What memory gives",
+        x_label="processes",
+        y_label="GB/s",
+        series=series,
+        caption="Where the line leaves the dashes, memory can't keep up with more processes.",
+        log_x=is_wide,
+        log_y=is_wide,
+    )
 
 
 def size_plot(summary: Summary) -> Plot:
-    """Show the layouts that are best at some size, and then the others, against the rows."""
-    sizes, lines = by_size(summary), defaultdict(list)
-    for row in (row for rows in sizes for row in rows if row.timed and row.boost):
-        lines[row.id].append(Point(rows_in(summary, row), row.boost or 0, row.boost_interval))
-    best = {chosen.id for chosen in summary.best}
-    shown = sorted(lines, key=lambda id: (id not in best, id == summary.baseline))[:MAX_LINES]
+    """Chart each layout's boost against the data's rows.
+
+    If there are too many layouts, those that are best at some size are the first to be shown.
+    """
+    points_by_id = defaultdict(list)
+    for rows in by_size(summary):
+        for row in rows:
+            if row.timed and row.boost:
+                point = Point(rows_in(summary, row), row.boost, row.boost_interval)
+                points_by_id[row.id].append(point)
+
+    best_ids = {best.id for best in summary.best}
+    ranked_ids = sorted(points_by_id, key=lambda id: (id not in best_ids, id == summary.baseline))
+    shown_ids = ranked_ids[:MAX_LINES]
     caption = "Each line is a layout. The highest at each size is the fastest there."
-    if len(shown) < len(lines):
-        caption += f" These are {len(shown)} of {len(lines):,} layouts."
+    if len(shown_ids) < len(ranked_ids):
+        caption += f" These are {len(shown_ids)} of {len(ranked_ids):,} layouts."
     return Plot(
-        "Speed as the data grows",
-        "rows",
-        f"times as fast as {summary.baseline} (boost)",
-        [Series(id, lines[id]) for id in shown],
-        caption,
+        title="Speed as the data grows",
+        x_label="rows",
+        y_label=_boost_label(summary),
+        series=[Series(id, points_by_id[id]) for id in shown_ids],
+        caption=caption,
         log_x=True,
         legend=True,
     )
 
 
 def rate_against_latency(rows: Sequence[Row]) -> Iterator[Plot]:
+    """Yield a chart of each layout's models a minute against one model's time, if two have both."""
     by_device = defaultdict(list)
     for row in rows:
         if row.timed and row.latency and row.seconds_per_model:
             point = Point(row.latency.mean, 60 / row.seconds_per_model, label=row.id)
             by_device["GPU" if row.gpus else "CPU"].append(point)
-    series = [Series(name, own, "dots") for name, own in sorted(by_device.items())]
-    if len(points := [point for own in by_device.values() for point in own]) < 2:
+    rates = [point.y for points in by_device.values() for point in points]
+    if len(rates) < 2:
         return
-    wide = max(p.y for p in points) > 20 * min(p.y for p in points)
+
+    is_wide = max(rates) > 20 * min(rates)
     yield Plot(
-        "Rate against latency",
-        "seconds that one model takes",
-        "models a minute",
-        series,
-        "Higher finishes a large batch sooner. Further left returns one model sooner. "
+        title="Rate against latency",
+        x_label="seconds that one model takes",
+        y_label="models a minute",
+        series=[Series(device, points, "dots") for device, points in sorted(by_device.items())],
+        caption="Higher finishes a large batch sooner. Further left returns one model sooner. "
         "A dot is named only where there is room.",
-        log_x=wide,
-        log_y=wide,
+        log_x=is_wide,
+        log_y=is_wide,
         whole_x=False,
     )

@@ -10,17 +10,26 @@ from throughput.units import bandwidth, binary_size, figure, plural
 
 
 def probe_report(probe: Probe) -> Iterator[Block]:
-    for row in probe.hosts:
-        if row.typical:
-            yield from _one_machine(row.probe, f" ({row.host})")
-    yield from probed_hosts_section(probe.hosts) if probe.hosts else _one_machine(probe, "")
+    """Yield the report of a machine's hardware and bandwidth, or of a cluster's.
+
+    For a cluster it describes a typical host of each kind, and then lists all the hosts.
+    """
+    if probe.hosts:
+        for host in probe.hosts:
+            if host.typical:
+                yield from _machine_sections(host.probe, f" ({host.host})")
+        yield from probed_hosts_section(probe.hosts)
+    else:
+        yield from _machine_sections(probe, "")
     yield from transfers_section(probe.transfers)
     yield from bulleted("Warnings", probe.warnings)
 
 
-def _one_machine(probe: Probe, which: str) -> Iterator[Block]:
-    yield from (Heading(f"Machine{which}"), machine_facts(probe.machine, probe.environment))
-    yield Heading(f"Bandwidth{which}")
+def _machine_sections(probe: Probe, heading_suffix: str) -> Iterator[Block]:
+    """Yield one machine's description, its table of bandwidths, and what more processes gain."""
+    yield Heading(f"Machine{heading_suffix}")
+    yield machine_facts(probe.machine, probe.environment)
+    yield Heading(f"Bandwidth{heading_suffix}")
     yield tabulate(
         probe.bandwidth,
         {
@@ -29,11 +38,12 @@ def _one_machine(probe: Probe, which: str) -> Iterator[Block]:
             "size in all": lambda row: binary_size(row.processes * row.bytes_per_process),
             "GB/s in all": lambda row: figure(row.total_bytes_per_second / 1e9),
             "GB/s a process": lambda row: figure(row.process_bytes_per_second / 1e9),
-            " ": lambda row: _cliff(row, probe) if row.cliff else "",
+            " ": lambda row: _cliff_label(row, probe) if row.cliff else "",
         },
         note="Each process adds two arrays into a third; each array's bytes count once.",
         text=[" "],
     )
+
     largest = max(row.bytes_per_process for row in probe.bandwidth)
     first, *others = [row for row in probe.bandwidth if row.bytes_per_process == largest]
     if others:
@@ -48,18 +58,22 @@ def _one_machine(probe: Probe, which: str) -> Iterator[Block]:
         )
 
 
-def _cliff(row: Bandwidth, probe: Probe) -> str:
-    """Name the last cache that held the next smaller size and can't hold this one."""
-    smaller = probe.bandwidth[probe.bandwidth.index(row) - 1].bytes_per_process
-    outgrown = [
-        cache.level
-        for cache in probe.machine.caches
-        if smaller <= cache.size_bytes * min(1, cache.count / row.processes) < row.bytes_per_process
-    ]
-    return f"◂ cliff: past L{outgrown[-1]}" if outgrown else "◂ cliff"
+def _cliff_label(row: Bandwidth, probe: Probe) -> str:
+    """Label a row at which the bandwidth drops sharply, with the cache that it outgrew.
+
+    That is the last cache that held the next smaller size and can't hold this one.
+    """
+    previous_row = probe.bandwidth[probe.bandwidth.index(row) - 1]
+    label = "◂ cliff"
+    for cache in probe.machine.caches:
+        bytes_for_each_process = cache.size_bytes * min(1, cache.count / row.processes)
+        if previous_row.bytes_per_process <= bytes_for_each_process < row.bytes_per_process:
+            label = f"◂ cliff: past L{cache.level}"
+    return label
 
 
 def probed_hosts_section(hosts: Sequence[HostProbe]) -> Iterator[Block]:
+    """Yield a table of each host's size and memory bandwidth."""
     yield Heading("Hosts")
     yield tabulate(
         hosts,
@@ -77,8 +91,15 @@ def probed_hosts_section(hosts: Sequence[HostProbe]) -> Iterator[Block]:
 
 
 def transfers_section(transfers: Sequence[Transfer]) -> Iterator[Block]:
+    """Yield a table of the rates at which a cluster's workers exchange data, if any were timed."""
     if not transfers:
         return
+    note = "Each receiver fetches one message at a time, as Dask does. Both ways counts both. "
+    if transfers[0].between_hosts:
+        note += "Each pair is on two hosts."
+    else:
+        note += "All workers are on one host, so this says nothing of the network."
+
     yield Heading("Transfers between workers")
     yield tabulate(
         transfers,
@@ -89,11 +110,6 @@ def transfers_section(transfers: Sequence[Transfer]) -> Iterator[Block]:
             "MB/s in all": lambda row: figure(row.total_bytes_per_second / 1e6),
             "MB/s a pair": lambda row: figure(row.pair_bytes_per_second / 1e6),
         },
-        note="Each receiver fetches one message at a time, as Dask does. Both ways counts both. "
-        + (
-            "Each pair is on two hosts."
-            if transfers[0].between_hosts
-            else "All workers are on one host, so this says nothing of the network."
-        ),
+        note=note,
         text=["direction"],
     )

@@ -24,13 +24,16 @@ _LIBRARY_CLASS = re.compile(r"(sklearn|xgboost|lightgbm|catboost)(\.\w+)+")
 
 
 def shareable(summary: Summary) -> Summary:
-    if not (workload := summary.workload):
+    """Return a run's summary without the arguments and error messages that may hold secrets."""
+    workload = summary.workload
+    if not workload:
         return summary
     layouts = (replace(row, reason=shareable_reason(row, workload)) for row in summary.layouts)
+
     # Of the warnings, only why a host stopped can hold an error of the user's code.
-    stopped = summary.stopped_hosts
-    vague = stopped_warnings(dict.fromkeys(stopped, "`throughput report` says why"))
-    substitutes = dict(zip(stopped_warnings(stopped), vague, strict=True))
+    full_warnings = stopped_warnings(summary.stopped_hosts)
+    safe_reasons = dict.fromkeys(summary.stopped_hosts, "`throughput report` says why")
+    substitutes = dict(zip(full_warnings, stopped_warnings(safe_reasons), strict=True))
     return replace(
         summary,
         workload=shareable_workload(workload),
@@ -41,26 +44,37 @@ def shareable(summary: Summary) -> Summary:
 
 
 def shareable_reason(row: Row | Candidate | Group, workload: WorkloadSpec) -> str | None:
-    """Of a failure in the user's code, keep how its process ended, or its exception's type."""
+    """Return why a row has no result, without any message from the user's code.
+
+    Of a failure in that code, only how its process ended or its exception's type is kept.
+    """
     if row.status != "failed" or row.cause == row.reason or _is_library(workload):
         return row.reason
     return f"{row.cause or 'It failed'}; `throughput report` shows its message"
 
 
 def shareable_sweep(sweep: SweepSummary, workload: WorkloadSpec) -> SweepSummary:
-    rows = (replace(row, reason=shareable_reason(row, workload)) for row in sweep.candidates)
-    # Of the warnings, only the example of a fit's own can hold a message of the user's code.
-    warnings = [text.partition(", such as: ")[0] for text in sweep.warnings]
-    shown = sweep.warnings if _is_library(workload) else tuple(warnings)
+    """Return a sweep's summary without tracebacks, or any message from the user's code."""
+    candidates = tuple(
+        replace(row, reason=shareable_reason(row, workload)) for row in sweep.candidates
+    )
+    warnings = sweep.warnings
+    if not _is_library(workload):
+        # Only the example that ends a warning about the fits can hold such a message.
+        warnings = tuple(warning.partition(", such as: ")[0] for warning in warnings)
+
     groups = tuple(_shareable_group(group, workload) for group in sweep.groups)
     by = sweep.by
     if by and by.all_rows:
         by = replace(by, all_rows=_shareable_group(by.all_rows, workload))
-    return replace(sweep, candidates=tuple(rows), warnings=shown, groups=groups, by=by)
+    return replace(sweep, candidates=candidates, warnings=warnings, groups=groups, by=by)
 
 
 def _shareable_group(group: Group, workload: WorkloadSpec) -> Group:
-    """A traceback holds lines of code, and the paths of the machine that it ran on."""
+    """Return a group with a one-line reason in place of its traceback.
+
+    A traceback holds lines of code, and the paths of the machine that it ran on.
+    """
     if not group.error:
         return group
     reason = shareable_reason(group, workload)
@@ -68,47 +82,56 @@ def _shareable_group(group: Group, workload: WorkloadSpec) -> Group:
 
 
 def shareable_history(history: History) -> History:
-    steps = (replace(step, changes=tuple(map(_hidden, step.changes))) for step in history.steps)
+    """Return a history whose steps hide the workload's arguments and text parameters."""
+    steps = []
+    for step in history.steps:
+        changes = tuple(_shareable_difference(change) for change in step.changes)
+        steps.append(replace(step, changes=changes))
     return replace(history, steps=tuple(steps))
 
 
 def shareable_comparison(comparison: Comparison) -> Comparison:
-    unmatched = map(_shareable_unmatched, comparison.unmatched)
-    return replace(
-        comparison, work=tuple(map(_hidden, comparison.work)), unmatched=tuple(unmatched)
-    )
+    """Return a comparison without the workloads' arguments, text parameters and error messages."""
+    work = tuple(_shareable_difference(change) for change in comparison.work)
+    unmatched = tuple(_shareable_unmatched(row) for row in comparison.unmatched)
+    return replace(comparison, work=work, unmatched=unmatched)
 
 
 def _shareable_unmatched(row: Unmatched) -> Unmatched:
-    """The reason for a failure may hold a message of the user's code."""
+    """Say only which side failed at a layout, since the reason may come from the user's code."""
     failed = [side for side, status in (("A", row.a), ("B", row.b)) if status == "failed"]
     if not failed:
         return row
     return replace(row, reason=f"{' and '.join(failed)} failed; `throughput report` says why")
 
 
-def _hidden(change: Difference) -> Difference:
+def _shareable_difference(change: Difference) -> Difference:
+    """Hide both values of a changed command line or parameter, unless they are numbers."""
     if change.key == "workload.argv" or change.key.startswith("workload.params."):
-        return replace(change, a=_unless_text(change.a), b=_unless_text(change.b))
+        return replace(change, a=_hidden_unless_number(change.a), b=_hidden_unless_number(change.b))
     return change
 
 
 def shareable_workload(spec: WorkloadSpec) -> WorkloadSpec:
+    """Return a workload with its text parameters and arguments hidden, unless it is a library's."""
     if _is_library(spec):
         return spec
-    spec = replace(spec, params={name: _unless_text(value) for name, value in spec.params.items()})
+    params = {name: _hidden_unless_number(value) for name, value in spec.params.items()}
+    spec = replace(spec, params=params)
     if isinstance(spec, CommandSpec):
         # A run may be from another system, and a Windows path takes both kinds of slash.
         program = PureWindowsPath(str(spec.argv[0])).name
-        return replace(spec, argv=(program, HIDDEN) if spec.argv[1:] else (program,))
+        has_arguments = len(spec.argv) > 1
+        return replace(spec, argv=(program, HIDDEN) if has_arguments else (program,))
     return spec
 
 
 def _is_library(spec: WorkloadSpec) -> bool:
+    """Whether a workload is a known library's model, and so runs none of the user's code."""
     if isinstance(spec, SklearnSpec):
         return bool(_LIBRARY_CLASS.fullmatch(spec.estimator))
     return isinstance(spec, XgboostSpec)
 
 
-def _unless_text(value: Any) -> Any:
+def _hidden_unless_number(value: Any) -> Any:
     return value if isinstance(value, int | float | None) else HIDDEN
