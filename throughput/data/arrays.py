@@ -17,29 +17,46 @@ from throughput.errors import InputError
 from throughput.records.experiment import DataSpec
 from throughput.records.run import Column, DataSummary
 
+# A conversion that an estimator may need: text to numbers, sparse to dense, missing values to
+# their columns' means, or classes back to the numbers that they were made from.
 Form = Literal["encoded", "dense", "filled", "quantities"]
 
 
 def from_arrays(X: Any, y: Any, spec: DataSpec) -> Dataset:
-    """Keep `X` and `y` as the user's own code expects them. Rows with no label are dropped."""
-    X, y = _checked(X, y)
-    summary = DataSummary(X.shape[0], int(np.prod(X.shape[1:])), None, None, "", 0)
+    """Make a dataset of `X` and `y`, in the types that the user's own code expects.
+
+    Nothing is encoded, but rows with no label are dropped. `y` may be None.
+    """
+    X, y = _checked_inputs(X, y)
+    features = int(np.prod(X.shape[1:]))
+    summary = DataSummary(
+        X.shape[0], features, task=None, classes=None, fingerprint="", size_bytes=0
+    )
+
     if y is not None and y.ndim == 1:  # With several outputs, only the estimator knows the task.
-        table = Table([], _labels(y, spec), matrix=np.arange(len(y))).labelled()
+        # Row numbers stand in for X, to show which rows have a label.
+        table = Table([], _typed_labels(y, spec), matrix=np.arange(len(y))).labelled()
         if table.dropped_rows:
-            X, y = Dataset(X, None, summary).take(table.matrix).X, y[table.matrix]
-        y = pd.Series(y).infer_objects().to_numpy() if y.dtype == object else y
+            labelled_rows = table.matrix
+            X = Dataset(X, None, summary).take(labelled_rows).X
+            y = y[labelled_rows]
+        if y.dtype == object:
+            y = pd.Series(y).infer_objects().to_numpy()
         _, task, classes = read_target(table.target, spec.task)
         summary = replace(
             summary, task=task, classes=classes, dropped_rows=table.dropped_rows, notes=table.notes
         )
-    columns = X.items() if isinstance(X, pd.DataFrame) else ()
+
+    named_columns = X.items() if isinstance(X, pd.DataFrame) else ()
     summary = replace(
         summary,
         rows=X.shape[0],
         fingerprint=fingerprint(X, y),
         size_bytes=size_of(X),
-        columns=tuple(Column(str(n), type_of(c), 1, int(c.isna().sum())) for n, c in columns),
+        columns=tuple(
+            Column(str(name), type_of(cells), 1, int(cells.isna().sum()))
+            for name, cells in named_columns
+        ),
     )
     return Dataset(X, y, summary)
 
@@ -47,58 +64,84 @@ def from_arrays(X: Any, y: Any, spec: DataSpec) -> Dataset:
 def table_of(
     X: Any, y: Any, spec: DataSpec, split_by: str | int | None = None, by: Sequence[str | int] = ()
 ) -> Table:
-    """Type in-memory data as if it had been read from a file. A frame may hold its own target."""
-    X, y = _checked(X, y)
-    keys = _keys_of(X, by) if by else []
+    """Make a typed table of in-memory data, as if it had been read from a file.
+
+    If `y` is None, `spec.target` names the column of `X` to predict. `split_by` names the column
+    that a sweep's folds follow, and `by` the columns that divide the rows into groups.
+    """
+    X, y = _checked_inputs(X, y)
+    key_positions = _key_positions(X, by) if by else []
     if (y is None and spec.target is None) or (y is not None and y.ndim != 1):
         raise InputError("this workload needs y, with one label for each row")
     if X.ndim != 2:
         raise InputError(f"X has the shape {X.shape}; this workload needs rows and columns")
-    if y is not None and not isinstance(X, pd.DataFrame) and X.dtype.kind in "biuf":
+
+    is_numeric_matrix = not isinstance(X, pd.DataFrame) and X.dtype.kind in "biuf"
+    if y is not None and is_numeric_matrix:
         if spec.drop or spec.text or spec.weight is not None:
             raise InputError("data: drop, text and weight need columns; give X as a DataFrame")
-        return Table([], _labels(y, spec), matrix=X).labelled()
+        return Table([], _typed_labels(y, spec), matrix=X).labelled()
+
     raw = RawTable.of_frame(pd.DataFrame(X), spec)
-    text = [n for n, column in enumerate(raw.columns, start=1) if column.dtype == "category"]
-    text = [number for number in text if number - 1 not in keys]
+    # These stay categories even if they look like numbers. A spec counts columns from 1.
+    text_columns = [
+        position + 1
+        for position, column in enumerate(raw.columns)
+        if column.dtype == "category" and position not in key_positions
+    ]
     if y is not None:
         raw.names.append("y")
         raw.columns.append(pd.Series(y))
-        spec = replace(spec, target=len(raw.names))
-        text += [len(raw.names)] if _labels(y, spec).type == "categorical" else []
+        target_number = len(raw.names)
+        spec = replace(spec, target=target_number)
+        if _typed_labels(y, spec).type == "categorical":
+            text_columns.append(target_number)
+    spec = replace(spec, text=(*spec.text, *text_columns))
+
     try:
-        return read_table(raw._replace(spec=replace(spec, text=(*spec.text, *text))), split_by, by)
+        return read_table(raw._replace(spec=spec), split_by, by)
     except InputError as error:
         error.add_note('In a DataFrame, convert a column with astype(float) or astype("category").')
         raise
 
 
 def frame_of(X: Any, y: Any, spec: DataSpec, by: Sequence[str | int]) -> KeyedFrame:
-    """Keep a DataFrame's columns just as they are. It may hold its own target."""
-    X, values = _checked(X, y)
-    keys, names = X.columns[_keys_of(X, by)].tolist(), list(map(str, X))
+    """Prepare a DataFrame for a function that is called on each group, with no change of types.
+
+    `by` names the key columns, which are kept even if `spec.drop` lists them. If `y` is None,
+    `spec.target` may name the column to predict.
+    """
+    X, y_array = _checked_inputs(X, y)
+    keys = X.columns[_key_positions(X, by)].tolist()
+    names = list(map(str, X))
     dropped = X.columns[[find_column(names, name, "drop") for name in spec.drop]]
-    keyed = KeyedFrame(X.drop(columns=dropped.difference(keys, sort=False)), keys)
+    frame = X.drop(columns=dropped.difference(keys, sort=False))
+
     if y is not None or spec.target is None:
-        return keyed._replace(y=y if hasattr(y, "iloc") else values)
+        return KeyedFrame(frame, keys, y=y if hasattr(y, "iloc") else y_array)
     target = X.columns[find_column(names, spec.target, "target")]
-    return keyed._replace(target=target, y=X[target])
+    return KeyedFrame(frame, keys, target=target, y=X[target])
 
 
-def _keys_of(X: Any, by: Sequence[str | int]) -> list[int]:
+def _key_positions(X: Any, by: Sequence[str | int]) -> list[int]:
+    """Return the positions of the columns that `by` names, which divide the rows into groups."""
     if not isinstance(X, pd.DataFrame):
         raise InputError("sweep.by: this needs named columns; give X as a DataFrame")
     return find_keys(list(map(str, X)), by, None)
 
 
-def _labels(y: np.ndarray, spec: DataSpec) -> Values:
-    """Labels that are given as text stay text."""
+def _typed_labels(y: np.ndarray, spec: DataSpec) -> Values:
+    """Return `y` as a typed column. Labels that are given as text stay text, even "1" and "2"."""
     series = pd.Series(y).infer_objects()
     is_text = any(isinstance(label, str) for label in series.dropna().head(1))
     return typed_column("y", series, spec, "categorical" if is_text else None)
 
 
-def _checked(X: Any, y: Any) -> tuple[Any, np.ndarray | None]:
+def _checked_inputs(X: Any, y: Any) -> tuple[Any, np.ndarray | None]:
+    """Return `X` as a DataFrame, a CSR matrix or an array, and `y` as an array or None.
+
+    They must have the same number of rows. A `y` of one column is flattened.
+    """
     if sparse.issparse(X):
         X = X.tocsr()
         if not X.has_canonical_format:  # Libraries would sort it in place, and it is read-only.
@@ -111,35 +154,56 @@ def _checked(X: Any, y: Any) -> tuple[Any, np.ndarray | None]:
             raise InputError("the rows of X differ in length; give them all the same") from None
     if X.ndim == 0 or X.shape[0] == 0:
         raise InputError("X has no rows; give a DataFrame, an array or a sparse matrix")
-    if y is not None and (y := np.asarray(y)).shape[:1] != X.shape[:1]:
+    if y is None:
+        return X, None
+
+    y = np.asarray(y)
+    if y.shape[:1] != X.shape[:1]:
         raise InputError(f"X has {X.shape[0]:,} rows, but y has the shape {y.shape}")
-    return X, y[:, 0] if y is not None and y.shape[1:] == (1,) else y
+    if y.shape[1:] == (1,):
+        y = y[:, 0]
+    return X, y
 
 
 def reshape(data: Dataset, form: Form, available_bytes: int) -> Dataset:
-    """Convert once, before the data is shared, so that no model's time includes it."""
+    """Convert a dataset to a form that an estimator needs. A dense one must fit `available_bytes`.
+
+    This is done once, before the data is shared, so that no model's time includes it.
+    """
     if form == "dense":
-        return _dense(data, available_bytes)
-    return {"encoded": _encoded, "filled": _filled, "quantities": _quantities}[form](data)
+        return _as_dense(data, available_bytes)
+    conversions = {
+        "encoded": _with_text_encoded,
+        "filled": _with_gaps_filled,
+        "quantities": _with_target_as_quantity,
+    }
+    return conversions[form](data)
 
 
-def _encoded(data: Dataset) -> Dataset:
+def _with_text_encoded(data: Dataset) -> Dataset:
+    """Encode a dataset's text as numbers, as a file's would be."""
     before = data.summary
-    X = data.X.set_axis([c.name for c in before.columns], axis=1) if before.columns else data.X
+    X = data.X
+    if before.columns:
+        X = X.set_axis([column.name for column in before.columns], axis=1)
     spec = DataSpec(task=before.task)
-    result = encode(table_of(X, data.y, spec), spec)
-    kept = {name: getattr(before, name) for name in ("target", "dropped_rows", "notes")}
-    result = replace(result, summary=replace(result.summary, **kept))
-    return result.noted("The estimator can't take text, so text was encoded as numbers.", result.X)
+    encoded = encode(table_of(X, data.y, spec), spec)
+
+    summary = replace(
+        encoded.summary, target=before.target, dropped_rows=before.dropped_rows, notes=before.notes
+    )
+    note = "The estimator can't take text, so text was encoded as numbers."
+    return replace(encoded, summary=summary).noted(note, encoded.X)
 
 
-def _quantities(data: Dataset) -> Dataset:
-    """Give a regressor the values of a target that was taken for classes."""
+def _with_target_as_quantity(data: Dataset) -> Dataset:
+    """Turn class numbers back into the target's own values, for a regressor."""
     y = np.asarray(data.class_values, np.float32)[data.y]
     return Dataset(data.X, y, replace(data.summary, task="regression", classes=None))
 
 
-def _dense(data: Dataset, available_bytes: int) -> Dataset:
+def _as_dense(data: Dataset, available_bytes: int) -> Dataset:
+    """Make a sparse dataset dense, or refuse if two copies of that would not fit in memory."""
     if not sparse.issparse(data.X):
         return data
     require_memory(
@@ -151,14 +215,17 @@ def _dense(data: Dataset, available_bytes: int) -> Dataset:
     return data.noted("The estimator needs dense input, so it was given that.", data.X.toarray())
 
 
-def _filled(data: Dataset) -> Dataset:
+def _with_gaps_filled(data: Dataset) -> Dataset:
+    """Replace each missing number with its column's mean, or with 0 if the column is empty."""
     from sklearn.impute import SimpleImputer
 
     if hasattr(data.X, "iloc"):
         numbers = data.X.select_dtypes("number", exclude="timedelta")
-        gappy = numbers.loc[:, numbers.isna().any()]
-        whole = {name: float for name, column in gappy.items() if column.dtype.kind != "f"}
-        X = data.X.astype(whole).fillna(gappy.mean().fillna(0).to_dict())
+        with_gaps = numbers.loc[:, numbers.isna().any()]
+        # A column of integers could not hold its mean.
+        to_float = {name: float for name, column in with_gaps.items() if column.dtype.kind != "f"}
+        means = with_gaps.mean().fillna(0).to_dict()
+        X = data.X.astype(to_float).fillna(means)
     else:
         X = SimpleImputer(keep_empty_features=True).fit_transform(data.X)
         X = X.tocsr() if sparse.issparse(X) else np.ascontiguousarray(X)

@@ -15,6 +15,8 @@ from throughput.errors import InputError, suggest
 from throughput.records.experiment import DataSpec
 from throughput.records.run import ColumnType
 
+_MICROSECONDS_PER_DAY = 86_400e6
+
 
 class RawTable(NamedTuple):
     """Columns that are yet to be typed. `spec` has what the reader found out, such as `decimal`.
@@ -39,11 +41,13 @@ class RawTable(NamedTuple):
 
 
 class Values(Struct, frozen=True):
-    """Floats with NaN for missing or, if categorical, codes into sorted `levels` with -1.
+    """A typed column, whose `array` has a float for each row, with NaN where it is missing.
+
+    If the column is categorical, `array` has positions in the sorted `levels`, with -1 for missing.
+    A date is in days since 1970, and in UTC if it `has_zone`.
 
     `spellings` has the user's own text for values such as "Y" and "007". `decimal` and
-    `date_format` are how the column was written, where its cells showed that. A date is in days
-    since 1970, and in UTC if it `has_zone`.
+    `date_format` are how the column was written, where its cells showed that.
     """
 
     name: str
@@ -57,11 +61,17 @@ class Values(Struct, frozen=True):
 
     def cells(self) -> list[Any]:
         """Return each row's number or text, with "" where it is missing."""
-        pairs = zip(self.array.tolist(), self.missing, strict=True)
-        return ["" if gap else self.levels[cell] if self.levels else cell for cell, gap in pairs]
+        cells = []
+        for value, is_missing in zip(self.array.tolist(), self.missing, strict=True):
+            if is_missing:
+                cells.append("")
+            else:
+                cells.append(self.levels[value] if self.levels else value)
+        return cells
 
     @property
     def missing(self) -> np.ndarray:
+        """A mask of the rows that have no value."""
         return self.array < 0 if self.type == "categorical" else np.isnan(self.array)
 
     def for_pandas(self) -> Any:
@@ -69,20 +79,22 @@ class Values(Struct, frozen=True):
         if self.type == "categorical":
             return pd.Categorical.from_codes(self.array, self.levels)
         if self.type == "date":
-            return np.round(self.array * 86_400e6).astype("datetime64[us]")
+            return np.round(self.array * _MICROSECONDS_PER_DAY).astype("datetime64[us]")
         return self.array
 
     def with_zone(self) -> Any:
-        """As `for_pandas`, but dates that came with a time zone have one."""
+        """Return the values for pandas, with dates marked as UTC if they came with a time zone."""
         values = self.for_pandas()
         return pd.DatetimeIndex(values, tz="UTC").array if self.has_zone else values
 
     def where(self, kept_rows: np.ndarray) -> Self:
-        """Keep some rows, and only the levels that occur in them."""
+        """Return the column with only some of its rows, and only the levels that occur in them."""
         if self.type != "categorical":
             return replace(self, array=self.array[kept_rows])
-        kept = self.for_pandas()[kept_rows].remove_unused_categories()
-        return replace(self, array=kept.codes.astype(np.int32), levels=list(kept.categories))
+        categorical = self.for_pandas()[kept_rows].remove_unused_categories()
+        return replace(
+            self, array=categorical.codes.astype(np.int32), levels=list(categorical.categories)
+        )
 
 
 def folded(name: str) -> str:
@@ -91,11 +103,16 @@ def folded(name: str) -> str:
 
 
 def find_column(names: Sequence[str], wanted: str | int, key: str) -> int:
-    """Return the position of a column given by name, or by its number from 1."""
+    """Return the position, from 0, of a column that a user gave by name or by its number from 1.
+
+    An exact name wins over one that differs in case or spacing, and either over a number that is
+    written as text. `key` is the setting that asked for the column, which an error names.
+    """
     text = str(wanted).strip()
-    matches = [index for index, name in enumerate(names) if name == text] or [
-        index for index, name in enumerate(names) if folded(name) == folded(text)
-    ]
+    matches = [index for index, name in enumerate(names) if name == text]
+    if not matches:
+        matches = [index for index, name in enumerate(names) if folded(name) == folded(text)]
+
     if isinstance(wanted, int) or (not matches and re.fullmatch(r"[0-9]{1,9}", text)):
         if not 1 <= int(text) <= len(names):
             raise InputError(f"{key}: there is no column {text}; they run from 1 to {len(names)}")
@@ -112,8 +129,10 @@ def unique_names(names: Iterable[str]) -> list[str]:
     """Number the names that recur, as pandas does: a, a.1, a.2."""
     unique: dict[str, None] = {}
     for name in names:
-        numbered, number = name, 0
+        numbered = name
+        number = 0
         while numbered in unique:
-            numbered = f"{name}.{(number := number + 1)}"
+            number += 1
+            numbered = f"{name}.{number}"
         unique[numbered] = None
     return list(unique)

@@ -18,33 +18,43 @@ HOLD_OUT_SHARE = 0.2
 
 
 class Dataset(Struct, frozen=True):
-    """`X` is an array, a CSR matrix or a DataFrame. `y` is an array, or None."""
+    """The data that models are timed on, with a summary of it for reports.
+
+    `X` is an array, a CSR matrix or a DataFrame. `y` is an array, or None.
+    """
 
     X: Any
     y: Any
     summary: DataSummary
-    # Where `y` numbers classes that could be quantities, as 0 and 1 are not, the value of each.
+    # The target's own value for each class in `y`, if those were numbers other than just 0 and 1.
+    # A regressor can then be given them back.
     class_values: list[float] | None = None
 
     def noted(self, note: str, X: Any) -> Self:
-        """Return the same data in another form, with a note that says so."""
-        notes = (*self.summary.notes, note)
-        return replace(self, X=X, summary=replace(self.summary, notes=notes, size_bytes=size_of(X)))
+        """Return the dataset with a converted `X`, and a note for reports on what changed."""
+        summary = replace(self.summary, notes=(*self.summary.notes, note), size_bytes=size_of(X))
+        return replace(self, X=X, summary=summary)
 
     def take(self, rows: slice | np.ndarray) -> Self:
         """Select rows. A slice is a view, which keeps mapped data shared."""
-        return replace(self, X=_take(self.X, rows), y=None if self.y is None else self.y[rows])
+        X = _take_rows(self.X, rows)
+        y = None if self.y is None else self.y[rows]
+        return replace(self, X=X, y=y)
 
     def split(self) -> tuple[Self, Self]:
         """Return the training rows and the hold-out."""
-        edge = round(self.X.shape[0] * (1 - HOLD_OUT_SHARE))
-        return self.take(slice(edge)), self.take(slice(edge, None))
+        training_rows = round(self.X.shape[0] * (1 - HOLD_OUT_SHARE))
+        return self.take(slice(training_rows)), self.take(slice(training_rows, None))
 
     def shuffled(self, max_rows: int | None = None) -> Self:
+        """Return the rows in a fixed random order, and at most `max_rows` of them."""
         return self.take(self.mixed_order()[:max_rows])
 
     def mixed_order(self) -> np.ndarray:
-        """Mix the rows, always alike. A row of each class leads, so any cut trains on all."""
+        """Return the row numbers in a random order that is the same on every call.
+
+        One row of each class comes first, so that even a few leading rows have every class.
+        """
         order = np.random.default_rng(0).permutation(self.X.shape[0])
         if self.summary.classes:
             import pandas as pd
@@ -55,9 +65,11 @@ class Dataset(Struct, frozen=True):
 
     def sample(self, rows: int = 500) -> Self:
         """Take a few rows to try a workload on, led by one with a missing value if there is any."""
-        return self.take(np.concatenate([rows_with_gaps(self.X)[:1], self.mixed_order()[:rows]]))
+        row_with_gap = rows_with_gaps(self.X)[:1]
+        return self.take(np.concatenate([row_with_gap, self.mixed_order()[:rows]]))
 
     def save(self, path: Path) -> None:
+        """Write the dataset to a file that workers can map with `open`."""
         import joblib
 
         with path.open("wb") as file:
@@ -75,39 +87,55 @@ class Dataset(Struct, frozen=True):
 
 
 def unmapped(values: Any) -> Any:
-    """Drop the memmap subclass, which would slow every operation on it."""
+    """Return a memmap as a plain array on the same memory: the subclass slows every operation."""
     return np.asarray(values) if isinstance(values, np.memmap) else values
 
 
-def _take(X: Any, rows: slice | np.ndarray) -> Any:
+def _take_rows(X: Any, rows: slice | np.ndarray) -> Any:
+    """Select rows of a DataFrame, an array or a CSR matrix. A run of rows is not copied."""
     if hasattr(X, "iloc"):
         return X.iloc[rows]
-    if not (sparse.issparse(X) and isinstance(rows, slice) and rows.step in (None, 1)):
-        return X[rows]
-    # SciPy's own slicing copies, and so does its constructor when given a small part of an array.
+    if sparse.issparse(X) and isinstance(rows, slice) and rows.step in (None, 1):
+        return _sparse_view(X, rows)
+    return X[rows]
+
+
+def _sparse_view(X: Any, rows: slice) -> Any:
+    """Return a run of a CSR matrix's rows that shares the matrix's values.
+
+    SciPy's own slicing copies, and so does its constructor when given a small part of an array.
+    """
     start, stop, _ = rows.indices(X.shape[0])
     stop = max(start, stop)
-    first, last = X.indptr[start], X.indptr[stop]
+    first_entry = X.indptr[start]
+    end_entry = X.indptr[stop]
+
     view = type(X)((stop - start, X.shape[1]), dtype=X.dtype)
-    view.data, view.indices = unmapped(X.data)[first:last], unmapped(X.indices)[first:last]
+    view.data = unmapped(X.data)[first_entry:end_entry]
+    view.indices = unmapped(X.indices)[first_entry:end_entry]
     view.indptr = unmapped(X.indptr)[start : stop + 1]
-    if first:
-        view.indptr = view.indptr - first
+    if first_entry:
+        view.indptr = view.indptr - first_entry
     return view
 
 
 def rows_with_gaps(X: Any) -> np.ndarray:
-    """Return a row with a missing value in each column that has any or, if sparse, one in all."""
+    """Return the number of each row that has some column's first missing value.
+
+    For a sparse matrix, return only the first row that has any.
+    """
     import pandas as pd
 
     if sparse.issparse(X):
-        return np.searchsorted(X.indptr, np.flatnonzero(pd.isna(X.data))[:1], side="right") - 1
+        first_gap = np.flatnonzero(pd.isna(X.data))[:1]
+        return np.searchsorted(X.indptr, first_gap, side="right") - 1
     missing = np.asarray(pd.isna(X)).reshape(X.shape[0], -1)
-    return np.unique(missing.argmax(axis=0)[missing.any(axis=0)])
+    first_gap_of_column = missing.argmax(axis=0)
+    return np.unique(first_gap_of_column[missing.any(axis=0)])
 
 
 def is_full_and_unsorted(X: Any) -> bool:
-    """Whether a CSR matrix stores every cell, and some row's out of order.
+    """Whether `X` is a CSR matrix that stores every cell, with some row's columns out of order.
 
     xgboost's own fit then takes the values for other columns', and may write outside its memory.
     """
@@ -116,18 +144,24 @@ def is_full_and_unsorted(X: Any) -> bool:
 
 
 def size_of(X: Any) -> int:
+    """Return the bytes that a frame, an array or a CSR matrix takes in memory."""
     if hasattr(X, "iloc"):
         return int(X.memory_usage().sum())
-    if hasattr(X, "estimated_size"):  # It is of polars.
+    if hasattr(X, "estimated_size"):  # A polars frame.
         return int(X.estimated_size())
     parts = (X.data, X.indices, X.indptr) if sparse.issparse(X) else (X,)
     return sum(part.nbytes for part in parts)
 
 
 def fingerprint(*matrices: Any) -> str:
-    """Hash values and shapes. Column names and the file's spelling play no part."""
+    """Return a short hash of the values and shapes of some matrices, of which any may be None.
+
+    Column names, and how a file spelled the values, play no part.
+    """
     digest = hashlib.sha256()
-    for matrix in (given for given in matrices if given is not None):
+    for matrix in matrices:
+        if matrix is None:
+            continue
         digest.update(repr(matrix.shape).encode())
         if sparse.issparse(matrix):
             parts = [matrix.data, matrix.indices, matrix.indptr]
@@ -141,6 +175,7 @@ def fingerprint(*matrices: Any) -> str:
 
 
 def _row_hashes(matrix: Any) -> Any:
+    """Hash each row of a DataFrame or of an array of objects, whose bytes are not their values."""
     import pandas as pd
 
     frame = pd.DataFrame(matrix if hasattr(matrix, "iloc") else matrix.reshape(len(matrix), -1))
@@ -151,6 +186,7 @@ def _row_hashes(matrix: Any) -> Any:
 
 
 def require_memory(what: str, needed_bytes: float, available_bytes: float, remedy: str) -> None:
+    """Raise an `InputError` that names `what` and a `remedy`, if memory would not suffice."""
     if needed_bytes > available_bytes:
         raise InputError(
             f"{what} is too large for memory: it needs about {size(needed_bytes)}, and "

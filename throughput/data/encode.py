@@ -28,10 +28,18 @@ MAX_INFERRED_CLASSES = 20
 
 
 def encode(table: Table, spec: DataSpec, dtype: Any = np.float32) -> Dataset:
-    """Build the matrix, sparse if anything is one-hot, and number the classes from 0."""
-    y, task, classes = read_target(table.target, spec.task)
-    y = y if classes else y.astype(dtype)
-    features, target, one_hot = table.features, table.target, spec.categorical == "one-hot"
+    """Turn a typed table into a dataset: a feature matrix, labels, and a summary of both.
+
+    The matrix is sparse if any column is one-hot, and a DataFrame if categories are kept as such.
+    Classes are numbered from 0.
+    """
+    target = table.target
+    y, task, classes = read_target(target, spec.task)
+    if not classes:
+        y = y.astype(dtype)
+
+    features = table.features
+    one_hot = spec.categorical == "one-hot"
     columns = summarise_columns(table, one_hot)
     if table.matrix is not None:
         X = table.matrix.astype(dtype, copy=False)
@@ -39,8 +47,10 @@ def encode(table: Table, spec: DataSpec, dtype: Any = np.float32) -> Dataset:
         X = dense_matrix(features, dtype)
     elif one_hot:
         X = one_hot_matrix(features, dtype)
-    else:  # Libraries forbid some characters, so the names and the levels are plain.
-        X = pd.DataFrame({f"f{n}": _coded(column, dtype) for n, column in enumerate(features)})
+    else:
+        X = _frame_with_categories(features, dtype)
+
+    id_notes = [_ID_NOTE.format(name, Setting("drop", [name])) for name in table.ids]
     summary = DataSummary(
         rows=X.shape[0],
         features=X.shape[1],
@@ -51,24 +61,31 @@ def encode(table: Table, spec: DataSpec, dtype: Any = np.float32) -> Dataset:
         target=target.name or None,
         columns=columns,
         dropped_rows=table.dropped_rows,
-        notes=(*table.notes, *(_ID_NOTE.format(n, Setting("drop", [n])) for n in table.ids)),
+        notes=(*table.notes, *id_notes),
     )
-    values = np.unique(target.array).tolist() if classes and target.type == "number" else []
-    return Dataset(X, y, summary, None if values in ([], [0, 1]) else values)
+
+    # Classes that are numbers may be a quantity after all, unless they are just 0 and 1.
+    class_values = np.unique(target.array).tolist() if classes and target.type == "number" else None
+    if class_values == [0, 1]:
+        class_values = None
+    return Dataset(X, y, summary, class_values)
 
 
 def summarise_columns(table: Table, one_hot: bool) -> tuple[Column, ...]:
+    """Describe each feature column for reports, and refuse a table in which all are empty."""
     if table.matrix is None and all(column.missing.all() for column in table.features):
         raise InputError("there is no column with values besides the target; a model needs one")
-    return tuple(
-        Column(
-            column.name, column.type, width_of(column) if one_hot else 1, int(column.missing.sum())
-        )
-        for column in table.features
-    )
+
+    summaries = []
+    for column in table.features:
+        width = width_of(column) if one_hot else 1
+        missing_rows = int(column.missing.sum())
+        summaries.append(Column(column.name, column.type, width, missing_rows))
+    return tuple(summaries)
 
 
 def width_of(column: Values) -> int:
+    """Return how many features a column becomes in one-hot encoding."""
     return len(column.levels) if column.type == "categorical" else 1
 
 
@@ -81,55 +98,77 @@ def dense_matrix(features: Sequence[Values], dtype: Any) -> np.ndarray:
 
 
 def one_hot_matrix(features: Sequence[Values], dtype: Any) -> Any:
-    """Store an entry for each cell, even a number's zero: xgboost takes a gap for missing."""
-    shape = (len(features[0].array), len(features))
-    index_type = np.int32 if shape[0] * shape[1] < 2**31 else np.int64
-    data = np.ones(shape, dtype)
-    indices = np.empty(shape, index_type)
+    """Return a CSR matrix of some columns, with a feature for each level of the categorical ones.
+
+    Each cell is one stored entry, even a number's zero: xgboost takes an absent entry for missing.
+    A missing category has no entry.
+    """
+    row_count = len(features[0].array)
+    column_count = len(features)
+    index_type = np.int32 if row_count * column_count < 2**31 else np.int64
+    data = np.ones((row_count, column_count), dtype)
+    indices = np.empty((row_count, column_count), index_type)
+    # A column's offset is the index of its first feature.
     *offsets, width = accumulate(map(width_of, features), initial=0)
+
     has_gaps = False
     for rows in _blocks_of(data):
-        for number, (column, offset) in enumerate(zip(features, offsets, strict=True)):
+        for position, (column, offset) in enumerate(zip(features, offsets, strict=True)):
             values = column.array[rows]
             if column.type != "categorical":
-                indices[rows, number] = offset
-                data[rows, number] = values
-            elif values.min() < 0:
-                indices[rows, number] = np.where(values < 0, -1, values + offset)
+                indices[rows, position] = offset
+                data[rows, position] = values
+            elif values.min() < 0:  # Missing categories are marked -1, and taken out below.
+                indices[rows, position] = np.where(values < 0, -1, values + offset)
                 has_gaps = True
             else:
-                indices[rows, number] = values + offset
-    indptr = np.arange(0, data.size + 1, shape[1], dtype=index_type)
+                indices[rows, position] = values + offset
+
+    indptr = np.arange(0, data.size + 1, column_count, dtype=index_type)
     if has_gaps:
         present = indices >= 0
         indptr[1:] = present.sum(axis=1).cumsum()
         data = data[present]
         indices = indices[present]
-    return sparse.csr_matrix((data.ravel(), indices.ravel(), indptr), shape=(shape[0], width))
+    return sparse.csr_matrix((data.ravel(), indices.ravel(), indptr), shape=(row_count, width))
 
 
 def _blocks_of(matrix: np.ndarray) -> Iterator[slice]:
-    """Yield a few rows at a time, which stay in the CPU's cache while each column is written."""
+    """Yield slices of a few rows, which stay in the CPU's cache while each column is written."""
     rows = max(_MIN_BLOCK_ROWS, _BLOCK_CELLS // matrix.shape[1])
     return (slice(start, start + rows) for start in range(0, len(matrix), rows))
 
 
-def _coded(column: Values, dtype: Any) -> Any:
-    if column.type != "categorical":
-        return column.array.astype(dtype)
-    return pd.Categorical.from_codes(column.array, np.arange(len(column.levels)))
+def _frame_with_categories(features: Sequence[Values], dtype: Any) -> Any:
+    """Return a DataFrame of some columns, in which the categorical ones are pandas categories.
+
+    Libraries forbid some characters, so the columns are named f0, f1, ... and levels are numbers.
+    """
+    columns = {}
+    for position, column in enumerate(features):
+        if column.type == "categorical":
+            values = pd.Categorical.from_codes(column.array, np.arange(len(column.levels)))
+        else:
+            values = column.array.astype(dtype)
+        columns[f"f{position}"] = values
+    return pd.DataFrame(columns)
 
 
 def read_target(column: Values, task: Task | None) -> tuple[np.ndarray, Task, int | None]:
-    """Return the labels, the task and the number of classes. Classes count from 0, in order."""
+    """Check a target column, and return its labels, the task and the number of classes.
+
+    If `task` is None, it is inferred. Classes count from 0 in sorted order. For a regression, the
+    number of classes is None.
+    """
     where = f'the target "{column.name}"' if column.name else "the target"
-    if (rows := len(column.array)) < MIN_ROWS:
+    rows = len(column.array)
+    if rows < MIN_ROWS:
         raise InputError(f"{where} has a value in {rows} rows; at least {MIN_ROWS} are needed")
     distinct = np.unique(column.array)
     if len(distinct) == 1:
         raise InputError(f"{where} has only one class; choose a column that varies")
 
-    task = task or _infer(column, distinct)
+    task = task or _infer_task(column, distinct)
     if task == "regression":
         if column.type == "categorical":
             raise InputError(f"{where} is text, so a regression is not possible")
@@ -144,9 +183,12 @@ def read_target(column: Values, task: Task | None) -> tuple[np.ndarray, Task, in
     return np.searchsorted(distinct, column.array).astype(np.int32), task, len(distinct)
 
 
-def _infer(column: Values, distinct: np.ndarray) -> Task:
+def _infer_task(column: Values, distinct: np.ndarray) -> Task:
+    """Guess the task from a target's `distinct` values. Text, or a few integers, are classes."""
     if len(distinct) == 2:
         return "binary"
-    whole = column.type == "number" and bool((distinct == np.round(distinct)).all())
-    few = len(distinct) <= min(MAX_INFERRED_CLASSES, len(column.array) // 2)
-    return "multiclass" if column.type == "categorical" or (whole and few) else "regression"
+    if column.type == "categorical":
+        return "multiclass"
+    are_whole = column.type == "number" and bool((distinct == np.round(distinct)).all())
+    are_few = len(distinct) <= min(MAX_INFERRED_CLASSES, len(column.array) // 2)
+    return "multiclass" if are_whole and are_few else "regression"

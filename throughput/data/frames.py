@@ -11,7 +11,7 @@ import pandas as pd
 
 
 def is_other_frame(X: Any) -> bool:
-    """Whether it is a frame of another library than pandas."""
+    """Whether `X` is a frame of a library other than pandas, such as polars or Arrow."""
     if isinstance(X, pd.DataFrame | np.ndarray):
         return False
     from narwhals.dependencies import is_into_dataframe  # It is slow to import.
@@ -21,20 +21,21 @@ def is_other_frame(X: Any) -> bool:
 
 def as_pandas(X: Any) -> Any:
     """Return another library's frame as a DataFrame, and anything else as it is."""
-    return _wrapped(X).to_pandas() if is_other_frame(X) else X
+    return _as_narwhals(X).to_pandas() if is_other_frame(X) else X
 
 
 def rows_of_joined(frames: Sequence[Any], rows: np.ndarray) -> Any:
-    """Put some frames end to end, and take rows of that."""
+    """Put some polars or Arrow frames end to end, and return the `rows` at these positions."""
     import narwhals
 
-    return narwhals.concat(map(_wrapped, frames))[rows].to_native()
+    return narwhals.concat(map(_as_narwhals, frames))[rows].to_native()
 
 
 class FrameKind(NamedTuple):
-    """A frame's library and types, as a frame with no rows.
+    """The library and the column types of a polars or Arrow frame, to make more frames like it.
 
-    pandas has one missing value where the others have two. `nan_columns` had NaN, and no null.
+    `empty` is that frame with no rows. pandas has one missing value where the others have both NaN
+    and null, so `nan_columns` names the columns that had NaN, and no null.
     """
 
     empty: Any
@@ -42,9 +43,10 @@ class FrameKind(NamedTuple):
 
     @classmethod
     def of(cls, X: Any) -> "FrameKind | None":
+        """Return the kind of a polars or Arrow frame, or None for any other data."""
         if not is_other_frame(X):
             return None
-        frame = _wrapped(X)
+        frame = _as_narwhals(X)
         nan_columns = tuple(
             column.name
             for column in frame.iter_columns()
@@ -53,29 +55,34 @@ class FrameKind(NamedTuple):
         return cls(frame[np.arange(0)].to_native(), nan_columns)
 
     def described(self) -> str:
-        return repr((type(self.empty), dict(_wrapped(self.empty).schema), self.nan_columns))
+        """Return a text that is the same for equal kinds, for use in a cache key."""
+        schema = dict(_as_narwhals(self.empty).schema)
+        return repr((type(self.empty), schema, self.nan_columns))
 
     def of_pandas(self, frame: Any) -> Any:
-        """Convert some rows that have any of the columns."""
+        """Convert a DataFrame to this library and these types. It need not have all the columns."""
         import narwhals
         import pyarrow
 
-        like = _wrapped(self.empty)
+        template = _as_narwhals(self.empty)
         table = pyarrow.Table.from_pandas(frame, preserve_index=False)
-        converted = narwhals.from_arrow(table, backend=like.implementation)
-        changed = []
+        converted = narwhals.from_arrow(table, backend=template.implementation)
+
+        columns = []
         for name, dtype in converted.schema.items():
             column = narwhals.col(name)
-            trained = like.schema.get(name, dtype)
+            trained_dtype = template.schema.get(name, dtype)
             # A cast would cut the fractions off, where the model had whole numbers.
             has_fractions = dtype.is_float() and (frame[name].dropna() % 1 != 0).any()
-            if trained != dtype and not (trained.is_integer() and has_fractions):
-                column = column.cast(trained)
-            changed.append(column.fill_null(np.nan) if name in self.nan_columns else column)
-        return converted.with_columns(changed).to_native()
+            if trained_dtype != dtype and not (trained_dtype.is_integer() and has_fractions):
+                column = column.cast(trained_dtype)
+            if name in self.nan_columns:
+                column = column.fill_null(np.nan)
+            columns.append(column)
+        return converted.with_columns(columns).to_native()
 
 
-def _wrapped(frame: Any) -> Any:
+def _as_narwhals(frame: Any) -> Any:
     import narwhals
 
     return narwhals.from_native(frame, eager_only=True)

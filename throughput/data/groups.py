@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from throughput.data.cells import MISSING, read_column, type_of
+from throughput.data.cells import MAX_EXACT, MISSING, read_column, type_of
 from throughput.data.columns import Values
 from throughput.data.new_rows import known_float, refuse_zones
 from throughput.data.remedies import UnclearData
@@ -31,7 +31,10 @@ _PLAIN_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,14})(\.(0|[0-9]{0,14}[1-9]))?")
 
 
 class Partition(NamedTuple):
-    """Group n has the rows `order[bounds[n]:bounds[n + 1]]`, which keep their own order."""
+    """A division of rows into groups, each with its key.
+
+    Group n has the key `keys[n]` and the rows `order[bounds[n]:bounds[n + 1]]`, in their own order.
+    """
 
     keys: list[Key]
     order: np.ndarray
@@ -39,36 +42,47 @@ class Partition(NamedTuple):
 
     @classmethod
     def by(cls, columns: Sequence[Any]) -> Self:
-        """Group as pandas does with `dropna=False`: sorted by key, with missing values last."""
+        """Group rows by their values in some Series.
+
+        The groups are those of pandas with `dropna=False`: sorted by key, with missing values last.
+        """
         factorized = list(map(_factorized, columns))
-        if len(columns[0]) == 1:  # A server predicts one row at a time.
+        if len(columns[0]) == 1:  # A short cut, since a server predicts one row at a time.
             key = tuple(values[codes[0]] for codes, values in factorized)
             return cls([key], np.arange(1), np.arange(2))
-        numbers = np.zeros(len(columns[0]), np.int64)
+
+        # Each column splits the groups so far. Numbering them anew avoids an overflow.
+        group_of_row = np.zeros(len(columns[0]), np.int64)
         for codes, values in factorized:
-            numbers = pd.factorize(numbers * len(values) + codes, sort=True)[0]
-        order = np.argsort(numbers, kind="stable")
-        bounds = np.concatenate([[0], np.bincount(numbers).cumsum()])
+            group_of_row = pd.factorize(group_of_row * len(values) + codes, sort=True)[0]
+        order = np.argsort(group_of_row, kind="stable")
+        bounds = np.concatenate([[0], np.bincount(group_of_row).cumsum()])
+
         first_rows = order[bounds[:-1]]
-        parts = (
-            [values[code] for code in codes[first_rows].tolist()] for codes, values in factorized
-        )
-        return cls(list(zip(*parts, strict=True)), order, bounds)
+        key_columns = []
+        for codes, values in factorized:
+            key_columns.append([values[code] for code in codes[first_rows].tolist()])
+        return cls(list(zip(*key_columns, strict=True)), order, bounds)
 
     @property
     def sizes(self) -> list[int]:
+        """The number of rows in each group."""
         return list(np.diff(self.bounds).tolist())
 
     @property
     def kinds(self) -> list[set[str]]:
-        """For each column, the kinds of its keys. Keys of different kinds are never equal."""
-        types = ({*map(type, column)} - {type(None)} for column in zip(*self.keys, strict=True))
-        return [
-            {"numbers" if issubclass(kind, Number) else f"{kind.__name__} values" for kind in own}
-            for own in types
-        ]
+        """For each key column, the kinds of values in it, such as "numbers" or "str values".
+
+        Keys of different kinds are never equal.
+        """
+        kinds = []
+        for column in zip(*self.keys, strict=True):
+            types = set(map(type, column)) - {type(None)}
+            kinds.append(set(map(_kind_name, types)))
+        return kinds
 
     def rows_of(self, group: int) -> np.ndarray:
+        """Return the row numbers of a group, or every row number for `ALL_ROWS`."""
         if group == ALL_ROWS:
             return np.arange(len(self.order))
         return self.order[self.bounds[group] : self.bounds[group + 1]]
@@ -79,8 +93,16 @@ class Partition(NamedTuple):
         return groups
 
 
+def _kind_name(value_type: type) -> str:
+    """Name a type of key for a message. All numbers are one kind, since 1 equals 1.0."""
+    return "numbers" if issubclass(value_type, Number) else f"{value_type.__name__} values"
+
+
 def _factorized(column: Any) -> tuple[np.ndarray, list[Any]]:
-    """Return each row's position among the distinct values, of which the last is None."""
+    """Return each row's position among a Series's distinct values, and those values.
+
+    The values are sorted if they can be. The last is None, which stands for any missing value.
+    """
     try:
         codes, values = column.factorize(sort=True)
     except TypeError:
@@ -94,30 +116,42 @@ def _factorized(column: Any) -> tuple[np.ndarray, list[Any]]:
 def with_known_keys(
     partition: Partition, known: Sequence[Key], names: Sequence[Hashable]
 ) -> Partition:
-    """Spell each key as the `known` one that it stands for. `names` are those of its columns."""
-    columns = []
-    for place, name in enumerate(names):
-        values = {key[place] for key in known}
-        zones = {value.tzinfo is not None for value in values if isinstance(value, datetime)}
-        own = [key[place] for key in partition.keys]
-        for group, value in enumerate(own):
-            if isinstance(value, datetime) and zones == {value.tzinfo is None}:
-                refuse_zones(name, partition.rows_of(group)[0] + 1, value.tzinfo is None)
-        columns.append([known_float(value, values) for value in own])
-    return partition._replace(keys=list(zip(*columns, strict=True)))
+    """Return a partition of new rows, with its keys made to match the `known` keys of training.
+
+    A float that differs from a known one only by having 32 or 64 bits becomes that one. A time is
+    refused if it has a zone and no known one has, or the reverse. `names` are the key columns'.
+    """
+    key_columns = []
+    for position, name in enumerate(names):
+        known_values = {key[position] for key in known}
+        had_zones = {
+            value.tzinfo is not None for value in known_values if isinstance(value, datetime)
+        }
+        new_values = [key[position] for key in partition.keys]
+        for group, value in enumerate(new_values):
+            if not isinstance(value, datetime):
+                continue
+            lacks_zone = value.tzinfo is None
+            if had_zones == {lacks_zone}:  # Every known time is the opposite of this one.
+                refuse_zones(name, partition.rows_of(group)[0] + 1, had_zone=lacks_zone)
+        key_columns.append([known_float(value, known_values) for value in new_values])
+    return partition._replace(keys=list(zip(*key_columns, strict=True)))
 
 
 def is_for_each_row(value: Any, rows: int) -> bool:
+    """Whether a value is a list, a tuple, an array or a frame whose length is `rows`."""
     if isinstance(value, list | tuple):
         return len(value) == rows
     return bool(getattr(value, "shape", ())[:1] == (rows,))
 
 
 def as_rows(value: Any) -> Any:
-    """Return something with a value for each row in a form that `take` can divide."""
+    """Return something with a value for each row in a form whose rows `take` can select."""
     if sparse.issparse(value):
         return value.tocsr()
-    return value if value is None or hasattr(value, "iloc") else np.asarray(value)
+    if value is None or hasattr(value, "iloc"):
+        return value
+    return np.asarray(value)
 
 
 def split_params(params: Mapping[str, Any], rows: int) -> tuple[Rows, dict[str, Any]]:
@@ -126,7 +160,8 @@ def split_params(params: Mapping[str, Any], rows: int) -> tuple[Rows, dict[str, 
     for name, value in params.items():
         if is_for_each_row(value, rows) and not name.endswith(_NEVER_BY_ROW):
             by_row[name] = as_rows(value)
-    return by_row, {name: value for name, value in params.items() if name not in by_row}
+    others = {name: value for name, value in params.items() if name not in by_row}
+    return by_row, others
 
 
 def take(value: Any, rows: np.ndarray | slice) -> Any:
@@ -136,53 +171,70 @@ def take(value: Any, rows: np.ndarray | slice) -> Any:
 
 
 def take_all(data: Rows, rows: np.ndarray | slice) -> Rows:
+    """Copy the same rows of each frame, array or matrix in `data`."""
     return {name: take(value, rows) for name, value in data.items()}
 
 
 def key_column(name: str, cells: Any, spec: DataSpec) -> Values:
-    """Type a column of keys. Unlike a feature it is never refused: in doubt, it is text."""
-    if not isinstance(cells, list) and cells.dtype != "category":
-        is_text = type_of(cells) == "categorical"
-        column = None if is_text else read_column(name, cells, spec, None)
-        if column and not (np.abs(column.array) > 2**53).any():
-            return column
+    """Type a raw column whose values are the keys of groups.
+
+    Unlike a feature it is never refused: in doubt, it is text. It becomes numbers or dates only if
+    that merges no two keys and changes no code, such as 007.
+    """
+    has_own_type = not isinstance(cells, list) and cells.dtype != "category"
+    if has_own_type:
+        if type_of(cells) != "categorical":
+            typed = read_column(name, cells, spec, None)
+            if not (np.abs(typed.array) > MAX_EXACT).any():
+                return typed
         return read_column(name, cells, spec, "categorical")
-    text = read_column(name, cells, spec, "categorical")
-    words = [level for level in text.levels if level.lower() not in MISSING]
+
+    as_text = read_column(name, cells, spec, "categorical")
+    words = [level for level in as_text.levels if level.lower() not in MISSING]
     with suppress(UnclearData):
         typed = read_column(name, cells, spec, None)
-        are_plain = typed.type == "number" and all(
+        are_plain_numbers = typed.type == "number" and all(
             _PLAIN_NUMBER.fullmatch(word.replace(typed.decimal or ".", ".")) for word in words
         )
-        distinct = len(np.unique(typed.array[~typed.missing]))
-        if words and (are_plain or typed.type == "date") and distinct == len(words):
+        stay_distinct = len(np.unique(typed.array[~typed.missing])) == len(words)
+        if words and (are_plain_numbers or typed.type == "date") and stay_distinct:
             return typed
-    return text
+    return as_text
 
 
 def as_series(column: Values) -> Any:
-    """Return a column as a user's code expects it: text, whole numbers, floats, truths or dates."""
+    """Return a typed column as the Series that a user's code expects.
+
+    That is text, whole numbers, floats, booleans or dates. Values such as "Y" and "007" stay text.
+    """
     values: Any = column.for_pandas()
+    spellings = {text.lower() for text in column.spellings.values()}
     if column.type == "categorical":
-        values = np.array([*column.levels, np.nan], object)[column.array]
-    elif column.spellings and not {*map(str.lower, column.spellings.values())} <= {"false", "true"}:
+        values = np.array([*column.levels, np.nan], object)[column.array]  # -1 selects the NaN.
+    elif spellings - {"false", "true"}:
         values = pd.Series(values).map(column.spellings)
     elif column.type == "boolean":
         values = pd.Series(values).map({0: False, 1: True})
-    elif column.type == "number" and (values % 1 == 0).all() and (np.abs(values) <= 2**53).all():
+    elif column.type == "number" and _are_exact_integers(values):
         values = values.astype(np.int64)
     return pd.Series(values, name=column.name)
 
 
+def _are_exact_integers(floats: np.ndarray) -> bool:
+    return bool((floats % 1 == 0).all() and (np.abs(floats) <= MAX_EXACT).all())
+
+
 def as_stored(key: Key) -> list[Any]:
-    """Return a key as JSON can hold it."""
+    """Return a group's key as a list that JSON can hold."""
+    return [_as_json_value(value) for value in key]
 
-    def stored(value: Any) -> Any:
-        if isinstance(value, pd.Timestamp):
-            return value.isoformat(" ").removesuffix(" 00:00:00")
-        if isinstance(value, float) and value.is_integer():
-            return int(value)
-        is_plain = isinstance(value, int | float | None) and value not in (np.inf, -np.inf)
-        return value if is_plain else str(value).encode(errors="backslashreplace").decode()
 
-    return list(map(stored, key))
+def _as_json_value(value: Any) -> Any:
+    """Return None or a finite number as it is, with 1.0 as 1, and anything else as text."""
+    if isinstance(value, pd.Timestamp):
+        return value.isoformat(" ").removesuffix(" 00:00:00")
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    if isinstance(value, int | float | None) and value not in (np.inf, -np.inf):
+        return value
+    return str(value).encode(errors="backslashreplace").decode()  # UTF-8 has no lone surrogates.

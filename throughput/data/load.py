@@ -29,7 +29,7 @@ _SOURCES = ("builtin", "path", "synthetic")
 _ANY_KEYS = {"task", "categorical", "positive"}
 _TABLE_KEYS = _ANY_KEYS | {"target", "drop", "text", "keep", "weight"}
 _CELL_KEYS = _TABLE_KEYS | {"path", "missing", "thousands", "date_format"}
-# What each source takes.
+# The keys of `[data]` that apply to each kind of source.
 _KEYS = {
     "builtin": _TABLE_KEYS | {"builtin"},
     "synthetic": _ANY_KEYS | {"synthetic"},
@@ -41,6 +41,9 @@ _KEYS = {
 _WORKBOOK_SUFFIXES = (".ods", ".xls", ".xlsb", ".xlsm", ".xlsx")
 
 _SYNTHETIC_CLASSES = {"binary": 2, "multiclass": 5, "regression": None}
+_MAX_INFORMATIVE_FEATURES = 10
+_LIBSVM_LINE = r"[-+\d.eE]+(\s+(\d+|qid):[^\s,;:]+)*"
+_SNIFFED_LINES = 20
 
 MAX_FEATURES = 50_000_000
 
@@ -52,13 +55,18 @@ def load_table(
     split_by: str | int | None = None,
     by: Sequence[str | int] = (),
 ) -> Table:
-    """Read the data, with paths relative to `folder`. With no source named, it is the flights."""
+    """Read the data that `spec` names as a typed table. With no source named, it is the flights.
+
+    Paths are relative to `folder`, and data too large for `available_bytes` is refused. `split_by`
+    names the column that a sweep's folds follow, and `by` those that divide the rows into groups.
+    """
     return _load(spec, folder, available_bytes, by, partial(read_table, split_by=split_by, by=by))
 
 
 def load_frame(
     spec: DataSpec, folder: Path, available_bytes: int, by: Sequence[str | int]
 ) -> KeyedFrame:
+    """Read the data as a DataFrame, for a function that is called on each group of `by`."""
     keyed = _load(spec, folder, available_bytes, by, partial(read_frame, by=by))
     assert isinstance(keyed, KeyedFrame)
     return keyed
@@ -71,36 +79,52 @@ def _load(
     by: Sequence[str | int],
     read: Callable[[RawTable], T],
 ) -> T | Table:
-    """Data with named columns goes through `read`, and a matrix becomes a table."""
-    source, *others = [key for key in _SOURCES if getattr(spec, key) is not None] or ["builtin"]
-    if others:
-        raise InputError(f"data: {source} and {others[0]} are both set; keep one of them")
+    """Load the source that `spec` names, and have `read` type its raw columns.
+
+    Synthetic and libsvm data have no named columns. They become a `Table` without `read`, and can't
+    be grouped with `by`.
+    """
+    sources = [key for key in _SOURCES if getattr(spec, key) is not None]
+    if len(sources) > 1:
+        raise InputError(f"data: {sources[0]} and {sources[1]} are both set; keep one of them")
+
     if spec.path is None:
+        source = sources[0] if sources else "builtin"
         _check_keys(spec, source)
         with located(f"data.{source}"):
             if spec.synthetic:
-                _refuse_keys(by)
+                _refuse_grouping(by)
                 return _synthetic(spec.synthetic, spec.task or "binary", available_bytes)
             return read(_flights(spec))
+
     with located(spec.path):
         path = folder / Path(spec.path).expanduser()
-        known = {folded(str(name)) for name in (spec.target, *by)}
-        _check_keys(spec, kind := format_of(path, spec))
-        if kind == "libsvm":
-            _refuse_keys(by)
+        file_format = format_of(path, spec)
+        _check_keys(spec, file_format)
+        if file_format == "libsvm":
+            _refuse_grouping(by)
             return read_libsvm(read_text(path, spec, available_bytes))
-        batches = read_batches(path, spec, lambda name: folded(name) in known, available_bytes)
+
+        known_names = {folded(str(name)) for name in (spec.target, *by)}
+        batches = read_batches(
+            path, spec, lambda name: folded(name) in known_names, available_bytes
+        )
         return read(joined(batches))
 
 
-def _refuse_keys(by: Sequence[str | int]) -> None:
+def _refuse_grouping(by: Sequence[str | int]) -> None:
     if by:
         raise InputError("sweep.by: this data has no named columns to group by")
 
 
 def format_of(path: Path, spec: DataSpec) -> Literal["Parquet", "workbook", "libsvm", "delimited"]:
+    """Return a file's format: the one that `spec` names, or else what its name or content shows.
+
+    A folder is taken for a folder of Parquet files.
+    """
     try:
-        if path.stat() and path.is_dir():
+        path.stat()  # Unlike the tests below, this raises with the reason.
+        if path.is_dir():
             return "Parquet"
         if not path.is_file():
             raise ValueError("this is not a regular file")
@@ -109,13 +133,18 @@ def format_of(path: Path, spec: DataSpec) -> Literal["Parquet", "workbook", "lib
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error
         raise InputError(f"{reason} (looked for {path.absolute()})") from None
-    if spec.format is None and path.suffix.lower() in _WORKBOOK_SUFFIXES:
-        return "workbook"
-    if spec.format == "parquet" or (spec.format is None and magic == b"PAR1"):
+
+    if spec.format == "parquet":
         return "Parquet"
-    if spec.format is None and looks_like_libsvm(next(read_text(path, spec, math.inf), "")):
-        return "libsvm"
-    return "libsvm" if spec.format == "libsvm" else "delimited"
+    if spec.format is not None:
+        return "libsvm" if spec.format == "libsvm" else "delimited"
+
+    if path.suffix.lower() in _WORKBOOK_SUFFIXES:
+        return "workbook"
+    if magic == b"PAR1":
+        return "Parquet"
+    first_piece = next(read_text(path, spec, math.inf), "")
+    return "libsvm" if looks_like_libsvm(first_piece) else "delimited"
 
 
 def read_batches(
@@ -125,35 +154,43 @@ def read_batches(
     available_bytes: float = math.inf,
     keep_empty: bool = False,
 ) -> Iterator[Any]:
-    """Yield a file's rows as `RawTable`s or, for libsvm, as sparse matrices."""
-    if (kind := format_of(path, spec)) == "Parquet":
+    """Yield a file's rows in batches, as `RawTable`s or, for libsvm, as sparse matrices.
+
+    `is_known_name` recognises an expected column's name, by which the header is found. With
+    `keep_empty`, a row of nothing but separators is a row of missing values.
+    """
+    file_format = format_of(path, spec)
+    if file_format == "Parquet":
         from throughput.data.parquet import read_parquet
 
         return read_parquet(path, spec, available_bytes)
-    if kind == "workbook":
+    if file_format == "workbook":
         from throughput.data.workbook import read_sheet
 
         as_csv = replace(spec, separator=",", decimal=".")
         pieces = read_sheet(path, spec, available_bytes)
         return read_delimited(pieces, as_csv, is_known_name, keep_empty)
     pieces = read_text(path, spec, available_bytes)
-    if kind == "libsvm":
+    if file_format == "libsvm":
         return (matrix for matrix, _ in libsvm_batches(pieces))
     return read_delimited(pieces, spec, is_known_name, keep_empty)
 
 
 def joined(batches: Iterable[RawTable]) -> RawTable:
+    """Put batches of rows end to end, as one table."""
     tables = list(batches)
-    columns = [
-        list(chain(*parts)) if isinstance(parts[0], list) else pd.concat(parts, ignore_index=True)
-        for parts in zip(*(table.columns for table in tables), strict=True)
-    ]
+    columns = []
+    for pieces in zip(*(table.columns for table in tables), strict=True):
+        if isinstance(pieces[0], list):
+            columns.append(list(chain.from_iterable(pieces)))
+        else:
+            columns.append(pd.concat(pieces, ignore_index=True))
     empty_rows = sum(table.empty_rows for table in tables)
     return tables[0]._replace(columns=columns, empty_rows=empty_rows)
 
 
 def joined_up_to(rows: int, batches: Iterable[RawTable]) -> Iterator[RawTable]:
-    """Join batches until each has at least so many rows."""
+    """Join small batches into tables of at least `rows` rows. The last may have fewer."""
     tables: list[RawTable] = []
     held_rows = 0
     for table in batches:
@@ -168,43 +205,52 @@ def joined_up_to(rows: int, batches: Iterable[RawTable]) -> Iterator[RawTable]:
 
 
 def _check_keys(spec: DataSpec, source: str) -> None:
-    if stray := sorted(set(to_builtins(spec)) - _KEYS[source]):
+    """Refuse any key of `[data]` that is set but does not apply to this kind of source."""
+    stray = sorted(set(to_builtins(spec)) - _KEYS[source])
+    if stray:
         raise InputError(f"data.{stray[0]}: this does not apply to {source} data; remove it")
 
 
 def _flights(spec: DataSpec) -> RawTable:
+    """Read the bundled sample of flights, whose target is `delayed` unless `spec` names another."""
     path = Path(__file__).with_name("flights.csv.xz")
     frame = pd.read_csv(path, dtype="category", keep_default_na=False)
     return RawTable.of_frame(frame, replace(spec, target=spec.target or "delayed"))
 
 
 def _synthetic(shape: Synthetic, task: Task, available_bytes: int) -> Table:
-    """Draw normal features, and a noisy target of the first few that trees and lines can learn."""
+    """Draw normal features, and a noisy target that trees and linear models can both learn."""
     needed_bytes = 8 * shape.rows * (shape.features + 4)  # The matrix, and its shuffled copy.
     require_memory("the matrix", needed_bytes, available_bytes, "use fewer rows or features")
+
     random = np.random.default_rng(0)
     X = random.standard_normal((shape.rows, shape.features), dtype=np.float32)
-    # Column by column, because a matrix product's rounding would depend on the BLAS kernel.
     y = X[:, 0] * X[:, -1] + random.standard_normal(shape.rows, dtype=np.float32)
-    for column, weight in enumerate(
-        random.standard_normal(min(shape.features, 10), dtype=np.float32)
-    ):
+    informative_features = min(shape.features, _MAX_INFORMATIVE_FEATURES)
+    weights = random.standard_normal(informative_features, dtype=np.float32)
+    # Column by column, because a matrix product's rounding would depend on the BLAS kernel.
+    for column, weight in enumerate(weights):
         y += weight * X[:, column]
-    if classes := _SYNTHETIC_CLASSES[task]:
+
+    classes = _SYNTHETIC_CLASSES[task]
+    if classes:  # They are of equal size.
         y = np.digitize(y, np.quantile(y, np.arange(1, classes) / classes))
     return Table([], Values("", "number", y.astype(float)), matrix=X)
 
 
 def looks_like_libsvm(text: str) -> bool:
-    lines = [line.split("#")[0].strip() for line in text.split("\n", 20)[:20]]
-    pattern = r"[-+\d.eE]+(\s+(\d+|qid):[^\s,;:]+)*"
-    return any(":" in line for line in lines) and all(
-        re.fullmatch(pattern, line) for line in lines if line
-    )
+    """Whether a text's first lines are each a label with index:value pairs, as in "1 3:0.5"."""
+    first_lines = text.split("\n", _SNIFFED_LINES)[:_SNIFFED_LINES]
+    lines = [line.split("#")[0].strip() for line in first_lines]  # "#" begins a comment.
+    has_pairs = any(":" in line for line in lines)
+    return has_pairs and all(re.fullmatch(_LIBSVM_LINE, line) for line in lines if line)
 
 
 def libsvm_batches(pieces: Iterable[str]) -> Iterator[tuple[Any, np.ndarray]]:
-    """Yield matrices with their labels. A pair's index is its column, so column 0 may be empty."""
+    """Yield a sparse matrix and its labels for each piece of a libsvm file's text.
+
+    A pair's index is its column, so column 0 is empty if the file counts from 1.
+    """
     from sklearn.datasets import load_svmlight_file
 
     for piece in pieces:
@@ -225,15 +271,20 @@ def libsvm_batches(pieces: Iterable[str]) -> Iterator[tuple[Any, np.ndarray]]:
 
 
 def read_libsvm(pieces: Iterable[str]) -> Table:
+    """Read a libsvm file's text as a table with a sparse matrix. Indices may start at 0 or 1."""
     matrices, labels = zip(*libsvm_batches(pieces), strict=True)
+    width = max(matrix.shape[1] for matrix in matrices)
     for matrix in matrices:
-        matrix.resize(matrix.shape[0], max(other.shape[1] for other in matrices))
+        matrix.resize(matrix.shape[0], width)
     X = sparse.vstack(matrices, "csr")
+
     if X.nnz == 0:
         raise InputError("the file has no index:value pairs; check that it is libsvm")
-    if (huge := np.abs(X.data) > LARGEST).any():
-        row = np.searchsorted(X.indptr, huge.argmax(), side="right")
+    is_huge = np.abs(X.data) > LARGEST
+    if is_huge.any():
+        row = np.searchsorted(X.indptr, is_huge.argmax(), side="right")
         raise InputError(f"data row {row} has a value too large for a model; remove it")
+
     first_index = min(1, int(X.indices.min()))
     # SciPy makes the indices 32-bit where they fit, as most estimators need.
     X = sparse.csr_matrix((X.data, X.indices - first_index, X.indptr))

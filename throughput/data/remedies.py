@@ -11,6 +11,8 @@ _MAX_SETTINGS_CHARACTERS = 600
 
 
 class Setting(NamedTuple):
+    """A key of an experiment's `[data]` section, with the value that an error suggests for it."""
+
     key: str
     value: Any
 
@@ -21,41 +23,57 @@ class Setting(NamedTuple):
 
 
 class UnclearData(InputError):
-    """A file could be misread. `needed` are the likeliest remedy, and `others` the alternatives."""
+    """The error for data that could be misread, with the settings that would remove the doubt.
+
+    `needed` are those of the likeliest remedy, and `others` the alternatives.
+    """
 
     def __init__(
         self, message: str, needed: Sequence[Setting] = (), others: Sequence[Setting] = ()
     ) -> None:
         super().__init__(message)
-        self.needed, self.others = needed, others
+        self.needed = needed
+        self.others = others
 
 
 def combined(errors: Sequence[UnclearData], given: dict[str, Any]) -> UnclearData:
-    """Return one error for several columns. Its lists include what the user has `given`."""
+    """Join the errors of several columns into one, which ends with the settings that they need.
+
+    `given` has the user's present settings. A list that is offered includes what they already list,
+    so that it can be pasted in its place.
+    """
     needed: list[Setting] = []
-    settled = 0
+    errors_covered = 0
     for error in errors:
-        more = _merged([*needed, *error.needed], {})
-        if settled and sum(len(str(setting)) for setting in more) > _MAX_SETTINGS_CHARACTERS:
+        extended = _merged([*needed, *error.needed], {})
+        characters = sum(len(str(setting)) for setting in extended)
+        if errors_covered and characters > _MAX_SETTINGS_CHARACTERS:
             break
-        needed = more
-        settled += 1
+        needed = extended
+        errors_covered += 1
     needed = _merged(needed, given)
+
     lines = [str(error) for error in errors[:_MAX_PROBLEMS_SHOWN]]
     if len(errors) > len(lines):
         lines.append(f"{len(errors):,} columns are in doubt in all.")
-    if needed and needed != list(errors[0].needed):
-        which = "each" if settled == len(errors) else f"each of the first {settled}"
-        lines += [f"If the first remedy for {which} is right, [data] needs:", *map(str, needed)]
+    if needed and needed != list(errors[0].needed):  # Otherwise the first line has said it all.
+        which = "each" if errors_covered == len(errors) else f"each of the first {errors_covered}"
+        lines.append(f"If the first remedy for {which} is right, [data] needs:")
+        lines.extend(map(str, needed))
     return UnclearData("\n".join(lines), needed, errors[0].others)
 
 
 def _merged(settings: Sequence[Setting], given: dict[str, Any]) -> list[Setting]:
-    """Join the lists of the same key. Of other values, the first counts."""
+    """Return one setting for each key.
+
+    A key's lists are joined without repeats, after any list that the user has `given` for it. Of
+    other values, the first counts.
+    """
     values: dict[str, Any] = {}
     for key, value in settings:
         if isinstance(value, list):
-            values[key] = list(dict.fromkeys([*values.get(key, given.get(key, ())), *value]))
+            earlier = values.get(key, given.get(key, ()))
+            values[key] = list(dict.fromkeys([*earlier, *value]))
         else:
             values.setdefault(key, value)
-    return [Setting(*pair) for pair in values.items()]
+    return [Setting(key, value) for key, value in values.items()]

@@ -46,9 +46,10 @@ _this_thread = threading.local()
 
 
 class TableForm(NamedTuple):
-    """What the top of a file has shown. Rows may have more `cells` than there are `names`.
+    """The form of a delimited table, as the top of its file has shown it.
 
-    `number_columns` are the positions of those that began with numbers.
+    `cells` is how many a row has, which is more than the `names` if lines end with a separator.
+    `number_columns` are the positions of the columns that began with numbers.
     """
 
     names: Sequence[str]
@@ -59,45 +60,61 @@ class TableForm(NamedTuple):
 
 
 class Scanner:
-    """Each of the `pieces` ends with a line. `lines` counts those of the chunks so far."""
+    """Reads as much of a table's text as it can with DuckDB, and hands back the rest.
+
+    Each of the `pieces` of text ends with a line. `lines` counts the lines read so far.
+    """
 
     def __init__(self, pieces: Iterator[str], form: TableForm) -> None:
         self._pieces = pieces
         self._form = form
         characters = max(MIN_CHUNK_CHARACTERS, _CHUNK_CHARACTERS_PER_COLUMN * form.cells)
         self._chunk_characters = min(characters, MAX_CHUNK_CHARACTERS)
+        # The chunks that have been given to threads, and are yet to be yielded.
         self._started: deque[tuple[bytes, Future[list[Scanned] | None]]] = deque()
         # The pieces that have been read, and are in no chunk yet.
         self._held: list[str] = []
         self.lines = 0
 
     def chunks(self) -> Iterator[list[Scanned]]:
-        """Yield the columns of each chunk, up to the first that can't be read quickly."""
+        """Yield the columns of each chunk in order, up to the first with anything unusual in it."""
         threads = min(_MAX_THREADS, os.cpu_count() or 1)
-        started = self._started
         with ThreadPoolExecutor(threads, "scan") as pool:
             while True:
-                while len(started) <= threads and (content := self._cut_chunk()):
-                    started.append((content, pool.submit(_read_chunk, content, self._form)))
-                columns = started[0][1].result() if started else None
-                if not columns:
+                self._start_chunks(pool, threads + 1)
+                if not self._started:
                     return
-                content, _ = started.popleft()
+                content, reading = self._started[0]
+                columns = reading.result()
+                if not columns:  # The chunk stays in the queue, for `rest`.
+                    return
+                self._started.popleft()
                 self.lines += content.count(b"\n")
                 yield columns
 
     def rest(self) -> Iterator[str]:
-        """Return the text after those chunks."""
+        """Return the text that `chunks` has not yielded, in pieces."""
         unread = (content.decode(errors="surrogatepass") for content, _ in self._started)
         return chain(unread, self._held, self._pieces)
 
+    def _start_chunks(self, pool: ThreadPoolExecutor, wanted: int) -> None:
+        """Give chunks to the threads until `wanted` are under way, or no more can be cut."""
+        while len(self._started) < wanted:
+            content = self._cut_chunk()
+            if not content:
+                return
+            self._started.append((content, pool.submit(_read_chunk, content, self._form)))
+
     def _cut_chunk(self) -> bytes | None:
-        """Take some whole rows off the text."""
+        """Take the next chunk of whole rows off the text, or return None if too little is left."""
         held = self._held
         while sum(map(len, held)) < self._chunk_characters + TAIL_CHARACTERS:
-            if not (piece := next(self._pieces, "")):
+            piece = next(self._pieces, "")
+            if not piece:
                 break
             held.append(piece)
+
+        # The chunk is the first `count` pieces. Some are left, since they may be the file's end.
         count = len(held)
         while count and sum(map(len, held[count:])) < TAIL_CHARACTERS:
             count -= 1
@@ -105,6 +122,7 @@ class Scanner:
         quotes = [piece.count('"') if '"' in piece else 0 for piece in held[:count]]
         while sum(quotes[:count]) % 2:
             count -= 1
+
         if sum(map(len, held[:count])) < MIN_SCANNED_CHARACTERS:
             return None
         self._held = held[count:]
@@ -112,7 +130,10 @@ class Scanner:
 
 
 def _read_chunk(content: bytes, form: TableForm) -> list[Scanned] | None:
-    """Return None unless each of its rows is an ordinary one."""
+    """Return the columns of a chunk of text, or None if it must be left to Python's `csv`.
+
+    That is so if any row is malformed, too wide or blank, or may repeat the header.
+    """
     import duckdb
 
     if _has_padded_quotes(content, form.separator.encode()):
@@ -122,21 +143,23 @@ def _read_chunk(content: bytes, form: TableForm) -> list[Scanned] | None:
     except duckdb.Error:
         return None
 
-    if any(
-        text.strip() for place in texts if place >= len(form.names) for text in texts[place].texts
-    ):
+    width = len(form.names)
+    unnamed_columns = [column for position, column in texts.items() if position >= width]
+    if any(text.strip() for column in unnamed_columns for text in column.texts):
         return None
-    unwanted_rows = [form.names, [""] * len(form.names)]
-    if any(_may_have_row(row, numbers, texts) for row in unwanted_rows):
+    blank_row = [""] * width
+    if _may_have_row(form.names, numbers, texts) or _may_have_row(blank_row, numbers, texts):
         return None
+
     columns = []
-    for place in range(len(form.names)):
-        if place in texts:
-            columns.append(_text_part(texts[place]))
+    for position in range(width):
+        if position in texts:
+            columns.append(_text_part(texts[position]))
         else:
-            read_texts = partial(_texts_again, content, form, place)
-            plain = None if np.isinf(numbers[place]).any() else numbers[place]
-            columns.append(Scanned(len(numbers[place]), plain, form.decimal, read_texts))
+            values = numbers[position]
+            plain_numbers = None if np.isinf(values).any() else values
+            read_texts = partial(_reread_as_text, content, form, position)
+            columns.append(Scanned(len(values), plain_numbers, form.decimal, read_texts))
     return columns
 
 
@@ -144,52 +167,66 @@ def _has_padded_quotes(content: bytes, separator: bytes) -> bool:
     """Whether a space may stand between a quote and the edge of its cell."""
     if b'"' not in content:
         return False
+    if content.startswith(b" "):
+        return True
     edges = (separator, b"\n", b" ")
-    paddings = chain.from_iterable((edge + b' "', b'" ' + edge) for edge in edges)
-    return content.startswith(b" ") or any(padding in content for padding in paddings)
+    return any(edge + b' "' in content or b'" ' + edge in content for edge in edges)
 
 
 def _numbers_and_texts(
     content: bytes, form: TableForm
 ) -> tuple[dict[int, np.ndarray], dict[int, Distinct]]:
-    """The columns that began with numbers have infinity for any cell that is no plain number."""
+    """Read a chunk, and return its columns of numbers and its columns of text, each by position.
+
+    The columns that began with numbers have infinity for any cell that is no plain number.
+    """
     import duckdb
 
     if not _may_have_odd_numbers(content, form):
         with suppress(duckdb.Error):  # Some cell is NA, or is no number at all.
-            return _read(content, form, parses_numbers=True)
-    return _read(content, form, parses_numbers=False)
+            return _read_columns(content, form, parses_numbers=True)
+    return _read_columns(content, form, parses_numbers=False)
 
 
 def _may_have_odd_numbers(content: bytes, form: TableForm) -> bool:
-    """Whether DuckDB might take a code such as 007 or 1_2 for a number, or a point in doubt."""
+    """Whether DuckDB might misread some cell of a chunk as a number.
+
+    It would take a code such as 007 or 1_2 for one, and a point for the decimal mark even where
+    that is in doubt.
+    """
     if form.decimal is None and b"." in content:
         return True
+
     text = np.frombuffer(content, np.uint8)
-    is_before_digit = text[1:] - np.uint8(ord("0")) < 10
+    is_before_digit = text[1:] - np.uint8(ord("0")) < 10  # Bytes below "0" wrap round.
     if b"_" in content and (is_before_digit & (text[:-1] == ord("_"))).any():
         return True
-    zeros = np.flatnonzero(is_before_digit & (text[:-1] == ord("0")))
-    cell_starts = list(f'{form.separator}\n\t "'.encode())
-    return bool(np.isin(text[zeros - 1], cell_starts).any())
+
+    zeros_before_digits = np.flatnonzero(is_before_digit & (text[:-1] == ord("0")))
+    cell_openers = list(f'{form.separator}\n\t "'.encode())
+    return bool(np.isin(text[zeros_before_digits - 1], cell_openers).any())
 
 
-def _read(
+def _read_columns(
     content: bytes, form: TableForm, parses_numbers: bool
 ) -> tuple[dict[int, np.ndarray], dict[int, Distinct]]:
-    """With `parses_numbers`, DuckDB's own reader does, which takes half the time."""
+    """Read a chunk with DuckDB, and return its numbers and its texts, each by column position.
+
+    With `parses_numbers`, DuckDB's CSV reader parses the numbers, which takes half the time.
+    Otherwise they are read as text and checked first. A doubtful number becomes infinity.
+    """
     text_columns = sorted(set(range(form.cells)) - set(form.number_columns))
     numbers = {}
     with _database().cursor() as cursor:
-        rows = _rows_of(cursor, content, form, form.number_columns if parses_numbers else ())
-        if text_columns or not parses_numbers:
+        rows = _csv_relation(cursor, content, form, form.number_columns if parses_numbers else ())
+        if text_columns or not parses_numbers:  # Later queries read the table `cells`.
             rows.query("chunk", "CREATE TEMP TABLE cells AS FROM chunk")
             rows = cursor.table("cells")
         if form.number_columns and parses_numbers:
             numbers = _parsed_numbers(rows, form)
         elif form.number_columns:
             numbers = _checked_numbers(cursor, content, form)
-        texts = {place: _texts(cursor, place) for place in text_columns}
+        texts = {position: _distinct_texts(cursor, position) for position in text_columns}
     for values in numbers.values():
         values[np.abs(values) >= _MAX_PLAIN] = np.inf
     return numbers, texts
@@ -209,7 +246,11 @@ def _database() -> Any:
     return _this_thread.database
 
 
-def _rows_of(cursor: Any, content: bytes, form: TableForm, as_numbers: Sequence[int]) -> Any:
+def _csv_relation(cursor: Any, content: bytes, form: TableForm, as_numbers: Sequence[int]) -> Any:
+    """Return a DuckDB relation of a chunk's rows, with columns named c0, c1 and so on.
+
+    The columns at the positions `as_numbers` are floats, and the others are text.
+    """
     types = dict.fromkeys(range(form.cells), "VARCHAR") | dict.fromkeys(as_numbers, "DOUBLE")
     return cursor.read_csv(
         io.BytesIO(content),
@@ -219,71 +260,93 @@ def _rows_of(cursor: Any, content: bytes, form: TableForm, as_numbers: Sequence[
         quotechar='"',
         escapechar='"',
         decimal=form.decimal or ".",
-        columns={f"c{place}": kind for place, kind in types.items()},
+        columns={f"c{position}": kind for position, kind in types.items()},
     )
 
 
 def _parsed_numbers(rows: Any, form: TableForm) -> dict[int, np.ndarray]:
+    """Fetch the columns that DuckDB has parsed as numbers, by position. An empty cell is NaN."""
     if len(form.number_columns) < form.cells:
-        rows = rows.project(", ".join(f"c{place}" for place in form.number_columns))
+        rows = rows.project(", ".join(f"c{position}" for position in form.number_columns))
     numbers = {}
-    for place, column in zip(form.number_columns, rows.fetchnumpy().values(), strict=True):
+    for position, column in zip(form.number_columns, rows.fetchnumpy().values(), strict=True):
         values = np.ma.getdata(column)
-        values[np.isnan(values)] = np.inf  # It was written out, as "nan".
+        values[np.isnan(values)] = np.inf  # A cell that spells out "nan" is no plain number.
         if np.ma.is_masked(column):
             values[column.mask] = np.nan
-        numbers[place] = values
+        numbers[position] = values
     return numbers
 
 
 def _checked_numbers(cursor: Any, content: bytes, form: TableForm) -> dict[int, np.ndarray]:
-    """Parse the columns' texts, all in one expression, since a wide table has thousands."""
+    """Parse the number columns from their text in the table `cells`, and return them by position.
+
+    A missing cell is NaN, and one that is no plain number is infinity. All the columns go through
+    one SQL expression, since a wide table has thousands.
+    """
     # DuckDB takes a point in any file, an underscore between digits, and "-nan".
     marks = [mark for mark in "._" if mark != form.decimal] + ["-n", "-N"]
     doubts = "".join(f"OR contains(cell, '{mark}') " for mark in marks if mark.encode() in content)
     with_point = "replace(cell, ',', '.')" if form.decimal == "," else "cell"
     number = _NUMBER.format(doubts=doubts, with_point=with_point)
-    cell = f"unnest([{', '.join(f'c{place}' for place in form.number_columns)}])"
+
+    column_names = ", ".join(f"c{position}" for position in form.number_columns)
+    cell = f"unnest([{column_names}])"
     if f"{form.separator} ".encode() in content:
         cell = f"ltrim({cell})"
     query = f"SELECT {number} AS number FROM (SELECT {cell} AS cell FROM cells)"
-    values = cursor.execute(query).fetchnumpy()["number"]
-    by_column = np.ascontiguousarray(values.reshape(-1, len(form.number_columns)).T)
+
+    row_by_row = cursor.execute(query).fetchnumpy()["number"]
+    by_column = np.ascontiguousarray(row_by_row.reshape(-1, len(form.number_columns)).T)
     return dict(zip(form.number_columns, by_column, strict=True))
 
 
-def _texts(cursor: Any, place: int) -> Distinct:
-    cell = f"coalesce(c{place}, '')"
-    cursor.execute(f"CREATE TEMP TYPE t{place} AS ENUM (SELECT DISTINCT {cell} FROM cells)")
-    ((levels,),) = cursor.execute(f"SELECT enum_range(NULL::t{place})").fetchall()
-    query = f"SELECT enum_code({cell}::t{place}) AS code FROM cells"
-    codes, used = pd.factorize(cursor.execute(query).fetchnumpy()["code"])
-    texts = [levels[code].lstrip(" ") for code in used.tolist()]
+def _distinct_texts(cursor: Any, position: int) -> Distinct:
+    """Return a column of the table `cells` as its distinct texts, and each row's code for its text.
+
+    DuckDB numbers the texts, as an enum, so that Python needs no string for each row.
+    """
+    cell = f"coalesce(c{position}, '')"
+    enum = f"t{position}"
+    cursor.execute(f"CREATE TEMP TYPE {enum} AS ENUM (SELECT DISTINCT {cell} FROM cells)")
+    ((levels,),) = cursor.execute(f"SELECT enum_range(NULL::{enum})").fetchall()
+    query = f"SELECT enum_code({cell}::{enum}) AS code FROM cells"
+    enum_codes = cursor.execute(query).fetchnumpy()["code"]
+
+    codes, enum_codes_in_row_order = pd.factorize(enum_codes)
+    texts = [levels[code].lstrip(" ") for code in enum_codes_in_row_order.tolist()]
     return Distinct(codes.astype(np.min_scalar_type(len(texts))), texts)
 
 
-def _texts_again(content: bytes, form: TableForm, place: int) -> Distinct:
+def _reread_as_text(content: bytes, form: TableForm, position: int) -> Distinct:
+    """Read one column of a chunk again as text, for when it turns out not to be plain numbers."""
     with _database().cursor() as cursor:
-        rows = _rows_of(cursor, content, form, as_numbers=())
-        rows.query("chunk", f"CREATE TEMP TABLE cells AS SELECT c{place} FROM chunk")
-        return _texts(cursor, place)
+        rows = _csv_relation(cursor, content, form, as_numbers=())
+        rows.query("chunk", f"CREATE TEMP TABLE cells AS SELECT c{position} FROM chunk")
+        return _distinct_texts(cursor, position)
 
 
 def _text_part(texts: Distinct) -> Scanned:
-    return Scanned(len(texts.codes), None, None, lambda: texts)
+    """Return a chunk's column of text as a part of the file's column."""
+    return Scanned(len(texts.codes), numbers=None, decimal=None, read_texts=lambda: texts)
 
 
 def _may_have_row(
     cells: Sequence[str], numbers: dict[int, np.ndarray], texts: dict[int, Distinct]
 ) -> bool:
-    """Whether some row may be these cells, as a blank row or a repeated header is."""
-    is_match: Any = True
-    for place, cell in enumerate(cells):
-        if place in texts:
-            codes, own = texts[place]
-            is_match &= np.array([text.strip("\ufeff").strip() == cell for text in own])[codes]
+    """Whether some row of a chunk may be these `cells`, as a blank row or a repeated header is.
+
+    `numbers` and `texts` are the chunk's columns, by position.
+    """
+    may_match: Any = True  # It becomes a mask of the rows.
+    for position, cell in enumerate(cells):
+        if position in texts:
+            codes, distinct = texts[position]
+            is_cell = np.array([text.strip("\ufeff").strip() == cell for text in distinct])
+            may_match &= is_cell[codes]
         elif not is_number(cell):
-            is_match &= ~np.isfinite(numbers[place])
-        if not np.any(is_match):
+            may_match &= ~np.isfinite(numbers[position])
+        if not np.any(may_match):
             return False
-    return is_match is not True  # Rows may well equal a header of numbers.
+    # With no mask, the cells were all numbers, and rows may well equal a header of numbers.
+    return may_match is not True

@@ -18,17 +18,24 @@ from throughput.errors import InputError, suggest
 from throughput.records.experiment import DataSpec
 from throughput.units import plural
 
+# The largest value that a model can take, since libraries train on 32-bit floats.
 LARGEST = float(np.finfo(np.float32).max)
+_MAX_OFFERED_VALUES = 20
+# An id is looked for in a column of at least so many rows, and among so many of its numbers.
+_MIN_ID_ROWS = 20
+_MAX_ID_ROWS = 100_000
 # What pandas and Dask call a frame's index when they save it. In a CSV file it has no name.
 _UNNAMED = re.compile(r"|Unnamed: [\d.]+")
 _INDEX = re.compile(r"Unnamed: 0(\.\d+)?|__index_level_\d+__|__null_dask_index__")
 
 
 class Table(Struct, frozen=True):
-    """Data that comes as a `matrix` has no `features`. A libsvm file's count from `first_index`.
+    """The typed columns of a data set, sorted by their part in training.
 
-    `split_by` is the column that a sweep's folds follow. `ids` are features that look like ids.
-    `keys` are the columns of a sweep's `by`, which are no features.
+    Data that comes as a `matrix` has no `features`, and a libsvm file's indices count from
+    `first_index`. `split_by` is the column that a sweep's folds follow. `keys` are the columns of a
+    sweep's `by`, which are not features. `ids` names the features that look like ids, and
+    `file_columns` counts all the columns that were read, dropped ones too.
     """
 
     features: list[Values]
@@ -46,14 +53,15 @@ class Table(Struct, frozen=True):
     def labelled(self) -> Self:
         """Drop the rows that have no target."""
         keep = ~self.target.missing
-        if not (dropped := len(keep) - int(keep.sum())):
+        dropped = len(keep) - int(keep.sum())
+        if not dropped:
             return self
         return replace(
             self,
             features=[column.where(keep) for column in self.features],
             target=self.target.where(keep),
-            weights=self.weights and self.weights.where(keep),
-            split_by=self.split_by and self.split_by.where(keep),
+            weights=self.weights.where(keep) if self.weights else None,
+            split_by=self.split_by.where(keep) if self.split_by else None,
             keys=[column.where(keep) for column in self.keys],
             matrix=None if self.matrix is None else self.matrix[keep],
             dropped_rows=dropped,
@@ -62,7 +70,11 @@ class Table(Struct, frozen=True):
 
 
 class KeyedFrame(NamedTuple):
-    """The rows for a function with `by`, and the labels of the columns that are keys and target."""
+    """The DataFrame for a function that is called on each group of rows.
+
+    `keys` label the columns that define the groups. `target` labels the column that `y` came from,
+    if it came from the frame.
+    """
 
     frame: Any
     keys: list[Hashable]
@@ -73,7 +85,13 @@ class KeyedFrame(NamedTuple):
 def read_table(
     raw: RawTable, split_by: str | int | None = None, by: Sequence[str | int] = ()
 ) -> Table:
-    names, spec = raw.names, raw.spec
+    """Type raw columns, and sort them into the features, the target and the rest, as `spec` says.
+
+    `split_by` names the column that a sweep's folds follow, and `by` those that divide the rows
+    into groups. A saved pandas index is left out, and so are rows with no target.
+    """
+    names = raw.names
+    spec = raw.spec
     if len(names) == 1:
         raise InputError(
             "the file has one column, and a model needs a target and a feature; "
@@ -82,91 +100,140 @@ def read_table(
     if spec.target is None:
         raise InputError(f"target: say which column to predict; {suggest('', names)}")
 
-    def find(key: str, *wanted: str | int | None) -> list[int]:
-        return [find_column(names, name, key) for name in wanted if name is not None]
+    def positions_of(setting: str, *wanted: str | int | None) -> list[int]:
+        return [find_column(names, name, setting) for name in wanted if name is not None]
 
-    target, weight = find_column(names, spec.target, "target"), find("weight", spec.weight)
-    dropped, split = set(find("drop", *spec.drop)), find("sweep.split", split_by)
-    kept = {*find("keep", *spec.keep), *split}
-    if target in dropped | {*weight}:
+    # Columns go by their positions from here on. `weight` and `split` have one, or none.
+    target = find_column(names, spec.target, "target")
+    weight = positions_of("weight", spec.weight)
+    dropped = positions_of("drop", *spec.drop)
+    split = positions_of("sweep.split", split_by)
+    asked_for = {*positions_of("keep", *spec.keep), *split}
+    if target in dropped or target in weight:
         raise InputError(f'"{names[target]}" is the target; take it out of drop or weight')
     keys = _key_columns(raw, by, target)
-    apart = {*dropped, target, *weight, *keys}
-    others = [n for n in range(len(names)) if n not in apart]
-    levels = len(list(takewhile(_UNNAMED.fullmatch, names)))
-    indexes = [n for n in others if n not in kept and (n < levels or _INDEX.fullmatch(names[n]))]
-    kinds: dict[int, Kind] = dict.fromkeys({*others, *split} - {*indexes})
+
+    not_features = {*dropped, target, *weight, *keys}
+    indexes = sorted(_saved_indexes(names) - not_features - asked_for)
+    features = sorted(set(range(len(names))) - not_features - set(indexes))
+
+    kinds: dict[int, Kind] = dict.fromkeys([*features, *split])
     kinds[target] = "label"
     kinds |= dict.fromkeys(weight, "number")
-    kinds |= {number: "categorical" for number in find("text", *spec.text) if number in kinds}
-    columns = read_columns(raw, kinds)
+    columns = read_columns(raw, _with_text_columns(raw, kinds))
 
     # A separator at the end of every line makes a column with no name and no values.
-    features = [n for n in others if n in columns and (names[n] or not columns[n].missing.all())]
+    features = [
+        position for position in features if names[position] or not columns[position].missing.all()
+    ]
     if keys and not features:
         raise InputError("sweep.by: the models don't see these columns, and there are no others")
-    return Table(
-        [columns[number] for number in features],
+
+    ids = [
+        columns[position].name
+        for position in features
+        if position not in asked_for and _looks_like_id(columns[position])
+    ]
+    notes = [f"Column {position + 1} is a saved index, so it is left out." for position in indexes]
+    table = Table(
+        [columns[position] for position in features],
         columns[target],
         weights=columns[weight[0]] if weight else None,
         split_by=columns[split[0]] if split else None,
         keys=list(keys.values()),
         file_columns=len(names),
-        ids=[columns[n].name for n in features if n not in kept and _looks_like_id(columns[n])],
-        notes=tuple(f"Column {n + 1} is a saved index, so it is left out." for n in indexes),
-    ).labelled()
+        ids=ids,
+        notes=tuple(notes),
+    )
+    return table.labelled()
+
+
+def _saved_indexes(names: Sequence[str]) -> set[int]:
+    """Return the positions of the columns whose names show them to be a frame's saved index."""
+    leading_unnamed = len(list(takewhile(_UNNAMED.fullmatch, names)))
+    return {
+        position
+        for position, name in enumerate(names)
+        if position < leading_unnamed or _INDEX.fullmatch(name)
+    }
+
+
+def _with_text_columns(raw: RawTable, kinds: dict[int, Kind]) -> dict[int, Kind]:
+    """Return the `kinds` of some columns, with "categorical" for those that `text` lists."""
+    kinds = dict(kinds)
+    for name in raw.spec.text:
+        position = find_column(raw.names, name, "text")
+        if position in kinds:
+            kinds[position] = "categorical"
+    return kinds
 
 
 def read_frame(raw: RawTable, by: Sequence[str | int]) -> KeyedFrame:
-    """Type every column that is not dropped, as a user's own code expects it."""
-    names, spec = raw.names, raw.spec
+    """Make a DataFrame of raw columns, for a function that is called on each group of `by`.
+
+    The columns have the types that a user's own code expects. The target and the keys are kept even
+    if `drop` lists them.
+    """
+    names = raw.names
+    spec = raw.spec
     target = None if spec.target is None else find_column(names, spec.target, "target")
-    keys, dropped = (
-        _key_columns(raw, by, target),
-        {find_column(names, n, "drop") for n in spec.drop},
+    keys = _key_columns(raw, by, target)
+    dropped = {find_column(names, name, "drop") for name in spec.drop} - {target}
+
+    kinds: dict[int, Kind] = dict.fromkeys(set(range(len(names))) - dropped - set(keys))
+    columns = read_columns(raw, _with_text_columns(raw, kinds)) | keys
+    positions = sorted(columns)
+    labels = unique_names(columns[position].name for position in positions)
+    label_of = dict(zip(positions, labels, strict=True))
+    frame = pd.DataFrame(
+        {label: as_series(columns[position]) for position, label in label_of.items()}
     )
-    kinds: dict[int, Kind] = dict.fromkeys(set(range(len(names))) - (dropped - {target}) - {*keys})
-    text = (find_column(names, name, "text") for name in spec.text)
-    kinds |= {number: "categorical" for number in text if number in kinds}
-    columns = dict(sorted((read_columns(raw, kinds) | keys).items()))
-    labels = dict(zip(columns, unique_names(own.name for own in columns.values()), strict=True))
-    frame = pd.DataFrame({labels[number]: as_series(own) for number, own in columns.items()})
-    keyed = KeyedFrame(frame, [labels[number] for number in keys])
-    return (
-        keyed if target is None else keyed._replace(target=labels[target], y=frame[labels[target]])
-    )
+
+    key_labels: list[Hashable] = [label_of[position] for position in keys]
+    if target is None:
+        return KeyedFrame(frame, key_labels)
+    return KeyedFrame(frame, key_labels, target=label_of[target], y=frame[label_of[target]])
 
 
 def _key_columns(raw: RawTable, by: Sequence[str | int], target: int | None) -> dict[int, Values]:
-    numbers = find_keys(raw.names, by, target)
-    text = {find_column(raw.names, name, "text") for name in raw.spec.text} if by else ()
+    """Type the columns that `by` names as the keys of groups, and return them by position."""
+    if not by:
+        return {}
+    positions = find_keys(raw.names, by, target)
+    text_positions = {find_column(raw.names, name, "text") for name in raw.spec.text}
+
     columns = {}
-    for number in numbers:
-        name, cells = raw.names[number] or str(number + 1), raw.columns[number]
-        columns[number] = (
-            read_column(name, cells, raw.spec, "categorical")
-            if number in text
-            else key_column(name, cells, raw.spec)
-        )
+    for position in positions:
+        name = raw.names[position] or str(position + 1)
+        cells = raw.columns[position]
+        if position in text_positions:
+            columns[position] = read_column(name, cells, raw.spec, "categorical")
+        else:
+            columns[position] = key_column(name, cells, raw.spec)
     return columns
 
 
 def find_keys(names: Sequence[str], by: Sequence[str | int], target: int | None) -> list[int]:
-    numbers = [find_column(names, name, "sweep.by") for name in by]
-    if target in numbers:
+    """Return the positions of the columns that `by` names. None may repeat, or be at `target`."""
+    positions = [find_column(names, name, "sweep.by") for name in by]
+    if target in positions:
         raise InputError(f'sweep.by: "{names[target or 0]}" is the target; take it out')
-    if len(set(numbers)) < len(numbers):
+    if len(set(positions)) < len(positions):
         raise InputError("sweep.by: a column is named twice; name each once")
-    return numbers
+    return positions
 
 
 def read_columns(raw: RawTable, kinds: dict[int, Kind]) -> dict[int, Values]:
-    """Type the columns at some positions. One error names every column that is in doubt."""
-    columns, errors = {}, []
-    for number, kind in sorted(kinds.items()):
-        name = raw.names[number] or str(number + 1)
+    """Type the columns at some positions, each as its kind in `kinds`, and return them by position.
+
+    One error names every column that is in doubt.
+    """
+    columns = {}
+    errors = []
+    for position, kind in sorted(kinds.items()):
+        name = raw.names[position] or str(position + 1)
         try:
-            columns[number] = typed_column(name, raw.columns[number], raw.spec, kind)
+            columns[position] = typed_column(name, raw.columns[position], raw.spec, kind)
         except UnclearData as error:
             errors.append(error)
     if errors:
@@ -175,40 +242,64 @@ def read_columns(raw: RawTable, kinds: dict[int, Kind]) -> dict[int, Values]:
 
 
 def typed_column(name: str, cells: Any, spec: DataSpec, kind: Kind) -> Values:
-    """Read a column, blank the numbers listed as missing, and refuse what no model can take."""
-    some = [] if isinstance(cells, list) or cells.dtype != object else cells.dropna().head(1)
-    if any(isinstance(cell, list | tuple | dict | bytes | bytearray | np.ndarray) for cell in some):
+    """Type a raw column for training, as `kind` or, if that is None, as what it seems to hold.
+
+    Numbers that `spec.missing` lists become NaN. Values that no model can take are refused.
+    """
+    if _holds_containers(cells):
         drop = Setting("drop", [name])
         raise UnclearData(f'column "{name}" holds lists, records or bytes; set {drop}', [drop])
     column = read_column(name, cells, spec, kind)
     if column.type != "number":
         return column
-    array = column.array + 0.0  # Zero and NaN get one bit pattern each, for the fingerprint.
+
+    # Zero here, and NaN below, get one bit pattern each, so that equal data has one fingerprint.
+    array = column.array + 0.0
     if not spec.missing and array.min(initial=0) >= -LARGEST and array.max(initial=0) <= LARGEST:
         return replace(column, array=array)  # With a NaN, neither comparison would hold.
-    listed = pd.to_numeric([t.replace(spec.decimal or ".", ".") for t in spec.missing], "coerce")
-    array[np.isnan(array) | np.isin(array, listed)] = np.nan
-    if (huge := np.abs(array) > LARGEST).any():
-        missing = Setting("missing", [str(value) for value in np.unique(array[huge])[:20]])
+
+    missing_texts = [text.replace(spec.decimal or ".", ".") for text in spec.missing]
+    missing_numbers = pd.to_numeric(missing_texts, errors="coerce")
+    array[np.isnan(array) | np.isin(array, missing_numbers)] = np.nan
+
+    is_huge = np.abs(array) > LARGEST
+    if is_huge.any():
+        huge = array[is_huge]
+        missing = Setting(
+            "missing", [str(value) for value in np.unique(huge)[:_MAX_OFFERED_VALUES]]
+        )
         raise UnclearData(
-            f'column "{name}", data row {huge.argmax() + 1}: {array[huge][0]:g} is too large for '
+            f'column "{name}", data row {is_huge.argmax() + 1}: {huge[0]:g} is too large for '
             f"a model; set {missing}, or drop the column",
             [missing],
         )
     return replace(column, array=array)
 
 
+def _holds_containers(cells: Any) -> bool:
+    """Whether a raw column's first value is a list, a record, an array or bytes."""
+    if isinstance(cells, list) or cells.dtype != object:
+        return False
+    containers = (list, tuple, dict, bytes, bytearray, np.ndarray)
+    return any(isinstance(cell, containers) for cell in cells.dropna().head(1))
+
+
 def _looks_like_id(column: Values) -> bool:
-    """Whether nearly every row has its own text, or its own number of a count or of a named id."""
-    values = column.array
-    if len(values) < 20 or column.type not in ("categorical", "number"):
+    """Whether a column seems to identify its rows, since nearly every row has its own value.
+
+    Numbers must also be whole, and either count the rows or have a name such as "user_id".
+    """
+    rows = len(column.array)
+    if rows < _MIN_ID_ROWS or column.type not in ("categorical", "number"):
         return False
     if column.type == "categorical":
-        return len(column.levels) > 0.9 * len(values)
-    head = values[:100_000]
-    if not (head == np.round(head)).all():
+        return len(column.levels) > 0.9 * rows
+
+    numbers = column.array[:_MAX_ID_ROWS]
+    if not (numbers == np.round(numbers)).all():
         return False
-    named = re.search(r"(^|\W|_)(id|ID|Id)$|[a-z](Id|ID)$", column.name)
-    span = head.max() - head.min() + 1
-    counts_rows = bool((np.diff(head) > 0).all() or span <= len(values) * 1.1)
-    return len(np.unique(head)) > 0.99 * len(head) and (counts_rows or named is not None)
+    is_named_as_id = bool(re.search(r"(^|\W|_)(id|ID|Id)$|[a-z](Id|ID)$", column.name))
+    span = numbers.max() - numbers.min() + 1
+    counts_rows = bool((np.diff(numbers) > 0).all() or span <= rows * 1.1)
+    are_distinct = len(np.unique(numbers)) > 0.99 * len(numbers)
+    return are_distinct and (counts_rows or is_named_as_id)

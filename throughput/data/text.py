@@ -27,14 +27,19 @@ _COUNTED_CHARACTERS = 2**13
 
 
 def read_text(path: Path, spec: DataSpec, available_bytes: float) -> Iterator[str]:
-    """Yield the text after `skip_rows` lines. Stop as soon as it is sure to be too large."""
+    """Yield a file's text after `spec.skip_rows` lines, in pieces that each end with a line.
+
+    The file is refused as soon as the part read shows that its table won't fit `available_bytes`.
+    """
     try:
         with path.open("rb") as stored, _unpacked(stored, path.name) as content:
             # This gives the encoding of a byte-order mark, and otherwise UTF-8.
-            text = io.TextIOWrapper(content, spec.encoding or json.detect_encoding(content.peek(4)))
+            encoding = spec.encoding or json.detect_encoding(content.peek(4))
+            text = io.TextIOWrapper(content, encoding)
             for _ in range(spec.skip_rows):
                 text.readline(MAX_LINE_CHARACTERS)
-            held_bytes = 0.0
+
+            needed_so_far = 0.0
             while piece := text.read(_PIECE_CHARACTERS):
                 last_line_start = piece.rfind("\n") + 1
                 piece += text.readline(MAX_LINE_CHARACTERS)
@@ -42,9 +47,10 @@ def read_text(path: Path, spec: DataSpec, available_bytes: float) -> Iterator[st
                     raise UnicodeError("it holds NUL characters")
                 if len(piece) - last_line_start > MAX_LINE_CHARACTERS:
                     raise InputError("a line is longer than 2 MB; check that this is a table")
-                held_bytes += len(piece) + PEAK_BYTES_PER_CELL * _likely_cells(piece)
-                whole_bytes = held_bytes * path.stat().st_size / stored.tell()
-                require_memory("the file", whole_bytes, available_bytes, SAMPLE_REMEDY)
+
+                needed_so_far += len(piece) + PEAK_BYTES_PER_CELL * _likely_cells(piece)
+                needed_in_all = needed_so_far * path.stat().st_size / stored.tell()
+                require_memory("the file", needed_in_all, available_bytes, SAMPLE_REMEDY)
                 yield piece.removeprefix("\ufeff")
     except UnicodeError as error:
         western = Setting("encoding", "cp1252")
@@ -64,15 +70,22 @@ def read_text(path: Path, spec: DataSpec, available_bytes: float) -> Iterator[st
 
 
 def _likely_cells(piece: str) -> float:
+    """Estimate how many cells a piece of text has, from the commonest separator at its start."""
     start = piece[:_COUNTED_CHARACTERS]
-    return max(map(start.count, ",;\t|\n")) * len(piece) / len(start)
+    separators = max(start.count(separator) for separator in ",;\t|\n")
+    return separators * len(piece) / len(start)
 
 
 def _unpacked(stored: BinaryIO, name: str) -> Any:
-    if (compression := infer_compression(name)) != "zip":
+    """Return a binary stream of an open file's content, decompressed as the file's name says."""
+    compression = infer_compression(name)
+    if compression != "zip":
         return compr[compression](stored, mode="rb")
+
     # fsspec would take an archive's first member in silence. macOS adds hidden ones.
-    members = [entry for entry in ZipFile(stored).namelist() if not re.search(r"/$|(^|/)\.", entry)]
+    folder_or_hidden = r"/$|(^|/)\."
+    entries = ZipFile(stored).namelist()
+    members = [entry for entry in entries if not re.search(folder_or_hidden, entry)]
     if len(members) != 1:
         raise InputError(f"the archive holds {len(members)} files; unpack it, and name one of them")
     return compr["zip"](stored, mode="rb", filename=members[0])

@@ -26,7 +26,10 @@ _PIECE_ROWS = 1000
 
 
 def read_sheet(path: Path, spec: DataSpec, available_bytes: float) -> Iterator[str]:
-    """Yield the rows after `skip_rows` in pieces. A line's number is its row's."""
+    """Yield a workbook's sheet as pieces of CSV text, after `spec.skip_rows` rows.
+
+    Each row is one line, so that an error's line number is the row's number in the sheet.
+    """
     try:
         with CalamineWorkbook.from_path(path) as workbook:
             sheet = _chosen_sheet(workbook, spec.sheet)
@@ -37,39 +40,47 @@ def read_sheet(path: Path, spec: DataSpec, available_bytes: float) -> Iterator[s
         ) from None
     needed_bytes = _BYTES_PER_CELL * sheet.total_height * sheet.total_width
     require_memory("the sheet", needed_bytes, available_bytes, SAMPLE_REMEDY)
+
     rows = iter(sheet.to_python(skip_empty_area=False)[spec.skip_rows :])
-    while some := list(islice(rows, _PIECE_ROWS)):
+    while batch := list(islice(rows, _PIECE_ROWS)):
         piece = io.StringIO()
-        csv.writer(piece, lineterminator="\n").writerows(map(_text, row) for row in some)
+        writer = csv.writer(piece, lineterminator="\n")
+        writer.writerows(map(_cell_text, row) for row in batch)
         yield piece.getvalue()
 
 
 def _chosen_sheet(workbook: CalamineWorkbook, wanted: str | None) -> Any:
-    """With none named, it is the only one that is shown and has any cells."""
-    described = [own for own in workbook.sheets_metadata if own.typ == SheetTypeEnum.WorkSheet]
-    names = [own.name for own in described]
+    """Load the sheet called `wanted` or, if that is None, the only visible one that has cells.
+
+    Unless there is exactly one such sheet, the error lists those to choose from.
+    """
+    worksheets = [info for info in workbook.sheets_metadata if info.typ == SheetTypeEnum.WorkSheet]
+    names = [info.name for info in worksheets]
     load = partial(workbook.get_sheet_by_name, load_merged_cells=False)
+
     if wanted is None:
-        shown = (own.name for own in described if own.visible == SheetVisibleEnum.Visible)
-        sheets = [sheet for sheet in map(load, shown) if sheet.height]
+        visible = (info.name for info in worksheets if info.visible == SheetVisibleEnum.Visible)
+        sheets = [sheet for sheet in map(load, visible) if sheet.height]
         problem = f"this workbook has {len(sheets)} sheets with data"
     else:
         matches = [name for name in names if name == wanted]
-        matches = matches or [name for name in names if folded(name) == folded(wanted)]
+        if not matches:
+            matches = [name for name in names if folded(name) == folded(wanted)]
         sheets = list(map(load, matches))
         problem = f'sheet: there is none called "{wanted[:60]}"'
     if len(sheets) == 1:
         return sheets[0]
+
     if not names or (wanted is None and not sheets):
         raise InputError("the workbook has no sheet with data")
-    largest = max(sheets, key=lambda sheet: sheet.height).name if sheets else names[0]
-    setting = Setting("sheet", largest)
+    likeliest = max(sheets, key=lambda sheet: sheet.height).name if sheets else names[0]
+    setting = Setting("sheet", likeliest)
     choices = listing([f'"{name}"' for name in names], 10)
     raise UnclearData(f"{problem}; name one of {choices}, as in {setting}", [setting])
 
 
-def _text(cell: Any) -> str:
-    """A duration becomes seconds, as in Parquet. A break inside a cell would count as a line."""
+def _cell_text(cell: Any) -> str:
+    """Return a cell as text on one line. A duration becomes seconds, as in Parquet."""
     if isinstance(cell, str):
         return " ".join(cell.replace("\0", " ").splitlines())
     return text_of(cell.total_seconds() if isinstance(cell, timedelta) else cell)
