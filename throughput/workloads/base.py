@@ -19,12 +19,13 @@ NO_THREADS = "a program is a process of its own, so it can't run on a thread"
 
 
 class GpuProblems(NamedTuple):
-    """Why a workload can't use a GPU at all, and why it can't use streams."""
+    """Why a workload can't use a GPU at all, and why it can't use streams. None means it can."""
 
     any_gpu: str | None = None
     streams: str | None = None
 
     def at(self, layout: Layout) -> str | None:
+        """Return why the workload can't run at this layout, or None if it can."""
         if layout.gpus and self.any_gpu:
             return self.any_gpu
         return self.streams if layout.streams > 1 else None
@@ -59,11 +60,13 @@ class Outcome:
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
+        """Time the block, and record its seconds in `phases` under this name."""
         start = perf_counter()
         yield
         self.phases[name] = perf_counter() - start
 
     def keep_score(self, score: float) -> None:
+        """Record the model's score, or None if it is not finite."""
         self.score = float(score) if math.isfinite(score) else None
 
 
@@ -78,27 +81,33 @@ report_progress: ContextVar[Callable[[float], None] | None] = ContextVar("progre
 
 
 class Workload(ABC):
-    """The constructor imports and must not train: workers are forked from a process that ran it."""
+    """What to train: a workload checks its settings, and gives each worker a function to time.
 
-    # Of a model given in Python, which has no files, so that a resumed run never mixes two.
+    The constructor imports and must not train: workers are forked from a process that ran it.
+    """
+
+    # A hash of a model that was given in Python, and so has no files. With it, a resumed run never
+    # mixes two models.
     fingerprint: str | None = None
-    # Whether every thread that it has does some work, so that seeing one means that it had one.
+    # Whether every thread that a model is given does some work, so that the threads seen to be busy
+    # show how many it had.
     uses_all_threads = False
 
     def gpu_problems(self) -> GpuProblems:
-        """Asking may start CUDA in this process."""
+        """Return what keeps this workload from a GPU. Asking may start CUDA in this process."""
         return GpuProblems()
 
     def check(self, jobs: Sequence[Job], sample: "Dataset | None") -> "list[Form]":
         """Refuse what can't work, and return the conversions that the data needs.
 
-        There is a job for each combination of parameters, threads and device in the grid.
+        There is a job for each combination of parameters, threads and device in the grid. `sample`
+        is a few rows of the data, if there is any.
         """
         return []
 
     @abstractmethod
     def prepare(self, job: Job, data: "Dataset | None") -> Fit:
-        """Do a worker's untimed set-up."""
+        """Do a worker's untimed set-up, and return the function that trains one model."""
 
 
 class EstimatorWorkload(Workload):
@@ -115,7 +124,11 @@ class EstimatorWorkload(Workload):
 
     @abstractmethod
     def estimator(self, first_candidate: dict[str, Any], classes: int) -> Any:
-        """Return the estimator, with a seed. The candidate may have arguments that it requires."""
+        """Return the unfitted estimator that a sweep starts from, with a fixed seed.
+
+        `first_candidate` has parameters that the constructor may require. `classes` is how many the
+        target has, or 0 for a quantity.
+        """
 
     def estimator_params(self, params: dict[str, Any]) -> dict[str, Any]:
         """Give an experiment's parameters the names that the estimator has for them."""
@@ -131,4 +144,5 @@ class EstimatorWorkload(Workload):
 
 def one_for_each_variant(jobs: Sequence[Job]) -> list[Job]:
     """Return one job for each distinct set of parameters."""
-    return list({repr(job.params): job for job in jobs}.values())
+    job_by_params = {repr(job.params): job for job in jobs}
+    return list(job_by_params.values())

@@ -6,7 +6,7 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING
 
 from throughput.errors import (
     Failure,
@@ -32,7 +32,10 @@ if TYPE_CHECKING:
     from throughput.data.arrays import Form
     from throughput.data.dataset import Dataset
 
+# The placeholders that every command has, besides its parameters.
 _BUILT_IN = ("index", "threads", "device")
+# `seconds_pattern` is looked for in this much of the end of each output.
+_SEARCHED_LENGTH = 2**20
 
 
 def names_a_file(program: str) -> bool:
@@ -41,8 +44,11 @@ def names_a_file(program: str) -> bool:
 
 
 class Command(Workload):
+    """The workload whose model is one run of a program, started in the experiment's `folder`."""
+
     def __init__(self, spec: CommandSpec, folder: Path) -> None:
-        self._argv, self._folder = [str(argument) for argument in spec.argv], folder
+        self._argv = [str(argument) for argument in spec.argv]
+        self._folder = folder
         try:
             self._pattern = re.compile(spec.seconds_pattern) if spec.seconds_pattern else None
         except re.error as error:
@@ -54,11 +60,13 @@ class Command(Workload):
         return GpuProblems(streams=NO_THREADS)
 
     def check(self, jobs: Sequence[Job], sample: "Dataset | None") -> "list[Form]":
+        """Refuse a program that can't be found, and a parameter named as a built-in placeholder."""
         for job in jobs:
-            if reserved := next((key for key in _BUILT_IN if key in job.params), None):
-                raise ParameterError(reserved, "the layout sets this; remove it")
+            for reserved in _BUILT_IN:
+                if reserved in job.params:
+                    raise ParameterError(reserved, "the layout sets this; remove it")
             program = self._arguments(job, 0)[0]
-            if not self._find(program):
+            if not self._find_program(program):
                 raise InputError(
                     f'argv: "{program}" is not a program that can be run; there is no shell, so '
                     'give each argument on its own, as in ["python", "train.py"]'
@@ -66,13 +74,16 @@ class Command(Workload):
         return []
 
     def prepare(self, job: Job, data: "Dataset | None") -> Fit:
+        """Return a function that runs the program once, and keeps its output if that is wanted."""
+
         def fit(index: int) -> Outcome:
             # Files, because a pipe would stay open for as long as any background child lived.
             with TemporaryFile() as out, TemporaryFile() as err:
                 try:
                     return self._run(self._arguments(job, index), out, err)
                 finally:
-                    if (printed := kept_output.get()) is not None:
+                    printed = kept_output.get()
+                    if printed is not None:
                         for file in (out, err):
                             file.seek(0)
                             printed.append(file.read())
@@ -80,26 +91,39 @@ class Command(Workload):
         return fit
 
     def _run(self, argv: list[str], out: IO[bytes], err: IO[bytes]) -> Outcome:
-        streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err}
-        if status := subprocess.call(
-            [self._find(argv[0]) or argv[0], *argv[1:]], cwd=self._folder, **streams
-        ):
+        """Run the program with its output going to two files, and raise if it fails.
+
+        With a `seconds_pattern`, the last time that it printed becomes the phase "reported".
+        """
+        program = self._find_program(argv[0]) or argv[0]
+        status = subprocess.call(
+            [program, *argv[1:]], cwd=self._folder, stdin=subprocess.DEVNULL, stdout=out, stderr=err
+        )
+        if status:
             cause = f"{argv[0]} {describe_exit(status)}"
             raise ProcessError(Failure.with_output(cause, tail(err) or tail(out)))
+
         outcome = Outcome()
         if self._pattern:
-            found = self._pattern.findall(f"{tail(err, 2**20)}\n{tail(out, 2**20)}")
+            printed = f"{tail(err, _SEARCHED_LENGTH)}\n{tail(out, _SEARCHED_LENGTH)}"
+            matches = self._pattern.findall(printed)
             try:
-                outcome.phases["reported"] = float(found[-1])
+                outcome.phases["reported"] = float(matches[-1])
             except (IndexError, ValueError):
-                problem = f"seconds_pattern matches {'no number' if found else 'nothing'}"
+                problem = f"seconds_pattern matches {'no number' if matches else 'nothing'}"
                 raise ProcessError(Failure.with_output(problem, tail(out))) from None
         return outcome
 
-    def _find(self, program: str) -> str | None:
-        """Windows itself would look beside the real python.exe, and not in this folder."""
-        return shutil.which(self._folder.absolute() / program if names_a_file(program) else program)
+    def _find_program(self, program: str) -> str | None:
+        """Return a program's path, from the experiment's folder or the PATH, or else None.
+
+        Windows itself would look beside the real python.exe, and not in this folder.
+        """
+        if names_a_file(program):
+            return shutil.which(self._folder.absolute() / program)
+        return shutil.which(program)
 
     def _arguments(self, job: Job, index: int) -> list[str]:
+        """Return the command for the model with this index, with its placeholders filled in."""
         built_in = {"index": index, "threads": job.threads, "device": job.device}
         return filled(self._argv, built_in | job.params)

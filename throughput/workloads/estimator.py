@@ -37,18 +37,27 @@ _REMEDIES: dict[Form, str] = {
     "filled": r"NaN|infs or",
 }
 _MAX_CHECKED_VARIANTS = 20
+# The memory that a conversion of the small sample may take.
+_SAMPLE_BYTES = 2**31
+# On an estimator that is already built, these values for threads or a device are defaults or mean
+# "any".
+_UNCHOSEN_VALUES = (None, -1, 0, 1, "cpu")
 
 
 class Estimator(EstimatorWorkload):
+    """The workload whose model is a scikit-learn estimator: named in `spec`, or given `pickled`."""
+
     def __init__(self, spec: SklearnSpec, folder: Path, pickled: bytes | None) -> None:
         with located("estimator"):
             self._source = pickle.loads(pickled) if pickled else find(spec.estimator, folder)
-        self._name, self._params = spec.estimator, spec.params
+        self._name = spec.estimator
+        self._params = spec.params
         self._gpu_problems = GpuProblems()
         if pickled:
             self.fingerprint = fingerprint_of_object(self._source)
 
     def gpu_problems(self) -> GpuProblems:
+        """Return what keeps this estimator from a GPU, as `check_params` has found it."""
         return self._gpu_problems
 
     def names_a_gpu(self, params: dict[str, Any]) -> bool:
@@ -58,31 +67,41 @@ class Estimator(EstimatorWorkload):
         model = self.build(params)
         if is_classifier(model):
             return True
-        return False if is_regressor(model) else None
+        if is_regressor(model):
+            return False
+        return None
 
     def estimator(self, first_candidate: dict[str, Any], classes: int) -> Any:
+        """Build the estimator with a candidate's parameters, and set each unset seed to 0.
+
+        Unseeded, the same sweep would rank its candidates differently each time.
+        """
         model = self.build(self._params | first_candidate)
-        # Unseeded, the same sweep would rank its candidates differently each time.
-        settings = model.get_params().items()
-        unseeded = [
-            key for key, value in settings if own_name(key) == "random_state" and value is None
-        ]
-        return model.set_params(**dict.fromkeys(unseeded, 0))
+        seeds = {
+            key: 0
+            for key, value in model.get_params().items()
+            if own_name(key) == "random_state" and value is None
+        }
+        return model.set_params(**seeds)
 
     def check_params(self, jobs: Sequence[Job]) -> None:
-        """Refuse parameters that don't exist, or that contradict a job's threads or device."""
+        """Refuse parameters that don't exist, or that contradict a job's threads or device.
+
+        This also finds out what `gpu_problems` returns.
+        """
         models = {repr(job.params): self.build(job.params) for job in one_for_each_variant(jobs)}
-        settings = {key: model.get_params() for key, model in models.items()}
+        settings = {variant: model.get_params() for variant, model in models.items()}
         for job in jobs:
-            # On an estimator that is already built, these values are defaults or mean "any".
             chosen = {
                 key: value
                 for key, value in settings[repr(job.params)].items()
                 if own_name(key) in (*THREAD_PARAMS, *DEVICE_PARAMS)
-                and value not in (None, -1, 0, 1, "cpu")
+                and value not in _UNCHOSEN_VALUES
             }
             layout_params.refuse_contradictions(chosen | job.params, job)
-        if not any(own_name(key) == "device" for own in settings.values() for key in own):
+
+        names = {own_name(key) for model_settings in settings.values() for key in model_settings}
+        if "device" not in names:
             self._gpu_problems = GpuProblems(f"{self._name} has no device parameter")
         elif any(map(_has_chosen_cpu, models.values())):
             problem = f'{self._name} has device="cpu", and a GPU gives another model'
@@ -91,45 +110,55 @@ class Estimator(EstimatorWorkload):
             self._gpu_problems = GpuProblems(streams=layout_params.NO_STREAMS)
 
     def check(self, jobs: Sequence[Job], sample: Dataset | None) -> list[Form]:
+        """Refuse bad parameters, and fit on a sample to find the conversions that data needs."""
         assert sample
         self.check_params(jobs)
+
         forms: list[Form] = []
         if is_regressor(self.build(jobs[0].params)) and sample.class_values:
             forms.append("quantities")
-            sample = reshape(sample, "quantities", available_bytes=2**31)
+            sample = reshape(sample, "quantities", _SAMPLE_BYTES)
+
         for job in one_for_each_variant(jobs)[:_MAX_CHECKED_VARIANTS]:
-            while form := self._needed_form(replace(job, threads=1, device="cpu"), sample, forms):
+            small_job = replace(job, threads=1, device="cpu")
+            while form := self._needed_form(small_job, sample, tried=forms):
                 forms.append(form)
-                sample = reshape(sample, form, available_bytes=2**31)
+                sample = reshape(sample, form, _SAMPLE_BYTES)
         return forms
 
     def prepare(self, job: Job, data: Dataset | None) -> Fit:
+        """Return a function that fits a clone on the job's threads and device, and scores it.
+
+        Each model's seeds are the estimator's own plus the model's index.
+        """
         assert data
         train, test = data.split()
+
         template = self.build(job.params)
         settings = template.get_params()
-        devices = [key for key in settings if own_name(key) == "device"]
+        devices = {key: job.device for key in settings if own_name(key) == "device"}
         template.set_params(**layout_params.thread_settings(template, job.threads))
-        template.set_params(**dict.fromkeys(devices, job.device))
-        seeds = {
+        template.set_params(**devices)
+        first_seeds = {
             key: value or 0
             for key, value in settings.items()
             if own_name(key) == "random_state" and isinstance(value, int | None)
         }
         metric = accuracy_score if is_classifier(template) else r2_score
-        scored = test.y is not None and (is_classifier(template) or is_regressor(template))
+        is_scored = test.y is not None and (is_classifier(template) or is_regressor(template))
 
         def fit(index: int) -> Outcome:
             outcome = Outcome()
             with outcome.phase("train"):
-                model = clone(template).set_params(**{k: seed + index for k, seed in seeds.items()})
+                seeds = {key: seed + index for key, seed in first_seeds.items()}
+                model = clone(template).set_params(**seeds)
                 model.fit(train.X, train.y)
             if job.device == "cuda":
                 _require_gpu(model)
             if hasattr(model, "predict"):
                 with outcome.phase("predict"):
                     predicted = model.predict(test.X)
-                if scored:
+                if is_scored:
                     with outcome.phase("score"):
                         outcome.keep_score(metric(test.y, predicted))
             return outcome
@@ -137,12 +166,18 @@ class Estimator(EstimatorWorkload):
         return fit
 
     def build(self, params: dict[str, Any]) -> Any:
-        """Make the estimator from a class, a function that returns one, or an instance."""
-        source, rest = self._source, dict(params)
+        """Return a new, unfitted estimator with these parameters.
+
+        What the user named may be a class, a function that returns an estimator, or an instance. A
+        class's constructor gets the parameters that it names, and the rest go to `set_params`.
+        """
+        source = self._source
+        remaining = dict(params)
         try:
             if inspect.isclass(source):
-                names = inspect.signature(source).parameters
-                source = source(**{key: rest.pop(key) for key in params if key in names})
+                accepted = inspect.signature(source).parameters
+                arguments = {key: remaining.pop(key) for key in params if key in accepted}
+                source = source(**arguments)
             elif not hasattr(source, "fit"):
                 source = source()
             model = clone(source)
@@ -151,20 +186,31 @@ class Estimator(EstimatorWorkload):
                 f"estimator: {self._name} does not give an estimator ({describe(error)}); for one "
                 'that is made of others, name a function that returns it, as in "job.py:make"'
             ) from None
-        # xgboost and LightGBM take any keyword, for the parameters of their native libraries.
-        constructor = inspect.getfullargspec(type(model).__init__)
-        # CatBoost lists only the parameters that have been set.
-        known = dict.fromkeys([*model.get_params(), *constructor.args[1:], *constructor.kwonlyargs])
-        for key in rest:
-            if key not in known and "__" not in key and not constructor.varkw:
-                hint = suggest(key, known)
-                raise ParameterError(key, f"{self._name} has no such parameter; {hint}")
+
+        self._refuse_unknown_params(model, remaining)
         try:
-            return model.set_params(**rest)
+            return model.set_params(**remaining)
         except ValueError as error:
             raise InputError(f"params: {error}") from None
 
+    def _refuse_unknown_params(self, model: Any, keys: Iterable[str]) -> None:
+        """Raise for a key that is no parameter of a model. Nested ones are left to `set_params`."""
+        constructor = inspect.getfullargspec(type(model).__init__)
+        # CatBoost's `get_params` lists only the parameters that have been set.
+        valid = dict.fromkeys([*model.get_params(), *constructor.args[1:], *constructor.kwonlyargs])
+        # xgboost and LightGBM take any keyword, for the parameters of their native libraries.
+        if constructor.varkw:
+            return
+        for key in keys:
+            if key not in valid and "__" not in key:
+                hint = suggest(key, valid)
+                raise ParameterError(key, f"{self._name} has no such parameter; {hint}")
+
     def _needed_form(self, job: Job, sample: Dataset, tried: list[Form]) -> Form | None:
+        """Fit on a sample, and return the conversion of the data that its error calls for.
+
+        Return None if the fit works, or if only the conversions already `tried` match its error.
+        """
         try:
             self.prepare(job, sample)(0)
         except Exception as error:
@@ -183,25 +229,28 @@ class Estimator(EstimatorWorkload):
 
 
 def _has_chosen_cpu(model: Any) -> bool:
-    """Whether some part has device="cpu", and that is not merely its default."""
+    """Whether some part of an estimator has device="cpu", and that is not merely its default."""
     for part in parts_of(model).values():
         parameter = inspect.signature(type(part)).parameters.get("device")
-        if part.get_params().get("device") == "cpu" and not (
-            parameter and parameter.default == "cpu"
-        ):
+        if part.get_params().get("device") != "cpu":
+            continue
+        if parameter is None or parameter.default != "cpu":
             return True
     return False
 
 
 def _require_gpu(model: Any) -> None:
-    """Check every fitted xgboost model inside an estimator."""
+    """Raise if any fitted xgboost model inside an estimator has fallen back to the CPU."""
     for part in _estimators_in(model, set()):
         if hasattr(part, "get_booster") and part.__sklearn_is_fitted__():
             require_gpu(part.get_booster())
 
 
 def _estimators_in(value: Any, seen: set[int]) -> Iterator[Any]:
-    """Look through attributes, since a wrapper fits clones and leaves its parameters unfitted."""
+    """Yield every estimator in a value, at any depth. `seen` has the ids of those values visited.
+
+    This looks through attributes, since a wrapper fits clones and leaves its parameters unfitted.
+    """
     if id(value) in seen or isinstance(value, type):
         return
     seen.add(id(value))

@@ -13,13 +13,19 @@ from throughput.workloads.layout_params import parts_of
 
 
 def may_need_its_frame(estimator: Any) -> bool:
-    """Whether it has steps or code that may have been written for one library's frames."""
+    """Whether an estimator may depend on getting the user's own kind of frame, such as polars'.
+
+    It may if it has a transformer, or any part that is not a known library's code.
+    """
     parts = parts_of(estimator).values()
     return any(hasattr(part, "transform") or not is_library_code(part) for part in parts)
 
 
 def with_frames_of(kind: FrameKind | None, model: Any) -> Any:
-    """Put a step in front of a Pipeline that is to get pandas' frames in place of that kind."""
+    """Return a copy of a Pipeline with a first step that turns DataFrames into frames of `kind`.
+
+    Any other model is returned as it is, and so is a Pipeline if `kind` is None.
+    """
     if not kind or not isinstance(model, Pipeline):
         return model
     pipeline = copy.copy(model)
@@ -34,7 +40,7 @@ class AsGivenFrame(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         self.kind = kind
 
     def __sklearn_clone__(self) -> Self:
-        """It learns nothing."""
+        """Return this same step, since it learns nothing."""
         return self
 
     def __sklearn_is_fitted__(self) -> bool:

@@ -15,11 +15,15 @@ _OUT_OF_MEMORY = re.compile(
 
 
 def is_out_of_memory(error: BaseException) -> bool:
+    """Whether an error's message says that a GPU has run out of memory."""
     return bool(_OUT_OF_MEMORY.search(str(error)))
 
 
 def require_gpu(booster: Any) -> None:
-    """With no usable GPU, xgboost warns and trains on the CPU. Only its config tells."""
+    """Raise unless an xgboost booster was trained on a GPU.
+
+    With no usable GPU, xgboost warns and trains on the CPU. Only the booster's config tells.
+    """
     device = json.loads(booster.save_config())["learner"]["generic_param"]["device"]
     if not device.startswith("cuda"):
         raise RuntimeError(
@@ -29,13 +33,18 @@ def require_gpu(booster: Any) -> None:
 
 
 def prepare_thread(device: str = "cpu") -> None:
-    """Make xgboost's warnings Python's, and refuse a GPU that it would silently do without."""
-    if xgboost := sys.modules.get("xgboost"):
-        # On a thread that did not import xgboost, its warnings would go straight to stderr.
-        library = xgboost.core._LIB
-        library.XGBRegisterLogCallback(library.callback)
-        if device == "cuda":
-            _require_usable_gpu()
+    """Get this thread ready to train with xgboost, if that has been imported.
+
+    Its warnings become Python's. For "cuda", a GPU that it would silently do without is refused.
+    """
+    xgboost = sys.modules.get("xgboost")
+    if not xgboost:
+        return
+    # On a thread that did not import xgboost, its warnings would go straight to stderr.
+    library = xgboost.core._LIB
+    library.XGBRegisterLogCallback(library.callback)
+    if device == "cuda":
+        _require_usable_gpu()
 
 
 def prepare_stream() -> None:
@@ -51,13 +60,16 @@ def prepare_stream() -> None:
 
 @cache
 def _require_usable_gpu() -> None:
-    """Train one tiny tree to find out, since the real models can't all be looked at."""
+    """Raise unless a tiny tree can be trained on the GPU. The real models can't all be checked."""
     require_gpu(_tiny_booster())
 
 
 @cache
 def _has_memory_pool() -> bool:
-    """There is none before xgboost 3.2, on Windows, or on some virtual cards."""
+    """Whether xgboost can use CUDA's memory pool, which a tiny fit finds out.
+
+    There is none before xgboost 3.2, on Windows, or on some virtual cards.
+    """
     xgboost = sys.modules["xgboost"]
     if xgboost.build_info().get("USE_RMM"):  # Such a build has a pool of its own.
         return False
@@ -69,5 +81,7 @@ def _has_memory_pool() -> bool:
 
 
 def _tiny_booster() -> Any:
+    """Train one tree on two rows, on the GPU if xgboost can use one."""
     xgboost = sys.modules["xgboost"]
-    return xgboost.train({"device": "cuda"}, xgboost.DMatrix([[0], [1]], [0, 1]), 1)
+    matrix = xgboost.DMatrix([[0], [1]], [0, 1])
+    return xgboost.train({"device": "cuda"}, matrix, 1)

@@ -11,7 +11,10 @@ if TYPE_CHECKING:
 
 
 class EachGroup(Workload):
-    """Its data's `X` is a sample of the groups, which knows how to train them."""
+    """A workload that trains another workload's model on one group of rows at a time.
+
+    Its data's `X` is not a matrix but a sample of the groups, which knows how to train them.
+    """
 
     def __init__(self, of_one_model: Workload, loader: Any) -> None:
         """`loader` is the `WorkloadLoader` that made the workload of one model."""
@@ -24,7 +27,7 @@ class EachGroup(Workload):
         return self._of_one_model.gpu_problems()
 
     def check(self, jobs: Sequence[Job], sample: "Dataset | None") -> "list[Form]":
-        """The sweep's plan has checked all but the layouts."""
+        """Refuse parameters that contradict a layout. The sweep's plan has checked all the rest."""
         if isinstance(self._of_one_model, EstimatorWorkload):
             self._of_one_model.check_params(jobs)
         return []

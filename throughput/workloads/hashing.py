@@ -11,7 +11,7 @@ from joblib.hashing import NumpyHasher
 
 
 def fingerprint_of_object(model: Any) -> str:
-    """Hash its code and all the values that it holds or refers to.
+    """Hash a function or an estimator: its code, and all the values that it holds or refers to.
 
     File names and line numbers play no part, since a notebook changes those on every run.
     """
@@ -21,20 +21,27 @@ def fingerprint_of_object(model: Any) -> str:
 
 
 class _Hasher(NumpyHasher):  # type: ignore[misc]
-    """joblib's hash does not depend on the order of a set, but it takes a function by its name."""
+    """joblib's hasher, extended to hash the code of functions and classes that can't be imported.
+
+    joblib's hash does not depend on the order of a set, but it takes a function by its name.
+    """
 
     def __init__(self) -> None:
         super().__init__()
+        # The functions and classes so far, by id. Holding them keeps those ids from being reused.
         self._seen: dict[int, Any] = {}
 
     def save(self, value: Any) -> None:
+        """Add a value to the hash. Modules, code and estimators count by what defines them."""
         if isinstance(value, ModuleType):
             value = value.__name__
         elif isinstance(value, CodeType):
             value = value.co_code, value.co_names, value.co_consts
         elif isinstance(value, FunctionType | type) and not _is_importable(value):
-            is_new, self._seen[id(value)] = id(value) not in self._seen, value
-            value = value.__name__, list(_contents_of(value)) if is_new else None
+            is_new = id(value) not in self._seen  # A function may refer to itself.
+            self._seen[id(value)] = value
+            contents = list(_contents_of(value)) if is_new else None
+            value = value.__name__, contents
         elif hasattr(value, "get_params") and not isinstance(value, type):
             value = type(value), value.get_params(deep=False)
         try:
@@ -44,19 +51,28 @@ class _Hasher(NumpyHasher):  # type: ignore[misc]
 
 
 def _is_importable(value: Any) -> bool:
-    module = sys.modules.get(value.__module__ or "") if value.__module__ != "__main__" else None
-    return getattr(module, value.__qualname__.partition(".")[0], None) is not None and (
-        "<" not in value.__qualname__
-    )
+    """Whether a function or a class is found by name in a module other than the main script."""
+    if value.__module__ == "__main__":
+        return False
+    module = sys.modules.get(value.__module__ or "")
+    outermost_name = value.__qualname__.partition(".")[0]
+    is_in_module = getattr(module, outermost_name, None) is not None
+    return is_in_module and "<" not in value.__qualname__  # As in <lambda> and <locals>.
 
 
 def _contents_of(value: FunctionType | type) -> Iterator[Any]:
+    """Yield what defines a class or a function, for its hash.
+
+    That is a class's bases and members, or a function's code, defaults, closure and globals.
+    """
     if isinstance(value, type):
         yield value.__bases__
         for name, member in sorted(vars(value).items()):
             if not name.startswith(("_abc", "__")) or inspect.isfunction(member):
+                # A class method, a static method or a property stands for the function inside it.
                 yield name, getattr(member, "__func__", None) or getattr(member, "fget", member)
         return
+
     yield value.__code__, value.__defaults__, value.__kwdefaults__
     for cell in value.__closure__ or ():
         with suppress(ValueError):  # It is empty.
@@ -66,7 +82,9 @@ def _contents_of(value: FunctionType | type) -> Iterator[Any]:
 
 
 def _global_names(code: CodeType) -> set[str]:
-    inner = (
-        _global_names(constant) for constant in code.co_consts if isinstance(constant, CodeType)
-    )
-    return set(code.co_names).union(*inner)
+    """Return the names that some code, or a function nested in it, may look up as globals."""
+    names = set(code.co_names)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            names |= _global_names(constant)
+    return names

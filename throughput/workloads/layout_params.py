@@ -19,12 +19,17 @@ def own_name(key: str) -> str:
 
 
 def refuse_contradictions(params: Mapping[str, Any], job: Job) -> None:
-    """A row labelled `1x2` must never have trained on four threads, or on another device."""
+    """Raise if a parameter asks for other threads or another device than the job's layout gives.
+
+    A result labelled `1x2` must never have trained on four threads, or on another device.
+    """
     for key, value in params.items():
         if own_name(key) in THREAD_PARAMS and value != job.threads:
-            layouts, axis = f"with threads = {job.threads}", "threads"
+            layouts = f"with threads = {job.threads}"
+            axis = "threads"
         elif own_name(key) in DEVICE_PARAMS and value != job.device:
-            layouts, axis = f"that train on {job.device}", "gpus"
+            layouts = f"that train on {job.device}"
+            axis = "gpus"
         else:
             continue
         remedy = f"remove it, and set {axis} in [[grid]]"
@@ -34,18 +39,29 @@ def refuse_contradictions(params: Mapping[str, Any], job: Job) -> None:
 def devices_in(settings: Mapping[str, Any]) -> Iterator[str]:
     """Yield "cpu" or "gpu" for each device that an estimator's deep parameters name."""
     for key, value in settings.items():
-        name = str(value).lower() if own_name(key) in ("device", "device_type", "task_type") else ""
-        if name.startswith(("cuda", "gpu", "cpu")):
-            yield "cpu" if name.startswith("cpu") else "gpu"
+        if own_name(key) not in ("device", "device_type", "task_type"):
+            continue
+        device = str(value).lower()
+        if device.startswith("cpu"):
+            yield "cpu"
+        elif device.startswith(("cuda", "gpu")):
+            yield "gpu"
 
 
 def device_keys(settings: Mapping[str, Any]) -> list[str]:
-    """Name the parameters to set to "cuda". LightGBM's "gpu" is OpenCL, which is another model."""
+    """Return those of an estimator's deep parameters to set to "cuda", for it to train on a GPU.
+
+    One that is "gpu" already is left out: to LightGBM that is OpenCL, which gives another model.
+    """
     return [key for key, value in settings.items() if own_name(key) == "device" and value != "gpu"]
 
 
 def require_layout_for(devices: Set[str], layout: Layout | None) -> None:
-    if layout and (contrary := "cpu" if layout.gpus else "gpu") in devices:
+    """Refuse a layout that contradicts the `devices`, "cpu" or "gpu", that an estimator names."""
+    if not layout:
+        return
+    contrary = "cpu" if layout.gpus else "gpu"
+    if contrary in devices:
         raise InputError(
             f"layout: {layout} contradicts the estimator's own device, which is a "
             f"{contrary.upper()}; change one of them, or leave the layout out"
@@ -54,20 +70,30 @@ def require_layout_for(devices: Set[str], layout: Layout | None) -> None:
 
 def names_a_card(settings: Mapping[str, Any]) -> bool:
     """Whether an estimator's deep parameters choose one GPU among several, as "cuda:1" does."""
-    return any(
-        ":" in str(value) if own_name(key) == "device" else value not in (None, -1)
-        for key, value in settings.items()
-        if own_name(key) in ("device", "devices", "gpu_device_id", "gpu_id")
-    )
+    for key, value in settings.items():
+        name = own_name(key)
+        if name == "device" and ":" in str(value):
+            return True
+        if name in ("devices", "gpu_device_id", "gpu_id") and value not in (None, -1):
+            return True
+    return False
 
 
 def can_use_streams(model: Any) -> bool:
-    """Whether every part of a model that takes a device is one of xgboost's estimators."""
-    return all(
-        any(kind.__module__.startswith("xgboost.") for kind in type(part).__mro__)
-        for part in parts_of(model).values()
-        if part.get_params(deep=False).keys() & {*DEVICE_PARAMS, "task_type"}
-    )
+    """Whether several copies of a model can train on one GPU at once, each on its own thread.
+
+    They can if every part of the model that takes a device is one of xgboost's estimators.
+    """
+    for part in parts_of(model).values():
+        takes_device = part.get_params(deep=False).keys() & {*DEVICE_PARAMS, "task_type"}
+        if takes_device and not _is_of_xgboost(part):
+            return False
+    return True
+
+
+def _is_of_xgboost(estimator: Any) -> bool:
+    """Whether an estimator's class, or one of its bases, is xgboost's."""
+    return any(base.__module__.startswith("xgboost.") for base in type(estimator).__mro__)
 
 
 def library_modules(model: Any) -> list[str]:
@@ -77,30 +103,38 @@ def library_modules(model: Any) -> list[str]:
 
 
 def parts_of(model: Any) -> dict[str, Any]:
-    """Return an estimator and those inside it, by the prefix of their parameters."""
-    inner = model.get_params().items()
-    return {"": model} | {
-        f"{key}__": part
-        for key, part in inner
-        if hasattr(part, "get_params") and not isinstance(part, type)
-    }
+    """Return an estimator and those inside it, by the prefix of their parameters, as "forest__".
+
+    The estimator's own prefix is "".
+    """
+    parts = {"": model}
+    for key, value in model.get_params().items():
+        if hasattr(value, "get_params") and not isinstance(value, type):
+            parts[f"{key}__"] = value
+    return parts
 
 
 def thread_settings(model: Any, threads: int) -> dict[str, int]:
-    """Give the threads to the outermost estimators that take any, and one to those inside them.
+    """Return the parameters, such as `n_jobs`, that make a model train on so many threads.
+
+    The outermost estimators that take threads get them all, and those inside them get one.
 
     In scikit-learn's own, an unset `n_jobs` means one thread, and some warn if it is set. In
     LightGBM and CatBoost it means every core, whatever the environment says.
     """
-    parts, settings = parts_of(model), model.get_params()
+    parts = parts_of(model)
+    settings = model.get_params()
     for prefix, part in parts.items():
         if type(part).__module__.startswith("catboost"):  # It lists only what has been set.
             settings.setdefault(f"{prefix}thread_count", None)
-    holders = {k: k.removesuffix(own_name(k)) for k in settings if own_name(k) in THREAD_PARAMS}
+
+    thread_keys = [key for key in settings if own_name(key) in THREAD_PARAMS]
+    prefixes = {key: key.removesuffix(own_name(key)) for key in thread_keys}
     counts = {}
-    for key, prefix in holders.items():
-        is_inner = any(prefix != outer and prefix.startswith(outer) for outer in holders.values())
+    for key, prefix in prefixes.items():
         is_sklearn = type(parts.get(prefix)).__module__.startswith("sklearn.")
-        if threads > 1 or settings[key] is not None or not is_sklearn:
-            counts[key] = 1 if is_inner else threads
+        if threads <= 1 and settings[key] is None and is_sklearn:
+            continue
+        is_inner = any(prefix != outer and prefix.startswith(outer) for outer in prefixes.values())
+        counts[key] = 1 if is_inner else threads
     return counts

@@ -11,9 +11,11 @@ from throughput.workloads.base import Workload
 
 
 class WorkloadLoader(Struct, frozen=True):
-    """Paths in `spec` are relative to `folder`. `pickled` is a model given in Python.
+    """A description of a workload that can be sent to another process, and loaded there.
 
-    With `by_group`, the data is a sample of groups, and a model is one group's.
+    Paths in `spec` are relative to `folder`. `pickled` is a model given in Python, and `data` is
+    the file of the saved dataset. With `by_group`, that is a sample of groups, and a model is one
+    group's.
     """
 
     spec: WorkloadSpec
@@ -32,8 +34,8 @@ class WorkloadLoader(Struct, frozen=True):
         if isinstance(self.spec, XgboostSpec):
             return "throughput.workloads.boosting"
         if isinstance(self.spec, SklearnSpec) and not self.pickled:
-            named = re.fullmatch(r"(sklearn\.\w+)\.\w+", self.spec.estimator)
-            return named[1] if named else None
+            match = re.fullmatch(r"(sklearn\.\w+)\.\w+", self.spec.estimator)
+            return match[1] if match else None
         return None
 
     def load(self) -> Workload:

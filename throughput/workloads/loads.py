@@ -1,14 +1,21 @@
 """The loads that run beside a model in a control, and in the bandwidth probe."""
 
 import hashlib
+import math
 
 from throughput.workloads.base import Fit, Outcome
 
 _PAGE_BYTES = 4096
+_FLOAT_BYTES = 8
+_FLOATS_PER_PAGE = _PAGE_BYTES // _FLOAT_BYTES
+_ARRAYS = 3
 
 
 def cpu_load() -> Fit:
-    """Keep a core busy from its own cache: this costs a neighbour clock speed and a shared core."""
+    """Return a stand-in for a model's fit that keeps a core busy from its own cache.
+
+    It uses no memory bandwidth, so it costs a neighbour only clock speed and a shared core.
+    """
     buffer = bytes(32 * 1024)
 
     def fit(index: int) -> Outcome:
@@ -20,19 +27,25 @@ def cpu_load() -> Fit:
 
 
 def memory_load(total_bytes: int, passes: int) -> Fit:
-    """Add two arrays into a third. As in STREAM, a pass counts each array's bytes once."""
+    """Return a stand-in for a model's fit that uses up memory bandwidth.
+
+    Each call adds two arrays into a third, `passes` times. The three take `total_bytes` together
+    and, as in the STREAM benchmark, a pass counts each array's bytes once.
+    """
     import numpy as np
 
-    length = total_bytes // 24
+    length = total_bytes // (_ARRAYS * _FLOAT_BYTES)
     # Each array starts on a page, so that no vector load straddles two cache lines.
-    stride = -(-length * 8 // _PAGE_BYTES) * _PAGE_BYTES // 8
-    block = np.ones(3 * stride + _PAGE_BYTES // 8)
-    first = -block.ctypes.data % _PAGE_BYTES // 8
-    a, b, c = (block[first + index * stride :][:length] for index in range(3))
+    stride = math.ceil(length / _FLOATS_PER_PAGE) * _FLOATS_PER_PAGE
+    block = np.ones(_ARRAYS * stride + _FLOATS_PER_PAGE)
+    bytes_to_next_page = -block.ctypes.data % _PAGE_BYTES
+    first_start = bytes_to_next_page // _FLOAT_BYTES
+    starts = [first_start + index * stride for index in range(_ARRAYS)]
+    left, right, total = (block[start : start + length] for start in starts)
 
     def fit(index: int) -> Outcome:
         for _ in range(passes):
-            np.add(a, b, out=c)
+            np.add(left, right, out=total)
         return Outcome()
 
     return fit

@@ -9,17 +9,22 @@ from throughput.errors import InputError, suggest
 from throughput.records.experiment import CommandSpec
 from throughput.records.layout import Variant
 
-# Other braces are left alone, so JSON, R code and a shell's ${NAME} need no escaping.
+# The first group is an escaped {{name}}, and the second a placeholder's {name}. Other braces are
+# left alone, so JSON, R code and a shell's ${NAME} need no escaping.
 _PLACEHOLDER = re.compile(r"\{\{([A-Za-z_][\w.-]*)\}\}|(?<!\$)\{([A-Za-z_][\w.-]*)\}")
 
 
 def filled(argv: Sequence[str], values: Mapping[str, Any]) -> list[str]:
-    """Put values in place of the placeholders."""
+    """Return a command's arguments with each {name} replaced by its value.
+
+    A value that is not text is written as JSON, and {{name}} becomes a literal {name}.
+    """
 
     def fill(match: re.Match[str]) -> str:
-        if literal := match[1]:
-            return f"{{{literal}}}"
-        if (name := match[2]) not in values:
+        escaped, name = match.groups()
+        if escaped:
+            return "{" + escaped + "}"
+        if name not in values:
             raise InputError(
                 f"argv: {{{name}}} is not a placeholder; {suggest(name, values)} "
                 f"(write {{{{{name}}}}} for the braces themselves)"
@@ -32,7 +37,8 @@ def filled(argv: Sequence[str], values: Mapping[str, Any]) -> list[str]:
 
 def names_workers(argv: Iterable[object]) -> bool:
     """Whether a command has the placeholder {workers}."""
-    return any(found[2] == "workers" for word in argv for found in _PLACEHOLDER.finditer(str(word)))
+    names = (match[2] for word in argv for match in _PLACEHOLDER.finditer(str(word)))
+    return "workers" in names
 
 
 def models_per_run(spec: CommandSpec, variants: Iterable[Variant]) -> int:
@@ -40,9 +46,8 @@ def models_per_run(spec: CommandSpec, variants: Iterable[Variant]) -> int:
 
     A parameter that the user has called `workers` is an ordinary one.
     """
-    is_parameter = any(
-        "workers" in params for params in (spec.params, *(v.params for v in variants))
-    )
+    all_params = [spec.params, *(variant.params for variant in variants)]
+    is_parameter = any("workers" in params for params in all_params)
     if names_workers(spec.argv) and not is_parameter:
         return spec.models_per_run or 1
     if spec.models_per_run:
