@@ -46,20 +46,26 @@ _PACKAGES = ("dask", "distributed", "numpy", "pandas", "scikit-learn", "scipy", 
 
 def worker_variables(inherited: Mapping[str, str]) -> dict[str, str]:
     """Return the environment that workers start from: no thread limits, no binding, no GPU."""
-    kept = {name: value for name, value in inherited.items() if name not in OVERRULED_VARIABLES}
-    return kept | {"CUDA_VISIBLE_DEVICES": SYSTEM.no_gpus}
+    env = {name: value for name, value in inherited.items() if name not in OVERRULED_VARIABLES}
+    env["CUDA_VISIBLE_DEVICES"] = SYSTEM.no_gpus
+    return env
 
 
 def with_callers_gpus(env: Mapping[str, str]) -> dict[str, str]:
     """Return a worker's environment, but with the cards that this process sees."""
-    others = {name: value for name, value in env.items() if name != "CUDA_VISIBLE_DEVICES"}
-    return others | {
-        name: os.environ[name] for name in os.environ.keys() & {"CUDA_VISIBLE_DEVICES"}
-    }
+    variables = dict(env)
+    variables.pop("CUDA_VISIBLE_DEVICES", None)
+    if "CUDA_VISIBLE_DEVICES" in os.environ:
+        variables["CUDA_VISIBLE_DEVICES"] = os.environ["CUDA_VISIBLE_DEVICES"]
+    return variables
 
 
 def read_environment(packages: Iterable[str], pools: Iterable[ThreadPool]) -> Environment:
-    """Describe this interpreter, with the further packages and the pools that a workload loads."""
+    """Describe this process's software: the OS, Python, package versions and thread variables.
+
+    `packages` are those that a workload needs beyond the usual ones, and `pools` are the BLAS and
+    OpenMP libraries that it loads.
+    """
     versions = {"model-throughput": __version__}
     for name in sorted({*_PACKAGES, *packages}):
         with suppress(metadata.PackageNotFoundError):
@@ -104,7 +110,7 @@ def loaded_thread_pools() -> list[ThreadPool]:
 
 @contextmanager
 def environment_kept() -> Iterator[None]:
-    """Undo what importing a library adds to `os.environ`, as scikit-learn does."""
+    """Remove any variables that the block adds to `os.environ`, as importing scikit-learn does."""
     before = set(os.environ)
     try:
         yield
@@ -114,11 +120,12 @@ def environment_kept() -> Iterator[None]:
 
 
 def thread_variables(threads: int) -> dict[str, str]:
+    """Return the variables that limit each BLAS, OpenMP or similar library to so many threads."""
     return dict.fromkeys(THREAD_COUNT_VARIABLES, str(threads))
 
 
 def layout_variables(layout: Layout, slot: Slot | None = None) -> dict[str, str]:
-    """Return a worker's whole environment."""
+    """Return the whole environment of a worker in a layout. Its `slot` may give it a GPU."""
     threads = thread_variables(layout.threads)
     gpu = {"CUDA_VISIBLE_DEVICES": slot.gpu} if slot and slot.gpu else {}
     return worker_variables(os.environ) | threads | dict(layout.env) | gpu

@@ -27,6 +27,9 @@ _DRIVER_PROBLEMS = {
     pynvml.NVML_ERROR_NO_PERMISSION: "this user has no permission to use the NVIDIA driver",
 }
 _MASK_WORDS = 64  # Room for 4,096 CPUs.
+_WORD_BITS = 64
+# A display takes a little of its card's memory, so cards are compared in steps of this size.
+_MEMORY_STEP_BYTES = 2e9
 
 # The bits of nvmlClocksEventReasons that slow a busy card.
 _THROTTLE_BITS = {
@@ -60,13 +63,17 @@ def find_gpus() -> GpuSet:
         return GpuSet(problem=_DRIVER_PROBLEMS.get(error.value, f"NVML failed: {error}"))
     if not cards:
         return GpuSet(driver=driver, problem="the NVIDIA driver sees no GPU")
-    chosen, problem = _select(cards, os.environ.get("CUDA_VISIBLE_DEVICES"))
-    problems = [text for text in (*(card.problem for card in chosen), problem) if text]
+
+    chosen, why_hidden = _visible_cards(cards, os.environ.get("CUDA_VISIBLE_DEVICES"))
+    problems = [card.problem for card in chosen if card.problem]
+    if why_hidden:
+        problems.append(why_hidden)
     devices = {device.uuid: device for card in chosen for device in card.devices}
     return GpuSet(tuple(devices.values()), driver, _mps_is_running(), "; ".join(problems) or None)
 
 
 def _read_card(index: int) -> _Card:
+    """Describe the card with this NVML index. An unusable one has a problem, and no devices."""
     try:
         handle = pynvml.nvmlDeviceGetHandleByIndex(index)
         uuid = pynvml.nvmlDeviceGetUUID(handle)
@@ -78,79 +85,111 @@ def _read_card(index: int) -> _Card:
     if mode == pynvml.NVML_COMPUTEMODE_PROHIBITED:
         return _Card(uuid, name, [], f"GPU {index} is in a mode that prohibits computing")
 
-    handles = [handle]
-    if (ask("nvmlDeviceGetMigMode", handle) or [None])[0] == pynvml.NVML_DEVICE_MIG_ENABLE:
-        places = range(ask("nvmlDeviceGetMaxMigDeviceCount", handle) or 0)
-        found = (ask("nvmlDeviceGetMigDeviceHandleByIndex", handle, place) for place in places)
-        handles = [instance for instance in found if instance is not None]
-    words = ask("nvmlDeviceGetCpuAffinity", handle, _MASK_WORDS) or []
-    near = tuple(
-        64 * index + bit for index, word in enumerate(words) for bit in range(64) if word >> bit & 1
-    )
+    device_handles = _device_handles(handle)
+    near_cpus = _near_cpus(handle)
     exclusive = mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS
-    devices = [device for own in handles if (device := _read_device(own, near, exclusive))]
+    devices = []
+    for device_handle in device_handles:
+        device = _read_device(device_handle, near_cpus, exclusive)
+        if device:
+            devices.append(device)
+
     problem = None if devices else f"GPU {index} has no MIG instance"
-    return _Card(uuid, name, devices, problem, bool(ask("nvmlDeviceGetDisplayActive", handle)))
+    has_display = bool(ask("nvmlDeviceGetDisplayActive", handle))
+    return _Card(uuid, name, devices, problem, has_display)
+
+
+def _device_handles(card: object) -> list[object]:
+    """Return the handles of a card's MIG instances if it is split into those, or else its own."""
+    modes = ask("nvmlDeviceGetMigMode", card)  # The current one, and the one that is pending.
+    if not modes or modes[0] != pynvml.NVML_DEVICE_MIG_ENABLE:
+        return [card]
+    slots = range(ask("nvmlDeviceGetMaxMigDeviceCount", card) or 0)
+    instances = [ask("nvmlDeviceGetMigDeviceHandleByIndex", card, slot) for slot in slots]
+    return [instance for instance in instances if instance is not None]
+
+
+def _near_cpus(card: object) -> tuple[int, ...]:
+    """Return the CPUs that are nearest to a card, which NVML gives as a mask of several words."""
+    words = ask("nvmlDeviceGetCpuAffinity", card, _MASK_WORDS) or []
+    cpus = []
+    for index, word in enumerate(words):
+        cpus += [_WORD_BITS * index + bit for bit in range(_WORD_BITS) if word >> bit & 1]
+    return tuple(cpus)
 
 
 def _read_device(handle: object, near_cpus: tuple[int, ...], exclusive: bool) -> Gpu | None:
-    if (uuid := ask("nvmlDeviceGetUUID", handle)) is None:
+    """Describe a card or a MIG instance, or return None if it has no UUID to be chosen by."""
+    uuid = ask("nvmlDeviceGetUUID", handle)
+    if uuid is None:
         return None
     memory = ask("nvmlDeviceGetMemoryInfo", handle)
     return Gpu(
         uuid=uuid,
         name=ask("nvmlDeviceGetName", handle),
-        memory_bytes=memory and memory.total,
-        free_bytes=memory and memory.free,
+        memory_bytes=memory.total if memory else None,
+        free_bytes=memory.free if memory else None,
         near_cpus=near_cpus,
         exclusive=exclusive,
         other_processes=count_processes(handle),
     )
 
 
-def _select(cards: list[_Card], visible: str | None) -> tuple[list[_Card], str | None]:
-    """Follow CUDA's rule: the list ends at the first entry that names no single device."""
+def _visible_cards(cards: list[_Card], visible: str | None) -> tuple[list[_Card], str | None]:
+    """Return the cards that CUDA_VISIBLE_DEVICES leaves, in order, and why any are left out.
+
+    `visible` is that variable's value, a list of numbers or of the starts of UUIDs. As in CUDA, the
+    list ends at the first entry that names no single device.
+    """
     if visible is None:  # NVML's order is that of the slots, and may begin with the display's card.
-        return sorted(cards, key=_rank), None
+        return sorted(cards, key=_preference), None
+
     # CUDA numbers unlike cards fastest first, an order that NVML doesn't know.
-    numbers_agree = (
-        len({card.name for card in cards if card.name}) <= 1
-        or os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
-    )
-    instances = [
+    are_alike = len({card.name for card in cards if card.name}) <= 1
+    numbers_agree = are_alike or os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
+    numbered = [card for card in cards if card.is_numbered]
+    mig_instances = [
         _Card(device.uuid, device.name, [device])
         for card in cards
         for device in card.devices
         if device.uuid != card.uuid
     ]
-    numbered = [card for card in cards if card.is_numbered]
+
     chosen: list[_Card] = []
-    for entry in (part.strip() for part in visible.split(",")):
-        if entry.isdecimal() and not numbers_agree:
+    for entry in map(str.strip, visible.split(",")):
+        if not entry:
+            break
+        if not entry.isdecimal():
+            matches = [card for card in cards + mig_instances if card.uuid.startswith(entry)]
+        elif numbers_agree:
+            matches = numbered[int(entry) : int(entry) + 1]
+        else:
             return chosen, (
                 "CUDA and NVML may number these unlike cards differently; put UUIDs in "
                 "CUDA_VISIBLE_DEVICES, or set CUDA_DEVICE_ORDER=PCI_BUS_ID"
             )
-        if entry.isdecimal():
-            matches = numbered[int(entry) : int(entry) + 1]
-        else:
-            matches = [card for card in cards + instances if entry and card.uuid.startswith(entry)]
         if len(matches) != 1:
             break
         chosen += matches
+
     shown = [device for card in chosen for device in card.devices]
-    hidden = not chosen or any(device not in shown for card in cards for device in card.devices)
-    return chosen, f'CUDA_VISIBLE_DEVICES is "{visible}"' if hidden else None
+    hides_some = any(device not in shown for card in cards for device in card.devices)
+    if hides_some or not chosen:
+        return chosen, f'CUDA_VISIBLE_DEVICES is "{visible}"'
+    return chosen, None
 
 
-def _rank(card: _Card) -> tuple[int, bool]:
-    """Put the most memory first, and then the cards that have no display to draw."""
-    # A display takes a little of its card's memory, so the size is rounded.
-    return -round(sum(device.memory_bytes or 0 for device in card.devices) / 2e9), card.has_display
+def _preference(card: _Card) -> tuple[int, bool]:
+    """Return a sort key that puts the most memory first, and then the cards with no display."""
+    memory_bytes = sum(device.memory_bytes or 0 for device in card.devices)
+    return -round(memory_bytes / _MEMORY_STEP_BYTES), card.has_display
 
 
 def _mps_is_running() -> bool:
-    """A container can't see the host's processes, but must be given the daemon's pipe to use it."""
+    """Whether NVIDIA's Multi-Process Service, which lets processes share a card, is running.
+
+    A container can't see the host's processes, but must be given the daemon's pipe to use it.
+    """
     folder = os.environ.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps")
     if os.path.exists(Path(folder, "control")):  # noqa: PTH110 (it may be forbidden)
         return True
@@ -180,19 +219,25 @@ def ask(function: str, *arguments: object) -> Any:
 
 
 def count_processes(handle: object, but: int | None = None) -> int | None:
-    """Count the processes computing on a card. In a container, `but` can't be told from them."""
+    """Count the processes computing on a card, except the one whose id is `but`. None is unknown.
+
+    In a container, NVML gives the host's ids, so that process can't be told from the others.
+    """
     processes = ask("nvmlDeviceGetComputeRunningProcesses", handle)
     return None if processes is None else sum(process.pid != but for process in processes)
 
 
 class GpuMeter:
-    """One card. Create it before the workers start, to see what was there without them.
+    """Samples one card's use, memory, power and clocks during a trial.
 
-    The process `caller` waits for the trial, so its own CUDA context is no competing work.
+    Create it before the workers start, to see what was there without them. `handle` is NVML's, or
+    None if the card can't be read. The process `caller` waits for the trial, so its own CUDA
+    context is no competing work.
     """
 
     def __init__(self, uuid: str, handle: object, caller: int | None) -> None:
-        self._uuid, self._handle = uuid, handle
+        self._uuid = uuid
+        self._handle = handle
         self._samples = [
             GpuTelemetry(
                 uuid,
@@ -202,10 +247,12 @@ class GpuMeter:
         ]
 
     def clear(self) -> None:
-        """Forget the warm-up, except for its peak of memory."""
-        self._samples = [replace(self._samples[0], memory_bytes=self.result().memory_bytes)]
+        """Forget the warm-up's samples, except for their peak of memory."""
+        before_workers = self._samples[0]
+        self._samples = [replace(before_workers, memory_bytes=self.result().memory_bytes)]
 
     def sample(self) -> None:
+        """Take one reading of the card. Whatever can't be read is None."""
         rates = self._ask("nvmlDeviceGetUtilizationRates")
         reasons = self._ask_either(
             "nvmlDeviceGetCurrentClocksEventReasons", "nvmlDeviceGetCurrentClocksThrottleReasons"
@@ -229,16 +276,21 @@ class GpuMeter:
         self._samples.append(sample)
 
     def result(self) -> GpuTelemetry:
+        """Return the means and peaks of the samples so far."""
         return pooled_gpu(self._samples)
 
     def _used_bytes(self) -> int | None:
         return getattr(self._ask("nvmlDeviceGetMemoryInfo"), "used", None)
 
     def _ask(self, function: str, *arguments: int) -> int | None:
+        """Call an NVML function on this card, and return None if that can't be done."""
         return None if self._handle is None else ask(function, self._handle, *arguments)
 
     def _ask_either(self, current: str, deprecated: str, *arguments: int) -> int | None:
-        """Older drivers have only the deprecated call, and CUDA 14 is to drop it."""
+        """Call the `current` NVML function on this card or, if that fails, the `deprecated` one.
+
+        Older drivers have only the deprecated call, and CUDA 14 is to drop it.
+        """
         value = self._ask(current, *arguments)
         return self._ask(deprecated, *arguments) if value is None else value
 
@@ -249,7 +301,10 @@ def _scaled(reading: int | None, factor: float) -> float | None:
 
 @contextmanager
 def gpu_meters(uuids: Iterable[str | None], caller: int | None = None) -> Iterator[list[GpuMeter]]:
-    """Yield a meter for each card named. NVML is not touched if there is none."""
+    """Yield a meter for each distinct card among some UUIDs. NVML is not touched if all are None.
+
+    `caller` is the id of a process that is not to count as other work on a card.
+    """
     cards = [uuid for uuid in dict.fromkeys(uuids) if uuid]
     with ExitStack() as stack:
         if cards:

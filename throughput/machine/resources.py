@@ -14,6 +14,7 @@ _LOOPBACK = re.compile("lo0?|Loopback Pseudo-Interface .*")
 
 
 def this_machine() -> Machine:
+    """Describe the CPUs, memory and GPUs that this process may use."""
     from throughput.machine.gpus import find_gpus  # NVML's bindings are slow to import.
 
     return SYSTEM.read_machine(find_gpus())
@@ -26,18 +27,28 @@ def room_for_one_process(machine: Machine) -> int:
 
 
 def traffic_bytes() -> dict[str, int]:
-    """Return the disk and network totals that can be read. Loopback traffic is left out."""
+    """Return the machine's disk and network totals so far, leaving out any that can't be read.
+
+    Loopback traffic does not count.
+    """
     totals: dict[str, int] = {}
-    if disk := _if_readable(psutil.disk_io_counters):
-        totals |= {"disk_read": disk.read_bytes, "disk_write": disk.write_bytes}
-    if interfaces := _if_readable(lambda: psutil.net_io_counters(pernic=True)):
-        outward = [own for name, own in interfaces.items() if not _LOOPBACK.fullmatch(name)]
+    disk = _if_readable(psutil.disk_io_counters)
+    if disk:
+        totals["disk_read"] = disk.read_bytes
+        totals["disk_write"] = disk.write_bytes
+
+    interfaces = _if_readable(lambda: psutil.net_io_counters(pernic=True))
+    if interfaces:
+        outward = [
+            counters for name, counters in interfaces.items() if not _LOOPBACK.fullmatch(name)
+        ]
         totals["network_received"] = sum(counters.bytes_recv for counters in outward)
         totals["network_sent"] = sum(counters.bytes_sent for counters in outward)
     return totals
 
 
 def _if_readable(read: Callable[[], T]) -> T | None:
+    """Return what `read` returns, or None if this system can't provide it."""
     try:
         return read()
     except (OSError, NotImplementedError):

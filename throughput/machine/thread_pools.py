@@ -20,7 +20,10 @@ def thread_pools() -> Any:
 
 @contextmanager
 def openmp_threads(count: int) -> Iterator[None]:
-    """Set OpenMP's limit, which belongs to this thread, and leave the process's BLAS alone."""
+    """Limit OpenMP to `count` threads for the block.
+
+    That limit belongs to the calling thread. BLAS's is the whole process's, and is left alone.
+    """
     with ExitStack() as stack:
         for pool in thread_pools().select(user_api="openmp").lib_controllers:
             stack.callback(pool.set_num_threads, pool.get_num_threads())
@@ -33,7 +36,8 @@ def stop_openmp_threads() -> bool:
 
     Other builds of OpenMP handle a fork by themselves.
     """
-    libraries = [own.dynlib for own in thread_pools().select(prefix="libgomp").lib_controllers]
+    pools = thread_pools().select(prefix="libgomp").lib_controllers
+    libraries = [pool.dynlib for pool in pools]
     return all(
         hasattr(library, "omp_pause_resource_all")
         and library.omp_pause_resource_all(_OMP_PAUSE_HARD) == 0
@@ -43,21 +47,24 @@ def stop_openmp_threads() -> bool:
 
 @cache
 def stop_openmp_threads_before_forks() -> None:
-    """From now on, a process that this one forks does not hang in its first use of OpenMP."""
+    """Stop OpenMP's threads before every later fork, or a child that uses OpenMP would hang."""
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(before=stop_openmp_threads)
 
 
 @lru_cache(maxsize=1)
 def _thread_pools(modules_imported: int) -> Any:
-    """The libraries are looked for again only after further imports."""
+    """Search this process for BLAS and OpenMP libraries, and return threadpoolctl's controller.
+
+    `modules_imported` is only the cache's key: the search is repeated only after further imports.
+    """
     from threadpoolctl import ThreadpoolController
 
-    class OfLikelyFiles(ThreadpoolController):  # type: ignore[misc]
-        """Resolving the path of each of hundreds of extension modules would take 25 ms."""
+    class QuickController(ThreadpoolController):  # type: ignore[misc]
+        """Skips Python's extension modules: resolving hundreds of their paths would take 25 ms."""
 
         def _make_controller_from_path(self, filepath: str) -> None:
             if not filepath.endswith(_EXTENSION_SUFFIX):
                 super()._make_controller_from_path(filepath)
 
-    return OfLikelyFiles()
+    return QuickController()
