@@ -14,13 +14,16 @@ if sys.platform == "win32":
     from throughput.system.windows import Windows
     from throughput.system.windows.processes import WindowsProcesses
 
-    SYSTEM, PROCESSES = Windows(), WindowsProcesses()
+    SYSTEM = Windows()
+    PROCESSES = WindowsProcesses()
 elif sys.platform == "linux":
     from throughput.system.linux import Linux
     from throughput.system.linux.processes import LinuxProcesses
 
-    SYSTEM, PROCESSES = Linux(), LinuxProcesses()
+    SYSTEM = Linux()
+    PROCESSES = LinuxProcesses()
 else:
     from throughput.system.posix import Posix, PosixProcesses
 
-    SYSTEM, PROCESSES = Posix(), PosixProcesses()
+    SYSTEM = Posix()
+    PROCESSES = PosixProcesses()

@@ -17,6 +17,8 @@ SHARED_PAGES = "Memory that workers share is counted once for each, so their tot
 
 
 class CpuTimes(NamedTuple):
+    """How long one CPU has been idle, and how long a hypervisor has given it to other machines."""
+
     idle_seconds: float
     steal_seconds: float | None = None
 
@@ -43,13 +45,12 @@ class Sensors(NamedTuple):
 
 
 class System:
-    """A subclass overrides what its OS can do better. What can't be read is None, or empty.
+    """Reads a machine's hardware and counters, in the ways that work on any operating system.
 
-    Any process may end while it is being read.
+    A subclass overrides what its OS can do better. What can't be read is None, or empty. Any
+    process may end while it is being read.
     """
 
-    # Whether each thread has an affinity of its own, which the threads that it starts inherit.
-    pins_threads = False
     # Whether `memory_use` is a process's peak. If not, it is the present use, and must be sampled.
     knows_peak_memory = False
     # Whether `cpu_seconds` includes the children that have ended.
@@ -59,7 +60,8 @@ class System:
 
     def read_machine(self, gpus: GpuSet) -> Machine:
         """Describe the hardware that this process may use."""
-        cpus, memory = psutil.cpu_count() or 1, psutil.virtual_memory()
+        cpus = psutil.cpu_count() or 1
+        memory = psutil.virtual_memory()
         cores = psutil.cpu_count(logical=False) or cpus
         return Machine(
             model=platform.processor() or platform.machine(),
@@ -76,21 +78,26 @@ class System:
         return platform.node()
 
     def affinity(self) -> tuple[int, ...] | None:
-        """Return the CPUs that the calling thread may run on."""
+        """Return the CPUs that the calling thread may run on, or None if the OS can't tell."""
         return None
 
     def set_affinity(self, cpus: Collection[int]) -> None:
-        """Keep the calling thread to these CPUs or, without `pins_threads`, the whole process."""
+        """Keep the calling thread to these CPUs, if the OS can.
+
+        On Linux, the threads that it starts inherit them. On Windows, the whole process gets them.
+        """
 
     def cpu_times(self) -> dict[int, CpuTimes]:
         """Return each CPU's totals so far, by its id."""
-        return {cpu: CpuTimes(own.idle) for cpu, own in enumerate(psutil.cpu_times(percpu=True))}
+        per_cpu = psutil.cpu_times(percpu=True)
+        return {cpu: CpuTimes(times.idle) for cpu, times in enumerate(per_cpu)}
 
     def throttled_seconds(self) -> float | None:
         """Return how long a CPU quota has held this process's group back, over all its CPUs."""
         return None
 
     def sensors(self, cpus: Collection[int]) -> Sensors:
+        """Return the clock speed of these CPUs and the machine's temperature, if known."""
         return Sensors()
 
     def process_trees(self, ancestor: int, roots: Collection[int]) -> dict[int, list[int]]:
@@ -99,17 +106,21 @@ class System:
         root_of = {root: root for root in roots}
         with suppress(psutil.Error, OSError):
             for process in psutil.Process(ancestor).children(recursive=True):  # Parents come first.
+                if process.pid in root_of:
+                    continue
                 with suppress(psutil.Error):
-                    if process.pid not in root_of and (root := root_of.get(process.ppid())):
+                    root = root_of.get(process.ppid())
+                    if root:
                         root_of[process.pid] = root
                         trees[root].append(process.pid)
         return trees
 
     def cpu_seconds(self, tree: Sequence[int]) -> float | None:
-        """Return the CPU time of one of `process_trees`."""
+        """Return the CPU time of a process and its descendants, given by id, or None if unknown."""
         times = []
         for pid in tree:
             with suppress(psutil.Error, OSError):
+                # User and system time, of the process and then of its children that have ended.
                 times.append(sum(psutil.Process(pid).cpu_times()[:4]))
         return sum(times) if times else None
 
@@ -118,6 +129,7 @@ class System:
         return {}
 
     def memory_use(self, pid: int) -> MemoryUse | None:
+        """Return a process's memory, or None if it can't be read. See `knows_peak_memory`."""
         try:
             resident_bytes = psutil.Process(pid).memory_info().rss
         except (psutil.Error, OSError):
@@ -137,4 +149,5 @@ class System:
         return shlex.quote(word)
 
     def command_line(self, words: Iterable[str]) -> str:
+        """Return a command as a user would type it in this system's shell."""
         return " ".join(map(self.quoted, words))

@@ -7,16 +7,21 @@ import psutil
 
 
 def kill_marked(variable: str) -> None:
-    """Look again until there is none, since one may start another meanwhile."""
-    while marked := [
-        process
-        for process in psutil.process_iter(["environ"])
-        if variable in (process.info["environ"] or ())
-    ]:
+    """Kill every process whose environment has this variable.
+
+    The search is repeated until it finds none, since one may start another meanwhile.
+    """
+    while marked := _processes_with(variable):
         for process in marked:
             with suppress(psutil.Error):
                 process.kill()
         psutil.wait_procs(marked, timeout=1)
+
+
+def _processes_with(variable: str) -> list[psutil.Process]:
+    """Return the processes whose environment can be read, and has this variable."""
+    processes = psutil.process_iter(["environ"])
+    return [process for process in processes if variable in (process.info["environ"] or ())]
 
 
 if __name__ == "__main__":

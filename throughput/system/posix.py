@@ -23,6 +23,7 @@ from throughput.system.processes import Processes, ProcessGroup
 
 C_LIBRARY = ctypes.CDLL(None)
 _TIDYING_SECONDS = 1
+# The name of each counter in `Telemetry`, and its field in what `getrusage` returns.
 _USAGE = {
     "voluntary_switches": "ru_nvcsw",
     "involuntary_switches": "ru_nivcsw",
@@ -32,10 +33,19 @@ _USAGE = {
 
 
 class Posix(System):
+    """Reads what Linux and macOS both offer: a process's resource use and its limits."""
+
     def own_usage(self) -> dict[str, int]:
-        """Count for all threads, and for the children that have been waited for."""
-        both = [resource.getrusage(who) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)]
-        return {name: sum(getattr(own, field) for own in both) for name, field in _USAGE.items()}
+        """Return this process's context switches and page faults, by their names in `Telemetry`.
+
+        They include all its threads, and the children that have been waited for.
+        """
+        process = resource.getrusage(resource.RUSAGE_SELF)
+        children = resource.getrusage(resource.RUSAGE_CHILDREN)
+        return {
+            name: getattr(process, field) + getattr(children, field)
+            for name, field in _USAGE.items()
+        }
 
     def address_space_left(self) -> int | None:
         limit = resource.getrlimit(resource.RLIMIT_AS)[0]
@@ -45,14 +55,17 @@ class Posix(System):
 
 
 class Session(ProcessGroup):
-    """A leader that was given a session, and so a process group, of its own."""
+    """A process group whose leader was given a session of its own, so one signal reaches all."""
 
     def kill(self) -> None:
         if self.leader.returncode is None:  # Otherwise its id may be another's by now.
             self._kill_group()
 
     def wind_down(self) -> None:
-        """joblib's tracker outlives SIGTERM, to remove the shared memory of those that don't."""
+        """Kill the leader, and send the others SIGTERM until they have gone or a moment has passed.
+
+        joblib's tracker outlives SIGTERM, to remove the shared memory of those that don't.
+        """
         self.leader.kill()
         self.leader.wait()
         deadline = monotonic() + _TIDYING_SECONDS
@@ -71,6 +84,8 @@ class Session(ProcessGroup):
 
 
 class PosixProcesses(Processes):
+    """Starts and ends processes in the ways that Linux and macOS share."""
+
     _session = Session
 
     def start_python(
@@ -100,14 +115,16 @@ class PosixProcesses(Processes):
 
     @contextmanager
     def guarding_programs(self) -> Iterator[Mapping[str, str]]:
-        """Leave a process behind that waits for a pipe to close, and finds them by a variable.
+        """Yield a variable that marks programs, so that they are killed if this process dies.
 
-        A process group of their own would take them out of reach of Ctrl-C and Ctrl-Z.
+        A guard process waits for a pipe from this one to close, and then kills all that have the
+        variable. A process group of their own would take them out of reach of Ctrl-C and Ctrl-Z.
         """
         variable = f"THROUGHPUT_RUN_{uuid4().hex}"
-        kill = sys.executable, "-P", str(Path(__file__).with_name("orphans.py")), variable
+        script = Path(__file__).with_name("orphans.py")
+        kill_command = [sys.executable, "-P", str(script), variable]
         guard = subprocess.Popen(
-            ["/bin/sh", "-c", 'read -r _; exec "$@"', "guard", *kill],
+            ["/bin/sh", "-c", 'read -r _; exec "$@"', "guard", *kill_command],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,

@@ -44,7 +44,10 @@ class ProcessGroup:
 
 
 class Processes(ABC):
-    """The methods that are not abstract suit any system, and a subclass may do better."""
+    """Starts processes, passes them sockets and files, and makes sure that they end.
+
+    The methods that are not abstract suit any system, and a subclass may do better.
+    """
 
     # Whether a process that has imported a training library can fork workers.
     can_fork = False
@@ -53,10 +56,11 @@ class Processes(ABC):
     def start_python(
         self, arguments: Sequence[str], env: Mapping[str, str], output: IO[bytes], tidies_up: bool
     ) -> tuple[ProcessGroup, Connection]:
-        """Start this interpreter out of Ctrl-C's reach, and return a connection to it.
+        """Start this interpreter out of Ctrl-C's reach, and return its group and a connection.
 
-        It is given one more argument, for `parents_connection`. If this process dies, a child
-        that `tidies_up` is left to end by itself, through `follow_parent`.
+        The child is given one more argument, for `parents_connection`, and prints to `output`. If
+        this process dies, a child that `tidies_up` is left to end by itself, through
+        `follow_parent`.
         """
 
     @abstractmethod
@@ -74,14 +78,16 @@ class Processes(ABC):
         """Give a copy of a socket to the process at the other end, which has this id."""
 
     @abstractmethod
-    def receive_socket(self, connection: Connection) -> socket: ...
+    def receive_socket(self, connection: Connection) -> socket:
+        """Return the socket that the other end has sent with `send_socket`."""
 
     @abstractmethod
     def send_file(self, connection: Connection, file: IO[bytes], pid: int) -> None:
-        """As `send_socket`, for an open file. It need have no name."""
+        """Give a copy of an open file to the process at the other end. The file needs no name."""
 
     @abstractmethod
-    def receive_file(self, connection: Connection) -> IO[bytes]: ...
+    def receive_file(self, connection: Connection) -> IO[bytes]:
+        """Return the file that the other end has sent with `send_file`, to read and write."""
 
     @abstractmethod
     def flush_c_output(self) -> None:
@@ -96,7 +102,7 @@ class Processes(ABC):
         yield {}
 
     def follow_parent(self, parent: int) -> None:
-        """Have this process get SIGTERM when its parent dies, or now if that has."""
+        """Have this process get SIGTERM when its parent dies, or now if that has died already."""
 
         def watch() -> None:
             with suppress(psutil.NoSuchProcess):
@@ -106,18 +112,20 @@ class Processes(ABC):
         threading.Thread(target=watch, name="parent", daemon=True).start()
 
     def kill_descendants(self, spared: Collection[int] = ()) -> None:
-        """Kill everything below this process, except `spared` children and their own."""
+        """Kill every process below this one, except the `spared` children and their descendants."""
         doomed = []
         for child in psutil.Process().children():
-            with suppress(psutil.Error):
-                doomed += [] if child.pid in spared else [child, *child.children(recursive=True)]
+            if child.pid not in spared:
+                with suppress(psutil.Error):
+                    doomed += [child, *child.children(recursive=True)]
+
         for process in doomed:
             with suppress(psutil.Error):
                 process.kill()
         psutil.wait_procs(doomed, GRACE_SECONDS)
 
     def wait_for_any(self, groups: Collection[ProcessGroup]) -> ProcessGroup:
-        """Return a group whose leader has ended."""
+        """Wait until the leader of one of the groups has ended, and return that group."""
         while True:
             for group in groups:
                 if group.leader.poll() is not None:
@@ -157,5 +165,8 @@ class Processes(ABC):
         return False
 
     def detach_files(self, kept: Collection[int]) -> None:
-        """After a fork, stop sharing the parent's connections and its positions in files."""
+        """After a fork, stop sharing the parent's connections and its positions in files.
+
+        The descriptors in `kept` are left alone.
+        """
         raise NotImplementedError

@@ -22,14 +22,21 @@ from throughput.system.linux.kernel_files import read_text
 from throughput.system.posix import C_LIBRARY, PosixProcesses, Session
 from throughput.system.processes import ProcessGroup
 
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+# Options of the `prctl` system call.
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
 
 
 class _LinuxSession(Session):
+    """A process group that the kernel can be made to kill when this process dies."""
+
     _lifeline: tuple[Connection, ...] = ()
 
     def end_with_this_process(self) -> None:
-        """Hold both ends of a pipe. When either closes, the kernel kills the group."""
+        """Have the kernel kill the group when this process dies.
+
+        This process holds both ends of a pipe, and the closing of either sends the group SIGKILL.
+        """
         self._lifeline = Pipe(duplex=False)
         for end in self._lifeline:
             fcntl.fcntl(end, fcntl.F_SETOWN, -self.leader.pid)
@@ -54,6 +61,7 @@ class _Forked:
         return self._reap(os.WNOHANG)
 
     def wait(self, timeout: float = math.inf) -> int | None:
+        """Wait for the process to end, and return its status. As in `Popen`, a timeout raises."""
         deadline = monotonic() + timeout
         while timeout < math.inf and self.poll() is None:
             if monotonic() > deadline:
@@ -66,6 +74,7 @@ class _Forked:
             os.kill(self.pid, signal.SIGKILL)
 
     def _reap(self, options: int) -> int | None:
+        """Return the exit status, or None if the process still runs. `options` are `waitpid`'s."""
         if self.returncode is None:
             try:
                 pid, status = os.waitpid(self.pid, options)
@@ -77,6 +86,8 @@ class _Forked:
 
 
 class LinuxProcesses(PosixProcesses):
+    """Starts, forks and ends processes on Linux."""
+
     can_fork = True
     _session = _LinuxSession
 
@@ -85,14 +96,13 @@ class LinuxProcesses(PosixProcesses):
     ) -> ProcessGroup:
         parent = os.getpid()
 
-        def settle() -> None:
+        def set_up_child() -> None:
             os.sched_setaffinity(0, cpus)
             _signal_at_death_of(parent, signal.SIGKILL)
 
         _adopt_orphans()
-        return ProcessGroup(
-            subprocess.Popen(argv, stdin=subprocess.DEVNULL, env=env, preexec_fn=settle)
-        )
+        leader = subprocess.Popen(argv, stdin=subprocess.DEVNULL, env=env, preexec_fn=set_up_child)
+        return ProcessGroup(leader)
 
     def follow_parent(self, parent: int) -> None:
         _signal_at_death_of(parent, signal.SIGTERM)
@@ -100,9 +110,9 @@ class LinuxProcesses(PosixProcesses):
     def kill_descendants(self, spared: Collection[int] = ()) -> None:
         if not _has_children():
             return
-        me = psutil.Process()
+        this_process = psutil.Process()
         # Each pass hands the next generation to this process, with anything forked meanwhile.
-        while children := [child for child in me.children() if child.pid not in spared]:
+        while children := [child for child in this_process.children() if child.pid not in spared]:
             for child in children:
                 with suppress(psutil.Error):
                     child.kill()
@@ -114,15 +124,20 @@ class LinuxProcesses(PosixProcesses):
         by_pid = {group.leader.pid: group for group in groups}
         while True:
             pid, status = os.wait()  # This reaps the adopted orphans too.
-            if group := by_pid.get(pid):
+            group = by_pid.get(pid)
+            if group:
                 group.leader.returncode = os.waitstatus_to_exitcode(status)
                 return group
 
     def reap(self) -> dict[int, int]:
+        """Collect the children that have ended, without waiting, and return each one's status."""
         ended = {}
-        with suppress(ChildProcessError):
-            while (child := os.waitpid(-1, os.WNOHANG))[0]:
-                ended[child[0]] = os.waitstatus_to_exitcode(child[1])
+        with suppress(ChildProcessError):  # There are no children left.
+            while True:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+                if not pid:
+                    break
+                ended[pid] = os.waitstatus_to_exitcode(status)
         return ended
 
     def was_a_child_stopped(self) -> bool:
@@ -131,29 +146,37 @@ class LinuxProcesses(PosixProcesses):
         return False
 
     def is_safe_to_fork(self) -> bool:
+        if threading.active_count() > 1:
+            return False
         # Arrow's allocator keeps a thread, and handles forks by itself.
-        has_threads = threading.active_count() > 1 or self.lasting_native_thread(("jemalloc_bg",))
-        return not has_threads and not _has_children()
+        if self.lasting_native_thread(harmless=("jemalloc_bg",)):
+            return False
+        return not _has_children()
 
     def fork(self) -> int:
         parent = os.getpid()
-        if not (pid := os.fork()):
+        pid = os.fork()
+        if pid == 0:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             os.setsid()  # A model that signals its process group must not reach the other workers.
             _signal_at_death_of(parent, signal.SIGKILL)
         return pid
 
     def fork_group(self, run: Callable[[], NoReturn]) -> ProcessGroup:
+        """Fork a process that calls `run` in a session of its own, and return its group."""
         parent = os.getpid()
         group = None
         try:
             # Python warns of any other thread. The caller has found those to be harmless.
-            ignoring = warnings.catch_warnings(action="ignore", category=DeprecationWarning)
-            with _ctrl_c_deferred(), ignoring:
-                if pid := os.fork():
+            without_warning = warnings.catch_warnings(action="ignore", category=DeprecationWarning)
+            with _ctrl_c_deferred(), without_warning:
+                pid = os.fork()
+                if pid:
                     group = _LinuxSession(cast("subprocess.Popen[bytes]", _Forked(pid)))
             if group:
                 return group
+
+            # Only the child gets here.
             os.setsid()
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             run()
@@ -166,39 +189,58 @@ class LinuxProcesses(PosixProcesses):
                 os._exit(1)
 
     def native_threads(self) -> list[str]:
-        pythons = {str(thread.native_id) for thread in threading.enumerate()}
-        tasks = (task for task in Path("/proc/self/task").iterdir() if task.name not in pythons)
-        names = [name for task in tasks if (name := read_text(task / "comm"))]
-        # A thread that runs Python but was not started by `threading` has no known id.
-        unlisted = len(sys._current_frames()) - len(pythons)
-        for _ in range(unlisted):
+        """Name the threads of this process that are not Python's, from /proc."""
+        python_ids = {str(thread.native_id) for thread in threading.enumerate()}
+        names = []
+        for task in Path("/proc/self/task").iterdir():
+            if task.name not in python_ids:
+                name = read_text(task / "comm")
+                if name:
+                    names.append(name)
+
+        # A thread that runs Python but was not started by `threading` has no known id. It is
+        # taken to be one that bears the process's own name.
+        unlisted_python_threads = len(sys._current_frames()) - len(python_ids)
+        for _ in range(unlisted_python_threads):
             with suppress(ValueError):
-                names.remove(read_text(Path("/proc/self/comm")) or "")
+                names.remove(read_text("/proc/self/comm"))
         return names
 
     def lasting_native_thread(self, harmless: tuple[str, ...]) -> str | None:
-        def find() -> str | None:
-            return next((n for n in self.native_threads() if not n.startswith(harmless)), None)
+        """Name a native thread that outlasts a trial fork, unless its name begins as `harmless`."""
 
-        if not find():
+        def first_harmful() -> str | None:
+            harmful = (name for name in self.native_threads() if not name.startswith(harmless))
+            return next(harmful, None)
+
+        if not first_harmful():
             return None
         self.fork_group(lambda: os._exit(0)).close()  # OpenBLAS stops its own threads at a fork.
-        return find()
+        return first_harmful()
 
     def has_connections(self) -> bool:
-        if any(own.laddr or own.raddr for own in psutil.Process().net_connections("all")):
+        """Whether this process has a socket open, or a named file that it both reads and writes."""
+        sockets = psutil.Process().net_connections("all")
+        if any(socket.laddr or socket.raddr for socket in sockets):
             return True
-        return any(
-            stat.S_ISREG(status.st_mode) and status.st_nlink and flags & os.O_RDWR
-            for _, status, flags in _open_files()
-        )
+        for _, status, flags in _open_files():
+            is_named_file = stat.S_ISREG(status.st_mode) and status.st_nlink
+            if is_named_file and flags & os.O_RDWR:
+                return True
+        return False
 
     def detach_files(self, kept: Collection[int]) -> None:
-        """A file that is only written to stays shared, so that the lines of a log all arrive."""
-        files = [file for file in _open_files() if file[0] not in kept]
+        """After a fork, stop sharing the parent's stdin, sockets, pipes and positions in files.
+
+        The descriptors in `kept` are left alone. A file that is only written to stays shared, so
+        that the lines of a log all arrive.
+        """
+        files = list(_open_files())
         with Path(os.devnull).open("r+b") as nothing:
             os.dup2(nothing.fileno(), 0)
             for descriptor, status, flags in files:
+                if descriptor in kept:
+                    continue
                 if stat.S_ISSOCK(status.st_mode) or stat.S_ISFIFO(status.st_mode):
                     # Its number stays taken, or the object that holds it might reach another file.
                     os.dup2(nothing.fileno(), descriptor, inheritable=False)
@@ -208,7 +250,10 @@ class LinuxProcesses(PosixProcesses):
 
 @contextmanager
 def _ctrl_c_deferred() -> Iterator[None]:
-    """Python runs hooks at a fork and ignores their errors, so an interrupt would be lost there."""
+    """Hold back Ctrl-C until the block has ended.
+
+    Python runs hooks at a fork and ignores their errors, so an interrupt would be lost there.
+    """
     handler = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(handler):
         yield
@@ -232,22 +277,32 @@ def _open_files() -> Iterator[tuple[int, os.stat_result, int]]:
 
 
 def _open_anew(descriptor: int, flags: int, otherwise: int) -> None:
+    """Reopen a file under the same descriptor, so that its position is no longer the parent's.
+
+    If the file can't be opened again, the descriptor becomes a copy of `otherwise`.
+    """
     try:
-        own = os.open(f"/proc/self/fd/{descriptor}", flags & (os.O_ACCMODE | os.O_APPEND))
+        reopened = os.open(f"/proc/self/fd/{descriptor}", flags & (os.O_ACCMODE | os.O_APPEND))
     except OSError:
         os.dup2(otherwise, descriptor, inheritable=False)
         return
     with suppress(OSError):  # Some files of the kernel have no position.
-        os.lseek(own, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
-    os.dup2(own, descriptor, inheritable=False)
-    os.close(own)
+        position = os.lseek(descriptor, 0, os.SEEK_CUR)
+        os.lseek(reopened, position, os.SEEK_SET)
+    os.dup2(reopened, descriptor, inheritable=False)
+    os.close(reopened)
 
 
 def _adopt_orphans() -> None:
+    """Become the parent of any descendant whose own parent dies, so that it can still be killed."""
     C_LIBRARY.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def _signal_at_death_of(parent: int, number: signal.Signals) -> None:
+    """Have this process get a signal when its `parent` dies, or now if that has died already.
+
+    It also adopts its own orphans from now on.
+    """
     _adopt_orphans()
     C_LIBRARY.prctl(_PR_SET_PDEATHSIG, int(number), 0, 0, 0)
     if os.getppid() != parent:
@@ -255,7 +310,7 @@ def _signal_at_death_of(parent: int, number: signal.Signals) -> None:
 
 
 def _has_children() -> bool:
-    """Ask the kernel, which is far quicker than a search of all processes."""
+    """Whether this process has any child. Asking the kernel is far quicker than a search."""
     try:
         os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
     except ChildProcessError:

@@ -23,13 +23,17 @@ _PROCESSOR_KEY = r"HARDWARE\DESCRIPTION\System\CentralProcessor\0"
 
 
 class Windows(System):
-    knows_peak_memory = counts_ended_children = True
+    """Reads a Windows machine. Workers can be pinned only if its CPUs are one processor group."""
+
+    knows_peak_memory = True
+    counts_ended_children = True
     # To Windows, a variable that is empty is one that is not set.
     no_gpus = "-1"
 
     def read_machine(self, gpus: GpuSet) -> Machine:
         machine = replace(super().read_machine(gpus), model=_processor_name())
-        if not (mask := self.affinity()):
+        mask = self.affinity()
+        if not mask:
             return replace(machine, limitations=(_GROUPS, NO_TOPOLOGY, _NO_COUNTERS, SHARED_PAGES))
         machine = topology.with_topology(machine, topology.read_records(), mask)
         return replace(machine, can_pin=True, limitations=(_NO_COUNTERS, SHARED_PAGES))
@@ -46,13 +50,17 @@ class Windows(System):
         return topology.has_one_group()
 
     def cpu_seconds(self, tree: Sequence[int]) -> float | None:
-        """A process forgets the children that have ended, and only its job remembers them."""
+        """Return the CPU time of a process and its descendants. Its own id is first in `tree`.
+
+        A process forgets the children that have ended, and only its Job Object remembers them.
+        """
         accounts = accounts_of(tree[0])
-        if accounts and accounts.processes > len(tree):
+        if accounts and accounts.processes > len(tree):  # Some have ended.
             return accounts.cpu_seconds or None
         return super().cpu_seconds(tree)
 
     def memory_use(self, pid: int) -> MemoryUse | None:
+        """Return a process's peak memory, or None if it can't be read."""
         access = win32con.PROCESS_QUERY_INFORMATION | win32con.PROCESS_VM_READ
         try:
             with closing(win32api.OpenProcess(access, False, pid)) as process:
@@ -60,10 +68,8 @@ class Windows(System):
         except pywintypes.error:
             return None
         # The first includes the shared data, and the second private pages that were never touched.
-        resident_bytes, committed_bytes = (
-            counters["PeakWorkingSetSize"],
-            counters["PeakPagefileUsage"],
-        )
+        resident_bytes = counters["PeakWorkingSetSize"]
+        committed_bytes = counters["PeakPagefileUsage"]
         return MemoryUse(resident_bytes, min(resident_bytes, committed_bytes))
 
     def quoted(self, word: str) -> str:
@@ -71,5 +77,6 @@ class Windows(System):
 
 
 def _processor_name() -> str:
+    """Return the CPU's model name, from the registry."""
     with closing(win32api.RegOpenKey(win32con.HKEY_LOCAL_MACHINE, _PROCESSOR_KEY)) as key:
         return str(win32api.RegQueryValueEx(key, "ProcessorNameString")[0]).strip()

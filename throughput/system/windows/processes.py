@@ -36,6 +36,7 @@ class Accounts(NamedTuple):
 
 
 def accounts_of(leader: int) -> Accounts | None:
+    """Return the totals of the Job Object that the process `leader` leads, or None if none does."""
     try:
         job = win32job.OpenJobObject(win32job.JOB_OBJECT_QUERY, False, _job_name(leader))
     except pywintypes.error:
@@ -47,17 +48,22 @@ def accounts_of(leader: int) -> Accounts | None:
 
 
 def _job_name(leader: int) -> str:
-    """With a name, a job can be read by another process than the one that made it."""
+    """Name a process's Job Object, so that other processes than its maker can open it."""
     return f"throughput-{leader}"
 
 
 def _totals(job: object) -> dict[str, int]:
+    """Return a Job Object's counts of processes and of CPU time, by Windows's names for them."""
     kind = win32job.JobObjectBasicAccountingInformation
     return dict(win32job.QueryInformationJobObject(job, kind))
 
 
 class _Job(ProcessGroup):
-    """The leader must not have started any process yet."""
+    """A process group that is a Windows Job Object, which holds all that its leader starts.
+
+    The leader must not have started any process yet. With `ends_with_this_process`, Windows kills
+    the whole job when this process dies.
+    """
 
     def __init__(self, leader: "subprocess.Popen[bytes]", ends_with_this_process: bool) -> None:
         super().__init__(leader)
@@ -78,7 +84,10 @@ class _Job(ProcessGroup):
                 raise ctypes.WinError(error.winerror) from None
 
     def terminate(self) -> None:
-        """Windows has no gentler way. A leader that is ending by itself keeps its own status."""
+        """Kill the job, since Windows has no gentler way to end it.
+
+        A leader that is ending by itself is first given a moment, to keep its own status.
+        """
         with suppress(subprocess.TimeoutExpired):
             self.leader.wait(0.05)
         self.kill()
@@ -97,11 +106,15 @@ class _Job(ProcessGroup):
 
 
 class _Program(_Job):
+    """The job of a user's program, which shares this process's console."""
+
     def terminate(self) -> None:
-        """It shares the console, so Ctrl-C has already asked it."""
+        """Do nothing: on a shared console, Ctrl-C has already asked the program to end."""
 
 
 class WindowsProcesses(Processes):
+    """Starts processes on Windows, each in a Job Object of its own."""
+
     def start_python(
         self, arguments: Sequence[str], env: Mapping[str, str], output: IO[bytes], tidies_up: bool
     ) -> tuple[ProcessGroup, Connection]:
@@ -112,7 +125,8 @@ class WindowsProcesses(Processes):
             env = {**env, "__PYVENV_LAUNCHER__": sys.executable}
         connection, childs_end = Pipe()
         with childs_end:
-            os.set_handle_inheritable(handle := childs_end.fileno(), True)
+            handle = childs_end.fileno()
+            os.set_handle_inheritable(handle, True)
             leader = subprocess.Popen(
                 [python, *arguments, str(handle)],
                 stdin=subprocess.DEVNULL,
@@ -123,7 +137,7 @@ class WindowsProcesses(Processes):
                 creationflags=subprocess.CREATE_NEW_PROCESS_GROUP,
             )
         # It starts nothing before its first message, and ends by itself if that never comes.
-        return _Job(leader, not tidies_up), cast(Connection, connection)
+        return _Job(leader, ends_with_this_process=not tidies_up), cast(Connection, connection)
 
     def parents_connection(self, argument: str) -> Connection:
         os.set_handle_inheritable(int(argument), False)
@@ -132,6 +146,7 @@ class WindowsProcesses(Processes):
     def start_program(
         self, argv: Sequence[str], env: Mapping[str, str], cpus: Collection[int]
     ) -> ProcessGroup:
+        """Start a user's program on some CPUs. It runs only once it is pinned and in its job."""
         leader = subprocess.Popen(
             # Windows would look beside the real python.exe first, and not in the PATH.
             [shutil.which(argv[0]) or argv[0], *argv[1:]],
@@ -139,7 +154,8 @@ class WindowsProcesses(Processes):
             env=env,
             creationflags=win32con.CREATE_SUSPENDED,
         )
-        program, process = _Program(leader, ends_with_this_process=True), psutil.Process(leader.pid)
+        program = _Program(leader, ends_with_this_process=True)
+        process = psutil.Process(leader.pid)
         if has_one_group():
             process.cpu_affinity(list(cpus))
         process.resume()
