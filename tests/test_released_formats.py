@@ -6,6 +6,8 @@ import json
 import lzma
 import pickle
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -64,6 +66,16 @@ def test_a_command_gives_all_that_it_gave(runs, command):
         hidden = "ValueError; `throughput report` shows its message"
         old = OUTPUTS[f"table {run}"].replace("ValueError: no such store", hidden)
         assert list(differences(rows_of(old), rows_of(table.read_text()))) == []
+
+
+def test_reading_an_old_run_imports_no_heavy_library():
+    program = (
+        "import sys, throughput\n"
+        "throughput.load('sweep-xgboost')\n"
+        "print({'pandas', 'sklearn', 'xgboost'} & set(sys.modules))"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", program], cwd=STORED, text=True)
+    assert printed.strip() == "set()"
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")

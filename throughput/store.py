@@ -13,13 +13,12 @@ import msgspec
 from msgspec.structs import replace
 
 from throughput.errors import InputError, MeasurementError
-from throughput.records.experiment import CommandSpec
+from throughput.migrations import upgrade_records
 from throughput.records.run import (
     FORMAT,
     Changed,
     ClusterManifest,
     ClusterWarning,
-    Fitted,
     ImportedManifest,
     Manifest,
     Reported,
@@ -96,8 +95,7 @@ def read_any_run(folder: Path) -> tuple[AnyManifest, list[Any]]:
                 raise msgspec.DecodeError("a trial of some other experiment")
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise InputError(f"{folder}: the run is damaged ({where}: {error})") from None
-    if manifest.format == 1:
-        trials = [_from_format_1(record, manifest) for record in trials]
+    trials = upgrade_records(manifest, trials)
     if isinstance(manifest, SweepManifest):
         manifest = reduce(changed_by, (own for own in trials if isinstance(own, Changed)), manifest)
     return manifest, trials
@@ -112,23 +110,6 @@ def changed_by(manifest: SweepManifest, change: Changed) -> SweepManifest:
     fingerprint = change.workload_fingerprint
     about = replace(manifest.about, experiment=experiment, workload_fingerprint=fingerprint)
     return replace(manifest, about=about)
-
-
-def _from_format_1(record: Any, manifest: AnyManifest) -> Any:
-    """Give a failure its `cause`, which format 1 kept only as a part of the reason's text."""
-    if isinstance(manifest, SweepManifest) and isinstance(record, Fitted):
-        reason, workload = record.error, manifest.about.experiment.workload
-    elif isinstance(manifest, Manifest):
-        reason, workload = record.reason, manifest.experiment.workload
-    else:
-        return record
-    if not reason or record.cause:
-        return record
-    exception = re.fullmatch(r"(?s)(\w+): .*?( \([^\s(]+, line \d+\))?", reason)
-    if exception and not isinstance(workload, CommandSpec):
-        return replace(record, cause=exception[1] + (exception[2] or ""))
-    output = r"(?s)(; its output ends|(?<=matches nothing) in): .*"
-    return replace(record, cause=re.sub(output, "", reason))
 
 
 class RunWriter:

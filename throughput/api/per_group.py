@@ -36,6 +36,7 @@ from throughput.data.groups import (
 from throughput.data.new_rows import TrainedColumns, as_trained, trained_columns
 from throughput.errors import InputError, suggest
 from throughput.machine.environment import environment_kept
+from throughput.migrations import PerGroupDefaults
 from throughput.models.group_models import UNSEEN, GroupModels, key_text
 from throughput.models.libraries import library_of
 from throughput.models.model_file import StoredModels
@@ -50,7 +51,7 @@ if TYPE_CHECKING:
     from throughput.search.callers.groups.per_group import GroupFits
 
 
-class PerGroup(ChoosesWorkers, MetaEstimatorMixin, BaseEstimator):  # type: ignore[misc]
+class PerGroup(ChoosesWorkers, PerGroupDefaults, MetaEstimatorMixin, BaseEstimator):  # type: ignore[misc]
     """Fit a copy of an estimator on each group of a DataFrame's rows, on every CPU.
 
     A row is predicted by its group's model. If its group was too small, failed or is new, it is
@@ -104,11 +105,6 @@ class PerGroup(ChoosesWorkers, MetaEstimatorMixin, BaseEstimator):  # type: igno
     >>> model.predict(pd.DataFrame({"store": ["b", "a"], "price": [3, 3]})).round().tolist()
     [10.0, 6.0]
     """
-
-    # A pickle of format 2 has none of these.
-    early_stopping_rounds: int | None = None
-    _trained_columns: TrainedColumns | None = None
-    _frame_kind: FrameKind | None = None
 
     def __init__(
         self,

@@ -13,6 +13,7 @@ from throughput.api.estimators import ChoosesWorkers, cache_folder, checked_pati
 from throughput.api.workers import machine_and_layout
 from throughput.data.dataset import is_full_and_unsorted
 from throughput.errors import InputError, located
+from throughput.migrations import SearchDefaults
 from throughput.records.layout import Layout
 from throughput.search.callers.drop_in.fits import Options
 from throughput.search.callers.drop_in.search import DropInSearch
@@ -24,7 +25,7 @@ from throughput.search.training.sklearn_internals import cv_results, has_callbac
 from throughput.units import parse_seconds
 
 
-class _OnPlacedWorkers(ChoosesWorkers):
+class _OnPlacedWorkers(ChoosesWorkers, SearchDefaults):
     """Decides where a search's fits run. Everything else is scikit-learn's own."""
 
     cv: Any
@@ -38,12 +39,6 @@ class _OnPlacedWorkers(ChoosesWorkers):
     best_index_: int
     best_estimator_: Any
     best_params_: dict[str, Any]
-    # A search that was pickled before these existed has none of them.
-    prune: bool = False
-    time_budget: str | float | None = None
-    cache: str | os.PathLike[str] | None = None
-    early_stopping_rounds: int | None = None
-    return_predictions: bool | str = False
 
     def fit(self, X: Any, y: Any = None, **params: Any) -> Self:
         """Cross-validate every candidate, and refit the best.

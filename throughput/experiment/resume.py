@@ -8,7 +8,8 @@ from msgspec.structs import astuple, replace
 
 from throughput.errors import InputError
 from throughput.machine.environment import HARNESS_PACKAGES, OVERRULED_VARIABLES
-from throughput.records.experiment import DataSpec, EstimatorSpec, Experiment, Range, SweepSection
+from throughput.migrations import require_resumable
+from throughput.records.experiment import DataSpec, Experiment, Range, SweepSection
 from throughput.records.run import Manifest, SweepManifest
 
 
@@ -24,20 +25,7 @@ def require_same_work(stored: Manifest, current: Manifest) -> None:
 
 def require_same_models(stored: SweepManifest, current: SweepManifest, any_code: bool) -> None:
     """For a sweep, whose scores must all come from the same libraries and kind of device."""
-    is_search = isinstance(stored.about.experiment.workload, EstimatorSpec)
-    if stored.format == 1 and is_search:
-        raise InputError(
-            "can't resume, because version 0.1.0 used other folds and another encoding; finish it "
-            "with that version, or start a new run with another --out"
-        )
-
-    section = stored.about.experiment.sweep
-    version = stored.about.environment.packages.get("model-throughput")
-    if version == "0.2.0" and section and section.early_stopping_rounds:
-        raise InputError(
-            "can't resume, because version 0.2.0 held out other rows for early stopping; start a "
-            "new run with another --out"
-        )
+    require_resumable(stored)
 
     # Which optional libraries are recorded depends on what the caller happens to have imported.
     in_both = stored.about.environment.packages.keys() & current.about.environment.packages.keys()

@@ -14,9 +14,10 @@ from sklearn.base import BaseEstimator, TransformerMixin
 from throughput.data.cells import MISSING
 from throughput.data.columns import RawTable, Values, unique_names
 from throughput.data.encode import dense_matrix, one_hot_matrix
-from throughput.data.new_rows import TrainedColumn, TrainedColumns
+from throughput.data.new_rows import TrainedColumns
 from throughput.data.table import typed_column
 from throughput.errors import InputError
+from throughput.migrations import format_1_features, upgrade_encoder_state
 from throughput.models.encoding import EncodedColumn, Encoding
 from throughput.models.reading import frame_like, read_as_trained
 
@@ -50,17 +51,7 @@ class Encoder(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         self.like = like
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        frame = state["like"]
-        if isinstance(frame, pd.DataFrame):  # Format 2 kept the user's frame, less its rows.
-            self.like = {}
-            for label, dtype in frame.dtypes.items():
-                trained = TrainedColumn.of(frame[label])
-                if isinstance(dtype, pd.StringDtype):
-                    trained = trained._replace(kind="text")
-                elif dtype == "O":  # With no rows, there is no telling what its objects were.
-                    trained = trained._replace(kind="anything")
-                self.like[label] = trained
+        super().__setstate__(upgrade_encoder_state(state))
 
     def fit(self, X: Any, y: Any = None) -> Self:
         encoding = self.template
@@ -152,11 +143,11 @@ def _frame(columns: Sequence[Values], encoding: Encoding) -> Any:
     def series(column: Values) -> Any:
         if column.type != "categorical":
             return column.array.astype(encoding.dtype)
-        # Format 1 named its features f0, f1 and so on, and numbered their levels.
-        levels = column.levels if encoding.features else range(len(column.levels))
-        return pd.Categorical.from_codes(column.array, levels)
+        return pd.Categorical.from_codes(column.array, column.levels)
 
-    names = encoding.features or [f"f{number}" for number in range(len(columns))]
+    names = encoding.features
+    if not names:
+        names, columns = format_1_features(columns)
     frame = pd.DataFrame(dict(zip(names, map(series, columns), strict=True)))
     return frame.fillna(encoding.filled_with) if encoding.filled_with else frame
 

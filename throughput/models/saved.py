@@ -18,18 +18,18 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 from scipy import sparse
-from sklearn.base import is_classifier
 
 from throughput.data.columns import folded
 from throughput.data.load import format_of, joined_up_to, read_batches
 from throughput.errors import InputError, describe, located
+from throughput.migrations import open_format_1_model
 from throughput.models.encoder import encode
 from throughput.models.encoding import Encoding
 from throughput.models.libraries import predicts_likeliest_class
 from throughput.models.reading import read_as_trained
 from throughput.models.targets import NumberedClasses, ShiftedTarget, one_label_a_row
 from throughput.records.experiment import DataSpec
-from throughput.records.run import DataSummary, SweepManifest
+from throughput.records.run import SweepManifest
 from throughput.store import replacing
 
 PIPELINE, ENCODING = "model.joblib", "encoding.json"
@@ -155,8 +155,8 @@ class SavedModel(Struct, frozen=True):
         assert data
         try:
             if manifest.format == 1:
-                encoding = _format_1_encoding(folder, spec, data)
-                return cls(encoding, _Format1Model(folder / model_file, encoding.classes), spec)
+                parts = open_format_1_model(folder / model_file, _read_encoding(folder), spec, data)
+                return cls(*parts, spec)
             pipeline = joblib.load(folder / PIPELINE)
         except InputError:
             raise
@@ -266,67 +266,5 @@ class SavedModel(Struct, frozen=True):
         )
 
 
-def _format_1_encoding(folder: Path, spec: DataSpec, data: DataSummary) -> Encoding:
-    """Complete an `encoding.json` of format 1 from the run's manifest."""
-    encoding = msgspec.json.decode((folder / ENCODING).read_bytes(), type=Encoding)
-    if encoding.categorical != spec.categorical and any(c.levels for c in encoding.columns):
-        raise InputError("version 0.1.0 did not store this model's levels; run the sweep again")
-    headerless = None
-    if spec.header is False and data.target:
-        headerless = len(data.columns) + 1 + len(set(spec.drop)), int(data.target)
-    was_dense = any("dense input" in note for note in data.notes)
-    has_levels = any(column.levels for column in encoding.columns)
-    return replace(
-        encoding,
-        categorical=encoding.categorical if has_levels else "one-hot",
-        columns=[
-            replace(column, decimal=spec.decimal, date_format=spec.date_format)
-            for column in encoding.columns
-        ],
-        width=data.features,
-        sparse=not was_dense and (has_levels or bool(spec.path and not encoding.columns)),
-        missing=list(spec.missing),
-        headerless=headerless,
-    )
-
-
-class _Format1Model:
-    """Format 1 has only the library's own file, whose classes are numbered from 0."""
-
-    def __init__(self, path: Path, classes: list[Any] | None) -> None:
-        self._model: Any
-        if path.suffix == ".json":
-            import xgboost
-
-            objective = json.loads(path.read_bytes())["learner"]["objective"]["name"]
-            gives_classes = objective.startswith(("binary", "multi"))
-            self._model = xgboost.XGBClassifier() if gives_classes else xgboost.XGBRegressor()
-            self._model.load_model(path)
-        elif path.suffix == ".txt":
-            import lightgbm
-
-            self._model = lightgbm.Booster(model_file=path)
-            gives_classes = self._model.params["objective"].startswith(("binary", "multiclass"))
-        else:
-            self._model = joblib.load(path)
-            gives_classes = is_classifier(self._model)
-        if classes and not gives_classes and classes != list(range(len(classes))):
-            raise InputError(
-                "version 0.1.0 trained this regressor on the numbers of classes, and not on the "
-                "target's values; run the sweep again"
-            )
-        labels = [int(c) if isinstance(c, float) and c.is_integer() else c for c in classes or ()]
-        self._labels = np.array(labels) if gives_classes and labels else None
-        self._is_booster = path.suffix == ".txt"
-        has_probabilities = self._is_booster or hasattr(self._model, "predict_proba")
-        self.classes_ = labels if gives_classes and has_probabilities else []
-
-    def predict(self, X: Any) -> np.ndarray:
-        if self._labels is None:
-            return np.asarray(self._model.predict(X))
-        numbers = self.predict_proba(X).argmax(1) if self._is_booster else self._model.predict(X)
-        return np.asarray(self._labels[numbers])
-
-    def predict_proba(self, X: Any) -> np.ndarray:
-        values = self._model.predict(X) if self._is_booster else self._model.predict_proba(X)
-        return np.asarray(values if values.ndim == 2 else np.column_stack([1 - values, values]))
+def _read_encoding(folder: Path) -> Encoding:
+    return msgspec.json.decode((folder / ENCODING).read_bytes(), type=Encoding)

@@ -13,7 +13,7 @@ from throughput.data.cells import MISSING
 from throughput.data.groups import Partition, as_series
 from throughput.errors import InputError, describe
 from throughput.models.encoding import EncodedColumn, Encoding
-from throughput.models.group_header import Header  # Format 2 pickled it under this module.
+from throughput.models.group_header import Header  # Old pickles look for it here.
 from throughput.models.group_models import GroupModels
 from throughput.models.model_file import ModelFile, StoredModels
 from throughput.models.reading import read_as_trained
