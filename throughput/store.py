@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial, reduce
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar, cast
@@ -31,11 +31,16 @@ MANIFEST = "manifest.json"
 TRIALS = "trials.jsonl"
 MODELS = "models.bin"
 REPORTS = Path("reports")
-_UNFINISHED, _LOCK = f"{MANIFEST}.part", ".lock"
+_MANIFEST_DRAFT = f"{MANIFEST}.part"
+_LOCK = ".lock"
+# The modes that keep all but the owner out.
+_PRIVATE_FOLDER = 0o700
+_PRIVATE_FILE = 0o600
+_MAX_STEM_LENGTH = 50
 
 AnyManifest = Manifest | ImportedManifest | SweepManifest | ClusterManifest
-M = TypeVar("M", bound=AnyManifest)
-_RECORDS: dict[type, Any] = {
+SomeManifest = TypeVar("SomeManifest", bound=AnyManifest)
+_RECORD_TYPES: dict[type, Any] = {
     Manifest: Trial,
     ImportedManifest: Reported,
     SweepManifest: SweepRecord,
@@ -44,76 +49,113 @@ _RECORDS: dict[type, Any] = {
 
 
 class _Versioned(msgspec.Struct):
+    """The one field of a manifest that every format has, whatever else it holds."""
+
     format: int
 
 
 def read_run(folder: Path) -> tuple[Manifest, list[Trial]]:
-    """Read a run that this program measured."""
-    return _of_kind(folder, Manifest)
+    """Return the manifest and the trials of a run that this program measured on one host."""
+    return _read_run_of_kind(folder, Manifest)
 
 
-def _of_kind(folder: Path, kind: type[M]) -> tuple[M, list[Any]]:
+def _read_run_of_kind(folder: Path, kind: type[SomeManifest]) -> tuple[SomeManifest, list[Any]]:
+    """Return a run's manifest and records, or refuse a run that has another kind of manifest."""
     manifest, records = read_any_run(folder)
     if isinstance(manifest, kind):
         return manifest, records
     if isinstance(manifest, ClusterManifest) and kind is Manifest:
         raise InputError(f"{folder}: this run is of a cluster; give its --scheduler")
-    made: dict[type, str] = {
+
+    problems: dict[type, str] = {
         Manifest: "was not made by `grid`",
         SweepManifest: "was not made by `sweep`",
     }
-    problem = made.get(kind, "is not of a cluster")
+    problem = problems.get(kind, "is not of a cluster")
     raise InputError(f"{folder}: this run {problem}; choose another --out")
 
 
 def read_any_run(folder: Path) -> tuple[AnyManifest, list[Any]]:
-    """Read a run's manifest and records. A last line that a crash cut off never finished."""
-    where = MANIFEST
+    """Return the manifest and the records of a run of any kind and any released format.
+
+    A last line that a crash cut off is left out. A sweep's manifest is as its resumes have left it.
+    """
+    manifest_json = _read_run_file(folder, MANIFEST)
+    *lines, _cut_off = _read_run_file(folder, TRIALS).split(b"\n")
+
+    manifest = _decode_manifest(folder, manifest_json)
+    records = _decode_records(folder, manifest, lines)
+    records = upgrade_records(manifest, records)
+
+    if isinstance(manifest, SweepManifest):
+        for record in records:
+            if isinstance(record, Changed):
+                manifest = changed_by(manifest, record)
+    return manifest, records
+
+
+def _read_run_file(folder: Path, name: str) -> bytes:
     try:
-        content = (folder / MANIFEST).read_bytes()
-        where = TRIALS
-        *lines, _torn = (folder / TRIALS).read_bytes().split(b"\n")
+        return (folder / name).read_bytes()
     except OSError as error:
         raise InputError(
-            f"{folder}: not a run ({where}: {error.strerror}); give a run's or a sweep's folder"
+            f"{folder}: not a run ({name}: {error.strerror}); give a run's or a sweep's folder"
         ) from None
-    where = MANIFEST
+
+
+def _decode_manifest(folder: Path, content: bytes) -> AnyManifest:
+    """Decode a manifest of any kind. One from a newer release is refused."""
     try:
-        if (found := msgspec.json.decode(content, type=_Versioned).format) > FORMAT:
+        run_format = msgspec.json.decode(content, type=_Versioned).format
+        if run_format > FORMAT:
             raise InputError(
-                f"{folder}: this run has format {found}, and this version reads up to {FORMAT}; "
-                "upgrade model-throughput"
+                f"{folder}: this run has format {run_format}, and this version reads up to "
+                f"{FORMAT}; upgrade model-throughput"
             )
         manifest: AnyManifest = msgspec.json.decode(content, type=AnyManifest)
-        is_grid = isinstance(manifest, Manifest) and not manifest.budget_seconds
-        cells = set(manifest.experiment.cells) if isinstance(manifest, Manifest) else set()
-        decoder, trials = msgspec.json.Decoder(_RECORDS[type(manifest)]), []
-        for number, line in enumerate(lines, start=1):
-            where = f"{TRIALS}, line {number}"
-            trials.append(record := decoder.decode(line))
-            if is_grid and record.cell not in cells:
-                raise msgspec.DecodeError("a trial of some other experiment")
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise InputError(f"{folder}: the run is damaged ({where}: {error})") from None
-    trials = upgrade_records(manifest, trials)
-    if isinstance(manifest, SweepManifest):
-        manifest = reduce(changed_by, (own for own in trials if isinstance(own, Changed)), manifest)
-    return manifest, trials
+        raise _damage_error(folder, MANIFEST, error) from None
+    return manifest
+
+
+def _decode_records(folder: Path, manifest: AnyManifest, lines: list[bytes]) -> list[Any]:
+    """Decode the lines of `trials.jsonl` as the records that go with this kind of manifest."""
+    # `tune`, which has a budget, measures layouts that its manifest does not list.
+    listed_cells = None
+    if isinstance(manifest, Manifest) and not manifest.budget_seconds:
+        listed_cells = set(manifest.experiment.cells)
+
+    decoder = msgspec.json.Decoder(_RECORD_TYPES[type(manifest)])
+    records = []
+    for number, line in enumerate(lines, start=1):
+        try:
+            record = decoder.decode(line)
+            if listed_cells is not None and record.cell not in listed_cells:
+                raise msgspec.DecodeError("a trial of some other experiment")
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise _damage_error(folder, f"{TRIALS}, line {number}", error) from None
+        records.append(record)
+    return records
+
+
+def _damage_error(folder: Path, where: str, error: Exception) -> InputError:
+    return InputError(f"{folder}: the run is damaged ({where}: {error})")
 
 
 def changed_by(manifest: SweepManifest, change: Changed) -> SweepManifest:
-    """Return a sweep's manifest as a resume has left it."""
+    """Return a sweep's manifest with the wider `[sweep]` and the code that a resume recorded."""
     experiment = manifest.about.experiment
     if experiment.sweep and experiment.sweep != change.sweep:
         narrower = (*experiment.narrower_sweeps, experiment.sweep)
         experiment = replace(experiment, sweep=change.sweep, narrower_sweeps=narrower)
+
     fingerprint = change.workload_fingerprint
     about = replace(manifest.about, experiment=experiment, workload_fingerprint=fingerprint)
     return replace(manifest, about=about)
 
 
 class RunWriter:
-    """The one process that may write a run. Every trial is on disk when `append` returns."""
+    """Writes a run's manifest and records. `write_run` makes one, and holds the folder's lock."""
 
     def __init__(self, folder: Path, trials_file: BinaryIO) -> None:
         self.folder = folder
@@ -121,33 +163,41 @@ class RunWriter:
 
     @property
     def begun(self) -> bool:
+        """Whether the manifest has been written, which makes the folder a run."""
         return (self.folder / MANIFEST).exists()
 
     def begin(self, manifest: AnyManifest) -> None:
+        """Write the manifest, and wait until it is on disk."""
         with self.writing(), replacing(self.folder / MANIFEST) as file:
             file.write(msgspec.json.format(msgspec.json.encode(manifest), indent=1) + b"\n")
             file.flush()
             os.fsync(file.fileno())
 
-    def resume(self, kind: type[M]) -> tuple[M, list[Any]] | None:
-        """Return what the run already holds, if it has begun, and cut off a half-written line."""
+    def resume(self, kind: type[SomeManifest]) -> tuple[SomeManifest, list[Any]] | None:
+        """Return the run's manifest and records so far, or None if it has not begun.
+
+        A half-written last line is cut off, so that the next record starts a line of its own.
+        """
         if not self.begun:
             return None
-        stored = _of_kind(self.folder, kind)
+        stored = _read_run_of_kind(self.folder, kind)
         with self.writing():
-            self._file.truncate((self.folder / TRIALS).read_bytes().rfind(b"\n") + 1)
+            last_newline = (self.folder / TRIALS).read_bytes().rfind(b"\n")
+            self._file.truncate(last_newline + 1)
         return stored
 
     def append(self, *records: msgspec.Struct) -> None:
-        line = msgspec.json.Encoder().encode_lines(records)
+        """Add a line for each record to `trials.jsonl`, and wait until they are on disk."""
+        unwritten = msgspec.json.Encoder().encode_lines(records)
         with self.writing():
-            while line:  # A disk that is filling up takes part of a write before it refuses.
-                line = line[self._file.write(line) :]
+            while unwritten:  # A disk that is filling up takes part of a write before it refuses.
+                written_bytes = self._file.write(unwritten)
+                unwritten = unwritten[written_bytes:]
             os.fsync(self._file.fileno())
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        """Turn a failure to write any of the run's files into a message."""
+        """Turn the block's failure to write any of the run's files into a `MeasurementError`."""
         try:
             yield
         except OSError as error:
@@ -156,45 +206,51 @@ class RunWriter:
 
 @contextmanager
 def write_run(out: str | os.PathLike[str] | None, name: str, resume: bool) -> Iterator[RunWriter]:
-    """Claim a run folder. If the block ends before the manifest is written, nothing is left."""
+    """Lock a run's folder, and yield its writer.
+
+    Without `out`, the folder is the next default one for the experiment's `name` or, to resume, the
+    latest. If the block ends before the manifest is written, nothing is left.
+    """
     folder = Path(out) if out else None
-    if resume:
-        folder = folder or latest_run(name)
+    if resume and folder is None:
+        folder = latest_run(name)
+
     with ExitStack() as stack:
         try:
-            made = folder is None or not folder.exists()
+            is_new_folder = folder is None or not folder.exists()
             folder = folder or new_folder(name)
-            folder.mkdir(0o700, parents=True, exist_ok=True)
-            _check_contents(folder, resume)
+            folder.mkdir(_PRIVATE_FOLDER, parents=True, exist_ok=True)
+            _require_usable(folder, resume)
             # A run can hold secrets and the user's data. Some file systems have no modes to set.
             with suppress(PermissionError):
-                folder.chmod(0o700)
+                folder.chmod(_PRIVATE_FOLDER)
             stack.enter_context(_locked(folder))
-            _check_contents(folder, resume)  # The lock's last holder may just have begun a run.
-            file = stack.enter_context(open_private(folder / TRIALS, "ab", buffering=0))
+            _require_usable(folder, resume)  # The lock's last holder may just have begun a run.
+            trials_file = stack.enter_context(open_private(folder / TRIALS, "ab", buffering=0))
         except OSError as error:
             raise InputError(
                 f"{error.filename}: {error.strerror}; choose another folder with --out"
             ) from None
-        writer = RunWriter(folder, file)
+
+        writer = RunWriter(folder, trials_file)
         try:
             yield writer
         finally:
             if not writer.begun:
                 with suppress(OSError):
-                    file.close()  # Windows can't remove a file that is open.
-                    for own_file in (_UNFINISHED, TRIALS):
-                        (folder / own_file).unlink(missing_ok=True)
-                    with suppress(PermissionError):  # There, the lock removes its own file.
+                    trials_file.close()  # Windows can't remove a file that is open.
+                    for file_name in (_MANIFEST_DRAFT, TRIALS):
+                        (folder / file_name).unlink(missing_ok=True)
+                    with suppress(PermissionError):  # On Windows, the lock removes its own file.
                         (folder / _LOCK).unlink(missing_ok=True)
                     stack.close()
-                    if made:
+                    if is_new_folder:
                         folder.rmdir()
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Write a private file under another name, so that it appears only once it is whole."""
+    """Yield a private file to write, which takes the place of `path` only once it is whole."""
     draft = path.with_name(f"{path.name}.part")
     try:
         with open_private(draft, "wb") as file:
@@ -206,30 +262,36 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 def open_private(path: Path, mode: str, buffering: int = -1) -> BinaryIO:
     """Open a binary file that, if it is new, only its owner can read."""
-    return cast(BinaryIO, open(path, mode, buffering, opener=partial(os.open, mode=0o600)))
+    opener = partial(os.open, mode=_PRIVATE_FILE)
+    return cast(BinaryIO, open(path, mode, buffering, opener=opener))
 
 
 def host_folder(cluster: Path, host: str) -> Path:
+    """Return the folder of one host's run, within the folder of a cluster's run."""
     return cluster / "hosts" / re.sub(r"[^\w.-]", "_", host)
 
 
 def host_folders(cluster: Path) -> list[Path]:
+    """Return the folder of each host whose run has begun, within a cluster's run."""
     return sorted(path.parent for path in cluster.glob(f"hosts/*/{MANIFEST}"))
 
 
 def latest_run(name: str) -> Path:
     """Return the default folder that was last given to an experiment of this name."""
-    if not (numbers := _numbers(name)):
+    numbers = _used_numbers(name)
+    if not numbers:
         raise InputError(f"there is no run of {name} in {REPORTS}/ to resume; name it with --out")
-    return REPORTS / f"{_stem(name)}-{max(numbers)}"
+    return REPORTS / f"{_folder_stem(name)}-{max(numbers)}"
 
 
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
+    """Hold a run folder's lock during the block. If another command has it, refuse at once."""
     import filelock  # Reading a run needs no lock, and this is slow to import.
 
     # Where a file system has no `flock`, as Lustre may not, the file's presence is the lock.
-    lock = filelock.FileLock(folder.resolve() / _LOCK, timeout=0, mode=0o600, thread_local=False)
+    lock_file = folder.resolve() / _LOCK
+    lock = filelock.FileLock(lock_file, timeout=0, mode=_PRIVATE_FILE, thread_local=False)
     try:
         lock.acquire()
     except filelock.Timeout:
@@ -247,36 +309,43 @@ def _locked(folder: Path) -> Iterator[None]:
         lock.release()
 
 
-def _check_contents(folder: Path, resume: bool) -> None:
+def _require_usable(folder: Path, resume: bool) -> None:
+    """Refuse a folder that holds other files, or a run that is not to be resumed."""
     if (folder / MANIFEST).exists():
         if not resume:
             raise InputError(
                 f"{folder}: a run is already here; choose another --out, or finish an interrupted "
                 "`grid` or `sweep` with --resume"
             )
-    elif any(
-        path.name not in (_UNFINISHED, _LOCK) and (path.name != TRIALS or path.stat().st_size)
-        for path in folder.iterdir()
-    ):
+    elif not all(_is_leftover(path) for path in folder.iterdir()):
         raise InputError(f"{folder}: this folder holds other files; choose a new one with --out")
 
 
+def _is_leftover(path: Path) -> bool:
+    """Whether a file is one that a command leaves if it is killed before its run begins."""
+    if path.name == TRIALS:
+        return path.stat().st_size == 0
+    return path.name in (_MANIFEST_DRAFT, _LOCK)
+
+
 def new_folder(name: str) -> Path:
-    """Make the next of the numbered default folders."""
+    """Make and return an experiment's next default folder, such as `reports/NAME-3`."""
     REPORTS.mkdir(exist_ok=True)
-    numbers = count(max(_numbers(name), default=0) + 1)
+    numbers = count(max(_used_numbers(name), default=0) + 1)
     while True:
+        folder = REPORTS / f"{_folder_stem(name)}-{next(numbers)}"
         with suppress(FileExistsError):  # Another command took the number first.
-            (folder := REPORTS / f"{_stem(name)}-{next(numbers)}").mkdir(0o700)
+            folder.mkdir(_PRIVATE_FOLDER)
             return folder
 
 
-def _stem(name: str) -> str:
-    return re.sub(r"\W+", "-", name).strip("-")[:50] or "run"
+def _folder_stem(name: str) -> str:
+    """Return an experiment's name in a form that is safe in a folder's name."""
+    return re.sub(r"\W+", "-", name).strip("-")[:_MAX_STEM_LENGTH] or "run"
 
 
-def _numbers(name: str) -> list[int]:
-    endings = (
-        path.name.removeprefix(f"{_stem(name)}-") for path in REPORTS.glob(f"{_stem(name)}-*")
-    )
+def _used_numbers(name: str) -> list[int]:
+    """Return the numbers of the default folders that an experiment of this name already has."""
+    prefix = f"{_folder_stem(name)}-"
+    endings = (path.name.removeprefix(prefix) for path in REPORTS.glob(f"{prefix}*"))
     return [int(ending) for ending in endings if ending.isdecimal()]

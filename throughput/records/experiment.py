@@ -9,19 +9,24 @@ from throughput.units import duration, size
 
 Task = Literal["binary", "multiclass", "regression"]
 Positive = Annotated[int, Meta(ge=1)]
+# For each name, the values to try.
 Axes = Annotated[dict[str, list[Any]], Meta(max_length=100)]
 
 
 class Section(Struct, frozen=True, forbid_unknown_fields=True):
-    """A table of the experiment file."""
+    """The base of each table of the experiment file. An unknown key is refused."""
 
 
 class Synthetic(Section, frozen=True):
+    """The size of the random data that `[data.synthetic]` asks for."""
+
     rows: Annotated[int, Meta(ge=20)] = 100_000
     features: Positive = 100
 
 
 class DataSpec(Section, frozen=True, omit_defaults=True):
+    """The `[data]` table: where the data is, how to read it, and which column is the target."""
+
     builtin: Literal["flights"] | None = None
     synthetic: Synthetic | None = None
     path: str | None = None
@@ -46,22 +51,34 @@ class DataSpec(Section, frozen=True, omit_defaults=True):
 
 
 class XgboostSpec(Section, frozen=True, tag_field="kind", tag="xgboost"):
+    """A `[workload]` in which a model is `rounds` rounds of xgboost."""
+
     rounds: Positive = 50
     params: dict[str, Any] = {}
 
 
 class SklearnSpec(Section, frozen=True, tag_field="kind", tag="sklearn"):
+    """A `[workload]` in which a model is a fit of the named scikit-learn `estimator`."""
+
     estimator: str
     params: dict[str, Any] = {}
 
 
 class FunctionSpec(Section, frozen=True, tag_field="kind", tag="function"):
+    """A `[workload]` in which a model is a call of the user's function that `fit` names."""
+
     fit: str
     setup: str | None = None
     params: dict[str, Any] = {}
 
 
 class CommandSpec(Section, frozen=True, tag_field="kind", tag="command"):
+    """A `[workload]` in which a model is a run of the program in `argv`.
+
+    `seconds_pattern` finds the program's own timing in its output. A program that starts its own
+    pool trains `models_per_run` models in one run.
+    """
+
     argv: Annotated[tuple[str | int | float, ...], Meta(min_length=1)]
     seconds_pattern: str | None = None
     params: dict[str, Any] = {}
@@ -92,6 +109,8 @@ class Range(Section, frozen=True, omit_defaults=True):
 
 
 class SweepSection(Section, frozen=True):
+    """The `[sweep]` table: which models a sweep trains, and how it scores them."""
+
     folds: Annotated[int, Meta(ge=2, le=1000)] = 3
     scoring: str | None = None
     params: Annotated[dict[str, list[Any] | Range], Meta(max_length=100)] = {}
@@ -109,6 +128,7 @@ class SweepSection(Section, frozen=True):
 
     @property
     def key_columns(self) -> tuple[str | int, ...]:
+        """The columns of `by`, always as a tuple. It is empty for a sweep without groups."""
         if self.by is None:
             return ()
         return self.by if isinstance(self.by, tuple) else (self.by,)
@@ -143,14 +163,17 @@ class Limits(Struct, frozen=True):
     latency_seconds: float | None = None
 
     def allow(self, memory_bytes: float | None, latency_seconds: float | None) -> bool:
-        """A figure that is unknown is not known to be within its limit."""
-        pairs = (memory_bytes, self.memory_bytes), (latency_seconds, self.latency_seconds)
-        return all(not limit or (value is not None and value <= limit) for value, limit in pairs)
+        """Whether both figures are within their limits. None, for unknown, is within no limit."""
+        pairs = [(memory_bytes, self.memory_bytes), (latency_seconds, self.latency_seconds)]
+        return all(value is not None and value <= limit for value, limit in pairs if limit)
 
     def __str__(self) -> str:
-        memory = self.memory_bytes and f"{size(self.memory_bytes)} of memory"
-        latency = self.latency_seconds and f"{duration(self.latency_seconds)} for one model"
-        return " and ".join(text for text in (memory, latency) if text)
+        parts = []
+        if self.memory_bytes:
+            parts.append(f"{size(self.memory_bytes)} of memory")
+        if self.latency_seconds:
+            parts.append(f"{duration(self.latency_seconds)} for one model")
+        return " and ".join(parts)
 
 
 class Grid(NamedTuple):
@@ -161,12 +184,15 @@ class Grid(NamedTuple):
     cells: tuple[Cell, ...]
 
     def baseline(self, variant: int) -> Cell:
+        """Return the cell of the baseline layout for the variant at this position."""
         return Cell(self.measure.baseline, variant)
 
     def cells_of(self, variant: int) -> list[Cell]:
+        """Return the cells of the variant at this position."""
         return [cell for cell in self.cells if cell.variant == variant]
 
     def title(self, cell: Cell) -> str:
+        """Return a cell's name in reports: its layout's id, and its variant if it has one."""
         return self.variants[cell.variant].title(cell.layout.id)
 
 

@@ -69,18 +69,19 @@ class Layout(Struct, frozen=True):
     @classmethod
     def parse(cls, text: str) -> Self:
         """Read an id such as `8x2`, `1x1@1gpu,streams=4` or `2x2,pin=false,OMP_PROC_BIND=true`."""
-        head, *rest = _SETTING.split(text.strip())
-        settings = dict(zip(rest[::2], rest[1::2], strict=True))
+        shape_text, *names_and_values = _SETTING.split(text.strip())
+        settings = dict(zip(names_and_values[::2], names_and_values[1::2], strict=True))
         pin = settings.pop("pin", "true").lower()
         streams = _COUNT.fullmatch(settings.pop("streams", "1"))
-        shape = _SHAPE.fullmatch(head)
+        shape = _SHAPE.fullmatch(shape_text)
         if not shape or not streams or pin not in ("true", "false"):
             raise InputError(
                 f'"{text}" is not a layout; write one like "8x2", "8x1@2gpu", '
                 '"1x1@1gpu,streams=4" or "2x2,pin=false"'
             )
+
         workers, threads, gpus = (int(number or 0) for number in shape.groups())
-        env = tuple(sorted(settings.items()))
+        env = tuple(sorted(settings.items()))  # All other settings are environment variables.
         return cls(workers, threads, gpus, pin == "true", env, int(streams[1]))
 
     @property
@@ -94,6 +95,7 @@ class Layout(Struct, frozen=True):
 
     @property
     def cpus(self) -> int:
+        """The CPUs that all workers together can keep busy."""
         return self.workers * self.cpus_per_worker
 
     @property
@@ -107,8 +109,9 @@ class Layout(Struct, frozen=True):
 
     @property
     def shape(self) -> str:
-        """The id without its settings."""
-        return f"{self.workers}x{self.threads}" + (f"@{self.gpus}gpu" if self.gpus else "")
+        """The id without its settings, such as `8x2` or `8x1@2gpu`."""
+        gpus = f"@{self.gpus}gpu" if self.gpus else ""
+        return f"{self.workers}x{self.threads}{gpus}"
 
     @property
     def settings(self) -> str:
@@ -124,7 +127,7 @@ class Layout(Struct, frozen=True):
 
     @property
     def table_order(self) -> tuple[int, int, int, int, str]:
-        """Where it stands among a table's rows."""
+        """The key by which layouts are sorted in a table."""
         return self.gpus, self.threads, self.streams, self.workers, self.settings
 
     def __str__(self) -> str:
@@ -135,17 +138,18 @@ ONE_GPU = Layout(gpus=1)
 
 
 class Variant(Struct, frozen=True, omit_defaults=True):
-    """One combination of the axes that change the work itself."""
+    """One combination of `rows` and `params`, the axes of a grid that change the work itself."""
 
     rows: int | None = None
     params: dict[str, Any] = {}
 
     def __str__(self) -> str:
-        rows = [f"rows={self.rows}"] if self.rows else []
-        return ", ".join(rows + [f"{name}={value}" for name, value in self.params.items()])
+        parts = [f"rows={self.rows}"] if self.rows else []
+        parts += [f"{name}={value}" for name, value in self.params.items()]
+        return ", ".join(parts)
 
     def title(self, name: str) -> str:
-        """Add this variant to a layout's id or a heading, unless it is the only one."""
+        """Return a layout's id or a heading, with this variant after it unless that is empty."""
         return f"{name} ({self})" if str(self) else name
 
 

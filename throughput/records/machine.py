@@ -24,7 +24,11 @@ class Cache(Struct, frozen=True):
 
 
 class Gpu(Struct, frozen=True):
-    """A card, or one MIG instance of a card."""
+    """A card, or one MIG instance of a card.
+
+    `near_cpus` are the ids of the CPUs nearest to it. An `exclusive` card takes one process at a
+    time.
+    """
 
     uuid: str
     name: str | None = None
@@ -45,7 +49,7 @@ class GpuSet(Struct, frozen=True):
 
 
 class Machine(Struct, frozen=True):
-    """Hardware within the affinity mask and the cgroup limits."""
+    """The hardware that this process may use, within its affinity mask and cgroup limits."""
 
     model: str
     cpus: tuple[Cpu, ...]
@@ -56,7 +60,7 @@ class Machine(Struct, frozen=True):
     vector_flags: tuple[str, ...] = ()
     gpus: GpuSet = GpuSet()
     can_pin: bool = True
-    # What could not be read of it, or done on it.
+    # What could not be read or done on this machine, in words.
     limitations: tuple[str, ...] = field(default=(), name="blind_spots")
     # On a chip with two kinds of core, the CPUs of the slower kind.
     slow_cpus: tuple[int, ...] = ()
@@ -71,14 +75,17 @@ class Machine(Struct, frozen=True):
 
     @property
     def cores(self) -> int:
+        """The number of physical cores."""
         return len({cpu.core for cpu in self.cpus})
 
     @property
     def usable_cpus(self) -> float:
+        """The number of CPUs, or the CPU quota if that is lower. It may be a fraction."""
         return min(len(self.cpus), self.quota_cpus or len(self.cpus))
 
     @property
     def usable_cores(self) -> float:
+        """The number of cores, or the CPU quota if that is lower. It may be a fraction."""
         return min(self.cores, self.usable_cpus)
 
     @property
@@ -88,15 +95,23 @@ class Machine(Struct, frozen=True):
 
     @property
     def whole_cores(self) -> int:
+        """The usable cores, rounded down as in `whole_cpus`."""
         return max(1, int(self.usable_cores))
 
 
 def with_caches(machine: Machine, levels: Mapping[int, Mapping[tuple[int, ...], int]]) -> Machine:
-    """Give a machine the caches that its CPUs reach. `levels` has their sizes, by their CPUs."""
-    usable, caches, l3_groups = set(machine.cpu_ids), [], []
+    """Return the machine with the caches that its usable CPUs reach.
+
+    For each level, `levels` maps the ids of the CPUs that share a cache to its size in bytes.
+    """
+    usable = set(machine.cpu_ids)
+    caches = []
+    l3_groups = []
     for level, sizes in sorted(levels.items()):
-        if reached := [cpus for cpus in sizes if usable.intersection(cpus)]:
-            caches.append(Cache(level, max(sizes[cpus] for cpus in reached), len(reached)))
+        reached = [cpus for cpus in sizes if usable.intersection(cpus)]
+        if reached:
+            largest_bytes = max(sizes[cpus] for cpus in reached)
+            caches.append(Cache(level, largest_bytes, len(reached)))
         if level == 3 and len(reached) > 1:
             l3_groups = [tuple(sorted(usable.intersection(cpus))) for cpus in reached]
     return replace(machine, caches=tuple(caches), l3_groups=tuple(sorted(l3_groups)))

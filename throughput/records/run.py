@@ -10,12 +10,15 @@ from throughput.records.experiment import Experiment, Limits, SweepSection, Task
 from throughput.records.layout import Layout, Variant
 from throughput.records.machine import Environment, Machine
 
+# The format that runs are written in. `throughput.migrations` opens the earlier ones.
 FORMAT = 2
 
 ColumnType = Literal["number", "boolean", "date", "categorical"]
 
 
 class ClusterManifest(Struct, frozen=True, tag_field="kind", tag="cluster"):
+    """The manifest of a cluster's run. Each host has a run of its own, in a folder below."""
+
     format: int
     created: str
 
@@ -28,7 +31,10 @@ class ClusterWarning(Struct, frozen=True):
 
 
 class Transfer(Struct, frozen=True):
-    """Messages between pairs of workers. With `both_ways`, a rate counts both directions."""
+    """The measured rate of messages between pairs of workers.
+
+    With `both_ways`, a rate counts both directions.
+    """
 
     pairs: int
     message_bytes: int
@@ -77,7 +83,10 @@ class TimedGroups(Struct, frozen=True):
 
 
 class Manifest(Struct, frozen=True, tag_field="kind", tag="measured"):
-    """`startup_seconds` is what a job pays once before it forks: reading data and importing."""
+    """The manifest of a measured run: its machine, software, experiment and data.
+
+    `startup_seconds` is what a job pays once before it forks: reading data and importing.
+    """
 
     format: int
     created: str
@@ -102,12 +111,15 @@ class Manifest(Struct, frozen=True, tag_field="kind", tag="measured"):
 
 
 def now() -> str:
-    """Return the time in the form of `created`."""
+    """Return the present time in UTC, in the form of a manifest's `created`."""
     return datetime.now(UTC).isoformat(timespec="seconds")
 
 
 class ImportedManifest(Struct, frozen=True, tag_field="kind", tag="imported"):
-    """`source` is the table's file name. `notes` say what was left out of it."""
+    """The manifest of a run that was made from a table of timings.
+
+    `source` is the table's file name. `notes` say what was left out of it.
+    """
 
     format: int
     created: str
@@ -119,7 +131,7 @@ class ImportedManifest(Struct, frozen=True, tag_field="kind", tag="imported"):
 
 
 class Reported(Struct, frozen=True):
-    """One row of the table. Only a run's own `layouts.csv` gives the last two."""
+    """One row of an imported table. Only a run's own `layouts.csv` has `interval` and `best`."""
 
     layout: Layout
     variant: Variant
@@ -130,7 +142,11 @@ class Reported(Struct, frozen=True):
 
 
 class SweepManifest(Struct, frozen=True, tag_field="kind", tag="sweep"):
-    """`about` is as for a measurement. Its experiment's `sweep` section defines the candidates."""
+    """The manifest of a sweep.
+
+    `about` describes the machine, data and experiment as for a measured run. That experiment's
+    `sweep` section defines the candidates.
+    """
 
     format: int
     about: Manifest
@@ -139,7 +155,7 @@ class SweepManifest(Struct, frozen=True, tag_field="kind", tag="sweep"):
 
 
 class Fitted(Struct, frozen=True, tag="Fitted", omit_defaults=True):
-    """One model: a candidate on one fold.
+    """The record of one model: a candidate on one fold.
 
     `results` has scikit-learn's names, such as `test_score` and `fit_time`, and None for NaN.
     """
@@ -149,21 +165,24 @@ class Fitted(Struct, frozen=True, tag="Fitted", omit_defaults=True):
     seconds: float
     results: dict[str, float | None] = {}
     error: str | None = None
-    # What a function returned, in the run's folder.
+    # The file, in the run's folder, that holds what a function returned.
     result_file: str | None = None
     # The part of `error` that can hold no secret of the user's.
     cause: str | None = None
-    # In a search, either what answered in place of a fit of its own, or why nothing could.
+    # In a search: the shared work that saved this fit from being trained, or why none could.
     saved_by: str | None = None
     not_saved: str | None = None
-    # What it took from an earlier fit of the same fold.
+    # The work that this fit took from an earlier fit of the same fold.
     reused: tuple[str, ...] = ()
     # The CRC-32 of the `result_file`.
     result_checksum: int | None = None
 
 
 class Screened(Struct, frozen=True, tag="Screened"):
-    """The score of a candidate's screen, which is kept only so that a resume need not repeat it."""
+    """The score of a candidate's screen: the short version of its model that pruning tries first.
+
+    It is kept only so that a resume need not repeat the screen.
+    """
 
     candidate: int
     score: float | None
@@ -178,9 +197,10 @@ class Span(Struct, frozen=True, array_like=True):
 
 
 class Groups(Struct, frozen=True, tag="Groups"):
-    """The groups of a sweep with `by`, which are numbered in this order.
+    """The groups of a sweep with `by`, which are numbered in the order of `keys`.
 
-    A key has a value for each of `columns`. `header` is what their models have in common.
+    A key has a value for each of `columns`. `rows` counts each group's rows. `header` locates the
+    pickle of what their models have in common.
     """
 
     columns: tuple[str, ...]
@@ -194,7 +214,7 @@ ALL_ROWS = -1
 
 
 class GroupFitted(Struct, frozen=True, tag="GroupFitted", omit_defaults=True):
-    """One group's search, and its model. `score` is that of the chosen `params`.
+    """The record of one group's search and model. `score` is that of the chosen `params`.
 
     A fold's score in `held_out` is that of the candidate which the other folds would choose, so no
     luck in the choice flatters it. The model of all rows has those for each group, in `by_group`.
@@ -204,26 +224,26 @@ class GroupFitted(Struct, frozen=True, tag="GroupFitted", omit_defaults=True):
     seconds: float = 0
     model: Span | None = None
     params: dict[str, Any] = {}
-    # The same, pickled, where JSON would change a value.
+    # `params` as a pickle, where JSON would change a value.
     exact_params: bytes | None = None
     rounds: int | None = None
     score: float | None = None
     held_out: tuple[float | None, ...] = ()
     by_group: tuple[list[float | None], ...] = ()
-    # Why it has no score, or that some candidates failed.
+    # Why the group has no score, or that some candidates failed.
     note: str | None = None
-    # Of its candidates on its folds: how many there are, and how many needed a fit of their own.
+    # The search's candidates × folds, and how many of those fits had to be trained.
     fits: int = 0
     trained: int = 0
     error: str | None = None
     cause: str | None = None
     traceback: str | None = None
-    # Its final fit's part of the workers' time.
+    # The workers' time that went to the final fit, without the search.
     fit_seconds: float | None = None
 
 
 class Changed(Struct, frozen=True, tag="Changed"):
-    """A resume with a wider `[sweep]`, or with other code than the fits before it had."""
+    """The record of a resume that widened `[sweep]`, or that ran other code than before."""
 
     sweep: SweepSection
     workload_fingerprint: str | None
@@ -231,7 +251,10 @@ class Changed(Struct, frozen=True, tag="Changed"):
 
 
 class Invocation(Struct, frozen=True, tag="Sitting"):
-    """The end of one command's work on a sweep, and what it had forecast after a tenth of it."""
+    """The record that ends one command's work on a sweep.
+
+    `forecast_seconds` is the time that the command forecast after a tenth of that work.
+    """
 
     layout: str
     seconds: float
@@ -239,13 +262,13 @@ class Invocation(Struct, frozen=True, tag="Sitting"):
     model_file: str | None = None
     warnings: tuple[str, ...] = ()
     hosts: int = 1
-    # Whether it pruned every candidate that lacks a fold.
+    # Whether the command pruned every candidate that lacks a fold.
     has_pruned: bool = False
     # If it trained the whole sweep on one machine: the time for which workers were ready, summed.
     worker_seconds: float | None = None
     # The CRC-32 of each file of the refitted model, by its name.
     checksums: dict[str, int] = {}
-    # Of the command's own process and its workers together, on one machine.
+    # In bytes, of the command's own process and its workers together, on one machine.
     peak_memory: int | None = None
 
 
@@ -253,9 +276,12 @@ SweepRecord = Fitted | Screened | Groups | GroupFitted | Changed | Invocation
 
 
 def groups_in(records: Iterable[SweepRecord]) -> Groups | None:
-    """A resume records the groups again if their header was damaged."""
-    found = [record for record in records if isinstance(record, Groups)]
-    return found[-1] if found else None
+    """Return a sweep's last `Groups` record, or None if it has none.
+
+    There can be several, since a resume records the groups again if their header was damaged.
+    """
+    groups = [record for record in records if isinstance(record, Groups)]
+    return groups[-1] if groups else None
 
 
 def trained_fits(records: Iterable[SweepRecord]) -> list[Fitted]:
@@ -265,5 +291,5 @@ def trained_fits(records: Iterable[SweepRecord]) -> list[Fitted]:
 
 
 def latest_fits(records: Iterable[SweepRecord]) -> dict[int, GroupFitted]:
-    """A retry replaces a failure."""
+    """Return each group's last record by the group's number, so a retry replaces a failure."""
     return {record.group: record for record in records if isinstance(record, GroupFitted)}

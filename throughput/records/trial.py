@@ -11,10 +11,13 @@ from msgspec import Struct, field
 from throughput.records.layout import Cell, Slot
 from throughput.stats import max_known, mean_known
 
-# `layout` measures a row of the table, and `race` only helps `tune` choose which rows to measure.
-# `probe` streams memory in every slot. `loaded` runs one model beside a memory load on every other
-# core, and `spare` runs models beside one such load in the last slot. The others are controls: one
-# model runs in the first slot, with the named neighbours in the rest.
+# The kinds of trial:
+# - `layout` measures a row of the table.
+# - `race` only helps `tune` choose which rows to measure.
+# - `probe` runs a memory load in every slot.
+# - `loaded` runs one model beside a memory load on every other core.
+# - `spare` runs models beside one memory load, in the last slot.
+# - The others are `CONTROLS`: one model runs in the first slot, and its neighbours in the rest.
 Kind = Literal[
     "layout", "race", "probe", "loaded", "spare", "alone", "twins", "spinners", "streamers"
 ]
@@ -28,10 +31,15 @@ CONTROLS: dict[Kind, str] = {
     CPU_LOAD: "beside a CPU-only load",
     MEMORY_LOAD: "beside a memory load",
 }
+# A memory load moves about this much in the time that counts as one model.
+_LOAD_BYTES_PER_MODEL = 2**27
 
 
 class GpuTelemetry(Struct, frozen=True):
-    """One card. Shares run from 0 to 1; memory and temperature are peaks, the others means."""
+    """The readings of one card during a window.
+
+    Shares run from 0 to 1. Memory and temperature are peaks, and the others are means.
+    """
 
     uuid: str
     busy_share: float | None = None
@@ -42,17 +50,17 @@ class GpuTelemetry(Struct, frozen=True):
     clock_hertz: float | None = None
     memory_clock_hertz: float | None = None
     throttled_by: tuple[str, ...] | None = None
-    # Read just before the workers start, so that these two are someone else's.
+    # Read just before the workers start, so these two are someone else's.
     memory_before_bytes: float | None = None
     processes_before: int | None = None
 
 
 class Telemetry(Struct, frozen=True):
-    """Totals over `seconds` of wall time.
+    """The machine's counters, as totals over `seconds` of wall time.
 
-    CPU, waiting, switches and faults are the workers' and their children's. `other` and `steal`
-    are on the CPUs of the layout; `outside` is other processes on all usable CPUs. Disk and
-    network traffic are the whole machine's.
+    CPU, waiting, switches and faults are the workers' and their children's. `other` and `steal` are
+    on the CPUs of the layout; `outside` is other processes on all usable CPUs. Disk and network
+    traffic are the whole machine's.
     """
 
     seconds: float
@@ -76,6 +84,7 @@ class Telemetry(Struct, frozen=True):
 
     @property
     def cpu_seconds(self) -> float | None:
+        """The CPU time of all workers together."""
         return None if self.worker_cpu_seconds is None else sum(self.worker_cpu_seconds)
 
 
@@ -87,16 +96,17 @@ class Memory(Struct, frozen=True):
 
 
 class Cutoff(Struct, frozen=True):
-    """A trial that is sure to be slower than this is cut short."""
+    """The limits at which a slow trial is cut short, in its window and in its warm-up."""
 
     seconds_per_model: float
     warm_up_seconds_per_model: float
 
 
 class Request(Struct, frozen=True, omit_defaults=True):
-    """What a policy asks for. `usual_latency` is from earlier trials, and shortens the warm-up.
+    """One trial as a policy asks for it, with a slot for each worker.
 
-    The window's models count up from `first_index`.
+    `usual_latency` is from earlier trials, and shortens the warm-up. The window's models count up
+    from `first_index`. `stream_bytes` is the size of each memory load's arrays.
     """
 
     kind: Kind
@@ -117,8 +127,11 @@ class Request(Struct, frozen=True, omit_defaults=True):
 
     @property
     def stream_passes(self) -> int:
-        """The passes over a memory load's arrays that count as one model, so that it lasts."""
-        return max(1, 2**27 // self.stream_bytes)
+        """The passes over a memory load's arrays that count as one model.
+
+        Small arrays get many, so that a model lasts long enough to be timed.
+        """
+        return max(1, _LOAD_BYTES_PER_MODEL // self.stream_bytes)
 
     @property
     def streams(self) -> int:
@@ -126,14 +139,19 @@ class Request(Struct, frozen=True, omit_defaults=True):
         return self.cell.layout.streams if self.kind in ("layout", "race") else 1
 
     def runs_model(self, worker: int) -> bool:
-        """Whether this worker runs the workload, and not a load beside it."""
+        """Whether the worker with this number runs the workload, and not a CPU or memory load."""
         if self.kind == "spare":
             return worker < len(self.slots) - 1
-        return self.kind in ("layout", "race", COPIES) or (worker == 0 and self.kind != "probe")
+        if self.kind in ("layout", "race", COPIES):
+            return True
+        return worker == 0 and self.kind != "probe"
 
 
 class Model(Struct, frozen=True, array_like=True):
-    """One finished model. `start` counts from the start of the window."""
+    """One finished model. `start` counts from the start of the window.
+
+    `phases` has the seconds of each part that the workload timed, by its name.
+    """
 
     index: int
     start: float
@@ -143,7 +161,10 @@ class Model(Struct, frozen=True, array_like=True):
 
 
 class WarmUp(Struct, frozen=True):
-    """Everything before the clock. `settled` is None if one model used up the whole warm-up."""
+    """What a worker did before its timed window.
+
+    `settled` says whether its models had stopped getting faster. It is None if too few ran to tell.
+    """
 
     setup_seconds: float
     first_seconds: float
@@ -167,6 +188,7 @@ class WorkerRecord(Struct, frozen=True):
 
     @property
     def rate(self) -> float:
+        """The models that this worker finished in a second."""
         return self.finished / self.seconds
 
 
@@ -223,7 +245,7 @@ class Executor(Protocol):
 def pooled_gpu(readings: Sequence[GpuTelemetry]) -> GpuTelemetry:
     """Combine the samples of one card in a window, or its figures from several windows."""
     causes = [reading.throttled_by for reading in readings if reading.throttled_by is not None]
-    others = max_known(reading.processes_before for reading in readings)
+    other_processes = max_known(reading.processes_before for reading in readings)
     return GpuTelemetry(
         uuid=readings[0].uuid,
         busy_share=mean_known(reading.busy_share for reading in readings),
@@ -235,10 +257,17 @@ def pooled_gpu(readings: Sequence[GpuTelemetry]) -> GpuTelemetry:
         memory_clock_hertz=mean_known(reading.memory_clock_hertz for reading in readings),
         throttled_by=tuple(sorted(set().union(*causes))) if causes else None,
         memory_before_bytes=max_known(reading.memory_before_bytes for reading in readings),
-        processes_before=None if others is None else int(others),
+        processes_before=None if other_processes is None else int(other_processes),
     )
 
 
 def per_second(windows: Sequence[Telemetry], field: str) -> float | None:
-    known = [(total, w.seconds) for w in windows if (total := getattr(w, field)) is not None]
-    return sum(total for total, _ in known) / sum(span for _, span in known) if known else None
+    """Return the rate of one of `Telemetry`'s totals over the windows that have it, or None."""
+    totals = []
+    durations = []
+    for window in windows:
+        total = getattr(window, field)
+        if total is not None:
+            totals.append(total)
+            durations.append(window.seconds)
+    return sum(totals) / sum(durations) if totals else None
