@@ -52,11 +52,14 @@ class RunOptions(NamedTuple):
 
 
 class ExperimentSetup(Struct, frozen=True):
-    """`source` names the experiment in messages. `arrays` are X and y, when given in Python.
+    """An experiment that is resolved for a machine, and can read its data and code.
 
-    With a budget, the layouts are raced and not all measured. `document` is the experiment as it
-    was written, before its counts were resolved. With `groups`, a model is one group's, and the
-    data is the `group_sample`.
+    `source` names the experiment in messages, and its paths start from `folder`. `document` is the
+    experiment as it was written, before its counts were resolved. `pickled` is an estimator or
+    function that was given in Python, and `arrays` are X and y that were.
+
+    With a budget, the layouts are raced and not all measured. With `groups`, a model is one
+    group's, and the data is the `group_sample`.
     """
 
     experiment: Experiment
@@ -80,7 +83,7 @@ class ExperimentSetup(Struct, frozen=True):
         )
 
     def within_budget(self, budget: str | float, limits: Limits) -> "ExperimentSetup":
-        """Return the set-up for `tune`."""
+        """Return the set-up for `tune`, with a time budget such as "2m"."""
         with located("--budget"):
             seconds = parse_seconds(budget)
         experiment = racing_experiment(self.experiment, self.machine)
@@ -91,73 +94,88 @@ class ExperimentSetup(Struct, frozen=True):
         blocks = [
             block_of(layout, variant) for variant in self.experiment.variants for layout in layouts
         ]
-        return replace(self, document=self.document | {"grid": blocks}).on(self.machine)
+        document = self.document | {"grid": blocks}
+        return replace(self, document=document).on(self.machine)
 
     def manifest(
         self, data: DataSummary | None, environment: Environment, fingerprint: str | None
     ) -> Manifest:
-        """`fingerprint` is that of a model given in Python. Other code is hashed from its files."""
+        """Return the manifest for a new run of this experiment.
+
+        `fingerprint` is that of a model given in Python. Other code is hashed from its files.
+        """
         return Manifest(
             format=FORMAT,
             created=now(),
-            label=self.label and self.label.encode(errors="backslashreplace").decode(),
+            label=_storable(self.label),
             machine=self.machine,
             environment=environment,
             experiment=self.experiment,
             data=data,
             workload_fingerprint=fingerprint or code_fingerprint(self.loader),
             budget_seconds=self.budget_seconds,
-            experiment_file=self.file and self.file.encode(errors="backslashreplace").decode(),
+            experiment_file=_storable(self.file),
             limits=self.limits,
             groups=self.groups,
         )
 
     def on(self, machine: Machine) -> "ExperimentSetup":
-        """Return the same set-up for another machine."""
+        """Return the same set-up, with its counts resolved for another machine."""
         with located(self.source):
             experiment = resolve(self.document, self.experiment.name, machine)
         moved = replace(self, experiment=experiment, machine=machine)
-        budget = self.budget_seconds
-        return moved.within_budget(budget, self.limits) if budget else moved
+        if self.budget_seconds:
+            return moved.within_budget(self.budget_seconds, self.limits)
+        return moved
 
     def jobs(self) -> list[Job]:
         """Return a job for each distinct set of parameters, threads and device."""
         experiment = self.experiment
-        kinds = {(c.variant, c.layout.threads, bool(c.layout.gpus)): None for c in experiment.cells}
-        pool = {"workers": 1} if experiment.measure.models_per_run else {}
-        params = [pool | experiment.workload.params | own.params for own in experiment.variants]
-        return [
-            Job(0, threads, "cuda" if gpu else "cpu", params[variant])
-            for variant, threads, gpu in kinds
-        ]
+        # A command that starts its own pool also takes the number of its workers.
+        pool_params = {"workers": 1} if experiment.measure.models_per_run else {}
+        common_params = pool_params | experiment.workload.params
+        params = [common_params | variant.params for variant in experiment.variants]
+
+        distinct = dict.fromkeys(
+            (cell.variant, cell.layout.threads, cell.layout.device) for cell in experiment.cells
+        )
+        return [Job(0, threads, device, params[variant]) for variant, threads, device in distinct]
 
     def read_data(self) -> "Dataset | None":
         """Return the data in the order that models will see it, or None for a workload without."""
         if self.group_sample:
             return self.group_sample
-        experiment, workload = self.experiment, self.experiment.workload
-        given = experiment.data is not None or self.arrays is not None
-        sizes = [variant.rows for variant in experiment.variants if variant.rows]
-        if isinstance(workload, CommandSpec) and given:
+
+        experiment = self.experiment
+        workload = experiment.workload
+        has_data = experiment.data is not None or self.arrays is not None
+        row_counts = [variant.rows for variant in experiment.variants if variant.rows]
+        if isinstance(workload, CommandSpec) and has_data:
             raise InputError("data: a command reads its own files; remove [data]")
-        if isinstance(workload, CommandSpec | FunctionSpec) and not given:
-            if sizes:
+        if isinstance(workload, CommandSpec | FunctionSpec) and not has_data:
+            if row_counts:
                 raise InputError("grid.rows: there is no [data] to take rows from; use params")
             return None
 
         with environment_kept():
-            data = self._load(experiment.data or DataSpec())
-        if max(sizes, default=0) > data.summary.rows:
+            data = self._load_dataset(experiment.data or DataSpec())
+        most_rows = max(row_counts, default=0)
+        if most_rows > data.summary.rows:
             raise InputError(
-                f"grid.rows: {max(sizes):,} is more than the {data.summary.rows:,} in the data"
+                f"grid.rows: {most_rows:,} is more than the {data.summary.rows:,} in the data"
             )
+
         # A function makes its own split, and may rely on the order.
         if isinstance(workload, FunctionSpec):
             return data
-        return data.shuffled(max(sizes) if len(sizes) == len(experiment.variants) else None)
+        needs_all_rows = len(row_counts) < len(experiment.variants)
+        return data.shuffled(None if needs_all_rows else most_rows)
 
     def sample_of(self, data: "Dataset | None") -> "Dataset | None":
-        """Return a few rows to try the workload on. A sweep's plan has tried the groups'."""
+        """Return a few rows to try the workload on, or None if there is no data.
+
+        It is None for groups too, since the sweep's plan has already tried their models.
+        """
         return data.sample() if data and not self.groups else None
 
     def reshaped(self, data: "Dataset | None", forms: "Sequence[Form]") -> "Dataset | None":
@@ -169,8 +187,9 @@ class ExperimentSetup(Struct, frozen=True):
 
             with environment_kept():
                 data = reshape(data, form, self.machine.available_bytes)
-        is_one_hot = data.summary.columns and hasattr(data.X, "indptr")
-        if is_one_hot and isinstance(self.experiment.workload, SklearnSpec):
+
+        is_sparse_one_hot = data.summary.columns and hasattr(data.X, "indptr")
+        if is_sparse_one_hot and isinstance(self.experiment.workload, SklearnSpec):
             return data.noted(
                 "One-hot columns make the matrix sparse, and some estimators are several times "
                 "slower on that. If you train on dense data, give your own X to `throughput.grid`.",
@@ -196,18 +215,22 @@ class ExperimentSetup(Struct, frozen=True):
         from throughput.data.dataset import require_memory
         from throughput.data.load import load_table
 
-        spec, room_bytes = self.experiment.data or DataSpec(), room_for_one_process(self.machine)
+        spec = self.experiment.data or DataSpec()
+        room_bytes = room_for_one_process(self.machine)
         if self.arrays is None:
             table = load_table(spec, self.folder, room_bytes, split_by, by)
         else:
             table = table_of(*self._given_arrays(spec), spec, split_by, by)
+
         if table.matrix is not None and isinstance(self.experiment.workload, XgboostSpec):
             width = table.matrix.shape[1]
-            what, remedy = f"data: a width of {width:,} features", "number them without gaps"
+            what = f"data: a width of {width:,} features"
+            remedy = "number them without gaps"
             require_memory(what, width * _XGBOOST_FEATURE_BYTES, room_bytes, remedy)
         return table
 
-    def _load(self, spec: DataSpec) -> "Dataset":
+    def _load_dataset(self, spec: DataSpec) -> "Dataset":
+        """Load and encode the data. Given arrays are encoded only for the xgboost workload."""
         from throughput.data.arrays import from_arrays
         from throughput.data.encode import encode
 
@@ -218,20 +241,32 @@ class ExperimentSetup(Struct, frozen=True):
             return encode(table, spec)
 
     def _given_arrays(self, spec: DataSpec) -> tuple[Any, Any]:
+        """Return the X and y that were given in Python, unless `[data]` names other data too."""
         if spec.builtin or spec.path or spec.synthetic:
             raise InputError("data: the experiment names its data, and X is given too; keep one")
         assert self.arrays
         return self.arrays
 
 
+def _storable(text: str | None) -> str | None:
+    """Escape what UTF-8 can't hold, as a command's argument may."""
+    return text and text.encode(errors="backslashreplace").decode()
+
+
 def racing_experiment(experiment: Experiment, machine: Machine) -> Experiment:
-    """Replace the grid by its extremes, which is enough to check a workload's parameters."""
+    """Return the experiment for `tune`, with short trials and only the extreme layouts.
+
+    `tune` chooses its own layouts as it goes. These are enough to check the workload's parameters.
+    """
     layouts = [experiment.measure.baseline, Layout(threads=machine.whole_cpus)]
-    cells = dict.fromkeys(map(Cell, layouts + ([ONE_GPU] if machine.gpus.cards else [])))
+    if machine.gpus.cards:
+        layouts.append(ONE_GPU)
+    cells = tuple(Cell(layout) for layout in dict.fromkeys(layouts))
+
     measure = replace(
         experiment.measure, seconds=FINAL_SECONDS, models_per_worker=1, shortens_windows=False
     )
-    return replace(experiment, measure=measure, variants=(Variant(),), cells=tuple(cells))
+    return replace(experiment, measure=measure, variants=(Variant(),), cells=cells)
 
 
 def setup_of(
@@ -249,11 +284,16 @@ def setup_of(
     """
     is_file = isinstance(experiment, str | os.PathLike)
     source = os.fspath(experiment) if is_file else "experiment"
-    folder, name, pickled = working_folder(), "experiment", None
+    folder = working_folder()
+    name = "experiment"
+    pickled = None
+
     with located(source):
         if is_file:
             path = Path(experiment).expanduser()
-            document, folder, name = read_file(path), path.absolute().parent, path.stem
+            document = read_file(path)
+            folder = path.absolute().parent
+            name = path.stem
         elif isinstance(experiment, Mapping):
             document = read_mapping(experiment)
         else:
@@ -262,6 +302,7 @@ def setup_of(
                 raise InputError("an estimator needs data; call it as grid(estimator, X, y)")
         if X is None and y is not None:
             raise InputError("y is given without X")
+
         if blocks is not None:
             document |= read_mapping({"grid": blocks})
         for section, keys in (("measure", measure), ("sweep", sweep)):
@@ -269,11 +310,12 @@ def setup_of(
                 document |= read_mapping({section: {**document.get(section, {}), **keys}})
         machine = this_machine()
         resolved = resolve(document, name, machine)
+
     arrays = None
     if X is not None:
         from throughput.data.frames import as_pandas
 
-        arrays = as_pandas(X), y
+        arrays = (as_pandas(X), y)
     file = source if is_file else None
     return ExperimentSetup(
         resolved, machine, source, folder, document, pickled, arrays, label=label, file=file
@@ -281,7 +323,7 @@ def setup_of(
 
 
 def _for_frames_like(X: Any, model: Any) -> Any:
-    """Have a Pipeline's steps get frames of polars or Arrow, if X is one."""
+    """Return the model, set to give its steps frames of polars or Arrow if X is such a frame."""
     if not hasattr(X, "schema"):
         return model
     from throughput.data.frames import FrameKind
@@ -291,7 +333,7 @@ def _for_frames_like(X: Any, model: Any) -> Any:
 
 
 def _from_object(model: Any) -> tuple[str, dict[str, Any], bytes]:
-    """Return a model's name, its experiment, and its pickle for workers."""
+    """Return the name, the experiment's document and the pickle of an estimator or function."""
     from throughput.state.snapshot import dumps_with_state
 
     name = getattr(model, "__name__", type(model).__name__)
@@ -303,6 +345,7 @@ def _from_object(model: Any) -> tuple[str, dict[str, Any], bytes]:
         workload = {"kind": "function", "fit": name}
     else:
         raise InputError(f"expected a file, a dict, an estimator or a callable, not a {name}")
+
     try:
         return name, {"workload": workload}, dumps_with_state(model, name)
     except InputError as error:
