@@ -8,7 +8,11 @@ from throughput.records.run import ColumnType
 
 
 class EncodedColumn(Struct, frozen=True):
-    """`offset` is subtracted from a number or a date. The rest say how it was written."""
+    """One raw column of a saved model, as it was in training.
+
+    `levels` are a category's. `offset` is subtracted from a number or a date. The other fields say
+    how the column was written in the training file.
+    """
 
     name: str
     type: ColumnType
@@ -39,7 +43,7 @@ class Encoding(Struct, frozen=True):
     zero: Literal["missing"] | None = None
     first_index: int | None = None
     missing: list[str] = []
-    # For a file with no header: the number of its columns, and the target's among them.
+    # For a file with no header: how many columns it has, and which is the target, from 1.
     headerless: tuple[int, int] | None = None
     classes: list[Any] | None = None
     target_offset: float = 0

@@ -15,9 +15,10 @@ if TYPE_CHECKING:
 
 
 class Header(NamedTuple):
-    """The first pickle of the models' file. A function has only `keys`.
+    """The first pickle in a sweep's file of models. A function's sweep has only `keys`.
 
-    `key_encoding` has the columns of `by`, and how they were written.
+    `keys` has each group's key, by the group's number. `key_encoding` has the columns of `by`, and
+    how they were written. `encoder` and `classes` are those of all rows.
     """
 
     keys: list[Key]

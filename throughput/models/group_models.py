@@ -19,16 +19,18 @@ from throughput.models.targets import one_label_a_row
 from throughput.units import listing, plural
 
 UNSEEN = "unseen"
+# The methods that give a column for each class.
 _BY_CLASS = ("decision_function", "predict_log_proba", "predict_proba")
 # With these, xgboost and LightGBM give their trees' own outputs, and neither labels nor chances.
 _RAW_OPTIONS = ("output_margin", "pred_contrib", "raw_score", *BOOSTER_OPTIONS)
 
 
 class GroupModels(NamedTuple):
-    """`without_model` says why a group of the training data has none: "small" or "failed".
+    """The fitted models of all groups, which together predict any rows.
 
-    `classes` are those of all rows, in sorted order, or a list of those for several targets. For
-    quantities it is None.
+    `without_model` says why a group of the training data has none: "small" or "failed". `classes`
+    are those of all rows, in sorted order, or a list of those for several targets. It is None if
+    the models are not classifiers.
     """
 
     models: StoredModels
@@ -38,13 +40,17 @@ class GroupModels(NamedTuple):
     frame_kind: FrameKind | None = None
 
     def with_trained_keys(self, partition: Partition, names: Sequence[Hashable]) -> Partition:
-        """Give new rows' keys the form that they had in training. `names` are their columns'."""
+        """Return new rows' partition with each key spelled as it was in training.
+
+        `names` are those of the key's columns, for messages.
+        """
         if all(map(self.models.has, partition.keys)):
             return partition
-        return with_known_keys(partition, [*self.models.group_keys(), *self.without_model], names)
+        trained_keys = [*self.models.group_keys(), *self.without_model]
+        return with_known_keys(partition, trained_keys, names)
 
     def fallback_reasons(self, partition: Partition) -> np.ndarray:
-        """Say why each row takes the model of all rows, or None if its group has its own."""
+        """Return for each row why it takes the model of all rows, or None if it does not."""
         reasons = [
             None if self.models.has(key) else self.without_model.get(key, UNSEEN)
             for key in partition.keys
@@ -59,72 +65,95 @@ class GroupModels(NamedTuple):
         params: Mapping[str, Any] | None = None,
         params_by_row: Rows | None = None,
     ) -> list[Any]:
-        """Return what each method gives for the rows of X. A frame may be written on."""
-        is_plain = not self.frame_kind and is_plain_frame(X) and "transform" not in methods
+        """Call each of `methods` on every row's model, and return a result for each, in row order.
+
+        `partition` divides X into groups. Each model gets `params` whole, and its own rows of
+        `params_by_row`. A model may be given the frame X itself, and may write on it.
+        """
+        may_use_array = not self.frame_kind and is_plain_frame(X) and "transform" not in methods
         get_array = cache(lambda: X.to_numpy())
-        models_rows = self._rows_of_each_model(partition)
-        parts = []
-        feature_names = set()
-        for key, rows in models_rows:
+        rows_by_model = self._rows_of_each_model(partition)
+
+        answers_by_model = []
+        output_columns = set()
+        for key, rows in rows_by_model:
             options = {**(params or {}), **take_all(params_by_row or {}, rows)}
             try:
-                model, takes_array = self.models.ready_to_predict(key, is_plain)
+                model, takes_array = self.models.ready_to_predict(key, may_use_array)
                 if takes_array:
-                    own = in_frame_order(get_array()[rows])
+                    features = in_frame_order(get_array()[rows])
+                elif len(partition.keys) == 1 and hasattr(X, "iloc"):
+                    features = X
                 else:
-                    own = X if len(partition.keys) == 1 and hasattr(X, "iloc") else take(X, rows)
+                    features = take(X, rows)
                 if self.frame_kind:
-                    own = self.frame_kind.of_pandas(own)
-                parts.append([self._answer(method, model, own, options) for method in methods])
+                    features = self.frame_kind.of_pandas(features)
+                answers = [self._call_model(method, model, features, options) for method in methods]
             except Exception as error:
                 error.add_note(f"This was the model of {key_text(key) if key else 'all rows'}.")
                 raise
+            answers_by_model.append(answers)
             if "transform" in methods:
-                feature_names.add(_features_out(model, parts[-1][0]))
-        if len(feature_names) > 1:
+                output_columns.add(_output_columns(model, answers[0]))
+        if len(output_columns) > 1:
             raise InputError("the groups' models make different columns, which can't be one table")
+
+        # Where each row of X is, once the models' answers are put end to end.
         places = np.empty(len(partition.order), np.intp)
-        places[np.concatenate([rows for _, rows in models_rows])] = np.arange(len(places))
-        return [_joined(answers, places) for answers in zip(*parts, strict=True)]
+        places[np.concatenate([rows for _, rows in rows_by_model])] = np.arange(len(places))
+        return [_joined(parts, places) for parts in zip(*answers_by_model, strict=True)]
 
     def _rows_of_each_model(self, partition: Partition) -> list[tuple[Key | None, np.ndarray]]:
+        """Return each needed model's key and its rows' positions.
+
+        The key of the model of all rows is None.
+        """
         has_model = np.array(list(map(self.models.has, partition.keys)), bool)
-        other_rows = np.flatnonzero(~has_model[partition.group_of_each_row()])
-        if len(other_rows) and not self.models.has(None):
+        fallback_rows = np.flatnonzero(~has_model[partition.group_of_each_row()])
+        if len(fallback_rows) and not self.models.has(None):
             lacking = [key for key in partition.keys if not self.models.has(key)]
             raise InputError(
                 f"there is no model of all rows, and none for {plural(len(lacking), 'group')} of "
                 f"these rows: {listing([key_text(key) for key in lacking])}"
             )
-        rows: list[tuple[Key | None, np.ndarray]] = [
+
+        rows_by_model: list[tuple[Key | None, np.ndarray]] = [
             (partition.keys[group], partition.rows_of(group))
             for group in np.flatnonzero(has_model).tolist()
         ]
-        return [*rows, (None, other_rows)] if len(other_rows) else rows
+        if len(fallback_rows):
+            rows_by_model.append((None, fallback_rows))
+        return rows_by_model
 
-    def _answer(self, method: str, model: Any, X: Any, params: Mapping[str, Any]) -> Any:
+    def _call_model(self, method: str, model: Any, X: Any, params: Mapping[str, Any]) -> Any:
+        """Call a method of one model, and return its answer in the form that all groups share."""
         has_classes = isinstance(self.classes, np.ndarray)
-        raw = [name for name in _RAW_OPTIONS if params.get(name)]
-        if raw:
+        raw_options = [name for name in _RAW_OPTIONS if params.get(name)]
+        if raw_options:
             if has_classes and not np.array_equal(model.classes_, self.classes):
-                raise InputError(f"{raw[0]}: a group lacks some classes, so its outputs are others")
-            if (output := booster_output(model, X, params)) is not None:
-                return output
-            return getattr(model, method)(X, **params)
+                raise InputError(
+                    f"{raw_options[0]}: a group lacks some classes, so its outputs are others"
+                )
+            output = booster_output(model, X, params)
+            return getattr(model, method)(X, **params) if output is None else output
+
         if method in _BY_CLASS and self.classes is not None:
             return for_every_class(method, model, X, self.classes, params)
+
         if has_classes and len(getattr(model, "classes_", ())) == 1:
-            params = {}  # It is no model of the user's, and always predicts its one class.
+            params = {}  # A DummyClassifier stands in for the user's model, and takes no options.
         answer = getattr(model, method)(X, **params)
         is_labels = method == "predict" and has_classes
         return one_label_a_row(np.asarray(answer)) if is_labels else answer
 
 
 def key_text(key: Key) -> str:
+    """Return a group's key as a message shows it. A key of one column is shown as its value."""
     return repr(key[0] if len(key) == 1 else key)
 
 
-def _features_out(model: Any, features: Any) -> Hashable:
+def _output_columns(model: Any, features: Any) -> Hashable:
+    """Return what tells a transformer's columns from another's: their names, or their count."""
     try:
         return tuple(model.get_feature_names_out())
     except AttributeError:
@@ -132,14 +161,16 @@ def _features_out(model: Any, features: Any) -> Hashable:
 
 
 def _joined(parts: Sequence[Any], places: np.ndarray) -> Any:
-    """Put the groups' answers together, in the order of the rows."""
+    """Join the models' answers into one of the same type, whose row n is their row `places[n]`."""
     first = parts[0]
+    # Some methods give several arrays, such as one for each target. Each is joined by itself.
     if isinstance(first, tuple) or (isinstance(first, list) and np.ndim(first[0]) == 2):
-        return type(first)(_joined(same, places) for same in zip(*parts, strict=True))
+        return type(first)(_joined(arrays, places) for arrays in zip(*parts, strict=True))
     if isinstance(first, pd.DataFrame):
         return pd.concat(parts).iloc[places]
     if is_other_frame(first):
         return rows_of_joined(parts, places)
     if any(map(sparse.issparse, parts)):
-        return sparse.vstack(list(map(sparse.csr_matrix, parts)), "csr")[places]
+        matrices = [sparse.csr_matrix(part) for part in parts]
+        return sparse.vstack(matrices, "csr")[places]
     return np.concatenate(parts)[places]

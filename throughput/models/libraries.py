@@ -25,12 +25,21 @@ from throughput.workloads.layout_params import own_name, parts_of
 # The characters that each library refuses in a feature's name.
 _FORBIDDEN = {"xgboost": r"[\[\]<]", "lightgbm": r'[\[\]{}":,\s]'}
 # Adding a number to the target adds the same to these objectives' predictions.
-_SHIFTABLE = ("reg:squarederror", "reg:absoluteerror", "reg:pseudohubererror", "reg:quantileerror")
+_SHIFTABLE_OBJECTIVES = (
+    *("reg:squarederror", "reg:absoluteerror", "reg:pseudohubererror", "reg:quantileerror"),
+    *(None, "regression", "l1", "l2", "huber", "quantile"),  # LightGBM's.
+)
+# If a target's range is more than this share of its size, rounding loses very little.
+_NARROW_RANGE = 1e-3
 
 # As in scikit-learn's ColumnTransformer, a matrix that is less full than this stays sparse.
 _SPARSE_DENSITY = 0.3
+# A dense matrix is offered only if there is memory for this many copies of it.
+_DENSE_COPIES = 3
+# The size of the index that a sparse matrix keeps for each value.
+_INDEX_BYTES = 4
 # These refer to features by position or by name, both of which one-hot encoding changes.
-_PER_FEATURE = (
+_PER_FEATURE_PARAMS = (
     *("monotone_constraints", "interaction_constraints", "feature_weights"),
     *("monotonic_cst", "interaction_cst"),
 )
@@ -53,9 +62,15 @@ def last_step(model: Any) -> tuple[str, Any]:
 
 
 def library_of(model: Any) -> str:
-    """A user's subclass counts as being of the library that it comes from."""
-    modules = (kind.__module__.partition(".")[0] for kind in type(model).__mro__)
-    return next((name for name in modules if name in (*_FORBIDDEN, "sklearn")), "")
+    """Return "xgboost", "lightgbm" or "sklearn" for a model of that library, or else "".
+
+    A user's subclass counts as being of the first such library among its bases.
+    """
+    for base in type(model).__mro__:
+        package = base.__module__.partition(".")[0]
+        if package in ("xgboost", "lightgbm", "sklearn"):
+            return package
+    return ""
 
 
 def predicts_likeliest_class(model: Any) -> bool:
@@ -69,27 +84,32 @@ def predicts_likeliest_class(model: Any) -> bool:
 
 def rounds_to_32_bits(model: Any) -> bool:
     """Whether an estimator, or one inside it, holds its features as 32-bit floats."""
-    return any(
-        kind.__module__.startswith(("sklearn.tree.", "xgboost."))
-        or (kind.__module__.startswith("sklearn.ensemble.") and _is_made_of_trees(part, kind))
-        for part in parts_of(model).values()
-        for kind in type(part).__mro__
-    )
+    for part in parts_of(model).values():
+        for base in type(part).__mro__:
+            if base.__module__.startswith(("sklearn.tree.", "xgboost.")):
+                return True
+            if base.__module__.startswith("sklearn.ensemble.") and _is_made_of_trees(part, base):
+                return True
+    return False
 
 
 def wrapper_for(final: Any, y: np.ndarray, has_classes: bool) -> type | None:
-    """Return the class that must go round a final estimator for it to learn this target."""
-    is_boosting = library_of(final) in ("xgboost", "lightgbm")
+    """Return the class that must go round a final estimator for it to learn `y`, or None.
+
+    xgboost takes only classes that are numbered from 0. A target whose values are large and close
+    together must be shifted for a model that rounds to 32 bits.
+    """
     if has_classes:
         is_xgboost_classifier = hasattr(final, "get_booster") and hasattr(final, "predict_proba")
         return NumberedClasses if is_xgboost_classifier else None
-    if not offset_for(y) or np.ptp(y) > 1e-3 * np.abs(y).max():  # Rounding then loses very little.
+    if not offset_for(y) or np.ptp(y) > _NARROW_RANGE * np.abs(y).max():
         return None
-    if not is_boosting:
+
+    if library_of(final) not in ("xgboost", "lightgbm"):
         # scikit-learn's trees take a variance from sums of squares, where such values cancel.
         is_tree = rounds_to_32_bits(final)
         return ShiftedTarget if is_tree and getattr(final, "criterion", "") != "poisson" else None
-    if final.objective not in (*_SHIFTABLE, None, "regression", "l1", "l2", "huber", "quantile"):
+    if final.objective not in _SHIFTABLE_OBJECTIVES:
         raise InputError(
             f"data.target: its values are too close for the 32-bit floats of {final.objective}; "
             "subtract a constant from them"
@@ -105,7 +125,10 @@ def encoders_for(
     given: Any,
     available_bytes: int,
 ) -> list[Encoder]:
-    """`params` are those of a candidate. `given` is the user's own frame of features, or None."""
+    """Return the unfitted encoders that may suit an estimator, in the order in which to try them.
+
+    `params` are those of a candidate. `given` is the user's own frame of features, or None.
+    """
     dense = _dense_encoding(table, data, estimator)
     parts = parts_of(estimator).values()
     # Steps of the user's own were written for the user's columns, and not for encoded ones.
@@ -114,38 +137,47 @@ def encoders_for(
         "shift": rounds_to_32_bits(estimator) and not has_steps,
         "forbidden": _FORBIDDEN.get(library_of(estimator), ""),
     }
-    values = [column.array for column in table.features] or [table.matrix]
-    has_gaps = any(np.isnan(part.data if sparse.issparse(part) else part).any() for part in values)
-    if not dense.columns:
-        forms = _matrix_forms(table, dense, available_bytes)
-        return _with_filling(forms, has_gaps, options)
+    has_gaps = _has_gaps(table)
+    if not dense.columns:  # The data came as a matrix.
+        return _with_filling(_matrix_forms(table, dense, available_bytes), has_gaps, options)
 
     native = Encoder(replace(dense, categorical="native"), **options)
     like = None if given is None else trained_columns(given)
     plain = [Encoder(replace(dense, categorical="plain"), like=like)] if has_steps else []
-    is_widened = any(column.type == "categorical" for column in dense.columns)
-    is_native = data.categorical == "native"
-    frames = [native, *plain] if is_native and given is None else [*plain, native]
-    if is_widened and any(isinstance(part, ColumnTransformer) for part in parts):
-        return frames  # It may pick columns by position.
+    wants_native = data.categorical == "native"
+    frames = [native, *plain] if wants_native and given is None else [*plain, native]
+
+    has_categories = any(column.type == "categorical" for column in dense.columns)
+    if has_categories and any(isinstance(part, ColumnTransformer) for part in parts):
+        return frames  # It may pick columns by position, which one-hot encoding would change.
+
     one_hot = _with_filling(_matrix_forms(table, dense, available_bytes), has_gaps, options)
-    if is_native or _is_about_columns(estimator.get_params() | dict(params), dense):
+    if wants_native or _is_about_columns(estimator.get_params() | dict(params), dense):
         return frames + one_hot
     return [*plain, *one_hot, native]
 
 
+def _has_gaps(table: Table) -> bool:
+    """Whether any number among a table's features is NaN."""
+    arrays = [column.array for column in table.features] or [table.matrix]
+    return any(np.isnan(array.data if sparse.issparse(array) else array).any() for array in arrays)
+
+
 def encoded_bytes(table: Table, encoding: Encoding) -> int:
-    rows, item_bytes = len(table.target.array), np.dtype(encoding.dtype).itemsize
+    """Estimate the memory that a table's features take once they are encoded."""
+    rows = len(table.target.array)
+    item_bytes = np.dtype(encoding.dtype).itemsize
     if encoding.sparse and not encoding.columns:
         return size_of(table.matrix)
     if encoding.sparse or encoding.categorical != "one-hot":
-        return rows * len(encoding.columns) * (item_bytes + 4)
+        return rows * len(encoding.columns) * (item_bytes + _INDEX_BYTES)
     return rows * encoding.width * item_bytes
 
 
 def _dense_encoding(table: Table, data: DataSpec, estimator: Any) -> Encoding:
+    """Return a table's encoding as a dense one-hot matrix, from which its others are made."""
     names = unique_names(column.name for column in table.features)
-    columns = list(map(encoded_column, names, table.features))
+    columns = [encoded_column(*pair) for pair in zip(names, table.features, strict=True)]
     is_xgboost = library_of(estimator) == "xgboost"  # It takes only 32-bit floats.
     is_32_bit = is_xgboost or (not columns and table.matrix.dtype == np.float32)
     return Encoding(
@@ -159,56 +191,71 @@ def _dense_encoding(table: Table, data: DataSpec, estimator: Any) -> Encoding:
 
 
 def encoded_column(name: str, column: Values) -> EncodedColumn:
+    """Return a column's type and how it was written. Its levels and offset are learned later."""
     words = [column.spellings.get(value, "") for value in (0, 1)]
-    is_worded = column.type == "boolean" and not {*map(str.lower, words)} <= {"false", "true", ""}
+    has_own_words = column.type == "boolean" and any(
+        word.lower() not in ("false", "true", "") for word in words
+    )
     return EncodedColumn(
         name,
         column.type,
         decimal=column.decimal,
         date_format=column.date_format,
-        words=words if is_worded else [],
+        words=words if has_own_words else [],
         has_zone=column.has_zone,
     )
 
 
 def _matrix_forms(table: Table, dense: Encoding, available_bytes: int) -> list[Encoding]:
-    columns = len(dense.columns)
-    is_sparse = (
-        columns < _SPARSE_DENSITY * dense.width if columns else sparse.issparse(table.matrix)
-    )
-    forms = [replace(dense, sparse=True)] if is_sparse else []
+    """Return a sparse encoding if the matrix is mostly empty, and then `dense` if it has room."""
+    if dense.columns:
+        is_sparse = len(dense.columns) < _SPARSE_DENSITY * dense.width
+    else:
+        is_sparse = sparse.issparse(table.matrix)
+    sparse_forms = [replace(dense, sparse=True)] if is_sparse else []
+
+    needed_bytes = _DENSE_COPIES * encoded_bytes(table, dense)
+    remedy = 'drop the columns with many categories, or set categorical = "native"'
     try:
-        remedy = 'drop the columns with many categories, or set categorical = "native"'
-        require_memory("the dense matrix", 3 * encoded_bytes(table, dense), available_bytes, remedy)
+        require_memory("the dense matrix", needed_bytes, available_bytes, remedy)
     except InputError:
-        if not forms:
+        if not sparse_forms:
             raise
-        return forms
-    return [*forms, dense]
+        return sparse_forms
+    return [*sparse_forms, dense]
 
 
 def _with_filling(forms: list[Encoding], has_gaps: bool, options: dict[str, Any]) -> list[Encoder]:
+    """Return an encoder for each form and then, if there are gaps, one for each that fills them."""
     fills = (False, True) if has_gaps else (False,)
     return [Encoder(form, fill, **options) for fill in fills for form in forms]
 
 
 def _is_about_columns(params: Mapping[str, Any], dense: Encoding) -> bool:
-    """Whether a parameter refers to the table's columns, and not to its one-hot features."""
+    """Whether a parameter refers to the table's columns, and not to its one-hot features.
+
+    It is taken to, if it names features or reaches no further than the number of columns.
+    """
     for key, value in params.items():
-        if own_name(key) in _PER_FEATURE and value is not None:
-            numbers = re.findall(r"\d+\.?\d*", str(np.array(value, object).tolist()))
-            are_positions = "interaction" in key
-            count = max(map(float, numbers), default=0) + 1 if are_positions else len(numbers)
-            if isinstance(value, Mapping) or count <= len(dense.columns):
-                return True
+        if own_name(key) not in _PER_FEATURE_PARAMS or value is None:
+            continue
+
+        # The value may be a list, an array, or text such as "(1,0,-1)".
+        numbers = re.findall(r"\d+\.?\d*", str(np.array(value, object).tolist()))
+        if "interaction" in key:  # The numbers are positions of features.
+            feature_count = max(map(float, numbers), default=0) + 1
+        else:
+            feature_count = len(numbers)
+        if isinstance(value, Mapping) or feature_count <= len(dense.columns):
+            return True
     return False
 
 
-def _is_made_of_trees(ensemble: Any, kind: type) -> bool:
-    """Bagging and AdaBoost take trees unless they are given another estimator."""
-    name = kind.__name__
+def _is_made_of_trees(ensemble: Any, sklearn_class: type) -> bool:
+    """Whether an ensemble is made of trees, going by one of scikit-learn's classes that it has."""
+    name = sklearn_class.__name__
     if name.startswith(("AdaBoost", "Bagging")):
-        return ensemble.estimator is None
+        return ensemble.estimator is None  # They take trees unless they are given another model.
     return name.startswith(
         ("ExtraTrees", "GradientBoosting", "IsolationForest", "RandomForest", "RandomTrees")
     )

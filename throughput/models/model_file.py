@@ -34,7 +34,10 @@ MAX_LOADED_BYTES = 500_000_000
 
 
 class ModelFile:
-    """With no path, it is a temporary file that lasts as long as this object."""
+    """A file of pickled models, end to end.
+
+    With no path, it is a temporary file that lasts as long as this object.
+    """
 
     def __init__(self, path: Path | None = None) -> None:
         self._path = path
@@ -43,9 +46,13 @@ class ModelFile:
             weakref.finalize(self, self._temporary.close)
 
     def append(self, models: Sequence[bytes | memoryview]) -> list[Span]:
-        """In a file with a path, the models are on the disk when this returns."""
+        """Add pickled models to the end of the file, and return where each lies.
+
+        In a file with a path, the models are on the disk when this returns.
+        """
         with self._opened("ab") as file:
-            spans, start = [], file.seek(0, os.SEEK_END)
+            spans = []
+            start = file.seek(0, os.SEEK_END)
             for model in models:
                 spans.append(Span(start, len(model), zlib.crc32(model)))
                 start += file.write(model)
@@ -55,6 +62,7 @@ class ModelFile:
         return spans
 
     def read(self, span: Span) -> bytes:
+        """Return the pickle at a span. One that is cut off or damaged is an `InputError`."""
         try:
             # A plain read would move a position that a forked process shares.
             with (
@@ -69,6 +77,7 @@ class ModelFile:
         return model
 
     def is_whole(self, span: Span) -> bool:
+        """Whether the pickle at a span can be read, and matches its checksum."""
         try:
             self.read(span)
         except InputError:
@@ -82,9 +91,11 @@ class ModelFile:
 
 
 class StoredModels(Mapping[Any, Any]):
-    """Each group's model, by its key. Whoever asks for one gets a copy that is their own.
+    """A mapping from each group's key to its model, which is loaded afresh at each look-up.
 
-    Keys are tuples, or with `has_plain_keys` the one value of each. A pickle holds every model.
+    The mapping's keys are tuples or, with `has_plain_keys`, the one value of each. The other
+    methods always take a tuple, or None for the model of all rows. A pickle of this holds every
+    model.
     """
 
     def __init__(self, has_plain_keys: bool) -> None:
@@ -93,7 +104,8 @@ class StoredModels(Mapping[Any, Any]):
         self._places: dict[Key | None, tuple[ModelFile, Span]] = {}
 
     def add(self, key: Key | None, file: ModelFile, span: Span) -> None:
-        self._places[key] = file, span
+        """Note where the pickle of a key's model lies."""
+        self._places[key] = (file, span)
 
     def has(self, key: Key | None) -> bool:
         return key in self._places
@@ -108,15 +120,18 @@ class StoredModels(Mapping[Any, Any]):
 
     @cached_property
     def ready_to_predict(self) -> Callable[[Key | None, bool], tuple[Any, bool]]:
-        """Return a function that keeps the models which it has loaded most recently.
+        """A function that loads a model for predictions, and keeps those used most recently.
 
-        It takes a key, and whether the rows could be an array. It returns a model that must not be
-        changed, and whether that wants the array. It holds no lock that a fork could leave locked.
+        It takes a key, and whether the rows could be given as an array. It returns a model that
+        must not be changed, and whether to give it the array. It holds no lock that a fork could
+        leave locked.
         """
         stop_openmp_threads_before_forks()  # A server may fork after its first prediction.
         sizes = sorted((span.length for _, span in self._places.values()), reverse=True)
-        count = bisect_right(list(accumulate(sizes)), MAX_LOADED_BYTES)
-        return lru_cache(max(1, count))(partial(_ready_to_predict, self._places))
+        # So many models fit within the limit, even if they are the largest.
+        most_loaded = bisect_right(list(accumulate(sizes)), MAX_LOADED_BYTES)
+        load = partial(_load_for_predicting, self._places)
+        return lru_cache(max(1, most_loaded))(load)
 
     def __getitem__(self, key: Any) -> Any:
         if key not in self:
@@ -130,13 +145,13 @@ class StoredModels(Mapping[Any, Any]):
         return (key[0] if self._has_plain_keys else key for key in self.group_keys())
 
     def __len__(self) -> int:
-        return len(self._places) - self.has(None)
+        return len(self._places) - (1 if self.has(None) else 0)
 
     def __repr__(self) -> str:
         return f"<{len(self):,} models, each loaded when it is asked for>"
 
     def __getstate__(self) -> dict[str, Any]:
-        """joblib writes an array without copying it, which it would not do with bytes."""
+        """Put every model's pickle in one array, since joblib would copy them as bytes."""
         content = BytesIO()
         lengths = [content.write(file.read(span)) for file, span in self._places.values()]
         return {
@@ -147,19 +162,24 @@ class StoredModels(Mapping[Any, Any]):
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        file, ends = ModelFile(), state["lengths"].cumsum()
-        spans = file.append([part.data for part in np.split(state["content"], ends)[:-1]])
+        ends = state["lengths"].cumsum()
+        pickles = np.split(state["content"], ends)[:-1]  # The part after the last end is empty.
+        file = ModelFile()
+        spans = file.append([array.data for array in pickles])
+
         self._has_plain_keys = state["has_plain_keys"]
         self._places = {key: (file, span) for key, span in zip(state["keys"], spans, strict=True)}
 
     def _as_tuple(self, key: Any) -> Key:
+        """Return a user's key as it is stored: a tuple, with None for any missing value."""
         parts = key if isinstance(key, tuple) and not self._has_plain_keys else (key,)
         return tuple(None if pd.isna(part) is True else part for part in parts)
 
 
-def _ready_to_predict(
+def _load_for_predicting(
     places: Mapping[Key | None, tuple[ModelFile, Span]], key: Key | None, may_be_array: bool
 ) -> tuple[Any, bool]:
+    """Load a key's model. Also return whether it is to get an array in place of a frame."""
     from throughput.models.plain_arrays import ready_for_array  # It imports scikit-learn.
 
     file, span = places[key]
@@ -168,9 +188,10 @@ def _ready_to_predict(
 
 
 def _unpickled(model: bytes) -> Any:
-    """Read a booster on one thread, where its library would use all, whatever its `n_jobs`.
+    """Unpickle a model. A booster is read on one thread, whatever its `n_jobs`.
 
-    A process that has started OpenMP's threads hangs in those that it forks, as a server may.
+    Its library would use all threads. A process that has started OpenMP's threads hangs in those
+    that it forks, as a server may.
     """
     libraries = [name for name in ("lightgbm", "xgboost") if f"{name}.".encode() in model]
     if not libraries:

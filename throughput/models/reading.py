@@ -33,59 +33,86 @@ _READ_FROM_TEXT = ("boolean", "floating", "integer", "mixed-integer-float")
 def read_as_trained(X: Any, encoding: Encoding) -> list[Values]:
     """Read each of the model's columns as the type that it had in training."""
     raw = _as_raw(X, encoding)
-    found = zip(_find(raw, encoding), encoding.columns, strict=True)
-    return [_read_column(cells, column, raw.spec) for cells, column in found]
+    pairs = zip(_find_columns(raw, encoding), encoding.columns, strict=True)
+    return [_read_column(cells, column, raw.spec) for cells, column in pairs]
 
 
 def frame_like(like: TrainedColumns, X: Any, encoding: Encoding) -> tuple[Any, Counter[str]]:
-    """Return rows in the form of the user's own training frame, and the counts of unseen levels."""
+    """Return rows with the labels and types of the user's training frame, which `like` describes.
+
+    Also return, by column, how many cells hold a level that training never saw.
+    """
     raw = _as_raw(X, encoding)
-    columns = _find(raw, encoding)
+    columns = _find_columns(raw, encoding)
     if isinstance(X, RawTable):
         described = zip(columns, encoding.columns, like.values(), strict=True)
-        columns = [_from_file(*column, raw.spec) for column in described]
-    given = pd.concat(columns, axis=1).set_axis(list(like), axis=1)
-    frame = as_trained(given, like, keeps_unseen=False)
+        columns = [
+            _series_from_file(cells, column, trained, raw.spec)
+            for cells, column, trained in described
+        ]
+    unconverted = pd.concat(columns, axis=1).set_axis(list(like), axis=1)
+    frame = as_trained(unconverted, like, keeps_unseen=False)
+
     unseen = Counter[str]()
-    for place, (label, trained) in enumerate(like.items()):
+    for position, (label, trained) in enumerate(like.items()):
         if trained.dtype == "category":
-            is_unseen = frame.iloc[:, place].isna() & given.iloc[:, place].notna()
+            is_unseen = frame.iloc[:, position].isna() & unconverted.iloc[:, position].notna()
             unseen[str(label)] = int(is_unseen.sum())
-    return frame, +unseen
+    return frame, +unseen  # The plus drops the counts of 0.
 
 
 def _as_raw(X: Any, encoding: Encoding) -> RawTable:
+    """Return new rows as a `RawTable` that also knows training's spellings of a missing value."""
     if sparse.issparse(X):
         raise InputError("this model takes named columns, and not a sparse matrix or libsvm")
-    is_file = isinstance(X, RawTable)
-    raw: RawTable = X if is_file else RawTable.of_frame(pd.DataFrame(as_pandas(X)), DataSpec())
-    return raw._replace(spec=replace(raw.spec, missing=(*raw.spec.missing, *encoding.missing)))
+    if isinstance(X, RawTable):
+        raw = X
+    else:
+        raw = RawTable.of_frame(pd.DataFrame(as_pandas(X)), DataSpec())
+    missing = (*raw.spec.missing, *encoding.missing)
+    return raw._replace(spec=replace(raw.spec, missing=missing))
 
 
-def _find(raw: RawTable, encoding: Encoding) -> list[Any]:
-    """Return the cells of each of the model's columns."""
-    names = unique_names(name or str(n) for n, name in enumerate(_names(raw, encoding), start=1))
-    positions = {folded(name): n for n, name in enumerate(names)}
-    exact = {name: n for n, name in enumerate(names)}
+def _find_columns(raw: RawTable, encoding: Encoding) -> list[Any]:
+    """Return the cells of each of the model's columns, found by its exact name or else loosely."""
+    numbered_names = enumerate(_column_names(raw, encoding), start=1)
+    names = unique_names(name or str(number) for number, name in numbered_names)
+    exact = {name: position for position, name in enumerate(names)}
+    by_folded_name = {folded(name): position for position, name in enumerate(names)}
+
     # A name that one column has exactly is not lent to another that differs only in case.
     taken = {exact[column.name] for column in encoding.columns if column.name in exact}
-    loose = {name: n for name, n in positions.items() if n not in taken}
-    found = [exact.get(column.name, loose.get(folded(column.name))) for column in encoding.columns]
-    if absent := [f'"{c.name}"' for c, n in zip(encoding.columns, found, strict=True) if n is None]:
+    loose = {name: position for name, position in by_folded_name.items() if position not in taken}
+
+    cells = []
+    absent = []
+    for column in encoding.columns:
+        position = exact.get(column.name, loose.get(folded(column.name)))
+        if position is None:
+            absent.append(f'"{column.name}"')
+        else:
+            cells.append(raw.columns[position])
+    if absent:
         raise InputError(f"the model needs the missing column {listing(absent, 20)}")
-    return [raw.columns[number or 0] for number in found]
+    return cells
 
 
-def _names(raw: RawTable, encoding: Encoding) -> list[str]:
-    """Columns that only have numbers are told apart by how many there are."""
+def _column_names(raw: RawTable, encoding: Encoding) -> list[str]:
+    """Return the names of new rows' columns.
+
+    If neither they nor the training file had a header, the number of columns says which they are:
+    all of that file's, all but its target, or only those that the model uses.
+    """
     count = len(raw.names)
-    numberings = ([str(first + n) for n in range(count)] for first in (0, 1))
+    numberings = ([str(first + offset) for offset in range(count)] for first in (0, 1))
     if not encoding.headerless or raw.names not in numberings:
         return raw.names
+
     width, target = encoding.headerless
-    whole = [str(number) for number in range(1, width + 1)]
-    without_target = [name for name in whole if name != str(target)]
-    for names in (whole, without_target, [column.name for column in encoding.columns]):
+    whole_file = [str(number) for number in range(1, width + 1)]
+    without_target = [name for name in whole_file if name != str(target)]
+    only_used = [column.name for column in encoding.columns]
+    for names in (whole_file, without_target, only_used):
         if len(names) == count:
             return names
     raise InputError(
@@ -94,6 +121,10 @@ def _names(raw: RawTable, encoding: Encoding) -> list[str]:
 
 
 def _read_column(cells: Any, column: EncodedColumn, spec: DataSpec) -> Values:
+    """Read one column, a file's text or a Series, and refuse it if it is not of the trained type.
+
+    A decimal mark or date format in `spec` overrules that of training.
+    """
     if not isinstance(cells, list):
         cells = _in_trained_form(cells, column)
     date_format = (spec.date_format or column.date_format) if column.type == "date" else None
@@ -101,17 +132,21 @@ def _read_column(cells: Any, column: EncodedColumn, spec: DataSpec) -> Values:
     values = typed_column(column.name, cells, spec, column.type)
     if values.missing.all():
         return values
-    row = int(values.missing.argmin()) + 1
+
+    first_row_with_value = int(values.missing.argmin()) + 1
     if values.type != column.type and {values.type, column.type} != {"number", "boolean"}:
-        where = f'column "{column.name}", data row {row}'
+        where = f'column "{column.name}", data row {first_row_with_value}'
         raise InputError(f"{where}: this must be a {column.type}, as it was in training")
-    if {values.has_zone, column.has_zone} == {False, True}:
-        refuse_zones(column.name, row, had_zone=bool(column.has_zone))
+    if {values.has_zone, column.has_zone} == {False, True}:  # Both are known, and they differ.
+        refuse_zones(column.name, first_row_with_value, had_zone=bool(column.has_zone))
     return values
 
 
 def _in_trained_form(cells: Any, column: EncodedColumn) -> Any:
-    """Undo what pandas or Parquet may have done to a column of the training file."""
+    """Undo what pandas or Parquet may have done to a column of the training file.
+
+    A duration becomes seconds again, and levels that were read as numbers or booleans become text.
+    """
     if cells.dtype.kind == "m" and column.type == "number":
         return cells.dt.total_seconds()
     values = cells.cat.categories if cells.dtype == "category" else cells
@@ -120,31 +155,41 @@ def _in_trained_form(cells: Any, column: EncodedColumn) -> Any:
     return cells
 
 
-def _from_file(cells: Any, column: EncodedColumn, trained: TrainedColumn, spec: DataSpec) -> Any:
+def _series_from_file(
+    cells: Any, column: EncodedColumn, trained: TrainedColumn, spec: DataSpec
+) -> Any:
     """Return a file's column as a Series that `as_trained` can convert."""
     # Without a type from the user's frame, the column is read as the sweep itself typed it.
     kind = column.type if trained.kind == "anything" and trained.dtype == "O" else trained.kind
-    if not isinstance(cells, list):
+    if not isinstance(cells, list):  # The file has types of its own, as Parquet does.
         is_in_seconds = kind == "duration" and cells.dtype.kind in "iuf"
         return pd.to_timedelta(cells, unit="s") if is_in_seconds else cells
     if kind == "number" or kind == "boolean" or kind == "date":
         values = _read_column(cells, replace(column, type=kind), spec)
+        # An integer that is too large for a float to hold is read from its text.
         is_exact = trained.value_dtype.kind == "f" or not (np.abs(values.array) > MAX_EXACT).any()
         if is_exact:
             return pd.Series(values.with_zone())
-    return _texts(cells, trained.texts, spec)
+    return _texts_as_trained(cells, trained.texts, spec)
 
 
-def _texts(cells: list[Part], known: tuple[str, ...], spec: DataSpec) -> Any:
-    """Spell each cell as in training, where only spaces differ. NA is a gap unless it was text."""
-    spellings = {tidy(text): text for text in known} | {text: text for text in known}
+def _texts_as_trained(cells: list[Part], trained_texts: tuple[str, ...], spec: DataSpec) -> Any:
+    """Return a file's text column as a Series of objects, with NaN for a gap.
+
+    A cell that differs from a text of training only in spaces gets training's spelling. "NA" and
+    the like are gaps, unless training had them as text or its texts were not kept.
+    """
+    spellings = {tidy(text): text for text in trained_texts}
+    spellings |= {text: text for text in trained_texts}
 
     def spelled(cell: str) -> Any:
         text = tidy(cell)
-        if text and text not in spec.missing and text in spellings:
+        if not text or text in spec.missing:
+            return np.nan
+        if text in spellings:
             return spellings.get(cell, spellings[text])
-        is_gap = not text or text in spec.missing or (known and text.lower() in MISSING)
-        return np.nan if is_gap else cell
+        return np.nan if trained_texts and text.lower() in MISSING else cell
 
     codes, texts = distinct_texts(cells)
-    return pd.Series(np.array(list(map(spelled, texts)), object)[codes], dtype=object)
+    distinct_values = np.array([spelled(text) for text in texts], object)
+    return pd.Series(distinct_values[codes], dtype=object)

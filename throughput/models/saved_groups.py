@@ -10,6 +10,7 @@ import pandas as pd
 from msgspec.structs import replace
 
 from throughput.data.cells import MISSING
+from throughput.data.columns import Values
 from throughput.data.groups import Partition, as_series
 from throughput.errors import InputError, describe
 from throughput.models.encoding import EncodedColumn, Encoding
@@ -19,25 +20,39 @@ from throughput.models.model_file import ModelFile, StoredModels
 from throughput.models.reading import read_as_trained
 from throughput.models.saved import MAX_BATCH_CELLS, Predictions, SavedModel
 from throughput.records.experiment import DataSpec
-from throughput.records.run import ALL_ROWS, SweepManifest, SweepRecord, groups_in, latest_fits
+from throughput.records.run import (
+    ALL_ROWS,
+    ColumnType,
+    SweepManifest,
+    SweepRecord,
+    groups_in,
+    latest_fits,
+)
 from throughput.store import MODELS
 
 _BATCH_ROWS_PER_GROUP = 2000
-_CODE = r"-?0[0-9].*|.*\.[0-9]*[1-9]0+"
+# Digits that would lose a zero if they were read as a number, such as 007 or 1.10.
+_CODE_PATTERN = r"-?0[0-9].*|.*\.[0-9]*[1-9]0+"
 
 
 def open_groups(
     folder: Path, manifest: SweepManifest, records: Sequence[SweepRecord]
 ) -> tuple[Header, GroupModels]:
-    section, file = manifest.about.experiment.sweep, ModelFile(folder / MODELS)
-    if not section or not (groups := groups_in(records)):
+    """Return the header and the models of a sweep by groups. No model is loaded yet."""
+    section = manifest.about.experiment.sweep
+    groups = groups_in(records)
+    if not section or not groups:
         raise InputError("this sweep has no model for any group")
-    content = file.read(groups.header)
+
+    file = ModelFile(folder / MODELS)
+    header_pickle = file.read(groups.header)
     try:
-        header: Header = pickle.loads(content)
+        header: Header = pickle.loads(header_pickle)
     except Exception as error:  # Unpickling can raise anything.
         raise InputError(f"its models can't be loaded: {describe(error)}") from error
+
     models = StoredModels(has_plain_keys=not isinstance(section.by, tuple))
+    # This is consulted only for a group without a model. One that was never fitted was too small.
     without_model = dict.fromkeys(header.keys, "small")
     for group, fit in sorted(latest_fits(records).items()):
         key = None if group == ALL_ROWS else header.keys[group]
@@ -49,12 +64,13 @@ def open_groups(
 
 
 class SavedGroups(SavedModel, frozen=True, kw_only=True):
-    """Its `estimator` is a `GroupModels`."""
+    """A sweep's models for each group, which predict raw rows. `estimator` is a `GroupModels`."""
 
     header: Header
 
     @classmethod
     def of(cls, header: Header, models: GroupModels, spec: DataSpec) -> "SavedGroups":
+        """Make one from what `open_groups` returns. A function's sweep is refused."""
         if not header.encoder:
             raise InputError(
                 "only the function knows how to use what it returned; take that from "
@@ -64,10 +80,9 @@ class SavedGroups(SavedModel, frozen=True, kw_only=True):
 
     @property
     def classes(self) -> list[Any]:
-        classes = self.header.classes
-        return (
-            list(classes.tolist()) if classes is not None and self.header.has_probabilities else []
-        )
+        if self.header.classes is None or not self.header.has_probabilities:
+            return []
+        return list(self.header.classes.tolist())
 
     @property
     def column_names(self) -> list[str]:
@@ -75,6 +90,7 @@ class SavedGroups(SavedModel, frozen=True, kw_only=True):
         return [column.name for column in (*self.encoding.columns, *keys)]
 
     def partition(self, X: Any) -> Partition:
+        """Divide raw rows into groups, with each key spelled as it was in training."""
         assert self.header.key_encoding
         encoding = self.header.key_encoding
         partition = Partition.by([_keys_in(X, encoding, column) for column in encoding.columns])
@@ -82,39 +98,55 @@ class SavedGroups(SavedModel, frozen=True, kw_only=True):
         return models.with_trained_keys(partition, [column.name for column in encoding.columns])
 
     def _batch_rows(self) -> int:
-        """Each group costs some time in each batch, so many groups need many rows in one."""
+        """Return how many rows to predict at once, which grows with the number of groups.
+
+        Each group costs some time in each batch, so many groups need many rows in one.
+        """
         most_rows = MAX_BATCH_CELLS // self._cells_in_a_row()
         return min(most_rows, _BATCH_ROWS_PER_GROUP * len(self.header.keys))
 
     def _predict_features(self, features: Any, X: Any) -> Predictions:
         partition = self.partition(X)
         methods = ["predict", "predict_proba"] if self.classes else ["predict"]
-        labels, *probabilities = self.estimator.answers(methods, features, partition)
+        answers = self.estimator.answers(methods, features, partition)
+        probabilities = answers[1] if len(answers) > 1 else None
         reasons = self.estimator.fallback_reasons(partition)
-        return Predictions(labels, probabilities[0] if probabilities else None, Counter(), reasons)
+        return Predictions(answers[0], probabilities, Counter(), reasons)
 
 
 def _keys_in(X: Any, encoding: Encoding, column: EncodedColumn) -> Any:
-    """Where the keys were numbers, other text is only a new key. So is a code, such as 007."""
+    """Return one column of `by` from raw rows, as a Series of keys.
 
-    def read(as_type: Any) -> Any:
-        (values,) = read_as_trained(X, replace(encoding, columns=[replace(column, type=as_type)]))
-        return as_series(values if as_type == "categorical" else replace(values, spellings={}))
+    Where training's keys were numbers, a cell of other text is no error, but a new key. It stays
+    text, and so does a code such as 007.
+    """
+
+    def read_as(column_type: ColumnType) -> Values:
+        retyped = replace(column, type=column_type)
+        (values,) = read_as_trained(X, replace(encoding, columns=[retyped]))
+        return values
+
+    def series_as(column_type: ColumnType) -> Any:
+        values = read_as(column_type)
+        if column_type != "categorical":
+            values = replace(values, spellings={})  # The key is the value, however it was written.
+        return as_series(values)
 
     if column.type != "number":
-        return read(column.type)
-    (values,) = read_as_trained(X, replace(encoding, columns=[replace(column, type="categorical")]))
-    texts = pd.Series([*values.levels, None], dtype=object)  # Each key once, and a missing one.
+        return series_as(column.type)
+
+    as_text = read_as("categorical")
+    texts = pd.Series([*as_text.levels, None], dtype=object)  # Each key once, and a missing one.
     texts[texts.str.lower().isin(MISSING)] = None
     with_points = texts.str.replace(column.decimal or ".", ".")
 
     def by_row(of_each_key: Any) -> Any:
-        return of_each_key.iloc[values.array].reset_index(drop=True)
+        return of_each_key.iloc[as_text.array].reset_index(drop=True)
 
     try:
-        numbers = read("number")
+        numbers = series_as("number")
     except InputError:
         numbers = by_row(pd.to_numeric(with_points, errors="coerce"))
-    is_code = by_row(with_points.str.fullmatch(_CODE, na=False))
+    is_code = by_row(with_points.str.fullmatch(_CODE_PATTERN, na=False))
     is_text = is_code | (numbers.isna() & by_row(texts.notna()))
     return by_row(texts).where(is_text, numbers) if is_text.any() else numbers

@@ -10,7 +10,10 @@ from sklearn.utils.metaestimators import available_if
 
 
 def one_label_a_row(predictions: np.ndarray) -> np.ndarray:
-    """CatBoost gives its labels as a column, but only if there are more than two classes."""
+    """Return predictions that are one column as a flat array, and any others as they are.
+
+    CatBoost gives its labels as a column, but only if there are more than two classes.
+    """
     return predictions[:, 0] if predictions.shape[1:] == (1,) else predictions
 
 
@@ -39,11 +42,13 @@ class NumberedClasses(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         return tags
 
     def __getattr__(self, name: str) -> Any:
+        """Once fitted, pass on the classifier's public attributes, such as `get_booster`."""
         if "estimator_" not in vars(self) or name.startswith("_"):
             raise AttributeError(name)
         return getattr(self.estimator_, name)
 
     def set_params(self, **params: Any) -> Self:
+        """Set the classifier's parameters, with or without `estimator__`, fitted or not."""
         self.estimator = params.pop("estimator", self.estimator)
         inner = {name.removeprefix("estimator__"): value for name, value in params.items()}
         self.estimator.set_params(**inner)
@@ -60,22 +65,25 @@ class NumberedClasses(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             params["sample_weight"] = sample_weight
         for name in params:
             if name.rpartition("__")[2] == "eval_set" and params[name]:
-                params[name] = [self._numbered(*pair) for pair in params[name]]
+                params[name] = [self._numbered_eval_set(*pair) for pair in params[name]]
         self.estimator_ = clone(self.estimator).fit(X, numbers, **params)
         return self
 
-    def _numbered(self, X: Any, y: Any) -> tuple[Any, np.ndarray]:
-        """Leave out the rows of classes that the training rows lack."""
+    def _numbered_eval_set(self, X: Any, y: Any) -> tuple[Any, np.ndarray]:
+        """Return an `eval_set` pair with numbered labels, less the rows of untrained classes."""
         labels = np.ravel(y)
-        known = np.flatnonzero(np.isin(labels, self.classes_))
-        return _safe_indexing(X, known), np.searchsorted(self.classes_, labels[known])
+        rows = np.flatnonzero(np.isin(labels, self.classes_))
+        return _safe_indexing(X, rows), np.searchsorted(self.classes_, labels[rows])
 
     def predict(self, X: Any, **params: Any) -> np.ndarray:
         if params.get("output_margin"):
             return np.asarray(self.estimator_.predict(X, **params))
+
         numbers = one_label_a_row(np.asarray(self.estimator_.predict(X, **params)))
         # With a multiclass objective and two classes, xgboost marks the winning column.
-        return np.asarray(self.classes_[numbers.argmax(axis=1) if numbers.ndim > 1 else numbers])
+        if numbers.ndim > 1:
+            numbers = numbers.argmax(axis=1)
+        return np.asarray(self.classes_[numbers])
 
     @available_if(estimator_has("predict_proba"))  # type: ignore[untyped-decorator]
     def predict_proba(self, X: Any, **params: Any) -> np.ndarray:
