@@ -19,6 +19,7 @@ from throughput.experiment.prices import offer_of, read_prices
 from throughput.experiment.read import parse_layout, parse_limits
 from throughput.records.experiment import Limits
 from throughput.records.layout import Layout
+from throughput.records.machine import Offer
 from throughput.reporting import terminal
 from throughput.reporting.document import Block
 from throughput.reporting.plan_report import plan_report, plan_rows
@@ -32,10 +33,15 @@ RunLike = Run | Sweep | str | os.PathLike[str]
 
 
 class Capacity:
-    """`plans` has one for each run, best first. Printing it shows the report."""
+    """The result of `throughput.plan`. Printing it shows the report.
+
+    `plans` has a plan for each run, best first. `what_if` has the best case of each machine that
+    was not measured.
+    """
 
     def __init__(self, result: Plans, planners: Sequence[Planner]) -> None:
-        self._result, self._planners = result, planners
+        self._result = result
+        self._planners = planners
         self.plans: tuple[Plan, ...] = result.plans
         self.what_if: tuple[WhatIf, ...] = result.what_if
 
@@ -115,33 +121,26 @@ def plan(
     >>> best.machines, best.meets_deadline
     (4, True)
     """
-    for name, count in (("models", models), ("machines", 1 if machines is None else machines)):
-        if not isinstance(count, Integral) or not 1 <= int(count) <= MAX_MODELS:
-            raise InputError(f"--{name}: {count!r} is not a whole number from 1 to {MAX_MODELS:,}")
+    _require_count("models", models)
+    if machines is not None:
+        _require_count("machines", machines)
     if deadline is not None and machines is not None:
         raise InputError("give --deadline or --machines, not both: each decides the other")
     if not isinstance(variant, str | None):
         raise InputError(f'variant: {variant!r} is not text; write one like "rows=10000"')
+
     with located("--deadline"):
         deadline_seconds = None if deadline is None else parse_seconds(deadline)
     with located("--layout"):
-        chosen = None if layout is None else parse_layout(str(layout))
-
+        chosen_layout = None if layout is None else parse_layout(str(layout))
     limits = parse_limits(max_memory, max_latency)
-    with located("--what-if"):
-        listed = [what_if] if isinstance(what_if, str | Mapping) else what_if
-        unmeasured = list(map(offer_of, listed))
-    if prices is not None:
-        unmeasured += read_prices(Path(prices).expanduser())
-    given = [runs] if isinstance(runs, Run | Sweep | str | os.PathLike) else runs
-    loaded = [_as_run(run, retrain) for run in given]
-    if not loaded or not all(run.path for run in loaded):
-        raise InputError("a plan needs a stored run; a dry run has measured nothing")
-    loaded = [Run(kind) for run in loaded for kind in run._kinds]
+    offers = _read_offers(what_if, prices)
+    machine_runs = _run_for_each_machine(runs, retrain)
+
     planners = []
-    for run, per_hour in zip(loaded, _prices(loaded, price), strict=True):
+    for run, per_hour in zip(machine_runs, _price_of_each(machine_runs, price), strict=True):
         with located(run.path):
-            rows = candidates(run._figures, variant, chosen, limits)
+            rows = candidates(run._figures, variant, chosen_layout, limits)
         planners.append(Planner(run._figures, rows, int(models), per_hour, deadline_seconds))
     _require_same_work(planners)
 
@@ -149,43 +148,84 @@ def plan(
         planner.for_deadline() if deadline_seconds else planner.on(int(machines or 1))
         for planner in planners
     ]
-    result = Plans(int(models), deadline_seconds, tuple(ranked(plans)), tuple(_warnings(planners)))
-    if unmeasured:
-        best = result.plans[0]
-        summary = (planner := planners[plans.index(best)]).summary
-        # A best case may use any layout that was measured, and not only the one asked for.
-        planner = replace(planner, rows=candidates(summary, variant, None, Limits()))
-        result = replace(
-            result,
-            what_if=tuple(planner.what_if(machine, best) for machine in unmeasured),
-            what_if_command=_command_for_rented(summary),
-        )
+    best_first = tuple(ranked(plans))
+    result = Plans(int(models), deadline_seconds, best_first, tuple(_plan_warnings(planners)))
+    if offers:
+        best_planner = planners[plans.index(best_first[0])]
+        result = _with_what_if(result, best_planner, offers, variant)
+
     if out is not None:
         from throughput.reporting.files import require_unused, write_files
 
         require_unused(Path(out), "capacity", "plans.csv")
-        title, table = f"Capacity for {plural(models, 'model')}", ("plans.csv", plan_rows(result))
+        title = f"Capacity for {plural(models, 'model')}"
+        table = ("plans.csv", plan_rows(result))
         write_files(Path(out), "capacity", title, plan_report(result, planners, full=True), table)
     return Capacity(result, planners)
 
 
-def _as_run(given: RunLike, retrain: bool) -> Run:
-    run = given if isinstance(given, Run | Sweep) else load(given)
+def _require_count(option: str, count: object) -> None:
+    if not isinstance(count, Integral) or not 1 <= int(count) <= MAX_MODELS:
+        raise InputError(f"--{option}: {count!r} is not a whole number from 1 to {MAX_MODELS:,}")
+
+
+def _read_offers(
+    what_if: Sequence[Mapping[str, float | str] | str], prices: str | os.PathLike[str] | None
+) -> list[Offer]:
+    """Return the unmeasured machines of `what_if`, and then those in the table `prices`."""
+    descriptions = [what_if] if isinstance(what_if, str | Mapping) else what_if
+    with located("--what-if"):
+        offers = [offer_of(description) for description in descriptions]
+    if prices is not None:
+        offers += read_prices(Path(prices).expanduser())
+    return offers
+
+
+def _run_for_each_machine(runs: RunLike | Sequence[RunLike], retrain: bool) -> list[Run]:
+    """Load some runs or sweeps. A cluster's run becomes one for each kind of host in it."""
+    sources = [runs] if isinstance(runs, Run | Sweep | str | os.PathLike) else runs
+    loaded = [_as_run(source, retrain) for source in sources]
+    if not loaded or not all(run.path for run in loaded):
+        raise InputError("a plan needs a stored run; a dry run has measured nothing")
+    return [Run(figures) for run in loaded for figures in run._kinds]
+
+
+def _as_run(source: RunLike, retrain: bool) -> Run:
+    """Load a run. A sweep becomes a run that timed the one layout at which it trained."""
+    run = source if isinstance(source, Run | Sweep) else load(source)
     if isinstance(run, Run):
         if retrain:
             raise InputError(f"--retrain: this is for a sweep with by, and {run.path} is no sweep")
         return run
+
     with located(run.path):
-        records = store.read_any_run(run.path)[1]
+        _, records = store.read_any_run(run.path)
         return Run(timing_of(run._manifest, records, str(run.path), retrain))
 
 
+def _with_what_if(
+    result: Plans, best_planner: Planner, offers: Sequence[Offer], variant: str | None
+) -> Plans:
+    """Return the plans with each unmeasured machine's best case, going by the best plan's run."""
+    summary = best_planner.summary
+    # A best case may use any layout that was measured, and not only the one asked for.
+    planner = replace(best_planner, rows=candidates(summary, variant, None, Limits()))
+    return replace(
+        result,
+        what_if=tuple(planner.what_if(offer, result.plans[0]) for offer in offers),
+        what_if_command=_command_for_rented(summary),
+    )
+
+
 def _command_for_rented(summary: Summary) -> str | None:
-    """Return the command whose run can be ranked beside this one. An imported table has none."""
+    """Return the command to run on a rented machine, so that its run can be ranked beside this one.
+
+    An imported table has no such command, and gives None.
+    """
     if summary.source:
         return None
+
     experiment = summary.experiment_file or "EXPERIMENT"
-    words = ["tune", experiment, "--budget", "5m"]
     if isinstance(summary, SweepTiming):
         words = ["sweep", experiment]
         if summary.section.params_from:
@@ -194,42 +234,55 @@ def _command_for_rented(summary: Summary) -> str | None:
             words.append("--retrain")
     elif any(str(row.variant) for row in summary.layouts):
         words = ["grid", experiment]  # `tune` knows no variants.
+    else:
+        words = ["tune", experiment, "--budget", "5m"]
     return SYSTEM.command_line(["throughput", *words, "--out", "reports/rented"])
 
 
-def _prices(runs: Sequence[Run], price: float | Mapping[str, float] | None) -> list[float | None]:
-    """Return each run's price. A run is named by any path to it, or by its folder's name."""
+def _price_of_each(
+    runs: Sequence[Run], price: float | Mapping[str, float] | None
+) -> list[float | None]:
+    """Return each run's price for an hour, or None where it has none.
+
+    A mapping names a run by any path to it, or by its folder's name. The name "" stands for every
+    run that has no price of its own.
+    """
     folders = [run.path.resolve() for run in runs if run.path]
     if price is None:
         return [None] * len(runs)
-    named = price if isinstance(price, Mapping) else {"": price}
-    prices: dict[Path | None, float] = {}
-    for name, per_hour in named.items():
+
+    price_by_name = price if isinstance(price, Mapping) else {"": price}
+    price_by_folder = {}
+    default_price = None
+    for name, per_hour in price_by_name.items():
         if not 0 <= per_hour < math.inf:
             raise InputError(f"--price: {per_hour} is not a price")
-        if name == "":  # It is for every run that has none of its own.
-            prices[None] = per_hour
+        if name == "":
+            default_price = per_hour
             continue
-        matches = {folder for folder in folders if folder == Path(name).resolve()} or {
-            folder for folder in folders if folder.name == str(name)
-        }
+
+        matches = {folder for folder in folders if folder == Path(name).resolve()}
+        if not matches:
+            matches = {folder for folder in folders if folder.name == str(name)}
         if len(matches) != 1:
             choices = listing([str(run.path) for run in runs])
             raise InputError(f'--price: "{name}" is not one of the runs, which are {choices}')
-        prices[matches.pop()] = per_hour
-    return [prices.get(folder, prices.get(None)) for folder in folders]
+        price_by_folder[matches.pop()] = per_hour
+    return [price_by_folder.get(folder, default_price) for folder in folders]
 
 
 def _require_same_work(planners: Sequence[Planner]) -> None:
+    """Refuse to rank runs that timed different work, or that may have."""
     first, *others = planners
     for other in others:
-        runs = first.summary, other.summary
+        runs = (first.summary, other.summary)
         names = f"{first.summary.run} and {other.summary.run}"
         if bool(first.summary.source) != bool(other.summary.source):
             raise InputError(
                 f"{names} may be different work: an imported table doesn't say what it timed. If "
                 "the work is the same, import the measured run's layouts.csv and plan with that"
             )
+
         works = [work_of(run.workload, run.workload_fingerprint, run.data) for run in runs]
         unlike = [change.key for change in differences(*works)]
         if str(first.rows[0].variant) != str(other.rows[0].variant):
@@ -244,18 +297,20 @@ def _require_same_work(planners: Sequence[Planner]) -> None:
 
 
 def _sweep_of(summary: Summary) -> object:
-    """Return what else than the workload and the data decides a model's work."""
+    """Return a value that stands for the `[sweep]` whose models a run timed, or None."""
     if summary.groups:
         return summary.groups.sweep
     return summary.section if isinstance(summary, SweepTiming) else None
 
 
-def _warnings(planners: Sequence[Planner]) -> Iterator[str]:
+def _plan_warnings(planners: Sequence[Planner]) -> Iterator[str]:
+    """Yield the caveats of a plan, with the warnings of the runs that it rests on."""
     summaries = [planner.summary for planner in planners]
     if any(summary.source for summary in summaries):
         yield "An imported table gives no start-up time or memory, so the plan leaves them out."
         if len(summaries) > 1:
             yield "Imported tables don't say what they timed. They are taken to be the same work."
+
     for summary in summaries:
         if summary.transfer and summary.data and not summary.transfer.between_hosts:
             yield f"{summary.run} timed transfers within one host, so shipping may take longer."
@@ -270,5 +325,7 @@ def _warnings(planners: Sequence[Planner]) -> Iterator[str]:
             yield f"{summary.run} is unfinished, so a better layout may not have been measured yet."
         if not summary.source:
             yield from (f"{summary.run}: {warning}" for warning in shareable(summary).warnings)
-    if 0 < sum(planner.price_per_hour is None for planner in planners) < len(planners):
+
+    without_price = sum(planner.price_per_hour is None for planner in planners)
+    if 0 < without_price < len(planners):
         yield "Runs without a price are ranked after those with one."

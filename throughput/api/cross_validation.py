@@ -121,11 +121,11 @@ def cross_val_score(
         cache=cache_folder(cache),
         early_stopping_rounds=checked_patience(early_stopping_rounds),
     )
-    folds = DropInFolds(_where(layout, scheduler, n_jobs), options, race)
+    folds = DropInFolds(_where_to_train(layout, scheduler, n_jobs), options, race)
     with fits_run_by(folds.scores):
         scores: np.ndarray = sklearn_cross_val_score(
             estimator,
-            _sorted(X),
+            _with_sorted_indices(X),
             y,
             groups=groups,
             cv=cv,
@@ -234,11 +234,11 @@ def cross_validate(
         cache=cache_folder(cache),
         early_stopping_rounds=checked_patience(early_stopping_rounds),
     )
-    folds = DropInFolds(_where(layout, scheduler, n_jobs), options)
+    folds = DropInFolds(_where_to_train(layout, scheduler, n_jobs), options)
     with fits_run_by(folds.scores):
-        found: dict[str, Any] = sklearn_cross_validate(
+        results: dict[str, Any] = sklearn_cross_validate(
             estimator,
-            _sorted(X),
+            _with_sorted_indices(X),
             y,
             groups=groups,
             cv=cv,
@@ -253,8 +253,8 @@ def cross_validate(
             error_score=error_score,
         )
     if options.method:
-        found["predictions"] = folds.predictions
-    return found
+        results["predictions"] = folds.predictions
+    return results
 
 
 def cross_val_predict(
@@ -324,20 +324,20 @@ def cross_val_predict(
     (150,)
     """
     options = Options(
-        None,
-        "raise",
-        verbose,
-        pre_dispatch,
-        _folds_rule(cv, groups, params),
+        scoring=None,
+        error_score="raise",
+        verbose=verbose,
+        pre_dispatch=pre_dispatch,
+        folds_rule=_folds_rule(cv, groups, params),
         method=method,
         cache=cache_folder(cache),
         early_stopping_rounds=checked_patience(early_stopping_rounds),
     )
-    folds = DropInFolds(_where(layout, scheduler, n_jobs), options)
+    folds = DropInFolds(_where_to_train(layout, scheduler, n_jobs), options)
     with fits_run_by(folds.fold_predictions):
         return sklearn_cross_val_predict(
             estimator,
-            _sorted(X),
+            _with_sorted_indices(X),
             y,
             groups=groups,
             cv=cv,
@@ -349,26 +349,35 @@ def cross_val_predict(
         )
 
 
-def _where(layout: Layout | str | None, scheduler: Any, n_jobs: int | None) -> Where:
+def _where_to_train(layout: Layout | str | None, scheduler: Any, n_jobs: int | None) -> Where:
+    """Return where a call's fits may run: this machine, and the call's checked options."""
     if layout is not None:
-        return Where(*machine_and_layout(layout, scheduler), scheduler, n_jobs)
+        machine, checked_layout = machine_and_layout(layout, scheduler)
+        return Where(machine, checked_layout, scheduler, n_jobs)
     machine = _machine_at(int(monotonic()), os.getpid(), SYSTEM.affinity())
     return Where(machine, None, scheduler, n_jobs)
 
 
 @lru_cache(maxsize=1)
 def _machine_at(second: int, process: int, cpus: Any) -> Machine:
-    """Reading the machine takes as long as a small fit, so the calls of one second share that."""
-    return machine_and_layout(None, None)[0]
+    """Return this machine. The arguments are only the key of the cache.
+
+    Reading the machine takes as long as a small fit, so the calls of one second share one reading.
+    """
+    machine, _ = machine_and_layout(None, None)
+    return machine
 
 
 def _folds_rule(cv: Any, groups: Any, params: Any) -> FoldsRule:
-    """With metadata routing, the groups are among the `params`."""
+    """Return how `cv` divides the rows, so that early stopping can hold some out likewise."""
     if groups is None and isinstance(params, dict):
-        groups = params.get("groups")
+        groups = params.get("groups")  # They are there with metadata routing.
     return FoldsRule(order_of(cv), groups)
 
 
-def _sorted(X: Any) -> Any:
-    """xgboost would misread a sparse matrix that stores every cell out of order."""
+def _with_sorted_indices(X: Any) -> Any:
+    """Return X, sorted if it is a sparse matrix that stores every cell out of order.
+
+    xgboost would misread such a matrix.
+    """
     return X.sorted_indices() if is_full_and_unsorted(X) else X

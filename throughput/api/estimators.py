@@ -12,22 +12,22 @@ from throughput.records.layout import Layout
 
 
 class ChoosesWorkers:
-    """An estimator that takes a `layout`, a `scheduler` and a `cache`."""
+    """The base of an estimator that takes a `layout`, a `scheduler` and a `cache`."""
 
     layout: Layout | str | None
     scheduler: Any
     cache: str | os.PathLike[str] | None
 
     def __sklearn_clone__(self) -> Self:
-        """A client can't be copied, so clones share it."""
-        plain = object.__new__(type(self))
-        vars(plain).update(vars(self), scheduler=None)
-        copy: Self = BaseEstimator.__sklearn_clone__(plain)
+        """Clone as scikit-learn does, but share the `scheduler`, since a client can't be copied."""
+        without_scheduler = object.__new__(type(self))
+        vars(without_scheduler).update(vars(self), scheduler=None)
+        copy: Self = BaseEstimator.__sklearn_clone__(without_scheduler)
         copy.scheduler = self.scheduler
         return copy
 
     def __getstate__(self) -> dict[str, Any]:
-        """A client can't be pickled, so its address stands in for it."""
+        """Return the state to pickle. A Dask client can't be, so its address stands in for it."""
         state: dict[str, Any] = dict(BaseEstimator.__getstate__(self))
         if hasattr(self.scheduler, "submit"):
             state["scheduler"] = getattr(self.scheduler.scheduler, "address", None)
@@ -35,12 +35,14 @@ class ChoosesWorkers:
 
 
 def cache_folder(cache: Any) -> Path | None:
+    """Check a `cache` argument, and return it as an absolute path, or None for no cache."""
     if not isinstance(cache, str | os.PathLike | None) or cache == "":
         raise InputError(f"cache: {cache!r} is not a folder's path")
     return None if cache is None else Path(cache).expanduser().absolute()
 
 
 def checked_patience(rounds: Any) -> int | None:
+    """Check an `early_stopping_rounds` argument, and return it as an int, or None if unset."""
     if rounds is None:
         return None
     if not isinstance(rounds, Integral) or int(rounds) < 1:

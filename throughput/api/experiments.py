@@ -152,7 +152,8 @@ def tune(
     """
     limits = parse_limits(max_memory, max_latency)
     setup = setup_of(experiment, X, y, blocks={}, label=label).within_budget(budget, limits)
-    with measured(setup, RunOptions(out, False, dashboard, scheduler)) as run:
+    options = RunOptions(out, dashboard=dashboard, scheduler=scheduler)
+    with measured(setup, options) as run:
         run._write_reports()
     return run
 
@@ -221,16 +222,19 @@ def sweep(
     """
     setup = setup_of(experiment, X, y, blocks={}, sweep=sweep)
     machine = setup.machine if scheduler is None else None
-    chosen = None if layout is None else usable_layout(layout, machine)
+    checked_layout = None if layout is None else usable_layout(layout, machine)
     options = RunOptions(out, resume, dashboard, scheduler)
-    with environment_kept(), swept(setup, chosen, options, accept_code_change) as result:
+    with environment_kept(), swept(setup, checked_layout, options, accept_code_change) as result:
         result._write_reports()
     return result
 
 
 @contextmanager
 def measured(setup: ExperimentSetup, options: RunOptions, dry_run: bool = False) -> Iterator[Run]:
-    """Measure, and yield the run. The live page goes on until the block has written its reports."""
+    """Measure an experiment, here or on a cluster, and yield the finished run.
+
+    The live page stays up during the block, in which the caller writes the reports.
+    """
     if dry_run and options.scheduler is not None:
         raise InputError("a dry run checks this machine only; leave out the scheduler")
     setup = with_its_groups(setup)
@@ -241,7 +245,9 @@ def measured(setup: ExperimentSetup, options: RunOptions, dry_run: bool = False)
     else:
         with live_page(options.dashboard, options.observer, setup, "Measuring ") as page:
             options = options._replace(observer=page or options.observer)
-            run = load_measured(runs.run_grid(setup, options, page.listener if page else None))
+            listener = page.listener if page else None
+            folder = runs.run_grid(setup, options, listener)
+            run = load_measured(folder)
             if page:
                 page.finishing(run)
             yield run
@@ -251,7 +257,10 @@ def measured(setup: ExperimentSetup, options: RunOptions, dry_run: bool = False)
 def swept(
     setup: ExperimentSetup, layout: Layout | None, options: RunOptions, accept_code_change: bool
 ) -> Iterator[Sweep]:
-    """Train, and yield the sweep. The live page goes on until the block has written its reports."""
+    """Train an experiment's sweep, and yield the result.
+
+    The live page stays up during the block, in which the caller writes the reports.
+    """
     from throughput.search.callers.sweeps.run import run_sweep
 
     # A cluster has a dashboard of its own.
@@ -259,7 +268,8 @@ def swept(
     with live_page(address, options.observer, setup) as page:
         options = options._replace(observer=page or options.observer)
         listener = page.listener if page else None
-        result = Sweep(*run_sweep(setup, layout, options, listener, accept_code_change))
+        manifest, summary = run_sweep(setup, layout, options, listener, accept_code_change)
+        result = Sweep(manifest, summary)
         if page:
             page.finishing(result)
         yield result

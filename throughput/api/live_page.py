@@ -18,13 +18,14 @@ from throughput.reporting.document import Block, Bullets
 
 # Reading a run may take this much CPU time, and then this share of the run's own time. Only
 # thousands of layouts or candidates reach that.
-_FREE_SECONDS, _MAX_READING_SHARE = 1, 0.03
+_FREE_SECONDS = 1
+_MAX_READING_SHARE = 0.03
 
 
 class LivePage(Observer):
-    """Passes all news on to another observer, and shows it above the run's own report.
+    """An observer that shows a run's progress on the dashboard, above its report so far.
 
-    `verb` goes before the title of each step.
+    It passes every call on to another `observer`. `verb` goes before the title of each step.
     """
 
     def __init__(self, dashboard: Dashboard, observer: Observer, title: str, verb: str) -> None:
@@ -60,28 +61,34 @@ class LivePage(Observer):
         self._observer.warn(text)
 
     def finishing(self, result: Run | Sweep) -> None:
-        """Take the result, whose reports the caller is about to write."""
+        """Keep the result for the last page, and show that its reports are being written."""
         self._result = result
         self._show(Status("Writing the report", 1))
 
     def _show(self, status: Status) -> None:
+        """Publish the page: this status, the warnings so far, and the report as last read."""
         blocks = [*live.status_section(status), Bullets(self._warnings), *self._report]
         with writing_scratch():
             self.listener.publish(self._html(blocks, is_running=True))
 
     def last_page(self, error: BaseException | None, is_tuning: bool) -> str:
-        """Return the outcome, above the same report as the stored page has."""
+        """Return the HTML of the outcome, above the same report as the stored page has.
+
+        `error` is what stopped the run, or None if it finished.
+        """
         if not error:
             assert self._result and self._result.path
             outcome = live.finished(self._result.path / "report.html", self._result._statuses)
             return self._html([outcome, *self._result._page()], is_running=False)
-        self._reading_seconds = 0
+
+        self._reading_seconds = 0  # So that the run is read once more, whatever that has cost.
         with suppress(InputError):  # The error may be that the folder was damaged.
             self._read_report()
         outcome = live.stopped(error, self._folder, is_tuning)
         return self._html([outcome, Bullets(self._warnings), *self._report], is_running=False)
 
     def _read_report(self) -> None:
+        """Read the report afresh from the run's folder, unless reading has used up its time."""
         allowed_seconds = _FREE_SECONDS + _MAX_READING_SHARE * (monotonic() - self._started)
         if self._folder and self._reading_seconds <= allowed_seconds:
             start = thread_time()  # One wait for a busy CPU or a slow disk must not stop the page.
@@ -99,15 +106,18 @@ class LivePage(Observer):
 def live_page(
     address: str | None, observer: Observer, setup: ExperimentSetup, verb: str = ""
 ) -> Iterator[LivePage | None]:
-    """Listen at an address, unless it is "off". At the end, an open page gets the outcome."""
+    """Serve a live page at an address during the block, and yield it, or None for "off".
+
+    At the end, a browser that has the page open gets the outcome.
+    """
     with listening(address) as dashboard:
         if not dashboard:
             yield None
             return
+
         name = setup.experiment.name
-        page = LivePage(
-            dashboard, observer, f"{name}: {setup.label}" if setup.label else name, verb
-        )
+        title = f"{name}: {setup.label}" if setup.label else name
+        page = LivePage(dashboard, observer, title, verb)
         is_tuning = bool(setup.budget_seconds)
         try:
             yield page

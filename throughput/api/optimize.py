@@ -62,7 +62,8 @@ def optimize(
     from throughput.search.callers.studies.trials import Limits, Trials  # It imports Optuna.
     from throughput.search.engine import driver
 
-    where = driver.Where(*machine_and_layout(layout, scheduler), scheduler)
+    machine, checked_layout = machine_and_layout(layout, scheduler)
+    where = driver.Where(machine, checked_layout, scheduler)
     caught = (catch,) if isinstance(catch, type) else tuple(catch)
     limits = Limits(n_trials, timeout)
     with closing(Trials(study, objective, limits, caught, callbacks, show_progress_bar)) as trials:

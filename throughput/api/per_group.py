@@ -168,39 +168,38 @@ class PerGroup(ChoosesWorkers, PerGroupDefaults, MetaEstimatorMixin, BaseEstimat
             raise InputError(f"min_rows: {self.min_rows!r} is not a whole number above zero")
         frame_kind = FrameKind.of(X) if may_need_its_frame(self.estimator) else None
         options = FitOptions(frame_kind, checked_patience(self.early_stopping_rounds))
+
         X = as_pandas(X)
         partition = self._partition(X)
         features = X.drop(columns=self._columns)
         y = self._checked_target(y, len(X))
-        weights = params.get("sample_weight")
-        if weights is not None and np.size(weights) not in (1, len(X)):
-            raise InputError(f"X has {len(X):,} rows, but sample_weight has {np.size(weights):,}")
-        if sklearn.get_config()["enable_metadata_routing"]:
-            params = dict(process_routing(self, "fit", **params)["estimator"]["fit"])
-        _require_columns(X, list(features))
+        params = self._checked_fit_params(params, len(X))
+        _require_columns(X, list(features))  # This refuses two columns of one name.
         columns = trained_columns(features)
 
         def divide(rows: Any) -> tuple[Partition, Any]:
+            """Return the groups and the features of other rows, such as an `eval_set`'s."""
             rows = as_pandas(rows)
-            own = self._partition_like(rows, partition.kinds)
-            return with_known_keys(own, partition.keys, self._columns), _features(rows, columns)
+            their_partition = self._partition_like(rows, partition.kinds)
+            their_partition = with_known_keys(their_partition, partition.keys, self._columns)
+            return their_partition, _features_as_trained(rows, columns)
 
-        groups = [n for n, rows in enumerate(partition.sizes) if rows >= self.min_rows]
-        groups += [ALL_ROWS] if self.fallback else []
-        if not groups:
-            raise InputError(f"min_rows: no group has {self.min_rows:,} rows")
+        groups = self._groups_to_train(partition)
         with environment_kept():
-            where = Where(*machine_and_layout(self.layout, self.scheduler), self.scheduler)
+            machine, layout = machine_and_layout(self.layout, self.scheduler)
+            where = Where(machine, layout, self.scheduler)
             data = {"X": features} if y is None else {"X": features, "y": y}
             fits = GroupFits(clone(self.estimator), data, params, partition, divide, where, options)
             fits.train(groups, cache_folder(self.cache), self.verbose)
-        if failures := [fits.records[group] for group in groups if fits.records[group].error]:
+
+        failures = [fits.records[group] for group in groups if fits.records[group].error]
+        if failures:
             message = _failure_message(failures, partition)
-            if not fits.spans:
+            if not fits.spans:  # No model was trained at all.
                 raise InputError(message)
             warnings.warn(message, FitFailedWarning, stacklevel=2)
 
-        self._keep(X, partition, fits, self._classes_in(y))
+        self._set_fitted_attributes(X, partition, fits, self._classes_of(y))
         self._trained_columns = columns
         self._frame_kind = frame_kind
         return self
@@ -289,10 +288,12 @@ class PerGroup(ChoosesWorkers, PerGroupDefaults, MetaEstimatorMixin, BaseEstimat
 
     @property
     def fallback_model_(self) -> Any:
+        """The model of all rows, loaded afresh, or None if there is none."""
         return self.models_.load(None) if self.models_.has(None) else None
 
     @property
     def _columns(self) -> list[Hashable]:
+        """The columns of `by`, always as a list."""
         return list(self.by) if isinstance(self.by, list | tuple) else [self.by]
 
     @property
@@ -301,6 +302,7 @@ class PerGroup(ChoosesWorkers, PerGroupDefaults, MetaEstimatorMixin, BaseEstimat
         return GroupModels(self.models_, self._without_model, classes, self._frame_kind)
 
     def _partition(self, X: Any) -> Partition:
+        """Check that X is a DataFrame with the columns of `by`, and divide its rows by those."""
         if not isinstance(X, pd.DataFrame):
             kind = "sparse matrix" if sparse.issparse(X) else type(X).__name__
             raise InputError(f"X is a {kind}; give a DataFrame, with the columns of by")
@@ -312,6 +314,7 @@ class PerGroup(ChoosesWorkers, PerGroupDefaults, MetaEstimatorMixin, BaseEstimat
         return Partition.by([X[name] for name in self._columns])
 
     def _checked_target(self, y: Any, rows: int) -> Any:
+        """Return the target in a form that can be divided by rows, once it is seen to be usable."""
         if y is None:
             return None
         y = as_rows(y)
@@ -319,99 +322,162 @@ class PerGroup(ChoosesWorkers, PerGroupDefaults, MetaEstimatorMixin, BaseEstimat
             raise InputError(f"X has {rows:,} rows, but y has the shape {np.shape(y)}")
         if not is_classifier(self.estimator):
             return y
-        y = column_or_1d(y, warn=True) if y.shape[1:] == (1,) else y
-        if y.ndim == 1 and (gaps := int(pd.isna(y).sum())):
+
+        if y.shape[1:] == (1,):
+            y = column_or_1d(y, warn=True)
+        if y.ndim != 1:
+            return y
+
+        gaps = int(pd.isna(y).sum())
+        if gaps:
             raise InputError(f"y is missing in {plural(gaps, 'row')}; leave those out")
         # A group of one class never reaches the estimator's own check. CatBoost takes fractions.
-        if y.ndim == 1 and np.asarray(y).dtype.kind == "f" and library_of(self.estimator):
+        if np.asarray(y).dtype.kind == "f" and library_of(self.estimator):
             check_classification_targets(y)
         return y
 
-    def _classes_in(self, y: Any) -> Any:
+    def _checked_fit_params(self, params: dict[str, Any], rows: int) -> dict[str, Any]:
+        """Return what to pass to each model's `fit`: with routing, only what it has asked for."""
+        weights = params.get("sample_weight")
+        if weights is not None and np.size(weights) not in (1, rows):
+            raise InputError(f"X has {rows:,} rows, but sample_weight has {np.size(weights):,}")
+        if sklearn.get_config()["enable_metadata_routing"]:
+            return dict(process_routing(self, "fit", **params)["estimator"]["fit"])
+        return params
+
+    def _groups_to_train(self, partition: Partition) -> list[int]:
+        """Return the numbers of the groups that have enough rows, and `ALL_ROWS` for a fallback."""
+        groups = [group for group, rows in enumerate(partition.sizes) if rows >= self.min_rows]
+        if self.fallback:
+            groups.append(ALL_ROWS)
+        if not groups:
+            raise InputError(f"min_rows: no group has {self.min_rows:,} rows")
+        return groups
+
+    def _classes_of(self, y: Any) -> Any:
+        """Return a classifier's sorted classes (a list of arrays for several targets), or None."""
         if y is None or sparse.issparse(y) or not is_classifier(self.estimator):
             return None
-        return np.unique(y) if y.ndim == 1 else list(map(np.unique, np.asarray(y).T))
+        if y.ndim == 1:
+            return np.unique(y)
+        return [np.unique(target) for target in np.asarray(y).T]
 
     def _partition_as_trained(self, X: Any) -> Partition:
+        """Divide new rows into groups, with each key spelled as it was in training."""
         partition = self._partition_like(X, self._key_kinds)
         return self._groups.with_trained_keys(partition, self._columns)
 
     def _partition_like(self, X: Any, kinds: list[set[str]]) -> Partition:
-        """Keys of another type would all pass for new groups."""
+        """Divide new rows into groups. `kinds` has the kinds of value in each trained key column.
+
+        A column with none of those kinds is refused, since its keys would all pass for new groups.
+        """
         partition = self._partition(X)
-        for name, before, now in zip(self._columns, kinds, partition.kinds, strict=True):
-            if before and now and not before & now:
+        for name, trained, new in zip(self._columns, kinds, partition.kinds, strict=True):
+            if trained and new and trained.isdisjoint(new):
                 raise InputError(
-                    f'column "{name}" held {listing(sorted(before))} in training, but holds '
-                    f"{listing(sorted(now))} here; convert it"
+                    f'column "{name}" held {listing(sorted(trained))} in training, but holds '
+                    f"{listing(sorted(new))} here; convert it"
                 )
         return partition
 
-    def _keep(self, X: Any, partition: Partition, fits: "GroupFits", classes: Any) -> None:
-        """Set the fitted attributes."""
+    def _set_fitted_attributes(
+        self, X: Any, partition: Partition, fits: "GroupFits", classes: Any
+    ) -> None:
+        """Keep the models, the results and what is needed to route new rows to their groups."""
         self.models_ = StoredModels(has_plain_keys=not isinstance(self.by, list | tuple))
         for group, span in sorted(fits.spans.items()):
-            self.models_.add(None if group == ALL_ROWS else partition.keys[group], fits.file, span)
+            key = None if group == ALL_ROWS else partition.keys[group]
+            self.models_.add(key, fits.file, span)
+
         self._key_kinds = partition.kinds
         records = [fits.records.get(group) for group in range(len(partition.keys))]
-        statuses = ["small" if not own else "failed" if own.error else "ok" for own in records]
+        statuses = [_status_of(record) for record in records]
         pairs = zip(partition.keys, statuses, strict=True)
         self._without_model = {key: status for key, status in pairs if status != "ok"}
 
+        errors = [(record.traceback or record.error) if record else None for record in records]
         results = {
             "rows": partition.sizes,
-            "seconds": [own.seconds if own else 0.0 for own in records],
+            "seconds": [record.seconds if record else 0.0 for record in records],
             "status": statuses,
-            "error": pd.Series(
-                [own and (own.traceback or own.error) for own in records], dtype=object
-            ),
+            "error": pd.Series(errors, dtype=object),
             "cached": [group in fits.cached for group in range(len(records))],
-            **_choices(records),
+            **_choice_columns(records),
         }
-        keys = X[self._columns].iloc[partition.order[partition.bounds[:-1]]].reset_index(drop=True)
-        if results.keys() & set(self._columns):
-            keys.columns = unique_names([*results, *map(str, self._columns)])[len(results) :]
-        self.results_ = keys.assign(**results)
-        self.feature_names_in_, self.n_features_in_ = np.array(X.columns, object), X.shape[1]
+        self.results_ = self._with_key_columns(results, X, partition)
+
+        self.feature_names_in_ = np.array(X.columns, object)
+        self.n_features_in_ = X.shape[1]
         if classes is not None:
             self.classes_ = classes
-        elif hasattr(self, "classes_"):
+        elif hasattr(self, "classes_"):  # It is left from an earlier fit.
             del self.classes_
 
+    def _with_key_columns(self, results: dict[str, Any], X: Any, partition: Partition) -> Any:
+        """Return a DataFrame with a row for each group: its key, and then the columns of `results`.
+
+        A column of the key is renamed if a result has its name.
+        """
+        first_rows = partition.order[partition.bounds[:-1]]
+        keys = X[self._columns].iloc[first_rows].reset_index(drop=True)
+        if results.keys() & set(self._columns):
+            all_names = unique_names([*results, *map(str, self._columns)])
+            keys.columns = all_names[len(results) :]
+        return keys.assign(**results)
+
     def _answers(self, method: str, X: Any, params: dict[str, Any]) -> Any:
+        """Call a method of each row's model, such as "predict", and warn of rows in new groups."""
         if "models_" not in vars(self):  # The check alone would be a tenth of one row's time.
             check_is_fitted(self)
+
         X = as_pandas(X)
         partition = self._partition_as_trained(X)
         names = [name for name in self.feature_names_in_ if name not in self._columns]
         features = _columns_of(X, names)
         if self._trained_columns:
             features = as_trained(features, self._trained_columns)
-        by_row, others = split_params(params, len(X))
-        (answers,) = self._groups.answers([method], features, partition, others, by_row)
-        if unseen := int((self._groups.fallback_reasons(partition) == UNSEEN).sum()):
+
+        params_by_row, other_params = split_params(params, len(X))
+        (answers,) = self._groups.answers(
+            [method], features, partition, other_params, params_by_row
+        )
+
+        unseen_rows = int((self._groups.fallback_reasons(partition) == UNSEEN).sum())
+        if unseen_rows:
             warnings.warn(
-                f"The model of all rows predicted {plural(unseen, 'row')} whose group training "
-                "never saw. fallback_reasons(X) says which.",
+                f"The model of all rows predicted {plural(unseen_rows, 'row')} whose group "
+                "training never saw. fallback_reasons(X) says which.",
                 stacklevel=3,
             )
         return answers
 
 
-def _choices(records: list[GroupFitted | None]) -> dict[str, Any]:
-    """Return the columns of `results_` for what a search or early stopping chose."""
+def _status_of(record: GroupFitted | None) -> str:
+    """Return a group's `status` in `results_`. A group that was too small has no record."""
+    if record is None:
+        return "small"
+    return "failed" if record.error else "ok"
+
+
+def _choice_columns(records: list[GroupFitted | None]) -> dict[str, Any]:
+    """Return the columns of `results_` for what a search or early stopping chose, if either did."""
     columns = {}
-    chosen = [own and own.exact_params for own in records]
-    if any(chosen):
-        columns["score"] = pd.Series([own and own.score for own in records], dtype=float)
-        columns["params"] = pd.Series([own and pickle.loads(own) for own in chosen], dtype=object)
-    rounds = [own and own.rounds for own in records]
+    pickled_params = [record.exact_params if record else None for record in records]
+    if any(pickled_params):
+        scores = [record.score if record else None for record in records]
+        params = [pickle.loads(pickled) if pickled else None for pickled in pickled_params]
+        columns["score"] = pd.Series(scores, dtype=float)
+        columns["params"] = pd.Series(params, dtype=object)
+
+    rounds = [record.rounds if record else None for record in records]
     if any(rounds):
         columns["rounds"] = pd.Series(rounds, dtype="Int64")
     return columns
 
 
 def _require_columns(X: Any, names: list[Hashable]) -> None:
+    """Refuse a DataFrame unless it has exactly one column with each of these names."""
     for name in names:
         if name not in X.columns:
             raise InputError(f'X has no column "{name}"; {suggest(str(name), map(str, X.columns))}')
@@ -420,19 +486,22 @@ def _require_columns(X: Any, names: list[Hashable]) -> None:
 
 
 def _columns_of(X: Any, names: list[Hashable]) -> Any:
-    """pandas takes columns by their positions in half the time that it needs for names."""
+    """Return the named columns of a DataFrame, in that order."""
     _require_columns(X, names)
+    # pandas takes columns by their positions in half the time that it needs for names.
     return X.take([X.columns.get_loc(name) for name in names], axis=1)
 
 
-def _features(X: Any, columns: TrainedColumns) -> Any:
+def _features_as_trained(X: Any, columns: TrainedColumns) -> Any:
+    """Return the training columns of a DataFrame, converted to the types that they had then."""
     return as_trained(_columns_of(X, list(columns)), columns)
 
 
 def _failure_message(failures: list[GroupFitted], partition: Partition) -> str:
+    """Return a message that names the groups which failed, with the first one's traceback."""
     names = [
-        "the model of all rows" if own.group == ALL_ROWS else key_text(partition.keys[own.group])
-        for own in failures
+        "the model of all rows" if fit.group == ALL_ROWS else key_text(partition.keys[fit.group])
+        for fit in failures
     ]
     return (
         f"{plural(len(failures), 'model')} failed: {listing(names, 10)}. The first failed with:\n"

@@ -9,7 +9,7 @@ from functools import cache
 from io import StringIO, TextIOWrapper
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 import msgspec
 import numpy as np
@@ -20,6 +20,9 @@ from throughput.errors import InputError, MeasurementError
 from throughput.records.experiment import DataSpec
 from throughput.reporting.files import inert
 from throughput.store import open_private
+
+if TYPE_CHECKING:
+    from throughput.models.saved import Predictions
 
 
 class Predicted(Struct):
@@ -39,66 +42,100 @@ class Predicted(Struct):
 def predict_file(
     run: Path, data: Path, reading: DataSpec, out: Path | None, stream: IO[str] | None
 ) -> Predicted:
-    """Write CSV to `out` or else to `stream`. With neither, the result holds the rows."""
-    if not isinstance(sweep := load(run), Sweep):
+    """Predict the rows of the file `data` with the model of the sweep in the folder `run`.
+
+    The predictions go as CSV to `out`, or else to `stream`. With neither, the result holds them.
+    `reading` has options for reading `data`.
+    """
+    sweep = load(run)
+    if not isinstance(sweep, Sweep):
         raise InputError(f"{run}: this run timed layouts and saved no model; give a sweep's")
     model = sweep._model
-    columns = ["prediction", *(f"probability_{label}" for label in model.classes)]
-    columns += ["fallback_reason"] if sweep._summary.by else []
-    result = Predicted(
-        str(run), str(out) if out else None, columns, predictions=None if out or stream else []
-    )
-    unseen, fallback_rows = Counter[str](), Counter[str]()
-    with _opened(out, stream) as file:
+
+    headings = ["prediction", *(f"probability_{label}" for label in model.classes)]
+    if sweep._summary.by:
+        headings.append("fallback_reason")
+    result = Predicted(str(run), str(out) if out else None, headings)
+    if not out and not stream:
+        result.predictions = []
+
+    unseen = Counter[str]()
+    fallback_rows = Counter[str]()
+    with _output_file(out, stream) as file:
         for batch in model.predict_file(data, reading):
-            labels, probabilities, new_levels, reasons, empty_rows = batch
-            values = [labels, *(() if probabilities is None else probabilities.T)]
-            if reasons is not None:
-                values.append(reasons)
-                fallback_rows.update(filter(None, reasons.tolist()))
+            columns = _columns_of(batch)
             if file:
                 if not result.rows:
-                    file.write(",".join(map(_cell, columns)) + "\n")
-                lines = map(",".join, zip(*map(_cells, values), strict=True))
-                file.write("\n".join(lines) + "\n")
+                    file.write(",".join(map(_csv_cell, headings)) + "\n")
+                file.write(_csv_lines(columns))
             elif result.predictions is not None:
-                rows = zip(*(column.tolist() for column in values), strict=True)
-                result.predictions += (dict(zip(columns, row, strict=True)) for row in rows)
-            result.rows += len(labels)
-            result.empty_rows += empty_rows
-            unseen += new_levels
-    result.unseen, result.fallback_rows = dict(unseen), dict(fallback_rows)
+                rows = zip(*(column.tolist() for column in columns), strict=True)
+                result.predictions += (dict(zip(headings, row, strict=True)) for row in rows)
+
+            result.rows += len(batch.labels)
+            result.empty_rows += batch.empty_rows
+            unseen += batch.unseen
+            if batch.fallback_reasons is not None:
+                fallback_rows.update(reason for reason in batch.fallback_reasons.tolist() if reason)
+
+    result.unseen = dict(unseen)
+    result.fallback_rows = dict(fallback_rows)
     return result
 
 
-def _cells(values: np.ndarray) -> list[str]:
-    """Return a column's cells. JSON has the shortest digits of a float, far sooner than `repr`."""
+def _columns_of(batch: "Predictions") -> list[np.ndarray]:
+    """Return the columns to write: the labels, each class's probability, and fallback reasons."""
+    columns = [batch.labels]
+    if batch.probabilities is not None:
+        columns.extend(batch.probabilities.T)
+    if batch.fallback_reasons is not None:
+        columns.append(batch.fallback_reasons)
+    return columns
+
+
+def _csv_lines(columns: list[np.ndarray]) -> str:
+    """Return the rows of some columns as CSV, with a newline after each."""
+    rows = zip(*map(_csv_cells, columns), strict=True)
+    return "\n".join(map(",".join, rows)) + "\n"
+
+
+def _csv_cells(values: np.ndarray) -> list[str]:
+    """Return the CSV text of each value in a column."""
     if values.dtype.kind in "iuf" and np.isfinite(values).all():
-        return msgspec.json.encode(values.tolist())[1:-1].decode().split(",")
-    return list(map(cache(_cell), values.tolist()))
+        # JSON has the shortest digits of a float, far sooner than `repr`.
+        json_list = msgspec.json.encode(values.tolist())
+        return json_list[1:-1].decode().split(",")
+
+    cached_cell = cache(_csv_cell)  # Labels repeat.
+    return list(map(cached_cell, values.tolist()))
 
 
-def _cell(value: Any) -> str:
+def _csv_cell(value: Any) -> str:
+    """Return one value as CSV text, quoted if need be, and safe from a spreadsheet's formulas."""
     line = StringIO()
+    # Without a second cell, the writer would put quotes round an empty value.
     csv.writer(line, lineterminator="\n").writerow([inert(value), ""])
     return line.getvalue().removesuffix(",\n")
 
 
 @contextmanager
-def _opened(out: Path | None, stream: IO[str] | None) -> Iterator[IO[str] | None]:
-    """A file appears only once it is whole, and never in place of another."""
+def _output_file(out: Path | None, stream: IO[str] | None) -> Iterator[IO[str] | None]:
+    """Yield a text file to write that becomes `out`, or yield `stream` if there is no `out`.
+
+    The file appears only once it is whole, and never in place of another.
+    """
     if out is None:
         yield stream
         return
     if os.path.lexists(out):
         raise InputError(f"{out} is already there; remove it, or choose another --out")
+
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(dir=out.parent) as folder:
-            with TextIOWrapper(
-                open_private(Path(folder, "draft"), "wb"), "utf-8", newline=""
-            ) as draft:
-                yield draft
-            Path(folder, "draft").rename(out)
+            draft = Path(folder, "draft")
+            with TextIOWrapper(open_private(draft, "wb"), "utf-8", newline="") as file:
+                yield file
+            draft.rename(out)
     except OSError as error:
         raise MeasurementError(f"can't write {out}: {error.strerror}") from None

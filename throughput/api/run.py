@@ -116,7 +116,8 @@ class Run:
 
     @property
     def _statuses(self) -> set[str]:
-        return {row.status for kind in self._kinds for row in kind.layouts}
+        """The statuses that any layout has on any kind of host, such as "ok" and "failed"."""
+        return {row.status for figures in self._kinds for row in figures.layouts}
 
     def _document(self) -> list[Block]:
         """Return the report for the terminal."""
@@ -126,19 +127,23 @@ class Run:
         return [Heading(title_of(self._summary)), *report, *closing_words(self._summary)]
 
     def _page(self, is_running: bool = False) -> list[Block]:
-        """Return the same report for a page, which people send on."""
+        """Return the report for a page. People send those on, so it holds no secrets."""
         if is_running:
             return list(running_report(shareable(self._figures)))
         return list(run_report(shareable(self._summary)))
 
     def _write_reports(self) -> Path | None:
-        """Return the page's path, or None for a dry run."""
+        """Write the report's files into the run's folder, and return the page's path.
+
+        Of several kinds of host, each gets a report too. A dry run writes nothing, and gives None.
+        """
         from throughput.reporting.files import write_files
 
         if not self.path:
             return None
-        for kind in self._kinds if len(self._kinds) > 1 else ():
-            Run(kind)._write_reports()
+        if len(self._kinds) > 1:
+            for figures in self._kinds:
+                Run(figures)._write_reports()
         table = ("layouts.csv", flat_rows(shareable(self._summary)))
         return write_files(self.path, "report", title_of(self._summary), self._page(), table)
 
@@ -177,7 +182,8 @@ class Sweep:
     """
 
     def __init__(self, manifest: SweepManifest, summary: SweepSummary) -> None:
-        self._manifest, self._summary = manifest, summary
+        self._manifest = manifest
+        self._summary = summary
         self.path = Path(summary.run)
         self.best_params: Mapping[str, Any] | None = summary.best_params
 
@@ -186,12 +192,14 @@ class Sweep:
         """A row for each candidate, best first. With `by`, a row for each group."""
         from pandas import DataFrame
 
-        return DataFrame((group_rows if self._summary.by else candidate_rows)(self._summary))
+        rows = group_rows(self._summary) if self._summary.by else candidate_rows(self._summary)
+        return DataFrame(rows)
 
     @property
     def models(self) -> Mapping[Any, Any]:
         """With `by`, each group's model by its key, which is a tuple if `by` is a list."""
-        return self._groups[1].models
+        _, group_models = self._groups
+        return group_models.models
 
     def predict(self, frame: Any) -> "np.ndarray":
         """Predict raw rows with the best model or, with `by`, each with its group's.
@@ -226,7 +234,8 @@ class Sweep:
         ndarray of shape (rows, classes)
             The probabilities, with the classes in sorted order.
         """
-        if (probabilities := self._predictions(frame).probabilities) is None:
+        probabilities = self._predictions(frame).probabilities
+        if probabilities is None:
             raise InputError(f"{self.path}: this model gives no probabilities")
         return probabilities
 
@@ -243,44 +252,53 @@ class Sweep:
         ndarray of shape (rows,)
             "small", "failed" or "unseen", or None for a row whose group has a model.
         """
-        models, saved = self._groups[1], cast("SavedGroups", self._model)
-        return models.fallback_reasons(saved.partition(frame))
+        _, group_models = self._groups
+        saved = cast("SavedGroups", self._model)
+        return group_models.fallback_reasons(saved.partition(frame))
 
     def _predictions(self, frame: Any) -> "Predictions":
+        """Predict raw rows, and warn of the levels and groups that training never saw."""
         predictions = self._model.predict(frame)
         if predictions.unseen:
             warnings.warn(unseen_levels(predictions.unseen), stacklevel=3)
-        reasons = predictions.fallback_reasons
-        if reasons is not None and (new := int((reasons == "unseen").sum())):
-            warnings.warn(fallback_rows({"unseen": new}), stacklevel=3)
+        if predictions.fallback_reasons is not None:
+            unseen_rows = int((predictions.fallback_reasons == "unseen").sum())
+            if unseen_rows:
+                warnings.warn(fallback_rows({"unseen": unseen_rows}), stacklevel=3)
         return predictions
 
     @cached_property
     def _groups(self) -> "tuple[Header, GroupModels]":
+        """With `by`, what the groups' models have in common, and those models."""
         from throughput.models.saved_groups import open_groups
 
         with located(self.path):
-            return open_groups(self.path, self._manifest, store.read_any_run(self.path)[1])
+            _, records = store.read_any_run(self.path)
+            return open_groups(self.path, self._manifest, records)
 
     @cached_property
     def _model(self) -> "SavedModel":
+        """What predicts raw rows: the best model or, with `by`, all the groups' models."""
         from throughput.models.saved import SavedModel
 
         if self._summary.by and self._summary.complete:
             from throughput.models.saved_groups import SavedGroups
 
-            (header, models), spec = self._groups, self._manifest.about.experiment.data
+            header, models = self._groups
+            spec = self._manifest.about.experiment.data or DataSpec()
             with located(self.path):
-                return SavedGroups.of(header, models, spec or DataSpec())
+                return SavedGroups.of(header, models, spec)
+
+        model_file = self._summary.model_file
         with located(self.path):
             if self._summary.by:
                 raise InputError("some groups have no model yet; finish the sweep with --resume")
-            if not (file := self._summary.model_file):
+            if not model_file:
                 raise InputError(
                     "this sweep has no model: only a finished search of xgboost or scikit-learn "
                     "saves one"
                 )
-            return SavedModel.open(self.path, self._manifest, file)
+            return SavedModel.open(self.path, self._manifest, model_file)
 
     @property
     def _statuses(self) -> set[str]:
@@ -288,6 +306,7 @@ class Sweep:
 
     @cached_property
     def _shareable(self) -> SweepSummary:
+        """The summary without what may be secret, for the files that people send on."""
         return shareable_sweep(self._summary, self._manifest.about.experiment.workload)
 
     def _document(self) -> list[Block]:
@@ -300,12 +319,12 @@ class Sweep:
         return blocks
 
     def _page(self, is_running: bool = False) -> list[Block]:
-        """Return the same report for a page, which people send on."""
+        """Return the report for a page. People send those on, so it holds no secrets."""
         report = group_report if self._summary.by else sweep_report
         return list(report(self._shareable, self._manifest.about, is_running))
 
     def _write_reports(self) -> Path:
-        """Return the page's path."""
+        """Write the report's files into the sweep's folder, and return the page's path."""
         from throughput.reporting.files import write_files
 
         if self._summary.by:
@@ -319,8 +338,9 @@ class Sweep:
 
 
 def load_measured(path: str | os.PathLike[str]) -> Run:
-    """Open a run that timed layouts."""
-    if not isinstance(run := load(path), Run):
+    """Open a run that timed layouts. A sweep is refused."""
+    run = load(path)
+    if not isinstance(run, Run):
         raise InputError(f"{path}: this is a sweep, which has no layouts; see its report")
     return run
 
@@ -353,9 +373,11 @@ def load(path: str | os.PathLike[str]) -> Run | Sweep:
     folder = Path(path)
     manifest, records = store.read_any_run(folder)
     if isinstance(manifest, ClusterManifest):
-        if not (hosts := [load_measured(host)._figures for host in store.host_folders(folder)]):
+        hosts = [load_measured(host)._figures for host in store.host_folders(folder)]
+        if not hosts:
             raise InputError(f"{folder}: no host has been measured yet")
         return Run(*summarise_hosts(hosts, records, str(folder)))
+
     with possible_values(folder):
         if isinstance(manifest, SweepManifest):
             return Sweep(manifest, summarise_sweep(manifest, records, str(folder)))
@@ -366,7 +388,7 @@ def load(path: str | os.PathLike[str]) -> Run | Sweep:
 
 @contextmanager
 def possible_values(folder: Path) -> Iterator[None]:
-    """Blame the run for arithmetic that fails on its records."""
+    """Report arithmetic that fails in the block as damage to the run in this folder."""
     try:
         yield
     except (ArithmeticError, LookupError, ValueError) as error:
@@ -378,15 +400,23 @@ def possible_values(folder: Path) -> Iterator[None]:
 def import_table(
     table: Path, out: Path, cores: int | None, cpus: int | None, label: str | None, **reading: Any
 ) -> Run:
-    """`reading` are keys of `[data]` that say how to read the file."""
+    """Store a table of timings that was measured elsewhere as a run in `out`, and return it.
+
+    `cores` and `cpus` are those of the machine that it timed. `reading` are keys of `[data]` that
+    say how to read the file.
+    """
     from throughput.experiment.published import read_published
     from throughput.experiment.schema import data_spec
 
     if cores and cpus and cores > cpus:
         raise InputError(f"--cores {cores} is more than --cpus {cpus}; CPUs include siblings")
+
     records, shown_cpus, notes = read_published(table, data_spec(reading))
     cpus = cpus or shown_cpus
-    name, label = printable(table.name), label and printable(label)
+    name = printable(table.name)
+    if label:
+        label = printable(label)
+
     with store.write_run(out, table.stem, resume=False) as writer:
         writer.append(*records)  # First, so that a run with a manifest is always whole.
         writer.begin(ImportedManifest(FORMAT, now(), label, name, cores, cpus, tuple(notes)))

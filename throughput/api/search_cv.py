@@ -26,7 +26,10 @@ from throughput.units import parse_seconds
 
 
 class _OnPlacedWorkers(ChoosesWorkers, SearchDefaults):
-    """Decides where a search's fits run. Everything else is scikit-learn's own."""
+    """The base of the search classes, which takes over the fits that scikit-learn asks for.
+
+    Everything else is scikit-learn's own.
+    """
 
     cv: Any
     error_score: Any
@@ -61,8 +64,10 @@ class _OnPlacedWorkers(ChoosesWorkers, SearchDefaults):
         where = Where(machine, layout, self.scheduler, self.n_jobs)
         rule = FoldsRule(order_of(self.cv), params.get("groups"))
         search = DropInSearch(self, where, self._options(rule))
-        if is_full_and_unsorted(X):
+        if is_full_and_unsorted(X):  # xgboost would misread such a sparse matrix.
             X = X.sorted_indices()
+
+        # An earlier fit may have left these.
         vars(self).pop("partial_results_", None)
         vars(self).pop("predictions_", None)
         try:
@@ -71,12 +76,15 @@ class _OnPlacedWorkers(ChoosesWorkers, SearchDefaults):
         except KeyboardInterrupt:
             self.partial_results_ = self._finished_part(search)
             raise
-        self.layout_, self.sharing_ = search.layout_used, summarise_sharing(search.records)
+
+        self.layout_ = search.layout_used
+        self.sharing_ = summarise_sharing(search.records)
         if search.early_refit:
             self.refit_time_ = search.early_refit.record.seconds
         self._add_columns(search)
         if self.return_predictions:
             self.predictions_ = search.predictions
+
         if callable(self.refit) and _is_unfinished(search)[self.best_index_]:
             del self.best_estimator_
             raise InputError(
@@ -86,20 +94,30 @@ class _OnPlacedWorkers(ChoosesWorkers, SearchDefaults):
         return self
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """scikit-learn sets `best_estimator_` just before it fits that."""
-        if name == "best_estimator_" and (search := DropInSearch.of(self)):
-            search.before_best_is_fitted(value, self.best_params_)
+        """Set an attribute, and let a running search prepare `best_estimator_` for its refit.
+
+        scikit-learn sets that attribute just before it fits the estimator.
+        """
+        if name == "best_estimator_":
+            search = DropInSearch.of(self)
+            if search:
+                search.before_best_is_fitted(value, self.best_params_)
         super().__setattr__(name, value)
 
     def _run_search(self, evaluate_candidates: Any, *, callback_ctx: Any = None) -> None:
-        """Pass the candidates on as a list, unless a subclass may yet change them."""
+        """Run scikit-learn's search, and note its candidates before any fit is asked for.
+
+        They are not noted if a subclass overrides this method, since it may yet change them.
+        """
         search = DropInSearch.of(self)
-        if search and type(self)._run_search is _OnPlacedWorkers._run_search:
+        is_overridden = type(self)._run_search is not _OnPlacedWorkers._run_search
+        if search and not is_overridden:
             evaluate_candidates = search.noting_candidates(evaluate_candidates)
         options = {} if callback_ctx is None else {"callback_ctx": callback_ctx}
         super()._run_search(evaluate_candidates, **options)  # type: ignore[misc]
 
     def _options(self, folds_rule: FoldsRule) -> Options:
+        """Check the search's own arguments, and return the options for its fits."""
         if not isinstance(self.prune, bool | np.bool_):
             raise InputError(f"prune: {self.prune!r} is not True or False")
         has_several_metrics = isinstance(self.scoring, list | tuple | set | dict)
@@ -107,6 +125,7 @@ class _OnPlacedWorkers(ChoosesWorkers, SearchDefaults):
             raise InputError(UNNAMED_METRIC)
         with located("time_budget"):
             seconds = None if self.time_budget is None else parse_seconds(self.time_budget)
+
         return Options(
             self.scoring,
             self.error_score,
@@ -123,20 +142,28 @@ class _OnPlacedWorkers(ChoosesWorkers, SearchDefaults):
         )
 
     def _add_columns(self, search: DropInSearch) -> None:
-        columns, parts = self.cv_results_, search.results
+        """Add to `cv_results_` what pruning and early stopping have found."""
+        columns = self.cv_results_
         if self.prune:
             columns["pruned"] = _is_unfinished(search)
         if self.early_stopping_rounds:
-            columns["params"] = [params for part in parts for params in part.candidates]
-            rounds = [own or math.nan for part in parts for own in part.mean_rounds()]
-            columns["mean_rounds"] = np.array(rounds)
+            batches = search.results
+            columns["params"] = [params for batch in batches for params in batch.candidates]
+            mean_rounds = [
+                rounds or math.nan for batch in batches for rounds in batch.mean_rounds()
+            ]
+            columns["mean_rounds"] = np.array(mean_rounds)
 
     def _finished_part(self, search: DropInSearch) -> dict[str, Any]:
-        candidates, scores, folds = [], list[dict[str, Any]](), 0
-        for part in search.results:
-            finished = sorted(set(range(len(part.candidates))) - set(part.unfinished()))
-            candidates += [part.candidates[number] for number in finished]
-            scores, folds = scores + part.scores(finished), part.folds
+        """Return the `cv_results_` of the candidates that an interrupted search had finished."""
+        candidates = []
+        scores: list[dict[str, Any]] = []
+        folds = 0
+        for batch in search.results:
+            finished = sorted(set(range(len(batch.candidates))) - set(batch.unfinished()))
+            candidates += [batch.candidates[number] for number in finished]
+            scores += batch.scores(finished)
+            folds = batch.folds
         return cv_results(self, candidates, folds, scores) if candidates else {"params": []}
 
 
@@ -366,10 +393,13 @@ class RandomizedSearchCV(_OnPlacedWorkers, model_selection.RandomizedSearchCV): 
 
 
 def _is_unfinished(search: DropInSearch) -> np.ndarray:
-    parts = search.results
-    return np.concatenate([np.isin(range(len(own.candidates)), own.unfinished()) for own in parts])
+    """Return for each candidate, in the order of `cv_results_`, whether it was left unfinished."""
+    by_batch = [
+        np.isin(range(len(batch.candidates)), batch.unfinished()) for batch in search.results
+    ]
+    return np.concatenate(by_batch)
 
 
 def _keep_arguments(search: object, arguments: Mapping[str, Any]) -> None:
-    """An estimator's constructor stores each argument under its own name, and does nothing else."""
+    """Store each argument of a constructor under its own name, as scikit-learn requires."""
     vars(search).update({name: value for name, value in arguments.items() if name != "self"})

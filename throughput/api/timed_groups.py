@@ -9,9 +9,14 @@ from throughput.records.layout import ONE_GPU, Variant
 
 
 def with_its_groups(setup: ExperimentSetup) -> ExperimentSetup:
+    """Return a set-up in which each timed model is one group's, if `[sweep]` has `by`.
+
+    Any other set-up is returned as it is.
+    """
     section = setup.experiment.sweep
     if not section or not section.key_columns:
         return setup
+
     from throughput.analysis.groups import numbers_to_train
     from throughput.data.dataset import Dataset
     from throughput.records.experiment import EstimatorSpec
@@ -26,10 +31,16 @@ def with_its_groups(setup: ExperimentSetup) -> ExperimentSetup:
                 "params; remove those, or by"
             )
         plan = plan_sweep(setup, ONE_GPU if baseline.gpus else None, trains_here=False)
-    data, groups = plan.manifest.data, plan.manifest.groups
+
+    data = plan.manifest.data
+    groups = plan.manifest.groups
     assert plan.groups and data and groups
+    # This is a worker's share of the memory, if there is one on every CPU.
     plan.trainer.memory_limit_bytes = setup.machine.available_bytes // setup.machine.whole_cpus
-    sample = GroupSample(plan.groups, numbers_to_train(plan.groups.sizes, section, False))
-    has_all_rows = section.fallback and isinstance(setup.experiment.workload, EstimatorSpec)
-    groups = replace(groups, lacks_all_rows=has_all_rows)
+    group_numbers = numbers_to_train(plan.groups.sizes, section, has_all_rows=False)
+    sample = GroupSample(plan.groups, group_numbers)
+
+    # The model of all rows is not timed, though a sweep of an estimator would train it.
+    lacks_all_rows = section.fallback and isinstance(setup.experiment.workload, EstimatorSpec)
+    groups = replace(groups, lacks_all_rows=lacks_all_rows)
     return replace(setup, groups=groups, group_sample=Dataset(sample, None, data))

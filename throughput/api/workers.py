@@ -68,7 +68,7 @@ def cluster(layout: Layout | str, *, dashboard: str | None = "off") -> Iterator[
 
 
 def usable_layout(layout: Layout | str, machine: Machine | None) -> Layout:
-    """Parse a layout, and check that `machine` has room for it. For a cluster, that is None."""
+    """Parse a layout, and check that `machine` has room for it. For a cluster, pass None."""
     from throughput.experiment.read import parse_layout  # A search with no layout needs none of it.
 
     with located("layout"):
@@ -81,7 +81,11 @@ def usable_layout(layout: Layout | str, machine: Machine | None) -> Layout:
 def machine_and_layout(
     layout: Layout | str | None, scheduler: Any
 ) -> tuple[Machine, Layout | None]:
-    """Return this machine, and a search's `layout` once it has been checked."""
+    """Return this machine, and a search's `layout` once it has been checked.
+
+    With no layout, the machine's GPUs are not read. With a `scheduler`, the layout need not fit
+    here.
+    """
     if layout is None:  # Asking the driver for its cards would slow a small fit.
         return SYSTEM.read_machine(GpuSet()), None
     machine = this_machine()
@@ -89,9 +93,14 @@ def machine_and_layout(
 
 
 def best_for_here(run: "Run", machine: Machine) -> Layout:
-    """Return a run's best layout, unless it was only best for having more CPUs than this has."""
-    best, cpus = run.best, len(machine.cpus)
-    if best.cpus > cpus and (run._figures.cpus or math.inf) > cpus:
+    """Return a run's best layout, for use on this machine.
+
+    It is refused if it was measured on a larger machine, and needs more CPUs than this one has.
+    """
+    best = run.best
+    cpus = len(machine.cpus)
+    measured_cpus = run._figures.cpus or math.inf
+    if best.cpus > cpus and measured_cpus > cpus:
         raise InputError(
             f"{best} was best on a larger machine than this one, which has {plural(cpus, 'CPU')}; "
             "tune here, or insist with --layout"
