@@ -66,6 +66,7 @@ class Child:
 
     @property
     def exit_status(self) -> int | None:
+        """The process's exit status, or None while it runs."""
         return self._process.poll()
 
     def call(self, method: str, *arguments: Any) -> Any:
@@ -77,6 +78,7 @@ class Child:
         self.send_bytes(pickle.dumps(message))
 
     def receive(self, timeout_seconds: float | None = None) -> Any:
+        """Wait for the child's next answer, and return it or, if it is an exception, raise it."""
         return answer_from(self.receive_bytes(timeout_seconds))
 
     def send_bytes(self, message: bytes) -> None:
@@ -88,6 +90,7 @@ class Child:
             PROCESSES.send_socket(self._connection, server, self.pid)
 
     def receive_bytes(self, timeout_seconds: float | None = None) -> bytes:
+        """Wait for the child's next message. Raise ProcessError if it ends or the time runs out."""
         try:
             if not self.has_answered(timeout_seconds):
                 raise ProcessError(Failure.plain(f"gave no answer in {timeout_seconds:g} s"))
@@ -97,6 +100,10 @@ class Child:
             raise ProcessError(exit_failure(self._process.returncode, self.log)) from None
 
     def has_answered(self, timeout_seconds: float | None) -> bool:
+        """Wait for a message, and return whether one has come.
+
+        With no timeout, wait for as long as the process lives, and raise EOFError if it ends.
+        """
         while timeout_seconds is None and not self._connection.poll(1):
             if self._process.poll() is not None:  # What it forked holds the connection open.
                 raise EOFError
@@ -106,10 +113,11 @@ class Child:
         self._group.terminate()
 
     def kill(self) -> None:
-        """End it at once, with its process group. Any thread may call this."""
+        """End the process at once, with its process group. Any thread may call this."""
         self._group.kill()
 
     def close(self) -> None:
+        """Ask the process to end, wait a few seconds, and kill whatever is left of its group."""
         if self._connection.closed:
             return  # Its process id may be another's by now.
         self._connection.close()
@@ -135,7 +143,8 @@ def start_module(
 
 def answer_from(message: bytes) -> Any:
     """Return what a method returned in a child, or raise what it raised."""
-    if isinstance(answer := pickle.loads(message), Exception):
+    answer = pickle.loads(message)
+    if isinstance(answer, Exception):
         raise answer
     return answer
 
@@ -151,7 +160,10 @@ def exit_failure(status: int, log: Path) -> Failure:
 def serve(
     connection: Connection, target: object, when_idle: Callable[[], None] | None = None
 ) -> NoReturn:
-    """Answer the parent's calls of an object's methods, for as long as the parent is there."""
+    """Answer the parent's calls of `target`'s methods, for as long as the parent is there.
+
+    An expected error is sent as the answer. `when_idle` is called again and again between calls.
+    """
     while True:
         while when_idle and not connection.poll(_IDLE_SECONDS):
             when_idle()
@@ -164,16 +176,22 @@ def serve(
 
 
 def boot(module: str, parent: str, cpus: str, connection: str) -> NoReturn:
-    """The first thing that a child runs."""
+    """Set a new child process up, and run `main` of a module. `_BOOT` calls this.
+
+    The arguments come from the command line: the parent's process id, a JSON list of the CPUs to
+    pin to, and what identifies the connection to the parent.
+    """
     del sys.argv[1:]  # A user's module may parse these when it is imported.
     signal.signal(signal.SIGTERM, lambda *_: end())
     PROCESSES.follow_parent(int(parent))
-    if own_cpus := json.loads(cpus):
+    own_cpus = json.loads(cpus)
+    if own_cpus:
         SYSTEM.set_affinity(own_cpus)
     for stream in (sys.stdout, sys.stderr):  # The parent decodes the log, whatever the locale.
         cast(TextIOWrapper, stream).reconfigure(
             encoding="utf-8", errors="backslashreplace", newline="\n"
         )
+
     # This name keeps the connection open, so the parent sees its end only when the status is set.
     to_parent = PROCESSES.parents_connection(connection)
     try:
@@ -196,6 +214,7 @@ def send_output_to(output: IO[bytes], errors: IO[bytes]) -> None:
 
 
 def end(status: int = 0) -> NoReturn:
+    """End this process, after killing its descendants and running `exit_handlers`."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     try:
         PROCESSES.kill_descendants()

@@ -19,6 +19,8 @@ from throughput.workloads.placeholders import filled, names_workers
 
 
 class Ran(NamedTuple):
+    """How many times a program was run, how many of those failed, and the time for all."""
+
     runs: int
     failures: int
     seconds: float
@@ -31,43 +33,56 @@ def run_copies(
     count: int | None,
     tell: Callable[[str], None],
 ) -> Ran:
-    """Run a program `count` times, each in the first free slot. `tell` hears of failures."""
+    """Run a program `count` times, or by default once in each slot of a layout.
+
+    Each copy starts in the first free slot. A program whose arguments have `{workers}` starts its
+    own, so it gets all the slots as one. `tell` is called with a sentence for each failure.
+    """
     if layout.streams > 1:
         raise InputError(f"{layout} has streams, and {NO_THREADS}; choose a layout without them")
+
     slots = place(machine, layout)
-    free = [as_one(slots)] if names_workers(argv) else list(reversed(slots))
-    count = count or len(free)
+    free_slots = [as_one(slots)] if names_workers(argv) else list(reversed(slots))
+    count = count or len(free_slots)
     values = {"workers": layout.workers, "threads": layout.threads, "device": layout.device}
-    if not shutil.which(program := filled(argv, values | {"index": 0})[0]):
+    program = filled(argv, values | {"index": 0})[0]
+    if not shutil.which(program):
         raise InputError(f'"{program}" is not a program that can be run; there is no shell')
-    with PROCESSES.guarding_programs() as mark:
+
+    with PROCESSES.guarding_programs() as marker_variables:
 
         def start_copy(index: int, slot: Slot) -> ProcessGroup:
-            env = {**layout_variables(layout, slot), **mark}
+            env = {**layout_variables(layout, slot), **marker_variables}
             return _start(filled(argv, values | {"index": index}), env, slot)
 
-        return _run_all(start_copy, free, count, tell)
+        return _run_all(start_copy, free_slots, count, tell)
 
 
 def _run_all(
     start_copy: Callable[[int, Slot], ProcessGroup],
-    free: list[Slot],
+    free_slots: list[Slot],
     count: int,
     tell: Callable[[str], None],
 ) -> Ran:
+    """Keep every slot busy until `count` copies have ended. On any exception, stop them all."""
     running: dict[ProcessGroup, tuple[int, Slot]] = {}
-    start, started, failures = monotonic(), 0, 0
+    start = monotonic()
+    started = 0
+    failures = 0
     try:
         while running or started < count:
-            while free and started < count:
-                slot = free.pop()
+            while free_slots and started < count:
+                slot = free_slots.pop()
                 copy = start_copy(started, slot)
                 running[copy] = started, slot
                 started += 1
-            index, slot = running.pop(copy := PROCESSES.wait_for_any(running))
+
+            copy = PROCESSES.wait_for_any(running)
+            index, slot = running.pop(copy)
             copy.close()
-            free.append(slot)
-            if status := copy.leader.returncode:
+            free_slots.append(slot)
+            status = copy.leader.returncode
+            if status:
                 failures += 1
                 tell(f"Run {index} {describe_exit(status)}.")
         return Ran(count, failures, monotonic() - start)
@@ -84,7 +99,7 @@ def _start(argv: list[str], env: Mapping[str, str], slot: Slot) -> ProcessGroup:
 
 
 def _stop(copies: Collection[ProcessGroup]) -> None:
-    """Give the copies a few seconds to end by themselves."""
+    """Ask the copies to end, and after a few seconds kill whatever is left."""
     deadline = monotonic() + GRACE_SECONDS
     for copy in copies:
         copy.terminate()

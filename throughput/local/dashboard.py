@@ -19,6 +19,9 @@ if TYPE_CHECKING:
 
 LOOPBACK = "127.0.0.1"
 USUAL_PORT = 8787
+_MAX_PORT = 65535
+# Its groups are the host, which may be missing or in IPv6's brackets, and the port.
+_ADDRESS = r"(?:\[?(.*?)\]?:)?(\d{1,5})"
 # A page that is open asks for news every second, but a busy machine may hold its browser up.
 _OPEN_PAGE_SECONDS = 10
 # A request that is already waiting may be for something other than the live page.
@@ -51,7 +54,7 @@ class Dashboard:
 
     @contextmanager
     def served_from(self, scratch: Path) -> Iterator[None]:
-        """Keep the page in a supervisor's scratch folder, for as long as that is there."""
+        """Let a supervisor serve the page from its scratch folder, and take over afterwards."""
         self.close()
         self._scratch = scratch
         try:
@@ -62,21 +65,22 @@ class Dashboard:
             self._scratch = None
             if self._page:
                 own_server = self._serve_here()
-                with suppress(OSError):
+                with suppress(OSError):  # There is no such file unless a page is open.
                     unseen_seconds = time() - (scratch / LAST_VIEW).stat().st_mtime
                     own_server.viewed_at = monotonic() - unseen_seconds
 
     def end(self, draw_last_page: Callable[[], str]) -> None:
-        """Give a page that is open the outcome. If none is, this takes no time."""
+        """Send the run's final page to a browser that is watching. If none is, return at once."""
         viewed_at = self._own_server.viewed_at if self._own_server else None
         is_open = viewed_at is not None and monotonic() - viewed_at < _OPEN_PAGE_SECONDS
-        is_waiting = bool(select.select([self.server], [], [], 0)[0])
+        readable, _, _ = select.select([self.server], [], [], 0)
+        is_waiting = bool(readable)
         if is_open or is_waiting:
-            self._page = last_page = draw_last_page()
+            last_page = draw_last_page()
+            self._page = last_page
             own_server = self._own_server or self._serve_here()
-            own_server.deliver(
-                last_page, _OPEN_PAGE_SECONDS if is_open else _WAITING_REQUEST_SECONDS
-            )
+            wait_seconds = _OPEN_PAGE_SECONDS if is_open else _WAITING_REQUEST_SECONDS
+            own_server.deliver(last_page, wait_seconds)
 
     def close(self) -> None:
         """Stop serving from this process. The socket stays open."""
@@ -85,6 +89,7 @@ class Dashboard:
             self._own_server = None
 
     def _serve_here(self) -> "PageServer":
+        """Start to serve the page from a thread of this process."""
         from throughput.local.page_server import PageServer
 
         self._own_server = PageServer(self.server, self.token, self._page)
@@ -92,16 +97,21 @@ class Dashboard:
 
     @property
     def link(self) -> str:
+        """The live page's URL, with its token."""
         host, port = self.server.getsockname()[:2]
         if host in ("0.0.0.0", "::"):
             host = socket.gethostname()
-        host = f"[{host}]" if ":" in host else host
+        if ":" in host:  # An IPv6 address.
+            host = f"[{host}]"
         return f"http://{host}:{port}/throughput?token={self.token}"
 
 
 @contextmanager
 def listening(address: str | None) -> Iterator[Dashboard | None]:
-    """Listen on "HOST:PORT". With no host it is loopback, and "off" listens nowhere."""
+    """Yield a dashboard that listens on "HOST:PORT", or None for "off".
+
+    With no host, it listens on loopback.
+    """
     if is_off(address):
         yield None
         return
@@ -110,17 +120,20 @@ def listening(address: str | None) -> Iterator[Dashboard | None]:
 
 
 def _bind(address: str | None) -> socket.socket:
+    """Open a listening socket. With no address, it is on the usual port or else any free one."""
     if address is None:
         with suppress(OSError):
             return socket.create_server((LOOPBACK, USUAL_PORT))
         return socket.create_server((LOOPBACK, 0))
-    parts = re.fullmatch(r"(?:\[?(.*?)\]?:)?(\d{1,5})", address.strip())
-    if not parts or int(parts[2]) > 65535:
+
+    parts = re.fullmatch(_ADDRESS, address.strip())
+    if not parts or int(parts[2]) > _MAX_PORT:
         raise InputError(f'dashboard: "{address}" is not HOST:PORT or off; try 127.0.0.1:8787')
     host = parts[1] or LOOPBACK
+    port = int(parts[2])
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, int(parts[2])), family=family)
+        return socket.create_server((host, port), family=family)
     except OSError as error:
         raise InputError(
             f"dashboard: can't listen on {address} ({error.strerror}); choose another, or off"

@@ -11,17 +11,20 @@ _HEARTBEAT_MILLISECONDS = 5000
 
 
 def has_joined(scheduler: Any, name: str) -> bool:
+    """Whether the worker with this name has registered with a scheduler."""
     return name in scheduler.aliases
 
 
 def count_running(scheduler: Any) -> int:
+    """Count a scheduler's workers that are ready for tasks."""
     return len(scheduler.running)
 
 
 def set_task_seconds(prefix: str, seconds: float, dask_scheduler: Any) -> None:
     """Tell a scheduler how long the tasks of one name take, which it would learn by running one."""
-    if known := dask_scheduler.task_prefixes.get(prefix):
-        known.duration_average = seconds
+    task_prefix = dask_scheduler.task_prefixes.get(prefix)
+    if task_prefix:
+        task_prefix.duration_average = seconds
 
 
 def forget_services(scheduler: Any, address: str) -> None:
@@ -35,6 +38,7 @@ def http_server(server: Any) -> Any:
 
 
 def http_pages(scheduler: Any) -> Any:
+    """Return the Tornado application that has a scheduler's routes."""
     return scheduler.http_application
 
 
@@ -46,7 +50,10 @@ def add_charts(scheduler: Any) -> None:
 
 
 def slow_heartbeat(worker: Any) -> None:
-    """The scheduler asks for two heartbeats a second, which cost a small machine 1% of its time."""
+    """Make a worker send a heartbeat only every five seconds.
+
+    The scheduler asks for two a second, which cost a small machine 1% of its time.
+    """
     from tornado.ioloop import PeriodicCallback
 
     worker.periodic_callbacks["heartbeat"].stop()
@@ -58,14 +65,15 @@ def load_certificates() -> None:
     from tornado import netutil
 
     # Before version 6.6, Tornado does so as it is imported.
-    if callable(load := getattr(netutil, "_client_ssl_defaults", None)):
+    load = getattr(netutil, "_client_ssl_defaults", None)
+    if callable(load):
         load()
 
 
 def extensions(worker: Any) -> dict[str, Any]:
     """Return where a worker keeps objects from one task to the next."""
-    kept: dict[str, Any] = worker.extensions
-    return kept
+    by_name: dict[str, Any] = worker.extensions
+    return by_name
 
 
 def thread_count(worker: Any) -> int:
@@ -93,13 +101,15 @@ async def fetch(worker: Any, sender: str, key: str) -> Collection[object] | None
 
 
 async def unpaused_workers(client: Any) -> set[str]:
+    """Return the addresses of the workers that are running, and not paused or closing."""
     return set(await client.scheduler.ncores_running())
 
 
 async def server_type(address: str, security: Any, timeout_seconds: float) -> str:
-    """Ask what listens at an address, without becoming its client."""
+    """Ask what listens at an address, such as "Scheduler", without becoming its client."""
     from distributed.core import rpc
 
     keys = security.get_connection_args("client")
     async with rpc(address, timeout=timeout_seconds, connection_args=keys) as server:
-        return str((await server.identity())["type"])
+        identity = await server.identity()
+        return str(identity["type"])

@@ -57,39 +57,48 @@ _ROUTES = [
 
 
 def import_distributed() -> None:
-    """Import it on another thread, out of Ctrl-C's reach. Half imported, it would stay broken."""
+    """Import `distributed` on another thread, where Ctrl-C can't interrupt the import.
+
+    A package that is half imported would stay broken.
+    """
     with ThreadPoolExecutor(1) as thread:
         thread.submit(import_module, "distributed").result()
 
 
-def configure_dask(further: dict[str, Any] | None = None) -> None:
+def configure_dask(overrides: dict[str, Any] | None = None) -> None:
+    """Apply this package's Dask settings to the whole process, with any `overrides`.
+
+    Keys are relative to "distributed.", as in "scheduler.worker-ttl".
+    """
     import dask
     import distributed  # noqa: F401 (importing it adds the defaults that are overruled here)
 
-    settings = _SETTINGS | (further or {})
+    settings = _SETTINGS | (overrides or {})
     dask.config.set({f"distributed.{key}": value for key, value in settings.items()})
 
 
 def start_scheduler(
     scratch: Path, dashboard: Dashboard | None, settings: dict[str, Any], is_timed: bool
 ) -> "LocalCluster":
-    """Start the supervisor's private Dask scheduler.
+    """Start the supervisor's private Dask scheduler, with no workers yet.
 
-    Where trials are timed, Dask's charts are loaded now, so that no trial includes that.
+    `settings` override the usual ones. If it `is_timed`, it is for trials: Dask's charts are then
+    loaded now, so that no trial includes their import.
     """
     import dask
     from distributed import LocalCluster, SchedulerPlugin
 
     from throughput.local.live_route import PagesOnDemand, TokenCheck
 
-    configure_dask(settings | {"scheduler.http.routes": _ROUTES if dashboard else []})
+    routes = _ROUTES if dashboard else []
+    configure_dask(settings | {"scheduler.http.routes": routes})
     dask.config.set(temporary_directory=str(scratch))
     cluster = LocalCluster(
         n_workers=0,
         host=LOOPBACK,
         protocol="tls",
         # Whoever reaches a scheduler can run code, so only holders of these keys are let in.
-        security=_keys_in(scratch),
+        security=_write_tls_keys(scratch),
         dashboard_address=f"{LOOPBACK}:0",
         scheduler_kwargs={"dashboard": bool(dashboard) and is_timed},
         silence_logs=logging.ERROR,
@@ -104,7 +113,8 @@ def start_scheduler(
         def add_worker(self, scheduler: Any, worker: str) -> None:
             dask_internals.forget_services(scheduler, worker)
 
-    if dashboard:  # The caller bound this one, so that it could print the link at once.
+    if dashboard:
+        # Serve on the socket that the caller bound, so that it could print the link at once.
         pages = server.request_callback if is_timed else PagesOnDemand(cluster.scheduler)
         server.request_callback = TokenCheck(pages, dashboard.token)
         cluster.scheduler.add_plugin(NoWorkerPages())
@@ -113,13 +123,19 @@ def start_scheduler(
     return cluster
 
 
-def _keys_in(scratch: Path) -> "Security":
-    """Make TLS keys as files. Dask would copy others to TMPDIR, where a kill leaves them."""
+def _write_tls_keys(scratch: Path) -> "Security":
+    """Write new TLS keys to the scratch folder, and return Dask's settings for them.
+
+    Dask would copy keys that are not files to TMPDIR, where a kill would leave them.
+    """
     from distributed import Security
 
     keys: Any = Security.temporary()
-    (certificate := scratch / "certificate.pem").write_text(keys.tls_ca_file)
-    (key := scratch / "key.pem").write_text(keys.tls_client_key)
+    certificate = scratch / "certificate.pem"
+    certificate.write_text(keys.tls_ca_file)
+    key = scratch / "key.pem"
+    key.write_text(keys.tls_client_key)
+
     files = {"tls_ca_file": str(certificate)}
     for role in ("client", "scheduler", "worker"):
         files |= {f"tls_{role}_cert": str(certificate), f"tls_{role}_key": str(key)}

@@ -37,26 +37,31 @@ from throughput.system import PROCESSES
 from throughput.workloads.base import Workload
 
 MAX_FORK_SERVERS = 8
+_MIN_IMPORT_TIMEOUT_SECONDS = 120
 
 # The variables that set a fork server apart, or None for the one that starts fresh processes.
 _Key = tuple[tuple[str, str], ...] | None
 
 
 class ForkServers:
-    """The supervisor's fork servers. The one that was used longest ago makes way for a new one."""
+    """The supervisor's fork servers: one for each set of variables that layouts need.
+
+    At `MAX_FORK_SERVERS`, the least recently used makes way for a new one. `import_seconds` is the
+    CPU time that the first one's imports took.
+    """
 
     def __init__(self, preload: Preload, scratch: Path, timeout_seconds: float) -> None:
-        self._preload, self._scratch = preload, scratch
-        self._timeout_seconds = max(timeout_seconds, 120)
+        self._preload = preload
+        self._scratch = scratch
+        self._timeout_seconds = max(timeout_seconds, _MIN_IMPORT_TIMEOUT_SECONDS)
         self._starting: dict[_Key, Child] = {}
         self._ready: dict[_Key, Child] = {}
         self.import_seconds: float | None = None
 
     def start(self, layouts: Iterable[Layout]) -> list[Layout]:
         """Start fork servers without waiting for them, and return a layout for each."""
-        distinct = list({self._key(layout): layout for layout in layouts}.values())[
-            :MAX_FORK_SERVERS
-        ]
+        layout_by_key = {self._key(layout): layout for layout in layouts}
+        distinct = list(layout_by_key.values())[:MAX_FORK_SERVERS]
         for layout in distinct:
             may_fork = self._key(layout) is not None
             env = layout_variables(layout) if may_fork else os.environ
@@ -70,17 +75,23 @@ class ForkServers:
         key = self._key(layout)
         if key not in self._ready and key not in self._starting:
             if len(self._ready) >= MAX_FORK_SERVERS:
-                self._ready.pop(next(iter(self._ready))).close()
+                least_recent = next(iter(self._ready))
+                self._ready.pop(least_recent).close()
             self.start([layout])
-        if server := self._starting.pop(key, None):
+
+        if key in self._starting:
+            server = self._starting.pop(key)
             try:
                 seconds = server.receive(self._timeout_seconds)
             except ProcessError:
                 server.close()
                 raise
             self.import_seconds = self.import_seconds or seconds
-        self._ready[key] = server or self._ready.pop(key)  # It is now the most recently used.
-        return self._ready[key]
+        else:
+            server = self._ready.pop(key)
+
+        self._ready[key] = server  # The last in the dict is the most recently used.
+        return server
 
     def close_unused(self, kept: Layout) -> None:
         """End the fork servers that were started for other layouts."""
@@ -89,7 +100,8 @@ class ForkServers:
 
     def stop_workers(self, layout: Layout) -> None:
         """Kill a layout's workers, and any that a dead fork server left to this process."""
-        if server := self._ready.get(self._key(layout)):
+        server = self._ready.get(self._key(layout))
+        if server:
             try:
                 server.call("stop_workers")
             except ProcessError:
@@ -97,11 +109,16 @@ class ForkServers:
         PROCESSES.kill_descendants(spared=[server.pid for server in self._ready.values()])
 
     def _key(self, layout: Layout) -> _Key:
-        """Fresh processes are for OpenMP's binding, and code that may start CUDA as it loads."""
-        binds = any(name in BINDING_VARIABLES for name, _ in layout.env)
+        """Return the key of a layout's fork server, or None if its workers can't be forked.
+
+        Fresh processes are needed for OpenMP's binding, and for the user's own code on GPUs, which
+        may start CUDA as it loads.
+        """
+        binds_threads = any(name in BINDING_VARIABLES for name, _ in layout.env)
         loader = self._preload.loader
         is_library_code = loader and loader.library_module
-        if (layout.gpus and not is_library_code) or binds or not PROCESSES.can_fork:
+        may_start_cuda = layout.gpus and not is_library_code
+        if may_start_cuda or binds_threads or not PROCESSES.can_fork:
             return None
         return (("threads", str(layout.threads)), *layout.env)
 
@@ -114,7 +131,10 @@ def start_workers(server: Child, config: WorkerConfig, numbers: Iterable[int]) -
 
 
 class DeadWorker(NamedTuple):
-    """`failure` finishes the sentence "The worker ...". It `was_killed` if it did not exit."""
+    """A worker that has ended. `failure` finishes the sentence "The worker ...".
+
+    `was_killed` is true if it did not exit by itself.
+    """
 
     number: int
     pid: int
@@ -123,20 +143,26 @@ class DeadWorker(NamedTuple):
 
 
 def main(connection: Connection) -> None:
-    server = _ForkServer(connection, *connection.recv())
+    """Run as a fork server: import, report the imports' CPU seconds, and then answer calls."""
+    preload, may_fork = connection.recv()
+    server = _ForkServer(connection, preload, may_fork)
     connection.send(process_time())  # Not wall time, since several fork servers start together.
     serve(connection, server)
 
 
 class _ForkServer:
+    """The object in a fork server's process whose public methods the supervisor calls."""
+
     def __init__(self, connection: Connection, preload: Preload, may_fork: bool) -> None:
         self._connection = connection
-        self._workload = _load(preload) if may_fork else None
+        self._workload = _import_for_workers(preload) if may_fork else None
         self._forks = may_fork and PROCESSES.is_safe_to_fork()
+        # Each worker's config and number, and the handles of the fresh ones, by process id.
         self._workers: dict[int, tuple[WorkerConfig, int]] = {}
         self._fresh: dict[int, Child] = {}
 
     def start_workers(self, config: WorkerConfig, envs: dict[int, dict[str, str]]) -> list[int]:
+        """Start a worker for each number in `envs`, with its variables, and return their pids."""
         forks = self._forks and not (config.layout.gpus and _has_loaded_cuda())
         start = self._fork if forks else self._spawn
         pids = []
@@ -147,13 +173,16 @@ class _ForkServer:
         return pids
 
     def dead_workers(self) -> list[DeadWorker]:
-        """Return those that have died since the last call, and kill what they have left."""
-        dead, statuses = [], {pid: child.exit_status for pid, child in self._fresh.items()}
-        for pid, status in (statuses | PROCESSES.reap()).items():
+        """Return the workers that have died since the last call, and kill what they left."""
+        statuses = {pid: child.exit_status for pid, child in self._fresh.items()}
+        statuses |= PROCESSES.reap()
+
+        dead = []
+        for pid, status in statuses.items():
             if pid in self._workers and status is not None:
                 config, number = self._workers.pop(pid)
-                if child := self._fresh.pop(pid, None):
-                    child.close()
+                if pid in self._fresh:
+                    self._fresh.pop(pid).close()
                 failure = exit_failure(status, config.log(number))
                 dead.append(DeadWorker(number, pid, failure, is_abnormal_exit(status)))
         if dead:
@@ -161,6 +190,7 @@ class _ForkServer:
         return dead
 
     def was_any_stopped(self) -> bool:
+        """Whether a signal has paused any worker."""
         return PROCESSES.was_a_child_stopped()
 
     def stop_workers(self) -> None:
@@ -169,18 +199,23 @@ class _ForkServer:
         for child in self._fresh.values():
             child.close()
         PROCESSES.kill_descendants()
-        self._workers, self._fresh = {}, {}
+        self._workers = {}
+        self._fresh = {}
 
     def _spawn(self, config: WorkerConfig, number: int, env: dict[str, str]) -> int:
+        """Start a worker as a fresh process, and return its process id."""
         child = Child(worker.__name__, env, config.log(number))
         child.send((config, number))
         self._fresh[child.pid] = child
         return child.pid
 
     def _fork(self, config: WorkerConfig, number: int, env: dict[str, str]) -> int:
+        """Fork a worker, and return its process id. In the worker, this never returns."""
         sys.stdout.flush()
-        if pid := PROCESSES.fork():
+        pid = PROCESSES.fork()
+        if pid:
             return pid
+
         try:
             self._connection.close()
             os.environ["CUDA_VISIBLE_DEVICES"] = env["CUDA_VISIBLE_DEVICES"]
@@ -194,16 +229,21 @@ class _ForkServer:
 
 
 def _has_loaded_cuda() -> bool:
-    """CUDA does not survive a fork. Its driver is loaded, and reads its variables, at first use."""
+    """Whether this process has loaded CUDA's driver, which does not survive a fork.
+
+    The driver is loaded, and reads its variables, at first use.
+    """
     return any("libcuda." in mapped.path for mapped in psutil.Process().memory_maps())
 
 
-def _load(preload: Preload) -> Workload | None:
+def _import_for_workers(preload: Preload) -> Workload | None:
+    """Import all that forked workers will need, and return the workload, if there is one."""
     with importing_libraries():
         configure_dask()
         dask_internals.load_certificates()  # Or each worker would take 30 ms to do so.
         for module in ("numpy.random", *preload.modules):
             import_module(module)
+
     loader = preload.loader
     workload = loader.load() if loader else None
     if loader and loader.data:

@@ -45,35 +45,47 @@ _callers_streams: list[Any] = []
 
 
 def fork_hazard(references: References) -> str | None:
-    """Say why a process that is forked now could hang or do harm, as it runs this code.
+    """Say why a process forked now could hang or do harm, or return None if it is safe.
 
-    Known libraries use no thread but OpenMP's and OpenBLAS's, which are stopped for a fork, and
-    Arrow's, which it starts anew. Any other code might use any thread that the caller has.
+    `references` are those of the code that it would run. Known libraries use no thread but OpenMP's
+    and OpenBLAS's, which are stopped for a fork, and Arrow's, which it starts anew. Any other code
+    might use any thread that the caller has.
     """
     if not PROCESSES.can_fork:
         return "this system can't fork"
-    if binding := (os.environ.keys() & OVERRULED_VARIABLES) - set(THREAD_COUNT_VARIABLES):
-        return f"{min(binding)} is set"
-    if thread := _python_thread_in_the_way(references.is_library_code):
+    binding_variables = (os.environ.keys() & OVERRULED_VARIABLES) - set(THREAD_COUNT_VARIABLES)
+    if binding_variables:
+        return f"{min(binding_variables)} is set"
+
+    thread = _python_thread_in_the_way(may_wait=references.is_library_code)
+    if thread:
         return f"the thread {thread} is running"
     if any(name.startswith("cuda") for name in PROCESSES.native_threads()):
         return "CUDA is in use"
+
     has_stopped_openmp = stop_openmp_threads()
-    may_use_any = not references.is_library_code or not has_stopped_openmp
+    may_use_any_thread = not references.is_library_code or not has_stopped_openmp
     harmless: tuple[str, ...] = _HARMLESS_NATIVE_THREADS
     if "polars" not in references.packages:
         harmless += (_POLARS_CLEANER,)
-    if may_use_any and (thread := PROCESSES.lasting_native_thread(harmless)):
-        return f"a library has a thread of its own ({thread})"
-    if (others := references.packages - _WITHOUT_CONNECTIONS) and PROCESSES.has_connections():
-        return f"{min(others)} may have a connection open"
+    if may_use_any_thread:
+        thread = PROCESSES.lasting_native_thread(harmless)
+        if thread:
+            return f"a library has a thread of its own ({thread})"
+
+    other_packages = references.packages - _WITHOUT_CONNECTIONS
+    if other_packages and PROCESSES.has_connections():
+        return f"{min(other_packages)} may have a connection open"
     return None
 
 
 def fork_worker(
     serve: Callable[[Connection], None], log: IO[bytes], kept: list[IO[bytes]]
 ) -> tuple[ProcessGroup, Connection]:
-    """Fork a process that calls `serve`. Of the caller's open files it shares only the `kept`."""
+    """Fork a process that calls `serve`, and return it with the caller's end of its connection.
+
+    Its output goes to `log`. Of the caller's open files it shares only those in `kept`.
+    """
     ends: Any = Pipe()  # On Windows they have another type.
     connection, workers_end = ends
 
@@ -99,39 +111,54 @@ def fork_worker(
 
 
 def _python_thread_in_the_way(may_wait: bool) -> str | None:
-    """Name another thread that is not a helper's or, with `may_wait`, is not waiting either."""
+    """Name a Python thread that makes a fork unsafe, or return None if there is none.
+
+    This thread and helpers' threads are harmless. With `may_wait`, so is one that only waits.
+    """
     threads = {thread.ident: thread for thread in threading.enumerate()}
     for ident, frame in sys._current_frames().items():
         thread = threads.get(ident)
         if ident == threading.get_ident() or _is_helper(thread, frame):
             continue
-        call = (frame.f_globals.get("__name__"), frame.f_code.co_name)
-        if not may_wait or call not in _WAITING_CALLS:
+        innermost_call = (frame.f_globals.get("__name__"), frame.f_code.co_name)
+        if not may_wait or innermost_call not in _WAITING_CALLS:
             return repr(thread.name if thread else ident)
     return None
 
 
 def _is_helper(thread: threading.Thread | None, frame: FrameType | None) -> bool:
-    """A thread belongs to the package of its class, or else of the function that it began in."""
+    """Whether a thread serves a notebook, a progress bar or a test runner.
+
+    A thread belongs to the package of its class, or else of the function that it began in. `frame`
+    is its innermost one.
+    """
     if thread is threading.main_thread():
         return False  # In a notebook it runs the user's cells.
     package = package_of(type(thread).__module__)
     if package not in _HELPER_PACKAGES:
         while frame:
-            if (module := frame.f_globals.get("__name__")) != "threading":
+            module = frame.f_globals.get("__name__")
+            if module != "threading":
                 package = package_of(module)
             frame = frame.f_back
     return package in _HELPER_PACKAGES
 
 
 def _open_own_streams() -> None:
-    """Replace the caller's streams, which may lead to a notebook or hold text of its own."""
-    _callers_streams.extend([sys.stdout, sys.stderr])
+    """Give a forked worker its own stdout and stderr, in logging's handlers too.
+
+    The caller's streams may lead to a notebook, or hold text that the caller has yet to print.
+    """
+    old_stdout = sys.stdout
+    old_stderr = sys.stderr
+    _callers_streams.extend([old_stdout, old_stderr])
     options: dict[str, Any] = {"encoding": "utf-8", "errors": "backslashreplace", "closefd": False}
     sys.stdout = open(1, "w", **options)  # noqa: SIM115
     sys.stderr = open(2, "w", buffering=1, **options)  # noqa: SIM115
-    replaced = dict(zip(map(id, _callers_streams[-2:]), (sys.stdout, sys.stderr), strict=True))
+
+    replacements = {id(old_stdout): sys.stdout, id(old_stderr): sys.stderr}
     for logger in (logging.root, *logging.root.manager.loggerDict.values()):
         for handler in getattr(logger, "handlers", ()):
-            if stream := replaced.get(id(vars(handler).get("stream"))):
-                handler.stream = stream
+            old_stream = vars(handler).get("stream")
+            if id(old_stream) in replacements:
+                handler.stream = replacements[id(old_stream)]

@@ -34,6 +34,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+_MIN_TIMEOUT_SECONDS = 120
 # Libraries whose version is worth recording when a workload loads them, by import name.
 _TRAINING_LIBRARIES = ("catboost", "cupy", "jax", "lightgbm", "numba", "tensorflow", "torch")
 
@@ -51,8 +52,12 @@ class Inspection(Struct, frozen=True):
 def inspect_here(
     setup: ExperimentSetup, data: "Dataset | None"
 ) -> "tuple[Dataset | None, Inspection]":
-    """Check an experiment's workload on this machine, and give the data the form that it needs."""
-    timeout, sample = setup.experiment.measure.timeout_seconds, setup.sample_of(data)
+    """Check an experiment's workload on this machine.
+
+    Return the data in the form that the workload needs, and what the check showed.
+    """
+    timeout = setup.experiment.measure.timeout_seconds
+    sample = setup.sample_of(data)
     with scratch_folder() as scratch:
         inspection = inspect_workload(setup.loader, setup.jobs(), sample, timeout, scratch)
     return setup.reshaped(data, inspection.forms), inspection
@@ -65,19 +70,20 @@ def inspect_workload(
     timeout_seconds: float,
     scratch: Path,
 ) -> Inspection:
+    """Load a workload in a child process, and check its jobs against a sample of the data."""
     check = pickle.dumps(partial(_inspect, jobs, sample))
-    inspection: Inspection = _in_child(loader, check, timeout_seconds, scratch)
+    inspection: Inspection = _check_in_child(loader, check, timeout_seconds, scratch)
     # That process had its own variables, and a run records the user's.
     environment = replace(inspection.environment, variables=recorded_variables())
     return replace(inspection, environment=environment)
 
 
 def check_apart(loader: WorkloadLoader, timeout_seconds: float, check: Callable[[Any], T]) -> T:
-    """Return what `check` returns, when another process has loaded the workload and passed it."""
+    """Load the workload in a child process, and return `check(workload)` from there."""
     import cloudpickle
 
     with scratch_folder() as scratch:
-        return cast(T, _in_child(loader, cloudpickle.dumps(check), timeout_seconds, scratch))
+        return cast(T, _check_in_child(loader, cloudpickle.dumps(check), timeout_seconds, scratch))
 
 
 def loaded_environment() -> Environment:
@@ -87,27 +93,33 @@ def loaded_environment() -> Environment:
     return read_environment(packages, loaded_thread_pools())
 
 
-def _in_child(loader: WorkloadLoader, check: bytes, timeout_seconds: float, scratch: Path) -> Any:
+def _check_in_child(
+    loader: WorkloadLoader, check: bytes, timeout_seconds: float, scratch: Path
+) -> Any:
+    """Start a process that calls `run_check` with a pickled function, and return its answer."""
     with closing(Child(__name__, helper_variables(), scratch / "inspection.log")) as child:
         child.send(("run_check", (loader, check)))
         try:
-            return child.receive(max(timeout_seconds, 120))
+            return child.receive(max(timeout_seconds, _MIN_TIMEOUT_SECONDS))
         except ProcessError as error:
             raise InputError(f"workload: the process that was loading it {error}") from None
 
 
 def main(connection: Connection) -> None:
+    """Run as the child process, whose parent calls this module's `run_check`."""
     garbage.collect_rarely()
     serve(connection, sys.modules[__name__])
 
 
 def run_check(loader: WorkloadLoader, check: bytes) -> Any:
+    """In the child, load the workload and call the pickled function `check` with it."""
     with located("workload", "."):
         workload = loader.load()
     return pickle.loads(check)(workload)  # Only now can the user's classes be found.
 
 
 def _inspect(jobs: Sequence[Job], sample: "Dataset | None", workload: Workload) -> Inspection:
+    """Check a loaded workload's jobs, and gather what the caller needs to know of it."""
     with located("workload", "."):
         forms = workload.check(jobs, sample)
     return Inspection(

@@ -44,10 +44,14 @@ class Sentence(RequestHandler):
 
 
 class TokenCheck(Router):
-    """Passes a request on if its link has the token, or the cookie that the live page has set."""
+    """A router that passes a request on to `pages` only if it has the dashboard's token.
+
+    The token may be in the link, or in the cookie that the live page sets. Other requests get 403.
+    """
 
     def __init__(self, pages: Router, token: str) -> None:
-        self._pages, self._token = pages, token.encode()
+        self._pages = pages
+        self._token = token.encode()
         self._refusal = Application(
             [(".*", Sentence, {"status": 403, "text": _NO_TOKEN})], log_function=lambda _: None
         )
@@ -56,19 +60,24 @@ class TokenCheck(Router):
         self, request: HTTPServerRequest, **options: Any
     ) -> HTTPMessageDelegate | None:
         cookie = request.cookies.get(_cookie_name(request))
-        offered = [
-            *request.query_arguments.get("token", ()),
-            cookie.value.encode() if cookie else b"",
-        ]
+        from_cookie = cookie.value.encode() if cookie else b""
+        from_link = request.query_arguments.get("token", ())
+        offered = [*from_link, from_cookie]
+
         is_allowed = any(secrets.compare_digest(token, self._token) for token in offered)
-        return (self._pages if is_allowed else self._refusal).find_handler(request, **options)
+        router = self._pages if is_allowed else self._refusal
+        return router.find_handler(request, **options)
 
 
 class PagesOnDemand(Router):
-    """Adds Dask's charts when one is first asked for, as Bokeh takes 0.4 s of a CPU to import."""
+    """A router to the scheduler's pages that adds Dask's charts when first asked for one.
+
+    They are put off because Bokeh takes 0.4 s of a CPU to import.
+    """
 
     def __init__(self, scheduler: Any) -> None:
-        self._scheduler, self._has_charts = scheduler, False
+        self._scheduler = scheduler
+        self._has_charts = False
 
     def find_handler(
         self, request: HTTPServerRequest, **options: Any
@@ -81,8 +90,12 @@ class PagesOnDemand(Router):
 
 
 def _cookie_name(request: HTTPServerRequest) -> str:
-    """A browser shares cookies between a host's ports, and each run has its own token."""
-    return f"throughput-{request.host.rpartition(':')[2]}"
+    """Name the token's cookie after the request's port.
+
+    A browser shares cookies between a host's ports, and each run has its own token.
+    """
+    port = request.host.rpartition(":")[2]
+    return f"throughput-{port}"
 
 
 class _Page(RequestHandler):
@@ -93,22 +106,25 @@ class _Page(RequestHandler):
     """
 
     def initialize(self, **from_dask: Any) -> None:
-        """Dask gives each route its scheduler, which this one does not need."""
+        """Find the scratch folder. Dask also passes its scheduler, which is not needed here."""
         import dask
 
         self._scratch = Path(dask.config.get("temporary-directory"))
 
     async def get(self) -> None:
-        (self._scratch / LAST_VIEW).touch()
+        (self._scratch / LAST_VIEW).touch()  # Its time tells the caller that a page is open.
         if "wait" in self.request.query_arguments:
             await asyncio.sleep(REFRESH_SECONDS)
-        if token := self.get_query_argument("token", None):
+
+        token = self.get_query_argument("token", None)
+        if token:
             self.set_cookie(_cookie_name(self.request), token, httponly=True, samesite="Strict")
         self.set_header("Cache-Control", "no-store")
         page = self._scratch / LIVE_PAGE
         self.write(page.read_bytes() if page.exists() else _STARTING)
 
     def on_connection_close(self) -> None:
+        """Record that the page is no longer open in a browser."""
         super().on_connection_close()
         with suppress(OSError):
             (self._scratch / LAST_VIEW).unlink()

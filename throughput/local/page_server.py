@@ -19,7 +19,7 @@ _POLL_SECONDS = 0.02
 
 
 class PageServer:
-    """Making one starts a thread, which serves `page` until it is closed."""
+    """Serves the HTML in `page` from a thread, which runs from its making until `close`."""
 
     def __init__(self, server: socket.socket, token: str, page: str) -> None:
         self.page = page
@@ -34,7 +34,7 @@ class PageServer:
         self._thread.start()
 
     def deliver(self, last_page: str, seconds: float) -> None:
-        """Wait until a last page has been fetched, for these seconds at most."""
+        """Serve the run's final page, and wait at most `seconds` for a browser to fetch it."""
         self.page = last_page
         self._has_last_page = True
         if self._last_page_sent.wait(seconds):
@@ -45,13 +45,14 @@ class PageServer:
         self._thread.join()
 
     async def _serve(self, server: socket.socket, token: str) -> None:
+        """Answer requests on the socket until `close` is called."""
         owner = self
 
         class Page(RequestHandler):
             async def get(self) -> None:
                 owner.viewed_at = monotonic()
                 if "wait" in self.request.query_arguments:
-                    await owner._pause()
+                    await owner._hold_request()
                 is_last = owner._has_last_page
                 self.set_header("Cache-Control", "no-store")
                 with suppress(StreamClosedError):
@@ -67,16 +68,18 @@ class PageServer:
             (ROUTE, Page),
             (".*", Sentence, {"status": 404, "text": _DASK_HAS_GONE}),
         ]
-        http = HTTPServer(TokenCheck(Application(routes, log_function=lambda _: None), token))
+        pages = Application(routes, log_function=lambda _: None)
+        http = HTTPServer(TokenCheck(pages, token))
         http.add_socket(server)
         while not self._is_closing:
             await asyncio.sleep(_POLL_SECONDS)
+
         http.stop()
         await asyncio.sleep(2 * _POLL_SECONDS)  # Or a request in its pause would be cancelled.
         await http.close_all_connections()
 
-    async def _pause(self) -> None:
-        """Hold an open page's request, as the supervisor does, but not once there is an outcome."""
+    async def _hold_request(self) -> None:
+        """Delay the answer to a page that polls, as the supervisor does, unless the run is over."""
         end = monotonic() + REFRESH_SECONDS
         while monotonic() < end and not self._has_last_page and not self._is_closing:
             await asyncio.sleep(_POLL_SECONDS)

@@ -19,7 +19,8 @@ def scratch_folder() -> Iterator[Path]:
     with writing_scratch():
         folder = TemporaryDirectory(prefix="throughput-", ignore_cleanup_errors=True)
     with folder as name:
-        if (free_bytes := shutil.disk_usage(name).free) < MIN_SCRATCH_BYTES:
+        free_bytes = shutil.disk_usage(name).free
+        if free_bytes < MIN_SCRATCH_BYTES:
             raise MeasurementError(
                 f"{Path(name).parent} has only {size(free_bytes)} free; point TMPDIR at another"
             )
@@ -28,8 +29,9 @@ def scratch_folder() -> Iterator[Path]:
 
 @contextmanager
 def writing_scratch() -> Iterator[None]:
+    """Turn an OSError from writing to the scratch folder into an error that suggests a remedy."""
     try:
         yield
     except OSError as error:
-        working_folder()  # If that has gone, it is the likelier cause.
+        working_folder()  # This raises if that folder has gone, which is the likelier cause.
         raise MeasurementError(f"{error}; if the disk is full, point TMPDIR at another") from None

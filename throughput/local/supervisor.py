@@ -46,10 +46,10 @@ class PoolPlan(NamedTuple):
 
 
 class Supervisor:
-    """Making one starts the process, and does not wait for it. With no `pool`, it is for trials.
+    """Starts the supervisor process without waiting for it, and passes calls on to it.
 
-    It ends when it is closed or this process ends. Until then, its workers can read whatever is
-    put in `scratch`.
+    With no `pool`, it is for trials. It ends when it is closed or this process ends. Until then,
+    its workers can read whatever is put in `scratch`.
     """
 
     def __init__(
@@ -57,11 +57,16 @@ class Supervisor:
     ) -> None:
         with ExitStack() as stack, writing_scratch():
             self.scratch = stack.enter_context(scratch_folder())
-            module, log = "throughput.local.supervisor_process", self.scratch / "supervisor.log"
-            self._process = stack.enter_context(
-                closing(Child(module, helper_variables(), log, tidies_up=True))
+            process = Child(
+                "throughput.local.supervisor_process",
+                helper_variables(),
+                self.scratch / "supervisor.log",
+                tidies_up=True,
             )
-            self._process.send((machine, self.scratch, dashboard and dashboard.token, pool))
+            self._process = stack.enter_context(closing(process))
+
+            token = dashboard.token if dashboard else None
+            self._process.send((machine, self.scratch, token, pool))
             if dashboard:
                 self._process.send_socket(dashboard.server)
                 # This must end first, since the process removes the folder as it ends.
@@ -74,6 +79,7 @@ class Supervisor:
         return cast(float | None, self._call("prepare", work))
 
     def run(self, request: Request) -> Trial:
+        """Run one trial in the supervisor's process, and return its record."""
         return cast(Trial, self._call("run", request))
 
     def start_pool(self, layout: Layout) -> "Client":
@@ -90,7 +96,7 @@ class Supervisor:
         return client
 
     def exit_reason(self, pid: int) -> Failure:
-        """Finish the sentence "The worker ...", of one in the pool that has died."""
+        """Say why a worker of the pool died, to finish the sentence "The worker ..."."""
         return cast(Failure, self._call("exit_reason", pid))
 
     def close(self) -> None:
@@ -101,6 +107,7 @@ class Supervisor:
         return self._answer()
 
     def _answer(self) -> Any:
+        """Wait for the answer to the last call. If the process fails, raise MeasurementError."""
         try:
             return self._process.receive()
         except ProcessError as error:

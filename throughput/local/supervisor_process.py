@@ -33,9 +33,12 @@ from throughput.records.trial import Request, Trial
 from throughput.system import PROCESSES, SYSTEM
 
 # A pause spoils a trial if it is longer than these seconds, and than this share of the trial.
-_PAUSE_SECONDS, _PAUSE_SHARE = 0.5, 0.02
+_PAUSE_SECONDS = 0.5
+_PAUSE_SHARE = 0.02
 _MAX_PAUSES = 5
 _POOL_START_SECONDS = 600
+# Dask sees a dead worker's socket close before the worker's parent sees its exit status.
+_EXIT_STATUS_SECONDS = 5
 # For each worker. One that is killed by chance is replaced, and one that can't start is reported.
 _MAX_DEATHS_AT_START = 3
 # Other people's code expects Dask's usual retries and balancing.
@@ -43,18 +46,20 @@ _FOR_USER_TASKS = {"scheduler.allowed-failures": 3, "scheduler.work-stealing": T
 
 
 def main(connection: Connection) -> None:
+    """Run as the supervisor: start the scheduler, and answer the caller until it goes."""
     garbage.collect_rarely()
     machine, scratch, token, pool = connection.recv()
     exit_handlers.append(lambda: shutil.rmtree(scratch, ignore_errors=True))
     SYSTEM.set_affinity(machine.cpu_ids)  # OpenMP may have narrowed the calling thread's mask.
     PROCESSES.allow_many_sockets()  # Each worker takes a few.
+
     dashboard = Dashboard(PROCESSES.receive_socket(connection), token) if token else None
     supervisor = _Supervisor(connection, machine, scratch, dashboard, pool)
     serve(connection, supervisor, when_idle=supervisor.replace_dead_workers if pool else None)
 
 
 class _Supervisor:
-    """The public methods are those of `Supervisor`, which is the caller's end."""
+    """The object in the supervisor's process that answers the caller's `Supervisor`."""
 
     def __init__(
         self,
@@ -64,14 +69,18 @@ class _Supervisor:
         dashboard: Dashboard | None,
         pool: PoolPlan | None,
     ) -> None:
-        self._caller, self._machine, self._scratch = caller, machine, scratch
+        self._caller = caller
+        self._machine = machine
+        self._scratch = scratch
         if pool:  # The fork server does its imports while the scheduler starts.
             self._fork_servers = ForkServers(pool.preload, scratch, _POOL_START_SECONDS)
             self._fork_servers.start([pool.likely_layout])
+
         settings = _FOR_USER_TASKS if pool and pool.for_user_tasks else {}
         self._cluster = start_scheduler(scratch, dashboard, settings, is_timed=not pool)
         assert self._cluster.scheduler
-        self._scheduler, self._keys = self._cluster.scheduler, pickle.dumps(self._cluster.security)
+        self._scheduler = self._cluster.scheduler
+        self._keys = pickle.dumps(self._cluster.security)
         self._folders = (scratch / f"start {number}" for number in count(1))
         self._pool_layout: Layout | None = None
         self._exit_reasons: dict[int, Failure] = {}
@@ -80,7 +89,8 @@ class _Supervisor:
         """Start the fork servers together. Return the CPU seconds of the first one's imports."""
         from distributed import Client
 
-        self._work, self._pauses = work, PauseDetector()
+        self._work = work
+        self._pauses = PauseDetector()
         self._client = Client(self._cluster, set_as_default=False)
         self._fork_servers = ForkServers(Preload(work.loader), self._scratch, work.timeout_seconds)
         for layout in self._fork_servers.start(work.layouts):
@@ -90,10 +100,12 @@ class _Supervisor:
 
     def run(self, request: Request) -> Trial:
         """Run a trial. Run it again if it was paused, and once more if a process was killed."""
-        pauses = kills = 0
+        pauses = 0
+        kills = 0
         while pauses < _MAX_PAUSES:
             self._pauses.restart()
-            start, killed = monotonic(), None
+            start = monotonic()
+            killed = None
             try:
                 trial = self._attempt(request)
             except WorkerPaused:
@@ -106,6 +118,7 @@ class _Supervisor:
                 trial = Trial(
                     request, "failed", killed.reason, timestamp=time(), cause=killed.cause
                 )
+
             seconds = monotonic() - start
             if self._pauses.longest_seconds >= max(_PAUSE_SECONDS, _PAUSE_SHARE * seconds):
                 pauses += 1
@@ -116,11 +129,12 @@ class _Supervisor:
         raise OSError(f"the machine was paused in each of {_MAX_PAUSES} attempts")
 
     def start_pool(self, layout: Layout) -> tuple[str, bytes]:
-        """Return the scheduler's address and keys, once all of the workers have joined it."""
+        """Start a layout's workers, wait for all, and return the scheduler's address and keys."""
         self._fork_servers.close_unused(kept=layout)
         try:
             self._start_pool_workers(layout, range(layout.workers))
-            deadline, self._pool_layout = monotonic() + _POOL_START_SECONDS, layout
+            deadline = monotonic() + _POOL_START_SECONDS
+            self._pool_layout = layout
             while dask_internals.count_running(self._scheduler) < layout.workers:
                 self.replace_dead_workers()
                 deaths = list(self._exit_reasons.values())
@@ -133,15 +147,20 @@ class _Supervisor:
         return self._cluster.scheduler_address, self._keys
 
     def exit_reason(self, pid: int) -> Failure:
-        deadline = monotonic() + 5  # Dask sees a closed socket before a parent sees the status.
+        """Say why a worker of the pool died, to finish the sentence "The worker ..."."""
+        deadline = monotonic() + _EXIT_STATUS_SECONDS
         while pid not in self._exit_reasons and monotonic() < deadline:
             sleep(0.02)
             self.replace_dead_workers()
         return self._exit_reasons.get(pid, Failure.plain("died"))
 
     def replace_dead_workers(self) -> None:
+        """Start the pool's dead workers again, and record why each died."""
         layout = self._pool_layout
-        if layout and (dead := self._fork_servers.get(layout).call("dead_workers")):
+        if not layout:
+            return
+        dead = self._fork_servers.get(layout).call("dead_workers")
+        if dead:
             self._exit_reasons |= {worker.pid: worker.failure for worker in dead}
             self._start_pool_workers(layout, [worker.number for worker in dead])
 
@@ -152,19 +171,25 @@ class _Supervisor:
     def _worker_config(
         self, layout: Layout, slots: tuple[Slot, ...], request: Request | None = None
     ) -> WorkerConfig:
-        (folder := next(self._folders)).mkdir()
+        """Make a folder and a config for a trial's workers or, with no `request`, a pool's."""
+        folder = next(self._folders)
+        folder.mkdir()
+
         trial = None
         if request:
             loader = self._work.loader
             variant = self._work.variants[request.cell.variant] if loader else Variant()
-            params = (loader.spec.params if loader else {}) | variant.params
+            fixed_params = loader.spec.params if loader else {}
+            params = fixed_params | variant.params
             if request.models_per_run:
                 params["workers"] = layout.workers
             trial = TrialConfig(request, loader, params, variant.rows, folder / "counters")
+
         address = self._cluster.scheduler_address
         return WorkerConfig(layout, slots, address, self._keys, folder, trial)
 
     def _attempt(self, request: Request) -> Trial:
+        """Run a trial once on new workers, and then kill them and remove their folder."""
         layout = request.cell.layout
         config = self._worker_config(layout, request.slots, request)
         cards = (uuid for slot in request.slots if slot.gpu for uuid in slot.gpu.split(","))
@@ -182,24 +207,27 @@ class _Supervisor:
         finally:
             self._fork_servers.stop_workers(layout)
             shutil.rmtree(config.folder, ignore_errors=True)
-        return replace(trial, threads=self._threads(trial))
+        return replace(trial, threads=self._threads_per_model(trial))
 
-    def _threads(self, trial: Trial) -> int | None:
-        """Turn the threads seen working into the threads that a model had.
+    def _threads_per_model(self, trial: Trial) -> int | None:
+        """Work out how many threads a trial's models really had. None if the trial was fatal.
 
-        A model that was given two CPUs counts as having two threads, even if it used only one.
+        `trial.threads` is the most that were seen working in one worker. A model that was given two
+        CPUs counts as having two threads, even if it used only one.
         """
         asked = trial.cell.layout.threads
         if trial.fatal:
             return None
         if trial.request.models_per_run:  # A pool's threads can't be told apart by model.
             return asked
+
         streams = trial.request.streams
-        window = trial.telemetry
-        if window and window.worker_cpu_seconds and trial.request.kind in ("layout", "race"):
-            busy_cpus = max(window.worker_cpu_seconds) / window.seconds / streams
+        telemetry = trial.telemetry
+        if telemetry and telemetry.worker_cpu_seconds and trial.request.kind in ("layout", "race"):
+            busy_cpus = max(telemetry.worker_cpu_seconds) / telemetry.seconds / streams
             if busy_cpus > asked + 0.5:  # The model takes no notice of the layout.
                 return round(busy_cpus)
+
         # Threads that come and go are all counted when seen, so that count is only an upper limit.
         seen = math.ceil((trial.threads or 0) / streams)
         if seen and (seen > 1 or self._work.uses_all_threads):
@@ -207,5 +235,6 @@ class _Supervisor:
         return min(asked, len(trial.request.slots[0].cpus))
 
     def _check_caller(self) -> None:
+        """Raise EOFError if the caller has gone."""
         if self._caller.poll():  # It sends nothing during a trial, so it has gone.
             raise EOFError

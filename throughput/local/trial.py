@@ -28,13 +28,24 @@ if TYPE_CHECKING:
 
 # A hang is reported as one, and not as a slow layout, if its timeout is at most this far away.
 _WORTH_WAITING_SECONDS = 60
+# Workers that keep fewer CPUs than this busy are doing nothing.
 _IDLE_CPUS = 0.02
 # A layout may pay once for what the baseline lacks, so its warm-up is not cut short before this.
 # Oversubscribed threads get no such grace: they spin against each other, and are slow for good.
 _ONE_OFF_SECONDS = 15
+# Workers that take turns must each finish this many models.
 _MODELS_WHEN_QUEUED = 8
+# These are the signs of taking turns: the ratio of the slowest first model to the quickest, the
+# share of the training time spent on or waiting for a CPU, and the share of the CPUs in use.
+_QUEUED_MIN_RATIO = 1.5
+_QUEUED_MAX_RUNNABLE_SHARE = 0.8
+_QUEUED_MAX_CPU_SHARE = 0.7
+# Workers have this long to start, and a second more for each of them.
+_MIN_LAUNCH_SECONDS = 120
+_MIN_SECONDS_BEFORE_CUT = 3
+_MAX_SLEEP_SECONDS = 0.2
 _CHECK_SECONDS = 0.3
-_BEAT_SECONDS = 0.1
+_HEARTBEAT_SECONDS = 0.1
 
 
 class WorkerPaused(Exception):
@@ -46,13 +57,18 @@ class WorkerKilled(ProcessError):
 
 
 class _Stopped(Exception):
+    """Ends a trial early, with the status and the reason that its record will have."""
+
     def __init__(
         self, status: Literal["cut", "failed", "timeout"], why: Failure | str = ""
     ) -> None:
-        self.status, self.failure = status, Failure.plain(why) if isinstance(why, str) else why
+        self.status = status
+        self.failure = Failure.plain(why) if isinstance(why, str) else why
 
 
 class RunningTrial:
+    """One attempt at a trial. `check_caller` raises if the caller has gone."""
+
     def __init__(
         self,
         config: WorkerConfig,
@@ -64,9 +80,14 @@ class RunningTrial:
         check_caller: Callable[[], None],
     ) -> None:
         assert config.trial
-        self._config, self._request = config, config.trial.request
-        self._machine, self._client, self._scheduler = machine, client, scheduler
-        self._fork_server, self._meters, self._check_caller = fork_server, meters, check_caller
+        self._config = config
+        self._request = config.trial.request
+        self._machine = machine
+        self._client = client
+        self._scheduler = scheduler
+        self._fork_server = fork_server
+        self._meters = meters
+        self._check_caller = check_caller
         # Each stream has a number, a counter and a Dask task of its own.
         self._numbers = range(len(self._request.slots) * self._request.streams)
         self._counters = SharedCounters.create(config.trial.counters, len(self._numbers))
@@ -75,16 +96,28 @@ class RunningTrial:
         self._futures: list[Future[Any]] = []
 
     def run(self) -> Trial:
-        trial, sampler = Trial(self._request, "ok", timestamp=time()), None
+        """Launch the workers, warm them up and time them, and return the trial's record.
+
+        A trial that fails, hangs or is cut short says so in its status. If a signal pauses or kills
+        a worker, this raises, so that the supervisor can try again.
+        """
+        trial = Trial(self._request, "ok", timestamp=time())
+        sampler = None
         try:
             trial = replace(trial, launch_seconds=self._launch())
             slots = self._request.slots
             sampler = TelemetrySampler(
                 self._machine, slots, self._fork_server.pid, self._pids, self._meters
             )
-            telemetry, middle, windows = self._measure(sampler, min_models=self._warm_up(sampler))
-            of_processes = windows[:: self._request.streams]  # Each stream reads its process's.
-            usage = {name: sum(w.usage[name] for w in of_processes) for name in windows[0].usage}
+            min_models = self._warm_up(sampler)
+            telemetry, middle, windows = self._measure(sampler, min_models)
+
+            # Each stream reads its whole process's usage, so only one of each process counts.
+            one_per_process = windows[:: self._request.streams]
+            usage = {
+                name: sum(window.usage[name] for window in one_per_process)
+                for name in windows[0].usage
+            }
             workers = tuple(window.record for window in windows)
             trial = replace(
                 trial, timestamp=middle, workers=workers, telemetry=replace(telemetry, **usage)
@@ -100,11 +133,13 @@ class RunningTrial:
         return replace(trial, threads=sampler.active_threads or None, memory=sampler.memory())
 
     def _launch(self) -> float:
+        """Start the workers, and return the seconds until all had joined the scheduler."""
         start = perf_counter()
         workers = range(len(self._request.slots))
         self._pids = start_workers(self._fork_server, self._config, workers)
         names = [self._config.name(number) for number in workers]
-        limit = max(self._request.timeout_seconds, 120 + len(names))
+
+        limit = max(self._request.timeout_seconds, _MIN_LAUNCH_SECONDS + len(names))
         while not all(dask_internals.has_joined(self._scheduler, name) for name in names):
             self._check_processes()
             if perf_counter() - start > limit:
@@ -113,68 +148,86 @@ class RunningTrial:
         return perf_counter() - start
 
     def _warm_up(self, sampler: TelemetrySampler) -> int:
-        """Return the fewest models that each worker must then finish."""
-        start, cutoff = perf_counter(), self._request.cutoff
+        """Warm every worker up, and return the fewest models that each must then finish."""
+        start = perf_counter()
+        cutoff = self._request.cutoff
         layout = self._request.cell.layout
-        crowded = layout.cpus > self._machine.usable_cpus
-        grace = 0 if crowded and layout.threads > 1 else _ONE_OFF_SECONDS
+        is_oversubscribed = layout.cpus > self._machine.usable_cpus
+        grace_seconds = 0 if is_oversubscribed and layout.threads > 1 else _ONE_OFF_SECONDS
+
         self._submit("warm up", None)
-        while not all(done := [future.done() for future in self._futures]):
+        while True:
+            done = [future.done() for future in self._futures]
+            if all(done):
+                break
             # A worker that lags when others have settled is no sign of the layout's rate.
-            may_cut = perf_counter() - start > grace and not any(done)
+            may_cut = perf_counter() - start > grace_seconds and not any(done)
             limit = cutoff.warm_up_seconds_per_model if cutoff and may_cut else None
             self._supervise(sampler, start, limit)
-            sleep(min(0.2, 0.01 + (perf_counter() - start) / 50))
+            sleep(min(_MAX_SLEEP_SECONDS, 0.01 + (perf_counter() - start) / 50))
+
         warm_ups = self._results()
-        queued = self._request.kind in ("layout", "race") and self._queued(warm_ups, sampler)
+        queued = self._request.kind in ("layout", "race") and self._took_turns(warm_ups, sampler)
         return max(self._request.models_per_worker, _MODELS_WHEN_QUEUED if queued else 1)
 
-    def _queued(self, warm_ups: Sequence[WarmUp], sampler: TelemetrySampler) -> bool:
+    def _took_turns(self, warm_ups: Sequence[WarmUp], sampler: TelemetrySampler) -> bool:
         """Whether the workers took turns at something other than the CPUs, such as a lock.
 
         The first in line then skips one wait, which flatters a short window: with one model each,
         eight workers behind one lock would seem 2.7 times as fast as one.
         """
-        firsts, used = [warm_up.first_seconds for warm_up in warm_ups], sampler.telemetry()
-        if max(firsts) < 1.5 * min(firsts):
+        first_seconds = [warm_up.first_seconds for warm_up in warm_ups]
+        telemetry = sampler.telemetry()
+        if max(first_seconds) < _QUEUED_MIN_RATIO * min(first_seconds):
             return False
-        cpus = min(len(firsts), self._machine.usable_cpus)
-        cpu_seconds = used.cpu_seconds or 0
+
+        cpus = min(len(first_seconds), self._machine.usable_cpus)
+        cpu_seconds = telemetry.cpu_seconds or 0
         # CPUs also stand idle while the last of many workers finish a warm-up that they spent
         # running, or waiting for a CPU.
-        training = sum(warm_up.seconds for warm_up in warm_ups)
-        was_blocked = cpu_seconds + (used.wait_seconds or 0) < 0.8 * training
-        return was_blocked and cpu_seconds < 0.7 * cpus * used.seconds
+        training_seconds = sum(warm_up.seconds for warm_up in warm_ups)
+        runnable_seconds = cpu_seconds + (telemetry.wait_seconds or 0)
+        was_blocked = runnable_seconds < _QUEUED_MAX_RUNNABLE_SHARE * training_seconds
+        return was_blocked and cpu_seconds < _QUEUED_MAX_CPU_SHARE * cpus * telemetry.seconds
 
     def _measure(
         self, sampler: TelemetrySampler, min_models: int
     ) -> tuple[Telemetry, float, list[Window]]:
+        """Run the timed window, which all workers start together.
+
+        Return its telemetry, the timestamp of its middle, and each stream's part in it.
+        """
         self._counters.reset(self._request.first_index)
         start = perf_counter() + 0.05 + 0.01 * len(self._numbers)  # Time for every task to arrive.
         self._submit("train", (start, min_models))
         sleep(max(0, start - perf_counter()))
         sampler.begin()
-        cutoff, earliest_close = self._request.cutoff, start + self._request.seconds
+
+        cutoff = self._request.cutoff
+        earliest_close = start + self._request.seconds
         while not self._counters.closed:
             self._supervise(sampler, start, cutoff.seconds_per_model if cutoff else None)
             # Look seldom while the window can't yet close, and then every 1% of its length.
             now = perf_counter()
-            sleep(min(0.2, max(earliest_close - now, (now - start) / 100, 0.005)))
+            pause = max(earliest_close - now, (now - start) / 100, 0.005)
+            sleep(min(_MAX_SLEEP_SECONDS, pause))
+
         telemetry = sampler.telemetry()
         middle = time() - telemetry.seconds / 2
         self._counters.release()
         while not all(future.done() for future in self._futures):
             self._supervise(None, start, None)
             sleep(0.01)
-        self._next_check = 0
+        self._next_check = 0  # So that this last check is not skipped.
         self._check_processes()
         return telemetry, middle, self._results()
 
     def _submit(self, stage: str, window: tuple[float, int] | None) -> None:
-        kind, layout = self._request.kind, self._request.cell.layout
-        label = f"{stage} {layout.shape}" + (
-            "" if kind == "layout" else f" {CONTROLS.get(kind, kind)}"
-        )
+        """Send a `run_stage` task to each stream. `stage` names the tasks on Dask's pages."""
+        kind = self._request.kind
+        label = f"{stage} {self._request.cell.layout.shape}"
+        if kind != "layout":
+            label += f" {CONTROLS.get(kind, kind)}"
         self._futures = [
             self._client.submit(
                 run_stage,
@@ -191,13 +244,14 @@ class RunningTrial:
         from distributed import KilledWorker
 
         try:
-            results = [self._fetched(future) for future in self._futures if future.done()]
+            results = [self._fetch_result(future) for future in self._futures if future.done()]
         except (KilledWorker, CancelledError):
             # Dask sees a closed socket before the fork server sees the status.
             for _ in range(100):
                 self._check_processes()
                 sleep(0.02)
             raise _Stopped("failed", "a worker lost its connection to the scheduler") from None
+
         for result in results:
             if isinstance(result, ModelError):
                 if result.disk_full:
@@ -205,63 +259,86 @@ class RunningTrial:
                 raise _Stopped("failed", result.failure)
         return results
 
-    def _fetched(self, future: "Future[Any]") -> Any:
-        """Dask would wait for ever for a result whose worker has died since its task ended."""
+    def _fetch_result(self, future: "Future[Any]") -> Any:
+        """Fetch a finished task's result, checking the workers whenever that is slow.
+
+        Dask would wait for ever for a result whose worker has died since its task ended.
+        """
         seconds = 1
         while True:
             try:
                 return future.result(seconds)
             except TimeoutError:
-                if future.status == "error":  # It is the task's own.
+                if future.status == "error":  # The task itself raised the TimeoutError.
                     raise
             self._check_processes()
             seconds *= 2  # Each try starts the transfer again.
 
     def _check_processes(self) -> None:
-        # A round trip to the fork server costs the workers time.
+        """Raise if the caller has gone, or if a worker has died or been paused.
+
+        A round trip to the fork server costs the workers time, so a check is skipped if the last
+        one was recent.
+        """
         if perf_counter() < self._next_check:
             return
         self._next_check = perf_counter() + _CHECK_SECONDS
+
         self._check_caller()
         for dead in self._fork_server.call("dead_workers"):
             failure = dead.failure.after("a worker")
-            raise WorkerKilled(failure) if dead.was_killed else _Stopped("failed", failure)
+            if dead.was_killed:
+                raise WorkerKilled(failure)
+            raise _Stopped("failed", failure)
         if self._fork_server.call("was_any_stopped"):
             raise WorkerPaused
 
     def _supervise(
         self, sampler: TelemetrySampler | None, start: float, limit: float | None
     ) -> None:
-        """Stop the trial if a worker has died, failed or hung, or it can't beat `limit`."""
+        """Stop the trial if a worker has died, failed or hung, or if it can't beat `limit`.
+
+        `limit` is in seconds per model, counted from `start`. The `sampler` also gets its turn.
+        """
         self._check_processes()
         busy_since = self._counters.busy_since.tolist()
         # A task that failed is done with its model still in flight.
-        if any(busy_since[n] and self._futures[n].done() for n in self._numbers):
-            self._results()
+        if any(busy_since[number] and self._futures[number].done() for number in self._numbers):
+            self._results()  # This raises its failure.
+
         models_each = self._request.models_per_run or 1
-        now, timeout = perf_counter(), self._request.timeout_seconds * models_each
-        oldest = now - min(filter(None, busy_since), default=now)
-        if oldest > timeout:
+        now = perf_counter()
+        timeout = self._request.timeout_seconds * models_each
+        oldest_start = min((since for since in busy_since if since), default=now)
+        oldest_age = now - oldest_start
+        if oldest_age > timeout:
             raise _Stopped("timeout", f"a model ran past the timeout of {duration(timeout)}")
         if sampler:
             sampler.sample_if_due()
 
         elapsed = now - start
-        if limit and elapsed > max(3, 2 * self._request.seconds):
+        if limit and elapsed > max(_MIN_SECONDS_BEFORE_CUT, 2 * self._request.seconds):
             # Even if every model in flight ended now, the rate would be no more than this.
             max_models = (sum(self._counters.finished) + len(self._numbers)) * models_each
-            hanging = oldest > elapsed / 2 and timeout - oldest <= _WORTH_WAITING_SECONDS
+            hanging = oldest_age > elapsed / 2 and timeout - oldest_age <= _WORTH_WAITING_SECONDS
             if elapsed / max_models > limit and not hanging:
                 raise _Stopped("cut")
 
     def _cut_short(self, trial: Trial, telemetry: Telemetry) -> Trial:
+        """Complete the record of a trial that was cut for being too slow.
+
+        If no model ended and the CPUs were idle, it becomes a timeout. Otherwise it gets an
+        estimate of its speed, provided that every worker has reported a rate.
+        """
         cpu_seconds = telemetry.cpu_seconds
         idle = cpu_seconds is not None and cpu_seconds < _IDLE_CPUS * telemetry.seconds
         if idle and not any(self._counters.finished):
             reason = f"it seems to hang: no model ended in {duration(telemetry.seconds)}, CPUs idle"
             return replace(trial, status="timeout", reason=reason)
+
         trial = replace(trial, timestamp=time() - telemetry.seconds / 2, telemetry=telemetry)
-        if not all(rates := self._counters.rates.tolist()):
+        rates = self._counters.rates.tolist()
+        if not all(rates):
             return trial
         estimate = max(1 / sum(rates), trial.seconds_per_model)
         return replace(trial, estimated_seconds_per_model=estimate)
@@ -279,15 +356,17 @@ class PauseDetector:
         Thread(target=self._beat, name="pauses", daemon=True).start()
 
     def restart(self) -> None:
-        self._last_beat, self._longest = time(), 0.0
+        """Forget all pauses so far."""
+        self._last_beat = time()
+        self._longest = 0.0
 
     @property
     def longest_seconds(self) -> float:
         """The longest pause since `restart`, even if the thread has yet to wake from it."""
-        return max(time() - self._last_beat - _BEAT_SECONDS, self._longest)
+        return max(time() - self._last_beat - _HEARTBEAT_SECONDS, self._longest)
 
     def _beat(self) -> None:
         while True:
-            sleep(_BEAT_SECONDS)
+            sleep(_HEARTBEAT_SECONDS)
             self._longest = self.longest_seconds
             self._last_beat = time()

@@ -36,6 +36,7 @@ class WorkerConfig(Struct, frozen=True):
     trial: TrialConfig | None = None
 
     def name(self, worker: int) -> str:
+        """Return the name by which the scheduler knows the worker with this number."""
         return f"{self.layout.shape} #{worker + 1} ({self.folder.name})"
 
     def log(self, worker: int) -> Path:
@@ -43,26 +44,34 @@ class WorkerConfig(Struct, frozen=True):
 
 
 def main(connection: Connection) -> None:
-    """Run as a fresh process."""
+    """Run as a worker that was started as a fresh process, and not forked."""
     config, number = connection.recv()
     run_worker(config, number, None)
 
 
 def run_worker(config: WorkerConfig, number: int, workload: Workload | None) -> None:
+    """Pin this process to its slot's CPUs, and be a Dask worker until that closes.
+
+    `workload` is the one that a fork server has loaded. If it is None, a trial's is loaded here.
+    """
     SYSTEM.set_affinity(config.slots[number].cpus)
-    if numpy := sys.modules.get("numpy"):
+    numpy = sys.modules.get("numpy")
+    if numpy:
         numpy.random.seed()  # Or every forked worker would draw the same numbers.
+
     trial = config.trial
     if not workload and trial and trial.loader and trial.request.runs_model(number):
         # On the main thread, as in a fork server, where a module may set signal handlers. Under
         # OMP_PROC_BIND that narrows this thread's mask, and OpenMP binds the task's thread anew.
         workload = trial.loader.load()
+
     configure_dask()
     logging.getLogger("distributed").setLevel(logging.ERROR)
-    asyncio.run(_join(config, number, workload))
+    asyncio.run(_run_dask_worker(config, number, workload))
 
 
-async def _join(config: WorkerConfig, number: int, workload: Workload | None) -> None:
+async def _run_dask_worker(config: WorkerConfig, number: int, workload: Workload | None) -> None:
+    """Join the scheduler as a Dask worker with a thread for each stream, until it closes."""
     from distributed import Worker
 
     streams = config.trial.request.streams if config.trial else config.layout.streams
@@ -78,12 +87,14 @@ async def _join(config: WorkerConfig, number: int, workload: Workload | None) ->
         memory_limit=0,  # Dask would pause a worker on RSS, which counts the shared data.
         local_directory=str(config.folder / str(number)),
     )
+
     if config.trial:
+        # `run_stage` finds these by their streams' numbers, which count across all workers.
         dask_internals.extensions(worker)["trial"] = {
             stream: TrialWorker(config.trial, stream, workload)
             for stream in range(number * streams, (number + 1) * streams)
         }
     await worker
-    dask_internals.http_server(worker).stop()
+    dask_internals.http_server(worker).stop()  # Dask opens one even with no dashboard.
     dask_internals.slow_heartbeat(worker)
     await worker.finished()
