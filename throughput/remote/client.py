@@ -24,7 +24,8 @@ if TYPE_CHECKING:
     from distributed import Client
 
 ANSWER_SECONDS = 60
-_REFRESH_SECONDS, _CLEARING_SECONDS = 0.5, 3
+_REFRESH_SECONDS = 0.5
+_CLEARING_SECONDS = 3
 
 CONNECT_SECONDS = 5
 _TLS_KEYS = "distributed.comm.tls.ca-file, .client.cert and .client.key in Dask's configuration"
@@ -44,8 +45,10 @@ class ClusterClient:
     """A Dask client whose calls give up when the scheduler or a worker goes. It is thread-safe."""
 
     def __init__(self, client: "Client") -> None:
-        self.client, self.demand = client, Demand(client, self.run_in_loop)
-        self._threads, self._refreshed_at = dict[str, int](), -_REFRESH_SECONDS
+        self.client = client
+        self.demand = Demand(client, self.run_in_loop)
+        self._threads: dict[str, int] = {}
+        self._refreshed_at = -_REFRESH_SECONDS
 
     def threads(self) -> dict[str, int]:
         """Return the threads of each worker, by its address, as of half a second ago at most."""
@@ -53,22 +56,28 @@ class ClusterClient:
         return self.refresh_threads() if is_stale else self._threads
 
     def refresh_threads(self) -> dict[str, int]:
-        """As `threads`, but as of now. So it also shows whether the scheduler is still there."""
+        """Ask the scheduler now for each worker's threads. Raise SchedulerLost if it has gone."""
         self._threads = dict(self.ask_scheduler(self.client.nthreads))
         self._refreshed_at = monotonic()
         return self._threads
 
     def other_work(self) -> Iterator[str]:
-        """Warn of the tasks that are running. Call it while none is ours."""
-        if tasks := sum(map(len, self.ask_scheduler(self.client.processing).values())):
+        """Yield a warning if the cluster is running tasks. Call this while none of them is ours."""
+        tasks_by_worker = self.ask_scheduler(self.client.processing)
+        tasks = sum(len(keys) for keys in tasks_by_worker.values())
+        if tasks:
             yield (
                 f"The cluster is busy: its workers have {plural(tasks, 'task')} of other work, "
                 "which competes with this for their CPUs."
             )
 
     def ask_scheduler(self, question: Callable[[], Any]) -> Any:
-        """Call a method of the client that only the scheduler has to answer."""
-        answer, deadline = self.run_in_loop(question), monotonic() + ANSWER_SECONDS
+        """Call a method of the client that only the scheduler has to answer, and return its result.
+
+        Raise SchedulerLost if the connection breaks or no answer comes in time.
+        """
+        answer = self.run_in_loop(question)
+        deadline = monotonic() + ANSWER_SECONDS
         while not wait([answer], 0.2).done:
             if self.client.status != "running" or monotonic() > deadline:
                 answer.cancel()
@@ -84,21 +93,25 @@ class ClusterClient:
         """Call a function on a worker's event loop, where it needs none of the worker's threads."""
 
         async def call() -> Any:
-            return (await self.client.run(function, *arguments, workers=[address]))[address]
+            by_address = await self.client.run(function, *arguments, workers=[address])
+            return by_address[address]
 
         return self.run_in_loop(call)
 
     def wait_for(
         self, address: str, answer: Future[Any], wanted: Callable[[], bool] = lambda: True
     ) -> Any:
-        """Wait for as long as the worker stays, and the answer is wanted."""
+        """Wait for the answer of the worker at an address, and return it.
+
+        Raise WorkerLost if the worker leaves first, or once `wanted()` is false.
+        """
         try:
             while not wait([answer], _REFRESH_SECONDS).done:
                 if not wanted() or address not in self.threads():
                     raise WorkerLost(address)
             return answer.result()
         except (OSError, CancelledError):
-            self.refresh_threads()  # To tell whose connection broke.
+            self.refresh_threads()  # This raises if it was the scheduler's connection that broke.
             raise WorkerLost(address) from None
         finally:
             answer.cancel()
@@ -115,7 +128,10 @@ class ClusterClient:
             raise WorkerLost(address) from None
 
     def end_leases(self, leases: Sequence[tuple[str, Any]]) -> None:
-        """Free leases by worker and Dask future, and give the workers a moment to clear up."""
+        """Free some leases, and give their workers a moment to clear up.
+
+        Each is a worker's address and the Dask future that keeps something alive there.
+        """
         with suppress(SchedulerLost):
             asked = [
                 self.run_on_worker(address, release_state, lease.key) for address, lease in leases
@@ -126,7 +142,10 @@ class ClusterClient:
             lease.release()
 
     def run_in_loop(self, call: Callable[[], Any]) -> Future[Any]:
-        """In the client's own loop its methods are coroutines, which can be given up on."""
+        """Start a call of the client in its own event loop, and return a future of the result.
+
+        There the client's methods are coroutines, so a call can be cancelled.
+        """
 
         async def in_loop() -> Any:
             return await call()
@@ -139,10 +158,13 @@ class ClusterClient:
 
 @contextmanager
 def connected(scheduler: Any, dashboard: str | None, observer: Observer) -> Iterator[ClusterClient]:
-    """Reach a cluster and, unless `dashboard` is "off", tell of the cluster's own."""
+    """Connect to a cluster, given its address, its scheduler file or a Client.
+
+    The observer gets the link of the cluster's own dashboard, unless `dashboard` is "off".
+    """
     if dashboard is not None and not is_off(dashboard):
         raise InputError("--dashboard: a cluster has its own; leave this out, or write off")
-    with _client_of(scheduler) as client:
+    with _open_client(scheduler) as client:
         if dashboard is None and client.dashboard_link:
             observer.dashboard(client.dashboard_link)
         cluster = ClusterClient(client)
@@ -153,7 +175,7 @@ def connected(scheduler: Any, dashboard: str | None, observer: Observer) -> Iter
 
 
 @contextmanager
-def _client_of(scheduler: Any) -> Iterator["Client"]:
+def _open_client(scheduler: Any) -> Iterator["Client"]:
     """Connect to an address or through a scheduler file, or borrow a client and leave it open."""
     import_distributed()
     from distributed import Client
@@ -163,7 +185,8 @@ def _client_of(scheduler: Any) -> Iterator["Client"]:
             raise InputError("scheduler: this client is closed, or asynchronous; give another")
         yield scheduler
     elif isinstance(scheduler, str | os.PathLike):
-        client = _connect(_address(os.fspath(scheduler).strip()))
+        address = _scheduler_address(os.fspath(scheduler).strip())
+        client = _connect(address)
         try:
             yield client
         finally:
@@ -174,12 +197,16 @@ def _client_of(scheduler: Any) -> Iterator["Client"]:
         )
 
 
-def _address(text: str) -> str:
-    """The file is read here, because Dask would wait for ever for one that is missing."""
+def _scheduler_address(text: str) -> str:
+    """Return the text if it is an address, or else the address in the scheduler file it names.
+
+    The file is read here, because Dask would wait for ever for one that is missing.
+    """
     if not os.path.lexists(text) and re.fullmatch(r"\w+://.+|[^/]+:\d+", text):
         return text
     try:
-        return str(json.loads(Path(text).expanduser().read_bytes())["address"])
+        content = Path(text).expanduser().read_bytes()
+        return str(json.loads(content)["address"])
     except (OSError, ValueError, KeyError, TypeError) as error:
         reason = getattr(error, "strerror", "it names no address")
         raise InputError(
@@ -189,6 +216,7 @@ def _address(text: str) -> str:
 
 
 def _connect(address: str) -> "Client":
+    """Connect to the scheduler at an address, or raise an InputError that suggests a remedy."""
     from distributed import Client, Security
 
     if address.startswith(("http://", "https://")):
@@ -197,14 +225,7 @@ def _connect(address: str) -> "Client":
         security: Any = Security()
         if address.startswith("tls://") and not security.tls_client_cert:
             raise InputError(f"--scheduler: {address} needs a certificate; set {_TLS_KEYS}")
-        with ThreadPoolExecutor(1) as thread:  # A notebook's own thread already has a loop.
-            # A client would wait for ever on a port that accepts and says nothing.
-            asking = dask_internals.server_type(address, security, CONNECT_SECONDS)
-            found = thread.submit(
-                asyncio.run, asyncio.wait_for(asking, CONNECT_SECONDS + 1)
-            ).result()
-            if found != "Scheduler":
-                raise InputError(f"--scheduler: {address} is a {found}; give its scheduler")
+        _require_scheduler(address, security)
         return Client(
             address,
             timeout=CONNECT_SECONDS,
@@ -215,11 +236,25 @@ def _connect(address: str) -> "Client":
     except InputError:
         raise
     except Exception as error:
-        remedy = (
-            f"check that it is running, and {_TLS_KEYS}"
-            if address.startswith("tls://")
-            else "check that it is running, and write tls:// if it uses TLS"
-        )
+        if address.startswith("tls://"):
+            remedy = f"check that it is running, and {_TLS_KEYS}"
+        else:
+            remedy = "check that it is running, and write tls:// if it uses TLS"
+        # Dask begins its message with the repr of a connection, as in "in <...>: ".
         cause = describe(error.__cause__ or error).rpartition(">: ")[2]
-        cause = "no answer" if cause in ("TimeoutError", "CancelledError") else cause
+        if cause in ("TimeoutError", "CancelledError"):
+            cause = "no answer"
         raise InputError(f"--scheduler: can't reach {address} ({cause}); {remedy}") from None
+
+
+def _require_scheduler(address: str, security: Any) -> None:
+    """Raise unless a Dask scheduler answers at an address within a few seconds.
+
+    A client would wait for ever on a port that accepts and says nothing.
+    """
+    with ThreadPoolExecutor(1) as thread:  # A notebook's own thread already has a loop.
+        question = dask_internals.server_type(address, security, CONNECT_SECONDS)
+        with_timeout = asyncio.wait_for(question, CONNECT_SECONDS + 1)
+        server_type = thread.submit(asyncio.run, with_timeout).result()
+    if server_type != "Scheduler":
+        raise InputError(f"--scheduler: {address} is a {server_type}; give its scheduler")

@@ -21,27 +21,35 @@ _GUESSED_SECONDS = 60.0
 
 
 class Demand:
-    """`run_in_loop` makes a call of the client without waiting for it."""
+    """The placeholder tasks that stand for this client's waiting work on the scheduler.
+
+    `run_in_loop` makes a call of the client without waiting for it.
+    """
 
     def __init__(self, client: "Client", run_in_loop: Callable[[Callable[[], Any]], Any]) -> None:
-        self._client, self._run_in_loop = client, run_in_loop
+        self._client = client
+        self._run_in_loop = run_in_loop
         self._placeholders: list[Future[Any]] = []
 
     def show(self, threads: int, seconds_each: float | None = None) -> None:
-        """Say how many more of Dask's threads could be put to work, and for how long each."""
+        """Tell the scheduler how many more threads could be put to work, and for how long each."""
         count = min(max(0, threads), MAX_PLACEHOLDERS)
         while len(self._placeholders) > count:
             self._placeholders.pop().release()
-        if missing := count - len(self._placeholders):
+        missing = count - len(self._placeholders)
+        if missing:
             keys = [f"{_NAME}-{uuid4().hex}" for _ in range(missing)]
             self._placeholders += self._client.map(
                 int, range(missing), key=keys, resources={_NAME: 1}
             )
+
         if count:
+            # If there are fewer placeholders than threads, each stands for that much more work.
             seconds = (seconds_each or _GUESSED_SECONDS) * threads / count
             self._run_in_loop(
                 lambda: self._client.run_on_scheduler(set_task_seconds, _NAME, seconds)
             )
 
     def withdraw(self) -> None:
+        """Release all the placeholders."""
         self.show(0)

@@ -25,30 +25,50 @@ def pairs_of(workers: Sequence[WorkerInfo]) -> list[Pair]:
     hosts: dict[str, list[WorkerInfo]] = defaultdict(list)
     for worker in sorted(workers, key=lambda worker: worker.address):
         hosts[worker.host].append(worker)  # Jobs on one node are no further apart than its workers.
-    dealt = [worker for worker in chain(*zip_longest(*hosts.values())) if worker]
-    pairs = zip(dealt[::2], dealt[1::2], strict=False)
-    return [(a, b) for a, b in pairs if a.host != b.host or len(hosts) == 1][:MAX_PAIRS]
+
+    # Take one worker from each host in turn, so that neighbours are on different hosts.
+    interleaved = [worker for worker in chain(*zip_longest(*hosts.values())) if worker]
+    neighbours = zip(interleaved[::2], interleaved[1::2], strict=False)
+    pairs = [
+        (first, second)
+        for first, second in neighbours
+        if first.host != second.host or len(hosts) == 1
+    ]
+    return pairs[:MAX_PAIRS]
 
 
 def all_transfers(
     cluster: ClusterClient, pairs: Sequence[Pair], announce: Callable[[str, float], None]
 ) -> Iterator[Transfer]:
-    counts = sorted({*(2**power for power in range(len(pairs).bit_length())), len(pairs)} - {0})
-    left = 2 * len(counts) * len(MESSAGE_BYTES)
-    for message_bytes in MESSAGE_BYTES if pairs else ():
+    """Time each size of message, one way and both ways, on 1, 2, 4, ... and all of the pairs.
+
+    Before each timing, `announce` is told what is being done and the seconds that are left.
+    """
+    if not pairs:
+        return
+    powers_of_two = {2**power for power in range(len(pairs).bit_length())}
+    counts = sorted(powers_of_two | {len(pairs)})
+    timings_left = 2 * len(counts) * len(MESSAGE_BYTES)
+    for message_bytes in MESSAGE_BYTES:
         with closing(Messages(cluster, pairs, message_bytes)) as messages:
             for both_ways in (False, True):
                 for count in counts:
-                    announce("transfers between workers", left * WINDOW_SECONDS)
+                    announce("transfers between workers", timings_left * WINDOW_SECONDS)
                     yield messages.time(count, both_ways)
-                    left -= 1
+                    timings_left -= 1
 
 
 class Messages:
-    """A message on each worker of some pairs. It is random, so that it can't be compressed."""
+    """Times the sending of messages of one size between pairs of workers.
+
+    Each sender holds one message, which is random so that it can't be compressed.
+    """
 
     def __init__(self, cluster: ClusterClient, pairs: Sequence[Pair], message_bytes: int) -> None:
-        self._cluster, self._pairs, self._message_bytes = cluster, pairs, message_bytes
+        self._cluster = cluster
+        self._pairs = pairs
+        self._message_bytes = message_bytes
+        # The Dask future of each sender's message, by its address.
         self._placed: dict[str, Any] = {}
 
     def close(self) -> None:
@@ -56,12 +76,15 @@ class Messages:
             future.release()
 
     def time(self, count: int, both_ways: bool) -> Transfer:
-        cluster, pairs = self._cluster, self._pairs[:count]
-        routes = [(a.address, b.address) for a, b in pairs]
+        """Measure the bytes a second that the first `count` pairs move, all at the same time."""
+        cluster = self._cluster
+        pairs = self._pairs[:count]
+        routes = [(sender.address, receiver.address) for sender, receiver in pairs]
         if both_ways:
             routes += [(receiver, sender) for sender, receiver in routes]
         for sender in {sender for sender, _ in routes} - self._placed.keys():
             self._placed[sender] = cluster.scatter_to(sender, os.urandom(self._message_bytes))
+
         for seconds in (0, WINDOW_SECONDS):  # The first opens the connections.
             asked = {
                 receiver: cluster.run_on_worker(
@@ -69,18 +92,28 @@ class Messages:
                 )
                 for sender, receiver in routes
             }
-            rate = sum(cluster.wait_for(receiver, answer) for receiver, answer in asked.items())
-        total = rate * self._message_bytes
-        across = pairs[0][0].host != pairs[0][1].host
-        return Transfer(count, self._message_bytes, both_ways, across, total, total / count)
+            messages_per_second = sum(
+                cluster.wait_for(receiver, answer) for receiver, answer in asked.items()
+            )
+
+        total = messages_per_second * self._message_bytes
+        first, second = pairs[0]
+        between_hosts = first.host != second.host
+        return Transfer(count, self._message_bytes, both_ways, between_hosts, total, total / count)
 
 
 async def _pull(sender: str, key: str, seconds: float, dask_worker: Any) -> float:
-    """Fetch a key again and again, and return the messages a second."""
-    start, messages = perf_counter(), 0
+    """On a worker, fetch a key from `sender` for some seconds, and return the messages a second.
+
+    It is fetched at least once.
+    """
+    start = perf_counter()
+    messages = 0
     while not messages or perf_counter() - start < seconds:
         keys = await dask_internals.fetch(dask_worker, sender, key)
-        if keys is not None and not keys:
+        if keys is None:  # The sender is busy.
+            continue
+        if not keys:
             raise ConnectionError("the message is no longer there")
-        messages += keys is not None
+        messages += 1
     return messages / (perf_counter() - start)

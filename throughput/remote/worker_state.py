@@ -17,11 +17,14 @@ from typing import Any
 from throughput.errors import MeasurementError
 from throughput.local import dask_internals
 
+# Both are by lease.
 _states: dict[str, Any] = {}
 _release_requests: dict[str, threading.Event] = {}
 
 
 class StateReleased(MeasurementError):
+    """The lease has ended, so what it kept on this worker has gone."""
+
     def __str__(self) -> str:
         return "the worker is closing, or another client has moved its keys"
 
@@ -29,8 +32,13 @@ class StateReleased(MeasurementError):
 def hold_state(
     worker: Any, lease: str, opening: Callable[[Path], AbstractContextManager[Any]]
 ) -> Future[None]:
-    """Enter a context with a private folder. The future says when `get_state` has its value."""
-    entered, release_requested = Future[None](), threading.Event()
+    """Enter the context `opening(folder)` on a new thread, and stay in it while a lease lasts.
+
+    The folder is private and temporary. The future that is returned is done once `get_state` can
+    give the context's value, or has the error of entering it.
+    """
+    entered = Future[None]()
+    release_requested = threading.Event()
 
     def keep() -> None:
         try:
@@ -57,20 +65,21 @@ def hold_state(
 
 
 def get_state(lease: str) -> Any:
+    """Return the value of the context that `hold_state` entered for a lease."""
     if lease not in _states:
         raise StateReleased
     return _states[lease]
 
 
 async def release_state(lease: str) -> None:
-    """Return when everything has been put away."""
+    """End a lease's context, and return when everything has been put away."""
     while release_requested := _release_requests.get(lease):
         release_requested.set()
         await asyncio.sleep(0.01)
 
 
 def variables_before_nanny(worker: Any) -> dict[str, str]:
-    """Return a worker's variables less its Nanny's, one of which slows malloc."""
+    """Return a worker's environment without its Nanny's variables, one of which slows malloc."""
     import dask
 
     from_nanny = dask.config.get("distributed.nanny.pre-spawn-environ") if worker.nanny else {}
