@@ -13,7 +13,8 @@ from throughput.state.process_wide import ProcessWide
 
 # scikit-learn warns of some `n_jobs` that the layout has set, and the user has not.
 LAYOUT_WARNING = "'n_jobs' has no effect"
-_OF_EMPTY_FILTERS = "`sklearn.utils.parallel.delayed` should be used with"
+# It gives this one when its threads have crossed, and left the process's filters empty.
+_EMPTY_FILTERS_WARNING = "`sklearn.utils.parallel.delayed` should be used with"
 
 
 class CaughtWarning(NamedTuple):
@@ -27,7 +28,10 @@ class CaughtWarning(NamedTuple):
 
 
 class CallersFilters:
-    """The filters as they were when this was made, to be put in force in another process."""
+    """The warning filters as they were when this was made, to be applied in another process.
+
+    A filter that can't be pickled, or loaded there, is left out.
+    """
 
     def __init__(self) -> None:
         self._filters = []
@@ -38,9 +42,10 @@ class CallersFilters:
 
     @contextmanager
     def in_force(self) -> Iterator[list[CaughtWarning]]:
-        """Yield the list that this thread's warnings are put in."""
+        """Apply the filters, and yield the list in which this thread's warnings are collected."""
         if self._loaded is None:
-            self._loaded = [found for entry in self._filters if (found := _load(entry))]
+            loaded = [_load_or_none(pickled) for pickled in self._filters]
+            self._loaded = [entry for entry in loaded if entry]
         with _catching(self._loaded) as caught:
             yield caught
 
@@ -48,22 +53,24 @@ class CallersFilters:
 # The state of `warnings` is the whole process's, and a worker may have several threads.
 _callers_filters = ProcessWide()
 # The warnings of each thread that is catching them, by its identity.
-_lists: dict[int, list[CaughtWarning]] = {}
+_caught_by_thread: dict[int, list[CaughtWarning]] = {}
 
 
 @contextmanager
 def _catching(filters: list[Any]) -> Iterator[list[CaughtWarning]]:
     """Collect the warnings of this thread that pass the filters. Other threads' are shown."""
     with _callers_filters.held(partial(_collecting, filters)):
-        caught = _lists[threading.get_ident()] = []
+        caught: list[CaughtWarning] = []
+        _caught_by_thread[threading.get_ident()] = caught
         try:
             yield caught
         finally:
-            del _lists[threading.get_ident()]
+            del _caught_by_thread[threading.get_ident()]
 
 
 @contextmanager
 def _collecting(filters: list[Any]) -> Iterator[None]:
+    """Give the whole process these filters, and a `showwarning` that collects warnings."""
     with warnings.catch_warnings():
         warnings.filters = list(filters)
         warnings.filterwarnings("ignore", LAYOUT_WARNING)
@@ -73,32 +80,38 @@ def _collecting(filters: list[Any]) -> Iterator[None]:
 
 def forget_caught() -> None:
     """Drop this thread's warnings so far, since the work that gave them is to be done again."""
-    _lists.get(threading.get_ident(), []).clear()
+    _caught_by_thread.get(threading.get_ident(), []).clear()
 
 
 def show(caught: Iterable[CaughtWarning]) -> None:
     """Show warnings in the caller. They have passed its filters already."""
-    for found in caught:
-        category = _load(found.category) or UserWarning
+    for record in caught:
+        category = _load_or_none(record.category) or UserWarning
         try:
-            warning = category(found.message)
+            warning = category(record.message)
         except TypeError:  # It takes other arguments.
-            warning = found.message
-        warnings.showwarning(warning, category, found.filename, found.line)
+            warning = record.message
+        warnings.showwarning(warning, category, record.filename, record.line)
 
 
 def _collector(show_others: Any) -> Any:
+    """Make a `showwarning` that adds each warning to its thread's list.
+
+    The warnings of a thread that is not catching any go to `show_others`.
+    """
+
     def collect(message: Any, category: type, filename: str, line: int, *rest: Any) -> None:
-        if (caught := _lists.get(threading.get_ident())) is None:
+        caught = _caught_by_thread.get(threading.get_ident())
+        if caught is None:
             show_others(message, category, filename, line, *rest)
-        elif not str(message).startswith(_OF_EMPTY_FILTERS):  # Threads have crossed.
+        elif not str(message).startswith(_EMPTY_FILTERS_WARNING):
             pickled = pickling.dumps(category)
             caught.append(CaughtWarning(str(message), category.__name__, pickled, filename, line))
 
     return collect
 
 
-def _load(pickled: bytes) -> Any:
+def _load_or_none(pickled: bytes) -> Any:
     with suppress(Exception):
         return pickle.loads(pickled)
     return None
@@ -116,6 +129,8 @@ def filters_kept_from_threads() -> Iterator[None]:
         with warnings.catch_warnings(record=True) as caught:
             yield
     finally:
-        for own in caught:
-            if not str(own.message).startswith(_OF_EMPTY_FILTERS):
-                warnings.warn_explicit(own.message, own.category, own.filename, own.lineno)
+        for warning in caught:
+            if not str(warning.message).startswith(_EMPTY_FILTERS_WARNING):
+                warnings.warn_explicit(
+                    warning.message, warning.category, warning.filename, warning.lineno
+                )

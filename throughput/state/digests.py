@@ -20,7 +20,7 @@ _MEMOS = ("_stop_words_id", "_ufunc")
 
 
 def value_digest(value: Any) -> int:
-    """Summarise a value's contents. What can't be pickled counts by its identity."""
+    """Return a checksum of a value's contents. What can't be pickled counts by its identity."""
     if value is MISSING:
         return 0
     digester = _Digester()
@@ -34,30 +34,43 @@ def value_digest(value: Any) -> int:
 def code_digest(value: Any, outer: tuple[Any, ...] = ()) -> Any:
     """Summarise a function or a class alike in any process, or return None for another value.
 
-    A class counts by its bases and the names of its methods, each of which is a variable itself.
+    A class counts by its bases and the names of its methods, each of which is a variable itself. A
+    function counts by its bytecode, closure and defaults. `outer` are the functions that hold this
+    one, so that one which holds itself does not recurse for ever.
     """
     if isinstance(value, type):
         methods = [name for name, member in vars(value).items() if isinstance(member, FunctionType)]
         return [base.__qualname__ for base in value.__mro__], sorted(methods)
+
     function = value if isinstance(value, FunctionType) else function_in(value)
     if function is None:
         return None
     if function in outer:
         return function.__qualname__
+
     cells = [Variable("", cell, "cell_contents").value() for cell in function.__closure__ or ()]
-    held = [*cells, *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    defaults = function.__defaults__ or ()
+    keyword_defaults = function.__kwdefaults__ or {}
+    held = [*cells, *defaults, *keyword_defaults.values()]
     parts = [code_digest(part, (*outer, function)) or _stable_hash(part) for part in held]
-    return _bytecode(function.__code__), parts
+    return _code_summary(function.__code__), parts
 
 
-def _bytecode(code: Any) -> Any:
-    """File names and line numbers are left out, since they change no result."""
+def _code_summary(code: Any) -> Any:
+    """Summarise a code object, or one of its constants, in a form that can be compared.
+
+    File names and line numbers are left out, since they change no result.
+    """
     if isinstance(code, CodeType):
-        return code.co_code, code.co_names, list(map(_bytecode, code.co_consts))
-    return sorted(map(repr, code)) if isinstance(code, frozenset) else repr(code)
+        constants = [_code_summary(constant) for constant in code.co_consts]
+        return code.co_code, code.co_names, constants
+    if isinstance(code, frozenset):  # Its order differs from process to process.
+        return sorted(repr(member) for member in code)
+    return repr(code)
 
 
 def _stable_hash(value: Any) -> str:
+    """Hash a value alike in any process or, if that fails, return the name of its class."""
     import joblib
 
     with suppress(Exception):
@@ -67,7 +80,11 @@ def _stable_hash(value: Any) -> str:
 
 
 def _contents_of_library_object(value: Any) -> list[Any] | None:
-    """Leave out what a library changes as it only reads, such as the order of a row's values."""
+    """Return the parts of a library's object that count, or None if all of it does.
+
+    They leave out what the library changes as it only reads, such as the order of a sparse row's
+    values.
+    """
     kind = type(value)
     package = package_of(kind.__module__)
     if package == "pandas" and kind.__name__ == "DataFrame":
@@ -79,7 +96,7 @@ def _contents_of_library_object(value: Any) -> list[Any] | None:
     if package == "scipy" and hasattr(value, "has_sorted_indices"):
         return [value.shape, value.indptr, int(value.data.view("u1").sum())]
     if package in ("numpy", "sklearn") and kind.__name__.lower().endswith(_WITH_MEMOS):
-        return [item for item in vars(value).items() if item[0] not in _MEMOS]
+        return [(name, member) for name, member in vars(value).items() if name not in _MEMOS]
     return None
 
 
@@ -87,13 +104,18 @@ class _Digester(cloudpickle.Pickler):  # type: ignore[misc]
     """Takes the checksum of a pickle, without what a library may change as it only reads."""
 
     def __init__(self) -> None:
-        super().__init__(self, 5, self._add_buffer)
+        # It is its own file, so all that it pickles goes to `write`.
+        super().__init__(self, protocol=5, buffer_callback=self._add_buffer)
         self.checksum = 0
 
     def write(self, pickled: Any) -> None:
         self.checksum = zlib.crc32(pickled, self.checksum)
 
     def reducer_override(self, value: Any) -> Any:
+        """Tell pickle what to write for an object. NotImplemented leaves that to pickle.
+
+        The pickle is never loaded, so `tuple` only serves to wrap what stands for the object.
+        """
         kind = type(value)
         if value is tuple:
             return NotImplemented
@@ -101,7 +123,8 @@ class _Digester(cloudpickle.Pickler):  # type: ignore[misc]
             return tuple, (getattr(value, "__name__", ""),)
         if (kind.__module__, kind.__name__) in _BUILT_LAZILY:
             return tuple, (id(value),)
-        if (contents := _contents_of_library_object(value)) is not None:
+        contents = _contents_of_library_object(value)
+        if contents is not None:
             return tuple, (contents,)
         if kind in self.dispatch_table:
             return NotImplemented

@@ -19,6 +19,7 @@ STATELESS_PACKAGES = frozenset({"catboost"})
 
 
 def package_of(module: str | None) -> str:
+    """Return the top-level package of a module's name. None counts as "builtins"."""
     return (module or "builtins").partition(".")[0]
 
 
@@ -26,12 +27,15 @@ def is_own_module(module: str | None) -> bool:
     """Whether a module is the user's own: a script, a notebook, or a file that is not installed."""
     package = package_of(module)
     if package in KNOWN_LIBRARIES:
-        return ".tests." in str(module)
+        return ".tests." in str(module)  # A library's own tests stand for a user's code.
     loaded = sys.modules.get(package)
     if package == "__main__" or loaded is None:
         return True
+
     variables = getattr(loaded, "__dict__", {})
-    location = variables.get("__file__") or next(iter(variables.get("__path__", ())), None)
+    location = variables.get("__file__")
+    if not location:  # A namespace package has only folders.
+        location = next(iter(variables.get("__path__", ())), None)
     if location is None:
         return package not in sys.stdlib_module_names and not package.startswith("_cython")
     return not is_installed(location)
@@ -55,6 +59,7 @@ def is_library_code(value: Any) -> bool:
 
 @cache
 def is_installed(location: str) -> bool:
+    """Whether a path is in Python's own library or among its installed packages."""
     path = Path(location)
     homes = (str(Path(os.__file__).parent), *site.getsitepackages(), site.getusersitepackages())
     return "site-packages" in path.parts or any(path.is_relative_to(home) for home in homes)

@@ -32,7 +32,10 @@ _copies: WeakKeyDictionary[Any, bytes] = WeakKeyDictionary()
 
 
 def give_tokens(definitions: Iterable[Any]) -> dict[str, Any]:
-    """In the caller, give a token to each function or class that can't be imported by its name."""
+    """In the caller, give a token to each function or class that can't be imported by its name.
+
+    Return those definitions by their tokens. One that has a token already keeps it.
+    """
     by_token = {
         _tokens.get(definition) or uuid4().hex: definition
         for definition in definitions
@@ -43,7 +46,10 @@ def give_tokens(definitions: Iterable[Any]) -> dict[str, Any]:
 
 
 def take_tokens(by_token: Mapping[str, Any]) -> None:
-    """In a fresh worker, take the copies that it has loaded to be the caller's definitions."""
+    """Register functions and classes under their tokens in this process.
+
+    A fresh worker does so with the copies that it has loaded, which then stand for the caller's.
+    """
     for token, definition in by_token.items():
         _definitions[token] = definition
         _tokens[definition] = token
@@ -58,7 +64,7 @@ def dumps(value: Any) -> bytes:
 
 
 def dumps_to_keep(value: Any) -> bytes:
-    """As `dumps`, with a copy of each definition for a later process, which knows no token."""
+    """Pickle a value with a copy of each definition, for a later process that knows no token."""
     file = BytesIO()
     _TokenPickler(file, with_copies=True).dump(value)
     return file.getvalue()
@@ -71,13 +77,16 @@ def dumps_error(error: BaseException) -> bytes:
     with suppress(Exception):
         pickling_support.install(error)
         pickled = dumps(error)
-        pickle.loads(pickled)
+        pickle.loads(pickled)  # Some exceptions can be pickled but not loaded.
         return pickled
     return pickle.dumps(RuntimeError(f"a fit failed: {describe(error)}"))
 
 
 def definition_of(token: str, copy: bytes | None) -> Any:
-    """Load a function or a class. Saved models name this function."""
+    """Return the function or class that has a token here, or else load its pickled `copy`.
+
+    Saved models name this function.
+    """
     if copy is None or token in _definitions:
         return _definitions[token]
     return pickle.loads(copy)
@@ -89,34 +98,38 @@ def is_found_by_name(definition: Any) -> bool:
     if module is None or module.__name__ == "__main__":
         return False
     with suppress(AttributeError):
-        return reduce(getattr, definition.__qualname__.split("."), module) is definition
+        with_that_name = reduce(getattr, definition.__qualname__.split("."), module)
+        return with_that_name is definition
     return False
 
 
 def holds_singleton(value: Any) -> bool:
-    """Whether it is a cached function of no arguments, which has been called."""
+    """Whether a value is a `functools.cache` function of no arguments that holds its result."""
     if type(value) is not _CACHED_FUNCTION or not value.cache_info().currsize:
         return False
     return not signature(value).parameters
 
 
 def is_global_generator(value: Any) -> bool:
+    """Whether a value is the generator behind the functions of `random` or `numpy.random`."""
     return any(value is generator for generator in _global_generators())
 
 
 class ByValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """cloudpickle, but NumPy's and Python's global generators stay those of the process.
+    """cloudpickle, except that NumPy's and Python's global generators are not copied.
 
-    So do the objects in `by_name`, which has each one's module and name by its id. It also takes
-    a script's cached functions and properties.
+    They load as the loading process's own. So do the objects in `by_name`, which has each one's
+    module and name by its id. It can also pickle a script's cached functions and properties.
     """
 
     def __init__(
         self, file: BytesIO, take_buffer: Callable[[pickle.PickleBuffer], None] | None = None
     ) -> None:
-        super().__init__(file, 5, take_buffer)
+        super().__init__(file, protocol=5, buffer_callback=take_buffer)
         self.by_name: dict[int, tuple[str, str]] = {}
-        self._generators = {id(own): place for place, own in enumerate(_global_generators())}
+        self._generators = {
+            id(generator): position for position, generator in enumerate(_global_generators())
+        }
 
     def reducer_override(self, value: Any) -> Any:
         if id(value) in self._generators:
@@ -131,7 +144,10 @@ class ByValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 class SnapshotPickler(ByValuePickler):
-    """A cached function's only result goes with it, since the program may have changed that."""
+    """A `ByValuePickler` that also sends the result that a cached function of no arguments holds.
+
+    The program may have changed that object since the function made it.
+    """
 
     def reducer_override(self, value: Any) -> Any:
         if holds_singleton(value):
@@ -140,6 +156,8 @@ class SnapshotPickler(ByValuePickler):
 
 
 class _TokenPickler(ByValuePickler):
+    """Pickles each definition that has a token as that token and, `with_copies`, a copy too."""
+
     def __init__(self, file: BytesIO, with_copies: bool) -> None:
         super().__init__(file)
         self._with_copies = with_copies
@@ -147,16 +165,21 @@ class _TokenPickler(ByValuePickler):
     def reducer_override(self, value: Any) -> Any:
         if not isinstance(value, FunctionType | type) or value not in _tokens:
             return super().reducer_override(value)
-        if self._with_copies and value not in _copies:
+        if not self._with_copies:
+            return definition_of, (_tokens[value], None)
+        if value not in _copies:
             _copies[value] = cloudpickle.dumps(value)
-        return definition_of, (_tokens[value], _copies[value] if self._with_copies else None)
+        return definition_of, (_tokens[value], _copies[value])
 
 
 def _cached(function: Callable[..., Any], options: dict[str, Any]) -> Any:
+    """Rebuild a pickled `lru_cache` function, with an empty cache."""
     return lru_cache(**options)(function)
 
 
 def _cached_singleton(result: Any, name: str) -> Any:
+    """Rebuild a pickled cached function of no arguments, which already holds `result`."""
+
     def singleton() -> Any:
         return result
 
@@ -167,13 +190,17 @@ def _cached_singleton(result: Any, name: str) -> Any:
 
 
 def _global_generators() -> list[Any]:
-    """Each is the object whose methods are the functions of its module."""
-    numpy = sys.modules.get("numpy.random")
-    functions = [random.random, numpy.rand] if numpy else [random.random]
+    """Return Python's global random generator, and then NumPy's if that is loaded.
+
+    Each is the object whose methods are the functions of its module.
+    """
+    numpy_random = sys.modules.get("numpy.random")
+    functions = [random.random, numpy_random.rand] if numpy_random else [random.random]
     return [getattr(function, "__self__", function) for function in functions]
 
 
-def _global_generator(place: int) -> Any:
+def _global_generator(position: int) -> Any:
+    """Return this process's own global generator at a position in `_global_generators`."""
     import numpy.random  # noqa: F401
 
-    return _global_generators()[place]
+    return _global_generators()[position]

@@ -8,7 +8,10 @@ from typing import Any
 
 
 class ProcessWide:
-    """The first thread to need the change makes it, and the last to finish undoes it."""
+    """Shares one change to the process's state among the threads that need it.
+
+    The first thread to need the change makes it, and the last to finish undoes it.
+    """
 
     def __init__(self) -> None:
         self._reset()
@@ -17,6 +20,7 @@ class ProcessWide:
 
     @contextmanager
     def held(self, change: Callable[[], AbstractContextManager[Any]]) -> Iterator[None]:
+        """Run the block inside the context `change()`, which only the first holder enters."""
         with self._lock:
             if not self._holders:
                 self._undo.enter_context(change())
@@ -30,6 +34,7 @@ class ProcessWide:
                     self._undo.close()
 
     def _reset(self) -> None:
+        """Start with no holders. A forked child does so too, since it has none of their threads."""
         self._lock = Lock()
         self._holders = 0
         self._undo = ExitStack()

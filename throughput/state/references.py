@@ -61,6 +61,7 @@ class Variable(NamedTuple):
     name: str
 
     def value(self) -> Any:
+        """Return the variable's value as it is now, or MISSING if it has none."""
         if not self.name:
             return self.owner()
         if isinstance(self.owner, dict):
@@ -92,13 +93,19 @@ class References:
         self.unshareable: str | None = None
         self.fork_only: str | None = None
         self.modules: dict[str, ModuleType] = {}
+        # The names and texts in the user's code, and the attributes that it assigns to.
         self._names_used: set[str] = set()
         self._attributes_set: set[str] = set()
+        # Pairs of a label and a value.
         self._unvisited = deque(roots.items())
+        # Every function and class that was met, by its id.
         self._seen: dict[int, Any] = {}
+        # The label of the value that is being visited.
         self._label = ""
         # For each class of object that was met, the label of the first thing that holds one.
         self._holders: dict[type, str] = {}
+
+        # Attributes may lead to more code, which may name more attributes.
         while self._unvisited:
             while self._unvisited:
                 self._visit(*self._unvisited.popleft())
@@ -106,7 +113,7 @@ class References:
 
     @property
     def is_library_code(self) -> bool:
-        """Whether it is all of known libraries."""
+        """Whether all the code that the roots refer to belongs to known libraries."""
         return not self.definitions and not self.packages
 
     @property
@@ -121,14 +128,23 @@ class References:
 
     @property
     def may_use_pythons_generator(self) -> bool:
-        return "random" in self.modules or bool(self.holder_of((random.Random,)) or self.packages)
+        """Whether the code might draw from Python's `random`, as any unknown package might."""
+        if "random" in self.modules or self.holder_of((random.Random,)):
+            return True
+        return bool(self.packages)
 
     def holder_of(self, kinds: tuple[type, ...]) -> str | None:
         """Return the label of a variable or a root that holds an object of one of some classes."""
-        return next((own for kind, own in self._holders.items() if issubclass(kind, kinds)), None)
+        for kind, label in self._holders.items():
+            if issubclass(kind, kinds):
+                return label
+        return None
 
     def reduce(self, value: Any) -> Any:
-        """Note an object, and tell the pickler whether to go into it."""
+        """Record what an object refers to, as the walking pickler meets it.
+
+        Return NotImplemented if the pickler should go into the object, and SKIPPED if not.
+        """
         kind = type(value)
         self._holders.setdefault(kind, self._label)
         if isinstance(value, ModuleType):
@@ -142,7 +158,7 @@ class References:
                 self.generators.add(self._label)
         elif _is_table(value):
             self._add_package(kind.__module__)
-            self._unvisited += ((self._label, cell) for cell in _some_objects_in(value))
+            self._unvisited += ((self._label, cell) for cell in _sample_objects(value))
         elif wrapped := function_in(value):
             self._add_wrapper(value, wrapped)
         elif not _is_harmless(value):
@@ -151,23 +167,30 @@ class References:
         return SKIPPED
 
     def _need_fork(self, reason: str) -> None:
+        """Record the first reason why only a forked process can run the code."""
         self.fork_only = self.fork_only or reason
 
     def _add_wrapper(self, wrapper: Any, wrapped: FunctionType) -> None:
+        """Record a property or a decorator's object, and the function inside it."""
         self._add_package(type(wrapper).__module__)
         self._add_definition(wrapped)
         if isinstance(wrapper, property):
-            self._unvisited += ((self._label, own) for own in (wrapper.fset, wrapper.fdel))
+            self._unvisited += (
+                (self._label, accessor) for accessor in (wrapper.fset, wrapper.fdel)
+            )
         if holds_singleton(wrapper):
             self._add_variable(f"{wrapped.__qualname__}()", wrapper, "")
 
     def _note_object(self, value: Any) -> None:
+        """Check an ordinary object: refuse an open text file, and notice output set to polars."""
         if isinstance(value, io.TextIOWrapper):  # cloudpickle would take a copy of its text.
             raise TypeError("it holds an open file")
-        if "polars" in _attributes_of(value).get("_sklearn_output_config", {}).values():
+        output_config = _attributes_of(value).get("_sklearn_output_config", {})
+        if "polars" in output_config.values():
             self.packages.add("polars")
 
     def _visit(self, label: str, value: Any) -> None:
+        """Walk through one value. If pickle can't, record that it is `unshareable`."""
         self._label = label
         try:
             _Walker(self).dump(value)
@@ -176,6 +199,7 @@ class References:
             self.unshareable = self.unshareable or reason
 
     def _add_package(self, module: str | None) -> None:
+        """Record a module's package, unless it is a known library or the user's own."""
         if not is_known_module(module) and not is_own_module(module):
             self.packages.add(package_of(module))
 
@@ -184,39 +208,46 @@ class References:
         self._add_package(module.__name__)
 
     def _add_variable(self, label: str, owner: Any, name: str) -> None:
+        """Record a variable if it is new, and queue its value for a visit."""
         if (id(owner), name) not in self.variables:
             variable = Variable(label, owner, name)
             self.variables[id(owner), name] = variable
             self._unvisited.append((label, variable.value()))
 
     def _add_global(self, namespace: dict[str, Any], name: str) -> None:
+        """Record a variable of the module whose globals are `namespace`."""
         module = namespace.get("__name__", "__main__")
         label = name if module == "__main__" else f"{module}.{name}"
         self._add_variable(label, namespace, name)
 
     def _add_definition(self, definition: FunctionType | type) -> None:
+        """Record a function or a class if it is new, and follow what it refers to."""
         if id(definition) in self._seen:
             return
         self._seen[id(definition)] = definition
+
         is_own = is_own_module(definition.__module__) or _is_own_function(definition)
         if is_own:
             self.definitions[id(definition)] = definition
-            self._add_home(definition)
+            self._add_import_location(definition)
         else:
             self._add_package(definition.__module__)
+
         if isinstance(definition, type):
             self._add_class(definition, is_own)
         elif is_own or not is_found_by_name(definition):
             self._add_function(definition)
 
-    def _add_home(self, definition: FunctionType | type) -> None:
+    def _add_import_location(self, definition: FunctionType | type) -> None:
         """Add the variable under which another process would look for a definition."""
         module = sys.modules.get(definition.__module__)
         name = definition.__qualname__.partition(".")[0]
-        if module and module.__name__ != "__main__" and "<" not in definition.__qualname__:
+        is_local = "<" in definition.__qualname__  # As in "f.<locals>.g" and "<lambda>".
+        if module and module.__name__ != "__main__" and not is_local:
             self._add_global(vars(module), name)
 
     def _add_class(self, kind: type, is_own: bool) -> None:
+        """Queue a class's bases and metaclass, and record the members that the user wrote."""
         self._unvisited += ((kind.__qualname__, base) for base in (*kind.__bases__, type(kind)))
         for name, member in list(vars(kind).items()):
             is_internal = bool(_INTERNAL.fullmatch(name)) and not inspect.isfunction(member)
@@ -225,6 +256,7 @@ class References:
                 self._add_variable(f"{kind.__qualname__}.{name}", kind, name)
 
     def _add_function(self, function: FunctionType) -> None:
+        """Follow a function's closure, defaults and attributes, and its code if the user's."""
         name = function.__qualname__
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
         held = [
@@ -237,29 +269,39 @@ class References:
             # A library's decorator holds the user's function, and what else it keeps is its own.
             self._unvisited += ((name, variable.value()) for variable in held)
             return
+
         for variable in held:
             self._add_variable(*variable)
         for code in code_objects(function.__code__):
             self._follow_bytecode(code, function.__globals__)
 
     def _follow_bytecode(self, code: CodeType, namespace: dict[str, Any]) -> None:
+        """Record the globals, attributes and imports that one code object names.
+
+        `namespace` is the globals of the function that it belongs to.
+        """
         texts = {constant for constant in code.co_consts if isinstance(constant, str)}
         self._names_used |= {*code.co_names, *texts}
-        instructions = [own for own in dis.get_instructions(code) if own.opname != "EXTENDED_ARG"]
-        for place, instruction in enumerate(instructions):
+        instructions = instructions_of(code)
+        for position, instruction in enumerate(instructions):
             name = instruction.argval
             if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL", "DELETE_GLOBAL"):
                 self._add_global(namespace, name)
             elif instruction.opname == "STORE_ATTR":
                 self._attributes_set.add(name)
             elif instruction.opname == "IMPORT_NAME":
-                level = instructions[place - 2].argval
-                self._add_import("." * (level if isinstance(level, int) else 0) + name, namespace)
+                # The level of a relative import is loaded two instructions earlier.
+                level = instructions[position - 2].argval
+                dots = "." * level if isinstance(level, int) else ""
+                self._add_import(dots + name, namespace)
+
+        # Code may also reach a module by a text that names it, or its own module by `globals()`.
         if {"import_module", "modules"} & set(code.co_names):
             for text in texts & sys.modules.keys():
                 self._add_import(text, namespace)
         if "globals" in code.co_names:
             self._add_import(namespace.get("__name__", ""), namespace)
+
         has_random_hashes = not os.environ.get("PYTHONHASHSEED", "").isdigit()
         if "hash" in _globals_in(instructions) and code.co_name != "__hash__" and has_random_hashes:
             self._need_fork(f"{code.co_qualname} calls hash, which differs in each new process")
@@ -267,18 +309,20 @@ class References:
             self.packages.add("polars")
 
     def _add_import(self, name: str, namespace: Mapping[str, Any]) -> None:
+        """Record a module that code imports as it runs, and its package. `name` may be relative."""
         with suppress(ImportError):
             name = resolve_name(name, namespace.get("__package__"))
-        if (
-            not sys.modules.get(package_of(name))
-            and package_of(name) not in sys.stdlib_module_names
-        ):
+
+        package = package_of(name)
+        if not sys.modules.get(package) and package not in sys.stdlib_module_names:
             self._add_unimported(name)
-        for imported in (package_of(name), name):
-            if module := sys.modules.get(imported):
+        for imported in (package, name):
+            module = sys.modules.get(imported)
+            if module:
                 self._add_module(module)
 
     def _add_unimported(self, name: str) -> None:
+        """Record a module that the code would import, but whose package is not loaded yet."""
         with suppress(ImportError, ValueError):
             spec = find_spec(package_of(name))
             if spec and spec.origin and not is_installed(spec.origin):
@@ -301,11 +345,17 @@ class References:
             for name in sorted(names):
                 if not name.startswith("__"):
                     self._add_global(namespace, name)
+
         for definition in list(self.definitions.values()):
-            for name in sorted(self._attributes_set) if isinstance(definition, type) else ():
-                self._add_variable(f"{definition.__qualname__}.{name}", definition, name)
+            if isinstance(definition, type):
+                for name in sorted(self._attributes_set):
+                    self._add_variable(f"{definition.__qualname__}.{name}", definition, name)
 
     def _add_if_patched(self, namespace: dict[str, Any], name: str) -> None:
+        """Record a variable of a library's module if it is a function of the user's, or `sys.argv`.
+
+        If it is another module, that is queued, since it may have been patched too.
+        """
         value = namespace[name]
         if _is_own_function(value) or value is sys.argv:
             self._add_global(namespace, name)
@@ -317,14 +367,16 @@ class _Walker(cloudpickle.Pickler):  # type: ignore[misc]
     """Goes through an object as pickle would, and writes nothing."""
 
     def __init__(self, references: References) -> None:
-        super().__init__(self, 5, lambda buffer: None)
+        super().__init__(self, protocol=5, buffer_callback=lambda buffer: None)
         self._references = references
 
     def write(self, pickled: bytes) -> None:
         pass
 
     def reducer_override(self, value: Any) -> Any:
-        return NotImplemented if value is int else self._references.reduce(value)
+        if value is int:  # SKIPPED names it, so to skip it too would never end.
+            return NotImplemented
+        return self._references.reduce(value)
 
 
 def function_in(wrapper: Any) -> FunctionType | None:
@@ -343,12 +395,14 @@ def function_in(wrapper: Any) -> FunctionType | None:
 
 
 def _is_own_function(value: Any) -> bool:
-    return isinstance(value, FunctionType) and is_own_module(
-        value.__globals__.get("__name__", "__main__")
-    )
+    """Whether a value is a function that was written in one of the user's own modules."""
+    if not isinstance(value, FunctionType):
+        return False
+    return is_own_module(value.__globals__.get("__name__", "__main__"))
 
 
 def _attributes_of(value: Any) -> Mapping[str, Any]:
+    """Return an object's `__dict__`, or an empty one, without running its `__getattr__`."""
     with suppress(AttributeError):
         attributes: Mapping[str, Any] = object.__getattribute__(value, "__dict__")
         return attributes
@@ -356,34 +410,50 @@ def _attributes_of(value: Any) -> Mapping[str, Any]:
 
 
 def _is_harmless(value: Any) -> bool:
-    """Whether it can't be pickled, but a worker has as good a one of its own."""
+    """Whether a value can't be pickled, but a worker has as good a one of its own."""
     return value is sys.stdout or value is sys.stderr or isinstance(value, weakref.ref)
 
 
 def _is_generator(value: Any) -> bool:
-    numpy = sys.modules.get("numpy.random")
-    kinds = (numpy.RandomState, numpy.Generator) if numpy else ()
-    return isinstance(value, (random.Random, *kinds)) and not isinstance(value, random.SystemRandom)
+    """Whether a value is a random generator, of Python's or NumPy's, that has a state."""
+    numpy_random = sys.modules.get("numpy.random")
+    numpy_kinds = (numpy_random.RandomState, numpy_random.Generator) if numpy_random else ()
+    return isinstance(value, (random.Random, *numpy_kinds)) and not isinstance(
+        value, random.SystemRandom
+    )
 
 
 def _is_table(value: Any) -> bool:
-    """Whether it is an array, a column or a frame, which may be too large to go through."""
+    """Whether a value is an array, a column or a frame, which may be too large to go through."""
     package = package_of(type(value).__module__)
     return package in ("numpy", "pandas", "polars", "pyarrow") and hasattr(type(value), "shape")
 
 
-def _some_objects_in(table: Any) -> Iterator[list[Any]]:
+def _sample_objects(table: Any) -> Iterator[list[Any]]:
+    """Yield the first cells of an array of Python objects, or of each such column of a frame."""
     if hasattr(table, "iloc") and table.ndim == 2:
-        for place, dtype in enumerate(table.dtypes):
+        for position, dtype in enumerate(table.dtypes):
             if str(dtype) == "object":
-                yield from _some_objects_in(table.iloc[:_SAMPLED_OBJECTS, place])
+                yield from _sample_objects(table.iloc[:_SAMPLED_OBJECTS, position])
     elif str(getattr(table, "dtype", "")) == "object":
         array = table.to_numpy() if hasattr(table, "to_numpy") else table
         yield list(array.flat[:_SAMPLED_OBJECTS])
 
 
 def _globals_in(instructions: list[dis.Instruction]) -> set[str]:
-    return {own.argval for own in instructions if own.opname == "LOAD_GLOBAL"}
+    """Return the names of the globals that some instructions load."""
+    return {
+        instruction.argval for instruction in instructions if instruction.opname == "LOAD_GLOBAL"
+    }
+
+
+def instructions_of(code: CodeType) -> list[dis.Instruction]:
+    """Return a code object's instructions, without the prefixes that only widen an argument."""
+    return [
+        instruction
+        for instruction in dis.get_instructions(code)
+        if instruction.opname != "EXTENDED_ARG"
+    ]
 
 
 def code_objects(code: CodeType) -> Iterator[CodeType]:

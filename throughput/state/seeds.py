@@ -25,10 +25,11 @@ class Seeds(NamedTuple):
     @classmethod
     def of_global_state(cls) -> "Seeds":
         """Return seeds that follow from the generators' states, without drawing from them."""
-        return cls(*(zlib.crc32(pickle.dumps(state)) for state in global_state()))
+        checksums = [zlib.crc32(pickle.dumps(state)) for state in global_state()]
+        return cls(*checksums)
 
     def plus(self, number: int) -> "Seeds":
-        """Return the seeds of one fold, group or trial."""
+        """Return the seeds of the fold, group or trial that has this number."""
         return Seeds((self.numpy + number) % _SEEDS, (self.python + number) % _SEEDS)
 
     def set_globally(self) -> None:
@@ -36,7 +37,10 @@ class Seeds(NamedTuple):
         random.seed(self.python)
 
     def move_on(self, with_pythons: bool) -> None:
-        """Draw from each generator that has not moved, so that the next search has other seeds."""
+        """Draw from each global generator that still gives these seeds, so the next search differs.
+
+        Python's generator is left alone unless `with_pythons` is true.
+        """
         now = self.of_global_state()
         if now.numpy == self.numpy:
             np.random.random()
@@ -45,22 +49,27 @@ class Seeds(NamedTuple):
 
 
 def is_numpy_seeded() -> bool:
-    """Whether `np.random.seed` has been called, which drops the sequence that it began with."""
+    """Whether the program has called `np.random.seed`, which drops the generator's `seed_seq`."""
     return _get_bit_generator().seed_seq is None
 
 
 def global_state() -> tuple[Any, Any]:
+    """Return the states of NumPy's and of Python's global generators."""
     return np.random.get_state(legacy=False), random.getstate()
 
 
 def set_global_state(state: tuple[Any, Any]) -> None:
-    np.random.set_state(state[0])
-    random.setstate(state[1])
+    numpy_state, python_state = state
+    np.random.set_state(numpy_state)
+    random.setstate(python_state)
 
 
 @contextmanager
 def global_state_kept() -> Iterator[None]:
-    """NumPy's generator is replaced by a copy, so that `is_numpy_seeded` does not change either."""
+    """Put both global generators back as they were, when the block ends.
+
+    Meanwhile NumPy's is replaced by a copy, so that seeding it does not change `is_numpy_seeded`.
+    """
     state = global_state()
     generator = _get_bit_generator()
     _set_bit_generator(copy.copy(generator))

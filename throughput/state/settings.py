@@ -36,7 +36,7 @@ class Settings:
             self._folder = Path.cwd()
 
     def apply_to_process(self) -> None:
-        """Set what belongs to the whole process, in a worker that runs nothing else."""
+        """Apply the settings that belong to a whole process, in a worker that runs nothing else."""
         sys.setrecursionlimit(self._recursion_limit)
         if self._folder and self._folder.is_dir():  # Another host may lack it.
             os.chdir(self._folder)
@@ -46,7 +46,10 @@ class Settings:
                     sys.modules["pandas"].set_option(name, value)
 
     def join_mlflow_run(self, imports_mlflow: bool) -> None:
-        """Make the caller's run the active one here, so that nested runs have their parent."""
+        """Make the caller's MLflow run the active one here, so that nested runs have their parent.
+
+        `imports_mlflow` says that the work will use MLflow, even if it is not loaded here yet.
+        """
         if self._mlflow_run and (imports_mlflow or "mlflow" in sys.modules):
             tracking_uri, run_id = self._mlflow_run
             mlflow = import_module("mlflow")
@@ -56,7 +59,7 @@ class Settings:
 
     @contextmanager
     def in_force(self) -> Iterator[None]:
-        """Set what belongs to this thread."""
+        """Apply the settings that libraries keep for each thread, until the block ends."""
         with ExitStack() as stack:
             for name, config in self._configs.items():
                 if name in sys.modules and _config_of(name) != config:
@@ -68,7 +71,8 @@ class Settings:
 
 def without_autologging() -> AbstractContextManager[None]:
     """Keep MLflow from making a run of each fit, as it does inside scikit-learn's own searches."""
-    if autologging := sys.modules.get("mlflow.utils.autologging_utils"):
+    autologging = sys.modules.get("mlflow.utils.autologging_utils")
+    if autologging:
         return _without_autologging.held(autologging.disable_autologging)
     return nullcontext()
 
@@ -80,13 +84,14 @@ def _is_numpy_seeded() -> bool:
 
 
 def _config_of(library: str) -> dict[str, Any]:
+    """Return a loaded library's configuration, without the settings that a layout decides."""
     config = sys.modules[library].get_config()
     return {name: value for name, value in config.items() if name not in _LAYOUTS_OWN}
 
 
 def _pandas_options() -> dict[str, Any]:
-    """Return those that can change a result. The others only change how a frame is shown."""
-    groups = vars(sys.modules["pandas"].options)["d"]
+    """Return the options of pandas that can change a result, and not only how a frame is shown."""
+    groups = vars(sys.modules["pandas"].options)["d"]  # pandas keeps them in nested dicts.
     return {
         f"{group}.{name}": value
         for group in ("compute", "future", "mode")
@@ -95,6 +100,8 @@ def _pandas_options() -> dict[str, Any]:
 
 
 def _mlflow_run() -> tuple[str, str | None]:
+    """Return MLflow's tracking URI, and the id of its active run if there is one."""
     mlflow = sys.modules["mlflow"]
     run = mlflow.active_run()
-    return mlflow.get_tracking_uri(), run.info.run_id if run else None
+    run_id = run.info.run_id if run else None
+    return mlflow.get_tracking_uri(), run_id

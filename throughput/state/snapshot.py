@@ -33,7 +33,11 @@ _originals: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
 class _Assignment(NamedTuple):
-    """A variable of a class, or of the module with a name. With `code`, that is its digest."""
+    """The value that a variable has in the caller, to be given to it in a worker.
+
+    `owner` is a class, or the name of a module. `code` is the value's `code_digest`, or None if the
+    value does not count as code.
+    """
 
     label: str
     owner: str | type
@@ -50,17 +54,22 @@ class Snapshot(NamedTuple):
 
     @classmethod
     def of(cls, value: Any, references: References) -> "Snapshot":
-        """`references` are those of the value. A module's variable that can't be sent is not."""
+        """Pickle a value with the caller's state that it depends on, as found in its `references`.
+
+        A module's variable that can't be pickled is left out. If the value itself can't be, this
+        raises NeedsCaller.
+        """
         assignments = list(_assignments(references))
         if references.unshareable or references.fork_only:
-            assignments = [own for own in assignments if _can_be_pickled(own)]
+            assignments = [assignment for assignment in assignments if _can_be_pickled(assignment)]
         definitions = pickling.give_tokens(references.definitions.values())
         settings = list(_settings_of_packages(references))
         modules = {name: is_own_module(name) for name in references.modules if name != "__main__"}
+
         file = BytesIO()
         buffers: list[pickle.PickleBuffer] = []
         try:
-            contents = (modules, assignments, settings, _versions(), definitions, value)
+            contents = (modules, assignments, settings, _library_versions(), definitions, value)
             pickler = pickling.SnapshotPickler(file, buffers.append)
             pickler.by_name = _sentinels(assignments)
             pickler.dump(contents)
@@ -71,7 +80,7 @@ class Snapshot(NamedTuple):
 
     @classmethod
     def mapped(cls, file: IO[bytes], is_writable: bool = False) -> "Snapshot":
-        """Read what `write` wrote. Processes share the arrays' pages until one writes to them."""
+        """Map the file that `write` wrote. Processes share the arrays' pages until one writes."""
         access = mmap.ACCESS_COPY if is_writable else mmap.ACCESS_READ
         content = memoryview(mmap.mmap(file.fileno(), 0, access=access))
         index_start = int.from_bytes(content[-_LENGTH_BYTES:])
@@ -79,32 +88,44 @@ class Snapshot(NamedTuple):
         return cls(pickled, [content[start : start + length] for start, length in spans])
 
     def write(self, file: IO[bytes]) -> None:
+        """Write the arrays, each aligned, then the pickle with their spans, and last its offset."""
         spans = []
         for buffer in self.buffers:
-            spans.append((file.tell(), file.write(buffer)))
-            file.write(bytes(-file.tell() % _ALIGNMENT))
+            start = file.tell()
+            length = file.write(buffer)
+            spans.append((start, length))
+            padding = -file.tell() % _ALIGNMENT
+            file.write(bytes(padding))
+
         index_start = file.tell()
         pickle.dump((self.pickled, spans), file)
         file.write(index_start.to_bytes(_LENGTH_BYTES))
         file.flush()
 
     def restore(self, checks_versions: bool = False) -> Any:
-        """Put the caller's state in place, and return the value."""
+        """Put the caller's state in place in this process, and return the value.
+
+        Raise NeedsCaller if the code here differs from the caller's or, with `checks_versions`, if
+        a library's version does.
+        """
         try:
             contents = pickle.loads(self.pickled, buffers=self.buffers)
             modules, assignments, settings, versions, definitions, value = contents
             _import_all(modules)
         except Exception as error:
             raise NeedsCaller(f"a worker can't load the code ({describe(error)})") from None
+
         pickling.take_tokens(definitions)
         for assignment in assignments:
             _assign(assignment)
         for module, name, setting in settings:
             if module in sys.modules:
                 vars(sys.modules[module])[name] = setting
-        for library, version in _versions().items() if checks_versions else ():
-            if versions.get(library, version) != version:
-                raise NeedsCaller(f"{library} {version} was installed after its import")
+
+        if checks_versions:
+            for library, version in _library_versions().items():
+                if versions.get(library, version) != version:
+                    raise NeedsCaller(f"{library} {version} was installed after its import")
         return value
 
 
@@ -113,10 +134,12 @@ def dumps_with_state(value: Any, label: str) -> bytes:
     pickled, buffers = Snapshot.of(value, References({label: value}))
     with suppress(TypeError):  # It takes no weak reference.
         _originals[hash(pickled)] = value
-    return pickle.dumps(_Restoring(pickled, list(map(bytearray, buffers))))
+    return pickle.dumps(_Restoring(pickled, [bytearray(buffer) for buffer in buffers]))
 
 
 class _Restoring(NamedTuple):
+    """A snapshot that, when it is unpickled, restores itself and becomes its value."""
+
     pickled: bytes
     buffers: list[bytearray]
 
@@ -125,14 +148,21 @@ class _Restoring(NamedTuple):
 
 
 def _restore(pickled: bytes, buffers: list[bytearray], caller: int) -> Any:
-    """In the caller itself, loading a class again would overwrite its methods with copies."""
+    """Restore a snapshot and return its value. `caller` is the id of the process that made it.
+
+    That process gets its original back, since loading a class again there would overwrite its
+    methods with copies.
+    """
     if os.getpid() == caller and hash(pickled) in _originals:
         return _originals[hash(pickled)]
     return Snapshot(pickled, buffers).restore()
 
 
 def _import_all(modules: dict[str, bool]) -> None:
-    """Import modules now, so that their state is in place. One that is the user's own must load."""
+    """Import modules now, so that their state is in place.
+
+    `modules` says of each name whether it is the user's own. Only those must load.
+    """
     for name, is_own in modules.items():
         with nullcontext() if is_own else suppress(ImportError):
             import_module(name)
@@ -152,6 +182,7 @@ def _assignments(references: References) -> Iterator[_Assignment]:
 
 
 def _importable_owner(variable: Variable) -> str | type | None:
+    """Return a variable's class, or its module's name, if another process could import that."""
     owner = variable.owner
     if isinstance(owner, type):
         return owner if pickling.is_found_by_name(owner) else None
@@ -162,11 +193,14 @@ def _importable_owner(variable: Variable) -> str | type | None:
 
 
 def _sentinels(assignments: Sequence[_Assignment]) -> dict[int, tuple[str, str]]:
-    """Find the modules' objects that have nothing but their identity, which a copy would lack."""
+    """Find the modules' plain `object()`s, and return each one's module and name by its id.
+
+    They have nothing but their identity, which a copy would lack.
+    """
     return {
-        id(value): (owner, name)
-        for _, owner, name, value, _ in assignments
-        if isinstance(owner, str) and type(value) is object
+        id(assignment.value): (assignment.owner, assignment.name)
+        for assignment in assignments
+        if isinstance(assignment.owner, str) and type(assignment.value) is object
     }
 
 
@@ -178,10 +212,20 @@ def _can_be_pickled(assignment: _Assignment) -> bool:
 
 
 def _assign(assignment: _Assignment) -> None:
-    label, home, name, value, code = assignment
-    owner = sys.modules.get(home) if isinstance(home, str) else home
+    """In a worker, give a variable the caller's value if the imported one differs.
+
+    Raise NeedsCaller if it is code that differs and did not travel by value, as when its file has
+    been edited since the caller imported it.
+    """
+    label, class_or_module_name, name, value, code = assignment
+    owner = (
+        sys.modules.get(class_or_module_name)
+        if isinstance(class_or_module_name, str)
+        else class_or_module_name
+    )
     if owner is None:
         return  # Only a function that came by value uses it, and that has its own copy.
+
     imported = vars(owner).get(name, MISSING)
     if code is None:
         if value_digest(imported) != value_digest(value):
@@ -196,7 +240,10 @@ def _assign(assignment: _Assignment) -> None:
 
 
 def _settings_of_packages(references: References) -> Iterator[tuple[str, str, Any]]:
-    """Yield the numbers and texts that have names in capitals, in the installed packages."""
+    """Yield the module, name and value of each setting in the installed packages that are used.
+
+    A setting is a number or a text whose name is in capitals.
+    """
     for name, module in list(sys.modules.items()):
         if package_of(name) in references.packages and type(module) is ModuleType:
             for variable, value in list(vars(module).items()):
@@ -206,6 +253,7 @@ def _settings_of_packages(references: References) -> Iterator[tuple[str, str, An
                     yield name, variable, value
 
 
-def _versions() -> dict[str, Any]:
+def _library_versions() -> dict[str, Any]:
+    """Return the version of each known library that is loaded, other than this one."""
     loaded = KNOWN_LIBRARIES.intersection(sys.modules) - {"throughput"}
     return {name: getattr(sys.modules[name], "__version__", None) for name in loaded}

@@ -9,9 +9,10 @@ from throughput.state.references import References, Variable
 
 
 class Watch:
-    """Compares all the variables, and the roots with these labels, with what they were.
+    """Remembers the values of the variables that some code uses, to tell later if one changed.
 
-    If it `may_import`, it also watches the modules that the code would import only as it runs.
+    `roots` are the labels of those of `references.roots` that are watched too. If it `may_import`,
+    it also watches the modules that the code would import only as it runs.
     """
 
     def __init__(
@@ -22,12 +23,13 @@ class Watch:
                 with suppress(Exception):  # The code will meet that error itself, if it gets there.
                     import_module(name)
             references = References(references.roots)
-        own_roots = [Variable(label, dict(references.roots), label) for label in roots]
-        self._variables = [*references.variables.values(), *own_roots]
+
+        root_variables = [Variable(label, dict(references.roots), label) for label in roots]
+        self._variables = [*references.variables.values(), *root_variables]
         self._digests = [value_digest(variable.value()) for variable in self._variables]
 
     def changed(self) -> str | None:
-        """Return the label of a variable that is no longer as it was."""
+        """Return the label of a variable that is no longer as it was, or None if all are."""
         for variable, digest in zip(self._variables, self._digests, strict=True):
             if value_digest(variable.value()) != digest:
                 return variable.label
