@@ -65,7 +65,10 @@ def is_library(module: str | None) -> bool:
 
 
 def only_computes(module: str, name: str) -> bool:
-    """Judge a library's function or class, by the module in which it is written."""
+    """Whether a library's function or class is listed as one that does nothing but compute.
+
+    `module` is the one in which it is written, and `name` is its qualified name.
+    """
     # Python's own compiled modules, such as `_functools`, are named after their public ones.
     parts = [*module.removeprefix("_").split("."), *name.split(".")]
     enclosing = {".".join(parts[:end]) for end in range(1, len(parts) + 1)}
@@ -74,4 +77,5 @@ def only_computes(module: str, name: str) -> bool:
 
 
 def is_whole_model(value: Any) -> bool:
+    """Whether a value is a trained booster, whose state holds all that it depends on."""
     return (type(value).__module__, type(value).__name__) in _WHOLE_MODELS

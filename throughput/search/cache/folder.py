@@ -18,9 +18,10 @@ from throughput.store import open_private
 
 
 class CacheFolder:
-    """`common` returns what to make the key of. `own_file` is None if nothing is to be kept.
+    """The subfolder of a cache for one key: earlier searches' lines, and a file for new ones.
 
-    `warning` begins the sentence that then says why.
+    `common` returns what to make the key of. `own_file` is this search's file, or None if nothing
+    is to be kept. `warning` begins the sentence that then says why.
     """
 
     def __init__(self, path: Path, format: str, common: Callable[[], Any], warning: str) -> None:
@@ -51,16 +52,18 @@ class CacheFolder:
             yield from ((index, line) for line in content.splitlines())
 
     def append(self, lines: bytes) -> None:
+        """Add whole lines to this search's own file, if anything is being kept."""
         if lines and self.own_file:
             with open_private(self.own_file, "ab") as file:
                 file.write(lines)
 
     def stop_keeping(self, reason: str) -> None:
+        """Keep nothing more of this search, and warn of the reason."""
         self.own_file = None
         self.warn(f"{self._warning}, because {reason}.")
 
     def warn(self, text: str) -> None:
-        """Log only the first warning of a search."""
+        """Log a warning, if it is the first of this search."""
         if not self._has_warned:
             logging.getLogger("throughput").warning(text)
         self._has_warned = True

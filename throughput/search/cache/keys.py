@@ -53,11 +53,16 @@ class Keys:
         self._library_digest = cache(library_digest)
 
     def of(self, value: Any) -> str:
+        """Return the key of a value: a hash of it, of Python's version and of its libraries.
+
+        Raise Unkeyable if it may depend on anything else, such as a file or the clock.
+        """
         hasher = _Hasher()
         try:
             digest = hasher.hash(value)
-            libraries = sorted(hasher.packages & allowed.LIBRARIES | {*_ALWAYS_USED})
-            whole = digest, sys.version, list(map(self._library_digest, libraries))
+            libraries = sorted((hasher.packages & allowed.LIBRARIES) | set(_ALWAYS_USED))
+            library_digests = [self._library_digest(library) for library in libraries]
+            whole = digest, sys.version, library_digests
         except Unkeyable:
             raise
         except Exception as error:
@@ -66,9 +71,9 @@ class Keys:
 
 
 def key_in_this_process(value: Any) -> str | None:
-    """Hash some code, whose libraries can't have changed since they were imported.
+    """Return a key that holds only in this process, or None if the value can't have one.
 
-    Return None if it may depend on anything else.
+    It leaves out the libraries' files, since what has been imported can't change.
     """
     with suppress(Exception):
         return str(_Hasher().hash(value))
@@ -76,9 +81,9 @@ def key_in_this_process(value: Any) -> str | None:
 
 
 def deciding_seed(code: Any) -> int | None:
-    """Return the state of NumPy's generator, if the program seeded it and `code` may draw from it.
+    """Return a checksum of NumPy's global generator, if it was seeded and `code` may use it.
 
-    If it was never seeded, an earlier search's draw is as good as a new one.
+    Otherwise return None: if it was never seeded, an earlier search's draw is as good as a new one.
     """
     if seeds.is_numpy_seeded() and may_draw(code):
         return seeds.Seeds.of_global_state().numpy
@@ -94,10 +99,11 @@ def may_draw(code: Any) -> bool:
 
 
 def _is_unseeded(value: Any) -> bool:
-    """Whether it is an estimator or a splitter that has no `random_state`, and has use for one."""
+    """Whether a value is an estimator or a splitter that needs a `random_state` and has none."""
     settings = getattr(value, "__dict__", {})
     module = type(value).__module__
-    if settings.get("random_state", 0) is not None or package_of(module) in _SELF_SEEDED:
+    is_seed_unset = settings.get("random_state", 0) is None
+    if not is_seed_unset or package_of(module) in _SELF_SEEDED:
         return False
     if hasattr(value, "split"):
         return bool(settings.get("shuffle", True))
@@ -106,7 +112,11 @@ def _is_unseeded(value: Any) -> bool:
 
 
 class _Hasher(NumpyHasher):  # type: ignore[misc]
-    """Goes through a value as pickle does, but puts what matters of each object in its place."""
+    """Hashes a value by going through it as pickle does, with a stand-in for each object.
+
+    A stand-in has what matters of the object to a result. Whatever may read something outside
+    raises Unkeyable. `packages` are the libraries that were met.
+    """
 
     def __init__(self) -> None:
         super().__init__("sha256")
@@ -116,77 +126,90 @@ class _Hasher(NumpyHasher):  # type: ignore[misc]
         # The place of each of the user's definitions among those met so far, and the definition.
         self._seen: dict[int, tuple[int, Any]] = {}
         # The user's function that is being hashed, for messages.
-        self._user = "it"
+        self._user_function = "it"
 
     def save(self, value: Any) -> None:
-        user = self._user
-        super().save(value if type(value) in _PLAIN_TYPES else self._contents(value))
-        self._user = user
+        """Hash one object. Pickle calls this for each that it meets."""
+        outer_function = self._user_function
+        stand_in = value if type(value) in _PLAIN_TYPES else self._stand_in(value)
+        super().save(stand_in)
+        self._user_function = outer_function
 
     def save_global(self, value: Any, name: str | None = None, *others: Any) -> None:
-        """Pickle names what it can't take apart, such as a compiled function."""
+        """Hash by its name what pickle can't take apart, such as a compiled function."""
         module = getattr(value, "__module__", None) or type(value).__module__
         if not allowed.is_library(module):
             raise Unkeyable(f"{getattr(value, '__name__', name)} is compiled or wrapped")
-        self.save(self._library_name(_home_of(value) or module, name or value.__qualname__))
+        home = _defining_library_module(value) or module
+        self.save(self._library_name(home, name or value.__qualname__))
 
-    def _contents(self, value: Any) -> Any:
+    def _stand_in(self, value: Any) -> Any:
+        """Return what to hash in the place of an object, which may be the object itself."""
         if isinstance(value, ModuleType | FunctionType | type):
-            return self._definition(value)
+            return self._definition_stand_in(value)
         if isinstance(value, MethodType | BuiltinFunctionType | np.ufunc):
-            return self._method_or_compiled(value)
+            return self._callable_stand_in(value)
         if isinstance(value, CodeType):
             names = value.co_names, value.co_varnames, value.co_freevars, value.co_argcount
             return value.co_code, value.co_consts, value.co_exceptiontable, names
         if isinstance(value, dict):  # joblib would sort it, and code may depend on its order.
             self._require_no_file_among(value)
             attributes = list(getattr(value, "__dict__", {}).items())
-            return (
-                type(value),
-                getattr(value, "default_factory", None),
-                [*value.items()],
-                attributes,
-            )
+            default_factory = getattr(value, "default_factory", None)
+            return type(value), default_factory, list(value.items()), attributes
         if isinstance(value, set | frozenset):  # Its order differs from process to process.
             return type(value), sorted(value, key=repr)
         if isinstance(value, np.random.RandomState) and is_global_generator(value):
             self.may_draw = True
             return "NumPy's global generator"
+
         self.may_draw |= _is_unseeded(value)
         if allowed.is_whole_model(value):
             self.packages.add(package_of(type(value).__module__))
             return value.__getstate__()
-        return value.name if isinstance(value, Logger) else _data_in(value)
+        if isinstance(value, Logger):
+            return value.name
+        return _data_stand_in(value)
 
-    def _method_or_compiled(self, value: Any) -> Any:
+    def _callable_stand_in(self, value: Any) -> Any:
+        """Return the stand-in for a ufunc, a compiled function or a bound method."""
         name = getattr(value, "__name__", "")
         if isinstance(value, np.ufunc):
             homes = (sys.modules.get(module) for module in ("numpy", "scipy.special"))
             if not any(getattr(home, name, None) is value for home in homes):
                 raise Unkeyable(f"{name} is compiled or wrapped")
             return "ufunc", name
+
         owner = value.__self__
         if owner is None or isinstance(owner, ModuleType):
             module = value.__module__ or getattr(owner, "__name__", "builtins")
             return self._library_name(module, name)
+
         self._refuse_any({name} & allowed.OUTSIDE_METHODS)
         # The object's class has the method, unless the user has bound another function to it.
         function: Any = getattr(value, "__func__", None)
-        return name, owner, None if _is_librarys(function) else function
+        users_function = None if _is_library_function(function) else function
+        return name, owner, users_function
 
-    def _definition(self, value: Any) -> Any:
+    def _definition_stand_in(self, value: Any) -> Any:
+        """Return the stand-in for a module, a class or a function. A repeat counts by its place."""
         if id(value) in self._seen:
-            return "seen", self._seen[id(value)][0]
+            position, _ = self._seen[id(value)]
+            return "seen", position
         self._seen[id(value)] = len(self._seen), value
+
         if isinstance(value, ModuleType):
             if allowed.is_library(value.__name__):
-                raise Unkeyable(f"{self._user} uses the module {value.__name__} as a value")
+                raise Unkeyable(
+                    f"{self._user_function} uses the module {value.__name__} as a value"
+                )
             return [item for item in vars(value).items() if not item[0].startswith("__")]
         if isinstance(value, type):
-            return self._class(value)
-        return self._function(value)
+            return self._class_stand_in(value)
+        return self._function_stand_in(value)
 
-    def _class(self, kind: type) -> Any:
+    def _class_stand_in(self, kind: type) -> Any:
+        """Return the user's class's members, or a library's class's name and patched methods."""
         if not allowed.is_library(kind.__module__):
             return kind.__name__, kind.__bases__, type(kind), _members_of(kind)
         patched = [
@@ -195,50 +218,74 @@ class _Hasher(NumpyHasher):  # type: ignore[misc]
             for name, member in vars(base).items()
             if isinstance(member, FunctionType) and _is_patch(member)
         ]
-        return self._library_name(_home_of(kind) or kind.__module__, kind.__qualname__), patched
+        home = _defining_library_module(kind) or kind.__module__
+        return self._library_name(home, kind.__qualname__), patched
 
-    def _function(self, function: FunctionType) -> Any:
+    def _function_stand_in(self, function: FunctionType) -> Any:
+        """Return the name of a library's function, or the user's code and all that it uses."""
         defaults = function.__defaults__, function.__kwdefaults__
-        if _is_librarys(function):
+        if _is_library_function(function):
             code = getattr(inspect.unwrap(function), "__code__", function.__code__)
             self.may_draw |= "random_state" in code.co_varnames
             if allowed.is_library(function.__module__) and is_found_by_name(function):
-                home = _home_of(function) or function.__module__
+                home = _defining_library_module(function) or function.__module__
                 return self._library_name(home, function.__qualname__)
             # A library has made it, as a decorator does, of values that may be the user's.
             home = function.__globals__["__name__"]
             name = self._library_name(home, function.__code__.co_qualname)
             return name, defaults, bytecode.closure_of(function)
-        self._user = function.__qualname__
-        self.may_draw = True
+
+        self._user_function = function.__qualname__
+        self.may_draw = True  # There is no telling what the user's code calls.
         values = list(bytecode.values_used(function))
-        given = (*values, *bytecode.constants_in(function), *(function.__defaults__ or ()))
-        texts = {value for value in given if type(value) is str}
+        values_and_constants = (
+            *values,
+            *bytecode.constants_in(function),
+            *(function.__defaults__ or ()),
+        )
+        texts = {value for value in values_and_constants if type(value) is str}
         self._refuse_any(bytecode.attributes_in(function) & allowed.OUTSIDE_METHODS)
-        self._refuse_any(texts & allowed.OUTSIDE_TEXTS | set(filter(_names_a_file, texts)))
+        file_names = {text for text in texts if _names_a_file(text)}
+        self._refuse_any((texts & allowed.OUTSIDE_TEXTS) | file_names)
         if "input" in texts:
             self._refuse_any(texts & _FILE_INPUTS)
         return function.__code__, defaults, values, vars(function)
 
     def _library_name(self, module: str, name: str) -> str:
+        """Return the full name of a library's function or class, and record its package.
+
+        Raise Unkeyable unless it is known only to compute.
+        """
         if not allowed.is_library(module) or not allowed.only_computes(module, name):
-            raise Unkeyable(f"{self._user} uses {module}.{name}, which may read something outside")
+            raise Unkeyable(
+                f"{self._user_function} uses {module}.{name}, which may read something outside"
+            )
         self.packages.add(package_of(module))
         return f"{module}.{name}"
 
     def _refuse_any(self, words: set[str]) -> None:
+        """Raise Unkeyable if there are any `words`: signs that code may read something outside."""
         if words:
-            raise Unkeyable(f'{self._user} has "{min(words)}", and so may read something outside')
+            raise Unkeyable(
+                f'{self._user_function} has "{min(words)}", and so may read something outside'
+            )
 
     def _require_no_file_among(self, params: dict[Any, Any]) -> None:
-        for key, value in params.items() if len(params) <= _MAX_PARAMETERS else ():
+        """Raise Unkeyable if a dict of parameters names a file, or has a vectorizer read files."""
+        if len(params) > _MAX_PARAMETERS:
+            return
+        for key, value in params.items():
             if isinstance(key, str) and isinstance(value, str):
                 reads_files = own_name(key) == "input" and value in _FILE_INPUTS
                 if reads_files or _names_a_file(value):
                     raise Unkeyable(f'its {key} is "{value}", and a file may change')
 
 
-def _data_in(value: Any) -> Any:
+def _data_stand_in(value: Any) -> Any:
+    """Return the contents of a NumPy scalar, a masked array or a sparse matrix.
+
+    Any other value is returned as it is.
+    """
     if isinstance(value, np.generic) and value.dtype.kind in "biufU":
         return value.item()
     if isinstance(value, np.ma.MaskedArray):  # joblib would leave its mask out.
@@ -250,12 +297,18 @@ def _data_in(value: Any) -> Any:
 
 
 def _names_a_file(text: str) -> bool:
-    """A bare word, such as a solver's name, is no file's even if one is called so."""
+    """Whether a text is the path of a file that exists.
+
+    A bare word, such as a solver's name, does not count even if a file is called so.
+    """
     return ("." in text or os.sep in text) and os.path.isfile(text)  # noqa: PTH113 (it never raises)
 
 
-def _is_librarys(function: Any) -> bool:
-    """A function's `__module__` may have been copied from another, and its globals are its own."""
+def _is_library_function(function: Any) -> bool:
+    """Whether a function was written in a library.
+
+    Its `__module__` may have been copied from another function, so its globals decide.
+    """
     if not isinstance(function, FunctionType):
         return allowed.is_library(getattr(function, "__module__", None))
     return allowed.is_library(function.__globals__.get("__name__", "__main__"))
@@ -267,8 +320,11 @@ def _is_patch(method: FunctionType) -> bool:
     return module in sys.modules and not allowed.is_library(module)
 
 
-def _home_of(value: Any) -> str | None:
-    """Return the module in which Python code is written. Its `__module__` may be a shorter one."""
+def _defining_library_module(value: Any) -> str | None:
+    """Return the library's module in which a function or a class's constructor is written.
+
+    Its `__module__` may be a shorter, public one. Return None if it is not a library's Python code.
+    """
     if isinstance(value, type):
         value = vars(value).get("__init__") or vars(value).get("__new__")
     home = getattr(inspect.unwrap(value), "__globals__", {}).get("__name__")
@@ -276,6 +332,10 @@ def _home_of(value: Any) -> str | None:
 
 
 def _members_of(kind: type) -> list[tuple[str, Any]]:
+    """Return the names and values of a user's class's members, with each method unwrapped.
+
+    Python's own attributes are left out. Raise Unkeyable if the class is compiled.
+    """
     members: list[tuple[str, Any]] = []
     # `__hash__` decides no result, and calls `hash`, which no other code may.
     for name in sorted(vars(kind).keys() - {"__hash__"}):
@@ -283,6 +343,7 @@ def _members_of(kind: type) -> list[tuple[str, Any]]:
         is_compiled = isinstance(member, MethodDescriptorType | WrapperDescriptorType)
         if is_compiled and member.__objclass__ is kind:
             raise Unkeyable(f"{kind.__name__} is compiled")
+
         is_internal = name.startswith(("__", "_abc")) or isinstance(member, MemberDescriptorType)
         if isinstance(member, staticmethod | classmethod):
             members.append((name, member.__func__))

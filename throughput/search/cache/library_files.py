@@ -20,37 +20,48 @@ _SLACK_SECONDS = 2
 
 
 def library_digest(package: str) -> str:
-    """Hash the version that is loaded, and the content of each file of code.
+    """Hash a library's version as it is loaded, and the content of each of its files of code.
 
     The installer has listed each file's hash, so only those that are newer than its list are read.
+    Raise Unkeyable if one has changed since this process began, as it may not be the code that
+    runs.
     """
     module = import_module(package)
     folder = Path(module.__file__ or "").parent
-    listed, installed = _listed_hashes(folder)
-    started = psutil.Process().create_time()
+    listed_hashes, installed_at = _listed_hashes(folder)
+    started_at = psutil.Process().create_time()
+
     digest = hashlib.sha256(str(module.__version__).encode())
     for name, file in sorted(_code_files(folder, package), key=lambda pair: pair[0]):
-        changed = file.stat().st_mtime
-        if name in listed and changed <= installed + _SLACK_SECONDS:
-            content = listed[name]
-        elif changed > started + _SLACK_SECONDS:
+        changed_at = file.stat().st_mtime
+        if name in listed_hashes and changed_at <= installed_at + _SLACK_SECONDS:
+            file_hash = listed_hashes[name]
+        elif changed_at > started_at + _SLACK_SECONDS:
             raise Unkeyable(f"{name} has changed since this process began")
         else:
-            content = _hash_as_listed(Path(file))
-        digest.update(f"{name} {content}\n".encode())
+            file_hash = _hash_as_listed(Path(file))
+        digest.update(f"{name} {file_hash}\n".encode())
     return digest.hexdigest()
 
 
 def _listed_hashes(folder: Path) -> tuple[dict[str, str], float]:
-    """Return the hashes in a package's RECORD, and when that was written."""
+    """Return the hashes in a package's RECORD by their files, and when that was written.
+
+    A package with no RECORD has no hashes, and a time of 0.
+    """
     distribution = _DISTRIBUTIONS.get(folder.name, folder.name)
     for record in folder.parent.glob(f"{distribution}-*.dist-info/RECORD"):
         rows = csv.reader(record.read_text(encoding="utf-8").splitlines())
-        return {row[0]: row[1] for row in rows if row[1:] and row[1]}, record.stat().st_mtime
+        hashes = {row[0]: row[1] for row in rows if len(row) > 1 and row[1]}
+        return hashes, record.stat().st_mtime
     return {}, 0
 
 
 def _code_files(folder: Path, name: str) -> Iterator[tuple[str, os.DirEntry[str]]]:
+    """Yield each file of code under a folder, but for tests, with its path as RECORD has it.
+
+    `name` is the folder's own path in that form.
+    """
     for entry in list(os.scandir(folder)):
         if entry.name.endswith(_CODE_SUFFIXES):
             yield f"{name}/{entry.name}", entry
@@ -59,6 +70,7 @@ def _code_files(folder: Path, name: str) -> Iterator[tuple[str, os.DirEntry[str]
 
 
 def _hash_as_listed(path: Path) -> str:
+    """Hash a file, in the form that RECORD uses."""
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").digest()
     return "sha256=" + base64.urlsafe_b64encode(digest).decode().rstrip("=")

@@ -12,14 +12,18 @@ from throughput.store import open_private
 
 
 class SavedPredictions(NamedTuple):
-    """With `is_list`, there is an array for each target. With `has_objects`, text was objects."""
+    """Names the archive that has one fit's predictions, and says how to restore their form.
+
+    With `is_list`, they were a list with an array for each target. With `has_objects`, their text
+    was in arrays of Python objects.
+    """
 
     file: str
     is_list: bool
     has_objects: bool
 
     def load(self, folder: Path) -> Any:
-        """Return None if the file is missing or damaged."""
+        """Read the predictions from a folder, or return None if the file is missing or damaged."""
         with (
             suppress(OSError, ValueError, EOFError, BadZipFile),
             (folder / self.file).open("rb") as file,
@@ -32,15 +36,18 @@ class SavedPredictions(NamedTuple):
 
 
 def save_predictions(predictions: Any, folder: Path) -> SavedPredictions | None:
-    """Return None for predictions that would not come back as they are."""
+    """Write predictions to a new archive. Return None if they would not come back unchanged."""
     is_list = isinstance(predictions, list)
-    given = predictions if is_list else [predictions]
-    if any(type(array) is not np.ndarray for array in given):
+    arrays = predictions if is_list else [predictions]
+    if any(type(array) is not np.ndarray for array in arrays):
         return None
-    has_objects = any(array.dtype == object for array in given)
-    if has_objects and not all(type(value) is str for array in given for value in array.flat):
+    has_objects = any(array.dtype == object for array in arrays)
+    if has_objects and not all(type(value) is str for array in arrays for value in array.flat):
         return None
+
     name = f"{uuid4().hex}.npz"
     with open_private(folder / name, "wb") as file:
-        np.savez(file, *(array.astype(str) if has_objects else array for array in given))
+        if has_objects:
+            arrays = [array.astype(str) for array in arrays]
+        np.savez(file, *arrays)
     return SavedPredictions(name, is_list, has_objects)
