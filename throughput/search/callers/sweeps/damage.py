@@ -24,10 +24,11 @@ _LOST = "its saved model was missing or damaged"
 
 
 def lost_models(folder: Path, records: Sequence[SweepRecord]) -> Iterator[Fitted | GroupFitted]:
-    """Yield a record of failure for each, so that a resume trains it again."""
+    """Yield a record of failure for each missing or damaged model, so that it is trained again."""
     for fit in trained_fits(records):
         if fit.result_file and not _is_whole(folder / fit.result_file, fit.result_checksum):
             yield replace(fit, results={}, result_file=None, error=_LOST, cause=_LOST)
+
     groups = groups_in(records)
     if not groups:
         return
@@ -46,7 +47,7 @@ def has_best_model(folder: Path, manifest: SweepManifest, last: Invocation) -> b
     if not last.model_file or last.model_file == store.MODELS:
         return True
     if last.checksums:
-        return all(_is_whole(folder / name, own) for name, own in last.checksums.items())
+        return all(_is_whole(folder / name, checksum) for name, checksum in last.checksums.items())
     # Format 1 and the first runs of format 2 have no checksums.
     from throughput.models.saved import SavedModel
 
@@ -58,7 +59,10 @@ def has_best_model(folder: Path, manifest: SweepManifest, last: Invocation) -> b
 
 
 def _is_whole(path: Path, checksum: int | None) -> bool:
-    """A pickle with no checksum is whole if it can be read to its end. It is not run."""
+    """Whether a file can be read, and has its checksum.
+
+    With no checksum, it must be a pickle that can be parsed to its end. It is not run.
+    """
     try:
         content = path.read_bytes()
         if checksum is None:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Collection, Iterator
 from functools import cached_property
-from itertools import count
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
@@ -22,14 +21,21 @@ if TYPE_CHECKING:
     from throughput.data.dataset import Dataset
 
 
+_GOLDEN_SECTION = 0.618
+
+
 class IndexedModels(Trainer):
-    """A candidate's index is its parameter `index` or, if it has none, its own number."""
+    """Trains each candidate by calling the user's function or command with an index.
+
+    A candidate's index is its parameter `index` or, if it has none, its own number.
+    """
 
     loader: WorkloadLoader
     forwards_warnings = False
 
     def __init__(self, loader: WorkloadLoader, data: "Dataset | None" = None) -> None:
-        self.loader, self.data = loader, data
+        self.loader = loader
+        self.data = data
         self.needs_own_process = bool(loader.pickled)
         self.data_bytes = data.summary.size_bytes if data else 0
         # The last job's text and its `fit`, since most models have the same job as the one before.
@@ -40,15 +46,17 @@ class IndexedModels(Trainer):
         return Preload(self.loader, (__name__, *for_data))
 
     def train(self, task: FitTask, is_cancelled: Callable[[], bool]) -> list[FitResult]:
-        ((candidate, own_params),) = task.candidates.items()
-        params = dict(own_params)
+        [(candidate, candidate_params)] = task.candidates.items()  # A task has exactly one.
+        params = dict(candidate_params)
         index = params.pop("index", candidate)
-        start, printed = perf_counter(), list[bytes]()
+
+        start = perf_counter()
+        printed: list[bytes] = []
         token = kept_output.set(printed)
         try:
             outcome = self._fit_for(params, task.threads or 1, task.device)(index)
             record = Fitted(candidate, 0, perf_counter() - start, {"test_score": outcome.score})
-            result = FitResult(record, returned=_pickled(outcome.returned))
+            result = FitResult(record, returned=_pickle_returned(outcome.returned))
         except BaseException as error:
             result = self.failure(candidate, 0, error, perf_counter() - start)
         finally:
@@ -56,6 +64,7 @@ class IndexedModels(Trainer):
         return [result._replace(output=b"".join(printed))]
 
     def _fit_for(self, params: dict[str, Any], threads: int, device: str) -> Fit:
+        """Return the function that trains an index. It is set up anew if the settings change."""
         key = repr((params, threads, device))
         if not self._prepared or self._prepared[0] != key:
             self._prepared = None  # This frees a state that is to be replaced.
@@ -69,6 +78,7 @@ class IndexedModels(Trainer):
 
 
 def indexed_source(candidates: Candidates, done: Collection[int] = ()) -> InOrder:
+    """Return a source with a task for each candidate whose number is not in `done`."""
     numbers = (number for number in _spread_order(candidates) if number not in done)
     left = len(candidates) - len(done)
     tasks = (FitTask({number: candidates[number]}) for number in numbers)
@@ -76,18 +86,23 @@ def indexed_source(candidates: Candidates, done: Collection[int] = ()) -> InOrde
 
 
 def _spread_order(candidates: Candidates) -> Iterator[int]:
-    """Spread the first models over all indices, so that they forecast well even if sizes trend.
+    """Yield the candidates' numbers in an order that spreads the first over all indices.
 
-    The combinations of parameters stay together, since each may need its own set-up.
+    The first models then forecast well even if sizes trend. The combinations of parameters stay
+    together, since each may need its own set-up.
     """
     models = candidates.models
     # A step near the golden section visits the indices most evenly, and a coprime one visits all.
-    stride = next(n for n in count(round(0.618 * models)) if math.gcd(n, models) == 1)
+    stride = round(_GOLDEN_SECTION * models)
+    while math.gcd(stride, models) != 1:
+        stride += 1
+
     for first in range(0, len(candidates), models):
         yield from (first + step * stride % models for step in range(models))
 
 
-def _pickled(returned: object) -> bytes | None:
+def _pickle_returned(returned: object) -> bytes | None:
+    """Pickle what the user's function returned, with its code. None stays None."""
     try:
         return None if returned is None else pickled_with_code(returned)
     except Exception as error:

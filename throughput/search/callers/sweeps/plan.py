@@ -64,9 +64,11 @@ _FIT_BYTES_PER_ROW = 150
 
 
 class SweepPlan(Struct, frozen=True):
-    """All that a sweep trains. `source` takes its run's records, and the number of workers.
+    """All that a sweep trains, and how.
 
-    `refit` takes the best candidate and the run's folder, and saves its model there.
+    `source` takes the run's records so far and the number of workers, and gives the tasks that are
+    left. `refit` takes the best candidate and the run's folder, and saves its model there.
+    `own_metric` names the estimator's own score, if the sweep has no `scoring`.
     """
 
     manifest: Manifest
@@ -82,33 +84,41 @@ class SweepPlan(Struct, frozen=True):
 def plan_sweep(
     setup: ExperimentSetup, layout: Layout | None, trains_here: bool = True
 ) -> SweepPlan:
+    """Check an experiment's sweep, read its data, and return its plan.
+
+    With no `layout`, the driver will choose one. `trains_here` is false if a cluster will do the
+    training, so that this machine's GPUs don't matter.
+    """
     experiment = setup.experiment
     section = experiment.sweep or SweepSection()
-    searched = isinstance(experiment.workload, EstimatorSpec)
-    _require_fit_for(experiment, section)
+    is_estimator = isinstance(experiment.workload, EstimatorSpec)
+    _check_section(experiment, section)
     candidates = candidates_of(experiment)
+
     # With no layout, a model that names a GPU is checked as if it had one. The driver picks how.
-    names_a_gpu = not layout and searched and _names_a_gpu(setup, candidates)
-    layout = layout or (ONE_GPU if names_a_gpu else Layout())
+    names_a_gpu = not layout and is_estimator and _names_a_gpu(setup, candidates)
+    if not layout:
+        layout = ONE_GPU if names_a_gpu else Layout()
     if names_a_gpu and trains_here:
         with located("workload.params.device"):
             require_room(setup.machine, layout)
     if layout.streams > 1 and isinstance(experiment.workload, CommandSpec):
         raise InputError(f"--layout: {layout} can't be used, because {NO_THREADS}")
+
     # The manifest records the layout and, for a function, the parameters that it is checked with.
     first_params = {name: value for name, value in candidates[0].items() if name != "index"}
-    variant = Variant(params={} if searched else first_params)
-    setup = replace(
-        setup, experiment=replace(experiment, variants=(variant,), cells=(Cell(layout),))
-    )
+    variant = Variant(params={} if is_estimator else first_params)
+    as_recorded = replace(experiment, variants=(variant,), cells=(Cell(layout),))
+    setup = replace(setup, experiment=as_recorded)
     if section.params_from is not None:
         _require_same_estimator(setup, section.params_from)
-    if searched:
-        plan = _search(setup, section, candidates, layout, trains_here)
+
+    if is_estimator:
+        plan = _plan_search(setup, section, candidates, layout, trains_here)
     elif section.key_columns:
-        plan = _function_by_groups(setup, section, candidates)
+        plan = _plan_function_by_groups(setup, section, candidates)
     else:
-        plan = _indexed(setup, candidates)
+        plan = _plan_indexed(setup, candidates)
     plan.trainer.loader = setup.loader
     if "timeout" in setup.document.get("measure", {}):  # The default is for timed models only.
         plan.trainer.timeout_seconds = experiment.measure.timeout_seconds
@@ -116,26 +126,29 @@ def plan_sweep(
 
 
 def _names_a_gpu(setup: ExperimentSetup, candidates: Candidates) -> bool:
+    """Whether the first candidate's parameters, with the fixed ones, ask for a GPU."""
     with located("workload", "."):
         workload = setup.loader.load()
         assert isinstance(workload, EstimatorWorkload)
         return workload.names_a_gpu(setup.experiment.workload.params | candidates[0])
 
 
-def _require_fit_for(experiment: Experiment, section: SweepSection) -> None:
-    searched = isinstance(experiment.workload, EstimatorSpec)
-    _require_fit_for_groups(experiment, section)
+def _check_section(experiment: Experiment, section: SweepSection) -> None:
+    """Refuse a `[sweep]` that is empty, or has settings that its kind of workload can't use."""
+    is_estimator = isinstance(experiment.workload, EstimatorSpec)
+    _check_group_settings(experiment, section)
     if not section.params and not section.models and not section.key_columns:
-        example = "params = { max_depth = [4, 6] }" if searched else "models = 5000"
+        example = "params = { max_depth = [4, 6] }" if is_estimator else "models = 5000"
         raise InputError(f"sweep: there is nothing to sweep; add a [sweep] section with {example}")
     if experiment.measure.models_per_run:
         raise InputError("workload.argv: a sweep runs a command for each model; remove {workers}")
-    if searched and section.models:
+    if is_estimator and section.models:
         raise InputError("sweep.models: this is for function and command workloads; use params")
-    if searched and section.direction == "minimize":
+    if is_estimator and section.direction == "minimize":
         raise InputError("sweep.direction: higher is better for every scorer; remove this")
-    if searched:
+    if is_estimator:
         return
+
     if section.scoring or "index" in section.params:
         raise InputError("sweep: a function gives its own score and has its own index; remove them")
     if section.split:
@@ -146,7 +159,8 @@ def _require_fit_for(experiment: Experiment, section: SweepSection) -> None:
         raise InputError("data.weight: a function is given no weights; remove this")
 
 
-def _require_fit_for_groups(experiment: Experiment, section: SweepSection) -> None:
+def _check_group_settings(experiment: Experiment, section: SweepSection) -> None:
+    """Refuse the settings that need `by` if it is missing, and those that clash with it if not."""
     if not section.key_columns:
         if section.min_rows > 1 or not section.fallback or section.params_from is not None:
             raise InputError(
@@ -161,56 +175,66 @@ def _require_fit_for_groups(experiment: Experiment, section: SweepSection) -> No
 
 
 def _require_same_estimator(setup: ExperimentSetup, params_from: str) -> None:
+    """Refuse to take parameters from the run `params_from` if it swept another kind of model."""
     with located("sweep.params_from"):
-        earlier, _ = store.read_any_run(folder := setup.folder / Path(params_from).expanduser())
+        folder = setup.folder / Path(params_from).expanduser()
+        earlier, _ = store.read_any_run(folder)
         if isinstance(earlier, SweepManifest):
-            specs = earlier.about.experiment.workload, setup.experiment.workload
-            if len({(type(spec), getattr(spec, "estimator", None)) for spec in specs}) > 1:
+            specs = (earlier.about.experiment.workload, setup.experiment.workload)
+            kinds = {(type(spec), getattr(spec, "estimator", None)) for spec in specs}
+            if len(kinds) > 1:
                 raise InputError(f"{folder} chose parameters for another kind of model")
 
 
-def _indexed(setup: ExperimentSetup, candidates: Candidates) -> SweepPlan:
+def _plan_indexed(setup: ExperimentSetup, candidates: Candidates) -> SweepPlan:
+    """Plan a sweep that calls a function or a command once for each candidate."""
     data, inspection = inspect_here(setup, _function_data(setup))
+    summary = data.summary if data else None
+
+    def source(records: Sequence[SweepRecord], workers: int) -> TaskSource:
+        done = {fit.candidate for fit in trained_fits(records)}
+        return indexed_source(candidates, done)
+
     return SweepPlan(
-        manifest=setup.manifest(
-            data.summary if data else None, inspection.environment, inspection.fingerprint
-        ),
+        manifest=setup.manifest(summary, inspection.environment, inspection.fingerprint),
         candidates=candidates,
         trainer=IndexedModels(setup.loader, data),
-        source=lambda records, _: indexed_source(
-            candidates, {fit.candidate for fit in trained_fits(records)}
-        ),
+        source=source,
     )
 
 
-def _function_by_groups(
+def _plan_function_by_groups(
     setup: ExperimentSetup, section: SweepSection, candidates: Candidates
 ) -> SweepPlan:
+    """Plan a sweep that calls the user's function on each group's rows."""
     from throughput.search.callers.groups.plan import plan_functions
 
     start = perf_counter()
     groups = plan_functions(
         setup.read_frame(section.key_columns), section, candidates, setup.folder
     )
-    timed = _timed(groups, section, perf_counter() - start)
+    timed = _timed_groups(groups, section, perf_counter() - start)
+
     _, inspection = inspect_here(setup, None)
     manifest = setup.manifest(groups.data, inspection.environment, inspection.fingerprint)
     manifest = replace(manifest, groups=timed)
     return SweepPlan(manifest, candidates, groups.trainer, groups.source, groups=groups)
 
 
-def _timed(
+def _timed_groups(
     groups: "GroupPlan", section: SweepSection, data_seconds: float, on_all_rows: int = 0
 ) -> TimedGroups:
-    """Note what a plan for another number of groups must know.
+    """Record what is needed to forecast this sweep for another number of groups.
 
-    `on_all_rows` is how many workers may be training the model of all rows at once.
+    `data_seconds` is the time that reading and grouping the data took. `on_all_rows` is how many
+    workers may be training the model of all rows at once.
     """
     data = groups.data
     data_bytes = sweep_bytes(data.rows, len(data.columns) or data.features, data.size_bytes)
     data_bytes += on_all_rows * (_FIT_BYTES_PER_ROW * data.rows + DATA_COPIES * data.size_bytes)
     # Where the earlier choices are kept changes nothing that is done.
-    done_for_each = replace(section, params_from=section.params_from and "a run")
+    params_from = "a run" if section.params_from else section.params_from
+    done_for_each = replace(section, params_from=params_from)
     return TimedGroups(
         count=len(numbers_to_train(groups.sizes, section, has_all_rows=False)),
         sweep=hashlib.sha256(repr(done_for_each).encode()).hexdigest()[:16],
@@ -220,7 +244,11 @@ def _timed(
 
 
 def _function_data(setup: ExperimentSetup) -> "Dataset | None":
-    """Return the matrix that a measurement would give, but with no value rounded or renumbered."""
+    """Read the data for a function or a command, or return None if there is none.
+
+    A function gets the matrix that a measurement would give, but with no value rounded or
+    renumbered.
+    """
     spec = setup.experiment.data
     if not spec or setup.arrays or not isinstance(setup.experiment.workload, FunctionSpec):
         return setup.read_data()
@@ -230,26 +258,30 @@ def _function_data(setup: ExperimentSetup) -> "Dataset | None":
     from throughput.models.encoder import offset_for
 
     table = setup.read_table()
-    is_merged = any(
-        offset_for(column.array) for column in (*table.features, table.target) if not column.levels
-    )
-    dtype = np.float64 if is_merged else np.float32
+    columns = (*table.features, table.target)
+    float32_merges_values = any(offset_for(column.array) for column in columns if not column.levels)
+    dtype = np.float64 if float32_merges_values else np.float32
     with located(spec.path or "data"):
         data = encode(table, spec, dtype)
         # Only `task` can say that several numbers are classes, and may be numbered from 0.
-        are_numbers = data.class_values is not None and data.summary.task == "multiclass"
-        if are_numbers and not spec.task and not np.array_equal(data.y, table.target.array):
+        has_numbers_as_classes = data.class_values is not None and data.summary.task == "multiclass"
+        if (
+            has_numbers_as_classes
+            and not spec.task
+            and not np.array_equal(data.y, table.target.array)
+        ):
             return encode(table, replace(spec, task="regression"), dtype)
     return data
 
 
-def _search(
+def _plan_search(
     setup: ExperimentSetup,
     section: SweepSection,
     candidates: Candidates,
     layout: Layout,
     trains_here: bool,
 ) -> SweepPlan:
+    """Plan a cross-validated search of an estimator's parameters, or one for each group."""
     from throughput.models.saved import save_model
     from throughput.search.callers.candidates import every_fit, objects_in, scoreboard_for
     from throughput.search.callers.sweeps.evaluation import split_column
@@ -257,26 +289,32 @@ def _search(
     from throughput.search.engine.sources.in_stages import InStages
     from throughput.search.engine.sources.race import race
 
-    spec, machine = setup.experiment.workload, setup.machine
+    spec = setup.experiment.workload
+    machine = setup.machine
     start = perf_counter()
     table = setup.read_table(split_column(section), section.key_columns)
     data_seconds = perf_counter() - start
     with located("workload", "."):
         workload = setup.loader.load()
     assert isinstance(workload, EstimatorWorkload)
-    job, data = Job(0, layout.threads, layout.device, spec.params), setup.experiment.data
+    job = Job(0, layout.threads, layout.device, spec.params)
 
     def run_check(check: Callable[[EstimatorWorkload], Any]) -> Any:
-        """A fit here would open a CUDA context, and keep a worker off an exclusive card."""
+        """Call `check` with the workload: here or, for a layout with GPUs, in another process.
+
+        A fit here would open a CUDA context, and keep a worker off an exclusive card.
+        """
         timeout = setup.experiment.measure.timeout_seconds
         return check_apart(setup.loader, timeout, check) if layout.gpus else check(workload)
 
+    # The encoding is chosen by trying some candidates, and must not change with a wider grid.
+    narrower_sweeps = setup.experiment.narrower_sweeps
+    first_section = narrower_sweeps[0] if narrower_sweeps else section
     search = TableSearch(
         workload,
         table,
-        data or DataSpec(),
-        # The encoding is chosen by trying some candidates, and must not change with a wider grid.
-        (*setup.experiment.narrower_sweeps, section)[0],
+        setup.experiment.data or DataSpec(),
+        first_section,
         job,
         machine.available_bytes,
         setup.arrays,
@@ -295,36 +333,40 @@ def _search(
         start = perf_counter()
         groups = plan_searches(search, table, workload, section, candidates, setup.folder)
         data_seconds += perf_counter() - start
-        on_all_rows = (
-            min(machine.whole_cpus, len(candidates) * section.folds) if section.fallback else 0
-        )
-        timed = _timed(groups, section, data_seconds, on_all_rows)
+
+        all_rows_fits = len(candidates) * section.folds if section.fallback else 0
+        on_all_rows = min(machine.whole_cpus, all_rows_fits)
+        timed = _timed_groups(groups, section, data_seconds, on_all_rows)
         manifest = setup.manifest(groups.data, loaded_environment(), workload.fingerprint)
         manifest = replace(manifest, groups=timed)
         plan = SweepPlan(manifest, candidates, groups.trainer, groups.source, groups=groups)
         return replace(plan, devices=devices, own_metric=search.own_metric)
 
     def source(records: Sequence[SweepRecord], workers: int) -> TaskSource:
-        all_params = list(map(workload.estimator_params, candidates))
+        """Return the tasks that the run's records still lack: every fit, or a race."""
+        all_params = [workload.estimator_params(candidate) for candidate in candidates]
         search.trainer.searched_objects = objects_in(all_params)
         planner = search.trainer.planner(machine.available_bytes / machine.whole_cpus)
-        known = [FitResult(fit) for fit in trained_fits(records)]
+        trained = [FitResult(fit) for fit in trained_fits(records)]
         if not section.prune:
-            return every_fit(search.trainer, planner, all_params, known)
+            return every_fit(search.trainer, planner, all_params, trained)
+
         board = scoreboard_for(search.trainer, planner, all_params, prune=True)
-        for result in known:
+        for result in trained:
             board.note(result)
         screened = (record for record in records if isinstance(record, Screened))
         board.screen_scores = {
-            own.candidate: own.score for own in screened if own.score is not None
+            screen.candidate: screen.score for screen in screened if screen.score is not None
         }
         return InStages(board, race(board, workers))
 
     def refit(best: Candidate, folder: Path) -> "SavedFiles":
-        own_code = partial(pickled_with_code, files=CodeBundle.of(setup.loader, math.inf).files)
+        """Train the best candidate on all rows, and save it in the run's folder."""
+        code_files = CodeBundle.of(setup.loader, math.inf).files
+        pickle_model = partial(pickled_with_code, files=code_files)
         try:
             pipeline, features = search.refit(best.params, best.rounds, machine.whole_cores)
-            return save_model(pipeline, features, folder, own_code)
+            return save_model(pipeline, features, folder, pickle_model)
         except Exception as error:
             raise MeasurementError(f"the best model was not saved: {describe(error)}") from error
 
@@ -346,13 +388,15 @@ def _require_gpu_support(
     trains_here: bool,
     run_check: "RunCheck",
 ) -> None:
+    """Refuse a layout with GPUs if the workload can't train on them."""
     if isinstance(spec, SklearnSpec):
         problems = workload.gpu_problems()
     elif trains_here:
         problems = run_check(methodcaller("gpu_problems"))
     else:
         return  # A cluster may have a build of the library for GPUs where this machine has not.
-    if problem := problems.at(layout):
+    problem = problems.at(layout)
+    if problem:
         raise InputError(f"--layout: {layout} can't be used, because {problem}")
 
 
@@ -361,22 +405,25 @@ def require_same_work_as(timed: Summary, setup: ExperimentSetup) -> None:
     experiment = setup.experiment
     if not timed.workload:
         return  # An imported table doesn't say what it timed.
+
     # A layout for some groups' models serves for other groups of the same kind.
     data = None if timed.groups else setup.read_data()
-    is_other = data and timed.data and timed.data.fingerprint != data.summary.fingerprint
-    if data and is_other and experiment.data and experiment.data.categorical == "native":
+    is_other_data = data and timed.data and timed.data.fingerprint != data.summary.fingerprint
+    if data and is_other_data and experiment.data and experiment.data.categorical == "native":
         from throughput.data.arrays import reshape  # The estimator may have needed this form.
 
         data = reshape(data, "encoded", setup.machine.available_bytes)
-    own = work_of(
-        experiment.workload, code_fingerprint(setup.loader), data.summary if data else None
-    )
+
+    summary = data.summary if data else None
+    this_work = work_of(experiment.workload, code_fingerprint(setup.loader), summary)
+    timed_data = None if timed.groups else timed.data
+    timed_work = work_of(timed.workload, timed.workload_fingerprint, timed_data)
+
     swept = experiment.sweep.params if experiment.sweep else {}
-    free = {f"workload.{prefix}{name}" for name in swept for prefix in ("", "params.")}
-    theirs = work_of(
-        timed.workload, timed.workload_fingerprint, None if timed.groups else timed.data
-    )
-    if unlike := [change.key for change in differences(theirs, own) if change.key not in free]:
+    may_differ = {f"workload.{prefix}{name}" for name in swept for prefix in ("", "params.")}
+    changes = differences(timed_work, this_work)
+    unlike = [change.key for change in changes if change.key not in may_differ]
+    if unlike:
         raise InputError(
             f"{timed.run} timed other work (it differs in {listing(unlike)}); tune this "
             "experiment, or name a layout with --layout"

@@ -10,9 +10,14 @@ from throughput.search.engine.sources.race import fits_left
 from throughput.search.engine.sources.scoreboard import Scoreboard
 from throughput.units import plural
 
+# The pause between reports is the time so far divided by this, within the two limits.
+_PAUSE_DIVISOR = 50
+_MIN_PAUSE_SECONDS = 0.5
+_MAX_PAUSE_SECONDS = 30
+
 
 class SweepProgress(Progress):
-    """It reports ever less often, and passes each warning on once."""
+    """Reports a sweep's progress ever less often, and passes each warning on once."""
 
     wants_peak_memory = True
     _results: ResultStore
@@ -27,7 +32,7 @@ class SweepProgress(Progress):
         self.warnings: list[str] = []
 
     def follow(self, results: ResultStore, race: Scoreboard | None) -> None:
-        """`race` is the board of a sweep that prunes."""
+        """Set what the reports count. `race` is the board of a sweep that prunes, or else None."""
         self._results = results
         self._race = race
 
@@ -41,22 +46,29 @@ class SweepProgress(Progress):
             self._observer.warn(text)
 
     def report(self) -> None:
-        results, race = self._results, self._race
-        done = results.trained + results.failed + (len(race.screen_scores) if race else 0)
+        """Tell the observer how far the sweep is, if that has changed and a report is due."""
+        results = self._results
+        race = self._race
+        screens = len(race.screen_scores) if race else 0
+        done = results.trained + results.failed + screens
         left = fits_left(race) if race else results.total - done
         spent = monotonic() - self.started
         if done == self._reported or (spent < self._next_report and left):
             return
+
         self._reported = done
         if done:
-            self._next_report = spent + max(0.5, min(30, spent / 50))
+            pause = max(_MIN_PAUSE_SECONDS, min(_MAX_PAUSE_SECONDS, spent / _PAUSE_DIVISOR))
+            self._next_report = spent + pause
         # A race may take in more candidates, and the bar must not go back for that.
         self._share = max(self._share, done / max(1, done + left))
         seconds_left = self.seconds_left if left and not race else None
-        self._observer.progress(self._doing(), seconds_left, self._share)
+        self._observer.progress(self._status_text(), seconds_left, self._share)
 
-    def _doing(self) -> str:
-        results, race = self._results, self._race
+    def _status_text(self) -> str:
+        """Word the progress, as in "Training at 4x1: 12 of 40 fits done"."""
+        results = self._results
+        race = self._race
         counts = f"{results.trained:,} of {results.total:,} {results.unit}s done"
         if race and race.screen_scores and len(race.screen_scores) < race.count:
             counts = f"{len(race.screen_scores):,} of {race.count:,} screens done"

@@ -21,12 +21,18 @@ from throughput.records.run import (
 from throughput.search.engine.tasks import FitResult
 from throughput.units import plural
 
-OUTPUT, RETURNED = "output.log", "results"
+# In a run's folder: the log of what models print, and the folder of what they return.
+OUTPUT = "output.log"
+RETURNED = "results"
 _MAX_WARNINGS = 5
+_MAX_EXAMPLE_CHARACTERS = 300
 
 
 class ResultStore(ABC):
-    """It counts its `unit`: how many there are in all, and how many were trained or have failed."""
+    """Writes a sweep's results to its run's folder, and counts them.
+
+    `total`, `trained` and `failed` are counts of its `unit`, such as "fit".
+    """
 
     unit: str
 
@@ -35,16 +41,21 @@ class ResultStore(ABC):
         self.total = total
         self.trained = trained
         self.failed = 0
-        self._counts = Counter[str]()
-        self._examples: dict[str, str] = {}
+        self._warning_counts = Counter[str]()
+        self._warning_examples: dict[str, str] = {}
 
     @abstractmethod
     def add(self, results: list[FitResult]) -> None:
-        """The records go last, so that a model counts as done only when all of it is on disk."""
+        """Store some results.
+
+        The records go last, so that a model counts as done only when all of it is on disk.
+        """
 
     def warnings(self) -> Iterator[str]:
-        for name, count in self._counts.most_common(_MAX_WARNINGS):
-            example = " ".join(self._examples[name].split())[:300]
+        """Yield a sentence on each of the commonest categories of warning, with an example."""
+        for name, count in self._warning_counts.most_common(_MAX_WARNINGS):
+            on_one_line = " ".join(self._warning_examples[name].split())
+            example = on_one_line[:_MAX_EXAMPLE_CHARACTERS]
             yield f"{plural(count, self.unit)} gave a {name}, such as: {example}"
 
     @abstractmethod
@@ -57,22 +68,31 @@ class ResultStore(ABC):
         self.trained += len(records) - failed
 
     def _keep_output(self, results: Sequence[FitResult]) -> None:
-        if printed := [result for result in results if result.output or result.error_output]:
+        """Append what the models printed to the log, and count their warnings by category."""
+        printed = [result for result in results if result.output or result.error_output]
+        if printed:
             path = self._writer.folder / OUTPUT
             with self._writer.writing(), store.open_private(path, "ab") as log:
-                log.writelines(map(self._entry, printed))
-        for result in results:
-            messages = {own.category_name: own.message for own in reversed(result.warnings)}
-            self._counts.update(messages.keys())
-            self._examples = messages | self._examples
+                log.writelines(map(self._log_entry, printed))
 
-    def _entry(self, result: FitResult) -> bytes:
+        for result in results:
+            # The first message of each category is its example.
+            messages = {
+                warning.category_name: warning.message for warning in reversed(result.warnings)
+            }
+            self._warning_counts.update(messages.keys())
+            self._warning_examples = messages | self._warning_examples
+
+    def _log_entry(self, result: FitResult) -> bytes:
+        """Return what one model printed, under a line that names it."""
         title = f"==> {self._title(result.record.candidate)} <==\n"
         printed = result.output + result.error_output
         return title.encode() + printed.removesuffix(b"\n") + b"\n"
 
 
 class CandidateStore(ResultStore):
+    """The store of a sweep without groups, which has a fit for each candidate and fold."""
+
     unit = "fit"
 
     def __init__(
@@ -87,23 +107,28 @@ class CandidateStore(ResultStore):
         self._candidates = candidates
 
     def add(self, results: list[FitResult]) -> None:
-        count = len(self._candidates)
+        candidate_count = len(self._candidates)
+        # A screen comes back under its candidate's number plus the number of candidates.
         screens = [
-            Screened(own.record.candidate - count, own.record.results.get("test_score"))
-            for own in results
-            if own.record.candidate >= count
+            Screened(
+                result.record.candidate - candidate_count, result.record.results.get("test_score")
+            )
+            for result in results
+            if result.record.candidate >= candidate_count
         ]
-        results = [result for result in results if result.record.candidate < count]
-        self._keep_output(results)
+        fits = [result for result in results if result.record.candidate < candidate_count]
+
+        self._keep_output(fits)
         with self._writer.writing():
-            records = list(map(self._record, results))
+            records = [self._save_returned(fit) for fit in fits]
         self._writer.append(*records, *screens)
         self._count(records)
 
     def _title(self, number: int) -> str:
         return ", ".join(f"{name}={value}" for name, value in self._candidates[number].items())
 
-    def _record(self, result: FitResult) -> Fitted:
+    def _save_returned(self, result: FitResult) -> Fitted:
+        """Save what a model returned, if anything, and return its record, naming that file."""
         if result.returned is None:
             return result.record
         name = f"{RETURNED}/{result.record.candidate}.joblib"

@@ -5,6 +5,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, redirect_stdout
+from pathlib import Path
 from time import monotonic
 
 from msgspec.structs import replace
@@ -53,25 +54,39 @@ def run_sweep(
     listener: Dashboard | None,
     accept_code_change: bool = False,
 ) -> tuple[SweepManifest, SweepSummary]:
+    """Run a sweep, or resume one, and return its manifest and summary.
+
+    With no `layout`, the driver chooses one. `listener` is the local dashboard, if there is one.
+    With `accept_code_change`, a run may be resumed even though the user's code has changed.
+    """
     out, resume, dashboard, scheduler, observer = options
-    machine, name = setup.machine, setup.experiment.name
+    machine = setup.machine
+    name = setup.experiment.name
     section = setup.experiment.sweep or SweepSection()
     progress = SweepProgress(observer)
     with ExitStack() as stack:
         writer = stack.enter_context(store.write_run(out, f"{name}-sweep", resume))
-        supervisor = cluster = None
+        supervisor = None
+        cluster = None
         if scheduler is not None:
             cluster = stack.enter_context(connected(scheduler, dashboard, observer))
             checked_workers(cluster, layout, progress.warn)  # Before the data is read.
-        elif preload := _early_preload(setup, section, has_dashboard=bool(listener)):
-            pool = PoolPlan(preload, layout or Layout())
-            supervisor = stack.enter_context(closing(Supervisor(machine, listener, pool)))
-        plan, manifest, records = _planned(writer, setup, layout, not cluster, accept_code_change)
+        else:
+            preload = _early_preload(setup, section, has_dashboard=bool(listener))
+            if preload:
+                pool = PoolPlan(preload, layout or Layout())
+                supervisor = stack.enter_context(closing(Supervisor(machine, listener, pool)))
+
+        trains_here = not cluster
+        plan, manifest, records = _plan_or_resume(
+            writer, setup, layout, trains_here, accept_code_change
+        )
         if listener:
             observer.dashboard(listener.link)
         if not writer.begun:
             writer.begin(manifest)
         observer.began(writer.folder)
+
         lost = list(damage.lost_models(writer.folder, records))
         if lost:
             writer.append(*lost)
@@ -80,16 +95,12 @@ def run_sweep(
                 f"Saved models that were missing or damaged are trained again: {len(lost):,}."
             )
 
-        source = plan.source(records, layout.models_at_once if layout else machine.whole_cpus)
-        results: ResultStore
-        if plan.groups:
-            from throughput.search.callers.groups.results import GroupStore
-
-            results = GroupStore(writer, manifest, records, plan.groups)
-        else:
-            results = CandidateStore(writer, manifest, records, plan.candidates)
+        models_at_once = layout.models_at_once if layout else machine.whole_cpus
+        source = plan.source(records, models_at_once)
+        results = _result_store(writer, manifest, records, plan)
         tasks = source.remaining().tasks
         progress.follow(results, source.board if isinstance(source, InStages) else None)
+
         # Dask's fork servers end whatever a function or a command starts, and stop a late model.
         is_estimator = isinstance(setup.experiment.workload, EstimatorSpec)
         needs_dask = bool(listener or not is_estimator or plan.trainer.timeout_seconds)
@@ -100,7 +111,8 @@ def run_sweep(
         where = Where(machine, layout, scheduler, None, cluster, listener, supervisor)
         outcome = driver.train(work, where)
 
-        if (used := outcome.layout.workers) < outcome.planned.workers:
+        used = outcome.layout.workers
+        if used < outcome.planned.workers:
             progress.warn(
                 f"The memory had room for only {used} of {outcome.planned.workers} workers."
             )
@@ -114,13 +126,28 @@ def run_sweep(
             worker_seconds=None if records or cluster else progress.worker_seconds,
             peak_memory=progress.peak_memory,
         )
-        return manifest, _finish(writer, manifest, plan, invocation, observer, bool(tasks))
+        summary = _finish(writer, manifest, plan, invocation, observer, trained_any=bool(tasks))
+        return manifest, summary
+
+
+def _result_store(
+    writer: store.RunWriter, manifest: SweepManifest, records: list[SweepRecord], plan: SweepPlan
+) -> ResultStore:
+    """Return the store for a plan's results: of its groups, or else of its candidates."""
+    if plan.groups:
+        from throughput.search.callers.groups.results import GroupStore
+
+        return GroupStore(writer, manifest, records, plan.groups)
+    return CandidateStore(writer, manifest, records, plan.candidates)
 
 
 def _early_preload(
     setup: ExperimentSetup, section: SweepSection, has_dashboard: bool
 ) -> Preload | None:
-    """Return what Dask's workers can import while this process imports its own libraries."""
+    """Return what Dask's workers can import while this process imports its own libraries.
+
+    None means that no workers are started ahead of the plan.
+    """
     callers = "throughput.search.callers"
     if section.key_columns and isinstance(setup.experiment.workload, FunctionSpec):
         return Preload(setup.loader, (f"{callers}.groups.functions", f"{callers}.groups.source"))
@@ -139,8 +166,11 @@ def _finish(
     observer: Observer,
     trained_any: bool,
 ) -> SweepSummary:
-    """Refit the best, unless nothing has changed since a refit whose files are still whole."""
-    records = store.read_any_run(writer.folder)[1]
+    """Refit the best candidate, record this invocation, and return the run's summary.
+
+    If nothing was trained and the last refit's files are still whole, nothing is written.
+    """
+    _, records = store.read_any_run(writer.folder)
     last = records[-1]
     is_saved = isinstance(last, Invocation) and damage.has_best_model(writer.folder, manifest, last)
     if trained_any or not is_saved:
@@ -161,7 +191,7 @@ def _finish(
 def _stdout_kept_clean() -> Iterator[None]:
     """Send what a library prints in this process, from Python or from C, to stderr."""
     sys.stdout.flush()
-    saved = os.dup(1)
+    real_stdout = os.dup(1)
     os.dup2(2, 1)
     try:
         with redirect_stdout(sys.stderr), warnings.catch_warnings():
@@ -169,42 +199,62 @@ def _stdout_kept_clean() -> Iterator[None]:
             yield
     finally:
         PROCESSES.flush_c_output()
-        os.dup2(saved, 1)
-        os.close(saved)
+        os.dup2(real_stdout, 1)
+        os.close(real_stdout)
 
 
-def _planned(
+def _plan_or_resume(
     writer: store.RunWriter,
     setup: ExperimentSetup,
     layout: Layout | None,
     trains_here: bool,
     accept_code_change: bool,
 ) -> tuple[SweepPlan, SweepManifest, list[SweepRecord]]:
-    """A sweep may go on at another layout or on another machine, and with more candidates."""
-    stored, section = writer.resume(SweepManifest), setup.experiment.sweep
-    if stored and section and (before := stored[0].about.experiment.sweep):
-        with located(writer.folder):
-            require_wider(before, section)
-        # The stored sections number the candidates, even if only the order of the keys differs.
-        widened = store.changed_by(stored[0], Changed(as_stored(section), None)).about.experiment
-        widened = with_values_of(section, widened)
-        experiment = replace(
-            setup.experiment, sweep=widened.sweep, narrower_sweeps=widened.narrower_sweeps
-        )
-        setup = replace(setup, experiment=experiment)
+    """Plan a sweep, and return the plan, the run's manifest and the records that it has so far.
+
+    A stored run may go on at another layout or on another machine, and with more candidates. It is
+    checked against the experiment, and any change is appended to its records.
+    """
+    stored = writer.resume(SweepManifest)
+    section = setup.experiment.sweep
+    if stored and section:
+        setup = _widened_setup(setup, section, stored[0], writer.folder)
     with located(setup.source), _stdout_kept_clean():
         plan = plan_sweep(setup, layout, trains_here)
-    new = SweepManifest(FORMAT, plan.manifest, plan.own_metric)
+    new_manifest = SweepManifest(FORMAT, plan.manifest, plan.own_metric)
     if not stored or not section:
-        return plan, new, []
-    (manifest, records), code = stored, plan.manifest.workload_fingerprint
+        return plan, new_manifest, []
+
+    manifest, records = stored
     with located(writer.folder):
-        require_same_models(manifest, new, accept_code_change)
-    change = Changed(
-        as_stored(section), code, is_other_code=code != manifest.about.workload_fingerprint
-    )
-    if change.is_other_code or change.sweep != manifest.about.experiment.sweep:
+        require_same_models(manifest, new_manifest, accept_code_change)
+    fingerprint = plan.manifest.workload_fingerprint
+    is_other_code = fingerprint != manifest.about.workload_fingerprint
+    change = Changed(as_stored(section), fingerprint, is_other_code=is_other_code)
+    if is_other_code or change.sweep != manifest.about.experiment.sweep:
         writer.append(change)
+
     manifest = store.changed_by(manifest, change)
     about = replace(manifest.about, experiment=with_values_of(section, manifest.about.experiment))
     return plan, replace(manifest, about=about), records
+
+
+def _widened_setup(
+    setup: ExperimentSetup, section: SweepSection, stored: SweepManifest, folder: Path
+) -> ExperimentSetup:
+    """Return the setup with its `section` as a widening of the sweep that a run has stored.
+
+    The stored sections number the candidates, even if only the order of the keys differs.
+    """
+    stored_section = stored.about.experiment.sweep
+    if not stored_section:
+        return setup
+    with located(folder):
+        require_wider(stored_section, section)
+
+    changed = store.changed_by(stored, Changed(as_stored(section), None))
+    widened = with_values_of(section, changed.about.experiment)
+    experiment = replace(
+        setup.experiment, sweep=widened.sweep, narrower_sweeps=widened.narrower_sweeps
+    )
+    return replace(setup, experiment=experiment)

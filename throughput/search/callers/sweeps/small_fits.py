@@ -20,15 +20,17 @@ from throughput.records.run import DataSummary
 from throughput.workloads.base import EstimatorWorkload, Job
 from throughput.workloads.layout_params import own_name, thread_settings
 
-_SAMPLE_ROWS, _CHECKED_CANDIDATES = 300, 8
-# A small fit needs to show only whether the estimator takes the data, so these are cut to 2.
-_LENGTHS = ("n_estimators", "max_iter", "iterations")
+_SAMPLE_ROWS = 300
+_CHECKED_CANDIDATES = 8
+# A small fit needs to show only whether the estimator takes the data, so these are cut short.
+_LENGTH_PARAMS = ("n_estimators", "max_iter", "iterations")
+_SHORT_LENGTH = 2
 
 
 class SmallFits(Struct, frozen=True):
     """A sample of a sweep's rows, and what to try on it. It can be sent to another process.
 
-    `given` has the same rows as the user's own DataFrame has them, if there is one.
+    `given_frame` has the same rows as `X`, as the user's own DataFrame has them, or is None.
     """
 
     estimator: Any
@@ -37,37 +39,44 @@ class SmallFits(Struct, frozen=True):
     job: Job
     task: Task
     X: Any
-    given: Any
+    given_frame: Any
     y: np.ndarray
     fit_params: dict[str, Any]
 
     def choose_encoder(self, encoders: Sequence[Encoder], workload: EstimatorWorkload) -> int:
         """Return the number of the first encoder whose output most candidates can be fitted on."""
         if workload.takes_every_form:
-            sample = _timing_sample(clone(encoders[0]).fit_transform(self.X), self.y, self.task)
+            features = clone(encoders[0]).fit_transform(self.X)
+            sample = _timing_sample(features, self.y, self.task)
             check_candidates(
                 self.candidates, lambda params: workload.check([job_with(self.job, params)], sample)
             )
             return 0
+
         # Candidates differ in whether they take gaps or a sparse matrix, and otherwise one will do.
         is_one_enough = not any(encoder.fill or encoder.template.sparse for encoder in encoders)
         tried = some_candidates(self.candidates)
         errors: dict[int, list[Exception]] = {}
         for number, encoder in enumerate(encoders):
-            part = self.X if encoder.like is None else self.given
-            features, errors[number] = clone(encoder).fit_transform(part), []
+            rows = self.X if encoder.like is None else self.given_frame
+            features = clone(encoder).fit_transform(rows)
+            errors[number] = []
             for params in tried:
-                if error := self._try_fit(workload.estimator_params(params), features):
+                error = self._try_fit(workload.estimator_params(params), features)
+                if error:
                     errors[number].append(error)
                 elif is_one_enough:
                     errors[number] = []
                     break
             if not errors[number]:
                 break
+
         chosen = min(errors, key=lambda number: len(errors[number]))
         if len(errors[chosen]) == len(tried):
             # The sample may be to blame, so the real fits get the plainest form to fail on.
-            one_hot = (n for n in errors if encoders[n].template.categorical == "one-hot")
+            one_hot = (
+                number for number in errors if encoders[number].template.categorical == "one-hot"
+            )
             chosen = max(one_hot, default=0)
             # scikit-learn's InvalidParameterError is a TypeError, as is an unknown sample_weight.
             if all(isinstance(error, TypeError) for error in errors[chosen]):
@@ -77,11 +86,15 @@ class SmallFits(Struct, frozen=True):
         return chosen
 
     def _try_fit(self, params: dict[str, Any], X: Any) -> Exception | None:
+        """Fit a shortened candidate on one thread, and return its error, or None if it works."""
         try:
             model = clone(self.estimator).set_params(**params)
-            settings = model.get_params().items()
-            long = [k for k, v in settings if own_name(k) in _LENGTHS and type(v) is int and v > 2]
-            model.set_params(**dict.fromkeys(long, 2), **thread_settings(model, 1))
+            shortened = {
+                name: _SHORT_LENGTH
+                for name, value in model.get_params().items()
+                if own_name(name) in _LENGTH_PARAMS and type(value) is int and value > _SHORT_LENGTH
+            }
+            model.set_params(**shortened, **thread_settings(model, 1))
             wrapped = self.wrapper(model) if self.wrapper else model
             with warnings.catch_warnings(action="ignore"):
                 wrapped.fit(X.copy(), self.y, **self.fit_params)
@@ -91,14 +104,19 @@ class SmallFits(Struct, frozen=True):
 
 
 def some_candidates(candidates: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Return a few candidates, drawn at random but the same each time."""
     count = min(len(candidates), _CHECKED_CANDIDATES)
-    return [candidates[n] for n in random.Random(0).sample(range(len(candidates)), count)]
+    numbers = random.Random(0).sample(range(len(candidates)), count)
+    return [candidates[number] for number in numbers]
 
 
 def check_candidates(
     candidates: Sequence[dict[str, Any]], check: Callable[[dict[str, Any]], object]
 ) -> None:
-    """Refuse a sweep only if a fair sample of it can't work: one bad value fails one candidate."""
+    """Refuse a sweep if `check` raises InputError for every one of a sample of its candidates.
+
+    One that passes is enough, since one bad value should fail only its own candidate.
+    """
     refusals = []
     for params in some_candidates(candidates):
         try:
@@ -107,27 +125,31 @@ def check_candidates(
             refusals.append(error)
         else:
             return
+
     refusal = refusals[0]
     is_swept = isinstance(refusal, ParameterError) and refusal.name in candidates[0]
-    raise InputError(f"{'sweep' if is_swept else 'workload'}.{refusal}")
+    section = "sweep" if is_swept else "workload"
+    raise InputError(f"{section}.{refusal}")
 
 
 def job_with(job: Job, params: dict[str, Any]) -> Job:
+    """Return a job with a candidate's parameters over its fixed ones."""
     return Job(0, job.threads, job.device, job.params | params)
 
 
 def sample_rows(X: Any, y: np.ndarray, has_classes: bool) -> np.ndarray:
-    """Take a few rows, with one of each class and one with a gap in each column that has any."""
+    """Choose a few rows, with one of each class and one with a gap in each column that has any."""
     parts = [np.random.default_rng(0).permutation(len(y))[:_SAMPLE_ROWS]]
     if has_classes:
-        parts.append(np.unique(y, return_index=True)[1])
+        _, first_of_each_class = np.unique(y, return_index=True)
+        parts.append(first_of_each_class)
     parts.append(rows_with_gaps(X)[:_SAMPLE_ROWS])
     return np.unique(np.concatenate(parts))
 
 
 def _timing_sample(X: Any, y: np.ndarray, task: Task) -> Dataset:
-    """Return rows in the form in which a workload checks its parameters."""
-    classes, numbers = np.unique(y, return_inverse=True)
-    count = None if task == "regression" else len(classes)
-    summary = DataSummary(X.shape[0], X.shape[1], task, count, "", 0)
-    return Dataset(X, y if task == "regression" else numbers, summary)
+    """Return rows as a timed trial's `Dataset`, on which a workload checks its parameters."""
+    classes, class_numbers = np.unique(y, return_inverse=True)
+    class_count = None if task == "regression" else len(classes)
+    summary = DataSummary(X.shape[0], X.shape[1], task, class_count, "", 0)
+    return Dataset(X, y if task == "regression" else class_numbers, summary)

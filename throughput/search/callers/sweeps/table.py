@@ -51,7 +51,11 @@ RunCheck = Callable[[Callable[[EstimatorWorkload], Any]], Any]
 
 
 class TableFolds(Struct):
-    """Each fold gets an encoding that has seen only its training rows."""
+    """A table's rows and folds. Each fold's encoding has seen only its training rows.
+
+    `weights_key` is the argument of `fit` that takes the weights, and `size_bytes` is the size of
+    the encoded features.
+    """
 
     X: Any
     y: np.ndarray
@@ -74,9 +78,11 @@ class TableFolds(Struct):
                 self.is_encoded = True
 
     def fold(self, number: int) -> Fold:
+        """Return one fold's encoded data, with the positions of its training and test rows."""
         train, test = self.splits[number]
         if self.is_encoded:
             return Fold(self.X, self.y, train, test, self.fit_params, self.score_params)
+
         rows = np.concatenate([train, test])
         encoder = clone(self.encoder).fit(_safe_indexing(self.X, train))
         weights = None if self.weights is None else self.weights[rows]
@@ -99,7 +105,12 @@ class TableFolds(Struct):
 
 
 class TableSearch:
-    """Making one checks all that can be checked before a real model is trained."""
+    """The estimator, scorer, folds and trainer of a search over a table.
+
+    Making one checks all that can be checked before a real model is trained. `labels` is the target
+    as the user wrote it. `wrapper` wraps the estimator for the search if it needs that, and
+    `saved_wrapper` does so for the final model.
+    """
 
     def __init__(
         self,
@@ -112,51 +123,62 @@ class TableSearch:
         arrays: tuple[Any, Any] | None,
         run_check: RunCheck,
     ) -> None:
-        """`job` has the fixed parameters, and the layout's threads and device.
+        """Check the search and set it up.
 
-        `arrays` are X and y, if they were given in Python. `run_check` runs the small fits.
+        `job` has the fixed parameters, and the layout's threads and device. `arrays` are X and y,
+        if they were given in Python. `run_check` runs the small fits.
         """
-        self._workload, candidates = workload, Candidates(section)
+        self._workload = workload
+        candidates = Candidates(section)
         _refuse_ids(table)
         check_candidates(candidates, lambda params: workload.check_params([job_with(job, params)]))
-        task = _task(workload, job.params, candidates, table.target, data, section)
+
+        task = _decide_task(workload, job.params, candidates, table.target, data, section)
         has_classes = task != "regression"
         self.labels = evaluation.own_labels(table.target) if has_classes else table.target.array
         classes = np.unique(self.labels).tolist() if has_classes else []
         self.estimator = workload.estimator(candidates[0], len(classes))
-        prefix, final = last_step(self.estimator)
-        self.wrapper = wrapper_for(final, self.labels, has_classes)
+        prefix, final_step = last_step(self.estimator)
+
+        self.wrapper = wrapper_for(final_step, self.labels, has_classes)
         # scikit-learn refuses fractions and dates as classes, so only the saved model sees them.
         needs_numbers = has_classes and self.labels.dtype.kind in "fM"
         self.saved_wrapper = NumberedClasses if needs_numbers else self.wrapper
         # Scoring text labels takes several times as long, and this estimator never sees them.
-        coded = needs_numbers or (self.wrapper is NumberedClasses and self.labels.dtype.kind == "U")
+        has_numbered_text = self.wrapper is NumberedClasses and self.labels.dtype.kind == "U"
+        coded = needs_numbers or has_numbered_text
         y = self.labels
         if coded:  # Narrow integers are quicker again.
             y = NumberedClasses.as_learned(y, y).astype(np.min_scalar_type(-len(classes)))
 
-        scorer = None
-        if section.scoring or data.positive is not None:
-            scorer = evaluation.make_scorer(
-                section.scoring or "accuracy", classes, data.positive, coded
-            )
-        if section.scoring:
-            evaluation.check_scorer(section.scoring, scorer, y, task)
-        # With `by`, each group has its own folds.
-        splits = (
-            [] if table.keys else evaluation.make_splits(section, y, has_classes, table.split_by)
-        )
+        scorer = _checked_scorer(section, data, classes, coded, y, task)
+        splits: list[evaluation.Rows] = []
+        if not table.keys:  # With `by`, each group has its own folds.
+            splits = evaluation.make_splits(section, y, has_classes, table.split_by)
         if has_classes:
             evaluation.check_classes(scorer, y, classes, splits)
 
         X = _typed_frame(table.features) if table.matrix is None else table.matrix
-        given, first = _given_frame(table, arrays), workload.estimator_params(candidates[0])
-        encoders = encoders_for(table, data, self.estimator, first, given, available_bytes)
-        if len(classes) == 2:
-            evaluation.check_weighted_class(final.get_params() | first, classes, data.positive)
-        self.folds = folds = TableFolds(
-            X, y, _weights(table), f"{prefix}sample_weight", splits, encoders[0], 0
+        given_frame = _given_frame(table, arrays)
+        first_params = workload.estimator_params(candidates[0])
+        encoders = encoders_for(
+            table, data, self.estimator, first_params, given_frame, available_bytes
         )
+        if len(classes) == 2:
+            evaluation.check_weighted_class(
+                final_step.get_params() | first_params, classes, data.positive
+            )
+        folds = TableFolds(
+            X,
+            y,
+            weights=_checked_weights(table),
+            weights_key=f"{prefix}sample_weight",
+            splits=splits,
+            encoder=encoders[0],  # This and the size are settled below, by the small fits.
+            size_bytes=0,
+        )
+        self.folds = folds
+
         rows = sample_rows(X, y, has_classes)
         small_fits = SmallFits(
             self.estimator,
@@ -165,23 +187,25 @@ class TableSearch:
             job,
             task,
             X=_safe_indexing(X, rows),
-            given=None if given is None else given.iloc[rows],
+            given_frame=None if given_frame is None else given_frame.iloc[rows],
             y=y[rows],
             fit_params={key: weights[rows] for key, weights in folds.fit_params.items()},
         )
-        folds.encoder = encoders[run_check(partial(small_fits.choose_encoder, encoders))]
-        if folds.encoder.like is not None:
-            folds.X = given
+        encoder_number = run_check(partial(small_fits.choose_encoder, encoders))
+        folds.encoder = encoders[encoder_number]
+        if folds.encoder.like is not None:  # It takes the user's own DataFrame.
+            folds.X = given_frame
         folds.size_bytes = encoded_bytes(table, folds.encoder.template)
         _require_memory(table, folds.size_bytes, available_bytes)
         self.summary = _summary(table, folds, task, len(classes), self.labels)
         if not table.keys:
             folds.encode_once()
+
         if not section.scoring:
             with located("sweep.scoring"):
-                scorer = _own_score(self.estimator)
+                scorer = _default_scorer(self.estimator)
         self.scorer = scorer
-        self.own_metric = None if section.scoring else _name_of_own_score(final)
+        self.own_metric = None if section.scoring else _name_of_own_score(final_step)
         self.trainer = CrossValidation(
             self.estimator,
             folds,
@@ -190,9 +214,15 @@ class TableSearch:
         )
         if section.early_stopping_rounds:
             with located("sweep", "."):
-                self._stop_early(section.early_stopping_rounds, section, table.split_by)
+                self._set_up_early_stopping(section.early_stopping_rounds, section, table.split_by)
 
-    def _stop_early(self, patience: int, section: SweepSection, split_by: Values | None) -> None:
+    def _set_up_early_stopping(
+        self, patience: int, section: SweepSection, split_by: Values | None
+    ) -> None:
+        """Check that the candidates can stop early, and have the trainer do so.
+
+        `patience` is the number of rounds without a gain after which a fit stops.
+        """
         folds = self.folds
         sample = map(self._workload.estimator_params, some_candidates(Candidates(section)))
         require_stoppable((build(self.estimator, params) for params in sample), folds.fit_params)
@@ -203,11 +233,15 @@ class TableSearch:
             self.trainer.early_stopping = stopping
 
     def refit(self, params: dict[str, Any], rounds: int | None, cpus: int) -> tuple[Pipeline, Any]:
-        """Return a candidate's Pipeline, fitted on all rows, and the features that it was given."""
+        """Return a candidate's Pipeline, fitted on all rows, and the features that it was given.
+
+        `rounds` is the number of rounds that early stopping chose, or None.
+        """
         model = clone(self.estimator).set_params(**self._workload.estimator_params(params))
         if rounds:
             model.set_params(**params_for_rounds(model, rounds, self.labels))
         wrapped = self.saved_wrapper(model) if self.saved_wrapper else model
+
         encoder = self.folds.encoder
         X = self.folds.X
         if self.folds.is_encoded:
@@ -228,7 +262,9 @@ def _require_memory(table: Table, encoded_bytes: int, available_bytes: int) -> N
 
 
 def _refuse_ids(table: Table) -> None:
-    if ids := table.ids:
+    """Refuse a table with columns that look like ids, until the user drops or keeps them."""
+    ids = table.ids
+    if ids:
         names = listing([f'"{name}"' for name in ids], 20)
         raise InputError(
             f"data: nearly every row has its own value of {names}, as with an id, and a model "
@@ -237,7 +273,7 @@ def _refuse_ids(table: Table) -> None:
         )
 
 
-def _task(
+def _decide_task(
     workload: EstimatorWorkload,
     fixed: dict[str, Any],
     candidates: Sequence[dict[str, Any]],
@@ -245,18 +281,24 @@ def _task(
     data: DataSpec,
     section: SweepSection,
 ) -> Task:
-    """The estimator or the objective decides, then `task`, the scorer, and last the values."""
+    """Decide whether a search is regression, binary or multiclass.
+
+    The estimator or its objective decides first, then `data.task`, then the scorer, and last the
+    target's values. `fixed` are the parameters that are not swept.
+    """
     swept = (name for name in workload.task_params if name in section.params)
-    deciding = [{name: value} for name in swept for value in _listed(section, name)]
+    deciding = [{name: value} for name in swept for value in _swept_values(section, name)]
     with located("workload"):
-        needs = {
+        answers = {
             workload.needs_classes(fixed | params)
             for params in deciding or some_candidates(candidates)[:1]
         }
-    if len(needs) > 1:
+    if len(answers) > 1:
         names = " and ".join(workload.task_params)
         raise InputError(f"sweep.params.{names}: some are for classes and some are not; split them")
-    task, (needs_classes,) = data.task, needs
+
+    (needs_classes,) = answers  # It is None if the estimator can do either.
+    task = data.task
     if needs_classes is None and not task and evaluation.is_for_regression(section.scoring):
         needs_classes = False
     if needs_classes is False:
@@ -268,70 +310,115 @@ def _task(
     return task
 
 
-def _listed(section: SweepSection, name: str) -> list[Any]:
-    if not isinstance(values := section.params[name], list):
+def _swept_values(section: SweepSection, name: str) -> list[Any]:
+    """Return the list of values that a parameter is swept over, and refuse a range."""
+    values = section.params[name]
+    if not isinstance(values, list):
         raise InputError(f"sweep.params.{name}: this is no number, so give a list of values")
     return values
 
 
-def _own_score(estimator: Any) -> Any:
+def _checked_scorer(
+    section: SweepSection,
+    data: DataSpec,
+    classes: Sequence[Any],
+    coded: bool,
+    y: np.ndarray,
+    task: Task,
+) -> Any:
+    """Return the scorer that the section names, once it has been tried on the target `y`.
+
+    If none is named, return None or, to have `data.positive` checked, a scorer of accuracy. With
+    `coded`, `y` has the classes' numbers and not their labels.
+    """
+    if not section.scoring and data.positive is None:
+        return None
+    scorer = evaluation.make_scorer(section.scoring or "accuracy", classes, data.positive, coded)
+    if section.scoring:
+        evaluation.check_scorer(section.scoring, scorer, y, task)
+    return scorer
+
+
+def _default_scorer(estimator: Any) -> Any:
+    """Return a scorer that calls the estimator's own `score`, which it must have."""
     if not hasattr(estimator, "score"):
         raise InputError(f"a {type(estimator).__name__} has no score of its own; name one")
     return check_scoring(estimator)
 
 
 def _name_of_own_score(estimator: Any) -> str:
+    """Name what an estimator's `score` measures: "accuracy", "r2", or else the method itself."""
     method = getattr(type(estimator), "score", None)
     names = {ClassifierMixin.score: "accuracy", RegressorMixin.score: "r2"}
     return names.get(method, f"{type(estimator).__name__}.score")
 
 
-def _weights(table: Table) -> np.ndarray | None:
-    if not (column := table.weights):
+def _checked_weights(table: Table) -> np.ndarray | None:
+    """Return the rows' weights, or None if there are none. Refuse any that can't be used."""
+    column = table.weights
+    if not column:
         return None
     if column.type == "categorical" or column.type == "date":
         raise InputError(f'data.weight: "{column.name}" does not hold numbers')
-    if bad := int((~(column.array >= 0)).sum()):
-        raise InputError(f'data.weight: "{column.name}" is missing or negative in {bad:,} rows')
+    is_usable = column.array >= 0  # It is false for NaN too.
+    bad_rows = int((~is_usable).sum())
+    if bad_rows:
+        raise InputError(
+            f'data.weight: "{column.name}" is missing or negative in {bad_rows:,} rows'
+        )
     if not column.array.any():
         raise InputError(f'data.weight: "{column.name}" is 0 in every row')
     return column.array
 
 
 def _typed_frame(features: Sequence[Values]) -> Any:
+    """Return the features as a DataFrame with unique names, and dates in their time zones."""
     names = unique_names(column.name for column in features)
     columns = dict(zip(names, map(Values.with_zone, features), strict=True))
     return pd.DataFrame(columns, copy=False)
 
 
 def _given_frame(table: Table, arrays: tuple[Any, Any] | None) -> Any:
-    """Return the table's features as the user's own DataFrame has them, if there is one."""
-    if not arrays or not isinstance(frame := arrays[0], pd.DataFrame):
+    """Return the table's features as the user's own DataFrame has them.
+
+    Return None if X was no DataFrame, or if its rows and columns can't be matched with the table's.
+    """
+    if not arrays:
         return None
+    frame, y = arrays
+    if not isinstance(frame, pd.DataFrame):
+        return None
+
     names = {column.name for column in table.features}
     features = frame.loc[:, [str(label) in names for label in frame]]
-    if table.dropped_rows:
-        y = frame.rename(columns=str)[table.target.name] if arrays[1] is None else arrays[1]
+    if table.dropped_rows:  # Those are the rows with no target.
+        if y is None:
+            y = frame.rename(columns=str)[table.target.name]
         features = features[np.ravel(pd.notna(y))]
-    return features if features.shape == (len(table.target.array), len(table.features)) else None
+
+    table_shape = (len(table.target.array), len(table.features))
+    return features if features.shape == table_shape else None
 
 
 def _summary(
     table: Table, folds: TableFolds, task: Task, classes: int, y: np.ndarray
 ) -> DataSummary:
+    """Describe the data as the models will see it. `classes` is their number, or 0."""
     template = folds.encoder.template
     columns = summarise_columns(table, template.categorical == "one-hot")
-    order = table.split_by.array if table.split_by else None
-    notes = ["The estimator takes no missing values, so each became its column's mean."]
+    split_by = table.split_by.array if table.split_by else None
+    notes = list(table.notes)
+    if folds.encoder.fill:
+        notes.append("The estimator takes no missing values, so each became its column's mean.")
     return DataSummary(
         rows=len(y),
         features=sum(column.features for column in columns) or template.width,
         task=task,
         classes=classes or None,
-        fingerprint=fingerprint(folds.X, y, folds.weights, order),
+        fingerprint=fingerprint(folds.X, y, folds.weights, split_by),
         size_bytes=folds.size_bytes,
         target=table.target.name or None,
         columns=columns,
         dropped_rows=table.dropped_rows,
-        notes=(*table.notes, *(notes if folds.encoder.fill else ())),
+        notes=tuple(notes),
     )
