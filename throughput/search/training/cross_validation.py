@@ -59,21 +59,25 @@ from throughput.state.libraries import is_library_code
 from throughput.state.seeds import Seeds
 from throughput.state.settings import without_autologging
 from throughput.workloads.gpu_threads import is_out_of_memory
-from throughput.workloads.layout_params import (
-    THREAD_PARAMS,
-    library_modules,
-    own_name,
-)
+from throughput.workloads.layout_params import THREAD_PARAMS, library_modules, own_name
 
+# For reports: why a duplicate needed no fit of its own.
 DUPLICATE = "the same model as another candidate"
-# Caches may take this share of a worker's memory. A cached fold holds about 3 times the data.
-_CACHE_SHARE, _FOLD_COPIES = 0.25, 3
-_STORED = ("fit_time", "score_time", "rounds")
-_SET_HERE = {*THREAD_PARAMS, "device", "random_state"}
+# Caches may take this share of a worker's memory.
+_CACHE_SHARE = 0.25
+# A cached fold holds about this many times the data.
+_FOLD_COPIES = 3
+# What a fit's record keeps of its scores, beside the test score.
+_STORED_RESULTS = ("fit_time", "score_time", "rounds")
+# The parameters that a task may set on its models.
+_TASK_PARAMS = {*THREAD_PARAMS, "device", "random_state"}
 
 
 class Folds(Protocol):
-    """A search's data. `size_bytes` is that of one fold's `X`, or 0 if it is not known."""
+    """A search's data and its splits, from which `fold` makes each fold by its number.
+
+    `size_bytes` is that of one fold's `X`, or 0 if it is not known.
+    """
 
     @property
     def X(self) -> Any: ...
@@ -92,7 +96,7 @@ class Folds(Protocol):
 
 
 class Arrays(NamedTuple):
-    """Data that every fold takes as it is."""
+    """The `Folds` of data that every fold takes as it is."""
 
     X: Any
     y: Any
@@ -107,26 +111,27 @@ class Arrays(NamedTuple):
         return 0
 
     def fold(self, number: int) -> Fold:
-        return Fold(self.X, self.y, *self.splits[number], self.fit_params, self.score_params)
+        train, test = self.splits[number]
+        return Fold(self.X, self.y, train, test, self.fit_params, self.score_params)
 
 
 def no_score(model: Any, X: Any, y: Any = None) -> float:
-    """The scorer of fits of which only the predictions are wanted."""
+    """Return 0. This is the scorer when only the predictions are wanted."""
     return 0.0
 
 
 class Scoring(NamedTuple):
-    """How fits are scored. Work can be shared only if the scorer `needs_only_predictions`.
-
-    A result also has the test rows' predictions by `method`, if that is set, and the fitted model
-    if it `returns_models`.
-    """
+    """How fits are scored, and what else their results hold."""
 
     scorer: Any
+    # As in scikit-learn: the score of a fit that fails, or "raise".
     error_score: Any
+    # Whether the scorer asks a model for nothing else. Only then can work be shared.
     needs_only_predictions: bool
     return_train_score: bool = False
+    # If it is set, each result has the test rows' predictions by this method.
     method: str | None = None
+    # Whether each result has its fitted model.
     returns_models: bool = False
 
     @property
@@ -140,18 +145,19 @@ class Scoring(NamedTuple):
         return self.return_train_score or has_several_metrics(self.scorer) or self.keeps_predictions
 
     def strict(self) -> "Scoring":
-        """Return the same, but with every error raised."""
+        """Return the same scoring, but with every error raised."""
         return self._replace(scorer=raising(self.scorer), error_score="raise")
 
 
 class CrossValidation(Trainer):
-    """Fits and scores an estimator's candidates on folds.
+    """The trainer that fits and scores an estimator's candidates on folds.
 
-    `wrapper` goes round each model. Unseeded models get `seed` plus the number of their fold.
-    `callbacks` has, by candidate and fold, what scikit-learn gives a fit for its callbacks.
+    `wrapper` is a class that goes round each model to change its target, as `NumberedClasses` does.
+    Unseeded models get `seed` plus the number of their fold. `callbacks` has, by candidate and
+    fold, what scikit-learn gives a fit for its callbacks.
     """
 
-    # What is kept of the folds that are not in use, if the memory has room for that much.
+    # The most that is cached of the folds that are not in use, if the memory has room for that.
     max_cache_bytes = math.inf
     # The part of its process's memory, on the host and on a card, that this search may count on.
     memory_share = 1.0
@@ -159,6 +165,7 @@ class CrossValidation(Trainer):
     searched_objects: Sequence[Any] = ()
     watched_roots = ("the scorer",)
     early_stopping: EarlyStopping | None = None
+    # What earlier calls have left for this one, and what it leaves for later ones.
     kept = KeptWork()
 
     def __init__(
@@ -170,13 +177,15 @@ class CrossValidation(Trainer):
         seed: Seeds = Seeds(),  # noqa: B008 (it is immutable)
         callbacks: Mapping[tuple[int, int], dict[str, Any]] | None = None,
     ) -> None:
-        self.estimator, self.folds, self.data_bytes = estimator, folds, folds.size_bytes
+        self.estimator = estimator
+        self.folds = folds
+        self.data_bytes = folds.size_bytes
         self.strategies = {strategy.name: strategy for strategy in all_strategies()}
         self.scoring = scoring
         self.wrapper = wrapper
         self._seed = seed
         self._callbacks = callbacks or {}
-        self._forget()
+        self._reset_caches()
 
     def roots(self) -> dict[str, Any]:
         folds = self.folds
@@ -190,22 +199,28 @@ class CrossValidation(Trainer):
         }
 
     def number_classes_outside(self) -> None:
-        """Take a `NumberedClasses` off the last step, so that its model can share work.
+        """Move a `NumberedClasses` from the last step to `wrapper`, so that work can be shared.
 
-        The earlier steps then see the numbers too, which matters only to the user's own.
+        The earlier steps then see the classes' numbers too. That could matter to the user's own
+        code, so a model that has any is left as it is.
         """
         prefix, final = split_off_final(self.estimator)
         if not isinstance(final, NumberedClasses):
             return
-        if all(map(is_library_code, self.estimator.get_params().values())):
-            step = {prefix.removesuffix("__"): final.estimator}
-            self.estimator = build(self.estimator, step) if prefix else final.estimator
-            self.wrapper = NumberedClasses
+        if not all(map(is_library_code, self.estimator.get_params().values())):
+            return
+
+        if prefix:
+            last_name = prefix.removesuffix("__")
+            self.estimator = build(self.estimator, {last_name: final.estimator})
+        else:
+            self.estimator = final.estimator
+        self.wrapper = NumberedClasses
 
     def planner(self, memory_limit_bytes: float = math.inf, refusal: str = "") -> TaskPlanner:
-        """Return what makes this trainer's tasks, for workers that each have about this memory.
+        """Return the planner of this trainer's tasks, for workers with about this memory each.
 
-        With a `refusal`, they share no work for that reason.
+        With a `refusal`, the tasks share no work, and give that as their reason.
         """
         folds = self.folds
         if self._callbacks:
@@ -216,6 +231,7 @@ class CrossValidation(Trainer):
             refusal = "a scorer is a custom callable, which may need the model itself"
         elif self.wrapper not in (None, NumberedClasses):
             refusal = "the target is shifted for each fit"
+
         all_folds_bytes = _FOLD_COPIES * len(folds.splits) * self.data_bytes
         facts = SearchFacts(
             y_shape=_shape_of(folds.y),
@@ -235,16 +251,20 @@ class CrossValidation(Trainer):
             self.folds = self.folds._replace(X=with_equal_strings_merged(self.folds.X))
 
     def preload(self) -> Preload:
-        """Name the installed libraries that the estimator is made of."""
-        own = __name__, type(self.folds).__module__
-        return Preload(modules=(*own, *library_modules(self.estimator)))
+        """Name the modules to import ahead: this one, the folds', and the estimator's libraries."""
+        folds_module = type(self.folds).__module__
+        return Preload(modules=(__name__, folds_module, *library_modules(self.estimator)))
 
     def copy(self) -> Self:
         other = copy.copy(self)
-        other._forget()
+        other._reset_caches()
         return other
 
     def train(self, task: FitTask, is_cancelled: Callable[[], bool]) -> list[FitResult]:
+        """Return a result for each of a task's candidates, in their order, or run an early refit.
+
+        A worker also sends back the steps that it has fitted to be kept, in the first's `details`.
+        """
         with ExitStack() as stack:
             stack.enter_context(without_autologging())
             for strategy in self.strategies.values():
@@ -253,42 +273,29 @@ class CrossValidation(Trainer):
                 stack.enter_context(joblib.parallel_config(backend="threading"))
             if task.fold == REFIT:
                 return [refit_early(self.estimator, self.folds, task)]
-            results = self._train(task, is_cancelled)
+            results = self._train_candidates(task, is_cancelled)
+
         first, *others = (results[number] for number in task.candidates)
         if self.in_worker and self.owns_process:
             first = first._replace(details=self.kept.new_steps())
         return [first, *others]
 
-    def _forget(self) -> None:
+    def _reset_caches(self) -> None:
         self._cache = FoldCache()
         self._card_cache = FoldCache()
         self._usual_settings: dict[Hashable, TaskSettings] = {}
 
-    def _train(self, task: FitTask, is_cancelled: Callable[[], bool]) -> dict[int, FitResult]:
-        shared, reason = task.sharing or Sharing(), task.reason
-        results: dict[int, FitResult] = {}
-        wanted = [number for number in task.candidates if number not in shared.duplicates]
-        # Where the strategy declines the data, the steps may still be shared.
-        strategies: list[str | None] = [shared.strategy] if shared.strategy else []
-        if shared.stages or shared.predicts_once:
-            strategies.append(None)
-        for strategy in strategies:
-            try:
-                results |= self._train_together(task, wanted, strategy, reason, is_cancelled)
-                break
-            except NotShared as refusal:
-                reason = str(refusal)
-                forget_caught()
-            except Exception as error:
-                self._make_room_after(error)
-                logging.getLogger("throughput").debug("Work could not be shared.", exc_info=True)
-                reason = f"the shared fit raised {type(error).__name__}"
-                forget_caught()
-                break
-        for number in sorted(
-            task.candidates.keys() - results.keys(), key=shared.duplicates.__contains__
-        ):
-            original = results.get(shared.duplicates.get(number, number))
+    def _train_candidates(
+        self, task: FitTask, is_cancelled: Callable[[], bool]
+    ) -> dict[int, FitResult]:
+        """Return each candidate's result by its number: from shared work, or else a plain fit."""
+        duplicates = (task.sharing or Sharing()).duplicates
+        results, reason = self._try_sharing(task, is_cancelled)
+
+        # Duplicates go last, so that their originals have results by then.
+        untrained = task.candidates.keys() - results.keys()
+        for number in sorted(untrained, key=lambda number: number in duplicates):
+            original = results.get(duplicates[number]) if number in duplicates else None
             if original and (_has_scores(original) or original.record.error == TIMED_OUT.reason):
                 results[number] = _as_result_of(number, original, DUPLICATE)
             elif is_cancelled():
@@ -297,40 +304,89 @@ class CrossValidation(Trainer):
                 results[number] = self._train_alone(task, number, reason)
         return results
 
+    def _try_sharing(
+        self, task: FitTask, is_cancelled: Callable[[], bool]
+    ) -> tuple[dict[int, FitResult], str]:
+        """Train a task's distinct candidates with shared work, if it has any.
+
+        Return their results, of which there are none if that failed, and the reason why no more
+        was shared.
+        """
+        shared = task.sharing or Sharing()
+        distinct = [number for number in task.candidates if number not in shared.duplicates]
+
+        # Where the strategy declines the data, the steps may still be shared with no strategy.
+        strategy_names: list[str | None] = [shared.strategy] if shared.strategy else []
+        if shared.stages or shared.predicts_once:
+            strategy_names.append(None)
+
+        reason = task.reason
+        for name in strategy_names:
+            try:
+                return self._train_together(task, distinct, name, reason, is_cancelled), reason
+            except NotShared as refusal:
+                reason = str(refusal)
+                forget_caught()  # The next try will give its own warnings.
+            except Exception as error:
+                self._free_gpu_memory_after(error)
+                logging.getLogger("throughput").debug("Work could not be shared.", exc_info=True)
+                reason = f"the shared fit raised {type(error).__name__}"
+                forget_caught()
+                break
+        return {}, reason
+
     def _train_alone(self, task: FitTask, candidate: int, reason: str) -> FitResult:
-        start, options = perf_counter(), self._callbacks.get((candidate, task.fold), {})
+        """Give one candidate a plain fit, and return its scores or its error as a result.
+
+        `reason` is recorded as why it shared no work.
+        """
+        start = perf_counter()
+        callback_options = self._callbacks.get((candidate, task.fold), {})
         try:
-            model = self._configured(task, candidate)
+            model = self._model_for(task, candidate)
             fold = self._fold_for(model, task.fold)
             if fold.held_out is not None:
                 model = self._stopped_early(model, held_out_rows(fold, self.wrapper))
             wrapped = self.wrapper(model) if self.wrapper else model
-            scores = self._plain_scores(wrapped, fold, options)
+            scores = self._plain_scores(wrapped, fold, callback_options)
         except BaseException as error:
-            self._make_room_after(error)
+            self._free_gpu_memory_after(error)
             failure = self.failure(candidate, task.fold, error, perf_counter() - start)
             return failure._replace(exception=error)
+
         self._note_rounds(scores, wrapped)
-        result = _result(candidate, task.fold, perf_counter() - start, scores, not_saved=reason)
+        result = _fit_result(candidate, task.fold, perf_counter() - start, scores, not_saved=reason)
         if self.scoring.returns_models:
             return result._replace(model=self._model_to_return(wrapped, task, candidate))
         return result
 
     def _model_to_return(self, fitted: Any, task: FitTask, candidate: int) -> Any:
-        """Give a fitted model back the threads and the seeds that the user gave it."""
+        """Return a fitted model with the threads, device and seeds that the user gave it.
+
+        In a worker, return it pickled.
+        """
         if isinstance(fitted, EarlyStopped):
             fitted = getattr(fitted, "estimator_", fitted.estimator)
+
         asked_for = build(self.estimator, task.candidates[candidate])
-        given = asked_for.get_params()
-        for key in settings_for(asked_for, task).params(seed=0).keys() & given.keys():
+        users_params = asked_for.get_params()
+        set_by_task = settings_for(asked_for, task).params(seed=0)
+        for key in set_by_task.keys() & users_params.keys():
             with suppress(Exception):  # A fitted CatBoost model takes no new parameter.
-                fitted.set_params(**{key: given[key]})
+                fitted.set_params(**{key: users_params[key]})
+
         try:
             return pickling.dumps(fitted) if self.in_worker else fitted
         except Exception as error:
             raise NeedsCaller(f"a fitted model can't be pickled ({describe(error)})") from None
 
     def _plain_scores(self, model: Any, fold: Fold, options: dict[str, Any]) -> dict[str, Any]:
+        """Fit and score a model as scikit-learn would, and return its dictionary of scores.
+
+        On a GPU that other fits share, a lack of memory must be raised, so that the fit can be
+        tried again. So the first try there raises every error, and any other error gets a second
+        try.
+        """
         if may_give_way.get():
             # scikit-learn would turn a lack of GPU memory into a score of NaN.
             try:
@@ -341,9 +397,10 @@ class CrossValidation(Trainer):
             forget_caught()
         return self._fit_and_score(model, fold, self.scoring, **options)
 
-    def _make_room_after(self, error: BaseException) -> None:
-        """If the GPU's memory has run out, keep less there, and give way to the other streams."""
-        if (card := this_card.get()) and is_out_of_memory(error):
+    def _free_gpu_memory_after(self, error: BaseException) -> None:
+        """If an error is a lack of GPU memory, cache less there, and give way to other streams."""
+        card = this_card.get()
+        if card and is_out_of_memory(error):
             self._card_cache.clear()
             card.kept_bytes /= 2
             give_way_if_full(error)
@@ -356,54 +413,98 @@ class CrossValidation(Trainer):
         reason: str,
         is_cancelled: Callable[[], bool],
     ) -> dict[int, FitResult]:
+        """Train and score some of a task's candidates with shared work, and raise any error.
+
+        With no `strategy_name`, only a Pipeline's first steps are shared. `reason` is recorded as
+        why no more was. A candidate that the strategy leaves out has timed out.
+        """
+
         def may_go_on(seconds: float) -> bool:
             if is_cancelled():
                 raise Cancelled
             return seconds < (self.timeout_seconds or math.inf)
 
-        strategy = self.strategies.get(strategy_name or "")
-        models = {number: self._configured(task, number) for number in candidates}
+        strategy = self.strategies.get(strategy_name) if strategy_name else None
+        models = {number: self._model_for(task, number) for number in candidates}
         fold = self._fold_for(models[candidates[0]], task.fold)
         stop_early = None if fold.held_out is None else self._stopped_early
-        rows = partial(FoldData, fold, self.wrapper is not None, self.scoring.predicts_rows_again)
-        on_host = on_card = Room(self._cache, self._cache_bytes())
-        if card := this_card.get():
-            # A matrix on a card has a copy on the host.
-            card_bytes = min(self.memory_share * card.kept_bytes, on_host.limit_bytes)
-            on_card = Room(self._card_cache, card_bytes)
-        fits = SharedFits(Rooms(on_host, on_card, self.kept), task, fold, rows, stop_early)
+        make_rows = partial(
+            FoldData,
+            fold,
+            encodes_labels=self.wrapper is not None,
+            predicts_rows_again=self.scoring.predicts_rows_again,
+        )
+        fits = SharedFits(self._rooms(), task, fold, make_rows, stop_early)
+
         # A plain fit may well be able to score, and otherwise gives scikit-learn's own warning.
         strict = self.scoring.strict()
         results: dict[int, FitResult] = {}
-        for fit, stand_in in fits.of(models, strategy, may_go_on, self.memory_limit_bytes):
+        for fit, stand_in in fits.train(models, strategy, may_go_on, self.memory_limit_bytes):
             start = perf_counter()
             by_row_number = fold._replace(X=stand_in.data.row_numbers, fit_params={})
             scores = self._fit_and_score(stand_in, by_row_number, strict)
+
+            # The times are those that the candidate would have taken alone.
             scores["fit_time"] = fit.fit_seconds + stand_in.data.seconds
             scores["score_time"] += fit.predict_seconds
             self._note_rounds(scores, fit.model)
             seconds = scores["fit_time"] + fit.predict_seconds + perf_counter() - start
-            result = _result(fit.candidate, task.fold, seconds, scores, not_saved=reason)
-            results[fit.candidate] = result._replace(
-                record=replace(result.record, reused=fits.reused)
-            )
-        if strategy:
+
+            result = _fit_result(fit.candidate, task.fold, seconds, scores, not_saved=reason)
+            record = replace(result.record, reused=fits.reused)
+            results[fit.candidate] = result._replace(record=record)
+
+        if strategy:  # Only the last candidate counts as trained.
             for number in list(results)[:-1]:
                 results[number] = _as_result_of(number, results[number], strategy.saves)
-        return {n: results.get(n) or FitResult.failed(n, task.fold, TIMED_OUT) for n in candidates}
+        return {
+            number: results.get(number) or FitResult.failed(number, task.fold, TIMED_OUT)
+            for number in candidates
+        }
+
+    def _rooms(self) -> Rooms:
+        """Return the caches with their limits. With no GPU, the card's room is the host's."""
+        on_host = Room(self._cache, self._cache_bytes())
+        on_card = on_host
+        card = this_card.get()
+        if card:
+            # A matrix on a card has a copy on the host.
+            card_bytes = min(self.memory_share * card.kept_bytes, on_host.limit_bytes)
+            on_card = Room(self._card_cache, card_bytes)
+        return Rooms(on_host, on_card, self.kept)
 
     def _note_rounds(self, scores: dict[str, Any], fitted: Any) -> None:
-        if self.early_stopping and fitted is not None and (rounds := rounds_of(fitted)):
+        """Add "rounds" to a fit's scores, if the fitted model was stopped early."""
+        if not self.early_stopping or fitted is None:
+            return
+        rounds = rounds_of(fitted)
+        if rounds:
             scores["rounds"] = rounds
 
-    def _configured(self, task: FitTask, candidate: int) -> Any:
-        """Return a candidate with the task's threads and device, and a seed if it needs one."""
+    def _model_for(self, task: FitTask, candidate: int) -> Any:
+        """Return a candidate's unfitted model, with the task's threads and device, and any seeds.
+
+        If nothing else runs in this process, the global random generators are seeded too.
+        """
         params = task.candidates[candidate]
         seed = self._seed.plus(task.fold)
-        # Asking a model for its parameters is slow, and the answer is the same for most.
+        settings = self._task_settings(task, params)
+
+        model = build(self.estimator, params)
+        if self.owns_process:
+            seed.set_globally()
+        task_params = settings.params(seed.numpy)
+        return model.set_params(**task_params) if task_params else model
+
+    def _task_settings(self, task: FitTask, params: Mapping[str, Any]) -> TaskSettings:
+        """Return what a task must set on the candidate that has these parameters.
+
+        Asking a model for its parameters is slow. So the answer is cached for the usual candidates,
+        whose values can't change it.
+        """
         is_usual = all(
-            is_plain(value) and value is not None and own_name(key) not in _SET_HERE
-            for key, value in params.items()
+            is_plain(value) and value is not None and own_name(name) not in _TASK_PARAMS
+            for name, value in params.items()
         )
         key = tuple(params), task.threads, task.device
         settings = self._usual_settings.get(key) if is_usual else None
@@ -413,26 +514,29 @@ class CrossValidation(Trainer):
             settings = settings_for(build(self.estimator, params), task)
             if is_usual:
                 self._usual_settings[key] = settings
-        model = build(self.estimator, params)
-        if self.owns_process:
-            seed.set_globally()
-        chosen = settings.params(seed.numpy)
-        return model.set_params(**chosen) if chosen else model
+        return settings
 
     def _stopped_early(self, model: Any, held_out: Rows) -> EarlyStopped:
+        """Wrap an unfitted model, so that its fit stops when the `held_out` rows no longer gain."""
         assert self.early_stopping
         return EarlyStopped(model, self.early_stopping.patience, held_out)
 
     def _cache_bytes(self, memory_limit_bytes: float | None = None) -> float:
+        """Return the limit of the cache of folds, for this memory or else the trainer's own."""
         limit_bytes = self.memory_limit_bytes if memory_limit_bytes is None else memory_limit_bytes
         share_bytes = _CACHE_SHARE * self.memory_share * limit_bytes
         # A card has only one process, whose streams may each be on another fold.
         return share_bytes if self.gpu else min(self.max_cache_bytes, share_bytes)
 
     def _fold_for(self, model: Any, number: int) -> Fold:
-        own_bytes = 0 if isinstance(self.folds, Arrays) else self.data_bytes
+        """Return a fold by its number, with some rows held out if this model is to stop early."""
+        # The folds of `Arrays` only refer to the data. Others each have a copy.
+        fold_bytes = 0 if isinstance(self.folds, Arrays) else self.data_bytes
         fold: Fold = self._cache.get(
-            (number,), lambda: self.folds.fold(number), lambda _: own_bytes, self._cache_bytes()
+            path=(number,),
+            make=lambda: self.folds.fold(number),
+            size_of=lambda _: fold_bytes,
+            limit_bytes=self._cache_bytes(),
         )
         if self.early_stopping and is_boosted(model):
             return self.early_stopping.divided(fold, number)
@@ -441,6 +545,7 @@ class CrossValidation(Trainer):
     def _fit_and_score(
         self, model: Any, fold: Fold, scoring: Scoring, **options: Any
     ) -> dict[str, Any]:
+        """Return what scikit-learn's own `_fit_and_score` does, with any "predictions" added."""
         scores: dict[str, Any] = fit_and_score(
             model,
             fold.X,
@@ -459,12 +564,15 @@ class CrossValidation(Trainer):
             **options,
         )
         if scoring.method and not scores["fit_error"]:
-            scores["predictions"] = _predictions(model, fold, scoring)
+            scores["predictions"] = _test_predictions(model, fold, scoring)
         return scores
 
 
-def _predictions(model: Any, fold: Fold, scoring: Scoring) -> Any:
-    """A failure is treated as a scorer's would be."""
+def _test_predictions(model: Any, fold: Fold, scoring: Scoring) -> Any:
+    """Predict a fold's test rows with a fitted model.
+
+    A failure is treated as a scorer's would be: it is raised, or else gives a warning and None.
+    """
     assert scoring.method
     try:
         return predict_fold(model, fold, scoring.method)
@@ -476,17 +584,24 @@ def _predictions(model: Any, fold: Fold, scoring: Scoring) -> Any:
 
 
 def _shape_of(y: Any) -> tuple[int, ...]:
+    """Return a target's shape, or an empty tuple if NumPy can't tell it."""
     with suppress(Exception):  # It may be ragged, or of any type that the estimator takes.
         return tuple(np.shape(y))
     return ()
 
 
-def _result(
+def _fit_result(
     candidate: int, fold: int, seconds: float, scores: dict[str, Any], not_saved: str
 ) -> FitResult:
-    stored = {name: value for name, value in scores.items() if name in _STORED}
-    if isinstance(score := scores["test_scores"], int | float):
+    """Make a result of the dictionary from `_fit_and_score`, whose "predictions" are taken out.
+
+    `not_saved` is the reason why the candidate needed a fit of its own.
+    """
+    stored = {name: value for name, value in scores.items() if name in _STORED_RESULTS}
+    score = scores["test_scores"]
+    if isinstance(score, int | float):  # With several metrics it is a dictionary.
         stored["test_score"] = score if math.isfinite(score) else None
+
     reason = None if scores["fit_error"] else not_saved
     record = Fitted(candidate, fold, seconds, stored, not_saved=reason)
     predictions = scores.pop("predictions", None)
@@ -498,6 +613,7 @@ def _has_scores(result: FitResult) -> bool:
 
 
 def _as_result_of(candidate: int, result: FitResult, saved_by: str) -> FitResult:
+    """Return a copy of a result for a candidate that needed no fit. `saved_by` says why not."""
     record = replace(
         result.record, candidate=candidate, saved_by=saved_by, not_saved=None, reused=()
     )

@@ -18,6 +18,7 @@ METHODS = ("predict", "predict_proba", "predict_log_proba", "decision_function")
 
 
 def method_named_by(return_predictions: Any) -> str | None:
+    """Return the method that the user's `return_predictions` asks for, or None for False."""
     if isinstance(return_predictions, bool | np.bool_):
         return "predict" if return_predictions else None
     if isinstance(return_predictions, str) and return_predictions in METHODS:
@@ -35,24 +36,33 @@ def require_method(models: Sequence[Any], method: Any) -> None:
 
 
 def predict_fold(model: Any, fold: Fold, method: str) -> Any:
-    """Predict the test rows. A class that the training rows lack has a column all the same."""
+    """Predict a fold's test rows with a fitted model's `method`.
+
+    A class that the training rows lack has a column all the same.
+    """
     predictions = getattr(model, method)(rows_to_predict(model, fold.X, fold.train, fold.test))
     if method == "predict" or fold.y is None:
         return predictions
+
     y = np.asarray(fold.y)
     if isinstance(predictions, list):  # It has several targets.
+        by_target = zip(predictions, model.classes_, y.T, strict=True)
         return [
-            _with_all_classes(own, classes, labels, method)
-            for own, classes, labels in zip(predictions, model.classes_, y.T, strict=True)
+            _with_all_classes(predicted, classes, labels, method)
+            for predicted, classes, labels in by_target
         ]
-    if y.shape[1:] > (1,):  # Each column of the target is a class.
+    if y.shape[1:] > (1,):  # The target has several columns, and each is a class.
         return with_every_class(np.asarray(model.classes_), predictions, y.shape[1], method)
     return _with_all_classes(predictions, model.classes_, y, method)
 
 
-def _with_all_classes(predictions: Any, trained: Any, labels: np.ndarray, method: str) -> Any:
+def _with_all_classes(
+    predictions: Any, trained_classes: Any, labels: np.ndarray, method: str
+) -> Any:
+    """Widen predictions with a column for each trained class to one for each class in `labels`."""
     classes = np.unique(labels)
-    return with_every_class(np.searchsorted(classes, trained), predictions, len(classes), method)
+    trained_columns = np.searchsorted(classes, trained_classes)
+    return with_every_class(trained_columns, predictions, len(classes), method)
 
 
 def order_of_rows(X: Any, splits: Sequence[tuple[Any, Any]]) -> np.ndarray:
@@ -68,7 +78,7 @@ def order_of_rows(X: Any, splits: Sequence[tuple[Any, Any]]) -> np.ndarray:
 
 
 def in_order(by_fold: Sequence[Any], order: np.ndarray) -> Any:
-    """Join each fold's predictions into one for each row."""
+    """Join the folds' predictions, and put them in the rows' own order, from `order_of_rows`."""
     if sparse.issparse(by_fold[0]):
         return sparse.vstack(by_fold, format=by_fold[0].format)[order]
     if isinstance(by_fold[0], list) and np.ndim(by_fold[0][0]):  # It has several targets.

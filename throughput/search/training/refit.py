@@ -37,52 +37,70 @@ _SERIAL_MODULES = (
 
 
 class CallersRefit(NamedTuple):
-    """What a refit in the caller would depend on: its global generators, and its thread counts."""
+    """The caller's state that a refit depends on, so that a worker can make the very same model.
+
+    That is the state of the global random generators, and each thread pool's size by its library.
+    """
 
     random_state: tuple[Any, Any]
     threads: dict[str, int]
 
     @classmethod
     def now(cls) -> "CallersRefit":
+        """Capture this process's state."""
         threads = {pool.prefix: pool.num_threads for pool in thread_pools().lib_controllers}
         return cls(seeds.global_state(), threads)
 
     def task(self, number: int, params: Mapping[str, Any]) -> FitTask:
+        """Return the task that refits a candidate, by its number and parameters, in this state."""
         return FitTask({number: params}, REFIT, cost=0, work=self)
 
 
 def trains_on_one_cpu(model: Any) -> bool:
+    """Whether a model is known to train on a single CPU, apart from any calls of BLAS."""
     _, final = split_off_final(model)
-    is_serial = type(final).__module__.startswith(_SERIAL_MODULES)
-    is_serial |= bool(boosting_of(final)) and getattr(final, "n_jobs", None) == 1
+    is_serial_module = type(final).__module__.startswith(_SERIAL_MODULES)
+    is_serial_booster = bool(boosting_of(final)) and getattr(final, "n_jobs", None) == 1
     jobs = (getattr(part, "n_jobs", None) for part in parts_of(model).values())
-    is_serial &= "gpu" not in devices_in(model.get_params())
-    return is_serial and all(count in (None, 1) for count in jobs)
+    uses_gpu = "gpu" in devices_in(model.get_params())
+    if uses_gpu or not (is_serial_module or is_serial_booster):
+        return False
+    return all(count in (None, 1) for count in jobs)
 
 
 def refit_early(estimator: Any, data: Any, task: FitTask) -> FitResult:
-    """Fit on all rows. After a failure, the caller's own refit will raise the error."""
+    """On a worker, fit a task's only candidate on all rows of `data`, as the caller would.
+
+    The result's `returned` is the pickled model, with the state in which it left the global random
+    generators. After a failure, the caller's own refit will raise the error.
+    """
     ((number, params),) = task.candidates.items()
-    callers: CallersRefit = task.work
+    callers_state: CallersRefit = task.work
     model = build(estimator, params)
     arrays = (data.X,) if data.y is None else (data.X, data.y)
-    seeds.set_global_state(callers.random_state)
+
+    seeds.set_global_state(callers_state.random_state)
     try:
-        with thread_pools().limit(limits=callers.threads):
+        with thread_pools().limit(limits=callers_state.threads):
             start = perf_counter()
             model.fit(*arrays, **data.fit_params)
             record = Fitted(number, REFIT, perf_counter() - start)
-        return FitResult(record, returned=pickle.dumps((model, seeds.global_state()), 5))
+        pickled = pickle.dumps((model, seeds.global_state()), protocol=5)
+        return FitResult(record, returned=pickled)
     except Exception as error:
         return FitResult.failed(number, REFIT, Failure.of(error))
 
 
 def take_early_refit(model: Any, refit: FitResult) -> None:
-    """Have an unfitted model's next `fit` only take over the state of the one that was refitted."""
+    """Make an unfitted model's next `fit` train nothing, and take the result of `refit_early`.
+
+    That call also sets the global random generators, and shows what the refit printed and warned
+    of.
+    """
 
     def fit(*arguments: Any, **params: Any) -> Any:
         fitted, random_state = pickle.loads(refit.returned or b"")
-        del model.fit
+        del model.fit  # Later calls reach the class's own method again.
         vars(model).update(vars(fitted))
         seeds.set_global_state(random_state)
         refit.show()
@@ -93,7 +111,10 @@ def take_early_refit(model: Any, refit: FitResult) -> None:
 
 @contextmanager
 def refitting(models: Iterable[Any], cpus: int) -> Iterator[None]:
-    """The context in which to fit the best candidate, whose steps are as in `models`."""
+    """Lend `cpus` threads to the refit in this block, if that can't change its model.
+
+    `models` stand for the candidates that could be the best. A user's own joblib settings are kept.
+    """
     if cpus > 1 and not joblib_is_configured() and all(map(only_a_forest_takes_threads, models)):
         with joblib.parallel_config("threading", n_jobs=cpus), filters_kept_from_threads():
             yield
@@ -102,12 +123,15 @@ def refitting(models: Iterable[Any], cpus: int) -> Iterator[None]:
 
 
 def only_a_forest_takes_threads(model: Any) -> bool:
-    """A forest seeds every tree before it grows any, and grows them on threads.
+    """Whether a model ends in a forest, and has no other part whose result `n_jobs` could change.
 
-    Elsewhere `n_jobs` may change the order of a sum, or of the draws from one generator.
+    A forest seeds every tree before it grows any, and grows them on threads. Elsewhere `n_jobs` may
+    change the order of a sum, or of the draws from one generator.
     """
     _, final = split_off_final(model)
-    return ForestStrategy().is_for(final) and all(
+    if not ForestStrategy().is_for(final):
+        return False
+    return all(
         part is final or type(part).__name__ == "ColumnTransformer" or not hasattr(part, "n_jobs")
         for part in parts_of(model).values()
     )

@@ -13,13 +13,16 @@ from throughput.search.training.sharing.planner import boosting_of, settings_of
 Params = Mapping[str, Any]
 
 # A boosted screen has fewer rounds by this factor, at a rate that is higher by as much.
-SPEED_UP, MAX_RATE, MIN_ROUNDS = 4, 0.5, 10
+SPEED_UP = 4
+# Its rate is raised no higher than this, and its rounds are cut no lower than this.
+MAX_RATE = 0.5
+MIN_ROUNDS = 10
 # A forest of fewer trees than this is so noisy that its score favours the shallow ones.
 MIN_TREES = 30
 
 
 def typical_fold(splits: Sequence[tuple[Any, Any]]) -> int:
-    """Return the fold with the middle number of training rows, which differ in a time series."""
+    """Return the number of the fold of median training size. The sizes differ in a time series."""
     sizes = [len(train) for train, _ in splits]
     return sizes.index(sorted(sizes)[len(sizes) // 2])
 
@@ -30,42 +33,63 @@ def screens_for(
     splits: Sequence[tuple[Any, Any]],
     max_rate: float = MAX_RATE,
 ) -> Screens | None:
-    """Return None unless one kind of screen suits all. Two kinds could not be ranked together."""
-    fold, described = typical_fold(splits), list(settings_of(estimator, candidates))
+    """Return a screen for each candidate: the same model with fewer rounds, or with fewer trees.
 
-    def by(rule: Callable[[Any, Params], Params | None]) -> Screens | None:
+    Return None unless one kind of screen suits them all, since two kinds could not be ranked
+    together. `max_rate` is the highest that a screen's learning rate is raised to.
+    """
+    fold = typical_fold(splits)
+    described = list(settings_of(estimator, candidates))
+
+    def screens_by(rule: Callable[[Any, Params], Params | None]) -> Screens | None:
+        """Apply a rule to each candidate's final estimator. Return None if it does not suit one."""
         screens = []
         for params, (model, settings) in zip(candidates, described, strict=True):
-            inside = opened(model)
-            prefix = inside.final_prefix
-            own = {k.removeprefix(prefix): v for k, v in settings.items() if k.startswith(prefix)}
-            if (changes := rule(inside.final, own)) is None:
+            opened_model = opened(model)
+            prefix = opened_model.final_prefix
+            final_settings = {
+                key.removeprefix(prefix): value
+                for key, value in settings.items()
+                if key.startswith(prefix)
+            }
+            changes = rule(opened_model.final, final_settings)
+            if changes is None:
                 return None
-            screens.append({**params, **{prefix + name: value for name, value in changes.items()}})
+            prefixed_changes = {prefix + name: value for name, value in changes.items()}
+            screens.append({**params, **prefixed_changes})
         return Screens(screens, fold)
 
     # Fewer rows make no good screen: on half of them, an SVM search lost 0.04 of its R².
-    return by(partial(_fewer_rounds, max_rate)) or by(_fewer_trees)
+    return screens_by(partial(_fewer_rounds, max_rate)) or screens_by(_fewer_trees)
 
 
-def _fewer_rounds(max_rate: float, final: Any, own: Params) -> Params | None:
-    own = {name: value for name, value in own.items() if value is not None}
-    if not (boosting := boosting_of(final)) or not boosting.can_trade_rounds_for_rate(own):
+def _fewer_rounds(max_rate: float, final: Any, settings: Params) -> Params | None:
+    """Return the changes that give a boosted model fewer rounds at a higher rate.
+
+    Return None if the model is not one that can make that trade.
+    """
+    settings = {name: value for name, value in settings.items() if value is not None}
+    boosting = boosting_of(final)
+    if not boosting or not boosting.can_trade_rounds_for_rate(settings):
         return None
-    name = boosting.rounds_params(final)[0]
-    rounds: Any = own.get(name, boosting.defaults.get(name))
-    rate = own.get("learning_rate", boosting.defaults.get("learning_rate"))
+
+    rounds_param = boosting.rounds_params(final)[0]
+    rounds: Any = settings.get(rounds_param, boosting.defaults.get(rounds_param))
+    rate = settings.get("learning_rate", boosting.defaults.get("learning_rate"))
     if not is_count(rounds) or not isinstance(rate, Real):
-        return {}  # It fails just as its candidate will.
-    fewer = min(rounds, max(MIN_ROUNDS, round(rounds / SPEED_UP)))
-    if boosting.raises_own_rate(own):
-        return {name: fewer}
-    higher = min(max_rate, float(rate) * int(rounds) / fewer)
-    return {name: fewer, "learning_rate": max(float(rate), higher)}
+        return {}  # The screen fails just as its candidate will.
+
+    fewer_rounds = min(rounds, max(MIN_ROUNDS, round(rounds / SPEED_UP)))
+    if boosting.raises_own_rate(settings):
+        return {rounds_param: fewer_rounds}
+    higher_rate = min(max_rate, float(rate) * int(rounds) / fewer_rounds)
+    return {rounds_param: fewer_rounds, "learning_rate": max(float(rate), higher_rate)}
 
 
-def _fewer_trees(final: Any, own: Params) -> Params | None:
+def _fewer_trees(final: Any, settings: Params) -> Params | None:
+    """Return the changes that cut a forest down to `MIN_TREES`, or None if it is no forest."""
     if not ForestStrategy().is_for(final):
         return None
-    trees = own.get("n_estimators")
-    return {"n_estimators": min(own["n_estimators"], MIN_TREES)} if is_count(trees) else {}
+    if not is_count(settings.get("n_estimators")):
+        return {}  # The screen fails just as its candidate will.
+    return {"n_estimators": min(settings["n_estimators"], MIN_TREES)}

@@ -25,7 +25,10 @@ with_every_class = _enforce_prediction_order
 
 
 class FitCall(NamedTuple):
-    """One call of `_fit_and_score`, whose arguments are the estimator, X and y."""
+    """One call of `_fit_and_score` that scikit-learn has handed to joblib.
+
+    Its `arguments` are the estimator, X and y, and its `options` are the keyword arguments.
+    """
 
     function: Callable[..., dict[str, Any]]
     arguments: tuple[Any, Any, Any]
@@ -33,21 +36,24 @@ class FitCall(NamedTuple):
 
     @property
     def candidate(self) -> dict[str, Any]:
+        """The parameters to set on the estimator."""
         params: dict[str, Any] = self.options["parameters"]
         return params
 
     @property
     def fold_and_folds(self) -> tuple[int, int]:
+        """The number of this call's fold, from 0, and the count of all the folds."""
         fold, folds = self.options["split_progress"]
         return fold, folds
 
     @property
     def split(self) -> tuple[Any, Any]:
+        """The numbers of the training rows, and of the test rows."""
         return self.options["train"], self.options["test"]
 
     @property
     def metadata(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        """What is routed to the fit, and to the scorer. scikit-learn 1.6 may give None."""
+        """The parameters of the fit and of the scorer, for which scikit-learn 1.6 may give None."""
         return self.options["fit_params"] or {}, self.options["score_params"] or {}
 
     @property
@@ -60,15 +66,22 @@ class FitCall(NamedTuple):
 
     @property
     def callback_options(self) -> dict[str, Any]:
+        """The keyword arguments through which a fit reports to scikit-learn's callbacks."""
         return {name: self.options[name] for name in ("caller", "callback_ctx")}
 
 
 def as_fit_call(call: FitCall, scorer: Any) -> FitCall:
-    """Return the fit of one of `cross_val_predict`'s calls, as `cross_validate` would make it."""
+    """Turn one of `cross_val_predict`'s calls into the one that `cross_validate` would make."""
     arguments: Any = call.arguments
     estimator, X, y, train, test, fit_params, _ = arguments
-    options = {"train": train, "test": test, "fit_params": fit_params, "score_params": {}}
-    options |= {"scorer": scorer, "return_train_score": False}
+    options = {
+        "train": train,
+        "test": test,
+        "fit_params": fit_params,
+        "score_params": {},
+        "scorer": scorer,
+        "return_train_score": False,
+    }
     return FitCall(fit_and_score, (estimator, X, y), options)
 
 
@@ -85,6 +98,7 @@ def cv_results(
 
 
 def has_callbacks(estimator: Any) -> bool:
+    """Whether any of scikit-learn's own callbacks have been set on an estimator."""
     return bool(getattr(estimator, "_skl_callbacks", None))
 
 
@@ -93,11 +107,12 @@ def is_from_make_scorer(scorer: Any) -> bool:
 
 
 def is_multimetric(scorer: Any) -> bool:
+    """Whether a scorer is of the class in which scikit-learn holds a dictionary of metrics."""
     return type(scorer).__name__ == "_MultimetricScorer"
 
 
 def has_several_metrics(scorer: Any) -> bool:
-    """`cross_val_score` makes a scorer for several metrics even of one."""
+    """Whether a scorer has more than one metric. `cross_val_score` makes a multimetric of one."""
     return is_multimetric(scorer) and len(scorer._scorers) > 1
 
 
@@ -123,17 +138,19 @@ def trees_made_quickly(forest: Any) -> Iterator[None]:
 
     Its own way inspects each tree's parameters five times, which is a fifth of a small tree's time.
     """
-    make_own, first = forest._make_estimator, list[Any]()
+    make_in_usual_way = forest._make_estimator
+    first_tree: Any = None
 
-    def make(append: bool, random_state: np.random.RandomState) -> Any:
-        if first:
-            tree = copy.copy(first[0])
-            tree.random_state = random_state.randint(np.iinfo(np.int32).max)
-            return tree
-        first.append(make_own(append=append, random_state=random_state))
-        return copy.copy(first[0])
+    def make_tree(append: bool, random_state: np.random.RandomState) -> Any:
+        nonlocal first_tree
+        if first_tree is None:
+            first_tree = make_in_usual_way(append=append, random_state=random_state)
+            return copy.copy(first_tree)
+        tree = copy.copy(first_tree)
+        tree.random_state = random_state.randint(np.iinfo(np.int32).max)
+        return tree
 
-    forest._make_estimator = make
+    forest._make_estimator = make_tree
     try:
         yield
     finally:
@@ -142,8 +159,12 @@ def trees_made_quickly(forest: Any) -> Iterator[None]:
 
 def restore_kernel(svm: Any, X: Any, kernel: str, gamma: float) -> None:
     """Turn an SVM that was fitted on the kernel matrix of X into one that was fitted on X."""
-    svm.kernel, svm._gamma, svm._sparse = kernel, gamma, sparse.issparse(X)
-    svm.support_vectors_, svm.shape_fit_, svm.n_features_in_ = X[svm.support_], X.shape, X.shape[1]
+    svm.kernel = kernel
+    svm._gamma = gamma
+    svm._sparse = sparse.issparse(X)
+    svm.support_vectors_ = X[svm.support_]
+    svm.shape_fit_ = X.shape
+    svm.n_features_in_ = X.shape[1]
     if svm._sparse:
         # libsvm reads the stored values in order, so the zeros must be among them.
         coefficients = sparse.csr_matrix(np.ones(svm._dual_coef_.shape))

@@ -10,7 +10,7 @@ from sklearn.utils.class_weight import compute_sample_weight
 from throughput.search.training.sharing import Settings, SharingStrategy
 from throughput.search.training.sharing.steps import Rows
 
-# Why a model can't be stopped early.
+# Reasons why a model can't be stopped early, for `stopping_refusal`.
 DROPS_TREES = "each round of dart changes the trees before it"
 CONTINUES = "it goes on from another model"
 STOPS_ITSELF = "one of its callbacks stops it too"
@@ -18,11 +18,14 @@ NO_METRIC = "its objective is a function, and it has no metric to go with that"
 
 
 class BoostingStrategy(SharingStrategy):
-    """What pruning and early stopping need to know of a library that boosts."""
+    """A strategy for a boosting library, with what screens and early stopping need to know of it.
+
+    A screen is a cheap version of a candidate, with fewer rounds, by which pruning first ranks it.
+    """
 
     # The parameter that counts the rounds.
     rounds_param: ClassVar[str] = "n_estimators"
-    # What the library takes for rounds and a rate that are None.
+    # The values that the library uses when the rounds or `learning_rate` are None, by parameter.
     defaults: ClassVar[Mapping[str, Any]] = {}
 
     def can_trade_rounds_for_rate(self, settings: Settings) -> bool:
@@ -30,11 +33,11 @@ class BoostingStrategy(SharingStrategy):
         return True
 
     def rounds_params(self, model: Any) -> list[str]:
-        """Name the parameter that counts the rounds, and any of the model's that overrule it."""
+        """Return the name of the parameter for the rounds, and any aliases that the model sets."""
         return [self.rounds_param]
 
     def params_of_shorter(self, model: Any, rounds: int, y: Any) -> dict[str, Any]:
-        """Return the parameters with which a model of the target `y` is only its first rounds."""
+        """Return the parameters that make a model train only its first `rounds` on target `y`."""
         return dict.fromkeys(self.rounds_params(model), rounds)
 
     def raises_own_rate(self, settings: Settings) -> bool:
@@ -43,27 +46,38 @@ class BoostingStrategy(SharingStrategy):
 
     @abstractmethod
     def without_own_stopping(self, model: Any) -> dict[str, Any]:
-        """Return the parameters that keep a model from stopping by itself, if it would."""
+        """Return the parameters that turn off a model's own early stopping, if that is on."""
 
     def stopping_refusal(self, model: Any, fit_params: Mapping[str, Any]) -> str | None:
-        """Say why a model that is stopped at a round would not be the model of so many rounds."""
+        """Return why a model can't be stopped early, or None if it can.
+
+        It can if stopping it at round n gives the very model that training it for n rounds would.
+        """
         return None
 
     @abstractmethod
     def fit_until_no_gain(self, model: Any, kept: Rows, held_out: Rows, patience: int) -> int:
-        """Fit on the kept rows with early stopping, and return the rounds that it predicts with.
+        """Fit a model with early stopping, and return the number of rounds that it predicts with.
 
-        The held-out rows count in the loss with all the weights that they would have in training.
+        It trains on the `kept` rows, until `patience` rounds have not lowered the loss of the
+        `held_out` rows. Those count in the loss with all the weights that they would have in
+        training.
         """
 
 
 def row_weights(rows: Rows) -> np.ndarray:
+    """Return a new array of the rows' `sample_weight`, or of ones if they have none."""
+    ones = np.ones(len(rows.y))
     weights = rows.params.get("sample_weight")
-    return np.ones(len(rows.y)) * (1 if weights is None else np.asarray(weights, float))
+    return ones if weights is None else ones * np.asarray(weights, float)
 
 
 def class_weights(class_weight: Any, trained_labels: Any, labels: Any) -> np.ndarray:
-    """Return the weight that each of some labels has among those that a model is trained on."""
+    """Return the weight of each of the `labels` in a model that is trained on `trained_labels`.
+
+    `class_weight` is as in scikit-learn, where "balanced" depends on the training rows' classes.
+    """
     classes, first_rows = np.unique(np.ravel(trained_labels), return_index=True)
-    weights = compute_sample_weight(class_weight, np.ravel(trained_labels))[first_rows]
-    return np.asarray(weights[np.searchsorted(classes, np.ravel(labels))])
+    weight_by_class = compute_sample_weight(class_weight, np.ravel(trained_labels))[first_rows]
+    class_numbers = np.searchsorted(classes, np.ravel(labels))
+    return np.asarray(weight_by_class[class_numbers])

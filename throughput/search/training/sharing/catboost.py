@@ -14,12 +14,14 @@ from throughput.search.training import sharing
 from throughput.search.training.sharing import FitGroup, Settings, SharedFit, SharingKeys, boosting
 from throughput.search.training.sharing.steps import FoldData, Part, Rows
 
+# CatBoost takes its number of iterations under any of these names.
 _ROUNDS_NAMES = ("iterations", "n_estimators", "num_boost_round", "num_trees")
 # With fewer iterations than this, `leaf_estimation_iterations` and `max_ctr_complexity` may be 1.
 _LONG_ROUNDS = 200
 _USUAL_CTR_COMPLEXITY = 4
 # The steps of leaf estimation that a long model takes on a CPU, by its loss. Any other takes 1.
 _LEAF_STEPS = {"Logloss": 10, "CrossEntropy": 10, "Poisson": 10}
+# The losses whose steps are known.
 _LOSSES = (None, "RMSE", "MAE", "MultiClass", *_LEAF_STEPS)
 # These do not change what the first n of more trees are.
 TREE_PARAMS = {
@@ -39,10 +41,13 @@ _SHRINKING_PARAMS = ("model_shrink_rate", "langevin", "posterior_sampling", "mon
 _FIXING_THE_RATE = {
     *("l2_leaf_reg", "reg_lambda", "leaf_estimation_iterations", "leaf_estimation_method")
 }
+# These say what kind each column is, so a `Pool` of held-out rows needs them too.
 _COLUMN_PARAMS = ("cat_features", "text_features", "embedding_features")
 
 
 class CatboostStrategy(boosting.BoostingStrategy):
+    """Trains one CatBoost model for the candidates that differ only in their iterations."""
+
     name = "catboost"
     module = "catboost"
     classes = ("CatBoostClassifier", "CatBoostRegressor")
@@ -59,36 +64,43 @@ class CatboostStrategy(boosting.BoostingStrategy):
         if len(settings.keys() & _ROUNDS_NAMES) > 1:
             return "the iterations are set under two names"
         with_rounds = {**settings, "iterations": _rounds_in(settings)}
-        return sharing.usual_refusal(with_rounds, TREE_PARAMS, "iterations") or (
-            sharing.refusal_of_values(settings, loss_function=_LOSSES, task_type=("CPU", None))
+        reason = sharing.usual_refusal(with_rounds, TREE_PARAMS, count="iterations")
+        return reason or sharing.refusal_of_values(
+            settings, loss_function=_LOSSES, task_type=("CPU", None)
         )
 
     def derived_settings(self, settings: Settings) -> Settings:
+        """Keep short and long models apart, since CatBoost gives them different defaults."""
         return {"is long": bool(_rounds_in(settings) >= _LONG_ROUNDS)}
 
     def keys(self, settings: Mapping[str, Hashable]) -> SharingKeys:
         return SharingKeys(fit=sharing.without(settings, _ROUNDS_NAMES))
 
     def relative_cost(self, settings: Settings) -> float:
+        """Return the `iterations`, which the planner's own guess does not count."""
         rounds = settings.get("iterations")
         return float(settings["iterations"]) if sharing.is_count(rounds) else 1
 
     def fit(self, group: FitGroup) -> Iterator[SharedFit]:
+        """Train the longest candidate, and yield each as the first trees of that one."""
         rounds = {
             number: _rounds_in(model.get_params()) for number, model in group.estimators.items()
         }
         shortest_first = sorted(rounds, key=rounds.__getitem__)
         longest = group.estimators[shortest_first[-1]]
+
         start = perf_counter()
         group.data.fit(longest)
         seconds = perf_counter() - start
+
         for number in shortest_first:
             predict = partial(_predict, longest, group.data, rounds[number])
-            own_seconds = seconds * rounds[number] / longest.tree_count_
-            yield SharedFit(number, predict, own_seconds, model=longest)
+            fit_seconds = seconds * rounds[number] / longest.tree_count_
+            yield SharedFit(number, predict, fit_seconds, model=longest)
 
     def can_trade_rounds_for_rate(self, settings: Settings) -> bool:
-        return "eta" not in settings and not any(map(settings.get, _SHRINKING_PARAMS))
+        """Whether the rate is not set as `eta`, and no iteration shrinks the trees before it."""
+        return "eta" not in settings and not _shrinks_trees(settings)
 
     def raises_own_rate(self, settings: Settings) -> bool:
         return not settings.keys() & {"learning_rate", *_FIXING_THE_RATE}
@@ -97,7 +109,7 @@ class CatboostStrategy(boosting.BoostingStrategy):
         return sorted(model.get_params().keys() & _ROUNDS_NAMES) or ["iterations"]
 
     def params_of_shorter(self, model: Any, rounds: int, y: Any) -> dict[str, Any]:
-        """A short model is given the defaults of the long one."""
+        """Set the iterations and, if a long model becomes short, pin the long one's defaults."""
         settings = model.get_params()
         params = super().params_of_shorter(model, rounds, y)
         if rounds < _LONG_ROUNDS <= _rounds_in(settings):
@@ -109,21 +121,22 @@ class CatboostStrategy(boosting.BoostingStrategy):
         return params
 
     def without_own_stopping(self, model: Any) -> dict[str, Any]:
-        """Its other ways to stop do nothing in a fit that has no `eval_set`."""
+        """Turn off `use_best_model`. The other ways to stop do nothing without an `eval_set`."""
         return {"use_best_model": False} if model.get_params().get("use_best_model") else {}
 
     def stopping_refusal(self, model: Any, fit_params: Mapping[str, Any]) -> str | None:
         settings = model.get_params()
         if not settings.keys() & {"learning_rate", "eta"}:
             return "it picks its rate from its iterations; give it a learning_rate"
-        if any(map(settings.get, _SHRINKING_PARAMS)):
+        if _shrinks_trees(settings):
             return "each of its iterations shrinks the trees before it"
         if fit_params.get("init_model") is not None:
             return boosting.CONTINUES
         if fit_params.get("callbacks") or settings.get("callback"):
             return boosting.STOPS_ITSELF
+
         has_usual_steps = (
-            settings.get("loss_function", settings.get("objective")) in _LOSSES
+            _named_loss(settings) in _LOSSES
             and settings.get("task_type") != "GPU"
             and "leaf_estimation_method" not in settings
         )
@@ -132,36 +145,56 @@ class CatboostStrategy(boosting.BoostingStrategy):
         return None
 
     def fit_until_no_gain(self, model: Any, kept: Rows, held_out: Rows, patience: int) -> int:
-        """CatBoost weighs the held-out rows' classes by itself."""
+        """Use CatBoost's own early stopping, with the held-out rows as its `eval_set`.
+
+        They are given only their sample weights, because CatBoost weighs their classes by itself.
+        """
         from catboost import Pool
 
-        given = model.get_params() | kept.params
-        watched = Pool(
+        all_params = model.get_params() | kept.params
+        column_params = {name: all_params.get(name) for name in _COLUMN_PARAMS}
+        eval_set = Pool(
             held_out.X,
             held_out.y,
             weight=held_out.params.get("sample_weight"),
             baseline=held_out.params.get("baseline"),
-            **{name: given.get(name) for name in _COLUMN_PARAMS},
+            **column_params,
         )
-        stopping = {"eval_set": watched, "early_stopping_rounds": patience, "use_best_model": True}
-        model.fit(kept.X, kept.y, **kept.params | stopping)
+
+        stopping = {"eval_set": eval_set, "early_stopping_rounds": patience, "use_best_model": True}
+        fit_params = kept.params | stopping
+        model.fit(kept.X, kept.y, **fit_params)
         return int(model.tree_count_)
 
 
 def _rounds_in(settings: Settings) -> Any:
-    given = (settings[name] for name in _ROUNDS_NAMES if name in settings)
-    return next(given, CatboostStrategy.defaults["iterations"])
+    """Return the iterations that some settings ask for under any name, or else the default."""
+    for name in _ROUNDS_NAMES:
+        if name in settings:
+            return settings[name]
+    return CatboostStrategy.defaults["iterations"]
+
+
+def _shrinks_trees(settings: Settings) -> bool:
+    """Whether each iteration shrinks the trees before it."""
+    return any(settings.get(name) for name in _SHRINKING_PARAMS)
+
+
+def _named_loss(settings: Settings) -> Any:
+    """Return the loss that some settings ask for under either of its names, or None."""
+    return settings.get("loss_function", settings.get("objective"))
 
 
 def _loss_of(model: Any, y: Any) -> str:
-    settings = model.get_params()
-    loss = settings.get("loss_function", settings.get("objective"))
-    if loss is None:  # A regressor always names its own.
+    """Return the name of the loss that a model will train with on the target `y`."""
+    loss = _named_loss(model.get_params())
+    if loss is None:  # It is a classifier, since a regressor always names its own.
         return "Logloss" if len(np.unique(y)) <= 2 else "MultiClass"
     return str(loss)
 
 
 def _predict(model: Any, data: FoldData, rounds: int, method: str, part: Part) -> Any:
+    """Call a fitted model's `method` on a part of the fold, with only its first `rounds` trees."""
     threads = model.get_params().get("thread_count", -1)
     return getattr(model, method)(data.features(part), ntree_end=rounds, thread_count=threads)
 

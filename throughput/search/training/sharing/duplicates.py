@@ -28,15 +28,21 @@ TREES = (
 )
 SVMS = ("SVC", "SVR", "NuSVC", "NuSVR", "OneClassSVM")
 NETWORKS = ("MLPClassifier", "MLPRegressor")
-# No tree is deep enough for a limit on its leaves to matter beyond this.
+# Beyond this depth, a tree could have more leaves than any limit on them.
 _MAX_DEPTH = 30
+# Values beyond these are invalid.
 _MAX_LIGHTGBM_LEAVES = 131_072
-# No user gives this value. Leaving a parameter out would make it equal to an invalid None.
+_MAX_SVM_DEGREE = 2**31 - 1
+# Replaces a value that has no effect. No user gives this one. Leaving the parameter out would make
+# it equal to an invalid None.
 _NO_EFFECT = ("no effect",)
 
 
 def effective_settings(estimator: Any, settings: Settings) -> Settings:
-    """Return settings that are equal for any two candidates that are known to be the same model."""
+    """Return an estimator's settings in a form that is equal for candidates of the same model.
+
+    An estimator with no rule keeps its settings. A rule changes a copy of them in place.
+    """
     for module, classes, rule in _RULES:
         if is_one_of(estimator, module, classes):
             effective = dict(settings)
@@ -46,56 +52,66 @@ def effective_settings(estimator: Any, settings: Settings) -> Settings:
 
 
 def _is_between(value: Any, low: float, high: float) -> bool:
-    """Whether it is a number above `low` and below `high`."""
+    """Whether a value is a number above `low` and below `high`."""
     return isinstance(value, Real) and low < float(value) < high
 
 
 def _is_word(value: Any, *words: str) -> bool:
+    """Whether a value is one of some strings. It may be of any type, even an array."""
     return isinstance(value, str) and value in words
 
 
-def _svm(settings: dict[str, Any]) -> None:
-    kernel, gamma = settings.get("kernel"), settings.get("gamma")
-    if _is_word(kernel, "linear", "precomputed") and (
-        _is_word(gamma, "scale", "auto") or _is_between(gamma, 0, inf)
-    ):
-        settings["gamma"] = _NO_EFFECT
-    if _is_word(kernel, "linear", "precomputed", "rbf", "sigmoid") and (
-        is_count(settings.get("degree"), 0) and settings["degree"] < 2**31
+def _normalise_svm(settings: dict[str, Any]) -> None:
+    """Set aside `gamma`, `degree` and `coef0` where the kernel does not use them."""
+    kernel = settings.get("kernel")
+
+    if _is_word(kernel, "linear", "precomputed"):
+        gamma = settings.get("gamma")
+        if _is_word(gamma, "scale", "auto") or _is_between(gamma, 0, inf):
+            settings["gamma"] = _NO_EFFECT
+
+    ignores_degree = _is_word(kernel, "linear", "precomputed", "rbf", "sigmoid")
+    if (
+        ignores_degree
+        and is_count(settings.get("degree"), 0)
+        and settings["degree"] <= _MAX_SVM_DEGREE
     ):
         settings["degree"] = _NO_EFFECT
-    if _is_word(kernel, "linear", "precomputed", "rbf") and (
-        _is_between(settings.get("coef0"), -inf, inf)
-    ):
+
+    ignores_coef0 = _is_word(kernel, "linear", "precomputed", "rbf")
+    if ignores_coef0 and _is_between(settings.get("coef0"), -inf, inf):
         settings["coef0"] = _NO_EFFECT
 
 
-def _tree(settings: dict[str, Any]) -> None:
-    split, leaf = settings.get("min_samples_split"), settings.get("min_samples_leaf")
-    if is_count(split, 2) and is_count(leaf):  # A node is split only if both halves can be leaves.
-        settings["min_samples_split"] = max(
-            settings["min_samples_split"], 2 * settings["min_samples_leaf"]
-        )
+def _normalise_tree(settings: dict[str, Any]) -> None:
+    """Raise `min_samples_split` to the value in effect, and give "entropy" only one name."""
+    split_limit: Any = settings.get("min_samples_split")
+    leaf_limit: Any = settings.get("min_samples_leaf")
+    if is_count(split_limit, 2) and is_count(leaf_limit):
+        # A node is split only if both halves can be leaves.
+        settings["min_samples_split"] = max(split_limit, 2 * leaf_limit)
     if _is_word(settings.get("criterion"), "log_loss"):
         settings["criterion"] = "entropy"
 
 
 def _cap_leaves(settings: dict[str, Any], name: str) -> None:
-    """A tree of depth d has at most 2 to the d leaves."""
-    depth = settings.get("max_depth")
-    if is_count(depth) and settings["max_depth"] <= _MAX_DEPTH and is_count(settings.get(name), 2):
+    """Lower the limit on leaves, called `name`, to the 2 ** `max_depth` that a tree can have."""
+    is_shallow = is_count(settings.get("max_depth")) and settings["max_depth"] <= _MAX_DEPTH
+    if is_shallow and is_count(settings.get(name), 2):
         settings[name] = min(settings[name], 2 ** int(settings["max_depth"]))
 
 
-def _histogram_boosting(settings: dict[str, Any]) -> None:
+def _normalise_histogram_boosting(settings: dict[str, Any]) -> None:
     _cap_leaves(settings, "max_leaf_nodes")
 
 
-def _lightgbm(settings: dict[str, Any]) -> None:
+def _normalise_lightgbm(settings: dict[str, Any]) -> None:
+    """Set aside `subsample` where bagging is off, and cap `num_leaves` by the depth."""
     # Any other parameter may be another name for one that these rules rest on, as bagging_freq is.
-    others = settings.keys() - (BOOSTER_PARAMS - BAGGING_ALIASES) - DATASET_PARAMS
-    if others or not _is_word(settings.get("boosting_type"), "gbdt"):
+    unknown_params = settings.keys() - (BOOSTER_PARAMS - BAGGING_ALIASES) - DATASET_PARAMS
+    if unknown_params or not _is_word(settings.get("boosting_type"), "gbdt"):
         return
+
     subsample = settings.get("subsample")
     if settings.get("subsample_freq") == 0 and (subsample == 1 or _is_between(subsample, 0, 1)):
         settings["subsample"] = _NO_EFFECT
@@ -103,8 +119,10 @@ def _lightgbm(settings: dict[str, Any]) -> None:
         _cap_leaves(settings, "num_leaves")
 
 
-def _neighbours(settings: dict[str, Any]) -> None:
-    metric, power = settings.get("metric"), settings.get("p")
+def _normalise_neighbours(settings: dict[str, Any]) -> None:
+    """Call a Minkowski metric by its usual name, and set aside `p` where the metric ignores it."""
+    metric = settings.get("metric")
+    power = settings.get("p")
     if "metric_params" in settings or not _is_between(power, 0, inf):
         return
     if _is_word(metric, "minkowski") and power in (1, 2):
@@ -113,7 +131,8 @@ def _neighbours(settings: dict[str, Any]) -> None:
         settings["p"] = _NO_EFFECT
 
 
-def _network(settings: dict[str, Any]) -> None:
+def _normalise_network(settings: dict[str, Any]) -> None:
+    """Set aside `learning_rate` and `momentum`, which only the "sgd" solver uses."""
     if _is_word(settings.get("solver"), "adam", "lbfgs"):
         if _is_word(settings.get("learning_rate"), "constant", "invscaling", "adaptive"):
             settings["learning_rate"] = _NO_EFFECT
@@ -121,12 +140,13 @@ def _network(settings: dict[str, Any]) -> None:
             settings["momentum"] = _NO_EFFECT
 
 
+# Each is a module, the names of some of its classes, and the rule for their settings.
 _RULES: list[tuple[str, tuple[str, ...], Callable[[dict[str, Any]], None]]] = [
-    ("sklearn.svm", SVMS, _svm),
-    ("sklearn.tree", TREES, _tree),
-    ("sklearn.ensemble", (*FORESTS, *GRADIENT_BOOSTING), _tree),
-    ("sklearn.ensemble", HISTOGRAM_BOOSTING, _histogram_boosting),
-    ("lightgbm", LIGHTGBM, _lightgbm),
-    ("sklearn.neighbors", NEIGHBOURS, _neighbours),
-    ("sklearn.neural_network", NETWORKS, _network),
+    ("sklearn.svm", SVMS, _normalise_svm),
+    ("sklearn.tree", TREES, _normalise_tree),
+    ("sklearn.ensemble", (*FORESTS, *GRADIENT_BOOSTING), _normalise_tree),
+    ("sklearn.ensemble", HISTOGRAM_BOOSTING, _normalise_histogram_boosting),
+    ("lightgbm", LIGHTGBM, _normalise_lightgbm),
+    ("sklearn.neighbors", NEIGHBOURS, _normalise_neighbours),
+    ("sklearn.neural_network", NETWORKS, _normalise_network),
 ]

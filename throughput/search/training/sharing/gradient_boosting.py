@@ -22,6 +22,7 @@ from throughput.search.training.sklearn_internals import boosting_loss
 
 GRADIENT_BOOSTING = ("GradientBoostingClassifier", "GradientBoostingRegressor")
 HISTOGRAM_BOOSTING = ("HistGradientBoostingClassifier", "HistGradientBoostingRegressor")
+# The allow-lists. These do not change what the first n of more rounds are.
 _COMMON_PARAMS = {
     *("loss", "learning_rate", "max_depth", "max_leaf_nodes", "max_features", "min_samples_leaf"),
     *("n_iter_no_change", "validation_fraction", "tol", "random_state", "warm_start"),
@@ -37,27 +38,42 @@ HISTOGRAM_PARAMS = _COMMON_PARAMS | {
 
 
 class GradientBoostingStrategy(BoostingStrategy):
-    name, module, classes = "gradient boosting", "sklearn.ensemble", GRADIENT_BOOSTING
+    """Trains one `GradientBoosting…` model for the candidates that differ only in rounds."""
+
+    name = "gradient boosting"
+    module = "sklearn.ensemble"
+    classes = GRADIENT_BOOSTING
     saves = "the first rounds of a longer model"
 
     def refusal(self, estimator: Any, settings: Settings) -> str | None:
-        return sharing.usual_refusal(settings, GRADIENT_PARAMS, "n_estimators", ["verbose"])
+        return sharing.usual_refusal(
+            settings, GRADIENT_PARAMS, count="n_estimators", off=["verbose"]
+        )
 
     def keys(self, settings: Mapping[str, Hashable]) -> SharingKeys:
         return SharingKeys(fit=sharing.without(settings, {"n_estimators"}))
 
     def fit(self, group: FitGroup) -> Iterator[SharedFit]:
-        candidates, data, start = group.in_order_of("n_estimators"), group.data, perf_counter()
-        longest, rounds_in_time = candidates[-1][1], candidates[-1][1].n_estimators
+        """Train the longest candidate until the timeout, and yield those that ended in time."""
+        candidates = group.in_order_of("n_estimators")
+        data = group.data
+        start = perf_counter()
+        _, longest = candidates[-1]
+        rounds_in_time = longest.n_estimators
 
         def is_late(stage: int, *_: Any) -> bool:
+            """scikit-learn calls this after each stage, counted from 0, and stops if it is true."""
             nonlocal rounds_in_time
             if not group.may_go_on(perf_counter() - start):
                 rounds_in_time = stage
             return bool(rounds_in_time == stage)
 
         longest.fit(data.X, data.y, data.weights, monitor=is_late)
-        rounds = {n: m.n_estimators for n, m in candidates if m.n_estimators <= rounds_in_time}
+        rounds = {
+            number: model.n_estimators
+            for number, model in candidates
+            if model.n_estimators <= rounds_in_time
+        }
         return _first_stages(longest, longest.n_estimators_, rounds, data, perf_counter() - start)
 
     def without_own_stopping(self, model: Any) -> dict[str, Any]:
@@ -67,41 +83,55 @@ class GradientBoostingStrategy(BoostingStrategy):
         return "its monitor may stop it too" if fit_params.get("monitor") else None
 
     def fit_until_no_gain(self, model: Any, kept: Rows, held_out: Rows, patience: int) -> int:
-        """Follow the rule of its own `n_iter_no_change`, which can only hold out random rows."""
+        """Stop the fit from a monitor that follows the rule of the model's `n_iter_no_change`.
+
+        That parameter itself can only hold out random rows.
+        """
         y = np.ravel(held_out.y)
         if is_classifier(model):
             y = np.searchsorted(np.unique(kept.y), y)
         staged = model.staged_decision_function if is_classifier(model) else model.staged_predict
-        predictions = staged(held_out.X)  # It reads each stage only when that is asked for.
+        # This is a generator, which reads each stage of the model only when that is asked for.
+        predictions = staged(held_out.X)
         weights = row_weights(held_out)
-        losses = deque([np.inf] * patience, maxlen=patience)
+        recent_losses = deque([np.inf] * patience, maxlen=patience)
 
         def has_not_gained(*_: Any) -> bool:
             loss = boosting_loss(model, y, next(predictions), weights)
-            has_gained = loss + model.tol < max(losses)
-            losses.append(loss)
+            has_gained = loss + model.tol < max(recent_losses)
+            recent_losses.append(loss)
             return not has_gained
 
-        model.fit(kept.X, kept.y, **kept.params | {"monitor": has_not_gained})
+        fit_params = kept.params | {"monitor": has_not_gained}
+        model.fit(kept.X, kept.y, **fit_params)
         return int(model.n_estimators_)
 
 
 class HistogramBoostingStrategy(BoostingStrategy):
-    name, module, classes = "histogram boosting", "sklearn.ensemble", HISTOGRAM_BOOSTING
+    """Trains one `HistGradientBoosting…` model for the candidates that differ only in rounds."""
+
+    name = "histogram boosting"
+    module = "sklearn.ensemble"
+    classes = HISTOGRAM_BOOSTING
     saves = GradientBoostingStrategy.saves
     can_stop = False
     scales_with_threads = True
     rounds_param = "max_iter"
 
     def refusal(self, estimator: Any, settings: Settings) -> str | None:
-        return sharing.usual_refusal(settings, HISTOGRAM_PARAMS, "max_iter", ["verbose"])
+        return sharing.usual_refusal(settings, HISTOGRAM_PARAMS, count="max_iter", off=["verbose"])
 
     def keys(self, settings: Mapping[str, Hashable]) -> SharingKeys:
         return SharingKeys(fit=sharing.without(settings, {"max_iter"}))
 
     def fit(self, group: FitGroup) -> Iterator[SharedFit]:
-        candidates, data, start = group.in_order_of("max_iter"), group.data, perf_counter()
-        longest = candidates[-1][1].fit(data.X, data.y, data.weights)
+        """Train the longest candidate, and yield each as the first stages of that one."""
+        candidates = group.in_order_of("max_iter")
+        data = group.data
+        start = perf_counter()
+
+        _, longest = candidates[-1]
+        longest.fit(data.X, data.y, data.weights)
         rounds = {number: model.max_iter for number, model in candidates}
         return _first_stages(longest, longest.n_iter_, rounds, data, perf_counter() - start)
 
@@ -114,47 +144,66 @@ class HistogramBoostingStrategy(BoostingStrategy):
         return "it is given an X_val of its own" if "X_val" in fit_params else None
 
     def fit_until_no_gain(self, model: Any, kept: Rows, held_out: Rows, patience: int) -> int:
+        """Use the model's own early stopping, with the held-out rows as its `X_val`."""
         weights = row_weights(held_out)
         if is_classifier(model):
             # Its `class_weight` is by the classes' numbers, and not by their labels.
-            classes, numbers = np.unique(kept.y, return_inverse=True)
+            classes, kept_numbers = np.unique(kept.y, return_inverse=True)
             held_out_numbers = np.searchsorted(classes, np.ravel(held_out.y))
-            weights *= class_weights(model.class_weight, numbers, held_out_numbers)
+            weights *= class_weights(model.class_weight, kept_numbers, held_out_numbers)
+
         model.set_params(early_stopping=True, n_iter_no_change=patience)
         validation = {"X_val": held_out.X, "y_val": held_out.y, "sample_weight_val": weights}
-        return int(model.fit(kept.X, kept.y, **kept.params, **validation).n_iter_)
+        model.fit(kept.X, kept.y, **kept.params, **validation)
+        return int(model.n_iter_)
 
 
 def _first_stages(
-    model: Any, trained: int, rounds: Mapping[int, int], data: FoldData, seconds: float
+    model: Any, trained_rounds: int, rounds: Mapping[int, int], data: FoldData, seconds: float
 ) -> Iterator[SharedFit]:
+    """Yield each candidate as the first stages of a fitted model, with its share of `seconds`.
+
+    `rounds` has each candidate's rounds by its number, the fewest first.
+    """
     stages = _Stages(model, data)
-    for number, asked in rounds.items():
-        own = min(asked, trained)  # It may have stopped early.
-        predict = partial(stages.predict, own)
-        yield SharedFit(number, predict, seconds * own / trained, stages.seconds, model)
+    for number, asked_rounds in rounds.items():
+        used_rounds = min(asked_rounds, trained_rounds)  # The model may have stopped early.
+        predict = partial(stages.predict, used_rounds)
+        fit_seconds = seconds * used_rounds / trained_rounds
+        yield SharedFit(number, predict, fit_seconds, stages.seconds, model)
 
 
 class _Stages:
-    """A model's predictions after ever more rounds, to which each round is added once."""
+    """A fitted model's predictions after ever more rounds, to which each round is added once.
+
+    `seconds` is the time that predicting the test rows has taken so far.
+    """
 
     def __init__(self, model: Any, data: FoldData) -> None:
-        self._model, self._data, self.seconds = model, data, 0.0
+        self._model = model
+        self._data = data
+        self.seconds = 0.0
         # For each method and part: its staged predictions, the latest of them, and their rounds.
         self._staged: dict[tuple[str, Part], tuple[Iterator[Any], Any, int]] = {}
 
     def predict(self, rounds: int, method: str, part: Part) -> Any:
+        """Return what `method` gives for a part after so many rounds, which must never go down."""
         if method == "predict_log_proba":
             return np.log(self.predict(rounds, "predict_proba", part))
         if (method, part) not in self._staged:
             staged = getattr(self._model, f"staged_{method}")(self._data.features(part))
             self._staged[method, part] = staged, None, 0
-        (staged, latest, reached), start = self._staged[method, part], perf_counter()
-        if rounds > reached:
-            # The class of a single row comes as a scalar.
-            latest = np.atleast_1d(next(islice(staged, rounds - reached - 1, None)))
+
+        staged, latest, reached_rounds = self._staged[method, part]
+        start = perf_counter()
+        if rounds > reached_rounds:
+            skipped_stages = rounds - reached_rounds - 1
+            stage = next(islice(staged, skipped_stages, None))
+            latest = np.atleast_1d(stage)  # The class of a single row comes as a scalar.
             self._staged[method, part] = staged, latest, rounds
-        self.seconds += perf_counter() - start if part == "test" else 0
+        if part == "test":
+            self.seconds += perf_counter() - start
+
         # A staged decision keeps a single column, and is overwritten by the next stage.
         return latest.flatten() if latest.shape[1:] == (1,) else latest.copy()
 

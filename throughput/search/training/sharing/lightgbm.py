@@ -22,6 +22,7 @@ from throughput.search.training import sharing
 from throughput.search.training.sharing import FitGroup, Settings, SharedFit, SharingKeys, boosting
 from throughput.search.training.sharing.steps import FoldData, NotShared, Part, Rows
 
+# The objectives that can share work, by the estimator's class.
 OBJECTIVES = {
     "LGBMClassifier": (None, "binary", "multiclass"),
     "LGBMRegressor": (
@@ -29,7 +30,9 @@ OBJECTIVES = {
         *("poisson", "gamma", "tweedie"),
     ),
 }
+# With these, a raw score is the logarithm of the prediction.
 _OBJECTIVES_OF_LOGARITHMS = ("poisson", "gamma", "tweedie")
+# Rows are predicted by about this many trees at a time, or by more if the rows are wide.
 _TREES_AT_ONCE = 20
 LIGHTGBM = tuple(OBJECTIVES)
 BAGGING_ALIASES = {"bagging_fraction", "bagging_freq"}
@@ -49,49 +52,72 @@ DATASET_PARAMS = {
 
 
 class LightgbmStrategy(boosting.BoostingStrategy):
-    name, module, classes = "lightgbm", "lightgbm", LIGHTGBM
-    saves, reuses = "the first rounds of a longer model", "a fold's binned data"
-    helps_alone = scales_with_threads = runs_on_threads = True
+    """Trains one booster for the candidates that differ only in rounds, on cached binned data."""
+
+    name = "lightgbm"
+    module = "lightgbm"
+    classes = LIGHTGBM
+    saves = "the first rounds of a longer model"
+    reuses = "a fold's binned data"
+    helps_alone = True
+    scales_with_threads = True
+    runs_on_threads = True
     fit_params = ("categorical_feature", "feature_name")
 
     def refusal(self, estimator: Any, settings: Settings) -> str | None:
-        allowed, objectives = BOOSTER_PARAMS | DATASET_PARAMS, OBJECTIVES[type(estimator).__name__]
-        return sharing.usual_refusal(settings, allowed, "n_estimators") or (
-            sharing.refusal_of_values(settings, boosting_type=["gbdt"], objective=objectives)
+        objectives = OBJECTIVES[type(estimator).__name__]
+        reason = sharing.usual_refusal(
+            settings, BOOSTER_PARAMS | DATASET_PARAMS, count="n_estimators"
+        )
+        return reason or sharing.refusal_of_values(
+            settings, boosting_type=["gbdt"], objective=objectives
         )
 
     def keys(self, settings: Mapping[str, Hashable]) -> SharingKeys:
-        fit = sharing.without(settings, {"n_estimators"})
-        return SharingKeys(fit, data=sharing.without(settings, BOOSTER_PARAMS))
+        return SharingKeys(
+            fit=sharing.without(settings, {"n_estimators"}),
+            data=sharing.without(settings, BOOSTER_PARAMS),
+        )
 
     def relative_cost(self, settings: Settings) -> float:
+        """Guess that the time grows as the square root of `num_leaves`."""
         leaves = settings.get("num_leaves")
         return float(settings["num_leaves"]) ** 0.5 if sharing.is_count(leaves) else 1
 
     def fit(self, group: FitGroup) -> Iterator[SharedFit]:
-        """Score each candidate on the way: a round may add no tree, so rounds can't be cut off."""
+        """Train one booster round by round, and have each candidate scored as it is reached.
+
+        The rounds can't be cut off afterwards, because a round may add no tree.
+        """
         from lightgbm import Booster
 
-        candidates, data, start = group.in_order_of("n_estimators"), group.data, perf_counter()
-        model = candidates[-1][1]
-        params = _booster_params(model, data)
-        binned = group.cached(partial(_binned, model, data, params), data.size_bytes / 2)
-        booster, trained, seconds = Booster(params, binned), 0, 0.0
+        candidates = group.in_order_of("n_estimators")
+        data = group.data
+        start = perf_counter()
+
+        _, longest = candidates[-1]
+        params = _booster_params(longest, data)
+        binned = group.cached(partial(_binned_dataset, longest, data, params), data.size_bytes / 2)
+        booster = Booster(params, binned)
         outputs = _Outputs(booster, params, data)
+
+        trained_rounds = 0
+        fit_seconds = 0.0
         for number, candidate in candidates:
-            while trained < candidate.n_estimators:
-                if not group.may_go_on(seconds + perf_counter() - start):
+            while trained_rounds < candidate.n_estimators:
+                if not group.may_go_on(fit_seconds + perf_counter() - start):
                     return
                 booster.update()
-                trained += 1
-            seconds += perf_counter() - start
+                trained_rounds += 1
+            fit_seconds += perf_counter() - start
+
             outputs.raw_scores("test")  # Now, so that its time is known.
-            yield SharedFit(
-                number, partial(_answer, model, data, outputs), seconds, outputs.seconds
-            )
-            start = perf_counter()
+            predict = partial(_predict, longest, data, outputs)
+            yield SharedFit(number, predict, fit_seconds, outputs.seconds)
+            start = perf_counter()  # The scoring is no part of the next candidate's fit.
 
     def can_trade_rounds_for_rate(self, settings: Settings) -> bool:
+        """Whether it is plain boosting, with no alias set that would overrule a screen's values."""
         names = _names_of("boosting", "learning_rate", "num_iterations")
         aliases = names - {"boosting_type", "learning_rate", "n_estimators"}
         return settings["boosting_type"] == "gbdt" and not settings.keys() & aliases
@@ -100,69 +126,85 @@ class LightgbmStrategy(boosting.BoostingStrategy):
         return sorted(_names_of("num_iterations") & model.get_params().keys())
 
     def without_own_stopping(self, model: Any) -> dict[str, Any]:
+        """Return None for `early_stopping_round`, under each name by which the model sets it."""
         return dict.fromkeys(_settings_for(model, "early_stopping_round"))
 
     def stopping_refusal(self, model: Any, fit_params: Mapping[str, Any]) -> str | None:
-        objectives = _settings_for(model, "objective").values()
-        has_metric = _settings_for(model, "metric") or fit_params.get("eval_metric")
-        is_one_against_all = any("ova" in str(own) or "ovr" in str(own) for own in objectives)
         if "dart" in _settings_for(model, "boosting").values():
             return boosting.DROPS_TREES
         if fit_params.get("init_model") is not None:
             return boosting.CONTINUES
-        if any(hasattr(own, "stopping_rounds") for own in fit_params.get("callbacks") or ()):
+
+        callbacks = fit_params.get("callbacks") or ()
+        if any(hasattr(callback, "stopping_rounds") for callback in callbacks):
             return boosting.STOPS_ITSELF
+
+        objectives = _settings_for(model, "objective").values()
+        has_metric = _settings_for(model, "metric") or fit_params.get("eval_metric")
         if any(map(callable, objectives)) and not has_metric:
             return boosting.NO_METRIC
+
+        is_one_against_all = any("ova" in name or "ovr" in name for name in map(str, objectives))
         if is_one_against_all and _settings_for(model, "is_unbalance", "scale_pos_weight"):
             return "each of its classes weighs the rows in another way"
         return None
 
     def fit_until_no_gain(self, model: Any, kept: Rows, held_out: Rows, patience: int) -> int:
+        """Use LightGBM's own early stopping, with the held-out rows as its only evaluation set."""
         from lightgbm import early_stopping
 
         weights = boosting.row_weights(held_out)
         if is_classifier(model):
             weights *= boosting.class_weights(model.class_weight, kept.y, held_out.y)
             weights *= _binary_weights(model, np.ravel(kept.y), np.ravel(held_out.y))
+
         # The user's own evaluation sets only report, and must not decide when it stops.
-        options = {
+        fit_params = {
             name: value
             for name, value in kept.params.items()
             if not name.startswith("eval_") or name == "eval_metric"
         }
         stopping = early_stopping(patience, verbose=False)
-        options["callbacks"] = [*(options.get("callbacks") or ()), stopping]
-        options["eval_set"] = [(held_out.X, held_out.y)]
-        options["eval_sample_weight"] = [weights]
-        options["eval_init_score"] = [held_out.params.get("init_score")]
+        users_callbacks = fit_params.get("callbacks") or ()
+        fit_params["callbacks"] = [*users_callbacks, stopping]
+        fit_params["eval_set"] = [(held_out.X, held_out.y)]
+        fit_params["eval_sample_weight"] = [weights]
+        fit_params["eval_init_score"] = [held_out.params.get("init_score")]
+
         with warnings.catch_warnings():
             # LightGBM 4.7 asks for an `eval_y` instead, but does not number its classes.
             warnings.filterwarnings("ignore", "The argument 'eval_set' is deprecated")
-            model.fit(kept.X, kept.y, **options)
+            model.fit(kept.X, kept.y, **fit_params)
         return int(model.best_iteration_ or model.booster_.current_iteration())
 
     def before_fits(self, device: str) -> None:
-        if basic := sys.modules.get("lightgbm.basic"):
-            # On a thread that did not import LightGBM, its messages would bypass its logger.
+        """Send LightGBM's messages on this thread to its logger, if LightGBM is loaded.
+
+        On a thread that did not import LightGBM, they would bypass the logger.
+        """
+        basic = sys.modules.get("lightgbm.basic")
+        if basic:
             basic._LIB.LGBM_RegisterLogCallback(basic._LIB.callback)
 
 
 def _names_of(*params: str) -> set[str]:
-    """Return all that LightGBM calls some parameters, from its own table."""
+    """Return every name and alias of some parameters, from LightGBM's own table."""
     from lightgbm.basic import _ConfigAliases
 
     return _ConfigAliases.get(*params)
 
 
 def _settings_for(model: Any, *params: str) -> dict[str, Any]:
-    """Return what a model sets for some parameters, under any of their names."""
+    """Return a model's true values of some parameters, by whichever names it sets them under."""
     names = _names_of(*params)
     return {name: value for name, value in model.get_params().items() if name in names and value}
 
 
 def _binary_weights(model: Any, trained_labels: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Return the weight that the binary objective's own parameters give each of some labels."""
+    """Return the weight that the binary objective's own parameters give each of the `labels`.
+
+    The model is trained on `trained_labels`. With any other objective, all the weights are 1.
+    """
 
     def setting(param: str) -> Any:
         return next(iter(_settings_for(model, param).values()), None)
@@ -170,6 +212,8 @@ def _binary_weights(model: Any, trained_labels: np.ndarray, labels: np.ndarray) 
     classes, counts = np.unique(trained_labels, return_counts=True)
     if len(classes) != 2 or setting("objective") not in (None, "binary"):
         return np.ones(len(labels))
+
+    # `weights` has that of the negative class, and then that of the positive one.
     is_unbalanced = str(setting("is_unbalance")).lower() in ("true", "1", "+")
     weights = counts.max() / counts if is_unbalanced else np.ones(2)
     weights[1] *= setting("scale_pos_weight") or 1
@@ -179,39 +223,55 @@ def _binary_weights(model: Any, trained_labels: np.ndarray, labels: np.ndarray) 
 
 
 def _booster_params(model: Any, data: FoldData) -> dict[str, Any]:
+    """Return the parameters that the estimator's own `fit` would give to its booster."""
     only_for_python = ("n_estimators", "class_weight", "importance_type")
     params = {key: value for key, value in model.get_params().items() if key not in only_for_python}
-    classes = len(data.classes) if is_classifier(model) else 0
-    usual = {0: "regression", 2: "binary"}.get(classes, "multiclass")
-    if classes == 1 or (classes and model.objective not in (None, usual)):
-        raise NotShared("the objective does not suit the number of classes")
-    if classes > 2:
-        params["num_class"] = classes
-    params["objective"] = model.objective or usual
+
+    default_objective = "regression"
+    class_count = len(data.classes) if is_classifier(model) else 0
+    if class_count:
+        default_objective = "binary" if class_count == 2 else "multiclass"
+        if class_count == 1 or model.objective not in (None, default_objective):
+            raise NotShared("the objective does not suit the number of classes")
+    if class_count > 2:
+        params["num_class"] = class_count
+    params["objective"] = model.objective or default_objective
     # Nothing is evaluated during the fit, but LightGBM checks the labels against a metric.
     params.setdefault("metric", params["objective"])
+
     threads = model.n_jobs or joblib.cpu_count(only_physical_cores=True)
+    # As in joblib, -1 is all the CPUs, and -2 all but one.
     params["n_jobs"] = threads if threads > 0 else max(1, joblib.cpu_count() + 1 + threads)
     return params
 
 
-def _binned(model: Any, data: FoldData, params: dict[str, Any]) -> Any:
+def _binned_dataset(model: Any, data: FoldData, params: dict[str, Any]) -> Any:
+    """Return the training rows as LightGBM's `Dataset`, after the checks of the model's `fit`."""
     from lightgbm import Dataset
 
-    y, weights = np.asarray(data.y), data.weights
+    y = np.asarray(data.y)
     check_array(y, ensure_2d=False, dtype=None, ensure_min_samples=2)
+
+    weights = data.weights
     if weights is not None:
         weights = check_array(weights, ensure_2d=False)
     if model.class_weight is not None:
-        weights = compute_sample_weight(model.class_weight, y) * (1 if weights is None else weights)
+        class_weights = compute_sample_weight(model.class_weight, y)
+        weights = class_weights if weights is None else class_weights * weights
+
     if is_classifier(model):
         check_classification_targets(y)
         y = np.searchsorted(data.classes, y)
-    columns = {name: data.fit_params.get(name, "auto") for name in LightgbmStrategy.fit_params}
-    return Dataset(_checked(data.X), y, weight=weights, params=params, **columns).construct()
+
+    column_params = {
+        name: data.fit_params.get(name, "auto") for name in LightgbmStrategy.fit_params
+    }
+    dataset = Dataset(_checked_features(data.X), y, weight=weights, params=params, **column_params)
+    return dataset.construct()
 
 
-def _checked(X: Any) -> Any:
+def _checked_features(X: Any) -> Any:
+    """Return a pandas frame as it is, and other rows as a checked array. Refuse any other frame."""
     if hasattr(X, "iloc"):
         return X
     if hasattr(X, "columns"):
@@ -223,33 +283,53 @@ class _Outputs:
     """A growing booster's outputs, to which each tree is added once, in LightGBM's own order.
 
     LightGBM takes each row through all its trees. Taking all rows through a few trees at a time is
-    twice as quick.
+    twice as quick. `seconds` is the time that the test rows have taken so far.
     """
 
     def __init__(self, booster: Any, params: dict[str, Any], data: FoldData) -> None:
-        self._booster, self._params, self._data, self.seconds = booster, params, data, 0.0
+        self._booster = booster
+        self._params = params
+        self._data = data
+        self.seconds = 0.0
         # For each part: the rounds that have been added, and a sum for each row and class.
         self._sums: dict[Part, tuple[int, np.ndarray]] = {}
 
     def raw_scores(self, part: Part) -> np.ndarray:
-        booster, X, start = self._booster, _checked(self._data.features(part)), perf_counter()
-        columns, rounds = booster.num_model_per_iteration(), booster.current_iteration()
-        added, sums = self._sums.get(part) or (0, np.zeros((X.shape[0], columns)))
+        """Return a part's sums of leaf values over all the trees so far, by class if multiclass."""
+        booster = self._booster
+        X = _checked_features(self._data.features(part))
+        start = perf_counter()
+
+        trees_per_round = booster.num_model_per_iteration()
+        rounds = booster.current_iteration()
+        added_rounds, sums = self._sums.get(part) or (0, np.zeros((X.shape[0], trees_per_round)))
+
         # Each call reads every row anew, so wide rows are taken through more trees.
-        step = max(1, max(_TREES_AT_ONCE, X.shape[1]) // columns)
-        for first in range(added, rounds, step):
-            span = {"start_iteration": first, "num_iteration": step}
-            leaves = booster.predict(X, pred_leaf=True, num_threads=self._params["n_jobs"], **span)
-            for tree, own in enumerate(leaves.reshape(len(sums), -1).T, first * columns):
-                values = [booster.get_leaf_output(tree, leaf) for leaf in range(own.max() + 1)]
-                sums[:, tree % columns] += np.array(values)[own]
+        trees_at_once = max(_TREES_AT_ONCE, X.shape[1])
+        rounds_at_once = max(1, trees_at_once // trees_per_round)
+        for first_round in range(added_rounds, rounds, rounds_at_once):
+            leaves = booster.predict(
+                X,
+                pred_leaf=True,
+                num_threads=self._params["n_jobs"],
+                start_iteration=first_round,
+                num_iteration=rounds_at_once,
+            )
+            leaves_by_tree = leaves.reshape(len(sums), -1).T
+            for tree, leaf_of_each_row in enumerate(leaves_by_tree, first_round * trees_per_round):
+                leaf_count = leaf_of_each_row.max() + 1
+                leaf_values = [booster.get_leaf_output(tree, leaf) for leaf in range(leaf_count)]
+                sums[:, tree % trees_per_round] += np.array(leaf_values)[leaf_of_each_row]
+
         self._sums[part] = rounds, sums
-        self.seconds += perf_counter() - start if part == "test" else 0
-        return sums.flatten() if columns == 1 else sums.copy()
+        if part == "test":
+            self.seconds += perf_counter() - start
+        return sums.flatten() if trees_per_round == 1 else sums.copy()
 
     def values(self, part: Part) -> np.ndarray:
         """Return probabilities, or a regression's predictions."""
-        objective, raw = self._params["objective"], self.raw_scores(part)
+        objective = self._params["objective"]
+        raw = self.raw_scores(part)
         if objective == "binary":
             return np.asarray(expit(raw))
         if objective == "multiclass":
@@ -257,14 +337,19 @@ class _Outputs:
         return np.exp(raw) if objective in _OBJECTIVES_OF_LOGARITHMS else raw
 
 
-def _answer(model: Any, data: FoldData, outputs: _Outputs, method: str, part: Part) -> Any:
+def _predict(model: Any, data: FoldData, outputs: _Outputs, method: str, part: Part) -> Any:
+    """Return what the estimator's own `method` would for a part, from its booster's outputs."""
     if method == "decision_function":
         return outputs.raw_scores(part)
     values = outputs.values(part)
     if not is_classifier(model):
         return values
-    chances = values if values.ndim == 2 else np.vstack((1.0 - values, values)).T
-    return chances if method == "predict_proba" else data.classes[chances.argmax(axis=1)]
+
+    # With two classes, the values are only the second one's probabilities.
+    probabilities = values if values.ndim == 2 else np.vstack((1.0 - values, values)).T
+    if method == "predict_proba":
+        return probabilities
+    return data.classes[probabilities.argmax(axis=1)]
 
 
 STRATEGIES = [LightgbmStrategy]

@@ -33,47 +33,57 @@ _PREDICTING_METHODS = ("predict", "predict_proba", "predict_log_proba", "decisio
 
 
 class _SameInnerModels(SharingStrategy):
-    """Candidates may differ in the parameter that is `free`, and in those inside it."""
+    """A strategy for a meta-estimator whose candidates have the same inner models.
 
-    free: ClassVar[str]
+    They may differ only in `varying_param`, and in the parameters inside that one.
+    """
+
+    varying_param: ClassVar[str]
     saves = "the inner models of another candidate"
     can_stop = False
     fit_params = ("sample_weight",)
 
     def keys(self, settings: Mapping[str, Hashable]) -> SharingKeys:
-        free = [name for name in settings if name.partition("__")[0] == self.free]
-        return SharingKeys(fit=sharing.without(settings, free))
+        varying = [name for name in settings if name.partition("__")[0] == self.varying_param]
+        return SharingKeys(fit=sharing.without(settings, varying))
 
     def fit(self, group: FitGroup) -> Iterator[SharedFit]:
+        """Fit the inner models once, and give each candidate a shallow copy of the result."""
         start = perf_counter()
-        shared = self._model_to_fit(next(iter(group.estimators.values())))
+        any_candidate = next(iter(group.estimators.values()))
+        shared = self._model_to_fit(any_candidate)
         with no_global_draws():
             group.data.fit(shared)
         self._remember_predictions(shared, group.data)
-        seconds = perf_counter() - start
+        shared_seconds = perf_counter() - start
+
         for number, candidate in group.estimators.items():
             start = perf_counter()
             model = copy.copy(shared)
-            setattr(model, self.free, getattr(candidate, self.free))
+            setattr(model, self.varying_param, getattr(candidate, self.varying_param))
             self._finish(model)
             predict = partial(_predict, model, group.data)
-            yield SharedFit(number, predict, seconds + perf_counter() - start)
+            yield SharedFit(number, predict, shared_seconds + perf_counter() - start)
 
     def _model_to_fit(self, candidate: Any) -> Any:
+        """Return the meta-estimator that is fitted once for all the candidates."""
         return copy.copy(candidate)
 
     def _remember_predictions(self, fitted: Any, data: FoldData) -> None:
+        """Wrap a fitted meta-estimator's inner models, so that each predicts only once."""
         fitted.estimators_ = [_Remembering(inner, data) for inner in fitted.estimators_]
 
     def _finish(self, model: Any) -> None:
-        """Fit what is a candidate's own."""
+        """Fit any part that is a candidate's own, in its copy of the fitted meta-estimator."""
 
 
 class StackingStrategy(_SameInnerModels):
+    """Fits a stack's base estimators once, and each `final_estimator` on their output."""
+
     name = "stacking"
     module = "sklearn.ensemble"
     classes = ("StackingClassifier", "StackingRegressor")
-    free = "final_estimator"
+    varying_param = "final_estimator"
 
     def refusal(self, estimator: Any, settings: Settings) -> str | None:
         is_of_its_kind = is_classifier if is_classifier(estimator) else is_regressor
@@ -85,22 +95,28 @@ class StackingStrategy(_SameInnerModels):
         return None
 
     def _model_to_fit(self, candidate: Any) -> Any:
+        """Return a stack whose final estimator only records what it would be fitted on."""
         stack = copy.copy(candidate)
-        stack.final_estimator = _Classifier() if is_classifier(candidate) else _Regressor()
+        stack.final_estimator = (
+            _RecordingClassifier() if is_classifier(candidate) else _RecordingRegressor()
+        )
         return stack
 
     def _finish(self, model: Any) -> None:
-        X, y, params = copy.deepcopy(model.final_estimator_.given_)
+        """Fit the candidate's own final estimator on what was recorded."""
+        X, y, params = copy.deepcopy(model.final_estimator_.fit_arguments_)
         model.final_estimator_ = clone(model.final_estimator)
         with no_global_draws():
             model.final_estimator_.fit(X, y, **params)
 
 
 class VotingStrategy(_SameInnerModels):
+    """Fits a vote's estimators once, for candidates that differ only in their `weights`."""
+
     name = "voting"
     module = "sklearn.ensemble"
     classes = ("VotingClassifier", "VotingRegressor")
-    free = "weights"
+    varying_param = "weights"
 
     def refusal(self, estimator: Any, settings: Settings) -> str | None:
         weights = estimator.weights
@@ -114,28 +130,29 @@ class VotingStrategy(_SameInnerModels):
 
 
 class ThresholdStrategy(_SameInnerModels):
+    """Fits a classifier once, for candidates that differ only in their `threshold`."""
+
     name = "threshold"
     module = "sklearn.model_selection"
     classes = ("FixedThresholdClassifier",)
-    free = "threshold"
+    varying_param = "threshold"
 
     def refusal(self, estimator: Any, settings: Settings) -> str | None:
         threshold = settings.get("threshold")
-        is_valid = isinstance(threshold, Real) or (
-            isinstance(threshold, str) and threshold == "auto"
-        )
-        return None if is_valid else "threshold is not a number"
+        is_auto = isinstance(threshold, str) and threshold == "auto"
+        return None if is_auto or isinstance(threshold, Real) else "threshold is not a number"
 
     def _remember_predictions(self, fitted: Any, data: FoldData) -> None:
         fitted.estimator_ = _Remembering(fitted.estimator_, data)
 
 
 def _predict(model: Any, data: FoldData, method: str, part: Part) -> Any:
+    """Call a fitted model's `method`, such as "predict_proba", on a part of the fold."""
     return getattr(model, method)(data.features(part))
 
 
 class _Remembering:
-    """A fitted estimator that works out each of its predictions of a fold's rows only once."""
+    """Wraps a fitted estimator, and makes each of its predictions of a fold's rows only once."""
 
     def __init__(self, estimator: Any, data: FoldData) -> None:
         self._estimator = estimator
@@ -146,12 +163,14 @@ class _Remembering:
         return True
 
     def __getattr__(self, name: str) -> Any:
+        """Return the estimator's own attribute or, for a predicting method, one that remembers."""
         attribute = getattr(self._estimator, name)
         if name not in _PREDICTING_METHODS:
             return attribute
         return wraps(attribute)(partial(self._predict, name, attribute))
 
     def _predict(self, name: str, method: Callable[[Any], Any], X: Any) -> Any:
+        """Return a copy of what `method` predicts for X, which is the test or the training rows."""
         part: Part = "test" if X is self._data.features("test") else "train"
         if (name, part) not in self._predicted:
             self._predicted[name, part] = method(self._data.features_for(self._estimator, part))
@@ -159,18 +178,18 @@ class _Remembering:
 
 
 class _Recorder(BaseEstimator):  # type: ignore[misc]
-    """In the place of a stack's final estimator, it keeps what that would be fitted on."""
+    """Stands in for a stack's final estimator, and keeps what that would be fitted on."""
 
     def fit(self, X: Any, y: Any, **params: Any) -> Self:
-        self.given_ = X, y, params
+        self.fit_arguments_ = X, y, params
         return self
 
 
-class _Classifier(ClassifierMixin, _Recorder):  # type: ignore[misc]
+class _RecordingClassifier(ClassifierMixin, _Recorder):  # type: ignore[misc]
     pass
 
 
-class _Regressor(RegressorMixin, _Recorder):  # type: ignore[misc]
+class _RecordingRegressor(RegressorMixin, _Recorder):  # type: ignore[misc]
     pass
 
 

@@ -38,89 +38,135 @@ _MAX_TREE_FEATURES = 15
 
 
 class NeighboursStrategy(SharingStrategy):
-    name, module, classes = "neighbours", "sklearn.neighbors", NEIGHBOURS
-    saves, can_stop = "the nearest of a larger query's neighbours", False
+    """Makes one query for all the candidates that differ only in `n_neighbors` and `weights`."""
+
+    name = "neighbours"
+    module = "sklearn.neighbors"
+    classes = NEIGHBOURS
+    saves = "the nearest of a larger query's neighbours"
+    can_stop = False
 
     def refusal(self, estimator: Any, settings: Settings) -> str | None:
-        return sharing.usual_refusal(settings, {*QUERY_PARAMS, "weights"}, "n_neighbors") or (
-            sharing.refusal_of_values(
-                settings, metric=METRICS, weights=["uniform", "distance"], p=[1, 2, 3]
-            )
+        reason = sharing.usual_refusal(settings, {*QUERY_PARAMS, "weights"}, count="n_neighbors")
+        return reason or sharing.refusal_of_values(
+            settings, metric=METRICS, weights=["uniform", "distance"], p=[1, 2, 3]
         )
 
     def keys(self, settings: Mapping[str, Hashable]) -> SharingKeys:
         return SharingKeys(fit=sharing.without(settings, {"n_neighbors", "weights"}))
 
     def fit(self, group: FitGroup) -> Iterator[SharedFit]:
-        candidates, data, start = group.in_order_of("n_neighbors"), group.data, perf_counter()
-        largest = candidates[-1][1]
+        """Fit the candidate with the most neighbours, and let all predict from its query."""
+        candidates = group.in_order_of("n_neighbors")
+        data = group.data
+        start = perf_counter()
+
+        _, largest = candidates[-1]
         if largest.n_neighbors + _EXTRA_NEIGHBOURS >= len(data.y) // 2:
             raise NotShared("n_neighbors is near half of the rows, which changes the algorithm")
-        query = _Query(largest.fit(data.X, data.y), data)
+        largest.fit(data.X, data.y)
+        query = _Query(largest, data)
         if group.spare_threads and query.has_tree:  # Each row's query is the same on any thread.
             largest.n_jobs = joblib.effective_n_jobs(largest.n_jobs) + group.spare_threads
-        seconds = perf_counter() - start
+        fit_seconds = perf_counter() - start
+
         for number, model in candidates:
             predict = partial(query.predict, model.n_neighbors, model.weights)
-            yield SharedFit(number, predict, seconds, query.seconds)
+            yield SharedFit(number, predict, fit_seconds, query.seconds)
 
 
 class _Query:
+    """The neighbours that one fitted model finds, and the predictions of any smaller k from them.
+
+    `seconds` is the time that finding the test rows' neighbours has taken.
+    """
+
     def __init__(self, model: Any, data: FoldData) -> None:
-        self._model, self._data, self.seconds = model, data, 0.0
-        self._given_jobs = model.n_jobs
-        self._found: dict[Part, tuple[np.ndarray, np.ndarray]] = {}
-        self._targets = np.unique(np.asarray(data.y), return_inverse=True)[1]
+        self._model = model
+        self._data = data
+        self._original_n_jobs = model.n_jobs
+        self._neighbours_by_part: dict[Part, tuple[np.ndarray, np.ndarray]] = {}
+        self.seconds = 0.0
+        # A number for each training row's target, which is equal where the targets are.
+        _, self._target_codes = np.unique(np.asarray(data.y), return_inverse=True)
+
         # scikit-learn's own code does the voting, in a model whose query is replaced. Only with a
         # tree does it always call `kneighbors`.
-        rows = np.arange(len(self._targets))[:, None]
-        self._voter = type(model)(algorithm="kd_tree", leaf_size=len(rows)).fit(rows, data.y)
+        dummy_X = np.arange(len(self._target_codes))[:, None]
+        self._voter = type(model)(algorithm="kd_tree", leaf_size=len(dummy_X))
+        self._voter.fit(dummy_X, data.y)
 
     @property
     def has_tree(self) -> bool:
+        """Whether the model searches a tree, and does not compare all pairs of rows."""
         model = self._model
         if model.algorithm == "auto" and model.n_features_in_ > _MAX_TREE_FEATURES:
             return False
         return not sparse.issparse(self._data.X) and model.algorithm != "brute"
 
     def predict(self, k: int, weights: str, method: str, part: Part) -> Any:
+        """Return what `method` gives for a part, in a model with this k and these `weights`."""
         distances, neighbours = self._neighbours(part)
-        nearest = distances[:, :k].copy(), neighbours[:, :k].copy()
-        self._voter.kneighbors = lambda X, return_distance=True: (
-            nearest if return_distance else nearest[1]
-        )
+        nearest_distances = distances[:, :k].copy()
+        nearest = neighbours[:, :k].copy()
+
+        def kneighbors(X: Any, return_distance: bool = True) -> Any:
+            return (nearest_distances, nearest) if return_distance else nearest
+
+        self._voter.kneighbors = kneighbors
         self._voter.weights = weights
+        # The voter's query ignores its X, so any array with the right number of rows will do.
         predicted = getattr(self._voter, method)(distances)
-        if len(rows := self._rows_to_repeat(k, weights, part)):
-            own = copy.copy(self._model)
-            own.set_params(n_neighbors=k, weights=weights, n_jobs=self._given_jobs)
-            predicted[rows] = getattr(own, method)(_safe_indexing(self._data.features(part), rows))
+
+        rows = self._rows_to_repeat(k, weights, part)
+        if len(rows):
+            candidate = copy.copy(self._model)
+            candidate.set_params(n_neighbors=k, weights=weights, n_jobs=self._original_n_jobs)
+            X = _safe_indexing(self._data.features(part), rows)
+            predicted[rows] = getattr(candidate, method)(X)
         return predicted
 
     def _neighbours(self, part: Part) -> tuple[np.ndarray, np.ndarray]:
-        if part not in self._found:
-            start, count = perf_counter(), self._model.n_neighbors + _EXTRA_NEIGHBOURS
+        """Return the distances and row numbers of each row's neighbours. They are found once."""
+        if part not in self._neighbours_by_part:
+            start = perf_counter()
+            count = self._model.n_neighbors + _EXTRA_NEIGHBOURS
             with filters_kept_from_threads():
-                self._found[part] = self._model.kneighbors(self._data.features(part), count)
-            self.seconds += perf_counter() - start if part == "test" else 0
-        return self._found[part]
+                X = self._data.features(part)
+                self._neighbours_by_part[part] = self._model.kneighbors(X, count)
+            if part == "test":
+                self.seconds += perf_counter() - start
+        return self._neighbours_by_part[part]
 
     def _rows_to_repeat(self, k: int, weights: str, part: Part) -> np.ndarray:
-        """Find the ties between neighbours with different targets, or with some that are unseen."""
+        """Return the rows whose prediction could depend on how a query of just k breaks a tie.
+
+        Those have a tie between neighbours with different targets, or one that goes on past the
+        neighbours that were found. Rows whose distances are worked out with theirs come too.
+        """
         distances, neighbours = self._neighbours(part)
-        targets, is_tie = self._targets[neighbours], distances[:, 1:] == distances[:, :-1]
+        targets = self._target_codes[neighbours]
+        # Each column of these compares a neighbour with the one before it.
+        is_tie = distances[:, 1:] == distances[:, :-1]
+        targets_differ = targets[:, 1:] != targets[:, :-1]
+
         # The order of a tie inside the cut changes how a sum rounds, unless it only counts votes.
         cut = distances[:, [k - 1]]
-        matters = distances[:, 1:] <= cut
+        order_matters = distances[:, 1:] <= cut
         if is_classifier(self._model) and weights == "uniform":
-            matters &= (distances[:, 1:] == cut) & is_tie[:, [k - 1]]
-        is_open = (is_tie & matters & (targets[:, 1:] != targets[:, :-1])).any(axis=1)
-        is_open |= distances[:, -1] == cut[:, 0]
-        blocks = np.arange(len(is_open)) // self._rows_at_once()
-        return np.flatnonzero(np.isin(blocks, blocks[is_open]))
+            order_matters &= (distances[:, 1:] == cut) & is_tie[:, [k - 1]]
+
+        is_doubtful = (is_tie & order_matters & targets_differ).any(axis=1)
+        is_doubtful |= distances[:, -1] == cut[:, 0]
+
+        block_of_each_row = np.arange(len(is_doubtful)) // self._rows_at_once()
+        return np.flatnonzero(np.isin(block_of_each_row, block_of_each_row[is_doubtful]))
 
     def _rows_at_once(self) -> int:
-        """Euclidean distances of all pairs come from matrix products, which round by position."""
+        """Return the size of the blocks of rows that must be predicted together to be exact.
+
+        Euclidean distances of all pairs come from matrix products, which round by position.
+        """
         if self.has_tree or self._model.effective_metric_ != "euclidean":
             return 1
         return int(sklearn.get_config()["pairwise_dist_chunk_size"])

@@ -35,7 +35,10 @@ class Room(NamedTuple):
 
 
 class Rooms(NamedTuple):
-    """Where the things that are built from folds are held: for this search, and for later calls."""
+    """The caches of what is built from folds.
+
+    `on_host` and `on_card` (a GPU) last for this search. What is `kept` may serve later calls.
+    """
 
     on_host: Room
     on_card: Room
@@ -43,10 +46,11 @@ class Rooms(NamedTuple):
 
 
 class SharedFits:
-    """`reused` names what the task has found in a cache. `rows` makes the `fold`'s raw data.
+    """Trains one task's candidates on its fold, with the cached work of earlier tasks.
 
-    With `stop_early`, that holds some rows out. It takes a final estimator and those rows, and
-    returns the estimator to fit.
+    `rows` makes the fold's raw data, and is called only if that is needed. `stop_early` is given if
+    the fold holds some rows out. It takes a final estimator and those rows, and returns the
+    estimator to fit. Afterwards `reused` names what the task has found in a cache, for reports.
     """
 
     def __init__(
@@ -63,40 +67,46 @@ class SharedFits:
         self._rows = rows
         self._stop_early = stop_early
         self._sharing = task.sharing or Sharing()
+        # The cache path of the latest thing that was built: the fold, then a key for each stage.
         self._path: tuple[Hashable, ...] = (task.fold,)
         self.reused: tuple[str, ...] = ()
 
-    def of(
+    def train(
         self,
         models: Mapping[int, Any],
         strategy: SharingStrategy | None,
         may_go_on: Callable[[float], bool],
         memory_limit_bytes: int,
     ) -> Iterator[tuple[SharedFit, StandIn]]:
-        """Train the models, and yield each with what can be scored in its place."""
-        parts = {number: opened(model) for number, model in models.items()}
-        first = next(iter(parts.values()))
+        """Train the models, and yield each one's fit with a stand-in for scikit-learn to score.
+
+        The models agree in all but their final estimators. With no `strategy`, each of those gets a
+        fit of its own, and only the earlier steps are shared.
+        """
+        opened_models = {number: opened(model) for number, model in models.items()}
+        first = next(iter(opened_models.values()))
         data = self._data_for(first)
         data.features("test")  # Now, since it may show that the steps can't be shared.
-        finals = {number: own.final for number, own in parts.items()}
+
+        finals = {number: model.final for number, model in opened_models.items()}
         if strategy:
             group = FitGroup(
-                finals,
-                data,
-                may_go_on,
-                partial(self._cached_for, strategy, data, self._rooms.on_host),
-                memory_limit_bytes,
-                self._task.spare_threads,
-                partial(self._cached_for, strategy, data, self._rooms.on_card),
+                estimators=finals,
+                data=data,
+                may_go_on=may_go_on,
+                cached=partial(self._cached_for, strategy, data, self._rooms.on_host),
+                memory_limit_bytes=memory_limit_bytes,
+                spare_threads=self._task.spare_threads,
+                cached_on_card=partial(self._cached_for, strategy, data, self._rooms.on_card),
             )
             fits = strategy.fit(group)
         else:
             fits = self._own_fits(finals, data, first.fit_prefix, may_go_on)
 
-        wrapper = first.outer_target or first.inner_target
+        target_wrapper = first.outer_target or first.inner_target
         for fit in fits:
-            if wrapper:
-                stand_in = stand_in_for(wrapper, _in_users_units(fit.predict, data), data)
+            if target_wrapper:
+                stand_in = stand_in_for(target_wrapper, _in_users_units(fit.predict, data), data)
             else:
                 estimator = finals[fit.candidate] if fit.model is None else fit.model
                 stand_in = stand_in_for(estimator, fit.predict, data)
@@ -110,33 +120,43 @@ class SharedFits:
         fit_prefix: str,
         may_go_on: Callable[[float], bool],
     ) -> Iterator[SharedFit]:
+        """Give each final estimator a plain fit on the data that the shared steps have made."""
         for number, final in finals.items():
-            may_go_on(0)
+            may_go_on(0)  # It raises if the task has been cancelled.
             if self._stop_early:
                 final = self._stop_early(final, data.held_out_rows(fit_prefix))
-            yield _own_fit(number, NumberedClasses(final) if data.encodes_labels else final, data)
+            if data.encodes_labels:
+                final = NumberedClasses(final)
+            yield _own_fit(number, final, data)
 
     def _data_for(self, model: OpenedModel) -> FoldData:
-        """Return what the model's final estimator is given."""
+        """Return the data for a model's final estimator, fitting any steps that no cache has."""
         if get_tags(model.pipeline or model.final).input_tags.pairwise:
             raise NotShared("X holds distances or kernel values")
+
+        room = self._rooms.on_host
         data: FoldData | None = None
         start = 0
         for end, key in self._sharing.stages:
-            fit_steps = partial(self._after_steps, model, data, start, end)
-            fitted = self._next(self._rooms.on_host, key, fit_steps, _size_of, FIRST_STEPS)
+            fit_steps = partial(self._fit_steps, model, data, start, end)
+            fitted = self._next_stage(room, key, fit_steps, _size_of, FIRST_STEPS)
             data = fitted.on_fold(self._fold, data)
             start = end
-        if not data:
-            rows = self._next(self._rooms.on_host, self._sharing.rows_key, self._rows, _size_of)
+
+        if not data:  # There are no steps before the final estimator.
+            rows = self._next_stage(room, self._sharing.rows_key, self._rows, _size_of)
             data = rows.on_fold(self._fold)
         if model.inner_target:
             data = data.with_target_of(model.inner_target)
         return data.for_last_step(model.fit_prefix)
 
-    def _after_steps(
+    def _fit_steps(
         self, model: OpenedModel, before: FoldData | None, start: int, end: int
     ) -> FoldData:
+        """Fit a Pipeline's steps from `start` up to `end`, and return the data that they give.
+
+        `before` is what the earlier steps gave, or None if there are none.
+        """
         data = before or self._rows()
         if model.outer_target and not before:
             data = data.with_target_of(model.outer_target)
@@ -151,12 +171,16 @@ class SharedFits:
         make: Callable[[], Any],
         size_bytes: float,
     ) -> Any:
+        """Return `make()`, or what is cached for the task's data key. This is `FitGroup.cached`.
+
+        Nothing is cached from steps that drew random numbers, since their next fit would differ.
+        """
         key = self._sharing.data_key
         if key is None or data.has_drawn:
             return make()
-        return self._next(room, key, make, lambda _: size_bytes, strategy.reuses)
+        return self._next_stage(room, key, make, lambda _: size_bytes, strategy.reuses)
 
-    def _next(
+    def _next_stage(
         self,
         room: Room,
         key: Key,
@@ -164,25 +188,37 @@ class SharedFits:
         size_of: Callable[[Any], float],
         name: str = "",
     ) -> Any:
-        """Return the next thing that is built from the fold, from a cache if it is there."""
-        self._path += ((key, self._task.threads, self._task.device, bool(self._stop_early)),)
+        """Return the next thing that is built from the fold: from a cache, or else by `make`.
+
+        Each call extends the cache path by `key`, so calls must come in the order in which things
+        are built from each other. A key that is text names work to keep for later calls. `name` is
+        what reports call the thing when it is reused.
+        """
+        task = self._task
+        stage = key, task.threads, task.device, bool(self._stop_early)
+        self._path += (stage,)
+
         if isinstance(key, str) and room is self._rooms.on_host:
-            place = key, self._task.fold
+            place = key, task.fold
             self._note_reuse(name, place in self._rooms.kept)
             return self._rooms.kept.get(place, make, size_of)
         self._note_reuse(name, self._path in room.cache)
         return room.cache.get(self._path, make, size_of, room.limit_bytes)
 
-    def _note_reuse(self, name: str, is_there: bool) -> None:
-        if name and is_there and name not in self.reused:
+    def _note_reuse(self, name: str, is_cached: bool) -> None:
+        """Add a name to `reused`, once, if the thing that it names was found in a cache."""
+        if name and is_cached and name not in self.reused:
             self.reused += (name,)
 
 
 def _in_users_units(predict: Predict, data: FoldData) -> Predict:
+    """Wrap `predict` so that it undoes any `TransformedTargetRegressor`'s change of the target."""
     return lambda method, part: data.in_users_units(predict(method, part))
 
 
 def _own_fit(number: int, final: Any, data: FoldData) -> SharedFit:
+    """Fit one candidate's final estimator in the plain way, and time that."""
+
     def predict(method: str, part: Part) -> Any:
         return getattr(final, method)(data.features_for(final, part))
 

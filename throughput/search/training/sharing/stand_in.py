@@ -13,10 +13,14 @@ from throughput.search.training.sharing.steps import FoldData, Part
 
 
 class StandIn(BaseEstimator):  # type: ignore[misc]
-    """It has the methods of a candidate's `estimator`, and its X is a column of row numbers.
+    """An estimator that answers scikit-learn's scorers with a candidate's shared predictions.
 
-    With `has_own_fit`, that estimator has been fitted, and so gives its own `score`. The
-    estimators of all strategies have the usual one: accuracy, or R².
+    It has the same predicting methods as the candidate's `estimator`, and its `fit` does nothing.
+    Its X is a column of row numbers, which only says whether the test or the training rows are
+    meant. `predict_rows` then makes the predictions.
+
+    With `has_own_fit`, that estimator has been fitted, and so gives its own `score`. The estimators
+    of all strategies have the usual one: accuracy, or R².
     """
 
     has_own_fit = False
@@ -35,48 +39,58 @@ class StandIn(BaseEstimator):  # type: ignore[misc]
         return self
 
     def predict(self, X: np.ndarray) -> Any:
-        return self._call("predict", X)
+        return self._predictions("predict", X)
 
     @available_if(estimator_has("predict_proba"))  # type: ignore[untyped-decorator]
     def predict_proba(self, X: np.ndarray) -> Any:
-        return self._call("predict_proba", X)
+        return self._predictions("predict_proba", X)
 
     @available_if(estimator_has("predict_log_proba"))  # type: ignore[untyped-decorator]
     def predict_log_proba(self, X: np.ndarray) -> Any:
-        return self._call("predict_log_proba", X)
+        return self._predictions("predict_log_proba", X)
 
     @available_if(estimator_has("decision_function"))  # type: ignore[untyped-decorator]
     def decision_function(self, X: np.ndarray) -> Any:
-        return self._call("decision_function", X)
+        return self._predictions("decision_function", X)
 
     def score(self, X: np.ndarray, y: Any = None, **params: Any) -> Any:
-        usual = ClassifierMixin if is_classifier(self) else RegressorMixin
-        if self.has_own_fit and getattr(self.estimator.score, "__func__", None) is not usual.score:
-            features = self.data.features_for(self.estimator, self._part(X))
+        """Return the usual accuracy or R², unless a fitted estimator has another `score`."""
+        mixin = ClassifierMixin if is_classifier(self) else RegressorMixin
+        if self.has_own_fit and getattr(self.estimator.score, "__func__", None) is not mixin.score:
+            features = self.data.features_for(self.estimator, self._part_of(X))
             return self.estimator.score(features, y, **params)
-        return usual.score(self, X, y, **params)
+        return mixin.score(self, X, y, **params)
 
-    def _part(self, X: np.ndarray) -> Part:
+    def _part_of(self, X: np.ndarray) -> Part:
+        """Say which part of the fold a column of row numbers stands for."""
         return "test" if np.array_equal(X[:, 0], self.data.test_rows) else "train"
 
-    def _call(self, method: str, X: np.ndarray) -> Any:
-        asked = method, self._part(X)
-        if asked not in self._predicted:
-            self._predicted[asked] = self.predict_rows(*asked)
-        return copy.deepcopy(self._predicted[asked])  # A metric may write on it.
+    def _predictions(self, method: str, X: np.ndarray) -> Any:
+        """Return a copy of a method's predictions for the row numbers X, made only once."""
+        part = self._part_of(X)
+        if (method, part) not in self._predicted:
+            self._predicted[method, part] = self.predict_rows(method, part)
+        return copy.deepcopy(self._predicted[method, part])  # A metric may write on it.
 
 
 class _Classifier(ClassifierMixin, StandIn):  # type: ignore[misc]
+    """A stand-in that scikit-learn takes for a classifier."""
+
     score = StandIn.score
 
 
 class _Regressor(RegressorMixin, StandIn):  # type: ignore[misc]
+    """A stand-in that scikit-learn takes for a regressor."""
+
     score = StandIn.score
 
 
 def stand_in_for(estimator: Any, predict_rows: Predict, data: FoldData) -> StandIn:
+    """Return a stand-in of the estimator's own kind: a classifier, a regressor, or neither."""
     if not is_classifier(estimator):
-        return (_Regressor if is_regressor(estimator) else StandIn)(estimator, predict_rows, data)
+        stand_in_class = _Regressor if is_regressor(estimator) else StandIn
+        return stand_in_class(estimator, predict_rows, data)
+
     classifier = _Classifier(estimator, predict_rows, data)
     # A strategy may not have fitted the candidate's own estimator.
     classifier.classes_ = estimator.classes_ if hasattr(estimator, "classes_") else data.classes

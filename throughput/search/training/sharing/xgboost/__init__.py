@@ -25,6 +25,7 @@ BOOSTER_PARAMS = {
 }
 # These change the matrix too.
 MATRIX_PARAMS = {"max_bin", "missing", "enable_categorical", "device", "tree_method"}
+# The objectives that can share work, by the estimator's class.
 OBJECTIVES = {
     "XGBClassifier": ("binary:logistic", "multi:softprob"),
     "XGBRegressor": (
@@ -37,33 +38,44 @@ _WEIGHTED_OBJECTIVES = ("binary:logistic", "binary:logitraw", "reg:logistic", "r
 
 
 class XgboostStrategy(boosting.BoostingStrategy):
-    name, module, classes = "xgboost", "xgboost", tuple(OBJECTIVES)
-    saves, reuses = "the first rounds of a longer model", "a fold's binned data"
-    helps_alone = scales_with_threads = runs_on_threads = True
-    # With no `eval_set`, there is nothing for it to print.
+    """Trains one booster for the candidates that differ only in rounds, on a cached matrix."""
+
+    name = "xgboost"
+    module = "xgboost"
+    classes = tuple(OBJECTIVES)
+    saves = "the first rounds of a longer model"
+    reuses = "a fold's binned data"
+    helps_alone = True
+    scales_with_threads = True
+    runs_on_threads = True
+    # `verbose` can be ignored: with no `eval_set`, there is nothing to print.
     fit_params = ("verbose",)
     defaults: ClassVar = {"n_estimators": 100, "learning_rate": 0.3}
 
     def refusal(self, estimator: Any, settings: Settings) -> str | None:
-        allowed, with_rounds = BOOSTER_PARAMS | MATRIX_PARAMS, {**self.defaults, **settings}
-        return sharing.usual_refusal(with_rounds, allowed, "n_estimators") or (
-            sharing.refusal_of_values(
-                settings,
-                objective=OBJECTIVES[type(estimator).__name__],
-                booster=("gbtree", None),
-                tree_method=("hist", "auto", None),
-            )
+        with_defaults = {**self.defaults, **settings}
+        allowed = BOOSTER_PARAMS | MATRIX_PARAMS
+        reason = sharing.usual_refusal(with_defaults, allowed, count="n_estimators")
+        return reason or sharing.refusal_of_values(
+            settings,
+            objective=OBJECTIVES[type(estimator).__name__],
+            booster=("gbtree", None),
+            tree_method=("hist", "auto", None),
         )
 
     def keys(self, settings: Mapping[str, Hashable]) -> SharingKeys:
-        fit = sharing.without(settings, {"n_estimators"})
-        return SharingKeys(fit, data=sharing.without(settings, BOOSTER_PARAMS))
+        return SharingKeys(
+            fit=sharing.without(settings, {"n_estimators"}),
+            data=sharing.without(settings, BOOSTER_PARAMS),
+        )
 
     def relative_cost(self, settings: Settings) -> float:
+        """Return the number of trees that each round adds side by side."""
         trees = settings.get("num_parallel_tree")
         return float(settings["num_parallel_tree"]) if sharing.is_count(trees) else 1
 
     def fit(self, group: FitGroup) -> Iterator[SharedFit]:
+        # That module imports xgboost, which the user may lack.
         from throughput.search.training.sharing.xgboost.rounds import fit_longest
 
         return fit_longest(group)
@@ -82,13 +94,17 @@ class XgboostStrategy(boosting.BoostingStrategy):
             return "gblinear keeps only the weights of its last round"
         if fit_params.get("xgb_model") is not None:
             return boosting.CONTINUES
-        if any(hasattr(own, "stopping_history") for own in model.callbacks or ()):
+        if any(hasattr(callback, "stopping_history") for callback in model.callbacks or ()):
             return boosting.STOPS_ITSELF
         if callable(model.objective) and not model.eval_metric:
             return boosting.NO_METRIC
         return None
 
     def fit_until_no_gain(self, model: Any, kept: Rows, held_out: Rows, patience: int) -> int:
+        """Use xgboost's own early stopping, with the held-out rows as its only evaluation set.
+
+        Their weights are multiplied by `scale_pos_weight`, where that weighs the training rows.
+        """
         weights = boosting.row_weights(held_out)
         # With more classes than two, a classifier's objective is replaced as it is fitted.
         is_multiclass = hasattr(model, "predict_proba") and len(np.unique(kept.y)) > 2
@@ -97,12 +113,13 @@ class XgboostStrategy(boosting.BoostingStrategy):
             if np.size(held_out.y) > len(weights):
                 raise ValueError("with several targets, scale_pos_weight can't be stopped early")
             weights *= np.where(np.ravel(held_out.y) == 1, model.scale_pos_weight, 1)
-        options = {"verbose": False} | kept.params
-        options["eval_set"] = [(held_out.X, held_out.y)]
-        options["sample_weight_eval_set"] = [weights]
-        options["base_margin_eval_set"] = [held_out.params.get("base_margin")]
+
+        fit_params = {"verbose": False} | kept.params
+        fit_params["eval_set"] = [(held_out.X, held_out.y)]
+        fit_params["sample_weight_eval_set"] = [weights]
+        fit_params["base_margin_eval_set"] = [held_out.params.get("base_margin")]
         model.set_params(early_stopping_rounds=patience)
-        model.fit(kept.X, kept.y, **options)
+        model.fit(kept.X, kept.y, **fit_params)
         return int(model.best_iteration) + 1
 
     def before_fits(self, device: str) -> None:
