@@ -17,7 +17,11 @@ from throughput.units import listing
 
 
 class Choice(NamedTuple):
-    """A candidate, by the experiment's names and by the estimator's, and where it stopped early."""
+    """A candidate that a group may choose.
+
+    `params` are by the experiment's names, and `estimator_params` are the same by the estimator's.
+    `rounds` is where an earlier sweep stopped it early, if it is to train just so many.
+    """
 
     params: dict[str, Any]
     estimator_params: dict[str, Any]
@@ -25,7 +29,7 @@ class Choice(NamedTuple):
 
 
 def with_choice(record: GroupFitted, choice: Choice) -> GroupFitted:
-    """Record the parameters as JSON, and as a pickle too if JSON would change them."""
+    """Return a record with a choice's parameters: as JSON, and pickled too if JSON changes them."""
     stored = msgspec.json.decode(msgspec.json.encode(choice.params))
     exact = None if stored == choice.params else pickle.dumps(choice.params)
     return replace(record, params=stored, exact_params=exact)
@@ -37,24 +41,36 @@ def earlier_choices(
     keys: Sequence[Key],
     choice_of: Callable[[dict[str, Any], int | None], Choice],
 ) -> dict[int, Choice]:
-    """Return what an earlier sweep chose for these keys, and for all rows, by their numbers now."""
-    records = store.read_any_run(folder)[1]
-    if not (groups := groups_in(records)):
+    """Return what the sweep in `folder` chose for each group that is here too, and for all rows.
+
+    This sweep's groups are by `columns`. The result is by their numbers, which are the positions of
+    their `keys`, or `ALL_ROWS`. `choice_of` makes a choice of stored parameters and rounds.
+    """
+    _, records = store.read_any_run(folder)
+    groups = groups_in(records)
+    if not groups:
         raise InputError(f"{folder} is not a sweep with by")
     if list(map(folded, groups.columns)) != list(map(folded, columns)):
         raise InputError(f"{folder} has other groups, by {listing(groups.columns)}")
-    numbers = {_identity(as_stored(key)): number for number, key in enumerate(keys)}
+
+    number_by_key = {_as_text(as_stored(key)): number for number, key in enumerate(keys)}
     choices = {}
-    for group, fit in latest_fits(records).items():
-        number = ALL_ROWS if group == ALL_ROWS else numbers.get(_identity(groups.keys[group]))
+    for earlier_number, fit in latest_fits(records).items():
+        number: int | None = ALL_ROWS
+        if earlier_number != ALL_ROWS:
+            number = number_by_key.get(_as_text(groups.keys[earlier_number]))
         if number is not None and (fit.params or fit.rounds):
             params = pickle.loads(fit.exact_params) if fit.exact_params else fit.params
             choices[number] = choice_of(params, fit.rounds)
+
     if not choices.keys() - {ALL_ROWS}:
         raise InputError(f"{folder} chose parameters for none of these groups")
     return choices
 
 
-def _identity(key: Sequence[Any]) -> Hashable:
-    """Compare keys as text, since one new text key turns a column of numbers into text."""
+def _as_text(key: Sequence[Any]) -> Hashable:
+    """Return a key's parts as text, by which the keys of two sweeps can be compared.
+
+    One new text key turns a whole column of numbers into text.
+    """
     return tuple(None if part is None else str(part) for part in key)

@@ -24,16 +24,14 @@ from throughput.search.training.sharing.planner import boosting_of
 from throughput.search.training.sharing.steps import Rows as FitRows
 from throughput.state.caught_warnings import filters_kept_from_threads
 from throughput.state.settings import without_autologging
-from throughput.workloads.layout_params import (
-    library_modules,
-)
+from throughput.workloads.layout_params import library_modules
 
 
 class EstimatorTrainer(GroupTrainer):
-    """Keeps a model to its task's threads."""
+    """A trainer of groups whose model is an estimator, which it keeps to its task's threads."""
 
     @contextmanager
-    def _around(self, task: FitTask) -> Iterator[None]:
+    def _training_context(self, task: FitTask) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(without_autologging())
             # They are threads: an `n_jobs` of a step must not start processes.
@@ -45,32 +43,40 @@ class EstimatorTrainer(GroupTrainer):
 
 
 def takes_threads(estimator: Any, group: int) -> bool:
-    """A group gets more threads only if its model stays the same, which a forest does.
+    """Whether a group's model may be lent more threads.
 
-    The model of all rows is like a search's refit, so it may also be a boosted one.
+    It may only if the model stays the same, as a forest does. The model of all rows is like a
+    search's refit, so it may also be a boosted one.
     """
-    is_boosted = group == ALL_ROWS and boosting_of(last_step(estimator)[1])
-    return bool(is_boosted) or only_a_forest_takes_threads(estimator)
+    if group == ALL_ROWS:
+        _, final = last_step(estimator)
+        if boosting_of(final):
+            return True
+    return only_a_forest_takes_threads(estimator)
 
 
 def libraries_of(estimator: Any, *modules: str) -> Preload:
-    known = library_modules(estimator)
-    return Preload(modules=(*modules, "throughput.search.callers.groups.source", *known))
+    """Name what workers should import ahead: some `modules`, and the estimator's libraries."""
+    libraries = library_modules(estimator)
+    return Preload(modules=(*modules, "throughput.search.callers.groups.source", *libraries))
 
 
 class FitOptions(NamedTuple):
-    """The kind of frame that the estimator gets if not pandas', and the patience of its fits."""
+    """The options of `PerGroup` that change how each group is fitted.
+
+    `frame_kind` is the kind of frame that the estimator gets, or None for pandas'.
+    """
 
     frame_kind: FrameKind | None = None
     early_stopping_rounds: int | None = None
 
 
 class PlainFits(EstimatorTrainer):
-    """Fits an estimator on the rows "X" and "y". Any others are parameters of its `fit`.
+    """The trainer of `PerGroup`, which fits an estimator once on each group's rows "X" and "y".
 
-    A task's work has any further parameters that are the group's own.
-    With `feature_names`, "X" is an array that stands for a DataFrame with those columns.
-    `some_rows` show what kinds of object the data holds.
+    Any other rows are parameters of its `fit`. The `step` of a task's work has any further
+    parameters that are the group's own. With `feature_names`, "X" is an array that stands for a
+    DataFrame with those columns. `some_rows` show what kinds of object the data holds.
     """
 
     needs_own_process = True
@@ -88,6 +94,7 @@ class PlainFits(EstimatorTrainer):
         self._estimator = estimator
         self._fit_params = fit_params
         self._some_rows = some_rows
+        # A fitter for each number of threads and device.
         self._fitters: dict[tuple[int | None, str], ModelFitter] = {}
 
     def roots(self) -> dict[str, Any]:
@@ -101,30 +108,37 @@ class PlainFits(EstimatorTrainer):
         return libraries_of(self._estimator, __name__)
 
     def train_group(self, task: FitTask, is_cancelled: Callable[[], bool]) -> Trained:
-        if (placed := (task.threads, task.device)) not in self._fitters:
-            self._fitters[placed] = ModelFitter(self._estimator, *placed)
+        """Fit and pickle a group's model. If that is a search, record its best score and choice."""
+        placement = task.threads, task.device
+        if placement not in self._fitters:
+            self._fitters[placement] = ModelFitter(self._estimator, task.threads, task.device)
+
         rows: Rows = task.work.rows()
-        params = {name: value for name, value in rows.items() if name not in ("X", "y")}
-        params = {**self._fit_params, **params, **task.work.step}
+        row_params = {name: value for name, value in rows.items() if name not in ("X", "y")}
+        params = {**self._fit_params, **row_params, **task.work.step}
         X = rows["X"] if self._feature_names is None else in_frame_order(rows["X"])
         if self._options.frame_kind:
             X = self._options.frame_kind.of_pandas(X)
         y = rows.get("y")
+
         (group,) = task.candidates
         record = GroupFitted(group)
 
         def set_rounds(model: Any) -> None:
+            """With early stopping, find where the model would stop, and fix its rounds there."""
             nonlocal record
             patience = self._options.early_stopping_rounds
-            if patience and (
-                rounds := rounds_until_no_gain(model, FitRows(X, y, params), patience)
-            ):
+            if not patience:
+                return
+            rounds = rounds_until_no_gain(model, FitRows(X, y, params), patience)
+            if rounds:
                 model.set_params(**params_for_rounds(model, rounds, y))
                 record = replace(record, rounds=rounds)
 
-        model = self._fitters[placed].fit(X, y, params, set_rounds)
+        model = self._fitters[placement].fit(X, y, params, set_rounds)
         if self._feature_names is not None:
             name_features(model, self._feature_names)
+
         if hasattr(model, "best_params_"):
             score = getattr(model, "best_score_", None)  # A callable `refit` leaves none.
             record = replace(

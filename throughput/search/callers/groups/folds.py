@@ -23,43 +23,54 @@ def fold_roles(
     has_classes: bool,
     column: Values | None,
 ) -> np.ndarray:
-    """Return a matrix with a row for each row and a column for each fold.
+    """Return each row's role in each fold, as a matrix with a column for each fold.
 
-    Folds by time or by a column are made over all rows, or the model of all rows would learn one
-    group's future from another. Otherwise each group is split as a sweep of it alone would be.
+    Folds by time or by a `column` are made over all rows, or the model of all rows would learn one
+    group's future from another. Otherwise each group is split as a sweep of it alone would be. A
+    group with fewer rows than there are folds is only trained on.
     """
     if isinstance(section.split, Split):
-        return _roles(evaluation.make_splits(section, y, has_classes, column), len(y))
+        return _roles_in(evaluation.make_splits(section, y, has_classes, column), len(y))
+
     roles = np.full((len(y), section.folds), _TRAIN, np.int8)
-    known: dict[Hashable, np.ndarray] = {}
+    # Groups with the same labels, or in a regression with the same size, are split in the same way.
+    cached_roles: dict[Hashable, np.ndarray] = {}
     for group, size in enumerate(partition.sizes):
         if size < section.folds:
             continue
-        own_y = y[rows := partition.rows_of(group)]
-        if (key := own_y.tobytes() if has_classes else size) not in known:
+        rows = partition.rows_of(group)
+        group_y = y[rows]
+        key = group_y.tobytes() if has_classes else size
+        if key not in cached_roles:
             try:
-                splits = evaluation.make_splits(section, own_y, has_classes, None)
-            except InputError:  # No class has a row for each fold.
-                splits = evaluation.make_splits(section, own_y, False, None)
-            known[key] = _roles(splits, size)
-        roles[rows] = known[key]
+                splits = evaluation.make_splits(section, group_y, has_classes, None)
+            except InputError:  # No class has a row for each fold, so they can't be stratified.
+                splits = evaluation.make_splits(section, group_y, False, None)
+            cached_roles[key] = _roles_in(splits, size)
+        roles[rows] = cached_roles[key]
     return roles
 
 
-def _roles(splits: list[evaluation.Rows], rows: int) -> np.ndarray:
+def _roles_in(splits: list[evaluation.Rows], rows: int) -> np.ndarray:
+    """Turn the splits of so many rows into a matrix of each row's role in each fold."""
     roles = np.full((rows, len(splits)), _UNUSED, np.int8)
     for fold, (train, test) in enumerate(splits):
-        roles[train, fold], roles[test, fold] = _TRAIN, _TEST
+        roles[train, fold] = _TRAIN
+        roles[test, fold] = _TEST
     return roles
 
 
 def usable_splits(rows: Rows) -> dict[int, evaluation.Rows]:
-    """Return, by their numbers, the folds in which these rows have something to learn and test."""
+    """Return a group's training and test rows by fold, for each fold in which it has both.
+
+    They are read from the "roles" of the group's `rows`, and are in order of any "time".
+    """
     time = rows.get("time")
     order = np.arange(len(rows["y"])) if time is None else np.argsort(time, kind="stable")
     splits = {}
     for fold, roles in enumerate(rows["roles"][order].T):
-        train, test = order[roles == _TRAIN], order[roles == _TEST]
+        train = order[roles == _TRAIN]
+        test = order[roles == _TEST]
         if len(train) and len(test):
             splits[fold] = train, test
     return splits

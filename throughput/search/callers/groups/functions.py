@@ -18,9 +18,11 @@ from throughput.workloads.loader import WorkloadLoader
 
 
 class GroupFunctions(GroupTrainer):
-    """Calls the function for each of a group's candidates. Its rows are "frame", and maybe "y".
+    """The trainer that calls the user's function on a group's rows, once for each candidate.
 
-    A task's work is the group's only candidate, if it has been given one.
+    The rows are "frame", and maybe "y". The `step` of a task's work is the group's only candidate,
+    if it has been given one. `feature_positions` are the frame's columns that make X. With
+    `has_plain_keys`, the function gets a key as one value, and not as a tuple.
     """
 
     loader: WorkloadLoader
@@ -44,32 +46,48 @@ class GroupFunctions(GroupTrainer):
         return self.timeout_seconds * len(self._candidates)
 
     def train_group(self, task: FitTask, is_cancelled: Callable[[], bool]) -> Trained:
-        (group,), choices = (
-            task.candidates,
-            [task.work.step] if task.work.step else self._candidates,
-        )
+        """Call the function for each candidate, and record the best score and its parameters.
+
+        What the function returned, beyond a score, is pickled as the group's model. With several
+        candidates, that is a list of pairs of parameters and what was returned for them.
+        """
+        (group,) = task.candidates
+        choices = [task.work.step] if task.work.step else self._candidates
+
         start = perf_counter()
         outcomes = [(choice, self._call(task, choice.params)) for choice in choices]
         record = GroupFitted(group, fit_seconds=(perf_counter() - start) / len(choices))
-        scored = [(choice, own.score) for choice, own in outcomes if own.score is not None]
+
+        scored = [
+            (choice, outcome.score) for choice, outcome in outcomes if outcome.score is not None
+        ]
         if scored:
             best, score = max(scored, key=lambda pair: self._sign * pair[1])
             record = with_choice(replace(record, score=score), best)
-        returned = [(c.params, own.returned) for c, own in outcomes if own.returned is not None]
+
+        returned = [
+            (choice.params, outcome.returned)
+            for choice, outcome in outcomes
+            if outcome.returned is not None
+        ]
         if not returned:
             return Trained(record)
         if len(choices) == 1:
-            return Trained(with_choice(record, choices[0]), self.pickled(returned[0][1]))
+            ((_, model),) = returned
+            return Trained(with_choice(record, choices[0]), self.pickled(model))
         return Trained(record, self.pickled(returned))  # With no score, none of them is the best.
 
     @cached_property
     def _function(self) -> Function:
+        """The user's function, which is loaded at its first use."""
         function = self.loader.load()
         assert isinstance(function, Function)
         return function
 
     def _call(self, task: FitTask, params: dict[str, Any]) -> Outcome:
-        (group,), key = task.candidates, task.work.key
+        """Call the user's function on the task's group, with one candidate's parameters."""
+        (group,) = task.candidates
+        key = task.work.key
         job = Job(0, task.threads or 1, task.device, self.loader.spec.params | params)
         # Each call has its own copy, so that it can't change what the next one sees.
         rows = task.work.copied_rows()

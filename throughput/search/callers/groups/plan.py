@@ -26,19 +26,25 @@ if TYPE_CHECKING:
 
 
 class GroupPlan(NamedTuple):
-    """`source` takes the run's records, and the number of workers. `work` is a whole group's."""
+    """All that a sweep by groups needs to train its models and to store them."""
 
+    # What all the saved models share.
     header: Header
+    # The names of the columns in `by`.
     columns: tuple[str, ...]
     partition: Partition
+    # The rows of all the groups, under the names that the trainer knows.
     rows: Rows
+    # Takes a group's number, and returns what its trainer is to do if it is not divided.
     work: Callable[[int], Any]
     data: DataSummary
     trainer: GroupTrainer
+    # Takes the run's records and the number of workers, and returns the source of what is left.
     source: Callable[[Sequence[SweepRecord], int], LargestFirst]
 
     @property
     def sizes(self) -> list[int]:
+        """The number of rows in each group."""
         return self.partition.sizes
 
 
@@ -50,7 +56,11 @@ def plan_searches(
     candidates: Sequence[dict[str, Any]],
     folder: Path,
 ) -> GroupPlan:
-    """All rows are encoded once, so that each group has the same features."""
+    """Plan a sweep that searches an estimator's `candidates` for each group, and for all rows.
+
+    `search` is the same sweep without groups. `folder` is what a relative `params_from` starts
+    from. All rows are encoded once, so that each group has the same features.
+    """
     from sklearn.base import clone
 
     from throughput.models.encoding import Encoding
@@ -65,16 +75,23 @@ def plan_searches(
     )
 
     def choice_of(params: dict[str, Any], rounds: int | None = None) -> Choice:
+        """Make a choice, without an earlier sweep's `rounds` if this one finds its own."""
         stops_again = section.early_stopping_rounds and not section.retrain
         return Choice(params, workload.estimator_params(params), None if stops_again else rounds)
 
-    folds, has_classes = search.folds, search.summary.task != "regression"
-    keys = list(map(as_series, table.keys))
+    folds = search.folds
+    has_classes = search.summary.task != "regression"
+    keys = [as_series(column) for column in table.keys]
+    # Whether the folds keep together the rows with the same value in `split_by`.
     keeps_together = getattr(section.split, "groups", None) is not None
     if keeps_together and table.split_by and any(key.name == table.split_by.name for key in keys):
         raise InputError("sweep.split: a group would have no rows to test on; name another column")
-    partition, columns = Partition.by(keys), tuple(column.name for column in table.keys)
-    choice_for = _choices(section, folder, columns, partition, choice_of)
+
+    partition = Partition.by(keys)
+    columns = tuple(column.name for column in table.keys)
+    choice_for = _given_choices(section, folder, columns, partition, choice_of)
+
+    # Missing numbers are filled in later, from each group's own rows.
     encoder = clone(folds.encoder).set_params(fill=False)
     data: dict[str, Any] = {
         "X": encoder.fit_transform(folds.X),
@@ -86,6 +103,7 @@ def plan_searches(
         data["weights"] = folds.weights
     if table.split_by:
         data["split_groups" if keeps_together else "time"] = table.split_by.array
+
     classes = np.unique(search.labels) if has_classes else None
     settings = SearchSettings(
         estimator=search.estimator,
@@ -98,7 +116,7 @@ def plan_searches(
         labels=None if folds.y is search.labels else classes,
         weights_key=folds.weights_key,
         fill=folds.encoder.fill,
-        candidates=list(map(choice_of, candidates)),
+        candidates=[choice_of(params) for params in candidates],
         section=section,
     )
 
@@ -113,25 +131,28 @@ def plan_searches(
         return LargestFirst(
             partition,
             data,
-            _missing(partition, section, records, has_all_rows=True),
+            _untrained_groups(partition, section, records, has_all_rows=True),
             workers,
             work=work,
             stages=stages,
             takes_threads=partial(takes_threads, search.estimator),
         )
 
-    _require_a_group(partition, section)
+    _require_a_large_enough_group(partition, section)
+    key_columns = [
+        replace(encoded_column(column.name, column), levels=list(column.levels))
+        for column in table.keys
+    ]
     key_encoding = Encoding(
-        columns=[
-            replace(encoded_column(own.name, own), levels=list(own.levels)) for own in table.keys
-        ],
+        columns=key_columns,
         missing=encoder.template.missing,
         headerless=encoder.template.headerless,
     )
     has_probabilities = hasattr(search.estimator, "predict_proba")
     header = Header(partition.keys, key_encoding, encoder, classes, has_probabilities)
-    own_data = fingerprint(np.array([search.summary.fingerprint]), *keys)
-    summary = replace(search.summary, fingerprint=own_data)
+
+    fingerprint_with_keys = fingerprint(np.array([search.summary.fingerprint]), *keys)
+    summary = replace(search.summary, fingerprint=fingerprint_with_keys)
     trainer = GroupSearchTrainer(settings)
     return GroupPlan(header, columns, partition, data, work, summary, trainer, source)
 
@@ -139,28 +160,39 @@ def plan_searches(
 def plan_functions(
     keyed: KeyedFrame, section: SweepSection, candidates: Sequence[dict[str, Any]], folder: Path
 ) -> GroupPlan:
+    """Plan a sweep that calls the user's function on each group's rows, for each candidate.
+
+    `folder` is what a relative `params_from` starts from. There is no model of all rows.
+    """
     from throughput.search.callers.groups.functions import GroupFunctions
 
     def choice_of(params: dict[str, Any], rounds: int | None = None) -> Choice:
         return Choice(params, params)
 
     frame, keys, target, y = keyed
-    partition, columns = Partition.by([frame[key] for key in keys]), tuple(map(str, keys))
-    _require_a_group(partition, section)
-    choice_for = _choices(section, folder, columns, partition, choice_of)
-    data = {"frame": frame} | ({} if y is None else {"y": y})
+    partition = Partition.by([frame[key] for key in keys])
+    columns = tuple(str(key) for key in keys)
+    _require_a_large_enough_group(partition, section)
+    choice_for = _given_choices(section, folder, columns, partition, choice_of)
+    data = {"frame": frame}
+    if y is not None:
+        data["y"] = y
 
     def source(records: Sequence[SweepRecord], workers: int) -> LargestFirst:
-        missing = _missing(partition, section, records, has_all_rows=False)
+        missing = _untrained_groups(partition, section, records, has_all_rows=False)
         return LargestFirst(partition, data, missing, workers, work=choice_for)
 
-    not_features = [*keys, *([] if target is None else [target])]
-    features = [position for position, name in enumerate(frame) if name not in not_features]
-    content = fingerprint(frame, y)
-    summary = DataSummary(len(frame), len(features), None, None, content, size_of(frame))
+    not_features = list(keys) if target is None else [*keys, target]
+    feature_positions = [
+        position for position, name in enumerate(frame) if name not in not_features
+    ]
+    data_fingerprint = fingerprint(frame, y)
+    summary = DataSummary(
+        len(frame), len(feature_positions), None, None, data_fingerprint, size_of(frame)
+    )
     trainer = GroupFunctions(
-        list(map(choice_of, candidates)),
-        features,
+        [choice_of(params) for params in candidates],
+        feature_positions,
         has_plain_keys=not isinstance(section.by, tuple),
         lower_is_better=section.direction == "minimize",
     )
@@ -168,31 +200,43 @@ def plan_functions(
     return GroupPlan(header, columns, partition, data, choice_for, summary, trainer, source)
 
 
-def _require_a_group(partition: Partition, section: SweepSection) -> None:
-    if (largest := max(partition.sizes)) < section.min_rows:
+def _require_a_large_enough_group(partition: Partition, section: SweepSection) -> None:
+    largest = max(partition.sizes)
+    if largest < section.min_rows:
         raise InputError(f"sweep.min_rows: the largest group has only {largest:,}; lower this")
 
 
-def _choices(
+def _given_choices(
     section: SweepSection,
     folder: Path,
     columns: Sequence[str],
     partition: Partition,
     choice_of: Callable[[dict[str, Any], int | None], Choice],
 ) -> Callable[[int], Choice | None]:
-    """A new group is searched or, with `retrain` or no `params`, takes the choice for all rows."""
+    """Return a function that gives a group's choice from `params_from`, or None to search it.
+
+    A group that the earlier sweep lacks is searched. With `retrain` or no `params`, it takes that
+    sweep's choice for all rows instead.
+    """
     if section.params_from is None:
         return lambda group: None
+
     with located("sweep.params_from"):
         run = folder / Path(section.params_from).expanduser()
         chosen = earlier_choices(run, columns, partition.keys, choice_of)
-    for_new = None if section.params and not section.retrain else chosen.get(ALL_ROWS)
-    return lambda group: chosen.get(group, for_new)
+
+    searches_new_groups = section.params and not section.retrain
+    for_new_group = None if searches_new_groups else chosen.get(ALL_ROWS)
+    return lambda group: chosen.get(group, for_new_group)
 
 
-def _missing(
+def _untrained_groups(
     partition: Partition, section: SweepSection, records: Sequence[SweepRecord], has_all_rows: bool
 ) -> list[int]:
+    """Return the numbers of the groups that should have a model, but have none in the records.
+
+    With `has_all_rows`, the model of all rows may be among them.
+    """
     done = {group for group, fit in latest_fits(records).items() if not fit.error}
     wanted = numbers_to_train(partition.sizes, section, has_all_rows)
     return [group for group in wanted if group not in done]

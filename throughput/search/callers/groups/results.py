@@ -29,7 +29,11 @@ from throughput.search.engine.tasks import FitResult
 
 
 class GroupStore(ResultStore):
-    """Making one records the groups, unless the run has them already with a whole header."""
+    """Writes each group's model and record to a sweep's run folder.
+
+    Making one stores the groups' keys, and the header that all their models share. A resumed run
+    that has those intact keeps them.
+    """
 
     unit = "model"
 
@@ -43,11 +47,13 @@ class GroupStore(ResultStore):
         self._file = ModelFile(writer.folder / store.MODELS)
         groups = groups_in(records)
         if groups and self._file.is_whole(groups.header):
-            _require_same_features(pickle.loads(self._file.read(groups.header)), plan.header)
+            stored_header = pickle.loads(self._file.read(groups.header))
+            _require_same_features(stored_header, plan.header)
         else:
             with writer.writing():
                 (span,) = self._file.append([pickle.dumps(plan.header)])
-            groups = Groups(plan.columns, list(map(as_stored, plan.header.keys)), plan.sizes, span)
+            keys = [as_stored(key) for key in plan.header.keys]
+            groups = Groups(plan.columns, keys, plan.sizes, span)
             writer.append(groups)
         self._groups = groups
         experiment = manifest.about.experiment
@@ -57,16 +63,20 @@ class GroupStore(ResultStore):
         super().__init__(writer, len(wanted), trained)
 
     def add(self, results: list[FitResult]) -> None:
+        """Store a batch's models, and then their records. Of a search's part, keep only output."""
         self._keep_output(results)
         results = [result for result in results if not is_part(result)]
         if not results:
             return
+
+        models = [result.returned for result in results if result.returned]
         with self._writer.writing():
-            spans = iter(self._file.append([own.returned for own in results if own.returned]))
-        records = [
-            replace(group_record(own), model=next(spans) if own.returned else None)
-            for own in results
-        ]
+            spans = iter(self._file.append(models))
+
+        records = []
+        for result in results:
+            span = next(spans) if result.returned else None
+            records.append(replace(group_record(result), model=span))
         self._writer.append(*records)
         self._count(records)
 
@@ -78,17 +88,24 @@ class GroupStore(ResultStore):
 
 
 def _require_same_features(stored: Header, current: Header) -> None:
-    """A change of code may have led to another encoding, and one encoder serves all models."""
-    if _features_of(stored) != _features_of(current):
+    """Refuse to resume a run whose stored models took their features in another encoding.
+
+    A change of code may have led to that, and one encoder serves all the models.
+    """
+    if _comparable_encoding(stored) != _comparable_encoding(current):
         raise InputError(
             "can't resume, because the estimator now takes its features in another form than the "
             "finished models did; start a new run with another --out"
         )
 
 
-def _features_of(header: Header) -> Encoding | None:
-    """Whether dates had a time zone changes no feature, and the first runs did not record it."""
+def _comparable_encoding(header: Header) -> Encoding | None:
+    """Return a header's encoding, if it has one, without whether its dates had a time zone.
+
+    That changes no feature, and the first runs did not record it.
+    """
     if not header.encoder:
         return None
     encoding = header.encoder.encoding_
-    return replace(encoding, columns=[replace(own, has_zone=None) for own in encoding.columns])
+    columns = [replace(column, has_zone=None) for column in encoding.columns]
+    return replace(encoding, columns=columns)

@@ -24,26 +24,35 @@ _MAX_TRACEBACK_CHARACTERS = 8000
 
 
 class Trained(NamedTuple):
-    """What a task made: a group's record and pickled model, or the result of a part."""
+    """What a task made.
+
+    For a group's model, `details` is its record and `model` is the pickled model. For a part of a
+    divided search, `details` is that part's result, and there is no model.
+    """
 
     details: Any
     model: bytes | None = None
 
 
 def group_record(result: FitResult) -> GroupFitted:
-    """Return a group's record. If its worker died, one is made from the failure."""
-    fit, details = result.record, result.details or GroupFitted(result.record.candidate)
-    return replace(details, seconds=details.seconds + fit.seconds, error=fit.error, cause=fit.cause)
+    """Return the record of a group's finished task, with that task's time and any error added.
+
+    If its worker died, the task has no record, so an empty one is made.
+    """
+    fit = result.record
+    record = result.details or GroupFitted(fit.candidate)
+    return replace(record, seconds=record.seconds + fit.seconds, error=fit.error, cause=fit.cause)
 
 
 class GroupTrainer(Trainer):
-    """Seeds each group, and turns its error into a result."""
+    """The base of all trainers of groups. It seeds each group, and makes a result of its error."""
 
     # The global generators are seeded with this plus the group's number.
     seed = Seeds()
 
     @abstractmethod
-    def train_group(self, task: FitTask, is_cancelled: Callable[[], bool]) -> Trained: ...
+    def train_group(self, task: FitTask, is_cancelled: Callable[[], bool]) -> Trained:
+        """Do the work of a task, whose only candidate is a group's number. Raise any error."""
 
     def train(self, task: FitTask, is_cancelled: Callable[[], bool]) -> list[FitResult]:
         (group,) = task.candidates
@@ -56,33 +65,42 @@ class GroupTrainer(Trainer):
             raise
         except BaseException as error:
             failure = self.failure(group, task.fold, error, perf_counter() - start)
-            record = None if task.fold else GroupFitted(group, traceback=_traceback(error))
+            is_part = task.fold > 0  # One part of a divided search has no record of its own.
+            record = None if is_part else GroupFitted(group, traceback=_traceback_text(error))
             return [failure._replace(details=record)]
         fit = Fitted(group, task.fold, perf_counter() - start)
         return [FitResult(fit, returned=model, details=details)]
 
     def train_now(self, task: FitTask, is_cancelled: Callable[[], bool] = lambda: False) -> Trained:
-        """As `train`, but with no seed, and raising any error."""
-        with self._around(task):
+        """Train a task's group as `train` does, but set no seed, and raise any error."""
+        with self._training_context(task):
             return self.train_group(task, is_cancelled)
 
     def pickled(self, model: Any) -> bytes:
-        """The user's own classes go with it. Plain `pickle` is five times as quick for the rest."""
+        """Pickle a model, together with any of the user's own classes that it needs.
+
+        A model of library code alone gets plain `pickle`, which is five times as quick.
+        """
         if self.roots() and self.references.is_library_code:
             with suppress(pickle.PicklingError, AttributeError, TypeError):
-                return pickle.dumps(model, 5)
+                return pickle.dumps(model, protocol=5)
         if self.loader:
-            return pickled_with_code(model, self._own_files)
+            return pickled_with_code(model, self._users_files)
         return dumps_to_keep(model)
 
     @cached_property
-    def _own_files(self) -> Collection[Path]:
+    def _users_files(self) -> Collection[Path]:
+        """The files of the experiment's own code, if there is an experiment."""
         return CodeBundle.of(self.loader, math.inf).files if self.loader else ()
 
-    def _around(self, task: FitTask) -> AbstractContextManager[Any]:
+    def _training_context(self, task: FitTask) -> AbstractContextManager[Any]:
+        """Return the context that a task is trained in. A subclass may limit threads there."""
         return nullcontext()
 
 
-def _traceback(error: BaseException) -> str:
-    text = "".join(traceback.format_exception(error)).split("Stack trace:")[0].strip()
-    return text[-_MAX_TRACEBACK_CHARACTERS:].encode(errors="backslashreplace").decode()
+def _traceback_text(error: BaseException) -> str:
+    """Return the end of an error's traceback, as text that can be stored."""
+    text = "".join(traceback.format_exception(error))
+    python_part, _, _ = text.partition("Stack trace:")  # A library's native stack may follow.
+    ending = python_part.strip()[-_MAX_TRACEBACK_CHARACTERS:]
+    return ending.encode(errors="backslashreplace").decode()
