@@ -11,23 +11,27 @@ from throughput.records.machine import Machine
 from throughput.search.engine.backends.memory import guessed_worker_bytes
 from throughput.search.engine.card import KEPT_MEMORY_SHARE, GpuUse
 
-# About what workers cost the caller. After a fork, it takes a fault on each page that it writes to.
+# About how long it takes to start workers: forked ones, fresh processes, or those that an earlier
+# call left waiting. A fork's figure includes the caller's fault on each page that it then writes.
 FORKED_START_SECONDS = 0.3
 FRESH_START_SECONDS = 3.0
 WARM_START_SECONDS = 0.03
-# With no more data than this, a fit is likely to take less than that: any fit, or a simple model's.
+# With no more data than this, any fit is likely to take less time than starting fresh workers.
 SMALL_DATA_BYTES = 2_000_000
+# With no more than this, a simple model's fit is likely to take less time than forking workers.
 TINY_DATA_BYTES = 250_000
+# The most extra threads that a fit is offered near the end of a search, when workers fall idle.
 _MAX_SPARE_THREADS = 3
 # On an H100, more models at once than this gain nothing.
 MAX_STREAMS = 8
 
 
 class Devices(NamedTuple):
-    """The devices that the models name, each "cpu" or "gpu", and how they can use a GPU.
+    """The devices that some models name, and how those models can use a GPU.
 
-    With `has_own_card`, they name a certain card or their data is on one. `may_draw` says whether
-    they may draw from NumPy's global generator.
+    `named` holds "cpu", "gpu" or both. With `has_own_card`, the models name a certain card or their
+    data is on one. With `can_use_streams`, several can train on one card from one process's
+    threads. `may_draw` says whether they may draw from NumPy's global generator.
     """
 
     named: frozenset[str] = frozenset()
@@ -37,7 +41,7 @@ class Devices(NamedTuple):
 
 
 class Needs(NamedTuple):
-    """All that the choice depends on, apart from the machine."""
+    """All that the choice of a backend depends on, apart from the machine."""
 
     tasks: int = 0
     data_bytes: int = 0
@@ -58,10 +62,11 @@ class Needs(NamedTuple):
     is_library_code: bool = False
     is_stateless: bool = False
     devices: Devices = Devices()
-    # Why it can run only in the caller, why it can't be forked, and why it can't be sent to a
-    # fresh process.
+    # Why the code can run only in the calling process.
     caller_only: str | None = None
+    # Why the calling process can't safely be forked.
     fork_hazard: str | None = None
+    # Why the code can't be sent to a fresh process, so that only a forked worker can run it.
     fork_only: str | None = None
 
     # The work: whether it is just scikit-learn's own fits, and whether its tasks share any work.
@@ -82,23 +87,29 @@ class Needs(NamedTuple):
     # Whether it is a sweep, which never trains in the caller, and one that must have Dask.
     is_sweep: bool = False
     needs_dask: bool = False
+    # Whether workers that an earlier call left waiting could run it.
     has_warm_workers: bool = False
 
     @property
     def on_gpu(self) -> bool:
+        """Whether any of the models names a GPU as its device."""
         return "gpu" in self.devices.named
 
     @property
     def is_thread_safe(self) -> bool:
+        """Whether the models are known to be unaffected by others that train on other threads."""
         return self.is_library_code and not self.devices.may_draw
 
 
 class Choice(NamedTuple):
     """A backend and its layout. With no layout, the caller leaves each model its own threads.
 
-    `reason` says why the work is not on workers, and `warns` whether the user should hear that.
-    With `seconds_in_caller`, it begins in the caller, and moves only if it will take longer. With
-    `keeps_forks`, forked workers wait a moment for the next call, which sends them its data.
+    `is_guess` says that the layout was not the user's. With `seconds_in_caller`, the work begins in
+    the calling process, and moves to the backend only if it will take longer than that. With
+    `sees_callers_gpus`, workers that train on CPUs can still see the GPUs. `reason` says why the
+    work is not on workers, and `warns` whether the user should hear that. `spare_threads` may be
+    added to a fit when other workers are idle. With `keeps_forks`, forked workers wait a moment for
+    the next call, which sends them its data.
     """
 
     backend: Literal["caller", "threads", "forked", "fresh", "dask", "cluster", "joblib"]
@@ -113,7 +124,7 @@ class Choice(NamedTuple):
 
 
 def choose_backend(needs: Needs, machine: Machine) -> Choice:
-    """The first rule that fits applies."""
+    """Decide where some work runs, and on what layout. The first rule that fits applies."""
     if needs.is_sweep:
         return _for_sweep(needs, machine)
     if needs.has_scheduler:
@@ -135,103 +146,140 @@ def choose_backend(needs: Needs, machine: Machine) -> Choice:
 
 
 def _on_cpus(needs: Needs, machine: Machine) -> Choice:
+    """Choose a backend and a layout for work on this machine's CPUs, where the user gave none."""
     if needs.runs_on_threads or (needs.scales_with_threads and needs.fork_hazard):
         return _in_one_process(needs, machine)
+
     layout = guess_layout(machine, needs)
     if layout.workers == 1 and not needs.needs_workers:
         return Choice("caller", layout, is_guess=True)
+
     choice = _on_processes(needs, layout, is_guess=True)
     if needs.max_cpus is None and choice.layout:
-        choice = choice._replace(spare_threads=min(layout.workers - 1, _MAX_SPARE_THREADS))
+        spare_threads = min(layout.workers - 1, _MAX_SPARE_THREADS)
+        choice = choice._replace(spare_threads=spare_threads)
     return choice
 
 
 def guess_layout(machine: Machine, needs: Needs) -> Layout:
-    """Take a worker for each CPU. With few tasks or little memory, the spare CPUs are threads.
+    """Return a layout with a worker for each CPU, or fewer if tasks or memory are short.
 
-    Workers are pinned only where they must be, since other searches may run beside this one.
+    The cores that are left over become threads. Workers are pinned to their CPUs only where they
+    must be, since other searches may run beside this one.
     """
     if needs.max_cpus:
         machine = replace(machine, quota_cpus=min(needs.max_cpus, machine.usable_cpus))
-    with_room = machine.available_bytes // guessed_worker_bytes(needs.data_bytes)
-    workers = max(1, min(machine.whole_cpus, needs.tasks, with_room))
+
+    workers_in_memory = machine.available_bytes // guessed_worker_bytes(needs.data_bytes)
+    workers = max(1, min(machine.whole_cpus, needs.tasks, workers_in_memory))
     # Threads on sibling CPUs gain little, and lose much when they spin.
     threads = max(1, int(machine.usable_cores) // workers)
     return Layout(workers, threads, pin=needs.pins_workers or needs.is_sweep)
 
 
 def guess_gpu_layout(machine: Machine, needs: Needs) -> Layout:
-    """Give each card one process, since several would take turns on it, and fill it with streams.
+    """Return a layout with one process for each GPU card, and as many streams as fit on it.
 
-    Each stream needs a CPU, and room on the card and the host for a fold of its own.
+    A stream is a thread that trains one model at a time. Several processes on one card would only
+    take turns. Each stream needs a CPU, and room on the card and the host for a fold of its own.
     """
-    cpus = min(needs.max_cpus or machine.whole_cores, machine.whole_cores)
+    cpus = _allowed_cores(needs, machine)
     cards = max(1, min(len(machine.gpus.cards), cpus, needs.tasks))
     if needs.devices.has_own_card or needs.fork_only:
         cards = 1
+
     streams = 1
     if needs.devices.can_use_streams and (needs.is_thread_safe or needs.shares_work):
-        for_training = (1 - KEPT_MEMORY_SHARE) * _free_gpu_bytes(machine)
-        on_card = for_training / max(1, needs.data_bytes)
-        on_host = machine.available_bytes / guessed_worker_bytes(needs.data_bytes)
-        each = min(cpus, needs.tasks, on_host) / cards
-        streams = max(1, int(min(MAX_STREAMS, each, on_card)))
-    return Layout(cards, cpus // (cards * streams), cards, pin=False, streams=streams)
+        training_bytes = (1 - KEPT_MEMORY_SHARE) * _free_gpu_bytes(machine)
+        folds_in_card_memory = training_bytes / max(1, needs.data_bytes)
+        folds_in_host_memory = machine.available_bytes / guessed_worker_bytes(needs.data_bytes)
+        models_per_card = min(cpus, needs.tasks, folds_in_host_memory) / cards
+        streams = max(1, int(min(MAX_STREAMS, models_per_card, folds_in_card_memory)))
+
+    threads = cpus // (cards * streams)
+    return Layout(workers=cards, threads=threads, gpus=cards, pin=False, streams=streams)
 
 
 def gpu_use(needs: Needs, machine: Machine, layout: Layout) -> GpuUse:
-    """Say how each process of a layout is to use its card on this machine."""
-    cpus = layout.cpus_per_worker
-    if not needs.layout:
-        cpus = min(needs.max_cpus or machine.whole_cores, machine.whole_cores) // layout.workers
+    """Say how each process of a layout is to use its GPU card on this machine."""
+    if needs.layout:
+        cpus = layout.cpus_per_worker
+    else:
+        cpus = _allowed_cores(needs, machine) // layout.workers
     return GpuUse(
-        layout.streams,
-        max(1, cpus),
-        _free_gpu_bytes(machine) / layout.procs_per_gpu,
+        streams=layout.streams,
+        cpus=max(1, cpus),
+        free_bytes=_free_gpu_bytes(machine) / layout.procs_per_gpu,
         takes_turns=layout.streams > 1 and needs.shares_work and not needs.is_thread_safe,
         moves_models=bool(needs.layout) or needs.is_sweep,
     )
 
 
+def _allowed_cores(needs: Needs, machine: Machine) -> int:
+    """Return the number of the machine's cores, or the user's `n_jobs` if that is fewer."""
+    return min(needs.max_cpus or machine.whole_cores, machine.whole_cores)
+
+
 def _free_gpu_bytes(machine: Machine) -> float:
-    """Return the least that any card has. Where that can't be read, running out must tell."""
-    known = (card.free_bytes for card in machine.gpus.cards if card.free_bytes is not None)
-    return min(known, default=math.inf)
+    """Return the free memory of the GPU card that has least.
+
+    If no card's memory can be read, return infinity: running out will then show the limit.
+    """
+    free_bytes = (card.free_bytes for card in machine.gpus.cards if card.free_bytes is not None)
+    return min(free_bytes, default=math.inf)
 
 
 def _on_cluster(needs: Needs) -> Choice:
-    if obstacle := needs.caller_only or needs.fork_only:
+    """Choose the user's Dask cluster, or raise if the work can't be sent there."""
+    obstacle = needs.caller_only or needs.fork_only
+    if obstacle:
         raise InputError(f"scheduler: the work can't be sent to workers, because {obstacle}")
     return Choice("cluster", needs.layout)
 
 
 def _for_sweep(needs: Needs, machine: Machine) -> Choice:
+    """Choose workers for a sweep: the user's cluster, else forked workers, else a local Dask."""
     if needs.has_scheduler:
         return Choice("cluster", needs.layout)
+
     guess = guess_gpu_layout if needs.on_gpu else guess_layout
     layout = needs.layout or guess(machine, needs)
-    can_fork = _can_fork(needs, layout) and not needs.caller_only
-    backend: Literal["forked", "dask"] = "forked" if can_fork and not needs.needs_dask else "dask"
-    return Choice(backend, layout, is_guess=not needs.layout)
+    is_guess = not needs.layout
+    if _can_fork(needs, layout) and not needs.caller_only and not needs.needs_dask:
+        return Choice("forked", layout, is_guess)
+    return Choice("dask", layout, is_guess)
 
 
 def _in_caller(needs: Needs, obstacle: str = "") -> Choice:
-    """With nothing to share, the fits are made just as scikit-learn would make them."""
+    """Choose the calling process. `obstacle` says why workers can't be used, if that is the cause.
+
+    Fits with no work to share go back to joblib, to be made just as scikit-learn would make them.
+    """
     if obstacle and needs.layout and needs.layout.gpus:
         raise InputError(f"layout: the work can't be sent to workers, because {obstacle}")
-    was_meant_for_workers = needs.layout or not (needs.max_cpus == 1 or needs.is_bound_here)
+
+    expects_no_workers = needs.max_cpus == 1 or needs.is_bound_here
+    was_meant_for_workers = needs.layout or not expects_no_workers
     warns = bool(obstacle and was_meant_for_workers)
-    has_other_gpu_model = needs.on_gpu and not needs.devices.can_use_streams
-    if needs.is_plain and (has_other_gpu_model or not needs.shares_work):
-        reason = "this library shares no work on a GPU" if has_other_gpu_model else ""
-        return Choice("joblib", Layout(pin=False), reason=obstacle or reason, warns=warns)
+
+    shares_nothing_on_gpu = needs.on_gpu and not needs.devices.can_use_streams
+    if needs.is_plain and (shares_nothing_on_gpu or not needs.shares_work):
+        reason = obstacle
+        if not reason and shares_nothing_on_gpu:
+            reason = "this library shares no work on a GPU"
+        return Choice("joblib", Layout(pin=False), reason=reason, warns=warns)
     return Choice("caller", reason=obstacle, warns=warns)
 
 
 def _in_one_process(needs: Needs, machine: Machine) -> Choice:
-    """Train on the caller's threads, or else one model at a time with all of the CPUs."""
+    """Choose the caller's threads if the tasks can run on those, or else one model at a time.
+
+    A model that trains alone gets all of the CPUs.
+    """
     if not needs.runs_on_threads:
-        return Choice("caller", guess_layout(machine, needs._replace(tasks=1)), is_guess=True)
+        layout = guess_layout(machine, needs._replace(tasks=1))
+        return Choice("caller", layout, is_guess=True)
+
     layout = guess_layout(machine, needs)
     if not needs.scales_with_threads:
         layout = replace(layout, threads=1)
@@ -239,7 +287,11 @@ def _in_one_process(needs: Needs, machine: Machine) -> Choice:
 
 
 def _on_gpus(needs: Needs, machine: Machine) -> Choice:
-    """One card needs no worker, which would take seconds to start."""
+    """Choose a backend and a layout for work on this machine's GPUs, where the user gave none.
+
+    One card is fed from the caller's threads, since a worker would take seconds to start. Several
+    cards get a fresh process each.
+    """
     layout = guess_gpu_layout(machine, needs)
     if not machine.gpus.cards or layout.models_at_once == 1:
         return _in_caller(needs)
@@ -247,29 +299,66 @@ def _on_gpus(needs: Needs, machine: Machine) -> Choice:
 
 
 def _on_processes(needs: Needs, layout: Layout, is_guess: bool) -> Choice:
+    """Choose worker processes for a layout: forked ones where that is safe, or else fresh ones.
+
+    `is_guess` says that the layout is not the user's. Work that looks quicker than starting the
+    workers may then begin in the caller.
+    """
     # A process that sees a card may take seconds to open it, even if it trains on CPUs.
     sees_gpus = is_guess and not needs.is_library_code
-    may_begin_here = is_guess and not needs.needs_workers
+    may_begin_in_caller = is_guess and not needs.needs_workers
+
     if _can_fork(needs, layout):
         is_repeated = needs.last_seconds is not None and needs.is_stateless
-        stays_warm = is_guess and is_repeated and needs.data_bytes <= SMALL_DATA_BYTES
-        is_tiny = needs.has_simple_models and 0 < needs.data_bytes <= TINY_DATA_BYTES
-        if needs.last_seconds is not None:
-            least_seconds = WARM_START_SECONDS if stays_warm else FORKED_START_SECONDS
-            is_tiny = needs.last_seconds < least_seconds
-        seconds = FORKED_START_SECONDS if may_begin_here and is_tiny else 0
-        return Choice("forked", layout, is_guess, seconds, sees_gpus, keeps_forks=stays_warm)
+        keeps_forks = is_guess and is_repeated and needs.data_bytes <= SMALL_DATA_BYTES
+        begins_in_caller = may_begin_in_caller and _is_quicker_than_forking(needs, keeps_forks)
+        return Choice(
+            "forked",
+            layout,
+            is_guess,
+            seconds_in_caller=FORKED_START_SECONDS if begins_in_caller else 0,
+            sees_callers_gpus=sees_gpus,
+            keeps_forks=keeps_forks,
+        )
+
     if needs.fork_only:
-        why = needs.fork_hazard or f"{layout} needs fresh workers"
-        return _in_caller(needs, f"{needs.fork_only}, and {why}")
-    is_small = 0 < needs.data_bytes <= SMALL_DATA_BYTES
-    if needs.last_seconds is not None:
-        is_small = needs.last_seconds < FRESH_START_SECONDS
-    begins_here = may_begin_here and is_small and not needs.has_warm_workers
-    seconds = FRESH_START_SECONDS if begins_here else 0
-    return Choice("fresh", layout, is_guess, seconds, sees_gpus)
+        why_not_forked = needs.fork_hazard or f"{layout} needs fresh workers"
+        return _in_caller(needs, f"{needs.fork_only}, and {why_not_forked}")
+
+    begins_in_caller = may_begin_in_caller and _is_quicker_than_fresh_workers(needs)
+    return Choice(
+        "fresh",
+        layout,
+        is_guess,
+        seconds_in_caller=FRESH_START_SECONDS if begins_in_caller else 0,
+        sees_callers_gpus=sees_gpus,
+    )
+
+
+def _is_quicker_than_forking(needs: Needs, keeps_forks: bool) -> bool:
+    """Whether the work is likely to take less time than forked workers take to start.
+
+    With `keeps_forks`, the workers wait from one call to the next, and so start sooner.
+    """
+    if needs.last_seconds is None:
+        return needs.has_simple_models and 0 < needs.data_bytes <= TINY_DATA_BYTES
+    start_seconds = WARM_START_SECONDS if keeps_forks else FORKED_START_SECONDS
+    return needs.last_seconds < start_seconds
+
+
+def _is_quicker_than_fresh_workers(needs: Needs) -> bool:
+    """Whether the work is likely to take less time than fresh worker processes take to start."""
+    if needs.has_warm_workers:  # Those have started already.
+        return False
+    if needs.last_seconds is None:
+        return 0 < needs.data_bytes <= SMALL_DATA_BYTES
+    return needs.last_seconds < FRESH_START_SECONDS
 
 
 def _can_fork(needs: Needs, layout: Layout) -> bool:
-    """Libraries read a layout's variables only as they load, and CUDA does not survive a fork."""
+    """Whether this layout's workers can be forked from the calling process.
+
+    Libraries read a layout's environment variables only as they load, which is before the fork, and
+    CUDA does not survive a fork.
+    """
     return not needs.fork_hazard and not layout.env and not layout.gpus

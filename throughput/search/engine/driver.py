@@ -38,7 +38,7 @@ _USUAL_CLUSTER_WORKERS = 16
 
 
 class Where(NamedTuple):
-    """The machine, and the user's `layout`, `scheduler` and `n_jobs`.
+    """Where work may run: this machine, and the user's `layout`, Dask `scheduler` and `n_jobs`.
 
     A sweep also gives what it has opened already: a `cluster`, a `dashboard` or a `supervisor`.
     """
@@ -53,6 +53,7 @@ class Where(NamedTuple):
 
     @property
     def asks_for_workers(self) -> bool:
+        """Whether the user gave any of `layout`, `scheduler` and `n_jobs`."""
         return bool(self.layout) or self.scheduler is not None or self.n_jobs is not None
 
     @property
@@ -62,16 +63,18 @@ class Where(NamedTuple):
             return self.layout.models_at_once
         if self.scheduler is not None:
             return _USUAL_CLUSTER_WORKERS
-        return min(self.machine.whole_cpus, cpus_for(self.n_jobs) or self.machine.whole_cpus)
+        allowed_cpus = cpus_for(self.n_jobs) or self.machine.whole_cpus
+        return min(self.machine.whole_cpus, allowed_cpus)
 
 
 @dataclass
 class Work:
     """What to train, and what to do with the results.
 
-    `needs` is filled in as far as only its maker knows.
-    With `plain_fits`, the work can be handed back to joblib. `warn` passes each text on once, and
-    `on_unlike_libraries` hears of a cluster whose libraries are not this process's.
+    The `source` gives out tasks, the `trainer` runs them, and `store` takes their results. `needs`
+    has the facts that only the maker of the work knows, and the driver fills in the rest.
+    `plain_fits`, if given, hands the whole work back to joblib. `warn` shows each warning once.
+    `on_unlike_libraries` is called if a cluster's libraries differ from this process's.
     """
 
     trainer: Trainer
@@ -85,7 +88,10 @@ class Work:
 
 
 class Outcome(NamedTuple):
-    """The layout that was chosen, the one that memory allowed, and the most hosts at once."""
+    """Where some work ran: the `planned` layout, the `layout` used, and the most hosts at once.
+
+    The layout used has fewer workers than were planned if memory ran short.
+    """
 
     planned: Layout
     layout: Layout
@@ -93,29 +99,48 @@ class Outcome(NamedTuple):
 
 
 def train(work: Work, where: Where) -> Outcome:
+    """Choose a backend for the work, and run all of its tasks. Results go to `work.store`."""
     require_layout_for(work.needs.devices.named, where.layout)
     if work.needs.on_gpu and not where.layout and where.scheduler is None:
         from throughput.machine.gpus import find_gpus  # NVML's bindings are slow to import.
 
         where = where._replace(machine=replace(where.machine, gpus=find_gpus()))
-    machine = where.machine
-    needs = _needs(work, where)
-    choice = choose_backend(needs, machine)
+
+    needs = _complete_needs(work, where)
+    choice = choose_backend(needs, where.machine)
     if choice.warns:
-        _say_why_alone(choice.reason)
+        _warn_of_training_alone(choice.reason)
+
     if choice.backend == "joblib":
         assert work.plain_fits and choice.layout
         work.plain_fits(choice)
         return Outcome(choice.layout, choice.layout)
 
+    _configure_work(work, needs, choice, where.machine)
+    return _dispatch(work, needs, choice, where)
+
+
+def _configure_work(work: Work, needs: Needs, choice: Choice, machine: Machine) -> None:
+    """Tell the trainer and the source of the caller's settings, and of the resources they have."""
     trainer = work.trainer
     trainer.settings = Settings()
     trainer.memory_limit_bytes = machine.available_bytes
-    trainer.watches_variables &= not needs.is_library_code
+    if needs.is_library_code:
+        trainer.watches_variables = False
+
     if choice.layout and choice.layout.gpus:
         trainer.gpu = gpu_use(needs, machine, choice.layout)
     elif choice.is_guess:
         work.source.lendable_cpus = machine.whole_cores
+
+
+def _dispatch(work: Work, needs: Needs, choice: Choice, where: Where) -> Outcome:
+    """Run the tasks on the chosen backend.
+
+    Work that may be quick begins in the calling process. If a worker finds that it can't do a task
+    as the caller would, the rest goes back to the caller, where the user's arguments allow that.
+    """
+    trainer = work.trainer
     dispatcher = Dispatcher(work.source, work.store, work.progress)
     with environment_kept(), ExitStack() as stack:
         if choice.seconds_in_caller:
@@ -125,14 +150,17 @@ def train(work: Work, where: Where) -> Outcome:
             dispatcher.run(caller)
             if not dispatcher.has_work():
                 return Outcome(caller.layout, caller.layout)
+
         backend = _backend(choice, work, needs, where, stack)
         planned = backend.layout
         try:
             dispatcher.run(backend)
         except NeedsCaller as refusal:
-            if needs.is_sweep or needs.has_scheduler or (needs.layout and planned.gpus):
+            asked_for_gpus = needs.layout and planned.gpus
+            if needs.is_sweep or needs.has_scheduler or asked_for_gpus:
                 raise InputError(f"the work can't be done on workers, because {refusal}") from None
-            _say_why_alone(str(refusal))
+
+            _warn_of_training_alone(str(refusal))
             trainer.gpu = None
             backend = CallerBackend(trainer, seeds_fits=True)
             dispatcher.run(backend)
@@ -140,12 +168,18 @@ def train(work: Work, where: Where) -> Outcome:
 
 
 def drawn_in_order(trainer: Trainer) -> str | None:
-    """Say why fits must stay in the caller, if they would all draw from one generator of theirs."""
-    label = trainer.references.shared_generator
-    return label and f"{label} is a random generator, whose draws each worker would repeat"
+    """Return why the fits must run in order in the caller, if they share a random generator.
+
+    Return None if they share none.
+    """
+    generator_name = trainer.references.shared_generator
+    if not generator_name:
+        return None
+    return f"{generator_name} is a random generator, whose draws each worker would repeat"
 
 
-def _needs(work: Work, where: Where) -> Needs:
+def _complete_needs(work: Work, where: Where) -> Needs:
+    """Return `work.needs`, completed from the user's arguments and from the code to be run."""
     references = work.trainer.references
     needs = work.needs._replace(
         tasks=work.source.most_tasks(),
@@ -162,8 +196,9 @@ def _needs(work: Work, where: Where) -> Needs:
         is_plain=work.plain_fits is not None,
         has_warm_workers=references.is_stateless and worker_process.has_warm(),
     )
-    # Looking for a hazard takes milliseconds, so it is done only if a fork is likely. The pool
-    # looks again before each one.
+
+    # Checking that a fork is safe takes milliseconds, so it is done only if a fork is likely. The
+    # pool checks again before each one.
     choice = choose_backend(needs, where.machine)
     reuses_forks = choice.keeps_forks and not needs.fork_only and worker_process.has_warm_forks()
     if choice.backend == "forked" and not reuses_forks:
@@ -174,6 +209,7 @@ def _needs(work: Work, where: Where) -> Needs:
 
 
 def _backend(choice: Choice, work: Work, needs: Needs, where: Where, stack: ExitStack) -> Backend:
+    """Make the backend that `choice` names. A cluster's connection is closed with the `stack`."""
     trainer = work.trainer
     if choice.backend == "caller":
         return CallerBackend(trainer, choice.layout, seeds_fits=bool(choice.layout))
@@ -181,8 +217,8 @@ def _backend(choice: Choice, work: Work, needs: Needs, where: Where, stack: Exit
         from throughput.search.engine.backends.threads import CpuThreadBackend, GpuThreadBackend
 
         assert choice.layout
-        on_threads = GpuThreadBackend if choice.layout.gpus else CpuThreadBackend
-        return on_threads(trainer, choice.layout)
+        backend_class = GpuThreadBackend if choice.layout.gpus else CpuThreadBackend
+        return backend_class(trainer, choice.layout)
     if choice.backend == "cluster":
         return _cluster_backend(work, needs, where, stack)
     if choice.backend == "dask":
@@ -201,6 +237,10 @@ def _backend(choice: Choice, work: Work, needs: Needs, where: Where, stack: Exit
 
 
 def _cluster_backend(work: Work, needs: Needs, where: Where, stack: ExitStack) -> Backend:
+    """Connect to the user's Dask cluster, and fit a layout to the first workers that it has.
+
+    A connection that is opened here is closed with the `stack`.
+    """
     from throughput.remote.client import connected
     from throughput.search.engine.backends.cluster import ClusterBackend
     from throughput.search.engine.backends.cluster_layout import one_for_each_card
@@ -208,8 +248,9 @@ def _cluster_backend(work: Work, needs: Needs, where: Where, stack: ExitStack) -
     from throughput.search.engine.backends.cluster_worker import runs_in_children
 
     cluster = where.cluster or stack.enter_context(connected(where.scheduler, "off", Logging()))
-    tasks = work.source.most_tasks()
-    workers = first_workers(cluster, where.layout, tasks, work.warn) if tasks else []
+    task_count = work.source.most_tasks()
+    workers = first_workers(cluster, where.layout, task_count, work.warn) if task_count else []
+
     layout = where.layout
     if workers and needs.on_gpu and not layout:
         layout = one_for_each_card(workers, needs)
@@ -218,13 +259,14 @@ def _cluster_backend(work: Work, needs: Needs, where: Where, stack: ExitStack) -
             work.warn("On a cluster this code needs a process to itself, so it gets no streams.")
         layout = replace(layout, streams=1)
     if workers and layout and layout.gpus:
-        with_card = next(worker for worker in workers if worker.card)
-        work.trainer.gpu = gpu_use(needs, with_card.machine, layout)
-    backend = ClusterBackend(cluster, workers, layout, work.trainer, tasks, work.warn)
+        gpu_worker = next(worker for worker in workers if worker.card)
+        work.trainer.gpu = gpu_use(needs, gpu_worker.machine, layout)
+
+    backend = ClusterBackend(cluster, workers, layout, work.trainer, task_count, work.warn)
     if workers and backend.has_unlike_libraries:
         work.on_unlike_libraries("the cluster's libraries are not the same as this process's")
     return backend
 
 
-def _say_why_alone(reason: str) -> None:
+def _warn_of_training_alone(reason: str) -> None:
     Logging().warn(f"This process trains alone, because {reason}.")

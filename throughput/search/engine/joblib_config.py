@@ -11,14 +11,20 @@ def joblib_is_configured() -> bool:
 
 
 def is_inside_parallel() -> bool:
-    return bool(get_active_backend()[0].nesting_level)
+    """Whether this code was called by a job of a `joblib.Parallel`."""
+    backend, _ = get_active_backend()
+    return bool(backend.nesting_level)
 
 
 def configured_jobs(n_jobs: int | None) -> int:
-    """Return the jobs that joblib would run, or 0 if it is not configured."""
-    return int(joblib.effective_n_jobs(n_jobs)) if joblib_is_configured() else 0
+    """Return how many jobs joblib would run at once, or 0 if the user has not configured it."""
+    if not joblib_is_configured():
+        return 0
+    return int(joblib.effective_n_jobs(n_jobs))
 
 
 def cpus_for(n_jobs: int | None) -> int | None:
-    """Return the CPUs that an `n_jobs` allows, or None for all."""
-    return None if n_jobs in (None, -1) else int(joblib.effective_n_jobs(n_jobs))
+    """Return the number of CPUs that an `n_jobs` allows, or None for all of them."""
+    if n_jobs in (None, -1):
+        return None
+    return int(joblib.effective_n_jobs(n_jobs))

@@ -9,18 +9,19 @@ from throughput.search.engine.tasks import FitTask
 
 
 class Progress:
-    """The tasks that a search has done and has left, and a forecast of their time.
+    """Counts the tasks that a search has done, and forecasts the time that it has left.
 
-    It is kept when a search changes backend. A subclass overrides `report` to show it.
+    One object lasts the whole search, even if the backend changes. The timing figures are those of
+    the current backend alone. A subclass overrides `report` to show the progress.
     """
 
-    # Reading it takes milliseconds for each worker, so it is done only on request, at the end.
+    # Reading the memory takes milliseconds for each worker, so it is done on request, at the end.
     wants_peak_memory = False
     peak_memory: int | None = None
 
     def __init__(self) -> None:
         self.started = monotonic()
-        self.tasks_done = self.tasks_left = 0
+        self.tasks_done = 0
         self.seconds_left: float | None = None
         # The time of the whole search, as it was forecast when a tenth of the work was done.
         self.first_forecast_seconds: float | None = None
@@ -29,25 +30,32 @@ class Progress:
         self._reset_timing()
 
     def report(self) -> None:
-        """This is called whenever results have been stored, and ten times a second."""
+        """Show the progress. It is called after results are stored, and ten times a second."""
 
     def begin_backend(self, layout: Layout) -> None:
-        """Start the timing afresh, since another backend's speed says little of this one's."""
+        """Start the timing afresh for a new backend, of whose speed the last one's says little."""
         self.layout = layout
         self._reset_timing()
 
     def _reset_timing(self) -> None:
+        """Zero the totals that are kept for the current backend."""
         self.timed_tasks = 0
-        self._timed_cost = self._timed_seconds = 0.0
+        self._timed_cost = 0.0
+        self._timed_seconds = 0.0
+
         # How many models can train at once, and the integral of that over time.
-        self._capacity, self._capacity_seconds, self._capacity_since = 0, 0.0, monotonic()
+        self._capacity = 0
+        self._capacity_seconds = 0.0
+        self._capacity_since = monotonic()
 
     @property
     def seconds_per_task(self) -> float | None:
+        """The mean time of the tasks that this backend has ended, or None before the first."""
         return self._timed_seconds / self.timed_tasks if self.timed_tasks else None
 
     @property
     def cost_per_task(self) -> float | None:
+        """The mean guessed cost of the tasks that this backend has ended, or None before any."""
         return self._timed_cost / self.timed_tasks if self.timed_tasks else None
 
     @property
@@ -56,26 +64,40 @@ class Progress:
         return self._capacity_seconds
 
     def set_capacity(self, models_at_once: int) -> None:
+        """Note how many models can train at once from now, and update `worker_seconds`."""
         now = monotonic()
         self._capacity_seconds += self._capacity * (now - self._capacity_since)
-        self._capacity, self._capacity_since = models_at_once, now
+        self._capacity = models_at_once
+        self._capacity_since = now
 
     def record(self, tasks: Sequence[FitTask], seconds: float, left: WorkLeft) -> None:
-        """Count tasks that have ended. `left` includes those that are in flight."""
+        """Count tasks that have ended after `seconds` in all, and update the forecast.
+
+        `left` is the work that is still to do, including the tasks that are running.
+        """
         cost = sum(task.cost for task in tasks)
-        self.tasks_done, self.tasks_left = self.tasks_done + len(tasks), left.tasks
+        self.tasks_done += len(tasks)
         self._cost_done += cost
         self.timed_tasks += len(tasks)
         self._timed_cost += cost
         self._timed_seconds += seconds
-        self.set_capacity(self._capacity)
+        self.set_capacity(self._capacity)  # This brings the workers' time up to now.
         if not self._timed_cost or not self._capacity:
             return
-        # Tasks in flight are partly done. So forecast all of this backend's work, and take away the
-        # time that its workers have had. That is too much if they idled, so half is the least.
-        unfinished = max(0, left.cost) * self._timed_seconds / self._timed_cost
-        whole = self._timed_seconds + unfinished
-        self.seconds_left = max(whole - self._capacity_seconds, unfinished / 2) / self._capacity
+
+        self.seconds_left = self._forecast_seconds(left.cost)
         is_a_tenth_done = self._cost_done >= (self._cost_done + left.cost) / 10
         if self.first_forecast_seconds is None and is_a_tenth_done:
             self.first_forecast_seconds = monotonic() - self.started + self.seconds_left
+
+    def _forecast_seconds(self, cost_left: float) -> float:
+        """Forecast the time until tasks with a total cost of `cost_left` have all ended.
+
+        Running tasks are partly done. So this forecasts all of the backend's work, and takes away
+        the time that its workers have had. That takes away too much if they idled, so at least
+        half of the unfinished tasks' time is counted.
+        """
+        unfinished_seconds = max(0, cost_left) * self._timed_seconds / self._timed_cost
+        total_seconds = self._timed_seconds + unfinished_seconds
+        work_seconds_left = max(total_seconds - self._capacity_seconds, unfinished_seconds / 2)
+        return work_seconds_left / self._capacity

@@ -35,8 +35,9 @@ _task_ids = count()
 # During a task: sends the worker's question to the caller's `Trainer.answer`, and returns that.
 ask_caller: ContextVar[Callable[[bytes], bytes]] = ContextVar("ask_caller")
 
-# Names something that is built from a fold. A number means the same only within one search. A text
-# is a hash of all that it depends on, so what it names can be kept for later calls.
+# Identifies something that is built from a fold, such as fitted steps or a binned matrix. An int is
+# valid only within one search. A str is a hash of all that the thing depends on, so the thing can
+# be kept for later calls.
 Key = int | str
 
 
@@ -50,8 +51,9 @@ class Stage(NamedTuple):
 class Sharing(Struct, frozen=True):
     """What a task shares between its candidates, and with other tasks of the same fold.
 
-    The `strategy` trains the candidates as one, and can reuse what it built for an equal
-    `data_key`. `duplicates` maps a candidate to another of the task's that is the same model.
+    `strategy` names the sharing strategy that trains the candidates as one. It can reuse the data
+    that it built for an equal `data_key`. `stages` are the first steps of a Pipeline that other
+    tasks have too. `duplicates` maps a candidate to another of the task's that is the same model.
     `rows_key` names the fold's own rows. With `predicts_once`, the predictions that are asked for
     are also the ones that are scored.
     """
@@ -65,14 +67,15 @@ class Sharing(Struct, frozen=True):
 
     @property
     def keeps_steps(self) -> bool:
-        """Whether a Pipeline's fitted steps may serve later calls."""
+        """Whether a Pipeline's fitted steps may serve later calls, as those keyed by a hash may."""
         return any(isinstance(stage.key, str) for stage in self.stages)
 
 
 class Fold(NamedTuple):
-    """The data, and the numbers of one fold's rows. The parameters are for all of the rows.
+    """All of the data, with the row numbers of one fold's `train` and `test` parts.
 
-    With early stopping, the `held_out` rows have been taken from those in `train`.
+    `fit_params` and `score_params` are for all of the rows. With early stopping, the `held_out`
+    rows have been taken from those in `train`.
     """
 
     X: Any
@@ -85,10 +88,15 @@ class Fold(NamedTuple):
 
 
 def of_metric(score: Any, metric: Any) -> Any:
-    """Of a score for each of several metrics, return that of `metric`, or else the first."""
+    """Return one metric's value from a dict of scores: that of `metric`, or else the first.
+
+    A `score` that is not a dict is returned as it is.
+    """
     if not isinstance(score, dict):
         return score
-    return score[metric] if metric in list(score) else next(iter(score.values()))
+    if metric in list(score):  # In a list, `metric` need not be hashable.
+        return score[metric]
+    return next(iter(score.values()))
 
 
 class FitResult(NamedTuple):
@@ -113,23 +121,35 @@ class FitResult(NamedTuple):
 
     @property
     def has_failed(self) -> bool:
-        return bool(self.record.error or (self.scores and self.scores["fit_error"]))
+        """Whether the fit ended in an error, caught either by us or by scikit-learn."""
+        if self.record.error:
+            return True
+        return bool(self.scores and self.scores["fit_error"])
 
     def score(self, metric: Any = None) -> float:
-        """Return the test score, or NaN if it has none. Of several, it is `metric` or the first."""
-        given = self.scores["test_scores"] if self.scores else self.record.results.get("test_score")
-        score = of_metric(given, metric)
-        is_number = score is not None and not self.has_failed and math.isfinite(score)
-        return float(score or 0) if is_number else math.nan
+        """Return the test score, or NaN if the fit failed or has no finite score.
+
+        Of several metrics, it is the score of `metric`, or else of the first.
+        """
+        if self.scores:
+            test_scores = self.scores["test_scores"]
+        else:
+            test_scores = self.record.results.get("test_score")
+
+        score = of_metric(test_scores, metric)
+        if score is None or self.has_failed or not math.isfinite(score):
+            return math.nan
+        return float(score or 0)  # A score of -0.0 becomes 0.0.
 
     def show(self) -> None:
-        """Give the caller what was printed and warned of."""
+        """Repeat in this process what the fit printed and warned of in its worker."""
         for stream, text in ((sys.stdout, self.output), (sys.stderr, self.error_output)):
             if text:
                 print(text.decode(errors="replace"), end="", file=stream)
         caught_warnings.show(self.warnings)
 
     def raise_exception(self) -> None:
+        """Raise the exception that the fit raised, if there was one."""
         if isinstance(self.exception, bytes):
             raise pickle.loads(self.exception)
         if self.exception is not None:
@@ -137,17 +157,19 @@ class FitResult(NamedTuple):
 
     @classmethod
     def failed(cls, candidate: int, fold: int, failure: Failure, seconds: float = 0) -> "FitResult":
-        return cls(Fitted(candidate, fold, seconds, error=failure.reason, cause=failure.cause))
+        """Return the result of a fit that ended in `failure` after `seconds`."""
+        record = Fitted(candidate, fold, seconds, error=failure.reason, cause=failure.cause)
+        return cls(record)
 
 
 class FitTask(Struct, frozen=True):
     """One fold of one candidate, or of several that a single fit can answer for.
 
-    `candidates` has the parameters of each, by the number that its result is to have. It
-    gets the `threads` and `device` of its worker as it is sent. With `threads` None, the model
-    keeps its own settings, and so it does on any device but "cuda". `cost` is a guess at the time,
-    in any unit. Tasks with the same `affinity` do best on one worker. `reason` says why no more is
-    shared.
+    `candidates` maps each candidate's number, which its result will have, to its parameters. The
+    task gets the `threads` and `device` of its worker as it is sent. The model keeps its own
+    threads if `threads` is None, and its own device unless `device` is "cuda". `cost` is a guess at
+    the time, in any unit. Tasks with the same `affinity` do best on one worker. `reason` says why
+    no more work is shared.
     """
 
     candidates: Mapping[int, Mapping[str, Any]]
@@ -169,19 +191,20 @@ class FitTask(Struct, frozen=True):
     id: int = field(default_factory=_task_ids.__next__)
 
     def failed(self, failure: Failure) -> list[FitResult]:
+        """Return a failed result for each of the task's candidates."""
         return [FitResult.failed(candidate, self.fold, failure) for candidate in self.candidates]
 
     @property
     def shares_work(self) -> bool:
-        """Whether it has work in common with another candidate, in this task or in another."""
-        shared = self.sharing or Sharing()
-        has_keys = shared.data_key is not None or shared.stages
-        return len(self.candidates) > 1 or bool(has_keys)
+        """Whether a candidate has work in common with another, in this task or in another task."""
+        sharing = self.sharing or Sharing()
+        shares_with_other_tasks = sharing.data_key is not None or bool(sharing.stages)
+        return len(self.candidates) > 1 or shares_with_other_tasks
 
     def split(self) -> "list[FitTask]":
-        """Return a new task for each candidate."""
+        """Return a new task for each candidate, each with an equal part of the cost."""
         cost = self.cost / len(self.candidates)
-        sharing = self.sharing and replace(self.sharing, duplicates={})
+        sharing = replace(self.sharing, duplicates={}) if self.sharing else None
         return [
             replace(
                 self, candidates={number: params}, cost=cost, sharing=sharing, id=next(_task_ids)
@@ -191,18 +214,24 @@ class FitTask(Struct, frozen=True):
 
 
 class Cancelled(BaseException):
-    """Ends a task whose result is no longer wanted. It is no error of the model's."""
+    """Ends a task whose result is no longer wanted.
+
+    It is a BaseException so that it is not caught and reported as an error of the model's.
+    """
 
 
 class Trainer(ABC):
-    """Holds a search's model and data, and trains one task at a time. It is made in the caller."""
+    """Holds a search's model and data, and trains one task at a time.
+
+    It is made in the calling process, and each worker gets a copy.
+    """
 
     data_bytes = 0
     # The workload, if the search comes from an experiment. Its code goes to a cluster's workers.
     loader: "WorkloadLoader | None" = None
     # The memory that it may count on.
     memory_limit_bytes = 0
-    # For one model, or 0 for none.
+    # The time limit for one model, or 0 for none.
     timeout_seconds = 0.0
     # Whether its tasks use `ask_caller`.
     asks_caller = False
@@ -224,64 +253,74 @@ class Trainer(ABC):
 
     @abstractmethod
     def train(self, task: FitTask, is_cancelled: Callable[[], bool]) -> list[FitResult]:
-        """Return a result for each of the task's candidates. A model's error is a result too.
+        """Train a task, and return a result for each candidate. A model's error is a result too.
 
-        Wherever it can, it asks `is_cancelled`, and raises `Cancelled` if the answer is yes.
+        Wherever it can, it calls `is_cancelled`, and raises `Cancelled` if that returns True.
         """
 
     def run(self, task: FitTask, is_cancelled: Callable[[], bool]) -> list[FitResult]:
-        """Train a task as the caller would, or return nothing if it is cancelled."""
+        """Train a task as the calling process would, and return no results if it is cancelled.
+
+        In a worker, the caller's settings and warning filters are in force meanwhile. The task's
+        warnings go back with its first result.
+        """
         try:
             if is_cancelled():
                 return []
             if not self.in_worker:
                 return self.train(task, is_cancelled)
+
             catching = self.settings.filters.in_force() if self.forwards_warnings else nullcontext()
             with self.settings.in_force(), catching as caught:
-                first, *others = map(_ready_to_send, self.train(task, is_cancelled))
+                results = [_with_error_pickled(result) for result in self.train(task, is_cancelled)]
+            first, *others = results
             return [first._replace(warnings=tuple(caught or ())), *others]
         except Cancelled:
             return []
 
     @property
     def streams(self) -> int:
+        """How many models its process trains at once on a GPU, each on a thread. On CPUs, 1."""
         return self.gpu.streams if self.gpu else 1
 
     @property
     def device(self) -> str:
-        """The device of its tasks."""
+        """The device for its tasks: "cuda" moves each model to the GPU, and "cpu" leaves it be."""
         return "cuda" if self.gpu and self.gpu.moves_models else "cpu"
 
     def roots(self) -> dict[str, Any]:
-        """Return all that the user gave it, each under the name that a message would call it."""
+        """Return the user's objects that a fit depends on, by the names that messages give them."""
         return {}
 
     @cached_property
     def references(self) -> References:
-        """All that its `roots` refer to. Ask only when those are complete."""
+        """The code and values that the `roots` refer to. It is cached, so complete those first."""
         return References(self.roots())
 
     def __getstate__(self) -> dict[str, Any]:
-        """A worker finds the references among its own copies."""
+        """Leave out the cached `references`, which a worker finds again among its own copies."""
         return {name: value for name, value in vars(self).items() if name != "references"}
 
     def failure(self, number: int, fold: int, error: BaseException, seconds: float) -> FitResult:
-        """Turn what a model raised into a result, even if that is its `sys.exit`."""
+        """Turn what the candidate `number` raised into a failed result, even a `sys.exit`.
+
+        This raises instead for Ctrl-C, and for a lack of GPU memory that other models caused.
+        """
         if isinstance(error, KeyboardInterrupt) and not self.in_worker:
             raise error  # It is the user's Ctrl-C.
         give_way_if_full(error)
         return FitResult.failed(number, fold, Failure.of(error), seconds)
 
     def answer(self, question: bytes) -> bytes:
-        """In the caller, answer what a task has asked. Any thread may call this."""
+        """In the calling process, answer what a task sent to `ask_caller`, on any thread."""
         raise NotImplementedError
 
     def before_workers(self) -> None:
-        """Put the data in the form that costs workers least."""
+        """Put the data in the form that costs workers least, before any has a copy."""
         return
 
     def preload(self) -> Preload:
-        """Name what a fork server should import for it."""
+        """Name the modules that a fork server should import before it forks this one's workers."""
         return Preload(modules=(type(self).__module__,))
 
     def seconds_allowed(self, task: FitTask) -> float:
@@ -290,14 +329,16 @@ class Trainer(ABC):
         A shared fit watches its own timeout, and may then give each candidate a plain fit.
         """
         is_shared = task.sharing and task.sharing.strategy
-        return self.timeout_seconds * (1 + len(task.candidates) if is_shared else 1)
+        most_fits = 1 + len(task.candidates) if is_shared else 1
+        return self.timeout_seconds * most_fits
 
     def copy(self) -> Self:
         """Return a trainer for another thread, with the same data and a state of its own."""
         return copy.copy(self)
 
 
-def _ready_to_send(result: FitResult) -> FitResult:
+def _with_error_pickled(result: FitResult) -> FitResult:
+    """Return a result whose exception, if any, is pickled with its traceback for the caller."""
     if isinstance(result.exception, BaseException):
         return result._replace(exception=dumps_error(result.exception))
     return result
