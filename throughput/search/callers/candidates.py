@@ -15,18 +15,24 @@ Params = Mapping[str, Any]
 
 
 def one_of_each_kind(candidates: Sequence[Params]) -> list[Params]:
-    """Return a candidate for each set of them that differ only in numbers."""
-    kinds: dict[Any, Params] = {}
+    """Return the first of each set of candidates whose parameters differ only in numbers."""
+    first_by_kind: dict[Any, Params] = {}
     for params in candidates:
-        others = [id(value) for value in params.values() if type(value) not in NUMBER_TYPES]
-        kinds.setdefault((*params, *others), params)
-    return list(kinds.values())
+        # Values may not be hashable, so they are compared by identity.
+        value_ids = [id(value) for value in params.values() if type(value) not in NUMBER_TYPES]
+        kind = (*params.keys(), *value_ids)
+        first_by_kind.setdefault(kind, params)
+    return list(first_by_kind.values())
 
 
 def objects_in(candidates: Sequence[Params]) -> list[Any]:
-    """Return the candidates' distinct values that are objects, and so may hold code."""
-    values = (value for params in one_of_each_kind(candidates) for value in params.values())
-    return list({id(value): value for value in values if not is_plain(value)}.values())
+    """Return the candidates' distinct parameter values that are objects, and so may hold code."""
+    objects_by_id = {}
+    for params in one_of_each_kind(candidates):
+        for value in params.values():
+            if not is_plain(value):
+                objects_by_id[id(value)] = value
+    return list(objects_by_id.values())
 
 
 def every_fit(
@@ -35,14 +41,19 @@ def every_fit(
     candidates: Sequence[Params],
     known: Collection[FitResult],
 ) -> InBlocks:
-    """Return the source of each candidate on each fold, less the fits that are `known`."""
+    """Return a source of tasks that fit each candidate on each fold.
+
+    The fits whose results are already `known` are left out. The candidates are planned in blocks,
+    each only when the source needs it.
+    """
     folds = range(len(trainer.folds.splits))
     done = {(result.record.candidate, result.record.fold) for result in known}
 
-    def plan(numbers: list[int]) -> list[FitTask]:
-        return planner.tasks({number: candidates[number] for number in numbers}, folds, done)
+    def plan_block(numbers: list[int]) -> list[FitTask]:
+        block = {number: candidates[number] for number in numbers}
+        return planner.tasks(block, folds, done)
 
-    return InBlocks(partial(plan, numbers) for numbers in planner.blocks(candidates))
+    return InBlocks(partial(plan_block, numbers) for numbers in planner.blocks(candidates))
 
 
 def scoreboard_for(
@@ -53,9 +64,16 @@ def scoreboard_for(
     metric: Any = None,
     max_screen_rate: float = MAX_RATE,
 ) -> Scoreboard:
-    """Return an empty board. To `prune`, it has the screens that suit the candidates, if any do."""
+    """Return an empty scoreboard for the candidates, which follows `metric` if there are several.
+
+    With `prune`, it has screens if any suit the candidates. A screen is a quick version of a model:
+    a smaller forest, or fewer boosting rounds at a higher learning rate, up to `max_screen_rate`.
+    """
     splits = trainer.folds.splits
-    screens = screens_for(trainer.estimator, candidates, splits, max_screen_rate) if prune else None
+    screens = None
+    if prune:
+        screens = screens_for(trainer.estimator, candidates, splits, max_screen_rate)
+
     first_fold = typical_fold(splits)
     board = Scoreboard(planner.tasks, candidates, len(splits), first_fold, screens, metric)
     board.prunes = prune

@@ -15,20 +15,27 @@ from throughput.workloads.layout_params import (
 
 
 def devices_of(models: Sequence[Any], layout: Layout | None, data: Sequence[Any] = ()) -> Devices:
-    """A layout with streams is refused for models that can't use them."""
-    settings = [model.get_params() for model in models]
-    named = frozenset(device for own in settings for device in devices_in(own))
-    if "gpu" not in named and not (layout and layout.gpus):
+    """Describe the devices that some estimators name, and how the estimators can use a GPU.
+
+    `data` has the arguments of their fits, which may be on a GPU already. Raise if the `layout` has
+    streams (several models at once in one GPU process) and a model can't use those.
+    """
+    all_params = [model.get_params() for model in models]
+    named = frozenset(device for params in all_params for device in devices_in(params))
+    layout_has_gpus = layout and layout.gpus
+    if "gpu" not in named and not layout_has_gpus:
         return Devices(named)
-    takes_streams = all(map(can_use_streams, models))
-    if layout and layout.streams > 1 and not takes_streams:
+
+    all_can_use_streams = all(can_use_streams(model) for model in models)
+    if layout and layout.streams > 1 and not all_can_use_streams:
         raise InputError(f"layout: {layout} can't be used, because {NO_STREAMS}")
+
     from throughput.search.cache.keys import may_draw  # It is slow to import.
 
-    is_on_a_card = any(hasattr(own, "__cuda_array_interface__") for own in data)
+    is_data_on_a_card = any(hasattr(array, "__cuda_array_interface__") for array in data)
     return Devices(
         named,
-        has_own_card=is_on_a_card or any(map(names_a_card, settings)),
-        can_use_streams=takes_streams,
+        has_own_card=is_data_on_a_card or any(names_a_card(params) for params in all_params),
+        can_use_streams=all_can_use_streams,
         may_draw=may_draw(models),
     )

@@ -14,11 +14,16 @@ from throughput.search.engine.progress import Progress
 from throughput.search.engine.tasks import of_metric
 from throughput.units import duration
 
-_BAR = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} {unit}{desc}"
+_BAR_FORMAT = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} {unit}{desc}"
+# scikit-learn pads its line for each fit with dots, to this width.
+_LINE_WIDTH = 80
 
 
 class Bar(Progress):
-    """It goes to standard error, and is redrawn in place in a terminal and in a notebook."""
+    """A progress bar on standard error, which counts `total` things that are called `unit`.
+
+    It is redrawn in place in a terminal and in a notebook.
+    """
 
     def __init__(self, total: int, unit: str) -> None:
         super().__init__()
@@ -28,7 +33,7 @@ class Bar(Progress):
         self._bar = tqdm(
             total=total,
             unit=unit,
-            bar_format=_BAR,
+            bar_format=_BAR_FORMAT,
             mininterval=0.2 if is_redrawn else 30,  # A log keeps every drawing.
             miniters=0,
             maxinterval=math.inf,
@@ -38,10 +43,12 @@ class Bar(Progress):
         self._draw(self.tasks_done)
 
     def close(self) -> None:
+        """Draw the bar for the last time, and end its line."""
         self.report()
         self._bar.close()
 
     def _draw(self, done: int, text: str = "") -> None:
+        """Set the bar to `done`, with the time left and `text` after it, and redraw it if due."""
         if self.seconds_left is not None and done < self._bar.total:
             text = f", {duration(self.seconds_left)} left{text}"
         self._bar.n = done
@@ -50,53 +57,83 @@ class Bar(Progress):
 
 
 class VerboseProgress(Bar):
-    """Of several metrics, it follows `metric`, or else the first."""
+    """A search's progress bar, with its best score so far and scikit-learn's line for each fit.
+
+    `level` is the user's `verbose`, and `folds` is the number of folds. Of several metrics, the
+    best score is that of `metric`, or else of the first.
+    """
 
     def __init__(
         self, level: int, candidates: Sequence[Mapping[str, Any]], folds: int, metric: Any
     ) -> None:
         super().__init__(len(candidates) * folds, "fits")
-        self._level, self._candidates, self._folds, self._metric = level, candidates, folds, metric
+        self._level = level
+        self._candidates = candidates
+        self._folds = folds
+        self._metric = metric
         self._scores: dict[int, list[float]] = defaultdict(list)
         # The most folds that any candidate has finished, and the best mean of so many.
-        self._best = 0, -math.inf
+        self._best = (0, -math.inf)
 
     def add(self, candidate: int, fold: int, scores: Mapping[str, Any], with_line: bool) -> None:
-        """Take what scikit-learn's `_fit_and_score` returned for one fit."""
+        """Count one fit, given what scikit-learn's `_fit_and_score` returned for it.
+
+        With `with_line`, also print the fit's line, if `verbose` is high enough.
+        """
         score = of_metric(scores["test_scores"], self._metric)
         if isinstance(score, Real) and not scores["fit_error"] and not math.isnan(score):
-            (own := self._scores[candidate]).append(float(score))
-            self._best = max(self._best, (len(own), fmean(own)))
+            fold_scores = self._scores[candidate]
+            fold_scores.append(float(score))
+            self._best = max(self._best, (len(fold_scores), fmean(fold_scores)))
+
         if with_line and self._level > 1:
-            self._bar.write(self._line(candidate, fold, scores), sys.stdout)
+            self._bar.write(self._fit_line(candidate, fold, scores), sys.stdout)
         self._bar.n += 1
 
     def report(self) -> None:
-        (folds, best), text = self._best, ""
-        if folds:
-            text += f", best {best:.4g}"
-            text += f" on {folds} of {self._folds} folds" if folds < self._folds else ""
+        """Draw the bar, with the best mean score among the candidates with the most folds done."""
+        folds_done, best_mean = self._best
+        text = ""
+        if folds_done:
+            text = f", best {best_mean:.4g}"
+            if folds_done < self._folds:
+                text += f" on {folds_done} of {self._folds} folds"
         self._draw(self._bar.n, text)
 
-    def _line(self, candidate: int, fold: int, scores: Mapping[str, Any]) -> str:
-        """Write what scikit-learn would. Its own line would have only the time of the scoring."""
+    def _fit_line(self, candidate: int, fold: int, scores: Mapping[str, Any]) -> str:
+        """Return the line that scikit-learn prints at the end of a fit, at this level of `verbose`.
+
+        scikit-learn can't be left to print it, since its line would time only the scoring.
+        """
+        position = ""
+        if self._level > 2:
+            position += f" {fold + 1}/{self._folds}"
+        if self._level > 9:
+            position += f"; {candidate + 1}/{len(self._candidates)}"
+
         params = self._candidates[candidate]
-        place = f" {fold + 1}/{self._folds}" if self._level > 2 else ""
-        place += f"; {candidate + 1}/{len(self._candidates)}" if self._level > 9 else ""
         text = ", ".join(f"{name}={params[name]}" for name in sorted(params))
-        text += ";" if params else ""
+        if params:
+            text += ";"
         if self._level > 2:
             text += _scores_text(scores["test_scores"], scores.get("train_scores"))
-        text += f" total time={short_format_time(scores['fit_time'] + scores['score_time'])}"
-        return f"[CV{place}] END ".ljust(80 - len(text), ".") + text
+        seconds = scores["fit_time"] + scores["score_time"]
+        text += f" total time={short_format_time(seconds)}"
+
+        return f"[CV{position}] END ".ljust(_LINE_WIDTH - len(text), ".") + text
 
 
 def _scores_text(test: Any, train: Any) -> str:
+    """Format a fit's scores as scikit-learn does.
+
+    `test` and `train` are each a number, or a dict by metric. `train` is None if it was not scored.
+    """
     if isinstance(test, dict):
-        return "".join(
-            f" {name}: ({f'train={train[name]:.3f}, ' if train else ''}test={test[name]:.3f})"
-            for name in sorted(test)
-        )
-    return (
-        f", score={test:.3f}" if train is None else f", score=(train={train:.3f}, test={test:.3f})"
-    )
+        text = ""
+        for name in sorted(test):
+            train_text = f"train={train[name]:.3f}, " if train else ""
+            text += f" {name}: ({train_text}test={test[name]:.3f})"
+        return text
+    if train is None:
+        return f", score={test:.3f}"
+    return f", score=(train={train:.3f}, test={test:.3f})"

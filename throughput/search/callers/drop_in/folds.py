@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 # A fit on less data than this for each thread spends the gain on waking its threads.
 _MIN_THREAD_BYTES = 100_000
+# `_last_seconds` is emptied when it has more entries than this.
 _MAX_TIMED_KINDS = 100
 
 # The time that the latest call took over all of its folds, by its kind of model and size of data.
@@ -30,8 +31,9 @@ _last_seconds: dict[Any, float] = {}
 
 
 class DropInFolds:
-    """Runs the fits that scikit-learn's function asks for. With a `race`, it may raise instead.
+    """Runs the fits that one call of a scikit-learn cross-validation function asks for.
 
+    With a `race`, it stops and raises `optuna.TrialPruned` if the Optuna trial is losing.
     `predictions` has the out-of-fold predictions afterwards, if they are wanted beside the scores.
     """
 
@@ -41,14 +43,16 @@ class DropInFolds:
         self._race = race
         self.predictions: Any = None
 
-    def scores(self, unmade: Iterator[FitCall]) -> list[dict[str, Any]]:
-        """Take the calls of `cross_validate`."""
-        calls = list(unmade)
+    def scores(self, lazy_calls: Iterator[FitCall]) -> list[dict[str, Any]]:
+        """Run `cross_validate`'s calls of `_fit_and_score`, and return what each would return."""
+        calls = list(lazy_calls)
         if not calls:
             return []
-        fits = self._train(calls, calls)
+
+        fits = self._train(calls, original_calls=calls)
         if fits.row_order is not None:
             (self.predictions,) = fits.results.predictions(fits.row_order)
+
         all_scores = fits.results.scores()
         if self._options.returns_models:
             for scores, result in zip(all_scores, fits.results.of_candidate(0), strict=True):
@@ -56,43 +60,53 @@ class DropInFolds:
                 scores["estimator"] = pickle.loads(result.model) if is_pickled else result.model
         return all_scores
 
-    def fold_predictions(self, unmade: Iterator[FitCall]) -> list[Any]:
-        """Take the calls of `cross_val_predict`."""
-        calls = list(unmade)
-        fits = self._train([as_fit_call(call, no_score) for call in calls], calls)
+    def fold_predictions(self, lazy_calls: Iterator[FitCall]) -> list[Any]:
+        """Run `cross_val_predict`'s calls, and return the predictions of each fold's test rows."""
+        calls = list(lazy_calls)
+        fit_calls = [as_fit_call(call, no_score) for call in calls]
+        fits = self._train(fit_calls, original_calls=calls)
         return [result.predictions for result in fits.results.of_candidate(0)]
 
-    def _train(self, calls: Sequence[FitCall], own_calls: Sequence[FitCall]) -> Fits:
-        """`own_calls` are those that scikit-learn would have made."""
+    def _train(self, calls: Sequence[FitCall], original_calls: Sequence[FitCall]) -> Fits:
+        """Train the folds as a search of one candidate, and return the fits with their results.
+
+        `calls` has a call of `_fit_and_score` for each fold. `original_calls` are those that
+        scikit-learn would have made, which are run if the work goes back to joblib.
+        """
         machine = self._where.machine
         fits = Fits(calls, [{}], len(calls), self._options, self._where)
         board, _ = fits.scoreboard(MAX_SCREEN_RATE)
-        # The fold that a screen was chosen on flatters it, so that one comes last.
-        order = sorted(
-            range(board.folds), key=lambda fold: bool(board.screens) and fold == board.first_fold
-        )
-        tasks = board.tasks([0], order)
+
+        fold_order = list(range(board.folds))
+        if board.screens:
+            # A screen is a quick fit that may end a trial. The fold on which it passed flatters the
+            # model, so that one comes last.
+            fold_order.sort(key=lambda fold: fold == board.first_fold)
+        tasks = board.tasks([0], fold_order)
         screens = board.screen_tasks() if board.screens else []
+
         reuse = None
         if fits.planner.may_share and self._where.scheduler is None:
             (model,) = fits.models
-            reuse = Reuse(fits.trainer, model, machine.available_bytes, bool(self._race))
-            tasks = list(map(reuse.keyed, tasks))
-            screens = list(map(reuse.keyed, screens))
+            is_repeated = bool(self._race)
+            reuse = Reuse(fits.trainer, model, machine.available_bytes, is_repeated)
+            tasks = [reuse.with_lasting_keys(task) for task in tasks]
+            screens = [reuse.with_lasting_keys(task) for task in screens]
 
         with own_cpus(machine.whole_cpus) as cpus:
             needs = self._needs(fits, tasks, reuse, cpus)
-            source = self._source(fits, board, tasks, screens, reuse, needs)
-            fits.train(source, needs, own_calls)
+            source = self._make_source(fits, board, tasks, screens, reuse, needs)
+            fits.train(source, needs, original_calls)
+
         fits.move_seeds_on()
         if reuse:
-            reuse.close()
+            reuse.keep_for_later_calls()
         if self._race:
             self._race.finish(board)
         _note_seconds(fits)
         return fits
 
-    def _source(
+    def _make_source(
         self,
         fits: Fits,
         board: Scoreboard,
@@ -101,45 +115,60 @@ class DropInFolds:
         reuse: Reuse | None,
         needs: Needs,
     ) -> FoldByFold:
-        def note(result: FitResult) -> None:
+        """Return the source that gives out the folds' `tasks`.
+
+        In an Optuna trial's race, the screen (a quick fit) goes first if there is one, and the
+        source stops once the trial is losing.
+        """
+
+        def note_result(result: FitResult) -> None:
             if reuse:
-                reuse.note(result)
+                reuse.take_fitted_steps(result)
             if self._race:
                 board.note(result)
 
         max_threads = 1
         if needs.scales_with_threads:
             max_threads = max(1, fits.trainer.data_bytes // _MIN_THREAD_BYTES)
+
         race = self._race
         if not race:
-            return FoldByFold(tasks, note, max_threads)
+            return FoldByFold(tasks, note_result, max_threads)
         screen = screens[0] if screens else None
-        return FoldByFold(tasks, note, max_threads, lambda: race.goes_on(board), screen)
+        return FoldByFold(tasks, note_result, max_threads, lambda: race.goes_on(board), screen)
 
     def _needs(
         self, fits: Fits, tasks: Sequence[FitTask], reuse: Reuse | None, cpus: int | None
     ) -> Needs:
-        strategy = strategy_of(opened(fits.models[0]).final)
+        """Return what the choice of a backend must know of these folds.
+
+        `cpus` is this call's share of the CPUs, or None if it has them all.
+        """
+        (model,) = fits.models
+        strategy = strategy_of(opened(model).final)
+        # Folds can share this process only if all that is left to fit hardly needs the GIL.
         runs_on_threads = bool(
             reuse
             and strategy
             and strategy.runs_on_threads
             and fits.trainer.references.is_library_code
             and all(task.sharing and task.sharing.strategy for task in tasks)
-            and all(map(reuse.has_steps_of, tasks))
+            and all(reuse.has_fitted_steps_for(task) for task in tasks)
         )
         scales_with_threads = bool(strategy and strategy.scales_with_threads)
+
         # LightGBM has one count of threads for the whole process, and may crash if that rises
         # during a fit. So beside other threads' fits, every model has one thread.
         if not is_main_thread():
             scales_with_threads = False
             if cpus and not runs_on_threads:
                 cpus = 1
+
         needs = fits.needs()
         return needs._replace(
             own_cpus=cpus,
             shares_work=any(task.sharing for task in tasks),
-            last_seconds=_last_seconds.get(_kind_of(fits)),
+            last_seconds=_last_seconds.get(_timing_key(fits)),
             # With so few fits, it costs little to time the first one in the caller.
             has_simple_models=not scales_with_threads,
             scales_with_threads=scales_with_threads,
@@ -147,15 +176,20 @@ class DropInFolds:
         )
 
 
-def _kind_of(fits: Fits) -> Any:
+def _timing_key(fits: Fits) -> Any:
+    """Return a key that is equal for calls that are likely to take about as long."""
     (model,) = fits.models
-    return type(model), type(opened(model).final), fits.trainer.data_bytes, fits.results.folds
+    final_step = opened(model).final
+    return type(model), type(final_step), fits.trainer.data_bytes, fits.results.folds
 
 
 def _note_seconds(fits: Fits) -> None:
-    """A step that was reused counts in a fit's own time, and not in its task's."""
+    """Remember how long a call's folds took, to help choose the backend of the next like it.
+
+    This takes the tasks' times, since a fit's own time also counts the steps that were reused.
+    """
     seconds_per_task = fits.results.progress.seconds_per_task
     if len(_last_seconds) > _MAX_TIMED_KINDS:
         _last_seconds.clear()
     if seconds_per_task:
-        _last_seconds[_kind_of(fits)] = seconds_per_task * fits.results.folds
+        _last_seconds[_timing_key(fits)] = seconds_per_task * fits.results.folds

@@ -22,16 +22,19 @@ MAX_KEPT_BYTES = 2_000_000_000
 KEPT_MEMORY_SHARE = 1 / 8
 # Of larger data, nothing is kept until it comes a second time.
 MAX_UNSEEN_DATA_BYTES = 10_000_000
-_MAX_SEEN = 100
+_MAX_SEEN_KEYS = 100
 
+# The fitted steps and binned rows that this process keeps between calls.
 _store = Store()
-_seen: dict[str, None] = {}
+# The hashes of the data of recent calls.
+_seen_keys: set[str] = set()
 
 
 class Reuse:
-    """Gives one call's tasks keys that mean the same in every call, and its trainer what is kept.
+    """Lets one cross-validation call use the fitted steps and binned rows that earlier calls built.
 
-    `is_repeated` says that more calls on this data will come.
+    It gives the call's tasks keys that mean the same in every call, and gives its trainer what is
+    kept under those keys. `is_repeated` says that more calls on this data will come.
     """
 
     def __init__(
@@ -40,20 +43,27 @@ class Reuse:
         self._trainer = trainer
         self._limit_bytes = min(MAX_KEPT_BYTES, KEPT_MEMORY_SHARE * available_bytes)
         self._model = opened(model)
+
+        # The keys of a Pipeline's first steps, of a bare model's rows, and of a booster's binned
+        # rows. Each stays empty if that thing is not to be kept.
         self._stages: list[Stage] = []
         self._step_keys: list[str] = []
         self._rows_key: str | None = None
         self._bins_key: str | None = None
-        if self._can_reuse() and (rows_key := _key_of_data(trainer)):
+        data_key = _key_of_data(trainer) if self._can_reuse() else None
+        if data_key:
+            was_seen = _note_as_seen(data_key)
             is_small = trainer.data_bytes <= MAX_UNSEEN_DATA_BYTES
-            if _was_seen(rows_key) or is_small or is_repeated:
-                self._make_keys(rows_key)
-        keys = filter(None, [self._rows_key, *self._step_keys, self._bins_key])
+            if was_seen or is_small or is_repeated:
+                self._make_keys(data_key)
+
+        keys = [key for key in (self._rows_key, *self._step_keys, self._bins_key) if key]
         folds = range(len(trainer.folds.splits))
         places = ((key, fold) for key in keys for fold in folds)
         trainer.kept = _store.find(places, self._limit_bytes)
 
-    def keyed(self, task: FitTask) -> FitTask:
+    def with_lasting_keys(self, task: FitTask) -> FitTask:
+        """Return a copy of a task whose steps and rows have keys that hold in every call."""
         sharing = task.sharing or Sharing()
         if self._step_keys:
             sharing = replace(sharing, stages=tuple(self._stages))
@@ -61,55 +71,76 @@ class Reuse:
             sharing = replace(sharing, rows_key=self._rows_key)
         if self._bins_key and sharing.strategy:
             sharing = replace(sharing, data_key=self._bins_key)
-        return replace(task, sharing=None if sharing == Sharing() else sharing)
 
-    def has_steps_of(self, task: FitTask) -> bool:
-        """Whether the task will fit no step of a Pipeline but the last."""
-        kept = self._trainer.kept
-        has_all_keys = len(self._step_keys) == self._count_steps()
-        return has_all_keys and all((key, task.fold) in kept for key in self._step_keys)
+        shares_nothing = sharing == Sharing()
+        return replace(task, sharing=None if shares_nothing else sharing)
 
-    def note(self, result: FitResult) -> None:
+    def has_fitted_steps_for(self, task: FitTask) -> bool:
+        """Whether every step of a Pipeline but the last is already fitted on the task's fold."""
+        if len(self._step_keys) != self._count_first_steps():
+            return False
+        return all((key, task.fold) in self._trainer.kept for key in self._step_keys)
+
+    def take_fitted_steps(self, result: FitResult) -> None:
+        """Keep the steps that a worker fitted and sent back with a result, if it sent any."""
         if result.details:
             self._trainer.kept.add_steps(result.details)
 
-    def close(self) -> None:
+    def keep_for_later_calls(self) -> None:
+        """Put what this call has used and built in the process's store."""
         _store.keep(self._trainer.kept, self._limit_bytes)
 
     def _can_reuse(self) -> bool:
+        """Whether the model has anything to keep: a Pipeline's first steps, or a booster's bins.
+
+        Nothing is kept for a model that transforms its target.
+        """
         if self._model.outer_target or self._model.inner_target:
             return False
         strategy = strategy_of(self._model.final)
-        return bool(self._count_steps() or (strategy and strategy.runs_on_threads))
+        has_bins = bool(strategy and strategy.runs_on_threads)
+        return self._count_first_steps() > 0 or has_bins
 
-    def _count_steps(self) -> int:
-        """Count the steps before the last."""
+    def _count_first_steps(self) -> int:
+        """Count a Pipeline's steps before the last. A bare model has none."""
         pipeline = self._model.pipeline
         return len(pipeline.steps) - 1 if pipeline else 0
 
-    def _make_keys(self, rows_key: str) -> None:
-        """Each key follows from the one before, as each thing is built from the one before."""
-        steps = self._count_steps()
-        self._step_keys = list(self._keys_of_steps(rows_key))
+    def _make_keys(self, data_key: str) -> None:
+        """Set the keys of the Pipeline's first steps and of the binned rows, from that of the data.
+
+        Each key is a hash that includes the one before, as each thing is built from the one before.
+        """
+        step_count = self._count_first_steps()
+        self._step_keys = list(self._keys_of_steps(data_key))
         self._stages = [Stage(end, key) for end, key in enumerate(self._step_keys, start=1)]
-        if len(self._step_keys) < steps:
-            self._stages.append(Stage(steps, 0))
+        if len(self._step_keys) < step_count:
+            # The other steps have no hash. A number as their key holds only within this call.
+            self._stages.append(Stage(end=step_count, key=0))
             return
-        if not steps:
-            self._rows_key = rows_key
+        if not step_count:
+            self._rows_key = data_key
+
         final = self._model.final
         strategy = strategy_of(final)
         if strategy and strategy.runs_on_threads:
-            given = final.get_params().items()
-            settings = {name: repr(value) for name, value in given if value is not None}
-            before = self._step_keys[-1] if steps else rows_key
-            of_bins = before, type(final).__name__, strategy.keys(settings).data
-            self._bins_key = key_in_this_process(of_bins)
+            params = final.get_params()
+            settings = {name: repr(value) for name, value in params.items() if value is not None}
+            binning_settings = strategy.keys(settings).data
+            input_key = self._step_keys[-1] if step_count else data_key
+            self._bins_key = key_in_this_process(
+                (input_key, type(final).__name__, binning_settings)
+            )
 
-    def _keys_of_steps(self, rows_key: str) -> Iterator[str]:
-        """Stop at the first step that may depend on something else, such as a file."""
-        key: str | None = rows_key
-        for step in self._model.pipeline.steps[:-1] if self._model.pipeline else ():
+    def _keys_of_steps(self, data_key: str) -> Iterator[str]:
+        """Yield a key for each step before the last: a hash of the step and of all before it.
+
+        Stop at the first step that may depend on something else, such as a file.
+        """
+        if not self._model.pipeline:
+            return
+        key: str | None = data_key
+        for step in self._model.pipeline.steps[:-1]:
             key = key_in_this_process((key, step))
             if key is None:
                 return
@@ -117,23 +148,31 @@ class Reuse:
 
 
 def _key_of_data(trainer: CrossValidation) -> str | None:
-    """Hash every value, so that a change in place is noticed. Return None if that can't be done."""
+    """Hash a trainer's data, folds and settings, or return None if they can't be pickled.
+
+    Every value is hashed, so that a change in place is noticed.
+    """
     folds = trainer.folds
+    hold_outs = trainer.early_stopping.hold_outs if trainer.early_stopping else None
     content = (
         (folds.X, folds.y, folds.splits, folds.fit_params),
-        trainer.early_stopping and trainer.early_stopping.hold_outs,
+        hold_outs,
         (trainer.wrapper, trainer.scoring.predicts_rows_again, sklearn.get_config()),
         threading.get_ident(),  # Two threads must not train on the same binned rows at once.
     )
+
     hasher = _Sha256()
     with suppress(Exception):
-        pickle.dump(content, hasher, 5, buffer_callback=lambda buffer: hasher.write(buffer.raw()))
+        # With the callback, arrays are hashed where they lie, and are not copied.
+        pickle.dump(
+            content, hasher, protocol=5, buffer_callback=lambda buffer: hasher.write(buffer.raw())
+        )
         return hasher.digest.hexdigest()
     return None
 
 
 class _Sha256:
-    """Hashes what a pickler writes."""
+    """A file-like object that hashes what a pickler writes to it."""
 
     def __init__(self) -> None:
         self.digest = hashlib.sha256()
@@ -142,10 +181,10 @@ class _Sha256:
         self.digest.update(content)
 
 
-def _was_seen(key: str) -> bool:
-    """Note a key, and return whether it had been noted before."""
-    if len(_seen) > _MAX_SEEN:
-        _seen.clear()
-    was_seen = key in _seen
-    _seen[key] = None
+def _note_as_seen(key: str) -> bool:
+    """Note the hash of a call's data, and return whether a recent call had the same."""
+    if len(_seen_keys) > _MAX_SEEN_KEYS:
+        _seen_keys.clear()
+    was_seen = key in _seen_keys
+    _seen_keys.add(key)
     return was_seen

@@ -42,15 +42,15 @@ OUT_OF_TIME = "the time ran out"
 # A fit's time grows with this power of its rows, which is between a tree's and an SVM's.
 _GROWTH_WITH_ROWS = 1.5
 
-_current: ContextVar["DropInSearch | None"] = ContextVar("search", default=None)
+_current_search: ContextVar["DropInSearch | None"] = ContextVar("search", default=None)
 
 
 class DropInSearch:
-    """Runs the fits of one call of `fit` of a search class, which is its `owner`.
+    """Runs the fits for one call of `fit` on a search estimator, its `owner`.
 
-    A subclass's `_run_search` may ask for fits several times, and `results` has those of each.
-    `predictions` has those of every candidate, if they are wanted.
-    `early_refit` is the result of the best candidate's refit, if a worker made it.
+    A subclass's `_run_search` may ask for fits several times, and `results` has an item for each.
+    `predictions` has the out-of-fold predictions of every candidate, if they are wanted.
+    `early_refit` is the result of the best candidate's refit, if a worker has already made it.
     """
 
     def __init__(self, owner: Any, where: Where, options: Options) -> None:
@@ -62,35 +62,43 @@ class DropInSearch:
         self.predictions: list[Any] = []
         self.layout_used: Layout | None = None
         self.early_refit: FitResult | None = None
+
+        # The candidates of the latest call of `evaluate_candidates`.
         self._noted_candidates: list[dict[str, Any]] = []
         self._models: list[Any] = []
+        # Contexts that last until the refit begins.
         self._until_refit = ExitStack()
-        self._for_refit: list[tuple[dict[str, Any], dict[str, Any]]] = []
-        # The best candidate's own dict of parameters, and its refit.
+        # With early stopping: each candidate's own dict, and the parameters that set its rounds.
+        self._rounds_for_refit: list[tuple[dict[str, Any], dict[str, Any]]] = []
+        # The best candidate's own dict of parameters, and the refit that a worker made of it.
         self._refitted: tuple[dict[str, Any], FitResult] | None = None
 
     @staticmethod
     def of(owner: Any) -> "DropInSearch | None":
-        """Return the search that a class is running on this thread, if it is running one."""
-        search = _current.get()
+        """Return the search that the estimator `owner` is running on this thread, or None."""
+        search = _current_search.get()
         return search if search and search._owner is owner else None
 
     @property
     def records(self) -> list[Fitted]:
+        """The record of every fit so far, whether it was trained or skipped."""
         return [record for results in self.results for record in results.records()]
 
     @contextmanager
     def taking_over_fits(self) -> Iterator[None]:
-        """The context in which to call scikit-learn's `fit`."""
-        token = _current.set(self)
+        """Take over the fits of a scikit-learn search whose `fit` is called in this context."""
+        token = _current_search.set(self)
         try:
-            with self._until_refit, joblib_fits.fits_run_by(self._run, self._before_refit):
+            with self._until_refit, joblib_fits.fits_run_by(self._run_fits, self._before_refit):
                 yield
         finally:
-            _current.reset(token)
+            _current_search.reset(token)
 
     def noting_candidates(self, evaluate: Callable[..., Any]) -> Callable[..., Any]:
-        """Wrap `evaluate_candidates`, so that not every fit's call need be made to learn them."""
+        """Wrap scikit-learn's `evaluate_candidates`, so that this search notes the candidates.
+
+        It could otherwise learn them only by building the arguments of every fit, which is slow.
+        """
 
         def note_and_evaluate(candidates: Iterable[dict[str, Any]], **options: Any) -> Any:
             self._noted_candidates = list(candidates)
@@ -101,70 +109,105 @@ class DropInSearch:
         return note_and_evaluate
 
     def before_best_is_fitted(self, model: Any, best_params: dict[str, Any]) -> None:
-        if self._refitted and self._refitted[0] is best_params:
-            self.early_refit = self._refitted[1]
-            take_early_refit(model, self.early_refit)
+        """If a worker has refitted the best candidate, have `model.fit` just take its state."""
+        if not self._refitted:
+            return
+        refitted_params, refit = self._refitted
+        if refitted_params is best_params:
+            self.early_refit = refit
+            take_early_refit(model, refit)
 
-    def _run(self, unmade: Iterator[FitCall]) -> list[dict[str, Any]]:
-        """Run some fits, and return their scores in their order: by candidate and fold."""
-        calls = list(islice(unmade, 1))
+    def _run_fits(self, lazy_calls: Iterator[FitCall]) -> list[dict[str, Any]]:
+        """Run a search's calls of `_fit_and_score`, and return what each would return.
+
+        The calls come by candidate and then by fold. Taking one from the iterator clones the
+        estimator, so where it can, this takes only the first candidate's.
+        """
+        calls = list(islice(lazy_calls, 1))
         if not calls:
             return []
-        folds = calls[0].fold_and_folds[1]
+
+        _, folds = calls[0].fold_and_folds
         needs_every_call = not self._noted_candidates or has_callbacks(self._owner)
-        calls += islice(unmade, None if needs_every_call else folds - 1)
+        if needs_every_call:
+            calls.extend(lazy_calls)
+        else:
+            calls.extend(islice(lazy_calls, folds - 1))
+
         candidates = self._noted_candidates or [call.candidate for call in calls[::folds]]
         fits = Fits(calls, candidates, folds, self._options, self._where)
         if fits.trainer.references.generators:
-            calls += unmade  # Cloning some estimators draws from their generator.
+            # Cloning some estimators draws from their generator, so clone as scikit-learn would.
+            calls.extend(lazy_calls)
         self.results.append(fits.results)
         self._models += fits.models
 
-        source = self._source(fits)
-        self.layout_used = fits.train(source, fits.needs(), chain(calls, unmade))
+        source = self._make_source(fits)
+        self.layout_used = fits.train(source, fits.needs(), chain(calls, lazy_calls))
         self._conclude(fits, candidates)
-        best = source.best_refit if isinstance(source, EarlyRefits) else None
-        if best and best.returned:
-            self._refitted = candidates[best.record.candidate], best
+
+        best_refit = source.best_refit if isinstance(source, EarlyRefits) else None
+        if best_refit and best_refit.returned:
+            best_params = candidates[best_refit.record.candidate]
+            self._refitted = (best_params, best_refit)
         if not self._owner.refit:
             fits.move_seeds_on()
         return fits.results.scores()
 
     def _conclude(self, fits: Fits, candidates: Sequence[dict[str, Any]]) -> None:
+        """After training, keep the predictions, log why fits were trained, and ready the refit."""
         results = fits.results
         if fits.row_order is not None:
             self.predictions += results.predictions(fits.row_order)
+
         results.close(PRUNED if self._options.prune else OUT_OF_TIME)
         for reason, count in summarise_sharing(results.records()).not_saved.items():
             message = "%s trained, because %s."
             logging.getLogger("throughput").info(message, plural(count, "fit"), reason)
+
         if results.unfinished() and not results.has_failures():
+            # Skipped fits have NaN for a score, of which scikit-learn would warn as if they failed.
             self._until_refit.enter_context(warnings.catch_warnings())
             warnings.filterwarnings("ignore", "One or more of the .* scores are non-finite")
+
+        # With early stopping, a refit trains for the mean of its folds' rounds.
         for params, rounds in zip(candidates, results.mean_rounds(), strict=True):
             if rounds:
                 model = build(fits.trainer.estimator, params)
-                for_rounds = params_for_rounds(model, round(rounds), fits.trainer.folds.y)
-                self._for_refit.append((params, for_rounds))
+                rounds_params = params_for_rounds(model, round(rounds), fits.trainer.folds.y)
+                self._rounds_for_refit.append((params, rounds_params))
 
-    def _source(self, fits: Fits) -> TaskSource:
+    def _make_source(self, fits: Fits) -> TaskSource:
+        """Return the source of the tasks to train, which leaves out what the cache has.
+
+        Where it can, the source also refits the leading candidate on a worker during the search.
+        """
         options = self._options
         trainer = fits.trainer
         candidates = fits.results.candidates
-        board, known = fits.scoreboard()
-        is_all_known = bool(known) and all(map(board.is_finished, range(board.count)))
+        board, cached_results = fits.scoreboard()
+        is_all_cached = bool(cached_results) and all(
+            board.is_finished(number) for number in range(board.count)
+        )
+
         source: TaskSource
-        if (options.prune or options.budget_seconds) and not is_all_known:
-            source = self._source_that_saves(board, trainer.folds.splits)
+        if (options.prune or options.budget_seconds) and not is_all_cached:
+            source = self._source_that_skips_fits(board, trainer.folds.splits)
         else:
-            source = every_fit(trainer, fits.planner, candidates, known)
+            source = every_fit(trainer, fits.planner, candidates, cached_results)
+
         if not self._can_refit_early(trainer, fits.models, board.count):
             return source
         refit = CallersRefit.now()
         return EarlyRefits(source, board, lambda number: refit.task(number, candidates[number]))
 
-    def _can_refit_early(self, trainer: CrossValidation, models: Sequence[Any], count: int) -> bool:
-        """Whether a worker would make the very model that the caller would, and as quickly."""
+    def _can_refit_early(
+        self, trainer: CrossValidation, models: Sequence[Any], candidate_count: int
+    ) -> bool:
+        """Whether a worker may refit the leading candidate before the search has ended.
+
+        It must make the very model that the calling process would, and as quickly.
+        """
         references = trainer.references
         return (
             bool(self._owner.refit)
@@ -177,26 +220,36 @@ class DropInSearch:
             and self._where.scheduler is None
             and references.is_library_code
             and not references.generators
-            and count <= BLOCK_CANDIDATES
+            and candidate_count <= BLOCK_CANDIDATES
             and trainer.data_bytes <= MAX_EARLY_REFIT_BYTES
-            and all(map(trains_on_one_cpu, models))
+            and all(trains_on_one_cpu(model) for model in models)
         )
 
-    def _source_that_saves(self, board: Scoreboard, splits: Sequence[Any]) -> TaskSource:
+    def _source_that_skips_fits(self, board: Scoreboard, splits: Sequence[Any]) -> TaskSource:
+        """Return a source that prunes losing candidates, keeps to a time budget, or does both."""
         stages = race(board, self._where.likely_workers)
         if not self._options.budget_seconds:
             return InStages(board, stages)
-        most_rows = max(len(train) for train, _ in splits)
+
+        # The budget must leave time for the refit, which takes this many times as long as a fold.
+        fold_rows = max(len(train) for train, _ in splits)
         all_rows = max(len(train) + len(test) for train, test in splits)
-        refit_factor = (all_rows / most_rows) ** _GROWTH_WITH_ROWS if self._owner.refit else 0
-        end = self._started + self._options.budget_seconds
-        return OnTime(board, stages if self._options.prune else None, end, refit_factor)
+        refit_factor = (all_rows / fold_rows) ** _GROWTH_WITH_ROWS if self._owner.refit else 0
+
+        deadline = self._started + self._options.budget_seconds
+        return OnTime(board, stages if self._options.prune else None, deadline, refit_factor)
 
     def _before_refit(self, stack: ExitStack) -> None:
+        """Prepare for scikit-learn's refit: set early stopping's rounds, and lend it the CPUs.
+
+        What is entered on the `stack` lasts until the search's `fit` ends.
+        """
         self._until_refit.close()
+
         # scikit-learn refits with the very dict that it gave out, and makes that its best_params_.
-        for params, for_rounds in self._for_refit:
-            params |= for_rounds
+        for params, rounds_params in self._rounds_for_refit:
+            params |= rounds_params
+
         layout = self.layout_used
         if layout and self._where.scheduler is None:
             cpus = min(layout.cpus, int(self._where.machine.usable_cpus))
