@@ -18,35 +18,50 @@ from throughput.search.callers.studies.losing import Standing
 from throughput.search.engine.sources.scoreboard import Scoreboard
 from throughput.search.training.sharing import opened
 
-# The user attribute in which each trial's `Noted` is stored.
+# The user attribute that holds each trial's `StoredScores`.
 ATTRIBUTE = "throughput"
 # An objective may round the mean by this share of it.
 _ROUNDING = 1e-3
 
 
-class Noted(NamedTuple):
-    """The class of a trial's final estimator, and its scores. One that it lacks is None."""
+class StoredScores(NamedTuple):
+    """What a trial stores in its study for later trials to race against.
+
+    `model` is the class name of its final estimator. `screen` is the score of its quick first fit,
+    and `scores` has that of each fold. A score that the trial lacks is None.
+    """
 
     model: str
     screen: float | None
     scores: list[float | None]
 
     def standing(self, sign: int) -> Standing:
-        scores = {fold: sign * own for fold, own in enumerate(self.scores) if own is not None}
-        return Standing(scores, None if self.screen is None else sign * self.screen)
+        """Return the scores that the trial has, times the `sign` that makes higher ones better."""
+        scores = {fold: sign * score for fold, score in enumerate(self.scores) if score is not None}
+        screen = None if self.screen is None else sign * self.screen
+        return Standing(scores, screen)
 
 
 def race_for(trial: Any, estimator: Any) -> "TrialRace | None":
-    """A finished trial, which is given to the objective again, has nothing to race against."""
+    """Return the race of an Optuna trial that cross-validates `estimator`.
+
+    Return None for a fixed or a finished trial, which has no study to race in.
+    """
     if isinstance(trial, FixedTrial | FrozenTrial):
         return None
     if not isinstance(trial, optuna.Trial):
         raise InputError(f"trial: give the objective's own trial, and not a {type(trial).__name__}")
-    return TrialRace(trial, type(opened(estimator).final).__name__)
+
+    final_step = opened(estimator).final
+    return TrialRace(trial, type(final_step).__name__)
 
 
 class TrialRace:
-    """The board's only candidate is the trial's model."""
+    """Compares a trial's folds with those of earlier trials as they end, and prunes it if it loses.
+
+    `model` is the class name of the trial's final estimator. The methods take a scoreboard whose
+    only candidate, number 0, is the trial's model.
+    """
 
     def __init__(self, trial: Any, model: str) -> None:
         self._trial = trial
@@ -60,75 +75,96 @@ class TrialRace:
         self._likely_value: float | None = None
 
     def goes_on(self, board: Scoreboard) -> bool:
-        """A trial with a failed fit goes on, so that scikit-learn reports that as it would."""
-        noted = self._noted(board)
-        has_scores = noted.screen is not None or board.scores[0]
+        """Whether the trial should train more folds, given its scores so far.
+
+        A trial with a failed fit goes on, so that scikit-learn reports that as it would.
+        """
+        current = self._scores_to_store(board)
+        has_scores = current.screen is not None or board.scores[0]
         if not has_scores or board.has_failed(0):
             return True
+
         earlier = self._earlier_trials(board.folds)
-        finished = [(trial, own) for trial, own in earlier if _is_finished(trial, own)]
+        finished = [(trial, stored) for trial, stored in earlier if _is_finished(trial, stored)]
         if not finished:
             return True
-        sign = self._direction * _sign_of_objective(finished)
-        others = [own.standing(sign) for _, own in earlier]
-        whole = (other for other in others if len(other.scores) == board.folds)
-        leader = max(whole, key=lambda other: fmean(other.scores.values()))
 
-        standing = noted.standing(sign)
+        # With this sign, a higher score is better.
+        sign = self._direction * _sign_of_objective(finished)
+        others = [stored.standing(sign) for _, stored in earlier]
+        with_every_fold = (other for other in others if len(other.scores) == board.folds)
+        leader = max(with_every_fold, key=lambda other: fmean(other.scores.values()))
+
+        standing = current.standing(sign)
         if standing.scores:
             if losing.folds_are_losing(standing, leader, others):
                 self._likely_value = self._direction * losing.estimate(standing, leader)
         elif standing.screen is not None:
-            alike = [own.standing(sign) for _, own in earlier if own.model == self._model]
-            if losing.screen_is_losing(standing.screen, leader, alike):
+            of_same_model = [
+                stored.standing(sign) for _, stored in earlier if stored.model == self._model
+            ]
+            if losing.screen_is_losing(standing.screen, leader, of_same_model):
                 self._likely_value = self._direction * standing.screen
         return self._likely_value is None
 
     def finish(self, board: Scoreboard) -> None:
-        """Store the trial's scores, and prune it if it has lost.
+        """Store the trial's scores in its study, and raise `TrialPruned` if it has lost.
 
-        TPE ranks pruned trials by their last step, and then by the value that they reported there.
+        A trial that lost reports its likely value, since TPE ranks pruned trials by their last step
+        and then by the value that they reported there.
         """
-        self._trial.set_user_attr(ATTRIBUTE, self._noted(board)._asdict())
-        if self._likely_value is not None:
-            folds = len(board.scores[0])
-            self._trial.report(self._likely_value, step=folds)
-            after = f"{folds} of {board.folds} folds" if folds else "its screen"
-            raise optuna.TrialPruned(f"It was losing after {after}.")
+        self._trial.set_user_attr(ATTRIBUTE, self._scores_to_store(board)._asdict())
+        if self._likely_value is None:
+            return
 
-    def _noted(self, board: Scoreboard) -> Noted:
-        scores = [_finite(board.scores[0].get(fold)) for fold in range(board.folds)]
-        return Noted(self._model, _finite(board.screen_scores.get(0)), scores)
+        folds_done = len(board.scores[0])
+        self._trial.report(self._likely_value, step=folds_done)
+        trained = f"{folds_done} of {board.folds} folds" if folds_done else "its screen"
+        raise optuna.TrialPruned(f"It was losing after {trained}.")
 
-    def _earlier_trials(self, folds: int) -> list[tuple[FrozenTrial, Noted]]:
-        states = TrialState.COMPLETE, TrialState.PRUNED
-        trials = self._study.get_trials(deepcopy=False, states=states)
-        noted = (
-            (trial, Noted(**trial.user_attrs[ATTRIBUTE]))
-            for trial in trials
-            if ATTRIBUTE in trial.user_attrs
-        )
-        return [(trial, own) for trial, own in noted if len(own.scores) == folds]
+    def _scores_to_store(self, board: Scoreboard) -> StoredScores:
+        """Return this trial's scores so far, in the form in which the study stores them."""
+        scores = [_finite_or_none(board.scores[0].get(fold)) for fold in range(board.folds)]
+        screen = _finite_or_none(board.screen_scores.get(0))
+        return StoredScores(self._model, screen, scores)
+
+    def _earlier_trials(self, folds: int) -> list[tuple[FrozenTrial, StoredScores]]:
+        """Return each complete or pruned trial that raced on this many folds, with its scores."""
+        states = (TrialState.COMPLETE, TrialState.PRUNED)
+        earlier = []
+        for trial in self._study.get_trials(deepcopy=False, states=states):
+            if ATTRIBUTE not in trial.user_attrs:
+                continue
+            stored = StoredScores(**trial.user_attrs[ATTRIBUTE])
+            if len(stored.scores) == folds:
+                earlier.append((trial, stored))
+        return earlier
 
 
-def _is_finished(trial: FrozenTrial, noted: Noted) -> bool:
-    return trial.state == TrialState.COMPLETE and None not in noted.scores
+def _is_finished(trial: FrozenTrial, stored: StoredScores) -> bool:
+    """Whether a trial completed with a score on every fold."""
+    return trial.state == TrialState.COMPLETE and None not in stored.scores
 
 
-def _sign_of_objective(finished: Sequence[tuple[FrozenTrial, Noted]]) -> int:
-    """Return 1 if the objective returns the scores' mean, or -1 if the negative of that."""
-    signs = {1, -1}
-    for trial, noted in finished:
-        mean = fmean(noted.standing(1).scores.values())
+def _sign_of_objective(finished: Sequence[tuple[FrozenTrial, StoredScores]]) -> int:
+    """Return 1 if the objective returns the mean of the folds' scores, or -1 if its negative.
+
+    The `finished` trials show which. Raise if their values fit neither, and return 1 if both.
+    """
+    possible_signs = {1, -1}
+    for trial, stored in finished:
+        mean = fmean(stored.standing(1).scores.values())
         value = trial.values[0]
-        signs = {sign for sign in signs if math.isclose(value, sign * mean, rel_tol=_ROUNDING)}
-        if not signs:
+        possible_signs = {
+            sign for sign in possible_signs if math.isclose(value, sign * mean, rel_tol=_ROUNDING)
+        }
+        if not possible_signs:
             raise InputError(
                 f"trial: the objective must return the mean of the scores or its negative, but "
                 f"trial {trial.number} returned {value:.6g} for a mean of {mean:.6g}"
             )
-    return max(signs)
+    return max(possible_signs)
 
 
-def _finite(score: float | None) -> float | None:
+def _finite_or_none(score: float | None) -> float | None:
     return score if score is not None and math.isfinite(score) else None

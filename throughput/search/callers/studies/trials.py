@@ -1,6 +1,5 @@
-"""The source of an Optuna study. All of Optuna's own code runs on the caller's own thread."""
+"""An Optuna study as a source of tasks. All of Optuna's own code runs on the calling thread."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
@@ -31,11 +30,20 @@ class WorkerDied(RuntimeError):
 
 
 class Limits(NamedTuple):
+    """The `n_trials` and `timeout` of `optimize`. None means no limit."""
+
     trials: int | None
     seconds: float | None
 
 
 class _Running(NamedTuple):
+    """A trial that has begun.
+
+    It has its own `generators` for the sampler if other trials may run beside it, and a `seeding`
+    for the global generators if it runs in a worker. Closing `heartbeat` ends the trial's signs of
+    life to the storage.
+    """
+
     trial: Any
     generators: OwnGenerators | None
     heartbeat: ExitStack
@@ -43,9 +51,10 @@ class _Running(NamedTuple):
 
 
 class Trials(TaskSource):
-    """A task gets its trial only as it is sent, so work that can't be sent uses up none.
+    """Gives out a task for each trial of an Optuna study, and tells the study of each result.
 
-    After an error that is not caught, it gives out no more, and the running trials are finished.
+    A task gets its trial only as it is sent, so work that can't be sent uses up none. After an
+    error that is not in `catch`, no more tasks are given out, and the running trials are finished.
     """
 
     max_batch_tasks = 1
@@ -65,7 +74,8 @@ class Trials(TaskSource):
         self._callbacks = list(callbacks or ())
         self._trainer = Objective(objective, self._using_trial)
         self._seed = Seeds.of_global_state()
-        self._given_out = 0
+        self._tasks_given_out = 0
+        # By each trial's key, which is its task's candidate number.
         self._running: dict[int, _Running] = {}
         self._error: BaseException | None = None
         # A callback may set what the objective reads, and a worker would not see that.
@@ -73,101 +83,141 @@ class Trials(TaskSource):
         if self._callbacks:
             self._watch = Watch(self._trainer.references, self._trainer.watched_roots)
         self._changed_by_callback: str | None = None
+
         optuna_internals.enter_loop(study)
-        self._bar = optuna_internals.ProgressBar(shows_progress, *limits)
+        self._bar = optuna_internals.ProgressBar(shows_progress, limits.trials, limits.seconds)
         self._started = monotonic()
 
     def work(self) -> Work:
-        needs = Needs(caller_only=self._uses_study(), needs_workers=True, pins_workers=True)
-        return Work(self._trainer, self, lambda results: None, needs=needs)
+        """Return the study as work for the driver. The study itself stores the results."""
+        needs = Needs(caller_only=self._why_caller_only(), needs_workers=True, pins_workers=True)
+        return Work(self._trainer, source=self, store=lambda results: None, needs=needs)
 
     def close(self) -> None:
-        """Fail the trials that are still running, as after Ctrl-C."""
+        """End the study's loop, and fail any trials that still run, as after Ctrl-C."""
         for key in list(self._running):
             with suppress(Exception):
-                self._finish(key, _interrupted, catch=(MeasurementError,))
+                self._finish_trial(key, _raise_interrupted, catch=(MeasurementError,))
         optuna_internals.leave_loop(self._study)
         self._bar.close()
+
         if self.workers > 1:
+            # The trials drew only in workers, so the next study would have the same seeds.
             self._seed.move_on(self._trainer.references.may_use_pythons_generator)
 
     def raise_any_error(self) -> None:
+        """Raise the first uncaught error of a trial or a callback, if there was one."""
         if self._error:
             raise self._error
 
     def ask(self, after: FitTask | None) -> FitTask | None:
+        """Return a task with a new key and no trial yet, or None if no more trials may begin."""
         if not self.remaining().tasks:
             return None
-        self._given_out += 1
-        return FitTask({self._given_out: {}}, is_repeatable=False)
+        self._tasks_given_out += 1
+        return FitTask({self._tasks_given_out: {}}, is_repeatable=False)
 
     def with_data(self, tasks: Sequence[FitTask]) -> Sequence[FitTask]:
+        """Begin the trial of a task that is about to be sent, and give the task its seeding."""
         (task,) = tasks
         (key,) = task.candidates
-        # A trial that is run again, in the caller, has the seeds that it had and reports the same.
+        # If a worker refused the trial, it runs again in the caller as the same trial and seeds.
         if key not in self._running:
             self._running[key] = self._begin_trial()
         return [replace(task, work=self._running[key].seeding)]
 
     def tell(self, result: FitResult) -> None:
+        """Finish a trial with its objective's value or error, and run the user's callbacks."""
         key = result.record.candidate
         result.show()
-        outcome = partial(_outcome, result, self._running[key].trial, self.is_in_caller)
+        outcome = partial(_replay_objective, result, self._running[key].trial, self.is_in_caller)
         try:
-            self._finish(key, outcome, catch=self._catch, callbacks=self._callbacks)
+            self._finish_trial(key, outcome, catch=self._catch, callbacks=self._callbacks)
         except Exception as error:
             self._error = self._error or error
+
         self._bar.update(monotonic() - self._started, self._study)
-        if self._watch and not self.is_in_caller:
-            self._changed_by_callback = self._changed_by_callback or self._watch.changed()
+        if self._watch and not self.is_in_caller and not self._changed_by_callback:
+            self._changed_by_callback = self._watch.changed()
 
     def needs_caller(self) -> str | None:
-        label = self._changed_by_callback
-        if not label or self.is_in_caller or not self.remaining().tasks:
+        """Say why the other trials must leave the workers, if a callback has made those stale."""
+        changed_name = self._changed_by_callback
+        if not changed_name or self.is_in_caller or not self.remaining().tasks:
             return None
-        return f"a callback has changed {label}, which the objective uses"
+        return f"a callback has changed {changed_name}, which the objective uses"
 
     def remaining(self) -> WorkLeft:
-        trials, seconds = self._limits
-        is_late = monotonic() - self._started >= (math.inf if seconds is None else seconds)
+        """Count the trials yet to begin: none after an error, the timeout or `study.stop`."""
+        max_trials, max_seconds = self._limits
+        is_late = max_seconds is not None and monotonic() - self._started >= max_seconds
         if self._error or is_late or optuna_internals.is_stopped(self._study):
             return WorkLeft(0, 0)
-        left = _MANY_TRIALS if trials is None else max(0, trials - self._given_out)
-        return WorkLeft(left, left)
+
+        if max_trials is None:
+            return WorkLeft(_MANY_TRIALS, _MANY_TRIALS)
+        trials_left = max(0, max_trials - self._tasks_given_out)
+        return WorkLeft(trials_left, trials_left)
 
     def _begin_trial(self) -> _Running:
+        """Ask the study for a trial, start its heartbeat, and decide how its draws are seeded.
+
+        Trials that run one at a time draw just as they would in `study.optimize`. Those that run
+        together each get their own generators and seeds.
+        """
         trial = optuna_internals.begin_trial(self._study)
         heartbeat = ExitStack()
         heartbeat.enter_context(optuna_internals.heartbeat(self._study, trial))
         if self.is_in_caller:
-            return _Running(trial, None, heartbeat, None)
-        seed = self._seed.plus(trial.number)
-        if self.workers == 1 and not self._running:  # A cluster may have grown since its start.
-            return _Running(trial, None, heartbeat, Seeding(seed, seeds.global_state()))
-        return _Running(trial, OwnGenerators(self._study.sampler), heartbeat, Seeding(seed, None))
+            return _Running(trial, generators=None, heartbeat=heartbeat, seeding=None)
 
-    def _finish(self, key: int, outcome: Callable[[], Any], **options: Any) -> None:
+        seed = self._seed.plus(trial.number)
+        # A cluster may have grown since its start, so the count of workers is not enough.
+        runs_alone = self.workers == 1 and not self._running
+        if runs_alone:
+            generators = None
+            seeding = Seeding(seed, state=seeds.global_state())
+        else:
+            generators = OwnGenerators(self._study.sampler)
+            seeding = Seeding(seed, state=None)
+        return _Running(trial, generators, heartbeat, seeding)
+
+    def _finish_trial(self, key: int, outcome: Callable[[], Any], **options: Any) -> None:
+        """End a trial with what `outcome` returns or raises. `options` are `study.optimize`'s."""
         running = self._running.pop(key)
         running.heartbeat.close()
         optuna_internals.finish_trial(self._study, running.trial, outcome, **options)
 
     @contextmanager
     def _using_trial(self, key: int) -> Iterator[Any]:
-        trial, generators, *_ = self._running[key]
-        with generators.in_use() if generators else nullcontext():
-            yield trial
+        """Yield a running trial, with the sampler drawing from that trial's generators, if any."""
+        running = self._running[key]
+        with running.generators.in_use() if running.generators else nullcontext():
+            yield running.trial
 
-    def _uses_study(self) -> str | None:
-        """A worker's copy of the study would be stale, and what was written to it would be lost."""
-        label = self._trainer.references.holder_of((optuna.Study, optuna.storages.BaseStorage))
-        return label and f"the objective reaches the study through {label}; use trial.study"
+    def _why_caller_only(self) -> str | None:
+        """Say why the objective can't go to a worker, if it refers to a study or a storage.
+
+        A worker's copy of the study would be stale, and what was written to it would be lost.
+        """
+        holder_name = self._trainer.references.holder_of(
+            (optuna.Study, optuna.storages.BaseStorage)
+        )
+        if not holder_name:
+            return None
+        return f"the objective reaches the study through {holder_name}; use trial.study"
 
 
-def _outcome(result: FitResult, trial: Any, ran_in_caller: bool) -> Any:
-    """Return or raise what the objective did."""
+def _replay_objective(result: FitResult, trial: Any, ran_in_caller: bool) -> Any:
+    """Return or raise what the objective did, as its `result` records.
+
+    In the caller, the result's `details` is a tuple of just the value. From a worker, it is the
+    state in which the trial left the global generators, if the caller is to go on from that.
+    """
     if result.details and not ran_in_caller:
         seeds.set_global_state(result.details)
     result.raise_exception()
+
     if ran_in_caller:
         return result.details[0]
     if result.returned is None:
@@ -175,5 +225,6 @@ def _outcome(result: FitResult, trial: Any, ran_in_caller: bool) -> Any:
     return loads_for(trial, result.returned)
 
 
-def _interrupted() -> None:
+def _raise_interrupted() -> None:
+    """Stand in for the objective of a trial that was still running when the study ended."""
     raise MeasurementError("the study was ended")
