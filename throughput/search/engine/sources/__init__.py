@@ -15,35 +15,42 @@ class WorkLeft(NamedTuple):
 
 
 class TaskSource(ABC):
-    """Like a trial policy, a source trains nothing and knows nothing of workers.
+    """Decides which tasks a search trains next, and hears of their results.
 
-    A search ends when its source has no task to give, and none that it gave is unfinished.
+    A source trains nothing and does not know which worker gets a task. A search ends when its
+    source has no task to give, and none that it gave is unfinished.
     """
 
-    # Of the backend in use: the models that it trains at once, and the threads of each.
+    # Set from the backend in use: the models that it trains at once, the threads of each, and
+    # whether it is the calling thread itself.
     workers = 1
     threads = 1
     is_in_caller = False
-    # The CPUs among which it may give one task the threads of several workers.
+    # The number of CPUs that may be shared out anew, to give a task the threads of several workers.
     lendable_cpus = 0
+    # The most tasks that may be sent to a worker together.
     max_batch_tasks = 2000
 
     @abstractmethod
     def ask(self, after: FitTask | None) -> FitTask | None:
         """Return the next task, or None if there is none until more results are in.
 
-        `after` is the last task of the worker that will get it, and so says what that has cached.
+        `after` is the last task of the worker that will get the new one. It shows what data that
+        worker has cached.
         """
 
     def with_data(self, tasks: Sequence[FitTask]) -> Sequence[FitTask]:
-        """Return a batch as it is to be sent. Data that is added only now is not held for long."""
+        """Return a batch of tasks as it is to be sent, with any data that they need attached.
+
+        Data that is attached only now is not held in memory for long.
+        """
         return tasks
 
     def tell(self, result: FitResult) -> None:  # noqa: B027 (it is optional)
         """Hear of one candidate's result on one fold. Each comes once, unless it was cancelled."""
 
     def take(self, result: FitResult) -> Sequence[FitResult]:
-        """As `tell`, and return the results to store now. A source may hold some back."""
+        """Receive a result, and return the results to store now. A source may hold some back."""
         self.tell(result)
         return [result]
 
@@ -56,12 +63,12 @@ class TaskSource(ABC):
 
     @abstractmethod
     def remaining(self) -> WorkLeft:
-        """Estimate what has yet to be given out. That sizes the batches, and makes the forecast."""
+        """Estimate the work not yet given out. That sizes the batches, and makes the forecast."""
 
     def needs_caller(self) -> str | None:
-        """Say why its next tasks can't run on the workers that have run the others."""
+        """Return why the next tasks must run in the calling process, or None if they need not."""
         return None
 
     def most_tasks(self) -> int:
-        """Estimate how many it may give out in all, which decides how many workers are of use."""
+        """Estimate how many tasks there may be in all, which decides how many workers to use."""
         return self.remaining().tasks

@@ -13,7 +13,7 @@ Fit = tuple[int, int]
 
 
 class InStages(TaskSource):
-    """Gives out one stage at a time, and tells the board of each result.
+    """Gives out a race's tasks one stage at a time, and notes each result on the board.
 
     While a stage's last fits run, idle workers train ahead. The board and the store get such a
     result only if a later stage asks for it, so what is pruned does not depend on timing.
@@ -24,34 +24,41 @@ class InStages(TaskSource):
         self._stages = stages
         self._stage = LongestFirst([])
         # Those of the present stage's fits that have yet to end.
-        self._due: set[Fit] = set()
+        self._pending_fits: set[Fit] = set()
+        # The fits that were begun before any stage asked for them.
         self._running_ahead: dict[Fit, FitTask] = {}
         self._ended_ahead: dict[Fit, FitResult] = {}
         self._unwanted: list[FitTask] = []
         self._begin_stage()
 
     def ask(self, after: FitTask | None) -> FitTask | None:
+        """Return a task of this stage or, while its last ones run, one that may be wanted next."""
         task = self._stage.ask(after)
-        if task or not self._due or self.workers == 1:
+        if task or not self._pending_fits or self.workers == 1:
             return task
+
         for fit in likely_next(self.board):
-            if not any(
-                fit in begun for begun in (self._due, self._running_ahead, self._ended_ahead)
-            ):
-                number, fold = fit
-                (self._running_ahead[fit],) = self.board.tasks([number], [fold])
-                return self._running_ahead[fit]
+            if fit in self._pending_fits or fit in self._running_ahead or fit in self._ended_ahead:
+                continue
+            number, fold = fit
+            (task,) = self.board.tasks([number], [fold])
+            self._running_ahead[fit] = task
+            return task
         return None
 
     def take(self, result: FitResult) -> Sequence[FitResult]:
-        fit = result.record.candidate, result.record.fold
+        """Hold back a result that no stage has asked for. A stage's last one begins the next."""
+        fit = (result.record.candidate, result.record.fold)
         self._running_ahead.pop(fit, None)
-        if fit not in self._due:
+        if fit not in self._pending_fits:
             self._ended_ahead[fit] = result
             return []
-        self._due.remove(fit)
+
+        self._pending_fits.remove(fit)
         self.board.note(result)
-        return [result] if self._due else [result, *self._begin_stage()]
+        if self._pending_fits:
+            return [result]
+        return [result, *self._begin_stage()]
 
     def cancelled(self) -> Collection[FitTask]:
         unwanted = self._unwanted
@@ -59,34 +66,53 @@ class InStages(TaskSource):
         return unwanted
 
     def remaining(self) -> WorkLeft:
-        """Later stages are not known yet, and are left out."""
+        """Return what is left of the present stage. Later stages are not known yet."""
         return self._stage.remaining()
 
     def most_tasks(self) -> int:
-        return self.board.count * self.board.folds if self._due else 0
+        return self.board.count * self.board.folds if self._pending_fits else 0
 
     def _begin_stage(self) -> list[FitResult]:
-        """Go on to a stage that has a fit to wait for, and return the results that were ready."""
-        ready = []
+        """Go on to the next stage that has a fit to wait for, if there is one.
+
+        Return the results that were trained ahead, and that the stages have now asked for.
+        """
+        ready_results = []
         for tasks in self._stages:
             fits = {(number, task.fold) for task in tasks for number in task.candidates}
             for fit in sorted(fits & self._ended_ahead.keys()):
-                ready.append(self._ended_ahead.pop(fit))
-                self.board.note(ready[-1])
+                result = self._ended_ahead.pop(fit)
+                ready_results.append(result)
+                self.board.note(result)
                 fits.remove(fit)
-            if fits:
-                self._due = fits
-                self._stage = LongestFirst(part for task in tasks for part in self._unbegun(task))
-                break
-        for fit in list(self._running_ahead):
-            if fit not in self._due and (not self._due or fit[0] not in self.board.field):
-                self._unwanted.append(self._running_ahead.pop(fit))
-        return ready
 
-    def _unbegun(self, task: FitTask) -> list[FitTask]:
-        """Return a task without those of its candidates that were trained ahead."""
-        fits = ((number, task.fold) for number in task.candidates)
-        numbers = [fit[0] for fit in fits if fit in self._due and fit not in self._running_ahead]
+            if fits:
+                self._pending_fits = fits
+                unbegun = (part for task in tasks for part in self._unbegun_parts(task))
+                self._stage = LongestFirst(unbegun)
+                break
+
+        self._drop_needless_fits()
+        return ready_results
+
+    def _drop_needless_fits(self) -> None:
+        """Cancel the fits that run ahead for pruned candidates, or all if the race is over."""
+        is_race_over = not self._pending_fits
+        for fit in list(self._running_ahead):
+            if fit in self._pending_fits:
+                continue
+            number, _ = fit
+            if is_race_over or number not in self.board.field:
+                self._unwanted.append(self._running_ahead.pop(fit))
+
+    def _unbegun_parts(self, task: FitTask) -> list[FitTask]:
+        """Return the tasks for those of a task's candidates that were not begun ahead."""
+        numbers = []
+        for number in task.candidates:
+            fit = (number, task.fold)
+            if fit in self._pending_fits and fit not in self._running_ahead:
+                numbers.append(number)
+
         if len(numbers) == len(task.candidates):
             return [task]
         return self.board.tasks(numbers, [task.fold])

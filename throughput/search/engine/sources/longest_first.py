@@ -8,27 +8,36 @@ from throughput.search.engine.tasks import FitTask, Key, Sharing
 
 
 class LongestFirst(TaskSource):
-    """Orders the tasks so that the search does not end with one worker on a long one.
+    """Gives out the costliest tasks first, so that a search doesn't end with one worker on one.
 
-    Tasks with the same affinity form a queue, which one worker works through, since it has what
-    they share. When no queue is left to begin, a worker takes half of the longest.
+    Tasks with the same affinity form a queue. One worker works through it, since that worker has
+    cached what they share. When no queue is left to begin, a worker takes half of the longest.
     """
 
     def __init__(self, tasks: Iterable[FitTask]) -> None:
-        alike: dict[Hashable, list[FitTask]] = defaultdict(list)
+        by_affinity: dict[Hashable, list[FitTask]] = defaultdict(list)
         for task in tasks:
-            alike[("alone", task.id) if task.affinity is None else task.affinity].append(task)
-        queues = sorted(alike.values(), key=lambda queue: -max(task.cost for task in queue))
+            affinity = ("alone", task.id) if task.affinity is None else task.affinity
+            by_affinity[affinity].append(task)
+
+        queues = sorted(by_affinity.values(), key=lambda queue: -max(task.cost for task in queue))
         self._unbegun = deque(deque(sorted(queue, key=_place_in_queue)) for queue in queues)
         # The rest of each queue that has been begun, by the id of the task that was taken last.
         self._begun: dict[int, deque[FitTask]] = {}
-        self._left = WorkLeft(sum(map(len, queues)), sum(map(_cost, queues)))
+        self._left = WorkLeft(
+            tasks=sum(len(queue) for queue in queues),
+            cost=sum(_total_cost(queue) for queue in queues),
+        )
 
     def ask(self, after: FitTask | None) -> FitTask | None:
+        """Go on with the queue that `after` came from, or else begin or split another."""
         if not self._left.tasks:
             return None
+
         queue = self._begun.pop(after.id, None) if after else None
-        queue = queue or (self._unbegun.popleft() if self._unbegun else self._take_over_half())
+        if not queue:
+            queue = self._unbegun.popleft() if self._unbegun else self._take_over_half()
+
         task = queue.popleft()
         if queue:
             self._begun[task.id] = queue
@@ -39,26 +48,35 @@ class LongestFirst(TaskSource):
         return self._left
 
     def _take_over_half(self) -> deque[FitTask]:
-        last_taken = max(self._begun, key=lambda task_id: _cost(self._begun[task_id]))
-        queue = self._begun[last_taken]
+        """Remove and return about half of the costliest queue that another worker has begun."""
+        queue_id = max(self._begun, key=lambda task_id: _total_cost(self._begun[task_id]))
+        queue = self._begun[queue_id]
+
         taken = deque[FitTask]()
-        if _cached_data(queue[0]) == _cached_data(queue[-1]):
+        if _cache_keys(queue[0]) == _cache_keys(queue[-1]):
             # Every other task, so that the longest one that is waiting begins now.
             tasks = list(queue)
             taken += tasks[::2]
-            queue = self._begun[last_taken] = deque(tasks[1::2])
+            queue = deque(tasks[1::2])
+            self._begun[queue_id] = queue
         else:
-            wanted = _cost(queue) / 2
-            while queue and (not taken or wanted > 0):
-                taken.appendleft(queue.pop())
-                wanted -= taken[0].cost
+            # The far end, so that tasks that use the same cached data stay together.
+            cost_to_take = _total_cost(queue) / 2
+            while queue and (not taken or cost_to_take > 0):
+                task = queue.pop()
+                taken.appendleft(task)
+                cost_to_take -= task.cost
+
         if not queue:
-            del self._begun[last_taken]
+            del self._begun[queue_id]
         return taken
 
 
 class InBlocks(TaskSource):
-    """Plans a large search one block at a time, so that its first fit need not wait for all."""
+    """Plans a large search one block at a time, so that its first fit need not wait for all.
+
+    Each of the `plans` returns one block's tasks, which are given out longest first.
+    """
 
     def __init__(self, plans: Iterable[Callable[[], list[FitTask]]]) -> None:
         self._plans = deque(plans)
@@ -72,26 +90,33 @@ class InBlocks(TaskSource):
         return task
 
     def remaining(self) -> WorkLeft:
-        """The blocks still to come are taken to be like the latest."""
+        """Estimate the work left, taking each block still to come to be like the latest."""
         left = self._block.remaining()
-        tasks = left.tasks + len(self._plans) * self._block_size.tasks
-        return WorkLeft(tasks, left.cost + len(self._plans) * self._block_size.cost)
+        blocks_to_come = len(self._plans)
+        return WorkLeft(
+            tasks=left.tasks + blocks_to_come * self._block_size.tasks,
+            cost=left.cost + blocks_to_come * self._block_size.cost,
+        )
 
     def _plan_ahead(self) -> None:
+        """If the present block is used up, plan the next one that has any task."""
         while self._plans and not self._block.remaining().tasks:
-            self._block = LongestFirst(self._plans.popleft()())
+            plan_block = self._plans.popleft()
+            self._block = LongestFirst(plan_block())
             self._block_size = self._block.remaining()
 
 
 def _place_in_queue(task: FitTask) -> tuple[object, ...]:
-    """Put tasks that use the same cached data side by side."""
-    return *_cached_data(task), -task.cost
+    """Return a sort key that keeps tasks with the same cached data together, costliest first."""
+    return *_cache_keys(task), -task.cost
 
 
-def _cached_data(task: FitTask) -> tuple[list[Key], Key]:
-    shared = task.sharing or Sharing()
-    return [stage.key for stage in shared.stages], shared.data_key or 0
+def _cache_keys(task: FitTask) -> tuple[list[Key], Key]:
+    """Return the keys of what a task reuses: a Pipeline's fitted steps, and the prepared data."""
+    sharing = task.sharing or Sharing()
+    step_keys = [stage.key for stage in sharing.stages]
+    return step_keys, sharing.data_key or 0
 
 
-def _cost(tasks: Iterable[FitTask]) -> float:
+def _total_cost(tasks: Iterable[FitTask]) -> float:
     return sum(task.cost for task in tasks)

@@ -12,14 +12,18 @@ from throughput.search.engine.tasks import FitResult, FitTask
 UNNAMED_METRIC = "prune: of several metrics, name the one to follow with refit"
 
 Params = Mapping[str, Any]
-# Takes candidates by their numbers, some folds, and the pairs of those to leave out.
+# Returns the tasks that train some candidates (parameters by number) on some folds, leaving out
+# the (candidate, fold) pairs in its last argument.
 PlanTasks = Callable[
     [Mapping[int, Params], Sequence[int], Collection[tuple[int, int]]], list[FitTask]
 ]
 
 
 class Screens(NamedTuple):
-    """The parameters of each candidate's screen, and the fold that they are all scored on."""
+    """The parameters of each candidate's screen, and the fold that they are all scored on.
+
+    A screen is a cheap stand-in for a candidate, such as the same model with fewer trees.
+    """
 
     candidates: Sequence[Params]
     fold: int
@@ -28,8 +32,9 @@ class Screens(NamedTuple):
 class Scoreboard:
     """Keeps each fit's score, which is NaN if it failed, and plans the fits that are missing.
 
-    In tasks and results, a candidate's screen has that candidate's number plus their count. Of
-    several metrics it keeps `metric`, or else the first. `first_fold` is the one to compare all on.
+    A candidate's number is its index in `candidates`. In tasks and results, its screen (a cheap
+    stand-in) has that number plus the count of candidates. Of several metrics, the board keeps
+    `metric`, or else the first. `first_fold` is the fold on which all are first compared.
     """
 
     # Whether candidates are dropped by their scores, so that the metric must be the user's choice.
@@ -44,29 +49,40 @@ class Scoreboard:
         screens: Screens | None = None,
         metric: Any = None,
     ) -> None:
-        self._plan, self._candidates, self._metric = plan, candidates, metric
-        self.count, self.folds, self.first_fold = len(candidates), folds, first_fold
+        self._plan = plan
+        self._candidates = candidates
+        self._metric = metric
+        self.count = len(candidates)
+        self.folds = folds
+        self.first_fold = first_fold
         self.screens = screens
+
+        # By candidate, and then by fold.
         self.scores: dict[int, dict[int, float]] = defaultdict(dict)
         self.screen_scores: dict[int, float] = {}
         # The longest of each candidate's fits, without its scoring.
         self.fit_seconds: dict[int, float] = {}
-        # Those that are still in a race, once its first ranking has been made.
+
+        # The candidates that are still in a race, once its first ranking has been made.
         self.field: Sequence[int] = ()
         # How many a race has dropped so far, and whether it has dropped all that it will.
         self.pruned = 0
         self.is_decided = False
 
     def note(self, result: FitResult) -> None:
-        given = result.scores and result.scores["test_scores"]
-        has_several = isinstance(given, dict) and len(given) > 1
-        if self.prunes and has_several and not isinstance(self._metric, str):
+        """Record a screen's score, or a fit's score and time."""
+        test_scores = result.scores["test_scores"] if result.scores else None
+        has_several_metrics = isinstance(test_scores, dict) and len(test_scores) > 1
+        if self.prunes and has_several_metrics and not isinstance(self._metric, str):
             raise InputError(UNNAMED_METRIC)
+
         record = result.record
         score = result.score(self._metric)
-        if record.candidate >= self.count:
+        is_screen = record.candidate >= self.count
+        if is_screen:
             self.screen_scores[record.candidate - self.count] = score
             return
+
         self.scores[record.candidate][record.fold] = score
         seconds = record.results.get("fit_time") or 0
         self.fit_seconds[record.candidate] = max(seconds, self.fit_seconds.get(record.candidate, 0))
@@ -74,20 +90,30 @@ class Scoreboard:
     def tasks(
         self, numbers: Iterable[int], folds: Sequence[int], begun: Collection[tuple[int, int]] = ()
     ) -> list[FitTask]:
-        chosen = {number: self._candidates[number] for number in sorted(numbers)}
-        known = {(number, fold) for number in chosen for fold in self.scores[number]}
-        return self._plan(chosen, folds, known.union(begun))
+        """Plan the fits of the candidates `numbers` on `folds` that have no score yet.
+
+        The (candidate, fold) pairs in `begun` are left out too.
+        """
+        candidates = {number: self._candidates[number] for number in sorted(numbers)}
+        scored = {(number, fold) for number in candidates for fold in self.scores[number]}
+        return self._plan(candidates, folds, scored.union(begun))
 
     def screen_tasks(self) -> list[FitTask]:
+        """Plan the screens that have no score yet."""
         assert self.screens
-        numbered = enumerate(self.screens.candidates)
-        missing = {self.count + n: params for n, params in numbered if n not in self.screen_scores}
+        missing = {
+            self.count + number: params
+            for number, params in enumerate(self.screens.candidates)
+            if number not in self.screen_scores
+        }
         return self._plan(missing, [self.screens.fold], ())
 
     def is_finished(self, number: int) -> bool:
+        """Whether a candidate has ended all of its folds, even if some of them failed."""
         return len(self.scores[number]) == self.folds
 
     def has_failed(self, number: int) -> bool:
+        """Whether any of a candidate's folds so far has failed, and so has NaN for its score."""
         return any(map(math.isnan, self.scores[number].values()))
 
     def mean(self, number: int) -> float:
