@@ -21,24 +21,26 @@ if TYPE_CHECKING:
 
 
 class Batch(NamedTuple):
-    """What comes back of tasks that were sent together: each one's results, and their time."""
+    """The outcome of tasks that were sent together: each task's results, and their total time."""
 
     results: list[list[FitResult]]
     seconds: float
 
     @classmethod
     def of(cls, results: Iterable[list[FitResult]]) -> "Batch":
-        """Time a generator that trains one task after another."""
+        """Run and time a generator that trains one task after another, and collect its results."""
         start = perf_counter()
-        return cls(list(results), perf_counter() - start)
+        task_results = list(results)
+        return cls(task_results, perf_counter() - start)
 
 
 class WorkerHandle(NamedTuple):
-    """A worker that is ready to train `capacity` models at once.
+    """Describes a worker that is ready to train `capacity` models at once.
 
-    With `may_queue`, further batches wait there for their turn, and don't start beside those. Each
-    model gets its `threads` and `device`, or with `threads` None keeps its own. It may also have
-    `spare_threads` when other workers are idle, if the model is the same on any number.
+    With `may_queue`, it can be sent more batches than that, and they wait for their turn. Each
+    model gets the worker's `threads` and `device`, or keeps its own threads if `threads` is None.
+    When other workers are idle, a model that is the same on any number of threads may also have
+    `spare_threads`.
     """
 
     capacity: int = 1
@@ -49,14 +51,16 @@ class WorkerHandle(NamedTuple):
 
 
 class Backend(ABC):
-    """Workers that each have a copy of the trainer. They may come and go, and each has a name.
+    """Runs tasks on named workers, each with a copy of the trainer. Workers may come and go.
 
     The methods that are not abstract suit workers that never die.
     """
 
-    # The workers that it has or has had, on its fullest host, and the most hosts at once.
+    # The workers that it has or has had, on its fullest host.
     layout = Layout()
+    # The most hosts that it has had at once.
     hosts = 1
+    # Whether the tasks run on the calling thread itself.
     is_caller = False
 
     @property
@@ -67,11 +71,11 @@ class Backend(ABC):
         """Start the workers. This is not called for a search that has no task."""
 
     def close(self) -> None:  # noqa: B027
-        """Stop whatever is still running, and free all that was taken. It may not have started."""
+        """Stop whatever is running, and free everything. This is safe even before `start`."""
 
     @abstractmethod
     def workers(self) -> Mapping[str, WorkerHandle]:
-        """Return those that are ready now. It is called ten times a second."""
+        """Return the workers that are ready now, by name. This is called ten times a second."""
 
     @abstractmethod
     def submit(self, worker: str, tasks: Sequence[FitTask]) -> Future[Batch]:
@@ -82,30 +86,40 @@ class Backend(ABC):
         """Keep a submitted task from starting, and stop it where that can be done."""
 
     def wait(self, seconds: float) -> bool:
-        """Wait at most so long for a batch to end, and return whether the workers have changed."""
+        """Wait up to `seconds` for a batch to end, and return whether the workers have changed.
+
+        A batch's end arrives through `call_soon`, and every call that is queued there is made now.
+        """
         calls = []
         with suppress(Empty):
-            calls.append(self._calls.get(timeout=seconds))
+            calls.append(self._pending_calls.get(timeout=seconds))
             while True:
-                calls.append(self._calls.get_nowait())
+                calls.append(self._pending_calls.get_nowait())
+
         for call in calls:
             call()
         return False
 
     def call_soon(self, call: Callable[[], object]) -> None:
-        """From any thread, have `wait` make a call on the caller's own."""
-        self._calls.put(call)
+        """Queue a call, from any thread, for `wait` to make on the dispatcher's thread."""
+        self._pending_calls.put(call)
 
     @cached_property
-    def _calls(self) -> SimpleQueue[Callable[[], object]]:
+    def _pending_calls(self) -> SimpleQueue[Callable[[], object]]:
         return SimpleQueue()
 
     def peak_memory(self) -> int | None:
-        """Return that of its workers and the caller together, if they are on this machine."""
+        """Return the bytes that the workers and the calling process use now, or None if unknown.
+
+        That is known only for worker processes on this machine.
+        """
         return None
 
     def show_demand(self, tasks: int, seconds_each: float | None) -> None:  # noqa: B027
-        """Hear of the tasks that no worker has yet. It is called as often as `workers`."""
+        """Hear how many tasks no worker has yet, so that more workers can be started for them.
+
+        `seconds_each` is None until a task has been timed. This is called as often as `workers`.
+        """
 
     def should_hand_over(self, progress: Progress) -> bool:
         """Whether to give up its tasks, because another backend would finish them sooner."""
@@ -116,11 +130,11 @@ class Backend(ABC):
         return False
 
     def exit_reason(self, worker: str) -> Failure:
-        """Finish the sentence "The worker ...", of one that has gone."""
+        """Say why a worker has gone, in words that finish the sentence "The worker ..."."""
         return Failure.plain("died")
 
     def was_renewed(self, worker: str) -> bool:
-        """Whether one that has gone ended itself between tasks, to free what they had leaked."""
+        """Whether a worker that has gone ended itself between tasks, to free leaked memory."""
         return False
 
     def saved_results(self, worker: str) -> Mapping[int, list[FitResult]]:
@@ -142,27 +156,30 @@ class DaskBackend(Backend):
 
         from throughput.remote.worker_state import StateReleased
 
-        # Dask's executor gives an unrelated error if a worker dies as its result arrives.
-        has_left = worker not in self._cluster.refresh_threads()  # It raises with no scheduler.
+        # Dask's executor gives an unrelated error if a worker dies as its result arrives, so the
+        # scheduler is asked too. That raises an error if the scheduler has gone.
+        has_left = worker not in self._cluster.refresh_threads()
         # Dask cancels a task whose data went with the worker.
-        if is_loss := has_left or isinstance(error, KilledWorker | StateReleased | CancelledError):
+        is_loss = has_left or isinstance(error, KilledWorker | StateReleased | CancelledError)
+        if is_loss:
             self._forget(worker)
         return is_loss
 
     @abstractmethod
-    def _forget(self, worker: str) -> None: ...
+    def _forget(self, worker: str) -> None:
+        """Stop counting on a worker that has been lost."""
 
     def _send(
         self,
         worker: str,
         train: Callable[[Any, bytes], Batch],
-        where: Any,
+        trainer_location: Any,
         tasks: Sequence[FitTask],
     ) -> Future[Batch]:
-        """Have one worker call `train`, with where it finds the trainer and with the tasks."""
+        """Have one worker call `train(trainer_location, pickled_tasks)`."""
         executor = self._cluster.client.get_executor(pure=False, workers=[worker])
         # As bytes, the tasks need nothing of the user's to be installed on the scheduler.
-        future: Future[Batch] = executor.submit(train, where, dumps(tasks))
+        future: Future[Batch] = executor.submit(train, trainer_location, dumps(tasks))
         return future
 
 

@@ -23,10 +23,11 @@ _MIN_SHARE_TIMED = 0.1
 
 
 class CallerBackend(Backend):
-    """With a `layout`, it trains as one of its workers would. Otherwise models keep their threads.
+    """Trains one task at a time on the calling thread, inside `wait`.
 
-    With `seeds_fits`, it seeds the global generators for each fit as a worker does, and afterwards
-    puts them back. It hands over once the work looks like taking more than `max_seconds`.
+    With a `layout`, each model gets the threads of one of that layout's workers. Otherwise models
+    keep their own. With `seeds_fits`, the global generators are seeded for each fit as in a worker,
+    and are put back at the end. It hands over once the work looks like taking over `max_seconds`.
     """
 
     is_caller = True
@@ -40,21 +41,24 @@ class CallerBackend(Backend):
     ) -> None:
         self.layout = replace(layout, workers=1) if layout else Layout(pin=False)
         self._threads = layout.threads if layout else None
+
         self._trainer = trainer.copy()
         # Other threads draw from the same generators, and only the main one may take them over.
-        self._is_main = threading.current_thread() is threading.main_thread()
-        self._trainer.owns_process = seeds_fits and self._is_main and trainer.seeds_each_task
+        self._is_main_thread = threading.current_thread() is threading.main_thread()
+        self._trainer.owns_process = seeds_fits and self._is_main_thread and trainer.seeds_each_task
+
         self._max_seconds = max_seconds
         self._began = monotonic()
         self._submitted: list[tuple[Future[Batch], Sequence[FitTask]]] = []
         self._stack = ExitStack()
 
     def start(self) -> None:
+        """Save the random state and limit the threads, as far as is needed, until `close`."""
         if self._trainer.owns_process:
             self._stack.enter_context(seeds.global_state_kept())
         if self._threads:
             # BLAS's limit is the whole process's, and threads could put the wrong one back.
-            limits = thread_limits if self._is_main else openmp_threads
+            limits = thread_limits if self._is_main_thread else openmp_threads
             self._stack.enter_context(limits(self._threads))
             self._stack.enter_context(warnings.catch_warnings())
             warnings.filterwarnings("ignore", LAYOUT_WARNING)
@@ -72,14 +76,17 @@ class CallerBackend(Backend):
         return future
 
     def wait(self, seconds: float) -> bool:
+        """Train the batch that has been submitted, however long that takes."""
         if not self._submitted:
-            return True  # So that it is given its next batch at once.
+            return True  # Claiming that the workers have changed brings the next batch at once.
+
         future, tasks = self._submitted.pop()
-        future.set_result(Batch.of(self._trainer.run(task, lambda: False) for task in tasks))
+        results = (self._trainer.run(task, lambda: False) for task in tasks)
+        future.set_result(Batch.of(results))
         return super().wait(0)
 
     def cancel(self, worker: str, task: FitTask) -> None:
-        """Nothing can happen while it trains."""
+        """Do nothing, since this thread can't be asked to cancel a task while it is training."""
 
     def should_hand_over(self, progress: Progress) -> bool:
         spent = monotonic() - self._began

@@ -30,17 +30,26 @@ MAX_WAIT_SECONDS = 120
 PAUSE_SECONDS = 10.0
 # How often each worker may be lost while it unpacks, before any has managed to.
 _MAX_LOSSES = 3
+# How often the scheduler is told how many more workers could be used.
 _DEMAND_SECONDS = 1.0
-_LARGE_BYTES, _NEIGHBOUR_SECONDS = 50_000_000, 60
+# With a payload this large, a worker waits up to so long for another on its host to fetch it.
+_LARGE_BYTES = 50_000_000
+_NEIGHBOUR_SECONDS = 60
+# A worker is asked for its late tasks ten times in each timeout, but no more often than this.
+_MIN_TIMEOUT_POLL_SECONDS = 0.5
+# The user is warned when no worker has been free for this long.
+_WARN_AFTER_SECONDS = 5
 
 
-class _Worker(Struct):
+class _LeasedWorker(Struct):
     """A worker that has been sent the payload. `lease` is the Dask future of its unpacking."""
 
     lease: Any
     ready: bool = False
     sent_at: float = field(default_factory=monotonic)
+    # When it was last seen not to be paused.
     running_at: float = field(default_factory=monotonic)
+    # The ids of its tasks that are past their timeout. Each still holds one of its threads.
     timed_out: frozenset[int] = frozenset()
     # The request for the ids of its tasks that have timed out, and when the next is due.
     request: Future[list[int]] | None = None
@@ -48,12 +57,13 @@ class _Worker(Struct):
 
 
 class ClusterBackend(DaskBackend):
-    """Trains on the workers of a user's cluster.
+    """Trains on the workers of a user's Dask cluster.
 
-    The data goes to one worker. Each of the others fetches it, once, from any that has it.
-    `workers` are those that were there at the start. `layout` is what the fullest host runs, for a
-    search of this many `tasks`, and `hosts` is the most that there have been at once. `warn`
-    must pass each text on only once.
+    The payload (the code and the data) goes to one worker. Each of the others fetches it, once,
+    from any that has it.
+
+    `workers` are those that were there at the start. `given` is the layout that each host is to
+    run, or None to choose one that suits so many `tasks`. `warn` must show each text only once.
     """
 
     def __init__(
@@ -65,19 +75,27 @@ class ClusterBackend(DaskBackend):
         tasks: int,
         warn: Callable[[str], None],
     ) -> None:
-        self._cluster, self._given, self._trainer = cluster, given, trainer
+        self._cluster = cluster
+        self._requested_layout = given
+        self._trainer = trainer
         self._warn = warn
         self.layout = layout_on(workers, given, tasks)
         self.hosts = len(by_host(workers))
         self._first_workers = workers
+
+        # All of these are by the worker's address. A capacity is the models that it trains at once.
         self._infos = {worker.address: worker for worker in workers}
         self._info_requests: dict[str, Future[WorkerInfo | str]] = {}
         self._capacities = models_at_once(workers, given, self.layout.threads)
-        self._workers: dict[str, _Worker] = {}
+        self._workers: dict[str, _LeasedWorker] = {}
         self._left_out: set[str] = set()
-        self._unpaused, self._pause_check_due = set[str](), 0.0
+        self._unpaused: set[str] = set()
+
+        self._pause_check_due = 0.0
         self._payload_future: Any = None
-        self._lost_unpacking, self._any_has_unpacked = 0, False
+        # How often a worker was lost before it had unpacked the payload.
+        self._lost_unpacking = 0
+        self._any_has_unpacked = False
 
     @property
     def models_at_once(self) -> int:
@@ -85,6 +103,7 @@ class ClusterBackend(DaskBackend):
 
     @property
     def has_unlike_libraries(self) -> bool:
+        """Whether any of the first workers has other library versions than this process."""
         return any(worker_info.unlike_libraries(self._first_workers))
 
     def start(self) -> None:
@@ -98,43 +117,55 @@ class ClusterBackend(DaskBackend):
     def close(self) -> None:
         """Free everything now, since a borrowed client may stay open for days."""
         self._cluster.demand.withdraw()
-        self._cluster.end_leases([(address, own.lease) for address, own in self._workers.items()])
+        leases = [(address, worker.lease) for address, worker in self._workers.items()]
+        self._cluster.end_leases(leases)
         if self._payload_future is not None:
             self._payload_future.release()
 
     def workers(self) -> dict[str, WorkerHandle]:
+        """Catch up with the cluster, send new workers the payload, and return those now ready."""
         self._follow_membership()
         self._follow_pauses()
         self._send_payload()
-        handles, is_unpacking = {}, False
+
+        handles = {}
+        is_any_unpacking = False
         for address, worker in self._workers.items():
-            if address not in self._unpaused and monotonic() - worker.running_at > PAUSE_SECONDS:
+            is_paused = address not in self._unpaused
+            if is_paused and monotonic() - worker.running_at > PAUSE_SECONDS:
                 self._warn(
                     f"Dask paused the worker at {address}, as it does when memory is short, so "
                     "its models went to others."
                 )
             elif not worker.ready:
-                is_unpacking = True
+                is_any_unpacking = True
             else:
                 self._follow_timeouts(address, worker)
                 free_threads = self._infos[address].threads - len(worker.timed_out)
-                capacity = min(self._capacities[address], free_threads)
                 if free_threads > 0:
-                    may_queue = capacity == free_threads
-                    handles[address] = WorkerHandle(
-                        capacity, may_queue, self.layout.threads, self._trainer.device
-                    )
-        self._require_workers(is_unpacking or any(handle.capacity for handle in handles.values()))
+                    handles[address] = self._handle(address, free_threads)
+
+        can_any_train = any(handle.capacity for handle in handles.values())
+        self._require_workers(is_any_unpacking or can_any_train)
         return handles
+
+    def _handle(self, address: str, free_threads: int) -> WorkerHandle:
+        """Describe a ready worker that has `free_threads` of Dask's to train on."""
+        capacity = min(self._capacities[address], free_threads)
+        # With a thread to spare, Dask would start a further batch at once, and not queue it.
+        may_queue = capacity == free_threads
+        return WorkerHandle(capacity, may_queue, self.layout.threads, self._trainer.device)
 
     def submit(self, worker: str, tasks: Sequence[FitTask]) -> Future[Batch]:
         return self._send(worker, cluster_worker.train_models, self._workers[worker].lease, tasks)
 
     def cancel(self, worker: str, task: FitTask) -> None:
-        if own := self._workers.get(worker):
-            self._cluster.run_on_worker(worker, cluster_worker.cancel, own.lease.key, task.id)
+        leased = self._workers.get(worker)
+        if leased:
+            self._cluster.run_on_worker(worker, cluster_worker.cancel, leased.lease.key, task.id)
 
     def show_demand(self, tasks: int, seconds_each: float | None) -> None:
+        """Tell the scheduler of the waiting tasks now and then, so that the cluster may grow."""
         if monotonic() >= self._demand_due:
             # A layout may leave some of a worker's threads unused, and Dask counts in threads.
             threads = sum(info.threads for info in self._infos.values())
@@ -149,27 +180,39 @@ class ClusterBackend(DaskBackend):
         return self._workers[worker].timed_out if worker in self._workers else frozenset()
 
     def _follow_membership(self) -> None:
+        """Take on the workers that have joined, forget those that left, and share out the work."""
         present = self._cluster.threads()
-        for address in present.keys() - {*self._infos, *self._info_requests, *self._left_out}:
+        already_seen = {*self._infos, *self._info_requests, *self._left_out}
+        for address in present.keys() - already_seen:
             self._info_requests[address] = request_info(self._cluster, address)
         for address, request in list(self._info_requests.items()):
-            if not request.done():
-                continue
-            if isinstance(answer := self._info_requests.pop(address).result(), str):
-                self._leave_out(address, answer)
-            elif problem := worker_info.other_training_library(answer, self._first_workers[0]):
-                self._leave_out(address, problem)
-            else:
-                self._infos[address] = answer
+            if request.done():
+                del self._info_requests[address]
+                self._admit(address, request.result())
+
         for address in self._infos.keys() - present.keys():
             self._forget(address)
         self._follow_unpacking()
+
         if self._capacities.keys() != self._infos.keys():
             infos = list(self._infos.values())
-            self._capacities = models_at_once(infos, self._given, self.layout.threads)
+            self._capacities = models_at_once(infos, self._requested_layout, self.layout.threads)
             self.hosts = max(self.hosts, len(by_host(infos)))
 
+    def _admit(self, address: str, info: WorkerInfo | str) -> None:
+        """Take on a new worker, or leave it out if it is unfit. A text as `info` is a problem."""
+        if isinstance(info, str):
+            self._leave_out(address, info)
+            return
+
+        problem = worker_info.other_training_library(info, self._first_workers[0])
+        if problem:
+            self._leave_out(address, problem)
+        else:
+            self._infos[address] = info
+
     def _follow_unpacking(self) -> None:
+        """Mark the workers that have unpacked the payload as ready, and drop those that failed."""
         for address, worker in list(self._workers.items()):
             if worker.lease.status == "error":
                 error = describe(worker.lease.exception())
@@ -177,41 +220,52 @@ class ClusterBackend(DaskBackend):
             elif worker.lease.status == "finished":
                 if self._trainer.asks_caller and not worker.ready:
                     self._cluster.run_in_loop(partial(self._answer_questions, address, worker))
-                worker.ready = self._any_has_unpacked = True
+                worker.ready = True
+                self._any_has_unpacked = True
             elif worker.ready or worker.lease.status == "cancelled":
                 self._forget(address)  # What it had, or was to fetch, went with some worker.
 
-    async def _answer_questions(self, address: str, worker: _Worker) -> None:
-        """This ends with an error when the worker goes, or is told to free the search."""
+    async def _answer_questions(self, address: str, worker: _LeasedWorker) -> None:
+        """Keep fetching what a worker's tasks ask of the caller, and have each question answered.
+
+        This ends with an error when the worker goes, or is told to free the search.
+        """
         run: Any = partial(self._cluster.client.run, workers=[address])
         while True:
-            if asked := (await run(cluster_worker.next_question, worker.lease.key))[address]:
-                self.call_soon(partial(self._answer, address, worker, *asked))
+            replies = await run(cluster_worker.next_question, worker.lease.key)
+            if replies[address]:
+                number, question = replies[address]
+                self.call_soon(partial(self._answer, address, worker, number, question))
 
-    def _answer(self, address: str, worker: _Worker, number: int, question: bytes) -> None:
+    def _answer(self, address: str, worker: _LeasedWorker, number: int, question: bytes) -> None:
+        """Have the trainer answer a worker's question, and send that back under its `number`."""
         answer = self._trainer.answer(question)
-        give = cluster_worker.give_answer
-        self._cluster.run_on_worker(address, give, worker.lease.key, number, answer)
+        self._cluster.run_on_worker(
+            address, cluster_worker.give_answer, worker.lease.key, number, answer
+        )
 
     def _follow_pauses(self) -> None:
+        """Ask the scheduler, if that is due, which workers it has not paused for lack of memory."""
         if monotonic() > self._pause_check_due:
-            asking = partial(dask_internals.unpaused_workers, self._cluster.client)
-            self._unpaused = self._cluster.ask_scheduler(asking)
+            list_unpaused = partial(dask_internals.unpaused_workers, self._cluster.client)
+            self._unpaused = self._cluster.ask_scheduler(list_unpaused)
             for address in self._unpaused & self._workers.keys():
                 self._workers[address].running_at = monotonic()
             self._pause_check_due = monotonic() + PAUSE_SECONDS / 10
 
-    def _follow_timeouts(self, address: str, worker: _Worker) -> None:
+    def _follow_timeouts(self, address: str, worker: _LeasedWorker) -> None:
+        """Take a worker's latest list of timed-out tasks, and ask for another when that is due."""
         if worker.request and worker.request.done():
             with suppress(Exception):  # A worker that has gone is noticed elsewhere.
                 worker.timed_out = frozenset(worker.request.result())
             worker.request = None
+
         timeout = self._trainer.timeout_seconds
         if timeout and not worker.request and monotonic() > worker.request_due:
             worker.request = self._cluster.run_on_worker(
                 address, cluster_worker.timed_out, worker.lease.key
             )
-            worker.request_due = monotonic() + max(0.5, timeout / 10)
+            worker.request_due = monotonic() + max(_MIN_TIMEOUT_POLL_SECONDS, timeout / 10)
 
     def _waits_for_neighbour(self, info: WorkerInfo) -> bool:
         """Whether to wait until another worker on the same host has the data.
@@ -231,11 +285,16 @@ class ClusterBackend(DaskBackend):
         )
 
     def _send_payload(self) -> None:
+        """Have each worker that is to train, and lacks the payload, fetch and unpack it."""
         for address, info in self._infos.items():
             capacity = self._capacities[address]
             if address in self._workers or not capacity or self._waits_for_neighbour(info):
                 continue
-            if self._payload_future is None or self._payload_future.status != "finished":
+
+            is_on_cluster = (
+                self._payload_future is not None and self._payload_future.status == "finished"
+            )
+            if not is_on_cluster:
                 if address not in self._unpaused:  # Dask would refuse to put it there.
                     continue
                 try:
@@ -243,19 +302,29 @@ class ClusterBackend(DaskBackend):
                 except WorkerLost:
                     self._lost_unpacking += 1
                     continue
-            key = f"unpack_sweep-{uuid4().hex}"
-            lease = self._cluster.client.submit(
-                # As a plain argument, Dask could take the key for a reference to the task itself.
-                partial(cluster_worker.unpack, lease=key),
-                self._payload_future,
-                memory_limit_bytes=info.memory_bytes // math.ceil(capacity / self.layout.streams),
-                card=info.card if self.layout.gpus else None,
-                key=key,
-                workers=[address],
-            )
-            self._workers[address] = _Worker(lease)
+
+            lease = self._submit_unpacking(address, info, capacity)
+            self._workers[address] = _LeasedWorker(lease)
+
+    def _submit_unpacking(self, address: str, info: WorkerInfo, capacity: int) -> Any:
+        """Have a worker unpack the payload. It keeps that as long as the returned future lasts."""
+        key = f"unpack_sweep-{uuid4().hex}"
+        trainers = math.ceil(capacity / self.layout.streams)  # A GPU's streams share one.
+        return self._cluster.client.submit(
+            # As a plain argument, Dask could take the key for a reference to the task itself.
+            partial(cluster_worker.unpack, lease=key),
+            self._payload_future,
+            memory_limit_bytes=info.memory_bytes // trainers,
+            card=info.card if self.layout.gpus else None,
+            key=key,
+            workers=[address],
+        )
 
     def _leave_out(self, address: str, problem: str) -> None:
+        """Stop using a worker that has a `problem`, and warn of that.
+
+        It is an error instead if there is no other worker, and none has ever loaded the search.
+        """
         self._forget(address)
         if address not in self._cluster.refresh_threads():
             return  # It has only left.
@@ -268,23 +337,33 @@ class ClusterBackend(DaskBackend):
     def _forget(self, address: str) -> None:
         """Drop all that is known of a worker. If it is still there, it is taken on afresh."""
         self._infos.pop(address, None)
-        if worker := self._workers.pop(address, None):
+        worker = self._workers.pop(address, None)
+        if worker:
             if not worker.ready:
                 self._lost_unpacking += 1
             worker.lease.release()
 
     def _require_workers(self, has_workers: bool) -> None:
+        """Warn while no worker can train, and raise an error if none is likely to.
+
+        `has_workers` says whether any is ready or unpacking. An empty cluster is waited for without
+        a limit, since its workers' jobs may be queued.
+        """
         max_losses = _MAX_LOSSES * (len(self._infos) + 1)
         if not self._any_has_unpacked and self._lost_unpacking > max_losses:
             raise MeasurementError(
                 "workers keep dying as they load the data; give them more memory"
             )
-        is_empty = not self._cluster.threads()
-        if has_workers or is_empty:
+
+        is_cluster_empty = not self._cluster.threads()
+        if has_workers or is_cluster_empty:
             self._had_workers_at = monotonic()
-        if is_empty:
+        if is_cluster_empty:
             self._warn(WAITING)
-        elif (waited := monotonic() - self._had_workers_at) > MAX_WAIT_SECONDS:
+            return
+
+        waited = monotonic() - self._had_workers_at
+        if waited > MAX_WAIT_SECONDS:
             raise MeasurementError(f"no worker has been free to train for {duration(waited)}")
-        elif waited > 5:
+        if waited > _WARN_AFTER_SECONDS:
             self._warn(f"No worker is free. A sweep waits {duration(MAX_WAIT_SECONDS)} for one.")

@@ -19,17 +19,21 @@ _POLL_SECONDS = 0.1
 
 
 class Children:
-    """A child for each batch in progress. Making this shows that one can load the snapshot."""
+    """A Dask worker's child processes: one for each batch in progress, kept for later batches.
+
+    The first is started at once, which shows that a child can load the `snapshot` of the search.
+    """
 
     def __init__(self, snapshot: Snapshot, env: Mapping[str, str], folder: str) -> None:
         cpus = SYSTEM.affinity() or ()
-        self._assignment = Assignment({**env, **thread_variables(1)}, cpus, 1, cpus)
-        self._file = TemporaryFile(dir=folder)  # noqa: SIM115
-        snapshot.write(self._file)
-        self._all: list[WorkerProcess] = []
+        child_env = {**env, **thread_variables(1)}
+        self._assignment = Assignment(child_env, cpus, threads=1, all_cpus=cpus)
+        self._snapshot_file = TemporaryFile(dir=folder)  # noqa: SIM115
+        snapshot.write(self._snapshot_file)
+        self._all_children: list[WorkerProcess] = []
         self._is_closed = False
         try:
-            self._idle = [self._start()]
+            self._idle = [self._start_child()]
         except BaseException:
             self.close()
             raise
@@ -37,37 +41,45 @@ class Children:
     def train(
         self, pickled_tasks: bytes, cancelled: Collection[int], ask: Callable[[bytes], bytes]
     ) -> Batch:
-        """Raise `ProcessError` if the child dies. Another thread may add to `cancelled`."""
+        """Train a batch in a child, and raise `ProcessError` if that dies.
+
+        Another thread may add task ids to `cancelled` meanwhile. `ask` returns the calling
+        process's answer to a task's question.
+        """
         try:
             child = self._idle.pop()
         except IndexError:
-            child = self._start()
-        child.send("train", (0, pickled_tasks))
-        passed_on: set[int] = set()
+            child = self._start_child()
+        stream = 0  # A child has only one.
+        child.send("train", (stream, pickled_tasks))
+
+        cancels_sent: set[int] = set()
         while True:
-            for task_id in set(cancelled) - passed_on:
+            for task_id in set(cancelled) - cancels_sent:
                 child.send("cancel", task_id)
-                passed_on.add(task_id)
+                cancels_sent.add(task_id)
             if self._is_closed:
                 raise Cancelled
+
             if child.connection.poll(_POLL_SECONDS) or child.has_ended:
                 word, content = child.receive()
                 if word == "trained":
                     self._idle.append(child)
                     _, batch = content
                     return Batch(*batch)
-                child.send("answer", ask(content))
+                child.send("answer", ask(content))  # The only other message is a question.
 
     def close(self) -> None:
         self._is_closed = True
-        close_all(self._all)
-        self._file.close()
+        close_all(self._all_children)
+        self._snapshot_file.close()
 
-    def _start(self) -> WorkerProcess:
+    def _start_child(self) -> WorkerProcess:
+        """Start a fresh process, and wait until it has loaded the snapshot."""
         child = WorkerProcess(self._assignment)
-        self._all.append(child)
+        self._all_children.append(child)
         child.begin(["numpy"], checks_versions=False)
-        child.receive()
-        child.send_snapshot(self._file)
-        child.receive()
+        child.receive()  # "imported"
+        child.send_snapshot(self._snapshot_file)
+        child.receive()  # "ready"
         return child

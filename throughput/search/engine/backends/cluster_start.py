@@ -10,6 +10,7 @@ from throughput.remote.client import ClusterClient
 from throughput.remote.worker_info import WorkerInfo
 from throughput.search.engine.backends.cluster_layout import shortfalls
 
+_POLL_SECONDS = 0.5
 WAITING = (
     "With no worker in the cluster, a search asks for some, and waits for as long as their jobs "
     "are queued."
@@ -19,13 +20,18 @@ WAITING = (
 def checked_workers(
     cluster: ClusterClient, layout: Layout | None, warn: Callable[[str], None]
 ) -> list[WorkerInfo]:
-    """Return the workers that the cluster has now, or refuse one that can't run a search."""
+    """Return the cluster's present workers, and warn of anything that may affect a search.
+
+    A worker that can't run one is an error.
+    """
     workers = worker_info.worker_infos(cluster)
     worker_info.require_package_on_scheduler(cluster)
     if workers:
-        _require_fit(workers, layout)
+        _require_suitable(workers, layout)
         warnings = [*cluster.other_work(), *worker_info.unlike_libraries(workers)]
-        for warning in (*warnings, *(shortfalls(workers, layout) if layout else ())):
+        if layout:
+            warnings += shortfalls(workers, layout)
+        for warning in warnings:
             warn(warning)
     return workers
 
@@ -33,20 +39,22 @@ def checked_workers(
 def first_workers(
     cluster: ClusterClient, layout: Layout | None, tasks: int, warn: Callable[[str], None]
 ) -> list[WorkerInfo]:
-    """As `checked_workers`, but if there are none, ask for enough for some tasks, and wait.
+    """Return the cluster's checked workers. If it has none, ask for enough for `tasks`, and wait.
 
-    `warn` must pass each text on only once.
+    `warn` must show each text only once.
     """
     while not (workers := checked_workers(cluster, layout, warn)):
         warn(WAITING)
         cluster.demand.show(tasks)
-        sleep(0.5)
+        sleep(_POLL_SECONDS)
     return workers
 
 
-def _require_fit(workers: Sequence[WorkerInfo], layout: Layout | None) -> None:
+def _require_suitable(workers: Sequence[WorkerInfo], layout: Layout | None) -> None:
+    """Raise `InputError` if the workers' training libraries differ, or a needed GPU is missing."""
     for worker in workers:
-        if problem := worker_info.other_training_library(worker, workers[0]):
+        problem = worker_info.other_training_library(worker, workers[0])
+        if problem:
             raise InputError(
                 f"--scheduler: the worker at {worker.address} {problem}, so their models "
                 "would differ; install the same on all"

@@ -51,9 +51,10 @@ _POLL_SECONDS = 0.1
 
 
 class Payload(Struct, frozen=True):
-    """All that a worker needs. Dask sends the buffers without copying them, or looking inside.
+    """The code and data that a worker needs for a search.
 
-    With `in_children`, the trainer is loaded only by child processes of the worker.
+    `pickled` and `buffers` are a snapshot of the trainer. Dask sends the buffers without copying
+    them, or looking inside. With `in_children`, only the worker's child processes load the trainer.
     """
 
     code: CodeBundle | None
@@ -63,10 +64,11 @@ class Payload(Struct, frozen=True):
 
     @classmethod
     def of(cls, trainer: Trainer) -> "Payload":
+        """Pack a trainer with its data, and with the code and values that it refers to."""
         import numpy as np
 
         loader = trainer.loader
-        # Such files are sent themselves, and may be in another place there.
+        # A workload's files are sent whole, and may be in another place on the worker.
         references = References({}) if _is_from_files(trainer) else trainer.references
         snapshot = Snapshot.of(trainer, references)
         arrays = [np.frombuffer(buffer, np.uint8) for buffer in snapshot.buffers]
@@ -74,35 +76,44 @@ class Payload(Struct, frozen=True):
         return cls(code, snapshot.pickled, arrays, runs_in_children(trainer))
 
     def __sizeof__(self) -> int:
-        """Dask decides by this what to spill, and how many transfers to run at once."""
+        """Return the data's size, by which Dask decides what to spill and to transfer at once."""
         return len(self.pickled) + sum(buffer.nbytes for buffer in self.buffers)
 
 
 def runs_in_children(trainer: Trainer) -> bool:
-    """Whether each of its batches has a child process, and not a thread of the Dask worker."""
+    """Whether each of a trainer's batches needs a child process, not a Dask worker's thread."""
     if _is_from_files(trainer) or trainer.timeout_seconds:
         return False
     return trainer.needs_own_process or not trainer.references.is_library_code
 
 
 def _is_from_files(trainer: Trainer) -> bool:
+    """Whether the trainer's workload is loaded from the user's files, and not from a pickle."""
     return bool(trainer.loader and not trainer.loader.pickled)
 
 
 def unpack(payload: Payload, lease: str, memory_limit_bytes: int, card: str | None) -> str:
-    """The first Dask task on each worker. Its own key is the lease."""
+    """Load a search on this worker, and return `lease`. This is each worker's first Dask task.
+
+    `lease` is the task's own key. The worker keeps the search for as long as that key lasts, and
+    later calls find it by that key. `card` is the GPU to train on, if any.
+    """
     from distributed import get_worker
 
-    env = worker_variables(variables_before_nanny(worker := get_worker()))
-    env |= {"CUDA_VISIBLE_DEVICES": card} if card else {}
-    if payload.in_children and not card:  # The user's own code may use the worker's cards.
+    worker = get_worker()
+    env = worker_variables(variables_before_nanny(worker))
+    if card:
+        env["CUDA_VISIBLE_DEVICES"] = card
+    elif payload.in_children:  # The user's own code may use the worker's cards.
         env = with_callers_gpus(env)
-    hold_state(worker, lease, partial(_unpacked, payload, memory_limit_bytes, env)).result()
+
+    open_search = partial(_unpacked, payload, memory_limit_bytes, env)
+    hold_state(worker, lease, open_search).result()
     return lease
 
 
 def train_models(lease: str, pickled_tasks: bytes) -> Batch:
-    """The Dask task that trains one batch."""
+    """Train one batch, as a Dask task, with the search that this worker keeps under `lease`."""
     # The state gets no name here, or a traceback would keep the data alive.
     batch: Batch | None = get_state(lease).train(pickled_tasks)
     get_state(lease)  # This raises if it was released meanwhile, which stops the models.
@@ -112,11 +123,12 @@ def train_models(lease: str, pickled_tasks: bytes) -> Batch:
 
 
 def cancel(lease: str, task_id: int) -> None:
+    """Ask a task of the search that is kept under `lease` to stop, or not to start."""
     get_state(lease).cancelled.add(task_id)
 
 
 async def next_question(lease: str) -> tuple[int, bytes] | None:
-    """Wait a little for what a task asks of the caller, and return it with its number."""
+    """Wait a second for a task's question to the caller. Return (number, question), or None."""
     with suppress(Empty):
         questions: SimpleQueue[tuple[int, bytes]] = get_state(lease).questions
         return await asyncio.to_thread(questions.get, timeout=1)
@@ -124,20 +136,27 @@ async def next_question(lease: str) -> tuple[int, bytes] | None:
 
 
 def give_answer(lease: str, number: int, answer: bytes) -> None:
+    """Hand the caller's answer to the task that waits on the question with this `number`."""
     get_state(lease).answers.pop(number).set_result(answer)
 
 
 def timed_out(lease: str) -> list[int]:
+    """Return the ids of the running tasks that are past their timeout, and note them as told."""
     state = get_state(lease)
-    late = [task_id for task_id, end in state.deadlines.copy().items() if end < perf_counter()]
-    state.reported_late.update(late)
-    return late
+    deadlines = state.deadlines.copy()  # Other threads change them.
+    late_ids = [task_id for task_id, deadline in deadlines.items() if deadline < perf_counter()]
+    state.reported_late.update(late_ids)
+    return late_ids
 
 
 @contextmanager
 def _unpacked(
     payload: Payload, memory_limit_bytes: int, env: dict[str, str], folder: Path
 ) -> Iterator["_SearchState"]:
+    """Load a payload, and yield the state that trains its batches, in children or on threads.
+
+    `env` is the environment of any child process, and `folder` is for the search's files.
+    """
     # The worker's threads share the arrays, so none may write to them.
     buffers = [memoryview(buffer).toreadonly() for buffer in payload.buffers]
     snapshot = Snapshot(payload.pickled, buffers)
@@ -146,14 +165,16 @@ def _unpacked(
             children = stack.enter_context(closing(Children(snapshot, env, str(folder))))
             yield stack.enter_context(closing(_InChildren(children)))
             return
+
         loader = None
         if payload.code:
             loader = stack.enter_context(payload.code.unpacked(folder))
             loader.load()
-            # Only a library that is loaded can be given threads, so none is left to a model.
+            # Only a loaded library's threads can be limited, so no import is left to a model.
             for name in payload.code.imports.keys() & {"numpy", "scipy", *ESTIMATOR_LIBRARIES}:
                 with suppress(ImportError):
                     import_module(name)
+
         trainer = snapshot.restore()
         trainer.loader = loader
         trainer.memory_limit_bytes = memory_limit_bytes
@@ -167,10 +188,12 @@ class _SearchState(ABC):
     """What a worker's threads share of one search."""
 
     def __init__(self) -> None:
+        # The ids of the tasks that the caller has cancelled, and of those that it knows are late.
         self.cancelled: set[int] = set()
         self.reported_late: set[int] = set()
         # When each task in progress times out, by its id.
         self.deadlines: dict[int, float] = {}
+        # What tasks ask of the caller, and the answers that they wait for. Both are numbered.
         self.questions: SimpleQueue[tuple[int, bytes]] = SimpleQueue()
         self.answers: dict[int, Future[bytes]] = {}
         self._question_numbers = count()
@@ -178,13 +201,15 @@ class _SearchState(ABC):
 
     @abstractmethod
     def train(self, pickled_tasks: bytes) -> Batch | None:
-        """Return None for a batch that the caller must take to be lost."""
+        """Train a batch. Return None if the caller must take it to be lost."""
 
     def close(self) -> None:
         self._is_closed = True
 
 
 class _InChildren(_SearchState):
+    """A search whose batches are each trained in a child process of the Dask worker."""
+
     def __init__(self, children: Children) -> None:
         super().__init__()
         self._children = children
@@ -195,8 +220,10 @@ class _InChildren(_SearchState):
         return None
 
     def _ask_caller(self, question: bytes) -> bytes:
+        """Queue a question for the caller to fetch, and wait for the answer or the search's end."""
         number = next(self._question_numbers)
-        answer = self.answers[number] = Future[bytes]()
+        answer = Future[bytes]()
+        self.answers[number] = answer
         self.questions.put((number, question))
         while not self._is_closed:
             with suppress(TimeoutError):
@@ -205,7 +232,10 @@ class _InChildren(_SearchState):
 
 
 class _OnThreads(_SearchState):
-    """A trainer keeps state, so each batch in progress has a copy to itself."""
+    """A search whose batches are trained on the Dask worker's own threads.
+
+    A trainer keeps state, so each batch in progress has a copy to itself.
+    """
 
     def __init__(self, trainer: Trainer) -> None:
         super().__init__()
@@ -226,6 +256,7 @@ class _OnThreads(_SearchState):
             trainer = self._original.copy()
         tasks: list[FitTask] = pickle.loads(pickled_tasks)
         run = self._streams.run if self._streams else trainer.run
+
         results = []
         start = perf_counter()
         for threads, same_threads in groupby(tasks, key=lambda task: task.threads):
@@ -237,6 +268,7 @@ class _OnThreads(_SearchState):
                     del self.deadlines[task.id]
                     if task.id in self.reported_late:
                         return None  # The caller has sent the rest of the batch elsewhere.
+
         self._idle_copies.append(trainer)
         return Batch(results, perf_counter() - start)
 
@@ -253,13 +285,15 @@ class _ThreadLimits:
     """
 
     def __init__(self) -> None:
-        self._users, self._undo = 0, ExitStack()
+        self._tasks_in_progress = 0
+        self._undo = ExitStack()
         self._own_thread = ThreadPoolExecutor(1, "throughput")
         self._modules_seen = 0
         self._pools: Any = None
 
     @contextmanager
     def in_force(self, count: int | None) -> Iterator[None]:
+        """Hold OpenMP and BLAS to `count` threads during a task. None leaves them as they are."""
         pools = self._own_thread.submit(self._enter, count).result()
         try:
             with pools.limit(limits=count):
@@ -268,17 +302,23 @@ class _ThreadLimits:
             self._own_thread.submit(self._leave).result()
 
     def _enter(self, count: int | None) -> Any:
+        """Count a task as begun, set the process's limits if needed, and return its pools."""
         # Finding the libraries takes milliseconds, so it is done only after an import.
-        if imported := (self._modules_seen != len(sys.modules)):
-            self._modules_seen, self._pools = len(sys.modules), ThreadpoolController()
-        if imported or not self._users:
+        has_new_modules = self._modules_seen != len(sys.modules)
+        if has_new_modules:
+            module_count = len(sys.modules)
+            self._pools = ThreadpoolController()
+            self._modules_seen = module_count
+
+        if has_new_modules or not self._tasks_in_progress:
             self._undo.enter_context(self._pools.limit(limits=count))
-        self._users += 1
+        self._tasks_in_progress += 1
         return self._pools
 
     def _leave(self) -> None:
-        self._users -= 1
-        if not self._users:
+        """Count a task as ended, and put the process's limits back after the last."""
+        self._tasks_in_progress -= 1
+        if not self._tasks_in_progress:
             self._undo.close()
 
 
@@ -290,29 +330,34 @@ class CommandProcess(Trainer):
     """
 
     def __init__(self, trainer: Trainer, env: Mapping[str, str], folder: Path) -> None:
-        self._trainer, self._env, self._folder = trainer, env, folder
+        self._trainer = trainer
+        self._env = env
+        self._folder = folder
         self._child: Child | None = None
-        self._lock, self._copies = Lock(), list[CommandProcess]()
+        self._lock = Lock()
+        self._copies: list[CommandProcess] = []
 
     def copy(self) -> Self:
-        self._copies.append(copy := type(self)(self._trainer, self._env, self._folder))
+        copy = type(self)(self._trainer, self._env, self._folder)
+        self._copies.append(copy)
         return copy
 
     def train(self, task: FitTask, is_cancelled: Callable[[], bool]) -> list[FitResult]:
         with self._lock:
             try:
-                return self._train(task, is_cancelled)
+                return self._train_in_child(task, is_cancelled)
             except ProcessError as error:
                 self._end_child()
                 return task.failed(error.failure.after("the command's parent process"))
 
     def close(self) -> None:
-        """End this one's process and its copies'. Their tasks must have been cancelled."""
+        """End this trainer's child and its copies' children. Cancel their tasks first."""
         for process in (self, *self._copies):
             with process._lock:
                 process._end_child()
 
-    def _train(self, task: FitTask, is_cancelled: Callable[[], bool]) -> list[FitResult]:
+    def _train_in_child(self, task: FitTask, is_cancelled: Callable[[], bool]) -> list[FitResult]:
+        """Send a task to the child, which is started if need be, and wait for its results."""
         if not self._child:
             self._child = Child(__name__, self._env, self._folder / "commands.log")
             self._child.send(self._trainer)
@@ -331,17 +376,23 @@ class CommandProcess(Trainer):
 
 
 def main(connection: Connection) -> None:
-    serve(connection, _Runner(connection.recv()))
+    """Run a `CommandProcess`'s child, which is sent a trainer and then one task at a time."""
+    serve(connection, _CommandRunner(connection.recv()))
 
 
-class _Runner:
+class _CommandRunner:
+    """Runs a sweep's commands, one at a time, in the child process of a `CommandProcess`."""
+
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
 
     def train(self, task: FitTask) -> list[FitResult]:
+        """Run a task's command, and kill all that it has started at its end or its timeout."""
         if task.threads:
             os.environ |= thread_variables(task.threads)
-        timeout, start = self._trainer.timeout_seconds, perf_counter()
+
+        timeout = self._trainer.timeout_seconds
+        start = perf_counter()
         timer = Timer(timeout or TIMEOUT_MAX, PROCESSES.kill_descendants)
         timer.start()
         try:
@@ -352,5 +403,10 @@ class _Runner:
             PROCESSES.kill_descendants()
         if not timeout or perf_counter() - start < timeout:
             return results
-        failed = task.failed(Failure.plain(f"it ran past its timeout of {duration(timeout)}"))
-        return [late._replace(output=own.output) for late, own in zip(failed, results, strict=True)]
+
+        # The timeout is given as the cause, with whatever the command printed until then.
+        failures = task.failed(Failure.plain(f"it ran past its timeout of {duration(timeout)}"))
+        return [
+            failure._replace(output=result.output)
+            for failure, result in zip(failures, results, strict=True)
+        ]

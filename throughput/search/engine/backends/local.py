@@ -20,7 +20,7 @@ from throughput.state.snapshot import Snapshot
 
 
 class LocalBackend(ProcessBackend, DaskBackend):
-    """Placed workers, of which one that dies is replaced.
+    """Trains on a private Dask cluster, whose supervisor places workers and replaces dead ones.
 
     `supervisor` is one that was started early, to do its imports while the caller did its own.
     """
@@ -42,28 +42,39 @@ class LocalBackend(ProcessBackend, DaskBackend):
             self._stack.callback(supervisor.close)
 
     def start(self) -> None:
+        """Save the trainer in the supervisor's scratch folder, and start workers that load it."""
         plan = PoolPlan(self._trainer.preload(), self._planned)
-        supervisor = self._early_supervisor or self._stack.enter_context(
-            closing(Supervisor(self._machine, self._dashboard, plan))
-        )
-        self._supervisor, self.scratch = supervisor, supervisor.scratch
-        for_loop = (self._trainer, self._planned.threads, self._machine.cpu_ids)
+        supervisor = self._early_supervisor
+        if not supervisor:
+            supervisor = Supervisor(self._machine, self._dashboard, plan)
+            self._stack.enter_context(closing(supervisor))
+        self._supervisor = supervisor
+        self.scratch = supervisor.scratch
+
+        # Each worker makes its `WorkerLoop` from these.
+        loop_arguments = (self._trainer, self._planned.threads, self._machine.cpu_ids)
         with writing_scratch(), (self.scratch / local_worker.SNAPSHOT).open("wb") as file:
-            Snapshot.of(for_loop, self._trainer.references).write(file)
+            Snapshot.of(loop_arguments, self._trainer.references).write(file)
+
         self._cluster = ClusterClient(supervisor.start_pool(self._planned))
 
     def close(self) -> None:
         self._stack.close()
 
     def workers(self) -> dict[str, WorkerHandle]:
-        present, client = self._cluster.threads().keys(), self._cluster.client
-        if new := list(present - self._pids.keys()):
-            self._pids |= client.run(os.getpid, workers=new, on_error="ignore")
+        """Return the workers that have joined the cluster and have told their process ids."""
+        present = self._cluster.threads().keys()
+        new_addresses = list(present - self._pids.keys())
+        if new_addresses:
+            client = self._cluster.client
+            self._pids |= client.run(os.getpid, workers=new_addresses, on_error="ignore")
+
         ready = [address for address in self._pids if address in present]
         return self._handles(ready, WorkerHandle())
 
     def submit(self, worker: str, tasks: Sequence[FitTask]) -> Future[Batch]:
-        return self._counted(self._send(worker, local_worker.train, self.scratch, tasks))
+        future = self._send(worker, local_worker.train, self.scratch, tasks)
+        return self._count_when_done(future)
 
     def exit_reason(self, worker: str) -> Failure:
         return self._supervisor.exit_reason(self._pids[worker])

@@ -29,7 +29,7 @@ from throughput.search.engine.tasks import Trainer, ask_caller
 from throughput.state.snapshot import Snapshot
 from throughput.system import PROCESSES, SYSTEM
 
-# As long as joblib keeps its own.
+# How long an idle worker waits for another search. That is as long as joblib keeps its workers.
 IDLE_SECONDS = 300.0
 # A forked worker holds on to whatever the caller had at the fork, even once that has freed it.
 _FORKED_IDLE_SECONDS = 2.0
@@ -48,16 +48,22 @@ class Assignment(NamedTuple):
 def serve_forked(
     trainer: Trainer, assignment: Assignment, journals: Sequence[IO[bytes]], connection: Connection
 ) -> None:
+    """Run a forked worker: serve the search that it was forked for, then wait a little for more."""
     for name in os.environ.keys() - assignment.env.keys():
         del os.environ[name]
-    os.environ |= dict(assignment.env.items() - os.environ.items())
+    changed_variables = dict(assignment.env.items() - os.environ.items())
+    os.environ |= changed_variables
     SYSTEM.set_affinity(assignment.cpus)
-    _serve(trainer, assignment, journals, connection)
+
+    _serve_search(trainer, assignment, journals, connection)
     main(connection, _FORKED_IDLE_SECONDS)
 
 
 def main(connection: Connection, idle_seconds: float = IDLE_SECONDS) -> None:
-    """Serve one search after another, each of which sends all that it needs."""
+    """Serve one search after another, until none has come for `idle_seconds`.
+
+    Each sends all that it needs: the modules to import, a snapshot, and a journal for each stream.
+    """
     while connection.poll(idle_seconds):
         _, (modules, assignment, checks_versions) = connection.recv()
         invalidate_caches()
@@ -65,25 +71,33 @@ def main(connection: Connection, idle_seconds: float = IDLE_SECONDS) -> None:
             for module in modules:
                 import_module(module)
         connection.send(("imported", None))
+
         with PROCESSES.receive_file(connection) as file:
             snapshot = Snapshot.mapped(file, is_writable=True)
         with ExitStack() as stack:
-            received = (PROCESSES.receive_file(connection) for _ in range(assignment.streams))
-            journals = list(map(stack.enter_context, received))
+            journals = [
+                stack.enter_context(PROCESSES.receive_file(connection))
+                for _ in range(assignment.streams)
+            ]
             try:
                 trainer = snapshot.restore(checks_versions)
             except NeedsCaller as error:
                 connection.send(("refused", str(error)))
                 return
             connection.send(("ready", None))
-            _serve(trainer, assignment, journals, connection)
-        del snapshot, trainer
+            _serve_search(trainer, assignment, journals, connection)
+
+        del snapshot, trainer  # An idle worker must not hold the search's data.
         gc.collect()
 
 
-def _serve(
+def _serve_search(
     trainer: Trainer, assignment: Assignment, journals: Sequence[IO[bytes]], connection: Connection
 ) -> None:
+    """Train the batches that the caller sends, until it ends the search.
+
+    Standard output goes to a file, from which each task's output is sent back with its results.
+    """
     with TemporaryFile() as output:
         os.dup2(output.fileno(), 1)  # Standard error stays the log that the caller can read.
     loop = WorkerLoop(trainer, assignment.threads, assignment.all_cpus)
@@ -110,34 +124,42 @@ class _Inbox:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._cancelled: set[int] = set()
-        self._sending = threading.Lock()
-        self._asking = threading.Lock()  # An objective may use its trial on several threads.
+        self._send_lock = threading.Lock()
+        self._ask_lock = threading.Lock()  # An objective may use its trial on several threads.
 
     def serve(self, train: Callable[[int, bytes], None]) -> None:
-        while batch := self._next_of("train", "end"):
-            train(*batch)
+        """Call `train` with each batch's stream and pickled tasks, until the search ends."""
+        while content := self._receive_until("train", "end"):
+            stream, pickled_tasks = content
+            train(stream, pickled_tasks)
 
     def send(self, word: str, content: Any) -> None:
-        with self._sending:
+        with self._send_lock:
             self._connection.send((word, content))
 
     def ask(self, question: bytes) -> bytes:
-        with self._asking:
+        """Send the caller a question, and wait for its answer."""
+        with self._ask_lock:
             self.send("question", question)
             return self._next_answer()
 
     def is_cancelled(self, task_id: int) -> bool:
-        with self._asking:
+        """Whether the caller has cancelled a task, going by all the messages that have come."""
+        with self._ask_lock:  # With no question open, any message during a task is a "cancel".
             while self._connection.poll():
-                self._cancelled.add(self._connection.recv()[1])
+                _, cancelled_id = self._connection.recv()
+                self._cancelled.add(cancelled_id)
         return task_id in self._cancelled
 
     def _next_answer(self) -> bytes:
-        answer: bytes = self._next_of("answer")
+        answer: bytes = self._receive_until("answer")
         return answer
 
-    def _next_of(self, *words: str) -> Any:
-        """A "cancel" may come at any time."""
+    def _receive_until(self, *words: str) -> Any:
+        """Return the content of the next message with one of the `words`.
+
+        A "cancel" may come at any time, and is noted on the way.
+        """
         while True:
             word, content = self._connection.recv()
             if word in words:
@@ -146,13 +168,21 @@ class _Inbox:
 
 
 class _SharedInbox(_Inbox):
-    """For a worker with streams. Its main thread only reads, and each batch has a thread."""
+    """The caller's messages, for a worker with several streams.
+
+    The main thread only reads, and each batch has a thread of its own.
+    """
 
     def __init__(self, connection: Connection) -> None:
         super().__init__(connection)
         self._answers = SimpleQueue[bytes]()
 
     def serve(self, train: Callable[[int, bytes], None]) -> None:
+        """Start a thread for each batch, and pass answers on to those, until the search ends.
+
+        An error that escapes a batch ends the process, as it would on the main thread.
+        """
+
         def train_or_exit(stream: int, pickled_tasks: bytes) -> None:
             try:
                 train(stream, pickled_tasks)
@@ -160,11 +190,12 @@ class _SharedInbox(_Inbox):
                 sys.__excepthook__(*sys.exc_info())
                 os._exit(1)
 
-        while content := self._next_of("train", "answer", "end"):
+        while content := self._receive_until("train", "answer", "end"):
             if isinstance(content, bytes):
                 self._answers.put(content)
             else:
-                arguments = (train_or_exit, *content)
+                stream, pickled_tasks = content
+                arguments = (train_or_exit, stream, pickled_tasks)
                 threading.Thread(target=copy_context().run, args=arguments, daemon=True).start()
 
     def is_cancelled(self, task_id: int) -> bool:

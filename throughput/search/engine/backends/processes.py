@@ -23,17 +23,20 @@ CANCEL_SECONDS = 1.0
 
 
 class ProcessBackend(Backend):
-    """Workers that keep journals, and can be killed.
+    """A backend of worker processes on this machine, which keep journals and can be killed.
 
-    If the layout `is_guess`, only as many workers get tasks as the memory has room for, and
-    `layout` then shows that many.
+    A journal is a worker's notes of its latest tasks, which outlast its death. If the layout
+    `is_guess`, only as many workers get tasks as the memory has room for, and `layout` then shows
+    that many.
     """
 
     def __init__(self, machine: Machine, layout: Layout, trainer: Trainer, is_guess: bool) -> None:
         self._machine = machine
-        self._planned = self.layout = layout
+        self._planned = layout
+        self.layout = layout
         self._trainer = trainer
         trainer.memory_limit_bytes = machine.available_bytes // layout.workers
+
         self._budget = None
         if is_guess:
             self._budget = MemoryBudget(
@@ -41,6 +44,7 @@ class ProcessBackend(Backend):
                 guessed_worker_bytes(trainer.data_bytes),
                 layout.workers,
             )
+
         # By each worker's name. Those of dead workers are kept, to ask what became of them.
         self._pids: dict[str, int] = {}
         self._alive: set[str] = set()
@@ -49,12 +53,15 @@ class ProcessBackend(Backend):
         self._batches_ended = 0
 
     @abstractmethod
-    def _journal(self, worker: str) -> Journal: ...
+    def _journal(self, worker: str) -> Journal:
+        """Read what a worker, alive or dead, has noted of its latest tasks."""
 
     @abstractmethod
-    def _ask_to_stop(self, worker: str, task: FitTask) -> None: ...
+    def _ask_to_stop(self, worker: str, task: FitTask) -> None:
+        """Tell a worker that a task is cancelled, without waiting for it to stop."""
 
     def cancel(self, worker: str, task: FitTask) -> None:
+        """Ask a task to stop, and plan to kill its worker if it has not done so in a moment."""
         self._ask_to_stop(worker, task)
         if self._planned.streams == 1:  # Otherwise a kill would cost the other streams' work.
             self._stopping[task.id] = worker, monotonic() + CANCEL_SECONDS
@@ -62,7 +69,9 @@ class ProcessBackend(Backend):
     def peak_memory(self) -> int | None:
         uses = [SYSTEM.memory_use(self._pids[name]) for name in self._alive]
         uses.append(SYSTEM.memory_use(os.getpid()))
-        return sum(use.share_bytes for use in uses if use) if all(uses) else None
+        if not all(uses):
+            return None
+        return sum(use.share_bytes for use in uses if use)
 
     def was_renewed(self, worker: str) -> bool:
         return self._journal(worker).was_renewed
@@ -71,7 +80,10 @@ class ProcessBackend(Backend):
         return self._journal(worker).finished
 
     def timed_out(self, worker: str) -> list[int]:
-        """A worker ends itself at the timeout, so only a dead one can have been late."""
+        """Return the ids of the tasks that were past their timeout on a worker that has died.
+
+        A worker ends itself at a timeout, so a living one has none.
+        """
         if worker in self._alive:
             return []
         deadlines = self._journal(worker).running
@@ -79,24 +91,34 @@ class ProcessBackend(Backend):
 
     @property
     def _workers_allowed(self) -> int:
+        """How many workers may train: the layout's, or fewer if memory is short."""
         return self._budget.workers if self._budget else self._planned.workers
 
-    def _handles(self, ready: Sequence[str], like: WorkerHandle) -> dict[str, WorkerHandle]:
-        """Note which workers are ready, and give tasks to the first that the memory allows."""
+    def _handles(self, ready: Sequence[str], template: WorkerHandle) -> dict[str, WorkerHandle]:
+        """Return a handle like `template` for each `ready` worker, and do the periodic checks.
+
+        Those kill workers that cling to cancelled tasks, and sample the memory. A worker that the
+        memory has no room for gets a capacity of 0.
+        """
         self._alive = set(ready)
         self._kill_for_cancelled_tasks()
+
+        allowed = len(ready)
         if self._budget:
             self._budget.update([self._pids[name] for name in ready], self._batches_ended)
+            allowed = self._workers_allowed
             if self._batches_ended:
                 self.layout = replace(self._planned, workers=self._budget.workers)
-        handle = like._replace(threads=self._planned.threads, device=self._trainer.device)
-        allowed = self._workers_allowed if self._budget else len(ready)
+
+        handle = template._replace(threads=self._planned.threads, device=self._trainer.device)
         return {
             name: handle._replace(capacity=self._planned.streams if number < allowed else 0)
             for number, name in enumerate(ready)
         }
 
-    def _counted(self, future: Future[Batch]) -> Future[Batch]:
+    def _count_when_done(self, future: Future[Batch]) -> Future[Batch]:
+        """Have a batch counted for the memory budget when it ends, and return the same future."""
+
         def count(_: Future[Batch]) -> None:
             self._batches_ended += 1
 
@@ -104,6 +126,7 @@ class ProcessBackend(Backend):
         return future
 
     def _kill_for_cancelled_tasks(self) -> None:
+        """Kill each worker that still runs a cancelled task after its time to stop."""
         for task_id, (worker, deadline) in list(self._stopping.items()):
             if monotonic() >= deadline:
                 del self._stopping[task_id]

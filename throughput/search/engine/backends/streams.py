@@ -30,6 +30,8 @@ _FREEING_SECONDS = 0.1
 
 
 class _Job(NamedTuple):
+    """A task that waits for a stream, with its sender's context and a future for its results."""
+
     task: FitTask
     is_cancelled: Callable[[], bool]
     context: Context
@@ -37,46 +39,60 @@ class _Job(NamedTuple):
 
 
 class Streams:
-    """Runs a trainer's tasks as its `gpu` says. With one stream, it starts no thread."""
+    """Runs a trainer's tasks on one GPU, up to `trainer.gpu.streams` at once, each on a thread.
+
+    With one stream, it starts no thread, and a task runs on the thread that brings it.
+    """
 
     def __init__(self, trainer: Trainer) -> None:
         assert trainer.gpu
         self._trainer = trainer
-        self._use = trainer.gpu
+        self._gpu_use = trainer.gpu
         self._card = Card(trainer.gpu)
+
+        # This guards the next four, and wakes the streams when there is a job or the search ends.
         self._changed = Condition()
         self._jobs: deque[_Job] = deque()
-        self._awaited: set[Future[list[FitResult]]] = set()
+        self._awaited_results: set[Future[list[FitResult]]] = set()
         self._threads: set[Thread] = set()
         self._is_closed = False
-        self._seed = None
-        if self._use.streams > 1 and not self._use.takes_turns:
+
+        # Streams that run side by side can't each have a seeded global generator. If the user has
+        # seeded it, its state is noted, to see whether any task draws from it.
+        self._first_fingerprint = None
+        if self._gpu_use.streams > 1 and not self._gpu_use.takes_turns:
             trainer.owns_process = False
-            self._seed = _numpys_seed() if trainer.settings.is_seeded else None
+            if trainer.settings.is_seeded:
+                self._first_fingerprint = _numpy_fingerprint()
         self._start_threads()
 
     @property
     def count(self) -> int:
-        """The streams that the card's memory has allowed."""
+        """The number of streams left, after any have ended for lack of the card's memory."""
         return max(1, len(self._threads))
 
     def run(self, task: FitTask, is_cancelled: Callable[[], bool]) -> list[FitResult]:
-        """As `Trainer.run`. Any thread may call it, and waits for a free stream."""
+        """Train a task on the next free stream, and return its results, or none if cancelled.
+
+        Any thread may call this, and waits until the task has ended.
+        """
         job = _Job(task, is_cancelled, copy_context(), Future())
-        if self._use.streams == 1:
+        if self._gpu_use.streams == 1:
             return self._attempt(self._trainer, job, gives_way=False)
+
         with self._changed:
             if self._is_closed:
                 return []
             self._jobs.append(job)
-            self._awaited.add(job.results)
+            self._awaited_results.add(job.results)
             self._changed.notify()
         try:
             results = job.results.result()
         finally:
             with self._changed:
-                self._awaited.remove(job.results)
-        if self._seed is not None and self._seed != _numpys_seed():
+                self._awaited_results.remove(job.results)
+
+        if self._first_fingerprint is not None and self._first_fingerprint != _numpy_fingerprint():
             raise NeedsCaller("it draws from NumPy's seeded generator, which streams would share")
         return results
 
@@ -87,9 +103,10 @@ class Streams:
             self._changed.notify_all()
             threads = list(self._threads)
             self._jobs.clear()
-            for results in self._awaited:
+            for results in self._awaited_results:
                 with suppress(InvalidStateError):  # It has just ended.
                     results.set_result([])
+
         deadline = monotonic() + _CANCEL_SECONDS
         for thread in threads:
             thread.join(max(0, deadline - monotonic()))
@@ -99,13 +116,16 @@ class Streams:
             running[0].join(_CANCEL_SECONDS)
 
     def _start_threads(self) -> None:
+        """Start threads until there is one for each stream. A single stream needs none."""
+        streams = self._gpu_use.streams
         with self._changed:
-            while not self._is_closed and len(self._threads) < self._use.streams > 1:
+            while streams > 1 and not self._is_closed and len(self._threads) < streams:
                 thread = Thread(target=self._serve, name="stream", daemon=True)
                 self._threads.add(thread)
                 thread.start()
 
     def _serve(self) -> None:
+        """Be one stream: train jobs until the search ends, or the card has no room for this one."""
         trainer = copy.copy(self._trainer)  # The copies share their caches.
         with suppress(Cancelled, InvalidStateError):  # Either means that the search has ended.
             while job := self._next_job():
@@ -119,12 +139,17 @@ class Streams:
                 job.results.set_result(results)
 
     def _next_job(self) -> _Job | None:
+        """Wait for a job and take it, or return None once the search has ended."""
         with self._changed:
             self._changed.wait_for(lambda: self._jobs or self._is_closed)
             return None if self._is_closed else self._jobs.popleft()
 
     def _train(self, trainer: Trainer, job: _Job) -> list[FitResult] | None:
-        """Return None if this stream has left the job to the others, and must end."""
+        """Train a job on this stream, and return its results.
+
+        If the card runs out of memory, leave the job to the other streams and return None, so that
+        this one ends. The last stream tries again alone instead.
+        """
         prepare_stream()
         with openmp_threads(job.task.threads or 1):
             with suppress(CardIsFull):
@@ -139,6 +164,11 @@ class Streams:
         return results
 
     def _attempt(self, trainer: Trainer, job: _Job, gives_way: bool) -> list[FitResult]:
+        """Run a job's task once, in its sender's context.
+
+        With `gives_way`, a lack of GPU memory raises `CardIsFull`. Otherwise the model fails.
+        """
+
         def run() -> list[FitResult]:
             this_card.set(self._card)
             may_give_way.set(gives_way)
@@ -148,7 +178,7 @@ class Streams:
         return job.context.run(run)
 
     def _hand_back(self, job: _Job) -> bool:
-        """Put a job first in line, unless this is the last stream."""
+        """Put a job first in line, and retire this stream. Return False if it is the last one."""
         with self._changed:
             if len(self._threads) == 1:
                 return False
@@ -160,7 +190,8 @@ class Streams:
         return True
 
 
-def _numpys_seed() -> int:
+def _numpy_fingerprint() -> int:
+    """Return a number that changes whenever NumPy's global generator is drawn from."""
     from throughput.state.seeds import Seeds  # A command's worker has no need of NumPy.
 
     return Seeds.of_global_state().numpy

@@ -19,7 +19,10 @@ from throughput.state import seeds
 
 
 class GpuThreadBackend(Backend):
-    """It needs no import and no second CUDA context, which would each take seconds."""
+    """Trains several models at once on one GPU, on threads of the calling process.
+
+    Unlike a worker, a thread needs no import and no second CUDA context, which each take seconds.
+    """
 
     def __init__(self, trainer: Trainer, layout: Layout) -> None:
         self.layout = layout
@@ -28,16 +31,20 @@ class GpuThreadBackend(Backend):
         self._stack = ExitStack()
 
     def start(self) -> None:
+        """Start the streams, and save the process's state that they may change, until `close`."""
         trainer = self._trainer.copy()
         trainer.in_worker = True  # A new thread has none of the caller's settings.
         trainer.owns_process = threading.current_thread() is threading.main_thread()
+
         stack = self._stack
         if trainer.owns_process:
             stack.enter_context(seeds.global_state_kept())
         # Libraries swap the process's filters, and on threads may put the wrong ones back.
         stack.enter_context(warnings.catch_warnings())
         stack.enter_context(thread_limits(self.layout.threads))
-        self._batches = stack.enter_context(ThreadPoolExecutor(self.layout.streams, "batch"))
+
+        # Each of these threads hands one batch's tasks to the streams, and waits for them.
+        self._batch_threads = stack.enter_context(ThreadPoolExecutor(self.layout.streams, "batch"))
         self._streams = Streams(trainer)
         stack.callback(self._close_streams)
 
@@ -51,7 +58,7 @@ class GpuThreadBackend(Backend):
     def submit(self, worker: str, tasks: Sequence[FitTask]) -> Future[Batch]:
         run = self._streams.run
         results = (run(task, partial(self._is_cancelled, task)) for task in tasks)
-        return self._batches.submit(Batch.of, results)
+        return self._batch_threads.submit(Batch.of, results)
 
     def cancel(self, worker: str, task: FitTask) -> None:
         self._cancelled.add(task.id)
@@ -60,13 +67,14 @@ class GpuThreadBackend(Backend):
         return task.id in self._cancelled
 
     def _close_streams(self) -> None:
+        """Stop the streams, and note in `layout` how many the card had memory for."""
         self.layout = replace(self.layout, streams=self._streams.count)
         self._streams.close()
         del self._streams  # This frees the card's memory before a refit.
 
 
 class CpuThreadBackend(Backend):
-    """Each worker of the layout is a thread. What the threads build stays in this process.
+    """Trains on CPUs with a thread for each worker, so what is built stays in this process.
 
     Its tasks must ask often whether they are cancelled, since closing waits for them.
 
@@ -95,12 +103,15 @@ class CpuThreadBackend(Backend):
         return {f"thread-{number}": handle for number in range(self.layout.workers)}
 
     def submit(self, worker: str, tasks: Sequence[FitTask]) -> Future[Batch]:
-        return self._threads.submit(copy_context().run, Batch.of, map(self._run, tasks))
+        # This is lazy, so the tasks are trained on the pool's thread, in a copy of this context.
+        results = map(self._run, tasks)
+        return self._threads.submit(copy_context().run, Batch.of, results)
 
     def cancel(self, worker: str, task: FitTask) -> None:
         self._cancelled.add(task.id)
 
     def _run(self, task: FitTask) -> list[FitResult]:
+        """Train a task on its number of OpenMP threads, and then stop those threads."""
         try:
             with openmp_threads(task.threads or 1):
                 return self._trainer.run(task, partial(self._is_cancelled, task))

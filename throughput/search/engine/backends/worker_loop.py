@@ -24,6 +24,9 @@ from throughput.search.engine.tasks import FitResult, FitTask, Trainer
 from throughput.state.watch import Watch
 from throughput.system import PROCESSES, SYSTEM
 
+_STDOUT = 1
+_STDERR = 2
+
 # Whether this process is a worker, and so has only a share of the machine.
 is_worker = False
 
@@ -31,8 +34,9 @@ is_worker = False
 class Journal(Struct):
     """What a worker has noted of its latest tasks, so that its death repeats none that had ended.
 
-    Both are by task id. `running` has the deadline of a task that has begun and not ended. A
-    worker that `was_renewed` ended itself between tasks, to free what they had leaked.
+    `finished` has the results of each task that ended, and `running` the deadline of each that
+    began and did not end. Both are by task id. A worker that `was_renewed` ended itself between
+    tasks, to free what they had leaked.
     """
 
     finished: dict[int, list[FitResult]] = {}
@@ -40,6 +44,11 @@ class Journal(Struct):
     was_renewed: bool = False
 
     def read(self, file: IO[bytes]) -> None:
+        """Add the entries of one journal file, which is a series of pickles.
+
+        Each task has its id and deadline, and then its results if it ended. A None in place of a
+        task means that the worker ended itself.
+        """
         with suppress(OSError, EOFError, pickle.UnpicklingError):  # Its end may be cut off.
             while entry := pickle.load(file):
                 task_id, deadline = entry
@@ -50,20 +59,27 @@ class Journal(Struct):
 
 
 class WorkerLoop:
-    """Trains batches in a process that runs nothing else, and that began with `threads`."""
+    """Trains batches in a process that runs nothing else.
+
+    `threads` is the thread count that the process began with. A task that has more threads than
+    the process has CPUs may use `all_cpus`.
+    """
 
     def __init__(self, trainer: Trainer, threads: int, all_cpus: Collection[int]) -> None:
         global is_worker
         is_worker = True
-        trainer.in_worker = trainer.owns_process = True
+        trainer.in_worker = True
+        trainer.owns_process = True
+
         if trainer.loader and trainer.loader.pickled:
             trainer.loader.load()  # Only the libraries that it has imported can be given settings.
         trainer.settings.apply_to_process()
         if not trainer.references.is_library_code:
             trainer.settings.join_mlflow_run("mlflow" in trainer.references.packages)
+
         self._trainer = trainer
         self._run = Streams(trainer).run if trainer.gpu else trainer.run
-        self._output = _Output()
+        self._output = _OutputReader()
         self._threads = threads
         self._all_cpus = all_cpus
         self._leaks = LeakWatch(trainer.memory_limit_bytes)
@@ -74,36 +90,47 @@ class WorkerLoop:
     def train(
         self, tasks: Sequence[FitTask], journal: IO[bytes], is_cancelled: Callable[[int], bool]
     ) -> Batch:
-        """`journal` must not be buffered. `is_cancelled` takes a task's id.
+        """Train a batch, and note each task's start and results in `journal`, an unbuffered file.
 
-        With streams, as many threads may call this at once, each with a journal of its own.
+        `is_cancelled` takes a task's id. The process exits at a task's timeout, and between tasks
+        if it has leaked too much memory. With streams, as many threads may call this at once, each
+        with a journal of its own.
         """
         start = perf_counter()
-        exit_after = _exit_after if self._trainer.streams == 1 else _exit_by_timer_after
         if self._trainer.streams == 1:
+            exit_after = _exit_after
             self._output.take()  # What came between two batches is no model's.
-        batch = []
+        else:
+            exit_after = _exit_by_timer_after
+
+        batch_results = []
         for task in tasks:
             if self._leaks.have_taken_half():
-                _note(journal, None)
+                _write_entry(journal, None)  # This tells the caller that the exit was meant.
                 os._exit(0)
+
             seconds = self._trainer.seconds_allowed(task)
-            _note(journal, (task.id, monotonic() + (seconds or math.inf)))
-            with exit_after(seconds), self._on_threads(task.threads or self._threads):
+            deadline = monotonic() + (seconds or math.inf)
+            _write_entry(journal, (task.id, deadline))
+            with exit_after(seconds), self._thread_count(task.threads or self._threads):
                 results = self._run(task, partial(is_cancelled, task.id))
+
+            # What the task printed goes back with its first result.
             printed, errors = self._output.take()
             if results and (printed or errors):
                 first = results[0]
                 results[0] = first._replace(output=first.output + printed, error_output=errors)
-            _note(journal, results)
-            batch.append(results)
+            _write_entry(journal, results)
+            batch_results.append(results)
             self._leaks.note_task()
-        if self._watch and (label := self._watch.changed()):
-            raise NeedsCaller(f"{label} is written to, and a worker can't hand that back")
-        return Batch(batch, perf_counter() - start)
+
+        changed_name = self._watch.changed() if self._watch else None
+        if changed_name:
+            raise NeedsCaller(f"{changed_name} is written to, and a worker can't hand that back")
+        return Batch(batch_results, perf_counter() - start)
 
     @contextmanager
-    def _on_threads(self, threads: int) -> Iterator[None]:
+    def _thread_count(self, threads: int) -> Iterator[None]:
         """Overrule the thread counts that the worker started with, for a task that has its own."""
         with ExitStack() as stack:
             if threads != self._threads:
@@ -117,24 +144,27 @@ class WorkerLoop:
             yield
 
 
-def _note(journal: IO[bytes], entry: object) -> None:
+def _write_entry(journal: IO[bytes], entry: object) -> None:
     with suppress(OSError):  # On a full disk, a worker's death only repeats more.
         journal.write(pickle.dumps(entry))
 
 
 @contextmanager
 def _exit_after(seconds: float) -> Iterator[None]:
-    """End the worker at a timeout, unless that is 0. This works even if the model holds the GIL."""
+    """End the process if the block takes `seconds`, even if it holds the GIL. 0 is no limit."""
     with ExitStack() as stack:
         if seconds:
-            faulthandler.dump_traceback_later(seconds, exit=True, file=2)
+            faulthandler.dump_traceback_later(seconds, exit=True, file=_STDERR)
             stack.callback(faulthandler.cancel_dump_traceback_later)
         yield
 
 
 @contextmanager
 def _exit_by_timer_after(seconds: float) -> Iterator[None]:
-    """As `_exit_after`, for one of several streams. A process has only one such deadline."""
+    """End the process if the block takes `seconds`, for one of several streams. 0 is no limit.
+
+    This uses a timer's thread, since `faulthandler` keeps only one deadline for a process.
+    """
     with ExitStack() as stack:
         if seconds:
             timer = Timer(seconds, os._exit, [1])
@@ -143,33 +173,36 @@ def _exit_by_timer_after(seconds: float) -> Iterator[None]:
         yield
 
 
-class _Output:
-    """Reads back what this process has written to its logs. Its two streams may share one."""
+class _OutputReader:
+    """Reads back this process's standard output and error, which go to files, or to one file."""
 
     def __init__(self) -> None:
-        self._sizes = dict.fromkeys([1] if os.path.sameopenfile(1, 2) else [1, 2], 0)
+        # The size of each file when it was last read, by its descriptor.
+        self._sizes = {_STDOUT: 0}
+        if not os.path.sameopenfile(_STDOUT, _STDERR):
+            self._sizes[_STDERR] = 0
         self._lock = Lock()
-        self._measure()
+        self._update_sizes()
 
     def take(self) -> tuple[bytes, bytes]:
-        """Return what is new on standard output, and on standard error."""
-        new = {}
+        """Return what is new on standard output, and on standard error, since the last call."""
+        new_output = {}
         with self._lock:
-            before = dict(self._sizes)
-            self._measure()
-            for fd, size in before.items():
-                new[fd] = _read(fd, size, self._sizes[fd] - size)
-        return new[1], new.get(2, b"")
+            old_sizes = dict(self._sizes)
+            self._update_sizes()
+            for fd, old_size in old_sizes.items():
+                new_output[fd] = _read_range(fd, old_size, self._sizes[fd] - old_size)
+        return new_output[_STDOUT], new_output.get(_STDERR, b"")
 
-    def _measure(self) -> None:
+    def _update_sizes(self) -> None:
         sys.stdout.flush()
         sys.stderr.flush()
         PROCESSES.flush_c_output()
         self._sizes = {fd: os.fstat(fd).st_size for fd in self._sizes}
 
 
-def _read(fd: int, start: int, length: int) -> bytes:
-    """Leave the file's position at its end, where another stream may be writing."""
+def _read_range(fd: int, start: int, length: int) -> bytes:
+    """Return part of an open file. Its position stays at the end, where others may be writing."""
     if length <= 0:
         return b""
     with mmap.mmap(fd, 0, access=mmap.ACCESS_READ) as content:

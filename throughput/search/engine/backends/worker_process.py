@@ -28,14 +28,20 @@ from throughput.system.processes import GRACE_SECONDS
 
 
 class WorkerProcess:
-    """With a `trainer`, it is forked and ready. Otherwise it is fresh, and must `begin`."""
+    """Starts a worker process, and exchanges messages with it.
+
+    With a `trainer`, the worker is forked and is ready at once. Otherwise it is a fresh process,
+    which must be told to `begin`.
+    """
 
     def __init__(self, assignment: Assignment, trainer: Trainer | None = None) -> None:
         self.assignment = assignment
-        self.is_forked = self.is_ready = trainer is not None
-        self._origin = _origin(assignment)
+        self.is_forked = trainer is not None
+        self.is_ready = self.is_forked
+        self._start_conditions = _start_conditions(assignment)
         self._log = TemporaryFile(buffering=0)  # noqa: SIM115
         self._journals = [TemporaryFile(buffering=0) for _ in range(assignment.streams)]  # noqa: SIM115
+
         if trainer:
             serve = partial(pool_worker.serve_forked, trainer, assignment, self._journals)
             self._group, self.connection = fork_worker(
@@ -45,9 +51,10 @@ class WorkerProcess:
             self._group, self.connection = start_module(
                 pool_worker.__name__, assignment.env, self._log, assignment.cpus
             )
+
         self._group.end_with_this_process()
         self.pid = self._group.leader.pid
-        weakref.finalize(self, _close, self._log, *self._journals)
+        weakref.finalize(self, _close_files, self._log, *self._journals)
 
     @property
     def has_ended(self) -> bool:
@@ -59,16 +66,21 @@ class WorkerProcess:
         self.send("begin", (modules, self.assignment, checks_versions))
 
     def send(self, word: str, content: Any = None) -> None:
+        """Send a message, and ignore a worker that has died. `word` is the message's kind."""
         with suppress(OSError):  # Receiving says what became of the process.
             self.connection.send((word, content))
 
     def send_snapshot(self, file: IO[bytes]) -> None:
-        with suppress(OSError):
-            for own in (file, *self._journals):
-                PROCESSES.send_file(self.connection, own, self.pid)
+        """Pass the worker the open `file` that holds a search's snapshot, and then its journals."""
+        with suppress(OSError):  # Receiving says what became of the process.
+            for open_file in (file, *self._journals):
+                PROCESSES.send_file(self.connection, open_file, self.pid)
 
     def receive(self) -> tuple[str, Any]:
-        """Return a message that has come. A refusal, or the worker's death, is an error."""
+        """Wait for the worker's next message, and return its kind and its content.
+
+        Raise `NeedsCaller` if the worker refuses the work, and `ProcessError` if it has died.
+        """
         try:
             if self.has_ended and not self.connection.poll():
                 raise EOFError  # What it forked holds the connection open.
@@ -79,13 +91,18 @@ class WorkerProcess:
             self.close()
             ending = describe_exit(self._group.leader.returncode)
             raise ProcessError(Failure.with_output(ending, tail(self._log))) from None
+
         if word == "refused":
             raise NeedsCaller(content)
-        self.is_ready |= word == "ready"
+        if word == "ready":
+            self.is_ready = True
         return word, content
 
     def journal(self) -> Journal:
-        """Read it through a map, which leaves the worker's position in the file alone."""
+        """Return what the worker has noted of its latest tasks, on all of its streams.
+
+        The files are read through maps, which leave the worker's positions in them alone.
+        """
         journal = Journal()
         for file in self._journals:
             with (
@@ -99,6 +116,7 @@ class WorkerProcess:
         self._group.leader.kill()
 
     def close(self) -> None:
+        """End the worker and all that it has started, unless that has been done already."""
         if not self.connection.closed:  # Otherwise its process id may be another's by now.
             self._group.wind_down()
             self._group.close()
@@ -110,30 +128,36 @@ class WorkerProcess:
         _warm.append(self)
 
 
+# The warm workers: idle ones that wait for another search.
 _warm: list[WorkerProcess] = []
 
 
 def take_warm(assignment: Assignment) -> WorkerProcess | None:
-    """Return an idle worker that was started just as a new one would be."""
-    for worker in [worker for worker in _warm if worker.has_ended]:
+    """Take an idle worker that was started just as a new one would be, if there is one."""
+    dead = [worker for worker in _warm if worker.has_ended]
+    for worker in dead:
         _warm.remove(worker)
         worker.close()
+
     for worker in _warm:
-        if worker._origin == _origin(assignment):
+        if worker._start_conditions == _start_conditions(assignment):
             _warm.remove(worker)
             return worker
     return None
 
 
 def has_warm() -> bool:
+    """Whether any worker of an earlier search is alive and waiting for another."""
     return any(not worker.has_ended for worker in _warm)
 
 
 def has_warm_forks() -> bool:
+    """Whether any forked worker of an earlier search is alive and waiting for another."""
     return any(worker.is_forked and not worker.has_ended for worker in _warm)
 
 
 def close_warm() -> None:
+    """End all the workers that wait for another search."""
     close_all(_warm)
     _warm.clear()
 
@@ -145,16 +169,21 @@ def close_all(workers: list[WorkerProcess]) -> None:
         worker.close()
 
 
-def _origin(assignment: Assignment) -> object:
-    with suppress(OSError):  # The working folder may have been deleted.
+def _start_conditions(assignment: Assignment) -> object:
+    """Return what a worker started now would begin with: its assignment, folder and import path.
+
+    If the working folder has been deleted, return an object that is equal to no other.
+    """
+    with suppress(OSError):
         return assignment, Path.cwd(), list(sys.path)
     return object()
 
 
-def _close(*files: IO[bytes]) -> None:
+def _close_files(*files: IO[bytes]) -> None:
     for file in files:
         file.close()
 
 
+# A forked child must not take its parent's warm workers for its own.
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_warm.clear)
