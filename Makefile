@@ -14,7 +14,7 @@ export WINE_FOLDER ?= $(HOME)/.cache/throughput-wine
 # Shared work and the saved files rest on details of xgboost and scikit-learn that may change.
 VERSION_TESTS := $(addprefix tests/search/test_,$(addsuffix .py,strategies forest_sharing xgboost_sharing boosting_sharing distance_sharing step_sharing same_models classes drop_in table_sweeps predict early_stopping cache cache_keys group_methods cross_validation wrapper_sharing trial_race)) tests/test_private_names.py
 
-.PHONY: grid test test-all test-manual test-versions test-windows test-slurm lint
+.PHONY: grid test test-all test-manual test-versions test-windows test-slurm lint figures
 
 grid: $(VENV)/installed
 	@$(BIN)/python -m throughput grid experiments/xgb.toml
@@ -49,6 +49,9 @@ test-windows: $(VENV)/installed-dev
 
 test-slurm: $(VENV)/installed-dev
 	CPUS=8 tests/testbeds/slurm.sh "$$(mktemp -d)" $(BIN)/python -m pytest tests/testbeds/test_slurm.py
+
+figures: $(VENV)/installed-dev
+	$(BIN)/python -m benchmarks manual
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

@@ -1,10 +1,9 @@
-"""Everything worth running on a machine that this project has not met, within a time limit.
+"""Run all that is worth knowing on a machine that this project has not met, within a time limit.
 
 Each part has a share of the time, and passes on what it does not use. One that runs out is stopped,
 and keeps what it has measured. After each part, the archive is written anew.
 """
 
-import argparse
 import json
 import os
 import subprocess
@@ -17,6 +16,7 @@ from tempfile import TemporaryDirectory
 from time import monotonic
 from typing import NamedTuple
 
+import click
 import psutil
 
 from throughput.machine.environment import read_environment
@@ -26,14 +26,21 @@ from throughput.units import duration, plural, size
 
 ROOT = Path(__file__).resolve().parents[1]
 THROUGHPUT = ["-m", "throughput"]
+BENCHMARKS = ["-m", "benchmarks"]
 SEARCHES = ["neighbours", "xgboost_pipeline", "random_forest", "small_tree"]
+GPU_SEARCH = [*BENCHMARKS, "machines", "gpu-search", "--pairs", "1"]
+EVERYDAY = [*BENCHMARKS, "searches", "everyday", "--pairs", "1", "--ways", "ours,processes"]
 GPU_TESTS = ["tests/real/test_gpus.py", "tests/real/test_on_a_card.py"]
 # For a part to stop in, and for its report.
 CLOSING_SECONDS = 6
+LOG_LINES_SHOWN = 25
 
 
 class Part(NamedTuple):
-    """`arguments` are Python's. A part that `makes_a_run` is also given a folder for that."""
+    """One Python process of the survey. Its `weight` sets its share of the time.
+
+    `arguments` are Python's. A part that `makes_a_run` is also given a folder for that.
+    """
 
     name: str
     weight: int
@@ -48,23 +55,29 @@ def grid(experiment, repeats):
 
 PARTS = [
     Part("gpu-tests", 70, ["-m", "pytest", "-q", "-m", "gpu", *GPU_TESTS], needs_gpu=True),
-    Part("gpu-search", 110, ["benchmarks/gpu_search.py", "1"], needs_gpu=True),
+    Part("gpu-search", 110, GPU_SEARCH, needs_gpu=True),
     Part("tune", 40, [*THROUGHPUT, "tune", "experiments/xgb.toml", "--budget", "30s"], True),
     Part("main-grid", 140, grid("xgb", 3), makes_a_run=True),
-    Part("searches", 70, ["benchmarks/search.py", "1", "ours", "processes", *SEARCHES]),
+    Part("searches", 70, [*EVERYDAY, *SEARCHES]),
     Part("bandwidth", 70, grid("bandwidth", 3), makes_a_run=True),
     Part("gpu-grid", 105, grid("xgb-gpu", 1), makes_a_run=True, needs_gpu=True),
 ]
 
 
 class Outcome(NamedTuple):
+    """How a part went. `findings` is Markdown, for the archive's README."""
+
     status: str
     seconds: float = 0
     findings: str = ""
 
 
 def run_part(part, folder, seconds):
-    run, log, start = folder / part.name, folder / f"{part.name}.log", monotonic()
+    """Run a part for at most some seconds, with its run and its log in a folder."""
+    run = folder / part.name
+    log = folder / f"{part.name}.log"
+    start = monotonic()
+
     options = ["--out", str(run), "--dashboard", "off"] if part.makes_a_run else []
     with log.open("wb") as output:
         process = psutil.Popen(
@@ -80,16 +93,17 @@ def run_part(part, folder, seconds):
             status = "out of time"
         finally:
             stop(process)
+
     if (run / MANIFEST).exists():
         findings = findings_of(run)
     else:
-        findings = "\n".join(
-            ["```text", *log.read_text("utf-8", "replace").splitlines()[-25:], "```"]
-        )
+        last_lines = log.read_text("utf-8", "replace").splitlines()[-LOG_LINES_SHOWN:]
+        findings = "\n".join(["```text", *last_lines, "```"])
     return Outcome(status, monotonic() - start, findings)
 
 
 def stop(process):
+    """Ask a process to end, and then kill whatever is left of it and its children."""
     with suppress(psutil.NoSuchProcess):
         family = [process, *process.children(recursive=True)]
         process.terminate()
@@ -100,7 +114,7 @@ def stop(process):
 
 
 def findings_of(run):
-    """`report` also writes the pages of a run that was stopped."""
+    """Return a run's answers, failures and warnings. This also writes a stopped run's pages."""
     command = [sys.executable, *THROUGHPUT, "report", run, "--json"]
     done = subprocess.run(command, capture_output=True, encoding="utf-8")
     if not done.stdout:
@@ -118,6 +132,7 @@ def findings_of(run):
 
 
 def summary(machine, outcomes):
+    """Return the archive's README."""
     software = read_environment((), ())
     cards = ", ".join(card.name or "a GPU" for card in machine.gpus.cards) or "no GPU"
     versions = ", ".join(f"{name} {version}" for name, version in software.packages.items())
@@ -135,50 +150,74 @@ def summary(machine, outcomes):
         took = duration(outcome.seconds) if outcome.seconds else ""
         lines.append(f"| {name} | {outcome.status} | {took} |")
     for name, outcome in outcomes.items():
-        lines += ["", f"## {name}", "", outcome.findings] if outcome.findings else []
+        if outcome.findings:
+            lines += ["", f"## {name}", "", outcome.findings]
     return "\n".join(lines) + "\n"
 
 
-def write_archive(folder, archive, text):
-    """Paths of this machine are taken out of the pages and the logs."""
-    (folder / "README.md").write_text(text, "utf-8")
-    for file in (own for own in folder.rglob("*") if own.suffix in (".html", ".log", ".md")):
+def write_archive(folder, archive, readme):
+    """Pack a folder, with this machine's paths taken out of its pages and logs."""
+    (folder / "README.md").write_text(readme, "utf-8")
+    for file in folder.rglob("*"):
+        if file.suffix not in (".html", ".log", ".md"):
+            continue
         content = file.read_bytes()
         for path in (folder, sys.prefix, ROOT, sys.base_prefix):
             content = content.replace(os.fsencode(path) + os.sep.encode(), b"")
         file.write_bytes(content)
+
     draft = archive.with_name(f"{archive.name}.part")
     with tarfile.open(draft, "w:gz") as tar:
         tar.add(folder, archive.name.partition(".")[0])
     draft.replace(archive)
 
 
-def main(parts, archive, minutes):
-    """Return whether no part failed."""
-    machine, deadline, outcomes = this_machine(), monotonic() + 60 * minutes, {}
+def survey(parts, archive, minutes):
+    """Run the parts that this machine can, and return whether none failed."""
+    machine = this_machine()
+    deadline = monotonic() + 60 * minutes
     possible = [part for part in parts if machine.gpus.cards or not part.needs_gpu]
+    weight_left = sum(part.weight for part in possible)
     archive.parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory() as name:
+
+    outcomes = {}
+    with TemporaryDirectory() as folder:
         for part in parts:
             if part in possible:
-                share = part.weight / sum(left.weight for left in possible[possible.index(part) :])
-                outcomes[part.name] = run_part(part, Path(name), share * (deadline - monotonic()))
+                seconds = part.weight / weight_left * (deadline - monotonic())
+                weight_left -= part.weight
+                outcomes[part.name] = run_part(part, Path(folder), seconds)
             else:
                 outcomes[part.name] = Outcome(f"skipped: {machine.gpus.problem}")
             print(f"{part.name}: {outcomes[part.name].status}", flush=True)
-            write_archive(Path(name), archive, summary(machine, outcomes))
+            write_archive(Path(folder), archive, summary(machine, outcomes))
     print(archive)
     return all(outcome.status != "failed" for outcome in outcomes.values())
 
 
+@click.command(help=__doc__)
+@click.option(
+    "--part",
+    "names",
+    type=click.Choice([part.name for part in PARTS]),
+    multiple=True,
+    help="Run only this part. May be repeated.",
+)
+@click.option(
+    "--out",
+    type=click.Path(path_type=Path),
+    default="hardware.tar.gz",
+    show_default=True,
+    help="The archive.",
+)
+@click.option("--minutes", default=8.7, show_default=True, help="The limit for all the parts.")
+def command(names, out, minutes):
+    if out.exists():
+        raise click.UsageError(f"{out} is already there; choose another --out")
+    parts = [part for part in PARTS if not names or part.name in names]
+    sys.exit(0 if survey(parts, out, minutes) else 1)
+
+
+# A bundle runs this file by its path, so it imports nothing else of the benchmarks.
 if __name__ == "__main__":
-    names = [part.name for part in PARTS]
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--part", action="append", choices=names, help="run only these")
-    parser.add_argument("--out", type=Path, default=Path("hardware.tar.gz"), help="the archive")
-    parser.add_argument("--minutes", type=float, default=8.7, help="the limit for all the parts")
-    given = parser.parse_args()
-    if given.out.exists():
-        parser.error(f"{given.out} is already there; choose another --out")
-    chosen = [part for part in PARTS if part.name in (given.part or names)]
-    sys.exit(0 if main(chosen, given.out, given.minutes) else 1)
+    command()

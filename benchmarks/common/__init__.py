@@ -1,0 +1,1 @@
+"""What the benchmarks share: options, pairs, processes, and this machine."""
