@@ -14,7 +14,7 @@ from tempfile import TemporaryDirectory
 import click
 from support.histories import history, is_near, noisy_vm_runs, planted, planted_in_noisy_vm
 
-from benchmarks.common.options import count_option, names_argument
+from benchmarks.common.options import BenchmarkCommand, count_option, names_argument
 from benchmarks.common.processes import ROOT, THROUGHPUT, run_timed
 from throughput.analysis.history import history_of, tracks_of
 
@@ -26,7 +26,7 @@ CREEP = 1.1
 NEAR_RUNS = 3
 
 
-@click.command(help=__doc__)
+@click.command(cls=BenchmarkCommand, help=__doc__)
 @names_argument("parts", PARTS)
 @count_option("--histories", 200, "How many histories of each kind are simulated.")
 def command(parts, histories):

@@ -15,7 +15,7 @@ import click
 from support.machines import machine
 from support.simulation import World, simulate
 
-from benchmarks.common.options import count_option, names_argument
+from benchmarks.common.options import BenchmarkCommand, count_option, names_argument
 
 
 class Grid(NamedTuple):
@@ -39,7 +39,7 @@ NOISES_AND_DRIFTS = ((0.01, 0), (0.03, 0), (0.05, 0.15), (0.1, 0.15))
 TIMED_RUNS = 10
 
 
-@click.command(help=__doc__)
+@click.command(cls=BenchmarkCommand, help=__doc__)
 @names_argument("grids", GRIDS)
 @count_option("--intervals", 1000, "The least count of boosts' intervals at each level of noise.")
 def command(grids, intervals):

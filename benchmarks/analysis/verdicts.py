@@ -16,7 +16,7 @@ from tempfile import TemporaryDirectory
 
 import click
 
-from benchmarks.common.options import count_option, names_argument
+from benchmarks.common.options import BenchmarkCommand, count_option, names_argument
 from benchmarks.common.processes import THROUGHPUT
 from throughput.analysis.comparison import compare
 from throughput.api.changes import timed
@@ -41,7 +41,7 @@ measure.seconds = 0.5
 BOOSTERS = {"same.toml": 20, "slower.toml": 23}
 
 
-@click.command(help=__doc__)
+@click.command(cls=BenchmarkCommand, help=__doc__)
 @names_argument("parts", PARTS)
 @click.option(
     "--runs", type=click.IntRange(2), default=20, show_default=True, help="The runs of apart."

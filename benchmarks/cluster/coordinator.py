@@ -14,7 +14,7 @@ import psutil
 from support.clusters import running_cluster
 
 import throughput
-from benchmarks.common.options import names_argument, pairs_option
+from benchmarks.common.options import BenchmarkCommand, names_argument, pairs_option
 from benchmarks.common.pairs import ratio_in_pairs
 
 WORKERS = 4
@@ -31,7 +31,7 @@ def fit(job):
 """
 
 
-@click.command(help=__doc__)
+@click.command(cls=BenchmarkCommand, help=__doc__)
 @names_argument("thread_counts", WAVES)
 @pairs_option(3)
 def command(thread_counts, pairs):

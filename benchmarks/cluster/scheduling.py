@@ -16,7 +16,7 @@ import cloudpickle
 import psutil
 
 from benchmarks.common.machine import MACHINE
-from benchmarks.common.options import CommaSeparated, names_argument, pairs_option
+from benchmarks.common.options import BenchmarkCommand, CommaSeparated, names_argument, pairs_option
 from benchmarks.common.pairs import ratio_in_pairs
 from throughput.analysis.candidates import Candidates
 from throughput.records.experiment import FunctionSpec, SweepSection
@@ -40,7 +40,7 @@ class Sweep(NamedTuple):
     growth_bytes: int
 
 
-@click.command(help=__doc__)
+@click.command(cls=BenchmarkCommand, help=__doc__)
 @names_argument("parts", PARTS)
 @pairs_option(3)
 @click.option(

@@ -3,6 +3,17 @@
 import click
 
 
+class BenchmarkCommand(click.Command):
+    """Lists an argument's choices at the end of the help, since they overflow the usage line."""
+
+    def format_epilog(self, context, formatter):
+        for parameter in self.params:
+            if isinstance(parameter, click.Argument) and isinstance(parameter.type, click.Choice):
+                choices = ", ".join(map(str, parameter.type.choices))
+                formatter.write_paragraph()
+                formatter.write_text(f"{parameter.name.upper()}: {choices}.")
+
+
 class CommaSeparated(click.ParamType):
     """A list such as `0,1,2`, whose items have another of click's types."""
 
@@ -19,7 +30,8 @@ class CommaSeparated(click.ParamType):
 
 def names_argument(name, choices):
     """Return an argument that takes any number of the choices."""
-    return click.argument(name, nargs=-1, type=click.Choice(list(choices)))
+    choice = click.Choice(list(choices))
+    return click.argument(name, nargs=-1, type=choice, metavar=f"[{name.upper()}]...")
 
 
 def count_option(flag, default, help):

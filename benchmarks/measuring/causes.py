@@ -10,7 +10,7 @@ import click
 
 import throughput
 from benchmarks.common.machine import MACHINE, busy_loops
-from benchmarks.common.options import count_option, names_argument
+from benchmarks.common.options import BenchmarkCommand, count_option, names_argument
 
 PLANTED_FILE = Path(__file__).with_name("planted.py")
 POOR_EFFICIENCY = 0.75
@@ -57,7 +57,7 @@ CASES = {
 }
 
 
-@click.command(help=__doc__)
+@click.command(cls=BenchmarkCommand, help=__doc__)
 @names_argument("cases", CASES)
 @count_option("--runs", 10, "How many grids of each case are run.")
 def command(cases, runs):

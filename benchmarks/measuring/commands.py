@@ -19,7 +19,7 @@ import click
 
 import throughput
 from benchmarks.common.machine import MACHINE
-from benchmarks.common.options import names_argument
+from benchmarks.common.options import BenchmarkCommand, names_argument
 from benchmarks.common.pairs import in_pairs, ratio_in_pairs, ratios_of, with_interval
 from benchmarks.common.processes import ROOT, THROUGHPUT, run_timed
 
@@ -32,7 +32,7 @@ xgboost.train({}, xgboost.DMatrix(X, X[:, 0] * X[:, 1]), 60)
 MODELS_PER_WORKER = 8
 
 
-@click.command(help=__doc__)
+@click.command(cls=BenchmarkCommand, help=__doc__)
 @names_argument("parts", USUAL_PAIRS)
 @click.option("--pairs", type=click.IntRange(1), help="By default, 7 of start and 5 of run.")
 def command(parts, pairs):

@@ -19,7 +19,7 @@ import click
 from msgspec.structs import replace
 
 from benchmarks.common.machine import MACHINE, trial_runner
-from benchmarks.common.options import names_argument, pairs_option
+from benchmarks.common.options import BenchmarkCommand, names_argument, pairs_option
 from benchmarks.common.pairs import ratio_in_pairs
 from benchmarks.common.processes import ROOT
 from throughput.data.dataset import Dataset
@@ -37,7 +37,7 @@ LAYOUTS = ["1x1", "2x1", "1x2", "4x1", "8x1"]
 LAYOUT_REPEATS = 3
 
 
-@click.command(help=__doc__)
+@click.command(cls=BenchmarkCommand, help=__doc__)
 @names_argument("parts", ROWS)
 @pairs_option(40)
 def command(parts, pairs):

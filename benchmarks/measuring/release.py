@@ -25,7 +25,7 @@ from tempfile import TemporaryDirectory
 
 import click
 
-from benchmarks.common.options import names_argument, pairs_option
+from benchmarks.common.options import BenchmarkCommand, names_argument, pairs_option
 from benchmarks.common.pairs import in_pairs, ratios_of, with_interval
 from benchmarks.common.processes import (
     ROOT,
@@ -45,7 +45,7 @@ OVERHEAD_PAIRS = 4
 LAST_RELEASE = "630ed82"
 
 
-@click.command(help=__doc__)
+@click.command(cls=BenchmarkCommand, help=__doc__)
 @click.argument("commit", default=LAST_RELEASE)
 @names_argument("jobs", [*EXPERIMENTS, "searches", "overhead", *everyday_cases.CASES])
 @pairs_option(5)

@@ -17,7 +17,7 @@ import click
 from support.races import BESTS, CPUS, races
 
 from benchmarks.common.machine import busy_loops
-from benchmarks.common.options import names_argument
+from benchmarks.common.options import BenchmarkCommand, names_argument
 from benchmarks.common.processes import ROOT, THROUGHPUT, run_timed
 
 USUAL_RUNS = {"simulated": 30, "budget": 3, "serial": 20, "busy": 20}
@@ -25,7 +25,7 @@ PLANTED_FILE = Path(__file__).with_name("planted.py")
 SERIAL_EXPERIMENT = f'[workload]\nkind = "function"\nfit = "{PLANTED_FILE.as_posix()}:serial"\n'
 
 
-@click.command(help=__doc__)
+@click.command(cls=BenchmarkCommand, help=__doc__)
 @names_argument("parts", USUAL_RUNS)
 @click.option(
     "--runs",

@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 
 import click
 
-from benchmarks.common.options import names_argument
+from benchmarks.common.options import BenchmarkCommand, names_argument
 from benchmarks.common.processes import child_command, run_timed
 from benchmarks.common.skipping import without_missing
 from benchmarks.searches.random_cases import FILES_NEEDED, PACKAGES_NEEDED, SEARCHES
@@ -19,7 +19,7 @@ BUDGETS = [{"time_budget": 15}, {"time_budget": 6, "prune": True}]
 CACHED_CANDIDATES = 4
 
 
-@click.command(help=__doc__)
+@click.command(cls=BenchmarkCommand, help=__doc__)
 @names_argument("searches", SEARCHES)
 def command(searches):
     for name in without_missing(searches or USUAL_SEARCHES, PACKAGES_NEEDED, FILES_NEEDED):

@@ -14,7 +14,7 @@ from statistics import median
 
 import click
 
-from benchmarks.common.options import names_argument, pairs_option
+from benchmarks.common.options import BenchmarkCommand, names_argument, pairs_option
 from benchmarks.common.pairs import in_pairs, ratios_of, with_range
 from benchmarks.common.processes import child_command, run_timed
 from benchmarks.common.skipping import without_missing
@@ -23,7 +23,7 @@ from benchmarks.searches.cross_validation_child import JOBS
 PACKAGES_NEEDED = {"lightgbm": "lightgbm", "predictions": "lightgbm"}
 
 
-@click.command(help=__doc__)
+@click.command(cls=BenchmarkCommand, help=__doc__)
 @names_argument("jobs", JOBS)
 @pairs_option(3)
 def command(jobs, pairs):

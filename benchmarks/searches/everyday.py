@@ -20,7 +20,7 @@ from tempfile import TemporaryDirectory
 import click
 import numpy as np
 
-from benchmarks.common.options import names_argument, pairs_option, ways_option
+from benchmarks.common.options import BenchmarkCommand, names_argument, pairs_option, ways_option
 from benchmarks.common.pairs import in_turn, ratios_of, with_range
 from benchmarks.common.processes import ROOT, ProcessFailed, child_command, run_timed
 from benchmarks.common.skipping import without_missing
@@ -33,7 +33,7 @@ CLEARLY_SLOWER = 1.15
 SCORE_TOLERANCE = 1e-9
 
 
-@click.command(help=__doc__)
+@click.command(cls=BenchmarkCommand, help=__doc__)
 @names_argument("cases", everyday_cases.CASES)
 @pairs_option(3)
 @ways_option(WAYS, "ours,processes,serial")

@@ -8,7 +8,7 @@ from functools import partial
 
 import click
 
-from benchmarks.common.options import names_argument, pairs_option
+from benchmarks.common.options import BenchmarkCommand, names_argument, pairs_option
 from benchmarks.common.pairs import ratio_in_pairs
 from benchmarks.common.processes import child_command, run_watched
 from benchmarks.searches.memory_child import CASES
@@ -16,7 +16,7 @@ from benchmarks.searches.memory_child import CASES
 SAMPLE_SECONDS = 0.02
 
 
-@click.command(help=__doc__)
+@click.command(cls=BenchmarkCommand, help=__doc__)
 @names_argument("cases", CASES)
 @pairs_option(3)
 def command(cases, pairs):

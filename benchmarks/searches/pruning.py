@@ -24,7 +24,7 @@ from tempfile import TemporaryDirectory
 import click
 import numpy as np
 
-from benchmarks.common.options import names_argument, seeds_option, ways_option
+from benchmarks.common.options import BenchmarkCommand, names_argument, seeds_option, ways_option
 from benchmarks.common.pairs import in_turn
 from benchmarks.common.processes import child_command, run_timed
 from benchmarks.common.skipping import without_missing
@@ -34,7 +34,7 @@ from benchmarks.searches.pruning_child import WAYS, fold_scores
 PAIRED_WAYS = ("full", "ours")
 
 
-@click.command(help=__doc__)
+@click.command(cls=BenchmarkCommand, help=__doc__)
 @names_argument("searches", random_cases.SEARCHES)
 @seeds_option("Such as 0,1,2. Each draws the candidates of one pair.")
 @ways_option(WAYS, "ours")

@@ -8,14 +8,14 @@ from functools import partial
 
 import click
 
-from benchmarks.common.options import names_argument, pairs_option
+from benchmarks.common.options import BenchmarkCommand, names_argument, pairs_option
 from benchmarks.common.pairs import in_pairs, ratios_of, with_range
 from benchmarks.common.processes import child_command, run_timed
 from benchmarks.common.skipping import require_package
 from benchmarks.studies.optimize_child import OBJECTIVES
 
 
-@click.command(help=__doc__)
+@click.command(cls=BenchmarkCommand, help=__doc__)
 @names_argument("objectives", OBJECTIVES)
 @pairs_option(3)
 def command(objectives, pairs):

@@ -26,7 +26,13 @@ from typing import NamedTuple
 
 import click
 
-from benchmarks.common.options import count_option, names_argument, seeds_option, ways_option
+from benchmarks.common.options import (
+    BenchmarkCommand,
+    count_option,
+    names_argument,
+    seeds_option,
+    ways_option,
+)
 from benchmarks.common.pairs import in_turn
 from benchmarks.common.processes import child_command, run_timed
 from benchmarks.common.skipping import require_package, without_missing
@@ -52,7 +58,7 @@ class StudyRun(NamedTuple):
     later_seconds: float
 
 
-@click.command(help=__doc__)
+@click.command(cls=BenchmarkCommand, help=__doc__)
 @names_argument("studies", STUDIES)
 @seeds_option("Such as 0,1,2. Each seeds TPE for one pair.")
 @ways_option(WAYS, "raced")

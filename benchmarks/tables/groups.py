@@ -23,7 +23,7 @@ import joblib
 import numpy as np
 import pandas as pd
 
-from benchmarks.common.options import names_argument, pairs_option
+from benchmarks.common.options import BenchmarkCommand, names_argument, pairs_option
 from benchmarks.common.pairs import ratio_in_pairs
 from benchmarks.common.processes import THROUGHPUT, child_command, run_timed, run_watched
 from benchmarks.searches.everyday_cases import FLIGHTS_FILE
@@ -43,7 +43,7 @@ def fit(job):
 """
 
 
-@click.command(help=__doc__)
+@click.command(cls=BenchmarkCommand, help=__doc__)
 @names_argument("parts", PARTS)
 @pairs_option(5)
 def command(parts, pairs):

@@ -19,7 +19,7 @@ import numpy as np
 import pandas as pd
 import tomli_w
 
-from benchmarks.common.options import names_argument, pairs_option
+from benchmarks.common.options import BenchmarkCommand, names_argument, pairs_option
 from benchmarks.common.pairs import in_pairs, ratios_of, with_range
 from benchmarks.common.processes import THROUGHPUT, child_command, run_timed, run_watched
 from benchmarks.searches.everyday_cases import FLIGHTS_FILE
@@ -158,7 +158,7 @@ JOBS = {
 JOB_NAMES = [*JOBS, "one-row"]
 
 
-@click.command(help=__doc__)
+@click.command(cls=BenchmarkCommand, help=__doc__)
 @names_argument("jobs", JOB_NAMES)
 @pairs_option(3)
 def command(jobs, pairs):
