@@ -71,7 +71,7 @@ def test_what_a_search_passes_to_each_fit():
     call = seen[4]
     assert isinstance(call, sklearn_internals.FitCall)
     assert call.function.__wrapped__ is sklearn_internals.fit_and_score
-    assert (call.candidate, call.fold_and_folds) == ({"max_depth": 2}, (1, 3))
+    assert (call.candidate, call.fold_and_count) == ({"max_depth": 2}, (1, 3))
     assert [len(rows) for rows in call.split] == [40, 20]
     assert (list(call.metadata[0]), call.scores_training_rows) == (["sample_weight"], False)
     assert call.scorer(search.best_estimator_, X, y) == search.score(X, y)
@@ -133,7 +133,7 @@ def test_kinds_of_scorer():
     assert [sklearn_internals.is_from_make_scorer(it) for it in (own, several)] == [True, False]
     assert [sklearn_internals.is_multimetric(it) for it in (own, several)] == [False, True]
     with pytest.raises(ZeroDivisionError):
-        sklearn_internals.raising(several)(model, X, y)
+        sklearn_internals.strict_scorer(several)(model, X, y)
     assert "ZeroDivisionError" in several(model, X, y)["own"]
 
 
@@ -248,7 +248,7 @@ def test_waiting_tasks_raise_an_adaptive_clusters_target(client):
         return client.sync(client.scheduler.adaptive_target, target_duration="10m")
 
     demand = ClusterClient(client).demand
-    eventually(lambda: demand.show(60, seconds_each=300) or target() == 10)
+    eventually(lambda: demand.request_threads(60, seconds_each=300) or target() == 10)
     demand.withdraw()
     eventually(lambda: target() == 0)
 

@@ -95,7 +95,7 @@ class Failure(NamedTuple):
         reason = f"{cause}; its output ends: {output}" if output else cause
         return cls(reason, cause)
 
-    def after(self, words: str) -> "Failure":
+    def prefixed(self, words: str) -> "Failure":
         """Return this failure with `words`, which must hold no secret, before both texts."""
         return Failure(f"{words} {self.reason}", f"{words} {self.cause}")
 

@@ -175,7 +175,7 @@ def _cpus_in_use(group: _Group, turn: int) -> list[int]:
     return [cpu.id for cpu in in_use]
 
 
-def as_one(slots: Sequence[Slot]) -> Slot:
+def merged_slot(slots: Sequence[Slot]) -> Slot:
     """Merge workers' CPUs and GPUs into one slot, for a program that starts the workers itself."""
     cpus = {cpu for slot in slots for cpu in slot.cpus}
     cards = dict.fromkeys(slot.gpu for slot in slots if slot.gpu)

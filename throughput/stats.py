@@ -29,7 +29,7 @@ def estimate(values: Sequence[float]) -> Estimate:
     if len(logs) < MIN_REPEATS_FOR_INTERVAL:
         return Estimate(math.exp(centre), None)
 
-    margin = student(len(logs) - 1) * stdev(logs) / math.sqrt(len(logs))
+    margin = t_critical_value(len(logs) - 1) * stdev(logs) / math.sqrt(len(logs))
     return Estimate(math.exp(centre), around(math.exp(centre), margin))
 
 
@@ -50,10 +50,10 @@ def ratio_of(above: Sequence[float], below: Sequence[float]) -> Estimate:
     above_term = above_variance**2 / (len(above) - 1)
     below_term = below_variance**2 / (len(below) - 1)
     freedom = total**2 / (above_term + below_term)
-    return Estimate(ratio, around(ratio, student(freedom) * math.sqrt(total)))
+    return Estimate(ratio, around(ratio, t_critical_value(freedom) * math.sqrt(total)))
 
 
-def student(freedom: float, risk: float = 0.025) -> float:
+def t_critical_value(freedom: float, risk: float = 0.025) -> float:
     """Return the critical value of Student's t, for these degrees of freedom.
 
     `risk` is the chance left on one side, so the default gives a two-sided 95% interval.

@@ -90,7 +90,7 @@ def read_any_run(folder: Path) -> tuple[AnyManifest, list[Any]]:
     if isinstance(manifest, SweepManifest):
         for record in records:
             if isinstance(record, Changed):
-                manifest = changed_by(manifest, record)
+                manifest = manifest_after(manifest, record)
     return manifest, records
 
 
@@ -142,7 +142,7 @@ def _damage_error(folder: Path, where: str, error: Exception) -> InputError:
     return InputError(f"{folder}: the run is damaged ({where}: {error})")
 
 
-def changed_by(manifest: SweepManifest, change: Changed) -> SweepManifest:
+def manifest_after(manifest: SweepManifest, change: Changed) -> SweepManifest:
     """Return a sweep's manifest with the wider `[sweep]` and the code that a resume recorded."""
     experiment = manifest.about.experiment
     if experiment.sweep and experiment.sweep != change.sweep:

@@ -137,19 +137,21 @@ def listing(names: Sequence[str], max_names: int = 5) -> str:
     return " and ".join(part for part in (all_but_last, last) if part)
 
 
-def known(value: float | None, write: Callable[[float], str | None] = figure) -> str | None:
+def format_if_known(
+    value: float | None, write: Callable[[float], str | None] = figure
+) -> str | None:
     """Format a value with `write`, or return None if the value is unknown."""
     return None if value is None else write(value)
 
 
 def percent(share: float | None) -> str | None:
     """Write a share as a whole percentage, such as "85%". None stays None."""
-    return known(share, "{:z.0%}".format)
+    return format_if_known(share, "{:z.0%}".format)
 
 
-def times(ratio: float | None) -> str | None:
+def ratio_text(ratio: float | None) -> str | None:
     """Write a ratio with its sign, such as "1.50×". None stays None."""
-    return known(ratio, lambda value: f"{ratio_figure(value)}×")
+    return format_if_known(ratio, lambda value: f"{ratio_figure(value)}×")
 
 
 def ratio_figure(ratio: float) -> str:

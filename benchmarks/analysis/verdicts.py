@@ -19,7 +19,7 @@ import click
 from benchmarks.common.options import BenchmarkCommand, count_option, names_argument
 from benchmarks.common.processes import THROUGHPUT
 from throughput.analysis.comparison import compare
-from throughput.api.changes import timed
+from throughput.api.changes import timings_of
 
 PARTS = ("apart", "same", "slower")
 THRESHOLD = 0.05
@@ -71,7 +71,7 @@ def compare_apart(folder, count):
     summaries = [
         run_command(folder, "grid", "same.toml", "--dashboard", "off")[1] for _ in range(count)
     ]
-    runs = [timed(folder / summary["run"]) for summary in summaries]
+    runs = [timings_of(folder / summary["run"]) for summary in summaries]
     rows = []
     for before, after in combinations(runs, 2):
         rows += compare(before, after, THRESHOLD).layouts

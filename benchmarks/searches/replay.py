@@ -240,7 +240,7 @@ def simulate_our_search(search, X, y, recording, start, cpus):
     )
     patches = [
         patch.object(search_cv, "machine_and_layout", lambda *_: (machine, None)),
-        patch.object(driver, "_backend", make_backend),
+        patch.object(driver, "_make_backend", make_backend),
         patch.object(driver, "train", train_and_stop),
         patch.object(choice, "TINY_DATA_BYTES", 0),  # The replay has no real caller.
         patch.object(driver, "fork_hazard", lambda _: None),

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from scipy import sparse
 
-from throughput.data.arrays import from_arrays, reshape, table_of
+from throughput.data.arrays import convert, from_arrays, table_of
 from throughput.data.encode import encode
 from throughput.errors import InputError
 from throughput.records.experiment import DataSpec
@@ -94,11 +94,11 @@ def test_a_frame_is_encoded_by_what_its_columns_hold():
 
 def test_an_array_of_mixed_objects_is_encoded():
     data = from_arrays(np.array([[1.5, "u"], [2, "v"]] * 3, object), Y, SPEC)
-    assert reshape(data, "encoded", 2**30).X.toarray().tolist() == [[1.5, 1, 0], [2, 0, 1]] * 3
+    assert convert(data, "encoded", 2**30).X.toarray().tolist() == [[1.5, 1, 0], [2, 0, 1]] * 3
 
 
 def test_encoding_native_categories_keeps_the_files_names_and_notes(load):
-    summary = reshape(load(CSV, categorical="native"), "encoded", 2**30).summary
+    summary = convert(load(CSV, categorical="native"), "encoded", 2**30).summary
     assert [(c.name, c.features) for c in summary.columns] == [("price", 1), ("city", 2)]
     assert (summary.dropped_rows, len(summary.notes)) == (1, 2)
 
@@ -106,13 +106,13 @@ def test_encoding_native_categories_keeps_the_files_names_and_notes(load):
 def test_dense_and_filled_forms_keep_the_other_values(load):
     data = load(CSV)
     expected = [[1, 0, 1], [3, 1, 0], [5, 0, 1]] * 2
-    assert reshape(data, "filled", 2**30).X.toarray().tolist() == expected
-    assert reshape(reshape(data, "dense", 2**30), "filled", 2**30).X.tolist() == expected
+    assert convert(data, "filled", 2**30).X.toarray().tolist() == expected
+    assert convert(convert(data, "dense", 2**30), "filled", 2**30).X.tolist() == expected
     with pytest.raises(InputError, match="too large for memory"):
-        reshape(data, "dense", 10)
+        convert(data, "dense", 10)
 
 
 def test_a_frames_whole_numbers_are_filled_with_their_mean():
     frame = pd.DataFrame({"a": pd.array([1, 2, None] * 2, "Int64"), "b": np.nan, "c": "u"})
-    filled = reshape(from_arrays(frame, Y, SPEC), "filled", 2**30).X
+    filled = convert(from_arrays(frame, Y, SPEC), "filled", 2**30).X
     assert filled.iloc[2].tolist() == [1.5, 0, "u"]

@@ -28,7 +28,7 @@ from throughput.errors import Unkeyable
 from throughput.search.cache.keys import Keys
 from throughput.search.cache.library_files import library_digest
 
-key_of = Keys().of
+key_of = Keys().key_for
 
 CODE = """
 import functools

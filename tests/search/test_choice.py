@@ -35,15 +35,15 @@ BOOSTED_FOLDS = {"tasks": 5, "runs_on_threads": True, "scales_with_threads": Tru
         ({"tasks": 1}, "caller", "1x16,pin=false"),
         ({"tasks": 1, "needs_workers": True}, "forked", "1x16,pin=false"),
         ({"max_cpus": 1}, "caller", None),
-        ({"is_bound_here": True}, "caller", None),
+        ({"stays_in_caller": True}, "caller", None),
         ({"joblib_jobs": 1}, "caller", None),
         ({"joblib_jobs": 4}, "caller", None),
         ({"joblib_jobs": 4, "is_plain": True}, "joblib", "4x1,pin=false"),
         ({"max_cpus": 1, "is_plain": True}, "caller", None),
         ({"max_cpus": 1, "is_plain": True, "shares_work": False}, "joblib", "1x1,pin=false"),
-        ({"caller_only": "a lock", "layout": GIVEN}, "caller", None),
-        ({"fork_only": "a DMatrix"}, "forked", "16x1,pin=false"),
-        ({"fork_only": "a DMatrix"} | NO_FORK, "caller", None),
+        ({"caller_only_reason": "a lock", "layout": GIVEN}, "caller", None),
+        ({"fork_only_reason": "a DMatrix"}, "forked", "16x1,pin=false"),
+        ({"fork_only_reason": "a DMatrix"} | NO_FORK, "caller", None),
         ({"devices": ON_GPU}, "fresh", "2x8@2gpu,pin=false"),
         ({"devices": ON_GPU._replace(has_own_card=True)}, "caller", None),
         ({"devices": ON_GPU, "tasks": 1, "is_plain": True}, "joblib", "1x1,pin=false"),
@@ -51,7 +51,7 @@ BOOSTED_FOLDS = {"tasks": 5, "runs_on_threads": True, "scales_with_threads": Tru
         ({"devices": STREAMED, "tasks": 6}, "fresh", "2x2@2gpu,streams=3,pin=false"),
         ({"devices": STREAMED, "is_sweep": True}, "dask", "2x1@2gpu,streams=8,pin=false"),
         ({"devices": STREAMED, "max_cpus": 1, "is_plain": True}, "caller", None),
-        ({"devices": STREAMED, "fork_only": "a DMatrix"}, "threads", EIGHT_STREAMS),
+        ({"devices": STREAMED, "fork_only_reason": "a DMatrix"}, "threads", EIGHT_STREAMS),
         ({"devices": ONE_CARD}, "threads", EIGHT_STREAMS),
         ({"devices": ONE_CARD, "max_cpus": 3}, "threads", "1x1@1gpu,streams=3,pin=false"),
         ({"devices": ONE_CARD, "data_bytes": 2 * 10**9}, "threads", "1x4@1gpu,streams=4,pin=false"),
@@ -70,7 +70,7 @@ BOOSTED_FOLDS = {"tasks": 5, "runs_on_threads": True, "scales_with_threads": Tru
         ({"has_scheduler": True, "is_sweep": True, "layout": GIVEN}, "cluster", "4x2"),
         ({"is_sweep": True, "tasks": 1}, "forked", "1x16"),
         ({"is_sweep": True, "needs_dask": True}, "dask", "16x1"),
-        ({"is_sweep": True, "caller_only": "a connection"}, "dask", "16x1"),
+        ({"is_sweep": True, "caller_only_reason": "a connection"}, "dask", "16x1"),
         ({"is_sweep": True} | NO_FORK, "dask", "16x1"),
     ],
     ids=str,
@@ -99,7 +99,7 @@ def test_only_small_work_starts_in_the_caller(changes, starts_in_caller):
 
 
 def test_the_user_hears_of_an_obstacle_only_if_it_keeps_the_work_from_workers():
-    needs = USUAL._replace(caller_only="lock can't be shared")
+    needs = USUAL._replace(caller_only_reason="lock can't be shared")
     assert choose_backend(needs, MACHINE).warns
     assert not choose_backend(needs._replace(max_cpus=1), MACHINE).warns
 
@@ -107,7 +107,9 @@ def test_the_user_hears_of_an_obstacle_only_if_it_keeps_the_work_from_workers():
 @pytest.mark.parametrize("changes", [{"has_scheduler": True}, {"layout": Layout(1, gpus=1)}])
 def test_the_caller_never_stands_in_for_a_cluster_or_a_card(changes):
     with pytest.raises(InputError, match="because lock can't be shared"):
-        choose_backend(USUAL._replace(caller_only="lock can't be shared", **changes), MACHINE)
+        choose_backend(
+            USUAL._replace(caller_only_reason="lock can't be shared", **changes), MACHINE
+        )
 
 
 def test_short_memory_means_fewer_workers_with_more_threads():

@@ -40,7 +40,7 @@ from throughput.search.engine.backends.threads import CpuThreadBackend
 from throughput.search.engine.own_cpus import own_cpus
 from throughput.search.engine.sources.fold_by_fold import FoldByFold
 from throughput.search.engine.tasks import FitResult, FitTask
-from throughput.search.training.sharing.kept_work import Store
+from throughput.search.training.sharing.kept_work import KeptStore
 from throughput.search.training.sharing.shared_fits import FIRST_STEPS
 
 X, y = table(0, task="regression")
@@ -61,7 +61,7 @@ def records(monkeypatch):
 
     monkeypatch.setattr(folds, "_note_seconds", note)
     monkeypatch.setattr(folds, "_last_seconds", {})
-    monkeypatch.setattr(reuse, "_store", Store())
+    monkeypatch.setattr(reuse, "_store", KeptStore())
     return latest
 
 

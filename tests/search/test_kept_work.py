@@ -126,7 +126,7 @@ def test_100_000_candidates_are_planned_without_making_a_model_for_each():
     plan = plan_sweep(
         setup_of({"data": SMALL, "workload": xgboost()}, sweep={"params": params}), None
     )
-    with patch.object(planner, "build", wraps=planner.build) as build:
+    with patch.object(planner, "build_candidate", wraps=planner.build_candidate) as build:
         assert (plan.source((), 1).remaining().tasks, build.call_count) == (30_000, 1)
 
 

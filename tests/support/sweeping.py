@@ -25,7 +25,7 @@ def without_workers(memory_limit_bytes=10**10):
             return super().submit(worker, tasks)
 
     with (
-        patch("throughput.search.engine.driver._backend", InPlaceOfWorkers),
+        patch("throughput.search.engine.driver._make_backend", InPlaceOfWorkers),
         patch("throughput.search.engine.driver.fork_hazard", lambda references: None),
         patch.object(WorkloadLoader, "library_module", None),
     ):

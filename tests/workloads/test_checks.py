@@ -18,7 +18,7 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from xgboost import XGBClassifier
 
 from throughput import InputError
-from throughput.data.arrays import from_arrays, reshape, table_of
+from throughput.data.arrays import convert, from_arrays, table_of
 from throughput.data.encode import encode
 from throughput.errors import ProcessError
 from throughput.records.experiment import (
@@ -126,7 +126,7 @@ def test_a_regressor_is_timed_on_the_values_of_a_target_that_has_few():
         (form,) = (
             WorkloadLoader(spec, Path()).load().check([Job(0, 1, "cpu", params)], data.sample())
         )
-        timed = reshape(data, form, 2**30)
+        timed = convert(data, form, 2**30)
         assert (set(timed.y), timed.summary.task) == ({100, 250, 1000}, "regression")
 
 

@@ -538,16 +538,16 @@ def by_size(summary: Summary) -> list[list[Row]]:
     """
     by_params: dict[str, list[list[Row]]] = {}
     for rows in summary.by_variant():
-        if rows_in(summary, rows[0]):
+        if data_rows_of(summary, rows[0]):
             by_params.setdefault(repr(rows[0].variant.params), []).append(rows)
 
     variants = max(by_params.values(), key=len, default=[])
     if len(variants) < 2:
         return []
-    return sorted(variants, key=lambda rows: rows_in(summary, rows[0]))
+    return sorted(variants, key=lambda rows: data_rows_of(summary, rows[0]))
 
 
-def rows_in(summary: Summary, row: Row) -> int:
+def data_rows_of(summary: Summary, row: Row) -> int:
     """Return how many rows of data a table row's models trained on, or 0 if that is unknown."""
     if row.variant.rows:
         return row.variant.rows
@@ -564,7 +564,7 @@ def _data_size_answer(summary: Summary, per_variant: Sequence[Answers]) -> Answe
     def at_sizes(rows: Sequence[Row]) -> str:
         if len(rows) == len(bests):
             return "at every size"
-        sizes = [f"{rows_in(summary, row):,}" for row in rows]
+        sizes = [f"{data_rows_of(summary, row):,}" for row in rows]
         return f"at {listing(sizes)} rows"
 
     smallest = bests[0]
@@ -574,8 +574,8 @@ def _data_size_answer(summary: Summary, per_variant: Sequence[Answers]) -> Answe
         for layout, rows in groupby(bests, key=lambda row: row.id)
     ]
     sentences = [
-        f"From {rows_in(summary, smallest):,} to {rows_in(summary, largest):,} rows, the best "
-        f"time goes from {figure(smallest.seconds_per_model or 0)} to "
+        f"From {data_rows_of(summary, smallest):,} to {data_rows_of(summary, largest):,} rows, "
+        f"the best time goes from {figure(smallest.seconds_per_model or 0)} to "
         f"{figure(largest.seconds_per_model or 0)} s a model.",
         f"The best layout is {', then '.join(stretches)}.",
     ]

@@ -9,7 +9,13 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from throughput import stats
-from throughput.analysis.timings import Difference, Timed, Timing, environment_changes, work_changes
+from throughput.analysis.timings import (
+    Difference,
+    RunTimings,
+    Timing,
+    environment_changes,
+    work_changes,
+)
 from throughput.records.layout import OfLayout, Variant
 from throughput.stats import BETWEEN_RUN_DEVIATION, MIN_REPEATS_FOR_INTERVAL, Z_95, Interval
 
@@ -86,7 +92,7 @@ class Comparison(Struct, frozen=True):
     warnings: tuple[str, ...]
 
 
-def compare(a: Timed, b: Timed, threshold: float) -> Comparison:
+def compare(a: RunTimings, b: RunTimings, threshold: float) -> Comparison:
     """Compare two runs, layout by layout.
 
     `threshold` is the least change that counts, as a share: 0.05 is 5%.
@@ -267,7 +273,9 @@ def _why_untimed(run_name: str, timing: Timing | None) -> str | None:
     return f"{run_name} {wording.get(timing.status, timing.status)}{details}"
 
 
-def _warnings(a: Timed, b: Timed, layouts: list[LayoutChange], interleaved: bool) -> Iterator[str]:
+def _warnings(
+    a: RunTimings, b: RunTimings, layouts: list[LayoutChange], interleaved: bool
+) -> Iterator[str]:
     """Yield what a comparison of two runs has had to assume, or can't show."""
     if a.work is None or b.work is None:
         yield "An imported table doesn't say what it timed. The work is taken to be the same."

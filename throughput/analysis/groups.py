@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from throughput.records.experiment import SweepSection
 from throughput.records.run import ALL_ROWS, GroupFitted, SweepRecord, groups_in, latest_fits
-from throughput.stats import Interval, student
+from throughput.stats import Interval, t_critical_value
 
 # By fold: a group's own score and that of the model of all rows, on the same test rows.
 _Pairs = Mapping[int, tuple[float, float]]
@@ -189,7 +189,7 @@ def _against_all_rows(compared: Sequence[tuple[Group, _Pairs]], folds: int) -> A
     count = len(fold_gains)
     if count > 1:
         error = math.sqrt(variance(fold_gains) * (1 / count + 1 / (folds - 1)))
-        margin = student(count - 1) * error
+        margin = t_critical_value(count - 1) * error
         interval = (mean_gain - margin, mean_gain + margin)
         if interval[0] > 0:
             verdict = "better"

@@ -22,7 +22,7 @@ from throughput.analysis.timings import (
     CODE,
     Difference,
     Key,
-    Timed,
+    RunTimings,
     environment_changes,
     work_changes,
 )
@@ -89,14 +89,14 @@ class Track(OfLayout, frozen=True):
     noise: float
 
 
-def tracks_of(runs: Sequence[Timed]) -> list[Track]:
+def tracks_of(runs: Sequence[RunTimings]) -> list[Track]:
     """Return a track for each layout that at least two runs timed."""
     keys = dict.fromkeys(key for run in runs for key in run.layouts)
     tracks = [_track(runs, key) for key in keys]
     return [track for track in tracks if track]
 
 
-def history_of(runs: Sequence[Timed], tracks: Sequence[Track]) -> History:
+def history_of(runs: Sequence[RunTimings], tracks: Sequence[Track]) -> History:
     """Gather the steps, drift and warnings of every layout's track. `runs` are oldest first."""
     steps_by_place = defaultdict(list)
     for track in tracks:
@@ -122,7 +122,7 @@ def history_of(runs: Sequence[Timed], tracks: Sequence[Track]) -> History:
     )
 
 
-def _step(runs: Sequence[Timed], track: Track, position: int, size: Estimate) -> Step:
+def _step(runs: Sequence[RunTimings], track: Track, position: int, size: Estimate) -> Step:
     """Describe the jump just before the time at `position` in a track, and what changed there."""
     before = runs[track.places[position - 1]]
     after = runs[track.places[position]]
@@ -165,11 +165,11 @@ def _drift(track: Track) -> Drift:
     )
 
 
-def name_of(run: Timed) -> str:
+def name_of(run: RunTimings) -> str:
     return run.label or run.run
 
 
-def _track(runs: Sequence[Timed], key: Key) -> Track | None:
+def _track(runs: Sequence[RunTimings], key: Key) -> Track | None:
     """Follow one layout through the runs. Return None if fewer than two timed it in full."""
     places = []
     timings = []
@@ -188,7 +188,7 @@ def _track(runs: Sequence[Timed], key: Key) -> Track | None:
     return Track(timings[0].id, timings[0].variant, places, seconds, course, noise)
 
 
-def _warnings(runs: Sequence[Timed], tracks: Sequence[Track]) -> Iterator[str]:
+def _warnings(runs: Sequence[RunTimings], tracks: Sequence[Track]) -> Iterator[str]:
     """Yield the reasons to trust a history less: first the whole's, and then each layout's."""
     changes_by_run = {}
     for before, after in pairwise(runs):
@@ -208,7 +208,7 @@ def _warnings(runs: Sequence[Timed], tracks: Sequence[Track]) -> Iterator[str]:
         yield from _track_warnings(runs, track)
 
 
-def _track_warnings(runs: Sequence[Timed], track: Track) -> Iterator[str]:
+def _track_warnings(runs: Sequence[RunTimings], track: Track) -> Iterator[str]:
     """Warn of one layout's outliers, of steps that rest on one run, and of runs that lack it."""
     names = [name_of(runs[place]) for place in track.places]
     outliers = [names[position] for position in track.course.outliers]

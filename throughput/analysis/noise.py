@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean, variance
 from typing import NamedTuple, TypeVar
 
-from throughput.stats import student
+from throughput.stats import t_critical_value
 
 K = TypeVar("K")
 
@@ -37,7 +37,7 @@ class Noise(NamedTuple):
 
     def half_width(self, repeats: int) -> float:
         """Return the half-width of the 95% interval of a mean of repeats, on the log scale."""
-        return student(self.freedom) * self.deviation / math.sqrt(repeats)
+        return t_critical_value(self.freedom) * self.deviation / math.sqrt(repeats)
 
 
 def moderated(logs: Mapping[K, Sequence[float]]) -> dict[K, Noise]:

@@ -10,7 +10,7 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import astuple, replace
 
-from throughput.analysis.answers import rows_in
+from throughput.analysis.answers import data_rows_of
 from throughput.analysis.curves import forecast
 from throughput.analysis.ranking import with_enough_evidence
 from throughput.analysis.results import Latency, Row, Summary
@@ -20,7 +20,7 @@ from throughput.records.experiment import Limits
 from throughput.records.layout import Layout, Variant
 from throughput.records.machine import Offer
 from throughput.stats import BETWEEN_RUN_DEVIATION, Z_95, Interval, around, half_width
-from throughput.units import duration, known, listing, size
+from throughput.units import duration, format_if_known, listing, size
 
 # Times that differ by less than this are the same, for the purpose of choosing a layout.
 _SAME_TIME = 1.01
@@ -114,27 +114,27 @@ class Planner(Struct, frozen=True):
             return 1 + bisect_left(range(1, quickest.machines), True, key=is_enough)
 
         def meets_goal(machines: int) -> bool:
-            return self.on(machines).seconds <= goal
+            return self.plan_on(machines).seconds <= goal
 
         def is_safe(machines: int) -> bool:
-            interval = self.on(machines).seconds_interval
+            interval = self.plan_on(machines).seconds_interval
             return interval is not None and interval[1] <= deadline
 
-        plan = self.on(fewest_machines(meets_goal))
+        plan = self.plan_on(fewest_machines(meets_goal))
         if not is_safe(quickest.machines):
             return plan
         return replace(plan, safe_machines=fewest_machines(is_safe))
 
     def _quickest_plan(self) -> Plan:
         """Return the plan that takes least time, on any number of machines."""
-        machine_per_model = self.on(self.models)
+        machine_per_model = self.plan_on(self.models)
         if not machine_per_model.shipping_seconds:
             return machine_per_model
 
         # Past some number, another machine only adds the time to send its copy of the data.
         steps = int(math.log(self.models, _MACHINES_STEP)) + 1
         counts = {round(_MACHINES_STEP**step) for step in range(steps)} | {self.models}
-        plans = (self.on(machines) for machines in sorted(counts))
+        plans = (self.plan_on(machines) for machines in sorted(counts))
         return min(plans, key=lambda plan: plan.seconds)
 
     def what_if(self, offer: Offer, plan: Plan) -> WhatIf:
@@ -225,7 +225,7 @@ class Planner(Struct, frozen=True):
         """Return a row's models a second for each card, or each core, that it used."""
         return 1 / (row.seconds_per_model or math.inf) / self._devices_of(row)
 
-    def on(self, machines: int) -> Plan:
+    def plan_on(self, machines: int) -> Plan:
         """Plan the job on this many machines, with the layout that is quickest for their share."""
         machines = min(machines, self.models)  # Any more would have nothing to do.
         models_per_machine = _divide_rounding_up(self.models, machines)
@@ -319,7 +319,7 @@ def ranked(plans: Sequence[Plan]) -> list[Plan]:
     return sorted(plans, key=order)
 
 
-def candidates(
+def rows_to_plan_with(
     summary: Summary, variant: str | None, layout: Layout | None, limits: Limits
 ) -> list[Row]:
     """Return the rows to plan with: a variant's timed ones, or that of the `layout` asked for.
@@ -334,8 +334,8 @@ def candidates(
     latency = min((row.latency.mean for row in rows if row.latency), default=None)
     raise InputError(
         f"no layout is known to stay within {limits}; the least memory of any is "
-        f"{known(memory, size) or 'unknown'}, and the quickest model takes "
-        f"{known(latency, duration) or 'an unknown time'}"
+        f"{format_if_known(memory, size) or 'unknown'}, and the quickest model takes "
+        f"{format_if_known(latency, duration) or 'an unknown time'}"
     )
 
 
@@ -410,7 +410,7 @@ def _rows_at_size(summary: Summary, variants: Sequence[list[Row]], wanted: int) 
     Each layout that was timed at the next smaller size and the next larger one is interpolated on
     logs. If none was, the result is one row with no time.
     """
-    by_size = {rows_in(summary, rows[0]): rows for rows in variants}
+    by_size = {data_rows_of(summary, rows[0]): rows for rows in variants}
     if wanted in by_size:
         return by_size[wanted]
     if not 0 < min(by_size) < wanted < max(by_size):

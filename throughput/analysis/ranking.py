@@ -97,7 +97,7 @@ def race_times(log: TrialLog, limits: Limits) -> dict[Cell, float]:
     raced = dict.fromkeys(trial.cell for trial in log.trials if trial.request.kind == "race")
     times = {}
     for cell in raced:
-        trials = log.of(cell, "race")
+        trials = log.trials_of(cell, "race")
         if trials[-1].fatal or log.fatal_trial(cell):
             continue
         seconds = geometric_mean(trial.seconds_per_model for trial in trials)
@@ -118,7 +118,7 @@ def with_race_result(row: Row, cell: Cell, log: TrialLog, limits: Limits) -> Row
 
     Any other row is returned as it is.
     """
-    trials = log.of(cell, "race")
+    trials = log.trials_of(cell, "race")
     if row.status != "planned" or not trials:
         return row
     last = trials[-1]

@@ -63,7 +63,7 @@ def repeats_due(log: TrialLog, grid: Grid, variant: int) -> dict[Cell, int]:
     for loser in _clear_losers(log, cells) - {baseline, one_gpu}:
         due[loser] = MIN_REPEATS_FOR_INTERVAL
     for cell in cells:
-        trials = log.of(cell)
+        trials = log.trials_of(cell)
         if log.fatal_trial(cell):
             due[cell] = 0
         elif trials and _is_surely_slow(trials[0]):
@@ -110,7 +110,7 @@ class _Stopping:
         self._most = most
         self._timed = [cell for cell, count in most.items() if count >= MIN_REPEATS_FOR_INTERVAL]
         self._speeds = {cell: speeds_of(log, cell, baseline) for cell in self._timed}
-        self._oversubscribed = {cell for cell in most if _waits_for_cpus(log.of(cell)[:1])}
+        self._oversubscribed = {cell for cell in most if _waits_for_cpus(log.trials_of(cell)[:1])}
         self._no_busier = {cell for cell in self._oversubscribed if self._is_no_busier(cell)}
 
     def counts(self) -> dict[Cell, int]:
@@ -248,7 +248,7 @@ class _Stopping:
         """Whether fewer such workers keep as many CPUs busy, so that these have nothing to gain."""
 
         def busy_cpus(of_cell: Cell) -> float:
-            return _busy_cpus(self._log.of(of_cell)[:MIN_REPEATS_FOR_INTERVAL])
+            return _busy_cpus(self._log.trials_of(of_cell)[:MIN_REPEATS_FOR_INTERVAL])
 
         with_fewer_workers = [
             other
@@ -296,7 +296,7 @@ def _clear_losers(log: TrialLog, cells: Sequence[Cell]) -> set[Cell]:
         # A stalled trial counts here, since a layout is a loser only if it was behind every time.
         by_repeat = {
             trial.request.repeat: trial.seconds_per_model
-            for trial in log.of(cell)
+            for trial in log.trials_of(cell)
             if not trial.fatal
         }
         if by_repeat.keys() >= set(first_repeats):

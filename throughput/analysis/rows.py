@@ -39,7 +39,7 @@ _COUNTED = (
 
 def row_of(log: TrialLog, cell: Cell, grid: Grid, machine: Machine) -> Row:
     """Return a cell's row with all its figures, but no verdict, which needs the other rows."""
-    trials = log.of(cell)
+    trials = log.trials_of(cell)
     fatal = log.fatal_trial(cell)
     status: Status = "ok" if trials else "planned"
     if fatal and fatal.status != "cut":
@@ -198,7 +198,7 @@ def _with_speed(row: Row, log: TrialLog, cell: Cell, baseline: Cell) -> Row:
     mean, interval = mean_and_interval(list(seconds.values()))
     boost, boost_interval = mean_and_interval(list(log.boosts(cell, baseline).values()))
     gpu_boost, gpu_interval = mean_and_interval(gpu_boosts)
-    trial_seconds = [trial.seconds_per_model for trial in log.of(cell)]
+    trial_seconds = [trial.seconds_per_model for trial in log.trials_of(cell)]
     return replace(
         row,
         repeats=len(seconds),
@@ -223,7 +223,7 @@ def _efficiency(row: Row, log: TrialLog, baseline: Cell, machine: Machine) -> fl
     if row.boost is None or baseline.layout.gpus:
         return None
 
-    baseline_demand = baseline.layout.workers * _effective_threads(log.of(baseline))
+    baseline_demand = baseline.layout.workers * _effective_threads(log.trials_of(baseline))
     baseline_cpus = min(baseline_demand, machine.usable_cpus)
     row_cpus = min(row.demand, machine.usable_cpus)
     return row.boost * baseline_cpus / row_cpus

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from throughput.stats import Estimate, around, student
+from throughput.stats import Estimate, around, t_critical_value
 
 # Smaller steps are counted as drift.
 MIN_STEP = 0.02
@@ -132,7 +132,7 @@ def _fit_course(
     residuals = y[inliers] - design[inliers] @ coefficients
 
     freedom = len(inliers) + _PRIOR_RUNS - len(coefficients)
-    margin = student(freedom) * max(noise, float(residuals.std()))
+    margin = t_critical_value(freedom) * max(noise, float(residuals.std()))
     drift = math.exp(coefficients[1])
     interval = around(drift, margin * math.sqrt(inverse[1, 1])) if has_slope else None
     return Course(steps, Estimate(drift, interval), outliers, design @ coefficients)
@@ -187,9 +187,9 @@ def _best_jump(
         return None
 
     ratio = math.exp(size)
-    interval = around(ratio, student(freedom + _PRIOR_RUNS) * error)
+    interval = around(ratio, t_critical_value(freedom + _PRIOR_RUNS) * error)
     # Bonferroni's bound, since every position was tried.
-    is_significant = strength > student(freedom + _PRIOR_RUNS, _RISK / count)
+    is_significant = strength > t_critical_value(freedom + _PRIOR_RUNS, _RISK / count)
     is_sure = bool(is_significant and lead_over_drift > _MIN_LEAD_OVER_DRIFT)
     return Jump(int(inliers[cut]), Estimate(ratio, interval), strength), is_sure
 
@@ -235,7 +235,7 @@ def _clear_steps(x: np.ndarray, y: np.ndarray, noise: float) -> dict[int, Estima
     Each step's ratio is under the position of the first value after it.
     """
     pieces = _best_pieces(x, y / noise)
-    margin = noise * student(len(y) + _PRIOR_RUNS - len(pieces))
+    margin = noise * t_critical_value(len(y) + _PRIOR_RUNS - len(pieces))
 
     def sloped_if_long(piece: _Piece) -> _Piece:
         return piece._replace(sloped=piece.end - piece.start >= _MIN_RUNS_FOR_SLOPE)

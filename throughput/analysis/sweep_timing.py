@@ -16,7 +16,7 @@ from throughput.records.run import (
     SweepManifest,
     SweepRecord,
 )
-from throughput.stats import MIN_REPEATS_FOR_INTERVAL, Interval, around, student
+from throughput.stats import MIN_REPEATS_FOR_INTERVAL, Interval, around, t_critical_value
 
 
 class SweepTiming(Summary, frozen=True, kw_only=True):
@@ -32,7 +32,7 @@ class SweepTiming(Summary, frozen=True, kw_only=True):
     longest_seconds: float
 
 
-def timing_of(
+def sweep_timing_of(
     manifest: SweepManifest, records: Sequence[SweepRecord], run: str, retrain: bool = False
 ) -> SweepTiming:
     """Return a sweep's speed for a plan to use, or raise `InputError` if it can't be known.
@@ -146,7 +146,7 @@ def _interval_of_mean(value: float, seconds: Sequence[float]) -> Interval | None
     if len(seconds) < MIN_REPEATS_FOR_INTERVAL or not any(seconds):
         return None
     relative_error = stdev(seconds) / fmean(seconds) / math.sqrt(len(seconds))
-    return around(value, student(len(seconds) - 1) * relative_error)
+    return around(value, t_critical_value(len(seconds) - 1) * relative_error)
 
 
 def _unit(section: SweepSection, is_search: bool, retrain: bool) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from throughput.stats import student
+from throughput.stats import t_critical_value
 
 _RISK = 0.05
 # A candidate is left out at once if it is behind by this many times the best one's own spread over
@@ -65,5 +65,5 @@ def _are_worse(gaps: np.ndarray) -> np.ndarray:
     variances = np.maximum(gaps.var(axis=1, ddof=1), pooled_variance)
 
     # Bonferroni's bound, since every other candidate is compared with the best.
-    critical_value = student(freedom, _RISK / (count - 1))
+    critical_value = t_critical_value(freedom, _RISK / (count - 1))
     return np.asarray(mean_gaps > critical_value * np.sqrt(variances / folds))

@@ -59,7 +59,7 @@ class Timing(OfLayout, frozen=True):
     scores: dict[int, float] = field(default_factory=dict)
 
 
-class Timed(Struct, frozen=True):
+class RunTimings(Struct, frozen=True):
     """One run's timings, with the facts about its work and its environment by name.
 
     An imported table has no `work`. Two runs with the same `pairing` were interleaved.
@@ -84,7 +84,7 @@ def key_of(variant: Variant, layout: Layout) -> Key:
     return repr((variant.rows, params)), layout.id
 
 
-def timed_run(manifest: Manifest, trials: Sequence[Trial], run: str) -> Timed:
+def timed_run(manifest: Manifest, trials: Sequence[Trial], run: str) -> RunTimings:
     """Return the timings, work and environment of the measured run in the folder `run`."""
     experiment = manifest.experiment
     log = TrialLog(trials, experiment.measure.baseline)
@@ -100,7 +100,9 @@ def timed_run(manifest: Manifest, trials: Sequence[Trial], run: str) -> Timed:
         work["sweep"] = manifest.groups.sweep
     environment = environment_of(manifest.machine, manifest.environment)
     stops_early = bool(experiment.measure.precision) and not manifest.pairing and not is_tuning
-    return Timed(run, manifest.label, layouts, environment, work, manifest.pairing, stops_early)
+    return RunTimings(
+        run, manifest.label, layouts, environment, work, manifest.pairing, stops_early
+    )
 
 
 def timing_of(log: TrialLog, cell: Cell, variant: Variant) -> Timing:
@@ -126,7 +128,7 @@ def timing_of(log: TrialLog, cell: Cell, variant: Variant) -> Timing:
     )
 
 
-def timed_table(manifest: ImportedManifest, table: Sequence[Reported], run: str) -> Timed:
+def timed_table(manifest: ImportedManifest, table: Sequence[Reported], run: str) -> RunTimings:
     """Return the timings of an imported table, whose rows for the same layout count as repeats."""
     layouts: dict[Key, Timing] = {}
     for record in table:
@@ -134,7 +136,9 @@ def timed_table(manifest: ImportedManifest, table: Sequence[Reported], run: str)
         timing = layouts.setdefault(key, Timing(record.layout.id, record.variant))
         repeat = len(timing.seconds)
         timing.seconds[repeat] = record.seconds_per_model
-    return Timed(run, manifest.label, layouts, {"cores": manifest.cores, "CPUs": manifest.cpus})
+    return RunTimings(
+        run, manifest.label, layouts, {"cores": manifest.cores, "CPUs": manifest.cpus}
+    )
 
 
 def _phase_seconds(name: str, trial: Trial) -> float | None:
@@ -144,12 +148,12 @@ def _phase_seconds(name: str, trial: Trial) -> float | None:
     return fmean(seconds) if seconds else None
 
 
-def work_changes(a: Timed, b: Timed) -> list[Difference]:
+def work_changes(a: RunTimings, b: RunTimings) -> list[Difference]:
     """Return how two runs' work differs. Nothing is known to, if either is an imported table."""
     return differences(a.work, b.work) if a.work and b.work else []
 
 
-def environment_changes(a: Timed, b: Timed) -> list[Difference]:
+def environment_changes(a: RunTimings, b: RunTimings) -> list[Difference]:
     """Return how two runs' environments differ, the likeliest causes of a slowdown first."""
 
     def rank(change: Difference) -> int:

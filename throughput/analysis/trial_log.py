@@ -57,13 +57,13 @@ class TrialLog:
         for trial in self.trials:
             self._index[trial.cell, trial.request.kind].append(trial)
 
-    def of(self, cell: Cell, kind: Kind = "layout") -> list[Trial]:
+    def trials_of(self, cell: Cell, kind: Kind = "layout") -> list[Trial]:
         """Return a cell's trials of one kind, in order, whatever their status."""
         return self._index.get((cell, kind), [])
 
     def completed(self, cell: Cell, kind: Kind = "layout") -> list[Trial]:
         """Return the trials that ran to the end of their window."""
-        return [trial for trial in self.of(cell, kind) if trial.status == "ok"]
+        return [trial for trial in self.trials_of(cell, kind) if trial.status == "ok"]
 
     def completed_or_raced(self, cell: Cell) -> list[Trial]:
         """Return a cell's whole trials, followed by its whole trials in `tune`'s race."""
@@ -71,7 +71,7 @@ class TrialLog:
 
     def fatal_trial(self, cell: Cell) -> Trial | None:
         """Return the failure or the skip that ended a cell's measurement, if one did."""
-        trials = self.of(cell)
+        trials = self.trials_of(cell)
         return trials[-1] if trials and trials[-1].fatal else None
 
     def counted(self, cell: Cell) -> list[Trial]:
@@ -82,7 +82,7 @@ class TrialLog:
         """
         if self.fatal_trial(cell):
             return []
-        trials = self.of(cell)
+        trials = self.trials_of(cell)
         whole = self.completed(cell)
         cutoffs = [trial.seconds_per_model for trial in trials if trial.status == "cut"]
         are_stalls = 0 < len(cutoffs) < len(whole) and all(
@@ -92,7 +92,7 @@ class TrialLog:
 
     def repeats_done(self, cell: Cell) -> set[int]:
         """Return the numbers of the repeats in which a cell has had a trial."""
-        return {trial.request.repeat for trial in self.of(cell)}
+        return {trial.request.repeat for trial in self.trials_of(cell)}
 
     def by_repeat(self, cell: Cell, value: Callable[[Trial], float | None]) -> dict[int, float]:
         """Return the `value` of a cell's counted trials by repeat, leaving out None and 0.
@@ -192,7 +192,7 @@ class TrialLog:
 
     def _neighbours_in_time(self, trial: Trial, baseline: Cell) -> list[Trial]:
         """Return the baseline's trials just before and just after a trial, where it has them."""
-        trials = self.of(baseline)
+        trials = self.trials_of(baseline)
         place = bisect(
             trials,
             (trial.invocation, trial.timestamp),

@@ -91,14 +91,18 @@ def warnings(manifest: Manifest, log: TrialLog, rows: Mapping[Cell, Row]) -> Ite
 
 def _interruption_warnings(log: TrialLog, rows: Mapping[Cell, Row]) -> Iterator[str]:
     """Warn of trials that were run again, as the machine was paused or a worker was killed."""
-    paused = [rows[cell].title for cell in rows if any(trial.pauses for trial in log.of(cell))]
+    paused = [
+        rows[cell].title for cell in rows if any(trial.pauses for trial in log.trials_of(cell))
+    ]
     if paused:
         yield (
             f"The machine was paused during a trial at {listing(paused)}. Such a trial is dropped "
             "and measured again."
         )
 
-    killed = [rows[cell].title for cell in rows if any(trial.kills for trial in log.of(cell))]
+    killed = [
+        rows[cell].title for cell in rows if any(trial.kills for trial in log.trials_of(cell))
+    ]
     if killed:
         yield (
             f"A worker was killed during a trial at {listing(killed)}, which was measured again. "
@@ -108,7 +112,9 @@ def _interruption_warnings(log: TrialLog, rows: Mapping[Cell, Row]) -> Iterator[
 
 def _stall_warnings(log: TrialLog, rows: Mapping[Cell, Row]) -> Iterator[str]:
     """Warn of trials that are left out of the figures as passing stalls."""
-    stalled = [rows[cell].title for cell in rows if len(log.counted(cell)) < len(log.of(cell))]
+    stalled = [
+        rows[cell].title for cell in rows if len(log.counted(cell)) < len(log.trials_of(cell))
+    ]
     if stalled:
         yield (
             f"A trial stalled at {listing(stalled)}: it was cut short for being far slower than "
@@ -147,7 +153,7 @@ def _numa_warnings(machine: Machine, log: TrialLog, rows: Mapping[Cell, Row]) ->
     node_of = {cpu.id: cpu.node for cpu in machine.cpus}
 
     def spans_nodes(cell: Cell) -> bool:
-        request = log.of(cell)[0].request
+        request = log.trials_of(cell)[0].request
         # A command that starts its own pool has one slot for many models.
         if request.models_per_run or cell.layout.threads == 1:
             return False

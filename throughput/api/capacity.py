@@ -9,9 +9,9 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from throughput import store
-from throughput.analysis.planning import Plan, Planner, Plans, WhatIf, candidates, ranked
+from throughput.analysis.planning import Plan, Planner, Plans, WhatIf, ranked, rows_to_plan_with
 from throughput.analysis.results import Summary
-from throughput.analysis.sweep_timing import SweepTiming, timing_of
+from throughput.analysis.sweep_timing import SweepTiming, sweep_timing_of
 from throughput.analysis.timings import differences, work_of
 from throughput.api.run import Run, Sweep, load
 from throughput.errors import InputError, located
@@ -140,12 +140,12 @@ def plan(
     planners = []
     for run, per_hour in zip(machine_runs, _price_of_each(machine_runs, price), strict=True):
         with located(run.path):
-            rows = candidates(run._figures, variant, chosen_layout, limits)
+            rows = rows_to_plan_with(run._figures, variant, chosen_layout, limits)
         planners.append(Planner(run._figures, rows, int(models), per_hour, deadline_seconds))
     _require_same_work(planners)
 
     plans = [
-        planner.for_deadline() if deadline_seconds else planner.on(int(machines or 1))
+        planner.for_deadline() if deadline_seconds else planner.plan_on(int(machines or 1))
         for planner in planners
     ]
     best_first = tuple(ranked(plans))
@@ -200,7 +200,7 @@ def _as_run(source: RunLike, retrain: bool) -> Run:
 
     with located(run.path):
         _, records = store.read_any_run(run.path)
-        return Run(timing_of(run._manifest, records, str(run.path), retrain))
+        return Run(sweep_timing_of(run._manifest, records, str(run.path), retrain))
 
 
 def _with_what_if(
@@ -209,7 +209,7 @@ def _with_what_if(
     """Return the plans with each unmeasured machine's best case, going by the best plan's run."""
     summary = best_planner.summary
     # A best case may use any layout that was measured, and not only the one asked for.
-    planner = replace(best_planner, rows=candidates(summary, variant, None, Limits()))
+    planner = replace(best_planner, rows=rows_to_plan_with(summary, variant, None, Limits()))
     return replace(
         result,
         what_if=tuple(planner.what_if(offer, result.plans[0]) for offer in offers),

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from throughput import store
 from throughput.analysis import comparison
-from throughput.analysis.timings import Timed, key_of, timed_run, timed_table
-from throughput.api.run import load_measured, possible_values
+from throughput.analysis.timings import RunTimings, key_of, timed_run, timed_table
+from throughput.api.run import blaming_damaged_run, load_measured
 from throughput.errors import InputError
 from throughput.observer import Observer
 from throughput.records.run import ClusterManifest, ImportedManifest, Manifest
@@ -42,13 +42,15 @@ def compare(
         setups = [with_its_groups(setup_of(experiment)) for experiment in (a, b)]
         a, b = run_pair(setups, threshold, out, observer)
     elif not b.is_dir():
-        b = _measure_like(timed(a), b, out / "b" if out else None, observer)
+        b = _measure_like(timings_of(a), b, out / "b" if out else None, observer)
     elif not a.is_dir():
-        a = _measure_like(timed(b), a, out / "a" if out else None, observer)
-    return comparison.compare(timed(a), timed(b), threshold)
+        a = _measure_like(timings_of(b), a, out / "a" if out else None, observer)
+    return comparison.compare(timings_of(a), timings_of(b), threshold)
 
 
-def _measure_like(stored: Timed, experiment: Path, out: Path | None, observer: Observer) -> Path:
+def _measure_like(
+    stored: RunTimings, experiment: Path, out: Path | None, observer: Observer
+) -> Path:
     """Measure an experiment that is to be compared with a stored run, and return its folder.
 
     It is measured as `grid` would, but with no trials of memory bandwidth.
@@ -67,11 +69,11 @@ def _measure_like(stored: Timed, experiment: Path, out: Path | None, observer: O
     return run_grid(with_its_groups(setup), options)
 
 
-def timed_runs(folders: Sequence[Path]) -> list[Timed]:
+def timed_runs(folders: Sequence[Path]) -> list[RunTimings]:
     """Return the timings of a history's runs, oldest first."""
     if not 2 <= len(folders) <= MAX_RUNS:
         raise InputError(f"a history needs from 2 to {MAX_RUNS:,} runs, oldest first")
-    return [timed(folder) for folder in _in_numeric_order(folders)]
+    return [timings_of(folder) for folder in _in_numeric_order(folders)]
 
 
 def _in_numeric_order(folders: Sequence[Path]) -> Sequence[Path]:
@@ -88,10 +90,10 @@ def _in_numeric_order(folders: Sequence[Path]) -> Sequence[Path]:
     return folders
 
 
-def timed(folder: Path) -> Timed:
+def timings_of(folder: Path) -> RunTimings:
     """Return a stored run's timings for comparing. A cluster must have only one kind of host."""
     manifest, records = store.read_any_run(folder)
-    with possible_values(folder):
+    with blaming_damaged_run(folder):
         if isinstance(manifest, Manifest):
             return timed_run(manifest, records, str(folder))
         if isinstance(manifest, ImportedManifest):

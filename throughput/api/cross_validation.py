@@ -13,7 +13,7 @@ from sklearn.model_selection import cross_val_predict as sklearn_cross_val_predi
 from sklearn.model_selection import cross_val_score as sklearn_cross_val_score
 from sklearn.model_selection import cross_validate as sklearn_cross_validate
 
-from throughput.api.estimators import cache_folder, checked_patience
+from throughput.api.estimators import cache_folder, checked_early_stopping_rounds
 from throughput.api.workers import machine_and_layout
 from throughput.data.dataset import is_full_and_unsorted
 from throughput.records.layout import Layout
@@ -119,7 +119,7 @@ def cross_val_score(
         _folds_rule(cv, groups, params),
         prune=bool(race),
         cache=cache_folder(cache),
-        early_stopping_rounds=checked_patience(early_stopping_rounds),
+        early_stopping_rounds=checked_early_stopping_rounds(early_stopping_rounds),
     )
     folds = DropInFolds(_where_to_train(layout, scheduler, n_jobs), options, race)
     with fits_run_by(folds.scores):
@@ -232,7 +232,7 @@ def cross_validate(
         method=method_named_by(return_predictions),
         returns_models=return_estimator,
         cache=cache_folder(cache),
-        early_stopping_rounds=checked_patience(early_stopping_rounds),
+        early_stopping_rounds=checked_early_stopping_rounds(early_stopping_rounds),
     )
     folds = DropInFolds(_where_to_train(layout, scheduler, n_jobs), options)
     with fits_run_by(folds.scores):
@@ -331,7 +331,7 @@ def cross_val_predict(
         folds_rule=_folds_rule(cv, groups, params),
         method=method,
         cache=cache_folder(cache),
-        early_stopping_rounds=checked_patience(early_stopping_rounds),
+        early_stopping_rounds=checked_early_stopping_rounds(early_stopping_rounds),
     )
     folds = DropInFolds(_where_to_train(layout, scheduler, n_jobs), options)
     with fits_run_by(folds.fold_predictions):

@@ -41,8 +41,8 @@ def cache_folder(cache: Any) -> Path | None:
     return None if cache is None else Path(cache).expanduser().absolute()
 
 
-def checked_patience(rounds: Any) -> int | None:
-    """Check an `early_stopping_rounds` argument, and return it as an int, or None if unset."""
+def checked_early_stopping_rounds(rounds: Any) -> int | None:
+    """Return the argument as an int, or None if it is unset."""
     if rounds is None:
         return None
     if not isinstance(rounds, Integral) or int(rounds) < 1:

@@ -13,7 +13,7 @@ from throughput.benchmark import runs
 from throughput.errors import InputError
 from throughput.experiment.read import parse_limits
 from throughput.experiment.setup import ExperimentSetup, RunOptions, setup_of
-from throughput.machine.environment import environment_kept
+from throughput.machine.environment import restoring_environment
 from throughput.records.layout import Layout
 
 
@@ -224,7 +224,10 @@ def sweep(
     machine = setup.machine if scheduler is None else None
     checked_layout = None if layout is None else usable_layout(layout, machine)
     options = RunOptions(out, resume, dashboard, scheduler)
-    with environment_kept(), swept(setup, checked_layout, options, accept_code_change) as result:
+    with (
+        restoring_environment(),
+        swept(setup, checked_layout, options, accept_code_change) as result,
+    ):
         result._write_reports()
     return result
 

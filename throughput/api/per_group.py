@@ -22,7 +22,7 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
-from throughput.api.estimators import ChoosesWorkers, cache_folder, checked_patience
+from throughput.api.estimators import ChoosesWorkers, cache_folder, checked_early_stopping_rounds
 from throughput.api.workers import machine_and_layout
 from throughput.data.columns import unique_names
 from throughput.data.frames import FrameKind, as_pandas
@@ -35,7 +35,7 @@ from throughput.data.groups import (
 )
 from throughput.data.new_rows import TrainedColumns, as_trained, trained_columns
 from throughput.errors import InputError, suggest
-from throughput.machine.environment import environment_kept
+from throughput.machine.environment import restoring_environment
 from throughput.migrations import PerGroupDefaults
 from throughput.models.group_models import UNSEEN, GroupModels, key_text
 from throughput.models.libraries import library_of
@@ -167,7 +167,7 @@ class PerGroup(ChoosesWorkers, PerGroupDefaults, MetaEstimatorMixin, BaseEstimat
         if not isinstance(self.min_rows, Integral) or self.min_rows < 1:
             raise InputError(f"min_rows: {self.min_rows!r} is not a whole number above zero")
         frame_kind = FrameKind.of(X) if may_need_its_frame(self.estimator) else None
-        options = FitOptions(frame_kind, checked_patience(self.early_stopping_rounds))
+        options = FitOptions(frame_kind, checked_early_stopping_rounds(self.early_stopping_rounds))
 
         X = as_pandas(X)
         partition = self._partition(X)
@@ -185,7 +185,7 @@ class PerGroup(ChoosesWorkers, PerGroupDefaults, MetaEstimatorMixin, BaseEstimat
             return their_partition, _features_as_trained(rows, columns)
 
         groups = self._groups_to_train(partition)
-        with environment_kept():
+        with restoring_environment():
             machine, layout = machine_and_layout(self.layout, self.scheduler)
             where = Where(machine, layout, self.scheduler)
             data = {"X": features} if y is None else {"X": features, "y": y}

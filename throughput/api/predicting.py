@@ -18,7 +18,7 @@ from msgspec import Struct
 from throughput.api.run import Sweep, load
 from throughput.errors import InputError, MeasurementError
 from throughput.records.experiment import DataSpec
-from throughput.reporting.files import inert
+from throughput.reporting.files import safe_csv_cell
 from throughput.store import open_private
 
 if TYPE_CHECKING:
@@ -114,7 +114,7 @@ def _csv_cell(value: Any) -> str:
     """Return one value as CSV text, quoted if need be, and safe from a spreadsheet's formulas."""
     line = StringIO()
     # Without a second cell, the writer would put quotes round an empty value.
-    csv.writer(line, lineterminator="\n").writerow([inert(value), ""])
+    csv.writer(line, lineterminator="\n").writerow([safe_csv_cell(value), ""])
     return line.getvalue().removesuffix(",\n")
 
 

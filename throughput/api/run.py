@@ -24,7 +24,7 @@ from throughput.records.run import FORMAT, ClusterManifest, ImportedManifest, Sw
 from throughput.reporting import terminal
 from throughput.reporting.document import Block, Heading, Paragraph
 from throughput.reporting.group_report import (
-    fallback_rows,
+    describe_fallback_rows,
     group_report,
     group_rows,
 )
@@ -39,8 +39,8 @@ from throughput.reporting.run_report import (
 from throughput.reporting.sweep_answers import best_sentence
 from throughput.reporting.sweep_report import (
     candidate_rows,
+    describe_unseen_levels,
     sweep_report,
-    unseen_levels,
 )
 from throughput.reporting.tables import flat_rows
 from throughput.reporting.terminal import printable
@@ -260,11 +260,11 @@ class Sweep:
         """Predict raw rows, and warn of the levels and groups that training never saw."""
         predictions = self._model.predict(frame)
         if predictions.unseen:
-            warnings.warn(unseen_levels(predictions.unseen), stacklevel=3)
+            warnings.warn(describe_unseen_levels(predictions.unseen), stacklevel=3)
         if predictions.fallback_reasons is not None:
             unseen_rows = int((predictions.fallback_reasons == "unseen").sum())
             if unseen_rows:
-                warnings.warn(fallback_rows({"unseen": unseen_rows}), stacklevel=3)
+                warnings.warn(describe_fallback_rows({"unseen": unseen_rows}), stacklevel=3)
         return predictions
 
     @cached_property
@@ -378,7 +378,7 @@ def load(path: str | os.PathLike[str]) -> Run | Sweep:
             raise InputError(f"{folder}: no host has been measured yet")
         return Run(*summarise_hosts(hosts, records, str(folder)))
 
-    with possible_values(folder):
+    with blaming_damaged_run(folder):
         if isinstance(manifest, SweepManifest):
             return Sweep(manifest, summarise_sweep(manifest, records, str(folder)))
         if isinstance(manifest, ImportedManifest):
@@ -387,7 +387,7 @@ def load(path: str | os.PathLike[str]) -> Run | Sweep:
 
 
 @contextmanager
-def possible_values(folder: Path) -> Iterator[None]:
+def blaming_damaged_run(folder: Path) -> Iterator[None]:
     """Report arithmetic that fails in the block as damage to the run in this folder."""
     try:
         yield

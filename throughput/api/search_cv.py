@@ -9,7 +9,7 @@ import numpy as np
 from sklearn import model_selection
 
 from throughput.analysis.sharing import summarise_sharing
-from throughput.api.estimators import ChoosesWorkers, cache_folder, checked_patience
+from throughput.api.estimators import ChoosesWorkers, cache_folder, checked_early_stopping_rounds
 from throughput.api.workers import machine_and_layout
 from throughput.data.dataset import is_full_and_unsorted
 from throughput.errors import InputError, located
@@ -138,7 +138,7 @@ class _OnPlacedWorkers(ChoosesWorkers, SearchDefaults):
             prune=bool(self.prune),
             budget_seconds=seconds,
             cache=cache_folder(self.cache),
-            early_stopping_rounds=checked_patience(self.early_stopping_rounds),
+            early_stopping_rounds=checked_early_stopping_rounds(self.early_stopping_rounds),
         )
 
     def _add_columns(self, search: DropInSearch) -> None:

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from throughput.errors import InputError, located
 from throughput.experiment.setup import ExperimentSetup
-from throughput.machine.environment import environment_kept
+from throughput.machine.environment import restoring_environment
 from throughput.records.layout import ONE_GPU, Variant
 
 
@@ -24,7 +24,7 @@ def with_its_groups(setup: ExperimentSetup) -> ExperimentSetup:
     from throughput.search.callers.sweeps.plan import plan_sweep
 
     baseline = setup.experiment.measure.baseline
-    with located(setup.source), environment_kept():
+    with located(setup.source), restoring_environment():
         if setup.experiment.variants != (Variant(),):
             raise InputError(
                 "grid: with by in [sweep], a model is one group's, so [[grid]] can't vary rows or "

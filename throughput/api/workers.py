@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from throughput.errors import InputError, located
-from throughput.machine.environment import environment_kept
+from throughput.machine.environment import restoring_environment
 from throughput.machine.resources import this_machine
 from throughput.placement import require_room
 from throughput.records.layout import Layout
@@ -57,7 +57,7 @@ def cluster(layout: Layout | str, *, dashboard: str | None = "off") -> Iterator[
     chosen = usable_layout(layout, machine)
     with ExitStack() as stack:
         listener = stack.enter_context(dashboards.listening(dashboard))
-        with environment_kept():
+        with restoring_environment():
             plan = PoolPlan(Preload(), chosen, for_user_tasks=True)
             supervisor = stack.enter_context(closing(Supervisor(machine, listener, plan)))
             client = supervisor.start_pool(chosen)

@@ -102,7 +102,7 @@ class BandwidthTrials(NamedTuple):
 
     def _probe_counts_left(self) -> list[int]:
         """Return the numbers of processes at which the bandwidth has yet to be probed."""
-        probes = self.log.of(self.grid.baseline(0), "probe")
+        probes = self.log.trials_of(self.grid.baseline(0), "probe")
         probed_counts = {len(trial.request.slots) for trial in probes}
         counts = process_counts(self.machine)
         if self.only_ends:
@@ -131,7 +131,7 @@ class BandwidthTrials(NamedTuple):
         so_far = beside_load(self.log, baseline, self.grid.variants[variant], ())
         is_in_doubt = so_far and abs(math.log(so_far.slowdown / NEIGHBOUR_MARGIN)) < _DOUBT_MARGIN
         trials_due = self.rounds if is_in_doubt else 1
-        return max(0, trials_due - len(self.log.of(baseline, "loaded")))
+        return max(0, trials_due - len(self.log.trials_of(baseline, "loaded")))
 
     def _loaded_request(self, alone: Trial) -> Request:
         """Request the first worker of the trial `alone` again, with a load on every other core."""
@@ -151,7 +151,9 @@ class BandwidthTrials(NamedTuple):
             for cell in tried_cells
             if cell.layout == Layout(cell.layout.workers) and self.log.completed(cell)
         ]
-        if not one_thread_cells or any(self.log.of(cell, "spare") for cell in one_thread_cells):
+        if not one_thread_cells or any(
+            self.log.trials_of(cell, "spare") for cell in one_thread_cells
+        ):
             return None
 
         widest = max(one_thread_cells, key=lambda cell: cell.layout.workers)

@@ -104,11 +104,11 @@ class GridPolicy:
 
         Each waits for a baseline, since a boost over only the one before it would hold any drift.
         """
-        ends_on_baseline = self.log.trials[-1:] == self.log.of(self.grid.baseline(0))[-1:]
+        ends_on_baseline = self.log.trials[-1:] == self.log.trials_of(self.grid.baseline(0))[-1:]
         if not ends_on_baseline:
             return 0
 
-        has_trial = [bool(self.log.of(cell)) for cell in self.grid.cells_of(0)]
+        has_trial = [bool(self.log.trials_of(cell)) for cell in self.grid.cells_of(0)]
         if all(has_trial):
             return 2
         if sum(has_trial) > 1 and seconds_spent > FIRST_TABLE_SECONDS:
@@ -134,7 +134,7 @@ class GridPolicy:
         baseline_seconds = self._trial_seconds(self.grid.baseline(0))
         total += self._bandwidth.seconds_left(baseline_seconds)
         for cell in self._needing_controls:
-            controls_done = sum(len(self.log.of(cell, kind)) for kind in CONTROLS)
+            controls_done = sum(len(self.log.trials_of(cell, kind)) for kind in CONTROLS)
             controls_left = max(0, CONTROL_ROUNDS * len(CONTROLS) - controls_done)
             total += controls_left * baseline_seconds * _CONTROL_COST
         return max(total, baseline_seconds)
@@ -159,7 +159,7 @@ class GridPolicy:
 
     def _trial_seconds(self, cell: Cell) -> float:
         """Estimate the whole time of a cell's next trial, from its earlier ones or a baseline's."""
-        earlier = [trial for trial in self.log.of(cell) if not trial.fatal]
+        earlier = [trial for trial in self.log.trials_of(cell) if not trial.fatal]
         if len(earlier) > 1:  # The first is left out, since it warms up for longer.
             return fmean(trial.wall_seconds for trial in earlier[1:])
         if earlier and earlier[0].status == "cut":
@@ -271,7 +271,7 @@ class GridPolicy:
         for cell, row in needing.items():
             if poor_in_repeat is not None and not self._scaled_poorly_in(poor_in_repeat, cell, row):
                 continue
-            controls = [trial for kind in CONTROLS for trial in self.log.of(cell, kind)]
+            controls = [trial for kind in CONTROLS for trial in self.log.trials_of(cell, kind)]
             rounds_begun = len({trial.request.repeat for trial in controls})
             rounds_done = row.controls.rounds if row.controls else 0
             # A round that was interrupted or that failed is tried again, but not for ever.
@@ -304,7 +304,7 @@ class GridPolicy:
         """Whether the baseline's last trial is too long ago to pair the next trial with."""
         if self.log.fatal_trial(baseline):
             return False
-        if self.log.of(baseline)[-1].invocation != self.invocation:  # The run was resumed.
+        if self.log.trials_of(baseline)[-1].invocation != self.invocation:  # The run was resumed.
             return True
 
         seconds_since = [

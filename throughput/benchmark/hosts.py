@@ -167,7 +167,7 @@ class ClusterHosts:
 
     def warn(self, observer: Observer) -> list[str]:
         """Warn of other work on the cluster and of hosts that share CPUs. Return the warnings."""
-        warnings = list(self._cluster.other_work())
+        warnings = list(self._cluster.busy_warnings())
         sharing = self._hosts_that_share_cpus()
         if sharing:
             warnings.append(

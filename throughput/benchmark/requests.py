@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from throughput.analysis.trial_log import TrialLog
 from throughput.benchmark.windows import warms_up_at_once
-from throughput.placement import BARE_WORKER_BYTES, as_one, place
+from throughput.placement import BARE_WORKER_BYTES, merged_slot, place
 from throughput.records.experiment import Measure
 from throughput.records.layout import ONE_GPU, Cell, Layout, Slot
 from throughput.records.machine import Machine
@@ -38,7 +38,7 @@ def layout_request(
     The trials in `log` decide how it warms up, which models it trains and when it is cut short.
     """
     baseline = Cell(measure.baseline, cell.variant)
-    cell_trials = log.of(cell)
+    cell_trials = log.trials_of(cell)
     # Even fast cores differ in speed and in their interrupts, so the baseline takes turns on them.
     turn = len(cell_trials) if cell == baseline else 0
     latencies = [
@@ -85,7 +85,7 @@ def slots_for(measure: Measure, machine: Machine, layout: Layout, turn: int) -> 
     A program that starts its own pool of workers gets them all as one slot.
     """
     slots = place(machine, layout, turn)
-    return (as_one(slots),) if measure.models_per_run else slots
+    return (merged_slot(slots),) if measure.models_per_run else slots
 
 
 def _next_model_index(last: Trial) -> int:
@@ -256,7 +256,7 @@ def _memory_skip_reason(cell: Cell, reference: Cell, machine: Machine, log: Tria
     """Say why a cell's workers won't fit in memory, judging by `reference`, or return None."""
     use = _memory_use(reference, log)
     workers = cell.layout.workers
-    seen_to_fit = log.of(cell) or (use.is_measured and workers <= reference.layout.workers)
+    seen_to_fit = log.trials_of(cell) or (use.is_measured and workers <= reference.layout.workers)
     if seen_to_fit or workers <= workers_that_fit(reference, machine, log):
         return None
 

@@ -17,7 +17,7 @@ from throughput.experiment.setup import ExperimentSetup
 from throughput.local.inspection import Inspection
 from throughput.local.scratch import writing_scratch
 from throughput.local.supervisor import TrialPlan
-from throughput.machine.environment import environment_kept
+from throughput.machine.environment import restoring_environment
 from throughput.records.experiment import Grid
 from throughput.records.run import Manifest
 from throughput.records.trial import Trial
@@ -57,7 +57,7 @@ class BenchmarkSetup:
 
         def inspect_host(host: Host) -> tuple[ExperimentSetup, Inspection]:
             """Return the experiment as it is on a host's machine, and what the check found."""
-            host_setup = setup.on(host.machine())
+            host_setup = setup.for_machine(host.machine())
             with located(setup.source):
                 inspection = host.inspect(host_setup.loader, host_setup.jobs(), sample, timeout)
             return host_setup, inspection
@@ -76,7 +76,7 @@ class BenchmarkSetup:
 
         if data:
             self._data_file = hosts.scratch / "data"
-            with writing_scratch(), environment_kept():
+            with writing_scratch(), restoring_environment():
                 data.save(self._data_file)
         self._data = None  # The file that workers map is now the only copy.
 

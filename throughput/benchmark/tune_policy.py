@@ -105,7 +105,7 @@ class TunePolicy(Struct, frozen=True):
         for position in range(longest):
             for line in list(lines):
                 cell = line[position]
-                if not self.log.of(cell, "race"):
+                if not self.log.trials_of(cell, "race"):
                     # An answer needs one layout besides the baseline, whatever it costs.
                     has_answer = len(race_times(self.log, Limits())) > 1
                     if has_answer and self.time_left() - self._trial_seconds(cell) < reserve:
@@ -207,7 +207,7 @@ class TunePolicy(Struct, frozen=True):
             yield self._race_trial(cell)
 
     def _races_run(self, cell: Cell) -> int:
-        return len(self.log.of(cell, "race"))
+        return len(self.log.trials_of(cell, "race"))
 
     def _contenders(self) -> list[Cell]:
         """Return the cells that are close enough to the leader that they may win, fastest first."""
@@ -215,7 +215,7 @@ class TunePolicy(Struct, frozen=True):
         leader_seconds = min(times.values(), default=0)
         contenders = []
         for cell, seconds in times.items():
-            races = self.log.of(cell, "race")
+            races = self.log.trials_of(cell, "race")
             margin = MARGIN ** (len(races) ** -0.5)
             if seconds <= leader_seconds * margin and races[-1].status == "ok":
                 contenders.append(cell)
@@ -286,7 +286,7 @@ class TunePolicy(Struct, frozen=True):
         baseline_trials = self.log.completed(self._baseline)
         if not leader_trials or not baseline_trials or leader.layout.gpus or cpus == 1:
             return
-        if self.log.of(cell) or self.time_left() < self._oversubscribed_seconds():
+        if self.log.trials_of(cell) or self.time_left() < self._oversubscribed_seconds():
             return
         if skip_reason(cell, self._baseline, self.machine, self.log, self.gpu_problems):
             return
@@ -362,7 +362,9 @@ class TunePolicy(Struct, frozen=True):
         """
         all_seconds = [trial.wall_seconds for trial in self.log.trials if trial.wall_seconds]
         usual_seconds = median_high(all_seconds or [0])
-        trials_by_cell = [self.log.of(cell) or self.log.of(cell, "race") for cell in cells]
+        trials_by_cell = [
+            self.log.trials_of(cell) or self.log.trials_of(cell, "race") for cell in cells
+        ]
         return sum(
             trials[-1].wall_seconds if trials else usual_seconds for trials in trials_by_cell
         )

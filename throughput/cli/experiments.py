@@ -308,8 +308,8 @@ def predict(run: Path, data: Path, out: Path | None, as_json: bool, **options: A
     """
     from throughput.api.predicting import predict_file
     from throughput.experiment.schema import data_spec
-    from throughput.reporting.group_report import fallback_rows
-    from throughput.reporting.sweep_report import unseen_levels
+    from throughput.reporting.group_report import describe_fallback_rows
+    from throughput.reporting.sweep_report import describe_unseen_levels
     from throughput.units import plural
 
     stream = None if as_json else sys.stdout
@@ -319,14 +319,14 @@ def predict(run: Path, data: Path, out: Path | None, as_json: bool, **options: A
     if as_json:
         show(result, (), as_json)
     if result.unseen:
-        tell(f"Warning: {unseen_levels(result.unseen)}")
+        tell(f"Warning: {describe_unseen_levels(result.unseen)}")
     if result.empty_rows:
         tell(
             f"Warning: the file has {plural(result.empty_rows, 'row')} with every cell empty. Each "
             "has a prediction from missing values, so that the result lines up with the file."
         )
     if result.fallback_rows:
-        tell(fallback_rows(result.fallback_rows))
+        tell(describe_fallback_rows(result.fallback_rows))
     if out:
         tell(f"Wrote {plural(result.rows, 'prediction')} to {out}.")
 

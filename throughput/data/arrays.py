@@ -165,7 +165,7 @@ def _checked_inputs(X: Any, y: Any) -> tuple[Any, np.ndarray | None]:
     return X, y
 
 
-def reshape(data: Dataset, form: Form, available_bytes: int) -> Dataset:
+def convert(data: Dataset, form: Form, available_bytes: int) -> Dataset:
     """Convert a dataset to a form that an estimator needs. A dense one must fit `available_bytes`.
 
     This is done once, before the data is shared, so that no model's time includes it.
@@ -193,7 +193,7 @@ def _with_text_encoded(data: Dataset) -> Dataset:
         encoded.summary, target=before.target, dropped_rows=before.dropped_rows, notes=before.notes
     )
     note = "The estimator can't take text, so text was encoded as numbers."
-    return replace(encoded, summary=summary).noted(note, encoded.X)
+    return replace(encoded, summary=summary).with_converted_X(note, encoded.X)
 
 
 def _with_target_as_quantity(data: Dataset) -> Dataset:
@@ -212,7 +212,9 @@ def _as_dense(data: Dataset, available_bytes: int) -> Dataset:
         available_bytes,
         'drop the columns with many categories, or set categorical = "native"',
     )
-    return data.noted("The estimator needs dense input, so it was given that.", data.X.toarray())
+    return data.with_converted_X(
+        "The estimator needs dense input, so it was given that.", data.X.toarray()
+    )
 
 
 def _with_gaps_filled(data: Dataset) -> Dataset:
@@ -229,4 +231,6 @@ def _with_gaps_filled(data: Dataset) -> Dataset:
     else:
         X = SimpleImputer(keep_empty_features=True).fit_transform(data.X)
         X = X.tocsr() if sparse.issparse(X) else np.ascontiguousarray(X)
-    return data.noted("The estimator takes no missing values, so each became its column's mean.", X)
+    return data.with_converted_X(
+        "The estimator takes no missing values, so each became its column's mean.", X
+    )

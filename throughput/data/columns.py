@@ -87,7 +87,7 @@ class Values(Struct, frozen=True):
         values = self.for_pandas()
         return pd.DatetimeIndex(values, tz="UTC").array if self.has_zone else values
 
-    def where(self, kept_rows: np.ndarray) -> Self:
+    def take_rows(self, kept_rows: np.ndarray) -> Self:
         """Return the column with only some of its rows, and only the levels that occur in them."""
         if self.type != "categorical":
             return replace(self, array=self.array[kept_rows])

@@ -30,7 +30,7 @@ class Dataset(Struct, frozen=True):
     # A regressor can then be given them back.
     class_values: list[float] | None = None
 
-    def noted(self, note: str, X: Any) -> Self:
+    def with_converted_X(self, note: str, X: Any) -> Self:
         """Return the dataset with a converted `X`, and a note for reports on what changed."""
         summary = replace(self.summary, notes=(*self.summary.notes, note), size_bytes=size_of(X))
         return replace(self, X=X, summary=summary)
@@ -48,9 +48,9 @@ class Dataset(Struct, frozen=True):
 
     def shuffled(self, max_rows: int | None = None) -> Self:
         """Return the rows in a fixed random order, and at most `max_rows` of them."""
-        return self.take(self.mixed_order()[:max_rows])
+        return self.take(self.shuffled_order()[:max_rows])
 
-    def mixed_order(self) -> np.ndarray:
+    def shuffled_order(self) -> np.ndarray:
         """Return the row numbers in a random order that is the same on every call.
 
         One row of each class comes first, so that even a few leading rows have every class.
@@ -66,7 +66,7 @@ class Dataset(Struct, frozen=True):
     def sample(self, rows: int = 500) -> Self:
         """Take a few rows to try a workload on, led by one with a missing value if there is any."""
         row_with_gap = rows_with_gaps(self.X)[:1]
-        return self.take(np.concatenate([row_with_gap, self.mixed_order()[:rows]]))
+        return self.take(np.concatenate([row_with_gap, self.shuffled_order()[:rows]]))
 
     def save(self, path: Path) -> None:
         """Write the dataset to a file that workers can map with `open`."""

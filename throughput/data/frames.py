@@ -54,12 +54,12 @@ class FrameKind(NamedTuple):
         )
         return cls(frame[np.arange(0)].to_native(), nan_columns)
 
-    def described(self) -> str:
-        """Return a text that is the same for equal kinds, for use in a cache key."""
+    def cache_key(self) -> str:
+        """Return a text that is the same for equal kinds."""
         schema = dict(_as_narwhals(self.empty).schema)
         return repr((type(self.empty), schema, self.nan_columns))
 
-    def of_pandas(self, frame: Any) -> Any:
+    def from_pandas(self, frame: Any) -> Any:
         """Convert a DataFrame to this library and these types. It need not have all the columns."""
         import narwhals
         import pyarrow

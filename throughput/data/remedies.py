@@ -36,7 +36,7 @@ class UnclearData(InputError):
         self.others = others
 
 
-def combined(errors: Sequence[UnclearData], given: dict[str, Any]) -> UnclearData:
+def combine_errors(errors: Sequence[UnclearData], given: dict[str, Any]) -> UnclearData:
     """Join the errors of several columns into one, which ends with the settings that they need.
 
     `given` has the user's present settings. A list that is offered includes what they already list,

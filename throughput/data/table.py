@@ -13,7 +13,7 @@ from msgspec.structs import asdict, replace
 from throughput.data.cells import Kind, read_column
 from throughput.data.columns import RawTable, Values, find_column, unique_names
 from throughput.data.groups import as_series, key_column
-from throughput.data.remedies import Setting, UnclearData, combined
+from throughput.data.remedies import Setting, UnclearData, combine_errors
 from throughput.errors import InputError, suggest
 from throughput.records.experiment import DataSpec
 from throughput.units import plural
@@ -58,11 +58,11 @@ class Table(Struct, frozen=True):
             return self
         return replace(
             self,
-            features=[column.where(keep) for column in self.features],
-            target=self.target.where(keep),
-            weights=self.weights.where(keep) if self.weights else None,
-            split_by=self.split_by.where(keep) if self.split_by else None,
-            keys=[column.where(keep) for column in self.keys],
+            features=[column.take_rows(keep) for column in self.features],
+            target=self.target.take_rows(keep),
+            weights=self.weights.take_rows(keep) if self.weights else None,
+            split_by=self.split_by.take_rows(keep) if self.split_by else None,
+            keys=[column.take_rows(keep) for column in self.keys],
             matrix=None if self.matrix is None else self.matrix[keep],
             dropped_rows=dropped,
             notes=(*self.notes, f"Dropped {plural(dropped, 'row')} with no target."),
@@ -237,7 +237,7 @@ def read_columns(raw: RawTable, kinds: dict[int, Kind]) -> dict[int, Values]:
         except UnclearData as error:
             errors.append(error)
     if errors:
-        raise combined(errors, asdict(raw.spec))
+        raise combine_errors(errors, asdict(raw.spec))
     return columns
 
 

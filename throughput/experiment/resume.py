@@ -32,18 +32,20 @@ def require_same_work(stored: Manifest, current: Manifest) -> None:
     _require_equal(_work_facts(stored), _work_facts(current))
 
 
-def require_same_models(stored: SweepManifest, current: SweepManifest, any_code: bool) -> None:
+def require_same_models(
+    stored: SweepManifest, current: SweepManifest, accept_code_change: bool
+) -> None:
     """Refuse to resume a sweep whose new scores could not be ranked with its stored ones.
 
-    They must all come from the same work, libraries and kind of device. With `any_code`, the
-    workload's code may have changed.
+    They must all come from the same work, libraries and kind of device. With `accept_code_change`,
+    the workload's code may have changed.
     """
     require_resumable(stored)
 
     # The code is left out of this check, since it has a message of its own.
     fingerprint = stored.about.workload_fingerprint
     require_same_work(stored.about, replace(current.about, workload_fingerprint=fingerprint))
-    if fingerprint != current.about.workload_fingerprint and not any_code:
+    if fingerprint != current.about.workload_fingerprint and not accept_code_change:
         raise InputError(
             "can't resume, because the workload's code has changed; to keep the finished models "
             "all the same, add --accept-code-change, or start a new run with another --out"

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from throughput.errors import InputError, located, working_folder
 from throughput.experiment.read import block_of, read_file, read_mapping, resolve
-from throughput.machine.environment import environment_kept
+from throughput.machine.environment import restoring_environment
 from throughput.machine.resources import room_for_one_process, this_machine
 from throughput.observer import Logging, Observer
 from throughput.records.experiment import (
@@ -95,7 +95,7 @@ class ExperimentSetup(Struct, frozen=True):
             block_of(layout, variant) for variant in self.experiment.variants for layout in layouts
         ]
         document = self.document | {"grid": blocks}
-        return replace(self, document=document).on(self.machine)
+        return replace(self, document=document).for_machine(self.machine)
 
     def manifest(
         self, data: DataSummary | None, environment: Environment, fingerprint: str | None
@@ -119,7 +119,7 @@ class ExperimentSetup(Struct, frozen=True):
             groups=self.groups,
         )
 
-    def on(self, machine: Machine) -> "ExperimentSetup":
+    def for_machine(self, machine: Machine) -> "ExperimentSetup":
         """Return the same set-up, with its counts resolved for another machine."""
         with located(self.source):
             experiment = resolve(self.document, self.experiment.name, machine)
@@ -157,7 +157,7 @@ class ExperimentSetup(Struct, frozen=True):
                 raise InputError("grid.rows: there is no [data] to take rows from; use params")
             return None
 
-        with environment_kept():
+        with restoring_environment():
             data = self._load_dataset(experiment.data or DataSpec())
         most_rows = max(row_counts, default=0)
         if most_rows > data.summary.rows:
@@ -183,14 +183,14 @@ class ExperimentSetup(Struct, frozen=True):
         if not data or self.groups:
             return data
         for form in forms:
-            from throughput.data.arrays import reshape
+            from throughput.data.arrays import convert
 
-            with environment_kept():
-                data = reshape(data, form, self.machine.available_bytes)
+            with restoring_environment():
+                data = convert(data, form, self.machine.available_bytes)
 
         is_sparse_one_hot = data.summary.columns and hasattr(data.X, "indptr")
         if is_sparse_one_hot and isinstance(self.experiment.workload, SklearnSpec):
-            return data.noted(
+            return data.with_converted_X(
                 "One-hot columns make the matrix sparse, and some estimators are several times "
                 "slower on that. If you train on dense data, give your own X to `throughput.grid`.",
                 data.X,

@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 from throughput.errors import InputError, describe_exit
 from throughput.machine.environment import layout_variables
-from throughput.placement import as_one, place
+from throughput.placement import merged_slot, place
 from throughput.records.layout import Layout, Slot
 from throughput.records.machine import Machine
 from throughput.system import PROCESSES
 from throughput.system.processes import GRACE_SECONDS, ProcessGroup
 from throughput.workloads.base import NO_THREADS
-from throughput.workloads.placeholders import filled, names_workers
+from throughput.workloads.placeholders import fill_placeholders, names_workers
 
 
 class Ran(NamedTuple):
@@ -42,10 +42,10 @@ def run_copies(
         raise InputError(f"{layout} has streams, and {NO_THREADS}; choose a layout without them")
 
     slots = place(machine, layout)
-    free_slots = [as_one(slots)] if names_workers(argv) else list(reversed(slots))
+    free_slots = [merged_slot(slots)] if names_workers(argv) else list(reversed(slots))
     count = count or len(free_slots)
     values = {"workers": layout.workers, "threads": layout.threads, "device": layout.device}
-    program = filled(argv, values | {"index": 0})[0]
+    program = fill_placeholders(argv, values | {"index": 0})[0]
     if not shutil.which(program):
         raise InputError(f'"{program}" is not a program that can be run; there is no shell')
 
@@ -53,7 +53,7 @@ def run_copies(
 
         def start_copy(index: int, slot: Slot) -> ProcessGroup:
             env = {**layout_variables(layout, slot), **marker_variables}
-            return _start(filled(argv, values | {"index": index}), env, slot)
+            return _start(fill_placeholders(argv, values | {"index": index}), env, slot)
 
         return _run_all(start_copy, free_slots, count, tell)
 

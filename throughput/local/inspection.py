@@ -78,7 +78,9 @@ def inspect_workload(
     return replace(inspection, environment=environment)
 
 
-def check_apart(loader: WorkloadLoader, timeout_seconds: float, check: Callable[[Any], T]) -> T:
+def check_in_subprocess(
+    loader: WorkloadLoader, timeout_seconds: float, check: Callable[[Any], T]
+) -> T:
     """Load the workload in a child process, and return `check(workload)` from there."""
     import cloudpickle
 

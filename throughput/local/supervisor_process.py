@@ -114,7 +114,7 @@ class _Supervisor:
             except ProcessError as error:
                 killed = error.failure
                 if not isinstance(error, WorkerKilled):
-                    killed = killed.after("the workers' parent process")
+                    killed = killed.prefixed("the workers' parent process")
                 trial = Trial(
                     request, "failed", killed.reason, timestamp=time(), cause=killed.cause
                 )

@@ -286,7 +286,7 @@ class RunningTrial:
 
         self._check_caller()
         for dead in self._fork_server.call("dead_workers"):
-            failure = dead.failure.after("a worker")
+            failure = dead.failure.prefixed("a worker")
             if dead.was_killed:
                 raise WorkerKilled(failure)
             raise _Stopped("failed", failure)

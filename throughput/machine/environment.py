@@ -109,7 +109,7 @@ def loaded_thread_pools() -> list[ThreadPool]:
 
 
 @contextmanager
-def environment_kept() -> Iterator[None]:
+def restoring_environment() -> Iterator[None]:
     """Remove any variables that the block adds to `os.environ`, as importing scikit-learn does."""
     before = set(os.environ)
     try:

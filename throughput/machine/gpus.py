@@ -218,13 +218,13 @@ def ask(function: str, *arguments: object) -> Any:
         return None
 
 
-def count_processes(handle: object, but: int | None = None) -> int | None:
-    """Count the processes computing on a card, except the one whose id is `but`. None is unknown.
+def count_processes(handle: object, except_pid: int | None = None) -> int | None:
+    """Count the processes computing on a card, but for `except_pid`. None is unknown.
 
     In a container, NVML gives the host's ids, so that process can't be told from the others.
     """
     processes = ask("nvmlDeviceGetComputeRunningProcesses", handle)
-    return None if processes is None else sum(process.pid != but for process in processes)
+    return None if processes is None else sum(process.pid != except_pid for process in processes)
 
 
 class GpuMeter:

@@ -87,7 +87,7 @@ class GroupModels(NamedTuple):
                 else:
                     features = take(X, rows)
                 if self.frame_kind:
-                    features = self.frame_kind.of_pandas(features)
+                    features = self.frame_kind.from_pandas(features)
                 answers = [self._call_model(method, model, features, options) for method in methods]
             except Exception as error:
                 error.add_note(f"This was the model of {key_text(key) if key else 'all rows'}.")

@@ -180,11 +180,11 @@ def _load_for_predicting(
     places: Mapping[Key | None, tuple[ModelFile, Span]], key: Key | None, may_be_array: bool
 ) -> tuple[Any, bool]:
     """Load a key's model. Also return whether it is to get an array in place of a frame."""
-    from throughput.models.plain_arrays import ready_for_array  # It imports scikit-learn.
+    from throughput.models.plain_arrays import prepare_for_array  # It imports scikit-learn.
 
     file, span = places[key]
     model = _unpickled(file.read(span))
-    return model, may_be_array and ready_for_array(model)
+    return model, may_be_array and prepare_for_array(model)
 
 
 def _unpickled(model: bytes) -> Any:

@@ -50,7 +50,7 @@ def name_features(model: Any, names: np.ndarray) -> None:
     _first_step(model).feature_names_in_ = names
 
 
-def ready_for_array(model: Any) -> bool:
+def prepare_for_array(model: Any) -> bool:
     """Return whether a fitted model may be given an array in place of a DataFrame.
 
     If so, a model of scikit-learn's loses its features' names here, or it would warn.

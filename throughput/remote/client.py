@@ -61,7 +61,7 @@ class ClusterClient:
         self._refreshed_at = monotonic()
         return self._threads
 
-    def other_work(self) -> Iterator[str]:
+    def busy_warnings(self) -> Iterator[str]:
         """Yield a warning if the cluster is running tasks. Call this while none of them is ours."""
         tasks_by_worker = self.ask_scheduler(self.client.processing)
         tasks = sum(len(keys) for keys in tasks_by_worker.values())

@@ -31,7 +31,7 @@ class Demand:
         self._run_in_loop = run_in_loop
         self._placeholders: list[Future[Any]] = []
 
-    def show(self, threads: int, seconds_each: float | None = None) -> None:
+    def request_threads(self, threads: int, seconds_each: float | None = None) -> None:
         """Tell the scheduler how many more threads could be put to work, and for how long each."""
         count = min(max(0, threads), MAX_PLACEHOLDERS)
         while len(self._placeholders) > count:
@@ -52,4 +52,4 @@ class Demand:
 
     def withdraw(self) -> None:
         """Release all the placeholders."""
-        self.show(0)
+        self.request_threads(0)

@@ -138,7 +138,7 @@ def other_training_library(worker: WorkerInfo, first: WorkerInfo) -> str | None:
     return None
 
 
-def unlike_libraries(workers: Sequence[WorkerInfo]) -> Iterator[str]:
+def library_version_warnings(workers: Sequence[WorkerInfo]) -> Iterator[str]:
     """Yield a warning for each library whose version on some worker is not this process's."""
     for name, version in read_environment((), ()).packages.items():
         others = {worker.packages.get(name, "none") for worker in workers} - {version}

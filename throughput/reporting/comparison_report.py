@@ -19,7 +19,7 @@ from throughput.reporting.document import (
     bulleted,
     tabulate,
 )
-from throughput.units import bounded, figure, known, listing, ratio_figure, size, span
+from throughput.units import bounded, figure, format_if_known, listing, ratio_figure, size, span
 
 # The sign before B÷A, by the side that was cut short and so is slower than its figure.
 _BOUND_SIGNS = {None: "", "a": "<", "b": ">"}
@@ -116,11 +116,11 @@ def _memory_and_score_table(rows: Sequence[LayoutChange]) -> Block:
         rows,
         {
             "layout": lambda row: row.title,
-            "A, memory": lambda row: known(row.a_memory, size),
-            "B, memory": lambda row: known(row.b_memory, size),
-            "B÷A": lambda row: known(_memory_ratio(row), ratio_figure),
-            "A, score": lambda row: known(row.a_score, "{:.4g}".format),
-            "B, score": lambda row: known(row.b_score, "{:.4g}".format),
+            "A, memory": lambda row: format_if_known(row.a_memory, size),
+            "B, memory": lambda row: format_if_known(row.b_memory, size),
+            "B÷A": lambda row: format_if_known(_memory_ratio(row), ratio_figure),
+            "A, score": lambda row: format_if_known(row.a_score, "{:.4g}".format),
+            "B, score": lambda row: format_if_known(row.b_score, "{:.4g}".format),
         },
     )
 

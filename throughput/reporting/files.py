@@ -96,16 +96,13 @@ def _csv_text(rows: Sequence[Mapping[str, Any]]) -> str:
     text = io.StringIO()
     names = list(dict.fromkeys(name for row in rows for name in row))
     writer = csv.DictWriter(text, names, lineterminator="\n")
-    writer.writerow({name: inert(name) for name in names})
-    writer.writerows({name: inert(value) for name, value in row.items()} for row in rows)
+    writer.writerow({name: safe_csv_cell(name) for name in names})
+    writer.writerows({name: safe_csv_cell(value) for name, value in row.items()} for row in rows)
     return text.getvalue()
 
 
-def inert(value: Any) -> Any:
-    """Return a value that is safe as a CSV cell. Only text is changed.
-
-    A spreadsheet would run text that starts like a formula, so that gets an apostrophe first.
-    """
+def safe_csv_cell(value: Any) -> Any:
+    """Put an apostrophe before text that a spreadsheet would run as a formula."""
     if not isinstance(value, str):
         return value
     if value.lstrip().startswith(("=", "+", "-", "@")):

@@ -24,7 +24,7 @@ from throughput.reporting.labels import shortened
 from throughput.reporting.sweep_answers import describe_params, predict_command
 from throughput.reporting.sweep_plots import MAX_DOTS
 from throughput.reporting.sweep_report import MAX_SHOWN
-from throughput.units import duration, known, listing, plural
+from throughput.units import duration, format_if_known, listing, plural
 
 _QUESTION = "Did a model for each group beat one model of all rows?"
 _VERDICTS = {"better": "does-not-limit", "worse": "limits", "unclear": "unclear"}
@@ -100,7 +100,7 @@ def group_rows(sweep: SweepSummary) -> Iterator[dict[str, Any]]:
         yield row
 
 
-def fallback_rows(counts: Mapping[str, int]) -> str:
+def describe_fallback_rows(counts: Mapping[str, int]) -> str:
     """Say how many rows the model of all rows predicted, from a count for each reason."""
     whose = {"small": "was too small", "failed": "failed", "unseen": "training never saw"}
     parts = [f"{plural(count, 'row')} whose group {whose[why]}" for why, count in counts.items()]
@@ -281,12 +281,12 @@ def _groups_table(sweep: SweepSummary, groups: Sequence[Group], note: str = "") 
     has_fallbacks = any(row.status != "ok" for row in rows)
     cells: dict[str, Sequence[str | None]] = {
         **key_cells,
-        "score": [known(_served_score(row), "{:.4g}".format) for row in rows],
+        "score": [format_if_known(_served_score(row), "{:.4g}".format) for row in rows],
         "rows": [f"{row.rows:,}" for row in rows],
         "own model": [_HAS_OWN_MODEL[row.status] if has_fallbacks else None for row in rows],
         "held-out score": held_out_scores,
-        "model of all rows": [known(row.all_rows_score, "{:.4g}".format) for row in rows],
-        "gain": [known(row.gain, "{:+.2g}".format) for row in rows],
+        "model of all rows": [format_if_known(row.all_rows_score, "{:.4g}".format) for row in rows],
+        "gain": [format_if_known(row.gain, "{:+.2g}".format) for row in rows],
         "chose": [choice or None for choice in shortened(choices, _MAX_CHOICE_CHARACTERS)],
     }
 

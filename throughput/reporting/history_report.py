@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from throughput.analysis.history import History, Step, Track
-from throughput.analysis.timings import Timed
+from throughput.analysis.timings import RunTimings
 from throughput.reporting.comparison_report import describe_differences
 from throughput.reporting.document import (
     Answered,
@@ -62,7 +62,7 @@ def history_report(result: History, charts: Sequence[Plot] = ()) -> Iterator[Blo
         yield Paragraph(text, strong=True)
 
 
-def history_charts(runs: Sequence[Timed], tracks: Sequence[Track]) -> list[Plot]:
+def history_charts(runs: Sequence[RunTimings], tracks: Sequence[Track]) -> list[Plot]:
     """Chart the time of the layouts that changed most, largest first. A track is one layout's."""
 
     def change(track: Track) -> float:
@@ -72,7 +72,7 @@ def history_charts(runs: Sequence[Timed], tracks: Sequence[Track]) -> list[Plot]
     return [_track_chart(runs, track) for track in most_changed]
 
 
-def history_rows(runs: Sequence[Timed], tracks: Sequence[Track]) -> list[dict[str, Any]]:
+def history_rows(runs: Sequence[RunTimings], tracks: Sequence[Track]) -> list[dict[str, Any]]:
     """Return the rows of history.csv: one for each layout in each run, in the runs' order."""
     rows = [
         {
@@ -91,7 +91,7 @@ def history_rows(runs: Sequence[Timed], tracks: Sequence[Track]) -> list[dict[st
     return sorted(rows, key=lambda row: row["position"] or 0)
 
 
-def _run_names(runs: Sequence[Step | Timed]) -> dict[str, str]:
+def _run_names(runs: Sequence[Step | RunTimings]) -> dict[str, str]:
     """Return a name for each run, by its folder.
 
     That is its label, with the folder if another run has the same label, or else just the folder.
@@ -139,7 +139,7 @@ def _steps_section(heading: str, steps: Sequence[Step], names: dict[str, str]) -
     )
 
 
-def _track_chart(runs: Sequence[Timed], track: Track) -> Plot:
+def _track_chart(runs: Sequence[RunTimings], track: Track) -> Plot:
     """Chart one layout's time in each run, with the fitted line and its labelled steps.
 
     A position counts only the runs that timed the layout, and a place counts all of them.

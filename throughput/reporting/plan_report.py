@@ -28,7 +28,7 @@ from throughput.reporting.run_report import QUESTIONS
 from throughput.reporting.settings import own_command, settings
 from throughput.stats import BETWEEN_RUN_DEVIATION
 from throughput.system import SYSTEM
-from throughput.units import duration, figure, known, plural, size, span, time_unit
+from throughput.units import duration, figure, format_if_known, plural, size, span, time_unit
 
 _NOTABLE_TAKEN_SHARE = 0.1
 # Of the machines that were not measured: how many the answer describes, and the table lists.
@@ -120,7 +120,7 @@ def _other_counts_section(result: Plans, planners: Sequence[Planner]) -> Iterato
     counts = {round(largest ** (step / 7)) for step in range(8)}
     counts |= planned_counts | {best.safe_machines or 1}
 
-    curves = [[planner.on(count) for count in sorted(counts)] for planner in planners]
+    curves = [[planner.plan_on(count) for count in sorted(counts)] for planner in planners]
     if len(counts) > 1:
         yield Heading("Time and cost with other numbers of machines", folded=True)
         yield from _machine_count_plots(curves, result.deadline_seconds)
@@ -308,12 +308,12 @@ def _what_if_table(result: Plans) -> Table:
         {
             "machine": _machine_name,
             "has": lambda row: _machine_size(row) if row.name else None,
-            "price an hour": lambda row: known(row.price, _money),
-            "best case": lambda row: known(row.best_case_seconds, duration) or "unknown",
-            "best-case cost": lambda row: known(row.best_case_cost, _money),
-            "fewest machines": lambda row: known(row.best_case_machines, "{:,}".format),
+            "price an hour": lambda row: format_if_known(row.price, _money),
+            "best case": lambda row: format_if_known(row.best_case_seconds, duration) or "unknown",
+            "best-case cost": lambda row: format_if_known(row.best_case_cost, _money),
+            "fewest machines": lambda row: format_if_known(row.best_case_machines, "{:,}".format),
             "enough memory": lambda row: _YES_OR_NO.get(row.fits_memory),
-            "breaks even at": lambda row: known(
+            "breaks even at": lambda row: format_if_known(
                 row.break_even_seconds_per_model, lambda seconds: f"{figure(seconds)} s/model"
             ),
         },
@@ -364,16 +364,16 @@ def _plans_table(plans: Sequence[Plan], deadline: float | None, marked: int | No
             "run": lambda plan: plan.run if has_several_runs else None,
             "machines": lambda plan: f"{plan.machines:,}",
             # A phone shows only the first few columns.
-            "cost": lambda plan: known(plan.cost, _money),
+            "cost": lambda plan: format_if_known(plan.cost, _money),
             "time": lambda plan: _distinct_duration(plan.seconds, deadline),
             "95% interval": interval_cell,
             "layout": lambda plan: plan.layout + ("" if plan.measured else " (forecast)"),
-            "of it shipping": lambda plan: known(plan.shipping_seconds, duration),
-            "memory of each": lambda plan: known(plan.memory, size),
-            "price an hour": lambda plan: known(plan.price_per_hour, _money),
+            "of it shipping": lambda plan: format_if_known(plan.shipping_seconds, duration),
+            "memory of each": lambda plan: format_if_known(plan.memory, size),
+            "price an hour": lambda plan: format_if_known(plan.price_per_hour, _money),
             "cost, 95% interval": lambda plan: span(plan.cost_interval, _money),
-            "per 1,000 models": lambda plan: known(plan.cost_per_1000_models, _money),
-            "GPU kWh": lambda plan: known(
+            "per 1,000 models": lambda plan: format_if_known(plan.cost_per_1000_models, _money),
+            "GPU kWh": lambda plan: format_if_known(
                 plan.gpu_joules, lambda joules: figure(joules / _JOULES_PER_KWH)
             ),
             "deadline": deadline_cell,

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from msgspec.structs import replace
 
-from throughput.analysis.answers import by_size, rows_in
+from throughput.analysis.answers import by_size, data_rows_of
 from throughput.analysis.curves import AXES, Axis, forecast, line_through
 from throughput.analysis.results import BesideLoad, ProbedBandwidth, Row, Summary
 from throughput.records.layout import Layout
@@ -231,7 +231,7 @@ def size_plot(summary: Summary) -> Plot:
     for rows in by_size(summary):
         for row in rows:
             if row.timed and row.boost:
-                point = Point(rows_in(summary, row), row.boost, row.boost_interval)
+                point = Point(data_rows_of(summary, row), row.boost, row.boost_interval)
                 points_by_id[row.id].append(point)
 
     best_ids = {best.id for best in summary.best}

@@ -14,7 +14,7 @@ from throughput.records.experiment import CommandSpec
 from throughput.records.layout import Layout
 from throughput.reporting.document import Block, Code, Paragraph
 from throughput.units import plural
-from throughput.workloads.placeholders import filled
+from throughput.workloads.placeholders import fill_placeholders
 
 # A Slurm job asks for this multiple of the planned memory and time.
 _SLURM_MARGIN = 1.25
@@ -75,7 +75,7 @@ def own_command(plan: Plan, summary: Summary) -> Code:
         **spec.params,
         **plan.variant.params,
     }
-    argv = filled([str(argument) for argument in spec.argv], placeholders)
+    argv = fill_placeholders([str(argument) for argument in spec.argv], placeholders)
     return Code("Your command", "\n".join([*_shell_variables(layout), shlex.join(argv)]))
 
 

@@ -14,7 +14,7 @@ from throughput.reporting.document import Block, Heading, Table, bulleted, tabul
 from throughput.reporting.labels import shortened
 from throughput.reporting.sweep_answers import describe_params, score_writer, sweep_answers
 from throughput.reporting.sweep_plots import score_plots
-from throughput.units import duration, known, listing, plural
+from throughput.units import duration, format_if_known, listing, plural
 
 MAX_SHOWN = 10
 _MAX_VALUE_CHARACTERS = 30
@@ -72,12 +72,12 @@ def _candidates_table(sweep: SweepSummary, rows: list[Candidate]) -> Table:
     # The space keeps a parameter apart from a column of the same name.
     parameters = {f"{name} ": parameter_column(name) for name in rows[0].params}
     columns: dict[str, Callable[[int], str | None]] = {
-        "score": lambda position: known(rows[position].score, write_score),
-        "stdev": lambda position: known(rows[position].score_stdev, "{:.2g}".format),
+        "score": lambda position: format_if_known(rows[position].score, write_score),
+        "stdev": lambda position: format_if_known(rows[position].score_stdev, "{:.2g}".format),
         "result": standing,
         **parameters,
-        "stopped at": lambda position: known(rows[position].rounds, str),
-        "training": lambda position: known(rows[position].seconds, duration),
+        "stopped at": lambda position: format_if_known(rows[position].rounds, str),
+        "training": lambda position: format_if_known(rows[position].seconds, duration),
     }
 
     total = len(sweep.candidates)
@@ -134,7 +134,7 @@ def _failures(sweep: SweepSummary) -> Iterator[str]:
         yield f"candidates.csv has {plural(len(others), 'more kind')} of failure."
 
 
-def unseen_levels(counts: Mapping[str, int]) -> str:
+def describe_unseen_levels(counts: Mapping[str, int]) -> str:
     """Word the warning about categories that training never saw, from each column's count."""
     cells = [f'{count:,} in "{name}"' for name, count in counts.items()]
     return f"Cells with a level that training never saw count as missing: {listing(cells, 20)}."

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import asdict
 
-from throughput.analysis.answers import by_size, compared_with, rows_in
+from throughput.analysis.answers import by_size, compared_with, data_rows_of
 from throughput.analysis.results import Account, BesideLoad, Latency, ProbedBandwidth, Row, Summary
 from throughput.reporting.document import Block, Heading, Paragraph, Table, tabulate
 from throughput.stats import max_known, mean_known
@@ -14,14 +14,14 @@ from throughput.units import (
     bounded,
     duration,
     figure,
-    known,
+    format_if_known,
     listing,
     percent,
     plural,
     ratio_figure,
+    ratio_text,
     size,
     span,
-    times,
 )
 
 _MAX_WORKERS = 16
@@ -55,7 +55,7 @@ def layouts_table(rows: Sequence[Row], best: Row | None, baseline: str) -> Table
         "latency": _latency_cell,
         "effic.": _efficiency_cell,
         "load": _load_cell,
-        "memory": lambda row: known(row.peak_memory, size),
+        "memory": lambda row: format_if_known(row.peak_memory, size),
     }
     return _table_by_layout(rows, columns, note, marked=best)
 
@@ -101,20 +101,20 @@ def _speed_columns(rows: Sequence[Row]) -> Columns:
     header, write = _speed_unit(rows)
 
     def time_cell(row: Row) -> str | None:
-        measured = known(row.seconds_per_model, write)
-        estimate = known(row.estimated_seconds_per_model, write)
+        measured = format_if_known(row.seconds_per_model, write)
+        estimate = format_if_known(row.estimated_seconds_per_model, write)
         return _figure_or_bound(row, measured, ">", estimate)
 
     return {
         header: time_cell,
         "95% interval": lambda row: span(row.seconds_per_model_interval, write),
-        "models": lambda row: known(row.models, "{:,}".format),
+        "models": lambda row: format_if_known(row.models, "{:,}".format),
     }
 
 
 def _load_cell(row: Row) -> str | None:
     """Write a layout's load, which is its busy threads ÷ the CPUs."""
-    return known(row.oversubscription, "{:.2f}".format)
+    return format_if_known(row.oversubscription, "{:.2f}".format)
 
 
 def _latency_cell(row: Row) -> str | None:
@@ -123,8 +123,8 @@ def _latency_cell(row: Row) -> str | None:
 
 def _boost_cell(row: Row) -> str | None:
     """Write a layout's boost or, if it was cut short, the estimate or bound of that."""
-    measured = known(row.boost, ratio_figure)
-    estimate = known(row.estimated_boost, ratio_figure)
+    measured = format_if_known(row.boost, ratio_figure)
+    estimate = format_if_known(row.estimated_boost, ratio_figure)
     return _figure_or_bound(row, measured, "<", estimate)
 
 
@@ -171,7 +171,7 @@ def gpu_table(rows: Sequence[Row], best: Row | None) -> Table:
         "GPUs": lambda row: str(row.gpus) if has_room else None,
         "procs /GPU": lambda row: str(row.procs_per_gpu) if has_room else None,
         **_speed_columns(rows),
-        "GPU boost": lambda row: known(row.gpu_boost, ratio_figure),
+        "GPU boost": lambda row: format_if_known(row.gpu_boost, ratio_figure),
         "95% interval ": lambda row: span(row.gpu_boost_interval, ratio_figure),
         "latency": _latency_cell,
     }
@@ -191,7 +191,7 @@ def cards_table(rows: Sequence[Row]) -> Table:
 
         def cell(row: Row) -> str | None:
             readings = (getattr(card, field) for card in row.telemetry.gpus)
-            return known(combine(readings), write)
+            return format_if_known(combine(readings), write)
 
         return cell
 
@@ -202,8 +202,8 @@ def cards_table(rows: Sequence[Row]) -> Table:
         "°C": card_column("temperature_celsius", "{:.0f}".format, max_known),
         "watts": card_column("watts", figure),
         "MHz": card_column("clock_hertz", lambda hertz: f"{hertz / 1e6:.0f}"),
-        "joules /model": lambda row: known(row.telemetry.gpu_joules_per_model),
-        "host memory": lambda row: known(row.peak_memory, size),
+        "joules /model": lambda row: format_if_known(row.telemetry.gpu_joules_per_model),
+        "host memory": lambda row: format_if_known(row.peak_memory, size),
         "limit": lambda row: row.limit,
     }
     return _table_by_layout(
@@ -221,7 +221,7 @@ def account_table(rows: Sequence[Row]) -> Table:
     if not any(row.account and row.account.throttled for row in rows):
         parts.remove("throttled")
     columns: Columns = {
-        "busy CPUs": lambda row: known(row.busy_cpus, "{:.2f}".format),
+        "busy CPUs": lambda row: format_if_known(row.busy_cpus, "{:.2f}".format),
         **{part: share_column(part) for part in parts},
         "limit": lambda row: row.limit,
     }
@@ -252,7 +252,7 @@ def oversubscription_table(summary: Summary, rows: Sequence[Row]) -> Table | Non
         reference = reference_of(row)
         if not reference:
             return None
-        ratio = times(reference.speed / row.speed)
+        ratio = ratio_text(reference.speed / row.speed)
         estimate = ratio if row.estimated_seconds_per_model else None
         return _figure_or_bound(row, ratio, ">", estimate)
 
@@ -261,11 +261,13 @@ def oversubscription_table(summary: Summary, rows: Sequence[Row]) -> Table | Non
     ]
     columns: Columns = {
         "threads asked": lambda row: f"{row.workers} × {row.threads}",
-        "threads got": lambda row: known(
+        "threads got": lambda row: format_if_known(
             row.effective_threads, lambda threads: f"{row.workers} × {threads}"
         ),
         "load": _load_cell,
-        "threads waiting": lambda row: known(row.telemetry.waiting_threads, "{:.1f}".format),
+        "threads waiting": lambda row: format_if_known(
+            row.telemetry.waiting_threads, "{:.1f}".format
+        ),
         "s/model, each trial": lambda row: _figure_or_bound(
             row, span(row.seconds_per_model_range), ">", span(row.estimated_range)
         ),
@@ -324,7 +326,7 @@ def neighbours_table(rows: Sequence[Row], loaded: BesideLoad | None) -> Table | 
 
     columns: dict[str, Callable[[_Neighbour], str | None]] = {
         "beside": lambda neighbour: neighbour.name,
-        "model's time ÷ alone": lambda neighbour: times(neighbour.slowdown),
+        "model's time ÷ alone": lambda neighbour: ratio_text(neighbour.slowdown),
         "bandwidth left": lambda neighbour: percent(neighbour.bandwidth_left),
     }
     return tabulate(neighbours, columns) if neighbours else None
@@ -334,7 +336,7 @@ def controls_table(rows: Sequence[Row]) -> Table | None:
     """Tabulate a model's slowdown in the control trials, or return None if no layout had any."""
 
     def slowdown_column(field: str) -> Callable[[Row], str | None]:
-        return lambda row: times(getattr(row.controls, field))
+        return lambda row: ratio_text(getattr(row.controls, field))
 
     columns: Columns = {
         "beside its copies": slowdown_column("beside_copies"),
@@ -369,7 +371,7 @@ def workers_table(row: Row) -> Table:
         "worker": lambda number: str(number + 1),
         "CPUs": lambda number: row.worker_cpus[number],
         "s for a model": lambda number: figure(seconds[number]),
-        "÷ fastest": lambda number: times(seconds[number] / min(seconds)),
+        "÷ fastest": lambda number: ratio_text(seconds[number] / min(seconds)),
     }
     note = "One worker was behind in trial after trial. Look for a slower or a busier core."
     return tabulate(sorted(slowest), columns, note, marked=seconds.index(max(seconds)))
@@ -390,13 +392,13 @@ def sizes_table(summary: Summary) -> Table:
         return cell
 
     columns: Columns = {
-        "rows": lambda row: f"{rows_in(summary, row):,}",
+        "rows": lambda row: f"{data_rows_of(summary, row):,}",
         "best layout": lambda row: row.id,
         "boost": _boost_cell,
-        "s/model": lambda row: known(row.seconds_per_model),
+        "s/model": lambda row: format_if_known(row.seconds_per_model),
         "oversubscription": verdict_column("oversubscription"),
         "memory bandwidth": verdict_column("memory_bandwidth"),
-        "model's time ÷ alone": lambda row: times(slowdowns.get(repr(row.variant))),
+        "model's time ÷ alone": lambda row: ratio_text(slowdowns.get(repr(row.variant))),
     }
     best_at_each_size = [summary.best_of(rows[0].variant) for rows in by_size(summary)]
     note = "The last column is beside a memory load on every other core."
@@ -407,15 +409,15 @@ def latency_table(rows: Sequence[Row]) -> Table:
     """Tabulate the spread of one model's time at each layout, with its phases and its score."""
 
     def statistic_column(name: str) -> Callable[[Row], str | None]:
-        return lambda row: known(getattr(row.latency, name, None))
+        return lambda row: format_if_known(getattr(row.latency, name, None))
 
     def phase_column(name: str) -> Callable[[Row], str | None]:
-        return lambda row: known(row.phases.get(name))
+        return lambda row: format_if_known(row.phases.get(name))
 
     columns: Columns = {
         **{name: statistic_column(name) for name in ("mean", "stdev", "min", "median", "max")},
         **{f"{name} phase": phase_column(name) for row in rows for name in row.phases},
-        "score": lambda row: known(row.score, "{:.4g}".format),
+        "score": lambda row: format_if_known(row.score, "{:.4g}".format),
     }
     note = "One model's own seconds."
     if any(row.phases for row in rows):
@@ -498,8 +500,8 @@ def hosts_section(summary: Summary) -> Iterator[Block]:
             "host": lambda row: row.host,
             "kind": lambda row: str(row.kind) if has_several_kinds and row.kind else None,
             "best layout": lambda row: ", ".join(dict.fromkeys(row.best)) or None,
-            "s/model": lambda row: known(row.seconds_per_model),
-            "time ÷ its kind's": lambda row: times(row.slowness),
+            "s/model": lambda row: format_if_known(row.seconds_per_model),
+            "time ÷ its kind's": lambda row: ratio_text(row.slowness),
             " ": lambda row: _HOST_STATES[row.status] or "",
         },
         note=f"The other tables are of {summary.host}, which stands for its kind.",

@@ -118,7 +118,7 @@ def _load_or_none(pickled: bytes) -> Any:
 
 
 @contextmanager
-def filters_kept_from_threads() -> Iterator[None]:
+def guarding_warning_filters() -> Iterator[None]:
     """Guard the warning filters while scikit-learn runs on threads that the user did not ask for.
 
     Each of its threads empties the process's filters and puts them back. They may cross, and it

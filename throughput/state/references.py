@@ -80,7 +80,7 @@ class References:
     `modules` are those that they name, and `unimported` the user's own that only they import.
     `packages` are the installed ones that are not known libraries. `generators` are the labels of
     the variables or roots that hold a random generator. `unshareable` describes a value that no
-    other process can have, and `fork_only` one that only a forked process can.
+    other process can have, and `fork_only_reason` one that only a forked process can.
     """
 
     def __init__(self, roots: Mapping[str, Any]) -> None:
@@ -91,7 +91,7 @@ class References:
         self.unimported: set[str] = set()
         self.generators: set[str] = set()
         self.unshareable: str | None = None
-        self.fork_only: str | None = None
+        self.fork_only_reason: str | None = None
         self.modules: dict[str, ModuleType] = {}
         # The names and texts in the user's code, and the attributes that it assigns to.
         self._names_used: set[str] = set()
@@ -168,7 +168,7 @@ class References:
 
     def _need_fork(self, reason: str) -> None:
         """Record the first reason why only a forked process can run the code."""
-        self.fork_only = self.fork_only or reason
+        self.fork_only_reason = self.fork_only_reason or reason
 
     def _add_wrapper(self, wrapper: Any, wrapped: FunctionType) -> None:
         """Record a property or a decorator's object, and the function inside it."""

@@ -36,15 +36,15 @@ class Seeds(NamedTuple):
         np.random.seed(self.numpy)
         random.seed(self.python)
 
-    def move_on(self, with_pythons: bool) -> None:
+    def advance_global_generators(self, include_python: bool) -> None:
         """Draw from each global generator that still gives these seeds, so the next search differs.
 
-        Python's generator is left alone unless `with_pythons` is true.
+        Python's generator is left alone unless `include_python` is true.
         """
         now = self.of_global_state()
         if now.numpy == self.numpy:
             np.random.random()
-        if with_pythons and now.python == self.python:
+        if include_python and now.python == self.python:
             random.random()
 
 
@@ -65,7 +65,7 @@ def set_global_state(state: tuple[Any, Any]) -> None:
 
 
 @contextmanager
-def global_state_kept() -> Iterator[None]:
+def preserving_global_state() -> Iterator[None]:
     """Put both global generators back as they were, when the block ends.
 
     Meanwhile NumPy's is replaced by a copy, so that seeding it does not change `is_numpy_seeded`.

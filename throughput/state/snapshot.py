@@ -60,7 +60,7 @@ class Snapshot(NamedTuple):
         raises NeedsCaller.
         """
         assignments = list(_assignments(references))
-        if references.unshareable or references.fork_only:
+        if references.unshareable or references.fork_only_reason:
             assignments = [assignment for assignment in assignments if _can_be_pickled(assignment)]
         definitions = pickling.give_tokens(references.definitions.values())
         settings = list(_settings_of_packages(references))
@@ -74,7 +74,7 @@ class Snapshot(NamedTuple):
             pickler.by_name = _sentinels(assignments)
             pickler.dump(contents)
         except Exception as error:
-            reason = references.unshareable or references.fork_only or describe(error)
+            reason = references.unshareable or references.fork_only_reason or describe(error)
             raise NeedsCaller(reason) from error
         return cls(file.getvalue(), [buffer.raw() for buffer in buffers])
 

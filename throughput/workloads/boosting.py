@@ -11,7 +11,7 @@ import xgboost
 from scipy import sparse
 from sklearn.metrics import r2_score, roc_auc_score
 
-from throughput.data.arrays import Form, reshape
+from throughput.data.arrays import Form, convert
 from throughput.data.dataset import Dataset
 from throughput.errors import InputError, ParameterError, describe, suggest
 from throughput.records.experiment import XgboostSpec
@@ -98,7 +98,7 @@ class Boosting(EstimatorWorkload):
         is_regression = all(name.startswith(("reg:", "count:", "survival:")) for name in objectives)
         if sample and is_regression and sample.class_values:
             forms.append("quantities")
-            sample = reshape(sample, "quantities", available_bytes=0)
+            sample = convert(sample, "quantities", available_bytes=0)
 
         for job in one_for_each_variant(jobs)[:_MAX_CHECKED_VARIANTS]:
             self._try_one_round(job, sample)

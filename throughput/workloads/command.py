@@ -26,7 +26,7 @@ from throughput.workloads.base import (
     Workload,
     kept_output,
 )
-from throughput.workloads.placeholders import filled
+from throughput.workloads.placeholders import fill_placeholders
 
 if TYPE_CHECKING:
     from throughput.data.arrays import Form
@@ -126,4 +126,4 @@ class Command(Workload):
     def _arguments(self, job: Job, index: int) -> list[str]:
         """Return the command for the model with this index, with its placeholders filled in."""
         built_in = {"index": index, "threads": job.threads, "device": job.device}
-        return filled(self._argv, built_in | job.params)
+        return fill_placeholders(self._argv, built_in | job.params)

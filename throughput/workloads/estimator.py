@@ -11,7 +11,7 @@ from typing import Any
 from sklearn.base import clone, is_classifier, is_regressor
 from sklearn.metrics import accuracy_score, r2_score
 
-from throughput.data.arrays import Form, reshape
+from throughput.data.arrays import Form, convert
 from throughput.data.dataset import Dataset
 from throughput.errors import InputError, ParameterError, describe, located, suggest
 from throughput.records.experiment import SklearnSpec
@@ -27,7 +27,7 @@ from throughput.workloads.base import (
 from throughput.workloads.gpu_threads import require_gpu
 from throughput.workloads.hashing import fingerprint_of_object
 from throughput.workloads.layout_params import DEVICE_PARAMS, THREAD_PARAMS, own_name, parts_of
-from throughput.workloads.user_code import find
+from throughput.workloads.user_code import import_object
 
 # Estimators' tags are unreliable for Pipelines and other libraries, so a small fit is tried, and
 # its complaint picks the conversion.
@@ -49,7 +49,9 @@ class Estimator(EstimatorWorkload):
 
     def __init__(self, spec: SklearnSpec, folder: Path, pickled: bytes | None) -> None:
         with located("estimator"):
-            self._source = pickle.loads(pickled) if pickled else find(spec.estimator, folder)
+            self._source = (
+                pickle.loads(pickled) if pickled else import_object(spec.estimator, folder)
+            )
         self._name = spec.estimator
         self._params = spec.params
         self._gpu_problems = GpuProblems()
@@ -117,13 +119,13 @@ class Estimator(EstimatorWorkload):
         forms: list[Form] = []
         if is_regressor(self.build(jobs[0].params)) and sample.class_values:
             forms.append("quantities")
-            sample = reshape(sample, "quantities", _SAMPLE_BYTES)
+            sample = convert(sample, "quantities", _SAMPLE_BYTES)
 
         for job in one_for_each_variant(jobs)[:_MAX_CHECKED_VARIANTS]:
             small_job = replace(job, threads=1, device="cpu")
             while form := self._needed_form(small_job, sample, tried=forms):
                 forms.append(form)
-                sample = reshape(sample, form, _SAMPLE_BYTES)
+                sample = convert(sample, form, _SAMPLE_BYTES)
         return forms
 
     def prepare(self, job: Job, data: Dataset | None) -> Fit:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from throughput.errors import InputError, located
 from throughput.records.experiment import FunctionSpec
 from throughput.workloads.base import Fit, Job, Outcome, Workload
-from throughput.workloads.user_code import find
+from throughput.workloads.user_code import import_object
 
 if TYPE_CHECKING:
     from throughput.data.dataset import Dataset
@@ -25,10 +25,12 @@ class Function(Workload):
 
     def __init__(self, spec: FunctionSpec, folder: Path, pickled: bytes | None) -> None:
         with located("fit"):
-            fit = pickle.loads(pickled) if pickled else find(spec.fit, folder)
+            fit = pickle.loads(pickled) if pickled else import_object(spec.fit, folder)
             self._fit = _require_job_function(fit)
         with located("setup"):
-            self._setup = _require_job_function(find(spec.setup, folder)) if spec.setup else None
+            self._setup = (
+                _require_job_function(import_object(spec.setup, folder)) if spec.setup else None
+            )
         # The names of the parameters that `setup` reads, or None if it may read any.
         self._params_read = _params_read_by(self._setup) if self._setup else None
         # What the last call of `setup` depended on, and the job with the state that it returned.

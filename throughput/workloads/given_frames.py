@@ -50,4 +50,4 @@ class AsGivenFrame(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         return self
 
     def transform(self, X: Any) -> Any:
-        return self.kind.of_pandas(X) if isinstance(X, pd.DataFrame) else X
+        return self.kind.from_pandas(X) if isinstance(X, pd.DataFrame) else X

@@ -14,7 +14,7 @@ from throughput.records.layout import Variant
 _PLACEHOLDER = re.compile(r"\{\{([A-Za-z_][\w.-]*)\}\}|(?<!\$)\{([A-Za-z_][\w.-]*)\}")
 
 
-def filled(argv: Sequence[str], values: Mapping[str, Any]) -> list[str]:
+def fill_placeholders(argv: Sequence[str], values: Mapping[str, Any]) -> list[str]:
     """Return a command's arguments with each {name} replaced by its value.
 
     A value that is not text is written as JSON, and {{name}} becomes a literal {name}.

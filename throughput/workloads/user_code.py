@@ -14,13 +14,13 @@ from typing import Any
 
 from throughput.errors import InputError, describe, suggest
 
-# The module of each file that `find` has imported.
+# The module of each file that `import_object` has imported.
 _imported: dict[Path, ModuleType] = {}
 # cloudpickle has one list of the modules to pickle by value, for the whole process.
 _pickling = threading.Lock()
 
 
-def find(name: str, folder: Path) -> Any:
+def import_object(name: str, folder: Path) -> Any:
     """Import and return the object that "job.py:fit" or "package.module.Name" stands for.
 
     A file's path is relative to `folder`, the experiment's. The named file's folder, or else
@@ -98,7 +98,7 @@ def _loaded_from(files: frozenset[Path], modules: tuple[str, ...]) -> list[str]:
 
 
 def forget_file(path: Path) -> None:
-    """Forget the module that was imported from a file, so that the next `find` reads it again."""
+    """Forget the module that was imported from a file, so that `import_object` reads it again."""
     module = _imported.pop(path.resolve(), None)
     if module:
         sys.modules.pop(module.__name__, None)

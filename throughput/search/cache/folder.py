@@ -33,7 +33,7 @@ class CacheFolder:
         self._has_warned = False
         try:
             path.mkdir(0o700, parents=True, exist_ok=True)
-            folder = path / format / self.keys.of(common())
+            folder = path / format / self.keys.key_for(common())
             folder.mkdir(parents=True, exist_ok=True)
             self._indexes = sorted(folder.glob("*.jsonl"), key=os.path.getmtime)
             self.own_file = folder / f"{uuid4().hex}.jsonl"

@@ -52,7 +52,7 @@ class Keys:
     def __init__(self) -> None:
         self._library_digest = cache(library_digest)
 
-    def of(self, value: Any) -> str:
+    def key_for(self, value: Any) -> str:
         """Return the key of a value: a hash of it, of Python's version and of its libraries.
 
         Raise Unkeyable if it may depend on anything else, such as a file or the clock.

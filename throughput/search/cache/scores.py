@@ -76,7 +76,7 @@ class FitCache:
         )
         self._fold_keys: list[str] = []
         if self.folder.own_file:
-            self._fold_keys = [self.folder.keys.of(split) for split in splits]
+            self._fold_keys = [self.folder.keys.key_for(split) for split in splits]
         # The cache has no models, so a fit whose model is wanted must be trained.
         lines = () if scoring.returns_models else self.folder.lines()
         self._entries = read_entries(lines, scoring.method)
@@ -96,7 +96,7 @@ class FitCache:
                     for name in sorted(params)
                     if not self._is_default(name, params)
                 ]
-                candidate_key = self.folder.keys.of(changed)
+                candidate_key = self.folder.keys.key_for(changed)
             except Unkeyable as doubt:
                 self.folder.warn(f"Some candidates are not cached, because {doubt}.")
                 continue

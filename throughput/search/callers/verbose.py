@@ -11,7 +11,7 @@ from typing import Any
 from joblib.logger import short_format_time
 
 from throughput.search.engine.progress import Progress
-from throughput.search.engine.tasks import of_metric
+from throughput.search.engine.tasks import score_of_metric
 from throughput.units import duration
 
 _BAR_FORMAT = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} {unit}{desc}"
@@ -80,7 +80,7 @@ class VerboseProgress(Bar):
 
         With `with_line`, also print the fit's line, if `verbose` is high enough.
         """
-        score = of_metric(scores["test_scores"], self._metric)
+        score = score_of_metric(scores["test_scores"], self._metric)
         if isinstance(score, Real) and not scores["fit_error"] and not math.isnan(score):
             fold_scores = self._scores[candidate]
             fold_scores.append(float(score))

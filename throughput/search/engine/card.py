@@ -111,14 +111,18 @@ class Card:
 # The card of the process that runs the current task.
 this_card: ContextVar[Card | None] = ContextVar("this_card", default=None)
 # Whether the current task can be tried again with fewer streams, if it runs out of GPU memory.
-may_give_way: ContextVar[bool] = ContextVar("may_give_way", default=False)
+may_retry_with_fewer_streams: ContextVar[bool] = ContextVar(
+    "may_retry_with_fewer_streams", default=False
+)
 
 
-def give_way_if_full(error: BaseException) -> None:
+def raise_if_card_is_full(error: BaseException) -> None:
     """Raise `CardIsFull` if `error` is a lack of GPU memory and the task can be tried again.
 
     Call this wherever a model's error is caught, so that no model is reported as failed because
     other models had filled the card.
     """
-    if isinstance(error, CardIsFull) or (may_give_way.get() and is_out_of_memory(error)):
+    if isinstance(error, CardIsFull) or (
+        may_retry_with_fewer_streams.get() and is_out_of_memory(error)
+    ):
         raise CardIsFull from None

@@ -53,7 +53,7 @@ class Needs(NamedTuple):
     # The jobs of a `joblib.parallel_config` that the call is inside, or 0 if there is none.
     joblib_jobs: int = 0
     # Whether the call is inside another's worker, or has callbacks that keep a state.
-    is_bound_here: bool = False
+    stays_in_caller: bool = False
     # The CPUs that it must keep to, if it is in another's worker or beside other threads' calls.
     own_cpus: int | None = None
 
@@ -63,11 +63,11 @@ class Needs(NamedTuple):
     is_stateless: bool = False
     devices: Devices = Devices()
     # Why the code can run only in the calling process.
-    caller_only: str | None = None
+    caller_only_reason: str | None = None
     # Why the calling process can't safely be forked.
     fork_hazard: str | None = None
     # Why the code can't be sent to a fresh process, so that only a forked worker can run it.
-    fork_only: str | None = None
+    fork_only_reason: str | None = None
 
     # The work: whether it is just scikit-learn's own fits, and whether its tasks share any work.
     is_plain: bool = False
@@ -129,8 +129,8 @@ def choose_backend(needs: Needs, machine: Machine) -> Choice:
         return _for_sweep(needs, machine)
     if needs.has_scheduler:
         return _on_cluster(needs)
-    if needs.caller_only:
-        return _in_caller(needs, needs.caller_only)
+    if needs.caller_only_reason:
+        return _in_caller(needs, needs.caller_only_reason)
     if needs.layout:
         return _on_processes(needs, needs.layout, is_guess=False)
     if needs.own_cpus and not needs.on_gpu:
@@ -138,7 +138,7 @@ def choose_backend(needs: Needs, machine: Machine) -> Choice:
     if needs.joblib_jobs > 1 and needs.is_plain:
         layout = Layout(needs.joblib_jobs, pin=False)
         return Choice("joblib", layout, reason="they ran on the backend that joblib was given")
-    if needs.max_cpus == 1 or needs.joblib_jobs or needs.is_bound_here:
+    if needs.max_cpus == 1 or needs.joblib_jobs or needs.stays_in_caller:
         return _in_caller(needs)
     if needs.on_gpu:
         return _on_gpus(needs, machine)
@@ -185,7 +185,7 @@ def guess_gpu_layout(machine: Machine, needs: Needs) -> Layout:
     """
     cpus = _allowed_cores(needs, machine)
     cards = max(1, min(len(machine.gpus.cards), cpus, needs.tasks))
-    if needs.devices.has_own_card or needs.fork_only:
+    if needs.devices.has_own_card or needs.fork_only_reason:
         cards = 1
 
     streams = 1
@@ -231,7 +231,7 @@ def _free_gpu_bytes(machine: Machine) -> float:
 
 def _on_cluster(needs: Needs) -> Choice:
     """Choose the user's Dask cluster, or raise if the work can't be sent there."""
-    obstacle = needs.caller_only or needs.fork_only
+    obstacle = needs.caller_only_reason or needs.fork_only_reason
     if obstacle:
         raise InputError(f"scheduler: the work can't be sent to workers, because {obstacle}")
     return Choice("cluster", needs.layout)
@@ -245,7 +245,7 @@ def _for_sweep(needs: Needs, machine: Machine) -> Choice:
     guess = guess_gpu_layout if needs.on_gpu else guess_layout
     layout = needs.layout or guess(machine, needs)
     is_guess = not needs.layout
-    if _can_fork(needs, layout) and not needs.caller_only and not needs.needs_dask:
+    if _can_fork(needs, layout) and not needs.caller_only_reason and not needs.needs_dask:
         return Choice("forked", layout, is_guess)
     return Choice("dask", layout, is_guess)
 
@@ -258,7 +258,7 @@ def _in_caller(needs: Needs, obstacle: str = "") -> Choice:
     if obstacle and needs.layout and needs.layout.gpus:
         raise InputError(f"layout: the work can't be sent to workers, because {obstacle}")
 
-    expects_no_workers = needs.max_cpus == 1 or needs.is_bound_here
+    expects_no_workers = needs.max_cpus == 1 or needs.stays_in_caller
     was_meant_for_workers = needs.layout or not expects_no_workers
     warns = bool(obstacle and was_meant_for_workers)
 
@@ -321,9 +321,9 @@ def _on_processes(needs: Needs, layout: Layout, is_guess: bool) -> Choice:
             keeps_forks=keeps_forks,
         )
 
-    if needs.fork_only:
+    if needs.fork_only_reason:
         why_not_forked = needs.fork_hazard or f"{layout} needs fresh workers"
-        return _in_caller(needs, f"{needs.fork_only}, and {why_not_forked}")
+        return _in_caller(needs, f"{needs.fork_only_reason}, and {why_not_forked}")
 
     begins_in_caller = may_begin_in_caller and _is_quicker_than_fresh_workers(needs)
     return Choice(

@@ -34,7 +34,7 @@ _MIN_POLL_SECONDS = 0.005
 _CANCEL_SECONDS = 2
 
 # Takes the results that have come in since its last call. It may raise, which ends the search.
-Store = Callable[[list[FitResult]], None]
+StoreResults = Callable[[list[FitResult]], None]
 
 
 class _Trained(NamedTuple):
@@ -51,7 +51,7 @@ class Dispatcher:
     is "lost" when it dies or leaves.
     """
 
-    def __init__(self, source: TaskSource, store: Store, progress: Progress) -> None:
+    def __init__(self, source: TaskSource, store: StoreResults, progress: Progress) -> None:
         self._source = source
         self._store = store
         self._progress = progress
@@ -454,7 +454,7 @@ class Dispatcher:
         """
         unrepeatable = [task for task in lost if not task.is_repeatable]
         if unrepeatable:
-            self._fail_tasks(unrepeatable, self._backend.exit_reason(worker).after("its worker"))
+            self._fail_tasks(unrepeatable, self._backend.exit_reason(worker).prefixed("its worker"))
 
         lost = [task for task in lost if task.is_repeatable]
         self._times_lost.update(task.id for task in lost)
@@ -462,7 +462,7 @@ class Dispatcher:
             tries = self._times_lost[lost[0].id]
             times = "twice" if tries == 2 else f"{tries} times"
             exit_reason = self._backend.exit_reason(worker)
-            self._fail_tasks(lost, exit_reason.after(f"it was tried {times}, and its worker"))
+            self._fail_tasks(lost, exit_reason.prefixed(f"it was tried {times}, and its worker"))
             return
 
         for task in lost:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from throughput.errors import InputError, NeedsCaller
 from throughput.local.forking import fork_hazard
-from throughput.machine.environment import environment_kept
+from throughput.machine.environment import restoring_environment
 from throughput.observer import Logging
 from throughput.records.layout import Layout
 from throughput.records.machine import Machine
@@ -19,7 +19,7 @@ from throughput.search.engine.backends import Backend, worker_process
 from throughput.search.engine.backends.caller import CallerBackend
 from throughput.search.engine.backends.pool import PoolBackend
 from throughput.search.engine.choice import Choice, Needs, choose_backend, gpu_use
-from throughput.search.engine.dispatcher import Dispatcher, Store
+from throughput.search.engine.dispatcher import Dispatcher, StoreResults
 from throughput.search.engine.joblib_config import configured_jobs, cpus_for
 from throughput.search.engine.own_cpus import is_inside_worker
 from throughput.search.engine.progress import Progress
@@ -79,7 +79,7 @@ class Work:
 
     trainer: Trainer
     source: TaskSource
-    store: Store
+    store: StoreResults
     progress: Progress = field(default_factory=Progress)
     needs: Needs = field(default_factory=Needs)
     plain_fits: Callable[[Choice], None] | None = None
@@ -142,7 +142,7 @@ def _dispatch(work: Work, needs: Needs, choice: Choice, where: Where) -> Outcome
     """
     trainer = work.trainer
     dispatcher = Dispatcher(work.source, work.store, work.progress)
-    with environment_kept(), ExitStack() as stack:
+    with restoring_environment(), ExitStack() as stack:
         if choice.seconds_in_caller:
             caller = CallerBackend(
                 trainer, choice.layout, seeds_fits=True, max_seconds=choice.seconds_in_caller
@@ -151,7 +151,7 @@ def _dispatch(work: Work, needs: Needs, choice: Choice, where: Where) -> Outcome
             if not dispatcher.has_work():
                 return Outcome(caller.layout, caller.layout)
 
-        backend = _backend(choice, work, needs, where, stack)
+        backend = _make_backend(choice, work, needs, where, stack)
         planned = backend.layout
         try:
             dispatcher.run(backend)
@@ -167,7 +167,7 @@ def _dispatch(work: Work, needs: Needs, choice: Choice, where: Where) -> Outcome
     return Outcome(planned, backend.layout, max(1, backend.hosts))
 
 
-def drawn_in_order(trainer: Trainer) -> str | None:
+def shared_generator_reason(trainer: Trainer) -> str | None:
     """Return why the fits must run in order in the caller, if they share a random generator.
 
     Return None if they share none.
@@ -188,11 +188,11 @@ def _complete_needs(work: Work, where: Where) -> Needs:
         has_scheduler=where.scheduler is not None,
         max_cpus=cpus_for(where.n_jobs),
         joblib_jobs=configured_jobs(where.n_jobs),
-        is_bound_here=where.n_jobs is None and (work.needs.is_bound_here or is_inside_worker()),
+        stays_in_caller=where.n_jobs is None and (work.needs.stays_in_caller or is_inside_worker()),
         is_library_code=references.is_library_code,
         is_stateless=references.is_stateless,
-        caller_only=work.needs.caller_only or references.unshareable,
-        fork_only=references.fork_only,
+        caller_only_reason=work.needs.caller_only_reason or references.unshareable,
+        fork_only_reason=references.fork_only_reason,
         is_plain=work.plain_fits is not None,
         has_warm_workers=references.is_stateless and worker_process.has_warm(),
     )
@@ -200,7 +200,9 @@ def _complete_needs(work: Work, where: Where) -> Needs:
     # Checking that a fork is safe takes milliseconds, so it is done only if a fork is likely. The
     # pool checks again before each one.
     choice = choose_backend(needs, where.machine)
-    reuses_forks = choice.keeps_forks and not needs.fork_only and worker_process.has_warm_forks()
+    reuses_forks = (
+        choice.keeps_forks and not needs.fork_only_reason and worker_process.has_warm_forks()
+    )
     if choice.backend == "forked" and not reuses_forks:
         needs = needs._replace(fork_hazard=fork_hazard(references))
         if needs.fork_hazard:
@@ -208,7 +210,9 @@ def _complete_needs(work: Work, where: Where) -> Needs:
     return needs
 
 
-def _backend(choice: Choice, work: Work, needs: Needs, where: Where, stack: ExitStack) -> Backend:
+def _make_backend(
+    choice: Choice, work: Work, needs: Needs, where: Where, stack: ExitStack
+) -> Backend:
     """Make the backend that `choice` names. A cluster's connection is closed with the `stack`."""
     trainer = work.trainer
     if choice.backend == "caller":

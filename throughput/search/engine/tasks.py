@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from throughput.errors import Failure
 from throughput.local.preload import Preload
 from throughput.records.run import Fitted
-from throughput.search.engine.card import GpuUse, give_way_if_full
+from throughput.search.engine.card import GpuUse, raise_if_card_is_full
 from throughput.state import caught_warnings
 from throughput.state.caught_warnings import CaughtWarning
 from throughput.state.pickling import dumps_error
@@ -87,7 +87,7 @@ class Fold(NamedTuple):
     held_out: Any = None
 
 
-def of_metric(score: Any, metric: Any) -> Any:
+def score_of_metric(score: Any, metric: Any) -> Any:
     """Return one metric's value from a dict of scores: that of `metric`, or else the first.
 
     A `score` that is not a dict is returned as it is.
@@ -136,7 +136,7 @@ class FitResult(NamedTuple):
         else:
             test_scores = self.record.results.get("test_score")
 
-        score = of_metric(test_scores, metric)
+        score = score_of_metric(test_scores, metric)
         if score is None or self.has_failed or not math.isfinite(score):
             return math.nan
         return float(score or 0)  # A score of -0.0 becomes 0.0.
@@ -301,14 +301,16 @@ class Trainer(ABC):
         """Leave out the cached `references`, which a worker finds again among its own copies."""
         return {name: value for name, value in vars(self).items() if name != "references"}
 
-    def failure(self, number: int, fold: int, error: BaseException, seconds: float) -> FitResult:
+    def failed_result(
+        self, number: int, fold: int, error: BaseException, seconds: float
+    ) -> FitResult:
         """Turn what the candidate `number` raised into a failed result, even a `sys.exit`.
 
         This raises instead for Ctrl-C, and for a lack of GPU memory that other models caused.
         """
         if isinstance(error, KeyboardInterrupt) and not self.in_worker:
             raise error  # It is the user's Ctrl-C.
-        give_way_if_full(error)
+        raise_if_card_is_full(error)
         return FitResult.failed(number, fold, Failure.of(error), seconds)
 
     def answer(self, question: bytes) -> bytes:

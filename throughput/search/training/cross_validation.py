@@ -20,7 +20,11 @@ from throughput.errors import NeedsCaller, describe
 from throughput.local.preload import Preload
 from throughput.models.targets import NumberedClasses
 from throughput.records.run import Fitted
-from throughput.search.engine.card import give_way_if_full, may_give_way, this_card
+from throughput.search.engine.card import (
+    may_retry_with_fewer_streams,
+    raise_if_card_is_full,
+    this_card,
+)
 from throughput.search.engine.tasks import (
     TIMED_OUT,
     Cancelled,
@@ -46,12 +50,16 @@ from throughput.search.training.sharing.planner import (
     SearchFacts,
     TaskPlanner,
     all_strategies,
-    build,
+    build_candidate,
     is_plain,
 )
 from throughput.search.training.sharing.shared_fits import Room, Rooms, SharedFits
-from throughput.search.training.sharing.steps import FoldData, NotShared, Rows
-from throughput.search.training.sklearn_internals import fit_and_score, has_several_metrics, raising
+from throughput.search.training.sharing.steps import FitRows, FoldData, NotShared
+from throughput.search.training.sklearn_internals import (
+    fit_and_score,
+    has_several_metrics,
+    strict_scorer,
+)
 from throughput.search.training.task_settings import TaskSettings, settings_for
 from throughput.state import pickling
 from throughput.state.caught_warnings import forget_caught
@@ -146,7 +154,7 @@ class Scoring(NamedTuple):
 
     def strict(self) -> "Scoring":
         """Return the same scoring, but with every error raised."""
-        return self._replace(scorer=raising(self.scorer), error_score="raise")
+        return self._replace(scorer=strict_scorer(self.scorer), error_score="raise")
 
 
 class CrossValidation(Trainer):
@@ -212,7 +220,7 @@ class CrossValidation(Trainer):
 
         if prefix:
             last_name = prefix.removesuffix("__")
-            self.estimator = build(self.estimator, {last_name: final.estimator})
+            self.estimator = build_candidate(self.estimator, {last_name: final.estimator})
         else:
             self.estimator = final.estimator
         self.wrapper = NumberedClasses
@@ -351,7 +359,7 @@ class CrossValidation(Trainer):
             scores = self._plain_scores(wrapped, fold, callback_options)
         except BaseException as error:
             self._free_gpu_memory_after(error)
-            failure = self.failure(candidate, task.fold, error, perf_counter() - start)
+            failure = self.failed_result(candidate, task.fold, error, perf_counter() - start)
             return failure._replace(exception=error)
 
         self._note_rounds(scores, wrapped)
@@ -368,7 +376,7 @@ class CrossValidation(Trainer):
         if isinstance(fitted, EarlyStopped):
             fitted = getattr(fitted, "estimator_", fitted.estimator)
 
-        asked_for = build(self.estimator, task.candidates[candidate])
+        asked_for = build_candidate(self.estimator, task.candidates[candidate])
         users_params = asked_for.get_params()
         set_by_task = settings_for(asked_for, task).params(seed=0)
         for key in set_by_task.keys() & users_params.keys():
@@ -387,7 +395,7 @@ class CrossValidation(Trainer):
         tried again. So the first try there raises every error, and any other error gets a second
         try.
         """
-        if may_give_way.get():
+        if may_retry_with_fewer_streams.get():
             # scikit-learn would turn a lack of GPU memory into a score of NaN.
             try:
                 return self._fit_and_score(model, fold, self.scoring.strict(), **options)
@@ -403,7 +411,7 @@ class CrossValidation(Trainer):
         if card and is_out_of_memory(error):
             self._card_cache.clear()
             card.kept_bytes /= 2
-            give_way_if_full(error)
+            raise_if_card_is_full(error)
 
     def _train_together(
         self,
@@ -490,7 +498,7 @@ class CrossValidation(Trainer):
         seed = self._seed.plus(task.fold)
         settings = self._task_settings(task, params)
 
-        model = build(self.estimator, params)
+        model = build_candidate(self.estimator, params)
         if self.owns_process:
             seed.set_globally()
         task_params = settings.params(seed.numpy)
@@ -511,12 +519,12 @@ class CrossValidation(Trainer):
         if settings is None:
             # Some estimators draw from a generator that is their seed whenever they are asked for
             # their parameters. So the questions go to a second copy.
-            settings = settings_for(build(self.estimator, params), task)
+            settings = settings_for(build_candidate(self.estimator, params), task)
             if is_usual:
                 self._usual_settings[key] = settings
         return settings
 
-    def _stopped_early(self, model: Any, held_out: Rows) -> EarlyStopped:
+    def _stopped_early(self, model: Any, held_out: FitRows) -> EarlyStopped:
         """Wrap an unfitted model, so that its fit stops when the `held_out` rows no longer gain."""
         assert self.early_stopping
         return EarlyStopped(model, self.early_stopping.patience, held_out)

@@ -18,7 +18,7 @@ from throughput.search.engine.tasks import Fold
 from throughput.search.training.hold_out import FoldsRule, HoldOut, hold_outs, last_rows
 from throughput.search.training.sharing import split_off_final
 from throughput.search.training.sharing.planner import boosting_of
-from throughput.search.training.sharing.steps import Rows
+from throughput.search.training.sharing.steps import FitRows
 from throughput.search.training.sklearn_internals import params_of_rows
 
 # If a step refuses the held-out rows, they are tried in so many parts.
@@ -100,7 +100,7 @@ def _require_exact(final: Any, fit_params: Mapping[str, Any]) -> None:
         raise InputError(f"this {type(final).__name__} can't be stopped early, because {reason}")
 
 
-def held_out_rows(fold: Fold, wrapper: Any) -> Rows:
+def held_out_rows(fold: Fold, wrapper: Any) -> FitRows:
     """Return a fold's held-out rows, with their target in the form that the model learns it.
 
     `wrapper` is the class, if any, that changes the target before the model sees it.
@@ -109,10 +109,10 @@ def held_out_rows(fold: Fold, wrapper: Any) -> Rows:
     if wrapper:
         y = wrapper.as_learned(y, _safe_indexing(fold.y, fold.train))
     params = params_of_rows(fold.X, dict(fold.fit_params), fold.held_out)
-    return Rows(_safe_indexing(fold.X, fold.held_out), y, params)
+    return FitRows(_safe_indexing(fold.X, fold.held_out), y, params)
 
 
-def rounds_until_no_gain(model: Any, rows: Rows, patience: int) -> int | None:
+def rounds_until_no_gain(model: Any, rows: FitRows, patience: int) -> int | None:
     """Return the rounds at which a copy of a model stops, with the last of the `rows` held out.
 
     Return None if they are too few to hold any out.
@@ -136,9 +136,9 @@ def rounds_until_no_gain(model: Any, rows: Rows, patience: int) -> int | None:
     return rounds_of(stopped)
 
 
-def _take(rows: Rows, positions: np.ndarray) -> Rows:
+def _take(rows: FitRows, positions: np.ndarray) -> FitRows:
     """Return the rows at some positions, with their own part of any parameter that is by row."""
-    return Rows(
+    return FitRows(
         _safe_indexing(rows.X, positions),
         _safe_indexing(rows.y, positions),
         params_of_rows(rows.X, rows.params, positions),
@@ -172,7 +172,7 @@ def _fit_params_of_last_step(model: Any, params: Mapping[str, Any]) -> dict[str,
     return {key.removeprefix(prefix): params[key] for key in params if key.startswith(prefix)}
 
 
-def _fit_first_steps(model: Any, kept: Rows, held_out: Rows) -> tuple[Rows, Rows]:
+def _fit_first_steps(model: Any, kept: FitRows, held_out: FitRows) -> tuple[FitRows, FitRows]:
     """Fit a Pipeline's first steps, in place, on the kept rows.
 
     Return the kept rows and the held-out rows as its last step is given them. Held-out rows that a
@@ -201,8 +201,8 @@ def _fit_first_steps(model: Any, kept: Rows, held_out: Rows) -> tuple[Rows, Rows
         held_out_X = first_steps.transform(held_out.X)
 
     return (
-        Rows(kept_X, kept.y, _fit_params_of_last_step(model, kept.params)),
-        Rows(held_out_X, held_out.y, _fit_params_of_last_step(model, held_out.params)),
+        FitRows(kept_X, kept.y, _fit_params_of_last_step(model, kept.params)),
+        FitRows(held_out_X, held_out.y, _fit_params_of_last_step(model, held_out.params)),
     )
 
 
@@ -220,7 +220,7 @@ class EarlyStopped(BaseEstimator):  # type: ignore[misc]
     It stops after `patience` rounds with no gain. `rounds_` is how many its predictions use.
     """
 
-    def __init__(self, estimator: Any, patience: int, held_out: Rows) -> None:
+    def __init__(self, estimator: Any, patience: int, held_out: FitRows) -> None:
         self.estimator = estimator
         self.patience = patience
         self.held_out = held_out
@@ -236,7 +236,7 @@ class EarlyStopped(BaseEstimator):  # type: ignore[misc]
         """Fit a clone of the estimator as `estimator_`. X and y must lack the held-out rows."""
         self.estimator_ = clone(self.estimator)
         prefix, final = split_off_final(self.estimator_)
-        kept = Rows(X, y, params)
+        kept = FitRows(X, y, params)
         held_out = self.held_out
         if prefix:
             kept, held_out = _fit_first_steps(self.estimator_, kept, held_out)

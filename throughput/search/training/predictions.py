@@ -77,10 +77,10 @@ def order_of_rows(X: Any, splits: Sequence[tuple[Any, Any]]) -> np.ndarray:
     return order
 
 
-def in_order(by_fold: Sequence[Any], order: np.ndarray) -> Any:
+def join_in_row_order(by_fold: Sequence[Any], order: np.ndarray) -> Any:
     """Join the folds' predictions, and put them in the rows' own order, from `order_of_rows`."""
     if sparse.issparse(by_fold[0]):
         return sparse.vstack(by_fold, format=by_fold[0].format)[order]
     if isinstance(by_fold[0], list) and np.ndim(by_fold[0][0]):  # It has several targets.
-        return [in_order(of_target, order) for of_target in zip(*by_fold, strict=True)]
+        return [join_in_row_order(of_target, order) for of_target in zip(*by_fold, strict=True)]
     return np.concatenate(by_fold)[order]

@@ -19,9 +19,9 @@ from throughput.search.engine.joblib_config import joblib_is_configured
 from throughput.search.engine.tasks import FitResult, FitTask
 from throughput.search.training.sharing import split_off_final
 from throughput.search.training.sharing.forests import ForestStrategy
-from throughput.search.training.sharing.planner import boosting_of, build
+from throughput.search.training.sharing.planner import boosting_of, build_candidate
 from throughput.state import seeds
-from throughput.state.caught_warnings import filters_kept_from_threads
+from throughput.state.caught_warnings import guarding_warning_filters
 from throughput.workloads.layout_params import devices_in, parts_of
 
 # In the place of a fold's number: the task fits its candidate on all rows.
@@ -76,7 +76,7 @@ def refit_early(estimator: Any, data: Any, task: FitTask) -> FitResult:
     """
     ((number, params),) = task.candidates.items()
     callers_state: CallersRefit = task.work
-    model = build(estimator, params)
+    model = build_candidate(estimator, params)
     arrays = (data.X,) if data.y is None else (data.X, data.y)
 
     seeds.set_global_state(callers_state.random_state)
@@ -116,7 +116,7 @@ def refitting(models: Iterable[Any], cpus: int) -> Iterator[None]:
     `models` stand for the candidates that could be the best. A user's own joblib settings are kept.
     """
     if cpus > 1 and not joblib_is_configured() and all(map(only_a_forest_takes_threads, models)):
-        with joblib.parallel_config("threading", n_jobs=cpus), filters_kept_from_threads():
+        with joblib.parallel_config("threading", n_jobs=cpus), guarding_warning_filters():
             yield
     else:
         yield

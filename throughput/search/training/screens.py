@@ -6,7 +6,7 @@ from numbers import Real
 from typing import Any
 
 from throughput.search.engine.sources.scoreboard import Screens
-from throughput.search.training.sharing import is_count, opened
+from throughput.search.training.sharing import is_count, open_model
 from throughput.search.training.sharing.forests import ForestStrategy
 from throughput.search.training.sharing.planner import boosting_of, settings_of
 
@@ -45,7 +45,7 @@ def screens_for(
         """Apply a rule to each candidate's final estimator. Return None if it does not suit one."""
         screens = []
         for params, (model, settings) in zip(candidates, described, strict=True):
-            opened_model = opened(model)
+            opened_model = open_model(model)
             prefix = opened_model.final_prefix
             final_settings = {
                 key.removeprefix(prefix): value

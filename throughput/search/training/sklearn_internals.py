@@ -41,7 +41,7 @@ class FitCall(NamedTuple):
         return params
 
     @property
-    def fold_and_folds(self) -> tuple[int, int]:
+    def fold_and_count(self) -> tuple[int, int]:
         """The number of this call's fold, from 0, and the count of all the folds."""
         fold, folds = self.options["split_progress"]
         return fold, folds
@@ -116,7 +116,7 @@ def has_several_metrics(scorer: Any) -> bool:
     return is_multimetric(scorer) and len(scorer._scorers) > 1
 
 
-def raising(scorer: Any) -> Any:
+def strict_scorer(scorer: Any) -> Any:
     """Return a scorer that raises a metric's error, and does not turn it into a warning."""
     if not is_multimetric(scorer):
         return scorer

@@ -18,7 +18,7 @@ from throughput.search.callers.drop_in.results import SearchResults
 from throughput.search.callers.verbose import VerboseProgress
 from throughput.search.engine import driver
 from throughput.search.engine.choice import Choice, Needs
-from throughput.search.engine.driver import Where, Work, drawn_in_order
+from throughput.search.engine.driver import Where, Work, shared_generator_reason
 from throughput.search.engine.joblib_config import configured_jobs, is_inside_parallel
 from throughput.search.engine.sources import TaskSource, WorkLeft
 from throughput.search.engine.sources.scoreboard import Scoreboard
@@ -29,7 +29,7 @@ from throughput.search.training.hold_out import FoldsRule
 from throughput.search.training.predictions import order_of_rows, require_method
 from throughput.search.training.screens import MAX_RATE
 from throughput.search.training.sharing import split_off_final
-from throughput.search.training.sharing.planner import build
+from throughput.search.training.sharing.planner import build_candidate
 from throughput.search.training.sklearn_internals import FitCall, is_from_make_scorer
 from throughput.state.seeds import Seeds
 
@@ -95,7 +95,9 @@ class Fits:
         trainer = self._make_trainer(calls, candidates, folds)
         self.trainer = trainer
         self.results = SearchResults(candidates, folds, options.error_score)
-        self.models = [build(trainer.estimator, params) for params in one_of_each_kind(candidates)]
+        self.models = [
+            build_candidate(trainer.estimator, params) for params in one_of_each_kind(candidates)
+        ]
 
         self.row_order = None
         if trainer.scoring.keeps_predictions:
@@ -109,7 +111,7 @@ class Fits:
         if options.early_stopping_rounds:
             self._set_up_early_stopping(options.early_stopping_rounds)
 
-        self._why_caller_only = drawn_in_order(trainer)
+        self._why_caller_only = shared_generator_reason(trainer)
         worker_bytes = where.machine.available_bytes / where.machine.whole_cpus
         self.planner = trainer.planner(worker_bytes, refusal=self._why_caller_only or "")
         self._devices = devices_of(self.models, where.layout, self._first_call.arguments)
@@ -139,9 +141,9 @@ class Fits:
         # With an `n_jobs`, scikit-learn spares the caller from a crash of the user's code.
         must_survive_crash = self._where.asks_for_workers and not is_library_code
         return Needs(
-            is_bound_here=self._options.has_callbacks,
+            stays_in_caller=self._options.has_callbacks,
             devices=self._devices,
-            caller_only=self._why_caller_only,
+            caller_only_reason=self._why_caller_only,
             shares_work=self.planner.shares_work,
             has_simple_models=is_library_code and all(_is_simple(model) for model in self.models),
             needs_workers=bool(self._options.budget_seconds) or must_survive_crash,
@@ -172,9 +174,9 @@ class Fits:
             results.progress.seconds_left = None  # Some fits may have been left untrained.
         return outcome.layout
 
-    def move_seeds_on(self) -> None:
+    def advance_global_generators(self) -> None:
         """Advance the global generators, so that the next call's unseeded models draw anew."""
-        self._seed.move_on(self.trainer.references.may_use_pythons_generator)
+        self._seed.advance_global_generators(self.trainer.references.may_use_pythons_generator)
 
     def _make_trainer(
         self, calls: Sequence[FitCall], candidates: Sequence[dict[str, Any]], folds: int

@@ -14,7 +14,7 @@ from throughput.search.engine.sources.fold_by_fold import FoldByFold
 from throughput.search.engine.sources.scoreboard import Scoreboard
 from throughput.search.engine.tasks import FitResult, FitTask
 from throughput.search.training.cross_validation import no_score
-from throughput.search.training.sharing import opened
+from throughput.search.training.sharing import open_model
 from throughput.search.training.sharing.planner import strategy_of
 from throughput.search.training.sklearn_internals import FitCall, as_fit_call
 
@@ -98,7 +98,7 @@ class DropInFolds:
             source = self._make_source(fits, board, tasks, screens, reuse, needs)
             fits.train(source, needs, original_calls)
 
-        fits.move_seeds_on()
+        fits.advance_global_generators()
         if reuse:
             reuse.keep_for_later_calls()
         if self._race:
@@ -145,7 +145,7 @@ class DropInFolds:
         `cpus` is this call's share of the CPUs, or None if it has them all.
         """
         (model,) = fits.models
-        strategy = strategy_of(opened(model).final)
+        strategy = strategy_of(open_model(model).final)
         # Folds can share this process only if all that is left to fit hardly needs the GIL.
         runs_on_threads = bool(
             reuse
@@ -179,7 +179,7 @@ class DropInFolds:
 def _timing_key(fits: Fits) -> Any:
     """Return a key that is equal for calls that are likely to take about as long."""
     (model,) = fits.models
-    final_step = opened(model).final
+    final_step = open_model(model).final
     return type(model), type(final_step), fits.trainer.data_bytes, fits.results.folds
 
 

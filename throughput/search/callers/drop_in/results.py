@@ -11,7 +11,7 @@ from throughput.records.run import Fitted
 from throughput.search.callers.verbose import VerboseProgress
 from throughput.search.engine.progress import Progress
 from throughput.search.engine.tasks import FitResult
-from throughput.search.training.predictions import in_order
+from throughput.search.training.predictions import join_in_row_order
 
 if TYPE_CHECKING:
     from throughput.search.cache.scores import FitCache
@@ -145,7 +145,7 @@ class SearchResults:
             results = (self._results.get((number, fold)) for fold in range(self.folds))
             by_fold = [result.predictions if result else None for result in results]
             has_every_fold = all(predictions is not None for predictions in by_fold)
-            by_candidate.append(in_order(by_fold, order) if has_every_fold else None)
+            by_candidate.append(join_in_row_order(by_fold, order) if has_every_fold else None)
         return by_candidate
 
     def _placeholder_scores(self, score: Any, error: str | None) -> dict[str, Any]:

@@ -13,8 +13,8 @@ from msgspec.structs import replace
 from throughput.search.cache.keys import key_in_this_process
 from throughput.search.engine.tasks import FitResult, FitTask, Sharing, Stage
 from throughput.search.training.cross_validation import CrossValidation
-from throughput.search.training.sharing import opened
-from throughput.search.training.sharing.kept_work import Store
+from throughput.search.training.sharing import open_model
+from throughput.search.training.sharing.kept_work import KeptStore
 from throughput.search.training.sharing.planner import strategy_of
 
 # A process keeps at most this much, and at most this share of the memory that is available.
@@ -25,7 +25,7 @@ MAX_UNSEEN_DATA_BYTES = 10_000_000
 _MAX_SEEN_KEYS = 100
 
 # The fitted steps and binned rows that this process keeps between calls.
-_store = Store()
+_store = KeptStore()
 # The hashes of the data of recent calls.
 _seen_keys: set[str] = set()
 
@@ -42,7 +42,7 @@ class Reuse:
     ) -> None:
         self._trainer = trainer
         self._limit_bytes = min(MAX_KEPT_BYTES, KEPT_MEMORY_SHARE * available_bytes)
-        self._model = opened(model)
+        self._model = open_model(model)
 
         # The keys of a Pipeline's first steps, of a bare model's rows, and of a booster's binned
         # rows. Each stays empty if that thing is not to be kept.

@@ -32,7 +32,7 @@ from throughput.search.training.refit import (
     take_early_refit,
     trains_on_one_cpu,
 )
-from throughput.search.training.sharing.planner import BLOCK_CANDIDATES, build
+from throughput.search.training.sharing.planner import BLOCK_CANDIDATES, build_candidate
 from throughput.search.training.sklearn_internals import FitCall, has_callbacks
 from throughput.units import plural
 
@@ -127,7 +127,7 @@ class DropInSearch:
         if not calls:
             return []
 
-        _, folds = calls[0].fold_and_folds
+        _, folds = calls[0].fold_and_count
         needs_every_call = not self._noted_candidates or has_callbacks(self._owner)
         if needs_every_call:
             calls.extend(lazy_calls)
@@ -151,7 +151,7 @@ class DropInSearch:
             best_params = candidates[best_refit.record.candidate]
             self._refitted = (best_params, best_refit)
         if not self._owner.refit:
-            fits.move_seeds_on()
+            fits.advance_global_generators()
         return fits.results.scores()
 
     def _conclude(self, fits: Fits, candidates: Sequence[dict[str, Any]]) -> None:
@@ -173,7 +173,7 @@ class DropInSearch:
         # With early stopping, a refit trains for the mean of its folds' rounds.
         for params, rounds in zip(candidates, results.mean_rounds(), strict=True):
             if rounds:
-                model = build(fits.trainer.estimator, params)
+                model = build_candidate(fits.trainer.estimator, params)
                 rounds_params = params_for_rounds(model, round(rounds), fits.trainer.folds.y)
                 self._rounds_for_refit.append((params, rounds_params))
 

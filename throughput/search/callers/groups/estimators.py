@@ -21,8 +21,8 @@ from throughput.search.engine.tasks import FitTask
 from throughput.search.training.early_stopping import params_for_rounds, rounds_until_no_gain
 from throughput.search.training.refit import only_a_forest_takes_threads
 from throughput.search.training.sharing.planner import boosting_of
-from throughput.search.training.sharing.steps import Rows as FitRows
-from throughput.state.caught_warnings import filters_kept_from_threads
+from throughput.search.training.sharing.steps import FitRows
+from throughput.state.caught_warnings import guarding_warning_filters
 from throughput.state.settings import without_autologging
 from throughput.workloads.layout_params import library_modules
 
@@ -38,7 +38,7 @@ class EstimatorTrainer(GroupTrainer):
             stack.enter_context(joblib.parallel_config(backend="threading"))
             if task.borrowed_workers:
                 stack.enter_context(thread_limits(task.threads or 1))
-                stack.enter_context(filters_kept_from_threads())
+                stack.enter_context(guarding_warning_filters())
             yield
 
 
@@ -118,7 +118,7 @@ class PlainFits(EstimatorTrainer):
         params = {**self._fit_params, **row_params, **task.work.step}
         X = rows["X"] if self._feature_names is None else in_frame_order(rows["X"])
         if self._options.frame_kind:
-            X = self._options.frame_kind.of_pandas(X)
+            X = self._options.frame_kind.from_pandas(X)
         y = rows.get("y")
 
         (group,) = task.candidates

@@ -27,7 +27,7 @@ from throughput.search.callers.groups.trainer import group_record
 from throughput.search.callers.verbose import Bar
 from throughput.search.engine import driver
 from throughput.search.engine.choice import Needs
-from throughput.search.engine.driver import Where, Work, drawn_in_order
+from throughput.search.engine.driver import Where, Work, shared_generator_reason
 from throughput.search.engine.tasks import FitResult
 from throughput.search.training.early_stopping import require_stoppable
 from throughput.state.seeds import Seeds
@@ -106,7 +106,7 @@ class GroupFits:
         missing = [group for group in groups if group not in self.records]
         if missing:
             self._train_on_workers(missing, verbose)
-        trainer.seed.move_on(trainer.references.may_use_pythons_generator)
+        trainer.seed.advance_global_generators(trainer.references.may_use_pythons_generator)
 
     def _train_on_workers(self, groups: Collection[int], verbose: int) -> None:
         """Hand some groups to the driver, which chooses where they train, and store the results."""
@@ -122,7 +122,7 @@ class GroupFits:
         needs = Needs(
             data_bytes=size_of(self._data["X"]) // len(self._partition.sizes),
             devices=devices_of([self._estimator], self._where.layout),
-            caller_only=drawn_in_order(trainer),
+            caller_only_reason=shared_generator_reason(trainer),
             # A crash in the user's own code must fail one group, and not end the caller.
             needs_workers=not trainer.references.is_library_code,
         )
@@ -158,7 +158,7 @@ class GroupFits:
             "keys": self._partition.keys if self._eval_sets.names else None,
             "configuration": sklearn.get_config(),
             "seed": deciding_seed(self._estimator),
-            "frames": self._options.frame_kind and self._options.frame_kind.described(),
+            "frames": self._options.frame_kind and self._options.frame_kind.cache_key(),
             "early stopping": self._options.early_stopping_rounds,
             "on a GPU": bool(self._where.layout and self._where.layout.gpus),
         }

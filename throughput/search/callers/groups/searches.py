@@ -35,13 +35,13 @@ from throughput.search.callers.groups.source import GroupStages
 from throughput.search.callers.groups.trainer import Trained
 from throughput.search.callers.sweeps.evaluation import folds_rule
 from throughput.search.callers.sweeps.table import TableFolds
-from throughput.search.engine.card import give_way_if_full
+from throughput.search.engine.card import raise_if_card_is_full
 from throughput.search.engine.sources.longest_first import LongestFirst
 from throughput.search.engine.sources.race import race
 from throughput.search.engine.tasks import FitResult, FitTask
 from throughput.search.training.cross_validation import Arrays, CrossValidation, Folds, Scoring
 from throughput.search.training.early_stopping import EarlyStopping, params_for_rounds
-from throughput.search.training.sharing.planner import build
+from throughput.search.training.sharing.planner import build_candidate
 from throughput.units import plural
 
 
@@ -373,7 +373,7 @@ class GroupSearch:
             if math.isfinite(score):
                 return float(score)
         except (ValueError, ZeroDivisionError) as error:
-            give_way_if_full(error)  # A lack of GPU memory may come as a ValueError too.
+            raise_if_card_is_full(error)  # A lack of GPU memory may come as a ValueError too.
         return None
 
     def _fit_model(
@@ -386,7 +386,7 @@ class GroupSearch:
         X = take(self._rows["X"], rows)
         weights = self._rows.get("weights")
         fit_params = {} if weights is None else {self._settings.weights_key: weights[rows]}
-        estimator = build(self._estimator, params)
+        estimator = build_candidate(self._estimator, params)
         fitter = ModelFitter(estimator, task.threads, task.device, wrapper)
         if not self._filler:
             return fitter.fit(X, y[rows], fit_params)
@@ -399,7 +399,7 @@ class GroupSearch:
         """Return a candidate's parameters, changed to train just `rounds` if that is set."""
         if not rounds:
             return params
-        model = build(self._estimator, params)
+        model = build_candidate(self._estimator, params)
         return {**params, **params_for_rounds(model, rounds, self._rows["y"])}
 
     def _by_sweeps_folds(self, values: Mapping[int, Any]) -> dict[int, Any]:

@@ -64,7 +64,7 @@ class GroupTrainer(Trainer):
         except Cancelled:
             raise
         except BaseException as error:
-            failure = self.failure(group, task.fold, error, perf_counter() - start)
+            failure = self.failed_result(group, task.fold, error, perf_counter() - start)
             is_part = task.fold > 0  # One part of a divided search has no record of its own.
             record = None if is_part else GroupFitted(group, traceback=_traceback_text(error))
             return [failure._replace(details=record)]

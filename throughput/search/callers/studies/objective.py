@@ -114,7 +114,7 @@ class Objective(Trainer):
                     value = self._function(trial)
                     result = result._replace(details=(value,))
         except BaseException as error:
-            result = self.failure(key, 0, error, perf_counter() - start)
+            result = self.failed_result(key, 0, error, perf_counter() - start)
             result = result._replace(exception=error)
 
         if self.in_worker and seeding.state:

@@ -16,7 +16,7 @@ from throughput.errors import InputError
 from throughput.search.callers.studies import losing
 from throughput.search.callers.studies.losing import Standing
 from throughput.search.engine.sources.scoreboard import Scoreboard
-from throughput.search.training.sharing import opened
+from throughput.search.training.sharing import open_model
 
 # The user attribute that holds each trial's `StoredScores`.
 ATTRIBUTE = "throughput"
@@ -52,7 +52,7 @@ def race_for(trial: Any, estimator: Any) -> "TrialRace | None":
     if not isinstance(trial, optuna.Trial):
         raise InputError(f"trial: give the objective's own trial, and not a {type(trial).__name__}")
 
-    final_step = opened(estimator).final
+    final_step = open_model(estimator).final
     return TrialRace(trial, type(final_step).__name__)
 
 

@@ -90,7 +90,9 @@ class Trials(TaskSource):
 
     def work(self) -> Work:
         """Return the study as work for the driver. The study itself stores the results."""
-        needs = Needs(caller_only=self._why_caller_only(), needs_workers=True, pins_workers=True)
+        needs = Needs(
+            caller_only_reason=self._why_caller_only(), needs_workers=True, pins_workers=True
+        )
         return Work(self._trainer, source=self, store=lambda results: None, needs=needs)
 
     def close(self) -> None:
@@ -103,7 +105,7 @@ class Trials(TaskSource):
 
         if self.workers > 1:
             # The trials drew only in workers, so the next study would have the same seeds.
-            self._seed.move_on(self._trainer.references.may_use_pythons_generator)
+            self._seed.advance_global_generators(self._trainer.references.may_use_pythons_generator)
 
     def raise_any_error(self) -> None:
         """Raise the first uncaught error of a trial or a callback, if there was one."""

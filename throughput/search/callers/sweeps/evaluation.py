@@ -46,7 +46,7 @@ def is_for_regression(scoring: str | None) -> bool:
     return bool(_REGRESSION_SCORERS.fullmatch(scoring or ""))
 
 
-def own_labels(target: Values) -> np.ndarray:
+def original_labels(target: Values) -> np.ndarray:
     """Return each row's class as the user wrote it."""
     if target.type == "categorical":
         return np.asarray(np.array(target.levels)[target.array])

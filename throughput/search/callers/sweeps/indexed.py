@@ -58,7 +58,7 @@ class IndexedModels(Trainer):
             record = Fitted(candidate, 0, perf_counter() - start, {"test_score": outcome.score})
             result = FitResult(record, returned=_pickle_returned(outcome.returned))
         except BaseException as error:
-            result = self.failure(candidate, 0, error, perf_counter() - start)
+            result = self.failed_result(candidate, 0, error, perf_counter() - start)
         finally:
             kept_output.reset(token)
         return [result._replace(output=b"".join(printed))]

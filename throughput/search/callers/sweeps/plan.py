@@ -21,7 +21,7 @@ from throughput.analysis.sweep import Candidate
 from throughput.analysis.timings import differences, work_of
 from throughput.errors import InputError, MeasurementError, describe, located
 from throughput.experiment.setup import ExperimentSetup
-from throughput.local.inspection import check_apart, inspect_here, loaded_environment
+from throughput.local.inspection import check_in_subprocess, inspect_here, loaded_environment
 from throughput.placement import require_room
 from throughput.records.experiment import (
     CommandSpec,
@@ -305,7 +305,7 @@ def _plan_search(
         A fit here would open a CUDA context, and keep a worker off an exclusive card.
         """
         timeout = setup.experiment.measure.timeout_seconds
-        return check_apart(setup.loader, timeout, check) if layout.gpus else check(workload)
+        return check_in_subprocess(setup.loader, timeout, check) if layout.gpus else check(workload)
 
     # The encoding is chosen by trying some candidates, and must not change with a wider grid.
     narrower_sweeps = setup.experiment.narrower_sweeps
@@ -410,9 +410,9 @@ def require_same_work_as(timed: Summary, setup: ExperimentSetup) -> None:
     data = None if timed.groups else setup.read_data()
     is_other_data = data and timed.data and timed.data.fingerprint != data.summary.fingerprint
     if data and is_other_data and experiment.data and experiment.data.categorical == "native":
-        from throughput.data.arrays import reshape  # The estimator may have needed this form.
+        from throughput.data.arrays import convert  # The estimator may have needed this form.
 
-        data = reshape(data, "encoded", setup.machine.available_bytes)
+        data = convert(data, "encoded", setup.machine.available_bytes)
 
     summary = data.summary if data else None
     this_work = work_of(experiment.workload, code_fingerprint(setup.loader), summary)

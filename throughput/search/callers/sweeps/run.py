@@ -234,7 +234,7 @@ def _plan_or_resume(
     if is_other_code or change.sweep != manifest.about.experiment.sweep:
         writer.append(change)
 
-    manifest = store.changed_by(manifest, change)
+    manifest = store.manifest_after(manifest, change)
     about = replace(manifest.about, experiment=with_values_of(section, manifest.about.experiment))
     return plan, replace(manifest, about=about), records
 
@@ -252,7 +252,7 @@ def _widened_setup(
     with located(folder):
         require_wider(stored_section, section)
 
-    changed = store.changed_by(stored, Changed(as_stored(section), None))
+    changed = store.manifest_after(stored, Changed(as_stored(section), None))
     widened = with_values_of(section, changed.about.experiment)
     experiment = replace(
         setup.experiment, sweep=widened.sweep, narrower_sweeps=widened.narrower_sweeps

@@ -42,7 +42,7 @@ from throughput.search.training.early_stopping import (
     require_stoppable,
 )
 from throughput.search.training.refit import refitting
-from throughput.search.training.sharing.planner import build
+from throughput.search.training.sharing.planner import build_candidate
 from throughput.units import listing
 from throughput.workloads.base import EstimatorWorkload, Job
 
@@ -135,7 +135,9 @@ class TableSearch:
 
         task = _decide_task(workload, job.params, candidates, table.target, data, section)
         has_classes = task != "regression"
-        self.labels = evaluation.own_labels(table.target) if has_classes else table.target.array
+        self.labels = (
+            evaluation.original_labels(table.target) if has_classes else table.target.array
+        )
         classes = np.unique(self.labels).tolist() if has_classes else []
         self.estimator = workload.estimator(candidates[0], len(classes))
         prefix, final_step = last_step(self.estimator)
@@ -225,7 +227,9 @@ class TableSearch:
         """
         folds = self.folds
         sample = map(self._workload.estimator_params, some_candidates(Candidates(section)))
-        require_stoppable((build(self.estimator, params) for params in sample), folds.fit_params)
+        require_stoppable(
+            (build_candidate(self.estimator, params) for params in sample), folds.fit_params
+        )
         if not section.key_columns:  # With `by`, each group has its own folds.
             rule = evaluation.folds_rule(section, split_by.array if split_by else None)
             stopping = EarlyStopping.on_folds(patience, self.estimator, folds.y, folds.splits, rule)

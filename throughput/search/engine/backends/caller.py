@@ -55,7 +55,7 @@ class CallerBackend(Backend):
     def start(self) -> None:
         """Save the random state and limit the threads, as far as is needed, until `close`."""
         if self._trainer.owns_process:
-            self._stack.enter_context(seeds.global_state_kept())
+            self._stack.enter_context(seeds.preserving_global_state())
         if self._threads:
             # BLAS's limit is the whole process's, and threads could put the wrong one back.
             limits = thread_limits if self._is_main_thread else openmp_threads

@@ -104,7 +104,7 @@ class ClusterBackend(DaskBackend):
     @property
     def has_unlike_libraries(self) -> bool:
         """Whether any of the first workers has other library versions than this process."""
-        return any(worker_info.unlike_libraries(self._first_workers))
+        return any(worker_info.library_version_warnings(self._first_workers))
 
     def start(self) -> None:
         # A worker's child process is not told its own share, so it gets that of the first.
@@ -170,7 +170,7 @@ class ClusterBackend(DaskBackend):
             # A layout may leave some of a worker's threads unused, and Dask counts in threads.
             threads = sum(info.threads for info in self._infos.values())
             threads_each = max(1, threads / max(1, self.models_at_once))
-            self._cluster.demand.show(math.ceil(tasks * threads_each), seconds_each)
+            self._cluster.demand.request_threads(math.ceil(tasks * threads_each), seconds_each)
             self._demand_due = monotonic() + _DEMAND_SECONDS
 
     def exit_reason(self, worker: str) -> Failure:

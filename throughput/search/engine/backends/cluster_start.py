@@ -28,7 +28,7 @@ def checked_workers(
     worker_info.require_package_on_scheduler(cluster)
     if workers:
         _require_suitable(workers, layout)
-        warnings = [*cluster.other_work(), *worker_info.unlike_libraries(workers)]
+        warnings = [*cluster.busy_warnings(), *worker_info.library_version_warnings(workers)]
         if layout:
             warnings += shortfalls(workers, layout)
         for warning in warnings:
@@ -45,7 +45,7 @@ def first_workers(
     """
     while not (workers := checked_workers(cluster, layout, warn)):
         warn(WAITING)
-        cluster.demand.show(tasks)
+        cluster.demand.request_threads(tasks)
         sleep(_POLL_SECONDS)
     return workers
 

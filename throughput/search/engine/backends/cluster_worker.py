@@ -348,7 +348,7 @@ class CommandProcess(Trainer):
                 return self._train_in_child(task, is_cancelled)
             except ProcessError as error:
                 self._end_child()
-                return task.failed(error.failure.after("the command's parent process"))
+                return task.failed(error.failure.prefixed("the command's parent process"))
 
     def close(self) -> None:
         """End this trainer's child and its copies' children. Cancel their tasks first."""

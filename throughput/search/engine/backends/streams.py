@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from throughput.errors import NeedsCaller
 from throughput.machine.thread_pools import openmp_threads
-from throughput.search.engine.card import Card, CardIsFull, may_give_way, this_card
+from throughput.search.engine.card import Card, CardIsFull, may_retry_with_fewer_streams, this_card
 from throughput.search.engine.tasks import Cancelled, FitResult, FitTask, Trainer
 from throughput.system.threads import raise_in
 from throughput.workloads.gpu_threads import prepare_stream
@@ -171,7 +171,7 @@ class Streams:
 
         def run() -> list[FitResult]:
             this_card.set(self._card)
-            may_give_way.set(gives_way)
+            may_retry_with_fewer_streams.set(gives_way)
             with self._card.turn():
                 return trainer.run(job.task, lambda: self._is_closed or job.is_cancelled())
 

@@ -38,7 +38,7 @@ class GpuThreadBackend(Backend):
 
         stack = self._stack
         if trainer.owns_process:
-            stack.enter_context(seeds.global_state_kept())
+            stack.enter_context(seeds.preserving_global_state())
         # Libraries swap the process's filters, and on threads may put the wrong ones back.
         stack.enter_context(warnings.catch_warnings())
         stack.enter_context(thread_limits(self.layout.threads))

@@ -42,8 +42,8 @@ Predict = Callable[[str, Part], Any]
 class SharingKeys(NamedTuple):
     """Two keys that say which other candidates a candidate can share work with.
 
-    The keys are only compared for equality, and `without` makes most of them. The planner itself
-    keeps apart candidates of different classes, or with different earlier steps in a Pipeline.
+    The keys are only compared for equality, and `key_without` makes most of them. The planner
+    itself keeps apart candidates of different classes, or with different earlier Pipeline steps.
     """
 
     # Candidates with equal `fit` keys are in one `FitGroup`, so one fit must answer for them all.
@@ -165,7 +165,7 @@ class SharingStrategy(ABC):
 
         The values of `settings` are only tokens that are equal where the real values are. So choose
         among the settings by name, and assume no name is there: the planner also calls this with a
-        single setting. The usual fit key is `without(settings, names)`, with the names of the
+        single setting. The usual fit key is `key_without(settings, names)`, with the names of the
         parameters in which one fit's candidates may differ.
         """
 
@@ -287,7 +287,7 @@ class OpenedModel(NamedTuple):
     fit_prefix: str
 
 
-def opened(model: Any) -> OpenedModel:
+def open_model(model: Any) -> OpenedModel:
     """Take a model apart into its final estimator and the Pipeline and wrappers round that."""
     outer_target = None
     if _transforms_target(model) and _has_first_steps(model.regressor):
@@ -321,6 +321,6 @@ def _has_first_steps(model: Any) -> bool:
     return type(model) is Pipeline and len(model.steps) > 1
 
 
-def without(params: Mapping[str, Hashable], names: Collection[str]) -> Hashable:
+def key_without(params: Mapping[str, Hashable], names: Collection[str]) -> Hashable:
     """Return a hashable key of all the `params` except those in `names`, for `SharingKeys`."""
     return frozenset((name, value) for name, value in params.items() if name not in names)

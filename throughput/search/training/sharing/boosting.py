@@ -8,7 +8,7 @@ import numpy as np
 from sklearn.utils.class_weight import compute_sample_weight
 
 from throughput.search.training.sharing import Settings, SharingStrategy
-from throughput.search.training.sharing.steps import Rows
+from throughput.search.training.sharing.steps import FitRows
 
 # Reasons why a model can't be stopped early, for `stopping_refusal`.
 DROPS_TREES = "each round of dart changes the trees before it"
@@ -56,7 +56,7 @@ class BoostingStrategy(SharingStrategy):
         return None
 
     @abstractmethod
-    def fit_until_no_gain(self, model: Any, kept: Rows, held_out: Rows, patience: int) -> int:
+    def fit_until_no_gain(self, model: Any, kept: FitRows, held_out: FitRows, patience: int) -> int:
         """Fit a model with early stopping, and return the number of rounds that it predicts with.
 
         It trains on the `kept` rows, until `patience` rounds have not lowered the loss of the
@@ -65,7 +65,7 @@ class BoostingStrategy(SharingStrategy):
         """
 
 
-def row_weights(rows: Rows) -> np.ndarray:
+def row_weights(rows: FitRows) -> np.ndarray:
     """Return a new array of the rows' `sample_weight`, or of ones if they have none."""
     ones = np.ones(len(rows.y))
     weights = rows.params.get("sample_weight")

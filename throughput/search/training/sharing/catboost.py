@@ -12,7 +12,7 @@ import numpy as np
 
 from throughput.search.training import sharing
 from throughput.search.training.sharing import FitGroup, Settings, SharedFit, SharingKeys, boosting
-from throughput.search.training.sharing.steps import FoldData, Part, Rows
+from throughput.search.training.sharing.steps import FitRows, FoldData, Part
 
 # CatBoost takes its number of iterations under any of these names.
 _ROUNDS_NAMES = ("iterations", "n_estimators", "num_boost_round", "num_trees")
@@ -74,7 +74,7 @@ class CatboostStrategy(boosting.BoostingStrategy):
         return {"is long": bool(_rounds_in(settings) >= _LONG_ROUNDS)}
 
     def keys(self, settings: Mapping[str, Hashable]) -> SharingKeys:
-        return SharingKeys(fit=sharing.without(settings, _ROUNDS_NAMES))
+        return SharingKeys(fit=sharing.key_without(settings, _ROUNDS_NAMES))
 
     def relative_cost(self, settings: Settings) -> float:
         """Return the `iterations`, which the planner's own guess does not count."""
@@ -144,7 +144,7 @@ class CatboostStrategy(boosting.BoostingStrategy):
             return "it picks its leaf_estimation_iterations from its iterations; give it those"
         return None
 
-    def fit_until_no_gain(self, model: Any, kept: Rows, held_out: Rows, patience: int) -> int:
+    def fit_until_no_gain(self, model: Any, kept: FitRows, held_out: FitRows, patience: int) -> int:
         """Use CatBoost's own early stopping, with the held-out rows as its `eval_set`.
 
         They are given only their sample weights, because CatBoost weighs their classes by itself.

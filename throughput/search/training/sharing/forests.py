@@ -27,7 +27,7 @@ from throughput.search.training.sharing import (
 )
 from throughput.search.training.sharing.steps import FoldData, Part
 from throughput.search.training.sklearn_internals import trees_made_quickly
-from throughput.state.caught_warnings import filters_kept_from_threads
+from throughput.state.caught_warnings import guarding_warning_filters
 
 FORESTS = (
     *("ExtraTreesClassifier", "ExtraTreesRegressor"),
@@ -64,7 +64,7 @@ class ForestStrategy(SharingStrategy):
 
     def keys(self, settings: Mapping[str, Hashable]) -> SharingKeys:
         """Leave `n_estimators` out of the fit key, so that forests of all sizes are one group."""
-        return SharingKeys(fit=sharing.without(settings, {"n_estimators"}))
+        return SharingKeys(fit=sharing.key_without(settings, {"n_estimators"}))
 
     def fit(self, group: FitGroup) -> Iterator[SharedFit]:
         """Grow one forest to each candidate's size in turn, and have it scored at each."""
@@ -104,7 +104,7 @@ class ForestStrategy(SharingStrategy):
 def _grow(forest: Any, trees: int, data: FoldData) -> None:
     """Train a forest that has `warm_start` further, until it has so many trees in all."""
     forest.n_estimators = trees
-    with filters_kept_from_threads(), trees_made_quickly(forest):
+    with guarding_warning_filters(), trees_made_quickly(forest):
         # scikit-learn warns in case the data changes between warm starts.
         warnings.filterwarnings("ignore", "class_weight presets")
         forest.fit(data.X, data.y, data.weights)

@@ -17,7 +17,7 @@ from sklearn.utils.validation import has_fit_parameter
 from throughput.search.training import sharing
 from throughput.search.training.sharing import FitGroup, Settings, SharedFit, SharingKeys
 from throughput.search.training.sharing.boosting import BoostingStrategy, class_weights, row_weights
-from throughput.search.training.sharing.steps import FoldData, Part, Rows
+from throughput.search.training.sharing.steps import FitRows, FoldData, Part
 from throughput.search.training.sklearn_internals import boosting_loss
 
 GRADIENT_BOOSTING = ("GradientBoostingClassifier", "GradientBoostingRegressor")
@@ -51,7 +51,7 @@ class GradientBoostingStrategy(BoostingStrategy):
         )
 
     def keys(self, settings: Mapping[str, Hashable]) -> SharingKeys:
-        return SharingKeys(fit=sharing.without(settings, {"n_estimators"}))
+        return SharingKeys(fit=sharing.key_without(settings, {"n_estimators"}))
 
     def fit(self, group: FitGroup) -> Iterator[SharedFit]:
         """Train the longest candidate until the timeout, and yield those that ended in time."""
@@ -82,7 +82,7 @@ class GradientBoostingStrategy(BoostingStrategy):
     def stopping_refusal(self, model: Any, fit_params: Mapping[str, Any]) -> str | None:
         return "its monitor may stop it too" if fit_params.get("monitor") else None
 
-    def fit_until_no_gain(self, model: Any, kept: Rows, held_out: Rows, patience: int) -> int:
+    def fit_until_no_gain(self, model: Any, kept: FitRows, held_out: FitRows, patience: int) -> int:
         """Stop the fit from a monitor that follows the rule of the model's `n_iter_no_change`.
 
         That parameter itself can only hold out random rows.
@@ -122,7 +122,7 @@ class HistogramBoostingStrategy(BoostingStrategy):
         return sharing.usual_refusal(settings, HISTOGRAM_PARAMS, count="max_iter", off=["verbose"])
 
     def keys(self, settings: Mapping[str, Hashable]) -> SharingKeys:
-        return SharingKeys(fit=sharing.without(settings, {"max_iter"}))
+        return SharingKeys(fit=sharing.key_without(settings, {"max_iter"}))
 
     def fit(self, group: FitGroup) -> Iterator[SharedFit]:
         """Train the longest candidate, and yield each as the first stages of that one."""
@@ -143,7 +143,7 @@ class HistogramBoostingStrategy(BoostingStrategy):
             return "before scikit-learn 1.7 it can only hold out random rows"
         return "it is given an X_val of its own" if "X_val" in fit_params else None
 
-    def fit_until_no_gain(self, model: Any, kept: Rows, held_out: Rows, patience: int) -> int:
+    def fit_until_no_gain(self, model: Any, kept: FitRows, held_out: FitRows, patience: int) -> int:
         """Use the model's own early stopping, with the held-out rows as its `X_val`."""
         weights = row_weights(held_out)
         if is_classifier(model):

@@ -82,7 +82,7 @@ class KeptWork:
         return [(place, entry) for place, entry in entries if isinstance(entry.value, FoldData)]
 
 
-class Store:
+class KeptStore:
     """The entries that a process keeps between calls. The least recently used go first."""
 
     def __init__(self) -> None:

@@ -20,7 +20,7 @@ from sklearn.utils.multiclass import check_classification_targets
 
 from throughput.search.training import sharing
 from throughput.search.training.sharing import FitGroup, Settings, SharedFit, SharingKeys, boosting
-from throughput.search.training.sharing.steps import FoldData, NotShared, Part, Rows
+from throughput.search.training.sharing.steps import FitRows, FoldData, NotShared, Part
 
 # The objectives that can share work, by the estimator's class.
 OBJECTIVES = {
@@ -75,8 +75,8 @@ class LightgbmStrategy(boosting.BoostingStrategy):
 
     def keys(self, settings: Mapping[str, Hashable]) -> SharingKeys:
         return SharingKeys(
-            fit=sharing.without(settings, {"n_estimators"}),
-            data=sharing.without(settings, BOOSTER_PARAMS),
+            fit=sharing.key_without(settings, {"n_estimators"}),
+            data=sharing.key_without(settings, BOOSTER_PARAMS),
         )
 
     def relative_cost(self, settings: Settings) -> float:
@@ -149,7 +149,7 @@ class LightgbmStrategy(boosting.BoostingStrategy):
             return "each of its classes weighs the rows in another way"
         return None
 
-    def fit_until_no_gain(self, model: Any, kept: Rows, held_out: Rows, patience: int) -> int:
+    def fit_until_no_gain(self, model: Any, kept: FitRows, held_out: FitRows, patience: int) -> int:
         """Use LightGBM's own early stopping, with the held-out rows as its only evaluation set."""
         from lightgbm import early_stopping
 

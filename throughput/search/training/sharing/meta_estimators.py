@@ -45,7 +45,7 @@ class _SameInnerModels(SharingStrategy):
 
     def keys(self, settings: Mapping[str, Hashable]) -> SharingKeys:
         varying = [name for name in settings if name.partition("__")[0] == self.varying_param]
-        return SharingKeys(fit=sharing.without(settings, varying))
+        return SharingKeys(fit=sharing.key_without(settings, varying))
 
     def fit(self, group: FitGroup) -> Iterator[SharedFit]:
         """Fit the inner models once, and give each candidate a shallow copy of the result."""

@@ -26,7 +26,7 @@ from throughput.search.training.sharing import (
     SharingStrategy,
 )
 from throughput.search.training.sharing.steps import FoldData, NotShared, Part
-from throughput.state.caught_warnings import filters_kept_from_threads
+from throughput.state.caught_warnings import guarding_warning_filters
 
 NEIGHBOURS = ("KNeighborsClassifier", "KNeighborsRegressor")
 QUERY_PARAMS = {"algorithm", "leaf_size", "metric", "p", "n_jobs"}
@@ -53,7 +53,7 @@ class NeighboursStrategy(SharingStrategy):
         )
 
     def keys(self, settings: Mapping[str, Hashable]) -> SharingKeys:
-        return SharingKeys(fit=sharing.without(settings, {"n_neighbors", "weights"}))
+        return SharingKeys(fit=sharing.key_without(settings, {"n_neighbors", "weights"}))
 
     def fit(self, group: FitGroup) -> Iterator[SharedFit]:
         """Fit the candidate with the most neighbours, and let all predict from its query."""
@@ -131,7 +131,7 @@ class _Query:
         if part not in self._neighbours_by_part:
             start = perf_counter()
             count = self._model.n_neighbors + _EXTRA_NEIGHBOURS
-            with filters_kept_from_threads():
+            with guarding_warning_filters():
                 X = self._data.features(part)
                 self._neighbours_by_part[part] = self._model.kneighbors(X, count)
             if part == "test":

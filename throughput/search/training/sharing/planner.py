@@ -17,7 +17,7 @@ from sklearn.utils.validation import has_fit_parameter
 
 from throughput.search.engine.tasks import NOTHING_IN_COMMON, FitTask, Key, Sharing, Stage
 from throughput.search.training import sharing
-from throughput.search.training.sharing import OpenedModel, SharingStrategy, is_count, opened
+from throughput.search.training.sharing import OpenedModel, SharingStrategy, is_count, open_model
 from throughput.search.training.sharing.boosting import BoostingStrategy
 from throughput.search.training.sharing.duplicates import effective_settings
 from throughput.search.training.sharing.steps import is_told_not_to_copy
@@ -67,7 +67,7 @@ def boosting_of(estimator: Any) -> BoostingStrategy | None:
     return strategy if isinstance(strategy, BoostingStrategy) else None
 
 
-def build(estimator: Any, params: Params) -> Any:
+def build_candidate(estimator: Any, params: Params) -> Any:
     """Return an unfitted copy of an estimator, with copies of a candidate's parameters set."""
     return clone(estimator).set_params(**clone(params, safe=False))
 
@@ -93,7 +93,7 @@ def settings_of(
             yield model, settings | dict(params)
             continue
 
-        model = build(estimator, params)
+        model = build_candidate(estimator, params)
         settings = {
             key: value
             for key, value in model.get_params().items()
@@ -295,7 +295,7 @@ class TaskPlanner:
 
         `params` are the searched values. `model` and `settings` are from `settings_of`.
         """
-        opened_model = opened(model)
+        opened_model = open_model(model)
         prefix = opened_model.final_prefix
         final = opened_model.final
         strategy = _first_strategy_for(final, self._strategies)

@@ -16,12 +16,12 @@ from throughput.search.training.sharing import (
     Predict,
     SharedFit,
     SharingStrategy,
-    opened,
+    open_model,
 )
 from throughput.search.training.sharing.fold_cache import FoldCache
 from throughput.search.training.sharing.kept_work import KeptWork
 from throughput.search.training.sharing.stand_in import StandIn, stand_in_for
-from throughput.search.training.sharing.steps import FoldData, NotShared, Part, Rows
+from throughput.search.training.sharing.steps import FitRows, FoldData, NotShared, Part
 
 FIRST_STEPS = "a Pipeline's fitted first steps"
 _size_of = attrgetter("size_bytes")
@@ -59,7 +59,7 @@ class SharedFits:
         task: FitTask,
         fold: Fold,
         rows: Callable[[], FoldData],
-        stop_early: Callable[[Any, Rows], Any] | None,
+        stop_early: Callable[[Any, FitRows], Any] | None,
     ) -> None:
         self._rooms = rooms
         self._task = task
@@ -83,7 +83,7 @@ class SharedFits:
         The models agree in all but their final estimators. With no `strategy`, each of those gets a
         fit of its own, and only the earlier steps are shared.
         """
-        opened_models = {number: opened(model) for number, model in models.items()}
+        opened_models = {number: open_model(model) for number, model in models.items()}
         first = next(iter(opened_models.values()))
         data = self._data_for(first)
         data.features("test")  # Now, since it may show that the steps can't be shared.

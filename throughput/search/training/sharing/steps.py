@@ -32,7 +32,7 @@ class NotShared(Exception):
     """The data has shown that some work can't be shared. The message says why."""
 
 
-class Rows(NamedTuple):
+class FitRows(NamedTuple):
     """Some of a fit's rows, and the parameters of `fit` for them."""
 
     X: Any
@@ -155,7 +155,7 @@ class FoldData:
         """Return a part's `features`, as a copy if this estimator might write on them."""
         return _copy_if_needed([estimator], self.features(part))
 
-    def held_out_rows(self, prefix: str) -> Rows:
+    def held_out_rows(self, prefix: str) -> FitRows:
         """Return the rows that early stopping watches, as the last step would be given them.
 
         `prefix` leads the names of that step's parameters of `fit`.
@@ -167,7 +167,7 @@ class FoldData:
 
         params_of_all_rows = {name: fold.fit_params[prefix + name] for name in self.fit_params}
         X = self.features("held_out")
-        return Rows(X, y, params_of_rows(fold.X, params_of_all_rows, fold.held_out))
+        return FitRows(X, y, params_of_rows(fold.X, params_of_all_rows, fold.held_out))
 
     def fit(self, estimator: Any) -> None:
         """Fit a final estimator as its Pipeline would, on copies of whatever it might write on."""

@@ -78,7 +78,7 @@ class SvmStrategy(SharingStrategy):
     def keys(self, settings: Mapping[str, Hashable]) -> SharingKeys:
         """Share only the data: each C is a task, so that a large machine can train all at once."""
         return SharingKeys(
-            fit=sharing.without(settings, ()), data=sharing.without(settings, SOLVER_PARAMS)
+            fit=sharing.key_without(settings, ()), data=sharing.key_without(settings, SOLVER_PARAMS)
         )
 
     def relative_cost(self, settings: Settings) -> float:

@@ -10,7 +10,7 @@ import numpy as np
 
 from throughput.search.training import sharing
 from throughput.search.training.sharing import FitGroup, Settings, SharedFit, SharingKeys, boosting
-from throughput.search.training.sharing.steps import Rows
+from throughput.search.training.sharing.steps import FitRows
 from throughput.workloads.gpu_threads import prepare_thread
 
 # These change the trees, but not the matrix, and not what the first n of more rounds are.
@@ -65,8 +65,8 @@ class XgboostStrategy(boosting.BoostingStrategy):
 
     def keys(self, settings: Mapping[str, Hashable]) -> SharingKeys:
         return SharingKeys(
-            fit=sharing.without(settings, {"n_estimators"}),
-            data=sharing.without(settings, BOOSTER_PARAMS),
+            fit=sharing.key_without(settings, {"n_estimators"}),
+            data=sharing.key_without(settings, BOOSTER_PARAMS),
         )
 
     def relative_cost(self, settings: Settings) -> float:
@@ -100,7 +100,7 @@ class XgboostStrategy(boosting.BoostingStrategy):
             return boosting.NO_METRIC
         return None
 
-    def fit_until_no_gain(self, model: Any, kept: Rows, held_out: Rows, patience: int) -> int:
+    def fit_until_no_gain(self, model: Any, kept: FitRows, held_out: FitRows, patience: int) -> int:
         """Use xgboost's own early stopping, with the held-out rows as its only evaluation set.
 
         Their weights are multiplied by `scale_pos_weight`, where that weighs the training rows.
