@@ -18,7 +18,7 @@ from throughput.benchmark.windows import expected_wall_seconds, shortened
 from throughput.records.experiment import Grid
 from throughput.records.layout import ONE_GPU, Cell, Layout
 from throughput.records.machine import Machine
-from throughput.records.trial import CONTROLS, Request, Trial
+from throughput.records.trial import CONTROLS, MIN_SECONDS_BEFORE_CUT, Request, Trial
 from throughput.stats import MIN_REPEATS_FOR_INTERVAL
 from throughput.workloads.base import GpuProblems
 
@@ -33,8 +33,6 @@ _CONTROL_COST = 1.5
 _GPU_START_SECONDS = 1.5
 # What a trial is taken to cost beyond its window, until one has been timed.
 _OVERHEAD_SECONDS = 0.5
-# No trial is cut short sooner than this.
-_MIN_CUT_SECONDS = 3
 
 
 @dataclass(frozen=True)
@@ -185,7 +183,7 @@ class GridPolicy:
             # Its threads will probably spin against each other until it is cut short, once.
             # That one trial's time is spread over the repeats that the caller counts.
             cut_seconds = cell.layout.workers * request.cutoff.warm_up_seconds_per_model
-            return max(_MIN_CUT_SECONDS, cut_seconds) / MIN_REPEATS_FOR_INTERVAL
+            return max(MIN_SECONDS_BEFORE_CUT, cut_seconds) / MIN_REPEATS_FOR_INTERVAL
         return expected_wall_seconds(request, similar, crowding * latency)
 
     @cached_property

@@ -13,8 +13,7 @@ from typing import Any, Literal, NamedTuple, NoReturn
 import numpy as np
 import pandas as pd
 
-from throughput.data.cells import MAX_EXACT as MAX_EXACT
-from throughput.data.cells import MISSING, has_zone, is_number, text_of
+from throughput.data.cells import MAX_EXACT, MISSING, has_zone, is_number, text_of
 from throughput.errors import InputError
 
 # A column of "anything" had values of several types, or none at all, and is never converted.
@@ -173,7 +172,7 @@ def as_text(column: Any, texts: Collection[str]) -> Any:
 def _is_exact_number(value: Any) -> bool:
     """Whether a value is an integer, or a float that is too small to have lost digits."""
     if isinstance(value, float | np.floating):
-        return abs(float(value)) <= MAX_EXACT
+        return bool(abs(value) <= MAX_EXACT)  # type: ignore[operator]
     return isinstance(value, int | np.integer)
 
 

@@ -20,7 +20,7 @@ from throughput.local.trial_worker import ModelError, SharedCounters, Window, ru
 from throughput.local.worker import WorkerConfig
 from throughput.machine.gpus import GpuMeter
 from throughput.records.machine import Machine
-from throughput.records.trial import CONTROLS, Telemetry, Trial, WarmUp
+from throughput.records.trial import CONTROLS, MIN_SECONDS_BEFORE_CUT, Telemetry, Trial, WarmUp
 from throughput.units import duration
 
 if TYPE_CHECKING:
@@ -42,7 +42,6 @@ _QUEUED_MAX_RUNNABLE_SHARE = 0.8
 _QUEUED_MAX_CPU_SHARE = 0.7
 # Workers have this long to start, and a second more for each of them.
 _MIN_LAUNCH_SECONDS = 120
-_MIN_SECONDS_BEFORE_CUT = 3
 _MAX_SLEEP_SECONDS = 0.2
 _CHECK_SECONDS = 0.3
 _HEARTBEAT_SECONDS = 0.1
@@ -317,7 +316,7 @@ class RunningTrial:
             sampler.sample_if_due()
 
         elapsed = now - start
-        if limit and elapsed > max(_MIN_SECONDS_BEFORE_CUT, 2 * self._request.seconds):
+        if limit and elapsed > max(MIN_SECONDS_BEFORE_CUT, 2 * self._request.seconds):
             # Even if every model in flight ended now, the rate would be no more than this.
             max_models = (sum(self._counters.finished) + len(self._numbers)) * models_each
             hanging = oldest_age > elapsed / 2 and timeout - oldest_age <= _WORTH_WAITING_SECONDS

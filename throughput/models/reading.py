@@ -8,11 +8,10 @@ import pandas as pd
 from msgspec.structs import replace
 from scipy import sparse
 
-from throughput.data.cells import MISSING, tidy
+from throughput.data.cells import MAX_EXACT, MISSING, tidy
 from throughput.data.columns import RawTable, Values, folded, unique_names
 from throughput.data.frames import as_pandas
 from throughput.data.new_rows import (
-    MAX_EXACT,
     TrainedColumn,
     TrainedColumns,
     as_text,

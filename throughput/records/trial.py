@@ -31,6 +31,8 @@ CONTROLS: dict[Kind, str] = {
     CPU_LOAD: "beside a CPU-only load",
     MEMORY_LOAD: "beside a memory load",
 }
+# No trial is cut short sooner than this.
+MIN_SECONDS_BEFORE_CUT = 3
 # A memory load moves about this much in the time that counts as one model.
 _LOAD_BYTES_PER_MODEL = 2**27
 
