@@ -88,8 +88,9 @@ class Account(Struct, frozen=True):
 class Controls(Struct, frozen=True):
     """The results of a layout's controls: trials of one model beside each kind of neighbour.
 
-    Each `beside_` field is the model's CPU seconds there ÷ its CPU seconds alone. The last fields
-    are of the probe, in which one process streams memory, and then `processes` do so together.
+    Each `beside_` field is the model's CPU seconds there ÷ its CPU seconds alone. The
+    `_bytes_per_second` fields and `processes` are of the probe, in which one process streams
+    memory, and then `processes` do so together.
 
     Each figure is the median of `rounds_used`: the rounds whose probe met a limit or, if none did,
     all. `alone_boost` is the lone worker's boost over the baseline. `rounds_for_bandwidth` counts

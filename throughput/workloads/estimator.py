@@ -211,7 +211,8 @@ class Estimator(EstimatorWorkload):
     def _needed_form(self, job: Job, sample: Dataset, tried: list[Form]) -> Form | None:
         """Fit on a sample, and return the conversion of the data that its error calls for.
 
-        Return None if the fit works, or if only the conversions already `tried` match its error.
+        Return None if the fit works, or if its error calls for no conversion that is yet to be
+        `tried`. Bad parameters, and a quantity where classes are needed, are refused.
         """
         try:
             self.prepare(job, sample)(0)

@@ -3,8 +3,8 @@
 The leader is the finished trial with the best mean. A screen is a quick version of a trial's model,
 with fewer trees or boosting rounds, that is scored on one fold before any real fold is trained.
 
-A higher score is better throughout. `benchmarks/studies.py` names the studies that the constants
-were chosen on.
+A higher score is better throughout. `benchmarks/studies/racing_cases.py` names the studies that the
+constants were chosen on.
 """
 
 import math
