@@ -172,7 +172,7 @@ def as_text(column: Any, texts: Collection[str]) -> Any:
 def _is_exact_number(value: Any) -> bool:
     """Whether a value is an integer, or a float that is too small to have lost digits."""
     if isinstance(value, float | np.floating):
-        return bool(abs(value) <= MAX_EXACT)  # type: ignore[operator]
+        return abs(float(value)) <= MAX_EXACT
     return isinstance(value, int | np.integer)
 
 

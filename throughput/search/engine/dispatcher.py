@@ -167,7 +167,7 @@ class Dispatcher:
         self._feed_workers(self._workers)
 
         waiting = self._source.remaining().tasks + len(self._retries) + len(self._held_tasks)
-        self._backend.show_demand(waiting, self._progress.seconds_per_task)
+        self._backend.note_demand(waiting, self._progress.seconds_per_task)
         self._progress.report()
 
     def _collect_batches(self) -> None:

@@ -109,13 +109,13 @@ class Backend(ABC):
         return SimpleQueue()
 
     def peak_memory(self) -> int | None:
-        """Return the bytes that the workers and the calling process use now, or None if unknown.
+        """Return the peak memory of the workers and the calling process together, or None.
 
         That is known only for worker processes on this machine.
         """
         return None
 
-    def show_demand(self, tasks: int, seconds_each: float | None) -> None:  # noqa: B027
+    def note_demand(self, tasks: int, seconds_each: float | None) -> None:  # noqa: B027
         """Hear how many tasks no worker has yet, so that more workers can be started for them.
 
         `seconds_each` is None until a task has been timed. This is called as often as `workers`.

@@ -164,7 +164,7 @@ class ClusterBackend(DaskBackend):
         if leased:
             self._cluster.run_on_worker(worker, cluster_worker.cancel, leased.lease.key, task.id)
 
-    def show_demand(self, tasks: int, seconds_each: float | None) -> None:
+    def note_demand(self, tasks: int, seconds_each: float | None) -> None:
         """Tell the scheduler of the waiting tasks now and then, so that the cluster may grow."""
         if monotonic() >= self._demand_due:
             # A layout may leave some of a worker's threads unused, and Dask counts in threads.

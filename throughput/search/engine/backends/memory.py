@@ -90,7 +90,7 @@ class MemoryBudget:
 
 
 def _largest_worker_bytes(pids: Collection[int]) -> int:
-    """Return the most private memory that any of the workers has now, with its children's."""
+    """Return the largest peak of private memory of any worker, with its children's."""
     if not pids:
         return 0
 
@@ -122,7 +122,7 @@ class LeakWatch:
             self._first_bytes = _private_bytes()
             self._first_address_space = SYSTEM.address_space_left()
 
-    def have_taken_half(self) -> bool:
+    def has_leaked_too_much(self) -> bool:
         """Whether leaks have used half the room that was left, in memory or under `ulimit -v`."""
         if self._first_bytes is None or monotonic() < self._next_check:
             return False
@@ -141,6 +141,6 @@ class LeakWatch:
 
 
 def _private_bytes() -> int:
-    """Return the memory that this process shares with no other, or 0 if it can't be read."""
+    """Return the peak of this process's private memory, or 0 if it can't be read."""
     use = SYSTEM.memory_use(os.getpid())
     return use.private_bytes if use else 0

@@ -135,7 +135,7 @@ class PoolBackend(ProcessBackend):
         super().wait(0)  # This makes the calls that `call_soon` has queued.
         return have_workers_changed
 
-    def show_demand(self, tasks: int, seconds_each: float | None) -> None:
+    def note_demand(self, tasks: int, seconds_each: float | None) -> None:
         if seconds_each is not None:
             running = sum(len(batches) for batches in self._batches.values())
             self._seconds_of_work_left = (tasks + running) * seconds_each

@@ -105,7 +105,7 @@ class WorkerLoop:
 
         batch_results = []
         for task in tasks:
-            if self._leaks.have_taken_half():
+            if self._leaks.has_leaked_too_much():
                 _write_entry(journal, None)  # This tells the caller that the exit was meant.
                 os._exit(0)
 
