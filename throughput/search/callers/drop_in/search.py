@@ -103,7 +103,9 @@ class DropInSearch:
         def note_and_evaluate(candidates: Iterable[dict[str, Any]], **options: Any) -> Any:
             self._noted_candidates = list(candidates)
             if len(self._noted_candidates) > BLOCK_CANDIDATES and not has_callbacks(self._owner):
-                options.pop("callback_ctx", None)  # It would make a context for each fit.
+                # scikit-learn would make a callback context for each fit. With no callback to use
+                # them, that only wastes time, which matters in a search of so many candidates.
+                options.pop("callback_ctx", None)
             return evaluate(self._noted_candidates, **options)
 
         return note_and_evaluate

@@ -37,8 +37,9 @@ _FORK_SECONDS = 0.02
 class PoolBackend(ProcessBackend):
     """Trains on child processes of the caller, which are started as the work needs them.
 
-    A warm worker is one that an earlier search left waiting. If no worker can be had, the backend
-    raises `NeedsCaller`.
+    A warm worker is one that an earlier search left waiting. `NeedsCaller` means that the caller
+    must do the work itself. It is raised if no worker can be had, or if a worker refuses the work,
+    as when the user's code writes to a global variable.
     """
 
     def __init__(self, machine: Machine, choice: Choice, trainer: Trainer) -> None:
@@ -197,7 +198,12 @@ class PoolBackend(ProcessBackend):
         return worker
 
     def _receive(self, name: str) -> bool:
-        """Act on a worker's next message. Return whether it has become ready or has died."""
+        """Act on a worker's next message. Return whether it has become ready or has died.
+
+        "trained" brings a batch's results. A "question" is a call that only the caller can answer,
+        such as an Optuna trial's `suggest_int`. "imported" means that a fresh or a warm worker has
+        its libraries, and waits for the trainer and its data.
+        """
         worker = self._processes[name]
         try:
             word, content = worker.receive()

@@ -159,8 +159,10 @@ class SharedFits:
         """
         data = before or self._rows()
         if model.outer_target and not before:
+            # A `TransformedTargetRegressor` around the Pipeline changes the target for every step.
             data = data.with_target_of(model.outer_target)
-        # No other candidate shares the steps that are fitted to be kept.
+        # Steps that draw random numbers can't be shared among candidates, so `after` refuses them.
+        # But a task that `keeps_steps`, for later calls of cross-validation, has one candidate.
         return data.after(model.pipeline, start, end, may_draw=self._sharing.keeps_steps)
 
     def _cached_for(
