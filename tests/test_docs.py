@@ -2,11 +2,13 @@
 
 import re
 import shlex
+from typing import get_args
 
 import pytest
 from click.testing import CliRunner
 from support.running import ROOT
 
+from throughput.analysis.results import Limit
 from throughput.cli import commands
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("experiments/*.ipynb")]
@@ -40,6 +42,12 @@ def test_every_link_leads_to_a_file_and_a_heading():
 
 def test_the_readme_leads_to_every_page():
     assert set(ROOT.glob("docs/**/*.md")) <= {path for path, _ in links_of(ROOT / "README.md")}
+
+
+def test_the_reference_has_a_row_for_each_verdict():
+    page = (ROOT / "docs/reference/why-scaling-stops.md").read_text()
+    rows = "\n".join(line for line in page.splitlines() if line.startswith("|"))
+    assert [limit for limit in get_args(Limit) if f"`{limit}`" not in rows] == []
 
 
 @pytest.mark.parametrize("name", commands.commands)

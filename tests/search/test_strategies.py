@@ -137,10 +137,10 @@ def test_a_fit_can_be_cancelled_midway(name, role):
 def test_only_the_candidates_that_pass_the_timeout_fail(name, role, monkeypatch):
     # Each look at the clock takes a second, however busy the machine is.
     clock = itertools.count()
-    for module in ("forests", "gradient_boosting", "lightgbm", "xgboost.rounds"):
-        monkeypatch.setattr(
-            f"throughput.search.training.sharing.{module}.perf_counter", clock.__next__
-        )
+    (strategy,) = (strategy for strategy in all_strategies() if strategy.name == name)
+    for module_name, module in list(sys.modules.items()):
+        if module_name.startswith(strategy.__module__) and hasattr(module, "perf_counter"):
+            monkeypatch.setattr(module, "perf_counter", clock.__next__)
     example = EXAMPLES[name]
     candidates = [{example.shared: count} for count in (10**6, 2)]
     trainer, task = one_task(getattr(example, role), TARGETS[role], candidates)

@@ -23,6 +23,7 @@ class Example(NamedTuple):
     refused: list[dict[str, Any]]
 
 
+# By the strategy's `name`.
 EXAMPLES = {
     "forests": Example(
         RandomForestClassifier(random_state=0),

@@ -19,7 +19,8 @@ NEIGHBOUR_MARGIN = 1.08
 ONE_ROUND_MARGIN = 1.16
 
 Status = Literal["ok", "skipped", "failed", "timeout", "planned"]
-# What limits a layout's scaling. `verdict.py` has the rule for each.
+# What limits a layout's scaling. `verdict.py` has the rule for each, and `answers.py` lists those
+# that rule out memory bandwidth.
 Limit = Literal[
     "gpu-time-slicing",
     "gpu-saturated",

@@ -1,7 +1,10 @@
 """Names what limits a layout, and says what to do about it.
 
 The rules are tried in order, and the first that fits decides. Each takes a `Case`, and returns
-its evidence as a clause if it fits, or else None.
+its evidence as a clause if it fits, or else None. The evidence quotes the figure that decided.
+
+A rule reads `case.row`, a `results.Row`, in which any figure may be None. A rule that comes before
+"none" in `_RULES` applies even to a layout that scales well.
 """
 
 from collections.abc import Callable, Iterator, Sequence

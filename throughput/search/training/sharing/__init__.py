@@ -10,6 +10,10 @@ class in that module's `STRATEGIES`. The planner finds it there. `forests` is a 
 the strategy's examples to `tests/support/strategies.py`, so that its scores are compared with those
 of plain fits.
 
+If the estimator can't be grown a few members at a time, set `can_stop = False`, train the longest
+candidate with `group.data.fit`, and predict from its first members, as `catboost` does. Subclass
+`boosting.BoostingStrategy` only to give a booster screens and early stopping as well.
+
 A search uses a strategy in four steps:
 
 - In the caller, `refusal` is asked about each candidate. A strategy must refuse whatever it does
