@@ -162,6 +162,20 @@ def test_a_libsvm_model_is_right_on_dense_rows_and_on_a_file_that_never_uses_ind
     assert predicted(sweep.path, tmp_path / "new").prediction.tolist() == y[rows].tolist()
 
 
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        (SHOPS.iloc[0].to_dict(), "for one row"),
+        (SHOPS.iloc[0], "for one row"),
+        (SHOPS.head(0), "no rows"),
+    ],
+    ids=["dict", "series", "empty"],
+)
+def test_what_is_not_a_table_of_rows_is_refused_clearly(shops, rows, message):
+    with pytest.raises(throughput.InputError, match=message):
+        shops.predict(rows)
+
+
 def test_a_missing_column_is_named_and_leaves_no_file(shops, tmp_path):
     SHOPS[["shop", "y"]].to_csv(tmp_path / "new.csv", index=False)
     with pytest.raises(throughput.InputError, match='"unit price" and "zip"'):

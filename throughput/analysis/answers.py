@@ -235,7 +235,9 @@ def _oversubscription_answer(summary: Summary, rows: Sequence[Row]) -> Answer:
 
     text = f"No. {cost_sentence(oversubscribed[0])}"
     if cpus > 1 and all(row.threads == 1 for row in oversubscribed):
-        text += " Models with several threads each were not tried, and often suffer far more."
+        text += (
+            " Oversubscribing with multi-threaded models was not tried, and often costs far more."
+        )
     return Answer(text, verdict="does-not-limit")
 
 

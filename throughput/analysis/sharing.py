@@ -36,7 +36,10 @@ class SharingSummary(Struct, frozen=True):
         return [
             *(f"{count:,} saved: {source}." for source, count in self.saved.items()),
             *(f"{count:,} trained, because {why}." for why, count in self.not_saved.items()),
-            *(f"{count:,} of those trained reused {work}." for work, count in self.reused.items()),
+            *(
+                f"{count:,} of all the trained fits reused {work}."
+                for work, count in self.reused.items()
+            ),
         ]
 
     def __repr__(self) -> str:

@@ -64,12 +64,26 @@ def _as_raw(X: Any, encoding: Encoding) -> RawTable:
     """Return new rows as a `RawTable` that also knows training's spellings of a missing value."""
     if sparse.issparse(X):
         raise InputError("this model takes named columns, and not a sparse matrix or libsvm")
-    if isinstance(X, RawTable):
-        raw = X
-    else:
-        raw = RawTable.of_frame(pd.DataFrame(as_pandas(X)), DataSpec())
+    raw = X if isinstance(X, RawTable) else RawTable.of_frame(_as_frame(X), DataSpec())
     missing = (*raw.spec.missing, *encoding.missing)
     return raw._replace(spec=replace(raw.spec, missing=missing))
+
+
+def _as_frame(X: Any) -> pd.DataFrame:
+    """Return new rows as a pandas frame, and refuse a bare row or an empty table."""
+    is_dict_of_values = isinstance(X, dict) and all(map(pd.api.types.is_scalar, X.values()))
+    # A Series that is one column has its name, whereas a row has its number or no name.
+    is_series_of_fields = (
+        isinstance(X, pd.Series)
+        and X.index.inferred_type == "string"
+        and not isinstance(X.name, str)
+    )
+    if is_dict_of_values or is_series_of_fields:
+        raise InputError("give a table of rows; for one row, that is pd.DataFrame([row])")
+    frame = pd.DataFrame(as_pandas(X))
+    if len(frame) == 0:
+        raise InputError("there are no rows to predict")
+    return frame
 
 
 def _find_columns(raw: RawTable, encoding: Encoding) -> list[Any]:

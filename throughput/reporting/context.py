@@ -92,13 +92,13 @@ def sweep_facts(sweep: SweepSummary, about: Manifest, time_taken: str | None) ->
     section = about.experiment.sweep
     assert section
     score = None
-    if sweep.folds > 1:
+    if sweep.folds > 1 and not section.retrain:
         metric = sweep.metric or "the estimator's own score"
         score = f"{metric}, as the mean of {sweep.folds} folds; higher is better"
     swept = (f"{name}: {_describe_values(values)}" for name, values in section.params.items())
     facts = {
         "Model": describe_workload(shareable_workload(about.experiment.workload), section.params),
-        "Swept": "\n".join(swept),
+        "Swept earlier" if section.retrain else "Swept": "\n".join(swept),
         "Data": describe_data(about.data) if about.data else None,
         "Score": score,
         "Time": time_taken,

@@ -117,7 +117,7 @@ def _comparison_answer(sweep: SweepSummary) -> Iterator[Block]:
         if not sweep.by.all_rows:
             why = "With fallback = false there is no such model"
         elif not sweep.by.fits:
-            why = "No group was scored, as with retrain"
+            why = "No group was scored: a retrain makes only the final fits"
         else:
             why = "No group has both scores, as when the metric needs classes that each one lacks"
         yield Answered(_QUESTION, f"That is not known. {why}.", command, "not-measured")

@@ -161,7 +161,8 @@ def _sign_of_objective(finished: Sequence[tuple[FrozenTrial, StoredScores]]) -> 
         if not possible_signs:
             raise InputError(
                 f"trial: the objective must return the mean of the scores or its negative, but "
-                f"trial {trial.number} returned {value:.6g} for a mean of {mean:.6g}"
+                f"trial {trial.number} returned {value:.6g} for a mean of {mean:.6g}. To transform "
+                'the scores, use a scorer that does it, such as "neg_root_mean_squared_error".'
             )
     return max(possible_signs)
 
