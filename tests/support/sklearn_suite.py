@@ -19,7 +19,9 @@ def pytest_configure(config):
     for name in ("cross_val_predict", "cross_val_score", "cross_validate"):
         setattr(model_selection, name, getattr(throughput, name))
     if layout := config.getoption("--layout"):
-        where = cross_validation._where
+        where = cross_validation._where_to_train
         usual = search_cv.machine_and_layout
         search_cv.machine_and_layout = lambda _, scheduler: usual(layout, scheduler)
-        cross_validation._where = lambda _, scheduler, n_jobs: where(layout, scheduler, n_jobs)
+        cross_validation._where_to_train = lambda _, scheduler, n_jobs: where(
+            layout, scheduler, n_jobs
+        )
