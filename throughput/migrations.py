@@ -65,7 +65,10 @@ def upgrade_records(manifest: Any, records: list[Any]) -> list[Any]:
 
 
 def _with_cause(record: Any, manifest: Any) -> Any:
-    """Give a failure its `cause`, which format 1 kept only as a part of the reason's text."""
+    """Give a failure its `cause`: the part of its reason that holds no secret, and can be shared.
+
+    Format 1 kept only the whole reason. Any other record is returned as it is.
+    """
     if isinstance(manifest, SweepManifest) and isinstance(record, Fitted):
         reason = record.error
         workload = manifest.about.experiment.workload
@@ -117,7 +120,11 @@ def open_format_1_model(
 
 
 def _complete_encoding(encoding: Any, spec: DataSpec, data: DataSummary) -> Any:
-    """Fill in the fields of an `Encoding` that format 1 kept only in the run's manifest."""
+    """Fill in the fields of an `Encoding` that format 1 kept only in the run's manifest.
+
+    An `Encoding` says how the data's columns became features, so that new rows can be treated
+    alike. A column's levels are its categories.
+    """
     has_levels = any(column.levels for column in encoding.columns)
     if encoding.categorical != spec.categorical and has_levels:
         raise InputError("version 0.1.0 did not store this model's levels; run the sweep again")
@@ -225,7 +232,8 @@ def _load_library_file(path: Path) -> tuple[Any, bool]:
 def upgrade_encoder_state(state: dict[str, Any]) -> dict[str, Any]:
     """Return a pickled `Encoder`'s attributes, with `like` as the types of its columns.
 
-    In 0.2.0, `like` was the user's DataFrame without its rows.
+    The `Encoder` turns new rows into features, and gives them the training columns' types from
+    `like`. In 0.2.0, `like` was the user's DataFrame without its rows.
     """
     import pandas as pd
 

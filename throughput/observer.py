@@ -36,7 +36,7 @@ class Observer:
         """
 
     def provisional(self, summary: Any) -> None:
-        """Show a measurement's first table."""
+        """Show a measurement's early results, an `analysis.results.Summary`, while it goes on."""
 
     def warn(self, text: str) -> None:
         """Pass on a warning that should not wait for the final report."""

@@ -1,4 +1,8 @@
-"""Gives each worker of a layout its CPUs and its GPU. A pure function of the machine."""
+"""Gives each worker of a layout its CPUs and its GPU. A pure function of the machine.
+
+A layout says how many workers there are, and how many threads and GPUs they have. A slot is one
+worker's CPUs and GPU. A CPU is a logical one, so a core with hyperthreading has two.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -40,7 +44,11 @@ class _Group(Struct):
 
 
 def place(machine: Machine, layout: Layout, turn: int = 0) -> tuple[Slot, ...]:
-    """Return each worker's CPUs and GPU. A higher `turn` starts the filling at a later core."""
+    """Return each worker's CPUs and GPU.
+
+    A higher `turn` starts the filling at a later core. Cores differ a little in speed, so trials
+    use it to take turns on them.
+    """
     worker_cards: list[Gpu | None] = []
     for gpu in machine.gpus.cards[: layout.gpus]:
         worker_cards += [gpu] * layout.procs_per_gpu
@@ -62,9 +70,9 @@ def place(machine: Machine, layout: Layout, turn: int = 0) -> tuple[Slot, ...]:
 def is_pinned(machine: Machine, layout: Layout) -> bool:
     """Whether each worker gets CPUs of its own.
 
-    When CPUs are short, all get the whole mask: xgboost silently cuts its threads to a narrow
-    one, which would hide the very effect being measured. A quota is a share of a machine that
-    others use too, so there the kernel is left to find the free CPUs.
+    When CPUs are short, all get the whole affinity mask: xgboost silently cuts its threads to fit a
+    narrow one, which would hide the oversubscription that is being measured. A quota is a share of
+    a machine that others use too, so there the kernel is left to find the free CPUs.
     """
     fits = layout.cpus <= len(machine.cpus)
     return layout.pin and machine.can_pin and machine.quota_cpus is None and fits
@@ -183,7 +191,10 @@ def merged_slot(slots: Sequence[Slot]) -> Slot:
 
 
 def on_other_cores(machine: Machine, taken: Sequence[Slot], threads: int) -> list[Slot]:
-    """Return a slot for each usable core that `threads` threads in the `taken` slots leave free."""
+    """Return a slot for each usable core that `threads` threads in the `taken` slots leave free.
+
+    A trial puts a process that uses up memory bandwidth in each, to see how that slows a model.
+    """
     one_per_core = place(machine, Layout(machine.whole_cores))
     core_of = {cpu.id: cpu.core for cpu in machine.cpus}
     busy_cores = {core_of[cpu] for slot in taken for cpu in slot.cpus}

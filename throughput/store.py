@@ -1,4 +1,9 @@
-"""The run folder: `manifest.json`, written once, and `trials.jsonl`, which is only appended to."""
+"""The run folder: `manifest.json`, written once, and `trials.jsonl`, which is only appended to.
+
+A run is what one command measured or trained. Its manifest's type gives its kind: timed layouts
+(`grid` or `tune`), an imported table, a sweep of real models, or a cluster with a run for each
+host. Each kind has its own type of record, one to a line.
+"""
 
 import os
 import re
@@ -143,7 +148,11 @@ def _damage_error(folder: Path, where: str, error: Exception) -> InputError:
 
 
 def manifest_after(manifest: SweepManifest, change: Changed) -> SweepManifest:
-    """Return a sweep's manifest with the wider `[sweep]` and the code that a resume recorded."""
+    """Return a sweep's manifest with the wider `[sweep]` and the code that a resume recorded.
+
+    The manifest's file is never rewritten, so such a change is stored as a record. The earlier
+    `[sweep]` is kept in `narrower_sweeps`, since the stored candidates' numbers depend on it.
+    """
     experiment = manifest.about.experiment
     if experiment.sweep and experiment.sweep != change.sweep:
         narrower = (*experiment.narrower_sweeps, experiment.sweep)

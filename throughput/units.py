@@ -176,7 +176,10 @@ def span(
 
 
 def bounded(text: str | None, sign: str, bound: bool) -> str | None:
-    """Put a sign such as ">" before a figure's text, if the figure is only a `bound`."""
+    """Put a sign such as ">" before a figure's text, if the figure is only a `bound`.
+
+    A bound is a limit on the true value, as from a trial that was stopped for being too slow.
+    """
     if text and bound:
         return sign + text
     return text

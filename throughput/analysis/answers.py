@@ -1,4 +1,16 @@
-"""A run's answers in plain words: the layout to use, and the two limits that it looks for."""
+"""A run's answers in plain words: the layout to use, and the two limits that it looks for.
+
+The limits are oversubscription (more threads than CPUs) and memory bandwidth. A layout divides a
+machine among models, as `8x2` is 8 workers with 2 threads each. A row has one layout's figures for
+one variant, which is a choice of data size and parameters. Its boost is its speed ÷ the baseline
+layout's. With `bound`, a trial was cut short, so the layout is at least that slow. Streams are the
+models that one GPU process trains at once. A summary with a `source` is of an imported table, which
+has only times.
+
+A memory load is a process that only uses up bandwidth. `summary.bandwidth` is the probe: what such
+loads get by themselves, from one load upwards. `loaded` says how they slow a model. A row's
+controls are trials of one model beside copies of itself, a CPU-only load and a memory load.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -125,6 +137,7 @@ def _how_to_use(summary: Summary, best: Row) -> tuple[str | None, str | None]:
 
     Either is None where it does not apply.
     """
+    # The run timed a model for each group of rows, which the class `PerGroup` trains.
     if summary.groups:
         experiment = summary.experiment_file or "EXPERIMENT"
         command = SYSTEM.command_line(["throughput", "sweep", experiment, "--layout", best.id])
@@ -242,7 +255,10 @@ def _oversubscription_answer(summary: Summary, rows: Sequence[Row]) -> Answer:
 
 
 def _oversubscription_not_tested(summary: Summary, cpus: int, has_oversubscribed: bool) -> Answer:
-    """Say which kind of layout a run lacks to judge oversubscription, and how to measure it."""
+    """Say which kind of layout a run lacks to judge oversubscription, and how to measure it.
+
+    With `has_oversubscribed`, it lacks one within the CPUs, and otherwise one beyond them.
+    """
     lacking = "a time and no more threads than" if has_oversubscribed else "more threads than"
     text = f"Not tested: no layout that was measured had {lacking} the {plural(cpus, 'CPU')}."
     layouts = [Layout(cpus), Layout(2 * cpus), Layout(max(2, cpus), threads=cpus)]
@@ -295,7 +311,10 @@ def is_harmless(ratio: float, interval: Interval) -> bool:
 
 
 def _uncertainty(summary: Summary, row: Row) -> float:
-    """Return the half-width of a row's speed, on the log scale."""
+    """Return the half-width of a row's speed, on the log scale.
+
+    The baseline's boost is exactly 1. A row with no interval gets the usual noise between runs.
+    """
     if row.id == summary.baseline and row.boost:
         return 0
     interval = row.boost_interval or row.seconds_per_model_interval
@@ -424,7 +443,9 @@ def _lost_to_memory(summary: Summary, row: Row, loaded: BesideLoad | None) -> bo
     slowdown = max(loaded.slowdown, controls.beside_memory_load)
     return (
         row.efficiency < POOR_EFFICIENCY
+        # Most of the loss is extra CPU time, as when a CPU waits for memory.
         and account.slowdown > loss / 2
+        # A memory load slows a model clearly more than a CPU-only load does.
         and slowdown >= ONE_ROUND_MARGIN * controls.beside_cpu_load
         and min(probe_efficiency(summary), controls.probe_efficiency) < GOOD_EFFICIENCY
     )
@@ -473,8 +494,9 @@ def _grid_command(
 ) -> str | None:
     """Return the command that measures some layouts of the same experiment.
 
-    With `repeats`, it asks for that many, or for twice the run's if that is more. An imported table
-    has no experiment, and gives None.
+    With `repeats`, it asks for that many, or for twice the run's if that is more, and
+    `--precision 0` keeps them from stopping early. An imported table has no experiment, and gives
+    None.
     """
     if summary.source:
         return None
@@ -517,7 +539,7 @@ def _overall_layout_answer(summary: Summary, per_variant: Sequence[Answers]) -> 
 def _worst_answer(per_variant: Sequence[Answers], question: str) -> Answer:
     """Return the answer of the variant that fares worst on `question`, a field of `Answers`.
 
-    Of several that fare as badly, it is that of the last, which has the most rows.
+    Of several that fare as badly, it is that of the last in the table.
     """
     by_variant: dict[str, Answer] = {
         str(answers.variant) or "default": getattr(answers, question) for answers in per_variant

@@ -1,4 +1,10 @@
-"""Memory bandwidth: the probe's table, and what a layout's controls say of it."""
+"""Memory bandwidth: the probe's table, and what a layout's controls say of it.
+
+A memory load is a process that streams (reads and writes) large arrays to use up bandwidth. The
+probe times such loads by themselves. Controls are trials that find why a layout scales poorly, by
+timing one model alone, and beside copies of itself, a CPU-only load and a memory load. A cell is
+one layout of workers and threads, for one variant of the work.
+"""
 
 from collections.abc import Sequence
 from statistics import geometric_mean, median
@@ -60,7 +66,10 @@ class HostProbe(Struct, frozen=True):
 def summarise_probe(
     machine: Machine, environment: Environment, trials: Sequence[Trial], notes: Sequence[str]
 ) -> Probe:
-    """Turn the probe's trials into its table, ordered by processes and then by size."""
+    """Turn the probe's trials into its table, ordered by processes and then by size.
+
+    `notes` are further warnings.
+    """
     rows: list[Bandwidth] = []
     for trial in sorted(trials, key=lambda trial: (len(trial.workers), trial.request.stream_bytes)):
         processes = len(trial.workers)
@@ -82,7 +91,11 @@ def summarise_probe(
 
 
 def bytes_per_second(trial: Trial) -> float:
-    """Return the total bandwidth of a probe's processes."""
+    """Return the total bandwidth of a probe's processes.
+
+    A memory load is timed as if it trained models, each being `stream_passes` passes over its
+    `stream_bytes` of arrays.
+    """
     return trial.request.stream_bytes * trial.request.stream_passes / trial.seconds_per_model
 
 
@@ -141,7 +154,10 @@ def controls_of(log: TrialLog, cell: Cell, baseline: Cell) -> Controls | None:
 
 
 def _cpu_seconds_by_round(trials: Sequence[Trial]) -> dict[int, float]:
-    """Return the CPU seconds a model of each trial's first worker, where they could be read."""
+    """Return the CPU seconds a model of each trial's first worker, where they could be read.
+
+    The first worker is the one whose model a control times. A request's `repeat` is its round.
+    """
     by_round = {}
     for trial in trials:
         window = trial.telemetry
@@ -154,7 +170,10 @@ def _cpu_seconds_by_round(trials: Sequence[Trial]) -> dict[int, float]:
 
 
 def probed_bandwidth(log: TrialLog, baseline: Cell) -> tuple[ProbedBandwidth, ...]:
-    """Return the machine's memory bandwidth at each number of processes, the fewest first."""
+    """Return the machine's memory bandwidth at each number of processes, the fewest first.
+
+    A run files these probe trials under its `baseline` cell.
+    """
     probes = log.completed(baseline, "probe")
     totals = {len(trial.workers): bytes_per_second(trial) for trial in probes}
     return tuple(ProbedBandwidth(processes, total) for processes, total in sorted(totals.items()))
@@ -167,6 +186,7 @@ def beside_load(
 
     `probed` is the idle machine's bandwidth. Return None if the slowdown was not measured.
     """
+    # In a "loaded" trial the first worker trains models, and every other is a memory load.
     loaded_trials = log.completed(baseline, "loaded")
     slowdowns = []
     for trial in loaded_trials:

@@ -1,4 +1,10 @@
-"""Tells a model that loses its cache to its copies from one that waits for memory bandwidth."""
+"""Tells a model that loses its cache to its copies from one that waits for memory bandwidth.
+
+`Controls` has a model's slowdown, against running alone, beside copies of itself, a CPU-only load
+and a memory load (a process that only streams large arrays). Each is the median of some rounds of
+trials. `probe_efficiency` is how well memory loads themselves scale, so a low one means that
+bandwidth is short. `margin` is the least ratio of two slowdowns that is not noise.
+"""
 
 from throughput.analysis.results import GOOD_EFFICIENCY, ONE_ROUND_MARGIN, Controls
 
@@ -22,6 +28,7 @@ def points_to_cache(controls: Controls) -> bool:
         return True
 
     if controls.probe_efficiency < GOOD_EFFICIENCY:
+        # A model that suffers nearly as the memory load does is itself short of bandwidth.
         loads_own_loss = 1 / controls.probe_efficiency - 1
         models_loss = memory_load / cpu_load - 1
         if models_loss >= _STREAMING_SHARE * loads_own_loss:

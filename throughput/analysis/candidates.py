@@ -1,4 +1,8 @@
-"""A sweep's candidates, in the order of their numbers."""
+"""A sweep's candidates, in the order of their numbers.
+
+A sweep trains a model for each candidate, which is one combination of parameters. A `SweepSection`
+is the experiment's `[sweep]` table. A sweep is widened when it is resumed with more values to try.
+"""
 
 import math
 import random
@@ -27,8 +31,9 @@ class Candidates(Sequence[dict[str, Any]]):
     """The parameters of each of a sweep's candidates, worked out from its number when asked for.
 
     They are each combination of `params`, the last key changing fastest, for each of `models`
-    indices. With a range among the `params`, they are `samples` draws of every parameter.
-    This order must never change, since a run stores only each candidate's number.
+    indices (the `index` that a function or a command is called with). With a range among the
+    `params`, they are `samples` draws of every parameter. This order must never change, since a run
+    stores only each candidate's number.
     """
 
     def __init__(self, section: SweepSection) -> None:
@@ -85,7 +90,10 @@ class Candidates(Sequence[dict[str, Any]]):
         return dict(reversed(last_first.items()))
 
     def _draw_combinations(self, count: int) -> list[int]:
-        """Return the sorted numbers of `count` random combinations, the same on every call."""
+        """Return the sorted numbers of `count` random combinations, the same on every call.
+
+        A sweep uses these when `samples` is fewer than its grid's combinations.
+        """
         generator = random.Random(0)
         numbers: set[int] = set()
         while len(numbers) < count:

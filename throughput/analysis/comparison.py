@@ -1,4 +1,10 @@
-"""What changed in speed between two runs, and what changed around it."""
+"""What changed in speed between two runs, and what changed around it.
+
+A layout is one way to divide a machine among models, and each run times it in several repeats. Two
+runs are interleaved if their trials took turns, so that the machine's changes of speed hit both
+alike. A time is only a `bound` if its trial was cut short for being far too slow. A run's work is
+what it trained, and a phase is a part of a model that the workload times by name.
+"""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
@@ -128,7 +134,10 @@ def compare(a: RunTimings, b: RunTimings, threshold: float) -> Comparison:
 
 
 def unproven(result: Comparison) -> list[str]:
-    """Return the layouts of A at which B has not been shown to be within the threshold."""
+    """Return the layouts of A at which B has not been shown to be within the threshold.
+
+    `compare --fail-if-slower` passes only if there are none.
+    """
 
     def is_cleared(row: LayoutChange) -> bool:
         upper = row.ratio_interval[1] if row.ratio_interval else math.inf
@@ -238,7 +247,10 @@ def _layout_change(a: Timing, b: Timing, spread: float | None, threshold: float)
 
 
 def _mean_score(timing: Timing, other: Timing) -> float | None:
-    """Return the mean score of the models that `other` trained too or, if it has none, of all."""
+    """Return the mean score of the models that `other` trained too or, if it has none, of all.
+
+    Models differ in their scores, so two runs are compared on the same ones.
+    """
     common = timing.scores.keys() & other.scores.keys()
     indices = common or timing.scores.keys()
     return fmean(timing.scores[index] for index in indices) if indices else None

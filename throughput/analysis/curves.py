@@ -1,4 +1,8 @@
-"""The shape of scaling: forecasts between measured layouts, and the Universal Scalability Law."""
+"""The shape of scaling: forecasts between measured layouts, and the Universal Scalability Law.
+
+A layout divides a machine among models, as `8x2` is 8 workers with 2 threads each. A row has one
+layout's figures for one variant of the work, and is `timed` if its time was measured in full.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import Literal

@@ -1,4 +1,9 @@
-"""The results of a sweep by groups, and whether their models beat one model of all rows."""
+"""The results of a sweep by groups, and whether their models beat one model of all rows.
+
+Such a sweep trains a model for each group of rows that share a key. The model of all rows is the
+fallback for groups without one, and its number is `ALL_ROWS`. In this module, `has_all_rows` says
+whether the workload can have that model, and `section` is the experiment's `[sweep]` table.
+"""
 
 import math
 from collections import defaultdict
@@ -73,7 +78,8 @@ class GroupsSummary(Struct, frozen=True):
 def numbers_to_train(sizes: Sequence[int], section: SweepSection, has_all_rows: bool) -> list[int]:
     """Return the numbers of the groups that have enough rows for a model.
 
-    `ALL_ROWS` comes last if the workload can have a model of all rows, and the sweep wants one.
+    `sizes` has each group's rows, by its number. `ALL_ROWS` comes last if the workload can have a
+    model of all rows, and the sweep wants one.
     """
     numbers = [number for number, rows in enumerate(sizes) if rows >= section.min_rows]
     if has_all_rows and section.fallback:
@@ -137,7 +143,11 @@ def _all_rows_scores(all_rows_fit: GroupFitted | None, group_number: int) -> dic
 
 
 def _paired_scores(fit: GroupFitted | None, all_rows_scores: dict[int, float]) -> _Pairs:
-    """Pair a group's scores with those of the model of all rows, on the folds that have both."""
+    """Pair a group's scores with those of the model of all rows, on the folds that have both.
+
+    A fold's `held_out` score is that of the parameters which the other folds would choose, so that
+    luck in the choice does not flatter the group.
+    """
     if not fit:
         return {}
     scores = {fold: score for fold, score in enumerate(fit.held_out) if score is not None}

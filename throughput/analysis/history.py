@@ -1,4 +1,9 @@
-"""Many runs in order: where each layout's time stepped, and how far it drifted."""
+"""Many runs in order: where each layout's time stepped, and how far it drifted.
+
+A layout is one way to divide a machine among models. A step is a sudden, lasting change in its time
+between two runs, and drift is a gradual change. A suspect is a jump too weak to be called a step. A
+run's work is what it trained: its settings, code and data.
+"""
 
 import math
 from collections import defaultdict
@@ -139,13 +144,17 @@ def _step(runs: Sequence[RunTimings], track: Track, position: int, size: Estimat
 
 
 def _drift(track: Track) -> Drift:
-    """Judge a track's gradual change, and its total change with the steps."""
+    """Judge a track's gradual change, and its total change with the steps.
+
+    A change of under `MIN_STEP`, as a share, counts as "same".
+    """
     course = track.course
     verdict = verdict_of(course.drift.interval, MIN_STEP)
     total_ratio = math.exp(course.fitted[-1] - course.fitted[0])
 
     # Steps have been shown to be real, and so has a drift with a verdict.
     is_shown = course.steps or verdict in ("slower", "faster")
+    # Otherwise allow the 95% noise of a difference between two runs.
     error = 0 if is_shown else TWO_RUN_DEVIATIONS * track.noise
     total_verdict = verdict_of(around(total_ratio, error), MIN_STEP)
     if total_verdict == "unclear" and verdict == "same":
@@ -166,6 +175,7 @@ def _drift(track: Track) -> Drift:
 
 
 def name_of(run: RunTimings) -> str:
+    """Return what warnings call a run: the user's label, or else its folder."""
     return run.label or run.run
 
 
@@ -182,6 +192,7 @@ def _track(runs: Sequence[RunTimings], key: Key) -> Track | None:
         return None
 
     seconds = [geometric_mean(timing.seconds.values()) for timing in timings]
+    # The noise between runs is judged from the noise between each run's own repeats.
     spreads = [spread_of([timing.seconds]) for timing in timings if len(timing.seconds) > 1]
     noise = between_runs(median(spreads)) if spreads else BETWEEN_RUN_DEVIATION / 2
     course = course_of(np.array(places, float), np.log(seconds), noise)
@@ -200,6 +211,7 @@ def _warnings(runs: Sequence[RunTimings], tracks: Sequence[Track]) -> Iterator[s
         all_keys = sorted(set().union(*changes_by_run.values()))
         yield f"The work itself changes at {listing(list(changes_by_run))}: {listing(all_keys)}."
 
+    # Only some runs stopped repeating once precise. An imported table has no `work`, and can't say.
     if len({run.stops_early for run in runs if run.work}) > 1:
         yield METHOD_CHANGED.format(listing([name_of(run) for run in runs if run.stops_early]))
     if len(runs) < _FEW_RUNS and any(track.course.steps for track in tracks):

@@ -1,6 +1,8 @@
 """Sorts a cluster's hosts into kinds, picks the one that stands for each, and names slow ones.
 
-Hosts are never pooled. A boost is paired in time on one host, and a sick one would spoil a mean.
+A kind is a set of hosts with the same hardware, and its typical host is the one of middle speed.
+Hosts are never pooled: a layout's speed-up compares trials on one host, and a sick host would spoil
+a mean. A probe is a machine's measured memory bandwidth.
 """
 
 import math
@@ -73,6 +75,7 @@ def summarise_hosts(
 
 
 def _host_status(summary: Summary, has_stopped: bool) -> Literal["ok", "failed", "planned"]:
+    """Return a host's status. Unfinished, it is "failed" if an error stopped it, else "planned"."""
     if summary.complete:
         return "ok"
     return "failed" if has_stopped else "planned"
@@ -136,7 +139,7 @@ def _best_seconds_by_host(
 ) -> dict[str, float]:
     """Return each host's seconds per model at its best layout, if every variant has a best.
 
-    With several variants, it is their geometric mean.
+    With several variants (choices of data size and parameters), it is their geometric mean.
     """
     times = {}
     for host in hosts:
@@ -158,7 +161,10 @@ def _slowness(times: Mapping[str, float]) -> dict[str, float]:
 
 
 def _typical_host(slowness: Mapping[str, float]) -> str | None:
-    """Return the middle one of the hosts that are not slow, and of two the slower, if any."""
+    """Return the middle one of the hosts that are not slow, and of two the slower, if any.
+
+    `slowness` has each host's time ÷ the median of the others'.
+    """
     sound = sorted((ratio, host) for host, ratio in slowness.items() if ratio < SLOW_RATIO)
     if not sound:
         return None

@@ -1,4 +1,10 @@
-"""The figures of an imported table. It holds only times, so no cause in it has been measured."""
+"""The figures of an imported table. It holds only times, so no cause in it has been measured.
+
+The table has seconds per model that were timed elsewhere, by layout (a count of workers, threads
+and GPUs) and variant (a choice of data size and parameters). A boost is a layout's speed ÷ that of
+`Layout()`, one worker with one thread. Efficiency is the boost as a share of perfect scaling. Two
+layouts tie if the times can't tell which is faster.
+"""
 
 import math
 from collections import defaultdict
@@ -139,6 +145,7 @@ def _best(rows: Sequence[Row], times: _Times, marked: set[Layout]) -> Best:
         behind, interval = ratio_of(times[row.layout], times[fastest.layout])
         row_interval = row.seconds_per_model_interval
         fastest_interval = fastest.seconds_per_model_interval
+        # With too few repeats for an interval, use those that the table itself gives.
         if not interval and row_interval and fastest_interval:
             width = math.hypot(half_width(row_interval), half_width(fastest_interval))
             interval = around(behind, width)

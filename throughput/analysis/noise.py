@@ -1,5 +1,8 @@
 """How noisy each layout's boost is, judged from its own repeats and from the other layouts'.
 
+A layout is one way to divide a machine among models. Its boost is its speed ÷ the baseline
+layout's, and each repeat measures that once.
+
 Three repeats say little of their own spread, and a layout stops when they happen to agree. So each
 variance is moderated towards the usual one, by Smyth's empirical Bayes method (2004). The more
 alike the layouts' variances are, the more each borrows from the rest.

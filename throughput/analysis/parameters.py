@@ -1,4 +1,9 @@
-"""Which of a sweep's parameters mattered, and whether the best value is at the edge of a range."""
+"""Which of a sweep's parameters mattered, and whether the best value is at the edge of a range.
+
+A sweep scores candidates, each being one combination of parameters. `section` is its `[sweep]`
+table, where a parameter has a list of values or a `Range` to draw from. `sweep.ties` are the
+positions of the candidates that can't be told from the best.
+"""
 
 import math
 from collections import defaultdict
@@ -39,7 +44,7 @@ def effects_of(sweep: SweepSummary, section: SweepSection) -> list[Effect]:
     if not scored:
         return []
 
-    # Those that pruning kept, or that have ended first, are no fair sample of the values.
+    # If losers were pruned, or the sweep is unfinished, the scored are no fair sample of values.
     is_fair = all(row.status in ("ok", "failed") for row in sweep.candidates)
     is_grid = is_whole_grid(sweep, section)
     effects = []
@@ -54,6 +59,8 @@ def effects_of(sweep: SweepSummary, section: SweepSection) -> list[Effect]:
         matters = None
         if is_fair and len(bins) > 1:
             some_value_loses = not set(leaders) <= {0, *sweep.ties}
+            # In a whole grid, the other parameters are the same at every value, and several folds
+            # have already tested the ties. Otherwise the loss may be chance.
             is_sure = is_grid and sweep.folds > 1
             matters = some_value_loses and (is_sure or _ranks_differ(scored, bins))
         effects.append(Effect(name, matters, loss, _edge(best.params[name], values)))
@@ -63,6 +70,7 @@ def effects_of(sweep: SweepSummary, section: SweepSection) -> list[Effect]:
 def is_whole_grid(sweep: SweepSummary, section: SweepSection) -> bool:
     """Whether each value of a parameter was tried with every value of the others."""
     lists = [values for values in section.params.values() if isinstance(values, list)]
+    # A sweep with `models` runs each combination that many times, each as a candidate.
     combinations = math.prod(map(len, lists)) * (section.models or 1)
     return len(lists) == len(section.params) and len(sweep.candidates) == combinations
 

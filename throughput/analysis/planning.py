@@ -1,4 +1,11 @@
-"""Capacity plans: the layout, time, machines, memory and cost for a number of models."""
+"""Capacity plans: the layout, time, machines, memory and cost for a number of models.
+
+A plan rests on a run's `Summary`. A layout divides a machine among models, as `8x2` is 8 workers
+with 2 threads each. A row has one layout's figures for one variant, which is a choice of data size
+and parameters. A latency is one model's time from start to end, and seconds per model is that ÷ the
+models at once. With `summary.groups`, the run timed a model for each group of the data's rows, so
+the data grows with the models.
+"""
 
 import math
 import re
@@ -216,7 +223,10 @@ class Planner(Struct, frozen=True):
         return groups.data_bytes * models // groups.count if groups else 0
 
     def _devices_of(self, row: Row) -> float:
-        """Return the cards that a row used, or else its cores."""
+        """Return the cards that a row used, or else its cores.
+
+        That is at most the machine's cores, however many threads (`demand`) the row has.
+        """
         machine = self.summary.machine
         cores = machine.usable_cores if machine else self.summary.cores or row.demand
         return row.gpus or min(row.demand, cores)
@@ -236,6 +246,7 @@ class Planner(Struct, frozen=True):
         seconds = self._seconds(row, models_per_machine) + (shipping or 0)
         interval = None
         if row.seconds_per_model_interval:
+            # The job will be another run, so allow for the noise between runs too.
             within_run = half_width(row.seconds_per_model_interval)
             interval = around(seconds, math.hypot(within_run, Z_95 * BETWEEN_RUN_DEVIATION))
 
@@ -257,6 +268,7 @@ class Planner(Struct, frozen=True):
             seconds=seconds,
             seconds_interval=interval,
             seconds_per_model=row.seconds_per_model,
+            # A forecast row has no repeats.
             measured=row.repeats > 0,
             memory=memory,
             cost=cost,
@@ -280,7 +292,8 @@ class Planner(Struct, frozen=True):
     def _quickest_row(self, models: int) -> Row:
         """Return the row that trains this many models soonest, and of equals the lightest.
 
-        No row counts as having a better rate than the run's best, with which it could only tie.
+        The lightest asks least of the machine. No row counts as having a better rate than the run's
+        best, with which it could only tie.
         """
         best = self.summary.best_of(self.rows[0].variant)
         floor = 0.0
@@ -304,6 +317,7 @@ class Planner(Struct, frozen=True):
 
         latency = row.models_at_once * (row.seconds_per_model or 0)
         waves = latencies_needed(models, row.models_at_once, _latency_spread(row))
+        # A plan from a finished sweep knows its slowest model, which no number of workers shortens.
         longest_model = self.summary.longest_seconds if isinstance(self.summary, SweepTiming) else 0
         return startup + max(longest_model, latency * waves)
 
@@ -342,7 +356,7 @@ def rows_to_plan_with(
 def _rows_for_layout(summary: Summary, rows: list[Row], layout: Layout | None) -> list[Row]:
     """Narrow a variant's rows to that of `layout`, which is forecast if it was not measured.
 
-    With no `layout`, return all the rows that were timed well enough.
+    With no `layout`, return all the rows that were timed, less those with too few repeats to trust.
     """
     timed = [row for row in rows if row.timed]
     if not timed:

@@ -1,6 +1,12 @@
 """Compares layouts with each other: which is best, which tie with it, and which have lost.
 
-The short trials of `tune`'s race only choose its finalists, and are never quoted as results.
+A cell is one layout (a count of workers, threads and GPUs) of one variant (a choice of data size
+and parameters). A row has a cell's figures, and a repeat is one trial of every cell. Two layouts
+tie if the measurements can't tell which is faster.
+
+A tuning is a run of `tune`. It races many layouts in short trials, and then measures the best few,
+its finalists, in full. The race's times only choose those, and are never quoted as results. A trial
+that is far too slow is cut short, with the status "cut".
 """
 
 from collections.abc import Collection, Mapping
@@ -73,7 +79,8 @@ def is_tie(behind: float, interval: Interval | None) -> bool:
 def speeds_of(log: TrialLog, cell: Cell, baseline: Cell) -> dict[int, float]:
     """Return a cell's speed in each repeat.
 
-    That is its boost, which has the drift taken out, or with no baseline its models a second.
+    That is its boost: its speed ÷ the baseline layout's at the same moment, so that changes in the
+    machine's own speed cancel out. With no baseline, it is its models a second.
     """
     boosts = log.boosts(cell, baseline)
     if boosts:
@@ -92,7 +99,8 @@ def ties_with(speeds: Mapping[int, float], leader: Mapping[int, float]) -> bool:
 def race_times(log: TrialLog, limits: Limits) -> dict[Cell, float]:
     """Return each cell's seconds per model in `tune`'s race, fastest first.
 
-    Cells that failed, or that need more than the limits allow, are left out.
+    Cells that failed, or that need more memory or time for one model than the user's `limits`
+    allow, are left out.
     """
     raced = dict.fromkeys(trial.cell for trial in log.trials if trial.request.kind == "race")
     times = {}

@@ -1,5 +1,12 @@
 """How many repeats each layout of a grid gets: three, and more only while an answer is in doubt.
 
+A cell is one layout (a count of workers, threads and GPUs) of one variant (a choice of data size
+and parameters). A repeat is one timed trial of every cell. A boost is a layout's speed ÷ the
+baseline layout's. `measure.precision` is the wanted half-width of the best cell's 95% interval, as
+a share, and 0 turns the stopping rule off. A close call is a choice of the best cell that may be
+notably wrong. A cell is oversubscribed if its threads wait for CPUs. A trial that is sure to be
+slower than its cutoff is cut short, and has that cutoff as its time: only a bound.
+
 The decisions depend on nothing but the trials, so a resumed run makes the same ones.
 """
 
@@ -84,7 +91,10 @@ def repeats_due(log: TrialLog, grid: Grid, variant: int) -> dict[Cell, int]:
 def with_moderated_intervals(
     log: TrialLog, rows: Mapping[Cell, Row], baseline: Cell
 ) -> dict[Cell, Row]:
-    """Return the rows, each boost having the interval that the noise of all layouts supports."""
+    """Return the rows, each boost having the interval that the noise of all layouts supports.
+
+    A few repeats may agree by chance, so each cell's variance is drawn towards the usual one.
+    """
     timed = [cell for cell, row in rows.items() if row.boost_interval and cell != baseline]
     boosts = {cell: log.boosts(cell, baseline) for cell in timed}
     changed = dict(rows)
@@ -170,7 +180,10 @@ class _Stopping:
         speeds: Mapping[Cell, _Speeds],
         noises: Mapping[Cell, Noise],
     ) -> bool:
-        """Whether another contender may be notably faster than the one that would be named best."""
+        """Whether another contender may be notably faster than the one that would be named best.
+
+        The best is the contender that asks least of the machine, and so may not be the fastest.
+        """
         chosen = min(
             contenders, key=lambda cell: (cell in self._oversubscribed, cell.layout.table_order)
         )
@@ -225,6 +238,7 @@ class _Stopping:
         within_cpus = sorted(
             speeds.keys() - self._oversubscribed, key=lambda cell: -_mean_log(speeds[cell])
         )
+        # A cell that is due only one or two repeats was cut short, and so is known to do harm.
         was_cut_short = any(
             0 < self._most[cell] < MIN_REPEATS_FOR_INTERVAL for cell in self._oversubscribed
         )
@@ -245,7 +259,10 @@ class _Stopping:
         return unclear
 
     def _is_no_busier(self, cell: Cell) -> bool:
-        """Whether fewer such workers keep as many CPUs busy, so that these have nothing to gain."""
+        """Whether fewer such workers keep as many CPUs busy, so that these have nothing to gain.
+
+        An oversubscribed cell of that kind is no contender, even if it ties.
+        """
 
         def busy_cpus(of_cell: Cell) -> float:
             return _busy_cpus(self._log.trials_of(of_cell)[:MIN_REPEATS_FOR_INTERVAL])
@@ -263,7 +280,11 @@ class _Stopping:
 
 
 def _is_surely_slow(trial: Trial) -> bool:
-    """Whether a trial was cut short because of its own threads, and not a stall or other work."""
+    """Whether a trial was cut short because of its own threads, and not a stall or other work.
+
+    The estimate is of its true time, from the part that it did finish. Such a cell needs no second
+    trial.
+    """
     estimate = trial.estimated_seconds_per_model
     if not estimate or estimate < _FAR_BEYOND_CUTOFF * trial.seconds_per_model:
         return False

@@ -1,4 +1,11 @@
-"""The figures of a run. These structs are its JSON, so a field is never renamed or removed."""
+"""The figures of a run. These structs are its JSON, so a field is never renamed or removed.
+
+A layout divides a machine among models, as `8x2` is 8 workers with 2 threads each. A variant is one
+choice of data size and parameters. A boost is a layout's speed ÷ the baseline layout's. Efficiency
+is the boost as a share of perfect scaling. A stream is one of the models that a GPU's worker trains
+at once. A memory load is a process that only uses up memory bandwidth, and the probe times such
+loads by themselves.
+"""
 
 from typing import Any, Literal
 
@@ -111,7 +118,10 @@ class Controls(Struct, frozen=True):
 
     @property
     def margin(self) -> float:
-        """How many times as much one neighbour must cost as another, for that to count."""
+        """How many times as much one neighbour must cost as another, for that to count.
+
+        One round of trials is noisier than several, and so needs more.
+        """
         return NEIGHBOUR_MARGIN if self.rounds_used > 1 else ONE_ROUND_MARGIN
 
     @property
@@ -195,7 +205,10 @@ class Row(Struct, frozen=True):
 
     @property
     def demand(self) -> int:
-        """The threads that want a CPU."""
+        """The threads that want a CPU.
+
+        `effective_threads` is how many a model really had, which may not be what it asked for.
+        """
         return self.models_at_once * (self.effective_threads or self.threads)
 
     @property
@@ -211,7 +224,8 @@ class Row(Struct, frozen=True):
     def speed(self) -> float:
         """A figure that ranks a variant's rows, higher being faster, or 0 if there is none.
 
-        It is the boost, which has no drift in it, or else the models a second.
+        It is the boost, or else the models a second. A boost compares trials that were close in
+        time, so changes in the machine's own speed cancel out. An estimate is used before a bound.
         """
         boost = self.estimated_boost or self.boost
         if boost:
@@ -225,7 +239,10 @@ class Row(Struct, frozen=True):
 
     @property
     def tie_break(self) -> tuple[int, ...]:
-        """A sort key for layouts that tie: the one that asks least of the machine comes first."""
+        """A sort key for layouts that tie: the one that asks least of the machine comes first.
+
+        Last of all, a shorter id means fewer settings.
+        """
         return (
             self.is_oversubscribed,
             self.gpus,

@@ -1,6 +1,13 @@
 """Turns one cell's trials into its row of the table, with their telemetry and CPU time pooled.
 
-The account of CPU time is: allotted = useful + slowdown + throttled + taken + idle.
+A cell is one layout (a count of workers, threads and GPUs) of one variant (a choice of data size
+and parameters). A boost is a layout's speed ÷ the baseline layout's. A trial's window is its timed
+part. A trial that is sure to be slower than its cutoff is cut short, and its time is then only a
+bound. Any other that ends well is whole.
+
+The account of CPU time is: allotted = useful + slowdown + throttled + taken + idle. Useful is what
+the same models would need at the baseline, and slowdown is what they used beyond that. Throttled
+was withheld by a quota, and taken went to other processes or the hypervisor.
 """
 
 from collections import defaultdict
@@ -59,6 +66,7 @@ def row_of(log: TrialLog, cell: Cell, grid: Grid, machine: Machine) -> Row:
         row,
         efficiency=_efficiency(row, log, baseline, machine),
         account=account_of(log, cell, baseline),
+        # How much a model slows beside each kind of neighbour, if extra trials measured that.
         controls=controls_of(log, cell, baseline),
     )
 
@@ -74,6 +82,7 @@ def _with_resource_use(row: Row, trials: Sequence[Trial], machine: Machine) -> R
     windows = [trial.telemetry for trial in trials if trial.telemetry]
     telemetry = pool(trials)
     busy_share = mean_known(card.busy_share for card in telemetry.gpus)
+    # With one model on each card, the card's idle time is its wait for the host: `host_share`.
     has_card_alone = row.models_at_once == row.gpus
     return replace(
         row,
@@ -130,7 +139,7 @@ def _with_worker_figures(row: Row, trials: Sequence[Trial]) -> Row:
 
     times_behind = sum(slowest_is_behind(trial) for trial in trials)
     is_often_behind = times_behind > _SLOW_WORKER_SHARE * len(trials)
-    # Each stream is recorded as a worker of its own.
+    # A GPU's worker may train several models at once. Each such stream has a record of its own.
     slots = trials[-1].request.slots
     worker_cpus = [ranges(slot.cpus) for slot in slots for _ in range(row.streams)]
     return replace(
@@ -170,7 +179,10 @@ def _first_score(models: Sequence[Model]) -> float | None:
 
 
 def _startup_seconds(trial: Trial, latency: float) -> float:
-    """Return the time to start and set up the workers, plus a first model's beyond `latency`."""
+    """Return the time to start and set up the workers, plus a first model's beyond `latency`.
+
+    `latency` is the usual time of one model, which a worker's first model often exceeds.
+    """
     warm_ups = [worker.warm_up for worker in trial.workers]
     worker_overhead = fmean(
         warm_up.setup_seconds + max(0, warm_up.first_seconds - latency) for warm_up in warm_ups
@@ -296,6 +308,7 @@ def _trial_account(log: TrialLog, trial: Trial, baseline: Cell) -> Account | Non
     window = trial.telemetry
     if not window or window.cpu_seconds is None or not trial.threads:
         return None
+    # `trial.threads` is how many threads one model really had.
     cpus = len({cpu for slot in trial.request.slots for cpu in slot.cpus})
     allotted = min(cpus, trial.cell.layout.workers * trial.threads)
 
@@ -306,6 +319,7 @@ def _trial_account(log: TrialLog, trial: Trial, baseline: Cell) -> Account | Non
     useful = (baseline_cpu_seconds or 0) * window.seconds / trial.seconds_per_model
     throttled = window.throttled_seconds or 0.0
 
+    # `other_seconds` and `steal_seconds` are other processes' and the hypervisor's, on these CPUs.
     taken = None
     if window.other_seconds is not None:
         # Another process takes a CPU from us only while one of our threads is waiting for it.

@@ -1,4 +1,9 @@
-"""How much work a search shared. Pickled searches name this module."""
+"""How much work a search shared. Pickled searches name this module.
+
+One trained fit can give the exact scores of several candidates, as a forest of 100 trees also gives
+the score of its first 50. A fit is saved if it needed no training, for that reason or because its
+candidate was pruned as a clear loser.
+"""
 
 from collections import Counter
 from collections.abc import Collection

@@ -1,5 +1,9 @@
 """Finds the steps and the drift in one series of log times.
 
+Each value is one run's time, in the order of a history. A step is a sudden, lasting change, and
+drift is a gradual one. A suspect is a jump too weak to be called a step. Throughout, `x` has the
+runs' places in the history, and `y` the logs of their times.
+
 The series is cut where that pays for itself, each piece being level or sloping. A cut is a step
 only if the two pieces stand clearly apart there, so a creep that starts or ends is not one. On a
 noisy machine that misses large steps, so the best further cut is then tested on its own.

@@ -1,4 +1,10 @@
-"""From a run's raw records to everything that is said about it."""
+"""From a run's raw records to everything that is said about it.
+
+A run is a grid, which times the layouts that it lists, or a tuning, which races layouts in short
+trials and then times the best few. A cell is one layout (a count of workers, threads and GPUs) of
+one variant (a choice of data size and parameters). A row has a cell's figures, and its verdict
+names what limits its scaling. An `int` named `variant` is a position in the grid's variants.
+"""
 
 from collections.abc import Sequence
 
@@ -52,6 +58,7 @@ def summarise(manifest: Manifest, trials: Sequence[Trial], run: str | None) -> S
     else:
         complete = not any(repeats_left(log, _as_it_was_run(grid)).values())
 
+    # The machine's memory bandwidth, and how each variant's model fares when others use it up.
     probed = probed_bandwidth(log, grid.baseline(0))
     beside_loads = [
         beside_load(log, grid.baseline(number), variant, probed)
@@ -104,8 +111,9 @@ def _rows_with_verdicts(
 def _as_it_was_run(grid: Grid) -> Grid:
     """Return the grid by which to judge whether a stored run is complete.
 
-    An older release stopped repeats by another rule. Such a run is asked only for the repeats that
-    both rules give every layout.
+    With a `precision`, a layout stops repeating once its interval is narrow enough. An older
+    release decided that by another rule. Such a run is asked only for the repeats that both rules
+    give every layout.
     """
     measure = grid.measure
     if measure.has_current_rule or not measure.precision:
@@ -117,9 +125,14 @@ def _as_it_was_run(grid: Grid) -> Grid:
 def cases(
     log: TrialLog, grid: Grid, machine: Machine, variant: int
 ) -> tuple[dict[Cell, Row], dict[Cell, Case]]:
-    """Return a variant's rows, and for each that was measured, the case for its verdict."""
+    """Return a variant's rows, and for each that was measured, the case for its verdict.
+
+    A `Case` holds all that the verdict's rules read: the row, the other rows and the machine.
+    """
     rows = {cell: row_of(log, cell, grid, machine) for cell in grid.cells_of(variant)}
     if grid.measure.precision:
+        # Repeats stop when they happen to agree, which would leave the intervals too narrow. So
+        # each is judged by the other layouts' noise too.
         rows = with_moderated_intervals(log, rows, grid.baseline(variant))
     measured = {cell: row for cell, row in rows.items() if row.status == "ok"}
     baseline = rows[grid.baseline(variant)]

@@ -1,4 +1,10 @@
-"""A sweep's results, in order of rank."""
+"""A sweep's results, in order of rank.
+
+A sweep trains the user's real models. A candidate is one combination of parameters, and a fit is
+one candidate on one fold. Pruning drops clear losers before they have had all their folds. A sweep
+with `by` trains a model for each group of rows instead. An `Invocation` record ends each command's
+work on the run, and a resume appends more records.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -105,6 +111,7 @@ def summarise_sweep(
         _candidate(params, fits.get(number, {}), folds) for number, params in enumerate(all_params)
     ]
     skipped_fits = []
+    # Once a command has finished pruning, a candidate that still lacks a fold was pruned.
     if records and isinstance(records[-1], Invocation) and records[-1].has_pruned:
         for number, row in enumerate(rows):
             if row.status == "planned":
@@ -163,7 +170,8 @@ def _fits_by_candidate(records: Sequence[SweepRecord]) -> dict[int, dict[int, Fi
 def _sharing(fits: Sequence[Fitted], pruned_fits: Sequence[Fitted]) -> SharingSummary | None:
     """Count the fits that a sweep saved, or return None if its records don't say.
 
-    Only a search records what it shares, and only since format 2.
+    A fit is saved if it needed no training, as another fit gave its score or its candidate was
+    pruned. Only a search records that, and only since format 2 of a run's files.
     """
     successes = [fit for fit in fits if not fit.error]
     if not successes or not all(fit.saved_by or fit.not_saved for fit in successes):
@@ -216,6 +224,7 @@ def _candidate(params: dict[str, Any], fits: Mapping[int, Fitted], folds: int) -
 
     scores = [score for score in row.fold_scores if score is not None]
     if len(scores) < folds:
+        # It has no score, as when a function returned something else, which is in `result_file`.
         return replace(row, status="ok", result_file=fits[0].result_file)
 
     fold_rounds = [fit.results.get("rounds") for fit in fits.values()]

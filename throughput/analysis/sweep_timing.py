@@ -1,4 +1,9 @@
-"""The speed of a finished sweep, in the form of a run that timed one layout, for a plan to use."""
+"""The speed of a finished sweep, in the form of a run that timed one layout, for a plan to use.
+
+A sweep trains the user's real models: a search, calls of the user's code, or a model for each group
+of rows. A sweep by groups may also train one fallback model of all rows. A plan forecasts the time
+and machines for some number of models. An `Invocation` records one command's work on a sweep.
+"""
 
 import math
 from collections.abc import Sequence
@@ -38,7 +43,8 @@ def sweep_timing_of(
     """Return a sweep's speed for a plan to use, or raise `InputError` if it can't be known.
 
     A model's time is its share of the time for which the workers were up, idle or not. With
-    `retrain`, a model is only a group's final fit, and has that fit's part of this time.
+    `retrain`, a model is only a group's final fit, without its search for parameters, and has that
+    fit's part of this time.
     """
     about = manifest.about
     section = about.experiment.sweep
@@ -62,13 +68,15 @@ def sweep_timing_of(
     # The model of all rows grows with the groups, so each bears a part of it.
     seconds = [time for time, fit in zip(seconds, fits, strict=True) if not _is_of_all_rows(fit)]
 
-    # A plan counts whole waves, so this gives the sweep's own time for the sweep's own models.
+    # A plan counts whole waves, each being one model on every worker. So this gives the sweep's
+    # own time for the sweep's own models.
     waves = math.ceil(len(seconds) / layout.models_at_once)
     latency = training_seconds / waves
     seconds_per_model = latency / layout.models_at_once
 
     peak_memory = invocation.peak_memory
     if peak_memory and about.groups:  # A plan adds what its own number of groups takes.
+        # `data_bytes` is only an upper estimate, so at least half of the peak is kept.
         peak_memory = max(peak_memory // 2, peak_memory - about.groups.data_bytes)
 
     row = Row.of(
@@ -150,7 +158,10 @@ def _interval_of_mean(value: float, seconds: Sequence[float]) -> Interval | None
 
 
 def _unit(section: SweepSection, is_search: bool, retrain: bool) -> str:
-    """Say in words what one model of a sweep is, for a plan that counts them."""
+    """Say in words what one model of a sweep is, for a plan that counts them.
+
+    `retrain` is the plan's option to count only each group's final fit.
+    """
     if not section.key_columns:
         return "one candidate on one fold" if is_search else "one call of the workload"
     if retrain or section.retrain:

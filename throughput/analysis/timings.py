@@ -1,4 +1,10 @@
-"""A run as `compare` and `history` see it: its times by repeat, its work and its environment."""
+"""A run as `compare` and `history` see it: its times by repeat, its work and its environment.
+
+A cell is one layout (a count of workers, threads and GPUs) of one variant (a choice of data size
+and parameters). A repeat is one timed trial of every cell. A run's work is what it trained, and its
+environment is the software and machine. A phase is a part of a model that the workload times by
+name.
+"""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -88,6 +94,7 @@ def timed_run(manifest: Manifest, trials: Sequence[Trial], run: str) -> RunTimin
     """Return the timings, work and environment of the measured run in the folder `run`."""
     experiment = manifest.experiment
     log = TrialLog(trials, experiment.measure.baseline)
+    # Only `tune` has a budget. It chooses its layouts as it goes, so its trials name the cells.
     is_tuning = bool(manifest.budget_seconds)
     cells = raced_cells(log, experiment.grid.baseline(0)) if is_tuning else experiment.cells
     layouts = {}
@@ -97,8 +104,10 @@ def timed_run(manifest: Manifest, trials: Sequence[Trial], run: str) -> RunTimin
 
     work = work_of(experiment.workload, manifest.workload_fingerprint, manifest.data)
     if manifest.groups:
+        # The run timed a model for each group of rows. This is a hash of what is done for each.
         work["sweep"] = manifest.groups.sweep
     environment = environment_of(manifest.machine, manifest.environment)
+    # `precision` stops repeats early only in a plain grid, not in `compare`'s pairs or in `tune`.
     stops_early = bool(experiment.measure.precision) and not manifest.pairing and not is_tuning
     return RunTimings(
         run, manifest.label, layouts, environment, work, manifest.pairing, stops_early
@@ -106,10 +115,14 @@ def timed_run(manifest: Manifest, trials: Sequence[Trial], run: str) -> RunTimin
 
 
 def timing_of(log: TrialLog, cell: Cell, variant: Variant) -> Timing:
-    """Return a cell's times by repeat or, if it has none, only its status."""
+    """Return a cell's times by repeat or, if it has none, only its status.
+
+    A failure or a skip leaves it with none. So does having no trial yet, which is "planned".
+    """
     fatal = log.fatal_trial(cell)
     if fatal:
         return Timing(cell.layout.id, variant, status=fatal.status, reason=fatal.reason)
+    # This leaves out a trial that only stalled by chance.
     trials = log.counted(cell)
     if not trials:
         return Timing(cell.layout.id, variant, status="planned")
@@ -195,7 +208,10 @@ def work_of(
 
 
 def environment_of(machine: Machine, environment: Environment) -> dict[str, Any]:
-    """Return, by name, the facts about a run's software and machine that may change its speed."""
+    """Return, by name, the facts about a run's software and machine that may change its speed.
+
+    `OVERRULED_VARIABLES`, such as thread counts, are left out because workers ignore them.
+    """
     blas = [pool for pool in environment.thread_pools if pool.api == "blas"]
     openmp = [pool for pool in environment.thread_pools if pool.api == "openmp"]
     cards = machine.gpus.cards

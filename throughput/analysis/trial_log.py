@@ -1,4 +1,11 @@
-"""A run's trials, indexed by what they measured, and paired with each other in time."""
+"""A run's trials, indexed by what they measured, and paired with each other in time.
+
+A trial times one cell: a layout of workers and threads, for one variant of the work. A repeat is
+one trial of every cell. The baseline is the layout that the others are compared with, and is timed
+again and again among them. A trial is whole if its status is "ok". One that is sure to be slower
+than its cutoff is cut short, and has that cutoff as its time. An invocation is one command's work
+on the run, so each resume begins another.
+"""
 
 from bisect import bisect
 from collections import defaultdict
@@ -45,7 +52,10 @@ class TrialLog:
                 self._forget(trial)
 
     def _forget(self, failed: Trial) -> None:
-        """Drop a failure. If it was a baseline's, drop its variant's later trials too."""
+        """Drop a failure. If it was a baseline's, drop its variant's later trials too.
+
+        Those had no baseline to be paired with, and so must be measured again.
+        """
         position = next(index for index, trial in enumerate(self.trials) if trial is failed)
         later = self.trials[position + 1 :]
         if failed.cell.layout == self._baseline:
@@ -66,7 +76,10 @@ class TrialLog:
         return [trial for trial in self.trials_of(cell, kind) if trial.status == "ok"]
 
     def completed_or_raced(self, cell: Cell) -> list[Trial]:
-        """Return a cell's whole trials, followed by its whole trials in `tune`'s race."""
+        """Return a cell's whole trials, followed by its whole trials in `tune`'s race.
+
+        The race is the short trials by which `tune` chooses the layouts to measure in full.
+        """
         return self.completed(cell) + self.completed(cell, "race")
 
     def fatal_trial(self, cell: Cell) -> Trial | None:
@@ -149,7 +162,11 @@ class TrialLog:
         return self._uneven[cell]
 
     def _needs_totals(self, cell: Cell) -> bool:
-        """Whether the repeats sample uneven work, whose long models a mean of logs would lose."""
+        """Whether the repeats sample uneven work, whose long models a mean of logs would lose.
+
+        If so, the cell's figure must come from its total seconds ÷ its total models. `first_index`
+        is above 0 where a trial went on to new models, and did not train the first ones again.
+        """
         trials = self.completed(cell)
         repeats_train_other_models = any(trial.request.first_index for trial in trials)
         if not repeats_train_other_models or not self.uneven_latencies(cell):

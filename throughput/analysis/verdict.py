@@ -5,6 +5,16 @@ its evidence as a clause if it fits, or else None. The evidence quotes the figur
 
 A rule reads `case.row`, a `results.Row`, in which any figure may be None. A rule that comes before
 "none" in `_RULES` applies even to a layout that scales well.
+
+A layout divides a machine among models, as `8x2` is 8 workers with 2 threads each. A row has one
+layout's figures, for one variant of the work. Its boost is its speed ÷ the baseline layout's, and
+its efficiency is that as a share of perfect scaling. Its `demand` is its threads in all, and its
+`account` says where its CPU time went. With `bound`, a trial was cut short, so the layout is at
+least that slow. Streams are the models that one GPU process trains at once.
+
+Controls are extra trials that time one model alone, and beside copies of itself, a CPU-only load
+and a memory load (a process that only uses up bandwidth). Each round of them includes the probe,
+which shows how well memory loads themselves scale.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -112,7 +122,11 @@ class Case(Struct, frozen=True):
 
     @property
     def largest_loss(self) -> str | None:
-        """The name of the part of the row's account of CPU time that loses most, if it has one."""
+        """The name of the part of the row's account of CPU time that loses most, if it has one.
+
+        "slowdown" is CPU time beyond what the baseline needs, "throttled" was withheld by a quota,
+        and "taken" went to other processes or the hypervisor.
+        """
         account = self.row.account
         baseline_account = self.baseline.account
         if not account or not baseline_account or self.row.efficiency is None:
@@ -136,6 +150,7 @@ class Case(Struct, frozen=True):
         controls = self.row.controls
         if not controls or not controls.alone_boost:
             return None
+        # `alone_boost` is the boost of one such worker, in the control with no neighbours.
         return controls.alone_boost * self.baseline.demand / (self.row.effective_threads or 1)
 
 
@@ -149,7 +164,10 @@ def verdict(case: Case) -> tuple[Limit, str]:
 
 
 def needs_controls(case: Case) -> bool:
-    """Whether this layout has a loss that neighbours might explain, and nothing else does."""
+    """Whether this layout has a loss that neighbours might explain, and nothing else does.
+
+    A grid spends time on controls only for such layouts.
+    """
     row = case.row
     if row.workers == 1 or row.bound or case.largest_loss is None or _too_noisy(case):
         return False
@@ -164,7 +182,8 @@ def needs_controls(case: Case) -> bool:
 def _gpu_time_slicing(case: Case) -> str | None:
     """Return the evidence, if any, that processes lose by taking turns on a GPU.
 
-    Without MPS, a card runs the kernels of one process at a time, and switching takes time.
+    Without NVIDIA's Multi-Process Service (MPS), a card runs the kernels of one process at a time,
+    and switching takes time.
     """
     row = case.row
     one_per_gpu = case.similar_rows(lambda other: other.procs_per_gpu == 1)
@@ -283,7 +302,10 @@ def _interference(case: Case) -> str | None:
 
 
 def _too_noisy(case: Case) -> str | None:
-    """Return the evidence, if any, that a modest loss may be only noise."""
+    """Return the evidence, if any, that a modest loss may be only noise.
+
+    That is so if the efficiency's interval reaches 100%.
+    """
     row = case.row
     if row.gpus or not row.efficiency or not row.boost or not row.boost_interval:
         return None
@@ -387,10 +409,15 @@ def _hyperthreading(case: Case) -> str | None:
 
 
 def _shared_cache(case: Case) -> str | None:
-    """Return the evidence, if any, that models push each other out of a cache that they share."""
+    """Return the evidence, if any, that models push each other out of a cache that they share.
+
+    Copies of a model must slow it by more than a lack of bandwidth explains, and no round may point
+    to bandwidth.
+    """
     controls = case.row.controls
     if not controls or not points_to_cache(controls) or is_cache_or_bandwidth(controls):
         return None
+    # Bandwidth is short too, so say how little of the slowdown that could cause.
     if far_beyond_bandwidth(controls):
         slowdown = 1 / controls.probe_efficiency
         return f"{_controls_in_words(case.row)}; the memory load itself slows only {slowdown:.2f}×"

@@ -1,4 +1,10 @@
-"""Warnings about a machine's set-up and about a measurement: reasons to trust a table less."""
+"""Warnings about a machine's set-up and about a measurement: reasons to trust a table less.
+
+A trial is a few seconds of timed training at one cell: a layout of workers and threads, for one
+variant of the work. A row has a cell's figures. A boost is a layout's speed ÷ the baseline
+layout's. A trial that is far too slow is cut short, and its row's time is then only a `bound`. A
+layout is oversubscribed if it has more threads than CPUs.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean, median
@@ -123,7 +129,11 @@ def _stall_warnings(log: TrialLog, rows: Mapping[Cell, Row]) -> Iterator[str]:
 
 
 def _run_warnings(manifest: Manifest, log: TrialLog) -> Iterator[str]:
-    """Warn if a tuning overran its budget, or if a run did not time the groups that it names."""
+    """Warn if a tuning overran its budget, or if a run did not time the groups that it names.
+
+    `tune` has a budget of time. A sweep with `key_columns` trains a model for each group of rows,
+    so those are the models to time.
+    """
     spent = (manifest.startup_seconds or 0) + sum(trial.wall_seconds for trial in log.trials)
     if manifest.budget_seconds and spent > manifest.budget_seconds:
         yield (
@@ -192,7 +202,10 @@ def _confinement_warnings(rows: Sequence[Row], pools: int) -> Iterator[str]:
 
 
 def _unsteadiness_warnings(log: TrialLog, rows: Mapping[Cell, Row]) -> Iterator[str]:
-    """Warn of times that differ widely between trials, never settled, or drift within each."""
+    """Warn of times that differ widely between trials, never settled, or drift within each.
+
+    A worker has settled if its models stopped getting faster during its warm-up.
+    """
     unsettled = []
     drifting = []
     for cell, row in rows.items():
@@ -268,7 +281,10 @@ def _baseline_warnings(row: Row, is_uneven: bool) -> Iterator[str]:
 
 
 def _too_good_warnings(rows: Sequence[Row], usable_cpus: float) -> Iterator[str]:
-    """Warn of the highest boost that is surely more than the number of usable CPUs."""
+    """Warn of the highest boost that is surely more than the number of usable CPUs.
+
+    N CPUs should give at most N times the speed of one, so more suggests a slowed baseline.
+    """
 
     def is_too_good(row: Row) -> bool:
         if row.gpus or row.bound:
@@ -354,6 +370,7 @@ def setup_warnings(machine: Machine, environment: Environment) -> Iterator[str]:
                 f"leave {instructions} unused. {advice}"
             )
 
+    # These would set thread counts or bind threads against the layout, so workers don't get them.
     overruled = [name for name in environment.variables if name in OVERRULED_VARIABLES]
     if overruled:
         settings = ", ".join(f"{name}={environment.variables[name]}" for name in overruled)

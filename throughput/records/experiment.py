@@ -1,4 +1,9 @@
-"""An experiment, with the same names as its file."""
+"""An experiment, with the same names as its file.
+
+An experiment names the data, the workload (what to train) and the layouts to time. A cell is one
+layout (a count of workers, threads and GPUs) of one variant (a choice of data size and parameters).
+A sweep trains the user's real models, and does not just time them.
+"""
 
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -128,7 +133,10 @@ class SweepSection(Section, frozen=True):
 
     @property
     def key_columns(self) -> tuple[str | int, ...]:
-        """The columns of `by`, always as a tuple. It is empty for a sweep without groups."""
+        """The columns of `by`, whose values divide the rows into groups with a model each.
+
+        It is always a tuple, and is empty for a sweep without groups.
+        """
         if self.by is None:
             return ()
         return self.by if isinstance(self.by, tuple) else (self.by,)
@@ -145,8 +153,11 @@ class Measure(Struct, frozen=True):
     models_per_worker: int
     timeout_seconds: float
     baseline: Layout
+    # The best layout stops repeating once its interval is within this share. 0 turns that off.
     precision: float = 0
+    # Whether a trial that is far slower than the baseline is stopped early.
     cut_short: bool = True
+    # Whether extra trials test for a limit of memory bandwidth.
     bandwidth: bool = False
     # Set for a command that starts its own pool: the models that one run of it trains.
     models_per_run: int = 0
@@ -163,7 +174,10 @@ class Limits(Struct, frozen=True):
     latency_seconds: float | None = None
 
     def allow(self, memory_bytes: float | None, latency_seconds: float | None) -> bool:
-        """Whether both figures are within their limits. None, for unknown, is within no limit."""
+        """Whether both figures are within their limits. None, for unknown, is within no limit.
+
+        A limit that is not set allows anything.
+        """
         pairs = [(memory_bytes, self.memory_bytes), (latency_seconds, self.latency_seconds)]
         return all(value is not None and value <= limit for value, limit in pairs if limit)
 
@@ -197,7 +211,7 @@ class Grid(NamedTuple):
 
 
 class Experiment(Struct, frozen=True):
-    """An experiment whose counts are resolved for one machine and whose blocks are expanded."""
+    """An experiment as read for one machine, with its `[[grid]]` blocks expanded into cells."""
 
     name: str
     workload: WorkloadSpec

@@ -86,6 +86,7 @@ class Layout(Struct, frozen=True):
 
     @property
     def models_at_once(self) -> int:
+        """The models that all workers together train at the same time."""
         return self.workers * self.streams
 
     @property
@@ -154,7 +155,10 @@ class Variant(Struct, frozen=True, omit_defaults=True):
 
 
 class OfLayout(Struct, frozen=True):
-    """The base of a result that is for one layout, by its id, and one variant."""
+    """The base of a result that is for one layout, by its id, and one variant.
+
+    `title` is its name in reports.
+    """
 
     id: str
     variant: Variant

@@ -1,4 +1,10 @@
-"""The manifest and the records of each kind of run: measured, on a cluster, imported or swept."""
+"""The manifest and the records of each kind of run: measured, on a cluster, imported or swept.
+
+A run is the folder that one command writes: a manifest, and records that are appended as the work
+goes on. A sweep trains the user's real models. It tries each candidate (one combination of
+parameters) on each fold or, with `by`, trains a model for each group of rows that share a key. A
+resume continues a run, and appends to the same records.
+"""
 
 from collections.abc import Iterable
 from datetime import UTC, datetime

@@ -1,6 +1,11 @@
 """One timed window: what is asked for, what comes back, and who can run it.
 
 A reading of the machine that could not be taken is None.
+
+A trial times one cell (a layout of workers and threads, for one variant of the work). Its window is
+the timed part, after the warm-up. A slot is one worker's CPUs and GPU. A memory load is a process
+that streams large arrays to use up memory bandwidth, and is timed as if it trained models. A trial
+is cut short if it is sure to be slower than its `Cutoff`.
 """
 
 from collections.abc import Sequence
@@ -105,7 +110,7 @@ class Cutoff(Struct, frozen=True):
 
 
 class Request(Struct, frozen=True, omit_defaults=True):
-    """One trial as a policy asks for it, with a slot for each worker.
+    """One trial that is to be run, with a slot for each worker.
 
     `usual_latency` is from earlier trials, and shortens the warm-up. The window's models count up
     from `first_index`. `stream_bytes` is the size of each memory load's arrays.
@@ -137,7 +142,10 @@ class Request(Struct, frozen=True, omit_defaults=True):
 
     @property
     def streams(self) -> int:
-        """The models that train at once in each slot. Each has a `WorkerRecord` of its own."""
+        """The models that train at once in each slot. Each has a `WorkerRecord` of its own.
+
+        Only a GPU layout has more than one, each on a thread of the slot's worker.
+        """
         return self.cell.layout.streams if self.kind in ("layout", "race") else 1
 
     def runs_model(self, worker: int) -> bool:
@@ -227,12 +235,15 @@ class Trial(Struct, frozen=True, omit_defaults=True):
 
     @property
     def fatal(self) -> bool:
-        """Whether this trial ends the measurement of its cell."""
+        """Whether this trial failed, timed out or was skipped, so that its cell gets no more."""
         return self.status not in ("ok", "cut")
 
     @property
     def seconds_per_model(self) -> float:
-        """The host's rate or, for a trial that was cut short, a lower bound on it."""
+        """1 ÷ the models that all workers together finish in a second.
+
+        For a trial that was cut short, it is the cutoff, and so only a lower bound.
+        """
         if self.status == "cut" and self.request.cutoff:
             return self.request.cutoff.seconds_per_model
         return 1 / sum(worker.rate for worker in self.workers)
