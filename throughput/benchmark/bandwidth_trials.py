@@ -3,6 +3,11 @@
 The probe gives the machine's bandwidth, from one process to all. A model beside a memory load on
 every other core shows how much it depends on that. One load beside many models shows what they
 leave of it.
+
+A memory load is a process that reads and writes large arrays as fast as it can. A cell is one
+layout (workers × threads) of one variant (a choice of data size and parameters). Variants are given
+by number, and each has a baseline cell that its others are compared with. A slot is one worker's
+CPUs.
 """
 
 import math
@@ -126,9 +131,11 @@ class BandwidthTrials(NamedTuple):
     def _loaded_trials_left(self, variant: int) -> int:
         """Return how many more times a variant's model is to be timed beside a memory load."""
         baseline = self.grid.baseline(variant)
+        # The trial is for a model on the CPU that leaves some cores free for the loads.
         if baseline.layout.gpus or baseline.layout.threads >= self.machine.whole_cores:
             return 0
         so_far = beside_load(self.log, baseline, self.grid.variants[variant], ())
+        # `NEIGHBOUR_MARGIN` is the least slowdown that counts as an effect of the load.
         is_in_doubt = so_far and abs(math.log(so_far.slowdown / NEIGHBOUR_MARGIN)) < _DOUBT_MARGIN
         trials_due = self.rounds if is_in_doubt else 1
         return max(0, trials_due - len(self.log.trials_of(baseline, "loaded")))
@@ -158,7 +165,8 @@ class BandwidthTrials(NamedTuple):
 
         widest = max(one_thread_cells, key=lambda cell: cell.layout.workers)
         models = min(widest.layout.workers, self.machine.whole_cores - 1)
-        # With one model and two cores, this is the same as the model beside the load.
+        # With one model and two cores, this is the same as the model beside the load. A program
+        # that starts its own pool (`models_per_run`) has no worker for a load to replace.
         if models < 2 or self.only_ends or self.grid.measure.models_per_run:
             return None
         slots = place(self.machine, Layout(models + 1))
@@ -166,7 +174,10 @@ class BandwidthTrials(NamedTuple):
         return replace(self._short_request(last_trial), kind="spare", slots=slots)
 
     def _short_request(self, like: Trial) -> Request:
-        """Return a request that repeats the trial `like` briefly, and is never cut short."""
+        """Return a request that repeats the trial `like` briefly, and is never cut short.
+
+        Telling it the latency that `like` measured shortens its warm-up.
+        """
         worker = like.workers[0]
         return replace(
             like.request,

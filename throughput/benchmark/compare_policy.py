@@ -1,4 +1,10 @@
-"""The order of trials when two experiments are compared: in pairs, until the answer is clear."""
+"""The order of trials when two experiments are compared: in pairs, until the answer is clear.
+
+A cell is one layout (workers × threads) of one variant (a choice of data size and parameters). A
+trial is a few seconds of timed training at one cell, and is fatal if it failed or was skipped,
+which ends that cell. A boost is a cell's speed ÷ that of its variant's baseline. A step's `run` is
+0 for A and 1 for B.
+"""
 
 from collections.abc import Iterator, Sequence
 from statistics import fmean
@@ -84,13 +90,15 @@ class ComparePolicy(Struct):
             for trial in side.log.trials
             if not trial.fatal
         ]
+        # Until a trial has been timed, allow a second for its start and its warm-up.
         first_guess = self.sides[0].grid.measure.seconds + 1
         return 2 * self._pairs_left * fmean(trial_seconds or [first_guess])
 
     def _steps_of_pair(self, pair: tuple[Cell, Cell], repeat: int) -> Iterator[Step]:
         """Yield one trial of a layout for A and one for B, unless either side can't run it.
 
-        The two get the same CPUs and models, and take turns to go first, to cancel a drift.
+        The two get the same CPUs and models, and take turns to go first, so that a gradual change
+        in the machine's speed favours neither.
         """
         requests = [
             layout_request(side.grid.measure, self.machine, side.log, cell, repeat)
@@ -113,6 +121,7 @@ class ComparePolicy(Struct):
                     yield Step.skip(cell, reason, run=number)
                     continue
 
+            # The workers move to other cores only once A and B have each gone first on these.
             slots = slots_for(grid.measure, self.machine, cell.layout, turn=repeat // 2)
             # A trial that was cut short would give a bound, and no ratio.
             request = replace(requests[number], cutoff=None, first_index=first_index, slots=slots)
@@ -132,4 +141,5 @@ class ComparePolicy(Struct):
         )
         if not a_seconds or not b_seconds:
             return False
+        # None says that the trials are pairs, so no allowance is made for noise between runs.
         return judge(a_seconds, b_seconds, None, self.threshold).verdict == "unclear"

@@ -1,4 +1,14 @@
-"""The order of a full grid's trials."""
+"""The order of a full grid's trials.
+
+A grid is the layouts (workers × threads) to time for each variant (a choice of data size and
+parameters). A trial times one of them for a few seconds, its window, and a repeat is one trial of
+each. An ordinary trial has the kind "layout". A fatal one failed or was skipped, and a "cut" one
+was stopped for being slow.
+
+A boost is a layout's speed ÷ that of the baseline layout, and efficiency is the boost ÷ the CPUs
+used. A machine's speed drifts over time, so each trial is paired with the baseline trials on either
+side. Controls time one model beside different neighbours.
+"""
 
 import random
 from collections.abc import Iterator
@@ -171,6 +181,7 @@ class GridPolicy:
         if not similar_trials:
             return self.grid.measure.seconds + _OVERHEAD_SECONDS
         similar = similar_trials[0]
+        # A GPU, or a program with its own pool, is taken to need as long as the similar trial.
         if cell.layout.gpus or self.grid.measure.models_per_run:
             gpu_start_seconds = 0 if earlier else _GPU_START_SECONDS * cell.layout.gpus
             return similar.wall_seconds + gpu_start_seconds
@@ -233,6 +244,7 @@ class GridPolicy:
     @property
     def _bandwidth(self) -> BandwidthTrials:
         """The planner of the trials that show whether memory bandwidth is a limit."""
+        # A doubtful trial beside a memory load gets this many rounds, one in each later repeat.
         rounds = max(1, min(LOADED_ROUNDS, self.grid.measure.repeats - 1))
         return BandwidthTrials(self.grid, self.machine, self.log, rounds)
 
@@ -260,6 +272,7 @@ class GridPolicy:
         if measure.models_per_run:
             return  # A program's own pool has no worker that could be given other neighbours.
 
+        # A case is the figures of one measured cell, with what is needed to judge them.
         _, measured = cases(self.log, self.grid, self.machine, variant)
         needing = {cell: case.row for cell, case in measured.items() if needs_controls(case)}
         self._needing_controls.difference_update(measured)
@@ -326,6 +339,7 @@ class GridPolicy:
         """Return the request for a cell's trial, with a short window where that is safe."""
         request = layout_request(self.grid.measure, self.machine, self.log, cell, repeat)
         baseline = self.grid.baseline(cell.variant)
+        # Windows stay whole if the user set them, or if the models' times differ widely.
         if not self.grid.measure.shortens_windows or self.log.uneven_latencies(baseline):
             return request
         return shortened(request, self.log.completed(baseline), self.machine.usable_cpus)

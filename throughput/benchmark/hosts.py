@@ -1,4 +1,10 @@
-"""The machines that trials run on: this one, or every host of a user's cluster."""
+"""The machines that trials run on: this one, or every host of a user's cluster.
+
+A trial is a few seconds of timed training, and the workload is what it trains. `Supervisor` runs
+trials in a child process on its own machine. On a cluster each host gets an agent: a process of
+this package's, which is started and called through one of the user's Dask workers. The agent lives
+as long as its lease, a Dask future that the caller holds.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -51,7 +57,7 @@ class Host(Protocol):
         """Check the workload on a `sample` of the data, in a short-lived process on the host."""
 
     def prepare(self, work: TrialPlan) -> float | None:
-        """Get ready for trials, and return the seconds that the workload took to import."""
+        """Get ready to time `work`, and return the seconds that the workload took to import."""
 
     def run(self, request: Request) -> Trial:
         """Run one trial, and return its raw result."""
@@ -124,11 +130,13 @@ class RemoteHost(Agent, Host):
     ) -> Inspection:
         """Send the user's code to the host, and check the workload there."""
         unpacked: WorkloadLoader = self.call("unpack_code", CodeBundle.of(loader))
+        # The host's loader is kept for `prepare`. `by_group` says that a model is one group's.
         self._loader = replace(unpacked, by_group=loader.by_group)
         return cast(Inspection, self.call("inspect", self._loader, jobs, sample, timeout))
 
     def prepare(self, work: TrialPlan) -> float | None:
         """Send the data to the host, and get it ready with its own copies of the code and data."""
+        # With no loader, only memory bandwidth is measured, which needs no code or data.
         if work.loader:
             data = self._send(work.loader.data) if work.loader.data else None
             work = work._replace(loader=replace(self._loader, data=data))
@@ -179,7 +187,11 @@ class ClusterHosts:
         return warnings
 
     def _hosts_that_share_cpus(self) -> set[str]:
-        """Name the hosts that are really the same CPUs, as two containers or addresses can be."""
+        """Name the hosts that are really the same CPUs, as two containers or addresses can be.
+
+        `kernel_id` tells real machines apart. A worker under a CPU quota is left out, since it may
+        list all of a machine's CPUs and use only its share.
+        """
         cpus = {
             host: {
                 (worker.kernel_id, cpu)

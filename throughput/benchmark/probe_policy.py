@@ -1,4 +1,8 @@
-"""The order of `probe`'s trials: memory bandwidth by working-set size and process count."""
+"""The order of `probe`'s trials: memory bandwidth by working-set size and process count.
+
+The `probe` command times processes that only read and write arrays. A working set is the bytes of
+one process's arrays, and a point is one working set at one number of processes.
+"""
 
 from collections.abc import Iterator, Sequence
 from itertools import product
@@ -48,6 +52,7 @@ class ProbePolicy:
         room_bytes = USABLE_MEMORY_SHARE * machine.available_bytes
         # Counts change fastest, so that the figures to be compared are measured close in time.
         for stream_bytes, count in product(sizes, processes):
+            # `BARE_WORKER_BYTES` is what a process takes before it has any arrays.
             if count * (stream_bytes + BARE_WORKER_BYTES) <= room_bytes:
                 self._points.append((count, stream_bytes))
             else:
@@ -79,6 +84,7 @@ class ProbePolicy:
                 raise MeasurementError(f"the probe failed: {trial.reason}")
 
     def title(self, step: Step) -> str:
+        """Name a step for a progress bar, as its processes × the size of each."""
         return f"{len(step.request.slots)} × {binary_size(step.request.stream_bytes)}"
 
     def seconds_left(self) -> float:

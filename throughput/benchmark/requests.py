@@ -1,4 +1,11 @@
-"""Fills in a trial's request from what earlier trials showed, or says why it must be skipped."""
+"""Fills in a trial's request from what earlier trials showed, or says why it must be skipped.
+
+A trial times one cell for a few seconds, its window. A cell is one layout (workers × threads) of
+one variant (a choice of data size and parameters). Each variant has a baseline cell that its others
+are compared with. A slot is one worker's CPUs and GPU. A cutoff stops a trial that is very slow.
+`models_per_run` marks a program that starts its own pool of workers, and is timed for one whole
+run. `completed_or_raced` gives a cell's whole trials, with the short ones of `tune`.
+"""
 
 from collections.abc import Sequence
 from itertools import count
@@ -48,6 +55,7 @@ def layout_request(
     ]
 
     models_per_worker = measure.models_per_worker
+    # These are the seconds of the baseline's models if they differ widely, and otherwise empty.
     uneven_latencies = log.uneven_latencies(baseline)
     if uneven_latencies:
         models_in_time = int(_UNEVEN_SECONDS / fmean(uneven_latencies))
@@ -166,11 +174,13 @@ def skip_reason(
     cell: Cell, baseline: Cell, machine: Machine, log: TrialLog, gpu_problems: GpuProblems
 ) -> str | None:
     """Say why the machine lacks the CPUs, GPUs or memory for a cell, or return None if it fits."""
+    # A batch system may allot a job some CPUs, and trust it to take no more.
     if not machine.enforces_quota and cell.layout.cpus > machine.usable_cpus and cell != baseline:
         return f"would take other jobs' CPUs, as this one has only {machine.usable_cpus:g}"
     if not cell.layout.gpus:
         return _memory_skip_reason(cell, baseline, machine, log)
 
+    # A GPU layout's memory is estimated from that of one process on one card.
     one_gpu = Cell(ONE_GPU, cell.variant)
     return (
         _gpu_skip_reason(cell.layout, machine, gpu_problems)
@@ -180,7 +190,11 @@ def skip_reason(
 
 
 def _gpu_skip_reason(layout: Layout, machine: Machine, gpu_problems: GpuProblems) -> str | None:
-    """Say why a GPU layout can't use the cards that it needs, or return None if it can."""
+    """Say why a GPU layout can't use the cards that it needs, or return None if it can.
+
+    `gpu_problems` has any reasons why the workload itself can't run on a GPU. MPS is NVIDIA's
+    Multi-Process Service, through which processes share a card.
+    """
     gpus = machine.gpus
     if not gpus.cards:
         return f"no usable GPU: {gpus.problem}"
@@ -241,7 +255,7 @@ class _MemoryUse(NamedTuple):
 
 
 def _memory_use(reference: Cell, log: TrialLog) -> _MemoryUse:
-    """Return the memory that a cell's trials used or, with no reading, that of a bare worker."""
+    """Return the memory that a cell's trials used or, with no reading, that of an idle worker."""
     readings = [trial.memory for trial in log.completed_or_raced(reference) if trial.memory]
     if not readings:
         return _MemoryUse(0, BARE_WORKER_BYTES, is_measured=False)

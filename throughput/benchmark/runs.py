@@ -1,7 +1,11 @@
 """`grid`, `tune`, `compare` and `probe`, on this machine or on every host of a cluster.
 
-Each is a policy on the trial loop.
-On a cluster the loops stay in this process, one for each host.
+Each is a policy, which decides the next trial (a few seconds of timed work), on a loop that runs
+that trial and records it. On a cluster the loops stay in this process, one for each host.
+
+A run is a folder of trials, with a manifest of what was measured and on what. `observer` is told of
+progress. `located` puts a name before any input error from its block, and `writing_scratch` turns
+an OSError into advice about a full temporary folder.
 """
 
 from collections.abc import Callable, Sequence
@@ -55,6 +59,7 @@ def dry_run(setup: ExperimentSetup) -> Summary:
         data, inspection = inspect_here(setup, setup.read_data())
     data_summary = data.summary if data else None
     manifest = setup.manifest(data_summary, inspection.environment, inspection.fingerprint)
+    # The policy runs nothing here. It only says which layouts the machine would have to skip.
     policy = GridPolicy(
         setup.experiment.grid, setup.machine, TrialLog(), gpu_problems=inspection.gpu_problems
     )
@@ -80,9 +85,9 @@ def run_grid(
         tables_shown = 0
 
         def announce(title: str, seconds_left: float) -> None:
-            """Report progress, and any provisional table that has become due.
+            """Report progress, and show the timings so far if the policy says that it is time.
 
-            Pages are drawn now, between two trials, and never during one.
+            The observer draws its pages now, between two trials, so as not to slow one.
             """
             nonlocal tables_shown
             spent = sum(trial.wall_seconds for trial in run.log.trials)
@@ -153,6 +158,7 @@ def probe_host(
     usual_workload = WorkloadLoader(XgboostSpec(), Path.cwd())
     inspection = host.inspect(usual_workload, jobs=[], sample=None, timeout=PROBE_TIMEOUT_SECONDS)
 
+    # There is no workload to load, and each process has one thread, as in the default layout.
     host.prepare(TrialPlan(None, (Layout(),)))
     run_trials(policy, [OpenRun(host, log)], observer.progress)
     return summarise_probe(machine, inspection.environment, log.trials, policy.notes)
@@ -206,6 +212,7 @@ def probe_cluster(
 ) -> Probe:
     """Probe every host's memory bandwidth side by side, and then the transfers between workers."""
     transfers: list[Transfer] = []
+    # "off" is the setting of the dashboard, which a probe does not show.
     with connected(scheduler, "off", observer) as cluster, ExitStack() as stack:
         workers = workers_to_measure(cluster)
         hosts = ClusterHosts(stack, cluster, workers)
@@ -214,6 +221,7 @@ def probe_cluster(
         title = f"memory bandwidth on {plural(len(by_host(workers)), 'host')}"
         observer.progress(title, _USUAL_PROBE_SECONDS)
         hosts.open()
+        # A plain `Observer` is silent, so that the hosts do not all report progress at once.
         probes = hosts.on_each(lambda host: probe_host(host, sizes, counts, Observer()))
         probes_by_name = {str(host.name): probe for host, probe in probes.items()}
         stack.close()  # The hosts' agents are not needed for the transfers.
@@ -231,6 +239,7 @@ def probe_cluster(
 
 def _earlier_host_manifest(writer: store.RunWriter) -> Manifest | None:
     """Reopen a cluster's run, and return the manifest of one of its hosts, or None if it is new."""
+    # This checks that any stored run is a cluster's, and cuts off a half-written last line.
     writer.resume(ClusterManifest)
     for folder in store.host_folders(writer.folder):
         manifest, _ = store.read_run(folder)
@@ -246,6 +255,7 @@ def _shipping_rate(cluster: ClusterClient, workers: list[WorkerInfo]) -> Transfe
     pairs = pairs_of(workers)
     if pairs:
         with suppress(WorkerLost), closing(Messages(cluster, pairs, MESSAGE_BYTES[-1])) as messages:
+            # One pair of workers is timed, in one direction.
             return messages.time(1, both_ways=False)
     return None
 

@@ -1,4 +1,9 @@
-"""The one set-up for measuring: read the data, check the workload, and get each host ready."""
+"""The one set-up for measuring: read the data, check the workload, and get each host ready.
+
+A host is a machine that runs trials, each a few seconds of timed training. The workload is what is
+trained. A run is a folder of trials, with a manifest of what was measured and on what. A policy
+decides the next trial, and a grid is the layouts (workers × threads) to time.
+"""
 
 from pathlib import Path
 from time import monotonic
@@ -65,6 +70,8 @@ class BenchmarkSetup:
         inspected = hosts.on_each(inspect_host)
         _, first_inspection = next(iter(inspected.values()))
         with located(setup.source):
+            # `forms` are conversions that the model needs, such as sparse to dense. All hosts get
+            # the same data, so the first host's check decides.
             data = setup.reshaped(data, first_inspection.forms)
 
         for host, (host_setup, inspection) in inspected.items():
@@ -76,6 +83,7 @@ class BenchmarkSetup:
 
         if data:
             self._data_file = hosts.scratch / "data"
+            # Saving may import a library that sets environment variables, which are removed again.
             with writing_scratch(), restoring_environment():
                 data.save(self._data_file)
         self._data = None  # The file that workers map is now the only copy.
@@ -89,6 +97,7 @@ class BenchmarkSetup:
         inspection = self.inspections[host]
         grid, trials = _grid_and_trials(writer, manifest)
         log = TrialLog(trials, grid.measure.baseline)
+        # Each command that adds to the run has a number. A resume tries failed layouts again.
         invocation = 0
         if trials:
             invocation = trials[-1].invocation + 1
@@ -119,7 +128,10 @@ class BenchmarkSetup:
 
 
 def _grid_and_trials(writer: RunWriter, manifest: Manifest) -> tuple[Grid, list[Trial]]:
-    """Return the grid and the trials so far. A resumed run keeps the grid that it began with."""
+    """Return the grid and the trials so far. A resumed run keeps the grid that it began with.
+
+    A resume is refused if `manifest` differs from the stored one in machine, software or work.
+    """
     stored = writer.resume(Manifest)
     if not stored:
         return manifest.experiment.grid, []

@@ -1,4 +1,8 @@
-"""The trial loop: a policy names each step, and its trial is recorded before the next begins."""
+"""The trial loop: a policy names each step, and its trial is recorded before the next begins.
+
+A trial is a few seconds of timed work at one cell, which is a layout (workers × threads) of one
+variant of the work. A run is the folder that a command's trials are stored in.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol
@@ -38,6 +42,9 @@ class Step(NamedTuple):
             return f"memory bandwidth with {plural(len(self.request.slots), 'process')}"
         if kind == "layout":
             return cell_title
+        # `CONTROLS` has words for the trials of one model alone or beside some neighbour. "loaded"
+        # times a model beside processes that use up memory bandwidth, and "spare" times one such
+        # process beside models.
         purposes = CONTROLS | {"loaded": CONTROLS[MEMORY_LOAD], "spare": "the bandwidth left over"}
         return f"{cell_title}: {purposes.get(kind, kind)}"
 

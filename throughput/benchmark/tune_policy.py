@@ -1,4 +1,13 @@
-"""The order of `tune`'s trials: explore, race, then measure the finalists afresh."""
+"""The order of `tune`'s trials: explore, race, then measure the finalists afresh.
+
+A trial times one cell, which here is just a layout: workers × threads, on any GPUs. Streams are the
+models that one GPU process trains at once. A boost is a layout's speed ÷ that of the baseline
+layout. A tuning has only one variant of the work, whose number is 0.
+
+Exploring and racing make short trials of the kind "race", and the finals make full ones of the kind
+"layout". `race_times` gives each raced cell's seconds per model, fastest first, without those that
+failed or broke the user's limits on memory and latency. An empty `Limits()` sets none.
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -46,7 +55,7 @@ class TunePolicy(Struct, frozen=True):
 
     Short trials explore plausible layouts and race the best of them. The finalists are then
     measured afresh, and only those trials are quoted. Any time that is left goes to the causes of
-    poor scaling: memory bandwidth and oversubscription. `time_left` returns the budget's seconds.
+    poor scaling: memory bandwidth and oversubscription. `time_left` returns the seconds to go.
     """
 
     grid: Grid
@@ -69,6 +78,7 @@ class TunePolicy(Struct, frozen=True):
         while standings != race_times(self.log, self.limits):
             standings = race_times(self.log, self.limits)
             yield from self._finals()
+            # One finalist with a result is an answer.
             if any(self.log.counted(cell) for cell in standings if cell != self._baseline):
                 return
 
@@ -85,6 +95,7 @@ class TunePolicy(Struct, frozen=True):
 
     def likely_layouts(self) -> list[Layout]:
         """Return the layouts that a host should get ready for, starting with the first to run."""
+        # The layouts are chosen as the tuning goes, so one with two threads stands in for them.
         threads = min(2, self.machine.whole_cpus)
         return [self._baseline.layout, Layout(threads=threads)]
 
@@ -159,6 +170,7 @@ class TunePolicy(Struct, frozen=True):
     def _gpu_lines(self, cpus: int) -> list[list[Layout]]:
         """Return a line of ever more streams on each card, and one of ever more processes."""
         cards = len(self.machine.gpus.cards)
+        # `any_gpu` is the reason why the workload can't use a GPU at all, if there is one.
         if not cards or self.gpu_problems.any_gpu:
             return []
         counts = [count for count in (2, 4, 8) if cards * count <= cpus]
@@ -227,7 +239,7 @@ class TunePolicy(Struct, frozen=True):
         repeats = self.grid.measure.repeats
         references, finalists = self._choose_finalists()
         for repeat in range(repeats):
-            # The finalists' order alternates, which cancels a drift.
+            # The finalists' order alternates, which cancels a drift in the machine's speed.
             order = references + (finalists if repeat % 2 else finalists[::-1])
             order = [cell for cell in order if not self.log.fatal_trial(cell)]
             if repeat > 0 and self._trial_seconds(*order) > self.time_left():
@@ -299,7 +311,8 @@ class TunePolicy(Struct, frozen=True):
     def _bandwidth(self) -> BandwidthTrials:
         """The planner of the trials of memory bandwidth.
 
-        It makes them all if there is twice the time for that, and otherwise only the fewest.
+        It makes them all if there is twice the time for that, and otherwise only the fewest,
+        which is what `only_ends` asks for.
         """
         trials = BandwidthTrials(self.grid, self.machine, self.log, rounds=1)
         seconds_for_all = trials.seconds_left(self._trial_seconds(self._baseline))
@@ -334,7 +347,11 @@ class TunePolicy(Struct, frozen=True):
         return layout_request(self.grid.measure, self.machine, self.log, cell, repeat)
 
     def _race_trial(self, cell: Cell, warms_up_fully: bool = False) -> Step:
-        """Return a short trial of a cell for the race, or a skip if the machine can't run it."""
+        """Return a short trial of a cell for the race, or a skip if the machine can't run it.
+
+        Its warm-up is one block of models, unless `warms_up_fully`. The baseline's first trial has
+        a full one, which shows whether later trials need more than a block.
+        """
         reason = skip_reason(cell, self._baseline, self.machine, self.log, self.gpu_problems)
         if reason:
             return Step.skip(cell, reason, "race")

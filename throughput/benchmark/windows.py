@@ -1,4 +1,10 @@
-"""How long a trial must warm up and be timed, judging by the trials of its baseline."""
+"""How long a trial must warm up and be timed, judging by the trials of its baseline.
+
+A trial's workers first warm up, in blocks of models, and then train for a timed window. The
+baseline is the layout (workers × threads) that others are compared with, and `baselines` are its
+completed trials. A latency is the seconds of one model, and a worker's `rate` is its models a
+second in the window.
+"""
 
 import math
 from collections.abc import Sequence
@@ -25,6 +31,7 @@ def warms_up_at_once(baselines: Sequence[Trial]) -> bool:
     for trial in baselines:
         for worker in trial.workers:
             warm_up = worker.warm_up
+            # A warm-up has `settled` if its models had stopped getting faster.
             if warm_up.models > 1 and warm_up.settled:
                 later_latency = (warm_up.seconds - warm_up.first_seconds) / (warm_up.models - 1)
                 slowdowns.append(later_latency * worker.rate)
@@ -66,6 +73,7 @@ def expected_wall_seconds(request: Request, like: Trial, latency: float) -> floa
     window = max(worker.seconds for worker in like.workers)
     overhead = max(0, like.wall_seconds - warm_up - window)
 
+    # Without a known latency, it takes a second block to see that the speed has settled.
     warm_up_blocks = 1 if request.warms_up_once or request.usual_latency else 2
     timed_models = max(request.models_per_worker, math.ceil(request.seconds / latency))
     return overhead + warm_up_blocks * max(latency, _MIN_BLOCK_SECONDS) + timed_models * latency

@@ -42,6 +42,7 @@ def commands() -> None:
 
 def main() -> NoReturn:
     """Run the command line and exit. An expected error becomes a message and an exit status."""
+    # At its usual rate, garbage collection would slow the large imports.
     garbage.collect_rarely()
     handle_interrupts()
     for stream in (sys.stdout, sys.stderr):  # Windows would give a pipe an encoding without "≤".
@@ -54,7 +55,7 @@ def main() -> NoReturn:
     except OSError as error:
         if not is_out_of_space(error):
             raise
-        # Or Python would try to write the rest again as it ends.
+        # Stdout is discarded, or Python would try to write the rest of it again as it ends.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         tell(f"Error: can't write {error.filename or 'the output'}: {error.strerror}")
         sys.exit(FAILED)

@@ -1,4 +1,9 @@
-"""The commands that measure or train: from `init`, `grid` and `tune` to `sweep` and `run`."""
+"""The commands that measure or train: from `init`, `grid` and `tune` to `sweep` and `run`.
+
+An experiment is a TOML file that names the data, the model and the layouts to try. A layout divides
+a machine among models: 8x2 is 8 workers with 2 threads each. A run is the folder that one command
+fills. `located` puts an option's name before any input error from its block.
+"""
 
 import atexit
 import gc
@@ -61,6 +66,7 @@ def init(data: Path | None, out: Path, **options: Any) -> None:
     with reading(options) as data_options:
         summary = write_starter(data, data_options, out)
     document = [*columns_section(summary), Paragraph(f"Wrote {out}. Measure it with:")]
+    # There is no result to give as JSON, so only the document is printed.
     show(None, document, as_json=False)
 
     from throughput.system import SYSTEM
@@ -148,6 +154,7 @@ def tune(experiment: str, budget: str, label: str | None, **options: Any) -> int
     from throughput.experiment.setup import setup_of
 
     limits = parse_limits(options.pop("max_memory"), options.pop("max_latency"))
+    # The empty `blocks` replace the file's [[grid]], since `tune` chooses its own layouts.
     setup = setup_of(experiment, blocks={}, label=label).within_budget(budget, limits)
     return _measure(setup, dry_run=False, resumable=[], **options)
 
@@ -155,7 +162,8 @@ def tune(experiment: str, budget: str, label: str | None, **options: Any) -> int
 def _measure(setup: Any, dry_run: bool, resumable: list[str], as_json: bool, **options: Any) -> int:
     """Run a grid or a tuning with a progress bar, print its report, and return the exit status.
 
-    `resumable` is the command that would resume it, and is empty if none can.
+    `setup` is the `ExperimentSetup` to measure, and `options` are the command's other options, such
+    as `out`. `resumable` is the command that would resume it, and is empty if none can.
     """
     from throughput.api.experiments import measured
     from throughput.cli.progress import showing_progress
@@ -257,10 +265,11 @@ def sweep(
     section: dict[str, Any] = {"retrain": True} if retrain else {}
     if params_from:
         section["params_from"] = str(params_from.resolve())
+    # The empty `blocks` replace the file's [[grid]], since a sweep runs at one layout.
     setup = setup_of(experiment, blocks={}, sweep=section or None)
     if setup.loader.library_module:
-        # On its way out, Python would spend most of a second collecting the libraries' objects.
-        # A user's own must be collected, since one may hold a file that is yet to be flushed.
+        # The model is a library's, so skip the second or so that Python would spend collecting
+        # objects at exit. A user's own must be collected, since one may hold an unflushed file.
         atexit.register(gc.freeze)
 
     # On a cluster, the layout need not fit this machine.
@@ -325,6 +334,7 @@ def predict(run: Path, data: Path, out: Path | None, as_json: bool, **options: A
             f"Warning: the file has {plural(result.empty_rows, 'row')} with every cell empty. Each "
             "has a prediction from missing values, so that the result lines up with the file."
         )
+    # In a sweep by groups, one model of all rows predicts those whose group has no model.
     if result.fallback_rows:
         tell(describe_fallback_rows(result.fallback_rows))
     if out:

@@ -91,6 +91,7 @@ def reading(options: dict[str, Any]) -> Iterator[dict[str, Any]]:
     try:
         yield {key: value for key, value in options.items() if value not in (None, ())}
     except UnclearData as error:
+        # `needed` is the likeliest reading of the file, and `others` are the alternatives.
         needed = as_command_options(error.needed)
         if needed:
             error.add_note(f"As options of this command: {needed}")
@@ -101,7 +102,10 @@ def reading(options: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 
 def _as_options(setting: Setting) -> str:
-    """Write a `[data]` setting as options to type, such as `--no-header` or `--skip-rows 2`."""
+    """Write a `[data]` setting as options to type, such as `--no-header` or `--skip-rows 2`.
+
+    A list repeats the option for each of its values.
+    """
     option = setting.key.replace("_", "-")
     if isinstance(setting.value, bool):
         return f"--{option}" if setting.value else f"--no-{option}"

@@ -1,4 +1,8 @@
-"""What the commands share: their exit statuses, and how they print."""
+"""What the commands share: their exit statuses, and how they print.
+
+A document is a report as a series of blocks. `Run` (timings of layouts) and `Sweep` (trained
+models) are the Python API's results, whose underscored members are for this package's own use.
+"""
 
 from collections.abc import Iterable
 from functools import partial
@@ -40,7 +44,11 @@ def show_run(run: "Run", as_json: bool) -> None:
 
 
 def status_of(run: "Run") -> int:
-    """Return a run's exit status: FAILED if a layout or host failed, or none met the limits."""
+    """Return a run's exit status: FAILED if a layout or host failed, or none met the limits.
+
+    The limits are the user's `--max-memory` and `--max-latency`, whose text is empty if unset. A
+    run has no `best` layout if none is within them.
+    """
     statuses = run._statuses | {host.status for host in run._figures.hosts}
     has_failures = bool({"failed", "timeout"} & statuses)
     has_limits = bool(str(run._figures.limits))

@@ -38,6 +38,7 @@ class _TerminalObserver(Observer):
         click.echo(f"Dashboard: {link}\n", err=self._as_json)
 
     def began(self, folder: Path) -> None:
+        """Remember the run's folder, so that an interruption can say how to resume it."""
         self.folder = folder
 
     def progress(self, title: str, seconds_left: float | None, share: float | None = None) -> None:
@@ -48,6 +49,7 @@ class _TerminalObserver(Observer):
             share = spent / (spent + seconds_left) if seconds_left else 0
 
         time_left = f"about {duration(seconds_left)} left  " if seconds_left else ""
+        # `printable` spells out control characters, since a title may hold the user's text.
         text = f"{share:4.0%}  {time_left}{printable(title)}"
         if self._bar.console.is_interactive:
             self._bar.start()
@@ -56,7 +58,7 @@ class _TerminalObserver(Observer):
             tell(text)
 
     def provisional(self, summary: Any) -> None:
-        """Print the table so far. The bar is taken down until the next progress is shown."""
+        """Print the timings so far, from a run's `summary`. The bar is down until next shown."""
         from throughput.reporting.run_report import provisional_report
 
         if self._bar.console.is_interactive:

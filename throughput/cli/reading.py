@@ -1,4 +1,9 @@
-"""The commands that work from runs: `report`, `plan`, `import`, `compare` and `history`."""
+"""The commands that work from runs: `report`, `plan`, `import`, `compare` and `history`.
+
+A run is the folder of results that one command stored. It times layouts, such as 8x2 for 8 workers
+with 2 threads each, or it is a sweep, which trains the real models. The `shareable_` functions hide
+possible secrets from the files, which people send on.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -124,6 +129,7 @@ def import_table(
     """
     from throughput.api import run as runs
 
+    # `reading` picks out the options that were given, and words its errors in terms of them.
     with reading(options) as data_options:
         run = runs.import_table(table, out, cores, cpus, label, **data_options)
     show_run(run, as_json)
@@ -179,8 +185,10 @@ def compare(a: Path, b: Path, fail_if_slower: str | None, out: Path | None, as_j
 
     if is_gate and any(row.verdict == "slower" for row in result.layouts):
         return SLOWER
+    # An unmatched layout lacks a time on one side or both, and `a` and `b` are their statuses.
     # A gate must not pass for want of anything to look at.
     has_failures = any({row.a, row.b} & {"failed", "timeout"} for row in result.unmatched)
+    # A folder is a stored run, and a file is an experiment that has just been measured.
     was_measured_now = not (a.is_dir() and b.is_dir())
     if (is_gate or was_measured_now) and (has_failures or not result.layouts):
         return FAILED
@@ -220,6 +228,8 @@ def history(folders: tuple[Path, ...], out: Path | None, as_json: bool) -> None:
     if out:
         require_unused(out, "history", "history.csv")
     runs = timed_runs(folders)
+    # A track is one layout's times through the runs. Its steps are sudden changes, and its drift is
+    # the gradual change.
     tracks = tracks_of(runs)
     if not tracks:
         raise InputError("no layout was timed in two of these runs, so there is nothing to follow")

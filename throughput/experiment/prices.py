@@ -1,4 +1,8 @@
-"""Reads machines that were not measured: one from `--what-if`, or a table of them with prices."""
+"""Reads machines that were not measured: one from `--what-if`, or a table of them with prices.
+
+`plan` gives such machines' best-case time and cost. `located` puts a name before any input error
+from its block.
+"""
 
 import math
 import re
@@ -89,6 +93,7 @@ def _read_table(path: Path) -> tuple[dict[str, list[Any]], list[str]]:
     def is_known(heading: str) -> bool:
         return _key_of_heading(heading) in _KEYS
 
+    # The file's format is detected, and `is_known` finds its header row.
     spec = DataSpec()
     if format_of(path, spec) == "libsvm" or path.stat().st_size > MAX_BYTES:
         raise InputError("a table of prices is a text file of at most 10 MiB; save it as CSV")
@@ -162,6 +167,7 @@ def _cell_texts(column: Any) -> list[str]:
     """Return the text of each cell of a raw column, from a text file or a pandas Series."""
     from throughput.data.text_columns import cells_of
 
+    # A text file's column is a list of chunks, each of which packs many cells.
     if isinstance(column, list):
         return cells_of(column)
     return list(column.astype("string").fillna(""))

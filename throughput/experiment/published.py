@@ -1,4 +1,10 @@
-"""Reads a table of timings that was measured elsewhere."""
+"""Reads a table of timings that was measured elsewhere.
+
+The `import` command makes a run of it. Each row times a layout (workers × threads, on any GPUs) of
+a variant (a choice of data size and parameters). This program's own layouts.csv can be read too: in
+that, `bound` marks a trial that was stopped for being slow, and so has no true time. `spec` holds
+the options for reading the file, such as its separator.
+"""
 
 import ast
 import re
@@ -97,6 +103,7 @@ def _read_raw(path: Path, spec: DataSpec) -> RawTable:
 
     if format_of(path, spec) == "libsvm" or path.stat().st_size > MAX_BYTES:
         raise InputError("a table of timings is a text file of at most 10 MiB; save it as CSV")
+    # `is_seconds` finds the header row.
     raw: RawTable = joined(read_batches(path, spec, is_seconds, _MAX_MEMORY_BYTES))
     return raw
 
@@ -110,7 +117,8 @@ def _read_records(raw: RawTable) -> tuple[list[dict[str, Any]], list[str]]:
     if isinstance(seconds, list):  # It is text, in which a time may end in "s".
         cells = [re.sub(r"(?<=\d) *s *$", "", cell) for cell in cells_of(seconds)]
         seconds[:] = column_of(cells)
-        if not raw.spec.decimal and "," not in "".join(cells):  # 11.383 s is not three hours.
+        # With no comma in any time, the point is decimal: 11.383 is not 11,383 seconds.
+        if not raw.spec.decimal and "," not in "".join(cells):
             raw = raw._replace(spec=replace(raw.spec, decimal="."))
 
     kinds = {position: _KINDS.get(name, "categorical") for position, name in enumerate(names)}
@@ -172,6 +180,7 @@ def _reported_row(record: Mapping[str, Any], is_layouts_csv: bool) -> Reported:
         threads = 1
 
     shape = f"{workers}x{threads}@{gpus or 0}gpu"
+    # Settings follow a comma in a layout's id, as in "2x2,pin=false", and have no column.
     settings = record["id"].partition(",")[2] if is_layouts_csv else ""
     layout = parse_layout(f"{shape},streams={streams or 1},{settings}".rstrip(","))
 
@@ -192,6 +201,7 @@ def _count_in(record: Mapping[str, Any], name: str) -> int | None:
     """Return the whole number in a row's column, or None if an optional count is not given."""
     value = record.get(name, "")
     if value == "":
+        # A row with GPUs may leave these out, since its other columns or the defaults give them.
         if name in ("workers", "threads") and name in record and not record.get("gpus"):
             raise InputError(f"{name} is empty; give it in every row")
         return None

@@ -1,6 +1,12 @@
 """Reads an experiment, and expands its `[[grid]]` blocks into the variants and cells of a machine.
 
 A count may be written in terms of the machine: `cores`, `2*cpus`, `cores/2`, `gpus-1`.
+
+A layout divides a machine among models: its id `8x2@1gpu` is 8 workers with 2 threads each, on one
+GPU. A variant is one choice of `rows` and `params`, and a cell is one layout of one variant. The
+baseline is the layout that others are compared with. A block's axes are its lists of values.
+`streams` are the models that one GPU process trains at once, and `pin` gives each worker its own
+CPUs. `located` puts a key's name before any input error from its block.
 """
 
 import json
@@ -122,6 +128,7 @@ def resolve(document: dict[str, Any], default_name: str, machine: Machine) -> Ex
     file = validate(document)
     measure = _resolve_measure(file.measure)
     variants, cells = expand(file.grid, measure.baseline, machine)
+    # A command that starts its own pool trains several models in one run. For others this is 0.
     if isinstance(file.workload, CommandSpec):
         measure = replace(measure, models_per_run=models_per_run(file.workload, variants))
     return Experiment(
@@ -153,7 +160,9 @@ def _resolve_measure(section: MeasureSection) -> Measure:
         precision=precision,
         cut_short=section.cut_short,
         bandwidth=section.bandwidth,
+        # Trials may be shortened only if the user has not said how long they are to be.
         shortens_windows=section.seconds is None and section.models_per_worker is None,
+        # Only runs stored by older versions choose their extra repeats by another rule.
         has_current_rule=True,
     )
 
@@ -194,7 +203,7 @@ def expand(
 ) -> tuple[tuple[Variant, ...], tuple[Cell, ...]]:
     """Return every variant, and every cell in the order of the table, baselines included.
 
-    A variant that has a layout with GPUs also gets `1x1@1gpu`.
+    A variant that has a layout with GPUs also gets `1x1@1gpu`, with which those are compared.
     """
     # Params may be lists or tables, which can't be hashed, so variants are keyed by their text.
     variants: dict[str, Variant] = {}

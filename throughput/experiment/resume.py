@@ -1,4 +1,10 @@
-"""Refuses to add trials to a run that was measured under other conditions."""
+"""Refuses to add trials to a run that was measured under other conditions.
+
+A run's manifest records what it was begun with: `stored` is the run's, and `current` is the
+resuming command's. The workload is what is trained, and a fingerprint is a hash. A sweep trains the
+candidates that `[sweep]` lists or samples or, with `by` (its `key_columns`), a model for each group
+of rows.
+"""
 
 import math
 from typing import Any
@@ -40,6 +46,7 @@ def require_same_models(
     They must all come from the same work, libraries and kind of device. With `accept_code_change`,
     the workload's code may have changed.
     """
+    # Some older releases scored in another way.
     require_resumable(stored)
 
     # The code is left out of this check, since it has a message of its own.
@@ -53,6 +60,7 @@ def require_same_models(
 
     # Which optional libraries are recorded depends on what the caller happens to have imported.
     in_both = stored.about.environment.packages.keys() & current.about.environment.packages.keys()
+    # The harness, which is Dask and this package, runs between the models and changes no score.
     libraries = in_both - set(HARNESS_PACKAGES)
     _require_equal(_sweep_facts(stored.about, libraries), _sweep_facts(current.about, libraries))
 
@@ -62,6 +70,7 @@ def require_wider(stored: SweepSection, current: SweepSection) -> None:
 
     A candidate that was taken out would still be ranked, and might still win.
     """
+    # Only `prune`, which drops losing candidates early, may change.
     if stored.key_columns and replace(as_stored(current), prune=stored.prune) != stored:
         raise InputError(
             "can't resume, because the experiment has changed (with by, [sweep] must stay as it "
@@ -110,6 +119,7 @@ def with_values_of(given: SweepSection, stored: Experiment) -> Experiment:
         params = {name: restore_values(name, values) for name, values in section.params.items()}
         return replace(section, params=params)
 
+    # These are what `[sweep]` was before each resume that widened it.
     narrower = tuple(restore_section(section) for section in stored.narrower_sweeps)
     latest = restore_section(stored.sweep or given)
     return replace(stored, sweep=latest, narrower_sweeps=narrower)
@@ -181,6 +191,7 @@ def _measuring_facts(manifest: Manifest) -> _Facts:
     machine = manifest.machine
     experiment = manifest.experiment
     software = manifest.environment
+    # A layout overrules variables such as OMP_NUM_THREADS, so their inherited values don't count.
     variables = {
         name: value for name, value in software.variables.items() if name not in OVERRULED_VARIABLES
     }

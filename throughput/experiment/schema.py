@@ -161,7 +161,11 @@ def _with_lists(section: Any, section_name: str, where: str) -> Any:
 
 
 def _checked_axes(table: dict[str, Any], where: str, allows_ranges: bool) -> dict[str, Any]:
-    """Return a table of axes with each as a list that is not empty, or else as a range."""
+    """Return a table of axes with each as a list that is not empty, or else as a range.
+
+    An axis is a parameter's or a variable's name with the values to try. Only `[sweep]`
+    `allows_ranges`, from which values are drawn. `where` names the table in messages.
+    """
     axes: dict[str, Any] = {}
     for name, values in table.items():
         if allows_ranges and isinstance(values, dict) and values.keys() & _RANGE_KEYS:
@@ -211,6 +215,7 @@ def _explain(message: str, document: dict[str, Any]) -> str:
     unknown = re.match(r"Object contains unknown field `(.*)`", problem, re.S)
     if unknown:
         key = f"{path}.{unknown[1]}".lstrip(".")
+        # The only section that is not listed is `[workload]`, whose class depends on its kind.
         section = _SECTIONS.get(schema_path) or KINDS[document["workload"]["kind"]]
         return f"{key}: unknown key; {suggest(unknown[1], section.__struct_fields__)}"
 

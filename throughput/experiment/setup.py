@@ -1,4 +1,13 @@
-"""An experiment that is ready to run: resolved for a machine, with its data and code at hand."""
+"""An experiment that is ready to run: resolved for a machine, with its data and code at hand.
+
+An experiment names a workload (what to train), its data, and the layouts to time, such as 8x2 for 8
+workers with 2 threads each. A variant is one choice of `rows` and `params`, and a cell is one
+layout of one variant. To resolve is to turn counts such as "cores/2" into numbers. A sweep trains
+the real models: a search, or a model for each group of rows that share their `by` columns.
+
+`located` puts a name before any input error from its block. `restoring_environment` removes the
+environment variables that its block's imports set, so that workers don't inherit them.
+"""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -78,6 +87,7 @@ class ExperimentSetup(Struct, frozen=True):
 
     @property
     def loader(self) -> WorkloadLoader:
+        """What a worker needs in order to import the workload."""
         return WorkloadLoader(
             self.experiment.workload, self.folder, self.pickled, by_group=bool(self.groups)
         )
@@ -100,7 +110,7 @@ class ExperimentSetup(Struct, frozen=True):
     def manifest(
         self, data: DataSummary | None, environment: Environment, fingerprint: str | None
     ) -> Manifest:
-        """Return the manifest for a new run of this experiment.
+        """Return the manifest for a new run: the stored record of what it measures, and on what.
 
         `fingerprint` is that of a model given in Python. Other code is hashed from its files.
         """
@@ -129,7 +139,10 @@ class ExperimentSetup(Struct, frozen=True):
         return moved
 
     def jobs(self) -> list[Job]:
-        """Return a job for each distinct set of parameters, threads and device."""
+        """Return a job for each distinct set of parameters, threads and device.
+
+        The workload is checked on these before anything is timed.
+        """
         experiment = self.experiment
         # A command that starts its own pool also takes the number of its workers.
         pool_params = {"workers": 1} if experiment.measure.models_per_run else {}
@@ -169,6 +182,7 @@ class ExperimentSetup(Struct, frozen=True):
         if isinstance(workload, FunctionSpec):
             return data
         needs_all_rows = len(row_counts) < len(experiment.variants)
+        # A variant with `rows` takes the first so many, and none needs more than `most_rows`.
         return data.shuffled(None if needs_all_rows else most_rows)
 
     def sample_of(self, data: "Dataset | None") -> "Dataset | None":
@@ -179,7 +193,11 @@ class ExperimentSetup(Struct, frozen=True):
         return data.sample() if data and not self.groups else None
 
     def reshaped(self, data: "Dataset | None", forms: "Sequence[Form]") -> "Dataset | None":
-        """Return the data in the form that the workload's inspection asked for."""
+        """Return the data in the form that the workload's inspection asked for.
+
+        The inspection is a first try of the workload, and `forms` are the conversions that it found
+        necessary, such as sparse to dense. A sample of groups is left as it is.
+        """
         if not data or self.groups:
             return data
         for form in forms:
@@ -190,6 +208,7 @@ class ExperimentSetup(Struct, frozen=True):
 
         is_sparse_one_hot = data.summary.columns and hasattr(data.X, "indptr")
         if is_sparse_one_hot and isinstance(self.experiment.workload, SklearnSpec):
+            # X stays as it is. This only adds a note for the report.
             return data.with_converted_X(
                 "One-hot columns make the matrix sparse, and some estimators are several times "
                 "slower on that. If you train on dense data, give your own X to `throughput.grid`.",
@@ -222,6 +241,7 @@ class ExperimentSetup(Struct, frozen=True):
         else:
             table = table_of(*self._given_arrays(spec), spec, split_by, by)
 
+        # A ready-made matrix, as from libsvm, is as wide as its highest feature number.
         if table.matrix is not None and isinstance(self.experiment.workload, XgboostSpec):
             width = table.matrix.shape[1]
             what = f"data: a width of {width:,} features"
@@ -323,7 +343,10 @@ def setup_of(
 
 
 def _for_frames_like(X: Any, model: Any) -> Any:
-    """Return the model, set to give its steps frames of polars or Arrow if X is such a frame."""
+    """Return the model, set to give its steps frames of polars or Arrow if X is such a frame.
+
+    X itself is converted to pandas, but a Pipeline's steps may rely on the kind that was given.
+    """
     if not hasattr(X, "schema"):
         return model
     from throughput.data.frames import FrameKind
@@ -347,6 +370,7 @@ def _from_object(model: Any) -> tuple[str, dict[str, Any], bytes]:
         raise InputError(f"expected a file, a dict, an estimator or a callable, not a {name}")
 
     try:
+        # The pickle also restores the state of the caller's process that the model relies on.
         return name, {"workload": workload}, dumps_with_state(model, name)
     except InputError as error:
         raise InputError(f"{name} can't be sent to the workers: {error}") from None

@@ -38,6 +38,7 @@ def write_starter(file: Path | None, options: dict[str, Any], out: Path) -> Data
     data_keys = tomli_w.dumps(source | options | {"task": summary.task})
     template = Template(Path(__file__).with_suffix(".toml").read_text("utf-8"))
     text = template.substitute(name=tomli_w.dumps({"name": name}), data=data_keys)
+    # The template's example of `drop` would repeat the real key.
     if "drop" in options:
         text = text.replace('# drop = ["id"]\n', "")
 

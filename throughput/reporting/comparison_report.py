@@ -1,4 +1,8 @@
-"""The report of `compare`."""
+"""The report of `compare`, which says how the speed changed from a run A to a run B.
+
+A layout divides a machine among models: 8x2 is 8 workers with 2 threads each. A side is cut short
+at a layout if its trial was stopped for being slow, so that its time is only a lower bound.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -62,7 +66,7 @@ def comparison_report(result: Comparison, full: bool = False) -> Iterator[Block]
 
 
 def _overall_verdict(result: Comparison) -> str | None:
-    """Return the verdict that colours the answer, or None if no layout is slower or unclear."""
+    """Return the answer's colour: "limits" for bad news, "unclear" for doubt, or else None."""
     verdicts = {row.verdict for row in result.layouts}
     if "slower" in verdicts:
         return "limits"
@@ -106,6 +110,7 @@ def comparison_rows(result: Comparison) -> list[dict[str, Any]]:
     ]
     for row in rows:
         row["ratio_low"], row["ratio_high"] = row.pop("ratio_interval") or (None, None)
+        # The phases are a nested table, which no cell can hold.
         del row["phases"]
     return rows
 
@@ -142,6 +147,7 @@ def _ratio_plot(result: Comparison) -> Dots:
         {row.title: (row.ratio, row.ratio_interval) for row in rows},
         caption,
         reference=1,
+        # The axis reaches twice the threshold on each side, so that noise looks small.
         min_span=4 * result.threshold,
     )
 
@@ -219,6 +225,7 @@ def _comparison_answer(result: Comparison) -> Iterator[str]:
         yield f"It is unclear whether they are within {threshold} at {listing(unclear)}."
     yield from _other_changes(result.layouts)
 
+    # An unmatched layout lacks a time on one side or both. Its `a` and `b` are their statuses.
     failed = [row.title for row in result.unmatched if {row.a, row.b} & {"failed", "timeout"}]
     if failed:
         yield f"{listing(failed)} failed, and could not be compared."

@@ -1,4 +1,9 @@
-"""The parts of a report that say what was measured, and on what."""
+"""The parts of a report that say what was measured, and on what.
+
+A run is the stored result of one command. It times layouts (workers × threads), or holds an
+imported table of timings from elsewhere, or is a sweep, which trains the real models. A tuning is a
+run of `tune`, which races layouts within a time budget.
+"""
 
 from collections import Counter
 from collections.abc import Collection, Iterator
@@ -70,6 +75,7 @@ def describe_hardware(summary: Summary) -> str:
 
 def opening_facts(summary: Summary) -> Facts:
     """Return the facts that say what a run measured, and on what."""
+    # With `groups`, the run timed a separate model for each group of the data's rows.
     groups = None
     if summary.groups:
         groups = (
@@ -88,7 +94,11 @@ def opening_facts(summary: Summary) -> Facts:
 
 
 def sweep_facts(sweep: SweepSummary, about: Manifest, time_taken: str | None) -> Facts:
-    """Return the facts that say what a sweep trained, on what data, and how it was scored."""
+    """Return the facts that say what a sweep trained, on what data, and how it was scored.
+
+    `about` is the record of the sweep's experiment and data. The workload's possible secrets are
+    hidden, since people send reports on.
+    """
     section = about.experiment.sweep
     assert section
     score = None
@@ -111,6 +121,7 @@ def _describe_values(values: list[Any] | Range) -> str:
     """Describe a swept parameter's list of values, or the range that they are drawn from."""
     if isinstance(values, list):
         return listing(list(map(str, values)), _MAX_VALUES_SHOWN)
+    # A range has its two ends in just one of these fields.
     low, high = values.log or values.uniform or values.whole or (0, 0)
     return f"drawn from {low} to {high}{' on a log scale' if values.log else ''}"
 
@@ -151,6 +162,7 @@ def columns_section(data: DataSummary) -> Iterator[Block]:
 def machine_facts(machine: Machine, environment: Environment) -> Facts:
     """Return the full description of a machine's hardware and software."""
     cpu_model = machine.model
+    # The last flag is the newest set of vector instructions that the CPU has.
     if machine.vector_flags:
         cpu_model += f" ({machine.vector_flags[-1]})"
     sockets = len({cpu.socket for cpu in machine.cpus})

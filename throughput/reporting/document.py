@@ -214,7 +214,10 @@ def tabulate(
 
 
 def bulleted(heading: str, items: Sequence[str], **heading_options: bool) -> tuple[Block, ...]:
-    """Return a heading and a list under it, or no blocks if there are no items."""
+    """Return a heading and a list under it, or no blocks if there are no items.
+
+    `heading_options` are fields of `Heading`, such as `folded`.
+    """
     if not items:
         return ()
     return Heading(heading, **heading_options), Bullets(items)

@@ -1,4 +1,8 @@
-"""Draws a chart as SVG."""
+"""Draws a chart as SVG.
+
+Titles and names may come from the user's data. `printable` spells out their control characters,
+most of which SVG forbids.
+"""
 
 import io
 import math
@@ -21,6 +25,7 @@ _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9")
 _GREY = "#9aa3ad"
 _LIGHT_GREY = "#cfd5db"
 _INK = "#1f2933"
+# The parts of a layout's CPU time, which a `Bars` chart stacks. Any other part is light grey.
 _PART_COLOURS = dict(zip(("useful", "slowdown", "throttled", "taken"), _COLOURS, strict=False))
 _STYLE: Any = {
     "axes.edgecolor": _GREY,
@@ -142,6 +147,7 @@ def _set_limits(axes: Axes, plot: Plot) -> None:
     if plot.from_zero and not plot.log_y:
         top = 1.1 * axes.dataLim.y1
         axes.set_ylim(0, top or 1)
+    # The axis spans at least this share of its values, so that noise looks flat.
     elif plot.min_span:
         low, high = axes.get_ylim()
         middle = (low + high) / 2
@@ -155,6 +161,8 @@ def _draw_series(axes: Axes, series: Series, name: str, colour: str) -> None:
     """Draw one series in its style, under `name` in the legend."""
     x, y, *_ = zip(*series.points, strict=True)
     label = f" {name}"  # Without the space, a name that starts with "_" would be left out.
+    # A guide is a reference line, such as ideal scaling. A cloud is many faint dots, and a fit is a
+    # fitted line. The other two styles are "dots" and "line", which joins its dots.
     if series.style == "guide":
         axes.plot(x, y, "--", color=_GREY, linewidth=1.2, label=label, zorder=1.9)
         return
@@ -169,6 +177,7 @@ def _draw_series(axes: Axes, series: Series, name: str, colour: str) -> None:
         return
 
     if series.style == "line":
+        # A `curve` is a finer path than straight lines between the dots.
         line = series.curve or series.points
         line_x = [point.x for point in line]
         line_y = [point.y for point in line]

@@ -1,4 +1,9 @@
-"""Writes a document's files: an HTML page that needs no network, Markdown with charts, and CSV."""
+"""Writes a document's files: an HTML page that needs no network, Markdown with charts, and CSV.
+
+A document is a report as a series of blocks: headings, prose, tables and charts. Its text may come
+from the user's data or code, so it passes through `printable`, which spells out control characters
+that could steer a terminal or reorder the text.
+"""
 
 import csv
 import io
@@ -26,7 +31,10 @@ _CHART_COLOUR = re.compile(rf'(?<=[";] |=")((?:fill|stroke): )({"|".join(_PAGE_C
 
 
 def require_unused(folder: Path, stem: str, table: str) -> None:
-    """Refuse a folder in which `write_files` would replace something."""
+    """Refuse a folder in which `write_files` would replace something.
+
+    `stem` is the report's file name without a suffix, and `table` is the name of its CSV file.
+    """
     for pattern in (f"{stem}.html", f"{stem}.md", table, _charts_pattern(stem)):
         existing = next(folder.glob(pattern), None)
         if existing:
@@ -115,8 +123,8 @@ def render_html(
 ) -> str:
     """Return a document as one HTML page that needs no other file.
 
-    `charts` holds the SVG of each chart, by its position. A live page has a `stage`, and keeps
-    itself up to date while that is "running".
+    `charts` holds the SVG of each chart, by its position. The page that follows a command in
+    progress has a `stage`, and keeps itself up to date while that is "running".
     """
     inline_charts = {index: _inline_svg(svg) for index, svg in charts.items()}
     kinds_and_blocks = [(type(block).__name__, block) for block in blocks]
@@ -133,6 +141,7 @@ def _inline_svg(svg: str) -> Markup:
         css_property, colour = match.groups()
         return f"{css_property}var({_PAGE_COLOURS[colour]})"
 
+    # An element inside HTML needs neither the XML prologue nor the namespaces.
     element = svg[svg.index("<svg") :]
     element = re.sub(r' xmlns(:xlink)?="[^"]*"', "", element, count=2)
     return Markup(_CHART_COLOUR.sub(with_css_variable, element))
@@ -157,6 +166,7 @@ def _prose(text: str, escape_text: Callable[[str], str], code_format: str) -> st
 
 @cache
 def _page_template() -> Template:
+    """Load the HTML page's template, whose `prose` filter escapes text and marks up commands."""
     environment = Environment(
         loader=PackageLoader("throughput.reporting", "."),
         autoescape=True,

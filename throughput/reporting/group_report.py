@@ -1,4 +1,13 @@
-"""The report of a sweep by groups, for the terminal, the live page and the stored page alike."""
+"""The report of a sweep by groups, for the terminal, the live page and the stored page alike.
+
+Such a sweep trains a model for each group: the rows that share a key, which is their values in the
+`by` columns. It may also train one model of all rows, the fallback for a group that is too small or
+that failed. A group's gain is by how much its own model beat that one on its test rows.
+
+Of a failure, `error` is the traceback, `reason` is the error in one line, and `cause` is its kind,
+such as the exception's type. An answer's verdict only sets its colour: "limits" is bad news,
+"does-not-limit" is good news, and "unclear" is doubt.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -160,6 +169,8 @@ def _time_taken(sweep: SweepSummary) -> str | None:
         return None
     hosts = f" on each of {sweep.hosts} hosts" if (sweep.hosts or 1) > 1 else ""
     text = f"At {sweep.layout}{hosts} it took {duration(sweep.seconds)}."
+    # A fit needs no training if another fit gives its score too (sharing), or if its candidate was
+    # dropped as a clear loser (pruning).
     saved = sweep.by.fits - sweep.by.trained
     if saved:
         text += f" Sharing and pruning saved {saved:,} of the searches' {sweep.by.fits:,} fits."

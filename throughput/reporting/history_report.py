@@ -1,4 +1,10 @@
-"""The report of `history`."""
+"""The report of `history`, which follows each layout's time through a series of runs.
+
+A layout is a division of the machine into workers and threads. A step is a sudden change in its
+time, a suspect is a jump too weak to count as a step, and drift is the gradual change that remains.
+A track is one layout's times: its `places` are the positions of the runs that timed it, and its
+`course` is the steps and drift fitted to them, with `fitted` in log seconds.
+"""
 
 import math
 from collections import Counter
@@ -223,7 +229,10 @@ def _answer_sentences(result: History, names: dict[str, str]) -> Iterator[str]:
 
 
 def _describe_main_step(steps: Sequence[Step], names: dict[str, str]) -> str:
-    """Name the largest slowdown, and its fix. With no slowdown, name the largest gain."""
+    """Name the largest slowdown, and its fix. With no slowdown, name the largest gain.
+
+    The fix is the first later step at which the same layout became faster.
+    """
     slowdowns = [step for step in steps if step.ratio > 1]
     main = max(slowdowns or steps, key=lambda step: abs(math.log(step.ratio)))
     text = (

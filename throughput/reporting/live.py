@@ -1,4 +1,9 @@
-"""What the live page says of a command, above its report."""
+"""What the live page says of a command, above its report.
+
+The live page is the web page that follows a command while it measures or trains. Each banner is an
+`Answered` block, with a headline in place of the question. Its verdict only sets its colour:
+"limits" is bad news, "does-not-limit" is good news, and "unclear" is doubt.
+"""
 
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -32,7 +37,7 @@ def stopped(error: BaseException, folder: Path | None, is_tuning: bool) -> Answe
     """Return the banner of a run that an error or an interruption stopped.
 
     `folder` is None if nothing was stored. The error's own text is left out, since it may come
-    from the user's code.
+    from the user's code, and hold a secret. A run of `tune` (`is_tuning`) can't be resumed.
     """
     advice = "Nothing was stored."
     if folder:

@@ -1,4 +1,10 @@
-"""The capacity report."""
+"""The report of `plan`: the time, machines and cost of training a number of models.
+
+A plan is for one kind of machine, which a measured run stands for, and has a layout (workers ×
+threads on each machine). `result.plans` is best first. A what-if is a machine that was not
+measured, and so has only a best case. An answer's verdict only sets its colour: "limits" is bad
+news, "does-not-limit" is good news, and "unclear" is doubt.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -83,14 +89,19 @@ def plan_report(result: Plans, planners: Sequence[Planner], full: bool = False) 
         yield from _other_counts_section(result, planners)
         yield Heading("What was measured, and how", folded=True)
         for kind in summaries:
+            # `shareable` hides the workload's possible secrets.
             yield opening_facts(shareable(kind))
         yield Bullets(_METHOD)
 
 
 def _settings_section(result: Plans, summary: Summary, full: bool) -> Iterator[Block]:
-    """Yield the code that runs the best plan: for throughput itself, and then for other tools."""
+    """Yield the code that runs the best plan: for throughput itself, and then for other tools.
+
+    `full` is true for the page that people send on, and false for the terminal.
+    """
     best = result.plans[0]
     yield Heading(f"Settings for {best.layout}")
+    # `models_per_run` marks a program that starts its own pool of workers.
     if not full and summary.measure and summary.measure.models_per_run:
         yield own_command(best, summary)  # It may hold secrets, so it is not for the page.
 
@@ -103,7 +114,11 @@ def _settings_section(result: Plans, summary: Summary, full: bool) -> Iterator[B
 
 
 def _cause_answers(summary: Summary, plan: Plan) -> Iterator[Block]:
-    """Yield the run's answers on oversubscription and memory bandwidth, for the plan's variant."""
+    """Yield the run's answers on oversubscription and memory bandwidth, for the plan's variant.
+
+    A variant is one choice of the data's size and the model's parameters. A run with only one has
+    no `variant_answers`.
+    """
     matching = (answers for answers in summary.variant_answers if answers.variant == plan.variant)
     answers = next(matching, summary.answers)
     for name in ("oversubscription", "memory_bandwidth"):
@@ -118,6 +133,7 @@ def _other_counts_section(result: Plans, planners: Sequence[Planner]) -> Iterato
     largest = min(result.models, max(8, 2 * max(planned_counts)))
     # Eight counts from 1 to the largest, evenly spaced on a log scale.
     counts = {round(largest ** (step / 7)) for step in range(8)}
+    # `safe_machines` is the fewest whose whole interval meets the deadline.
     counts |= planned_counts | {best.safe_machines or 1}
 
     curves = [[planner.plan_on(count) for count in sorted(counts)] for planner in planners]

@@ -1,4 +1,10 @@
-"""What each chart of a run shows. `drawing` decides how it looks."""
+"""What each chart of a run shows. `drawing` decides how it looks.
+
+A layout divides a machine among models: 8x2 is 8 workers with 2 threads each. A row holds the
+figures of one layout of one variant, which is a choice of the data's size and the model's
+parameters. A boost is a layout's speed ÷ that of the baseline layout. A memory load is a process
+that reads and writes large arrays to use up memory bandwidth.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -67,6 +73,7 @@ def _cpu_boost_plots(summary: Summary, rows: Sequence[Row]) -> Iterator[Plot]:
         other_axis = "threads" if axis == "workers" else "workers"
         shown = sorted(lines[:MAX_LINES], key=lambda line: getattr(line[0], other_axis))
         series = [_boost_series(summary, line, axis, other_axis) for line in shown]
+        # The default layout is 1x1, from which the guide starts.
         if summary.baseline == Layout().id:
             series.append(_ideal_series(series, summary.cpus, other_axis))
 
@@ -97,13 +104,18 @@ def _cpu_boost_plots(summary: Summary, rows: Sequence[Row]) -> Iterator[Plot]:
 def _lines_along(axis: Axis, rows: Sequence[Row], best: Row | None) -> list[list[Row]]:
     """Group rows into lines of two or more that differ only in `axis`, the best row's first."""
     best_first = sorted(rows, key=lambda row: row is not best)
+    # With `axis` set to 1, all the layouts of one line are the same layout.
     starts = dict.fromkeys(replace(row.layout, **{axis: 1}) for row in best_first)
     lines = [line_through(rows, start, axis) for start in starts]
     return [line for line in lines if len(line) > 1]
 
 
 def _ideal_series(measured: Sequence[Series], cpus: int | None, other_axis: str) -> Series:
-    """Return the guide of perfect scaling from 1x1, which levels off when the CPUs run out."""
+    """Return the guide of perfect scaling from 1x1, which levels off when the CPUs run out.
+
+    The guide is as wide as the `measured` series. `other_axis` is the one of "workers" and
+    "threads" that is not on the x axis, and only goes into the guide's name.
+    """
     largest = max(point.x for series in measured for point in series.points)
     counts = sorted({1, min(largest, cpus or largest), largest})
     points = [Point(count, min(count, cpus or count)) for count in counts]
@@ -201,7 +213,11 @@ def bandwidth_plots(
 
 
 def _probed_plot(probed: Sequence[ProbedBandwidth], loaded: BesideLoad | None) -> Plot:
-    """Chart the total memory bandwidth against processes, and what the job leaves for one more."""
+    """Chart the total memory bandwidth against processes, and what the job leaves for one more.
+
+    `loaded.room` is the bandwidth that one memory load gets beside `loaded.room_models` of the
+    job's models, as a share of what it gets alone.
+    """
     totals = [Point(row.processes, row.total_bytes_per_second / 1e9) for row in probed]
     first = totals[0]
     perfect = [Point(total.x, total.x * first.y / first.x) for total in totals]

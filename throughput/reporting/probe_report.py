@@ -1,4 +1,8 @@
-"""The report of `probe`."""
+"""The report of `probe`, which describes a machine and measures its memory bandwidth.
+
+Each row of bandwidth is for one number of processes and one size of each process's arrays. On a
+cluster, a host is one machine, and hosts with the same hardware are of one kind.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -66,6 +70,7 @@ def _cliff_label(row: Bandwidth, probe: Probe) -> str:
     previous_row = probe.bandwidth[probe.bandwidth.index(row) - 1]
     label = "◂ cliff"
     for cache in probe.machine.caches:
+        # The machine has `cache.count` such caches, which any more processes must share.
         bytes_for_each_process = cache.size_bytes * min(1, cache.count / row.processes)
         if previous_row.bytes_per_process <= bytes_for_each_process < row.bytes_per_process:
             label = f"◂ cliff: past L{cache.level}"

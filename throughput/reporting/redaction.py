@@ -2,6 +2,9 @@
 
 Those are a command's arguments, the text parameters of the user's own code, and whatever that code
 prints or puts in an error. The terminal and the run's raw files keep them all.
+
+Of a failure, `reason` is the whole message, and `cause` is the part of it that can hold no secret.
+A workload is what is trained: a library's model, or the user's own function or command.
 """
 
 import re
@@ -82,7 +85,10 @@ def _shareable_group(group: Group, workload: WorkloadSpec) -> Group:
 
 
 def shareable_history(history: History) -> History:
-    """Return a history whose steps hide the workload's arguments and text parameters."""
+    """Return a history whose steps hide the workload's arguments and text parameters.
+
+    A step is a sudden change in time between two runs. Its `changes` are what else differed.
+    """
     steps = []
     for step in history.steps:
         changes = tuple(_shareable_difference(change) for change in step.changes)
@@ -134,4 +140,5 @@ def _is_library(spec: WorkloadSpec) -> bool:
 
 
 def _hidden_unless_number(value: Any) -> Any:
+    """Hide a value that could be a secret. A number, a boolean or None is taken to be safe."""
     return value if isinstance(value, int | float | None) else HIDDEN

@@ -1,4 +1,11 @@
-"""The report of a run, for the terminal, the live page and the stored page alike."""
+"""The report of a run, for the terminal, the live page and the stored page alike.
+
+A run times layouts, which divide a machine among models: 8x2 is 8 workers with 2 threads each. It
+does so for each variant, which is a choice of the data's size and the model's parameters. A row
+holds the figures of one layout of one variant. A boost is a layout's speed ÷ that of the baseline
+layout. Controls are extra trials that time one model beside different neighbours, to find the cause
+of a loss.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -108,9 +115,11 @@ def _answers_section(summary: Summary) -> Iterator[Block]:
     for name, question in QUESTIONS.items():
         answer = getattr(summary.answers, name)
         if answer:
+            # With no best layout, the answer gets "limits", which is the colour of bad news.
             has_failed = name == "layout" and not summary.best
             verdict = "limits" if has_failed else answer.verdict
             yield Answered(question, answer.text, answer.command, verdict)
+    # A cluster has a run for each kind of host.
     if len(summary.runs) > 1:
         yield Paragraph(
             f"That is for hosts like {summary.host}. The others are in the table of hosts."
@@ -190,6 +199,7 @@ def _time_on_the_host(row: Row) -> str:
     text = (
         f"At {row.id}, {row.host_share:.0%} of a model's time goes on the host, with the GPU idle."
     )
+    # That phase builds xgboost's training matrix from the data.
     if row.latency and "matrix" in row.phases:
         share = row.phases["matrix"] / row.latency.mean
         text += f" Making its matrix takes {share:.0%}, and a search does that once for each fold."
@@ -197,7 +207,10 @@ def _time_on_the_host(row: Row) -> str:
 
 
 def _settings_to_copy(rows: Sequence[Row]) -> Iterator[Block]:
-    """Yield a `--layout` option, quoted for the shell, for each measured layout with settings."""
+    """Yield a `--layout` option, quoted for the shell, for each measured layout with settings.
+
+    Settings follow a comma in a layout's id, as in `2x2,pin=false`.
+    """
     with_settings = [row for row in rows if row.status == "ok" and row.layout.settings]
     if with_settings:
         options = [f"--layout {SYSTEM.quoted(row.id)}" for row in with_settings]
@@ -239,6 +252,7 @@ def _causes_section(summary: Summary, rows: Sequence[Row], has_charts: bool) -> 
         yield oversubscription
 
     variant = rows[0].variant
+    # `loaded` is the model's slowdown beside processes that use up memory bandwidth.
     loaded = next((load for load in summary.beside_memory_load if load.variant == variant), None)
     # The machine's own bandwidth is the same for every variant, so only the first shows it.
     probed = summary.bandwidth if variant == summary.layouts[0].variant else ()
@@ -300,10 +314,12 @@ def _warnings(summary: Summary) -> Sequence[str]:
 
 
 def _measured_on_cpu(rows: Sequence[Row]) -> list[Row]:
+    """Return the rows of the CPU layouts that gave a time, or a bound on one."""
     return [row for row in rows if row.status == "ok" and not row.gpus]
 
 
 def _measured_on_gpu(rows: Sequence[Row]) -> list[Row]:
+    """Return the rows of the GPU layouts that gave a time, or a bound on one."""
     return [row for row in rows if row.status == "ok" and row.gpus]
 
 

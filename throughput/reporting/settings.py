@@ -1,4 +1,9 @@
-"""A plan as settings to paste into other tools. Each gives the plan's layout as it stands."""
+"""A plan as settings to paste into other tools. Each gives the plan's layout as it stands.
+
+A plan says how many machines to use for some models, and each machine's layout: its workers, the
+threads of each, and any GPUs. A layout's streams are the models that one GPU process trains at
+once. A program with its own pool is a user's command that starts its workers itself.
+"""
 
 import json
 import math
@@ -71,6 +76,7 @@ def own_command(plan: Plan, summary: Summary) -> Code:
         "workers": layout.workers,
         "threads": layout.threads,
         "device": layout.device,
+        # `{index}` is the number of a run of the program, and this program runs once.
         "index": 0,
         **spec.params,
         **plan.variant.params,
@@ -99,6 +105,7 @@ def _shares_for_ray(layout: Layout, cpus: int | None) -> tuple[float, float]:
     `cpus` is the machine's count, if that is known. Parts are rounded down, so that all tasks fit.
     """
     task_cpus = min(layout.cpus_per_worker, (cpus or math.inf) / layout.workers)
+    # Ray counts its resources in ten-thousandths.
     task_gpus = math.floor(10_000 / layout.procs_per_gpu) / 10_000 if layout.gpus else 0
     if task_cpus >= 1:
         return int(task_cpus), task_gpus

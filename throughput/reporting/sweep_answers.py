@@ -1,4 +1,11 @@
-"""The plain answers that a sweep's report starts with."""
+"""The plain answers that a sweep's report starts with.
+
+A sweep is a search whose candidates, each one combination of parameters, are listed best first.
+Sharing lets one fit give the scores of several candidates. Pruning drops clear losers before they
+have had all their folds. An effect is what one parameter does to the score. An answer's verdict
+only sets its colour: "limits" is bad news, and "does-not-limit" is good news. "unclear" and
+"not-measured" leave the question open.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence

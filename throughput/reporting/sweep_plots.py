@@ -1,4 +1,9 @@
-"""The charts of a sweep's scores against each of its parameters."""
+"""The charts of a sweep's scores against each of its parameters.
+
+A sweep is a search whose candidates, each one combination of parameters, are listed best first.
+`section` is the `[sweep]` table that gave the values. An effect is what one parameter does to the
+score, and `matters` if that stands out from the noise.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -30,7 +35,8 @@ def score_plots(
         if not are_numbers([row.params[effect.name] for row in scored]):
             yield _categorical_plot(scored, effect.name, label)
             continue
-        # Otherwise the other parameters, or the noise, would shape the line.
+        # A line needs a real effect, and every combination of values to have been tried.
+        # Otherwise the noise, or the other parameters, would shape it.
         has_trend = bool(effect.matters) and is_whole_grid(sweep, section)
         is_from_range = isinstance(section.params[effect.name], Range)
         yield _numeric_plot(scored, effect.name, label, has_trend, is_from_range)

@@ -1,4 +1,9 @@
-"""The report of a sweep, for the terminal, the live page and the stored page alike."""
+"""The report of a sweep, for the terminal, the live page and the stored page alike.
+
+A sweep trains and scores candidates, each one combination of parameters, and lists them best first.
+Its layout is the workers × threads at which it ran. Shared work is one fit that gives the scores of
+several candidates.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -23,7 +28,8 @@ _MAX_VALUE_CHARACTERS = 30
 def sweep_report(sweep: SweepSummary, about: Manifest, is_running: bool = False) -> Iterator[Block]:
     """Yield the report of a sweep: its answers, best candidates, failures, charts and facts.
 
-    While the sweep `is_running`, whatever needs all of its results is left out.
+    `about` is the record of its experiment and data. While the sweep `is_running`, whatever needs
+    all of its results is left out.
     """
     section = about.experiment.sweep
     assert section
@@ -118,6 +124,7 @@ def _time_taken(sweep: SweepSummary) -> str | None:
 
 def _failures(sweep: SweepSummary) -> Iterator[str]:
     """Yield the total, and then an example of each kind of failure, the commonest first."""
+    # A `reason` is a failure's message, and a `cause` is its kind, such as the exception's type.
     by_cause = defaultdict(list)
     for row in sweep.candidates:
         if row.reason:

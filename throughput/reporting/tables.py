@@ -1,4 +1,14 @@
-"""The tables of a run. Most are of one variant, and take that variant's measured rows."""
+"""The tables of a run. Most are of one variant, and take that variant's measured rows.
+
+A layout divides a machine among models: 8x2 is 8 workers with 2 threads each. A row holds the
+figures of one layout of one variant, which is a choice of the data's size and the model's
+parameters. A boost is a layout's speed ÷ that of the baseline layout. Efficiency is the boost ÷ the
+CPUs used.
+
+A row is a `bound` if a trial was cut short for being slow, and may then have estimates from the
+part that finished. A memory load is a process that uses up memory bandwidth. Controls are trials of
+one model beside different neighbours: its own copies, CPU-only work, or memory loads.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from heapq import nlargest
@@ -31,7 +41,8 @@ _MIN_USEFUL_SHARE = 0.2
 _NOT_FLAT = ("telemetry", "controls", "cause", "worker_seconds", "worker_cpus", "has_slow_worker")
 _HOST_STATES = {"ok": None, "failed": "stopped", "planned": "unfinished"}
 
-# Each header, with the function that writes a row's cell. See `tabulate`.
+# Each header, with the function that writes a row's cell, or returns None if that is unknown. A
+# column with no known cell is left out. A trailing space lets two columns have the same header.
 Columns = dict[str, Callable[[Row], str | None]]
 
 
@@ -256,6 +267,7 @@ def oversubscription_table(summary: Summary, rows: Sequence[Row]) -> Table | Non
         estimate = ratio if row.estimated_seconds_per_model else None
         return _figure_or_bound(row, ratio, ">", estimate)
 
+    # `demand` is the threads that really wanted a CPU.
     crowded = [
         row for row in rows if row.is_oversubscribed or row.demand < row.workers * row.threads
     ]
@@ -316,6 +328,7 @@ def neighbours_table(rows: Sequence[Row], loaded: BesideLoad | None) -> Table | 
             neighbours.append(_Neighbour(f"its copies, at {row.id}", slowdown))
 
     if loaded:
+        # `room` is the share of its usual bandwidth that one load gets beside `room_models` models.
         # With one model and one load, the same trial gave both figures.
         is_one_trial = loaded.room_models == loaded.loads == 1
         name = f"a memory load on {plural(loaded.loads, 'core')}"
@@ -360,6 +373,7 @@ def slowdown_beside_copies(row: Row) -> float | None:
     account = row.account
     if not account or account.useful < _MIN_USEFUL_SHARE:
         return None
+    # `useful` is the CPU time that the models need at the baseline, and `slowdown` is the excess.
     return 1 + account.slowdown / account.useful
 
 
@@ -489,7 +503,10 @@ def _flat_row(row: Row) -> dict[str, Any]:
 
 
 def hosts_section(summary: Summary) -> Iterator[Block]:
-    """Yield the table of a cluster's hosts, or nothing for a run on one machine."""
+    """Yield the table of a cluster's hosts, or nothing for a run on one machine.
+
+    A host is one machine. Hosts with the same hardware are of one kind, which has a run of its own.
+    """
     if not summary.hosts:
         return
     has_several_kinds = len(summary.runs) > 1

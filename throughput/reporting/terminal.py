@@ -1,4 +1,8 @@
-"""Renders a document as text for a terminal, which has no room for its charts."""
+"""Renders a document as text for a terminal, which has no room for its charts.
+
+A document is a report as a series of blocks. A section runs from one heading to the next. Of one
+that is `only_on_pages`, meaning HTML and Markdown, only the strong paragraphs are shown.
+"""
 
 import re
 import textwrap
@@ -113,7 +117,10 @@ def _table_lines(table: Table, bold: Callable[[str], str]) -> Iterator[str]:
 
 
 def _rich_table(table: Table, gap: int, name_width: int | None) -> rich.table.Table:
-    """Lay a table out with `gap` spaces between columns, the first at most `name_width` wide."""
+    """Lay a table out with `gap` spaces between columns, the first at most `name_width` wide.
+
+    The marked row is set in bold, by which `_table_lines` finds its lines again.
+    """
     rich_table = rich.table.Table(box=None, padding=(0, gap, 0, 0), pad_edge=False, header_style="")
     for index, header in enumerate(table.headers):
         rich_table.add_column(
