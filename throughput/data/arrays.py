@@ -1,4 +1,8 @@
-"""Data that is in memory, as a DataFrame or a matrix, and its other forms that estimators need."""
+"""Data that is in memory, as a DataFrame or a matrix, and its other forms that estimators need.
+
+A `Dataset` is the `X` and `y` that models are timed on. A `Table` has typed columns that are yet to
+be encoded, from which a sweep trains real models. `spec` is the user's `[data]` settings.
+"""
 
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -29,6 +33,7 @@ def from_arrays(X: Any, y: Any, spec: DataSpec) -> Dataset:
     """
     X, y = _checked_inputs(X, y)
     features = int(np.prod(X.shape[1:]))
+    # The fingerprint and the size are filled in below, once unlabelled rows have gone.
     summary = DataSummary(
         X.shape[0], features, task=None, classes=None, fingerprint="", size_bytes=0
     )
@@ -109,7 +114,8 @@ def frame_of(X: Any, y: Any, spec: DataSpec, by: Sequence[str | int]) -> KeyedFr
     """Prepare a DataFrame for a function that is called on each group, with no change of types.
 
     `by` names the key columns, which are kept even if `spec.drop` lists them. If `y` is None,
-    `spec.target` may name the column to predict.
+    `spec.target` may name the column to predict. The result has the frame, the labels of its keys
+    and its target, and `y`.
     """
     X, y_array = _checked_inputs(X, y)
     keys = X.columns[_key_positions(X, by)].tolist()
@@ -184,6 +190,7 @@ def _with_text_encoded(data: Dataset) -> Dataset:
     """Encode a dataset's text as numbers, as a file's would be."""
     before = data.summary
     X = data.X
+    # The summary has each column's name as text.
     if before.columns:
         X = X.set_axis([column.name for column in before.columns], axis=1)
     spec = DataSpec(task=before.task)
@@ -197,7 +204,10 @@ def _with_text_encoded(data: Dataset) -> Dataset:
 
 
 def _with_target_as_quantity(data: Dataset) -> Dataset:
-    """Turn class numbers back into the target's own values, for a regressor."""
+    """Turn class numbers back into the target's own values, for a regressor.
+
+    A target with a few whole values was taken for classes, and `class_values` has each one's value.
+    """
     y = np.asarray(data.class_values, np.float32)[data.y]
     return Dataset(data.X, y, replace(data.summary, task="regression", classes=None))
 

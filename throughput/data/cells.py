@@ -1,7 +1,9 @@
 """Decides what a column holds, and refuses one that would be misread in silence.
 
 One stray word in a column of numbers would turn it into thousands of one-hot features. Every
-decision looks at the column's distinct values only.
+decision looks at the column's distinct values only. The result is a `Values`, which has a float or
+a category's code for each row. `spec` is the user's `[data]` settings. To refuse is to raise
+`UnclearData`, with any `Setting` of `[data]` that would settle the doubt.
 """
 
 import re
@@ -68,8 +70,9 @@ _DOTTED_TIME = re.compile(r"([01]\d|2[0-3])\.[0-5]\d\.[0-5]\d")
 def read_column(name: str, cells: Any, spec: DataSpec, kind: Kind = None) -> Values:
     """Decide a raw column's type and convert its cells, or raise `UnclearData` if in doubt.
 
-    `cells` is a Series, or a file's column as a list of parts. `kind` is what it must be read as,
-    if that is known. Read as "categorical", "NA" is a category like any other.
+    `cells` is a Series, or a file's column as a list of parts, each with some rows' text. `kind` is
+    what it must be read as, if that is known. Read as "categorical", "NA" is a category like any
+    other.
     """
     dates_look_like_numbers = re.fullmatch(r"(%\w)+", spec.date_format or "")  # As with %Y%m%d.
     may_be_number = kind in (None, "label", "number") and not dates_look_like_numbers
@@ -88,6 +91,7 @@ def read_column(name: str, cells: Any, spec: DataSpec, kind: Kind = None) -> Val
         return Values(name, "date", days(cells), has_zone=is_zoned)
     if stored_type in ("number", "boolean") and (may_be_number or kind == "boolean"):
         floats = cells.to_numpy(float, na_value=np.nan)
+        # Integers that a float would change go on to be read as text.
         if cells.dtype.kind == "f" or not (np.abs(floats) > MAX_EXACT).any():
             return Values(name, stored_type, floats)
 
@@ -145,7 +149,10 @@ def text_of(value: object) -> str:
 
 
 def tidy(text: str) -> str:
-    """Return a text with its Unicode composed, its ends stripped, and single spaces inside."""
+    """Return a text with its Unicode composed, its ends stripped, and single spaces inside.
+
+    Texts that look the same then count as one value.
+    """
     return " ".join(unicodedata.normalize("NFC", text).split())
 
 
@@ -274,6 +281,7 @@ class _TextColumn:
             return None  # As numbers, 007 and 7 would be merged, and so would 20-digit codes.
         are_all_integers = len(integers) == len(texts)
         is_zero_padded = are_all_integers and any(re.match(r"0\d", text) for text in integers)
+        # The decimal mark is kept for reading new rows, but only if the cells have shown it.
         column = self._as_floats("number", numbers, keep_spellings=is_zero_padded)
         return replace(column, decimal=decimal if len(best_readings) == 1 else None)
 
@@ -390,7 +398,10 @@ class _TextColumn:
         self._refuse(texts, f"{problem}; set {choices}{century}", setting)
 
     def _as_dates(self, parsed: dict[str, float], date_format: str | None) -> Values:
-        """Build a date column from each text's days since 1970. All times or none need a zone."""
+        """Build a date column from each text's days since 1970. All times or none need a zone.
+
+        `date_format` is kept with the column, so that new rows can be read in the same way.
+        """
         zoned = {text for text in parsed if has_zone(text)}
         unzoned = [text for text in parsed if ":" in text and text not in zoned]
         if zoned and unzoned:
@@ -459,7 +470,8 @@ class _TextColumn:
     ) -> Values:
         """Build a column from the value of each text. Any other text is missing.
 
-        With `keep_spellings`, the column remembers the commonest text for each value.
+        With `keep_spellings`, the column remembers the commonest text for each value, so that a
+        label such as "Y" or "007" can be given back as it was written.
         """
         lookup = np.array([*(values.get(text, np.nan) for text in self._texts), np.nan])
         spellings = {}
@@ -500,7 +512,10 @@ def parse_dates(texts: Sequence[str], form: str) -> dict[str, float]:
 
 
 def guess_formats(texts: Sequence[str]) -> list[str]:
-    """Return each format that some dates could be in. There is none for a year of two digits."""
+    """Return each format that some dates could be in. There is none for a year of two digits.
+
+    The texts all match `DATE`. "mixed" has pandas work out each date by itself.
+    """
     with_named_month = rf"(\d\d?[- ]{_MONTH}|{_MONTH} \d\d?,?)[- ]\d{{4}}"
     if all(re.match(with_named_month, text) for text in texts):
         return ["mixed"]  # A month's name leaves no doubt.

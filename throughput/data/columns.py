@@ -1,4 +1,8 @@
-"""Columns before and after they are typed, and the matching of the names that users type."""
+"""Columns before and after they are typed, and the matching of the names that users type.
+
+To type a column is to decide whether it holds numbers, booleans, dates or categories, and to
+convert it. A `DataSpec` is the user's settings for reading the data.
+"""
 
 import re
 import unicodedata
@@ -21,8 +25,8 @@ _MICROSECONDS_PER_DAY = 86_400e6
 class RawTable(NamedTuple):
     """Columns that are yet to be typed. `spec` has what the reader found out, such as `decimal`.
 
-    A column is a pandas Series, or a list of parts as in `text_columns`. `empty_rows` counts a
-    file's rows of nothing but separators, where those were kept.
+    A column is a pandas Series, or a list of parts, each with the text of some of a file's rows.
+    `empty_rows` counts a file's rows of nothing but separators, where those were kept.
     """
 
     names: list[str]
@@ -32,6 +36,7 @@ class RawTable(NamedTuple):
 
     @classmethod
     def of_frame(cls, frame: Any, spec: DataSpec) -> Self:
+        """Wrap a DataFrame's columns, with their labels as text."""
         return cls(list(map(str, frame)), [column for _, column in frame.items()], spec)
 
     @property

@@ -64,7 +64,10 @@ class Dataset(Struct, frozen=True):
         return order
 
     def sample(self, rows: int = 500) -> Self:
-        """Take a few rows to try a workload on, led by one with a missing value if there is any."""
+        """Take a few rows to try a workload on, led by one with a missing value if there is any.
+
+        The missing value makes a small fit show whether the estimator accepts such values.
+        """
         row_with_gap = rows_with_gaps(self.X)[:1]
         return self.take(np.concatenate([row_with_gap, self.shuffled_order()[:rows]]))
 
@@ -75,7 +78,7 @@ class Dataset(Struct, frozen=True):
         with path.open("wb") as file:
             joblib.dump(self, file)
             file.flush()
-            os.fsync(file.fileno())  # Or the kernel writes it back in the middle of a trial.
+            os.fsync(file.fileno())  # Or the kernel writes it back while models are timed.
 
     @classmethod
     def open(cls, path: Path) -> "Dataset":
@@ -122,7 +125,7 @@ def _sparse_view(X: Any, rows: slice) -> Any:
 def rows_with_gaps(X: Any) -> np.ndarray:
     """Return the number of each row that has some column's first missing value.
 
-    For a sparse matrix, return only the first row that has any.
+    A gap is a missing value. For a sparse matrix, return only the first row that has any.
     """
     import pandas as pd
 
@@ -156,7 +159,8 @@ def size_of(X: Any) -> int:
 def fingerprint(*matrices: Any) -> str:
     """Return a short hash of the values and shapes of some matrices, of which any may be None.
 
-    Column names, and how a file spelled the values, play no part.
+    The hash shows whether two runs used the same data. Column names, and how a file spelled the
+    values, play no part.
     """
     digest = hashlib.sha256()
     for matrix in matrices:

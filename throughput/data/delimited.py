@@ -1,4 +1,8 @@
-"""Splits delimited text into columns. Rows that are not data, or are not whole, are refused."""
+"""Splits delimited text into columns. Rows that are not data, or are not whole, are refused.
+
+`spec` is the user's `[data]` settings, which say how to read the data. A `RawTable` is a batch of
+columns whose types are yet to be decided.
+"""
 
 import csv
 import io
@@ -33,7 +37,7 @@ def read_delimited(
 
     `is_known_name` says whether a cell names an expected column, such as the target. The header is
     the first line that has one. With `keep_empty`, a row of nothing but separators is a row of
-    missing values.
+    missing values, so that each row of a file gets a prediction.
     """
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
     sample, pieces = _take_sample(iter(pieces))
@@ -58,7 +62,7 @@ def read_delimited(
     decimal = decimal_mark(list(chain.from_iterable(rows)), separator, spec)
     spec = replace(spec, separator=separator, decimal=decimal)
 
-    # DuckDB reads as much of a large file as is ordinary.
+    # For speed, `Scanner` reads a large file with DuckDB, up to the first unusual part.
     pieces = chain(["".join(sample[start:])], pieces)
     pieces = (piece for piece in pieces if piece)
     scanned_lines = 0
@@ -99,7 +103,10 @@ def _take_sample(pieces: Iterator[str]) -> tuple[list[str], Iterator[str]]:
 
 
 def _number_columns(names: Sequence[str], rows: Sequence[list[str]]) -> list[int]:
-    """Return the positions of the columns that have only numbers and gaps in these rows."""
+    """Return the positions of the columns that have only numbers and gaps in these rows.
+
+    A gap is an empty cell or "NA". DuckDB tries to parse these columns as numbers.
+    """
     whole_rows = [row for row in rows if len(row) >= len(names)]
     positions = []
     for position in range(len(names)):
@@ -163,6 +170,7 @@ def _batches(
         if not text and not (keep_empty and len(cells) >= width):
             continue
 
+        # `width_of_row` does not count the empty cells at a row's end.
         if len(cells) < width or (len(cells) > width and width_of_row(cells) > width):
             raise InputError(
                 f"line {line} ({','.join(cells)[:60]}) has {len(cells)} cells, and the table has "

@@ -1,4 +1,9 @@
-"""Turns a typed table into the dataset that is timed: a feature matrix, its labels and its task."""
+"""Turns a typed table into the dataset that is timed: a feature matrix, its labels and its task.
+
+Each column of a `Table` is a `Values`. Its `array` has floats with NaN for a missing value or, if
+it is categorical, positions in its `levels` with -1 for missing. `spec` is the user's `[data]`
+settings.
+"""
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
@@ -41,6 +46,7 @@ def encode(table: Table, spec: DataSpec, dtype: Any = np.float32) -> Dataset:
     features = table.features
     one_hot = spec.categorical == "one-hot"
     columns = summarise_columns(table, one_hot)
+    # Data that came as a matrix, as libsvm's does, has no columns to encode.
     if table.matrix is not None:
         X = table.matrix.astype(dtype, copy=False)
     elif all(column.type != "categorical" for column in features):
@@ -64,7 +70,8 @@ def encode(table: Table, spec: DataSpec, dtype: Any = np.float32) -> Dataset:
         notes=(*table.notes, *id_notes),
     )
 
-    # Classes that are numbers may be a quantity after all, unless they are just 0 and 1.
+    # Classes that are numbers may be a quantity after all, unless they are just 0 and 1. Their
+    # values are kept, so that a regressor can be given them back.
     class_values = np.unique(target.array).tolist() if classes and target.type == "number" else None
     if class_values == [0, 1]:
         class_values = None
@@ -72,7 +79,10 @@ def encode(table: Table, spec: DataSpec, dtype: Any = np.float32) -> Dataset:
 
 
 def summarise_columns(table: Table, one_hot: bool) -> tuple[Column, ...]:
-    """Describe each feature column for reports, and refuse a table in which all are empty."""
+    """Describe each feature column for reports, and refuse a table in which all are empty.
+
+    `one_hot` says whether a categorical column counts as a feature for each level, or as one.
+    """
     if table.matrix is None and all(column.missing.all() for column in table.features):
         raise InputError("there is no column with values besides the target; a model needs one")
 

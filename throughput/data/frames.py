@@ -60,7 +60,10 @@ class FrameKind(NamedTuple):
         return repr((type(self.empty), schema, self.nan_columns))
 
     def from_pandas(self, frame: Any) -> Any:
-        """Convert a DataFrame to this library and these types. It need not have all the columns."""
+        """Convert a DataFrame to this library and these types. It need not have all the columns.
+
+        This gives a model the kind of frame that it was trained on.
+        """
         import narwhals
         import pyarrow
 

@@ -1,4 +1,9 @@
-"""Divides rows into groups by the values of some columns, and reads such columns from a file."""
+"""Divides rows into groups by the values of some columns, and reads such columns from a file.
+
+A sweep with `by` trains a model for each group, and one on all rows as a fallback, whose group
+number is `ALL_ROWS`. A raw column is a Series, or a list of a file's text. A typed one is a
+`Values`, whose `array` has floats or, for a category, positions in its `levels`.
+"""
 
 import re
 from collections.abc import Hashable, Mapping, Sequence
@@ -155,7 +160,11 @@ def as_rows(value: Any) -> Any:
 
 
 def split_params(params: Mapping[str, Any], rows: int) -> tuple[Rows, dict[str, Any]]:
-    """Separate the parameters that have a value for each row, such as weights, from the rest."""
+    """Separate the parameters that have a value for each row, such as weights, from the rest.
+
+    `params` are those of a call such as `fit`, on data of so many `rows`. The first kind must be
+    divided among the groups, and the rest go to every group whole.
+    """
     by_row = {}
     for name, value in params.items():
         if is_for_each_row(value, rows) and not name.endswith(_NEVER_BY_ROW):
@@ -167,6 +176,7 @@ def split_params(params: Mapping[str, Any], rows: int) -> tuple[Rows, dict[str, 
 def take(value: Any, rows: np.ndarray | slice) -> Any:
     """Copy some rows, so that a model which writes on its data harms no other."""
     part = value.iloc[rows] if hasattr(value, "iloc") else value[rows]
+    # Indexing by an array has made a copy already.
     return part.copy() if isinstance(rows, slice) else part
 
 
@@ -182,6 +192,7 @@ def key_column(name: str, cells: Any, spec: DataSpec) -> Values:
     that merges no two keys and changes no code, such as 007.
     """
     has_own_type = not isinstance(cells, list) and cells.dtype != "category"
+    # A Series keeps its type, unless it has integers that a float would change.
     if has_own_type:
         if type_of(cells) != "categorical":
             typed = read_column(name, cells, spec, None)
@@ -208,6 +219,7 @@ def as_series(column: Values) -> Any:
     That is text, whole numbers, floats, booleans or dates. Values such as "Y" and "007" stay text.
     """
     values: Any = column.for_pandas()
+    # `spellings` has the file's own text for each value, as "Y" for 1.
     spellings = {text.lower() for text in column.spellings.values()}
     if column.type == "categorical":
         values = np.array([*column.levels, np.nan], object)[column.array]  # -1 selects the NaN.
@@ -221,6 +233,7 @@ def as_series(column: Values) -> Any:
 
 
 def _are_exact_integers(floats: np.ndarray) -> bool:
+    """Whether all values are whole, none is missing, and none is too large to be exact."""
     return bool((floats % 1 == 0).all() and (np.abs(floats) <= MAX_EXACT).all())
 
 

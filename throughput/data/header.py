@@ -1,4 +1,8 @@
-"""Finds a delimited file's header and its separator, from the first lines."""
+"""Finds a delimited file's header and its separator, from the first lines.
+
+`spec` is the user's `[data]` settings, in which `header` is True, False, or None to detect one.
+`is_known_name` says whether a cell names a column that is expected, such as the target.
+"""
 
 import csv
 import re
@@ -87,6 +91,7 @@ def _sniff_separator(text: str) -> str:
     """Guess the separator of some lines. It is a comma if they show none."""
     sniffer = csv.Sniffer()
     sniffer.preferred = list(_SEPARATORS)
+    # Quoted text is masked, so that a separator inside it does not count.
     without_quotes = re.sub(r'"[^"]*"|["\']', "x", text)
     try:
         return sniffer.sniff(without_quotes, _SEPARATORS).delimiter or ","

@@ -1,4 +1,8 @@
-"""Loads whatever a `[data]` section names: a file, the bundled flights, or a synthetic matrix."""
+"""Loads whatever a `[data]` section names: a file, the bundled flights, or a synthetic matrix.
+
+`spec` is that section of the user's TOML file. A `RawTable` has columns whose types are yet to be
+decided, and a `Table` has typed ones, sorted into the features and the target.
+"""
 
 import io
 import math
@@ -66,7 +70,10 @@ def load_table(
 def load_frame(
     spec: DataSpec, folder: Path, available_bytes: int, by: Sequence[str | int]
 ) -> KeyedFrame:
-    """Read the data as a DataFrame, for a function that is called on each group of `by`."""
+    """Read the data as a DataFrame, for a function that is called on each group of `by`.
+
+    The arguments are as in `load_table`.
+    """
     keyed = _load(spec, folder, available_bytes, by, partial(read_frame, by=by))
     assert isinstance(keyed, KeyedFrame)
     return keyed
@@ -105,6 +112,7 @@ def _load(
             _refuse_grouping(by)
             return read_libsvm(read_text(path, spec, available_bytes))
 
+        # The header is found by these names, ignoring case and spacing.
         known_names = {folded(str(name)) for name in (spec.target, *by)}
         batches = read_batches(
             path, spec, lambda name: folded(name) in known_names, available_bytes
@@ -181,6 +189,7 @@ def joined(batches: Iterable[RawTable]) -> RawTable:
     tables = list(batches)
     columns = []
     for pieces in zip(*(table.columns for table in tables), strict=True):
+        # A text file's column is a list of parts, and any other is a Series.
         if isinstance(pieces[0], list):
             columns.append(list(chain.from_iterable(pieces)))
         else:
@@ -190,7 +199,10 @@ def joined(batches: Iterable[RawTable]) -> RawTable:
 
 
 def joined_up_to(rows: int, batches: Iterable[RawTable]) -> Iterator[RawTable]:
-    """Join small batches into tables of at least `rows` rows. The last may have fewer."""
+    """Join small batches into tables of at least `rows` rows. The last may have fewer.
+
+    Each column costs some time in each table, so a few large tables are quicker to predict.
+    """
     tables: list[RawTable] = []
     held_rows = 0
     for table in batches:
@@ -206,6 +218,7 @@ def joined_up_to(rows: int, batches: Iterable[RawTable]) -> Iterator[RawTable]:
 
 def _check_keys(spec: DataSpec, source: str) -> None:
     """Refuse any key of `[data]` that is set but does not apply to this kind of source."""
+    # `to_builtins` leaves out the keys that have their default values.
     stray = sorted(set(to_builtins(spec)) - _KEYS[source])
     if stray:
         raise InputError(f"data.{stray[0]}: this does not apply to {source} data; remove it")
@@ -214,6 +227,7 @@ def _check_keys(spec: DataSpec, source: str) -> None:
 def _flights(spec: DataSpec) -> RawTable:
     """Read the bundled sample of flights, whose target is `delayed` unless `spec` names another."""
     path = Path(__file__).with_name("flights.csv.xz")
+    # Every cell stays text, to be typed later as any file's would be.
     frame = pd.read_csv(path, dtype="category", keep_default_na=False)
     return RawTable.of_frame(frame, replace(spec, target=spec.target or "delayed"))
 
@@ -289,4 +303,5 @@ def read_libsvm(pieces: Iterable[str]) -> Table:
     # SciPy makes the indices 32-bit where they fit, as most estimators need.
     X = sparse.csr_matrix((X.data, X.indices - first_index, X.indptr))
     target = Values("", "number", np.concatenate(labels))
+    # `labelled` drops the rows whose label is NaN.
     return Table([], target, matrix=X, first_index=first_index).labelled()

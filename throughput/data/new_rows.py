@@ -1,7 +1,9 @@
 """Converts a DataFrame's new rows to the types that a model's training rows had.
 
 A type is easily lost on the way. One gap turns integers into floats, a file has no categories, and
-pandas reads the code 007 as 7. A model would take such a column for other values, in silence.
+pandas reads the code 007 as 7. A model would take such a column for other values, in silence. A gap
+is a missing value, and a level is one of a category's values. `MAX_EXACT` is 2**53, above which
+floats skip integers.
 """
 
 import math
@@ -116,7 +118,8 @@ def as_trained(frame: Any, columns: TrainedColumns, keeps_unseen: bool = True) -
 def known_float(value: Any, known: Collection[Any]) -> Any:
     """Return the `known` float that differs from `value` only by having 32 or 64 bits.
 
-    So 0.1 matches 0.10000000149..., and the reverse. Any other value is returned as it is.
+    So 0.1 matches 0.10000000149..., and the reverse, and a level or a key is still found after a
+    change of precision. Any other value is returned as it is.
     """
     if not isinstance(value, float) or value in known:
         return value
@@ -125,6 +128,7 @@ def known_float(value: Any, known: Collection[Any]) -> Any:
 
     as_float32 = np.float32(value)
     equivalents = (float(as_float32), float(str(as_float32)))
+    # A value with more digits than 32 bits hold is another number, and has no equivalent.
     if value in equivalents:
         for equivalent in equivalents:
             if equivalent in known:
@@ -156,6 +160,7 @@ def as_text(column: Any, texts: Collection[str]) -> Any:
             return text_by_lower_case.get(str(value).lower(), str(value))
         if not _is_exact_number(value) or not texts:
             return None
+        # A number that training never had is written plainly: `text_of` leaves out any ".0".
         matches = texts_by_number.get(known_float(value, texts_by_number), [text_of(value)])
         # The number 1.1 may have been a new 1.1 just as well as the known 1.10.
         is_unsure = len(matches) > 1 or (value % 1 != 0 and matches[0].endswith("0"))
@@ -211,6 +216,7 @@ def _as_trained_values(column: Any, trained: TrainedColumn) -> Any:
     if trained.kind == "text":
         text = as_text(column, trained.texts)
         return text.astype(dtype).where(text.notna())
+    # Booleans or numbers that were objects take pandas' nullable types, which can hold gaps.
     if trained.kind == "boolean":
         return _as_numbers(column, pd.BooleanDtype() if holds_objects else dtype)
     if trained.kind == "number":

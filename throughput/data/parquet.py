@@ -27,7 +27,9 @@ _VECTOR_ROWS = 2048
 def read_parquet(path: Path, spec: DataSpec, available_bytes: float) -> Iterator[RawTable]:
     """Yield the rows of a Parquet file, or of a folder of them, in batches.
 
-    The names of subfolders, as in `year=2024`, are columns too. Durations become seconds.
+    The names of subfolders, as in `year=2024`, are columns too. Durations become seconds. A file
+    too large for `available_bytes` of memory is refused. `spec`, the user's settings, is only
+    passed on with each batch.
     """
     names = _data_files_in(path) if path.is_dir() else []
     files = [path / name for name in names] or [path]
@@ -78,7 +80,10 @@ def _data_files_in(folder: Path) -> list[Path]:
 
 
 def _convert_durations(frame: Any, units_per_second: dict[str, float]) -> None:
-    """Turn a frame's durations into seconds, in place. The named columns hold them as integers."""
+    """Turn a frame's durations into seconds, in place.
+
+    `units_per_second` names the columns that hold durations as integers, with each one's scale.
+    """
     for name, column in frame.items():
         if pd.api.types.is_timedelta64_dtype(column):
             frame[name] = column.dt.total_seconds()

@@ -1,4 +1,7 @@
-"""The keys of `[data]` that settle a doubt about a file, in forms that can be pasted."""
+"""The keys of `[data]` that settle a doubt about a file, in forms that can be pasted.
+
+`[data]` is the section of the user's TOML file that says how to read the data.
+"""
 
 import json
 from collections.abc import Sequence

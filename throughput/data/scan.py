@@ -1,7 +1,10 @@
 """Reads the rows of a large delimited file with DuckDB, a chunk on each of several threads.
 
-It takes only what it reads just as Python's `csv` would. From the first chunk with anything
-unusual in it, the text is handed back, for that reader to take or to refuse with a line's number.
+It takes only what it reads just as Python's `csv` would. From the first chunk with anything unusual
+in it, the text is handed back, for that reader to take or to refuse with a line's number. A plain
+number is one that a float keeps as it was meant, unlike a code such as 007. A `Scanned` is one
+chunk of a column: its row count, its numbers if all are plain, and a function that gives its text.
+A `Distinct` is the distinct texts, with each row's position among them.
 """
 
 import io
@@ -49,7 +52,8 @@ class TableForm(NamedTuple):
     """The form of a delimited table, as the top of its file has shown it.
 
     `cells` is how many a row has, which is more than the `names` if lines end with a separator.
-    `number_columns` are the positions of the columns that began with numbers.
+    `number_columns` are the positions of the columns that began with numbers. `decimal` is the
+    decimal mark, or None if that is in doubt.
     """
 
     names: Sequence[str]
@@ -81,6 +85,7 @@ class Scanner:
         threads = min(_MAX_THREADS, os.cpu_count() or 1)
         with ThreadPoolExecutor(threads, "scan") as pool:
             while True:
+                # One spare chunk waits for the first thread that is free.
                 self._start_chunks(pool, threads + 1)
                 if not self._started:
                     return
@@ -164,7 +169,10 @@ def _read_chunk(content: bytes, form: TableForm) -> list[Scanned] | None:
 
 
 def _has_padded_quotes(content: bytes, separator: bytes) -> bool:
-    """Whether a space may stand between a quote and the edge of its cell."""
+    """Whether a space may stand between a quote and the edge of its cell.
+
+    DuckDB and Python's `csv` may read such a cell differently.
+    """
     if b'"' not in content:
         return False
     if content.startswith(b" "):
@@ -293,6 +301,7 @@ def _checked_numbers(cursor: Any, content: bytes, form: TableForm) -> dict[int, 
     column_names = ", ".join(f"c{position}" for position in form.number_columns)
     cell = f"unnest([{column_names}])"
     if f"{form.separator} ".encode() in content:
+        # As in Python's reader, spaces after a separator don't count.
         cell = f"ltrim({cell})"
     query = f"SELECT {number} AS number FROM (SELECT {cell} AS cell FROM cells)"
 

@@ -1,4 +1,9 @@
-"""A typed table: the features, the target and any weights, picked by name from raw columns."""
+"""A typed table: the features, the target and any weights, picked by name from raw columns.
+
+A raw column is a Series or a list of a file's text. To type it is to convert it to a `Values`:
+numbers, booleans, dates or categories. `spec` is the user's `[data]` settings. A sweep trains real
+models, and with `by` it trains one for each group of rows that share a key.
+"""
 
 import re
 from collections.abc import Hashable, Sequence
@@ -108,6 +113,7 @@ def read_table(
     weight = positions_of("weight", spec.weight)
     dropped = positions_of("drop", *spec.drop)
     split = positions_of("sweep.split", split_by)
+    # These stay features even if they look like ids or a saved index.
     asked_for = {*positions_of("keep", *spec.keep), *split}
     if target in dropped or target in weight:
         raise InputError(f'"{names[target]}" is the target; take it out of drop or weight')
@@ -118,6 +124,7 @@ def read_table(
     features = sorted(set(range(len(names))) - not_features - set(indexes))
 
     kinds: dict[int, Kind] = dict.fromkeys([*features, *split])
+    # A kind of None is inferred. So is a "label", with further checks on its classes.
     kinds[target] = "label"
     kinds |= dict.fromkeys(weight, "number")
     columns = read_columns(raw, _with_text_columns(raw, kinds))
@@ -159,7 +166,10 @@ def _saved_indexes(names: Sequence[str]) -> set[int]:
 
 
 def _with_text_columns(raw: RawTable, kinds: dict[int, Kind]) -> dict[int, Kind]:
-    """Return the `kinds` of some columns, with "categorical" for those that `text` lists."""
+    """Return the `kinds` of some columns, with "categorical" for those that `text` lists.
+
+    `text` is the user's setting for columns to read as categories, whatever they look like.
+    """
     kinds = dict(kinds)
     for name in raw.spec.text:
         position = find_column(raw.names, name, "text")
@@ -209,6 +219,7 @@ def _key_columns(raw: RawTable, by: Sequence[str | int], target: int | None) -> 
         if position in text_positions:
             columns[position] = read_column(name, cells, raw.spec, "categorical")
         else:
+            # This keeps the column as text wherever a type would merge or change keys.
             columns[position] = key_column(name, cells, raw.spec)
     return columns
 
@@ -287,7 +298,8 @@ def _holds_containers(cells: Any) -> bool:
 def _looks_like_id(column: Values) -> bool:
     """Whether a column seems to identify its rows, since nearly every row has its own value.
 
-    Numbers must also be whole, and either count the rows or have a name such as "user_id".
+    Numbers must also be whole, and either count the rows or have a name such as "user_id". An id
+    tells a model nothing about new rows, so the user is told to drop it.
     """
     rows = len(column.array)
     if rows < _MIN_ID_ROWS or column.type not in ("categorical", "number"):

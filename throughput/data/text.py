@@ -30,6 +30,7 @@ def read_text(path: Path, spec: DataSpec, available_bytes: float) -> Iterator[st
     """Yield a file's text after `spec.skip_rows` lines, in pieces that each end with a line.
 
     The file is refused as soon as the part read shows that its table won't fit `available_bytes`.
+    `spec` is the user's `[data]` settings.
     """
     try:
         with path.open("rb") as stored, _unpacked(stored, path.name) as content:
@@ -49,6 +50,8 @@ def read_text(path: Path, spec: DataSpec, available_bytes: float) -> Iterator[st
                     raise InputError("a line is longer than 2 MB; check that this is a table")
 
                 needed_so_far += len(piece) + PEAK_BYTES_PER_CELL * _likely_cells(piece)
+                # Scale by the share of the stored file that has been read, which allows for
+                # compression.
                 needed_in_all = needed_so_far * path.stat().st_size / stored.tell()
                 require_memory("the file", needed_in_all, available_bytes, SAMPLE_REMEDY)
                 yield piece.removeprefix("\ufeff")

@@ -28,7 +28,8 @@ _PIECE_ROWS = 1000
 def read_sheet(path: Path, spec: DataSpec, available_bytes: float) -> Iterator[str]:
     """Yield a workbook's sheet as pieces of CSV text, after `spec.skip_rows` rows.
 
-    Each row is one line, so that an error's line number is the row's number in the sheet.
+    Each row is one line, so that an error's line number is the row's number in the sheet. A sheet
+    too large for `available_bytes` of memory is refused.
     """
     try:
         with CalamineWorkbook.from_path(path) as workbook:
@@ -65,6 +66,7 @@ def _chosen_sheet(workbook: CalamineWorkbook, wanted: str | None) -> Any:
     else:
         matches = [name for name in names if name == wanted]
         if not matches:
+            # Try again, ignoring case and spacing.
             matches = [name for name in names if folded(name) == folded(wanted)]
         sheets = list(map(load, matches))
         problem = f'sheet: there is none called "{wanted[:60]}"'
@@ -83,4 +85,5 @@ def _cell_text(cell: Any) -> str:
     """Return a cell as text on one line. A duration becomes seconds, as in Parquet."""
     if isinstance(cell, str):
         return " ".join(cell.replace("\0", " ").splitlines())
+    # `text_of` writes a whole number with no ".0".
     return text_of(cell.total_seconds() if isinstance(cell, timedelta) else cell)

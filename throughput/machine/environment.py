@@ -1,4 +1,8 @@
-"""The software that a measurement depends on, and the variables that steer its threads."""
+"""The software that a measurement depends on, and the variables that steer its threads.
+
+A worker is a process that trains models. A layout is how a machine is divided among workers: their
+number, their threads, and any further variables. A slot is one worker's CPUs and GPU.
+"""
 
 import os
 import platform
@@ -45,14 +49,21 @@ _PACKAGES = ("dask", "distributed", "numpy", "pandas", "scikit-learn", "scipy", 
 
 
 def worker_variables(inherited: Mapping[str, str]) -> dict[str, str]:
-    """Return the environment that workers start from: no thread limits, no binding, no GPU."""
+    """Return the environment that workers start from: no thread limits, no binding, no GPU.
+
+    Those are the layout's to set, so the `inherited` ones are taken out.
+    """
     env = {name: value for name, value in inherited.items() if name not in OVERRULED_VARIABLES}
     env["CUDA_VISIBLE_DEVICES"] = SYSTEM.no_gpus
     return env
 
 
 def with_callers_gpus(env: Mapping[str, str]) -> dict[str, str]:
-    """Return a worker's environment, but with the cards that this process sees."""
+    """Return a worker's environment, but with the cards that this process sees.
+
+    A worker sees no card unless its layout gives it one, but the user's own code may use a GPU by
+    itself.
+    """
     variables = dict(env)
     variables.pop("CUDA_VISIBLE_DEVICES", None)
     if "CUDA_VISIBLE_DEVICES" in os.environ:
@@ -80,7 +91,10 @@ def read_environment(packages: Iterable[str], pools: Iterable[ThreadPool]) -> En
 
 
 def recorded_variables() -> dict[str, str]:
-    """Return this process's variables that steer threads, memory or GPUs."""
+    """Return this process's variables that steer threads, memory or GPUs.
+
+    They are saved with a measurement, since they can change its speed.
+    """
     return {
         name: value
         for name, value in sorted(os.environ.items())
@@ -91,7 +105,10 @@ def recorded_variables() -> dict[str, str]:
 
 
 def loaded_thread_pools() -> list[ThreadPool]:
-    """List the BLAS and OpenMP builds in this process."""
+    """List the BLAS and OpenMP builds in this process.
+
+    They are saved with a measurement, since its speed depends on them.
+    """
     from threadpoolctl import threadpool_info
 
     pools = (
@@ -110,7 +127,10 @@ def loaded_thread_pools() -> list[ThreadPool]:
 
 @contextmanager
 def restoring_environment() -> Iterator[None]:
-    """Remove any variables that the block adds to `os.environ`, as importing scikit-learn does."""
+    """Remove any variables that the block adds to `os.environ`, as importing scikit-learn does.
+
+    This package may run inside the user's own program, whose environment it must leave as it was.
+    """
     before = set(os.environ)
     try:
         yield

@@ -1,7 +1,8 @@
 """Finds the GPUs that this process may use, and samples them during a trial, through NVML.
 
 NVML ignores CUDA_VISIBLE_DEVICES, so that is applied here. Any NVML call may fail, and most
-failures only mean "unknown".
+failures only mean "unknown". A trial is a few seconds of timed training by worker processes, after
+a warm-up. A MIG instance is a slice of a card that CUDA treats as a GPU of its own.
 """
 
 import os
@@ -119,7 +120,11 @@ def _near_cpus(card: object) -> tuple[int, ...]:
 
 
 def _read_device(handle: object, near_cpus: tuple[int, ...], exclusive: bool) -> Gpu | None:
-    """Describe a card or a MIG instance, or return None if it has no UUID to be chosen by."""
+    """Describe a card or a MIG instance, or return None if it has no UUID to be chosen by.
+
+    `near_cpus` are the CPUs nearest to the card, and `exclusive` says that its compute mode admits
+    only one process.
+    """
     uuid = ask("nvmlDeviceGetUUID", handle)
     if uuid is None:
         return None
@@ -296,6 +301,7 @@ class GpuMeter:
 
 
 def _scaled(reading: int | None, factor: float) -> float | None:
+    """Convert a reading from NVML's unit by a factor. An unknown one stays None."""
     return None if reading is None else reading * factor
 
 

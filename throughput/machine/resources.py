@@ -29,7 +29,7 @@ def room_for_one_process(machine: Machine) -> int:
 def traffic_bytes() -> dict[str, int]:
     """Return the machine's disk and network totals so far, leaving out any that can't be read.
 
-    Loopback traffic does not count.
+    Two readings give the traffic while models were timed. Loopback traffic does not count.
     """
     totals: dict[str, int] = {}
     disk = _if_readable(psutil.disk_io_counters)

@@ -34,7 +34,8 @@ def openmp_threads(count: int) -> Iterator[None]:
 def stop_openmp_threads() -> bool:
     """Stop this thread's teams of GNU OpenMP threads, and return whether all could be stopped.
 
-    Other builds of OpenMP handle a fork by themselves.
+    Call it before a fork, or a child that uses GNU OpenMP would hang. Other builds of OpenMP handle
+    a fork by themselves.
     """
     pools = thread_pools().select(prefix="libgomp").lib_controllers
     libraries = [pool.dynlib for pool in pools]
@@ -47,7 +48,10 @@ def stop_openmp_threads() -> bool:
 
 @cache
 def stop_openmp_threads_before_forks() -> None:
-    """Stop OpenMP's threads before every later fork, or a child that uses OpenMP would hang."""
+    """Stop OpenMP's threads before every later fork, or a child that uses OpenMP would hang.
+
+    The cache registers the hook only once.
+    """
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(before=stop_openmp_threads)
 

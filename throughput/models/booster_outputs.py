@@ -23,6 +23,7 @@ def booster_output(model: Any, X: Any, params: Mapping[str, Any]) -> Any:
     if isinstance(model, Pipeline):
         features = model[:-1].transform(X) if len(model) > 1 else X
         return booster_output(model[-1], features, params)
+    # This wrapper only renumbers the classes.
     if isinstance(model, NumberedClasses):
         return booster_output(model.estimator_, X, params)
     if hasattr(model, "best_estimator_"):

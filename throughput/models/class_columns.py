@@ -1,4 +1,8 @@
-"""Gives a group's answers a column for each class of all rows, of which it may lack some."""
+"""Gives a group's answers a column for each class of all rows, of which it may lack some.
+
+Each group of rows has a classifier of its own, which knows only the classes in that group. Their
+answers, such as probabilities, need the same columns to be joined into one array.
+"""
 
 from typing import Any
 

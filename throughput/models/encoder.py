@@ -1,4 +1,10 @@
-"""The first step of a sweep's Pipeline, which turns raw columns into what the estimator takes."""
+"""The first step of a sweep's Pipeline, which turns raw columns into what the estimator takes.
+
+A sweep is a run that trains and saves real models. An `Encoding` describes the features, and has no
+`columns` if the data came as a matrix. Categories are "one-hot", "native" (pandas categories) or
+"plain" (unencoded, for the user's own steps). A `Values` is a typed column, whose `array` has
+floats or, for a category, positions in its `levels`. A gap is a missing value.
+"""
 
 import re
 from collections import Counter
@@ -54,6 +60,7 @@ class Encoder(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         self.like = like
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        """Unpickle an encoder, converting the attributes of one that an earlier release saved."""
         super().__setstate__(upgrade_encoder_state(state))
 
     def fit(self, X: Any, y: Any = None) -> Self:
@@ -87,7 +94,10 @@ class Encoder(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         return features
 
     def learns_from_rows(self) -> bool:
-        """Whether this encoder, fitted on all rows, might come out otherwise on a part of them."""
+        """Whether this encoder, fitted on all rows, might come out otherwise on a part of them.
+
+        If not, a search can encode the rows once, and not again for each fold.
+        """
         columns = self.encoding_.columns
         has_learned = any(column.type == "categorical" or column.offset for column in columns)
         return has_learned or self.fill or self.like is not None
@@ -174,6 +184,7 @@ def _native_frame(columns: Sequence[Values], encoding: Encoding) -> Any:
 
     names = encoding.features
     if not names:
+        # A model of release 0.1.0 knows its features as f0, f1, ... and its levels by number.
         names, columns = format_1_features(columns)
     pairs = zip(names, columns, strict=True)
     frame = pd.DataFrame({name: series(column) for name, column in pairs})
@@ -186,6 +197,7 @@ def _plain_frame(columns: Sequence[Values], encoding: Encoding) -> Any:
     def series(values: Values, column: EncodedColumn) -> Any:
         if column.type == "categorical":
             return np.array([*values.levels, np.nan], object)[values.array]  # The code -1 is a gap.
+        # A boolean gets back the words that the training file had for it, such as N and Y.
         if column.words:
             word_of_number = dict(enumerate(column.words))
             return pd.Series(values.array).map(word_of_number).to_numpy(object)
@@ -197,6 +209,7 @@ def _plain_frame(columns: Sequence[Values], encoding: Encoding) -> Any:
 
 def _checked_matrix(X: Any, encoding: Encoding) -> Any:
     """Return rows for a model that was trained on a matrix, in that matrix's type and form."""
+    # A file's columns, which are yet to be read as numbers.
     if isinstance(X, RawTable):
         pairs = zip(X.names, X.columns, strict=True)
         X = np.column_stack(

@@ -29,7 +29,8 @@ class EncodedColumn(Struct, frozen=True):
 class Encoding(Struct, frozen=True):
     """The content of `encoding.json`, whose keys docs/reference/saved-models.md describes.
 
-    Data that came as a matrix has no `columns`. The defaults are those of format 1.
+    Data that came as a matrix has no `columns`. The defaults are those of release 0.1.0, whose
+    files lack some keys.
     """
 
     categorical: Literal["one-hot", "native", "plain"] = "one-hot"

@@ -1,4 +1,9 @@
-"""Fits an estimator on one group's rows, which may lack some of the classes."""
+"""Fits an estimator on one group's rows, which may lack some of the classes.
+
+A group is the rows with the same values in some columns, and a worker is a process that trains such
+groups' models. `NumberedClasses` wraps a classifier and numbers its classes from 0, as xgboost
+requires.
+"""
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -17,8 +22,8 @@ from throughput.workloads.layout_params import device_keys, own_name, parts_of, 
 class ModelFitter:
     """Fits copies of an estimator with a worker's threads and device, then restores the user's.
 
-    A saved model thus predicts as if the user had fitted it. `wrapper` is a class of `targets` to
-    put round each copy.
+    A saved model thus predicts as if the user had fitted it. `wrapper` is a class to put round each
+    copy, which numbers the classes or shifts the target.
     """
 
     def __init__(
@@ -42,6 +47,7 @@ class ModelFitter:
         self._template = clone(estimator).set_params(**settings)
 
         self._has_classes = is_classifier(estimator)
+        # The prefix of the final estimator's parameters in a Pipeline, as "forest__".
         self._prefix, _ = last_step(estimator)
         self._is_multiclass = str(user_params.get(f"{self._prefix}objective")).startswith("multi")
         self._neighbours = user_params.get(f"{self._prefix}n_neighbors") or 0

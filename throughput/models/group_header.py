@@ -1,6 +1,7 @@
 """What all models of a sweep by groups have in common.
 
-It imports no scikit-learn, which the sweep of a function has no need of.
+It imports no scikit-learn, which the sweep of a function has no need of. Such a sweep trains a
+model for each group of rows with the same values, its key, in the columns of `by`.
 """
 
 from typing import TYPE_CHECKING, NamedTuple

@@ -1,4 +1,9 @@
-"""Sends each row to its group's model, or to the model of all rows."""
+"""Sends each row to its group's model, or to the model of all rows.
+
+A group is the rows with the same values in some columns, and those values are its key. The model of
+all rows was trained on every group, and stands in for any that has no model. A `Partition` has the
+keys of some rows' groups, and each group's row numbers.
+"""
 
 from collections.abc import Hashable, Mapping, Sequence
 from functools import cache
@@ -42,7 +47,8 @@ class GroupModels(NamedTuple):
     def with_trained_keys(self, partition: Partition, names: Sequence[Hashable]) -> Partition:
         """Return new rows' partition with each key spelled as it was in training.
 
-        `names` are those of the key's columns, for messages.
+        A float key may have changed between 32 and 64 bits, and would then find no model. `names`
+        are those of the key's columns, for messages.
         """
         if all(map(self.models.has, partition.keys)):
             return partition
@@ -50,7 +56,10 @@ class GroupModels(NamedTuple):
         return with_known_keys(partition, trained_keys, names)
 
     def fallback_reasons(self, partition: Partition) -> np.ndarray:
-        """Return for each row why it takes the model of all rows, or None if it does not."""
+        """Return for each row why it takes the model of all rows, or None if it does not.
+
+        The reason is "small", "failed", or "unseen" for a key that training never had.
+        """
         reasons = [
             None if self.models.has(key) else self.without_model.get(key, UNSEEN)
             for key in partition.keys
@@ -70,6 +79,7 @@ class GroupModels(NamedTuple):
         `partition` divides X into groups. Each model gets `params` whole, and its own rows of
         `params_by_row`. A model may be given the frame X itself, and may write on it.
         """
+        # For a frame of plain numbers, an array saves each model its slow checks of a DataFrame.
         may_use_array = not self.frame_kind and is_plain_frame(X) and "transform" not in methods
         get_array = cache(lambda: X.to_numpy())
         rows_by_model = self._rows_of_each_model(partition)
@@ -81,6 +91,7 @@ class GroupModels(NamedTuple):
             try:
                 model, takes_array = self.models.ready_to_predict(key, may_use_array)
                 if takes_array:
+                    # With a frame's order in memory, sums have the same last digits.
                     features = in_frame_order(get_array()[rows])
                 elif len(partition.keys) == 1 and hasattr(X, "iloc"):
                     features = X
@@ -126,7 +137,11 @@ class GroupModels(NamedTuple):
         return rows_by_model
 
     def _call_model(self, method: str, model: Any, X: Any, params: Mapping[str, Any]) -> Any:
-        """Call a method of one model, and return its answer in the form that all groups share."""
+        """Call a method of one model, and return its answer in the form that all groups share.
+
+        That form has a column for each class of all rows, though the group may lack some, or else
+        one label for each row.
+        """
         has_classes = isinstance(self.classes, np.ndarray)
         raw_options = [name for name in _RAW_OPTIONS if params.get(name)]
         if raw_options:
@@ -134,6 +149,7 @@ class GroupModels(NamedTuple):
                 raise InputError(
                     f"{raw_options[0]}: a group lacks some classes, so its outputs are others"
                 )
+            # This is None unless the output is one that only xgboost's booster gives.
             output = booster_output(model, X, params)
             return getattr(model, method)(X, **params) if output is None else output
 

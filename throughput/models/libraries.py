@@ -1,4 +1,10 @@
-"""What each training library needs of its features and target, and the encoders that suit it."""
+"""What each training library needs of its features and target, and the encoders that suit it.
+
+An `Encoder` turns a table's columns into features, in the form that its `Encoding` describes.
+Categories are "one-hot", "native" (pandas categories, for a library that handles them itself) or
+"plain" (unencoded, for the user's own steps). Data that came as a matrix has no `columns`. A gap is
+a missing value.
+"""
 
 import re
 from collections.abc import Mapping
@@ -74,7 +80,11 @@ def library_of(model: Any) -> str:
 
 
 def predicts_likeliest_class(model: Any) -> bool:
-    """Whether a fitted classifier's `predict` is known only to pick from its `predict_proba`."""
+    """Whether a fitted classifier's `predict` is known only to pick from its `predict_proba`.
+
+    Its labels can then be taken from its probabilities, with no second pass through the model.
+    """
+    # This wrapper only renumbers the classes.
     if type(model) is NumberedClasses:
         model = model.estimator_
     package = type(model).__module__.partition(".")[0]
@@ -83,7 +93,10 @@ def predicts_likeliest_class(model: Any) -> bool:
 
 
 def rounds_to_32_bits(model: Any) -> bool:
-    """Whether an estimator, or one inside it, holds its features as 32-bit floats."""
+    """Whether an estimator, or one inside it, holds its features as 32-bit floats.
+
+    Large values that are close together, such as timestamps, then need an offset to stay apart.
+    """
     for part in parts_of(model).values():
         for base in type(part).__mro__:
             if base.__module__.startswith(("sklearn.tree.", "xgboost.")):
@@ -102,6 +115,7 @@ def wrapper_for(final: Any, y: np.ndarray, has_classes: bool) -> type | None:
     if has_classes:
         is_xgboost_classifier = hasattr(final, "get_booster") and hasattr(final, "predict_proba")
         return NumberedClasses if is_xgboost_classifier else None
+    # `offset_for` is 0 unless 32-bit floats would merge some of the values.
     if not offset_for(y) or np.ptp(y) > _NARROW_RANGE * np.abs(y).max():
         return None
 
@@ -127,7 +141,9 @@ def encoders_for(
 ) -> list[Encoder]:
     """Return the unfitted encoders that may suit an estimator, in the order in which to try them.
 
-    `params` are those of a candidate. `given` is the user's own frame of features, or None.
+    `data` is the user's `[data]` settings, and `params` are one set of those to be searched.
+    `given` is the user's own frame of features, or None. A dense matrix is offered only if it fits
+    `available_bytes`.
     """
     dense = _dense_encoding(table, data, estimator)
     parts = parts_of(estimator).values()
@@ -186,12 +202,16 @@ def _dense_encoding(table: Table, data: DataSpec, estimator: Any) -> Encoding:
         dtype="float32" if is_32_bit else "float64",
         first_index=table.first_index,
         missing=list(data.missing),
+        # With no header, a column's name is its number.
         headerless=(table.file_columns, int(table.target.name)) if data.header is False else None,
     )
 
 
 def encoded_column(name: str, column: Values) -> EncodedColumn:
-    """Return a column's type and how it was written. Its levels and offset are learned later."""
+    """Return a column's type and how it was written. Its levels and offset are learned later.
+
+    `words` keeps a boolean's own spellings, such as "N" and "Y", for the user's own steps.
+    """
     words = [column.spellings.get(value, "") for value in (0, 1)]
     has_own_words = column.type == "boolean" and any(
         word.lower() not in ("false", "true", "") for word in words
@@ -226,7 +246,11 @@ def _matrix_forms(table: Table, dense: Encoding, available_bytes: int) -> list[E
 
 
 def _with_filling(forms: list[Encoding], has_gaps: bool, options: dict[str, Any]) -> list[Encoder]:
-    """Return an encoder for each form and then, if there are gaps, one for each that fills them."""
+    """Return an encoder for each form and then, if there are gaps, one for each that fills them.
+
+    Filling puts a column's mean in each gap, for an estimator that refuses NaN. `options` go to
+    every encoder.
+    """
     fills = (False, True) if has_gaps else (False,)
     return [Encoder(form, fill, **options) for fill in fills for form in forms]
 
@@ -234,7 +258,8 @@ def _with_filling(forms: list[Encoding], has_gaps: bool, options: dict[str, Any]
 def _is_about_columns(params: Mapping[str, Any], dense: Encoding) -> bool:
     """Whether a parameter refers to the table's columns, and not to its one-hot features.
 
-    It is taken to, if it names features or reaches no further than the number of columns.
+    It is taken to, if it names features or reaches no further than the number of columns. Native
+    categories are then tried first, since they keep one feature for each column.
     """
     for key, value in params.items():
         if own_name(key) not in _PER_FEATURE_PARAMS or value is None:

@@ -1,7 +1,9 @@
 """Many pickled models in one file that is only appended to, and a mapping that loads them.
 
 A model counts only once a record of its `Span` has been written elsewhere, after its bytes. So a
-crash leaves at worst some bytes that nothing refers to.
+crash leaves at worst some bytes that nothing refers to. Each model belongs to a group of rows,
+whose key is its values in the grouping columns. The model of all rows stands in for any group that
+has none.
 """
 
 import mmap
@@ -85,6 +87,7 @@ class ModelFile:
         return True
 
     def _opened(self, mode: str) -> IO[bytes]:
+        """Open the file. Only its owner can read a new one, and a temporary one is kept open."""
         if self._path:
             return open_private(self._path, mode)
         return open(self._temporary.fileno(), mode, closefd=False)
@@ -162,6 +165,7 @@ class StoredModels(Mapping[Any, Any]):
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        """Write the pickled models to a temporary file, from which each is loaded when needed."""
         ends = state["lengths"].cumsum()
         pickles = np.split(state["content"], ends)[:-1]  # The part after the last end is empty.
         file = ModelFile()
@@ -179,7 +183,11 @@ class StoredModels(Mapping[Any, Any]):
 def _load_for_predicting(
     places: Mapping[Key | None, tuple[ModelFile, Span]], key: Key | None, may_be_array: bool
 ) -> tuple[Any, bool]:
-    """Load a key's model. Also return whether it is to get an array in place of a frame."""
+    """Load a key's model. Also return whether it is to get an array in place of a frame.
+
+    An array is quicker, and `may_be_array` says that the rows can be one. A model that is to get
+    one may lose its features' names here.
+    """
     from throughput.models.plain_arrays import prepare_for_array  # It imports scikit-learn.
 
     file, span = places[key]

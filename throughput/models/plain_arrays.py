@@ -27,7 +27,10 @@ def is_plain_frame(X: Any) -> bool:
 
 
 def as_plain_arrays(estimator: Any, data: Rows) -> Rows | None:
-    """Return the rows to fit on as arrays, or None if that might matter to the estimator."""
+    """Return the rows to fit on as arrays, or None if that might matter to the estimator.
+
+    `data` has "X", any "y", and any fit parameters with a value for each row.
+    """
     if not _converts_to_array_first(estimator) or not is_plain_frame(data["X"]):
         return None
     arrays = {**data, "X": data["X"].to_numpy()}
@@ -76,6 +79,7 @@ def _converts_to_array_first(estimator: Any) -> bool:
         return not has_set_output and sklearn.get_config()["transform_output"] == "default"
     if first is not estimator:
         return False
+    # One that wraps another estimator, as RANSAC does, is not known to.
     return module.startswith(_CONVERTING_MODULES) and not hasattr(first, "estimator")
 
 

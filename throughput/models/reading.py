@@ -1,4 +1,10 @@
-"""Finds a saved model's columns among new rows, and reads each as it was read in training."""
+"""Finds a saved model's columns among new rows, and reads each as it was read in training.
+
+An `Encoding` has the model's columns, with the type of each and how it was written. New rows are a
+frame, or a file's `RawTable`, whose columns are each a Series or a list of text parts. A `Values`
+is a column that has been converted to its type. `spec` is the settings for reading a file. A level
+is one of a category's values, and a gap is a missing value.
+"""
 
 from collections import Counter
 from typing import Any
@@ -87,7 +93,10 @@ def _as_frame(X: Any) -> pd.DataFrame:
 
 
 def _find_columns(raw: RawTable, encoding: Encoding) -> list[Any]:
-    """Return the cells of each of the model's columns, found by its exact name or else loosely."""
+    """Return the cells of each of the model's columns, found by its exact name or else loosely.
+
+    A loose match ignores case and spacing. A column with no name goes by its number.
+    """
     numbered_names = enumerate(_column_names(raw, encoding), start=1)
     names = unique_names(name or str(number) for number, name in numbered_names)
     exact = {name: position for position, name in enumerate(names)}
@@ -171,8 +180,12 @@ def _in_trained_form(cells: Any, column: EncodedColumn) -> Any:
 def _series_from_file(
     cells: Any, column: EncodedColumn, trained: TrainedColumn, spec: DataSpec
 ) -> Any:
-    """Return a file's column as a Series that `as_trained` can convert."""
-    # Without a type from the user's frame, the column is read as the sweep itself typed it.
+    """Return a file's column as a Series that `as_trained` can convert.
+
+    `column` is how this package typed the column in training, and `trained` is what it was in the
+    user's own frame. Its kind is "anything" if it had mixed types, or no values.
+    """
+    # Without a type from the user's frame, the column is read as this package typed it.
     kind = column.type if trained.kind == "anything" and trained.dtype == "O" else trained.kind
     if not isinstance(cells, list):  # The file has types of its own, as Parquet does.
         is_in_seconds = kind == "duration" and cells.dtype.kind in "iuf"

@@ -1,6 +1,9 @@
 """A sweep's saved model: writing its files, and predicting raw rows with them.
 
-The files are the Pipeline, the library's own model, and `encoding.json`.
+The files are the Pipeline, the library's own model, and `encoding.json`. A sweep is a run that
+searches for the best model and saves it. Raw rows are as the user has them, and the Pipeline's
+first step encodes them as features. Its `Encoding` describes how, and has no `columns` if the data
+came as a matrix. A level is one of a category's values, and a gap is a missing value.
 """
 
 import json
@@ -63,6 +66,7 @@ def save_model(pipeline: Any, X: Any, folder: Path, pickled: Callable[[Any], byt
     encoding = replace(encoding, classes=None if classes is None else np.asarray(classes).tolist())
     if isinstance(model, ShiftedTarget):
         encoding = replace(encoding, target_offset=model.offset_)
+    # The library's own file can't hold these wrappers, so the encoding says what they did.
     if isinstance(model, NumberedClasses | ShiftedTarget):
         model = model.estimator_
 
@@ -98,7 +102,10 @@ def _holds_xgboost(model: Any) -> bool:
 
 
 def _lightgbm_file(model: Any, encoding: Encoding) -> bytes:
-    """Return LightGBM's text of a model, with the encoding's names for its features."""
+    """Return LightGBM's text of a model, with the encoding's names for its features.
+
+    The encoder may have given it a matrix, whose features it knows only by number.
+    """
     text: str = model.booster_.model_to_string()
     if encoding.features:
         line = f"feature_names={' '.join(encoding.features)}"
@@ -198,11 +205,15 @@ class SavedModel(Struct, frozen=True):
 
     @classmethod
     def open(cls, folder: Path, manifest: SweepManifest, model_file: str) -> "SavedModel":
-        """Load a sweep's saved model. `model_file` is the name of the library's own file."""
+        """Load a sweep's saved model. `model_file` is the name of the library's own file.
+
+        `manifest` is the sweep's record of its settings and its data.
+        """
         spec = manifest.about.experiment.data or DataSpec()
         data = manifest.about.data
         assert data
         try:
+            # Release 0.1.0 saved no Pipeline, but only the library's own file and the encoding.
             if manifest.format == 1:
                 parts = open_format_1_model(folder / model_file, _read_encoding(folder), spec, data)
                 return cls(*parts, spec)
@@ -277,6 +288,7 @@ class SavedModel(Struct, frozen=True):
 
         The options in `reading` overrule those that the training data was read with.
         """
+        # The header is found by these names, ignoring case and spacing.
         names = {folded(name) for name in self.column_names}
         spec = self._spec_for_file(reading)
         first_index = self.encoding.first_index
@@ -305,8 +317,10 @@ class SavedModel(Struct, frozen=True):
         inherited: dict[str, Any] = {
             "header": trained.header,
             "encoding": trained.encoding,
+            # The reader detects every other thousands mark.
             "thousands": "_" if trained.thousands == "_" else None,
         }
+        # With no header to find, nothing shows where the table starts.
         if trained.header is False:
             inherited["skip_rows"] = trained.skip_rows
         if trained.separator is not None and trained.separator not in _DETECTED_SEPARATORS:
@@ -340,7 +354,11 @@ class SavedModel(Struct, frozen=True):
         return self.predict(features)._replace(unseen=unseen)
 
     def _first_index_of(self, path: Path, spec: DataSpec) -> int:
-        """Return whether a libsvm file counts its features from 0 or 1, going by its indices."""
+        """Return whether a libsvm file counts its features from 0 or 1, going by its indices.
+
+        Only a count from 0 has the index 0, and only a count from 1 reaches the model's width.
+        """
+        # A libsvm file has no header, so no name is looked for.
         for X in read_batches(path, spec, lambda name: False):
             if X.nnz and (X.indices.min() == 0 or X.indices.max() == self.encoding.width):
                 return min(1, int(X.indices.min()))

@@ -1,4 +1,10 @@
-"""The saved models of a sweep by groups, and predictions of raw rows with them."""
+"""The saved models of a sweep by groups, and predictions of raw rows with them.
+
+Such a sweep trains a model for each group of rows with the same values, its key, in the columns of
+`by`. The model of all rows, numbered `ALL_ROWS`, stands in for a group that has none. Raw rows are
+as the user has them, before encoding. The `Header` has what all the models share: the keys, the
+encoder and the classes.
+"""
 
 import pickle
 from collections import Counter
@@ -38,7 +44,11 @@ _CODE_PATTERN = r"-?0[0-9].*|.*\.[0-9]*[1-9]0+"
 def open_groups(
     folder: Path, manifest: SweepManifest, records: Sequence[SweepRecord]
 ) -> tuple[Header, GroupModels]:
-    """Return the header and the models of a sweep by groups. No model is loaded yet."""
+    """Return the header and the models of a sweep by groups. No model is loaded yet.
+
+    `manifest` has the sweep's settings, and `records` say how each fit ended, and where its model
+    lies in the file of models.
+    """
     section = manifest.about.experiment.sweep
     groups = groups_in(records)
     if not section or not groups:
@@ -51,6 +61,7 @@ def open_groups(
     except Exception as error:  # Unpickling can raise anything.
         raise InputError(f"its models can't be loaded: {describe(error)}") from error
 
+    # If `by` is one name and not a list, users look a model up by a value and not a tuple.
     models = StoredModels(has_plain_keys=not isinstance(section.by, tuple))
     # This is consulted only for a group without a model. One that was never fitted was too small.
     without_model = dict.fromkeys(header.keys, "small")
@@ -70,7 +81,10 @@ class SavedGroups(SavedModel, frozen=True, kw_only=True):
 
     @classmethod
     def of(cls, header: Header, models: GroupModels, spec: DataSpec) -> "SavedGroups":
-        """Make one from what `open_groups` returns. A function's sweep is refused."""
+        """Make one from what `open_groups` returns. A function's sweep is refused.
+
+        Such a sweep called the user's own function on each group, and so has no encoder.
+        """
         if not header.encoder:
             raise InputError(
                 "only the function knows how to use what it returned; take that from "
@@ -80,12 +94,14 @@ class SavedGroups(SavedModel, frozen=True, kw_only=True):
 
     @property
     def classes(self) -> list[Any]:
+        """The labels that have a probability, in the order of its columns."""
         if self.header.classes is None or not self.header.has_probabilities:
             return []
         return list(self.header.classes.tolist())
 
     @property
     def column_names(self) -> list[str]:
+        """The names of the raw columns that a prediction needs: the features, and then the keys."""
         keys = self.header.key_encoding.columns if self.header.key_encoding else ()
         return [column.name for column in (*self.encoding.columns, *keys)]
 
@@ -106,11 +122,13 @@ class SavedGroups(SavedModel, frozen=True, kw_only=True):
         return min(most_rows, _BATCH_ROWS_PER_GROUP * len(self.header.keys))
 
     def _predict_features(self, features: Any, X: Any) -> Predictions:
+        """Predict encoded features, each row with its group's model. The raw `X` has the keys."""
         partition = self.partition(X)
         methods = ["predict", "predict_proba"] if self.classes else ["predict"]
         answers = self.estimator.answers(methods, features, partition)
         probabilities = answers[1] if len(answers) > 1 else None
         reasons = self.estimator.fallback_reasons(partition)
+        # The caller fills in the counts of categories that training never saw.
         return Predictions(answers[0], probabilities, Counter(), reasons)
 
 

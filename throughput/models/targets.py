@@ -33,7 +33,10 @@ class NumberedClasses(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
     @staticmethod
     def as_learned(y: Any, trained_y: Any) -> np.ndarray:
-        """Return some labels as the classifier sees them, if it is trained on `trained_y`."""
+        """Return some labels as the classifier sees them, if it is trained on `trained_y`.
+
+        This is for code that fits or scores the inner classifier without the wrapper.
+        """
         return np.searchsorted(np.unique(trained_y), np.ravel(y))
 
     def __sklearn_tags__(self) -> Any:
@@ -60,6 +63,7 @@ class NumberedClasses(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         return self.estimator.get_metadata_routing()
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, **params: Any) -> Self:
+        """Fit a clone on numbered labels, and number those of any `eval_set` in the same way."""
         self.classes_, numbers = np.unique(np.ravel(y), return_inverse=True)
         if sample_weight is not None:
             params["sample_weight"] = sample_weight
@@ -76,6 +80,7 @@ class NumberedClasses(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         return _safe_indexing(X, rows), np.searchsorted(self.classes_, labels[rows])
 
     def predict(self, X: Any, **params: Any) -> np.ndarray:
+        """Return the user's own labels or, with xgboost's `output_margin`, the raw margins."""
         if params.get("output_margin"):
             return np.asarray(self.estimator_.predict(X, **params))
 
@@ -98,7 +103,10 @@ class ShiftedTarget(RegressorMixin, BaseEstimator):  # type: ignore[misc]
 
     @staticmethod
     def as_learned(y: Any, trained_y: Any) -> np.ndarray:
-        """Return some values as the regressor sees them, if it is trained on `trained_y`."""
+        """Return some values as the regressor sees them, if it is trained on `trained_y`.
+
+        This is for code that fits or scores the inner regressor without the wrapper.
+        """
         return np.asarray(y - np.min(trained_y))
 
     def fit(self, X: Any, y: Any, **params: Any) -> Self:

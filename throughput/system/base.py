@@ -59,7 +59,11 @@ class System:
     no_gpus = ""
 
     def read_machine(self, gpus: GpuSet) -> Machine:
-        """Describe the hardware that this process may use."""
+        """Describe the hardware that this process may use.
+
+        `gpus` have been found by the caller. The result's `limitations` tell the user what can't be
+        measured here.
+        """
         cpus = psutil.cpu_count() or 1
         memory = psutil.virtual_memory()
         cores = psutil.cpu_count(logical=False) or cpus
@@ -74,7 +78,10 @@ class System:
         )
 
     def kernel_id(self) -> str:
-        """Return a name that all the containers of one running machine share."""
+        """Return a name that all the containers of one running machine share.
+
+        It shows when two hosts of a cluster are really the same CPUs.
+        """
         return platform.node()
 
     def affinity(self) -> tuple[int, ...] | None:
@@ -137,7 +144,10 @@ class System:
         return MemoryUse(resident_bytes, resident_bytes)
 
     def own_usage(self) -> dict[str, int]:
-        """Return this process's context switches and page faults, by their names in `Telemetry`."""
+        """Return this process's context switches and page faults, by their names in `Telemetry`.
+
+        `Telemetry` is the record of what was counted while models were timed.
+        """
         return {}
 
     def address_space_left(self) -> int | None:

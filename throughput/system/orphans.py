@@ -1,4 +1,8 @@
-"""A script that kills every process whose environment has the variable that it is given."""
+"""A script that kills every process whose environment has the variable that it is given.
+
+A guard process runs it when `throughput` dies. The variable marks the user's programs that were
+started, and all that they started, so that none is left running.
+"""
 
 import sys
 from contextlib import suppress

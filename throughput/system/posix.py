@@ -1,4 +1,8 @@
-"""What Linux and macOS have in common. macOS has nothing else."""
+"""What Linux and macOS have in common. macOS has nothing else.
+
+A group's `leader` is the process that was started. `Telemetry` is the record of what was counted
+while models were timed.
+"""
 
 import ctypes
 import os
@@ -48,6 +52,7 @@ class Posix(System):
         }
 
     def address_space_left(self) -> int | None:
+        """Return the bytes that `ulimit -v` still lets this process map, or None if unlimited."""
         limit = resource.getrlimit(resource.RLIMIT_AS)[0]
         if limit == resource.RLIM_INFINITY:
             return None
@@ -75,6 +80,7 @@ class Session(ProcessGroup):
                 sleep(0.01)
 
     def close(self) -> None:
+        """Kill what is left of the group, even if its leader has ended, and wait for the leader."""
         self._kill_group()
         self.leader.wait()
 
@@ -91,6 +97,11 @@ class PosixProcesses(Processes):
     def start_python(
         self, arguments: Sequence[str], env: Mapping[str, str], output: IO[bytes], tidies_up: bool
     ) -> tuple[ProcessGroup, Connection]:
+        """Start this interpreter out of Ctrl-C's reach, and return its group and a connection.
+
+        The child prints to `output`, and its last argument is for `parents_connection`. `tidies_up`
+        says that it ends by itself if this process dies, which matters only on Windows.
+        """
         connection, childs_end = Pipe()
         with childs_end:
             leader = subprocess.Popen(
@@ -105,12 +116,17 @@ class PosixProcesses(Processes):
         return self._session(leader), connection
 
     def parents_connection(self, argument: str) -> Connection:
+        """In a child of `start_python`, return the connection that its last argument names.
+
+        The programs that the child starts must not inherit it, or they would hold it open.
+        """
         os.set_inheritable(int(argument), False)
         return Connection(int(argument))
 
     def start_program(
         self, argv: Sequence[str], env: Mapping[str, str], cpus: Collection[int]
     ) -> ProcessGroup:
+        """Start a user's program on this terminal. `cpus` is unused, since macOS has no pinning."""
         return ProcessGroup(subprocess.Popen(argv, stdin=subprocess.DEVNULL, env=env))
 
     @contextmanager
@@ -137,21 +153,27 @@ class PosixProcesses(Processes):
                 guard.kill()
 
     def send_socket(self, connection: Connection, server: socket, pid: int) -> None:
+        """Give a copy of a socket to the process at the other end, whose id is `pid`."""
         send_handle(connection, server.fileno(), pid)
 
     def receive_socket(self, connection: Connection) -> socket:
+        """Return the socket that the other end has sent with `send_socket`."""
         return socket(fileno=recv_handle(connection))
 
     def send_file(self, connection: Connection, file: IO[bytes], pid: int) -> None:
+        """Give a copy of an open file to the process at the other end, whose id is `pid`."""
         send_handle(connection, file.fileno(), pid)
 
     def receive_file(self, connection: Connection) -> IO[bytes]:
+        """Return the file that the other end has sent with `send_file`, to read and write."""
         return os.fdopen(recv_handle(connection), "r+b", buffering=0)
 
     def flush_c_output(self) -> None:
+        """Write out what C libraries have printed, as is needed before a fork or a redirection."""
         C_LIBRARY.fflush(None)
 
     def allow_many_sockets(self) -> None:
+        """Raise the limit on open files as far as it may go, since each worker takes a few."""
         with suppress(ValueError, OSError):
             max_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
             resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))

@@ -1,4 +1,8 @@
-"""How the package starts processes, and makes sure that they end, on any operating system."""
+"""How the package starts processes, and makes sure that they end, on any operating system.
+
+A worker is a process that trains models. The methods about forks do their work only where
+`can_fork` is set, which is on Linux.
+"""
 
 import signal
 import subprocess
@@ -91,14 +95,23 @@ class Processes(ABC):
 
     @abstractmethod
     def flush_c_output(self) -> None:
-        """Write out what C libraries have printed."""
+        """Write out what C libraries have printed.
+
+        Otherwise a fork would print it again, or a redirection would send it to the wrong file.
+        """
 
     def allow_many_sockets(self) -> None:  # noqa: B027 (it is optional)
-        """Raise this process's limit on open files as far as it may."""
+        """Raise this process's limit on open files as far as it may.
+
+        Each worker takes a few sockets.
+        """
 
     @contextmanager
     def guarding_programs(self) -> Iterator[Mapping[str, str]]:
-        """Yield variables for `start_program`, so that all it starts ends if this process dies."""
+        """Yield variables for `start_program`, so that all it starts ends if this process dies.
+
+        A system that needs no variables for that yields none.
+        """
         yield {}
 
     def follow_parent(self, parent: int) -> None:
@@ -133,11 +146,17 @@ class Processes(ABC):
             sleep(_POLL_SECONDS)
 
     def reap(self) -> dict[int, int]:
-        """Return the status of each forked or adopted child that has ended, by its id."""
+        """Return the status of each forked or adopted child that has ended, by its id.
+
+        A system that neither forks nor adopts orphans has none.
+        """
         return {}
 
     def was_a_child_stopped(self) -> bool:
-        """Whether a child has been stopped, as by SIGSTOP, since the last call."""
+        """Whether a child has been stopped, as by SIGSTOP, since the last call.
+
+        A pause would spoil the timing of its models. A system that can't tell says no.
+        """
         return False
 
     def is_safe_to_fork(self) -> bool:
@@ -153,7 +172,11 @@ class Processes(ABC):
         raise NotImplementedError
 
     def native_threads(self) -> list[str]:
-        """Name the threads of this process that are not Python's."""
+        """Name the threads of this process that are not Python's.
+
+        A fork lacks them, and may hang on a lock that one held. A system that can't tell names
+        none.
+        """
         return []
 
     def lasting_native_thread(self, harmless: tuple[str, ...]) -> str | None:
@@ -161,7 +184,10 @@ class Processes(ABC):
         return None
 
     def has_connections(self) -> bool:
-        """Whether this process has a socket open, or a named file that it both reads and writes."""
+        """Whether this process has a socket open, or a named file that it both reads and writes.
+
+        It may be a database's connection, which forked workers could not safely share.
+        """
         return False
 
     def detach_files(self, kept: Collection[int]) -> None:

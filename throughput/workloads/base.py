@@ -1,4 +1,11 @@
-"""What every workload is given, and what it must do."""
+"""What every workload is given, and what it must do.
+
+A workload says what to train, and a worker is a process that trains its models. A layout is how a
+machine is divided among workers: their number, threads and GPUs. Streams are models that one
+process trains at once on a GPU, each on its own thread. A trial times one layout, and the grid is
+all the layouts and parameters to time. A sweep trains real models, and a candidate is one set of
+parameters in its search.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -35,7 +42,8 @@ class GpuProblems(NamedTuple):
 class Job:
     """What a user's `fit` and `setup` receive. `device` is "cpu" or "cuda".
 
-    In a sweep with `by`, `group` is the key and `frame` has that group's raw rows.
+    `index` numbers the model, and `state` is what `setup` returned. In a sweep with `by`, which
+    trains a model for each group of rows, `group` is the key and `frame` has that group's raw rows.
     """
 
     index: int
@@ -60,7 +68,10 @@ class Outcome:
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
-        """Time the block, and record its seconds in `phases` under this name."""
+        """Time the block, and record its seconds in `phases` under this name.
+
+        A phase is a step of one model, such as "train" or "predict".
+        """
         start = perf_counter()
         yield
         self.phases[name] = perf_counter() - start
@@ -101,7 +112,7 @@ class Workload(ABC):
         """Refuse what can't work, and return the conversions that the data needs.
 
         There is a job for each combination of parameters, threads and device in the grid. `sample`
-        is a few rows of the data, if there is any.
+        is a few rows of the data, if there is any. A `Form` names a conversion, such as "dense".
         """
         return []
 
@@ -143,6 +154,9 @@ class EstimatorWorkload(Workload):
 
 
 def one_for_each_variant(jobs: Sequence[Job]) -> list[Job]:
-    """Return one job for each distinct set of parameters."""
+    """Return one job for each distinct set of parameters.
+
+    A check of the parameters need not be repeated for each number of threads and each device.
+    """
     job_by_params = {repr(job.params): job for job in jobs}
     return list(job_by_params.values())

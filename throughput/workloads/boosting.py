@@ -1,4 +1,9 @@
-"""The `xgboost` workload: build the matrix, train, predict the hold-out, score."""
+"""The `xgboost` workload: build the matrix, train, predict the hold-out, score.
+
+A workload gives each worker process a function to time. A `Job` has the parameters, threads and
+device for it, and a `Form` names a conversion of the data. A sweep trains real models instead,
+through xgboost's scikit-learn estimators.
+"""
 
 import re
 import warnings
@@ -60,6 +65,7 @@ class Boosting(EstimatorWorkload):
         self._params = spec.params
 
     def gpu_problems(self) -> GpuProblems:
+        """Return why this xgboost can't train on a GPU, if it can't."""
         has_cuda = xgboost.build_info().get("USE_CUDA")
         return GpuProblems(None if has_cuda else "this xgboost was built without CUDA")
 
@@ -73,7 +79,11 @@ class Boosting(EstimatorWorkload):
         return str(objective).startswith(("binary:", "multi:"))
 
     def estimator(self, first_candidate: dict[str, Any], classes: int) -> Any:
-        """Return an `XGBClassifier` or, for 0 classes, an `XGBRegressor`, with the parameters."""
+        """Return an `XGBClassifier` or, for 0 classes, an `XGBRegressor`, with the parameters.
+
+        A sweep starts from it. `first_candidate`, the first parameters that the sweep will try, is
+        unused, since these constructors require none.
+        """
         params = {"rounds": self._rounds, "enable_categorical": True} | self._params
         if classes == 2 and str(params.get("objective")).startswith("multi:"):
             params.setdefault("num_class", 2)  # xgboost works that out only for more classes.
@@ -81,6 +91,7 @@ class Boosting(EstimatorWorkload):
         return estimator_class(**self.estimator_params(params))
 
     def estimator_params(self, params: dict[str, Any]) -> dict[str, Any]:
+        """Rename native parameters, and `rounds`, to the names that the estimators have."""
         aliases = ALIASES | {"rounds": "n_estimators"}
         return {aliases.get(name, name): value for name, value in params.items()}
 
@@ -90,6 +101,7 @@ class Boosting(EstimatorWorkload):
         The only conversion is for a regression on a target that was taken for classes.
         """
         for job in jobs:
+            # No parameter may ask for other threads or another device than the job has.
             refuse_contradictions(job.params, job)
             self._check_aliases_and_rounds(job.params)
 
@@ -98,6 +110,7 @@ class Boosting(EstimatorWorkload):
         is_regression = all(name.startswith(("reg:", "count:", "survival:")) for name in objectives)
         if sample and is_regression and sample.class_values:
             forms.append("quantities")
+            # Only a conversion to a dense matrix looks at `available_bytes`.
             sample = convert(sample, "quantities", available_bytes=0)
 
         for job in one_for_each_variant(jobs)[:_MAX_CHECKED_VARIANTS]:
@@ -124,11 +137,13 @@ class Boosting(EstimatorWorkload):
             with outcome.phase("matrix"):
                 matrix, matrix_params = training_matrix(train.X, train.y, params, **matrix_options)
             with outcome.phase("train"):
+                # This is set only while models are timed, to count the part of one that is done.
                 report = report_progress.get()
                 seeded_params = matrix_params | params | {"seed": first_seed + index}
                 callbacks = [_RoundCounter(report, rounds)] if report else None
                 booster = xgboost.train(seeded_params, matrix, rounds, callbacks=callbacks)
             if job.device == "cuda":
+                # xgboost falls back to the CPU with only a warning.
                 require_gpu(booster)
             with outcome.phase("predict"):
                 predicted = booster.predict(xgboost.DMatrix(test.X, **matrix_options))

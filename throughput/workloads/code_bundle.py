@@ -1,6 +1,8 @@
 """Takes a workload's own code to a host that may share no file system with this one.
 
 That is the files that the workload names and, from Python files, what they import from beside them.
+A workload says what to train. Its `WorkloadLoader` has the user's settings as `spec`, the `folder`
+that their paths are relative to, and any model that was given in Python, `pickled`.
 """
 
 import ast
@@ -52,6 +54,7 @@ class CodeBundle(Struct):
         bundle = cls(replace(loader, folder=folder), max_bytes)
         if isinstance(spec, CommandSpec):
             bundle._add_command_files(spec, folder)
+        # A pickled model names no files.
         elif not loader.pickled:
             spec = bundle._add_python_files(spec, folder)
             bundle.loader = replace(bundle.loader, spec=spec)
@@ -87,6 +90,7 @@ class CodeBundle(Struct):
     def _add_command_files(self, spec: CommandSpec, folder: Path) -> None:
         """Add the scripts among a command's arguments, and its program if its path is relative."""
         for index, argument in enumerate(map(str, spec.argv)):
+            # `names_a_file` says that the program is a path, and not a name to look for in PATH.
             is_users_program = (
                 index == 0 and names_a_file(argument) and not Path(argument).is_absolute()
             )
@@ -202,7 +206,10 @@ class CodeBundle(Struct):
 
 
 def code_fingerprint(loader: WorkloadLoader) -> str | None:
-    """Hash the files of the user's code that a workload needs, or return None if it has none."""
+    """Hash the files of the user's code that a workload needs, or return None if it has none.
+
+    A run records the hash, so that a later run can tell whether the code has changed.
+    """
     bundle = CodeBundle.of(loader, max_bytes=math.inf)
     return fingerprint_of(content for content, _ in bundle.files.values())
 

@@ -1,4 +1,9 @@
-"""The `command` workload: a program in any language, run without a shell."""
+"""The `command` workload: a program in any language, run without a shell.
+
+A workload gives each worker process a function to time, which trains the model with a given index.
+A `Job` has the parameters, threads and device, which fill placeholders such as {threads} in the
+arguments. `seconds_pattern` is the user's regular expression for a time that the program prints.
+"""
 
 import re
 import shutil
@@ -57,10 +62,14 @@ class Command(Workload):
             raise InputError("seconds_pattern: it needs one group, as in 'took ([0-9.]+) s'")
 
     def gpu_problems(self) -> GpuProblems:
+        """Rule out streams, which are several models on one GPU as threads of one process."""
         return GpuProblems(streams=NO_THREADS)
 
     def check(self, jobs: Sequence[Job], sample: "Dataset | None") -> "list[Form]":
-        """Refuse a program that can't be found, and a parameter named as a built-in placeholder."""
+        """Refuse a program that can't be found, and a parameter named as a built-in placeholder.
+
+        A program reads its own data, so `sample` is unused, and no conversion of it is returned.
+        """
         for job in jobs:
             for reserved in _BUILT_IN:
                 if reserved in job.params:
@@ -82,6 +91,7 @@ class Command(Workload):
                 try:
                     return self._run(self._arguments(job, index), out, err)
                 finally:
+                    # A list if the caller wants the output, and None if the run is only timed.
                     printed = kept_output.get()
                     if printed is not None:
                         for file in (out, err):

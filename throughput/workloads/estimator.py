@@ -1,4 +1,10 @@
-"""The `sklearn` workload: any estimator with scikit-learn's interface."""
+"""The `sklearn` workload: any estimator with scikit-learn's interface.
+
+A workload gives each worker process a function to time. A `Job` has the parameters, threads and
+device for it, and a variant is one set of parameters. A `Form` names a conversion of the data. A
+sweep trains real models instead, and a candidate is one set of parameters in its search. `own_name`
+is a parameter's name without its steps, as `n_jobs` in `forest__n_jobs`.
+"""
 
 import inspect
 import pickle
@@ -56,6 +62,7 @@ class Estimator(EstimatorWorkload):
         self._params = spec.params
         self._gpu_problems = GpuProblems()
         if pickled:
+            # It has no file to hash, and a resumed run must notice a different model.
             self.fingerprint = fingerprint_of_object(self._source)
 
     def gpu_problems(self) -> GpuProblems:
@@ -63,9 +70,11 @@ class Estimator(EstimatorWorkload):
         return self._gpu_problems
 
     def names_a_gpu(self, params: dict[str, Any]) -> bool:
+        """Whether the estimator, built with these parameters, asks for a GPU by itself."""
         return "gpu" in layout_params.devices_in(self.build(params).get_params())
 
     def needs_classes(self, params: dict[str, Any]) -> bool | None:
+        """Return True for a classifier, False for a regressor, and None for any other estimator."""
         model = self.build(params)
         if is_classifier(model):
             return True
@@ -76,7 +85,8 @@ class Estimator(EstimatorWorkload):
     def estimator(self, first_candidate: dict[str, Any], classes: int) -> Any:
         """Build the estimator with a candidate's parameters, and set each unset seed to 0.
 
-        Unseeded, the same sweep would rank its candidates differently each time.
+        Unseeded, the same sweep would rank its candidates differently each time. `classes` is
+        unused, since the user has chosen between a classifier and a regressor.
         """
         model = self.build(self._params | first_candidate)
         seeds = {
@@ -108,6 +118,7 @@ class Estimator(EstimatorWorkload):
         elif any(map(_has_chosen_cpu, models.values())):
             problem = f'{self._name} has device="cpu", and a GPU gives another model'
             self._gpu_problems = GpuProblems(problem)
+        # Streams are models that train at once on one GPU, each on a thread of one process.
         elif not all(map(layout_params.can_use_streams, models.values())):
             self._gpu_problems = GpuProblems(streams=layout_params.NO_STREAMS)
 
@@ -117,6 +128,7 @@ class Estimator(EstimatorWorkload):
         self.check_params(jobs)
 
         forms: list[Form] = []
+        # The target's numbers were taken for classes, so a regressor is given them back.
         if is_regressor(self.build(jobs[0].params)) and sample.class_values:
             forms.append("quantities")
             sample = convert(sample, "quantities", _SAMPLE_BYTES)
@@ -232,7 +244,10 @@ class Estimator(EstimatorWorkload):
 
 
 def _has_chosen_cpu(model: Any) -> bool:
-    """Whether some part of an estimator has device="cpu", and that is not merely its default."""
+    """Whether some part of an estimator has device="cpu", and that is not merely its default.
+
+    Such a choice is respected, since a GPU would give another model.
+    """
     for part in parts_of(model).values():
         parameter = inspect.signature(type(part)).parameters.get("device")
         if part.get_params().get("device") != "cpu":

@@ -1,4 +1,8 @@
-"""The `function` workload: the user's own `fit(job)`, with an optional `setup(job)`."""
+"""The `function` workload: the user's own `fit(job)`, with an optional `setup(job)`.
+
+A `Job` has the model's index, its parameters, threads and device, and any data. `setup` is not
+timed, and what it returns reaches `fit` as `job.state`. An `Outcome` has what `fit` returned.
+"""
 
 import ast
 import copy
@@ -38,9 +42,11 @@ class Function(Workload):
         if pickled:
             from throughput.workloads.hashing import fingerprint_of_object
 
+            # It has no file to hash, and a resumed run must notice a different function.
             self.fingerprint = fingerprint_of_object(self._fit)
 
     def prepare(self, job: Job, data: "Dataset | None") -> Fit:
+        """Run any `setup`, and return the function to time, which calls `fit` for an index."""
         if data:
             job = replace(job, X=data.X, y=data.y)
         job = self.set_up(job)
@@ -89,7 +95,8 @@ def _params_read_by(setup: Callable[[Job], Any]) -> list[str] | None:
     """Return the names of the parameters that a user's `setup` reads, from its source code.
 
     Those are the names in its `job.params["name"]` and `job.params.get("name")`. Return None if it
-    might reach the parameters in any other way, as by passing the job on.
+    might reach the parameters in any other way, as by passing the job on. A slow `setup` then need
+    not run again when only other parameters change.
     """
     if not inspect.isfunction(setup) or hasattr(setup, "__wrapped__"):
         return None

@@ -1,4 +1,8 @@
-"""Gives the steps of a user's Pipeline the kind of frame that the user gave."""
+"""Gives the steps of a user's Pipeline the kind of frame that the user gave.
+
+Frames of polars and Arrow are worked on as pandas' own, and must be turned back for steps that were
+written for them. A `FrameKind` is such a frame's library and column types.
+"""
 
 import copy
 from typing import Any, Self

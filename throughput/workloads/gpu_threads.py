@@ -1,4 +1,7 @@
-"""What xgboost needs of a thread that trains on a GPU. Nothing is done unless it is imported."""
+"""What xgboost needs of a thread that trains on a GPU. Nothing is done unless it is imported.
+
+A stream is one of several threads that each train a model on the same card at once.
+"""
 
 import json
 import re
@@ -15,7 +18,10 @@ _OUT_OF_MEMORY = re.compile(
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Whether an error's message says that a GPU has run out of memory."""
+    """Whether an error's message says that a GPU has run out of memory.
+
+    Such a fit may work with fewer streams, so it is not the model's own failure.
+    """
     return bool(_OUT_OF_MEMORY.search(str(error)))
 
 

@@ -1,4 +1,7 @@
-"""A fingerprint of a function or an estimator that was given in Python, and so has no file."""
+"""A fingerprint of a function or an estimator that was given in Python, and so has no file.
+
+A run records it, so that a resumed run never mixes the results of two models.
+"""
 
 import inspect
 import sys
@@ -68,6 +71,7 @@ def _contents_of(value: FunctionType | type) -> Iterator[Any]:
     if isinstance(value, type):
         yield value.__bases__
         for name, member in sorted(vars(value).items()):
+            # Python's own bookkeeping is left out, but not a method such as `__init__`.
             if not name.startswith(("_abc", "__")) or inspect.isfunction(member):
                 # A class method, a static method or a property stands for the function inside it.
                 yield name, getattr(member, "__func__", None) or getattr(member, "fget", member)

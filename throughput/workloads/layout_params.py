@@ -1,4 +1,9 @@
-"""The parameters that belong to the layout, under the names that libraries give them."""
+"""The parameters that belong to the layout, under the names that libraries give them.
+
+A layout is how a machine is divided among models: `4x2` is 4 workers with 2 threads each, and it
+may give them GPUs. A `Job` has one worker's threads and device. Deep parameters are those of
+`get_params()`, which include the nested estimators'.
+"""
 
 from collections.abc import Iterator, Mapping, Set
 from typing import Any
@@ -57,7 +62,10 @@ def device_keys(settings: Mapping[str, Any]) -> list[str]:
 
 
 def require_layout_for(devices: Set[str], layout: Layout | None) -> None:
-    """Refuse a layout that contradicts the `devices`, "cpu" or "gpu", that an estimator names."""
+    """Refuse a layout that contradicts the `devices`, "cpu" or "gpu", that an estimator names.
+
+    `layout` is None if the user chose none.
+    """
     if not layout:
         return
     contrary = "cpu" if layout.gpus else "gpu"
@@ -97,7 +105,10 @@ def _is_of_xgboost(estimator: Any) -> bool:
 
 
 def library_modules(model: Any) -> list[str]:
-    """Name the modules of known libraries that a model's parts are from."""
+    """Name the modules of known libraries that a model's parts are from.
+
+    They can be imported once, before workers are forked, and not by each worker.
+    """
     modules = {type(part).__module__ for part in parts_of(model).values()}
     return sorted(name for name in modules if name.partition(".")[0] in ESTIMATOR_LIBRARIES)
 

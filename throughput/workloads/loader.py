@@ -1,4 +1,7 @@
-"""A workload as it travels to another process."""
+"""A workload as it travels to another process.
+
+A workload says what to train: xgboost, an estimator, the user's function or a command.
+"""
 
 import re
 from pathlib import Path
@@ -14,8 +17,8 @@ class WorkloadLoader(Struct, frozen=True):
     """A description of a workload that can be sent to another process, and loaded there.
 
     Paths in `spec` are relative to `folder`. `pickled` is a model given in Python, and `data` is
-    the file of the saved dataset. With `by_group`, that is a sample of groups, and a model is one
-    group's.
+    the file of the saved dataset. With `by_group`, a model is trained for each group of rows, and
+    `data` has a sample of the groups.
     """
 
     spec: WorkloadSpec
@@ -28,8 +31,8 @@ class WorkloadLoader(Struct, frozen=True):
     def library_module(self) -> str | None:
         """The module to import for the model, if it is known to be a library's and not the user's.
 
-        The user's own code may change the import path or the environment, so it can't be imported
-        ahead of time.
+        A library can be imported early, before workers are forked. The user's own code may change
+        the import path or the environment, so it can't be imported ahead of time.
         """
         if isinstance(self.spec, XgboostSpec):
             return "throughput.workloads.boosting"

@@ -1,4 +1,9 @@
-"""The loads that run beside a model in a control, and in the bandwidth probe."""
+"""The loads that run beside a model in a control, and in the bandwidth probe.
+
+A control times one model beside such a load, to find what its neighbours cost it. The probe runs
+memory loads alone, to measure the machine's memory bandwidth. A load takes the place of a model, so
+it is called with a model's index, and returns an empty `Outcome`.
+"""
 
 import hashlib
 import math

@@ -1,4 +1,8 @@
-"""The placeholders in a command's arguments, such as {index} and {workers}."""
+"""The placeholders in a command's arguments, such as {index} and {workers}.
+
+A command with {workers} starts its own pool of that many processes, so one run of it may train many
+models.
+"""
 
 import json
 import re
@@ -44,7 +48,8 @@ def names_workers(argv: Iterable[object]) -> bool:
 def models_per_run(spec: CommandSpec, variants: Iterable[Variant]) -> int:
     """Return how many models one run trains if the command starts its own pool, and otherwise 0.
 
-    A parameter that the user has called `workers` is an ordinary one.
+    `variants` are the sets of parameters that the experiment times. A parameter that the user has
+    called `workers` is an ordinary one.
     """
     all_params = [spec.params, *(variant.params for variant in variants)]
     is_parameter = any("workers" in params for params in all_params)

@@ -1,4 +1,7 @@
-"""Finds the object that "job.py:fit" or "package.module.Name" stands for, and fingerprints code."""
+"""Finds the object that "job.py:fit" or "package.module.Name" stands for, and fingerprints code.
+
+An experiment is the user's TOML file, which names that code.
+"""
 
 import hashlib
 import importlib.util
@@ -56,7 +59,10 @@ def source_file(name: str, folder: Path) -> Path | None:
 
 
 def fingerprint_of(contents: Iterable[bytes]) -> str | None:
-    """Return a short hash of some files' contents, or None if there are no files."""
+    """Return a short hash of some files' contents, or None if there are no files.
+
+    A run records it, so that a later run can tell whether the user's code has changed.
+    """
     parts = list(contents)
     return hashlib.sha256(b"\0".join(parts)).hexdigest()[:16] if parts else None
 

@@ -32,11 +32,13 @@ class Linux(Posix):
         self._root = root
 
     def read_machine(self, gpus: GpuSet) -> Machine:
+        """Describe the hardware that this process may use, within its cgroups and any Slurm job."""
         machine = kernel_files.read_machine(self._root, _usable_cpus(), gpus)
         used_bytes = psutil.Process().memory_info().rss
         return slurm.within_allocation(machine, os.environ, used_bytes)
 
     def kernel_id(self) -> str:
+        """Return a name that all the containers of one running machine share."""
         return read_text("/proc/sys/kernel/random/boot_id") or super().kernel_id()
 
     def affinity(self) -> tuple[int, ...]:
@@ -67,6 +69,7 @@ class Linux(Posix):
         return times
 
     def throttled_seconds(self) -> float | None:
+        """Return how long a CPU quota has held this process back, or None if there is no quota."""
         return kernel_files.throttled_seconds(self._quota) if self._quota else None
 
     @cached_property
@@ -109,6 +112,7 @@ class Linux(Posix):
         return trees
 
     def thread_times(self, pid: int) -> dict[int, ThreadTimes]:
+        """Return how long each thread of a process has run, and waited for a CPU, by its id."""
         times = {}
         for thread in _threads_of(pid):
             nanoseconds = read_text(f"/proc/{pid}/task/{thread}/schedstat").split()
@@ -119,14 +123,19 @@ class Linux(Posix):
         return times
 
     def memory_use(self, pid: int) -> MemoryUse | None:
-        """Return a process's peak memory: what it holds now, plus what it has given back since."""
+        """Return a process's peak memory: what it holds now, plus what it has given back since.
+
+        The result has its fair share of all its pages, and then those that are its alone. It is
+        None if they can't be read.
+        """
         pages = read_table(f"/proc/{pid}/smaps_rollup")
         status = read_table(f"/proc/{pid}/status")
         if "Pss" not in pages or "VmHWM" not in status:
             return None
 
         released = status["VmHWM"] - status["VmRSS"]  # The peak resident size, less the present.
-        # The mapped data is private only until a second worker reads it. It is clean, or on tmpfs.
+        # The training data, which workers map from one file, counts as private until a second
+        # worker reads it. Its pages are clean or on tmpfs, so both kinds are left out.
         private = pages["Private_Dirty"] - pages.get("Pss_Shmem", 0)
         return MemoryUse(pages["Pss"] + released, max(private, 0) + released)
 

@@ -174,7 +174,10 @@ def _read_caches(system: Path, ids: list[int]) -> dict[int, dict[tuple[int, ...]
 
 
 def cpu_quota(root: Path = ROOT) -> Quota | None:
-    """Return the tightest limit that a cgroup puts on this process's CPU time, or None."""
+    """Return the tightest limit that a cgroup puts on this process's CPU time, or None.
+
+    `root` is the folder that holds /proc and /sys. Tests give a recorded one.
+    """
     quotas = []
     for folder in _cgroup_folders("cpu", root):
         v2_quota = read_text(folder / "cpu.max")

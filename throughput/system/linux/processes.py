@@ -1,4 +1,9 @@
-"""Processes on Linux, where one is told of its parent's death and can adopt its own orphans."""
+"""Processes on Linux, where one is told of its parent's death and can adopt its own orphans.
+
+A `ProcessGroup` is a started process, its `leader`, with those that it starts. A worker is a forked
+process that trains models. A native thread is one that a C library started: a fork lacks it, and
+may hang on a lock that it held.
+"""
 
 import fcntl
 import math
@@ -44,6 +49,7 @@ class _LinuxSession(Session):
             fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
 
     def close(self) -> None:
+        """Kill the group, wait for its leader, and close the pipe that tied it to this process."""
         self.leader.kill()  # A process that has only just been forked has no group yet.
         super().close()
         for end in self._lifeline:
@@ -94,6 +100,7 @@ class LinuxProcesses(PosixProcesses):
     def start_program(
         self, argv: Sequence[str], env: Mapping[str, str], cpus: Collection[int]
     ) -> ProcessGroup:
+        """Start a user's program on these CPUs. It is killed if this process dies."""
         parent = os.getpid()
 
         def set_up_child() -> None:
@@ -105,9 +112,11 @@ class LinuxProcesses(PosixProcesses):
         return ProcessGroup(leader)
 
     def follow_parent(self, parent: int) -> None:
+        """Have this process get SIGTERM when its parent dies, so that it can tidy up and end."""
         _signal_at_death_of(parent, signal.SIGTERM)
 
     def kill_descendants(self, spared: Collection[int] = ()) -> None:
+        """Kill every process below this one, except the `spared` children and their descendants."""
         if not _has_children():
             return
         this_process = psutil.Process()
@@ -121,6 +130,7 @@ class LinuxProcesses(PosixProcesses):
                     os.waitpid(child.pid, 0)
 
     def wait_for_any(self, groups: Collection[ProcessGroup]) -> ProcessGroup:
+        """Wait until the leader of one of the groups has ended, and return that group."""
         by_pid = {group.leader.pid: group for group in groups}
         while True:
             pid, status = os.wait()  # This reaps the adopted orphans too.
@@ -141,11 +151,16 @@ class LinuxProcesses(PosixProcesses):
         return ended
 
     def was_a_child_stopped(self) -> bool:
+        """Whether a child has been paused or resumed, as by SIGSTOP, since the last call.
+
+        A pause would spoil the timing of its models.
+        """
         with suppress(ChildProcessError):
             return bool(os.waitid(os.P_ALL, 0, os.WSTOPPED | os.WCONTINUED | os.WNOHANG))
         return False
 
     def is_safe_to_fork(self) -> bool:
+        """Whether this process has no thread or child that a fork would lack."""
         if threading.active_count() > 1:
             return False
         # Arrow's allocator keeps a thread, and handles forks by itself.
@@ -154,6 +169,7 @@ class LinuxProcesses(PosixProcesses):
         return not _has_children()
 
     def fork(self) -> int:
+        """As `os.fork`, but the child has a session of its own, and dies with its parent."""
         parent = os.getpid()
         pid = os.fork()
         if pid == 0:
@@ -219,7 +235,10 @@ class LinuxProcesses(PosixProcesses):
         return first_harmful()
 
     def has_connections(self) -> bool:
-        """Whether this process has a socket open, or a named file that it both reads and writes."""
+        """Whether this process has a socket open, or a named file that it both reads and writes.
+
+        It may be a database's connection, which forked workers could not safely share.
+        """
         sockets = psutil.Process().net_connections("all")
         if any(socket.laddr or socket.raddr for socket in sockets):
             return True

@@ -22,6 +22,7 @@ def within_allocation(machine: Machine, env: Mapping[str, str], used_bytes: int)
     # The shell of `salloc` has a job's variables too, but is not on the job's node.
     if "SLURMD_NODENAME" not in env or not node_cpus:
         return machine
+    # This lists the job's tasks on this node, which share its CPUs and memory.
     tasks = len(env.get("SLURM_GTIDS", "0").split(","))
 
     # Where Slurm does bind a job, that may be to whole cores, and so to more CPUs than it asked.
@@ -29,6 +30,7 @@ def within_allocation(machine: Machine, env: Mapping[str, str], used_bytes: int)
         cpus = max(1, node_cpus // tasks)
         note = f"Slurm allocated {plural(cpus, 'CPU')} but named none, so workers were not pinned."
         limitations = (*machine.limitations, note)
+        # Nothing enforces this quota, so the package must keep to it by itself.
         machine = replace(machine, quota_cpus=cpus, enforces_quota=False, limitations=limitations)
 
     # A cgroup's limit is for all the tasks together, so each has its share even then.

@@ -1,4 +1,8 @@
-"""Windows: affinity through psutil, and the counters of processes and of their Job Objects."""
+"""Windows: affinity through psutil, and the counters of processes and of their Job Objects.
+
+A Job Object holds a process that this package started, and all that it starts. A processor group is
+up to 64 CPUs, and an affinity mask can name the CPUs of only one group.
+"""
 
 from collections.abc import Collection, Sequence
 from contextlib import closing
@@ -31,6 +35,7 @@ class Windows(System):
     no_gpus = "-1"
 
     def read_machine(self, gpus: GpuSet) -> Machine:
+        """Describe the hardware that this process may use, with notes on what can't be measured."""
         machine = replace(super().read_machine(gpus), model=_processor_name())
         mask = self.affinity()
         if not mask:
@@ -39,6 +44,7 @@ class Windows(System):
         return replace(machine, can_pin=True, limitations=(_NO_COUNTERS, SHARED_PAGES))
 
     def affinity(self) -> tuple[int, ...] | None:
+        """Return the CPUs that this process may run on, or None with several processor groups."""
         return tuple(psutil.Process().cpu_affinity()) if self._has_one_group else None
 
     def set_affinity(self, cpus: Collection[int]) -> None:
@@ -60,7 +66,10 @@ class Windows(System):
         return super().cpu_seconds(tree)
 
     def memory_use(self, pid: int) -> MemoryUse | None:
-        """Return a process's peak memory, or None if it can't be read."""
+        """Return a process's peak memory, or None if it can't be read.
+
+        The result has its resident bytes, and then an estimate of those that are its alone.
+        """
         access = win32con.PROCESS_QUERY_INFORMATION | win32con.PROCESS_VM_READ
         try:
             with closing(win32api.OpenProcess(access, False, pid)) as process:
@@ -73,6 +82,7 @@ class Windows(System):
         return MemoryUse(resident_bytes, min(resident_bytes, committed_bytes))
 
     def quoted(self, word: str) -> str:
+        """Return an argument as a user would type it in cmd.exe."""
         return str(mslex.quote(word))
 
 

@@ -97,6 +97,7 @@ class _Job(ProcessGroup):
             win32job.TerminateJobObject(self._job, 1)
 
     def close(self) -> None:
+        """Kill the job, wait a while for all its processes to go, and release it."""
         super().close()
         # A file can't be removed while any of them has it open.
         deadline = monotonic() + GRACE_SECONDS
@@ -120,6 +121,11 @@ class WindowsProcesses(Processes):
     ) -> tuple[ProcessGroup, Connection]:
         # A virtual environment's python.exe only starts the real one, under another id. This is
         # how `multiprocessing` starts the real one in that environment.
+        """Start this interpreter out of Ctrl-C's reach, and return its job and a connection.
+
+        The child prints to `output`, and its last argument is for `parents_connection`. If this
+        process dies, a child that `tidies_up` is left to end by itself, and any other is killed.
+        """
         python: str = sys._base_executable  # type: ignore[attr-defined]
         if python != sys.executable:
             env = {**env, "__PYVENV_LAUNCHER__": sys.executable}
@@ -140,6 +146,10 @@ class WindowsProcesses(Processes):
         return _Job(leader, ends_with_this_process=not tidies_up), cast(Connection, connection)
 
     def parents_connection(self, argument: str) -> Connection:
+        """In a child of `start_python`, return the connection that its last argument names.
+
+        The programs that the child starts must not inherit it, or they would hold it open.
+        """
         os.set_handle_inheritable(int(argument), False)
         return cast(Connection, PipeConnection(int(argument)))
 
@@ -156,12 +166,14 @@ class WindowsProcesses(Processes):
         )
         program = _Program(leader, ends_with_this_process=True)
         process = psutil.Process(leader.pid)
+        # With over 64 CPUs there are several processor groups, and a mask can't name them all.
         if has_one_group():
             process.cpu_affinity(list(cpus))
         process.resume()
         return program
 
     def send_socket(self, connection: Connection, server: socket, pid: int) -> None:
+        """Give a copy of a socket to the process at the other end, whose id is `pid`."""
         connection.send(server.share(pid))
 
     def receive_socket(self, connection: Connection) -> socket:
@@ -169,12 +181,15 @@ class WindowsProcesses(Processes):
 
     def send_file(self, connection: Connection, file: IO[bytes], pid: int) -> None:
         # The handle of multiprocessing's `send_handle` can only be written to.
+        """Give a copy of an open file to the process at the other end, whose id is `pid`."""
         access = _winapi.FILE_GENERIC_READ | _winapi.FILE_GENERIC_WRITE
         connection.send(DupHandle(msvcrt.get_osfhandle(file.fileno()), access, pid))
 
     def receive_file(self, connection: Connection) -> IO[bytes]:
+        """Return the file that the other end has sent with `send_file`, to read and write."""
         descriptor = msvcrt.open_osfhandle(connection.recv().detach(), os.O_RDWR | os.O_BINARY)
         return os.fdopen(descriptor, "r+b", buffering=0)
 
     def flush_c_output(self) -> None:
+        """Write out what C libraries have printed, as is needed before output is redirected."""
         _C_LIBRARY.fflush(None)
