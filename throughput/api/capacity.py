@@ -1,4 +1,10 @@
-"""`throughput.plan`."""
+"""`throughput.plan`: the time, machines and cost of a job, going by stored measurements.
+
+A layout is how a machine is divided among models: "8x2" is 8 workers with 2 threads each. A run is
+a folder with the timings of several layouts, and a variant is one choice of rows and parameters
+that it timed. A sweep is a real training job, at one layout. A run whose summary has a `source` was
+imported from a table that was measured elsewhere.
+"""
 
 import math
 import os
@@ -191,7 +197,10 @@ def _run_for_each_machine(runs: RunLike | Sequence[RunLike], retrain: bool) -> l
 
 
 def _as_run(source: RunLike, retrain: bool) -> Run:
-    """Load a run. A sweep becomes a run that timed the one layout at which it trained."""
+    """Load a run. A sweep becomes a run that timed the one layout at which it trained.
+
+    With `retrain`, a sweep's model is one group's final fit, without its search.
+    """
     run = source if isinstance(source, Run | Sweep) else load(source)
     if isinstance(run, Run):
         if retrain:
@@ -297,7 +306,11 @@ def _require_same_work(planners: Sequence[Planner]) -> None:
 
 
 def _sweep_of(summary: Summary) -> object:
-    """Return a value that stands for the `[sweep]` whose models a run timed, or None."""
+    """Return a value that stands for the `[sweep]` whose models a run timed, or None.
+
+    The value is only for comparing runs. A run has `groups` if each model that it timed was one
+    group's.
+    """
     if summary.groups:
         return summary.groups.sweep
     return summary.section if isinstance(summary, SweepTiming) else None
@@ -324,6 +337,7 @@ def _plan_warnings(planners: Sequence[Planner]) -> Iterator[str]:
         if not summary.complete:
             yield f"{summary.run} is unfinished, so a better layout may not have been measured yet."
         if not summary.source:
+            # `shareable` removes what may be secret, since people send the report on.
             yield from (f"{summary.run}: {warning}" for warning in shareable(summary).warnings)
 
     without_price = sum(planner.price_per_hour is None for planner in planners)

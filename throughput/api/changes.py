@@ -1,4 +1,9 @@
-"""What `compare` and `history` do."""
+"""What the commands `compare` and `history` do: find changes of speed between runs.
+
+A run is a folder with the timings of an experiment's layouts, such as 8 workers with 2 threads
+each. `with_its_groups` makes each timed model one group's, if the experiment has a model for each
+group of rows.
+"""
 
 import re
 from collections.abc import Sequence
@@ -22,6 +27,7 @@ def compare(
     """Compare two runs, each given as its folder or as an experiment file that is measured first.
 
     Two experiments are measured in turn, into `out`. `threshold` is the least change that counts.
+    It is a share, as in 0.05. The `observer` is told of the progress.
     """
     for path in (a, b):
         if not path.exists():
@@ -53,7 +59,8 @@ def _measure_like(
 ) -> Path:
     """Measure an experiment that is to be compared with a stored run, and return its folder.
 
-    It is measured as `grid` would, but with no trials of memory bandwidth.
+    It is measured as `grid` would, but with no trials of memory bandwidth, which a comparison does
+    not use.
     """
     from throughput.api.timed_groups import with_its_groups
     from throughput.benchmark.runs import run_grid
@@ -61,6 +68,7 @@ def _measure_like(
 
     setup = setup_of(experiment, measure={"bandwidth": False})
     grid = setup.experiment.grid
+    # A cell is one layout at one variant, which is a choice of rows and parameters.
     keys = (key_of(grid.variants[cell.variant], cell.layout) for cell in grid.cells)
     if not any(key in stored.layouts for key in keys):
         raise InputError(f"{experiment} shares no layout with {stored.run}; use the same [[grid]]")
@@ -101,6 +109,7 @@ def timings_of(folder: Path) -> RunTimings:
     if not isinstance(manifest, ClusterManifest):
         raise InputError(f"{folder}: this is a sweep, which times no layouts")
 
+    # A cluster has a run for each kind of host. `host` is the typical one, which stands for all.
     cluster = load_measured(folder)._figures
     if len(cluster.runs) > 1:
         raise InputError(f"{folder} has several kinds of host; use one of {listing(cluster.runs)}")

@@ -1,6 +1,8 @@
 """`throughput.cross_val_score`, `throughput.cross_validate` and `throughput.cross_val_predict`.
 
-Each calls scikit-learn's own function, and takes over the fits that it asks for.
+Each calls scikit-learn's own function, and takes over the fits that it asks for. Inside
+`fits_run_by`, the fits that scikit-learn hands to joblib go to a `DropInFolds`, which runs them on
+this package's workers and answers as joblib would.
 """
 
 import os
@@ -106,6 +108,7 @@ def cross_val_score(
     >>> throughput.cross_val_score(DecisionTreeClassifier(), X, y, cv=3).shape
     (3,)
     """
+    # A race stops the folds early if the trial is losing to the others of its study.
     race = None
     if trial is not None:
         from throughput.search.callers.studies.trial_race import race_for  # It imports Optuna.

@@ -12,7 +12,10 @@ from throughput.records.layout import Layout
 
 
 class ChoosesWorkers:
-    """The base of an estimator that takes a `layout`, a `scheduler` and a `cache`."""
+    """The base of an estimator that takes a `layout`, a `scheduler` and a `cache`.
+
+    A `scheduler` is the Dask cluster to train on: a client, an address or a scheduler file.
+    """
 
     layout: Layout | str | None
     scheduler: Any

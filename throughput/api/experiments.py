@@ -1,4 +1,9 @@
-"""`throughput.grid`, `throughput.tune` and `throughput.sweep`, which each run an experiment."""
+"""`throughput.grid`, `throughput.tune` and `throughput.sweep`, which each run an experiment.
+
+An experiment names the data, the model and the layouts to try. A layout is how a machine is divided
+among models: "8x2" is 8 workers with 2 threads each. The live page is a web page that shows a run's
+progress.
+"""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -151,6 +156,7 @@ def tune(
     True
     """
     limits = parse_limits(max_memory, max_latency)
+    # `blocks={}` sets the experiment's `[[grid]]` aside.
     setup = setup_of(experiment, X, y, blocks={}, label=label).within_budget(budget, limits)
     options = RunOptions(out, dashboard=dashboard, scheduler=scheduler)
     with measured(setup, options) as run:
@@ -220,12 +226,13 @@ def sweep(
     >>> throughput.sweep(DecisionTreeClassifier(), X, y, sweep=section).best_params
     {'max_depth': 3}
     """
+    # `blocks={}` sets the experiment's `[[grid]]` aside.
     setup = setup_of(experiment, X, y, blocks={}, sweep=sweep)
     machine = setup.machine if scheduler is None else None
     checked_layout = None if layout is None else usable_layout(layout, machine)
     options = RunOptions(out, resume, dashboard, scheduler)
     with (
-        restoring_environment(),
+        restoring_environment(),  # Importing scikit-learn adds variables to `os.environ`.
         swept(setup, checked_layout, options, accept_code_change) as result,
     ):
         result._write_reports()
@@ -236,11 +243,13 @@ def sweep(
 def measured(setup: ExperimentSetup, options: RunOptions, dry_run: bool = False) -> Iterator[Run]:
     """Measure an experiment, here or on a cluster, and yield the finished run.
 
-    The live page stays up during the block, in which the caller writes the reports.
+    The live page stays up during the block, in which the caller writes the reports. A `dry_run`
+    checks everything and measures nothing. A page's `listener` is its socket, on which Dask's pages
+    are served too.
     """
     if dry_run and options.scheduler is not None:
         raise InputError("a dry run checks this machine only; leave out the scheduler")
-    setup = with_its_groups(setup)
+    setup = with_its_groups(setup)  # With `by` in `[sweep]`, each timed model is one group's.
     if dry_run:
         yield Run(runs.dry_run(setup))
     elif options.scheduler is not None:
@@ -262,7 +271,9 @@ def swept(
 ) -> Iterator[Sweep]:
     """Train an experiment's sweep, and yield the result.
 
-    The live page stays up during the block, in which the caller writes the reports.
+    The live page stays up during the block, in which the caller writes the reports. With no
+    `layout`, one is chosen. `accept_code_change` lets a resumed sweep keep models that older code
+    trained.
     """
     from throughput.search.callers.sweeps.run import run_sweep
 

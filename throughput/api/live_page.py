@@ -1,4 +1,8 @@
-"""Keeps the dashboard's live page up to date, from the link's first use to the outcome."""
+"""Keeps the dashboard's live page up to date, from the link's first use to the outcome.
+
+The dashboard is a local web server. Its live page shows the progress of a run, which is a
+measurement or a sweep, above the report that is read from the run's folder.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -41,19 +45,23 @@ class LivePage(Observer):
         self._result: Run | Sweep | None = None
 
     def dashboard(self, link: str) -> None:
+        """Publish a first page, so that the link works as soon as it is shown."""
         self._show(Status("Starting the workers"))
         self._observer.dashboard(link)
 
     def began(self, folder: Path) -> None:
+        """Note the folder in which the run now exists, so that its report can be read."""
         self._folder = folder
         self._observer.began(folder)
 
     def progress(self, title: str, seconds_left: float | None, share: float | None = None) -> None:
+        """Show the current step, with a fresh report. `share` is the part of the work done."""
         self._observer.progress(title, seconds_left, share)
         self._read_report()
         self._show(Status(f"{self._verb}{title}", share or 0, seconds_left))
 
     def provisional(self, summary: Any) -> None:
+        """Pass on a measurement's first table. The page reads its own from the folder."""
         self._observer.provisional(summary)
 
     def warn(self, text: str) -> None:
@@ -68,13 +76,14 @@ class LivePage(Observer):
     def _show(self, status: Status) -> None:
         """Publish the page: this status, the warnings so far, and the report as last read."""
         blocks = [*live.status_section(status), Bullets(self._warnings), *self._report]
-        with writing_scratch():
+        with writing_scratch():  # The page is a temporary file, so this explains a full disk.
             self.listener.publish(self._html(blocks, is_running=True))
 
     def last_page(self, error: BaseException | None, is_tuning: bool) -> str:
         """Return the HTML of the outcome, above the same report as the stored page has.
 
-        `error` is what stopped the run, or None if it finished.
+        `error` is what stopped the run, or None if it finished. `is_tuning` says that it was a run
+        of `tune`, which can't be resumed.
         """
         if not error:
             assert self._result and self._result.path
@@ -96,6 +105,7 @@ class LivePage(Observer):
             self._reading_seconds += thread_time() - start
 
     def _html(self, blocks: Sequence[Block], is_running: bool) -> str:
+        """Render the page. While it `is_running`, it keeps asking the server for a newer one."""
         from throughput.reporting.files import drawn_charts, render_html
 
         stage = "running" if is_running else "ended"
@@ -108,7 +118,8 @@ def live_page(
 ) -> Iterator[LivePage | None]:
     """Serve a live page at an address during the block, and yield it, or None for "off".
 
-    At the end, a browser that has the page open gets the outcome.
+    At the end, a browser that has the page open gets the outcome. `verb` goes before the title of
+    each step, and the `observer` still gets all the progress.
     """
     with listening(address) as dashboard:
         if not dashboard:

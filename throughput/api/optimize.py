@@ -66,6 +66,8 @@ def optimize(
     where = driver.Where(machine, checked_layout, scheduler)
     caught = (catch,) if isinstance(catch, type) else tuple(catch)
     limits = Limits(n_trials, timeout)
+    # `Trials` turns the study's trials into tasks, which the driver runs on workers. An error that
+    # ends the study is held until the workers have stopped.
     with closing(Trials(study, objective, limits, caught, callbacks, show_progress_bar)) as trials:
         driver.train(trials.work(), where)
     trials.raise_any_error()

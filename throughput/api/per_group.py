@@ -1,4 +1,9 @@
-"""`throughput.PerGroup`."""
+"""`throughput.PerGroup`.
+
+A group is the rows with the same values in the columns of `by`, and those values are its key. A
+`Partition` divides rows into numbered groups. The model of all rows predicts for any group that has
+no model. Its number is `ALL_ROWS`, and its key in `models_` is None.
+"""
 
 import os
 import pickle
@@ -130,6 +135,7 @@ class PerGroup(ChoosesWorkers, PerGroupDefaults, MetaEstimatorMixin, BaseEstimat
         self.early_stopping_rounds = early_stopping_rounds
 
     def __sklearn_tags__(self) -> Any:
+        """Return the estimator's tags, but refuse sparse input, which has no columns of `by`."""
         tags = deepcopy(get_tags(self.estimator))
         tags.input_tags.sparse = False
         return tags
@@ -166,6 +172,8 @@ class PerGroup(ChoosesWorkers, PerGroupDefaults, MetaEstimatorMixin, BaseEstimat
 
         if not isinstance(self.min_rows, Integral) or self.min_rows < 1:
             raise InputError(f"min_rows: {self.min_rows!r} is not a whole number above zero")
+        # A polars or Arrow frame is divided as pandas. Its kind is noted, so that an estimator that
+        # may depend on it gets each group's rows in that kind again.
         frame_kind = FrameKind.of(X) if may_need_its_frame(self.estimator) else None
         options = FitOptions(frame_kind, checked_early_stopping_rounds(self.early_stopping_rounds))
 
@@ -185,7 +193,7 @@ class PerGroup(ChoosesWorkers, PerGroupDefaults, MetaEstimatorMixin, BaseEstimat
             return their_partition, _features_as_trained(rows, columns)
 
         groups = self._groups_to_train(partition)
-        with restoring_environment():
+        with restoring_environment():  # Libraries may add to `os.environ` as they load.
             machine, layout = machine_and_layout(self.layout, self.scheduler)
             where = Where(machine, layout, self.scheduler)
             data = {"X": features} if y is None else {"X": features, "y": y}
@@ -298,6 +306,7 @@ class PerGroup(ChoosesWorkers, PerGroupDefaults, MetaEstimatorMixin, BaseEstimat
 
     @property
     def _groups(self) -> GroupModels:
+        """The fitted models as one object, which sends each new row to its group's model."""
         classes = getattr(self, "classes_", None)
         return GroupModels(self.models_, self._without_model, classes, self._frame_kind)
 
@@ -331,7 +340,8 @@ class PerGroup(ChoosesWorkers, PerGroupDefaults, MetaEstimatorMixin, BaseEstimat
         gaps = int(pd.isna(y).sum())
         if gaps:
             raise InputError(f"y is missing in {plural(gaps, 'row')}; leave those out")
-        # A group of one class never reaches the estimator's own check. CatBoost takes fractions.
+        # A group of one class never reaches the estimator's own check for fractional labels.
+        # `library_of` limits this to scikit-learn, xgboost and LightGBM: CatBoost takes fractions.
         if np.asarray(y).dtype.kind == "f" and library_of(self.estimator):
             check_classification_targets(y)
         return y
@@ -363,7 +373,10 @@ class PerGroup(ChoosesWorkers, PerGroupDefaults, MetaEstimatorMixin, BaseEstimat
         return [np.unique(target) for target in np.asarray(y).T]
 
     def _partition_as_trained(self, X: Any) -> Partition:
-        """Divide new rows into groups, with each key spelled as it was in training."""
+        """Divide new rows into groups, with each key spelled as it was in training.
+
+        For example, a 32-bit float becomes the 64-bit key that training had.
+        """
         partition = self._partition_like(X, self._key_kinds)
         return self._groups.with_trained_keys(partition, self._columns)
 
@@ -384,7 +397,11 @@ class PerGroup(ChoosesWorkers, PerGroupDefaults, MetaEstimatorMixin, BaseEstimat
     def _set_fitted_attributes(
         self, X: Any, partition: Partition, fits: "GroupFits", classes: Any
     ) -> None:
-        """Keep the models, the results and what is needed to route new rows to their groups."""
+        """Keep the models, the results and what is needed to route new rows to their groups.
+
+        `fits` has a record of each group that was tried, and a span for each model: its place in
+        `fits.file`. `classes` is None unless the estimator is a classifier.
+        """
         self.models_ = StoredModels(has_plain_keys=not isinstance(self.by, list | tuple))
         for group, span in sorted(fits.spans.items()):
             key = None if group == ALL_ROWS else partition.keys[group]
@@ -419,6 +436,7 @@ class PerGroup(ChoosesWorkers, PerGroupDefaults, MetaEstimatorMixin, BaseEstimat
 
         A column of the key is renamed if a result has its name.
         """
+        # `order` lists the rows group by group, and `bounds` has where each group starts in it.
         first_rows = partition.order[partition.bounds[:-1]]
         keys = X[self._columns].iloc[first_rows].reset_index(drop=True)
         if results.keys() & set(self._columns):
@@ -435,7 +453,7 @@ class PerGroup(ChoosesWorkers, PerGroupDefaults, MetaEstimatorMixin, BaseEstimat
         partition = self._partition_as_trained(X)
         names = [name for name in self.feature_names_in_ if name not in self._columns]
         features = _columns_of(X, names)
-        if self._trained_columns:
+        if self._trained_columns:  # A model that was pickled by 0.2.0 has no record of their types.
             features = as_trained(features, self._trained_columns)
 
         params_by_row, other_params = split_params(params, len(X))
@@ -461,7 +479,10 @@ def _status_of(record: GroupFitted | None) -> str:
 
 
 def _choice_columns(records: list[GroupFitted | None]) -> dict[str, Any]:
-    """Return the columns of `results_` for what a search or early stopping chose, if either did."""
+    """Return the columns of `results_` for what a search or early stopping chose, if either did.
+
+    A record's `exact_params` is the pickle of the best parameters that its group's search found.
+    """
     columns = {}
     pickled_params = [record.exact_params if record else None for record in records]
     if any(pickled_params):

@@ -1,4 +1,9 @@
-"""What `throughput predict` does."""
+"""What `throughput predict` does.
+
+A sweep is a stored training job, which has saved its best model or one for each group of rows. A
+row whose group has no model is predicted by the model of all rows, and its fallback reason says
+why: the group was too small, failed, or is new.
+"""
 
 import csv
 import os
@@ -26,7 +31,11 @@ if TYPE_CHECKING:
 
 
 class Predicted(Struct):
-    """The JSON of `predict`. It holds the `predictions` only if they went to no file."""
+    """The JSON of `predict`. It holds the `predictions` only if they went to no file.
+
+    `unseen` counts, by column, the cells with a category that training never saw. `empty_rows`
+    counts the file's rows with every cell empty, which get a prediction too.
+    """
 
     run: str
     out: str | None

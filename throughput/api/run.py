@@ -1,4 +1,10 @@
-"""Stored runs and sweeps as Python sees them, and runs made from a table measured elsewhere."""
+"""Stored runs and sweeps as Python sees them, and runs made from a table measured elsewhere.
+
+A run timed layouts, which are ways to divide a machine among models: "8x2" is 8 workers with 2
+threads each. A variant is one choice of rows and parameters that it timed. A sweep trained real
+models: a search's candidates or, with `by`, a model for each group of rows. The model of all rows
+predicts for any group that has none.
+"""
 
 import os
 import warnings
@@ -83,6 +89,7 @@ class Run:
     """
 
     def __init__(self, figures: Summary, *kinds: Summary) -> None:
+        """Take the whole run's `figures` and, for a mixed cluster, those of each kind of host."""
         self.path = Path(figures.run) if figures.run else None
         self._figures = figures
         # The figures of each kind of host. Only a cluster can have several.
@@ -111,7 +118,10 @@ class Run:
 
     @cached_property
     def _summary(self) -> Summary:
-        """The figures with the fitted curves, whose slow imports a plan can do without."""
+        """The figures, with curves of how the speed scales fitted to them.
+
+        Fitting needs slow imports, so it waits for a report. A capacity plan does without it.
+        """
         return replace(self._figures, scaling=tuple(scaling_of(self._figures)))
 
     @property
@@ -127,7 +137,10 @@ class Run:
         return [Heading(title_of(self._summary)), *report, *closing_words(self._summary)]
 
     def _page(self, is_running: bool = False) -> list[Block]:
-        """Return the report for a page. People send those on, so it holds no secrets."""
+        """Return the report for a page. People send those on, so it holds no secrets.
+
+        While the run `is_running`, this is the report so far, for the live page.
+        """
         if is_running:
             return list(running_report(shareable(self._figures)))
         return list(run_report(shareable(self._summary)))
@@ -257,7 +270,7 @@ class Sweep:
         return group_models.fallback_reasons(saved.partition(frame))
 
     def _predictions(self, frame: Any) -> "Predictions":
-        """Predict raw rows, and warn of the levels and groups that training never saw."""
+        """Predict raw rows, and warn of the categories and groups that training never saw."""
         predictions = self._model.predict(frame)
         if predictions.unseen:
             warnings.warn(describe_unseen_levels(predictions.unseen), stacklevel=3)
@@ -302,6 +315,7 @@ class Sweep:
 
     @property
     def _statuses(self) -> set[str]:
+        """The statuses that any of the sweep's models has, such as "ok" and "failed"."""
         return self._summary.statuses
 
     @cached_property
@@ -319,7 +333,10 @@ class Sweep:
         return blocks
 
     def _page(self, is_running: bool = False) -> list[Block]:
-        """Return the report for a page. People send those on, so it holds no secrets."""
+        """Return the report for a page. People send those on, so it holds no secrets.
+
+        While the sweep `is_running`, this is the report so far, for the live page.
+        """
         report = group_report if self._summary.by else sweep_report
         return list(report(self._shareable, self._manifest.about, is_running))
 
@@ -388,7 +405,11 @@ def load(path: str | os.PathLike[str]) -> Run | Sweep:
 
 @contextmanager
 def blaming_damaged_run(folder: Path) -> Iterator[None]:
-    """Report arithmetic that fails in the block as damage to the run in this folder."""
+    """Report arithmetic that fails in the block as damage to the run in this folder.
+
+    A file that was edited or corrupted may parse, and still hold values that no run could have
+    stored.
+    """
     try:
         yield
     except (ArithmeticError, LookupError, ValueError) as error:
@@ -411,8 +432,10 @@ def import_table(
     if cores and cpus and cores > cpus:
         raise InputError(f"--cores {cores} is more than --cpus {cpus}; CPUs include siblings")
 
+    # `shown_cpus` is the number of CPUs that the table itself gives, if any.
     records, shown_cpus, notes = read_published(table, data_spec(reading))
     cpus = cpus or shown_cpus
+    # Control characters are spelled out, so that a stored name can't steer a terminal.
     name = printable(table.name)
     if label:
         label = printable(label)

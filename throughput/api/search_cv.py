@@ -1,4 +1,10 @@
-"""`throughput.GridSearchCV` and `throughput.RandomizedSearchCV`."""
+"""`throughput.GridSearchCV` and `throughput.RandomizedSearchCV`.
+
+scikit-learn's own `fit` still runs. A `DropInSearch` takes over the fits that it hands to joblib,
+and runs them on this package's workers. Its `results` has a batch for each time that scikit-learn
+asked for some candidates to be evaluated. A candidate is unfinished if pruning, the time budget or
+Ctrl-C left it without a result on some fold.
+"""
 
 import math
 import os
@@ -28,7 +34,8 @@ from throughput.units import parse_seconds
 class _OnPlacedWorkers(ChoosesWorkers, SearchDefaults):
     """The base of the search classes, which takes over the fits that scikit-learn asks for.
 
-    Everything else is scikit-learn's own.
+    Everything else is scikit-learn's own. Placed workers are those that have CPUs or a GPU of their
+    own. `SearchDefaults` has the options that a search pickled by an older release lacks.
     """
 
     cv: Any
@@ -62,6 +69,7 @@ class _OnPlacedWorkers(ChoosesWorkers, SearchDefaults):
         """
         machine, layout = machine_and_layout(self.layout, self.scheduler)
         where = Where(machine, layout, self.scheduler, self.n_jobs)
+        # Early stopping holds rows out in the way that `cv` divides them.
         rule = FoldsRule(order_of(self.cv), params.get("groups"))
         search = DropInSearch(self, where, self._options(rule))
         if is_full_and_unsorted(X):  # xgboost would misread such a sparse matrix.
@@ -79,6 +87,7 @@ class _OnPlacedWorkers(ChoosesWorkers, SearchDefaults):
 
         self.layout_ = search.layout_used
         self.sharing_ = summarise_sharing(search.records)
+        # A worker refitted the best during the search, so scikit-learn timed no real training.
         if search.early_refit:
             self.refit_time_ = search.early_refit.record.seconds
         self._add_columns(search)
@@ -96,7 +105,9 @@ class _OnPlacedWorkers(ChoosesWorkers, SearchDefaults):
     def __setattr__(self, name: str, value: Any) -> None:
         """Set an attribute, and let a running search prepare `best_estimator_` for its refit.
 
-        scikit-learn sets that attribute just before it fits the estimator.
+        scikit-learn sets that attribute just before it fits the estimator. If a worker has already
+        refitted the best candidate, that `fit` is made to take the worker's model and train
+        nothing.
         """
         if name == "best_estimator_":
             search = DropInSearch.of(self)
@@ -107,7 +118,8 @@ class _OnPlacedWorkers(ChoosesWorkers, SearchDefaults):
     def _run_search(self, evaluate_candidates: Any, *, callback_ctx: Any = None) -> None:
         """Run scikit-learn's search, and note its candidates before any fit is asked for.
 
-        They are not noted if a subclass overrides this method, since it may yet change them.
+        The `DropInSearch` could otherwise learn them only from every fit's arguments, which is
+        slow. They are not noted if a subclass overrides this method, since it may yet change them.
         """
         search = DropInSearch.of(self)
         is_overridden = type(self)._run_search is not _OnPlacedWorkers._run_search
@@ -122,7 +134,7 @@ class _OnPlacedWorkers(ChoosesWorkers, SearchDefaults):
             raise InputError(f"prune: {self.prune!r} is not True or False")
         has_several_metrics = isinstance(self.scoring, list | tuple | set | dict)
         if self.prune and has_several_metrics and not isinstance(self.refit, str):
-            raise InputError(UNNAMED_METRIC)
+            raise InputError(UNNAMED_METRIC)  # Pruning follows the one metric that `refit` names.
         with located("time_budget"):
             seconds = None if self.time_budget is None else parse_seconds(self.time_budget)
 
@@ -148,6 +160,8 @@ class _OnPlacedWorkers(ChoosesWorkers, SearchDefaults):
             columns["pruned"] = _is_unfinished(search)
         if self.early_stopping_rounds:
             batches = search.results
+            # scikit-learn's own dicts were given their rounds for the refit. These are as asked
+            # for.
             columns["params"] = [params for batch in batches for params in batch.candidates]
             mean_rounds = [
                 rounds or math.nan for batch in batches for rounds in batch.mean_rounds()

@@ -1,4 +1,9 @@
-"""`throughput.cluster`, and the choice of a layout that it shares with the searches."""
+"""`throughput.cluster`, and the choice of a layout that it shares with the searches.
+
+A layout is how a machine is divided among models: "8x2" is 8 workers with 2 threads each. With
+streams, a GPU worker trains several models at once, each on a thread. The supervisor is a child
+process that runs the Dask scheduler and the workers.
+"""
 
 import math
 from collections.abc import Iterator
@@ -57,11 +62,12 @@ def cluster(layout: Layout | str, *, dashboard: str | None = "off") -> Iterator[
     chosen = usable_layout(layout, machine)
     with ExitStack() as stack:
         listener = stack.enter_context(dashboards.listening(dashboard))
-        with restoring_environment():
+        with restoring_environment():  # Libraries may add to `os.environ` as they load.
             plan = PoolPlan(Preload(), chosen, for_user_tasks=True)
             supervisor = stack.enter_context(closing(Supervisor(machine, listener, plan)))
             client = supervisor.start_pool(chosen)
         if listener:
+            # The link opens a run's progress page. There is no run, so it leads on to Dask's own.
             listener.publish('<meta http-equiv="refresh" content="0; url=/status">')
             stack.enter_context(dask.config.set({"distributed.dashboard.link": listener.link}))
         yield client

@@ -86,6 +86,7 @@ class Child:
             self._connection.send_bytes(message)
 
     def send_socket(self, server: socket) -> None:
+        """Give the child a copy of a listening socket. If it has ended, receiving says so."""
         with suppress(OSError):
             PROCESSES.send_socket(self._connection, server, self.pid)
 
@@ -110,6 +111,7 @@ class Child:
         return self._connection.poll(timeout_seconds)
 
     def terminate(self) -> None:
+        """Ask the process to end, and don't wait for it."""
         self._group.terminate()
 
     def kill(self) -> None:
@@ -135,7 +137,11 @@ def start_module(
     cpus: Collection[int],
     tidies_up: bool = False,
 ) -> tuple[ProcessGroup, Connection]:
-    """Start a fresh process that runs `main(connection)` of a module."""
+    """Start a fresh process that runs `main(connection)` of a module.
+
+    Return its process group, and this end of the connection. All that it prints goes to `output`.
+    It is pinned to `cpus`, if there are any. One that `tidies_up` has `exit_handlers` to run.
+    """
     path = json.dumps([str(Path(entry).absolute()) for entry in sys.path])
     arguments = ["-P", "-c", _BOOT, path, module, str(os.getpid()), json.dumps(list(cpus))]
     return PROCESSES.start_python(arguments, env, output, tidies_up)
@@ -195,7 +201,7 @@ def boot(module: str, parent: str, cpus: str, connection: str) -> NoReturn:
     # This name keeps the connection open, so the parent sees its end only when the status is set.
     to_parent = PROCESSES.parents_connection(connection)
     try:
-        with importing_libraries():
+        with importing_libraries():  # This pauses the garbage collector, which slows imports.
             main = import_module(module).main
         main(to_parent)
     except (EOFError, ConnectionError):

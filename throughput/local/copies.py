@@ -1,4 +1,8 @@
-"""Runs copies of a user's program in a layout, with no Dask: what `throughput run` does."""
+"""Runs copies of a user's program in a layout, with no Dask: what `throughput run` does.
+
+A layout is how a machine is divided among models: "8x2" is 8 workers with 2 threads each. A slot is
+one worker's CPUs and GPU. Streams are several models at once on the threads of one GPU worker.
+"""
 
 import shutil
 import subprocess
@@ -36,7 +40,7 @@ def run_copies(
     """Run a program `count` times, or by default once in each slot of a layout.
 
     Each copy starts in the first free slot. A program whose arguments have `{workers}` starts its
-    own, so it gets all the slots as one. `tell` is called with a sentence for each failure.
+    own workers, so it gets all the slots as one. `tell` is called with a sentence for each failure.
     """
     if layout.streams > 1:
         raise InputError(f"{layout} has streams, and {NO_THREADS}; choose a layout without them")
@@ -49,6 +53,7 @@ def run_copies(
     if not shutil.which(program):
         raise InputError(f'"{program}" is not a program that can be run; there is no shell')
 
+    # The variables mark the copies and all that they start, to be killed if this process dies.
     with PROCESSES.guarding_programs() as marker_variables:
 
         def start_copy(index: int, slot: Slot) -> ProcessGroup:
@@ -92,6 +97,7 @@ def _run_all(
 
 
 def _start(argv: list[str], env: Mapping[str, str], slot: Slot) -> ProcessGroup:
+    """Start one copy, pinned to a slot's CPUs."""
     try:
         return PROCESSES.start_program(argv, env, slot.cpus)
     except OSError as error:

@@ -1,4 +1,10 @@
-"""The caller's side of the dashboard: its port, and the live page that the supervisor serves."""
+"""The caller's side of the dashboard: its port, and the live page that the supervisor serves.
+
+The caller is the process that the user started. The supervisor is its child, which runs the Dask
+scheduler and serves Dask's pages too. The live page shows a run's progress. The caller writes it to
+the file `LIVE_PAGE` in a temporary scratch folder, and the supervisor touches `LAST_VIEW` there
+whenever a browser asks for it.
+"""
 
 import re
 import secrets
@@ -54,7 +60,11 @@ class Dashboard:
 
     @contextmanager
     def served_from(self, scratch: Path) -> Iterator[None]:
-        """Let a supervisor serve the page from its scratch folder, and take over afterwards."""
+        """Let a supervisor serve the page from its scratch folder, and take over afterwards.
+
+        The time of the last view is taken over too, so that `end` knows whether a browser is
+        watching.
+        """
         self.close()
         self._scratch = scratch
         try:
@@ -70,7 +80,11 @@ class Dashboard:
                     own_server.viewed_at = monotonic() - unseen_seconds
 
     def end(self, draw_last_page: Callable[[], str]) -> None:
-        """Send the run's final page to a browser that is watching. If none is, return at once."""
+        """Send the run's final page to a browser that is watching. If none is, return at once.
+
+        A browser is watching if it asked for the page lately, or has a request waiting on the
+        socket.
+        """
         viewed_at = self._own_server.viewed_at if self._own_server else None
         is_open = viewed_at is not None and monotonic() - viewed_at < _OPEN_PAGE_SECONDS
         readable, _, _ = select.select([self.server], [], [], 0)
@@ -141,4 +155,5 @@ def _bind(address: str | None) -> socket.socket:
 
 
 def is_off(address: str | None) -> bool:
+    """Whether a `dashboard` option turns the dashboard off. None means the usual address."""
     return address is not None and address.strip().lower() == "off"

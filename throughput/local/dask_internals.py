@@ -21,14 +21,18 @@ def count_running(scheduler: Any) -> int:
 
 
 def set_task_seconds(prefix: str, seconds: float, dask_scheduler: Any) -> None:
-    """Tell a scheduler how long the tasks of one name take, which it would learn by running one."""
+    """Tell a scheduler how long the tasks of one name take, which it would learn by running one.
+
+    An adaptive cluster is sized by that time, and placeholder tasks never run. Dask passes
+    `dask_scheduler`.
+    """
     task_prefix = dask_scheduler.task_prefixes.get(prefix)
     if task_prefix:
         task_prefix.duration_average = seconds
 
 
 def forget_services(scheduler: Any, address: str) -> None:
-    """Keep a scheduler's pages from linking to a worker's own."""
+    """Keep a scheduler's pages from linking to a worker's own pages, which are turned off."""
     scheduler.workers[address].services.clear()
 
 
@@ -61,7 +65,10 @@ def slow_heartbeat(worker: Any) -> None:
 
 
 def load_certificates() -> None:
-    """Have Tornado read the system's certificates now, and not at the first TLS connection."""
+    """Have Tornado read the system's certificates now, and not at the first TLS connection.
+
+    A process calls this before it forks workers, so that each of them need not spend 30 ms on it.
+    """
     from tornado import netutil
 
     # Before version 6.6, Tornado does so as it is imported.
@@ -81,6 +88,7 @@ def thread_count(worker: Any) -> int:
 
 
 def memory_limit_bytes(worker: Any) -> int | None:
+    """Return the limit that Dask sets on a worker's memory, or None if it sets none."""
     limit: int | None = worker.memory_manager.memory_limit
     return limit
 
@@ -93,7 +101,11 @@ def holds_key(worker: Any, key: str) -> bool:
 
 
 async def fetch(worker: Any, sender: str, key: str) -> Collection[object] | None:
-    """Have a worker fetch a key as Dask would. Return the keys that came, or None if it is busy."""
+    """Have a worker fetch a key as Dask would. Return the keys that came, or None if it is busy.
+
+    `sender` is the address of the worker that has the key, and the one that may be busy. The data
+    is dropped, since only its transfer is being timed.
+    """
     from distributed.worker import get_data_from_worker
 
     answer = await get_data_from_worker(worker.rpc, [key], sender, who=worker.address)

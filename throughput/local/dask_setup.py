@@ -1,4 +1,8 @@
-"""Dask inside this package's own processes. The caller's configuration is never touched."""
+"""Dask inside this package's own processes. The caller's configuration is never touched.
+
+The caller is the process that the user started. The supervisor is its child, which runs a private
+scheduler. A trial is a few seconds of timed training. `scratch` is their temporary folder.
+"""
 
 import logging
 from concurrent.futures import ThreadPoolExecutor
@@ -83,7 +87,8 @@ def start_scheduler(
     """Start the supervisor's private Dask scheduler, with no workers yet.
 
     `settings` override the usual ones. If it `is_timed`, it is for trials: Dask's charts are then
-    loaded now, so that no trial includes their import.
+    loaded now, so that no trial includes their import. With a `dashboard`, its pages are served
+    only to requests that carry the token.
     """
     import dask
     from distributed import LocalCluster, SchedulerPlugin
@@ -92,6 +97,7 @@ def start_scheduler(
 
     routes = _ROUTES if dashboard else []
     configure_dask(settings | {"scheduler.http.routes": routes})
+    # The live page's route finds the scratch folder by this setting too.
     dask.config.set(temporary_directory=str(scratch))
     cluster = LocalCluster(
         n_workers=0,

@@ -5,6 +5,10 @@ shares the libraries' pages. It never trains, because a fork after OpenMP has ru
 
 Libraries read their thread counts and OpenMP settings once, as they load. So the supervisor keeps
 a fork server for each set of variables that workers need.
+
+The supervisor is the fork servers' parent, and runs the Dask scheduler. The workload is the code
+that trains a model, and a `Preload` names it and any other modules to import. A layout is how a
+machine is divided among models: "8x2" is 8 workers with 2 threads each.
 """
 
 import gc
@@ -59,7 +63,10 @@ class ForkServers:
         self.import_seconds: float | None = None
 
     def start(self, layouts: Iterable[Layout]) -> list[Layout]:
-        """Start fork servers without waiting for them, and return a layout for each."""
+        """Start the fork servers that some layouts need, without waiting for them.
+
+        Return one layout for each server that was started, by which `get` finds it.
+        """
         layout_by_key = {self._key(layout): layout for layout in layouts}
         distinct = list(layout_by_key.values())[:MAX_FORK_SERVERS]
         for layout in distinct:
@@ -94,7 +101,7 @@ class ForkServers:
         return server
 
     def close_unused(self, kept: Layout) -> None:
-        """End the fork servers that were started for other layouts."""
+        """End the fork servers that were started on a guess, and that `kept` does not need."""
         for key in self._starting.keys() - {self._key(kept)}:
             self._starting.pop(key).close()
 
@@ -111,8 +118,9 @@ class ForkServers:
     def _key(self, layout: Layout) -> _Key:
         """Return the key of a layout's fork server, or None if its workers can't be forked.
 
-        Fresh processes are needed for OpenMP's binding, and for the user's own code on GPUs, which
-        may start CUDA as it loads.
+        Fresh processes are needed if OpenMP is to bind threads, which it does to the CPUs that it
+        has as it loads. They are also needed for the user's own code on GPUs, which may start CUDA
+        as it loads. A loader has a `library_module` only if the model is known to be a library's.
         """
         binds_threads = any(name in BINDING_VARIABLES for name, _ in layout.env)
         loader = self._preload.loader
@@ -124,7 +132,10 @@ class ForkServers:
 
 
 def start_workers(server: Child, config: WorkerConfig, numbers: Iterable[int]) -> list[int]:
-    """Have a fork server start the workers with these numbers, and return their process ids."""
+    """Have a fork server start the workers with these numbers, and return their process ids.
+
+    A worker's number is the position of its slot, which is its CPUs and GPU, in `config.slots`.
+    """
     envs = {number: layout_variables(config.layout, config.slots[number]) for number in numbers}
     pids: list[int] = server.call("start_workers", config, envs)
     return pids
@@ -156,6 +167,7 @@ class _ForkServer:
     def __init__(self, connection: Connection, preload: Preload, may_fork: bool) -> None:
         self._connection = connection
         self._workload = _import_for_workers(preload) if may_fork else None
+        # The imports may have started a thread or a child, which a forked worker would lack.
         self._forks = may_fork and PROCESSES.is_safe_to_fork()
         # Each worker's config and number, and the handles of the fresh ones, by process id.
         self._workers: dict[int, tuple[WorkerConfig, int]] = {}
@@ -190,10 +202,11 @@ class _ForkServer:
         return dead
 
     def was_any_stopped(self) -> bool:
-        """Whether a signal has paused any worker."""
+        """Whether a signal has paused any worker, which would spoil its timings."""
         return PROCESSES.was_a_child_stopped()
 
     def stop_workers(self) -> None:
+        """Kill every worker, forked or fresh, and all that they have started."""
         for child in self._fresh.values():
             child.kill()
         for child in self._fresh.values():
@@ -218,6 +231,7 @@ class _ForkServer:
 
         try:
             self._connection.close()
+            # Only the GPU differs between workers. The server started with the other variables.
             os.environ["CUDA_VISIBLE_DEVICES"] = env["CUDA_VISIBLE_DEVICES"]
             with config.log(number).open("a+b") as log:
                 send_output_to(log, log)
@@ -238,7 +252,7 @@ def _has_loaded_cuda() -> bool:
 
 def _import_for_workers(preload: Preload) -> Workload | None:
     """Import all that forked workers will need, and return the workload, if there is one."""
-    with importing_libraries():
+    with importing_libraries():  # This pauses the garbage collector, which slows imports.
         configure_dask()
         dask_internals.load_certificates()  # Or each worker would take 30 ms to do so.
         for module in ("numpy.random", *preload.modules):

@@ -2,6 +2,10 @@
 
 A forked process has only the thread that forked it. It hangs if it waits for any other, or for a
 lock that another held. So `fork_hazard` must find nothing before each fork.
+
+The caller is the process that the user started. Known libraries are those whose use of threads is
+understood, such as NumPy, scikit-learn and xgboost. `References.packages` are the other installed
+packages that some code uses.
 """
 
 import gc
@@ -53,6 +57,7 @@ def fork_hazard(references: References) -> str | None:
     """
     if not PROCESSES.can_fork:
         return "this system can't fork"
+    # These bind or limit a library's threads as it loads, and so would overrule a worker's CPUs.
     binding_variables = (os.environ.keys() & OVERRULED_VARIABLES) - set(THREAD_COUNT_VARIABLES)
     if binding_variables:
         return f"{min(binding_variables)} is set"
@@ -73,6 +78,7 @@ def fork_hazard(references: References) -> str | None:
         if thread:
             return f"a library has a thread of its own ({thread})"
 
+    # A forked worker is cut off from the caller's sockets, so such a connection would break.
     other_packages = references.packages - _WITHOUT_CONNECTIONS
     if other_packages and PROCESSES.has_connections():
         return f"{min(other_packages)} may have a connection open"
@@ -91,8 +97,8 @@ def fork_worker(
 
     def run() -> NoReturn:
         gc.freeze()  # Or the collector would write to, and so copy, every object's page.
-        sys.settrace(None)
-        signal.set_wakeup_fd(-1)
+        sys.settrace(None)  # The caller's debugger or tracer must not follow the worker.
+        signal.set_wakeup_fd(-1)  # Or the worker's signals would wake the caller's event loop.
         PROCESSES.detach_files([workers_end.fileno(), *(file.fileno() for file in kept)])
         send_output_to(log, log)
         _open_own_streams()

@@ -2,6 +2,9 @@
 
 So the caller need not import the user's code, nor open a CUDA context that would keep its own
 workers off an exclusive card.
+
+A workload is the code that trains a model, and a job is the threads, device and parameters that one
+model is given. The caller is the process that the user started.
 """
 
 import pickle
@@ -40,7 +43,12 @@ _TRAINING_LIBRARIES = ("catboost", "cupy", "jax", "lightgbm", "numba", "tensorfl
 
 
 class Inspection(Struct, frozen=True):
-    """What loading the workload showed. `forms` are the conversions that its data needs."""
+    """What loading the workload showed. `forms` are the conversions that its data needs.
+
+    `fingerprint` is a hash of a model that was given in Python. `gpu_problems` are what would keep
+    it from using a GPU. `uses_all_threads` says that every thread which a model is given does some
+    work.
+    """
 
     forms: "list[Form]"
     fingerprint: str | None
@@ -90,7 +98,9 @@ def check_in_subprocess(
 
 def loaded_environment() -> Environment:
     """Describe the software of a process that has loaded a workload."""
-    import_module("numpy")  # A function may import it late, and the probe runs on it.
+    # NumPy is loaded so that its BLAS library is recorded. A user's function may import it only as
+    # it runs, and the measurement of memory bandwidth uses it in any case.
+    import_module("numpy")
     packages = [name for name in _TRAINING_LIBRARIES if name in sys.modules]
     return read_environment(packages, loaded_thread_pools())
 
@@ -98,7 +108,10 @@ def loaded_environment() -> Environment:
 def _check_in_child(
     loader: WorkloadLoader, check: bytes, timeout_seconds: float, scratch: Path
 ) -> Any:
-    """Start a process that calls `run_check` with a pickled function, and return its answer."""
+    """Start a process that calls `run_check` with a pickled function, and return its answer.
+
+    `helper_variables` gives that process one thread and no GPU.
+    """
     with closing(Child(__name__, helper_variables(), scratch / "inspection.log")) as child:
         child.send(("run_check", (loader, check)))
         try:
@@ -109,13 +122,13 @@ def _check_in_child(
 
 def main(connection: Connection) -> None:
     """Run as the child process, whose parent calls this module's `run_check`."""
-    garbage.collect_rarely()
+    garbage.collect_rarely()  # The collector would slow the imports.
     serve(connection, sys.modules[__name__])
 
 
 def run_check(loader: WorkloadLoader, check: bytes) -> Any:
     """In the child, load the workload and call the pickled function `check` with it."""
-    with located("workload", "."):
+    with located("workload", "."):  # An error then names its key in full, as in "workload.params".
         workload = loader.load()
     return pickle.loads(check)(workload)  # Only now can the user's classes be found.
 

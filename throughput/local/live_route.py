@@ -1,6 +1,9 @@
 """The dashboard's `/throughput` route, and the check of the token on every route.
 
-Dask imports this module for its `routes`.
+Dask imports this module for its `routes`. The route serves the live page, which shows a run's
+progress. It runs in the supervisor, which is the process of the Dask scheduler. The caller, which
+the user started, writes the page to the file `LIVE_PAGE` in a scratch folder that both share. The
+token is a secret in the dashboard's link.
 """
 
 import asyncio
@@ -112,6 +115,7 @@ class _Page(RequestHandler):
         self._scratch = Path(dask.config.get("temporary-directory"))
 
     async def get(self) -> None:
+        """Send the page. A token from the link becomes a cookie, so that Dask's pages open too."""
         (self._scratch / LAST_VIEW).touch()  # Its time tells the caller that a page is open.
         if "wait" in self.request.query_arguments:
             await asyncio.sleep(REFRESH_SECONDS)

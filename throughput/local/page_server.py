@@ -1,4 +1,9 @@
-"""Serves the live page from the caller, once the supervisor has gone."""
+"""Serves the live page from the caller, once the supervisor has gone.
+
+The live page shows a run's progress. The caller is the process that the user started, and the
+supervisor is its child that runs the Dask scheduler and serves the page until then. An open page
+polls with `wait` in its query, and the server sets the pace by delaying each answer.
+"""
 
 import asyncio
 import socket
@@ -19,7 +24,11 @@ _POLL_SECONDS = 0.02
 
 
 class PageServer:
-    """Serves the HTML in `page` from a thread, which runs from its making until `close`."""
+    """Serves the HTML in `page` from a thread, which runs from its making until `close`.
+
+    `server` is a listening socket, which stays open afterwards. Only requests with the `token` get
+    the page.
+    """
 
     def __init__(self, server: socket.socket, token: str, page: str) -> None:
         self.page = page

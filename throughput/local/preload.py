@@ -7,7 +7,10 @@ if TYPE_CHECKING:
 
 
 class Preload(NamedTuple):
-    """What to import once, so that no worker has to."""
+    """What to import once, so that no worker has to.
+
+    `loader` loads the code that trains a model, and `modules` names any other imports.
+    """
 
     loader: "WorkloadLoader | None" = None
     modules: tuple[str, ...] = ()

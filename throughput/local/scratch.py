@@ -33,5 +33,5 @@ def writing_scratch() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        working_folder()  # This raises if that folder has gone, which is the likelier cause.
+        working_folder()  # This raises if the current folder was deleted, the likelier cause.
         raise MeasurementError(f"{error}; if the disk is full, point TMPDIR at another") from None

@@ -1,6 +1,8 @@
 """The caller's handle on the supervisor process, which owns the Dask scheduler and the workers.
 
-A supervisor either runs timed trials, or keeps a pool of workers alive for a client to use.
+A supervisor either runs timed trials, or keeps a pool of workers alive for a client to use. A trial
+is a few seconds of training at one layout, such as 8 workers with 2 threads each. The caller is the
+process that the user started, and the workload is the code that trains a model.
 """
 
 import os
@@ -25,7 +27,11 @@ if TYPE_CHECKING:
 
 
 class TrialPlan(NamedTuple):
-    """What is to be timed. With no `loader`, the only trials are the bandwidth probe's."""
+    """What is to be timed. With no `loader` of a workload, only memory bandwidth is measured.
+
+    `variants` are the choices of rows and parameters. `uses_all_threads` says that every thread
+    which a model is given does some work.
+    """
 
     loader: WorkloadLoader | None
     layouts: tuple[Layout, ...]
@@ -49,7 +55,8 @@ class Supervisor:
     """Starts the supervisor process without waiting for it, and passes calls on to it.
 
     With no `pool`, it is for trials. It ends when it is closed or this process ends. Until then,
-    its workers can read whatever is put in `scratch`.
+    its workers can read whatever is put in `scratch`. It also serves the pages of a `dashboard`, on
+    that one's socket.
     """
 
     def __init__(
@@ -69,7 +76,7 @@ class Supervisor:
             self._process.send((machine, self.scratch, token, pool))
             if dashboard:
                 self._process.send_socket(dashboard.server)
-                # This must end first, since the process removes the folder as it ends.
+                # The dashboard must stop writing first: the process removes `scratch` as it ends.
                 stack.enter_context(dashboard.served_from(self.scratch))
             self._stack = stack.pop_all()
         self._is_default_client = bool(pool and pool.for_user_tasks)
@@ -100,6 +107,7 @@ class Supervisor:
         return cast(Failure, self._call("exit_reason", pid))
 
     def close(self) -> None:
+        """Close any client, end the process with its workers, and remove `scratch`."""
         self._stack.close()
 
     def _call(self, method: str, *arguments: Any) -> Any:

@@ -1,4 +1,13 @@
-"""The supervisor process. It owns the Dask scheduler, the dashboard and the fork servers."""
+"""The supervisor process. It owns the Dask scheduler, the dashboard and the fork servers.
+
+It either runs trials or keeps a pool of workers alive, for the caller: the process that the user
+started. A trial is a few seconds of timed training at one layout, such as 8 workers with 2 threads
+each. A slot is one worker's CPUs and GPU, and its streams are the models that it trains at once. A
+fork server is a child that imports the model's code once, and starts workers.
+
+A request has `models_per_run` if it times a command that starts its own workers, and trains that
+many models in one run.
+"""
 
 import math
 import os
@@ -47,7 +56,7 @@ _FOR_USER_TASKS = {"scheduler.allowed-failures": 3, "scheduler.work-stealing": T
 
 def main(connection: Connection) -> None:
     """Run as the supervisor: start the scheduler, and answer the caller until it goes."""
-    garbage.collect_rarely()
+    garbage.collect_rarely()  # The collector would slow the imports.
     machine, scratch, token, pool = connection.recv()
     exit_handlers.append(lambda: shutil.rmtree(scratch, ignore_errors=True))
     SYSTEM.set_affinity(machine.cpu_ids)  # OpenMP may have narrowed the calling thread's mask.
@@ -86,7 +95,7 @@ class _Supervisor:
         self._exit_reasons: dict[int, Failure] = {}
 
     def prepare(self, work: TrialPlan) -> float | None:
-        """Start the fork servers together. Return the CPU seconds of the first one's imports."""
+        """Get ready for trials, and return the CPU seconds of the first fork server's imports."""
         from distributed import Client
 
         self._work = work
@@ -99,7 +108,11 @@ class _Supervisor:
         return self._fork_servers.import_seconds
 
     def run(self, request: Request) -> Trial:
-        """Run a trial. Run it again if it was paused, and once more if a process was killed."""
+        """Run a trial. Run it again if it was paused, and once more if a process was killed.
+
+        A pause, such as Ctrl-Z or a suspend, spoils the timings. A kill may be chance, so only the
+        second one fails the trial.
+        """
         pauses = 0
         kills = 0
         while pauses < _MAX_PAUSES:
@@ -178,10 +191,11 @@ class _Supervisor:
         trial = None
         if request:
             loader = self._work.loader
+            # A variant is the rows and parameters to time. With no loader there is no model.
             variant = self._work.variants[request.cell.variant] if loader else Variant()
             fixed_params = loader.spec.params if loader else {}
             params = fixed_params | variant.params
-            if request.models_per_run:
+            if request.models_per_run:  # The command is told how many workers to start.
                 params["workers"] = layout.workers
             trial = TrialConfig(request, loader, params, variant.rows, folder / "counters")
 
@@ -194,6 +208,7 @@ class _Supervisor:
         config = self._worker_config(layout, request.slots, request)
         cards = (uuid for slot in request.slots if slot.gpu for uuid in slot.gpu.split(","))
         try:
+            # The caller is named so that it does not count as other work on a card.
             with gpu_meters(cards, caller=os.getppid()) as meters:
                 trial = RunningTrial(
                     config,
@@ -210,19 +225,21 @@ class _Supervisor:
         return replace(trial, threads=self._threads_per_model(trial))
 
     def _threads_per_model(self, trial: Trial) -> int | None:
-        """Work out how many threads a trial's models really had. None if the trial was fatal.
+        """Work out how many threads a trial's models really had.
 
         `trial.threads` is the most that were seen working in one worker. A model that was given two
-        CPUs counts as having two threads, even if it used only one.
+        CPUs counts as having two threads, even if it used only one. None is for a trial that failed
+        or timed out.
         """
         asked = trial.cell.layout.threads
         if trial.fatal:
             return None
-        if trial.request.models_per_run:  # A pool's threads can't be told apart by model.
+        if trial.request.models_per_run:  # A command's threads can't be told apart by model.
             return asked
 
         streams = trial.request.streams
         telemetry = trial.telemetry
+        # The other kinds of trial look for the cause of a slowdown, and may run artificial loads.
         if telemetry and telemetry.worker_cpu_seconds and trial.request.kind in ("layout", "race"):
             busy_cpus = max(telemetry.worker_cpu_seconds) / telemetry.seconds / streams
             if busy_cpus > asked + 0.5:  # The model takes no notice of the layout.
@@ -230,6 +247,7 @@ class _Supervisor:
 
         # Threads that come and go are all counted when seen, so that count is only an upper limit.
         seen = math.ceil((trial.threads or 0) / streams)
+        # One busy thread counts only for a workload that is known to keep all its threads busy.
         if seen and (seen > 1 or self._work.uses_all_threads):
             return min(seen, asked)
         return min(asked, len(trial.request.slots[0].cpus))

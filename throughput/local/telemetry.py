@@ -1,4 +1,9 @@
-"""Telemetry for one window, read by the supervisor so that the workers do nothing but train."""
+"""Telemetry for one window, read by the supervisor so that the workers do nothing but train.
+
+A window is the timed part of a trial, after its warm-up. The supervisor is the process that runs
+the trial, and the fork server is the workers' parent. A process's `share_bytes` is its fair share
+of the pages that it shares with others, and its `private_bytes` are its alone.
+"""
 
 from collections.abc import Sequence
 from math import ceil
@@ -39,7 +44,7 @@ class TelemetrySampler:
     stand for the rest.
 
     `fork_server` and `workers` are process ids. `active_threads` is the most threads that one
-    worker was seen to use at once.
+    worker was seen to use at once. `slots` have the workers' CPUs, and `meters` read their GPUs.
     """
 
     def __init__(
@@ -100,11 +105,12 @@ class TelemetrySampler:
             for before, after in zip(first.workers, last.workers, strict=True)
             if before is not None and after is not None
         )
+        # Some systems forget the CPU time of a child that has ended, so the sum may be too low.
         misses_children = self._has_seen_children and not SYSTEM.counts_ended_children
         is_complete = len(worker_seconds) == len(self._workers) and not misses_children
 
         def not_ours(cpus: Sequence[int] | set[int]) -> tuple[float | None, float | None]:
-            """Return stolen time, and other processes' time, on these CPUs."""
+            """Return the seconds that a hypervisor and other processes each took on these CPUs."""
             if not is_complete or not all(cpu in first.cpus and cpu in last.cpus for cpu in cpus):
                 return None, None
             idle = sum(last.cpus[cpu].idle_seconds - first.cpus[cpu].idle_seconds for cpu in cpus)
@@ -174,6 +180,7 @@ class TelemetrySampler:
         return SYSTEM.process_trees(self._fork_server, workers)
 
     def _read_counters(self, trees: dict[int, list[int]]) -> _Counters:
+        """Read the running totals now. A worker's CPU time includes that of all in its tree."""
         return _Counters(
             moment=perf_counter(),
             workers=[SYSTEM.cpu_seconds(trees[pid]) for pid in self._workers],

@@ -1,4 +1,14 @@
-"""Runs one trial from the supervisor: launch, warm up, start together, supervise, collect."""
+"""Runs one trial from the supervisor: launch, warm up, start together, supervise, collect.
+
+A trial times one layout, such as 8 workers with 2 threads each, and its window is the timed part.
+The supervisor is the process that runs the Dask scheduler for the caller, which the user started.
+The fork server is the workers' parent. A slot is one worker's CPUs and GPU, and its streams are the
+threads on which it trains a model each. Most workers have one stream.
+
+In a trial of the kind "layout" or "race", every worker trains. The other kinds, such as the
+`CONTROLS`, look for the cause of a slowdown, and may run artificial loads. A trial is cut, or
+stopped early, once it is sure to be slower than its request's `cutoff`.
+"""
 
 import errno
 import os
@@ -30,7 +40,8 @@ if TYPE_CHECKING:
 _WORTH_WAITING_SECONDS = 60
 # Workers that keep fewer CPUs than this busy are doing nothing.
 _IDLE_CPUS = 0.02
-# A layout may pay once for what the baseline lacks, so its warm-up is not cut short before this.
+# The cutoff allows only for the baseline layout's start-up. Another may have one-off costs of its
+# own, so its warm-up is not cut short before this.
 # Oversubscribed threads get no such grace: they spin against each other, and are slow for good.
 _ONE_OFF_SECONDS = 15
 # Workers that take turns must each finish this many models.
@@ -147,7 +158,10 @@ class RunningTrial:
         return perf_counter() - start
 
     def _warm_up(self, sampler: TelemetrySampler) -> int:
-        """Warm every worker up, and return the fewest models that each must then finish."""
+        """Warm every worker up, and return the fewest models that each must then finish.
+
+        Workers that took turns must finish more, so that the order of their queue evens out.
+        """
         start = perf_counter()
         cutoff = self._request.cutoff
         layout = self._request.cell.layout
@@ -194,7 +208,8 @@ class RunningTrial:
     ) -> tuple[Telemetry, float, list[Window]]:
         """Run the timed window, which all workers start together.
 
-        Return its telemetry, the timestamp of its middle, and each stream's part in it.
+        Return its telemetry, the timestamp of its middle, and each stream's part in it. It stays
+        open until each stream has finished `min_models`.
         """
         self._counters.reset(self._request.first_index)
         start = perf_counter() + 0.05 + 0.01 * len(self._numbers)  # Time for every task to arrive.
@@ -213,7 +228,7 @@ class RunningTrial:
 
         telemetry = sampler.telemetry()
         middle = time() - telemetry.seconds / 2
-        self._counters.release()
+        self._counters.release()  # The workers have stayed busy for the telemetry, and may stop.
         while not all(future.done() for future in self._futures):
             self._supervise(None, start, None)
             sleep(0.01)
@@ -222,7 +237,10 @@ class RunningTrial:
         return telemetry, middle, self._results()
 
     def _submit(self, stage: str, window: tuple[float, int] | None) -> None:
-        """Send a `run_stage` task to each stream. `stage` names the tasks on Dask's pages."""
+        """Send a `run_stage` task to each stream. `stage` names the tasks on Dask's pages.
+
+        `window` is the start time and the fewest models to finish, or None for the warm-up.
+        """
         kind = self._request.kind
         label = f"{stage} {self._request.cell.layout.shape}"
         if kind != "layout":
@@ -253,6 +271,7 @@ class RunningTrial:
 
         for result in results:
             if isinstance(result, ModelError):
+                # A full disk is no fault of the layout's, so it ends the whole run.
                 if result.disk_full:
                     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
                 raise _Stopped("failed", result.failure)
@@ -305,6 +324,7 @@ class RunningTrial:
         if any(busy_since[number] and self._futures[number].done() for number in self._numbers):
             self._results()  # This raises its failure.
 
+        # A command that starts its own workers trains many models in each run that is counted.
         models_each = self._request.models_per_run or 1
         now = perf_counter()
         timeout = self._request.timeout_seconds * models_each
@@ -339,6 +359,7 @@ class RunningTrial:
         rates = self._counters.rates.tolist()
         if not all(rates):
             return trial
+        # A cut trial's own `seconds_per_model` is a lower limit, which the estimate must respect.
         estimate = max(1 / sum(rates), trial.seconds_per_model)
         return replace(trial, estimated_seconds_per_model=estimate)
 
@@ -365,6 +386,7 @@ class PauseDetector:
         return max(time() - self._last_beat - _HEARTBEAT_SECONDS, self._longest)
 
     def _beat(self) -> None:
+        """Wake at every heartbeat for ever, and keep the longest delay."""
         while True:
             sleep(_HEARTBEAT_SECONDS)
             self._longest = self.longest_seconds

@@ -1,4 +1,11 @@
-"""A worker's part in a trial: its warm-up, its timed window, and the counters that it shares."""
+"""A worker's part in a trial: its warm-up, its timed window, and the counters that it shares.
+
+A trial times one layout, such as 8 workers with 2 threads each, as its `Request` describes. The
+supervisor is the process that runs it. The workload is the code that trains a model, given the
+model's index. A GPU worker may have several streams, which are threads that train a model each, and
+each counts as a worker here. A load is busywork for the CPUs or the memory, which some workers run
+in place of models to show how neighbours slow a model.
+"""
 
 import copy
 import errno
@@ -116,7 +123,11 @@ class SharedCounters:
 
 
 class TrialConfig(Struct, frozen=True):
-    """The trial that a worker is started for. `counters` is the file of its `SharedCounters`."""
+    """The trial that a worker is started for. `counters` is the file of its `SharedCounters`.
+
+    `loader` loads the workload, `params` are the model's, and `rows` limits the data to its first
+    rows.
+    """
 
     request: Request
     loader: WorkloadLoader | None
@@ -158,7 +169,9 @@ _ON_GPU = WarmUpRule(block_seconds=0.5, tolerance=0.03, max_seconds=20)
 def warm_up(run_model: Callable[[], float], request: Request, setup_seconds: float) -> WarmUp:
     """Train blocks of models until their times settle, or the warm-up's time is up.
 
-    `run_model` trains one model and returns its seconds.
+    `run_model` trains one model and returns its seconds. One block is enough if the request
+    `warms_up_once`, or if it is about as fast as the `usual_latency` of earlier trials.
+    `setup_seconds` is only recorded.
     """
     rule = _ON_GPU if request.cell.layout.gpus else _ON_CPU
     max_seconds = max(rule.max_seconds, 2 * request.seconds)
@@ -242,6 +255,8 @@ class TrialWorker:
         models: list[Model] = []
         is_model = request.runs_model(self._number)
         indices = self._indices() if is_model else repeat(0)
+        # Every model is counted, but only so many are recorded one by one, to keep the record
+        # small.
         max_kept = MAX_MODELS_KEPT // len(counters.finished) + 10 if is_model else 0
         if self._is_pool or not is_model:
             min_models = 1
@@ -297,6 +312,7 @@ class TrialWorker:
         if not request.runs_model(self._number):
             if request.kind == CPU_LOAD:
                 return loads.cpu_load()
+            # These are the size of the load's arrays, and the passes over them in one round.
             return loads.memory_load(request.stream_bytes, request.stream_passes)
 
         assert self._workload and loader
@@ -314,7 +330,11 @@ class TrialWorker:
         return self._workload.prepare(job, data)
 
     def _prepare_thread(self) -> None:
-        """Set this thread up as one of a GPU's several streams, if it is one."""
+        """Set this thread up as one of a GPU's several streams, if it is one.
+
+        Such a thread takes GPU memory from CUDA's pool, so that freeing it does not stall the
+        others.
+        """
         if self._request.streams > 1:
             gpu_threads.prepare_stream()
 
@@ -329,7 +349,7 @@ class TrialWorker:
     def _run_model(self, index: int) -> tuple[float, Outcome]:
         """Train one model, and return its seconds and outcome. The counters show it in flight."""
         self._counters.busy_since[self._number] = perf_counter()
-        report_progress.set(self._note_progress)
+        report_progress.set(self._note_progress)  # A workload that knows its progress calls this.
         self._model_start = perf_counter()
         outcome = self._fit(index)
         seconds = perf_counter() - self._model_start
@@ -343,7 +363,8 @@ class TrialWorker:
         """Update this worker's rate as a model reports the `share` of its training that is done.
 
         The first report is 0. The model counts for the part of its expected time that has passed.
-        If the trial no longer needs it, it is ended.
+        If the trial no longer needs it, it is ended. The rate gives an estimate for a trial that is
+        stopped before its models end.
         """
         if self._counters.released:
             self._counters.busy_since[self._number] = 0.0
@@ -368,6 +389,7 @@ def run_stage(number: int, window: tuple[float, int] | None) -> WarmUp | Window 
     """
     from distributed import get_worker
 
+    # The process put a `TrialWorker` for each of its streams there as it started.
     worker: TrialWorker = dask_internals.extensions(get_worker())["trial"][number]
     try:
         return worker.measure(*window) if window else worker.warm_up()

@@ -1,6 +1,10 @@
-"""A worker process: placed first, then a real Dask worker that runs a task on each stream.
+"""A worker process: pinned to its CPUs first, then a Dask worker with a thread for each stream.
 
 Nothing heavy is imported until the process is pinned, since OpenMP reads the mask as it loads.
+
+A slot is one worker's CPUs and GPU, and its streams are the models that it trains at once. A trial
+is a few seconds of timed training, and the workload is the code that trains a model. A fork server
+is a parent process that loads the workload once, and forks workers.
 """
 
 import asyncio
@@ -53,6 +57,7 @@ def run_worker(config: WorkerConfig, number: int, workload: Workload | None) -> 
     """Pin this process to its slot's CPUs, and be a Dask worker until that closes.
 
     `workload` is the one that a fork server has loaded. If it is None, a trial's is loaded here.
+    Some of a trial's workers run only an artificial load, and need none.
     """
     SYSTEM.set_affinity(config.slots[number].cpus)
     numpy = sys.modules.get("numpy")

@@ -2,6 +2,10 @@
 
 The worker only passes bytes on. What is measured never joins the user's scheduler, which would
 give it other people's tasks, and lose their data when it stopped.
+
+The agent is that process, and it measures the host. A lease is a small Dask key that the caller
+keeps on the worker. The agent ends when the lease is freed, which the scheduler does if the caller
+goes.
 """
 
 import asyncio
@@ -53,10 +57,14 @@ class Agent:
         self._exchange((cpus, opening))
 
     def call(self, method: str, *arguments: Any) -> Any:
+        """Call a method of the object that `open` made in the process, and return its result."""
         return self._exchange((method, arguments))
 
     def release(self) -> list[tuple[str, Any]]:
-        """Fail any call in progress, and return the leases that keep the process alive."""
+        """Fail any call in progress, and return the leases that keep the process alive.
+
+        Each is a worker's address and a Dask future, for the caller to free.
+        """
         self._is_wanted = False
         return [] if self._lease is None else [(self._address, self._lease)]
 
@@ -75,7 +83,7 @@ async def _start_agent(lease: str, cards: str, dask_worker: Any) -> None:
 
     `cards` are the UUIDs of the GPUs that it may see, joined by commas.
     """
-    env = variables_before_nanny(dask_worker)
+    env = variables_before_nanny(dask_worker)  # One that Dask's Nanny sets would slow the models.
     if cards:
         env["CUDA_VISIBLE_DEVICES"] = cards
     try:
@@ -93,7 +101,10 @@ async def _relay(lease: str, message: bytes) -> bytes:
 
 @contextmanager
 def _agent_process(env: dict[str, str], folder: Path) -> Iterator[Callable[[bytes], bytes]]:
-    """Run an agent process, and yield a function that sends it a message and returns the answer."""
+    """Run an agent process, and yield a function that sends it a message and returns the answer.
+
+    `folder` is its TMPDIR, so that all its temporary files can be removed when it ends.
+    """
     env = env | {"TMPDIR": str(folder)}
     exchange_lock = Lock()
     child = Child(__name__, env, folder / "agent.log", tidies_up=True)

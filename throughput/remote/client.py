@@ -46,6 +46,7 @@ class ClusterClient:
 
     def __init__(self, client: "Client") -> None:
         self.client = client
+        # It shows the scheduler how much work waits here, so that an adaptive cluster grows.
         self.demand = Demand(client, self.run_in_loop)
         self._threads: dict[str, int] = {}
         self._refreshed_at = -_REFRESH_SECONDS
@@ -118,6 +119,8 @@ class ClusterClient:
 
     def scatter_to(self, address: str, value: Any) -> Any:
         """Return a Dask future of a value on one worker. It is freed when this client goes."""
+        # Unhashed, equal values get keys of their own. The value goes by way of the scheduler,
+        # since this client may be unable to reach the worker.
         scatter: Callable[..., Any] = self.client.scatter
         placing = self.run_in_loop(
             lambda: scatter([value], workers=[address], hash=False, direct=False)
@@ -131,6 +134,7 @@ class ClusterClient:
         """Free some leases, and give their workers a moment to clear up.
 
         Each is a worker's address and the Dask future that keeps something alive there.
+        `release_state` ends that thing at once, and returns when its files and processes have gone.
         """
         with suppress(SchedulerLost):
             asked = [
@@ -171,13 +175,13 @@ def connected(scheduler: Any, dashboard: str | None, observer: Observer) -> Iter
         try:
             yield cluster
         finally:
-            cluster.demand.withdraw()
+            cluster.demand.withdraw()  # Or an adaptive cluster would stay large for no work.
 
 
 @contextmanager
 def _open_client(scheduler: Any) -> Iterator["Client"]:
     """Connect to an address or through a scheduler file, or borrow a client and leave it open."""
-    import_distributed()
+    import_distributed()  # On a thread, so that Ctrl-C can't leave it half imported.
     from distributed import Client
 
     if isinstance(scheduler, Client):

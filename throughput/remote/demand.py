@@ -39,6 +39,7 @@ class Demand:
         missing = count - len(self._placeholders)
         if missing:
             keys = [f"{_NAME}-{uuid4().hex}" for _ in range(missing)]
+            # The function is never called, so any will do.
             self._placeholders += self._client.map(
                 int, range(missing), key=keys, resources={_NAME: 1}
             )

@@ -72,11 +72,16 @@ class Messages:
         self._placed: dict[str, Any] = {}
 
     def close(self) -> None:
+        """Free the messages that the senders hold."""
         for future in self._placed.values():
             future.release()
 
     def time(self, count: int, both_ways: bool) -> Transfer:
-        """Measure the bytes a second that the first `count` pairs move, all at the same time."""
+        """Measure the bytes a second that the first `count` pairs move, all at the same time.
+
+        With `both_ways`, each worker of a pair sends to the other. The result has the rate of all
+        the pairs together, and the mean for one pair.
+        """
         cluster = self._cluster
         pairs = self._pairs[:count]
         routes = [(sender.address, receiver.address) for sender, receiver in pairs]

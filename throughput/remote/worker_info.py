@@ -47,7 +47,7 @@ class WorkerInfo(Struct, frozen=True):
 
     @property
     def card(self) -> str | None:
-        """The GPU that "cuda" means in this worker."""
+        """The UUID of the GPU that "cuda" means in this worker: its first, or None."""
         return next((card.uuid for card in self.machine.gpus.cards), None)
 
 
@@ -72,7 +72,10 @@ def request_info(cluster: ClusterClient, address: str) -> Future[WorkerInfo | st
 
 
 def worker_infos(cluster: ClusterClient) -> list[WorkerInfo]:
-    """Describe every worker of a cluster. Raise InputError if any can't take part."""
+    """Describe every worker of a cluster. Raise InputError if any can't take part.
+
+    A worker can't if it gives no answer, or lacks this version of this package.
+    """
     addresses = sorted(cluster.refresh_threads())
     requests = {address: request_info(cluster, address) for address in addresses}
     wait(requests.values(), _INFO_SECONDS + len(requests) / 10)
@@ -140,6 +143,7 @@ def other_training_library(worker: WorkerInfo, first: WorkerInfo) -> str | None:
 
 def library_version_warnings(workers: Sequence[WorkerInfo]) -> Iterator[str]:
     """Yield a warning for each library whose version on some worker is not this process's."""
+    # With no extra packages or thread pools, this reads only the usual libraries' versions.
     for name, version in read_environment((), ()).packages.items():
         others = {worker.packages.get(name, "none") for worker in workers} - {version}
         if others:

@@ -79,7 +79,10 @@ async def release_state(lease: str) -> None:
 
 
 def variables_before_nanny(worker: Any) -> dict[str, str]:
-    """Return a worker's environment without its Nanny's variables, one of which slows malloc."""
+    """Return a worker's environment without its Nanny's variables, one of which slows malloc.
+
+    It is for a process whose speed is to be measured. A Nanny is Dask's parent of a worker.
+    """
     import dask
 
     from_nanny = dask.config.get("distributed.nanny.pre-spawn-environ") if worker.nanny else {}

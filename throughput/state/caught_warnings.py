@@ -1,4 +1,8 @@
-"""Applies the caller's warning filters in a worker, and brings the fits' warnings back."""
+"""Applies the caller's warning filters in a worker, and brings the fits' warnings back.
+
+The caller is the process that the user started. A layout is this package's choice of workers and
+threads, by which it sets a model's `n_jobs`.
+"""
 
 import pickle
 import threading
@@ -59,6 +63,7 @@ _caught_by_thread: dict[int, list[CaughtWarning]] = {}
 @contextmanager
 def _catching(filters: list[Any]) -> Iterator[list[CaughtWarning]]:
     """Collect the warnings of this thread that pass the filters. Other threads' are shown."""
+    # The first thread to get here installs the filters, and the last to leave removes them.
     with _callers_filters.held(partial(_collecting, filters)):
         caught: list[CaughtWarning] = []
         _caught_by_thread[threading.get_ident()] = caught
@@ -112,6 +117,7 @@ def _collector(show_others: Any) -> Any:
 
 
 def _load_or_none(pickled: bytes) -> Any:
+    """Unpickle a filter or a category, or return None if this process lacks what it needs."""
     with suppress(Exception):
         return pickle.loads(pickled)
     return None

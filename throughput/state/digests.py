@@ -1,4 +1,9 @@
-"""Short summaries of values and of code, which differ if those do."""
+"""Short summaries of values and of code, which differ if those do.
+
+They show whether a fit has changed a variable, and whether a worker's imported code and values are
+the same as those of the process that sent it work. `MISSING` is the value of a variable that does
+not exist.
+"""
 
 import pickle
 import zlib
@@ -34,7 +39,7 @@ def value_digest(value: Any) -> int:
 def code_digest(value: Any, outer: tuple[Any, ...] = ()) -> Any:
     """Summarise a function or a class alike in any process, or return None for another value.
 
-    A class counts by its bases and the names of its methods, each of which is a variable itself. A
+    A class counts by its bases and the names of its methods, whose code is compared separately. A
     function counts by its bytecode, closure and defaults. `outer` are the functions that hold this
     one, so that one which holds itself does not recurse for ever.
     """
@@ -42,12 +47,14 @@ def code_digest(value: Any, outer: tuple[Any, ...] = ()) -> Any:
         methods = [name for name, member in vars(value).items() if isinstance(member, FunctionType)]
         return [base.__qualname__ for base in value.__mro__], sorted(methods)
 
+    # `function_in` unwraps a property, a static or class method, or a cached function.
     function = value if isinstance(value, FunctionType) else function_in(value)
     if function is None:
         return None
     if function in outer:
         return function.__qualname__
 
+    # `Variable` reads an empty cell as MISSING, where Python would raise.
     cells = [Variable("", cell, "cell_contents").value() for cell in function.__closure__ or ()]
     defaults = function.__defaults__ or ()
     keyword_defaults = function.__kwdefaults__ or {}
@@ -94,6 +101,7 @@ def _contents_of_library_object(value: Any) -> list[Any] | None:
     if package == "pandas" and kind.__name__.startswith(("Datetime", "Timedelta", "Period")):
         return [value.asi8] if hasattr(value, "asi8") else None
     if package == "scipy" and hasattr(value, "has_sorted_indices"):
+        # The sum of the values' bytes is the same in any order.
         return [value.shape, value.indptr, int(value.data.view("u1").sum())]
     if package in ("numpy", "sklearn") and kind.__name__.lower().endswith(_WITH_MEMOS):
         return [(name, member) for name, member in vars(value).items() if name not in _MEMOS]
@@ -114,7 +122,8 @@ class _Digester(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         """Tell pickle what to write for an object. NotImplemented leaves that to pickle.
 
-        The pickle is never loaded, so `tuple` only serves to wrap what stands for the object.
+        The pickle is never loaded, so `tuple` only serves to wrap what stands for the object. Code
+        and the global random generators count only by their names.
         """
         kind = type(value)
         if value is tuple:
@@ -126,6 +135,7 @@ class _Digester(cloudpickle.Pickler):  # type: ignore[misc]
         contents = _contents_of_library_object(value)
         if contents is not None:
             return tuple, (contents,)
+        # cloudpickle has its own way to pickle these.
         if kind in self.dispatch_table:
             return NotImplemented
         try:
@@ -134,4 +144,5 @@ class _Digester(cloudpickle.Pickler):  # type: ignore[misc]
             return tuple, (id(value),)
 
     def _add_buffer(self, buffer: pickle.PickleBuffer) -> None:
+        """Add an array's memory to the checksum, without copying it into the pickle."""
         self.write(buffer.raw())

@@ -1,4 +1,8 @@
-"""Tells the user's own code from an installed package's, and from the libraries that we know."""
+"""Tells the user's own code from an installed package's, and from the libraries that we know.
+
+That decides how a fit may be sent to a worker. The user's code may depend on any of its variables,
+and an unknown package on threads or connections that a fork would break.
+"""
 
 import os
 import site
@@ -37,6 +41,7 @@ def is_own_module(module: str | None) -> bool:
     if not location:  # A namespace package has only folders.
         location = next(iter(variables.get("__path__", ())), None)
     if location is None:
+        # With no file, it is built into Python, made by Cython as it runs, or made by the user.
         return package not in sys.stdlib_module_names and not package.startswith("_cython")
     return not is_installed(location)
 

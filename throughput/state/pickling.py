@@ -1,8 +1,10 @@
 """Pickles what passes between the caller and its workers, so that the user's classes stay theirs.
 
 cloudpickle sends a script's functions and classes by value. What comes back is then a copy, which
-plain `pickle` can't save, and loading it overwrites the methods of the original class. So each
-such definition gets a token, under which the caller and each worker know their own.
+plain `pickle` can't save, and loading it overwrites the methods of the original class. So each such
+definition gets a token, under which the caller and each worker know their own. The caller is the
+process that the user started. A definition is a function or a class, and its token is a random name
+for it.
 """
 
 import pickle
@@ -53,6 +55,7 @@ def take_tokens(by_token: Mapping[str, Any]) -> None:
     for token, definition in by_token.items():
         _definitions[token] = definition
         _tokens[definition] = token
+        # The variables that it uses may have changed since its copy was made.
         _copies.pop(definition, None)
 
 
@@ -75,7 +78,7 @@ def dumps_error(error: BaseException) -> bytes:
     from tblib import pickling_support
 
     with suppress(Exception):
-        pickling_support.install(error)
+        pickling_support.install(error)  # This makes its traceback picklable.
         pickled = dumps(error)
         pickle.loads(pickled)  # Some exceptions can be pickled but not loaded.
         return pickled
@@ -85,7 +88,7 @@ def dumps_error(error: BaseException) -> bytes:
 def definition_of(token: str, copy: bytes | None) -> Any:
     """Return the function or class that has a token here, or else load its pickled `copy`.
 
-    Saved models name this function.
+    Pickles call this as they load. Saved models name it, so it must not be moved or renamed.
     """
     if copy is None or token in _definitions:
         return _definitions[token]
@@ -104,7 +107,10 @@ def is_found_by_name(definition: Any) -> bool:
 
 
 def holds_singleton(value: Any) -> bool:
-    """Whether a value is a `functools.cache` function of no arguments that holds its result."""
+    """Whether a value is a `functools.cache` function of no arguments that holds its result.
+
+    Such a result acts as a global variable, so a worker needs the caller's own.
+    """
     if type(value) is not _CACHED_FUNCTION or not value.cache_info().currsize:
         return False
     return not signature(value).parameters
@@ -132,6 +138,7 @@ class ByValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
         }
 
     def reducer_override(self, value: Any) -> Any:
+        """Say how to rebuild each kind of value that the class treats in its own way."""
         if id(value) in self._generators:
             return _global_generator, (self._generators[id(value)],)
         if id(value) in self.by_name:
@@ -201,6 +208,6 @@ def _global_generators() -> list[Any]:
 
 def _global_generator(position: int) -> Any:
     """Return this process's own global generator at a position in `_global_generators`."""
-    import numpy.random  # noqa: F401
+    import numpy.random  # noqa: F401 (the list has NumPy's generator only once this is loaded)
 
     return _global_generators()[position]

@@ -2,6 +2,10 @@
 
 Objects are walked as pickle would walk them. The user's own functions are followed through their
 bytecode, to the global variables and the attributes of modules that they name.
+
+The findings decide what a worker must be sent, and whether it can be forked or reused. The user's
+own code is any that is not installed. Known libraries are a fixed list, such as NumPy and
+scikit-learn, that keep no connection and start no thread that a fork would miss.
 """
 
 import dis
@@ -118,12 +122,19 @@ class References:
 
     @property
     def is_stateless(self) -> bool:
-        """Whether a worker that has run this code is as good as new for later work."""
+        """Whether a worker that has run this code is as good as new for later work.
+
+        `STATELESS_PACKAGES` are other packages whose fits are known to leave nothing behind.
+        """
         return not self.definitions and self.packages <= STATELESS_PACKAGES
 
     @property
     def shared_generator(self) -> str | None:
-        """The label of a variable that holds a random generator, if any does."""
+        """The label of a variable that holds a random generator, if any does.
+
+        Fits draw from it in turn, so workers with a copy each would repeat one another's draws.
+        Roots are left out.
+        """
         return min(self.generators - self.roots.keys(), default=None)
 
     @property
@@ -154,7 +165,7 @@ class References:
         elif kind.__name__ in _NATIVE_DATA.get(kind.__module__, ()):
             self._need_fork(f"{self._label} holds a {kind.__name__}, which can't be pickled")
         elif _is_generator(value):
-            if not is_global_generator(value):
+            if not is_global_generator(value):  # The global ones are seeded for each fit.
                 self.generators.add(self._label)
         elif _is_table(value):
             self._add_package(kind.__module__)
@@ -178,11 +189,14 @@ class References:
             self._unvisited += (
                 (self._label, accessor) for accessor in (wrapper.fset, wrapper.fdel)
             )
-        if holds_singleton(wrapper):
+        if holds_singleton(wrapper):  # The cached result of a function of no arguments.
             self._add_variable(f"{wrapped.__qualname__}()", wrapper, "")
 
     def _note_object(self, value: Any) -> None:
-        """Check an ordinary object: refuse an open text file, and notice output set to polars."""
+        """Check an ordinary object: refuse an open text file, and notice output set to polars.
+
+        A transformer with that output imports polars as it runs, though no code names it.
+        """
         if isinstance(value, io.TextIOWrapper):  # cloudpickle would take a copy of its text.
             raise TypeError("it holds an open file")
         output_config = _attributes_of(value).get("_sklearn_output_config", {})
@@ -235,7 +249,7 @@ class References:
 
         if isinstance(definition, type):
             self._add_class(definition, is_own)
-        elif is_own or not is_found_by_name(definition):
+        elif is_own or not is_found_by_name(definition):  # A library's closure may hold anything.
             self._add_function(definition)
 
     def _add_import_location(self, definition: FunctionType | type) -> None:
@@ -339,6 +353,7 @@ class References:
                 for name in names:
                     self._add_if_patched(namespace, name)
                 continue
+            # Which object an assignment is to can't be told, so it may be to any module or class.
             names |= self._attributes_set
             if is_dynamic:
                 names |= {name for name in namespace if not name.startswith("_")}

@@ -1,4 +1,8 @@
-"""NumPy's and Python's global random generators, which unseeded models draw from."""
+"""NumPy's and Python's global random generators, which unseeded models draw from.
+
+Each fold, group or Optuna trial gets seeds that follow from the state of the user's process. So a
+seeded program gives the same results whichever worker runs each fit.
+"""
 
 import copy
 import pickle
@@ -39,7 +43,8 @@ class Seeds(NamedTuple):
     def advance_global_generators(self, include_python: bool) -> None:
         """Draw from each global generator that still gives these seeds, so the next search differs.
 
-        Python's generator is left alone unless `include_python` is true.
+        Draws in workers don't move this process's generators. Python's is left alone unless
+        `include_python` says that the fits may have used it.
         """
         now = self.of_global_state()
         if now.numpy == self.numpy:
@@ -59,6 +64,7 @@ def global_state() -> tuple[Any, Any]:
 
 
 def set_global_state(state: tuple[Any, Any]) -> None:
+    """Put both global generators in the states that `global_state` returned."""
     numpy_state, python_state = state
     np.random.set_state(numpy_state)
     random.setstate(python_state)

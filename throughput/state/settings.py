@@ -1,4 +1,8 @@
-"""The settings that a program has given to its libraries, and its working folder."""
+"""The settings that a program has given to its libraries, and its working folder.
+
+They are read in the caller, which is the process that the user started, so that a fit in a worker
+behaves as it would there. A layout is this package's choice of each worker's threads and GPU.
+"""
 
 import os
 import sys
@@ -21,7 +25,11 @@ _without_autologging = ProcessWide()
 
 
 class Settings:
-    """The settings of the calling thread when this was made, to be put in force in a worker."""
+    """The settings of the calling thread when this was made, to be put in force in a worker.
+
+    `filters` are its warning filters. `is_seeded` says that the program has called
+    `np.random.seed`.
+    """
 
     def __init__(self) -> None:
         self.filters = CallersFilters()
@@ -70,7 +78,10 @@ class Settings:
 
 
 def without_autologging() -> AbstractContextManager[None]:
-    """Keep MLflow from making a run of each fit, as it does inside scikit-learn's own searches."""
+    """Return a context in which MLflow logs no run for each fit, as in scikit-learn's searches.
+
+    The switch is the whole process's, so it stays off until the last thread has left the context.
+    """
     autologging = sys.modules.get("mlflow.utils.autologging_utils")
     if autologging:
         return _without_autologging.held(autologging.disable_autologging)

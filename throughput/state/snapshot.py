@@ -2,6 +2,11 @@
 
 The process imports the user's modules from their files. Each variable that then differs from the
 caller's is set to the caller's value. Code that differs can't be mended, and is an error.
+
+The caller is the process that the user started. `NeedsCaller` is the error which says that the work
+must run there, since a worker would give another result. `References` lists the user's functions,
+classes and variables that a value uses. A digest is a summary by which two values, or two pieces of
+code, are compared.
 """
 
 import mmap
@@ -60,8 +65,10 @@ class Snapshot(NamedTuple):
         raises NeedsCaller.
         """
         assignments = list(_assignments(references))
+        # Either is set only if something was met that a fresh process can't be given.
         if references.unshareable or references.fork_only_reason:
             assignments = [assignment for assignment in assignments if _can_be_pickled(assignment)]
+        # By these tokens, what a worker sends back refers to the caller's classes, and not copies.
         definitions = pickling.give_tokens(references.definitions.values())
         settings = list(_settings_of_packages(references))
         modules = {name: is_own_module(name) for name in references.modules if name != "__main__"}
@@ -80,7 +87,10 @@ class Snapshot(NamedTuple):
 
     @classmethod
     def mapped(cls, file: IO[bytes], is_writable: bool = False) -> "Snapshot":
-        """Map the file that `write` wrote. Processes share the arrays' pages until one writes."""
+        """Map the file that `write` wrote. Processes share the arrays' pages until one writes.
+
+        With `is_writable`, a process may write to the arrays, and changes only its own copy.
+        """
         access = mmap.ACCESS_COPY if is_writable else mmap.ACCESS_READ
         content = memoryview(mmap.mmap(file.fileno(), 0, access=access))
         index_start = int.from_bytes(content[-_LENGTH_BYTES:])
@@ -130,7 +140,10 @@ class Snapshot(NamedTuple):
 
 
 def dumps_with_state(value: Any, label: str) -> bytes:
-    """Pickle a model so that loading it in another process also restores the caller's state."""
+    """Pickle a model so that loading it in another process also restores the caller's state.
+
+    `label` names the model in error messages, as in "the estimator".
+    """
     pickled, buffers = Snapshot.of(value, References({label: value}))
     with suppress(TypeError):  # It takes no weak reference.
         _originals[hash(pickled)] = value
@@ -175,6 +188,7 @@ def _assignments(references: References) -> Iterator[_Assignment]:
         value = variable.value()
         if owner is None or value is MISSING:
             continue
+        # A cached function of no arguments counts as the result that it holds, and not as code.
         code = None if pickling.holds_singleton(value) else code_digest(value)
         if code and isinstance(value, _DESCRIPTORS):
             value = None  # It is only compared, since pickle can't find its function by name.
@@ -242,7 +256,8 @@ def _assign(assignment: _Assignment) -> None:
 def _settings_of_packages(references: References) -> Iterator[tuple[str, str, Any]]:
     """Yield the module, name and value of each setting in the installed packages that are used.
 
-    A setting is a number or a text whose name is in capitals.
+    A setting is a number or a text whose name is in capitals. The user may have changed one since
+    its import. Known libraries, such as NumPy, are not among `references.packages`.
     """
     for name, module in list(sys.modules.items()):
         if package_of(name) in references.packages and type(module) is ModuleType:
@@ -254,6 +269,6 @@ def _settings_of_packages(references: References) -> Iterator[tuple[str, str, An
 
 
 def _library_versions() -> dict[str, Any]:
-    """Return the version of each known library that is loaded, other than this one."""
+    """Return the version of each loaded library that fits rely on, such as NumPy or xgboost."""
     loaded = KNOWN_LIBRARIES.intersection(sys.modules) - {"throughput"}
     return {name: getattr(sys.modules[name], "__version__", None) for name in loaded}

@@ -1,4 +1,9 @@
-"""Notices that code has written to a variable, which a worker could not hand back."""
+"""Notices that code has written to a variable, which a worker could not hand back.
+
+Such a write would change only the worker's copy, and the user's process would never see it.
+`References` lists the variables that some code uses, and its roots are the objects from which that
+search began, such as the estimator. A digest is a checksum of a value's contents.
+"""
 
 from collections.abc import Collection
 from contextlib import suppress
