@@ -9,7 +9,7 @@ from typing import Any
 from throughput.machine.environment import ESTIMATOR_LIBRARIES
 from throughput.state.libraries import is_own_module, package_of
 
-# These count by their files. Any other package counts as the user's own code does.
+# A cache key hashes these by their files, and any other package by its bytecode, like the user's.
 LIBRARIES = frozenset(
     {"joblib", "numpy", "pandas", "polars", "pyarrow", "scipy", "throughput", *ESTIMATOR_LIBRARIES}
 )

@@ -1,4 +1,7 @@
-"""Reads from a function's bytecode which values it takes from outside itself."""
+"""Reads from a function's bytecode which values it takes from outside itself.
+
+A cache key must cover those values. `Unkeyable` means that no key can, so the fit is not cached.
+"""
 
 import builtins
 import dis

@@ -2,7 +2,8 @@
 
     FORMAT/KEY/RANDOM.jsonl     KEY is the hash of all that the search's entries have in common
 
-Each search appends to a file of its own, so no lock is needed.
+Each search appends to a file of its own, so no lock is needed. `Unkeyable` means that something
+can't be hashed, as it may depend on a file or the clock. The search then goes on with no cache.
 """
 
 import logging

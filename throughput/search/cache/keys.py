@@ -84,6 +84,7 @@ def deciding_seed(code: Any) -> int | None:
     """Return a checksum of NumPy's global generator, if it was seeded and `code` may use it.
 
     Otherwise return None: if it was never seeded, an earlier search's draw is as good as a new one.
+    The checksum goes into a cache key, and `code` is as for `may_draw`.
     """
     if seeds.is_numpy_seeded() and may_draw(code):
         return seeds.Seeds.of_global_state().numpy
@@ -107,6 +108,7 @@ def _is_unseeded(value: Any) -> bool:
         return False
     if hasattr(value, "split"):
         return bool(settings.get("shuffle", True))
+    # A linear model with such a solver has a `random_state`, but never draws from it.
     is_exact = settings.get("solver") in _EXACT_SOLVERS or settings.get("selection") == "cyclic"
     return not (module.startswith("sklearn.linear_model") and is_exact)
 
@@ -276,6 +278,7 @@ class _Hasher(NumpyHasher):  # type: ignore[misc]
             return
         for key, value in params.items():
             if isinstance(key, str) and isinstance(value, str):
+                # `own_name` drops a Pipeline's prefix, as in `vectorizer__input`.
                 reads_files = own_name(key) == "input" and value in _FILE_INPUTS
                 if reads_files or _names_a_file(value):
                     raise Unkeyable(f'its {key} is "{value}", and a file may change')

@@ -1,4 +1,7 @@
-"""Hashes a library's files, since a checkout or an edited package keeps its version."""
+"""Hashes a library's files, since a checkout or an edited package keeps its version.
+
+The hash is part of each cache key. `Unkeyable` means that there can be no key, and so no caching.
+"""
 
 import base64
 import csv

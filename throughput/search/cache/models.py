@@ -2,6 +2,9 @@
 
 groups-1/KEY/RANDOM.bin      the models; KEY is of all that the groups have in common
 groups-1/KEY/RANDOM.jsonl    a line for each: the hash of its rows, its span and its seconds
+
+`PerGroup` trains a model for each group of a table's rows. Groups go by their numbers, and a
+`Partition` has the rows of each. A span is a pickle's place in the .bin file, with its checksum.
 """
 
 import hashlib
@@ -34,7 +37,7 @@ class Entry(Struct, frozen=True, omit_defaults=True):
     rows: str
     span: Span
     seconds: float
-    # As in `GroupFitted`.
+    # As in the group's record: early stopping's rounds, and the best score and pickled parameters.
     rounds: int | None = None
     score: float | None = None
     exact_params: bytes | None = None
@@ -98,7 +101,7 @@ class ModelCache:
             return None
 
         fields = {name: getattr(cached.entry, name) for name in _RECORDED}
-        with suppress(InputError):
+        with suppress(InputError):  # The file of models is missing or damaged.
             return cached.file.read(cached.entry.span), GroupFitted(group, **fields)
         return None
 

@@ -136,6 +136,7 @@ class FitCache:
                 return None
 
         seconds = {"fit_time": entry.scores["fit_time"]}
+        # The fit took 0 seconds in this search, and `saved_by` says why it was not trained.
         record = Fitted(number, fold, 0, seconds, saved_by=FROM_CACHE)
         return FitResult(record, dict(entry.scores), predictions=predictions)
 
@@ -168,6 +169,7 @@ class FitCache:
         default = self._defaults.get(name, self)  # No value is like `self`.
         if isinstance(value, np.generic):
             value = value.item()
-        # Where a step is replaced, the estimator's own parameters say nothing of the new one's.
+        # Where a step is replaced, the estimator's own parameters say nothing of the new one's. A
+        # plain value, such as a number or a text, can't be a step.
         is_simple = all(map(is_plain, params.values()))
         return is_simple and type(value) is type(default) and repr(value) == repr(default)

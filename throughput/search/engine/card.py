@@ -1,6 +1,7 @@
 """The memory and the CPUs that the models of one process share while they train on a GPU card.
 
-A stream is one of the process's threads, which trains one model at a time on the card.
+A stream is one of the process's threads, which trains one model at a time on the card. A matrix is
+a fold's data in the form that a booster trains on.
 """
 
 from collections.abc import Iterator

@@ -1,4 +1,11 @@
-"""`choose_backend`: where some work is to run, as a pure function of the work and the machine."""
+"""`choose_backend`: where some work is to run, as a pure function of the work and the machine.
+
+A layout divides a machine into workers, and gives each worker's models some threads. A stream is a
+thread that trains one model at a time on a GPU, beside other streams. The caller is the user's own
+process. A fresh worker is a new Python process, and not a fork of the caller. Tasks share work if
+one fit, or one fold's prepared data, serves several candidates. A sweep is a run of `throughput
+sweep`.
+"""
 
 import math
 from typing import Literal, NamedTuple
@@ -180,8 +187,8 @@ def guess_layout(machine: Machine, needs: Needs) -> Layout:
 def guess_gpu_layout(machine: Machine, needs: Needs) -> Layout:
     """Return a layout with one process for each GPU card, and as many streams as fit on it.
 
-    A stream is a thread that trains one model at a time. Several processes on one card would only
-    take turns. Each stream needs a CPU, and room on the card and the host for a fold of its own.
+    Several processes on one card would only take turns. Each stream needs a CPU, and room on the
+    card and the host for a fold of its own.
     """
     cpus = _allowed_cores(needs, machine)
     cards = max(1, min(len(machine.gpus.cards), cpus, needs.tasks))
@@ -189,7 +196,9 @@ def guess_gpu_layout(machine: Machine, needs: Needs) -> Layout:
         cards = 1
 
     streams = 1
+    # Shared work need not be safe on threads, since its streams can take turns in Python.
     if needs.devices.can_use_streams and (needs.is_thread_safe or needs.shares_work):
+        # The rest of the card's memory holds prepared data for later models.
         training_bytes = (1 - KEPT_MEMORY_SHARE) * _free_gpu_bytes(machine)
         folds_in_card_memory = training_bytes / max(1, needs.data_bytes)
         folds_in_host_memory = machine.available_bytes / guessed_worker_bytes(needs.data_bytes)
@@ -201,7 +210,12 @@ def guess_gpu_layout(machine: Machine, needs: Needs) -> Layout:
 
 
 def gpu_use(needs: Needs, machine: Machine, layout: Layout) -> GpuUse:
-    """Say how each process of a layout is to use its GPU card on this machine."""
+    """Say how each process of a layout is to use its GPU card on this machine.
+
+    Streams whose code may not be safe on threads take turns, and overlap only in the library's work
+    on the card. Models are moved to the GPU only if the user's layout or a sweep puts them there.
+    Otherwise each has named its own device.
+    """
     if needs.layout:
         cpus = layout.cpus_per_worker
     else:
@@ -309,6 +323,7 @@ def _on_processes(needs: Needs, layout: Layout, is_guess: bool) -> Choice:
     may_begin_in_caller = is_guess and not needs.needs_workers
 
     if _can_fork(needs, layout):
+        # Work that has come before is likely to come again, and small data is cheap to send.
         is_repeated = needs.last_seconds is not None and needs.is_stateless
         keeps_forks = is_guess and is_repeated and needs.data_bytes <= SMALL_DATA_BYTES
         begins_in_caller = may_begin_in_caller and _is_quicker_than_forking(needs, keeps_forks)

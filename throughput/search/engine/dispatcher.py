@@ -3,6 +3,10 @@
 Tasks go in the order given, to whichever worker is free, and short ones in batches. Each batch is
 tied to one worker, so Dask neither moves its data nor retries it. The engine itself retries the
 tasks of a worker that dies, after the new ones. Each task's results are stored once.
+
+A task is one fold of one or more candidates, and its `cost` is a guess at its time, in any unit. A
+source decides which tasks come next. `NeedsCaller` means that the work must move to the calling
+process, as workers would give another result.
 """
 
 import math
@@ -279,6 +283,7 @@ class Dispatcher:
         placed_tasks = []
         for task in self._source.with_data(tasks):
             threads = handle.threads
+            # A task that borrows idle workers gets their threads too.
             if threads:
                 threads *= 1 + task.borrowed_workers
             placed_tasks.append(
@@ -367,7 +372,7 @@ class Dispatcher:
         return [self._retries.popleft()]
 
     def _open_task(self, task: FitTask) -> None:
-        """Count a task as unfinished, and as not yet on any worker."""
+        """Count a task as unfinished and on no worker yet, and note any workers that it borrows."""
         self._open_tasks[task.id] = None
         self._open_cost += task.cost
         if task.borrowed_workers:

@@ -1,4 +1,10 @@
-"""`train`: the one way in which searches, groups, studies and sweeps run their tasks."""
+"""`train`: the one way in which searches, groups, studies and sweeps run their tasks.
+
+A layout divides a machine into workers, and gives each worker's models some threads. A stream is a
+thread that trains one model at a time on a GPU, beside other streams. A trainer holds a search's
+model and data, and trains its tasks. Its `references` describe the code and the variables that its
+fits use. A sweep is a run of `throughput sweep`.
+"""
 
 import logging
 from collections.abc import Callable
@@ -100,6 +106,7 @@ class Outcome(NamedTuple):
 
 def train(work: Work, where: Where) -> Outcome:
     """Choose a backend for the work, and run all of its tasks. Results go to `work.store`."""
+    # This raises if the layout is for GPUs and a model names the CPU, or the other way round.
     require_layout_for(work.needs.devices.named, where.layout)
     if work.needs.on_gpu and not where.layout and where.scheduler is None:
         from throughput.machine.gpus import find_gpus  # NVML's bindings are slow to import.
@@ -126,11 +133,13 @@ def _configure_work(work: Work, needs: Needs, choice: Choice, machine: Machine) 
     trainer.settings = Settings()
     trainer.memory_limit_bytes = machine.available_bytes
     if needs.is_library_code:
+        # There is no code of the user's, whose writes to variables a worker would lose.
         trainer.watches_variables = False
 
     if choice.layout and choice.layout.gpus:
         trainer.gpu = gpu_use(needs, machine, choice.layout)
     elif choice.is_guess:
+        # The layout is not the user's, so a task may be lent the CPUs of idle workers.
         work.source.lendable_cpus = machine.whole_cores
 
 
@@ -142,6 +151,7 @@ def _dispatch(work: Work, needs: Needs, choice: Choice, where: Where) -> Outcome
     """
     trainer = work.trainer
     dispatcher = Dispatcher(work.source, work.store, work.progress)
+    # Imports during the fits may add environment variables, which are removed afterwards.
     with restoring_environment(), ExitStack() as stack:
         if choice.seconds_in_caller:
             caller = CallerBackend(
@@ -251,6 +261,7 @@ def _cluster_backend(work: Work, needs: Needs, where: Where, stack: ExitStack) -
     from throughput.search.engine.backends.cluster_start import first_workers
     from throughput.search.engine.backends.cluster_worker import runs_in_children
 
+    # "off" asks for no link to the cluster's dashboard.
     cluster = where.cluster or stack.enter_context(connected(where.scheduler, "off", Logging()))
     task_count = work.source.most_tasks()
     workers = first_workers(cluster, where.layout, task_count, work.warn) if task_count else []

@@ -1,4 +1,7 @@
-"""The CPUs that a call has to itself, when it is only one of many that run at once."""
+"""The CPUs that a call has to itself, when it is only one of many that run at once.
+
+A call is one of the user's calls of a cross-validation function, such as `cross_val_score`.
+"""
 
 import math
 import multiprocessing

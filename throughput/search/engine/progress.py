@@ -1,4 +1,8 @@
-"""How much of a search is done, and a forecast of its time."""
+"""How much of a search is done, and a forecast of its time.
+
+A task's cost is a guess at its time, in any unit. A backend is what runs the tasks, such as the
+calling process or a pool of workers.
+"""
 
 from collections.abc import Sequence
 from time import monotonic

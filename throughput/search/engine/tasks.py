@@ -1,4 +1,8 @@
-"""What a search is made of: a task, its results, and the trainer that runs it."""
+"""What a search is made of: a task, its results, and the trainer that runs it.
+
+The caller is the user's own process, which hands tasks to workers. Candidates share work if one
+fit, or one fold's prepared data, serves several of them.
+"""
 
 import copy
 import math
@@ -32,7 +36,8 @@ TIMED_OUT = Failure.plain("it ran past its timeout")
 NOTHING_IN_COMMON = "no other fit could answer for them"
 
 _task_ids = count()
-# During a task: sends the worker's question to the caller's `Trainer.answer`, and returns that.
+# During a task: sends the worker's question to the caller's `Trainer.answer`, and returns that. A
+# question is a call that only the caller can make, such as an Optuna trial's `suggest_int`.
 ask_caller: ContextVar[Callable[[bytes], bytes]] = ContextVar("ask_caller")
 
 # Identifies something that is built from a fold, such as fitted steps or a binned matrix. An int is
@@ -202,7 +207,10 @@ class FitTask(Struct, frozen=True):
         return len(self.candidates) > 1 or shares_with_other_tasks
 
     def split(self) -> "list[FitTask]":
-        """Return a new task for each candidate, each with an equal part of the cost."""
+        """Return a new task for each candidate, each with an equal part of the cost.
+
+        A task whose worker died is retried in this form, so that only the candidate at fault fails.
+        """
         cost = self.cost / len(self.candidates)
         sharing = replace(self.sharing, duplicates={}) if self.sharing else None
         return [

@@ -1,4 +1,11 @@
-"""The fits that one of scikit-learn's `Parallel`s was asked for, as work for the driver."""
+"""The fits that one of scikit-learn's `Parallel`s was asked for, as work for the driver.
+
+The driver picks a backend, such as worker processes or joblib, and runs a source's tasks there with
+a trainer, which holds the model and the data. The planner makes those tasks, and has candidates
+share work where one fit, or one fold's prepared data, can serve several. A scoreboard has the
+scores so far. A screen is a cheap stand-in for a candidate, such as the same model with fewer
+trees.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
@@ -111,6 +118,7 @@ class Fits:
         if options.early_stopping_rounds:
             self._set_up_early_stopping(options.early_stopping_rounds)
 
+        # Fits that share a random generator must run in order in this process, and share no work.
         self._why_caller_only = shared_generator_reason(trainer)
         worker_bytes = where.machine.available_bytes / where.machine.whole_cpus
         self.planner = trainer.planner(worker_bytes, refusal=self._why_caller_only or "")
@@ -212,6 +220,8 @@ class Fits:
 
         trainer = CrossValidation(estimator, data, scoring, seed=self._seed, callbacks=callbacks)
         trainer.searched_objects = objects_in(candidates)
+        # A `NumberedClasses` round the last step would hide that estimator from the planner, so it
+        # goes round the whole model instead, unless a searched object or the user could see that.
         if not trainer.searched_objects and not options.returns_models:
             trainer.number_classes_outside()
         trainer.max_cache_bytes = MAX_CACHE_BYTES

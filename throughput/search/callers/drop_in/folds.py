@@ -1,4 +1,9 @@
-"""One call of `cross_val_score`, `cross_validate` or `cross_val_predict`."""
+"""One call of `cross_val_score`, `cross_validate` or `cross_val_predict`.
+
+The call is run as a search of one candidate. A `race` compares an Optuna trial's folds with those
+of earlier trials, to prune it. A `board` has the scores so far, and plans tasks. `Reuse` lets the
+call take the fitted Pipeline steps and the binned rows of earlier calls on the same data.
+"""
 
 import pickle
 from collections.abc import Iterator, Sequence
@@ -63,6 +68,7 @@ class DropInFolds:
     def fold_predictions(self, lazy_calls: Iterator[FitCall]) -> list[Any]:
         """Run `cross_val_predict`'s calls, and return the predictions of each fold's test rows."""
         calls = list(lazy_calls)
+        # Each becomes a call of `_fit_and_score`, with a scorer that only returns 0.
         fit_calls = [as_fit_call(call, no_score) for call in calls]
         fits = self._train(fit_calls, original_calls=calls)
         return [result.predictions for result in fits.results.of_candidate(0)]
@@ -88,7 +94,7 @@ class DropInFolds:
         reuse = None
         if fits.planner.may_share and self._where.scheduler is None:
             (model,) = fits.models
-            is_repeated = bool(self._race)
+            is_repeated = bool(self._race)  # Later trials will come with the same data.
             reuse = Reuse(fits.trainer, model, machine.available_bytes, is_repeated)
             tasks = [reuse.with_lasting_keys(task) for task in tasks]
             screens = [reuse.with_lasting_keys(task) for task in screens]
@@ -145,6 +151,8 @@ class DropInFolds:
         `cpus` is this call's share of the CPUs, or None if it has them all.
         """
         (model,) = fits.models
+        # A strategy is our own way to train a kind of final estimator, such as a booster, on data
+        # that is prepared once. Most kinds have none.
         strategy = strategy_of(open_model(model).final)
         # Folds can share this process only if all that is left to fit hardly needs the GIL.
         runs_on_threads = bool(

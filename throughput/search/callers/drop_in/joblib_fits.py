@@ -108,7 +108,8 @@ def run_with_joblib(
     """Make the calls on joblib's active backend, and yield what each returns, in order.
 
     A call that runs in another process gets its seeds, the caller's settings, and the values of the
-    variables in `references`. Its warnings are shown here.
+    variables in `references`. Its warnings are shown here. `references` describes the code that the
+    calls use, and `pre_dispatch` is joblib's own.
     """
     backend, _ = get_active_backend()
     return_as = "generator" if backend.supports_return_generator else "list"

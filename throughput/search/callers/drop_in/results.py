@@ -73,7 +73,10 @@ class SearchResults:
         self._display.add(record.candidate, record.fold, scores, with_line)
 
     def close(self, reason: str) -> None:
-        """Make a record for each fit that has no result, with the `reason` why it was skipped."""
+        """After training, make a record for each fit that was skipped, as by pruning.
+
+        The record has 0 seconds, and `reason` as what saved the fit from being trained.
+        """
         self._skipped = [
             Fitted(number, fold, 0, saved_by=reason)
             for number in self.unfinished()

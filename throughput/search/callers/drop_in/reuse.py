@@ -1,4 +1,9 @@
-"""Lets a call take the fitted steps and the binned rows of earlier calls on the same data."""
+"""Lets a call take the fitted steps and the binned rows of earlier calls on the same data.
+
+The steps are a Pipeline's, before its last. Binned rows are the data that a booster builds to train
+on, such as LightGBM's Dataset. A strategy is our own way to train one kind of final estimator, and
+only those that `runs_on_threads`, the boosters', have binned rows that may be kept.
+"""
 
 import hashlib
 import pickle
@@ -126,6 +131,7 @@ class Reuse:
         if strategy and strategy.runs_on_threads:
             params = final.get_params()
             settings = {name: repr(value) for name, value in params.items() if value is not None}
+            # This has only the settings on which the bins depend, so other settings share the key.
             binning_settings = strategy.keys(settings).data
             input_key = self._step_keys[-1] if step_count else data_key
             self._bins_key = key_in_this_process(
@@ -157,6 +163,7 @@ def _key_of_data(trainer: CrossValidation) -> str | None:
     content = (
         (folds.X, folds.y, folds.splits, folds.fit_params),
         hold_outs,
+        # The class that changes the target, if any, and whether steps see the same rows twice.
         (trainer.wrapper, trainer.scoring.predicts_rows_again, sklearn.get_config()),
         threading.get_ident(),  # Two threads must not train on the same binned rows at once.
     )

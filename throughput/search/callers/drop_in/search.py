@@ -1,4 +1,9 @@
-"""A search of the drop-in classes: decides which of scikit-learn's fits are trained."""
+"""A search of the drop-in classes: decides which of scikit-learn's fits are trained.
+
+The drop-in classes are ours that stand in for scikit-learn's, such as `GridSearchCV`. A source
+decides which tasks are trained next. A board has the scores so far. A race gives candidates their
+folds in stages, and prunes the losers after each.
+"""
 
 import logging
 import warnings
@@ -104,7 +109,8 @@ class DropInSearch:
             self._noted_candidates = list(candidates)
             if len(self._noted_candidates) > BLOCK_CANDIDATES and not has_callbacks(self._owner):
                 # scikit-learn would make a callback context for each fit. With no callback to use
-                # them, that only wastes time, which matters in a search of so many candidates.
+                # them, that only wastes time, which matters in a large search: one with more
+                # candidates than are planned at once, in a block.
                 options.pop("callback_ctx", None)
             return evaluate(self._noted_candidates, **options)
 
@@ -152,6 +158,8 @@ class DropInSearch:
         if best_refit and best_refit.returned:
             best_params = candidates[best_refit.record.candidate]
             self._refitted = (best_params, best_refit)
+        # The fits had seeds of their own, so with no refit the next search would repeat their
+        # draws.
         if not self._owner.refit:
             fits.advance_global_generators()
         return fits.results.scores()
@@ -217,12 +225,12 @@ class DropInSearch:
             and not has_callbacks(self._owner)
             and not self._options.early_stopping_rounds
             and not self._options.budget_seconds
-            and not trainer.wrapper
+            and not trainer.wrapper  # That would change the target for each fit.
             and not self._where.layout
             and self._where.scheduler is None
             and references.is_library_code
-            and not references.generators
-            and candidate_count <= BLOCK_CANDIDATES
+            and not references.generators  # A worker would draw from only a copy of those.
+            and candidate_count <= BLOCK_CANDIDATES  # A larger search is planned in parts.
             and trainer.data_bytes <= MAX_EARLY_REFIT_BYTES
             and all(trains_on_one_cpu(model) for model in models)
         )

@@ -1,4 +1,9 @@
-"""Backends, which run a search's tasks. There is a module for each kind."""
+"""Backends, which run a search's tasks. There is a module for each kind.
+
+A layout divides a machine into workers, and gives each worker's models some threads. A trainer
+holds a search's model and data, and trains its tasks. The dispatcher is the loop in the calling
+process that feeds a backend its tasks.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -159,7 +164,8 @@ class DaskBackend(Backend):
         # Dask's executor gives an unrelated error if a worker dies as its result arrives, so the
         # scheduler is asked too. That raises an error if the scheduler has gone.
         has_left = worker not in self._cluster.refresh_threads()
-        # Dask cancels a task whose data went with the worker.
+        # `StateReleased` means that the worker no longer has the search's trainer. Dask cancels a
+        # task whose data went with the worker.
         is_loss = has_left or isinstance(error, KilledWorker | StateReleased | CancelledError)
         if is_loss:
             self._forget(worker)
@@ -176,7 +182,10 @@ class DaskBackend(Backend):
         trainer_location: Any,
         tasks: Sequence[FitTask],
     ) -> Future[Batch]:
-        """Have one worker call `train(trainer_location, pickled_tasks)`."""
+        """Have one worker call `train(trainer_location, pickled_tasks)`.
+
+        `trainer_location` tells `train` where the worker has the trainer: a folder, or a Dask key.
+        """
         executor = self._cluster.client.get_executor(pure=False, workers=[worker])
         # As bytes, the tasks need nothing of the user's to be installed on the scheduler.
         future: Future[Batch] = executor.submit(train, trainer_location, dumps(tasks))

@@ -1,4 +1,7 @@
-"""The calling thread itself as a backend."""
+"""The calling thread itself as a backend.
+
+Work that may be quick begins here, and is handed over to workers if it proves slow.
+"""
 
 import math
 import threading
@@ -61,6 +64,7 @@ class CallerBackend(Backend):
             limits = thread_limits if self._is_main_thread else openmp_threads
             self._stack.enter_context(limits(self._threads))
             self._stack.enter_context(warnings.catch_warnings())
+            # scikit-learn may warn of an `n_jobs` that we have set, and the user has not.
             warnings.filterwarnings("ignore", LAYOUT_WARNING)
 
     def close(self) -> None:
@@ -89,6 +93,7 @@ class CallerBackend(Backend):
         """Do nothing, since this thread can't be asked to cancel a task while it is training."""
 
     def should_hand_over(self, progress: Progress) -> bool:
+        """Whether the work is forecast to take over `max_seconds`, and so should go to workers."""
         spent = monotonic() - self._began
         if not progress.seconds_left or spent < _MIN_SHARE_TIMED * self._max_seconds:
             return False

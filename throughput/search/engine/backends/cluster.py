@@ -1,4 +1,10 @@
-"""The workers of a user's Dask cluster as a backend."""
+"""The workers of a user's Dask cluster as a backend.
+
+A trainer holds a search's model and data, and trains its tasks. The payload is the trainer, packed
+with its code. A worker keeps the unpacked payload for as long as its lease, a Dask future, lasts,
+and finds the payload by the lease's key. A layout says how many models each host trains at once,
+and on how many threads each.
+"""
 
 import math
 import sys
@@ -108,6 +114,7 @@ class ClusterBackend(DaskBackend):
 
     def start(self) -> None:
         # A worker's child process is not told its own share, so it gets that of the first.
+        """Pack the payload, and start the clocks. `workers` sends the payload out."""
         first = self._first_workers[0]
         self._trainer.memory_limit_bytes = first.memory_bytes // max(1, first.threads)
         self._payload = cluster_worker.Payload.of(self._trainer)
@@ -200,7 +207,11 @@ class ClusterBackend(DaskBackend):
             self.hosts = max(self.hosts, len(by_host(infos)))
 
     def _admit(self, address: str, info: WorkerInfo | str) -> None:
-        """Take on a new worker, or leave it out if it is unfit. A text as `info` is a problem."""
+        """Take on a new worker, or leave it out if it is unfit. A text as `info` is a problem.
+
+        A worker is unfit if a training library's version differs from the first worker's, since
+        their scores could not be ranked together.
+        """
         if isinstance(info, str):
             self._leave_out(address, info)
             return
@@ -228,7 +239,8 @@ class ClusterBackend(DaskBackend):
     async def _answer_questions(self, address: str, worker: _LeasedWorker) -> None:
         """Keep fetching what a worker's tasks ask of the caller, and have each question answered.
 
-        This ends with an error when the worker goes, or is told to free the search.
+        This ends with an error when the worker goes, or is told to free the search. A question is a
+        call that only the calling process can make, such as an Optuna trial's `suggest_int`.
         """
         run: Any = partial(self._cluster.client.run, workers=[address])
         while True:
@@ -238,7 +250,10 @@ class ClusterBackend(DaskBackend):
                 self.call_soon(partial(self._answer, address, worker, number, question))
 
     def _answer(self, address: str, worker: _LeasedWorker, number: int, question: bytes) -> None:
-        """Have the trainer answer a worker's question, and send that back under its `number`."""
+        """Have the trainer answer a worker's question, and send that back under its `number`.
+
+        The question is a pickled call that only this process can make, such as an Optuna trial's.
+        """
         answer = self._trainer.answer(question)
         self._cluster.run_on_worker(
             address, cluster_worker.give_answer, worker.lease.key, number, answer
@@ -309,7 +324,8 @@ class ClusterBackend(DaskBackend):
     def _submit_unpacking(self, address: str, info: WorkerInfo, capacity: int) -> Any:
         """Have a worker unpack the payload. It keeps that as long as the returned future lasts."""
         key = f"unpack_sweep-{uuid4().hex}"
-        trainers = math.ceil(capacity / self.layout.streams)  # A GPU's streams share one.
+        # The models that train at once on one GPU (its streams) share a trainer and its memory.
+        trainers = math.ceil(capacity / self.layout.streams)
         return self._cluster.client.submit(
             # As a plain argument, Dask could take the key for a reference to the task itself.
             partial(cluster_worker.unpack, lease=key),

@@ -2,6 +2,8 @@
 
 A module's values, the working folder and the global generators belong to a whole process. The
 worker's own are the user's, and its threads share them.
+
+A snapshot is a pickle of the search's model and data, with the variables that its code uses.
 """
 
 from collections.abc import Callable, Collection, Mapping
@@ -44,13 +46,13 @@ class Children:
         """Train a batch in a child, and raise `ProcessError` if that dies.
 
         Another thread may add task ids to `cancelled` meanwhile. `ask` returns the calling
-        process's answer to a task's question.
+        process's answer to a task's question, such as an Optuna trial's `suggest_int`.
         """
         try:
             child = self._idle.pop()
         except IndexError:
             child = self._start_child()
-        stream = 0  # A child has only one.
+        stream = 0  # This numbers a process's concurrent batches, and a child has only one.
         child.send("train", (stream, pickled_tasks))
 
         cancels_sent: set[int] = set()
@@ -78,6 +80,8 @@ class Children:
         """Start a fresh process, and wait until it has loaded the snapshot."""
         child = WorkerProcess(self._assignment)
         self._all_children.append(child)
+        # The child imports NumPy now, and the rest as it loads the snapshot. A cluster's library
+        # versions may differ from the caller's, which was warned of when the search began.
         child.begin(["numpy"], checks_versions=False)
         child.receive()  # "imported"
         child.send_snapshot(self._snapshot_file)

@@ -1,4 +1,9 @@
-"""How a layout falls on the workers of a user's cluster. These are pure functions."""
+"""How a layout falls on the workers of a user's cluster. These are pure functions.
+
+A layout gives a host's `workers` (processes that train), the `threads` of each model, and the
+`gpus` that those processes share. Its `streams` are the models that one GPU process trains at once,
+each on a thread. A `WorkerInfo` is one Dask worker, whose `card` is its GPU, if it has one.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -112,6 +117,7 @@ def one_for_each_card(workers: Sequence[WorkerInfo], needs: Needs) -> Layout | N
     most_cards = max(len({worker.card for worker in host_workers}) for host_workers in hosts)
 
     first = gpu_workers[0]
+    # `has_own_card` keeps the guess to one card, since each worker has only one.
     needs_on_one_card = needs._replace(devices=needs.devices._replace(has_own_card=True))
     useful_streams = guess_gpu_layout(first.machine, needs_on_one_card).streams
     return Layout(most_cards, gpus=most_cards, streams=min(useful_streams, first.threads))

@@ -1,4 +1,8 @@
-"""The start of a search on a user's cluster: checks its workers, or waits for the first."""
+"""The start of a search on a user's cluster: checks its workers, or waits for the first.
+
+A `layout` is the user's choice of how many models each host trains at once, and on what threads and
+GPUs. With None, the search chooses.
+"""
 
 from collections.abc import Callable, Sequence
 from time import sleep

@@ -1,4 +1,10 @@
-"""What runs in a worker of a user's cluster. It unpacks the search once, for all its batches."""
+"""What runs in a worker of a user's cluster. It unpacks the search once, for all its batches.
+
+The caller is the user's process, which sends batches of tasks. A trainer holds a search's model and
+data, and trains its tasks. Its `loader`, if it has one, loads an experiment's workload, which may
+be a command to run. A lease is the Dask key under which a worker keeps a search. A question is a
+task's call that only the caller can make, such as an Optuna trial's `suggest_int`.
+"""
 
 import asyncio
 import math
@@ -81,7 +87,11 @@ class Payload(Struct, frozen=True):
 
 
 def runs_in_children(trainer: Trainer) -> bool:
-    """Whether each of a trainer's batches needs a child process, not a Dask worker's thread."""
+    """Whether each of a trainer's batches needs a child process, not a Dask worker's thread.
+
+    The user's own code gets a child, so that it can't change the worker's modules or working
+    folder. But only batches on threads load a workload's files, and have their timeouts watched.
+    """
     if _is_from_files(trainer) or trainer.timeout_seconds:
         return False
     return trainer.needs_own_process or not trainer.references.is_library_code
@@ -101,6 +111,7 @@ def unpack(payload: Payload, lease: str, memory_limit_bytes: int, card: str | No
     from distributed import get_worker
 
     worker = get_worker()
+    # This is for child processes. It has no thread limits, no Nanny's variables and no GPU.
     env = worker_variables(variables_before_nanny(worker))
     if card:
         env["CUDA_VISIBLE_DEVICES"] = card
@@ -141,7 +152,10 @@ def give_answer(lease: str, number: int, answer: bytes) -> None:
 
 
 def timed_out(lease: str) -> list[int]:
-    """Return the ids of the running tasks that are past their timeout, and note them as told."""
+    """Return the ids of the running tasks that are past their timeout, and note them as told.
+
+    A batch ends at a task that the caller has been told of, since the caller resends the rest.
+    """
     state = get_state(lease)
     deadlines = state.deadlines.copy()  # Other threads change them.
     late_ids = [task_id for task_id, deadline in deadlines.items() if deadline < perf_counter()]
@@ -242,6 +256,7 @@ class _OnThreads(_SearchState):
         self._original = trainer
         self._idle_copies: list[Trainer] = []
         self._thread_limits = _ThreadLimits()
+        # On a GPU, `Streams` trains several models at once, each on a lasting thread of its own.
         self._streams = Streams(trainer) if trainer.streams > 1 else None
 
     def close(self) -> None:

@@ -1,4 +1,9 @@
-"""A private Dask cluster on this machine as a backend. A sweep has it, with its dashboard."""
+"""A private Dask cluster on this machine as a backend. A sweep has it, with its dashboard.
+
+A sweep is a run of `throughput sweep`. A trainer holds a search's model and data, and trains its
+tasks. The supervisor is a process that runs the cluster. A worker's journal is its notes of its
+latest tasks, which outlast its death.
+"""
 
 import os
 from collections.abc import Sequence
@@ -53,6 +58,7 @@ class LocalBackend(ProcessBackend, DaskBackend):
 
         # Each worker makes its `WorkerLoop` from these.
         loop_arguments = (self._trainer, self._planned.threads, self._machine.cpu_ids)
+        # `writing_scratch` turns an OSError, as from a full disk, into an error with a remedy.
         with writing_scratch(), (self.scratch / local_worker.SNAPSHOT).open("wb") as file:
             Snapshot.of(loop_arguments, self._trainer.references).write(file)
 
@@ -83,6 +89,7 @@ class LocalBackend(ProcessBackend, DaskBackend):
         return local_worker.read_journal(self.scratch, self._pids[worker])
 
     def _ask_to_stop(self, worker: str, task: FitTask) -> None:
+        """Cancel a task by creating the file that its worker looks for as it trains."""
         with writing_scratch():
             local_worker.cancellation_file(self.scratch, task.id).touch()
 

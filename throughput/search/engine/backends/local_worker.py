@@ -1,4 +1,8 @@
-"""What runs in a Dask worker on this machine, and the files that it shares with the caller."""
+"""What runs in a Dask worker on this machine, and the files that it shares with the caller.
+
+The snapshot is a pickle of the search's trainer, with its model and data. A journal notes each
+task's start and results, so that the caller can tell what a dead worker had done.
+"""
 
 import os
 import pickle

@@ -31,7 +31,8 @@ def guessed_worker_bytes(data_bytes: int) -> int:
 def sweep_bytes(rows: int, columns: int, encoded_bytes: int) -> int:
     """Estimate the peak memory of a one-worker sweep on a table of features and a target.
 
-    `encoded_bytes` is the size of the matrix that the features become.
+    `encoded_bytes` is the size of the matrix that the features become. A sweep is a run of
+    `throughput sweep`, which reads the table and encodes it itself.
     """
     return _BYTES_PER_CELL * rows * (columns + 1) + DATA_COPIES * encoded_bytes
 

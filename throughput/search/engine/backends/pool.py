@@ -2,6 +2,11 @@
 
 It starts no thread, since a thread could make the next fork unsafe. The dispatcher calls `wait`,
 which starts the workers and reads their messages.
+
+A trainer holds a search's model and data, and trains its tasks. A forked worker inherits it, and
+any other is sent a pickled snapshot. A stream is a thread that trains one model at a time on a GPU,
+beside other streams. A worker on CPUs has just one. A journal is a worker's notes of its latest
+tasks, which outlast its death.
 """
 
 import threading
@@ -72,6 +77,7 @@ class PoolBackend(ProcessBackend):
         if self._choice.backend == "forked":
             # A forked worker that set its own limit would first start all of OpenBLAS's threads.
             self._stack.enter_context(thread_limits(self._planned.threads))
+            # Tokens let pickles name the user's functions and classes, so forks must inherit them.
             pickling.give_tokens(self._references.definitions.values())
             self._add_worker()
             return
@@ -79,7 +85,7 @@ class PoolBackend(ProcessBackend):
         while self._wants_a_worker():
             self._add_worker()
         if self._keeps_warm:
-            worker_process.close_warm()
+            worker_process.close_warm()  # Those that are left did not suit this search.
 
     def close(self) -> None:
         """End the workers, except for idle ones that may be kept warm for a later search."""
@@ -137,6 +143,7 @@ class PoolBackend(ProcessBackend):
         return have_workers_changed
 
     def note_demand(self, tasks: int, seconds_each: float | None) -> None:
+        """Estimate the work left, by which `_wants_a_worker` judges if another is worth it."""
         if seconds_each is not None:
             running = sum(len(batches) for batches in self._batches.values())
             self._seconds_of_work_left = (tasks + running) * seconds_each
@@ -194,6 +201,7 @@ class PoolBackend(ProcessBackend):
         else:
             worker = WorkerProcess(assignment)
 
+        # A fork has the caller's libraries. A fresh process may import newer ones from the disk.
         worker.begin(self._trainer.preload().modules, checks_versions=not worker.is_forked)
         return worker
 

@@ -5,7 +5,13 @@ answers "imported", is sent its files, and answers "ready". Each "train" then en
 and may first send "question"s and be sent their "answer"s, or a "cancel". "refused" says why the
 caller must do the work itself, and "end" leaves a worker waiting for another search.
 
-A worker has a batch for each of its streams, so "train" and "trained" carry a stream's number.
+A worker has a batch for each of its streams, so "train" and "trained" carry a stream's number. A
+stream is a thread that trains one model at a time on a GPU, beside other streams. A worker on CPUs
+has just one.
+
+A question is a call that only the caller can make, such as an Optuna trial's `suggest_int`. A
+snapshot is a pickle of the trainer, which holds the search's model and data. A journal is a file
+that notes each task's start and results, for the caller to read if the worker dies.
 """
 
 import gc
@@ -67,6 +73,7 @@ def main(connection: Connection, idle_seconds: float = IDLE_SECONDS) -> None:
     while connection.poll(idle_seconds):
         _, (modules, assignment, checks_versions) = connection.recv()
         invalidate_caches()
+        # This pauses the garbage collector, which would slow the imports.
         with importing_libraries():
             for module in modules:
                 import_module(module)

@@ -1,4 +1,9 @@
-"""What the backends of worker processes on this machine have in common."""
+"""What the backends of worker processes on this machine have in common.
+
+A layout divides a machine into workers, and gives each worker's models some threads. Its `streams`
+are the models that one worker trains at once, which is 1 except on a GPU. A layout is a guess if
+the user did not give it.
+"""
 
 import os
 from abc import abstractmethod

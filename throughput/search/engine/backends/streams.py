@@ -2,6 +2,9 @@
 
 The library gives each thread a CUDA stream, and keeps temporary arrays on the card for it. So the
 threads last for the whole search, and one that runs out of memory frees its own by ending.
+
+Here a stream is one such thread. A trainer holds a search's model and data, and trains its tasks.
+Streams that take turns run one at a time, except for the library's work on the card.
 """
 
 import copy
@@ -74,7 +77,9 @@ class Streams:
     def run(self, task: FitTask, is_cancelled: Callable[[], bool]) -> list[FitResult]:
         """Train a task on the next free stream, and return its results, or none if cancelled.
 
-        Any thread may call this, and waits until the task has ended.
+        Any thread may call this, and waits until the task has ended. Raise `NeedsCaller`, which has
+        the calling process train one task at a time instead, if streams would make seeded draws
+        depend on timing.
         """
         job = _Job(task, is_cancelled, copy_context(), Future())
         if self._gpu_use.streams == 1:
@@ -97,7 +102,7 @@ class Streams:
         return results
 
     def close(self) -> None:
-        """Stop every task. A plain fit is interrupted between two rounds, as Ctrl-C would do."""
+        """Stop every task. A fit that does not stop by itself is interrupted, as by Ctrl-C."""
         with self._changed:
             self._is_closed = True
             self._changed.notify_all()
@@ -150,6 +155,7 @@ class Streams:
         If the card runs out of memory, leave the job to the other streams and return None, so that
         this one ends. The last stream tries again alone instead.
         """
+        # This has the library use CUDA's memory pool, whose frees don't wait for the whole card.
         prepare_stream()
         with openmp_threads(job.task.threads or 1):
             with suppress(CardIsFull):

@@ -1,4 +1,9 @@
-"""Threads of the calling process as backends: for one GPU, and for boosters' folds on CPUs."""
+"""Threads of the calling process as backends: for one GPU, and for boosters' folds on CPUs.
+
+A trainer holds a search's model and data, and trains its tasks. A stream is a thread that trains
+one model at a time on a GPU, beside other streams. `Streams` runs those threads, and ends some if
+the card runs out of memory.
+"""
 
 import threading
 import warnings
@@ -34,6 +39,7 @@ class GpuThreadBackend(Backend):
         """Start the streams, and save the process's state that they may change, until `close`."""
         trainer = self._trainer.copy()
         trainer.in_worker = True  # A new thread has none of the caller's settings.
+        # Only a call on the main thread may seed the process's global generators for its fits.
         trainer.owns_process = threading.current_thread() is threading.main_thread()
 
         stack = self._stack

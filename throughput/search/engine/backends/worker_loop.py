@@ -1,4 +1,8 @@
-"""The loop of every worker process, whether it was forked, is fresh, or is one of Dask's."""
+"""The loop of every worker process, whether it was forked, is fresh, or is one of Dask's.
+
+A trainer holds a search's model and data, and trains its tasks. A stream is a thread that trains
+one model at a time on a GPU, beside other streams. A worker on CPUs has just one.
+"""
 
 import faulthandler
 import math
@@ -74,6 +78,7 @@ class WorkerLoop:
         if trainer.loader and trainer.loader.pickled:
             trainer.loader.load()  # Only the libraries that it has imported can be given settings.
         trainer.settings.apply_to_process()
+        # The user's own code may log to MLflow, and should find the caller's run active.
         if not trainer.references.is_library_code:
             trainer.settings.join_mlflow_run("mlflow" in trainer.references.packages)
 
@@ -84,6 +89,8 @@ class WorkerLoop:
         self._all_cpus = all_cpus
         self._leaks = LeakWatch(trainer.memory_limit_bytes)
         self._watch = None
+        # The caller would never see a task's write to one of the user's variables, so `train` looks
+        # for those, and raises `NeedsCaller` to have the work done in the calling process.
         if trainer.watches_variables:
             self._watch = Watch(trainer.references, trainer.watched_roots, may_import=True)
 

@@ -1,6 +1,11 @@
 """The caller's end of a worker process, and the workers that wait for another search.
 
 A worker's files have no names, so nothing is left of them however the processes end.
+
+An assignment is a worker's environment, CPUs and threads, and its streams: how many models it
+trains at once. A snapshot is a pickle of the trainer, which holds a search's model and data. A
+journal is a file in which a stream notes its latest tasks, for the caller to read if the worker
+dies. A warm worker is an idle one that an earlier search left waiting.
 """
 
 import mmap
@@ -61,7 +66,11 @@ class WorkerProcess:
         return self._group.leader.poll() is not None
 
     def begin(self, modules: Iterable[str], checks_versions: bool) -> None:
-        """Have a fresh or a warm worker import some modules, and then ask for its snapshot."""
+        """Have a fresh or a warm worker import some modules, and then ask for its snapshot.
+
+        With `checks_versions`, it refuses the work if a library's version differs from the
+        caller's.
+        """
         self.is_ready = False
         self.send("begin", (modules, self.assignment, checks_versions))
 
@@ -128,7 +137,6 @@ class WorkerProcess:
         _warm.append(self)
 
 
-# The warm workers: idle ones that wait for another search.
 _warm: list[WorkerProcess] = []
 
 

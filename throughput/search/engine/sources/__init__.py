@@ -1,4 +1,7 @@
-"""Task sources, which decide what a search trains next. There is a module for each kind."""
+"""Task sources, which decide what a search trains next. There is a module for each kind.
+
+A task is one fold of one or more candidates. Its cost is a guess at its time, in any unit.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence

@@ -1,4 +1,9 @@
-"""Uses the workers that a search's last fits leave idle to refit the candidates that lead."""
+"""Uses the workers that a search's last fits leave idle to refit the candidates that lead.
+
+A refit trains a candidate on all of the rows, as a search does with its best at the end. The
+`board` has each candidate's scores so far, by fold. In a race, which prunes losing candidates as
+their folds end, its `field` is those that are left.
+"""
 
 import math
 from collections import defaultdict

@@ -1,4 +1,8 @@
-"""The source of one candidate's folds, which may be given up on the way."""
+"""The source of one candidate's folds, which may be given up on the way.
+
+`TaskSource` gives the number of `workers` and the `threads` of each. Its `lendable_cpus` is 0 if no
+task may have another worker's CPUs, as when the user has fixed the threads.
+"""
 
 from collections import deque
 from collections.abc import Callable, Sequence

@@ -1,4 +1,8 @@
-"""The source of a race, which uses idle workers for the fits that it will probably want next."""
+"""The source of a race, which uses idle workers for the fits that it will probably want next.
+
+A race gives candidates their folds a few at a time, and prunes the losers after each such stage.
+The board has the scores so far, and plans tasks. Its `field` is the candidates still in the race.
+"""
 
 from collections.abc import Collection, Sequence
 
@@ -70,6 +74,7 @@ class InStages(TaskSource):
         return self._stage.remaining()
 
     def most_tasks(self) -> int:
+        """Count every fold of every candidate, as if none were pruned, or 0 if the race is over."""
         return self.board.count * self.board.folds if self._pending_fits else 0
 
     def _begin_stage(self) -> list[FitResult]:

@@ -1,4 +1,8 @@
-"""The source of a search that trains every candidate on every fold."""
+"""The source of a search that trains every candidate on every fold.
+
+A task's `cost` is a guess at its time. Tasks have the same `affinity` if they can reuse what a
+worker has cached, such as one fold's fitted Pipeline steps.
+"""
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable

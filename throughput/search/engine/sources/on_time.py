@@ -2,6 +2,10 @@
 
 For at most half of the time it compares the candidates, the cheapest first. It then gives them
 all their folds, the most promising first, for as long as that leaves time for the refit.
+
+The board has the scores so far, and plans tasks, each with a `cost` that is a guess at its time. A
+race yields stages of tasks, and prunes the losing candidates after each. It may begin with screens,
+which are cheap stand-ins for the candidates, such as the same models with fewer trees.
 """
 
 import math
@@ -83,6 +87,7 @@ class OnTime(TaskSource):
                 self._stop_comparing()
 
     def most_tasks(self) -> int:
+        """Count every fold of every candidate, as if time allowed, or 0 if no task is left."""
         return self._board.count * self._board.folds if self.remaining().tasks else 0
 
     def ask(self, after: FitTask | None) -> FitTask | None:
@@ -147,6 +152,7 @@ class OnTime(TaskSource):
         return list(tasks_by_id.values())
 
     def remaining(self) -> WorkLeft:
+        """Estimate the work not yet given out, as far as there is time for it."""
         if self._is_over:
             return WorkLeft(0, 0)
 

@@ -2,7 +2,8 @@
 
 The first ranking is by screens, which are cheap stand-ins for the candidates, or else by one fold.
 The field is the candidates that are still in the race. Each decision waits for all the results of
-its stage, so no decision depends on timing.
+its stage, so no decision depends on timing. Candidates go by their numbers. The board has their
+scores, which are NaN for a failed fit, and plans tasks for the fits that have none yet.
 """
 
 import math
@@ -96,6 +97,7 @@ def _race_leaders(
             field = _survivors(board, field, folds, first_scores, min_survivors)
 
     _set_field(board, field, unscored)
+    # Nothing more is pruned. Only the folds of the unscored candidates may be left.
     board.field = ()
     board.is_decided = True
     yield board.tasks(unscored, all_folds)

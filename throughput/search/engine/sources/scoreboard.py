@@ -1,4 +1,7 @@
-"""What a search that does not train everything knows of its candidates so far."""
+"""What a search that does not train everything knows of its candidates so far.
+
+Such a search has a time budget, or is a race, which prunes losing candidates as their folds end.
+"""
 
 import math
 from collections import defaultdict
