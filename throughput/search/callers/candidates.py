@@ -1,4 +1,8 @@
-"""From an estimator's candidates to a source of tasks, for the search classes and sweeps alike."""
+"""From an estimator's candidates to a source of tasks, for the search classes and sweeps alike.
+
+A candidate is one combination of parameters. A source gives out the tasks that workers train, and
+the planner makes those: one task has the candidates that can share a fit on a fold.
+"""
 
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial
@@ -15,7 +19,10 @@ Params = Mapping[str, Any]
 
 
 def one_of_each_kind(candidates: Sequence[Params]) -> list[Params]:
-    """Return the first of each set of candidates whose parameters differ only in numbers."""
+    """Return the first of each set of candidates whose parameters differ only in numbers.
+
+    Such a set holds the same objects, so a large grid's code can be inspected in a few candidates.
+    """
     first_by_kind: dict[Any, Params] = {}
     for params in candidates:
         # Values may not be hashable, so they are compared by identity.
@@ -64,16 +71,18 @@ def scoreboard_for(
     metric: Any = None,
     max_screen_rate: float = MAX_RATE,
 ) -> Scoreboard:
-    """Return an empty scoreboard for the candidates, which follows `metric` if there are several.
+    """Return an empty scoreboard, which keeps each fit's score and plans the fits that are missing.
 
-    With `prune`, it has screens if any suit the candidates. A screen is a quick version of a model:
-    a smaller forest, or fewer boosting rounds at a higher learning rate, up to `max_screen_rate`.
+    Of several metrics, it keeps `metric`. With `prune`, losing candidates are to be dropped early,
+    and the board has screens if any suit the candidates. A screen is a quick version of a model: a
+    smaller forest, or fewer boosting rounds at a higher learning rate, up to `max_screen_rate`.
     """
     splits = trainer.folds.splits
     screens = None
     if prune:
         screens = screens_for(trainer.estimator, candidates, splits, max_screen_rate)
 
+    # All the candidates are first compared on the fold of median training size.
     first_fold = typical_fold(splits)
     board = Scoreboard(planner.tasks, candidates, len(splits), first_fold, screens, metric)
     board.prunes = prune

@@ -1,4 +1,7 @@
-"""What a caller's estimators tell the driver about their devices."""
+"""What a caller's estimators tell the driver about their devices.
+
+The driver chooses the layout: how many workers train, and on which CPUs or GPU cards.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -20,6 +23,7 @@ def devices_of(models: Sequence[Any], layout: Layout | None, data: Sequence[Any]
     `data` has the arguments of their fits, which may be on a GPU already. Raise if the `layout` has
     streams (several models at once in one GPU process) and a model can't use those.
     """
+    # `named` holds "cpu", "gpu" or both.
     all_params = [model.get_params() for model in models]
     named = frozenset(device for params in all_params for device in devices_in(params))
     layout_has_gpus = layout and layout.gpus
@@ -37,5 +41,6 @@ def devices_of(models: Sequence[Any], layout: Layout | None, data: Sequence[Any]
         named,
         has_own_card=is_data_on_a_card or any(names_a_card(params) for params in all_params),
         can_use_streams=all_can_use_streams,
+        # Whether the models may draw from NumPy's global generator, which streams would share.
         may_draw=may_draw(models),
     )

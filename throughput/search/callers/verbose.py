@@ -40,6 +40,7 @@ class Bar(Progress):
         )
 
     def report(self) -> None:
+        """Redraw the bar. The base class keeps `tasks_done` and `seconds_left` up to date."""
         self._draw(self.tasks_done)
 
     def close(self) -> None:

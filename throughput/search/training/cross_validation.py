@@ -1,4 +1,11 @@
-"""The trainer of an estimator's candidates, with the scores that scikit-learn would give."""
+"""The trainer of an estimator's candidates, with the scores that scikit-learn would give.
+
+A candidate is one combination of parameters, and a task is one fold of one or more candidates. They
+may share work: a Pipeline's first steps are fitted once, or a strategy lets one fit answer for
+several, as a forest does for its first trees. A plain fit is scikit-learn's own, and shares
+nothing. A card is a GPU, and its streams are the threads of one process that each train a model on
+it.
+"""
 
 import copy
 import logging
@@ -173,7 +180,7 @@ class CrossValidation(Trainer):
     searched_objects: Sequence[Any] = ()
     watched_roots = ("the scorer",)
     early_stopping: EarlyStopping | None = None
-    # What earlier calls have left for this one, and what it leaves for later ones.
+    # The fitted steps and binned rows that pass between cross-validation calls on the same data.
     kept = KeptWork()
 
     def __init__(
@@ -196,6 +203,7 @@ class CrossValidation(Trainer):
         self._reset_caches()
 
     def roots(self) -> dict[str, Any]:
+        """Return the user's objects whose code a fit depends on, by their names in messages."""
         folds = self.folds
         return {
             "the estimator": self.estimator,
@@ -211,6 +219,9 @@ class CrossValidation(Trainer):
 
         The earlier steps then see the classes' numbers too. That could matter to the user's own
         code, so a model that has any is left as it is.
+
+        `NumberedClasses` wraps a classifier to give it classes from 0, and hides it from its
+        strategy.
         """
         prefix, final = split_off_final(self.estimator)
         if not isinstance(final, NumberedClasses):
@@ -255,6 +266,7 @@ class CrossValidation(Trainer):
         return TaskPlanner(self.estimator, self.strategies.values(), facts)
 
     def before_workers(self) -> None:
+        """Make X's equal strings one object, since a forked worker copies each that it reads."""
         if isinstance(self.folds, Arrays):
             self.folds = self.folds._replace(X=with_equal_strings_merged(self.folds.X))
 
@@ -264,6 +276,7 @@ class CrossValidation(Trainer):
         return Preload(modules=(__name__, folds_module, *library_modules(self.estimator)))
 
     def copy(self) -> Self:
+        """Return a trainer for another thread, with the same data and empty caches."""
         other = copy.copy(self)
         other._reset_caches()
         return other
@@ -271,7 +284,8 @@ class CrossValidation(Trainer):
     def train(self, task: FitTask, is_cancelled: Callable[[], bool]) -> list[FitResult]:
         """Return a result for each of a task's candidates, in their order, or run an early refit.
 
-        A worker also sends back the steps that it has fitted to be kept, in the first's `details`.
+        An early refit trains a likely winner on all rows, before the search has ended. In the first
+        result's `details`, a worker also sends back the Pipeline steps that later calls may reuse.
         """
         with ExitStack() as stack:
             stack.enter_context(without_autologging())
@@ -325,6 +339,8 @@ class CrossValidation(Trainer):
 
         # Where the strategy declines the data, the steps may still be shared with no strategy.
         strategy_names: list[str | None] = [shared.strategy] if shared.strategy else []
+        # `stages` are a Pipeline's shared steps. With `predicts_once`, the predictions that the
+        # user asked for also serve for the score.
         if shared.stages or shared.predicts_once:
             strategy_names.append(None)
 
@@ -386,6 +402,7 @@ class CrossValidation(Trainer):
         try:
             return pickling.dumps(fitted) if self.in_worker else fitted
         except Exception as error:
+            # If it can, the driver then trains in the calling process, which needs no pickle.
             raise NeedsCaller(f"a fitted model can't be pickled ({describe(error)})") from None
 
     def _plain_scores(self, model: Any, fold: Fold, options: dict[str, Any]) -> dict[str, Any]:
@@ -447,6 +464,8 @@ class CrossValidation(Trainer):
         # A plain fit may well be able to score, and otherwise gives scikit-learn's own warning.
         strict = self.scoring.strict()
         results: dict[int, FitResult] = {}
+        # A stand-in is an estimator that fits nothing, and gives the scorer the shared predictions.
+        # Its X is the rows' numbers, which tell it whether the test or the training rows are meant.
         for fit, stand_in in fits.train(models, strategy, may_go_on, self.memory_limit_bytes):
             start = perf_counter()
             by_row_number = fold._replace(X=stand_in.data.row_numbers, fit_params={})
@@ -471,7 +490,7 @@ class CrossValidation(Trainer):
         }
 
     def _rooms(self) -> Rooms:
-        """Return the caches with their limits. With no GPU, the card's room is the host's."""
+        """Return each cache with its limit in bytes. With no GPU, the card's is the host's."""
         on_host = Room(self._cache, self._cache_bytes())
         on_card = on_host
         card = this_card.get()

@@ -1,4 +1,10 @@
-"""Stops a boosted fit when some held-out training rows no longer gain from more rounds."""
+"""Stops a boosted fit when some held-out training rows no longer gain from more rounds.
+
+A fold's training rows are divided into the kept rows, which are trained on, and the held-out rows,
+whose loss is watched. `boosting_of` returns a booster's strategy: the object that knows how to stop
+its library, or None for any other model. `NumberedClasses` wraps a classifier to give it classes
+numbered from 0.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -65,7 +71,10 @@ class EarlyStopping(NamedTuple):
 
 
 def _class_labels(model: Any, y: Any) -> Any:
-    """Return `y` if it is a single column of a classifier's labels, or else None."""
+    """Return `y` if it is a single column of a classifier's labels, or else None.
+
+    With labels, the held-out rows are taken from each class.
+    """
     has_classes = is_classifier(model) and np.shape(y)[1:] in ((), (1,))
     return y if has_classes else None
 

@@ -51,6 +51,7 @@ def predict_fold(model: Any, fold: Fold, method: str) -> Any:
             _with_all_classes(predicted, classes, labels, method)
             for predicted, classes, labels in by_target
         ]
+    # `with_every_class` is scikit-learn's own way to add a column for each class that is missing.
     if y.shape[1:] > (1,):  # The target has several columns, and each is a class.
         return with_every_class(np.asarray(model.classes_), predictions, y.shape[1], method)
     return _with_all_classes(predictions, model.classes_, y, method)

@@ -1,7 +1,8 @@
 """The refit of a search's best candidate, in the search classes and in a sweep alike.
 
 The estimator is fitted as the user gave it. It is lent the search's CPUs only where that is known
-to leave the model the same. One that would train on a single CPU may be refitted on a worker.
+to leave the model the same. One that would train on a single CPU may be refitted early: on a
+worker, while the search still runs. The caller is the process that started the search.
 """
 
 import pickle
@@ -60,6 +61,7 @@ def trains_on_one_cpu(model: Any) -> bool:
     """Whether a model is known to train on a single CPU, apart from any calls of BLAS."""
     _, final = split_off_final(model)
     is_serial_module = type(final).__module__.startswith(_SERIAL_MODULES)
+    # `boosting_of` is None unless the model is of a known boosting library.
     is_serial_booster = bool(boosting_of(final)) and getattr(final, "n_jobs", None) == 1
     jobs = (getattr(part, "n_jobs", None) for part in parts_of(model).values())
     uses_gpu = "gpu" in devices_in(model.get_params())
@@ -116,6 +118,7 @@ def refitting(models: Iterable[Any], cpus: int) -> Iterator[None]:
     `models` stand for the candidates that could be the best. A user's own joblib settings are kept.
     """
     if cpus > 1 and not joblib_is_configured() and all(map(only_a_forest_takes_threads, models)):
+        # scikit-learn's threads may leave the warning filters empty, unless those are guarded.
         with joblib.parallel_config("threading", n_jobs=cpus), guarding_warning_filters():
             yield
     else:

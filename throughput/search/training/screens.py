@@ -1,4 +1,8 @@
-"""Screens: cheap stand-ins for a search's candidates, whose scores only decide which are raced."""
+"""Screens: cheap stand-ins for a search's candidates, whose scores only decide which are raced.
+
+A search that prunes scores each candidate's screen on one fold. The best go on to a race, in which
+they get real fits and the losers are dropped. A candidate's settings are all its parameters.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial

@@ -62,6 +62,7 @@ class FitCall(NamedTuple):
 
     @property
     def scores_training_rows(self) -> bool:
+        """Whether the user asked for training scores too."""
         return bool(self.options["return_train_score"])
 
     @property
@@ -71,7 +72,10 @@ class FitCall(NamedTuple):
 
 
 def as_fit_call(call: FitCall, scorer: Any) -> FitCall:
-    """Turn one of `cross_val_predict`'s calls into the one that `cross_validate` would make."""
+    """Turn one of `cross_val_predict`'s calls into the one that `cross_validate` would make.
+
+    That `call` has all its values in `arguments`, and no `options`. `scorer` is what to score by.
+    """
     arguments: Any = call.arguments
     estimator, X, y, train, test, fit_params, _ = arguments
     options = {
@@ -103,6 +107,7 @@ def has_callbacks(estimator: Any) -> bool:
 
 
 def is_from_make_scorer(scorer: Any) -> bool:
+    """Whether a scorer is one of `make_scorer`'s, which asks a model only for predictions."""
     return type(scorer).__name__ == "_Scorer"
 
 

@@ -1,4 +1,8 @@
-"""The parameters that a task sets on each of its models: threads, a device and seeds."""
+"""The parameters that a task sets on each of its models: threads, a device and seeds.
+
+A task is the work that a worker is given: one fold of one or more of a search's candidates. The
+layout decides its threads and device.
+"""
 
 from collections import Counter
 from typing import Any, NamedTuple
@@ -36,7 +40,8 @@ def settings_for(model: Any, task: FitTask) -> TaskSettings:
     if task.device == "cuda":
         of_layout |= dict.fromkeys(device_keys(model_params), "cuda")  # A worker has one card.
 
-    # Steps that are to be kept get no seed, so that it shows whether they draw at all.
+    # With `keeps_steps`, a Pipeline's fitted first steps may be cached for later calls, but only if
+    # they draw no random numbers. They get no seed, so that a draw shows in the global generator.
     seeded_prefix = ""
     if task.sharing and task.sharing.keeps_steps:
         seeded_prefix, _ = split_off_final(model)

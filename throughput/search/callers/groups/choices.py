@@ -1,4 +1,8 @@
-"""The parameters that each group chose: in a sweep's records, and for a later sweep to take."""
+"""The parameters that each group chose: in a sweep's records, and for a later sweep to take.
+
+A group is the rows with the same values, its key, in the columns of `by`. Each has its own model.
+`ALL_ROWS` takes the place of a group's number for the one model that is trained on every row.
+"""
 
 import pickle
 from collections.abc import Callable, Hashable, Sequence
@@ -20,7 +24,7 @@ class Choice(NamedTuple):
     """A candidate that a group may choose.
 
     `params` are by the experiment's names, and `estimator_params` are the same by the estimator's.
-    `rounds` is where an earlier sweep stopped it early, if it is to train just so many.
+    `rounds` is the boosting round at which an earlier sweep stopped it, if it is to train so many.
     """
 
     params: dict[str, Any]
@@ -29,7 +33,10 @@ class Choice(NamedTuple):
 
 
 def with_choice(record: GroupFitted, choice: Choice) -> GroupFitted:
-    """Return a record with a choice's parameters: as JSON, and pickled too if JSON changes them."""
+    """Return a record with a choice's parameters: as JSON, and pickled too if JSON changes them.
+
+    JSON would turn a tuple into a list, say, and a later sweep must get the very same values.
+    """
     stored = msgspec.json.decode(msgspec.json.encode(choice.params))
     exact = None if stored == choice.params else pickle.dumps(choice.params)
     return replace(record, params=stored, exact_params=exact)
@@ -50,6 +57,7 @@ def earlier_choices(
     groups = groups_in(records)
     if not groups:
         raise InputError(f"{folder} is not a sweep with by")
+    # `folded` ignores differences of case and spacing in the columns' names.
     if list(map(folded, groups.columns)) != list(map(folded, columns)):
         raise InputError(f"{folder} has other groups, by {listing(groups.columns)}")
 

@@ -1,4 +1,8 @@
-"""The trainers of groups whose model is an estimator."""
+"""The trainers of groups whose model is an estimator.
+
+A group is the rows that share a key, such as one store's. A task trains one group, whose number is
+the task's only candidate. `ALL_ROWS` is the number of the model that is trained on every row.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -32,10 +36,13 @@ class EstimatorTrainer(GroupTrainer):
 
     @contextmanager
     def _training_context(self, task: FitTask) -> Iterator[None]:
+        """Keep MLflow from logging each fit, and apply the task's count of threads."""
         with ExitStack() as stack:
             stack.enter_context(without_autologging())
             # They are threads: an `n_jobs` of a step must not start processes.
             stack.enter_context(joblib.parallel_config(backend="threading"))
+            # The task has been lent idle workers' CPUs, so its thread pools must grow. The threads
+            # of scikit-learn may then leave the warning filters empty, unless those are guarded.
             if task.borrowed_workers:
                 stack.enter_context(thread_limits(task.threads or 1))
                 stack.enter_context(guarding_warning_filters())
@@ -45,7 +52,7 @@ class EstimatorTrainer(GroupTrainer):
 def takes_threads(estimator: Any, group: int) -> bool:
     """Whether a group's model may be lent more threads.
 
-    It may only if the model stays the same, as a forest does. The model of all rows is like a
+    It may only if more threads give the same model, as in a forest. The model of all rows is like a
     search's refit, so it may also be a boosted one.
     """
     if group == ALL_ROWS:
@@ -98,6 +105,7 @@ class PlainFits(EstimatorTrainer):
         self._fitters: dict[tuple[int | None, str], ModelFitter] = {}
 
     def roots(self) -> dict[str, Any]:
+        """Return the user's objects whose code a fit depends on, by their names in messages."""
         return {
             "the estimator": self._estimator,
             "a parameter of fit": self._fit_params,
@@ -116,6 +124,7 @@ class PlainFits(EstimatorTrainer):
         rows: Rows = task.work.rows()
         row_params = {name: value for name, value in rows.items() if name not in ("X", "y")}
         params = {**self._fit_params, **row_params, **task.work.step}
+        # Column by column in memory, as in a DataFrame: a sum's last digits depend on that order.
         X = rows["X"] if self._feature_names is None else in_frame_order(rows["X"])
         if self._options.frame_kind:
             X = self._options.frame_kind.from_pandas(X)

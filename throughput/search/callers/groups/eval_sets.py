@@ -1,4 +1,8 @@
-"""Divides the evaluation sets in the parameters of `fit` by group, as the training rows are."""
+"""Divides the evaluation sets in the parameters of `fit` by group, as the training rows are.
+
+A group is the rows with the same values, its key, in some columns. `PerGroup` fits a model for each
+group, and one on all rows. `own_name` strips a Pipeline's prefix from a parameter's name.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple

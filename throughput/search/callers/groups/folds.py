@@ -1,6 +1,9 @@
 """The folds of a sweep by groups, as the role that each row has in each fold.
 
 A group's own models and the model of all rows thus train and test on the same rows of it.
+
+A group is the rows that share a key, and has its own model. The model of all rows is trained on
+every group at once. A row's role in a fold is to be trained on, tested on, or unused.
 """
 
 from collections.abc import Hashable
@@ -63,7 +66,8 @@ def _roles_in(splits: list[evaluation.Rows], rows: int) -> np.ndarray:
 def usable_splits(rows: Rows) -> dict[int, evaluation.Rows]:
     """Return a group's training and test rows by fold, for each fold in which it has both.
 
-    They are read from the "roles" of the group's `rows`, and are in order of any "time".
+    `rows` has the group's arrays by name. The result is read from its "roles", which come from
+    `fold_roles`, and is in order of its "time", if it has one.
     """
     time = rows.get("time")
     order = np.arange(len(rows["y"])) if time is None else np.argsort(time, kind="stable")

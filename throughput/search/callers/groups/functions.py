@@ -1,4 +1,8 @@
-"""The trainer of a sweep by groups, for a function."""
+"""The trainer of a sweep by groups, for a function.
+
+A group is the rows that share a key, and a candidate (a `Choice`) is one combination of parameters.
+A task's `candidates` holds only its group's number, and its `work` has the group's key and rows.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -40,9 +44,11 @@ class GroupFunctions(GroupTrainer):
         self._sign = -1 if lower_is_better else 1
 
     def preload(self) -> Preload:
+        """Name what workers should import ahead: the user's code, and the modules of a task."""
         return Preload(self.loader, (__name__, "throughput.search.callers.groups.source"))
 
     def seconds_allowed(self, task: FitTask) -> float:
+        """Allow the timeout once for each candidate, since one task calls them all."""
         return self.timeout_seconds * len(self._candidates)
 
     def train_group(self, task: FitTask, is_cancelled: Callable[[], bool]) -> Trained:
@@ -75,7 +81,7 @@ class GroupFunctions(GroupTrainer):
         if len(choices) == 1:
             ((_, model),) = returned
             return Trained(with_choice(record, choices[0]), self.pickled(model))
-        return Trained(record, self.pickled(returned))  # With no score, none of them is the best.
+        return Trained(record, self.pickled(returned))  # There may be no best to pick out.
 
     @cached_property
     def _function(self) -> Function:
@@ -88,6 +94,7 @@ class GroupFunctions(GroupTrainer):
         """Call the user's function on the task's group, with one candidate's parameters."""
         (group,) = task.candidates
         key = task.work.key
+        # The index of 0 is a placeholder. `set_up` runs the user's `setup`, if there is one.
         job = Job(0, task.threads or 1, task.device, self.loader.spec.params | params)
         # Each call has its own copy, so that it can't change what the next one sees.
         rows = task.work.copied_rows()

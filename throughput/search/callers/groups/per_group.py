@@ -1,4 +1,8 @@
-"""Trains the models of `PerGroup` that are not cached."""
+"""Trains the models of `PerGroup` that are not cached.
+
+`PerGroup` is an estimator with a model for each group: the rows that share a key. Groups go by
+their numbers in the `partition`, and `ALL_ROWS` is the number of a further model of every row.
+"""
 
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack, closing
@@ -106,11 +110,14 @@ class GroupFits:
         missing = [group for group in groups if group not in self.records]
         if missing:
             self._train_on_workers(missing, verbose)
+        # The groups' seeds came from the global generators, which must move on for the next fit.
         trainer.seed.advance_global_generators(trainer.references.may_use_pythons_generator)
 
     def _train_on_workers(self, groups: Collection[int], verbose: int) -> None:
         """Hand some groups to the driver, which chooses where they train, and store the results."""
         trainer = self._trainer
+        # Unless the user asked for workers, notice a fit that writes to one of the user's
+        # variables, since a worker would write only to its own copy.
         trainer.watches_variables = not self._where.asks_for_workers
         source = LargestFirst(
             self._partition,
@@ -129,6 +136,7 @@ class GroupFits:
 
         work = Work(trainer, source, self._store, needs=needs)
         if self._cache:
+            # Models from a cluster whose libraries differ from this process's must not be cached.
             work.on_unlike_libraries = self._cache.folder.stop_keeping
         with ExitStack() as stack:
             if verbose:
@@ -157,6 +165,7 @@ class GroupFits:
             # The evaluation sets are hashed whole, so their rows must count with their keys.
             "keys": self._partition.keys if self._eval_sets.names else None,
             "configuration": sklearn.get_config(),
+            # None, unless NumPy's global generator was seeded and the estimator may draw from it.
             "seed": deciding_seed(self._estimator),
             "frames": self._options.frame_kind and self._options.frame_kind.cache_key(),
             "early stopping": self._options.early_stopping_rounds,

@@ -1,4 +1,10 @@
-"""Turns a sweep with `by` into its groups, their trainer and their tasks."""
+"""Turns a sweep with `by` into its groups, their trainer and their tasks.
+
+`by` names the columns whose values, a key, divide the rows into groups. Each group gets a model,
+and so may all the rows together, under the number `ALL_ROWS`. A large group's search is divided
+among workers in stages. `params_from` names an earlier sweep whose chosen parameters the groups
+take, and with `retrain` such a group gets only its final fit.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -121,10 +127,12 @@ def plan_searches(
     )
 
     def stages(group: int, max_parts: int) -> GroupStages:
+        """Return a group's search as stages, each cut into at most `max_parts` tasks."""
         rows: Rows = data if group == ALL_ROWS else take_all(data, partition.rows_of(group))
         return GroupSearch(settings, group, rows).stages(choice_for(group), max_parts)
 
     def work(group: int) -> Whole:
+        """Return the work of a group that is searched in one task."""
         return Whole(choice_for(group))
 
     def source(records: Sequence[SweepRecord], workers: int) -> LargestFirst:
@@ -139,6 +147,7 @@ def plan_searches(
         )
 
     _require_a_large_enough_group(partition, section)
+    # How the keys were written is saved, so that rows to predict can be matched with their groups.
     key_columns = [
         replace(encoded_column(column.name, column), levels=list(column.levels))
         for column in table.keys
@@ -201,6 +210,7 @@ def plan_functions(
 
 
 def _require_a_large_enough_group(partition: Partition, section: SweepSection) -> None:
+    """Refuse a sweep in which no group has the `min_rows` that it needs to get a model."""
     largest = max(partition.sizes)
     if largest < section.min_rows:
         raise InputError(f"sweep.min_rows: the largest group has only {largest:,}; lower this")

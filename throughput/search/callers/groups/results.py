@@ -1,4 +1,8 @@
-"""Stores the results of a sweep by groups, whose models all go into one file."""
+"""Stores the results of a sweep by groups, whose models all go into one file.
+
+A group is the rows that share a key, and `ALL_ROWS` numbers the model of every row. A span is a
+pickle's place in the file. The file's header has the keys, and the encoder of the features.
+"""
 
 import pickle
 from collections.abc import Sequence
@@ -63,7 +67,11 @@ class GroupStore(ResultStore):
         super().__init__(writer, len(wanted), trained)
 
     def add(self, results: list[FitResult]) -> None:
-        """Store a batch's models, and then their records. Of a search's part, keep only output."""
+        """Store a batch's models, and then their records.
+
+        A large group's search is divided into parts, which make no model. Of those, only what was
+        printed and warned of is kept.
+        """
         self._keep_output(results)
         results = [result for result in results if not is_part(result)]
         if not results:
@@ -81,6 +89,7 @@ class GroupStore(ResultStore):
         self._count(records)
 
     def _title(self, number: int) -> str:
+        """Name a group in the log of what the models printed, as in "store=3"."""
         if number == ALL_ROWS:
             return "rows=all"
         key = zip(self._groups.columns, self._groups.keys[number], strict=True)

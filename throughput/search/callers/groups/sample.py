@@ -1,4 +1,8 @@
-"""A sample of a sweep's groups, for a measurement to time their models."""
+"""A sample of a sweep's groups, for a measurement to time their models.
+
+A sweep with `by` trains a model for each group of rows. A measurement has workers train such models
+again and again, to find the fastest way to divide the machine.
+"""
 
 import pickle
 from collections.abc import Sequence
@@ -29,6 +33,7 @@ class GroupSample:
     def __init__(self, plan: GroupPlan, groups: Sequence[int]) -> None:
         by_size = sorted(groups, key=plan.sizes.__getitem__)
         self._groups = [by_size[position] for position in _spread_positions(len(by_size))]
+        # A step tells the trainer what to do for the group, such as which parameters it is given.
         self._keys_and_steps = [
             (plan.partition.keys[group], plan.work(group)) for group in self._groups
         ]
@@ -46,11 +51,13 @@ class GroupSample:
     def fit_for(self, job: Job, loader: WorkloadLoader) -> Fit:
         """In a worker, return the function that trains one group's model for each index.
 
-        The indices go round and round the sample.
+        The indices go round and round the sample. `job` has the worker's threads and device, and
+        `loader` loads the user's code.
         """
         trainer = pickle.loads(self._pickled_trainer)
         trainer.loader = loader
         trainer.in_worker = True
+        # Plain arrays on the same memory, since NumPy's memmap class slows every operation.
         rows = {name: unmapped(values) for name, values in self._rows.items()}
 
         def fit(index: int) -> Outcome:

@@ -2,6 +2,11 @@
 
 Most groups are searched whole, in one task. A large one is divided among workers, in the same
 stages and with the same result.
+
+A group is the rows that share a key. The model of all rows, numbered `ALL_ROWS`, is searched like
+one more group, and predicts for groups that have no model. A stage is the fits that can run
+together, and a part is one task's share of a stage. With `prune`, the stages are those of a race,
+which drops the losing candidates after each. It may first score screens: quick versions of them.
 """
 
 import math
@@ -105,6 +110,7 @@ class GroupSearchTrainer(EstimatorTrainer):
         self._settings = settings
 
     def roots(self) -> dict[str, Any]:
+        """Return the user's objects whose code a fit depends on, by their names in messages."""
         return {"the estimator": self._settings}
 
     def preload(self) -> Preload:
@@ -122,6 +128,7 @@ class GroupSearchTrainer(EstimatorTrainer):
         step = task.work.step
         search = GroupSearch(self._settings, group, task.work.rows())
         search.validation.memory_limit_bytes = self.memory_limit_bytes
+        # On a GPU, `streams` tasks run at once in this process, and share its memory.
         search.validation.memory_share = 1 / self.streams
 
         if isinstance(step, Whole):
@@ -205,7 +212,7 @@ class GroupSearch:
         has_several = len(choices) > 1
         stops_early = self._settings.section.early_stopping_rounds
 
-        # Retraining needs no scores, unless there is still a candidate or its rounds to choose.
+        # `retrain` asks for only the final fit, unless a candidate or its rounds are yet to choose.
         if self._settings.section.retrain and not has_several:
             (choice,) = choices
             if choice.rounds or not stops_early:
@@ -251,6 +258,7 @@ class GroupSearch:
             by_group=_as_tuple(self._by_sweeps_folds(by_group), missing=[]),
             note=outcome.note(scored=len(scores), folds=self._rows["roles"].shape[1]),
             fits=len(choices) * len(self._splits),
+            # A fit that is `saved_by` shared work took its score from another's training.
             trained=sum(not fit.saved_by for fit in fits if fit.candidate < len(choices)),
         )
         record = with_choice(record, choices[best])
@@ -462,7 +470,10 @@ class _Outcome:
         return 0
 
     def held_out(self) -> dict[int, float]:
-        """Return, for each fold, the score there of the candidate that the other folds choose."""
+        """Return, for each fold, the score there of the candidate that the other folds choose.
+
+        The chosen candidate's own scores would be flattered by the luck that got it chosen.
+        """
         if not self._scores:
             return {}
         return {fold: self._scores[self.best_without(fold)][fold] for fold in self._folds}

@@ -1,4 +1,9 @@
-"""The source of the tasks that make a model for each group."""
+"""The source of the tasks that make a model for each group.
+
+A group is the rows that share a key, and `ALL_ROWS` numbers the model of every row. A task has its
+group's number as its only candidate. Tasks go to a worker in batches. A large group's search is
+divided: it runs as a series of stages, each of several parts, and each part is a task.
+"""
 
 from collections import deque
 from collections.abc import Callable, Collection, Generator, Sequence
@@ -40,6 +45,7 @@ class GroupWork(NamedTuple):
         return self.copied_rows() if self.span else self.batch_rows
 
     def copied_rows(self) -> Rows:
+        """Return a copy of the group's rows, which the caller may change."""
         return take_all(self.batch_rows, self.span or slice(None))
 
 
@@ -105,7 +111,11 @@ class LargestFirst(TaskSource):
             self._begin_stage(group, stages(group, max(1, max_parts)), results=None)
 
     def ask(self, after: FitTask | None) -> FitTask | None:
-        """Return a divided group's next task, or else the largest whole group's, or else None."""
+        """Return a divided group's next task, or else the largest whole group's, or else None.
+
+        `after`, the worker's last task, is not used. The task's `borrowed_workers` is how many
+        other workers stay idle to lend it their CPUs, of which each has `self.threads`.
+        """
         if self._ready:
             task = self._ready.popleft()
         elif self._whole:

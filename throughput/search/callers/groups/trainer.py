@@ -1,4 +1,8 @@
-"""What every trainer of groups does."""
+"""What every trainer of groups does.
+
+A group is the rows that share a key, and gets a model of its own. A trainer is copied to each
+worker, where it runs one task at a time: a group's model, or one part of a large group's search.
+"""
 
 import math
 import pickle
@@ -55,8 +59,10 @@ class GroupTrainer(Trainer):
         """Do the work of a task, whose only candidate is a group's number. Raise any error."""
 
     def train(self, task: FitTask, is_cancelled: Callable[[], bool]) -> list[FitResult]:
+        """Train a task's group, and return one result, which has its pickled model or its error."""
         (group,) = task.candidates
         start = perf_counter()
+        # The global generators can be seeded only if nothing else runs in this process.
         if self.owns_process:
             self.seed.plus(group).set_globally()
         try:
@@ -81,9 +87,12 @@ class GroupTrainer(Trainer):
 
         A model of library code alone gets plain `pickle`, which is five times as quick.
         """
+        # `roots` are the user's objects that a fit depends on, and `references` is their code.
         if self.roots() and self.references.is_library_code:
             with suppress(pickle.PicklingError, AttributeError, TypeError):
                 return pickle.dumps(model, protocol=5)
+        # A later process may be unable to import the user's classes, so both of these pickle their
+        # code. There is a `loader` if the sweep comes from an experiment.
         if self.loader:
             return pickled_with_code(model, self._users_files)
         return dumps_to_keep(model)

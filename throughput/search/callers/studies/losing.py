@@ -1,5 +1,6 @@
 """Decides whether a trial is losing, from its own scores so far and those of the other trials.
 
+A trial is one of an Optuna study's, which cross-validates one model, and is pruned if it is losing.
 The leader is the finished trial with the best mean. A screen is a quick version of a trial's model,
 with fewer trees or boosting rounds, that is scored on one fold before any real fold is trained.
 

@@ -2,6 +2,9 @@
 
 The objective is given a proxy, which has the caller make each call on the real trial. So samplers,
 pruners and storages see just what they would in `study.optimize`.
+
+The caller is the process that called `optimize`. A worker's question to it is one pickled use of
+the proxy. `ask_caller` holds the function that sends a question, and `Objective.answer` replies.
 """
 
 import pickle
@@ -82,9 +85,11 @@ class Objective(Trainer):
         return super().__getstate__() | {"_using_trial": None}
 
     def copy(self) -> "Objective":
+        """Return a trainer of the same objective, for another thread."""
         return Objective(self._function, self._using_trial)
 
     def roots(self) -> dict[str, Any]:
+        """Return the user's objects whose code a task depends on, by their names in messages."""
         return {"the objective": self._function}
 
     def preload(self) -> Preload:

@@ -1,6 +1,10 @@
 """Races one Optuna trial against the others of its study.
 
-All that it knows of those is in the study's storage, so it holds across processes and resumes.
+To race is to compare the trial's scores with theirs as its folds end, and to prune it once it is
+losing. A screen is a quick version of the trial's model, which is scored before any real fold.
+
+All that a race knows of the others is in the study's storage, so it holds across processes and
+resumes.
 """
 
 import math
@@ -52,6 +56,7 @@ def race_for(trial: Any, estimator: Any) -> "TrialRace | None":
     if not isinstance(trial, optuna.Trial):
         raise InputError(f"trial: give the objective's own trial, and not a {type(trial).__name__}")
 
+    # The estimator inside any Pipeline and `TransformedTargetRegressor`.
     final_step = open_model(estimator).final
     return TrialRace(trial, type(final_step).__name__)
 
@@ -60,7 +65,7 @@ class TrialRace:
     """Compares a trial's folds with those of earlier trials as they end, and prunes it if it loses.
 
     `model` is the class name of the trial's final estimator. The methods take a scoreboard whose
-    only candidate, number 0, is the trial's model.
+    only candidate, number 0, is the trial's model. The board has that one's scores by fold.
     """
 
     def __init__(self, trial: Any, model: str) -> None:

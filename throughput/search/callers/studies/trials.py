@@ -1,4 +1,8 @@
-"""An Optuna study as a source of tasks. All of Optuna's own code runs on the calling thread."""
+"""An Optuna study as a source of tasks. All of Optuna's own code runs on the calling thread.
+
+The driver asks a source for tasks, sends them to workers, and tells the source each result. The
+caller is the process that called `optimize`. Trials run there if workers would give other results.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
@@ -90,6 +94,9 @@ class Trials(TaskSource):
 
     def work(self) -> Work:
         """Return the study as work for the driver. The study itself stores the results."""
+        # Use a worker even for one trial at a time, so that a crash spares the caller. Pin each
+        # worker to its own CPUs, since an objective may choose its threads by the CPUs that it
+        # sees.
         needs = Needs(
             caller_only_reason=self._why_caller_only(), needs_workers=True, pins_workers=True
         )
@@ -143,7 +150,10 @@ class Trials(TaskSource):
             self._changed_by_callback = self._watch.changed()
 
     def needs_caller(self) -> str | None:
-        """Say why the other trials must leave the workers, if a callback has made those stale."""
+        """Say why the remaining trials must run in the caller, or return None if they need not.
+
+        They must once a callback has changed a variable of which each worker has an old copy.
+        """
         changed_name = self._changed_by_callback
         if not changed_name or self.is_in_caller or not self.remaining().tasks:
             return None

@@ -1,4 +1,8 @@
-"""Finds the models that a sweep's records call saved, but that are no longer whole on the disk."""
+"""Finds the models that a sweep's records call saved, but that are no longer whole on the disk.
+
+A sweep saves what each function call returned in a file of its own. A sweep by groups puts all its
+models in the one file `store.MODELS`, after a header.
+"""
 
 import pickletools
 import zlib
@@ -43,12 +47,16 @@ def lost_models(folder: Path, records: Sequence[SweepRecord]) -> Iterator[Fitted
 
 
 def has_best_model(folder: Path, manifest: SweepManifest, last: Invocation) -> bool:
-    """Whether the files of the refitted model are as the last command left them."""
+    """Whether the files of the refitted model are as the last command left them.
+
+    `last` is that command's record. With no such model, or with the groups' file, which
+    `lost_models` checks, there is nothing to refit, and the answer is true.
+    """
     if not last.model_file or last.model_file == store.MODELS:
         return True
     if last.checksums:
         return all(_is_whole(folder / name, checksum) for name, checksum in last.checksums.items())
-    # Format 1 and the first runs of format 2 have no checksums.
+    # Run folders of format 1, and the first of format 2, have no checksums.
     from throughput.models.saved import SavedModel
 
     try:

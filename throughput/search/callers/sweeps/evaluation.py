@@ -1,4 +1,8 @@
-"""How a sweep judges its candidates: the user's own labels, the scorer for them, and the folds."""
+"""How a sweep judges its candidates: the user's own labels, the scorer for them, and the folds.
+
+A `section` is an experiment's `[sweep]` table. Its `split` is unset for shuffled folds,
+"file-order" for unshuffled ones, or a `Split` that names a column of times or of groups.
+"""
 
 import re
 import warnings
@@ -47,7 +51,11 @@ def is_for_regression(scoring: str | None) -> bool:
 
 
 def original_labels(target: Values) -> np.ndarray:
-    """Return each row's class as the user wrote it."""
+    """Return each row's class as the user wrote it.
+
+    `target.array` holds only numbers: positions in `levels` for a categorical column. Otherwise
+    `spellings` may have the user's own text for a number, such as "Y" for 1 or "007" for 7.
+    """
     if target.type == "categorical":
         return np.asarray(np.array(target.levels)[target.array])
 
@@ -157,7 +165,10 @@ def check_weighted_class(
 
 
 def check_scorer(name: str, scorer: Any, y: np.ndarray, task: str) -> None:
-    """Try a scorer on a model that only guesses, before any real one is trained for it."""
+    """Try a scorer on a model that only guesses, before any real one is trained for it.
+
+    Raise if it does not suit the target `y`. `task` is "regression", "binary" or "multiclass".
+    """
     _, first_rows = np.unique(y, return_index=True)
     one_of_each = first_rows[:_MAX_CLASSES_TRIED]
     rows = np.concatenate([one_of_each, one_of_each])
@@ -262,7 +273,10 @@ def make_splits(
 
 
 def folds_rule(section: SweepSection, split_by: np.ndarray | None) -> FoldsRule:
-    """Describe the folds of `make_splits`. `split_by` has the values of the column they follow."""
+    """Describe the folds of `make_splits`. `split_by` has the values of the column they follow.
+
+    Early stopping holds out some of each fold's training rows by the same rule.
+    """
     split = section.split
     if not isinstance(split, Split):
         return FoldsRule("in order" if split else "shuffled")
@@ -272,7 +286,8 @@ def folds_rule(section: SweepSection, split_by: np.ndarray | None) -> FoldsRule:
 def _time_splits(split: Split, folds: int, column: Values) -> list[Rows]:
     """Make folds that each test on one of the last periods, and train on what came before.
 
-    Rows of one moment stay together.
+    Rows of one moment stay together. The split's `test` is a period's length, `gap` is the time
+    left out before it, and `window` is how far back the training rows go.
     """
     if column.type not in ("date", "number"):
         raise InputError(f'sweep.split.time: "{column.name}" holds neither dates nor numbers')

@@ -1,4 +1,8 @@
-"""The trainer of a function or a command: a different model for each index."""
+"""The trainer of a function or a command: a different model for each index.
+
+An index is a number that tells the user's code which of the sweep's `models` to train. A candidate
+is one combination of parameters with one index. The workload is that code, which a `loader` loads.
+"""
 
 import math
 from collections.abc import Callable, Collection, Iterator
@@ -36,22 +40,26 @@ class IndexedModels(Trainer):
     def __init__(self, loader: WorkloadLoader, data: "Dataset | None" = None) -> None:
         self.loader = loader
         self.data = data
+        # `pickled` is a function that was given in Python, and not named in an experiment's file.
         self.needs_own_process = bool(loader.pickled)
         self.data_bytes = data.summary.size_bytes if data else 0
         # The last job's text and its `fit`, since most models have the same job as the one before.
         self._prepared: tuple[str, Fit] | None = None
 
     def preload(self) -> Preload:
+        """Name what workers should import ahead: the user's code, and any modules for the data."""
         for_data = ("throughput.data.dataset", "joblib") if self.data else ()
         return Preload(self.loader, (__name__, *for_data))
 
     def train(self, task: FitTask, is_cancelled: Callable[[], bool]) -> list[FitResult]:
+        """Call the user's code once, and return a result with its score or error and its output."""
         [(candidate, candidate_params)] = task.candidates.items()  # A task has exactly one.
         params = dict(candidate_params)
         index = params.pop("index", candidate)
 
         start = perf_counter()
         printed: list[bytes] = []
+        # A command appends what it prints to this list.
         token = kept_output.set(printed)
         try:
             outcome = self._fit_for(params, task.threads or 1, task.device)(index)
@@ -68,6 +76,7 @@ class IndexedModels(Trainer):
         key = repr((params, threads, device))
         if not self._prepared or self._prepared[0] != key:
             self._prepared = None  # This frees a state that is to be replaced.
+            # The index of 0 is a placeholder: each call of the prepared function is given its own.
             job = Job(0, threads, device, self.loader.spec.params | params)
             self._prepared = key, self._workload.prepare(job, self.data)
         return self._prepared[1]
@@ -88,8 +97,8 @@ def indexed_source(candidates: Candidates, done: Collection[int] = ()) -> InOrde
 def _spread_order(candidates: Candidates) -> Iterator[int]:
     """Yield the candidates' numbers in an order that spreads the first over all indices.
 
-    The first models then forecast well even if sizes trend. The combinations of parameters stay
-    together, since each may need its own set-up.
+    The first models' times then forecast the rest, even if models grow with their index. Each
+    combination of parameters has its indices together, since it may need its own set-up.
     """
     models = candidates.models
     # A step near the golden section visits the indices most evenly, and a coprime one visits all.

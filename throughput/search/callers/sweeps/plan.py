@@ -1,4 +1,11 @@
-"""Turns an experiment's `[sweep]` into tasks and their trainer, once it has been checked."""
+"""Turns an experiment's `[sweep]` into tasks and their trainer, once it has been checked.
+
+An experiment is the user's settings: the data, the workload (an estimator, a function or a command)
+and what to sweep. A candidate is one combination of the swept parameters. With `by`, each group of
+rows gets a model, and with `fallback` so do all the rows together. A layout is how the machine is
+divided among workers, and its streams are the models that one GPU process trains at once. A run is
+the folder of a sweep's results, and its manifest says what was swept.
+"""
 
 import hashlib
 import math
@@ -140,6 +147,7 @@ def _check_section(experiment: Experiment, section: SweepSection) -> None:
     if not section.params and not section.models and not section.key_columns:
         example = "params = { max_depth = [4, 6] }" if is_estimator else "models = 5000"
         raise InputError(f"sweep: there is nothing to sweep; add a [sweep] section with {example}")
+    # That is set for a command with `{workers}` in its arguments, which trains several models.
     if experiment.measure.models_per_run:
         raise InputError("workload.argv: a sweep runs a command for each model; remove {workers}")
     if is_estimator and section.models:
@@ -188,6 +196,7 @@ def _require_same_estimator(setup: ExperimentSetup, params_from: str) -> None:
 
 def _plan_indexed(setup: ExperimentSetup, candidates: Candidates) -> SweepPlan:
     """Plan a sweep that calls a function or a command once for each candidate."""
+    # This checks the workload, and converts the data to the form that the workload needs.
     data, inspection = inspect_here(setup, _function_data(setup))
     summary = data.summary if data else None
 
@@ -259,6 +268,7 @@ def _function_data(setup: ExperimentSetup) -> "Dataset | None":
 
     table = setup.read_table()
     columns = (*table.features, table.target)
+    # `offset_for` is 0 unless 32-bit floats would make some of a column's distinct values equal.
     float32_merges_values = any(offset_for(column.array) for column in columns if not column.levels)
     dtype = np.float64 if float32_merges_values else np.float32
     with located(spec.path or "data"):
@@ -307,7 +317,8 @@ def _plan_search(
         timeout = setup.experiment.measure.timeout_seconds
         return check_in_subprocess(setup.loader, timeout, check) if layout.gpus else check(workload)
 
-    # The encoding is chosen by trying some candidates, and must not change with a wider grid.
+    # The encoding is chosen by trying some candidates, and must not change when a resume adds more.
+    # `narrower_sweeps` are the run's earlier `[sweep]` tables, the oldest first.
     narrower_sweeps = setup.experiment.narrower_sweeps
     first_section = narrower_sweeps[0] if narrower_sweeps else section
     search = TableSearch(
@@ -343,7 +354,11 @@ def _plan_search(
         return replace(plan, devices=devices, own_metric=search.own_metric)
 
     def source(records: Sequence[SweepRecord], workers: int) -> TaskSource:
-        """Return the tasks that the run's records still lack: every fit, or a race."""
+        """Return the tasks that the run's records still lack: every fit or, with `prune`, a race.
+
+        A race drops losing candidates between its stages. It may start with screens, which are
+        quick versions of the candidates.
+        """
         all_params = [workload.estimator_params(candidate) for candidate in candidates]
         search.trainer.searched_objects = objects_in(all_params)
         planner = search.trainer.planner(machine.available_bytes / machine.whole_cpus)
@@ -388,7 +403,11 @@ def _require_gpu_support(
     trains_here: bool,
     run_check: "RunCheck",
 ) -> None:
-    """Refuse a layout with GPUs if the workload can't train on them."""
+    """Refuse a layout with GPUs if the workload can't train on them.
+
+    `run_check` asks the workload in another process, since asking may start CUDA. `trains_here` is
+    false if a cluster will do the training.
+    """
     if isinstance(spec, SklearnSpec):
         problems = workload.gpu_problems()
     elif trains_here:
@@ -401,7 +420,10 @@ def _require_gpu_support(
 
 
 def require_same_work_as(timed: Summary, setup: ExperimentSetup) -> None:
-    """Refuse to take a layout from a run that timed other work. What is swept may differ."""
+    """Refuse to take a layout from a run that timed other work. What is swept may differ.
+
+    `timed` is the summary of a run that measured layouts, whose best one `--from` gives the sweep.
+    """
     experiment = setup.experiment
     if not timed.workload:
         return  # An imported table doesn't say what it timed.

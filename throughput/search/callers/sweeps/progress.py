@@ -1,4 +1,8 @@
-"""Tells an observer how a sweep is going."""
+"""Tells an observer how a sweep is going.
+
+A sweep that prunes is a race: it drops losing candidates as their scores come in, so its number of
+fits is not known ahead. It may first score a screen, or quick version, of each candidate.
+"""
 
 from time import monotonic
 
@@ -37,6 +41,7 @@ class SweepProgress(Progress):
         self._race = race
 
     def begin_backend(self, layout: Layout) -> None:
+        """Start the timing afresh for a new set of workers at this layout, and report that."""
         super().begin_backend(layout)
         self.report()
 

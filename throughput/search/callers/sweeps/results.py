@@ -1,4 +1,8 @@
-"""Stores what comes back of a sweep's models: records, output, returned values and warnings."""
+"""Stores what comes back of a sweep's models: records, output, returned values and warnings.
+
+A candidate is one combination of parameters, and a fit is one candidate on one fold. A screen is a
+quick version of a candidate, whose score only decides whether that one gets real fits.
+"""
 
 import zlib
 from abc import ABC, abstractmethod
@@ -107,6 +111,7 @@ class CandidateStore(ResultStore):
         self._candidates = candidates
 
     def add(self, results: list[FitResult]) -> None:
+        """Store each fit's output, returned value and record. Of a screen, store only the score."""
         candidate_count = len(self._candidates)
         # A screen comes back under its candidate's number plus the number of candidates.
         screens = [
@@ -119,6 +124,7 @@ class CandidateStore(ResultStore):
         fits = [result for result in results if result.record.candidate < candidate_count]
 
         self._keep_output(fits)
+        # `writing` turns an OSError into an error that names the run's folder.
         with self._writer.writing():
             records = [self._save_returned(fit) for fit in fits]
         self._writer.append(*records, *screens)

@@ -1,4 +1,9 @@
-"""A sweep: check the experiment, train what its run still lacks, and refit the best candidate."""
+"""A sweep: check the experiment, train what its run still lacks, and refit the best candidate.
+
+A run is the folder of a sweep's results: a manifest, which says what is swept, and a log of
+records. Each command that works on it ends with an `Invocation` record. A layout is how a machine
+is divided among workers. A resume may widen the sweep, which is to add candidates to it.
+"""
 
 import os
 import sys
@@ -74,6 +79,7 @@ def run_sweep(
         else:
             preload = _early_preload(setup, section, has_dashboard=bool(listener))
             if preload:
+                # The supervisor process starts Dask's workers while this one makes the plan.
                 pool = PoolPlan(preload, layout or Layout())
                 supervisor = stack.enter_context(closing(Supervisor(machine, listener, pool)))
 
@@ -175,6 +181,8 @@ def _finish(
     is_saved = isinstance(last, Invocation) and damage.has_best_model(writer.folder, manifest, last)
     if trained_any or not is_saved:
         best = summarise_sweep(manifest, records, "").candidates[0] if plan.refit else None
+        # The groups' estimators are saved already. A function's groups have no encoder, and no
+        # model to predict with.
         if plan.groups and plan.groups.header.encoder:
             invocation = replace(invocation, model_file=store.MODELS)
         elif plan.refit and best and best.score is not None:
@@ -189,12 +197,16 @@ def _finish(
 
 @contextmanager
 def _stdout_kept_clean() -> Iterator[None]:
-    """Send what a library prints in this process, from Python or from C, to stderr."""
+    """Send what a library prints in this process, from Python or from C, to stderr.
+
+    stdout is for the command's own result, which a program may be reading.
+    """
     sys.stdout.flush()
     real_stdout = os.dup(1)
     os.dup2(2, 1)
     try:
         with redirect_stdout(sys.stderr), warnings.catch_warnings():
+            # scikit-learn warns of an `n_jobs` that the layout has set, and the user has not.
             warnings.filterwarnings("ignore", LAYOUT_WARNING)
             yield
     finally:
@@ -235,6 +247,7 @@ def _plan_or_resume(
         writer.append(change)
 
     manifest = store.manifest_after(manifest, change)
+    # The stored parameter values have been through JSON, so the user's own are put back.
     about = replace(manifest.about, experiment=with_values_of(section, manifest.about.experiment))
     return plan, replace(manifest, about=about), records
 
@@ -252,6 +265,8 @@ def _widened_setup(
     with located(folder):
         require_wider(stored_section, section)
 
+    # A changed section is put after the stored ones, which become `narrower_sweeps`. Their values
+    # have been through JSON, so `with_values_of` puts the user's own back.
     changed = store.manifest_after(stored, Changed(as_stored(section), None))
     widened = with_values_of(section, changed.about.experiment)
     experiment = replace(

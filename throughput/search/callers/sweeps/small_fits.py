@@ -1,6 +1,10 @@
 """Tries a sweep's candidates on a few rows, to refuse what can't work and to choose an encoding.
 
 Estimators' tags are unreliable for Pipelines and other libraries, so real fits are tried.
+
+A candidate is one combination of parameters. An encoder turns the table into one form of features,
+such as one-hot columns, and may fill its gaps (missing values). The workload builds the estimator,
+and a `Job` has its fixed parameters, threads and device.
 """
 
 import random
@@ -31,6 +35,7 @@ class SmallFits(Struct, frozen=True):
     """A sample of a sweep's rows, and what to try on it. It can be sent to another process.
 
     `given_frame` has the same rows as `X`, as the user's own DataFrame has them, or is None.
+    `wrapper`, if any, goes round each model to change its target, as by numbering the classes.
     """
 
     estimator: Any
@@ -45,6 +50,7 @@ class SmallFits(Struct, frozen=True):
 
     def choose_encoder(self, encoders: Sequence[Encoder], workload: EstimatorWorkload) -> int:
         """Return the number of the first encoder whose output most candidates can be fitted on."""
+        # Then the first encoder will do, and only the candidates' parameters need a check.
         if workload.takes_every_form:
             features = clone(encoders[0]).fit_transform(self.X)
             sample = _timing_sample(features, self.y, self.task)
@@ -58,6 +64,7 @@ class SmallFits(Struct, frozen=True):
         tried = some_candidates(self.candidates)
         errors: dict[int, list[Exception]] = {}
         for number, encoder in enumerate(encoders):
+            # An encoder with `like` takes the user's own DataFrame.
             rows = self.X if encoder.like is None else self.given_frame
             features = clone(encoder).fit_transform(rows)
             errors[number] = []
@@ -126,6 +133,7 @@ def check_candidates(
         else:
             return
 
+    # The message is led by the table of the experiment in which the bad parameter is set.
     refusal = refusals[0]
     is_swept = isinstance(refusal, ParameterError) and refusal.name in candidates[0]
     section = "sweep" if is_swept else "workload"
@@ -133,7 +141,7 @@ def check_candidates(
 
 
 def job_with(job: Job, params: dict[str, Any]) -> Job:
-    """Return a job with a candidate's parameters over its fixed ones."""
+    """Return a job with a candidate's parameters over its fixed ones. Its index, 0, is unused."""
     return Job(0, job.threads, job.device, job.params | params)
 
 
@@ -148,7 +156,10 @@ def sample_rows(X: Any, y: np.ndarray, has_classes: bool) -> np.ndarray:
 
 
 def _timing_sample(X: Any, y: np.ndarray, task: Task) -> Dataset:
-    """Return rows as a timed trial's `Dataset`, on which a workload checks its parameters."""
+    """Return rows as the `Dataset` that `workload.check` takes, with the classes numbered from 0.
+
+    That is the form in which a measurement times models. The check needs no fingerprint or size.
+    """
     classes, class_numbers = np.unique(y, return_inverse=True)
     class_count = None if task == "regression" else len(classes)
     summary = DataSummary(X.shape[0], X.shape[1], task, class_count, "", 0)

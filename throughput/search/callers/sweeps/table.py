@@ -1,4 +1,9 @@
-"""A sweep's search over the user's table: the task, the folds, the encoding and the final model."""
+"""A sweep's search over the user's table: the task, the folds, the encoding and the final model.
+
+The workload builds the estimator for a candidate, which is one combination of parameters. `section`
+and `data` are the experiment's `[sweep]` and `[data]`. An encoder turns the table's columns into
+the estimator's features. Small fits, on a few rows, choose which encoder is used.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -97,6 +102,7 @@ class TableFolds(Struct):
 
     @property
     def fit_params(self) -> dict[str, Any]:
+        """The arguments of `fit` for all the rows: their weights, if there are any."""
         return {} if self.weights is None else {self.weights_key: self.weights}
 
     @property
@@ -108,8 +114,9 @@ class TableSearch:
     """The estimator, scorer, folds and trainer of a search over a table.
 
     Making one checks all that can be checked before a real model is trained. `labels` is the target
-    as the user wrote it. `wrapper` wraps the estimator for the search if it needs that, and
-    `saved_wrapper` does so for the final model.
+    as the user wrote it. `wrapper` is the class, if any, that goes round each of the search's
+    models to number its classes or shift its target. `saved_wrapper` is the final model's.
+    `own_metric` names what the estimator's own `score` measures, if no scoring is set.
     """
 
     def __init__(
@@ -253,7 +260,8 @@ class TableSearch:
         else:
             encoder = clone(encoder)
             X = encoder.fit_transform(X)
-        # Another process might be unable to import the experiment's own classes.
+        # `refitting` lends the fit `cpus` threads, if that can't change the model. joblib must use
+        # threads too: another process might be unable to import the experiment's own classes.
         with refitting([model], cpus), joblib.parallel_config(backend="threading"):
             wrapped.fit(X, self.labels, **self.folds.fit_params)
         return Pipeline([("encoder", encoder), ("model", wrapped)]), X
@@ -290,6 +298,7 @@ def _decide_task(
     The estimator or its objective decides first, then `data.task`, then the scorer, and last the
     target's values. `fixed` are the parameters that are not swept.
     """
+    # `task_params` are those that can decide it, such as `objective`. Each swept value must agree.
     swept = (name for name in workload.task_params if name in section.params)
     deciding = [{name: value} for name in swept for value in _swept_values(section, name)]
     with located("workload"):
@@ -385,7 +394,9 @@ def _typed_frame(features: Sequence[Values]) -> Any:
 def _given_frame(table: Table, arrays: tuple[Any, Any] | None) -> Any:
     """Return the table's features as the user's own DataFrame has them.
 
-    Return None if X was no DataFrame, or if its rows and columns can't be matched with the table's.
+    A Pipeline's steps may have been written for those columns' own types. `arrays` are the X and y
+    that were given in Python. Return None if X was no DataFrame, or if its rows and columns can't
+    be matched with the table's.
     """
     if not arrays:
         return None

@@ -1,4 +1,8 @@
-"""What the strategies of the boosting libraries have in common."""
+"""What the strategies of the boosting libraries have in common.
+
+A strategy holds what a search knows of one library: how one fit can answer for several candidates
+(combinations of parameters). `settings` are a candidate's parameters that are not None.
+"""
 
 from abc import abstractmethod
 from collections.abc import Mapping

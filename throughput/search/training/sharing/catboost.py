@@ -1,6 +1,10 @@
 """CatBoost: a model of n iterations is the first n trees of a longer one, at the same rate.
 
 CatBoost picks other defaults for a short model, so a short one is never taken from a long one.
+
+The strategy uses that to score several of a search's candidates from one fit. Its base class also
+asks what early stopping needs to know, and how to make a screen: a quick version of a candidate,
+with fewer rounds at a higher rate. `settings` are a candidate's parameters that are not None.
 """
 
 from collections.abc import Hashable, Iterator, Mapping
@@ -59,6 +63,7 @@ class CatboostStrategy(boosting.BoostingStrategy):
     defaults: ClassVar = {"iterations": 1000, "learning_rate": 0.03}
 
     def refusal(self, estimator: Any, settings: Settings) -> str | None:
+        """Return why a candidate can't be taken from a longer model, or None if it can."""
         if "learning_rate" not in settings:
             return "learning_rate is not set, and CatBoost picks it from the iterations"
         if len(settings.keys() & _ROUNDS_NAMES) > 1:
@@ -74,6 +79,7 @@ class CatboostStrategy(boosting.BoostingStrategy):
         return {"is long": bool(_rounds_in(settings) >= _LONG_ROUNDS)}
 
     def keys(self, settings: Mapping[str, Hashable]) -> SharingKeys:
+        """Give one fit key, and so one fit, to candidates that differ only in iterations."""
         return SharingKeys(fit=sharing.key_without(settings, _ROUNDS_NAMES))
 
     def relative_cost(self, settings: Settings) -> float:
@@ -99,17 +105,26 @@ class CatboostStrategy(boosting.BoostingStrategy):
             yield SharedFit(number, predict, fit_seconds, model=longest)
 
     def can_trade_rounds_for_rate(self, settings: Settings) -> bool:
-        """Whether the rate is not set as `eta`, and no iteration shrinks the trees before it."""
+        """Whether a screen, with fewer rounds at a higher `learning_rate`, gives much the same.
+
+        It does not if iterations shrink earlier trees, or if the rate is set as `eta`.
+        """
         return "eta" not in settings and not _shrinks_trees(settings)
 
     def raises_own_rate(self, settings: Settings) -> bool:
+        """Whether CatBoost picks a higher rate by itself when a screen has fewer iterations."""
         return not settings.keys() & {"learning_rate", *_FIXING_THE_RATE}
 
     def rounds_params(self, model: Any) -> list[str]:
+        """Return the names under which a model sets its iterations, or else the usual one."""
         return sorted(model.get_params().keys() & _ROUNDS_NAMES) or ["iterations"]
 
     def params_of_shorter(self, model: Any, rounds: int, y: Any) -> dict[str, Any]:
-        """Set the iterations and, if a long model becomes short, pin the long one's defaults."""
+        """Set the iterations and, if a long model becomes short, pin the long one's defaults.
+
+        The result makes `model` train just its first `rounds`, as a refit after early stopping
+        must.
+        """
         settings = model.get_params()
         params = super().params_of_shorter(model, rounds, y)
         if rounds < _LONG_ROUNDS <= _rounds_in(settings):
@@ -125,6 +140,7 @@ class CatboostStrategy(boosting.BoostingStrategy):
         return {"use_best_model": False} if model.get_params().get("use_best_model") else {}
 
     def stopping_refusal(self, model: Any, fit_params: Mapping[str, Any]) -> str | None:
+        """Return why a stop at round n would not give the model of n rounds, or None."""
         settings = model.get_params()
         if not settings.keys() & {"learning_rate", "eta"}:
             return "it picks its rate from its iterations; give it a learning_rate"

@@ -1,6 +1,8 @@
 """Parameters without effect, which make candidates that look different the same model.
 
-Only a valid value is ever set aside, since an invalid one must still fail.
+A search trains only one of such candidates. Each `_normalise` rule rewrites a candidate's settings
+(its parameters that are not None) for that comparison alone, and never for a fit. To set a value
+aside is to replace it by `_NO_EFFECT`. Only a valid one is, since an invalid one must still fail.
 """
 
 from collections.abc import Callable

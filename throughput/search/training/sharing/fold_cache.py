@@ -1,4 +1,9 @@
-"""The cache of what has been built from folds."""
+"""The cache of what has been built from folds.
+
+A search's candidates use the same folds, so they can reuse what is built from one in stages: its
+rows, a Pipeline's fitted steps, and then a library's binned data. `NotShared` is raised by a stage
+that finds that its result can't serve several candidates.
+"""
 
 from collections.abc import Callable, Hashable
 from threading import Lock
@@ -34,6 +39,7 @@ class FoldCache:
         return FoldCache, ()
 
     def __contains__(self, path: Path) -> bool:
+        """Whether a path is cached, or a thread is building it now."""
         return path in self._entries or path in self._building
 
     def get(

@@ -73,6 +73,7 @@ class ForestStrategy(SharingStrategy):
         sizes = {number: estimator.n_estimators for number, estimator in candidates}
         _, forest = candidates[-1]
 
+        # `spare_threads` are idle CPUs, which are safe to use since threads don't change a forest.
         threads = joblib.effective_n_jobs(forest.n_jobs) + group.spare_threads
         forest.set_params(warm_start=True, n_jobs=threads)
         votes = _Votes(forest, group.data)
@@ -104,6 +105,8 @@ class ForestStrategy(SharingStrategy):
 def _grow(forest: Any, trees: int, data: FoldData) -> None:
     """Train a forest that has `warm_start` further, until it has so many trees in all."""
     forest.n_estimators = trees
+    # scikit-learn's threads may leave the warning filters empty, unless those are guarded.
+    # `trees_made_quickly` copies the first unfitted tree, where scikit-learn would clone each.
     with guarding_warning_filters(), trees_made_quickly(forest):
         # scikit-learn warns in case the data changes between warm starts.
         warnings.filterwarnings("ignore", "class_weight presets")

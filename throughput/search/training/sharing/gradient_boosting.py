@@ -1,6 +1,10 @@
 """scikit-learn's boosting: a model of n rounds is the first n stages of a longer one.
 
 That holds with early stopping too, since it decides from the rounds so far on a seeded split.
+
+So a strategy here scores several of a search's candidates from one fit. `settings` are a
+candidate's parameters that are not None. A strategy also stops a fit early for the search: it
+trains on the `kept` rows, until `patience` rounds have not lowered the loss of the `held_out` ones.
 """
 
 from collections import deque
@@ -46,11 +50,13 @@ class GradientBoostingStrategy(BoostingStrategy):
     saves = "the first rounds of a longer model"
 
     def refusal(self, estimator: Any, settings: Settings) -> str | None:
+        """Return why a candidate can't be taken from a longer model, or None if it can."""
         return sharing.usual_refusal(
             settings, GRADIENT_PARAMS, count="n_estimators", off=["verbose"]
         )
 
     def keys(self, settings: Mapping[str, Hashable]) -> SharingKeys:
+        """Give one fit key, and so one fit, to candidates that differ only in rounds."""
         return SharingKeys(fit=sharing.key_without(settings, {"n_estimators"}))
 
     def fit(self, group: FitGroup) -> Iterator[SharedFit]:
@@ -77,9 +83,11 @@ class GradientBoostingStrategy(BoostingStrategy):
         return _first_stages(longest, longest.n_estimators_, rounds, data, perf_counter() - start)
 
     def without_own_stopping(self, model: Any) -> dict[str, Any]:
+        """Return the parameters that turn off the model's own early stopping, if that is on."""
         return {"n_iter_no_change": None} if model.n_iter_no_change else {}
 
     def stopping_refusal(self, model: Any, fit_params: Mapping[str, Any]) -> str | None:
+        """Return why the search can't stop this model early, or None if it can."""
         return "its monitor may stop it too" if fit_params.get("monitor") else None
 
     def fit_until_no_gain(self, model: Any, kept: FitRows, held_out: FitRows, patience: int) -> int:
@@ -119,9 +127,11 @@ class HistogramBoostingStrategy(BoostingStrategy):
     rounds_param = "max_iter"
 
     def refusal(self, estimator: Any, settings: Settings) -> str | None:
+        """Return why a candidate can't be taken from a longer model, or None if it can."""
         return sharing.usual_refusal(settings, HISTOGRAM_PARAMS, count="max_iter", off=["verbose"])
 
     def keys(self, settings: Mapping[str, Hashable]) -> SharingKeys:
+        """Give one fit key, and so one fit, to candidates that differ only in rounds."""
         return SharingKeys(fit=sharing.key_without(settings, {"max_iter"}))
 
     def fit(self, group: FitGroup) -> Iterator[SharedFit]:
@@ -136,9 +146,11 @@ class HistogramBoostingStrategy(BoostingStrategy):
         return _first_stages(longest, longest.n_iter_, rounds, data, perf_counter() - start)
 
     def without_own_stopping(self, model: Any) -> dict[str, Any]:
+        """Return the parameters that turn off the model's own early stopping, if that is on."""
         return {"early_stopping": False} if model.early_stopping else {}
 
     def stopping_refusal(self, model: Any, fit_params: Mapping[str, Any]) -> str | None:
+        """Return why the search can't stop this model early, or None if it can."""
         if not has_fit_parameter(model, "X_val"):
             return "before scikit-learn 1.7 it can only hold out random rows"
         return "it is given an X_val of its own" if "X_val" in fit_params else None

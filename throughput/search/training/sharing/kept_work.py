@@ -1,4 +1,9 @@
-"""What is built from folds and kept for later calls: fitted steps, and binned rows."""
+"""What is built from folds and kept for later calls: fitted steps, and binned rows.
+
+A program may cross-validate the same data many times, as an Optuna study does. A `FoldData` is a
+fold's rows, with any of a Pipeline's first steps that were fitted on them. The caller is the
+process that asked for the cross-validation, and only there do entries outlast a call.
+"""
 
 import pickle
 from collections.abc import Callable, Iterable
@@ -46,7 +51,8 @@ class KeptWork:
             return entry.value
 
         value = make()
-        # Another call's draws would differ, and a program may be measuring by how much.
+        # Steps that drew unseeded random numbers are not kept. Another call's draws would differ,
+        # and a program may be measuring by how much.
         is_random = isinstance(value, FoldData) and value.has_drawn
         if not is_random:
             self._add(place, Entry(value, size_of(value)))

@@ -1,6 +1,10 @@
 """LightGBM: candidates that differ only in rounds share a booster, and most share a fold's bins.
 
 The steps are those of `LGBMModel.fit` and `predict`.
+
+A candidate is one combination of a search's parameters, and its `settings` are those that are not
+None. A part is a fold's "train" or "test" rows. `NotShared` sends each candidate to a plain fit. A
+screen is a quick version of a candidate, with fewer rounds at a higher rate.
 """
 
 import sys
@@ -65,6 +69,7 @@ class LightgbmStrategy(boosting.BoostingStrategy):
     fit_params = ("categorical_feature", "feature_name")
 
     def refusal(self, estimator: Any, settings: Settings) -> str | None:
+        """Return why a candidate can't be taken from a longer model, or None if it can."""
         objectives = OBJECTIVES[type(estimator).__name__]
         reason = sharing.usual_refusal(
             settings, BOOSTER_PARAMS | DATASET_PARAMS, count="n_estimators"
@@ -74,6 +79,7 @@ class LightgbmStrategy(boosting.BoostingStrategy):
         )
 
     def keys(self, settings: Mapping[str, Hashable]) -> SharingKeys:
+        """Return the keys by which candidates share one fit, and one binned `Dataset`."""
         return SharingKeys(
             fit=sharing.key_without(settings, {"n_estimators"}),
             data=sharing.key_without(settings, BOOSTER_PARAMS),
@@ -97,6 +103,7 @@ class LightgbmStrategy(boosting.BoostingStrategy):
 
         _, longest = candidates[-1]
         params = _booster_params(longest, data)
+        # Tasks on the same fold reuse the bins. The second argument is a guess at their size.
         binned = group.cached(partial(_binned_dataset, longest, data, params), data.size_bytes / 2)
         booster = Booster(params, binned)
         outputs = _Outputs(booster, params, data)
@@ -123,6 +130,7 @@ class LightgbmStrategy(boosting.BoostingStrategy):
         return settings["boosting_type"] == "gbdt" and not settings.keys() & aliases
 
     def rounds_params(self, model: Any) -> list[str]:
+        """Return the names, among LightGBM's aliases, under which a model has its rounds."""
         return sorted(_names_of("num_iterations") & model.get_params().keys())
 
     def without_own_stopping(self, model: Any) -> dict[str, Any]:
@@ -130,6 +138,7 @@ class LightgbmStrategy(boosting.BoostingStrategy):
         return dict.fromkeys(_settings_for(model, "early_stopping_round"))
 
     def stopping_refusal(self, model: Any, fit_params: Mapping[str, Any]) -> str | None:
+        """Return why the search can't stop this model early and exactly, or None if it can."""
         if "dart" in _settings_for(model, "boosting").values():
             return boosting.DROPS_TREES
         if fit_params.get("init_model") is not None:
@@ -150,7 +159,11 @@ class LightgbmStrategy(boosting.BoostingStrategy):
         return None
 
     def fit_until_no_gain(self, model: Any, kept: FitRows, held_out: FitRows, patience: int) -> int:
-        """Use LightGBM's own early stopping, with the held-out rows as its only evaluation set."""
+        """Use LightGBM's own early stopping, with the held-out rows as its only evaluation set.
+
+        It trains on the `kept` rows until `patience` rounds bring no gain, and returns the best
+        round. The held-out rows are weighted as they would be in training.
+        """
         from lightgbm import early_stopping
 
         weights = boosting.row_weights(held_out)
@@ -195,7 +208,7 @@ def _names_of(*params: str) -> set[str]:
 
 
 def _settings_for(model: Any, *params: str) -> dict[str, Any]:
-    """Return a model's true values of some parameters, by whichever names it sets them under."""
+    """Return a model's truthy values of some parameters, by whichever aliases it sets them."""
     names = _names_of(*params)
     return {name: value for name, value in model.get_params().items() if name in names and value}
 

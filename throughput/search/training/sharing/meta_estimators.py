@@ -1,6 +1,10 @@
 """Stacks, votes and thresholds: candidates that differ only in what follows their inner models.
 
 The inner models are fitted once, and each predicts a fold's rows once.
+
+A candidate is one combination of a search's parameters. A strategy's `refusal` says why a candidate
+must have a plain fit of its own, or is None. Candidates with equal `keys` go to one call of `fit`.
+A part is a fold's "train" or "test" rows.
 """
 
 import copy
@@ -52,6 +56,7 @@ class _SameInnerModels(SharingStrategy):
         start = perf_counter()
         any_candidate = next(iter(group.estimators.values()))
         shared = self._model_to_fit(any_candidate)
+        # Unseeded models would differ from one candidate to the next, so a draw ends the sharing.
         with no_global_draws():
             group.data.fit(shared)
         self._remember_predictions(shared, group.data)
@@ -106,6 +111,7 @@ class StackingStrategy(_SameInnerModels):
         """Fit the candidate's own final estimator on what was recorded."""
         X, y, params = copy.deepcopy(model.final_estimator_.fit_arguments_)
         model.final_estimator_ = clone(model.final_estimator)
+        # An unseeded draw would differ from a plain fit's, so it ends the sharing.
         with no_global_draws():
             model.final_estimator_.fit(X, y, **params)
 
@@ -119,6 +125,7 @@ class VotingStrategy(_SameInnerModels):
     varying_param = "weights"
 
     def refusal(self, estimator: Any, settings: Settings) -> str | None:
+        """Refuse invalid `weights`, so that the candidate's own fit gives scikit-learn's error."""
         weights = estimator.weights
         is_valid = weights is None or (
             hasattr(weights, "__len__")

@@ -2,6 +2,9 @@
 
 Where neighbours tie at a candidate's cut, which of them a query keeps depends on its k. Rows for
 which that could matter are predicted again by the candidate's own model.
+
+A candidate is one combination of a search's parameters, and its cut is its k-th neighbour. A part
+is a fold's "train" or "test" rows. `NotShared` sends each candidate to a plain fit of its own.
 """
 
 import copy
@@ -47,12 +50,14 @@ class NeighboursStrategy(SharingStrategy):
     can_stop = False
 
     def refusal(self, estimator: Any, settings: Settings) -> str | None:
+        """Return why a candidate's parameters keep it from sharing a query, or None."""
         reason = sharing.usual_refusal(settings, {*QUERY_PARAMS, "weights"}, count="n_neighbors")
         return reason or sharing.refusal_of_values(
             settings, metric=METRICS, weights=["uniform", "distance"], p=[1, 2, 3]
         )
 
     def keys(self, settings: Mapping[str, Hashable]) -> SharingKeys:
+        """Give one fit key, and so one query, to candidates that differ only in k and weights."""
         return SharingKeys(fit=sharing.key_without(settings, {"n_neighbors", "weights"}))
 
     def fit(self, group: FitGroup) -> Iterator[SharedFit]:
@@ -131,6 +136,7 @@ class _Query:
         if part not in self._neighbours_by_part:
             start = perf_counter()
             count = self._model.n_neighbors + _EXTRA_NEIGHBOURS
+            # scikit-learn's threads may leave the warning filters empty, unless those are guarded.
             with guarding_warning_filters():
                 X = self._data.features(part)
                 self._neighbours_by_part[part] = self._model.kneighbors(X, count)

@@ -1,4 +1,10 @@
-"""Makes tasks of candidates, and works out what they can share."""
+"""Makes tasks of candidates, and works out what they can share.
+
+A candidate is one combination of a search's parameters, and a task is one fold of the candidates
+that one fit can answer for. A strategy knows how for one kind of estimator, as a forest answers for
+its first trees. Tasks on a fold may also reuse cached work: a stage, which is a run of a Pipeline's
+fitted first steps, or a strategy's data, such as binned rows. Equal keys mark what can be shared.
+"""
 
 import math
 import pkgutil
@@ -172,7 +178,8 @@ class TaskPlanner:
     def blocks(self, candidates: Sequence[Params]) -> list[list[int]]:
         """Divide the candidates' numbers into blocks that can be planned apart.
 
-        Those that differ only in what one fit can answer for, such as rounds, stay together.
+        Training can then start before a large grid has all been planned. Candidates that differ
+        only in what one fit can answer for, such as rounds, stay together.
         """
         if len(candidates) <= BLOCK_CANDIDATES:
             return [list(range(len(candidates)))]
@@ -263,6 +270,7 @@ class TaskPlanner:
         strategy = first.strategy
         if strategy and not (shares_data or has_several_models or strategy.helps_alone):
             strategy = None
+        # The predictions that the user asked for then serve for the score too.
         predicts_once = self._facts.keeps_predictions and first.may_share
         self.may_share &= first.may_share
         shared = Sharing(
@@ -273,6 +281,7 @@ class TaskPlanner:
             predicts_once=predicts_once,
         )
 
+        # Tasks with equal affinity go to one worker where possible, since its cache has their data.
         affinity: Hashable | None = None
         if shares_steps:
             affinity = fold, first.stages[0].key
@@ -363,6 +372,7 @@ class TaskPlanner:
             return "the Pipeline has no final estimator"
         if pipeline and len(dict(pipeline.steps)) < len(pipeline.steps):
             return "two steps have the same name"
+        # A step with `copy=False` may change its input.
         if facts.predicts_rows_again and is_told_not_to_copy(settings):
             return "a step may write on rows that are predicted again"
 

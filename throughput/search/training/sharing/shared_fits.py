@@ -1,4 +1,10 @@
-"""Runs the shared work of one task: a Pipeline's first steps, and then the final estimators."""
+"""Runs the shared work of one task: a Pipeline's first steps, and then the final estimators.
+
+A task is one fold of some of a search's candidates. A strategy lets one fit of the final estimator
+answer for them all. A stage is something cached that is built from the fold, such as some fitted
+steps. A stand-in is an estimator that gives scikit-learn's scorer a candidate's shared predictions.
+`NotShared` is raised where the work can't be shared, and the candidates then get fits of their own.
+"""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from functools import partial
@@ -125,6 +131,7 @@ class SharedFits:
             may_go_on(0)  # It raises if the task has been cancelled.
             if self._stop_early:
                 final = self._stop_early(final, data.held_out_rows(fit_prefix))
+            # This classifier takes only classes that are numbered from 0.
             if data.encodes_labels:
                 final = NumberedClasses(final)
             yield _own_fit(number, final, data)
@@ -161,8 +168,10 @@ class SharedFits:
         if model.outer_target and not before:
             # A `TransformedTargetRegressor` around the Pipeline changes the target for every step.
             data = data.with_target_of(model.outer_target)
-        # Steps that draw random numbers can't be shared among candidates, so `after` refuses them.
-        # But a task that `keeps_steps`, for later calls of cross-validation, has one candidate.
+        # Candidates can't share steps that draw unseeded random numbers, since each would have had
+        # its own draws, so `after` refuses those. `keeps_steps` means that the steps are cached for
+        # later calls of cross-validation. Such a task has one candidate, so its steps may draw, and
+        # are then just not kept.
         return data.after(model.pipeline, start, end, may_draw=self._sharing.keeps_steps)
 
     def _cached_for(

@@ -1,4 +1,8 @@
-"""What scikit-learn scores in place of a candidate whose work was shared."""
+"""What scikit-learn scores in place of a candidate whose work was shared.
+
+A candidate is one combination of a search's parameters. Where one fit answers for several, by a
+sharing strategy, a candidate has predictions but may have no fitted model of its own.
+"""
 
 import copy
 from typing import Any, Self
@@ -33,6 +37,7 @@ class StandIn(BaseEstimator):  # type: ignore[misc]
         self._predicted: dict[tuple[str, Part], Any] = {}
 
     def __sklearn_clone__(self) -> Self:
+        """Return this same stand-in, since a clone would copy the fold's data."""
         return self
 
     def fit(self, X: np.ndarray, y: Any = None) -> Self:

@@ -1,4 +1,8 @@
-"""A fold's rows after a Pipeline's first steps."""
+"""A fold's rows after a Pipeline's first steps.
+
+A search's candidates that agree in those steps share one fit of them. That must give exactly the
+scores of separate fits. Where it might not, `NotShared` is raised, and each is fitted on its own.
+"""
 
 import copy
 import math
@@ -96,6 +100,7 @@ class FoldData:
 
     @property
     def has_steps(self) -> bool:
+        """Whether fitted steps made this data, and it is not just the raw rows."""
         return bool(self._steps)
 
     @property
@@ -146,6 +151,7 @@ class FoldData:
         return features
 
     def _transform(self, X: Any) -> Any:
+        """Put rows through the fitted steps, and raise `NotShared` if one draws unseeded."""
         with no_global_draws():
             for step in self._steps:
                 X = step.transform(X)
@@ -305,7 +311,10 @@ def is_told_not_to_copy(settings: Mapping[str, Any]) -> bool:
 
 @contextmanager
 def no_global_draws() -> Iterator[None]:
-    """Raise `NotShared` after a block that drew from NumPy's or Python's global generator."""
+    """Raise `NotShared` after a block that drew from NumPy's or Python's global generator.
+
+    Separate fits would each have had other draws, so one result can't serve them all.
+    """
     random_state = seeds.global_state()
     yield
     if not _are_same_random_states(seeds.global_state(), random_state):

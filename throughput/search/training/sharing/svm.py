@@ -3,6 +3,8 @@
 libsvm works out each value in 64 bits and rounds it to 32. A matrix product sums in another order,
 so now and then it rounds the other way, and the solver then takes another path. So each value gets
 a bound on its error, and those that could round either way are worked out again as libsvm does.
+
+A candidate is one combination of a search's parameters. `NotShared` sends it to a plain fit.
 """
 
 import math
@@ -69,9 +71,12 @@ class SvmStrategy(SharingStrategy):
     can_stop = False
 
     def refusal(self, estimator: Any, settings: Settings) -> str | None:
+        """Return why a candidate can't be fitted on a shared kernel matrix, or None if it can."""
         if settings.get("probability") is True:
             return "probability is set"
         allowed = SOLVER_PARAMS | KERNEL_PARAMS
+        # `count` names a parameter that must be a whole number above zero. These kernels ignore
+        # `degree`, but an invalid one must still fail.
         reason = sharing.usual_refusal(settings, allowed, count="degree", off=["verbose"])
         return reason or sharing.refusal_of_values(settings, kernel=["linear", "rbf"])
 
@@ -104,6 +109,7 @@ class SvmStrategy(SharingStrategy):
         kernel: Kernel = group.cached(partial(_kernel_if_worthwhile, model, data), size_bytes)
         model.set_params(kernel="precomputed")
         model.fit(kernel.matrix, data.y, data.weights)
+        # The model then predicts from rows, as if it had been fitted on those.
         restore_kernel(model, kernel.X, kernel.name, kernel.gamma)
 
         def predict(method: str, part: Part) -> Any:

@@ -1,6 +1,10 @@
 """xgboost: candidates that differ only in rounds share a booster, and most share a fold's matrix.
 
 This module has the allow-list, and `rounds` does the training.
+
+A candidate is one combination of a search's parameters, and its `settings` are those that are not
+None. The strategy also stops a fit early for the search: it trains on the `kept` rows, until
+`patience` rounds have not lowered the loss of the `held_out` ones.
 """
 
 from collections.abc import Hashable, Iterator, Mapping
@@ -53,6 +57,7 @@ class XgboostStrategy(boosting.BoostingStrategy):
     defaults: ClassVar = {"n_estimators": 100, "learning_rate": 0.3}
 
     def refusal(self, estimator: Any, settings: Settings) -> str | None:
+        """Return why a candidate can't be taken from a longer model, or None if it can."""
         with_defaults = {**self.defaults, **settings}
         allowed = BOOSTER_PARAMS | MATRIX_PARAMS
         reason = sharing.usual_refusal(with_defaults, allowed, count="n_estimators")
@@ -64,29 +69,35 @@ class XgboostStrategy(boosting.BoostingStrategy):
         )
 
     def keys(self, settings: Mapping[str, Hashable]) -> SharingKeys:
+        """Return the keys by which candidates share one fit, and one training matrix."""
         return SharingKeys(
             fit=sharing.key_without(settings, {"n_estimators"}),
             data=sharing.key_without(settings, BOOSTER_PARAMS),
         )
 
     def relative_cost(self, settings: Settings) -> float:
-        """Return the number of trees that each round adds side by side."""
+        """Return the trees that each round adds, as a factor of the guess at a fit's time."""
         trees = settings.get("num_parallel_tree")
         return float(settings["num_parallel_tree"]) if sharing.is_count(trees) else 1
 
     def fit(self, group: FitGroup) -> Iterator[SharedFit]:
+        """Train a group's longest candidate, and yield each candidate as its first rounds."""
         # That module imports xgboost, which the user may lack.
         from throughput.search.training.sharing.xgboost.rounds import fit_longest
 
         return fit_longest(group)
 
     def can_trade_rounds_for_rate(self, settings: Settings) -> bool:
+        """Whether fewer rounds at a higher `learning_rate` give a quick likeness of the model."""
+        # `eta` is another name for the rate, which would clash with the higher one.
         return settings.get("booster", "gbtree") == "gbtree" and "eta" not in settings
 
     def without_own_stopping(self, model: Any) -> dict[str, Any]:
+        """Return the parameters that turn off the model's own early stopping, if that is on."""
         return {"early_stopping_rounds": None} if model.early_stopping_rounds else {}
 
     def stopping_refusal(self, model: Any, fit_params: Mapping[str, Any]) -> str | None:
+        """Return why the search can't stop this model early and exactly, or None if it can."""
         settings = model.get_params()
         if model.booster == "dart" or settings.get("rate_drop") or settings.get("one_drop"):
             return boosting.DROPS_TREES
@@ -94,6 +105,7 @@ class XgboostStrategy(boosting.BoostingStrategy):
             return "gblinear keeps only the weights of its last round"
         if fit_params.get("xgb_model") is not None:
             return boosting.CONTINUES
+        # xgboost's `EarlyStopping` callback has this attribute.
         if any(hasattr(callback, "stopping_history") for callback in model.callbacks or ()):
             return boosting.STOPS_ITSELF
         if callable(model.objective) and not model.eval_metric:
@@ -123,6 +135,7 @@ class XgboostStrategy(boosting.BoostingStrategy):
         return int(model.best_iteration) + 1
 
     def before_fits(self, device: str) -> None:
+        """Make xgboost's warnings on this thread Python's, and refuse a GPU that it can't use."""
         prepare_thread(device)
 
 

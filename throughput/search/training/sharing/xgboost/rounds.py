@@ -1,6 +1,10 @@
 """Trains the longest of several xgboost candidates on a cached matrix, and scores its prefixes.
 
 The steps are those of `XGBModel.fit` and `predict`.
+
+A `FitGroup` has one fold's data, and the candidates of a search that differ only in their rounds. A
+prefix is a booster's first rounds, and a part is the fold's "train" or "test" rows. A card is a
+GPU, and its streams are the threads of one process that each train a model on it.
 """
 
 import math
@@ -73,6 +77,7 @@ def _train_on_cpus(
     start = perf_counter()
     data = group.data
     make_matrix = partial(_training_matrix, data, model, model.n_jobs)
+    # Tasks on the same fold reuse the matrix. The second argument is a guess at its size.
     matrix, matrix_params = group.cached(make_matrix, data.size_bytes / 2)
 
     booster, trained_rounds = _boost(group, params | matrix_params, matrix, max(rounds), start)
@@ -89,6 +94,7 @@ def _train_on_card(
     """
     data = group.data
     test_X = data.features("test")
+    # With no card set up for this process, act as its only stream.
     card = this_card.get() or Card(GpuUse())
 
     def make_matrices() -> Matrices:
@@ -101,6 +107,8 @@ def _train_on_card(
     size_bytes = 4 * _count_values(data.X) + 8 * _count_values(test_X)
     fold: FoldOnCard = group.cached_on_card(FoldOnCard, size_bytes)
     params = params | {"n_jobs": 1}
+    # Streams may have to take turns at code that is not safe on threads. This block is safe, so
+    # `out_of_turn` lets the others run. `training` counts this stream's CPU as busy.
     with (
         card.out_of_turn(),
         fold.in_use(make_matrices, params, is_shared=card.use.streams > 1) as matrices,
