@@ -3,10 +3,13 @@
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 from support.histories import history, is_near, noisy_vm_runs, planted, planted_in_noisy_vm, timed
 
 from throughput.analysis.history import history_of, tracks_of
+from throughput.analysis.timings import Difference
 from throughput.reporting.history_report import history_charts, history_report
+from throughput.reporting.redaction import shareable_history
 
 STEPS = (90, 250, 470)
 
@@ -106,3 +109,13 @@ def test_any_history_gives_finite_figures_whatever_its_unit(seconds, scale):
     plain, scaled = history(seconds), history([scale * value for value in seconds])
     assert all(0 < row.ratio < float("inf") for row in (*plain.steps, *plain.drift))
     assert scaled.drift[0].total_ratio == pytest.approx(plain.drift[0].total_ratio, rel=1e-6)
+
+
+def test_a_page_hides_the_changed_arguments_of_steps_and_of_suspects():
+    result = history(planted(0, [45], count=80, step=1.2))
+    changes = (
+        Difference("workload.argv", "train --key=secret1", "train --key=secret2"),
+        Difference("workload.params.token", "secret3", "secret4"),
+    )
+    jumps = (replace(result.steps[0], changes=changes),)
+    assert "secret" not in repr(shareable_history(replace(result, steps=jumps, suspects=jumps)))

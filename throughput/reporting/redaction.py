@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from throughput.analysis.comparison import Comparison, Unmatched
 from throughput.analysis.groups import Group
-from throughput.analysis.history import History
+from throughput.analysis.history import History, Step
 from throughput.analysis.hosts import stopped_warnings
 from throughput.analysis.results import Row, Summary
 from throughput.analysis.sweep import Candidate, SweepSummary
@@ -85,15 +85,19 @@ def _shareable_group(group: Group, workload: WorkloadSpec) -> Group:
 
 
 def shareable_history(history: History) -> History:
-    """Return a history whose steps hide the workload's arguments and text parameters.
+    """Return a history whose steps and suspects hide the workload's arguments and text parameters.
 
-    A step is a sudden change in time between two runs. Its `changes` are what else differed.
+    A step is a sudden change in time between two runs, and a suspect is a jump that may be noise.
     """
-    steps = []
-    for step in history.steps:
-        changes = tuple(_shareable_difference(change) for change in step.changes)
-        steps.append(replace(step, changes=changes))
-    return replace(history, steps=tuple(steps))
+    steps = tuple(_shareable_step(step) for step in history.steps)
+    suspects = tuple(_shareable_step(step) for step in history.suspects)
+    return replace(history, steps=steps, suspects=suspects)
+
+
+def _shareable_step(step: Step) -> Step:
+    """Hide the secrets in a step's `changes`, which are what else differed between its two runs."""
+    changes = tuple(_shareable_difference(change) for change in step.changes)
+    return replace(step, changes=changes)
 
 
 def shareable_comparison(comparison: Comparison) -> Comparison:
