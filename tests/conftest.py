@@ -14,6 +14,9 @@ collect_ignore = [] if sys.platform == "win32" else ["windows"]
 
 # These start processes. With the quick folders last, two test workers finish together.
 SLOW_FOLDERS = {"api", "cli", "real", "remote", "reporting", "search", "workloads"}
+# These leave threads of polars or CatBoost running. From then on, a test's own code gets fresh
+# workers, which take seconds where forked ones take milliseconds.
+FILES_THAT_LEAVE_THREADS = {"test_catboost.py", "test_serving_groups.py"}
 
 
 def pytest_configure(config):
@@ -33,7 +36,11 @@ def pytest_collection_finish():
 
 
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: item.path.parent.name not in SLOW_FOLDERS)
+    def order(item):
+        is_quick = item.path.parent.name not in SLOW_FOLDERS
+        return is_quick, item.path.name in FILES_THAT_LEAVE_THREADS
+
+    items.sort(key=order)
 
 
 @pytest.fixture(autouse=True)

@@ -143,15 +143,21 @@ def test_results_have_each_searchs_choice_and_say_what_was_cached(tmp_path):
         assert results["score"][key] == pytest.approx(expected.best_score_)
 
 
-POLARS = pl.DataFrame(
-    {
-        "a": X["a"].where(X.index % 9 > 0).to_numpy(),
-        "count": [None if n % 7 == 0 else n % 5 for n in range(240)],
-        "day": [date(2024, 1, 1 + n % 9) for n in range(240)],
-        "size": pl.Series(["s", "m", "l"] * 80, dtype=pl.Enum(["s", "m", "l"])),
-        "key": X["key"].to_numpy(),
-    }
-)
+def polars_frame():
+    """A frame starts polars' threads, so none is made while the tests are only being collected."""
+    return pl.DataFrame(
+        {
+            "a": X["a"].where(X.index % 9 > 0).to_numpy(),
+            "count": [None if n % 7 == 0 else n % 5 for n in range(240)],
+            "day": [date(2024, 1, 1 + n % 9) for n in range(240)],
+            "size": pl.Series(["s", "m", "l"] * 80, dtype=pl.Enum(["s", "m", "l"])),
+            "key": X["key"].to_numpy(),
+        }
+    )
+
+
+def arrow_table():
+    return polars_frame().drop("size").to_arrow()
 
 
 def with_polars(frame):
@@ -170,14 +176,15 @@ def with_arrow(table):
 
 
 FRAMES = pytest.mark.parametrize(
-    ("frame", "step"),
-    [(POLARS, with_polars), (POLARS.drop("size").to_arrow(), with_arrow)],
+    ("make_frame", "step"),
+    [(polars_frame, with_polars), (arrow_table, with_arrow)],
     ids=["polars", "Arrow"],
 )
 
 
 @FRAMES
-def test_a_groups_pipeline_gets_the_kind_of_frame_that_was_given(frame, step, tmp_path):
+def test_a_groups_pipeline_gets_the_kind_of_frame_that_was_given(make_frame, step, tmp_path):
+    frame = make_frame()
     pipeline = make_pipeline(FunctionTransformer(step), Ridge())
     model = pickle.loads(pickle.dumps(fitted(pipeline, frame, cache=tmp_path)))
     own = frame[1::4] if isinstance(frame, pl.DataFrame) else frame.take(np.arange(1, 240, 4))
@@ -187,12 +194,14 @@ def test_a_groups_pipeline_gets_the_kind_of_frame_that_was_given(frame, step, tm
 
 
 def test_transformed_rows_are_polars_too():
-    found = fitted(FunctionTransformer(with_polars), POLARS).transform(POLARS)
-    assert found.equals(with_polars(POLARS))
+    frame = polars_frame()
+    found = fitted(FunctionTransformer(with_polars), frame).transform(frame)
+    assert found.equals(with_polars(frame))
 
 
 @FRAMES
-def test_a_sweeps_pipeline_gets_the_kind_of_frame_that_was_given(frame, step, tmp_path):
+def test_a_sweeps_pipeline_gets_the_kind_of_frame_that_was_given(make_frame, step, tmp_path):
+    frame = make_frame()
     pipeline = make_pipeline(FunctionTransformer(step), Ridge())
     options = {"sweep": {"params": {"ridge__alpha": [2]}}, "dashboard": "off", "layout": "1x1"}
     with without_workers():
@@ -208,12 +217,13 @@ def test_a_grids_pipeline_gets_polars(tmp_path):
     )
     measure = {"repeats": 1, "seconds": 0.05, "bandwidth": False}
     options = {"measure": measure, "dashboard": "off", "out": tmp_path / "run"}
-    run = throughput.grid(pipeline, POLARS, y, grid={"workers": [1]}, **options)
+    run = throughput.grid(pipeline, polars_frame(), y, grid={"workers": [1]}, **options)
     assert run.table["status"].tolist() == ["ok"]
 
 
 def test_cross_validation_passes_polars_on():
     pipeline = make_pipeline(FunctionTransformer(with_polars), Ridge())
-    found = throughput.cross_val_predict(pipeline, POLARS, y, cv=2, n_jobs=1)
-    expected = clone(pipeline).fit(POLARS[120:], y[120:]).predict(POLARS[:120])
+    frame = polars_frame()
+    found = throughput.cross_val_predict(pipeline, frame, y, cv=2, n_jobs=1)
+    expected = clone(pipeline).fit(frame[120:], y[120:]).predict(frame[:120])
     np.testing.assert_allclose(found[:120], expected)
