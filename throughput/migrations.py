@@ -126,6 +126,8 @@ def _complete_encoding(encoding: Any, spec: DataSpec, data: DataSummary) -> Any:
     alike. A column's levels are its categories.
     """
     has_levels = any(column.levels for column in encoding.columns)
+    # For an estimator that could not take native categories, 0.1.0 encoded the data a second time,
+    # as one-hot. The stored encoding then describes only that second step.
     if encoding.categorical != spec.categorical and has_levels:
         raise InputError("version 0.1.0 did not store this model's levels; run the sweep again")
 
@@ -134,6 +136,7 @@ def _complete_encoding(encoding: Any, spec: DataSpec, data: DataSummary) -> Any:
         file_columns = len(data.columns) + 1 + len(set(spec.drop))  # The 1 is the target.
         headerless = file_columns, int(data.target)
 
+    # One-hot features and libsvm were sparse, unless the estimator needed them dense.
     was_made_dense = any("dense input" in note for note in data.notes)
     was_libsvm = bool(spec.path and not encoding.columns)
     columns = [

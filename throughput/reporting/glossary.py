@@ -42,7 +42,10 @@ MEANINGS = {
     "GB/s a process": "The same for each of them. It falls when memory can't keep up.",
     "of perfect": "The total as a share of one process's bandwidth × the processes.",
     "beside": "What ran on the other cores. A memory load reads and writes memory at full speed.",
-    "model's time ÷ alone": "How many times as long one model takes there as on the idle machine.",
+    "model's time ÷ alone": (
+        "How many times as long one model takes there as on the idle machine. Beside its copies, "
+        "only its CPU time counts."
+    ),
     "beside its copies": "A model's CPU time beside the layout's other workers ÷ its time alone.",
     "beside CPU load": "The same beside work that uses no memory, which shows shared cores.",
     "beside memory load": "The same beside work that reads and writes memory at full speed.",

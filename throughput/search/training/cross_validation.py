@@ -445,6 +445,7 @@ class CrossValidation(Trainer):
         """
 
         def may_go_on(seconds: float) -> bool:
+            """Whether a candidate that has trained for `seconds` is still within the timeout."""
             if is_cancelled():
                 raise Cancelled
             return seconds < (self.timeout_seconds or math.inf)
@@ -478,10 +479,12 @@ class CrossValidation(Trainer):
             seconds = scores["fit_time"] + fit.predict_seconds + perf_counter() - start
 
             result = _fit_result(fit.candidate, task.fold, seconds, scores, not_saved=reason)
+            # `reused` names what came from a cache, such as a Pipeline's fitted steps.
             record = replace(result.record, reused=fits.reused)
             results[fit.candidate] = result._replace(record=record)
 
-        if strategy:  # Only the last candidate counts as trained.
+        # One fit served them all. It counts for the last, which a strategy makes the largest.
+        if strategy:
             for number in list(results)[:-1]:
                 results[number] = _as_result_of(number, results[number], strategy.saves)
         return {

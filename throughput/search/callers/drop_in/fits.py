@@ -149,11 +149,13 @@ class Fits:
         # With an `n_jobs`, scikit-learn spares the caller from a crash of the user's code.
         must_survive_crash = self._where.asks_for_workers and not is_library_code
         return Needs(
+            # This is a preference, which a layout overrules. `caller_only_reason` is a necessity.
             stays_in_caller=self._options.has_callbacks,
             devices=self._devices,
             caller_only_reason=self._why_caller_only,
             shares_work=self.planner.shares_work,
             has_simple_models=is_library_code and all(_is_simple(model) for model in self.models),
+            # A time budget may have to stop a fit, and only a fit on a worker can be stopped.
             needs_workers=bool(self._options.budget_seconds) or must_survive_crash,
         )
 

@@ -106,7 +106,8 @@ def unpack(payload: Payload, lease: str, memory_limit_bytes: int, card: str | No
     """Load a search on this worker, and return `lease`. This is each worker's first Dask task.
 
     `lease` is the task's own key. The worker keeps the search for as long as that key lasts, and
-    later calls find it by that key. `card` is the GPU to train on, if any.
+    later calls find it by that key. `card` is the worker's first GPU, if the layout uses GPUs.
+    Child processes see only that card, and the worker's own threads use it by default.
     """
     from distributed import get_worker
 
@@ -115,7 +116,7 @@ def unpack(payload: Payload, lease: str, memory_limit_bytes: int, card: str | No
     env = worker_variables(variables_before_nanny(worker))
     if card:
         env["CUDA_VISIBLE_DEVICES"] = card
-    elif payload.in_children:  # The user's own code may use the worker's cards.
+    elif payload.in_children:  # The user's own code may use any card that this process sees.
         env = with_callers_gpus(env)
 
     open_search = partial(_unpacked, payload, memory_limit_bytes, env)
