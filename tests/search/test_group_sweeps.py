@@ -54,6 +54,11 @@ def test_the_saved_models_predict_as_a_loop_does(tmp_path, workload, estimator):
     assert (sweep.best_params, len(sweep.models)) == (None, 6)
 
 
+def test_predicting_no_rows_is_refused_clearly(tmp_path):
+    with pytest.raises(throughput.InputError, match="no rows"):
+        by_store(tmp_path).predict(FRAME.head(0))
+
+
 def test_each_group_chooses_as_a_search_of_its_own_rows_does(tmp_path):
     noisy = FRAME.assign(y=FRAME["y"].where(FRAME["store"] != "s4", np.sin(FRAME.index**2)))
     table = by_store(tmp_path, params=ALPHAS, frame=noisy, scoring="r2").table.set_index("store")

@@ -167,13 +167,16 @@ def test_a_libsvm_model_is_right_on_dense_rows_and_on_a_file_that_never_uses_ind
     [
         (SHOPS.iloc[0].to_dict(), "for one row"),
         (SHOPS.iloc[0], "for one row"),
-        (SHOPS.head(0), "no rows"),
     ],
-    ids=["dict", "series", "empty"],
+    ids=["dict", "series"],
 )
 def test_what_is_not_a_table_of_rows_is_refused_clearly(shops, rows, message):
     with pytest.raises(throughput.InputError, match=message):
         shops.predict(rows)
+
+
+def test_no_rows_have_no_predictions(shops):
+    assert len(shops.predict(SHOPS.head(0))) == 0
 
 
 def test_a_missing_column_is_named_and_leaves_no_file(shops, tmp_path):

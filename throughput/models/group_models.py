@@ -83,6 +83,8 @@ class GroupModels(NamedTuple):
         may_use_array = not self.frame_kind and is_plain_frame(X) and "transform" not in methods
         get_array = cache(lambda: X.to_numpy())
         rows_by_model = self._rows_of_each_model(partition)
+        if not rows_by_model:
+            raise InputError("there are no rows to predict")
 
         answers_by_model = []
         output_columns = set()

@@ -76,7 +76,7 @@ def _as_raw(X: Any, encoding: Encoding) -> RawTable:
 
 
 def _as_frame(X: Any) -> pd.DataFrame:
-    """Return new rows as a pandas frame, and refuse a bare row or an empty table."""
+    """Return new rows as a pandas frame, and refuse a bare row."""
     is_dict_of_values = isinstance(X, dict) and all(map(pd.api.types.is_scalar, X.values()))
     # A Series that is one column has its name, whereas a row has its number or no name.
     is_series_of_fields = (
@@ -86,10 +86,7 @@ def _as_frame(X: Any) -> pd.DataFrame:
     )
     if is_dict_of_values or is_series_of_fields:
         raise InputError("give a table of rows; for one row, that is pd.DataFrame([row])")
-    frame = pd.DataFrame(as_pandas(X))
-    if len(frame) == 0:
-        raise InputError("there are no rows to predict")
-    return frame
+    return pd.DataFrame(as_pandas(X))
 
 
 def _find_columns(raw: RawTable, encoding: Encoding) -> list[Any]:
