@@ -132,7 +132,7 @@ class WorkerProcess:
             self.connection.close()
 
     def keep_warm(self) -> None:
-        """Leave a worker that ran only library code for a later search to take."""
+        """Leave a worker that ran only stateless code for a later search to take."""
         self.send("end")
         _warm.append(self)
 
