@@ -7,9 +7,6 @@ from typing import Any, NamedTuple
 # The file in a supervisor's scratch folder that the caller keeps up to date, and that the
 # supervisor serves as the live page.
 LIVE_PAGE = "live.html"
-# The file beside it that the supervisor touches whenever it serves the page, and removes when the
-# page is closed.
-LAST_VIEW = "live-viewed"
 
 
 class Status(NamedTuple):

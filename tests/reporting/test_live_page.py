@@ -1,5 +1,6 @@
 """The live page of real commands, in Chromium."""
 
+import json
 import re
 import signal
 import time
@@ -11,7 +12,7 @@ from support.browser import chromium, needs_chromium, new_page
 from support.running import JOBS, eventually, experiment, function, started, write
 from support.sweep_cases import table
 
-from throughput.observer import LAST_VIEW
+from throughput.local.viewers import VIEWERS_FILE
 
 pytestmark = [needs_chromium, pytest.mark.slow]
 
@@ -65,7 +66,8 @@ def test_a_grid_is_followed_through_a_dropped_connection_to_its_answer(tmp_path,
         page.locator("#offline").wait_for(state="hidden")
 
         site = command.link.partition("/throughput")[0]
-        assert set(page.asked) == {command.link, f"{command.link}&wait="}
+        asked = {re.sub(r"&wait=[\d-]+$", "&wait=", address) for address in page.asked}
+        assert asked == {command.link, f"{command.link}&wait="}
         assert page.request.get(f"{site}/throughput/").ok  # By its cookie.
         link_to_dask = page.get_by_text("Dask's own")
         assert page.request.get(site + link_to_dask.get_attribute("href")).ok
@@ -122,29 +124,33 @@ def test_each_other_ending_is_told(tmp_path, page, victim, number, words):
         assert was_killed or "--out 'my run' --resume" in page.locator("main").inner_text()
 
 
-def test_the_ending_waits_for_a_page_that_is_busy_and_not_for_one_that_is_closed(tmp_path, page):
+def tabs_that_left(command):
+    (file,) = command.scratch.glob(f"*/{VIEWERS_FILE}")
+    return json.loads(file.read_text())["left"]
+
+
+@pytest.mark.parametrize("other_tab", ["closed", "open"])
+def test_a_busy_tab_gets_the_ending_whatever_another_does(tmp_path, page, other_tab):
+    other = new_page(page.context.browser)
+    debugger = page.context.new_cdp_session(page)
+    debugger.send("Debugger.enable")
     with following(page, tmp_path, "grid", experiment(gated(tmp_path))) as command:
         page.get_by_text("Measuring 1x1.").wait_for()
+        with other.expect_response(re.compile("&wait=")):
+            other.goto(command.link)
+        if other_tab == "closed":
+            other.goto("about:blank")
+            eventually(lambda: tabs_that_left(command))
 
-        def is_forgotten_once_closed():
-            page.goto(command.link)
-            time.sleep(0.3)
-            page.goto("about:blank")
-            time.sleep(0.3)
-            return not any(command.scratch.glob(f"*/{LAST_VIEW}"))
-
-        # The supervisor misses a close that falls between two requests, so this may take retries.
-        eventually(is_forgotten_once_closed)
-
-        page.goto(command.link)
-        debugger = page.context.new_cdp_session(page)
-        debugger.send("Debugger.enable")
         debugger.send("Debugger.pause")
         command.process.send_signal(signal.SIGINT)
         eventually(lambda: not any(command.scratch.iterdir()))
-        time.sleep(4)
+        if other_tab == "open":
+            other.get_by_text("Interrupted.").wait_for()
+        time.sleep(2)
         debugger.detach()
         page.get_by_text("Interrupted.").wait_for()
+    other.close()
 
 
 def test_a_sweep_shows_its_best_and_its_failures_and_counts_resumed_work(tmp_path, page):

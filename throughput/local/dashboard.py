@@ -2,8 +2,8 @@
 
 The caller is the process that the user started. The supervisor is its child, which runs the Dask
 scheduler and serves Dask's pages too. The live page shows a run's progress. The caller writes it to
-the file `LIVE_PAGE` in a temporary scratch folder, and the supervisor touches `LAST_VIEW` there
-whenever a browser asks for it.
+the file `LIVE_PAGE` in a temporary scratch folder, and the supervisor records there which browser
+tabs have it open.
 """
 
 import re
@@ -13,11 +13,11 @@ import socket
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from time import monotonic, time
 from typing import TYPE_CHECKING
 
 from throughput.errors import InputError
-from throughput.observer import LAST_VIEW, LIVE_PAGE
+from throughput.local.viewers import MAX_SILENT_SECONDS, UNNAMED, Viewers
+from throughput.observer import LIVE_PAGE
 from throughput.store import replacing
 
 if TYPE_CHECKING:
@@ -28,8 +28,6 @@ USUAL_PORT = 8787
 _MAX_PORT = 65535
 # Its groups are the host, which may be missing or in IPv6's brackets, and the port.
 _ADDRESS = r"(?:\[?(.*?)\]?:)?(\d{1,5})"
-# A page that is open asks for news every second, but a busy machine may hold its browser up.
-_OPEN_PAGE_SECONDS = 10
 # A request that is already waiting may be for something other than the live page.
 _WAITING_REQUEST_SECONDS = 3
 
@@ -46,6 +44,7 @@ class Dashboard:
         self.token = token
         self._scratch: Path | None = None
         self._page = ""
+        self._viewers = Viewers()
         self._own_server: PageServer | None = None
 
     def publish(self, page: str) -> None:
@@ -62,39 +61,38 @@ class Dashboard:
     def served_from(self, scratch: Path) -> Iterator[None]:
         """Let a supervisor serve the page from its scratch folder, and take over afterwards.
 
-        The time of the last view is taken over too, so that `end` knows whether a browser is
-        watching.
+        The list of open tabs changes hands too, so that `end` knows whom to wait for.
         """
         self.close()
         self._scratch = scratch
         try:
+            self._viewers.save(scratch)
             if self._page:
                 self.publish(self._page)
             yield
         finally:
             self._scratch = None
             if self._page:
-                own_server = self._serve_here()
-                with suppress(OSError):  # There is no such file unless a page is open.
-                    unseen_seconds = time() - (scratch / LAST_VIEW).stat().st_mtime
-                    own_server.viewed_at = monotonic() - unseen_seconds
+                self._viewers.load(scratch)
+                self._serve_here()
 
     def end(self, draw_last_page: Callable[[], str]) -> None:
-        """Send the run's final page to a browser that is watching. If none is, return at once.
+        """Send the run's final page to each tab that is watching. If none is, return at once.
 
-        A browser is watching if it asked for the page lately, or has a request waiting on the
-        socket.
+        A tab is watching if it asked for the page lately, or has a request waiting on the socket.
         """
-        viewed_at = self._own_server.viewed_at if self._own_server else None
-        is_open = viewed_at is not None and monotonic() - viewed_at < _OPEN_PAGE_SECONDS
-        readable, _, _ = select.select([self.server], [], [], 0)
-        is_waiting = bool(readable)
-        if is_open or is_waiting:
-            last_page = draw_last_page()
-            self._page = last_page
-            own_server = self._own_server or self._serve_here()
-            wait_seconds = _OPEN_PAGE_SECONDS if is_open else _WAITING_REQUEST_SECONDS
-            own_server.deliver(last_page, wait_seconds)
+        self.close()  # From now on, a request is either on record or still on the socket.
+        self._viewers.remove_silent()
+        wait_seconds = MAX_SILENT_SECONDS
+        if not self._viewers:
+            readable, _, _ = select.select([self.server], [], [], 0)
+            if not readable:
+                return
+            self._viewers.add(UNNAMED)
+            wait_seconds = _WAITING_REQUEST_SECONDS
+
+        self._page = draw_last_page()
+        self._serve_here(is_last_page=True).wait_for_viewers(wait_seconds)
 
     def close(self) -> None:
         """Stop serving from this process. The socket stays open."""
@@ -102,11 +100,13 @@ class Dashboard:
             self._own_server.close()
             self._own_server = None
 
-    def _serve_here(self) -> "PageServer":
+    def _serve_here(self, is_last_page: bool = False) -> "PageServer":
         """Start to serve the page from a thread of this process."""
         from throughput.local.page_server import PageServer
 
-        self._own_server = PageServer(self.server, self.token, self._page)
+        self._own_server = PageServer(
+            self.server, self.token, self._page, self._viewers, is_last_page
+        )
         return self._own_server
 
     @property

@@ -8,7 +8,6 @@ token is a secret in the dashboard's link.
 
 import asyncio
 import secrets
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,8 @@ from tornado.routing import Router
 from tornado.web import Application, RequestHandler
 
 from throughput.local import dask_internals
-from throughput.observer import LAST_VIEW, LIVE_PAGE
+from throughput.local.viewers import Viewers
+from throughput.observer import LIVE_PAGE
 
 ROUTE = r"/throughput/?"
 REFRESH_SECONDS = 0.7
@@ -101,11 +101,18 @@ def _cookie_name(request: HTTPServerRequest) -> str:
     return f"throughput-{port}"
 
 
+def note_request(handler: RequestHandler, viewers: Viewers) -> None:
+    """Record in `viewers` what a request for the live page says of its browser tab."""
+    polling = handler.get_query_argument("wait", None)
+    leaving = handler.get_query_argument("leave", None)
+    viewers.note_request(polling, leaving)
+
+
 class _Page(RequestHandler):
     """Serves the live page, after a delay if the query has `wait`.
 
     An open page polls with `wait` and no pause. So it nearly always has a request in progress,
-    and the browser and the supervisor each notice at once when the other has gone.
+    and notices at once when the supervisor has gone.
     """
 
     def initialize(self, **from_dask: Any) -> None:
@@ -116,7 +123,13 @@ class _Page(RequestHandler):
 
     async def get(self) -> None:
         """Send the page. A token from the link becomes a cookie, so that Dask's pages open too."""
-        (self._scratch / LAST_VIEW).touch()  # Its time tells the caller that a page is open.
+        viewers = Viewers()
+        viewers.load(self._scratch)
+        note_request(self, viewers)
+        viewers.remove_silent()
+        viewers.save(self._scratch)
+        if "leave" in self.request.query_arguments:
+            return
         if "wait" in self.request.query_arguments:
             await asyncio.sleep(REFRESH_SECONDS)
 
@@ -126,12 +139,6 @@ class _Page(RequestHandler):
         self.set_header("Cache-Control", "no-store")
         page = self._scratch / LIVE_PAGE
         self.write(page.read_bytes() if page.exists() else _STARTING)
-
-    def on_connection_close(self) -> None:
-        """Record that the page is no longer open in a browser."""
-        super().on_connection_close()
-        with suppress(OSError):
-            (self._scratch / LAST_VIEW).unlink()
 
 
 routes: list[tuple[Any, ...]] = [(ROUTE, _Page, {})]

@@ -8,7 +8,7 @@ polls with `wait` in its query, and the server sets the pace by delaying each an
 import asyncio
 import socket
 from contextlib import suppress
-from threading import Event, Thread
+from threading import Thread
 from time import monotonic, sleep
 from typing import Any
 
@@ -16,7 +16,8 @@ from tornado.httpserver import HTTPServer
 from tornado.iostream import StreamClosedError
 from tornado.web import Application, RequestHandler
 
-from throughput.local.live_route import REFRESH_SECONDS, ROUTE, Sentence, TokenCheck
+from throughput.local.live_route import REFRESH_SECONDS, ROUTE, Sentence, TokenCheck, note_request
+from throughput.local.viewers import UNNAMED, Viewers
 
 _DASK_HAS_GONE = "Dask's pages have closed with its workers. The run's own page is /throughput."
 # How often the thread looks whether it should end.
@@ -27,27 +28,28 @@ class PageServer:
     """Serves the HTML in `page` from a thread, which runs from its making until `close`.
 
     `server` is a listening socket, which stays open afterwards. Only requests with the `token` get
-    the page.
+    the page, and they are recorded in `viewers`. `is_last_page` says that the page has the run's
+    outcome.
     """
 
-    def __init__(self, server: socket.socket, token: str, page: str) -> None:
+    def __init__(
+        self, server: socket.socket, token: str, page: str, viewers: Viewers, is_last_page: bool
+    ) -> None:
         self.page = page
-        # When the page was last asked for, or None if its tab has been closed since.
-        self.viewed_at: float | None = None
-        self._has_last_page = False
-        self._last_page_sent = Event()
+        self._viewers = viewers
+        self._is_last_page = is_last_page
         self._is_closing = False
         server.setblocking(False)
         serving = self._serve(server.dup(), token)
         self._thread = Thread(target=asyncio.run, args=(serving,), daemon=True)
         self._thread.start()
 
-    def deliver(self, last_page: str, seconds: float) -> None:
-        """Serve the run's final page, and wait at most `seconds` for a browser to fetch it."""
-        self.page = last_page
-        self._has_last_page = True
-        if self._last_page_sent.wait(seconds):
-            sleep(0.1)  # For any other request that was waiting.
+    def wait_for_viewers(self, seconds: float) -> None:
+        """Wait at most `seconds` until every tab has shown the last page, or has been closed."""
+        end = monotonic() + seconds
+        while self._viewers and monotonic() < end:
+            sleep(_POLL_SECONDS)
+        sleep(0.1)  # For any other request that was waiting.
 
     def close(self) -> None:
         self._is_closing = True
@@ -59,19 +61,17 @@ class PageServer:
 
         class Page(RequestHandler):
             async def get(self) -> None:
-                owner.viewed_at = monotonic()
-                if "wait" in self.request.query_arguments:
+                note_request(self, owner._viewers)
+                if "leave" in self.request.query_arguments:
+                    return
+                is_polling = "wait" in self.request.query_arguments
+                if is_polling and not owner._is_last_page:
                     await owner._hold_request()
-                is_last = owner._has_last_page
                 self.set_header("Cache-Control", "no-store")
                 with suppress(StreamClosedError):
                     await self.finish(owner.page)
-                if is_last:
-                    owner._last_page_sent.set()
-
-            def on_connection_close(self) -> None:
-                super().on_connection_close()
-                owner.viewed_at = None
+                if owner._is_last_page and not is_polling:
+                    owner._viewers.remove(UNNAMED)  # That page has no script to send `leave`.
 
         routes: list[Any] = [
             (ROUTE, Page),
@@ -88,7 +88,7 @@ class PageServer:
         await http.close_all_connections()
 
     async def _hold_request(self) -> None:
-        """Delay the answer to a page that polls, as the supervisor does, unless the run is over."""
+        """Delay the answer to a page that polls, as the supervisor does, or until `close`."""
         end = monotonic() + REFRESH_SECONDS
-        while monotonic() < end and not self._has_last_page and not self._is_closing:
+        while monotonic() < end and not self._is_closing:
             await asyncio.sleep(_POLL_SECONDS)

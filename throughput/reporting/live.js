@@ -50,15 +50,28 @@ function tick() {
 
 const pause = () => new Promise(resolve => setTimeout(resolve, 700));
 
+// At its end, the command waits for each tab that has polled, until that tab says that it leaves.
+const newName = () => crypto.getRandomValues(new Uint32Array(2)).join("-");
+let tabName = newName();
+
+function addressWith(key) {
+  const address = new URL(location);
+  address.searchParams.set(key, tabName);
+  return address;
+}
+
+function leave() {
+  // `keepalive` lets the request outlive the tab. It fails if the command has already gone.
+  fetch(addressWith("leave"), { cache: "no-store", keepalive: true }).catch(() => {});
+}
+
 async function follow() {
-  // With `wait`, the server delays each answer, so the loop needs no pause of its own.
-  const news = new URL(location);
-  news.searchParams.set("wait", "");
   let failures = 0;
   while (main.dataset.stage === "running") {
     if (failures > 1) await pause();
     try {
-      const response = await fetch(news, { cache: "no-store" });
+      // With `wait`, the server delays each answer, so the loop needs no pause of its own.
+      const response = await fetch(addressWith("wait"), { cache: "no-store" });
       const page = new DOMParser().parseFromString(await response.text(), "text/html");
       if (!response.ok) throw new Error(response.statusText);
       // Another program that has taken over the port may answer without a <main>, and at once.
@@ -73,8 +86,15 @@ async function follow() {
     offline.hidden = failures < 2;
     tick();
   }
+  // Another program may have the port by the time that the tab is closed.
+  removeEventListener("pagehide", leave);
+  leave();
 }
 
 tick();
 setInterval(tick, 500);
+addEventListener("pagehide", leave);
+addEventListener("pageshow", event => {
+  if (event.persisted) tabName = newName(); // The Back button has revived a tab that had left.
+});
 follow();
