@@ -301,3 +301,11 @@ def test_a_file_gives_a_users_pipeline_the_text_that_pandas_read_for_it(tmp_path
         )
     found = predicted(sweep.path, tmp_path / "rows.csv")["prediction"].to_numpy()
     assert found == pytest.approx(y, abs=1e-3)
+
+
+def test_a_bad_cell_gets_only_advice_that_a_trained_model_can_follow(shops, tmp_path):
+    (tmp_path / "new.csv").write_text("shop,unit price,zip\nc,1,10001\nd,2,10001\nm,tbd,10001\n")
+    with pytest.raises(throughput.InputError, match='data row 3: "tbd"') as refusal:
+        shops.predict(pd.read_csv(tmp_path / "new.csv", dtype={"zip": str}))
+    assert "categories" not in str(refusal.value)
+    assert len(predicted(shops.path, tmp_path / "new.csv", "--missing", "tbd")) == 3

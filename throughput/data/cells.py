@@ -196,6 +196,7 @@ class _TextColumn:
         self._codes = codes
         self._spec = spec
         self._texts = list(map(tidy, texts))
+        self._has_fixed_type = False
 
         # How many rows have each text, except the empty one and those that the user calls missing.
         self._counts = Counter[str]()
@@ -212,10 +213,11 @@ class _TextColumn:
         """
         if kind == "categorical":
             return self._as_categories(self._counts)
+        self._has_fixed_type = kind in ("number", "date", "boolean")
 
         words = [text for text in self._counts if text.lower() not in MISSING]
         non_blank = [word for word in words if word.lower() not in _BLANKS]
-        if not words or (not non_blank and kind in ("number", "date", "boolean")):
+        if not words or (not non_blank and self._has_fixed_type):
             return self._as_floats("number", {})  # Every row is missing.
 
         for meanings in _BOOLEANS:
@@ -430,13 +432,17 @@ class _TextColumn:
         """Raise `UnclearData` about the first row that has one of the `strays`.
 
         `needed` are the settings of the likeliest remedy. Reading the column as categories is
-        always offered too.
+        offered too, unless its type is fixed, as that of a trained model's column is.
         """
         row, text = self._first_row_with(strays)
+        shown = text[:_MAX_SHOWN_CHARACTERS]
+        message = f'column "{self._name}", data row {row}: "{shown}" {problem}'
+        if self._has_fixed_type:
+            raise UnclearData(message, needed)
+
         as_text = Setting("text", [self._name])
         raise UnclearData(
-            f'column "{self._name}", data row {row}: "{text[:_MAX_SHOWN_CHARACTERS]}" {problem}; '
-            f"or keep the column as categories with {as_text}",
+            f"{message}; or keep the column as categories with {as_text}",
             needed=needed or [as_text],
             others=[as_text] if needed else [],
         )
