@@ -153,3 +153,12 @@ def test_a_one_off_cost_is_not_taken_for_slowness(tmp_path):
     row = rows_of(throughput.grid(document, out=tmp_path, dashboard="off"))["1x2"]
     assert (row.status, row.bound) == ("ok", False)
     assert row.startup_seconds > 3
+
+
+@pytest.mark.slow
+def test_a_tuning_that_overruns_before_its_first_trial_says_so(tmp_path):
+    # The wait takes no CPU time, like that of a process on a busy machine.
+    (tmp_path / "slow_start.py").write_text("import time\ntime.sleep(4)\ndef fit(job): return 0\n")
+    document = experiment({"kind": "function", "fit": f"{tmp_path / 'slow_start.py'}:fit"})
+    run = throughput.tune(document, budget=4, out=tmp_path / "run", dashboard="off")
+    assert any("over the budget of 4" in warning for warning in run._summary.warnings)

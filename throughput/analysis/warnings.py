@@ -134,7 +134,9 @@ def _run_warnings(manifest: Manifest, log: TrialLog) -> Iterator[str]:
     `tune` has a budget of time. A sweep with `key_columns` trains a model for each group of rows,
     so those are the models to time.
     """
-    spent = (manifest.startup_seconds or 0) + sum(trial.wall_seconds for trial in log.trials)
+    # A run of release 0.2.0 has only `startup_seconds`, which is a part of `setup_seconds`.
+    before_trials = manifest.setup_seconds or manifest.startup_seconds or 0
+    spent = before_trials + sum(trial.wall_seconds for trial in log.trials)
     if manifest.budget_seconds and spent > manifest.budget_seconds:
         yield (
             f"Start-up and the fewest trials took {duration(spent)}, over the budget of "

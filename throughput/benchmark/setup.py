@@ -122,6 +122,8 @@ class BenchmarkSetup:
         )
         import_seconds = host.prepare(work) or 0
         startup_seconds = self._reading_seconds + import_seconds
+        if manifest.budget_seconds:
+            manifest = replace(manifest, setup_seconds=monotonic() - self._started)
         if not writer.begun:
             writer.begin(replace(manifest, startup_seconds=startup_seconds))
         return policy, OpenRun(host, log, writer.append, invocation)

@@ -105,6 +105,8 @@ class Manifest(Struct, frozen=True, tag_field="kind", tag="measured"):
     startup_seconds: float | None = None
     # Set by `tune`, whose layouts are those of its trials, since it chooses them as it goes.
     budget_seconds: float | None = None
+    # Also set by `tune`: the wall time before its first trial, which the budget includes.
+    setup_seconds: float | None = None
     # Set on a user's cluster. The transfer is of a large message, one way, between two workers.
     host: str | None = None
     transfer: Transfer | None = None
