@@ -237,18 +237,19 @@ def test_a_pruned_search_is_followed_through_its_refit(tmp_path, page):
     table().to_csv(tmp_path / "train.csv", index=False)
     document = {
         "data": {"path": "train.csv", "target": "y"},
-        "workload": {"kind": "sklearn", "estimator": f"{JOBS.with_name('gated.py')}:GatedRefit"},
+        "workload": {"kind": "sklearn", "estimator": f"{JOBS.with_name('gated.py')}:GatedTree"},
         "sweep": {"params": {"max_depth": [*range(1, 25)]}, "prune": True},
     }
-    with following(page, tmp_path, "sweep", document) as command:
+    with following(page, tmp_path, "sweep", document, "--layout", "1x1") as command:
         page.get_by_text(re.compile(r"[1-9]\d* of 24 candidates pruned")).wait_for()
         assert not page.get_by_text("0% done.", exact=True).count()
+        (tmp_path / "last fold").touch()
         page.get_by_text("Training the best candidate on all rows").wait_for()
         later = new_page(page.context.browser)
         later.goto(command.link)
         later.get_by_text("Training the best candidate on all rows").wait_for()
         later.close()
-        (tmp_path / "gate").touch()
+        (tmp_path / "refit").touch()
         page.get_by_text("Finished.").wait_for()
         page.get_by_text("What did sharing and pruning save?").wait_for()
         assert command.process.wait(60) == 0

@@ -6,13 +6,26 @@ from pathlib import Path
 from sklearn.tree import DecisionTreeRegressor
 
 ALL_ROWS = 600
+FOLDS = 3
 
 
-class GatedRefit(DecisionTreeRegressor):
-    """Each fit is slow enough to be seen, and that of all rows waits for the file "gate"."""
+class GatedTree(DecisionTreeRegressor):
+    """A tree whose last fold waits for the file "last fold", and whose refit waits for "refit".
+
+    A page shows a step only if it lasts until the next poll, so the test must decide when it ends.
+    """
 
     def fit(self, X, y):
-        time.sleep(0.2)
-        while len(y) == ALL_ROWS and not Path("gate").exists():
-            time.sleep(0.05)
+        with Path(f"fits of depth {self.max_depth}").open("ab") as tally:
+            tally.write(b".")
+            fits = tally.tell()
+        if len(y) == ALL_ROWS:
+            wait_for("refit")
+        elif fits == FOLDS:
+            wait_for("last fold")
         return super().fit(X, y)
+
+
+def wait_for(name):
+    while not Path(name).exists():
+        time.sleep(0.05)
