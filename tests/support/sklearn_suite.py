@@ -2,10 +2,15 @@
 
 import gc
 
+import pytest
 from sklearn import model_selection
 
 import throughput
 from throughput.api import cross_validation, search_cv
+
+# Their folds raise different errors, and they expect the first fold's. With several workers, the
+# first error to arrive is raised, as with scikit-learn's own `n_jobs`.
+ON_ONE_WORKER = {"test_cross_val_predict_decision_function_shape"}
 
 
 def pytest_addoption(parser):
@@ -18,10 +23,20 @@ def pytest_configure(config):
     model_selection.RandomizedSearchCV = throughput.RandomizedSearchCV
     for name in ("cross_val_predict", "cross_val_score", "cross_validate"):
         setattr(model_selection, name, getattr(throughput, name))
-    if layout := config.getoption("--layout"):
-        where = cross_validation._where_to_train
-        usual = search_cv.machine_and_layout
-        search_cv.machine_and_layout = lambda _, scheduler: usual(layout, scheduler)
-        cross_validation._where_to_train = lambda _, scheduler, n_jobs: where(
-            layout, scheduler, n_jobs
-        )
+
+
+@pytest.fixture(autouse=True)
+def on_layout(request, monkeypatch):
+    layout = "1x1" if request.node.name in ON_ONE_WORKER else request.config.getoption("--layout")
+    if not layout:
+        return
+    usual = search_cv.machine_and_layout
+    monkeypatch.setattr(
+        search_cv, "machine_and_layout", lambda _, scheduler: usual(layout, scheduler)
+    )
+    where = cross_validation._where_to_train
+    monkeypatch.setattr(
+        cross_validation,
+        "_where_to_train",
+        lambda _, scheduler, n_jobs: where(layout, scheduler, n_jobs),
+    )
