@@ -147,7 +147,7 @@ def test_a_busy_tab_gets_the_ending_whatever_another_does(tmp_path, page, other_
         eventually(lambda: not any(command.scratch.iterdir()))
         if other_tab == "open":
             other.get_by_text("Interrupted.").wait_for()
-        time.sleep(2)
+        time.sleep(4)  # Longer than a command waits for a request that it knows nothing of.
         debugger.detach()
         page.get_by_text("Interrupted.").wait_for()
     other.close()
